@@ -1,0 +1,1 @@
+"""The estimator contract and saved plans."""

@@ -1,0 +1,133 @@
+"""What all estimators share: scikit-learn's contract, without ever collecting the data."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import sklearn.exceptions
+from sklearn.base import BaseEstimator, TransformerMixin
+
+from dask_reduce.base.plans import save_plan
+from dask_reduce.base.targets import target_name
+from dask_reduce.core.columns import NUMBERS, choose, label_of, require
+from dask_reduce.errors import DataError, InputTypeError, ReduceError
+from dask_reduce.graph.applying import apply_step
+from dask_reduce.graph.dataset import Dataset
+from dask_reduce.graph.sources import as_table, is_array, read
+from dask_reduce.graph.steps import Step
+
+
+class NotFittedError(ReduceError, sklearn.exceptions.NotFittedError):
+    """An estimator was used before `fit`."""
+
+
+def require_rows(rows: int | None) -> None:
+    if rows == 0:
+        raise DataError("The input has no rows. Check the path and any filters.")
+
+
+# scikit-learn's output wrapping would compute a lazy result, so it is switched off.
+class Transformer(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_keys=None):
+    """An estimator whose fitted state is one `Step`."""
+
+    columns: Any
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(auto_wrap_output_keys=None, **options)
+
+    @abstractmethod
+    def _step(self) -> Step: ...
+
+    @abstractmethod
+    def _fitted_state(self) -> dict[str, Any]:
+        """What `_restore` needs, as lists, numbers and text."""
+
+    @abstractmethod
+    def _restore(self, state: Mapping[str, Any]) -> None: ...
+
+    def transform(self, X: Any) -> Any:
+        """Apply the fitted step to every row, and return the same kind of thing as `X`.
+
+        Files give a lazy :class:`Dataset`, and Dask collections stay lazy.
+        """
+        self._require_fitted()
+        return self._apply(X, self._step(), self._input_labels)
+
+    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
+        """The columns that `transform` gives for the fitted columns, the target aside."""
+        self._require_fitted()
+        names = [str(label) for label in self._input_labels]
+        given = dict(zip(names, names if input_features is None else input_features, strict=True))
+        output = self._step().output(pa.schema(dict.fromkeys(names, pa.null())))
+        return np.array([given.get(name, name) for name in output.names], object)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Save the fitted estimator as JSON, for :func:`load`."""
+        save_plan(self.to_plan(), path)
+
+    def to_plan(self) -> dict[str, Any]:
+        self._require_fitted()
+        return {
+            "estimator": type(self).__name__,
+            "parameters": self.get_params(deep=False),
+            "input_columns": self._input_labels,
+            "used_columns": self._labels,
+            "fitted": self._fitted_state(),
+        }
+
+    @classmethod
+    def from_plan(cls, plan: Mapping[str, Any]) -> Self:
+        estimator = cls(**plan["parameters"])
+        estimator._set_columns(plan["input_columns"], plan["used_columns"])
+        estimator._restore(plan["fitted"])
+        return estimator
+
+    def _open(self, X: Any, y: Any) -> tuple[Dataset, list[str]]:
+        """The data, and the names of the number columns to work on."""
+        dataset = read(X)
+        require_rows(dataset.num_rows)
+        target = require(dataset.schema, target_name(y))
+        names = choose(dataset.schema, self.columns, NUMBERS, without=target)
+        if is_array(X) and self.columns is None and len(names) + len(target) < len(dataset.schema):
+            raise InputTypeError(
+                "An array argument must be all numbers: no string, or other object, among the "
+                "numbers. Give a frame, or choose columns."
+            )
+        return dataset, names
+
+    def _mark_fitted(self, schema: pa.Schema, y: Any, names: Sequence[str]) -> None:
+        inputs = [label_of(field) for field in schema if field.name != target_name(y)]
+        self._set_columns(inputs, [label_of(schema.field(name)) for name in names])
+
+    def _set_columns(self, inputs: Sequence[Any], used: Sequence[Any]) -> None:
+        self._input_labels, self._labels = list(inputs), list(used)
+        self.n_features_in_ = len(used)
+        vars(self).pop("feature_names_in_", None)
+        if all(isinstance(label, str) for label in used):
+            self.feature_names_in_ = np.array(used, object)
+
+    def _apply(self, X: Any, step: Step, labels: Sequence[Any]) -> Any:
+        self._check_width(X, labels)
+        return apply_step(X, step, labels)
+
+    def _check_width(self, X: Any, labels: Sequence[Any]) -> None:
+        if is_array(X) and (width := len(as_table(X).columns)) != len(labels):
+            raise DataError(
+                f"X has {width} features, but {type(self).__name__} is expecting {len(labels)} "
+                "features as input. Give the same columns as in fit."
+            )
+
+    def _require_fitted(self) -> None:
+        if not self.__sklearn_is_fitted__():
+            raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call fit first.")
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "n_features_in_")
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags

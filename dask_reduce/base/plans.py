@@ -1,0 +1,103 @@
+"""Fitted estimators as JSON. Loading one runs no code from the file."""
+
+import importlib
+import json
+import math
+import os
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dask_reduce.errors import (
+    OutputError,
+    PlanError,
+    ReduceError,
+    SourceNotFoundError,
+    first_line,
+)
+
+FORMAT = "dask_reduce"
+FORMAT_VERSION = 1
+
+
+def save_plan(plan: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
+    """Write a plan. An earlier file of that name stays whole if this fails."""
+    document = {"format": FORMAT, "format_version": FORMAT_VERSION, **plan}
+    text = json.dumps(_plain(document), indent=1, allow_nan=False)
+    path = Path(path).resolve()
+    attempt = path.with_name(f".{uuid.uuid4().hex}")
+    try:
+        attempt.write_text(text + "\n", encoding="utf-8")
+        attempt.replace(path)
+    except OSError as error:
+        raise OutputError(f"{path} cannot be written ({error.strerror}).") from error
+    finally:
+        if attempt.exists():
+            attempt.unlink()
+
+
+def _plain(value: Any) -> Any:
+    """Strict JSON has no NaN, so that is written as null."""
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if value is None or isinstance(value, (str, int)):
+        return value
+    return _plain(value.item()) if isinstance(value, np.generic) else [*map(_plain, value)]
+
+
+def _read(path: str | os.PathLike[str]) -> dict[str, Any]:
+    try:
+        plan = json.loads(Path(path).read_bytes())
+    except FileNotFoundError as error:
+        raise SourceNotFoundError(f"{os.fspath(path)} does not exist. Check the path.") from error
+    except (OSError, ValueError, RecursionError) as error:
+        raise PlanError(f"{os.fspath(path)} is not a plan ({first_line(error)}).") from error
+    if not isinstance(plan, dict) or plan.get("format") != FORMAT:
+        raise PlanError(f"{os.fspath(path)} is not a plan that dask_reduce saved.")
+    return plan
+
+
+def is_plan(path: Path) -> bool:
+    try:
+        _read(path)
+    except ReduceError:
+        return False
+    return True
+
+
+def load(path: str | os.PathLike[str]) -> Any:
+    """Load an estimator that was saved with its ``save`` method.
+
+    Examples
+    --------
+    >>> import tempfile, pandas as pd, dask_reduce as dr
+    >>> binner = dr.EqualWidthBinner(n_bins=2).fit(pd.DataFrame({"x": [0.0, 10.0]}))
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     binner.save(f"{folder}/plan.json")
+    ...     dr.load(f"{folder}/plan.json").cuts_
+    {'x': array([5.])}
+    """
+    plan = _read(path)
+    version = plan.get("format_version")
+    if version != FORMAT_VERSION:
+        raise PlanError(
+            f"{os.fspath(path)} has format version {version!r}, but this dask_reduce reads "
+            f"version {FORMAT_VERSION}. Upgrade dask_reduce."
+        )
+    try:
+        return from_plan(plan)
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        cause = f"no {error}" if type(error) is KeyError else first_line(error)
+        raise PlanError(f"{os.fspath(path)} is damaged ({cause}). Fit and save again.") from error
+
+
+def from_plan(plan: Mapping[str, Any]) -> Any:
+    package, name = importlib.import_module(FORMAT), plan["estimator"]
+    if name not in package.__all__ or not hasattr(getattr(package, name), "from_plan"):
+        raise ValueError(f"unknown estimator {name!r}")
+    return getattr(package, name).from_plan(plan)

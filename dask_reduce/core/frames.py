@@ -1,0 +1,119 @@
+"""Lossless conversion between Arrow and pandas."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from dask_reduce.core.batch import Batch, one_chunk
+from dask_reduce.core.columns import NUMBERED, UNTYPED, is_text, is_untyped, label_of
+from dask_reduce.core.jit import frozen
+from dask_reduce.core.numbers import all_finite
+from dask_reduce.errors import DataError, InputTypeError, first_line
+
+_NOT_ARROW = (pa.ArrowException, TypeError, OverflowError)
+
+
+def plain_type(type_: pa.DataType) -> pa.DataType:
+    """The one spelling that we use for types that Arrow can spell in several ways."""
+    if pa.types.is_string_view(type_):
+        return pa.large_string()
+    if pa.types.is_binary_view(type_):
+        return pa.large_binary()
+    if pa.types.is_dictionary(type_):
+        return pa.dictionary(pa.int32(), plain_type(type_.value_type), type_.ordered)
+    return type_
+
+
+def require_distinct(names: Sequence[str], source: str) -> None:
+    repeated = [name for name, count in Counter(names).items() if count > 1]
+    if repeated:
+        raise DataError(f"{source} has more than one column named {repeated[0]!r}. Rename one.")
+
+
+def schema_of(frame: pd.DataFrame, has_rows: bool = True) -> pa.Schema:
+    """The Arrow schema of a frame. Without rows, objects and categories stay untyped."""
+    require_distinct([str(label) for label in frame.columns], "The frame")
+    fields = []
+    for position, (label, dtype) in enumerate(frame.dtypes.items()):
+        metadata = {NUMBERED: b""} if isinstance(label, (int, np.integer)) else {}
+        if isinstance(dtype, np.dtype) and dtype.kind in "biuf" and dtype.itemsize <= 8:
+            type_ = pa.from_numpy_dtype(dtype)
+        else:
+            type_ = _type_of(frame.iloc[:, position])
+        is_object = pd.api.types.is_object_dtype(dtype)
+        if type_ is None or (not has_rows and (is_object or pa.types.is_dictionary(type_))):
+            metadata[UNTYPED] = b""
+        fields.append(pa.field(str(label), type_ or pa.null(), metadata=metadata or None))
+    return pa.schema(fields)
+
+
+def _type_of(column: pd.Series) -> pa.DataType | None:
+    if not pd.api.types.is_object_dtype(column.dtype):
+        column = column.iloc[:0]
+    elif pd.api.types.infer_dtype(column) == "string":
+        return pa.large_string()
+    try:
+        return plain_type(pa.array(column).type)
+    except _NOT_ARROW:
+        return None
+
+
+def frame_batch(frame: pd.DataFrame, schema: pa.Schema) -> Batch:
+    """A frame as a batch. Only the columns that are used get converted."""
+    positions = {str(label): position for position, label in enumerate(frame.columns)}
+
+    def load(name: str) -> pa.Array:
+        column, field = frame.iloc[:, positions[name]], schema.field(name)
+        try:
+            if column.dtype == np.float64 and all_finite(values := frozen(column.to_numpy())):
+                array = pa.array(values)  # spares Arrow's slower search for NaN
+            else:
+                array = one_chunk(pa.array(column))
+            return array.cast(plain_type(array.type) if is_untyped(field) else field.type)
+        except _NOT_ARROW as error:
+            raise InputTypeError(
+                f"Column {name!r} cannot be read ({first_line(error)}). "
+                "Give it one type with astype()."
+            ) from error
+
+    return Batch(schema, len(frame), load)
+
+
+def to_pandas(array: pa.Array | pa.ChunkedArray, nullable: bool = False) -> Any:
+    """A column's values for pandas.
+
+    Integers and flags take pandas' nullable types if they hold a null, or if `nullable` says
+    that another part of the column may. Types that NumPy lacks stay in Arrow.
+    """
+    type_, types = array.type, pa.types
+    if types.is_integer(type_) or types.is_boolean(type_):
+        if nullable or array.null_count:
+            masked = pd.array(np.empty(0, type_.to_pandas_dtype())).dtype
+            return masked.__from_arrow__(array)
+    elif types.is_dictionary(type_):
+        # Arrow converts dictionaries safely only once they are one.
+        array = one_chunk(array)
+    elif not (
+        types.is_floating(type_)
+        or types.is_timestamp(type_)
+        or types.is_duration(type_)
+        or is_text(type_)
+    ):
+        return pd.arrays.ArrowExtensionArray(array)
+    column = array.to_pandas()
+    if isinstance(column.dtype, np.dtype):
+        return np.require(column.to_numpy(), requirements="W")
+    return column.array
+
+
+def to_frame(table: pa.Table, schema: pa.Schema, nullable: bool = False) -> pd.DataFrame:
+    """A table as a frame, under the labels that `schema` gives its columns."""
+    columns = {
+        label_of(schema.field(name)): to_pandas(table.column(name), nullable)
+        for name in table.column_names
+    }
+    return pd.DataFrame(columns, copy=False)

@@ -1,0 +1,176 @@
+"""Rows grouped by the values of some columns. Groups match on values, never on codes."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dask_reduce.core.batch import Batch
+from dask_reduce.core.columns import is_bytes, is_text
+from dask_reduce.core.jit import frozen, kernel
+
+#: Distinct combinations of values: one array for each column, one element for each group.
+Keys = tuple[pa.Array, ...]
+
+_NARROW_RANGE = 1 << 12
+
+
+@dataclass(frozen=True)
+class Tally:
+    """The groups that occur in some rows."""
+
+    keys: Keys
+    codes: np.ndarray
+    counts: np.ndarray
+
+    @classmethod
+    def of(cls, arrays: Sequence[pa.Array]) -> Self:
+        codes, keys = _factorize(arrays)
+        counts = count_codes(frozen(codes), len(keys[0]))
+        if not counts.all():
+            used = counts > 0
+            keys = tuple(key.filter(used) for key in keys)
+            codes, counts = (np.cumsum(used, dtype=np.int32) - 1).take(codes), counts[used]
+        return cls(keys, frozen(codes), counts)
+
+    @functools.cached_property
+    def bounds(self) -> np.ndarray:
+        """Where each group starts and ends in `order`."""
+        return np.concatenate([[0], np.cumsum(self.counts)])
+
+    @functools.cached_property
+    def order(self) -> np.ndarray:
+        """Row numbers, group by group. Empty if there is one group."""
+        if len(self.counts) <= 1:
+            return np.empty(0, np.uint32)
+        return _order_by_code(self.codes, self.bounds)
+
+
+@dataclass(frozen=True)
+class By:
+    """A way to group rows. With no columns, all rows are one group."""
+
+    columns: tuple[str, ...] = ()
+
+    def arrays(self, batch: Batch) -> list[pa.Array]:
+        return [batch.stored(name) for name in self.columns]
+
+    def tally(self, batch: Batch) -> Tally:
+        return batch.shared(None, self, lambda: self._tally(batch))
+
+    def _tally(self, batch: Batch) -> Tally:
+        if self.columns:
+            return Tally.of(self.arrays(batch))
+        return Tally((), frozen(np.zeros(batch.num_rows, np.int32)), np.array([batch.num_rows]))
+
+
+def canonical(array: pa.Array) -> pa.Array:
+    """Equal values spelled alike: NaN is null, -0.0 is 0.0, and text has one width."""
+    if pa.types.is_dictionary(array.type):
+        array = array.dictionary_decode()
+    if pa.types.is_floating(array.type):
+        array = pc.add(array.cast(pa.float64()), 0.0)
+        return pc.if_else(pc.is_nan(array), None, array)
+    if is_text(array.type):
+        return array.cast(pa.large_string())
+    return array.cast(pa.large_binary()) if is_bytes(array.type) else array
+
+
+def unite(known: Keys, new: Keys) -> tuple[Keys, np.ndarray]:
+    """`known` followed by the keys that it lacks, and where each of `new` is among those."""
+    if not new:
+        return (), np.zeros(1, np.int32)
+    if not known:
+        known = tuple(key[:0] for key in new)
+    joined = [_concatenate(a, b) for a, b in zip(known, new, strict=True)]
+    codes, keys = _factorize(joined, in_order=True)
+    return keys, codes[len(known[0]) :]
+
+
+def sort_order(keys: Keys) -> np.ndarray:
+    """The order of ascending keys, nulls last."""
+    if not keys:
+        return np.zeros(1, np.int64)
+    table = pa.table(list(keys), names=[str(i) for i in range(len(keys))])
+    order = pc.sort_indices(table, [(name, "ascending") for name in table.column_names])
+    return order.to_numpy().astype(np.int64)
+
+
+def _concatenate(first: pa.Array, second: pa.Array) -> pa.Array:
+    # An untyped column has no real type in a partition where it is all null.
+    if first.null_count == len(first):
+        first = pa.nulls(len(first), second.type)
+    elif second.null_count == len(second):
+        second = pa.nulls(len(second), first.type)
+    return pa.concat_arrays([first, second])
+
+
+def _factorize(arrays: Sequence[pa.Array], in_order: bool = False) -> tuple[np.ndarray, Keys]:
+    """A code for each row, and the key of each code; `in_order` numbers them as they appear."""
+    encode = _hash_encode if in_order else _encode
+    codes, values = encode(arrays[0])
+    keys: Keys = (values,)
+    for array in arrays[1:]:
+        more, values = encode(array)
+        codes, pairs = encode(pa.array(codes.astype(np.int64) * len(values) + more))
+        left, right = np.divmod(pairs.to_numpy(), max(1, len(values)))
+        keys = (*(key.take(left) for key in keys), values.take(right))
+    return codes, keys
+
+
+def _encode(array: pa.Array) -> tuple[np.ndarray, pa.Array]:
+    """Codes and their values, without hashing where possible. Some values may be unused."""
+    if pa.types.is_dictionary(array.type):
+        values, indices = canonical(array.dictionary), array.indices.cast(pa.int32())
+        if indices.null_count:
+            indices = indices.fill_null(len(values))
+            values = pa.concat_arrays([values, pa.nulls(1, values.type)])
+        return indices.to_numpy(), values
+    if len(array) and not array.null_count:
+        if pa.types.is_boolean(array.type):
+            return array.cast(pa.int32()).to_numpy(), pa.array([False, True])
+        if pa.types.is_signed_integer(array.type):
+            numbers = array.to_numpy()
+            low, high = int(numbers.min()), int(numbers.max())
+            if high - low < _NARROW_RANGE:
+                codes = np.empty(len(numbers), np.int32)
+                np.subtract(numbers, low, out=codes, casting="unsafe", dtype=np.int64)
+                return codes, pa.array(np.arange(high - low + 1) + low, array.type)
+    return _hash_encode(array)
+
+
+def _hash_encode(array: pa.Array) -> tuple[np.ndarray, pa.Array]:
+    array = canonical(array)
+    if array.null_count == len(array):
+        return np.zeros(len(array), np.int32), array[:1]
+    encoded = array.dictionary_encode(null_encoding="encode")
+    return encoded.indices.to_numpy(), encoded.dictionary
+
+
+@kernel()
+def count_codes(codes: np.ndarray, size: int) -> np.ndarray:
+    # With few codes, four tables in turn keep one count from waiting for the last.
+    lanes = 4 if size < 1024 else 1
+    tables = np.zeros((lanes, size), np.int64)
+    for i in range(len(codes)):
+        tables[i & (lanes - 1), np.uint32(codes[i])] += 1
+    counts = np.zeros(size, np.int64)
+    for lane in range(lanes):
+        for code in range(size):
+            counts[code] += tables[lane, code]
+    return counts
+
+
+@kernel()
+def _order_by_code(codes: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+    order = np.empty(len(codes), np.uint32)
+    free = bounds.copy()
+    for i in range(len(codes)):
+        code = np.uint32(codes[i])
+        order[free[code]] = i
+        free[code] += 1
+    return order

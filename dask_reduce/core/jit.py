@@ -1,0 +1,54 @@
+"""The one way that kernels are compiled, and the scalar helpers that they share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+from numba.extending import overload
+
+#: Lets sums vectorize, and keeps NaN checks.
+REORDER = frozenset({"reassoc", "contract"})
+#: Also lets minima vectorize. Only for kernels whose input is known to be finite.
+FINITE = REORDER | {"nnan", "nsz"}
+
+
+def kernel(fastmath: frozenset[str] = frozenset()) -> Callable[[Callable[..., Any]], Any]:
+    """Compile a serial function that releases the GIL, cached on disk where that is possible."""
+
+    def compile_lazily(function: Callable[..., Any]) -> Any:
+        options: dict[str, Any] = {"nogil": True, "error_model": "numpy"}
+        options["fastmath"] = set(fastmath) or False
+        try:
+            return numba.njit(cache=True, **options)(function)
+        except RuntimeError:  # no cache folder is writable
+            return numba.njit(**options)(function)
+
+    return compile_lazily
+
+
+def frozen(array: np.ndarray) -> np.ndarray:
+    """A contiguous read-only view, so that Arrow's memory and ours share one compiled kernel."""
+    view = np.ascontiguousarray(array).view()
+    view.flags.writeable = False
+    return view
+
+
+def offset(value: Any, origin: Any) -> float:
+    """`value - origin` as a float, rounded once even for integers above 2**53."""
+    if isinstance(value, (int, np.integer)) and isinstance(origin, (int, np.integer)):
+        return float(int(value) - int(origin))
+    return float(value) - float(origin)
+
+
+@overload(offset, jit_options={"fastmath": False})
+def _compiled_offset(value: Any, origin: Any) -> Any:
+    def of_integers(value: Any, origin: Any) -> Any:
+        size = np.float64(np.uint64(max(value, origin)) - np.uint64(min(value, origin)))
+        return size if value >= origin else -size
+
+    def of_floats(value: Any, origin: Any) -> Any:
+        return np.float64(value) - origin
+
+    whole = isinstance(value, numba.types.Integer) and isinstance(origin, numba.types.Integer)
+    return of_integers if whole else of_floats

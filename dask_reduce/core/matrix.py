@@ -1,0 +1,65 @@
+"""Several numeric columns of a batch as centred blocks, ready for BLAS."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from dask_reduce.core.batch import Batch
+from dask_reduce.core.jit import frozen, kernel, offset
+from dask_reduce.core.numbers import ALL_VALID, all_finite, on_axis
+
+_BLOCK_CELLS = 1 << 20
+_LEAST_BLOCK_ROWS = 2048
+_PILOT = 63
+
+
+class Columns:
+    """`values` holds each column on its axis; `gappy` marks the finite rows of those with gaps."""
+
+    def __init__(self, batch: Batch, names: Sequence[str]) -> None:
+        self.num_rows = batch.num_rows
+        self.values: list[np.ndarray] = []
+        self.gappy: dict[int, np.ndarray] = {}
+        for i, name in enumerate(names):
+            values, valid = on_axis(batch.stored(name))
+            self.values.append(values)
+            if not all_finite(values):
+                valid = frozen(np.isfinite(values) & (valid if len(valid) else True))
+            if len(valid):
+                self.gappy[i] = valid
+
+    def typical_values(self) -> list[Any]:
+        """For each column a value near its median, or 0 if it has none."""
+        typical = []
+        for i, values in enumerate(self.values):
+            if i in self.gappy:
+                values = values[self.gappy[i]]
+            pilot = np.sort(values[:: len(values) // _PILOT + 1])
+            typical.append(pilot[len(pilot) // 2] if len(pilot) else values.dtype.type(0))
+        return typical
+
+    def centred_blocks(self, origins: Sequence[Any]) -> Iterator[tuple[slice, np.ndarray]]:
+        """Runs of rows, one matrix row for each column, minus its origin and with 0 in the gaps."""
+        step = max(_LEAST_BLOCK_ROWS, _BLOCK_CELLS // len(self.values))
+        scratch = np.empty((len(self.values), min(step, self.num_rows)))
+        for start in range(0, self.num_rows, step):
+            rows = slice(start, min(start + step, self.num_rows))
+            block = scratch[:, : rows.stop - start]
+            for i, values in enumerate(self.values):
+                _centre(values[rows], self.gappy.get(i, ALL_VALID)[rows], origins[i], block[i])
+            yield rows, block
+
+    def from_first(self, column: int, rows: np.ndarray) -> tuple[Any, np.ndarray]:
+        """The first of some finite rows of a column, and all of them measured from it."""
+        values = frozen(self.values[column][rows])
+        shifted = np.empty(len(values))
+        _centre(values, ALL_VALID, values[0], shifted)
+        return values[0], shifted
+
+
+@kernel()
+def _centre(values: np.ndarray, usable: np.ndarray, origin: Any, out: np.ndarray) -> None:
+    masked = len(usable) > 0
+    for i in range(len(values)):
+        out[i] = 0.0 if masked and not usable[i] else offset(values[i], origin)

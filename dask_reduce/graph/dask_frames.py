@@ -1,0 +1,179 @@
+"""Dask DataFrames as sources and as results."""
+
+import dataclasses
+import functools
+import os
+import uuid
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import dask
+import dask.dataframe as dd
+import fsspec
+import pandas as pd
+import pyarrow as pa
+from dask.dataframe.utils import clear_known_categories
+from dask.task_spec import Alias, DataNode, Task, TaskRef
+
+from dask_reduce.core.batch import Batch, Request
+from dask_reduce.core.frames import schema_of, to_frame
+from dask_reduce.graph.dataset import Dataset, Mapped, collect
+from dask_reduce.graph.frame_edits import changed_frame, changes_of
+from dask_reduce.graph.steps import Step
+from dask_reduce.graph.tasks import Graph
+from dask_reduce.io.layout import Origin
+from dask_reduce.io.memory import FramePart
+
+
+class FrameSource(Dataset):
+    def __init__(self, frame: dd.DataFrame) -> None:
+        self.frame = frame
+        self.meta = dd.utils.make_meta(frame)
+        self.schema = schema_of(self.meta, has_rows=False)
+        self.origin = _origin_of(frame)
+        self.fingerprint = dask.base.tokenize(frame)
+        self.part_rows = [None] * _optimized(frame).npartitions
+
+    def readers(self, graph: Graph, request: Request) -> list[Task]:
+        wanted = set(request.columns or self.schema.names[:1])
+        labels = [label for label in self.frame.columns if str(label) in wanted]
+        return [
+            Task(None, _batches, self.schema, request, recipe, *recipe.references)
+            for recipe in self.recipes(graph, labels)
+        ]
+
+    def recipes(self, graph: Graph, labels: Sequence[Any]) -> list["Recipe"]:
+        """How to make each partition, with at least the given columns."""
+        frame = _optimized(self.frame[list(labels)])
+        if frame.npartitions != self.npartitions:
+            frame = _optimized(self.frame)
+        nodes, keys = dict(frame.__dask_graph__()), frame.__dask_keys__()
+        # Shuffles and futures live on the scheduler, so such graphs must stay as they are.
+        plain = all(type(node) in (Task, Alias, DataNode) for node in nodes.values())
+        uses = Counter(keys)
+        for node in nodes.values() if plain else ():
+            uses.update(node.dependencies)
+        recipes = []
+        for key in keys:
+            own, pending = [], [key]
+            while plain and pending:
+                step = pending.pop()
+                if uses[step] == 1 and step in nodes and type(nodes[step]) is not DataNode:
+                    own.append(nodes.pop(step))
+                    pending.extend(own[-1].dependencies)
+            recipes.append(Recipe(Task.fuse(*own) if own else Alias(key)))
+        graph.tasks.update(nodes)
+        return recipes
+
+
+class Recipe:
+    """The tasks that only one partition needs, run inside the task that uses it.
+
+    Were they left in the graph, two passes would share them, and Dask would hold the whole
+    frame in memory from the first pass to the last.
+    """
+
+    def __init__(self, node: Any) -> None:
+        self.node = node
+        self.keys = list(node.dependencies)
+
+    @property
+    def references(self) -> list[TaskRef]:
+        return [TaskRef(key) for key in self.keys]
+
+    def __call__(self, *inputs: Any) -> pd.DataFrame:
+        return self.node(dict(zip(self.keys, inputs, strict=True)))
+
+
+def _optimized(frame: dd.DataFrame) -> dd.DataFrame:
+    # Tuning joins partitions after a projection. Passes over different columns must agree.
+    with dask.config.set({"optimization.tune.active": False}):
+        return frame.optimize()
+
+
+def _batches(schema: pa.Schema, request: Request, recipe: Recipe, *inputs: Any) -> Iterator[Batch]:
+    yield from FramePart(recipe(*inputs), schema).read(request)
+
+
+class _Layer(dict):
+    """The tasks of a frame that we made, and where its rows come from."""
+
+    def __init__(self, tasks: Mapping[Any, Any], origin: Origin) -> None:
+        super().__init__(tasks)
+        self.origin = origin
+        self.token = uuid.uuid4().hex
+
+    def __dask_tokenize__(self) -> str:
+        return self.token
+
+
+def _origin_of(frame: dd.DataFrame) -> Origin:
+    """The files behind a frame, as far as its expression tells."""
+    origin = Origin()
+    paths: list[str] = []
+    for expression in frame.expr.walk():
+        for operand in expression.operands:
+            if isinstance(operand, _Layer):
+                origin = operand.origin
+                paths += origin.paths
+        if "ReadParquet" in type(expression).__name__:
+            given = expression.path
+            for path in [given] if isinstance(given, (str, os.PathLike)) else given:
+                if "://" not in (path := os.fspath(path).removeprefix("file://")):
+                    paths += fsspec.filesystem("file").glob(path) if "*" in path else [path]
+    return dataclasses.replace(origin, paths=tuple(paths), stored_bytes=None)
+
+
+def _from_tasks(
+    graph: Graph, parts: Sequence[TaskRef], meta: pd.DataFrame, divisions: Any, origin: Origin
+) -> dd.DataFrame:
+    keys = [part.key for part in parts]
+    return dd.from_graph(_Layer(graph.tasks, origin), meta, divisions, keys, "reduced")
+
+
+def as_dask_frame(dataset: Dataset) -> dd.DataFrame:
+    graph, schema = Graph(), dataset.schema
+    readers = dataset.readers(graph, Request.whole(schema.names))
+    parts = [graph.add("read", _as_frame, schema, reader) for reader in readers]
+    meta = clear_known_categories(_as_frame(schema, ()))
+    return _from_tasks(graph, parts, meta, (None,) * (len(parts) + 1), dataset.origin)
+
+
+def _as_frame(schema: pa.Schema, batches: Iterable[Batch]) -> pd.DataFrame:
+    return to_frame(collect(schema, batches), schema, nullable=True)
+
+
+def mapped_dask_frame(mapped: Mapped) -> dd.DataFrame:
+    """A Dask frame with one step applied, lazily."""
+    graph, source = Graph(), mapped.parent
+    assert isinstance(source, FrameSource)
+    place = graph.refer(mapped.part_starts), graph.refer(mapped.state)
+    needed = set(mapped.step.needs(mapped.schema.names)[0])
+    labels = [label for label in source.frame.columns if str(label) in needed]
+    change = functools.partial(_changed_partition, mapped.step, source.schema, mapped.schema)
+    parts = [
+        graph.add("apply", change, part, *place, recipe, *recipe.references)
+        for part, recipe in enumerate(source.recipes(graph, labels))
+    ]
+    meta = changed_frame(source.meta, mapped.step, mapped.schema, [], nullable=True)
+    divisions = source.frame.divisions
+    if len(divisions) != len(parts) + 1:
+        divisions = (None,) * (len(parts) + 1)
+    return _from_tasks(graph, parts, meta, divisions, source.origin)
+
+
+def _changed_partition(
+    step: Step,
+    before: pa.Schema,
+    after: pa.Schema,
+    part: int,
+    starts: Any,
+    state: Any,
+    recipe: Recipe,
+    *inputs: Any,
+) -> pd.DataFrame:
+    frame = recipe(*inputs)
+    batches = FramePart(frame, before).read(Request.whole(step.reads))
+    changes = changes_of(step, batches, part, starts, state)
+    return changed_frame(frame, step, after, changes, nullable=True)

@@ -1,0 +1,97 @@
+"""Any number of summaries from one read."""
+
+import copy
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from dask.delayed import Delayed
+
+from dask_reduce.core.batch import Batch, Request
+from dask_reduce.errors import InputTypeError
+from dask_reduce.graph.dataset import Dataset
+from dask_reduce.graph.sources import read
+from dask_reduce.graph.tasks import Graph, call
+from dask_reduce.summaries.base import Summary, held_columns, update_together
+
+
+def scan(data: Any, *summaries: Summary) -> Delayed:
+    """Compute several summaries in one pass over the union of their columns.
+
+    Each task holds one batch and its own copy of the summaries; these merge in a tree, in row
+    order. Building the graph reads no rows.
+
+    Parameters
+    ----------
+    data
+        Anything that :func:`read` takes.
+    *summaries
+        Empty summaries, such as :class:`Moments`, or your own :class:`Summary`.
+
+    Returns
+    -------
+    dask.delayed.Delayed
+        Computes to a tuple with the result of each summary.
+
+    Examples
+    --------
+    >>> import pandas as pd, dask_reduce as dr
+    >>> frame = pd.DataFrame({"x": [1.0, 2.0, 6.0], "y": [2.0, 4.0, 12.0]})
+    >>> moments, covariance = dr.scan(frame, dr.Moments(), dr.Covariance()).compute()
+    >>> moments["mean"].tolist(), float(covariance.loc["x", "y"])
+    ([3.0, 6.0], 14.0)
+    """
+    return call("finish", _results, summarize(read(data), *summaries))
+
+
+def scan_one(data: Any, summary: Summary) -> Delayed:
+    """The result of a single summary."""
+    return call("finish", _only_result, summarize(read(data), summary))
+
+
+def summarize(dataset: Dataset, *summaries: Summary, label: str = "summarize") -> Delayed:
+    """The merged summaries themselves, as a tuple."""
+    for summary in summaries:
+        if not isinstance(summary, Summary):
+            raise InputTypeError(
+                f"{summary!r} is not a summary. Give an instance, such as dask_reduce.Moments()."
+            )
+    empty = tuple(map(copy.deepcopy, summaries))
+    for summary in empty:
+        summary.bind(dataset.schema)
+    columns = tuple(dict.fromkeys(name for summary in empty for name in summary.columns))
+    request = Request(columns, min(len(columns), len(held_columns(empty)) + 1))
+    return summarize_later(dataset, request, empty, label)
+
+
+def summarize_later(
+    dataset: Dataset, request: Request, empty: Sequence[Summary] | Delayed, label: str
+) -> Delayed:
+    """As `summarize`, for bound summaries that an earlier pass may still have to make."""
+    graph = Graph()
+    start = graph.refer(empty) if isinstance(empty, Delayed) else graph.add("start", tuple, empty)
+    parts = [graph.add(label, _fill, start, reader) for reader in dataset.readers(graph, request)]
+    return graph.delayed(graph.tree("merge", _merge, parts, start))
+
+
+def _fill(empty: Sequence[Summary], batches: Iterable[Batch]) -> Sequence[Summary]:
+    summaries = copy.deepcopy(empty)
+    if not all(summary.finished for summary in summaries):
+        for batch in batches:
+            update_together(summaries, batch)
+    return summaries
+
+
+def _merge(empty: Sequence[Summary], *parts: Sequence[Summary]) -> Sequence[Summary]:
+    merged = copy.deepcopy(empty)  # a task may be run again, so its inputs must not change
+    for part in parts:
+        for summary, other in zip(merged, part, strict=True):
+            summary.merge(other)
+    return merged
+
+
+def _results(summaries: Sequence[Summary]) -> tuple[Any, ...]:
+    return tuple(summary.result() for summary in summaries)
+
+
+def _only_result(summaries: Sequence[Summary]) -> Any:
+    return summaries[0].result()

@@ -1,0 +1,125 @@
+"""A step changes the rows or the columns of one batch at a time."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from dask_reduce.core.batch import Batch
+from dask_reduce.core.columns import subset
+from dask_reduce.errors import SourceChangedError
+from dask_reduce.io.filters import Filter
+
+
+class Place(NamedTuple):
+    """What a step learns only when the graph runs."""
+
+    #: The position of the batch's first row in the whole table, if the step asked for it.
+    start: int
+    #: The result of the step's `state`.
+    state: Any
+
+
+class Edit(NamedTuple):
+    """What a step does to a batch."""
+
+    #: The rows to keep, ascending; None keeps all.
+    rows: np.ndarray | None = None
+    #: Gives a column that the step writes, for the kept rows.
+    column: Callable[[str], pa.Array] | None = None
+
+
+class Step(ABC):
+    """Each step is written once, on Arrow batches, and applied to every kind of input."""
+
+    #: The columns that the step adds or replaces.
+    writes: Collection[str] = ()
+    #: The input columns that it needs, all at once.
+    reads: Sequence[str] = ()
+    keeps_rows = True
+
+    @abstractmethod
+    def output(self, schema: pa.Schema) -> pa.Schema:
+        """The output's schema. Raises if the input does not suit the step."""
+
+    @abstractmethod
+    def edit(self, batch: Batch, place: Place) -> Edit: ...
+
+    def needs(self, wanted: Sequence[str]) -> tuple[list[str], int]:
+        """The input columns that give the `wanted` output, and how many the step holds."""
+        passed = [name for name in wanted if name not in self.writes]
+        reads = self.reads if len(passed) < len(wanted) or not self.keeps_rows else ()
+        return list(dict.fromkeys([*passed, *reads])), len(reads)
+
+
+def edits(
+    step: Step, batches: Iterable[Batch], part: int, starts: np.ndarray | None, state: Any
+) -> Iterator[tuple[Batch, Edit]]:
+    """Each batch of one part, with the step's edit of it."""
+    position = 0 if starts is None else int(starts[part])
+    for batch in batches:
+        yield batch, step.edit(batch, Place(position, state))
+        position += batch.num_rows
+    if starts is not None and position != starts[part + 1]:
+        raise SourceChangedError.on_second_read()
+
+
+def edited(step: Step, schema: pa.Schema, batch: Batch, edit: Edit) -> Batch:
+    """The batch that results from an edit. Its columns are still made on demand."""
+    kept = batch if edit.rows is None else batch.take(edit.rows)
+
+    def load(name: str) -> pa.Array:
+        if edit.column and name in step.writes:
+            return edit.column(name)
+        array = kept.pop(name)
+        if name not in step.reads:
+            batch.release(name)
+        return array
+
+    return Batch(schema, kept.num_rows, load)
+
+
+class Select(Step):
+    def __init__(self, columns: Sequence[str]) -> None:
+        self.columns = columns
+
+    def output(self, schema: pa.Schema) -> pa.Schema:
+        return subset(schema, self.columns)
+
+    def edit(self, batch: Batch, place: Place) -> Edit:
+        return Edit()
+
+
+class Where(Step):
+    keeps_rows = False
+
+    def __init__(self, wanted: Filter) -> None:
+        self.wanted = wanted
+        self.reads = wanted.columns
+
+    def output(self, schema: pa.Schema) -> pa.Schema:
+        return schema
+
+    def edit(self, batch: Batch, place: Place) -> Edit:
+        return Edit(self.wanted.rows({name: batch[name] for name in self.reads}, batch.num_rows))
+
+
+class Positions(Step):
+    """Adds each row's position in the whole table or, given `values`, the value there."""
+
+    def __init__(self, name: str, values: pa.Array | None = None) -> None:
+        self.name = name
+        self.writes = (name,)
+        self.values = values
+
+    def output(self, schema: pa.Schema) -> pa.Schema:
+        type_ = pa.int64() if self.values is None else self.values.type
+        return schema.append(pa.field(self.name, type_))
+
+    def edit(self, batch: Batch, place: Place) -> Edit:
+        start, stop = place.start, place.start + batch.num_rows
+        if (values := self.values) is None:
+            return Edit(column=lambda name: pa.array(np.arange(start, stop)))
+        return Edit(column=lambda name: values[start:stop])

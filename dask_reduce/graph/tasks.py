@@ -1,0 +1,52 @@
+"""Graphs of `dask.task_spec` tasks, which build many times faster than `dask.delayed`."""
+
+import uuid
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from dask.delayed import Delayed
+from dask.task_spec import Task, TaskRef
+
+_FAN_IN = 8
+
+
+class Graph:
+    """A graph under construction.
+
+    Keys are random. A key derived from a path would serve stale rows after the file changed.
+    """
+
+    def __init__(self) -> None:
+        self.tasks: dict[Any, Any] = {}
+        self._token = uuid.uuid4().hex
+
+    def add(self, label: str, function: Callable[..., Any], *args: Any) -> TaskRef:
+        """Add a task. Arguments may be references, or nested tasks that run inside it."""
+        key = (f"{label}-{self._token}", len(self.tasks))
+        self.tasks[key] = Task(key, function, *args)
+        return TaskRef(key)
+
+    def refer(self, value: Any) -> Any:
+        """A reference to a Delayed's result, whose tasks join this graph. Other values pass."""
+        if not isinstance(value, Delayed):
+            return value
+        self.tasks.update(value.dask)
+        return TaskRef(value.key)
+
+    def tree(
+        self, label: str, merge: Callable[..., Any], refs: Sequence[TaskRef], start: TaskRef
+    ) -> TaskRef:
+        """`merge(start, *neighbours)`, level by level, so that order is kept."""
+        while len(refs) > 1:
+            runs = (refs[i : i + _FAN_IN] for i in range(0, len(refs), _FAN_IN))
+            refs = [self.add(label, merge, start, *run) for run in runs]
+        return refs[0]
+
+    def delayed(self, ref: TaskRef) -> Delayed:
+        return Delayed(ref.key, self.tasks)
+
+
+def call(label: str, function: Callable[..., Any], *args: Any) -> Delayed:
+    """`function(*args)`, lazily. Delayed arguments are replaced by their results."""
+    graph = Graph()
+    return graph.delayed(graph.add(label, function, *map(graph.refer, args)))

@@ -1,0 +1,105 @@
+"""Writing a table as Parquet, all or nothing."""
+
+import math
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+
+from dask_reduce.core.batch import Batch, Request, rows_per_batch
+from dask_reduce.errors import DataError
+from dask_reduce.graph.dataset import Dataset, collect
+from dask_reduce.graph.sources import is_instance, read
+from dask_reduce.graph.tasks import Graph
+from dask_reduce.io.output import Output, write_part
+
+
+@dataclass(frozen=True)
+class Written:
+    """The size of what was written."""
+
+    rows: int
+    columns: int
+    files: int
+    bytes: int
+
+
+def write_parquet(data: Any, path: str | os.PathLike[str], overwrite: bool = False) -> Written:
+    """Write a table to a folder of Zstandard Parquet files, in one pass, keeping the row order.
+
+    The files are written to a hidden sibling folder, which takes the place of `path` only once
+    all are complete. A named index is written as columns.
+
+    Parameters
+    ----------
+    data
+        Anything that :func:`read` takes.
+    path
+        A folder that the client and all workers can reach.
+    overwrite
+        Whether to replace an earlier output. Even so, a folder that holds the input, or anything
+        that this function did not write, is never replaced.
+
+    Examples
+    --------
+    >>> import tempfile, pandas as pd, dask_reduce as dr
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     dr.write_parquet(pd.DataFrame({"x": [1, 2]}), f"{folder}/out").rows
+    2
+    """
+    if isinstance(data, pd.DataFrame):
+        data = data.reset_index() if _named(data.index.names, data) else data
+    elif is_instance(data, "dask.dataframe", "DataFrame") and _named([data.index.name], data):
+        data = data.reset_index()
+    dataset = read(data)
+    with Output(path, overwrite, dataset.origin.paths).staged() as folder:
+        return write_into(dataset, folder)
+
+
+def _named(index: Iterable[Any], frame: Any) -> bool:
+    return any(name not in (None, "__null_dask_index__", *frame.columns) for name in index)
+
+
+def write_into(dataset: Dataset, folder: Path) -> Written:
+    """Fill a staging folder."""
+    schema, graph = dataset.schema, Graph()
+    if not schema.names:
+        raise DataError("There are no columns to write.")
+    readers = dataset.readers(graph, Request.whole(schema.names))
+    # A sample takes a few rows from each partition; a file for each would be mostly overhead.
+    files = len(readers)
+    if dataset.most_rows is not None:
+        files = max(1, math.ceil(dataset.most_rows / rows_per_batch(len(schema))))
+    together = math.ceil(len(readers) / files)
+    digits = max(5, len(str(len(readers))))
+    counts = []
+    for number, first in enumerate(range(0, len(readers), together)):
+        path = folder / f"part-{number:0{digits}}.parquet"
+        if together == 1:
+            counts.append(graph.add("write", _write_batches, path, schema, readers[first]))
+        else:
+            tables = [
+                graph.add("read", collect, schema, r) for r in readers[first : first + together]
+            ]
+            counts.append(graph.add("write", _write_tables, path, *tables))
+    rows = graph.delayed(graph.add("finish", _total, *counts)).compute()
+    if rows == 0:
+        write_part(folder / f"part-{0:0{digits}}.parquet", [schema.empty_table()])
+    sizes = [part.stat().st_size for part in folder.glob("*.parquet")]
+    return Written(rows, len(schema), len(sizes), sum(sizes))
+
+
+def _write_batches(path: Path, schema: pa.Schema, batches: Iterable[Batch]) -> int:
+    return write_part(path, (batch.to_arrow(schema.names) for batch in batches))
+
+
+def _write_tables(path: Path, *tables: pa.Table) -> int:
+    return write_part(path, (table for table in tables if table.num_rows))
+
+
+def _total(*counts: int) -> int:
+    return sum(counts)

@@ -1,0 +1,1 @@
+"""Sources as Arrow batches, and the safe output folder."""

@@ -1,0 +1,130 @@
+"""How a CSV file is laid out: its separator, and where its header is."""
+
+import csv
+import dataclasses
+import io
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from dask_reduce.core.checks import one_of, whole_number
+from dask_reduce.core.frames import require_distinct
+from dask_reduce.errors import ParameterError, SourceError
+from dask_reduce.io.listing import File
+
+_HEAD_CHARACTERS = 1 << 20
+_HEAD_ROWS = 200
+_DELIMITERS = "\t;|,"  # ties go to the first: a comma may also be a decimal mark
+_FRACTION = re.compile(r"\s*[-+]?\d*[.,]\d+\s*")
+
+
+@dataclass(frozen=True)
+class CsvOptions:
+    """What the user says of the files. Whatever is None is worked out from them."""
+
+    delimiter: str | None = None
+    encoding: str = "utf-8"
+    skip_rows: int | None = None
+    names: Sequence[str] | None = None
+    decimal: str | None = None
+    date_format: str | None = None
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any] | None) -> Self:
+        for name in given or ():
+            one_of("A CSV option", name, [field.name for field in dataclasses.fields(cls)])
+        options = cls(**(given or {}))
+        if options.skip_rows is not None:
+            whole_number("skip_rows", options.skip_rows)
+        if options.decimal is not None:
+            one_of("decimal", options.decimal, (".", ","))
+        if options.delimiter is not None and len(options.delimiter.encode()) != 1:
+            raise ParameterError(f"delimiter must be one character, not {options.delimiter!r}.")
+        return options
+
+
+@dataclass(frozen=True)
+class Dialect:
+    delimiter: str
+    encoding: str
+    lines_before_data: int
+    names: tuple[str, ...]
+
+    @classmethod
+    def of(cls, file: File, options: CsvOptions) -> Self:
+        head = _head(file, options.encoding)
+        skipped = options.skip_rows or 0
+        readings = {d: _rows(head, d, skipped) for d in options.delimiter or _DELIMITERS}
+        delimiter = max(readings, key=lambda d: _regularity(readings[d]))
+        rows = readings[delimiter]
+        if not options.delimiter and _width(rows) <= 1:
+            delimiter, rows = ",", readings[","]
+        if options.names:
+            return cls(delimiter, options.encoding, skipped, tuple(options.names))
+        if not rows:
+            raise SourceError(f"{file.path} has no header and no rows.")
+        line, header = rows[0] if options.skip_rows is not None else _header(file, rows)
+        names = tuple(cell.strip() or f"column_{i + 1}" for i, cell in enumerate(header))
+        require_distinct(names, file.path)
+        return cls(delimiter, options.encoding, line, names)
+
+
+def _head(file: File, encoding: str) -> str:
+    try:
+        with file.reading("CSV"), file.fs.open(file.path, "rb", compression="infer") as source:
+            head = io.TextIOWrapper(source, encoding, newline="").read(_HEAD_CHARACTERS)
+    except (UnicodeError, LookupError) as error:
+        raise SourceError(
+            f"{file.path} is not {encoding} text. Set the CSV option encoding, "
+            "for example to cp1252 or utf-16."
+        ) from error
+    return head.removeprefix("\ufeff")
+
+
+def _rows(head: str, delimiter: str, skipped: int) -> list[tuple[int, list[str]]]:
+    """The first rows that hold anything, each with the number of the line that it ends on."""
+    lines = io.StringIO(head, newline="").readlines()[skipped:]
+    reader = csv.reader(lines, delimiter=delimiter)
+    rows = []
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                rows.append((skipped + reader.line_num, cells))
+            if len(rows) == _HEAD_ROWS:
+                break
+    except csv.Error:  # a cell too long for this module: the rows before it are enough
+        pass
+    return rows
+
+
+def _width(rows: list[tuple[int, list[str]]]) -> int:
+    widths = Counter(len(cells) for _, cells in rows)
+    return max(widths, key=lambda width: (widths[width], width), default=0)
+
+
+def _regularity(rows: list[tuple[int, list[str]]]) -> float:
+    width = _width(rows)
+    return sum(len(cells) == width for _, cells in rows) / len(rows) if width > 1 else 0
+
+
+def _header(file: File, rows: list[tuple[int, list[str]]]) -> tuple[int, list[str]]:
+    width = _width(rows)
+    for line, cells in rows:
+        filled = [bool(cell.strip()) for cell in cells]
+        only_first = not any(filled[1:]) and (width > 2 or len(cells) < width)
+        if only_first or len(cells) <= width // 2 - 1:
+            continue  # a title
+        if len(cells) != width:
+            raise SourceError(
+                f"Line {line} of {file.path} has {len(cells)} cells, but most lines have {width}. "
+                f"If it is a title, set the CSV option skip_rows={line}."
+            )
+        if any(map(_FRACTION.fullmatch, cells)):
+            raise SourceError(
+                f"Line {line} of {file.path} holds numbers, not a header. Set the CSV option "
+                f"names; or, if it is the header, skip_rows={line - 1}."
+            )
+        return line, cells
+    return rows[0]

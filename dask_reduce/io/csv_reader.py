@@ -1,0 +1,160 @@
+"""CSV files as batches. Types are settled by one read of every cell, not by the first rows."""
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from dask_reduce.core.batch import Batch, Request
+from dask_reduce.errors import SourceError
+from dask_reduce.io.csv_format import CsvOptions, Dialect
+from dask_reduce.io.csv_values import Dated, Decimal, Spelling, cleaned, spellings
+from dask_reduce.io.listing import File
+from dask_reduce.io.parquet import constant_column
+from dask_reduce.io.schemas import Unified, unify
+
+_BLOCK_BYTES = 1 << 24
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """A CSV file, and how to read it. A column without a spelling is text."""
+
+    file: File
+    dialect: Dialect
+    rows: int
+    spelling: Mapping[str, Spelling]
+
+
+@dataclass(frozen=True)
+class CsvPart:
+    sheet: Sheet
+    keys: Mapping[str, pa.Scalar]
+    schema: pa.Schema
+
+    @property
+    def rows(self) -> int:
+        return self.sheet.rows
+
+    def read(self, request: Request) -> Iterator[Batch]:
+        for cells in _cells(self.sheet.file, self.sheet.dialect):
+            yield Batch(self.schema, cells.num_rows, functools.partial(self._column, cells))
+
+    def _column(self, cells: pa.RecordBatch, name: str) -> pa.Array:
+        field = self.schema.field(name)
+        if name not in self.sheet.dialect.names or pa.types.is_null(field.type):
+            return constant_column(self.keys, field, cells.num_rows)
+        if spelling := self.sheet.spelling.get(name):
+            with self.sheet.file.reading("CSV"):
+                return spelling.parse(cleaned(cells.column(name)))
+        return cells.column(name)
+
+
+def survey(files: Sequence[File], options: CsvOptions) -> tuple[list[Sheet], Unified]:
+    """Read the files once, to count their rows and find the type of each column."""
+    dialects = [Dialect.of(file, options) for file in files]
+    as_text = [pa.schema(dict.fromkeys(dialect.names, pa.string())) for dialect in dialects]
+    unified = unify([file.path for file in files], as_text)
+    fitting: dict[str, list[Spelling]] = {}
+    examples: dict[str, str] = {}
+    filled: set[str] = set()
+    rows = [0] * len(files)
+    for i, (file, dialect) in enumerate(zip(files, dialects, strict=True)):
+        for cells in _cells(file, dialect):
+            rows[i] += cells.num_rows
+            for name, column in zip(dialect.names, cells.columns, strict=True):
+                if column.null_count == len(column) or fitting.get(name) == []:
+                    continue
+                filled.add(name)
+                if len(values := cleaned(column).drop_null()):
+                    known = fitting.get(name) or spellings(options.date_format)
+                    fitting[name] = _still_fitting(known, values)
+                    examples.setdefault(name, f"{values[0].as_py()!r} in {file.path}")
+    chosen = _choose(fitting, examples, options, dialects[0].delimiter)
+    schema = pa.schema(
+        (
+            name,
+            chosen[name].type if name in chosen else pa.string() if name in filled else pa.null(),
+        )
+        for name in unified.schema.names
+    )
+    sheets = [Sheet(*each, chosen) for each in zip(files, dialects, rows, strict=True)]
+    return sheets, Unified(schema, unified.sources)
+
+
+def _still_fitting(known: list[Spelling], values: pa.Array) -> list[Spelling]:
+    values = values.unique()
+    first = values[0].as_py()
+    # Trying dozens of date formats on each column of a wide file would take seconds.
+    like_a_date = sum(first.count(mark) for mark in "/.- ") >= 2 or len(known) < 20
+    return [s for s in known if (like_a_date or not isinstance(s, Dated)) and s.fits(values)]
+
+
+def _choose(
+    fitting: Mapping[str, list[Spelling]],
+    examples: Mapping[str, str],
+    options: CsvOptions,
+    delimiter: str,
+) -> dict[str, Spelling]:
+    """One spelling for each column. Where 1,234 or 01/02/2024 is unclear, clear columns decide."""
+    clear = {known[0] for known in fitting.values() if len(known) == 1}
+    if options.decimal or (delimiter == "," and Decimal(",") not in clear):
+        clear = clear - {Decimal("."), Decimal(",")} | {Decimal(options.decimal or ".")}
+    chosen = {}
+    for name, known in fitting.items():
+        rivals = [s for s in known if type(s) is type(known[0]) and isinstance(s, (Decimal, Dated))]
+        if len(rivals) > 1 and not _same_dates(rivals):
+            known = [spelling for spelling in rivals if spelling in clear]
+            if len(known) != 1:
+                option = "decimal to . or ,"
+                if isinstance(rivals[0], Dated):
+                    option = "date_format to " + " or ".join(vars(s)["format"] for s in rivals)
+                raise SourceError(
+                    f"Column {name!r} can be read in two ways (see {examples[name]}). "
+                    f"Set the CSV option {option}"
+                )
+        if known:
+            chosen[name] = known[0]
+    return chosen
+
+
+def _same_dates(rivals: Sequence[Spelling]) -> bool:
+    """May is both a short and a long month name."""
+    return all(isinstance(s, Dated) and "%b" in s.format.lower() for s in rivals)
+
+
+def _cells(file: File, dialect: Dialect) -> Iterator[pa.RecordBatch]:
+    """The file's rows as text, without the rows that hold nothing."""
+    file.check_unchanged()
+    with file.reading("CSV"), file.fs.open(file.path, "rb", compression="infer") as source:
+        reader = pyarrow.csv.open_csv(
+            source,
+            pyarrow.csv.ReadOptions(
+                use_threads=False,
+                block_size=_BLOCK_BYTES,
+                skip_rows=dialect.lines_before_data,
+                column_names=dialect.names,
+                encoding=dialect.encoding,
+            ),
+            pyarrow.csv.ParseOptions(
+                delimiter=dialect.delimiter,
+                newlines_in_values=True,
+                invalid_row_handler=lambda row: (
+                    "error" if row.text.strip(f'{dialect.delimiter} \t"\x1a') else "skip"
+                ),
+            ),
+            pyarrow.csv.ConvertOptions(
+                column_types=dict.fromkeys(dialect.names, pa.string()),
+                null_values=[""],
+                strings_can_be_null=True,
+            ),
+        )
+        for cells in reader:
+            if all(column.null_count for column in cells.columns):
+                cells = cells.filter(functools.reduce(pc.or_, map(pc.is_valid, cells.columns)))
+            if cells.num_rows:
+                yield cells
+    file.check_unchanged()

@@ -1,0 +1,106 @@
+"""The ways that a CSV column can spell its values. A column takes the first that fits all."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+#: Missing in a column that is otherwise not text. In text, only an empty cell is missing.
+_MISSING = pa.array(["", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "\\n"])
+_DAYS = (
+    *("%Y/%m/%d", "%d.%m.%Y", "%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y", "%d/%m/%y"),
+    *("%m/%d/%y", "%d-%b-%Y", "%d-%b-%y", "%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y"),
+)
+_CLOCKS = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
+
+
+class Spelling(ABC):
+    type: pa.DataType
+
+    @abstractmethod
+    def parse(self, cells: pa.Array) -> pa.Array:
+        """The values of cleaned cells. Raises ValueError if one does not fit."""
+
+    def fits(self, cells: pa.Array) -> bool:
+        try:
+            self.parse(cells[:1])  # most spellings fail at once
+            self.parse(cells)
+        except ValueError:
+            return False
+        return True
+
+
+@dataclass(frozen=True)
+class Standard(Spelling):
+    """A spelling that Arrow reads, where the cells also match `pattern`."""
+
+    type: pa.DataType
+    pattern: str
+
+    def parse(self, cells: pa.Array) -> pa.Array:
+        _require(cells, self.pattern)
+        return pc.utf8_ltrim(cells, "+").cast(self.type)
+
+
+@dataclass(frozen=True)
+class Decimal(Spelling):
+    """Numbers with the given decimal mark, and perhaps separators between the thousands."""
+
+    mark: str
+    type = pa.float64()
+
+    def parse(self, cells: pa.Array) -> pa.Array:
+        between = "[%s '\u00a0\u202f]" % ("," if self.mark == "." else ".")
+        # Leading zeros mark a code. Whole numbers that a float would round are codes too.
+        whole = rf"0|[1-9]\d{{0,14}}|[1-9]\d{{0,2}}({between}\d{{3}}){{1,4}}"
+        fraction = rf"(({whole}|[1-9]\d*)[{self.mark}]\d*|[{self.mark}]\d+)"
+        _require(cells, rf"[-+]?(({whole}|{fraction})(e[-+]?\d+)?|inf|infinity)")
+        if pc.match_substring_regex(cells, between).true_count:
+            cells = pc.replace_substring_regex(cells, between, "")
+        return (cells if self.mark == "." else pc.replace_substring(cells, ",", ".")).cast(
+            self.type
+        )
+
+
+@dataclass(frozen=True)
+class Dated(Spelling):
+    """Dates or times in a `strptime` format."""
+
+    format: str
+
+    @property
+    def type(self) -> pa.DataType:
+        return pa.timestamp("us") if "%M" in self.format or "%H" in self.format else pa.date32()
+
+    def parse(self, cells: pa.Array) -> pa.Array:
+        # Arrow's strptime would turn 31 February into March.
+        times = pa.array(pd.to_datetime(cells.to_pandas(), format=self.format))
+        return times.cast(self.type)
+
+
+def spellings(date_format: str | None) -> list[Spelling]:
+    iso = r"\d{4}-\d\d-\d\d.*"
+    formats = [date_format] if date_format else [day + clock for day in _DAYS for clock in _CLOCKS]
+    return [
+        *([Dated(date_format)] if date_format else []),
+        Standard(pa.int64(), r"[-+]?(0|[1-9]\d*)"),
+        Decimal("."),
+        Decimal(","),
+        Standard(pa.bool_(), "true|false"),
+        Standard(pa.date32(), iso),
+        *(Standard(pa.timestamp(unit, tz), iso) for unit in ("us", "ns") for tz in (None, "UTC")),
+        *([] if date_format else map(Dated, formats)),
+    ]
+
+
+def cleaned(cells: pa.Array) -> pa.Array:
+    """Cells without surrounding space, and with null for the usual signs of a missing value."""
+    cells = pc.utf8_trim_whitespace(cells)
+    return pc.if_else(pc.is_in(pc.ascii_lower(cells), _MISSING), None, cells)
+
+
+def _require(cells: pa.Array, pattern: str) -> None:
+    if pc.match_substring_regex(cells, f"^({pattern})$", ignore_case=True).false_count:
+        raise ValueError(pattern)

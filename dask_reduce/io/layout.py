@@ -1,0 +1,76 @@
+"""What a source is before any graph exists: a schema, and parts that can be read apart."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import pyarrow as pa
+
+from dask_reduce.core.batch import MAX_CELLS, Batch, Request, rows_per_batch
+
+_LEAST_PART_CELLS = 1 << 20
+_PARTS_WANTED = 16
+
+
+class Part(Protocol):
+    """Consecutive rows that one task reads. It is small and picklable."""
+
+    @property
+    def rows(self) -> int | None:
+        """The row count, if it is known without reading."""
+
+    def read(self, request: Request) -> Iterator[Batch]: ...
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a table's rows come from."""
+
+    #: The files and folders that are read, which an output must not replace or join.
+    paths: tuple[str, ...] = ()
+    #: Columns that come from `key=value` folder names.
+    hive_keys: tuple[str, ...] = ()
+    #: The size of the files, if all of them are known.
+    stored_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class Layout:
+    schema: pa.Schema
+    parts: Sequence[Part]
+    origin: Origin = Origin()
+    #: Equal for two layouts only if they have the same rows in the same parts.
+    fingerprint: str | None = None
+
+
+def rows_per_part(rows: int, columns: int) -> int:
+    """How large a task should be.
+
+    This depends on the data alone, so that no result depends on the machine that computes it.
+    """
+    columns = max(columns, 1)
+    cells = min(max(rows * columns // _PARTS_WANTED, _LEAST_PART_CELLS), MAX_CELLS)
+    return max(-(-cells // columns), 8192)
+
+
+def rebatched(
+    tables: Iterable[pa.Table | pa.RecordBatch], schema: pa.Schema, request: Request
+) -> Iterator[Batch]:
+    """Join small tables into full batches, which spreads the fixed costs of a batch."""
+    enough = rows_per_batch(len(request.columns)) // 4
+    waiting: list[pa.Table] = []
+    rows = size = 0
+
+    def joined() -> Batch:
+        table = pa.concat_tables(waiting) if request.columns else pa.table({"": pa.nulls(rows)})
+        waiting.clear()
+        return Batch.of(table, schema)
+
+    for table in tables:
+        waiting.append(pa.table(table))
+        rows, size = rows + table.num_rows, size + table.get_total_buffer_size()
+        if rows >= enough or size >= 2 * MAX_CELLS:
+            yield joined()
+            rows = size = 0
+    if rows:
+        yield joined()

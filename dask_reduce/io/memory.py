@@ -1,0 +1,112 @@
+"""Frames, Arrow tables and Arrow datasets as sources."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+
+from dask_reduce.core.batch import Batch, Request, one_chunk, rows_per_batch
+from dask_reduce.core.frames import frame_batch, plain_type, require_distinct, schema_of
+from dask_reduce.errors import SourceError, first_line
+from dask_reduce.io.layout import Layout, Origin, rebatched, rows_per_part
+
+
+@dataclass(frozen=True, eq=False)
+class FramePart:
+    frame: pd.DataFrame
+    schema: pa.Schema
+
+    @property
+    def rows(self) -> int:
+        return len(self.frame)
+
+    def read(self, request: Request) -> Iterator[Batch]:
+        step = rows_per_batch(request.held)
+        for start in range(0, self.rows, step):
+            yield frame_batch(self.frame.iloc[start : start + step], self.schema)
+
+
+@dataclass(frozen=True, eq=False)
+class TablePart:
+    table: pa.Table
+    schema: pa.Schema
+
+    @property
+    def rows(self) -> int:
+        return self.table.num_rows
+
+    def read(self, request: Request) -> Iterator[Batch]:
+        if self.rows:
+            yield Batch(self.schema, self.rows, self._column)
+
+    def _column(self, name: str) -> pa.Array:
+        return one_chunk(self.table.column(name).cast(self.schema.field(name).type))
+
+    def __reduce__(self) -> Any:
+        # A pickled slice would carry the buffers of the whole table.
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, self.table.schema) as writer:
+            writer.write_table(self.table)
+        return _unpickle_table, (sink.getvalue(), self.schema)
+
+
+def _unpickle_table(stream: pa.Buffer, schema: pa.Schema) -> TablePart:
+    return TablePart(pa.ipc.open_stream(stream).read_all(), schema)
+
+
+@dataclass(frozen=True, eq=False)
+class FragmentPart:
+    """A fragment of an Arrow dataset, or all of one, read by Arrow's own scanner."""
+
+    fragment: Any
+    options: dict[str, Any]
+    schema: pa.Schema
+    rows = None
+
+    def read(self, request: Request) -> Iterator[Batch]:
+        wanted = pa.schema([self.schema.field(name) for name in request.columns])
+        try:
+            batches = self.fragment.to_batches(
+                columns=list(request.columns), use_threads=False, batch_readahead=1, **self.options
+            )
+            cast = (batch.cast(wanted) if len(wanted) else batch for batch in batches)
+            yield from rebatched(cast, self.schema, request)
+        except (OSError, pa.ArrowException) as error:
+            name = getattr(self.fragment, "path", "The Arrow dataset")
+            raise SourceError(f"{name} cannot be read ({first_line(error)}).") from error
+
+
+def _slices(rows: int, columns: int) -> list[slice]:
+    step = rows_per_part(rows, columns)
+    return [slice(start, start + step) for start in range(0, max(rows, 1), step)]
+
+
+def _plain_schema(schema: pa.Schema) -> pa.Schema:
+    require_distinct(schema.names, "The table")
+    return pa.schema([(field.name, plain_type(field.type)) for field in schema])
+
+
+def frame_layout(frame: pd.DataFrame) -> Layout:
+    schema = schema_of(frame)
+    return Layout(schema, [FramePart(frame.iloc[rows], schema) for rows in _slices(*frame.shape)])
+
+
+def table_layout(table: pa.Table) -> Layout:
+    schema = _plain_schema(table.schema)
+    return Layout(schema, [TablePart(table[rows], schema) for rows in _slices(*table.shape)])
+
+
+def arrow_dataset_layout(dataset: Any) -> Layout:
+    schema = _plain_schema(dataset.schema)
+    if not hasattr(dataset, "files"):
+        return Layout(schema, [FragmentPart(dataset, {}, schema)])
+    try:
+        parts = [
+            FragmentPart(f, {"schema": dataset.schema}, schema) for f in dataset.get_fragments()
+        ]
+    except ValueError:  # a filtered dataset does not give out its fragments
+        parts = []
+    origin = Origin(paths=tuple(dataset.files))
+    return Layout(schema, parts or [FragmentPart(dataset, {}, schema)], origin)

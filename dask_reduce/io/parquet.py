@@ -1,0 +1,214 @@
+"""Parquet footers, and row groups as batches."""
+
+import itertools
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from dask_reduce.core.batch import MAX_ROWS, Batch, Request, one_chunk, rows_per_batch
+from dask_reduce.core.columns import is_text
+from dask_reduce.core.frames import require_distinct
+from dask_reduce.io.layout import rebatched, rows_per_part
+from dask_reduce.io.listing import File
+from dask_reduce.io.schemas import Unified
+
+_FILES_PER_PART = 128
+_SMALL_ROWS = 1 << 15
+_BUFFER_BYTES = 1 << 20
+_UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
+
+_DAY = 86_400_000_000
+_JULIAN_START = -2_440_588 * _DAY
+_UNSIGNED_EXCESS = (2**32 * _DAY + 2**64 // 1000 + 2**63) % 2**64 - 2**63
+
+
+def _open(source: object, **options: object) -> pq.ParquetFile:
+    # Nanoseconds cannot hold the years that Spark writes as int96.
+    return pq.ParquetFile(source, coerce_int96_timestamp_unit="us", pre_buffer=False, **options)
+
+
+@dataclass(frozen=True)
+class Footer:
+    schema: pa.Schema
+    group_rows: list[int]
+
+    @classmethod
+    def of(cls, file: File) -> "Footer":
+        with file.reading("Parquet"), file.open() as source:
+            parquet = _open(source)
+            schema, metadata = parquet.schema_arrow.remove_metadata(), parquet.metadata
+        require_distinct(schema.names, file.path)
+        for name in filter(_UNNAMED_INDEX.fullmatch, schema.names):
+            if pa.types.is_integer(schema.field(name).type):  # pandas' row numbers are not data
+                schema = schema.remove(schema.get_field_index(name))
+        return cls(schema, [metadata.row_group(i).num_rows for i in range(metadata.num_row_groups)])
+
+
+def empty_columns(file: File) -> set[str]:
+    """The columns that the footer's statistics show to hold only nulls."""
+    with file.reading("Parquet"), file.open() as source:
+        parquet = _open(source)
+        metadata = parquet.metadata
+        if metadata.num_rows == 0:
+            return set(parquet.schema_arrow.names)
+    groups = [metadata.row_group(i) for i in range(metadata.num_row_groups)]
+    return {
+        metadata.schema.column(i).path
+        for i in range(metadata.num_columns)
+        if all(
+            (known := group.column(i).statistics) and known.null_count == group.num_rows
+            for group in groups
+        )
+    }
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Some row groups of one file."""
+
+    file: File
+    groups: tuple[int, ...]
+    rows: int
+    keys: Mapping[str, pa.Scalar]
+
+
+@dataclass(frozen=True)
+class ParquetPart:
+    pieces: tuple[Piece, ...]
+    unified: Unified
+
+    @property
+    def rows(self) -> int:
+        return sum(piece.rows for piece in self.pieces)
+
+    def read(self, request: Request) -> Iterator[Batch]:
+        for small, pieces in itertools.groupby(self.pieces, lambda p: p.rows < _SMALL_ROWS):
+            batches = (batch for piece in pieces for batch in self._batches(piece, request))
+            if small and len(self.pieces) > 1 and request.columns:
+                tables = (batch.to_arrow(request.columns) for batch in batches)
+                batches = (batch for batch in rebatched(tables, self.unified.schema, request))
+            yield from batches
+
+    def _batches(self, piece: Piece, request: Request) -> Iterator[Batch]:
+        piece.file.check_unchanged()
+        with piece.file.reading("Parquet"), piece.file.open() as source:
+            yield from _Reader(source, piece, self.unified, request).batches()
+        piece.file.check_unchanged()
+
+
+class _Reader:
+    def __init__(self, source: object, piece: Piece, unified: Unified, request: Request) -> None:
+        self.piece, self.unified, self.request = piece, unified, request
+        self.parquet = _open(source, buffer_size=_BUFFER_BYTES)
+        self.metadata = self.parquet.metadata
+        stored = set(self.parquet.schema_arrow.names)
+        self.names = [name for name in request.columns if name in stored]
+        if piece.rows >= _SMALL_ROWS and (repetitive := self._repetitive_text()):
+            self.parquet = _open(
+                source,
+                buffer_size=_BUFFER_BYTES,
+                metadata=self.metadata,
+                read_dictionary=repetitive,
+            )
+
+    def _repetitive_text(self) -> list[str]:
+        """Text columns that are stored as a few bits a row: cheaper to leave encoded."""
+        text = {name for name in self.names if is_text(self.unified.schema.field(name).type)}
+        group = self.metadata.row_group(self.piece.groups[0])
+        chunks = (group.column(i) for i in range(group.num_columns if text else 0))
+        return [
+            chunk.path_in_schema
+            for chunk in chunks
+            if chunk.path_in_schema in text
+            and chunk.physical_type == "BYTE_ARRAY"
+            and chunk.total_uncompressed_size < 3 * group.num_rows
+        ]
+
+    def batches(self) -> Iterator[Batch]:
+        rows, groups = self.piece.rows, list(self.piece.groups)
+        # Long text makes a value weigh more than the eight bytes that batch sizes assume.
+        stored = sum(self.metadata.row_group(i).total_byte_size for i in groups)
+        weight = max(1, stored // (8 * rows * self.metadata.num_columns))
+        at_once = rows_per_batch(weight * len(self.names))
+        if not self.names:
+            for start in range(0, rows, MAX_ROWS):
+                yield self._batch(min(MAX_ROWS, rows - start), None)
+        elif min(_SMALL_ROWS, at_once) <= rows <= rows_per_batch(weight * self.request.held):
+            yield self._batch(rows, None)
+        else:
+            size = math.ceil(rows / math.ceil(rows / at_once))
+            for decoded in self.parquet.iter_batches(size, groups, self.names, use_threads=False):
+                yield self._batch(decoded.num_rows, decoded)
+
+    def _batch(self, num_rows: int, decoded: pa.RecordBatch | None) -> Batch:
+        """A batch of rows already decoded or, if none are, of the whole piece on demand."""
+        piece, stored = self.piece, set(self.names)
+
+        def load(name: str) -> pa.Array:
+            if name not in stored:
+                return constant_column(piece.keys, self.unified.schema.field(name), num_rows)
+            rows = decoded
+            if rows is None:
+                with piece.file.reading("Parquet"):
+                    rows = self.parquet.read_row_groups(piece.groups, [name], use_threads=False)
+            array = self._repaired(one_chunk(rows.column(name)), name)
+            return self.unified.conform(array, name, piece.file.path)
+
+        return Batch(self.unified.schema, num_rows, load)
+
+    def _repaired(self, array: pa.Array, name: str) -> pa.Array:
+        """Arrow reads int96 days as unsigned, but Spark's wrap around after the year 287,000."""
+        if not pa.types.is_timestamp(array.type) or array.type.unit != "us":
+            return array
+        ticks = array.view(pa.int64())
+        wrapped = pc.less(ticks, _JULIAN_START)
+        leaves = self.metadata.schema
+        if not wrapped.true_count or not any(
+            leaves.column(i).path == name and leaves.column(i).physical_type == "INT96"
+            for i in range(len(leaves))
+        ):
+            return array
+        return pc.if_else(wrapped, pc.subtract(ticks, _UNSIGNED_EXCESS), ticks).view(array.type)
+
+
+def constant_column(keys: Mapping[str, pa.Scalar], field: pa.Field, rows: int) -> pa.Array:
+    """A column that a file lacks: its hive key's value, or else nulls."""
+    key = keys.get(field.name)
+    if key is None or not key.is_valid:
+        return pa.nulls(rows, field.type)
+    if is_text(field.type):
+        return pa.DictionaryArray.from_arrays(np.zeros(rows, np.int32), pa.repeat(key, 1))
+    return pa.repeat(key, rows)
+
+
+def pack(
+    files: Iterable[tuple[File, Mapping[str, pa.Scalar], Sequence[tuple[int, int]]]],
+    unified: Unified,
+) -> list[ParquetPart]:
+    """Parts of about equal size, from each file's keys and its (row group, row count) pairs."""
+    files = list(files)
+    total = sum(rows for _, _, groups in files for _, rows in groups)
+    target = rows_per_part(total, len(unified.schema))
+    parts: list[list[Piece]] = [[]]
+    filled = 0
+    for file, keys, groups in files:
+        for group, rows in groups:
+            if rows == 0:
+                continue
+            if filled and (filled + rows > 1.25 * target or len(parts[-1]) >= _FILES_PER_PART):
+                parts.append([])
+                filled = 0
+            filled += rows
+            pieces = parts[-1]
+            if pieces and pieces[-1].file is file and pieces[-1].rows + rows <= MAX_ROWS:
+                last = pieces.pop()
+                pieces.append(Piece(file, (*last.groups, group), last.rows + rows, keys))
+            else:
+                pieces.append(Piece(file, (group,), rows, keys))
+    return [ParquetPart(tuple(pieces), unified) for pieces in parts]

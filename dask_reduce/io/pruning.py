@@ -1,0 +1,35 @@
+"""Skipping the row groups that a filter cannot match, from folder names and footer statistics."""
+
+import functools
+import operator
+from collections.abc import Mapping
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.dataset as ds
+
+from dask_reduce.io.filters import Filter
+from dask_reduce.io.listing import File
+
+
+def possible_groups(
+    file: File, stored: pa.Schema, keys: Mapping[str, pa.Scalar], schema: pa.Schema, wanted: Filter
+) -> set[int] | None:
+    """The row groups that may hold a matching row, or None if the statistics cannot be trusted."""
+    text = str(wanted.expression)
+    for name in set(wanted.columns) & set(stored.names):
+        type_ = stored.field(name).type
+        # Statistics leave NaN out, and do not count it as a null.
+        hides_nan = pa.types.is_floating(type_) and ("is_null" in text or "invert" in text)
+        if hides_nan or type_ != schema.field(name).type:
+            return None
+    facts = [
+        pc.field(name) == key if key.is_valid else pc.field(name).is_null()
+        for name, key in keys.items()
+        if name not in stored.names
+    ]
+    parquet = ds.ParquetFileFormat(ds.ParquetReadOptions(coerce_int96_timestamp_unit="us"))
+    with file.reading("Parquet"), file.open() as source:
+        known = functools.reduce(operator.and_, facts, pc.scalar(True))
+        fragment = parquet.make_fragment(source, partition_expression=known)
+        return {group.id for group in fragment.subset(wanted.expression, schema).row_groups}

@@ -1,0 +1,58 @@
+"""How the main job groups rows by their target, and shares its sample among the groups."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from dask_reduce.base.targets import MAX_CLASSES, is_continuous, require_classes
+from dask_reduce.cases.stratified import quotas_for
+from dask_reduce.core.batch import Batch
+from dask_reduce.core.groups import By
+from dask_reduce.core.numbers import on_axis, present
+from dask_reduce.errors import LimitError
+from dask_reduce.summaries.base import Groups
+from dask_reduce.summaries.bins import bin_codes
+from dask_reduce.summaries.profile import ColumnProfile
+from dask_reduce.values.quantile import QuantileBinner
+
+_TARGET_BINS = 10
+_MOST_NUMBERED_CLASSES = 256
+
+
+@dataclass(frozen=True)
+class ByBins(By):
+    """Groups rows by the bin of one ordered column."""
+
+    cuts: tuple[float, ...] = ()
+
+    def arrays(self, batch: Batch) -> list[pa.Array]:
+        values, valid = on_axis(batch.stored(self.columns[0]))
+        given = present(values, valid)
+        codes = bin_codes(values, np.array(self.cuts))
+        return [pa.array(codes, mask=~given if len(given) else None)]
+
+
+def strata_of(target: ColumnProfile, rows: int) -> By:
+    """The target's classes or, if it is a measurement, its deciles."""
+    name = target.field.name
+    points = target.distribution.points() if target.distribution else None
+    distinct = target.sizes(rows, points)["distinct"]
+    require_classes(name, distinct)
+    if points is None:
+        if distinct > MAX_CLASSES or is_continuous(target.counts.keys[0], rows):
+            raise LimitError(
+                f"The target {name!r} has {distinct:,} distinct values in {rows:,} rows, too many "
+                "for classes. Choose another target."
+            )
+    elif distinct > _MOST_NUMBERED_CLASSES or is_continuous(pa.array(points.values), rows):
+        return ByBins((name,), tuple(QuantileBinner(_TARGET_BINS).cuts_for(points).tolist()))
+    return By((name,))
+
+
+def labelled_quotas(n_rows: int, strata: Groups) -> np.ndarray:
+    """Proportional quotas that lose no class, and none for the rows without a target."""
+    sizes = strata.rows.copy()
+    if strata.keys:
+        sizes[strata.keys[0].is_null().to_numpy(zero_copy_only=False)] = 0
+    return quotas_for(strata, sizes, min(n_rows, sizes.sum()), least=1)

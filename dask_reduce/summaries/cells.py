@@ -1,0 +1,70 @@
+"""One column of one batch, in the forms that summaries consume. Each is computed once."""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from dask_reduce.core.batch import Batch
+from dask_reduce.core.groups import By, Tally
+from dask_reduce.core.jit import frozen, kernel
+from dask_reduce.core.numbers import all_finite, on_axis
+
+
+class Finite(NamedTuple):
+    """The finite values, group by group: group i is `values[bounds[i]:bounds[i + 1]]`."""
+
+    values: np.ndarray
+    bounds: np.ndarray
+    infinite: np.ndarray
+
+    def of_group(self, group: int) -> np.ndarray:
+        return self.values[self.bounds[group] : self.bounds[group + 1]]
+
+
+class Cells:
+    def __init__(self, array: pa.Array, groups: Tally) -> None:
+        self.array = array
+        self.groups = groups
+
+    @classmethod
+    def of(cls, batch: Batch, name: str, by: By) -> "Cells":
+        return batch.shared(name, by, lambda: cls(batch.stored(name), by.tally(batch)))
+
+    @functools.cached_property
+    def finite(self) -> Finite:
+        values, valid = on_axis(self.array)
+        order, bounds = self.groups.order, self.groups.bounds
+        if len(order) == 0 and len(valid) == 0 and all_finite(values):
+            return Finite(values, bounds, np.zeros(1, np.int64))
+        out = np.empty_like(values)
+        ends, infinite = _gather_finite(values, valid, order, bounds, out)
+        return Finite(frozen(out[: ends[-1]]), ends, infinite)
+
+    @functools.cached_property
+    def tally(self) -> Tally:
+        return Tally.of([self.array])
+
+
+@kernel()
+def _gather_finite(
+    values: np.ndarray, valid: np.ndarray, order: np.ndarray, bounds: np.ndarray, out: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    ends = np.zeros(len(bounds), np.int64)
+    infinite = np.zeros(len(bounds) - 1, np.int64)
+    masked, ordered = len(valid) > 0, len(order) > 0
+    kept = np.uint64(0)
+    for group in range(len(infinite)):
+        numbers = np.uint64(0)
+        before = kept
+        for place in range(np.uint64(bounds[group]), np.uint64(bounds[group + 1])):
+            row = np.uint64(order[place]) if ordered else place
+            value = values[row]
+            given = valid[row] if masked else True
+            out[kept] = value
+            kept += np.uint64(given & (value - value == 0))
+            numbers += np.uint64(given & (value == value))
+        ends[group + 1] = kept
+        infinite[group] = numbers - (kept - before)
+    return ends, infinite

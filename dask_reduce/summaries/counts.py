@@ -1,0 +1,101 @@
+"""How often each value of a column occurs, in each group."""
+
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+
+from dask_reduce.core.columns import FLAT
+from dask_reduce.core.groups import Keys, unite
+from dask_reduce.core.jit import kernel
+from dask_reduce.summaries.base import ColumnSummary, grown
+from dask_reduce.summaries.cells import Cells
+from dask_reduce.summaries.points import EXACT_VALUES
+
+
+class ColumnCounts:
+    """Counts by value (rows of `counts`) and group (its columns). Nulls are counted apart.
+
+    Past `EXACT_VALUES` distinct values, the rarest are forgotten by the Misra-Gries rule. A count
+    then falls short by at most rows / EXACT_VALUES, and so any commoner value is still present.
+    """
+
+    def __init__(self) -> None:
+        self.keys: Keys = ()
+        self.counts = np.zeros((0, 0), np.int64)
+        self.credit = np.zeros(0, np.int64)
+        self.nulls = np.zeros(0, np.int64)
+        self.exact = True
+
+    @property
+    def nbytes(self) -> int:
+        return self.counts.nbytes + self.credit.nbytes + sum(key.nbytes for key in self.keys)
+
+    def add(self, cells: Cells, slots: np.ndarray) -> None:
+        tally = cells.tally
+        null = tally.keys[0].is_null().to_numpy(zero_copy_only=False)
+        credit = self._charged(np.where(null, 0, tally.counts))
+        kept = np.flatnonzero(credit > 0)
+        if len(slots) == 1:
+            counts = np.concatenate([tally.counts[kept], [tally.counts[null].sum()]])[:, None]
+        else:
+            # The last two rows of the table take the nulls and the forgotten values.
+            row_of = np.where(null, len(kept), len(kept) + 1)
+            row_of[kept] = np.arange(len(kept))
+            counts = np.zeros((len(kept) + 2, len(slots)), np.int64)
+            _cross_count(tally.codes, row_of, cells.groups.codes, counts)
+        keys = (tally.keys[0].take(kept),)
+        self._include(keys, counts[: len(kept)], credit[kept], counts[len(kept)], slots)
+
+    def merge(self, other: Self, slots: np.ndarray) -> None:
+        self.exact &= other.exact
+        if other.keys:
+            slots = slots[: len(other.nulls)]
+            self._include(other.keys, other.counts, other.credit, other.nulls, slots)
+
+    def reserve(self, groups: int) -> None:
+        self.nulls = grown(self.nulls, groups)
+        self.counts = grown(self.counts.T, groups).T
+
+    def _include(
+        self,
+        keys: Keys,
+        counts: np.ndarray,
+        credit: np.ndarray,
+        nulls: np.ndarray,
+        slots: np.ndarray,
+    ) -> None:
+        self.reserve(slots.max() + 1)
+        self.keys, rows = unite(self.keys, keys)
+        self.counts = grown(self.counts, len(self.keys[0]))
+        self.credit = grown(self.credit, len(self.keys[0]))
+        np.add.at(self.counts, (rows[:, None], slots), counts)
+        np.add.at(self.credit, rows, credit)
+        np.add.at(self.nulls, slots, nulls)
+        self.credit = self._charged(self.credit)
+        if not (kept := self.credit > 0).all():
+            self.keys = (self.keys[0].filter(kept),)
+            self.counts, self.credit = self.counts[kept], self.credit[kept]
+
+    def _charged(self, credit: np.ndarray) -> np.ndarray:
+        """`credit`, lowered until at most `EXACT_VALUES` entries are positive."""
+        if np.count_nonzero(credit) <= EXACT_VALUES:
+            return credit
+        self.exact = False
+        return credit - np.partition(credit, -EXACT_VALUES - 1)[-EXACT_VALUES - 1]
+
+
+class Counts(ColumnSummary[ColumnCounts]):
+    kinds = FLAT
+    needs_columns = False
+
+    def new_state(self, field: pa.Field) -> ColumnCounts:
+        return ColumnCounts()
+
+
+@kernel()
+def _cross_count(
+    codes: np.ndarray, row_of: np.ndarray, groups: np.ndarray, counts: np.ndarray
+) -> None:
+    for i in range(len(codes)):
+        counts[np.uint64(row_of[np.uint32(codes[i])]), np.uint32(groups[i])] += 1

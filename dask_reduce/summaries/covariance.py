@@ -1,0 +1,174 @@
+"""Centred cross products of numeric columns, over the complete pairs of each two."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from dask_reduce.core.batch import Batch
+from dask_reduce.core.blas import one_blas_thread
+from dask_reduce.core.columns import NUMBERS, choose, label_of
+from dask_reduce.core.jit import offset
+from dask_reduce.core.matrix import Columns
+from dask_reduce.errors import DataError, LimitError
+from dask_reduce.summaries.base import Summary
+
+MAX_COLUMNS = 6000
+_CANCELLED = 1e-6  # a centred sum this much smaller than the raw one has lost too many digits
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """Sums over the rows where both column i and column j are finite.
+
+    `means[i, j]` and `squares[i, j]` describe column i on those rows. While no value is missing
+    they have a single column and `counts` a single entry, and broadcast.
+    """
+
+    counts: np.ndarray
+    means: np.ndarray
+    squares: np.ndarray
+    products: np.ndarray
+
+    def joined(self, other: "Pairs", shift: np.ndarray) -> "Pairs":
+        """Chan's update. `shift` is the other's origin minus ours."""
+        counts = self.counts + other.counts
+        share = other.counts / np.maximum(counts, 1)
+        step = other.means + shift[:, None] - self.means
+        weighted = step * (self.counts * share)
+        return Pairs(
+            counts,
+            self.means + step * share,
+            self.squares + other.squares + weighted * step,
+            self.products + other.products + weighted * step.T,
+        )
+
+
+class CrossProducts(Summary):
+    """`pairs`, with its means measured from `origins`, which are values of the columns."""
+
+    def __init__(self, columns: Any = None) -> None:
+        self.columns = columns
+        self.rows = 0
+        self.origins: list[Any] = []
+        self.pairs: Pairs | None = None
+
+    def bind(self, schema: pa.Schema) -> None:
+        self.columns = choose(schema, self.columns, NUMBERS)
+        if not self.columns:
+            raise DataError("There is no number column to work on.")
+        if len(self.columns) > MAX_COLUMNS:
+            raise LimitError(
+                f"The covariance of {len(self.columns):,} columns is too large to hold; "
+                f"the limit is {MAX_COLUMNS:,}. Choose fewer columns."
+            )
+        self.labels = [label_of(schema.field(name)) for name in self.columns]
+
+    def update(self, batch: Batch) -> None:
+        columns = Columns(batch, self.columns)
+        origins = columns.typical_values()
+        with one_blas_thread(), np.errstate(over="ignore", invalid="ignore"):
+            self._include(batch.num_rows, origins, _measure(columns, origins))
+
+    def merge(self, other: Self) -> None:
+        if other.pairs:
+            with np.errstate(over="ignore", invalid="ignore"):
+                self._include(other.rows, other.origins, other.pairs)
+
+    def _include(self, rows: int, origins: list[Any], pairs: Pairs) -> None:
+        self.rows += rows
+        if self.pairs is None:
+            self.origins, self.pairs = origins, pairs
+            return
+        # A column with no value so far has no origin worth keeping.
+        empty = self._full(self.pairs.counts).diagonal() == 0
+        self.origins = [b if e else a for a, b, e in zip(self.origins, origins, empty, strict=True)]
+        self.pairs = self.pairs.joined(pairs, np.array([*map(offset, origins, self.origins)]))
+
+    def _full(self, sums: np.ndarray) -> np.ndarray:
+        return np.broadcast_to(sums, (len(self.columns),) * 2)
+
+    def expanded(self) -> Pairs:
+        """`pairs`, with an entry for every two columns."""
+        pairs = self.pairs or Pairs(*[np.zeros((1, 1))] * 4)
+        return Pairs(*map(self._full, (pairs.counts, pairs.means, pairs.squares, pairs.products)))
+
+    def covariance(self) -> np.ndarray:
+        pairs = self.expanded()
+        return pairs.products / np.where(pairs.counts > 1, pairs.counts - 1, np.nan)
+
+    def correlation(self) -> np.ndarray:
+        pairs = self.expanded()
+        spread = np.sqrt(np.where(pairs.squares > 0, pairs.squares, np.nan))
+        matrix = np.clip(pairs.products / spread / spread.T, -1, 1)
+        np.fill_diagonal(matrix, matrix.diagonal().round())
+        return matrix
+
+    def mean_filled(self) -> tuple[np.ndarray, np.ndarray]:
+        """The column means, and the covariance once each gap holds its column's mean."""
+        pairs = self.expanded()
+        means = pairs.means.diagonal()
+        drift = pairs.means - means[:, None]
+        scatter = pairs.products + pairs.counts * drift * drift.T
+        return np.array(self.origins, np.float64) + means, scatter / (self.rows - 1)
+
+
+class Covariance(CrossProducts):
+    """The summary behind :func:`covariance`, for use in :func:`scan`."""
+
+    def result(self) -> Any:
+        return pd.DataFrame(self.covariance(), self.labels, self.labels)
+
+
+class Correlation(CrossProducts):
+    """The summary behind :func:`correlation`, for use in :func:`scan`."""
+
+    def result(self) -> Any:
+        return pd.DataFrame(self.correlation(), self.labels, self.labels)
+
+
+def _measure(columns: Columns, origins: list[Any]) -> Pairs:
+    size, gappy = len(origins), columns.gappy
+    # Row 0 of the mask is all ones, and stands for every column without gaps.
+    masks = 1 + len(gappy)
+    raw_products, sums = np.zeros((size, size)), np.zeros((size, masks))
+    raw_squares, counts = np.zeros((size, masks)), np.zeros((masks, masks))
+    for rows, block in columns.centred_blocks(origins):
+        mask = np.ones((masks, block.shape[1]))
+        for row, column in enumerate(gappy, 1):
+            mask[row] = gappy[column][rows]
+        raw_products += block @ block.T
+        sums += block @ mask.T
+        counts += mask @ mask.T
+        if gappy:
+            raw_squares += np.square(block) @ mask.T
+    if gappy:
+        mask_of = np.zeros(size, np.intp)
+        mask_of[list(gappy)] = np.arange(1, masks)
+        sums, raw_squares = sums[:, mask_of], raw_squares[:, mask_of]
+        counts = counts[np.ix_(mask_of, mask_of)]
+    else:
+        raw_squares = raw_products.diagonal()[:, None]
+    means = sums / np.maximum(counts, 1)
+    pairs = Pairs(counts, means, raw_squares - sums * means, raw_products - sums * means.T)
+    if gappy:
+        _remeasure(pairs, columns, origins, pairs.squares < _CANCELLED * raw_squares)
+    return pairs
+
+
+def _remeasure(pairs: Pairs, columns: Columns, origins: list[Any], unsure: np.ndarray) -> None:
+    """Redo the pairs whose shared rows lie far from an origin, centred on those rows alone."""
+    single = pairs.counts <= 1
+    pairs.squares[single] = pairs.products[single] = 0
+    for i, j in np.argwhere(np.triu(unsure | unsure.T) & ~single):
+        rows = columns.gappy.get(i, True) & columns.gappy.get(j, True)
+        centred = []
+        for this, that in ((i, j), (j, i)):
+            first, shifted = columns.from_first(this, rows)
+            mean = shifted.mean()
+            centred.append(shifted - mean)
+            pairs.means[this, that] = offset(first, origins[this]) + mean
+            pairs.squares[this, that] = centred[-1] @ centred[-1]
+        pairs.products[i, j] = pairs.products[j, i] = centred[0] @ centred[1]

@@ -1,0 +1,148 @@
+"""Everything that one read can tell about each column on its own."""
+
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from dask_reduce.core.columns import ORDERED, Kind, kind_of
+from dask_reduce.core.frames import to_pandas
+from dask_reduce.core.groups import sort_order
+from dask_reduce.core.hashing import number_words, words_of
+from dask_reduce.core.numbers import plain_numbers
+from dask_reduce.summaries.base import ColumnSummary
+from dask_reduce.summaries.cells import Cells
+from dask_reduce.summaries.counts import ColumnCounts
+from dask_reduce.summaries.distinct import Distinct
+from dask_reduce.summaries.distribution import ColumnDistribution
+from dask_reduce.summaries.moments import ColumnMoments
+from dask_reduce.summaries.points import EXACT_VALUES, RANK_ERROR, Points
+from dask_reduce.summaries.quantiles import as_column
+
+_POSITIONS = {"min": 0, "1%": 0.01, "25%": 0.25, "50%": 0.5, "75%": 0.75, "99%": 0.99, "max": 1}
+_COUNTS = ("count", "nulls", "infinite", "distinct")
+_MOMENTS = ("mean", "var", "std", "skew", "kurtosis")
+_TOP = 5
+
+
+class ColumnProfile:
+    """The summaries that suit one column's kind. Nested columns get only a count of nulls."""
+
+    def __init__(self, field: pa.Field, moments: bool = True, distinct: bool = True) -> None:
+        kind = kind_of(field)
+        self.field = field
+        self.nulls = 0
+        self.moments = ColumnMoments(field.type) if moments and kind is Kind.NUMBER else None
+        self.distribution = ColumnDistribution(field.type) if kind in ORDERED else None
+        # Decimals may differ only in digits that a float lacks.
+        by_value = kind is Kind.CATEGORY or pa.types.is_decimal(field.type)
+        self.counts = ColumnCounts() if by_value else None
+        self.sketch = Distinct() if distinct and kind is not Kind.OTHER else None
+
+    @property
+    def _parts(self) -> list[Any]:
+        return [part for part in (self.moments, self.distribution, self.counts) if part]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self._parts)
+
+    def add(self, cells: Cells, slots: np.ndarray) -> None:
+        self.nulls += cells.array.null_count
+        for part in self._parts:
+            part.add(cells, slots)
+        if self.sketch and self.counts:
+            self.sketch.add(words_of(cells.tally.keys[0].drop_null()))
+        elif self.sketch:
+            self.sketch.add(number_words(cells.finite.values))
+
+    def merge(self, other: Self, slots: np.ndarray) -> None:
+        self.nulls += other.nulls
+        for mine, theirs in zip(self._parts, other._parts, strict=True):
+            mine.merge(theirs, slots)
+        if self.sketch and other.sketch:
+            self.sketch.merge(other.sketch)
+
+    def sizes(self, rows: int, points: Points | None) -> dict[str, Any]:
+        """The counts of values, nulls, infinities and distinct values, and if all are exact."""
+        count, infinite, distinct, exact = rows - self.nulls, 0, None, True
+        if points and self.distribution:
+            count, infinite = points.count, self.distribution.infinite
+            distinct, exact = len(points.values), points.exact
+        if self.counts:
+            count = rows - int(self.counts.nulls.sum())
+            distinct, exact = len(self.counts.credit), exact and self.counts.exact
+        if not exact:
+            estimate = self.sketch.estimate() if self.sketch else 0
+            distinct = min(max(estimate, EXACT_VALUES + 1), count)
+        sizes = (count, rows - count - infinite, infinite, distinct)
+        return {**dict(zip(_COUNTS, sizes, strict=True)), "exact": exact}
+
+    def describe(self, rows: int) -> dict[str, Any]:
+        points = self.distribution.points() if self.distribution else None
+        row = self.sizes(rows, points)
+        if self.moments:
+            statistics = self.moments.statistics(np.array([rows]))
+            row |= {name: statistics[name][0] for name in _MOMENTS}
+        if points:
+            positions = as_column(points.quantiles(np.array([*_POSITIONS.values()])), self.field)
+            row |= dict(zip(_POSITIONS, _listed(positions), strict=True))
+        return row | {"top": self._top(points)}
+
+    def _top(self, points: Points | None) -> list[tuple[Any, int]]:
+        if self.counts and self.counts.keys:
+            order = sort_order(self.counts.keys)
+            counts = self.counts.counts[order, 0]
+            best = _commonest(counts, 0)
+            values = _listed(to_pandas(self.counts.keys[0].take(order[best])))
+        elif points:
+            counts = points.weights
+            # An inexact point's weight proves a repeated value only beyond the error.
+            best = _commonest(counts, 0 if points.exact else 2 * RANK_ERROR * points.count)
+            values = points.values[best].tolist()
+            if kind_of(self.field) is Kind.TIME:
+                values = _listed(as_column(values, self.field))
+        else:
+            return []
+        return list(zip(values, counts[best].tolist(), strict=True))
+
+
+def _commonest(counts: np.ndarray, above: float) -> np.ndarray:
+    candidates = np.flatnonzero(counts > above)
+    return candidates[np.argsort(-counts[candidates], kind="stable")[:_TOP]]
+
+
+def _listed(values: Any) -> list[Any]:
+    return [None if pd.isna(value) else value for value in pd.Series(values).tolist()]
+
+
+class Profile(ColumnSummary[ColumnProfile]):
+    """The summary behind :func:`profile`, for use in :func:`scan`."""
+
+    kinds = tuple(Kind)
+    needs_columns = False
+
+    def __init__(self, columns: Any = None) -> None:
+        super().__init__(columns)
+
+    def new_state(self, field: pa.Field) -> ColumnProfile:
+        return ColumnProfile(field)
+
+    def result(self) -> Any:
+        fields = [self.schema.field(name) for name in self.names]
+        rows = [self.state(name).describe(int(self.groups.rows[0])) for name in self.names]
+
+        def column(name: str) -> list[Any]:
+            return [row.get(name) for row in rows]
+
+        table = {
+            "type": [str(field.type) for field in fields],
+            "analysed": [kind_of(field) is not Kind.OTHER for field in fields],
+            **{name: np.array(column(name), np.int64) for name in _COUNTS[:3]},
+            "distinct": pd.array(column("distinct"), "Int64"),
+            **{name: plain_numbers(column(name)) for name in (*_MOMENTS, *_POSITIONS)},
+            "top": np.fromiter(column("top"), object, len(rows)),
+            "exact": column("exact"),
+        }
+        return pd.DataFrame(table, self.labels().rename("column"))
