@@ -15,7 +15,7 @@ from dask_reduce.core.frames import plain_type
 from dask_reduce.errors import DataError, InputTypeError
 from dask_reduce.graph.dataset import Dataset, Mapped
 from dask_reduce.graph.sources import as_table, is_instance, read
-from dask_reduce.graph.steps import Positions
+from dask_reduce.graph.steps import Attach
 from dask_reduce.graph.tasks import call
 
 MAX_CLASSES = 1000
@@ -47,7 +47,7 @@ def with_target(data: Any, dataset: Dataset, y: Any) -> tuple[Dataset, str]:
         starts = call("check", _of_length, starts, len(values))
     else:
         _of_length(starts, len(values))
-    return Mapped(dataset, Positions(name, values.cast(plain_type(values.type))), starts), name
+    return Mapped(dataset, Attach(name, values.cast(plain_type(values.type))), starts), name
 
 
 def _of_length(starts: np.ndarray, length: int) -> np.ndarray:

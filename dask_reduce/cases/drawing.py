@@ -19,13 +19,13 @@ from dask.delayed import Delayed
 
 from dask_reduce.cases.keys import RandomKeys
 from dask_reduce.core.batch import Batch, Request
-from dask_reduce.core.columns import FLAT, NUMBERS, require, unused_name
+from dask_reduce.core.columns import FLAT, NUMBERS, require
 from dask_reduce.core.groups import By, Keys, unite
 from dask_reduce.core.jit import kernel
 from dask_reduce.errors import DataError, ParameterError, SourceChangedError
 from dask_reduce.graph.dataset import Dataset, Mapped, running_total
 from dask_reduce.graph.scanning import summarize, summarize_later
-from dask_reduce.graph.steps import Edit, Place, Positions, Step
+from dask_reduce.graph.steps import Edit, Select, Step
 from dask_reduce.graph.tasks import call
 from dask_reduce.summaries.base import Groups, Summary
 
@@ -84,9 +84,9 @@ def _strata_of(by: By, known: Keys, batch: Batch) -> tuple[np.ndarray, np.ndarra
 class Windows(Summary):
     """For each stratum, how many keys lie below its window, and the keys inside."""
 
-    def __init__(self, strata: Groups, quotas: np.ndarray, keys: RandomKeys, position: str) -> None:
-        self.strata, self.quotas, self.keys, self.position = strata, quotas, keys, position
-        self.columns = [*strata.by.columns, *keys.columns, position]
+    def __init__(self, strata: Groups, quotas: np.ndarray, keys: RandomKeys) -> None:
+        self.strata, self.quotas, self.keys = strata, quotas, keys
+        self.columns = [*strata.by.columns, *keys.columns]
         self.open = quotas > 0
         width = _WINDOW_FOR_KEY_COLUMN if keys.columns else _WINDOW
         margin, rows = width * np.sqrt(quotas), np.maximum(strata.rows, 1)
@@ -101,12 +101,11 @@ class Windows(Summary):
         return not self.open.any()
 
     def update(self, batch: Batch) -> None:
-        start = batch[self.position][0].as_py()
-        keys = self.keys.of_rows(batch, start)
+        keys = self.keys.of_rows(batch)
         codes, slots = _strata_of(self.strata.by, self.strata.keys, batch)
         rows, below = _between(keys, codes, self.low[slots], self.high[slots])
         np.add.at(self.below, slots, below)
-        self._include([(slots[codes[rows]], keys[rows], rows + start)])
+        self._include([(slots[codes[rows]], keys[rows], rows + batch.start)])
 
     def merge(self, other: Self) -> None:
         self.below += other.below
@@ -152,7 +151,7 @@ def _between(
     keys: np.ndarray, codes: np.ndarray, low: np.ndarray, high: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The rows whose key is in their code's window, and for each code the count below it."""
-    rows, below = np.empty(len(keys), np.int64), np.zeros(len(low), np.int64)
+    rows, below = np.empty(len(keys), np.uint32), np.zeros(len(low), np.int64)
     found = 0
     for i in range(len(keys)):
         code = np.uint32(codes[i])
@@ -161,7 +160,7 @@ def _between(
             rows[found] = i
             found += inside
             below[code] += not inside
-    return rows[:found].copy(), below
+    return rows[:found].astype(np.int64), below
 
 
 class Draw(Step):
@@ -191,13 +190,12 @@ class Draw(Step):
         index = schema.get_field_index(self.output_weight)
         return schema.append(field) if index < 0 else schema.set(index, field)
 
-    def edit(self, batch: Batch, place: Place) -> Edit:
-        last: Thresholds = place.state
-        keys = self.keys.of_rows(batch, place.start)
+    def edit(self, batch: Batch, last: Thresholds) -> Edit:
+        keys = self.keys.of_rows(batch)
         codes, slots = _strata_of(self.by, last.strata, batch)
         rows, _ = _between(keys, codes, np.zeros(len(slots), np.uint64), last.keys[slots])
         strata = slots[codes[rows]]
-        drawn = (keys[rows] < last.keys[strata]) | (rows + place.start <= last.positions[strata])
+        drawn = (keys[rows] < last.keys[strata]) | (rows + batch.start <= last.positions[strata])
         rows, strata = rows[drawn], strata[drawn]
 
         def weight(name: str) -> pa.Array:
@@ -233,10 +231,10 @@ class Drawing:
 
     def thresholds(self, allocate: Callable[[Groups], np.ndarray]) -> Delayed:
         """The thresholds that give each stratum the number of rows that `allocate` says."""
-        step, position = self.step, unused_name(self.dataset.schema, "position")
-        request = Request.whole(dict.fromkeys([*step.by.columns, *step.keys.columns, position]))
-        empty = call("allocate", functools.partial(_windows, allocate, step, position), self.census)
-        numbered = Mapped(self.dataset, Positions(position), self.starts)
+        step = self.step
+        request = Request.whole(dict.fromkeys([*step.by.columns, *step.keys.columns]))
+        empty = call("allocate", functools.partial(_windows, allocate, step.keys), self.census)
+        numbered = Mapped(self.dataset, Select(request.columns), self.starts)
         return call("threshold", _thresholds, summarize_later(numbered, request, empty, "rank"))
 
     def sample(self, thresholds: Delayed, most_rows: int | None = None) -> Mapped:
@@ -248,9 +246,9 @@ def _first(summaries: Sequence[Summary]) -> Summary:
 
 
 def _windows(
-    allocate: Callable[[Groups], np.ndarray], step: Draw, position: str, census: Census
+    allocate: Callable[[Groups], np.ndarray], keys: RandomKeys, census: Census
 ) -> tuple[Windows]:
-    return (Windows(census.strata, allocate(census.strata), step.keys, position),)
+    return (Windows(census.strata, allocate(census.strata), keys),)
 
 
 def _thresholds(filled: Sequence[Windows]) -> Thresholds:

@@ -13,7 +13,7 @@ from dask_reduce.core.checks import whole_number
 from dask_reduce.core.columns import FLAT, require
 from dask_reduce.core.groups import canonical
 from dask_reduce.core.hashing import mix, words_of
-from dask_reduce.core.jit import frozen, kernel
+from dask_reduce.core.jit import kernel
 from dask_reduce.errors import DataError
 
 
@@ -37,22 +37,27 @@ class RandomKeys:
         first, second = np.frombuffer(digest, "<u8")[:2]
         return cls((first, second), tuple(require(schema, key, FLAT)))
 
-    def of_rows(self, batch: Batch, start: int) -> np.ndarray:
+    def of_rows(self, batch: Batch) -> np.ndarray:
+        keys = np.empty(batch.num_rows, np.uint64)
         if not self.columns:
-            keys = np.arange(start, start + batch.num_rows, dtype=np.uint64)
-        else:
-            keys = np.zeros(batch.num_rows, np.uint64)
+            _hash_positions(batch.start, *self.salt, keys)
+            return keys
+        keys[:] = 0
         for name in self.columns:
             values = canonical(batch.stored(name))
             if values.null_count:
                 raise DataError(f"The key column {name!r} has nulls. Every row needs a key.")
-            _scramble(keys, *self.salt)
-            keys ^= words_of(values)
-        _scramble(keys, *self.salt)
-        return frozen(keys)
+            _hash_in(words_of(values), *self.salt, keys)
+        return keys
 
 
 @kernel()
-def _scramble(words: np.ndarray, first: np.uint64, second: np.uint64) -> None:
-    for i in range(len(words)):
-        words[i] = mix(mix(words[i] + first) ^ second)
+def _hash_positions(start: int, first: np.uint64, second: np.uint64, keys: np.ndarray) -> None:
+    for i in range(len(keys)):
+        keys[i] = mix(mix(np.uint64(start + i) + first) ^ second)
+
+
+@kernel()
+def _hash_in(words: np.ndarray, first: np.uint64, second: np.uint64, keys: np.ndarray) -> None:
+    for i in range(len(keys)):
+        keys[i] = mix(mix((keys[i] ^ words[i]) + first) ^ second)

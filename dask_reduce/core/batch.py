@@ -49,6 +49,8 @@ class Batch:
     def __init__(self, schema: pa.Schema, num_rows: int, load: Callable[[str], pa.Array]) -> None:
         self.schema = schema
         self.num_rows = num_rows
+        #: The first row's position in the whole table, where the reader was given it.
+        self.start = 0
         self._load = load
         self._derived: dict[str | None, dict[Hashable, Any]] = {}
 

@@ -5,7 +5,8 @@ from typing import Any
 
 import numba
 import numpy as np
-from numba.extending import overload
+from llvmlite.ir import FunctionType
+from numba.extending import intrinsic, overload
 
 #: Lets sums vectorize, and keeps NaN checks.
 REORDER = frozenset({"reassoc", "contract"})
@@ -52,3 +53,26 @@ def _compiled_offset(value: Any, origin: Any) -> Any:
 
     whole = isinstance(value, numba.types.Integer) and isinstance(origin, numba.types.Integer)
     return of_integers if whole else of_floats
+
+
+def _extreme(which: str) -> Any:
+    """`min` or `max` of finite values, for kernels. Numba's own do not vectorize for floats."""
+
+    @intrinsic
+    def extreme(context: Any, number: Any, other: Any) -> Any:
+        name = f"{which}num"
+        if isinstance(number, numba.types.Integer):
+            name = f"{'s' if number.signed else 'u'}{which}"
+
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            type_ = values[0].type
+            binary = FunctionType(type_, [type_, type_])
+            function = builder.module.declare_intrinsic(f"llvm.{name}", [type_], binary)
+            return builder.call(function, values, fastmath=("nnan", "nsz") * name.endswith("num"))
+
+        return number(number, number), generate
+
+    return extreme
+
+
+least, greatest = _extreme("min"), _extreme("max")

@@ -7,9 +7,9 @@ import numpy as np
 
 from dask_reduce.core.batch import Batch
 from dask_reduce.core.jit import frozen, kernel, offset
-from dask_reduce.core.numbers import ALL_VALID, all_finite, on_axis
+from dask_reduce.core.numbers import ALL_VALID, numbers_of
 
-_BLOCK_CELLS = 1 << 20
+_BLOCK_CELLS = 1 << 19
 _LEAST_BLOCK_ROWS = 2048
 _PILOT = 63
 
@@ -22,9 +22,9 @@ class Columns:
         self.values: list[np.ndarray] = []
         self.gappy: dict[int, np.ndarray] = {}
         for i, name in enumerate(names):
-            values, valid = on_axis(batch.stored(name))
+            values, valid, finite = numbers_of(batch, name)
             self.values.append(values)
-            if not all_finite(values):
+            if not finite:
                 valid = frozen(np.isfinite(values) & (valid if len(valid) else True))
             if len(valid):
                 self.gappy[i] = valid
@@ -39,10 +39,15 @@ class Columns:
             typical.append(pilot[len(pilot) // 2] if len(pilot) else values.dtype.type(0))
         return typical
 
-    def centred_blocks(self, origins: Sequence[Any]) -> Iterator[tuple[slice, np.ndarray]]:
-        """Runs of rows, one matrix row for each column, minus its origin and with 0 in the gaps."""
+    def centred_blocks(
+        self, origins: Sequence[Any], spare: int = 0
+    ) -> Iterator[tuple[slice, np.ndarray]]:
+        """Runs of rows, with a matrix row for each column: minus its origin, and 0 in the gaps.
+
+        Below those are `spare` rows of zeros, for the caller to fill.
+        """
         step = max(_LEAST_BLOCK_ROWS, _BLOCK_CELLS // len(self.values))
-        scratch = np.empty((len(self.values), min(step, self.num_rows)))
+        scratch = np.zeros((len(self.values) + spare, min(step, self.num_rows)))
         for start in range(0, self.num_rows, step):
             rows = slice(start, min(start + step, self.num_rows))
             block = scratch[:, : rows.stop - start]

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from dask_reduce.core.batch import Batch
 from dask_reduce.core.jit import REORDER, frozen, kernel
 
 #: Every integer up to this size is a float64.
@@ -49,6 +50,16 @@ def on_axis(array: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     bits = np.frombuffer(validity, np.uint8)[start // 8 : (stop + 7) // 8]
     valid = np.unpackbits(bits, bitorder="little")[start % 8 :][: len(array)]
     return values, frozen(valid.view(np.bool_))
+
+
+def numbers_of(batch: Batch, name: str) -> tuple[np.ndarray, np.ndarray, bool]:
+    """`on_axis` of a column, and whether all those values are finite. Computed once a batch."""
+
+    def compute() -> tuple[np.ndarray, np.ndarray, bool]:
+        values, valid = on_axis(batch.stored(name))
+        return values, valid, all_finite(values)
+
+    return batch.shared(name, "numbers", compute)
 
 
 def as_times(values: Sequence[int | None], type_: pa.DataType) -> pa.Array:

@@ -16,7 +16,7 @@ from dask_reduce.core.columns import NUMBERED, NUMBERS, require
 from dask_reduce.core.matrix import Columns
 from dask_reduce.errors import DataError, ParameterError
 from dask_reduce.graph.scanning import summarize
-from dask_reduce.graph.steps import Edit, Place, Step
+from dask_reduce.graph.steps import Edit, Step
 from dask_reduce.summaries.covariance import CrossProducts
 
 #: An eigenvalue of the correlation matrix this far below the largest is rounding noise.
@@ -220,7 +220,7 @@ class Affine(Step):
         ]
         return pa.schema(passed + made)
 
-    def edit(self, batch: Batch, place: Place) -> Edit:
+    def edit(self, batch: Batch, state: Any) -> Edit:
         @functools.cache
         def product() -> np.ndarray:
             columns = Columns(batch, self.reads)

@@ -109,7 +109,10 @@ class Stored(Dataset):
 
 
 class Mapped(Dataset):
-    """A dataset with a step applied. `starts` and `state` may be Delayed; see `Place`."""
+    """A dataset with a step applied.
+
+    Given `starts`, each batch knows its position. `starts` and the step's `state` may be Delayed.
+    """
 
     def __init__(
         self,

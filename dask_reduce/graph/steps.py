@@ -13,15 +13,6 @@ from dask_reduce.errors import SourceChangedError
 from dask_reduce.io.filters import Filter
 
 
-class Place(NamedTuple):
-    """What a step learns only when the graph runs."""
-
-    #: The position of the batch's first row in the whole table, if the step asked for it.
-    start: int
-    #: The result of the step's `state`.
-    state: Any
-
-
 class Edit(NamedTuple):
     """What a step does to a batch."""
 
@@ -45,7 +36,8 @@ class Step(ABC):
         """The output's schema. Raises if the input does not suit the step."""
 
     @abstractmethod
-    def edit(self, batch: Batch, place: Place) -> Edit: ...
+    def edit(self, batch: Batch, state: Any) -> Edit:
+        """`state` is what an earlier pass found, if the step was given any."""
 
     def needs(self, wanted: Sequence[str]) -> tuple[list[str], int]:
         """The input columns that give the `wanted` output, and how many the step holds."""
@@ -60,7 +52,8 @@ def edits(
     """Each batch of one part, with the step's edit of it."""
     position = 0 if starts is None else int(starts[part])
     for batch in batches:
-        yield batch, step.edit(batch, Place(position, state))
+        batch.start = position
+        yield batch, step.edit(batch, state)
         position += batch.num_rows
     if starts is not None and position != starts[part + 1]:
         raise SourceChangedError.on_second_read()
@@ -78,7 +71,9 @@ def edited(step: Step, schema: pa.Schema, batch: Batch, edit: Edit) -> Batch:
             batch.release(name)
         return array
 
-    return Batch(schema, kept.num_rows, load)
+    result = Batch(schema, kept.num_rows, load)
+    result.start = batch.start
+    return result
 
 
 class Select(Step):
@@ -88,7 +83,7 @@ class Select(Step):
     def output(self, schema: pa.Schema) -> pa.Schema:
         return subset(schema, self.columns)
 
-    def edit(self, batch: Batch, place: Place) -> Edit:
+    def edit(self, batch: Batch, state: Any) -> Edit:
         return Edit()
 
 
@@ -102,24 +97,19 @@ class Where(Step):
     def output(self, schema: pa.Schema) -> pa.Schema:
         return schema
 
-    def edit(self, batch: Batch, place: Place) -> Edit:
+    def edit(self, batch: Batch, state: Any) -> Edit:
         return Edit(self.wanted.rows({name: batch[name] for name in self.reads}, batch.num_rows))
 
 
-class Positions(Step):
-    """Adds each row's position in the whole table or, given `values`, the value there."""
+class Attach(Step):
+    """Adds an array, which has a value for each row of the whole table, as a column."""
 
-    def __init__(self, name: str, values: pa.Array | None = None) -> None:
-        self.name = name
+    def __init__(self, name: str, values: pa.Array) -> None:
+        self.name, self.values = name, values
         self.writes = (name,)
-        self.values = values
 
     def output(self, schema: pa.Schema) -> pa.Schema:
-        type_ = pa.int64() if self.values is None else self.values.type
-        return schema.append(pa.field(self.name, type_))
+        return schema.append(pa.field(self.name, self.values.type))
 
-    def edit(self, batch: Batch, place: Place) -> Edit:
-        start, stop = place.start, place.start + batch.num_rows
-        if (values := self.values) is None:
-            return Edit(column=lambda name: pa.array(np.arange(start, stop)))
-        return Edit(column=lambda name: values[start:stop])
+    def edit(self, batch: Batch, state: Any) -> Edit:
+        return Edit(column=lambda name: self.values.slice(batch.start, batch.num_rows))

@@ -105,16 +105,19 @@ class ParquetPart:
 class _Reader:
     def __init__(self, source: object, piece: Piece, unified: Unified, request: Request) -> None:
         self.piece, self.unified, self.request = piece, unified, request
-        self.parquet = _open(source, buffer_size=_BUFFER_BYTES)
+        self.source = source
+        self.parquet = _open(source)
         self.metadata = self.parquet.metadata
         stored = set(self.parquet.schema_arrow.names)
         self.names = [name for name in request.columns if name in stored]
-        if piece.rows >= _SMALL_ROWS and (repetitive := self._repetitive_text()):
+
+    def _reopen(self, streaming: bool) -> None:
+        encoded = self._repetitive_text() if self.piece.rows >= _SMALL_ROWS else []
+        if encoded or streaming:
+            # Without a buffer, Arrow loads each column chunk whole.
+            buffer = _BUFFER_BYTES * streaming
             self.parquet = _open(
-                source,
-                buffer_size=_BUFFER_BYTES,
-                metadata=self.metadata,
-                read_dictionary=repetitive,
+                self.source, metadata=self.metadata, read_dictionary=encoded, buffer_size=buffer
             )
 
     def _repetitive_text(self) -> list[str]:
@@ -140,8 +143,10 @@ class _Reader:
             for start in range(0, rows, MAX_ROWS):
                 yield self._batch(min(MAX_ROWS, rows - start), None)
         elif min(_SMALL_ROWS, at_once) <= rows <= rows_per_batch(weight * self.request.held):
+            self._reopen(streaming=False)
             yield self._batch(rows, None)
         else:
+            self._reopen(streaming=rows > at_once)
             size = math.ceil(rows / math.ceil(rows / at_once))
             for decoded in self.parquet.iter_batches(size, groups, self.names, use_threads=False):
                 yield self._batch(decoded.num_rows, decoded)

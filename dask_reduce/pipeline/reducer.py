@@ -20,7 +20,7 @@ from dask_reduce.errors import ParameterError
 from dask_reduce.graph.applying import apply_step, same_kind
 from dask_reduce.graph.dataset import Dataset, Mapped
 from dask_reduce.graph.sources import read
-from dask_reduce.graph.steps import Edit, Place, Step
+from dask_reduce.graph.steps import Edit, Step
 from dask_reduce.pipeline.fates import Fate, matching
 from dask_reduce.pipeline.fitting import Measurements, measure, screen
 from dask_reduce.pipeline.strata import ByBins, labelled_quotas
@@ -256,5 +256,5 @@ class Shrink(Step):
         names = require(schema, [name for name in self.columns if name not in absent])
         return self.binning.output(subset(schema, names))
 
-    def edit(self, batch: Batch, place: Place) -> Edit:
-        return self.binning.edit(batch, place)
+    def edit(self, batch: Batch, state: Any) -> Edit:
+        return self.binning.edit(batch, state)

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from dask_reduce.core.batch import Batch
 from dask_reduce.core.columns import FLAT, Kind, kind_of
 from dask_reduce.core.groups import canonical
-from dask_reduce.graph.steps import Edit, Place, Step
+from dask_reduce.graph.steps import Edit, Step
 from dask_reduce.summaries.base import ColumnSummary, Summary, update_together
 from dask_reduce.summaries.profile import ColumnProfile
 
@@ -79,5 +79,5 @@ class KeepLabelled(Step):
     def output(self, schema: pa.Schema) -> pa.Schema:
         return schema
 
-    def edit(self, batch: Batch, place: Place) -> Edit:
+    def edit(self, batch: Batch, state: Any) -> Edit:
         return Edit(labelled_rows(batch, self.reads[0]))

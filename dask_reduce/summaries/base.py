@@ -1,5 +1,6 @@
 """What a summary is, and the shape that column-by-column summaries share."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
@@ -123,7 +124,7 @@ class ColumnState(Protocol):
     @property
     def nbytes(self) -> int: ...
 
-    def add(self, cells: Cells, slots: np.ndarray) -> None:
+    def add(self, cells: Cells, slots: np.ndarray) -> object:
         """Take in a batch's column; its i-th group has the slot `slots[i]`."""
 
     def merge(self, other: Self, slots: np.ndarray) -> None:
@@ -159,6 +160,14 @@ class ColumnSummary(Summary, Generic[State]):
             raise DataError(f"There is no {kinds} column to work on.")
         self.schema = schema
         self.columns = list(dict.fromkeys([*by, *self.names]))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        # Every task copies its summaries. A schema never changes, and is slow to copy.
+        twin = copy.copy(self)
+        for name, value in vars(self).items():
+            if name not in ("schema", "names", "columns"):
+                setattr(twin, name, copy.deepcopy(value, memo))
+        return twin
 
     def state(self, name: str) -> State:
         if name not in self.states:

@@ -12,9 +12,9 @@ from dask_reduce.core.jit import frozen, kernel, offset
 from dask_reduce.core.numbers import on_axis
 from dask_reduce.summaries.base import ColumnSummary, grown
 from dask_reduce.summaries.cells import Cells
+from dask_reduce.summaries.grid import BLOCK, Grid, centre_and_scale, key_of, locate
 
-_BLOCK = 512
-_COMPARE_ALL_UP_TO = 64  # cuts; beyond this a binary search is faster
+_BUCKETS_PER_CUT = 256
 
 
 def _cuts_on_axis(cuts: np.ndarray, axis: np.dtype) -> np.ndarray:
@@ -28,40 +28,47 @@ def _cuts_on_axis(cuts: np.ndarray, axis: np.dtype) -> np.ndarray:
 
 def bin_codes(values: np.ndarray, cuts: np.ndarray) -> np.ndarray:
     """How many cuts are at or below each value: bins are closed on the left."""
-    codes = np.empty(len(values), np.int16)
-    _count_cuts_below(frozen(values), _cuts_on_axis(cuts, values.dtype), codes)
-    return codes
+    cuts = _cuts_on_axis(cuts, values.dtype)
+    if len(cuts) == 0:
+        return np.zeros(len(values), np.int16)
+    centre, scale = centre_and_scale(cuts)
+    first, last = (key_of(cuts[end], centre, scale) for end in (0, -1))
+    shift = max(2, ((last - first) // (_BUCKETS_PER_CUT * len(cuts))).bit_length())
+    first, last = (first >> shift) - 1, (last >> shift) + 1
+    return _count_cuts(frozen(values), cuts, Grid(centre, scale, shift, first, last - first + 1))
 
 
 @kernel()
-def _count_cuts_below(values: np.ndarray, cuts: np.ndarray, codes: np.ndarray) -> None:
-    found = np.empty(_BLOCK, np.uint64)
-    for start in range(0, len(values), _BLOCK):
-        block = values[start : start + _BLOCK]
-        for i in range(_BLOCK):
-            found[i] = 0
-        if len(cuts) <= _COMPARE_ALL_UP_TO:
-            # Four cuts a sweep: the sweeps are bound by memory, not by comparisons.
-            whole = len(cuts) // 4 * 4
-            for j in range(0, whole, 4):
-                a, b, c, d = cuts[j], cuts[j + 1], cuts[j + 2], cuts[j + 3]
-                for i in range(len(block)):
-                    x = block[i]
-                    found[i] += np.uint64(x >= a) + (x >= b) + (x >= c) + (x >= d)
-            for j in range(whole, len(cuts)):
-                a = cuts[j]
-                for i in range(len(block)):
-                    found[i] += np.uint64(block[i] >= a)
-        else:
-            remaining = len(cuts) + 1
-            while remaining > 1:
-                half = np.uint64(remaining // 2)
-                for i in range(len(block)):
-                    found[i] += half * np.uint64(block[i] >= cuts[found[i] + half - np.uint64(1)])
-                remaining -= remaining // 2
-        out = codes[start : start + _BLOCK]
+def _count_cuts(values: np.ndarray, cuts: np.ndarray, grid: Grid) -> np.ndarray:
+    """A table gives the cuts in earlier buckets; a binary search, mostly of one step, the rest."""
+    buckets = np.empty(max(BLOCK, len(cuts)), np.uint32)
+    locate(cuts, grid, buckets)
+    earlier = np.zeros(grid.size + 1, np.uint16)
+    for i in range(len(cuts)):
+        earlier[buckets[i] + 1] += 1
+    first_step = 1
+    for bucket in range(grid.size):
+        while earlier[bucket + 1] >= 2 * first_step:
+            first_step *= 2
+        earlier[bucket + 1] += earlier[bucket]
+    # The search may look past the last cut, and finds that cut again there.
+    padded = np.full(len(cuts) + 2 * first_step, cuts[-1])
+    for i in range(len(cuts)):
+        padded[i + 1] = cuts[i]
+    codes = np.empty(len(values), np.int16)
+    for start in range(0, len(values), BLOCK):
+        block, out = values[start : start + BLOCK], codes[start : start + BLOCK]
+        locate(block, grid, buckets)
         for i in range(len(block)):
-            out[i] = found[i]
+            buckets[i] = earlier[buckets[i]]
+        step = np.uint32(first_step)
+        while step:
+            for i in range(len(block)):
+                buckets[i] += step * np.uint32(block[i] >= padded[buckets[i] + step])
+            step = np.uint32(step >> 1)
+        for i in range(len(block)):
+            out[i] = min(np.int32(buckets[i]), np.int32(len(cuts)))
+    return codes
 
 
 class ColumnBins:

@@ -1,32 +1,29 @@
 """Weighted points from a batch, mostly without sorting it.
 
-Values are counted into buckets that widen with the distance from a centre chosen for this
-batch. A bucket is handed on as its least and greatest value, each with half the rows. Buckets
-for which that is too coarse are sorted instead, so a poor choice of centre costs only time.
+Values are counted on a grid chosen for this batch. A bucket is handed on as its least and
+greatest value, each with half the rows. Buckets for which that is too coarse are sorted instead,
+so a poor grid costs only time.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from dask_reduce.core.jit import kernel, offset
+from dask_reduce.summaries.grid import BLOCK, Grid, centre_and_scale, key_of, locate
 from dask_reduce.summaries.points import Points, allowed_error, spread_limit
 
-_SORT_BELOW = 1 << 15  # values; under this, sorting is cheaper than preparing buckets
+_SORT_BELOW = 1 << 14  # values; under this, sorting is cheaper than preparing buckets
 _PILOT = 1024
 _WINDOW = 32  # pilot values over which density is measured
 _BUCKET_SHARE = 0.0005  # of the rows, aimed at for the fullest bucket
-_MARGIN = 3 << 52  # three doublings of distance beyond the pilot's ends
+_MARGIN = 2 << 52  # two doublings of distance beyond the pilot's ends
 _MAX_BUCKETS = 1 << 16
-_BLOCK = 1024
-
-
-class Grid(NamedTuple):
-    centre: Any
-    scale: float
-    shift: int
-    first: int
-    size: int
+_LIMITS = {
+    "f": (-np.inf, np.inf),
+    "i": (-(2**63), 2**63 - 1),
+    "u": (np.uint64(0), np.uint64(2**64 - 1)),
+}
 
 
 def summarize(values: np.ndarray, detail: int, exact_values: int) -> Points:
@@ -34,18 +31,18 @@ def summarize(values: np.ndarray, detail: int, exact_values: int) -> Points:
     grid = _choose_grid(values) if len(values) >= _SORT_BELOW else None
     if grid is None:
         return Points.of(values).thinned(detail, exact_values)
-    table = _count(values, *grid)
+    table = _count(values, grid, *_LIMITS[values.dtype.kind])
     coarse = np.zeros(grid.size, np.bool_)
-    points, weights, error = _ends(table, coarse)
+    points, weights, error = _ends(*table, coarse)
     if error >= 0 and len(points) <= exact_values and not _exceeds(values, exact_values):
         most_moved, limit = -1, 0.0
     else:
         most_moved = int(0.8 * allowed_error(len(values)))
         limit = spread_limit(points, weights, detail)
     runs = []
-    if _mark_coarse(table, most_moved, limit, coarse):
-        runs.append(Points.of(_extract(values, coarse, *grid)))
-        points, weights, error = _ends(table, coarse)
+    if _mark_coarse(*table, most_moved, limit, coarse):
+        runs.append(Points.of(_extract(values, grid, coarse)))
+        points, weights, error = _ends(*table, coarse)
     runs.append(Points(points, weights, int(weights.sum()), max(error, 0), exact=error < 0))
     return Points.merged(runs).thinned(detail, exact_values)
 
@@ -56,77 +53,61 @@ def _exceeds(values: np.ndarray, distinct: int) -> bool:
 
 
 def _choose_grid(values: np.ndarray) -> Grid | None:
-    pilot = Points.of(values[:: len(values) // _PILOT | 1]).values
-    centre = pilot[len(pilot) // 2]
-    scale = min(offset(pilot[3 * len(pilot) // 4], pilot[len(pilot) // 4]) / 2, 1e300) or 1.0
-    shift, first, last = _fit_grid(pilot, centre, scale)
-    size = last - first + 1
-    return Grid(centre, scale, shift, first, size) if size <= _MAX_BUCKETS else None
+    pilot = Points.of(values[:: len(values) // _PILOT | 1])
+    centre, scale = centre_and_scale(pilot.values)
+    # Where values repeat, finer buckets cost little and keep them apart.
+    share = _BUCKET_SHARE if len(pilot.values) > 0.8 * pilot.count else _BUCKET_SHARE / 3
+    grid = Grid(centre, scale, *_fit_grid(pilot.values, centre, scale, share))
+    return grid if grid.size <= min(_MAX_BUCKETS, len(values)) else None
 
 
 @kernel()
-def _key(value: Any, centre: Any, scale: float) -> Any:
-    """Never falls as `value` rises: linear near the centre, logarithmic far from it."""
-    distance = offset(value, centre)
-    key = np.float64(abs(distance) + scale).view(np.int64) - np.float64(scale).view(np.int64)
-    return key if distance >= 0 else -key
-
-
-@kernel()
-def _fit_grid(pilot: np.ndarray, centre: Any, scale: float) -> tuple[int, int, int]:
-    narrowest = float(1 << 50)
+def _fit_grid(pilot: np.ndarray, centre: Any, scale: float, share: float) -> tuple[int, int, int]:
+    narrowest = float(1 << 51)
     for i in range(len(pilot) - _WINDOW):
-        span = float(_key(pilot[i + _WINDOW], centre, scale)) - _key(pilot[i], centre, scale)
+        span = float(key_of(pilot[i + _WINDOW], centre, scale)) - key_of(pilot[i], centre, scale)
         narrowest = min(narrowest, span)
-    width = narrowest * _BUCKET_SHARE * _PILOT / _WINDOW
-    shift = max(2, int(np.log2(max(width, 1.0)) + 0.5))
-    first = (_key(pilot[0], centre, scale) >> shift) - (_MARGIN >> shift)
-    last = (_key(pilot[-1], centre, scale) >> shift) + (_MARGIN >> shift)
-    return shift, first, last
+    shift = max(2, int(np.log2(max(narrowest * share * _PILOT / _WINDOW, 1.0)) + 0.5))
+    first = (key_of(pilot[0], centre, scale) >> shift) - (_MARGIN >> shift)
+    last = (key_of(pilot[-1], centre, scale) >> shift) + (_MARGIN >> shift)
+    return shift, first, last - first + 1
 
 
 @kernel()
-def _locate(
-    values: np.ndarray, centre: Any, scale: float, shift: int, first: int, size: int, out: Any
-) -> None:
-    for i in range(len(values)):
-        out[i] = min(max((_key(values[i], centre, scale) >> shift) - first, 0), size - 1)
-
-
-@kernel()
-def _count(
-    values: np.ndarray, centre: Any, scale: float, shift: int, first: int, size: int
-) -> np.ndarray:
+def _count(values: np.ndarray, grid: Grid, least: Any, most: Any) -> tuple[np.ndarray, np.ndarray]:
     """For each bucket: its rows, and its least and greatest value."""
-    table = np.zeros((size, 3), values.dtype)
-    buckets = np.empty(_BLOCK, np.uint32)
-    for start in range(0, len(values), _BLOCK):
-        block = values[start : start + _BLOCK]
-        _locate(block, centre, scale, shift, first, size, buckets)
+    rows, ends = np.zeros(grid.size, np.uint32), np.empty((grid.size, 2), values.dtype)
+    for bucket in range(grid.size):
+        ends[bucket, 0], ends[bucket, 1] = most, least
+    buckets, flat = np.empty(BLOCK, np.uint32), ends.ravel()
+    for start in range(0, len(values), BLOCK):
+        block = values[start : start + BLOCK]
+        locate(block, grid, buckets)
         for i in range(len(block)):
-            bucket, value = buckets[i], block[i]
-            rows, low, high = table[bucket, 0], table[bucket, 1], table[bucket, 2]
-            if rows == 0:
-                low = high = value
-            table[bucket, 0] = rows + np.uint8(1)
-            table[bucket, 1] = value if value < low else low
-            table[bucket, 2] = value if value > high else high
-    return table
+            bucket, value = np.uint64(buckets[i]), block[i]
+            lower, upper = bucket + bucket, bucket + bucket + np.uint64(1)
+            rows[bucket] += 1
+            low, high = flat[lower], flat[upper]
+            flat[lower] = value if value < low else low
+            flat[upper] = value if value > high else high
+    return rows, ends
 
 
 @kernel()
-def _ends(table: np.ndarray, coarse: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
+def _ends(
+    counts: np.ndarray, ends: np.ndarray, coarse: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, int]:
     """Points for the buckets that are not coarse, and their rank error (-1 if they are exact)."""
-    points = np.empty(2 * len(table), table.dtype)
-    weights = np.empty(2 * len(table), np.int64)
+    points = np.empty(2 * len(counts), ends.dtype)
+    weights = np.empty(2 * len(counts), np.int64)
     used, error = 0, -1
-    for bucket in range(len(table)):
-        rows, low, high = np.int64(table[bucket, 0]), table[bucket, 1], table[bucket, 2]
+    for bucket in range(len(counts)):
+        rows, low, high = np.int64(counts[bucket]), ends[bucket, 0], ends[bucket, 1]
         if rows == 0 or coarse[bucket]:
             continue
         upper = rows // 2 if low < high else 0
-        points[used], weights[used] = low if low else 0, rows - upper
-        points[used + 1], weights[used + 1] = high if high else 0, upper
+        points[used], weights[used] = low - low if low == 0 else low, rows - upper
+        points[used + 1], weights[used + 1] = high - high if high == 0 else high, upper
         used += 1 + (upper > 0)
         if upper and rows > 2:
             error = max(error, upper)
@@ -134,10 +115,12 @@ def _ends(table: np.ndarray, coarse: np.ndarray) -> tuple[np.ndarray, np.ndarray
 
 
 @kernel()
-def _mark_coarse(table: np.ndarray, most_moved: int, limit: float, coarse: np.ndarray) -> bool:
+def _mark_coarse(
+    counts: np.ndarray, ends: np.ndarray, most_moved: int, limit: float, coarse: np.ndarray
+) -> bool:
     found = False
-    for bucket in range(len(table)):
-        rows, low, high = np.int64(table[bucket, 0]), table[bucket, 1], table[bucket, 2]
+    for bucket in range(len(counts)):
+        rows, low, high = np.int64(counts[bucket]), ends[bucket, 0], ends[bucket, 1]
         if rows > 2 and low < high:
             coarse[bucket] = rows // 2 > most_moved or rows * offset(high, low) ** 2 > 8 * limit
             found |= coarse[bucket]
@@ -145,21 +128,13 @@ def _mark_coarse(table: np.ndarray, most_moved: int, limit: float, coarse: np.nd
 
 
 @kernel()
-def _extract(
-    values: np.ndarray,
-    wanted: np.ndarray,
-    centre: Any,
-    scale: float,
-    shift: int,
-    first: int,
-    size: int,
-) -> np.ndarray:
+def _extract(values: np.ndarray, grid: Grid, wanted: np.ndarray) -> np.ndarray:
     out = np.empty(len(values), values.dtype)
-    buckets = np.empty(_BLOCK, np.uint32)
+    buckets = np.empty(BLOCK, np.uint32)
     kept = np.uint64(0)
-    for start in range(0, len(values), _BLOCK):
-        block = values[start : start + _BLOCK]
-        _locate(block, centre, scale, shift, first, size, buckets)
+    for start in range(0, len(values), BLOCK):
+        block = values[start : start + BLOCK]
+        locate(block, grid, buckets)
         for i in range(len(block)):
             out[kept] = block[i]
             kept += np.uint64(wanted[buckets[i]])

@@ -1,15 +1,15 @@
 """One column of one batch, in the forms that summaries consume. Each is computed once."""
 
 import functools
+import weakref
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from dask_reduce.core.batch import Batch
 from dask_reduce.core.groups import By, Tally
 from dask_reduce.core.jit import frozen, kernel
-from dask_reduce.core.numbers import all_finite, on_axis
+from dask_reduce.core.numbers import numbers_of
 
 
 class Finite(NamedTuple):
@@ -24,19 +24,21 @@ class Finite(NamedTuple):
 
 
 class Cells:
-    def __init__(self, array: pa.Array, groups: Tally) -> None:
-        self.array = array
-        self.groups = groups
+    def __init__(self, batch: Batch, name: str, by: By) -> None:
+        # The batch holds this object, and a cycle would delay freeing both.
+        self._batch, self._name = weakref.proxy(batch), name
+        self.array = batch.stored(name)
+        self.groups = by.tally(batch)
 
     @classmethod
     def of(cls, batch: Batch, name: str, by: By) -> "Cells":
-        return batch.shared(name, by, lambda: cls(batch.stored(name), by.tally(batch)))
+        return batch.shared(name, by, lambda: cls(batch, name, by))
 
     @functools.cached_property
     def finite(self) -> Finite:
-        values, valid = on_axis(self.array)
+        values, valid, all_finite = numbers_of(self._batch, self._name)
         order, bounds = self.groups.order, self.groups.bounds
-        if len(order) == 0 and len(valid) == 0 and all_finite(values):
+        if len(order) == 0 and len(valid) == 0 and all_finite:
             return Finite(values, bounds, np.zeros(1, np.int64))
         out = np.empty_like(values)
         ends, infinite = _gather_finite(values, valid, order, bounds, out)

@@ -131,28 +131,28 @@ class Correlation(CrossProducts):
 
 def _measure(columns: Columns, origins: list[Any]) -> Pairs:
     size, gappy = len(origins), columns.gappy
-    # Row 0 of the mask is all ones, and stands for every column without gaps.
+    # Below the values go a row of ones, which stands for every column without gaps, and a mask
+    # for each other column. One product then gives the products, the sums and the counts.
     masks = 1 + len(gappy)
-    raw_products, sums = np.zeros((size, size)), np.zeros((size, masks))
-    raw_squares, counts = np.zeros((size, masks)), np.zeros((masks, masks))
-    for rows, block in columns.centred_blocks(origins):
-        mask = np.ones((masks, block.shape[1]))
-        for row, column in enumerate(gappy, 1):
-            mask[row] = gappy[column][rows]
-        raw_products += block @ block.T
-        sums += block @ mask.T
-        counts += mask @ mask.T
+    masks += -(size + masks) % 4  # BLAS is faster on whole tiles, so add rows of zeros
+    total, raw_squares = np.zeros((size + masks,) * 2), np.zeros((size, masks))
+    for rows, block in columns.centred_blocks(origins, spare=masks):
+        block[size] = 1
+        for row, column in enumerate(gappy, size + 1):
+            block[row] = gappy[column][rows]
+        total += block @ block.T
         if gappy:
-            raw_squares += np.square(block) @ mask.T
+            raw_squares += np.square(block[:size]) @ block[size:].T
+    raw_products, sums, counts = total[:size, :size], total[:size, size:], total[size:, size:]
     if gappy:
         mask_of = np.zeros(size, np.intp)
-        mask_of[list(gappy)] = np.arange(1, masks)
+        mask_of[list(gappy)] = np.arange(1, len(gappy) + 1)
         sums, raw_squares = sums[:, mask_of], raw_squares[:, mask_of]
         counts = counts[np.ix_(mask_of, mask_of)]
     else:
-        raw_squares = raw_products.diagonal()[:, None]
+        sums, raw_squares, counts = sums[:, :1], raw_products.diagonal()[:, None], counts[:1, :1]
     means = sums / np.maximum(counts, 1)
-    pairs = Pairs(counts, means, raw_squares - sums * means, raw_products - sums * means.T)
+    pairs = Pairs(counts.copy(), means, raw_squares - sums * means, raw_products - sums * means.T)
     if gappy:
         _remeasure(pairs, columns, origins, pairs.squares < _CANCELLED * raw_squares)
     return pairs

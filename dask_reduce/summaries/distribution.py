@@ -38,9 +38,12 @@ class Sketch:
     def nbytes(self) -> int:
         return sum(2 * run.values.nbytes + _RUN_OVERHEAD for run in self.runs)
 
-    def add(self, values: np.ndarray) -> None:
-        if len(values):
-            self.place(summarize(values, self.detail, self.exact_values))
+    def add(self, values: np.ndarray) -> Points:
+        """Take in some finite values, and return the points made of them."""
+        run = summarize(values, self.detail, self.exact_values)
+        if run.count:
+            self.place(run)
+        return run
 
     def merge(self, other: Self) -> None:
         for run in other.runs:
@@ -76,10 +79,10 @@ class ColumnDistribution:
             self.sketches[slot] = Sketch(self.axis, self.detail)
         return self.sketches[slot]
 
-    def add(self, cells: Cells, slots: np.ndarray) -> None:
-        self.infinite += int(cells.finite.infinite.sum())
-        for group, slot in enumerate(slots.tolist()):
-            self.sketch(slot).add(cells.finite.of_group(group))
+    def add(self, cells: Cells, slots: np.ndarray) -> list[Points]:
+        finite = cells.finite
+        self.infinite += int(finite.infinite.sum())
+        return [self.sketch(slot).add(finite.of_group(i)) for i, slot in enumerate(slots.tolist())]
 
     def merge(self, other: Self, slots: np.ndarray) -> None:
         self.infinite += other.infinite

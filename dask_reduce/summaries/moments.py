@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from dask_reduce.core.jit import FINITE, kernel, offset
+from dask_reduce.core.jit import FINITE, greatest, kernel, least, offset
 from dask_reduce.core.numbers import axis_of, plain_numbers
 from dask_reduce.summaries.base import ColumnSummary, grown
 from dask_reduce.summaries.cells import Cells
@@ -39,7 +39,8 @@ class ColumnMoments:
         values, bounds, infinite = cells.finite
         self.reserve(slots.max() + 1)
         _add_groups(values, bounds, slots, self.marks, self.sums)
-        np.add.at(self.infinite, slots, infinite)
+        if len(values) < len(cells.array):
+            np.add.at(self.infinite, slots, infinite)
 
     def merge(self, other: Self, slots: np.ndarray) -> None:
         slots = slots[: len(other.sums)]
@@ -134,8 +135,7 @@ def _measure(values: np.ndarray, marks: np.ndarray, sums: np.ndarray, shifted: n
         value = values[i]
         shifted[i] = offset(value, origin)
         total += shifted[i]
-        low = value if value < low else low
-        high = value if value > high else high
+        low, high = least(low, value), greatest(high, value)
     mean = total / len(values)
     m2 = m3 = m4 = 0.0
     for i in range(len(values)):

@@ -100,7 +100,7 @@ def _collapse(values: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.n
         fresh = i == 0 or values[i] != values[i - 1]
         last += fresh
         total = (0 if fresh else total) + (weights[i] if len(weights) else 1)
-        distinct[last] = values[i] if values[i] else 0  # -0.0 becomes 0.0
+        distinct[last] = values[i] - values[i] if values[i] == 0 else values[i]  # not -0.0
         totals[last] = total
     return distinct[: last + 1].copy(), totals[: last + 1].copy()
 

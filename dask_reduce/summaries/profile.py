@@ -50,12 +50,12 @@ class ColumnProfile:
 
     def add(self, cells: Cells, slots: np.ndarray) -> None:
         self.nulls += cells.array.null_count
-        for part in self._parts:
-            part.add(cells, slots)
+        added = {part: part.add(cells, slots) for part in self._parts}
         if self.sketch and self.counts:
             self.sketch.add(words_of(cells.tally.keys[0].drop_null()))
         elif self.sketch:
-            self.sketch.add(number_words(cells.finite.values))
+            (run,) = added[self.distribution]
+            self.sketch.add(number_words(run.values if run.exact else cells.finite.values))
 
     def merge(self, other: Self, slots: np.ndarray) -> None:
         self.nulls += other.nulls

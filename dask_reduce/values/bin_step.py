@@ -1,6 +1,7 @@
 """Replacing values by their bins."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -8,7 +9,7 @@ import pyarrow as pa
 from dask_reduce.core.batch import Batch
 from dask_reduce.core.columns import NUMBERS, require
 from dask_reduce.core.numbers import on_axis, present
-from dask_reduce.graph.steps import Edit, Place, Step
+from dask_reduce.graph.steps import Edit, Step
 from dask_reduce.summaries.bins import bin_codes
 
 
@@ -36,7 +37,7 @@ class Bin(Step):
             return pa.int8() if len(self.cuts[field.name]) < 128 else pa.int16()
         return pa.float32() if field.type in (pa.float16(), pa.float32()) else pa.float64()
 
-    def edit(self, batch: Batch, place: Place) -> Edit:
+    def edit(self, batch: Batch, state: Any) -> Edit:
         def binned(name: str) -> pa.Array:
             values, valid = on_axis(batch.pop(name))
             result = bin_codes(values, self.cuts[name])
