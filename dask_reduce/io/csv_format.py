@@ -51,6 +51,7 @@ class Dialect:
     encoding: str
     lines_before_data: int
     names: tuple[str, ...]
+    has_rows: bool = True
 
     @classmethod
     def of(cls, file: File, options: CsvOptions) -> Self:
@@ -68,13 +69,15 @@ class Dialect:
         line, header = rows[0] if options.skip_rows is not None else _header(file, rows)
         names = tuple(cell.strip() or f"column_{i + 1}" for i, cell in enumerate(header))
         require_distinct(names, file.path)
-        return cls(delimiter, options.encoding, line, names)
+        has_rows = len(io.StringIO(head, newline="").readlines()) > line
+        return cls(delimiter, options.encoding, line, names, has_rows)
 
 
 def _head(file: File, encoding: str) -> str:
     try:
-        with file.reading("CSV"), file.fs.open(file.path, "rb", compression="infer") as source:
-            head = io.TextIOWrapper(source, encoding, newline="").read(_HEAD_CHARACTERS)
+        text = {"compression": "infer", "encoding": encoding, "newline": ""}
+        with file.reading("CSV"), file.fs.open(file.path, "rt", **text) as source:
+            head = source.read(_HEAD_CHARACTERS)
     except (UnicodeError, LookupError) as error:
         raise SourceError(
             f"{file.path} is not {encoding} text. Set the CSV option encoding, "

@@ -128,6 +128,8 @@ def _same_dates(rivals: Sequence[Spelling]) -> bool:
 
 def _cells(file: File, dialect: Dialect) -> Iterator[pa.RecordBatch]:
     """The file's rows as text, without the rows that hold nothing."""
+    if not dialect.has_rows:
+        return
     file.check_unchanged()
     with file.reading("CSV"), file.fs.open(file.path, "rb", compression="infer") as source:
         reader = pyarrow.csv.open_csv(

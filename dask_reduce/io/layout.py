@@ -9,6 +9,7 @@ import pyarrow as pa
 from dask_reduce.core.batch import MAX_CELLS, Batch, Request, rows_per_batch
 
 _LEAST_PART_CELLS = 1 << 20
+_LEAST_PART_ROWS = 8192
 _PARTS_WANTED = 16
 
 
@@ -50,7 +51,7 @@ def rows_per_part(rows: int, columns: int) -> int:
     """
     columns = max(columns, 1)
     cells = min(max(rows * columns // _PARTS_WANTED, _LEAST_PART_CELLS), MAX_CELLS)
-    return max(-(-cells // columns), 8192)
+    return max(-(-cells // columns), _LEAST_PART_ROWS)
 
 
 def rebatched(

@@ -155,9 +155,8 @@ def _is_data(entry: dict[str, Any]) -> bool:
 
 
 def _version(entry: Mapping[str, Any]) -> str:
-    marks = ("size", "mtime", "ETag", "etag", "generation")
-    changed = () if "mtime" in entry else ("created",)
-    return repr([entry.get(mark) for mark in marks + changed])
+    """What stores report, alike in a listing and for one file, that a rewrite would change."""
+    return repr([entry.get(mark) for mark in ("size", "mtime", "ETag", "etag", "generation")])
 
 
 def _natural(path: str) -> tuple[list[Any], str]:

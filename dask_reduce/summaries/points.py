@@ -143,19 +143,22 @@ def _thin(
     kept_values = np.empty(len(values), values.dtype)
     kept_weights = np.empty(len(values), np.int64)
     kept = before = worst = i = 0
+    tie = max(count // 512, 4 * most_moved)
     while i < len(values):
         # Cells shrink toward both ends, which keeps the extremes and sharpens tail quantiles.
         cap = min(most_moved, before // 16, (count - before) // 32)
         first, left, right = i, 0, 0
-        while left + weights[i] <= cap and weights[i + 1] <= cap:
+        # The neighbours of a large tie stay too, so that a cut beside it can part it from them.
+        after_tie = i > 0 and weights[i - 1] > tie
+        while not after_tie and left + weights[i] <= cap and weights[i + 1] <= cap:
             if (left + weights[i]) * offset(values[i + 1], values[first]) ** 2 > limit:
                 break
             left += weights[i]
             i += 1
         centre = i
         i += 1
-        # A value heavier than the cap is a tie, and takes on no neighbours.
-        while weights[centre] <= cap and right + weights[i] <= cap:
+        # A value heavier than the cap takes on no neighbours.
+        while weights[centre] <= cap and right + weights[i] <= cap and weights[i + 1] <= tie:
             if (right + weights[i]) * offset(values[i], values[centre]) ** 2 > limit:
                 break
             right += weights[i]

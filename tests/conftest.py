@@ -1,0 +1,20 @@
+import pytest
+from hypothesis import settings
+from support import KINDS, as_kind
+
+settings.register_profile("quick", max_examples=60, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(params=KINDS)
+def as_input(request, tmp_path):
+    """Repeats a test for each kind of input."""
+    return lambda frame: as_kind(request.param, frame, tmp_path / "input")
+
+
+@pytest.fixture
+def small_tasks(monkeypatch):
+    """Splits small inputs as a large one would be: many tasks, of several batches each."""
+    monkeypatch.setattr("dask_reduce.io.layout._LEAST_PART_CELLS", 1)
+    monkeypatch.setattr("dask_reduce.io.layout._LEAST_PART_ROWS", 1)
+    monkeypatch.setattr("dask_reduce.core.batch.MAX_ROWS", 256)

@@ -1,0 +1,93 @@
+import gc
+import weakref
+
+import dask
+import dask.array as da
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pytest
+from support import mixed_frame, no_compute, write_lake
+
+import dask_reduce as dr
+
+
+class RowsInOrder(dr.Summary):
+    columns = ("row",)
+
+    def __init__(self):
+        self.seen = []
+
+    def update(self, batch):
+        self.seen += batch["row"].to_pylist()
+
+    def merge(self, other):
+        self.seen += other.seen
+
+    def result(self):
+        return self.seen
+
+
+@pytest.mark.usefixtures("small_tasks")
+def test_a_users_summary_sees_every_row_in_order(as_input):
+    data, mine = as_input(mixed_frame(6000)), RowsInOrder()
+    with no_compute():
+        graph = dr.scan(data, mine, dr.Moments(["n"]))
+    rows, moments = graph.compute()
+    assert rows == list(range(6000))
+    assert moments["count"].item() == 6000
+    assert mine.seen == []
+
+
+def test_summaries_share_one_read_of_their_columns():
+    frame, reads = mixed_frame(), []
+
+    def partition(i, columns=None):
+        reads.append(tuple(columns))
+        return frame.iloc[200 * i : 200 * (i + 1)][columns]
+
+    data = dd.from_map(partition, range(3), meta=frame.iloc[:0])
+    graph = dr.scan(data, dr.Moments(["x"], by="label"), dr.Covariance(["x", "n"]))
+    assert reads == []
+    graph.compute()
+    assert [set(columns) for columns in reads] == [{"x", "n", "label"}] * 3
+
+
+def test_a_dask_frame_is_not_held_between_passes():
+    alive, most = [], [0]
+
+    def partition(i):
+        gc.collect()
+        frame = pd.DataFrame({"label": np.arange(100) % 2})
+        alive.append(weakref.ref(frame))
+        most[0] = max(most[0], sum(ref() is not None for ref in alive))
+        return frame
+
+    data = dd.from_map(partition, range(12), meta={"label": "int64"})
+    sample = dr.stratified_sample(data, "label", n=10, random_state=0)
+    assert len(sample.compute(scheduler="sync")) == 10
+    assert most[0] <= 2
+
+
+def test_dask_arrays():
+    array = np.random.default_rng(0).normal(size=(100, 4))
+    lazy = da.from_array(array, chunks=(30, 2))
+    np.testing.assert_allclose(dr.covariance(lazy).compute(), np.cov(array.T))
+
+
+def test_results_computed_together_stay_in_order():
+    frame = mixed_frame()
+    moments, covariance = dask.compute(dr.moments(frame), dr.covariance(frame))
+    assert "mean" in moments
+    assert "x" in covariance
+
+
+def test_a_rewritten_file_is_never_served_stale(tmp_path):
+    for value in (1.0, 2.0):
+        write_lake(tmp_path, {"x": [value]}, 1)
+        assert dr.moments(tmp_path).compute()["mean"].item() == value
+
+
+def test_only_summaries_are_taken():
+    with pytest.raises(dr.InputTypeError, match="not a summary"):
+        dr.scan(mixed_frame(), dr.Moments)

@@ -1,0 +1,95 @@
+import datetime
+import gzip
+
+import pytest
+
+import dask_reduce as dr
+
+CLEAN = "code,day,price,n,note\n007,2024-01-13,1234.5,1,NA\n012,2024-02-01,,2,\n"
+EXPECTED = {
+    "code": ["007", "012"],
+    "day": [datetime.date(2024, 1, 13), datetime.date(2024, 2, 1)],
+    "price": [1234.5, None],
+    "n": [1, 2],
+    "note": ["NA", None],
+}
+
+
+def read(tmp_path, content, name="a.csv", **options):
+    (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return dr.read(tmp_path / name, csv=options).to_arrow().to_pydict()
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        "\ufeff" + CLEAN,
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\n\n") + ",,,,\n  \n",
+        CLEAN.replace(",", "\t"),
+        CLEAN.replace(",", ";").replace("1234.5", "1.234,5"),
+        CLEAN.replace("1234.5", '"1,234.5"').replace(",,2", ",N/A, 2 "),
+        CLEAN.replace("2024-01-13", "13/01/2024").replace("2024-02-01", "01/02/2024"),
+        CLEAN.replace("2024-01-13", "1/13/2024").replace("2024-02-01", "2/1/2024"),
+        "Sales report\n\n" + CLEAN,
+        "Sales report,,,,\n,,,,\n" + CLEAN,
+    ],
+)
+def test_files_as_people_save_them(tmp_path, content):
+    assert read(tmp_path, content) == EXPECTED
+
+
+def test_compression_and_encoding(tmp_path):
+    assert read(tmp_path, gzip.compress(CLEAN.encode()), "a.CSV.gz") == EXPECTED
+    with pytest.raises(dr.SourceError, match="option encoding"):
+        read(tmp_path, CLEAN.encode("utf-16"))
+    assert read(tmp_path, CLEAN.encode("utf-16"), encoding="utf-16") == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("content", "option", "value", "expected"),
+    [
+        ("x;y\n1,234;1\n", "decimal", ",", 1.234),
+        ("x,y\n01/02/2024,1\n", "date_format", "%d/%m/%Y", datetime.date(2024, 2, 1)),
+        ("1.5,2\n3.5,4\n", "names", ["x", "y"], 1.5),
+        ("Sales, by day\nx,y,z\n1,2,3\n", "skip_rows", 1, 1),
+    ],
+)
+def test_what_is_ambiguous_names_the_option(tmp_path, content, option, value, expected):
+    with pytest.raises(dr.SourceError, match=option):
+        read(tmp_path, content)
+    assert read(tmp_path, content, **{option: value})["x"][0] == expected
+
+
+def test_types_follow_every_row_of_every_file(tmp_path, monkeypatch):
+    monkeypatch.setattr("dask_reduce.io.csv_reader._BLOCK_BYTES", 1024)
+    (tmp_path / "1.csv").write_text("a,b,c\n" + "1,1,1\n" * 2000 + '1.5,"two\nlines",1\n')
+    (tmp_path / "2.csv").write_text("c,a\n12345678901234567890,2\n")
+    table = dr.read(tmp_path).to_arrow()
+    assert table[-2:].to_pydict() == {
+        "a": [1.5, 2.0],
+        "b": ["two\nlines", None],
+        "c": ["1", "12345678901234567890"],
+    }
+
+
+def test_large_integers_stay_exact(tmp_path):
+    assert read(tmp_path, f"x,y\n{2**53 + 1},1\n,2\n")["x"] == [2**53 + 1, None]
+
+
+def test_a_header_alone_is_an_empty_table(tmp_path):
+    assert read(tmp_path, "x,y\n") == read(tmp_path, "x,y") == {"x": [], "y": []}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "no header"),
+        ("x,x\n1,2\n", "more than one column"),
+        ("x,y\n1,2\n3,4\n5\n", "Expected 2"),
+    ],
+)
+def test_bad_files(tmp_path, content, message):
+    with pytest.raises(dr.ReduceError, match=message):
+        read(tmp_path, content)

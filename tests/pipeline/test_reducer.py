@@ -1,0 +1,203 @@
+import collections
+
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+from support import arrow, computed, mixed_frame, no_compute, partitioned, write_files, write_lake
+
+import dask_reduce as dr
+from dask_reduce.io.parquet import ParquetPart
+
+
+def planted(rows=2000):
+    frame = mixed_frame(rows)
+    rng = np.random.default_rng(5)
+    return frame.assign(
+        leak=frame["label"],
+        constant=7.5,
+        empty=np.nan,
+        flag=np.where(rng.random(rows) < 0.5, 1.0, np.nan),
+        uuid=[f"{i:08x}" for i in rng.permutation(rows)],
+        when=pd.date_range("2024", periods=rows, freq="s"),
+        celsius=(frame["x"] - 32) / 1.8,
+        single=rng.normal(size=rows).astype("float32"),
+    )
+
+
+def reasons(reducer):
+    return reducer.fates_["reason"].to_dict()
+
+
+@pytest.mark.usefixtures("small_tasks")
+def test_the_main_job(as_input):
+    frame = planted()
+    data = as_input(frame)
+    reducer = dr.Reducer(exclude=["le*"], keep=["row"], n_rows=200).fit(data, "label")
+    dropped = reducer.fates_.query("action == 'dropped'")
+    assert dropped["reason"].to_dict() == {
+        "leak": "excluded",
+        "constant": "constant",
+        "empty": "constant",
+        "uuid": "identifier",
+        "celsius": "redundant",
+    }
+    assert dropped.loc["celsius", "substitute"] == "x"
+    assert reducer.fates_["score"].idxmax() == "x"
+
+    small = computed(reducer.reduce(data))
+    assert list(small) == [*frame.columns.drop(dropped.index), "sample_weight"]
+    assert len(small) == 200
+    np.testing.assert_allclose(
+        small.groupby("label")["sample_weight"].sum(), frame.groupby("label").size()
+    )
+    same = ["row", "n", "city", "label", "flag", "when"]
+    expected = frame.loc[small["row"], same].reset_index(drop=True)
+    pd.testing.assert_frame_equal(small[same].reset_index(drop=True), expected, check_dtype=False)
+    means = frame["x"].groupby(pd.qcut(frame["x"], 32), observed=True).transform("mean")
+    np.testing.assert_allclose(small["x"], means[small["row"]])
+    assert small["single"].dtype == np.float32
+    in_memory = dr.Reducer(keep=["row"], n_rows=200).fit(frame, "label").reduce(frame)
+    assert small["row"].tolist() == in_memory["row"].tolist()
+
+
+def test_transform_keeps_every_row_and_needs_no_target():
+    frame = planted()
+    reducer = dr.Reducer(n_rows=10).fit(frame, "label")
+    other = frame.drop(columns=["label", "uuid"]).assign(city="Lima", new=1)
+    with no_compute():
+        lazy = reducer.transform(partitioned(other, 3))
+    result = lazy.compute()
+    assert list(result) == [
+        name for name in reducer.reduce(frame) if name not in ("label", "sample_weight")
+    ]
+    assert result["city"].tolist() == ["Lima"] * len(frame)
+    with pytest.raises(dr.ColumnError, match="no column 'n'"):
+        reducer.transform(other.drop(columns="n"))
+
+
+def test_an_excluded_column_is_no_substitute():
+    assert reasons(dr.Reducer(exclude="x").fit(planted(), "label"))["celsius"] == "feature"
+
+
+def test_columns_that_matter_only_together_stay_unless_asked():
+    rng = np.random.default_rng(0)
+    a, b, weak = rng.integers(0, 2, (3, 4000))
+    frame = pd.DataFrame({"a": a, "b": b, "hint": np.where(weak, a ^ b, 2), "label": a ^ b})
+    assert list(dr.Reducer().fit(frame, "label").reduce(frame)) == list(frame)
+    best = dr.Reducer(n_features=1).fit(frame, "label")
+    assert list(best.reduce(frame)) == ["hint", "label"]
+    assert reasons(best)["a"] == "low rank"
+
+
+def test_scores_are_those_of_rank_features():
+    frame = mixed_frame()
+    scores = dr.Reducer(n_bins=5).fit(frame, "label").fates_["score"].dropna()
+    np.testing.assert_allclose(
+        scores, dr.rank_features(frame, "label").compute()["score"][scores.index]
+    )
+
+
+def test_what_only_looks_redundant_stays():
+    rng = np.random.default_rng(0)
+    x, a, b = rng.normal(size=(3, 3000))
+    unknown = rng.random(3000) < 0.03
+    frame = pd.DataFrame(
+        {
+            "a": np.where(unknown, 999999, a),
+            "b": np.where(unknown, 999999, b),
+            "early": np.where(np.arange(3000) < 1600, x, np.nan),
+            "late": np.where(np.arange(3000) > 1400, x, np.nan),
+        }
+    )
+    assert set(reasons(dr.Reducer().fit(frame)).values()) == {"feature"}
+    assert dr.Reducer().fit(frame.assign(whole=x)).fates_["substitute"].dropna().to_dict() == {
+        "early": "whole",
+        "late": "whole",
+    }
+
+
+def test_hive_keys_and_nested_columns_pass_through(tmp_path):
+    table = arrow(mixed_frame(100)).append_column("tags", pa.array([[1.5, None]] * 100))
+    write_files(tmp_path / "year=2024/k=007", table)
+    reducer = dr.Reducer().fit(tmp_path, "label")
+    assert [reasons(reducer)[name] for name in ("year", "k", "tags")] == [
+        "hive key",
+        "hive key",
+        "not analysed",
+    ]
+    row = reducer.reduce(tmp_path).to_arrow().select(["year", "k", "tags"]).to_pylist()[0]
+    assert row == {"year": 2024, "k": "007", "tags": [1.5, None]}
+
+
+@pytest.mark.parametrize("n_rows", [None, 100, 10**6])
+def test_rows_without_a_target_are_counted_and_left_out(n_rows, as_input):
+    frame = mixed_frame().assign(late=lambda f: (f["y"] > 1).where(f["y"].notna()).astype(float))
+    frame["cancelled"] = frame["late"].isna()
+    data = as_input(frame)
+    reducer = dr.Reducer(n_rows=n_rows).fit(data, "late")
+    small = computed(reducer.reduce(data))
+    assert reducer.n_rows_without_target_ == frame["cancelled"].sum() > 0
+    assert reasons(reducer)["cancelled"] == "constant"
+    assert len(small) == min(n_rows or 600, frame["late"].count())
+    assert small["late"].notna().all()
+
+
+def test_a_rare_class_survives():
+    frame = mixed_frame().assign(label=["rare"] + ["common"] * 599)
+    small = dr.Reducer(n_rows=10).fit(frame, "label").reduce(frame)
+    assert small.groupby("label")["sample_weight"].sum().tolist() == pytest.approx([599, 1])
+
+
+def test_a_number_as_the_target(tmp_path):
+    frame = mixed_frame(2000)
+    dr.Reducer(keep="row", n_rows=100).fit(frame, "y").save(tmp_path / "plan.json")
+    small = dr.load(tmp_path / "plan.json").reduce(frame)
+    assert small["y"].tolist() == frame.loc[small["row"], "y"].tolist()
+    assert set(pd.qcut(frame["y"], 10)[small["row"]].value_counts()) == {10}
+
+
+def test_existing_weights_must_be_declared():
+    frame = mixed_frame().assign(sample_weight=lambda f: 1 + f["row"] / 7)
+    with pytest.raises(dr.ParameterError, match="Declare it"):
+        dr.Reducer(n_rows=60).fit(frame, "label")
+    small = dr.Reducer(n_rows=60, weights="sample_weight").fit(frame, "label").reduce(frame)
+    ours = dr.Reducer(n_rows=60).fit(mixed_frame(), "label").reduce(mixed_frame())["sample_weight"]
+    np.testing.assert_allclose(
+        small["sample_weight"], ours * frame.loc[ours.index, "sample_weight"]
+    )
+
+
+def test_the_whole_job_takes_four_passes(tmp_path, monkeypatch):
+    frame, passes = planted(), collections.Counter()
+    read = ParquetPart.read
+    monkeypatch.setattr(ParquetPart, "read", lambda *args: passes.update(["files"]) or read(*args))
+    lazy = dd.from_map(lambda i: passes.update(["frame"]) or frame, [0], meta=frame.iloc[:0])
+    for i, data in enumerate((write_lake(tmp_path / "lake", frame, 1), lazy)):
+        small = dr.Reducer(n_rows=100).fit(data, "label").reduce(data)
+        dr.write_parquet(small, tmp_path / str(i))
+    assert passes == {"files": 4, "frame": 4}
+
+
+def test_other_data_is_counted_afresh(tmp_path):
+    reducer = dr.Reducer(n_rows=50).fit(write_lake(tmp_path, mixed_frame(), 2), "label")
+    small = reducer.reduce(write_lake(tmp_path, mixed_frame(900), 3)).compute()
+    assert small["sample_weight"].sum() == pytest.approx(900)
+
+
+@pytest.mark.parametrize(
+    ("options", "target", "message"),
+    [
+        ({"exclude": ["laek"]}, "label", "Did you mean 'leak'"),
+        ({"keep": ["arr_*"]}, "label", "no column 'arr_"),
+        ({"max_loss": 0.01}, "label", "max_loss=None"),
+        ({"n_features": 2}, None, "needs a target"),
+        ({}, "constant", "only one class"),
+        ({}, "empty", "No row has"),
+        ({}, "uuid", "too many"),
+    ],
+)
+def test_refusals(options, target, message):
+    with pytest.raises(dr.ReduceError, match=message):
+        dr.Reducer(**options).fit(planted(), target)

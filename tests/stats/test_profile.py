@@ -1,0 +1,90 @@
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+import pytest
+from support import ROOT, mixed_frame, partitioned, public_data, write_files
+
+import dask_reduce as dr
+
+OTHER_WRITERS = sorted(
+    path.name for path in (ROOT.parent / "shared/data/parquet").glob("*.parquet")
+)
+
+
+def test_equals_pandas(as_input):
+    frame = mixed_frame()
+    result = dr.profile(as_input(frame)).compute()
+    assert result["exact"].all()
+    assert result["distinct"].to_dict() == frame.nunique().to_dict()
+    assert result["nulls"].to_dict() == frame.isna().sum().to_dict()
+    assert result.loc["city", "top"] == list(frame["city"].value_counts().items())
+    assert result.loc["n", "top"] == list(frame["n"].value_counts().head().items())
+    described = frame.describe().T
+    np.testing.assert_allclose(result.loc[described.index, described.columns], described)
+
+
+@pytest.mark.parametrize("parts", [1, 20])
+def test_bounds_on_many_distinct_values(parts):
+    rng = np.random.default_rng(0)
+    numbers = np.where(rng.random(200_000) < 0.05, 7, rng.integers(100, 90_000, 200_000))
+    numbers[-2000:] = 8  # common, but only at the very end
+    frame = pd.DataFrame({"n": numbers, "x": numbers / 3, "text": numbers.astype(str)})
+    result = dr.profile(partitioned(frame, parts)).compute()
+    assert not result["exact"].any()
+    for name, values in frame.items():
+        assert result.loc[name, "distinct"] == pytest.approx(values.nunique(), rel=0.025)
+        true, top = values.value_counts(), result.loc[name, "top"]
+        assert [value for value, _ in top[:2]] == list(true.index[:2])
+        assert all(abs(count - true[value]) <= 0.002 * len(frame) for value, count in top)
+
+
+def test_equal_and_different_values():
+    table = pa.table({"x": [0.0, -0.0, np.nan, None], "t": [None, "NULL", "", "NULL"]})
+    result = dr.profile(table).compute()
+    assert result["distinct"].tolist() == [1, 2]
+    assert result["nulls"].tolist() == [2, 1]
+
+
+def test_dictionaries_merge_on_values(tmp_path):
+    files = [{"c": pa.array(list(text)).dictionary_encode()} for text in ("uvv", "vw")]
+    result = dr.profile(write_files(tmp_path, *files)).compute()
+    assert result.loc["c", "top"] == [("v", 3), ("u", 1), ("w", 1)]
+
+
+def test_nested_columns_are_listed_as_not_analysed():
+    result = dr.profile(pa.table({"tags": [[1], None], "x": [1, 2]})).compute()
+    assert result["analysed"].tolist() == [False, True]
+    assert result.loc["tags", ["count", "nulls"]].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("name", OTHER_WRITERS)
+def test_files_from_other_writers(name):
+    path = public_data(f"parquet/{name}")
+    table = pq.read_table(path, coerce_int96_timestamp_unit="us")
+    result = dr.profile(path).compute()
+    assert list(result.index) == table.column_names
+    assert len(dr.read(path).compute()) == len(dr.read(path).to_dask().compute()) == table.num_rows
+    for column, row in zip(table.columns, result.to_dict("records"), strict=True):
+        assert row["analysed"] != pa.types.is_nested(column.type)
+        if pa.types.is_timestamp(column.type):
+            column = column.cast(pa.int64())
+        values = [value for value in column.to_pylist() if value is not None and value == value]
+        assert (row["count"], row["nulls"]) == (len(values), table.num_rows - len(values))
+        if row["analysed"]:
+            assert row["distinct"] == len(set(values))
+        if values and not np.isnan(row["mean"]):
+            assert row["mean"] == pytest.approx(float(sum(values) / len(values)), rel=1e-9)
+            same = int if isinstance(values[0], int) else float
+            assert (row["min"], row["max"]) == pytest.approx(
+                (same(min(values)), same(max(values))), rel=1e-15
+            )
+
+
+def test_sparks_distant_years():
+    path = public_data("parquet/int96_from_spark.parquet")
+    years = pc.cast(dr.read(path).to_arrow()["a"], pa.int64()).drop_null().to_numpy()
+    years = years.astype("datetime64[us]").astype("datetime64[Y]").astype(int) + 1970
+    assert years.tolist() == [2024, 2024, 9999, 2024, 290000]
+    assert dr.profile(path).compute().loc["a", "max"].year == 290000

@@ -1,0 +1,126 @@
+"""What every summary must obey."""
+
+import copy
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+from support import SHAPES, arrow, mixed_frame
+
+import dask_reduce as dr
+from dask_reduce.summaries.bins import BinTotals, bin_codes
+from dask_reduce.summaries.distinct import Distinct
+from dask_reduce.summaries.distribution import Sketch
+from dask_reduce.summaries.points import EXACT_VALUES, RANK_ERROR
+
+TABLE = arrow(mixed_frame())
+
+
+class BinMeans(BinTotals):
+    def result(self):
+        bins = self.state("y")
+        return pd.DataFrame({"mean": bins.means, "count": bins.counts.sum(axis=0)})
+
+
+@pytest.fixture(
+    params=[
+        dr.Moments(),
+        dr.Moments(by=["city", "label"]),
+        dr.Quantiles([0.1, 0.5], by="city"),
+        dr.Covariance(),
+        dr.Correlation(),
+        dr.Profile(),
+        BinMeans({"y": np.array([0.0, 2.0])}, by="label"),
+    ],
+    ids=lambda summary: type(summary).__name__,
+)
+def empty(request):
+    summary = copy.deepcopy(request.param)
+    summary.bind(TABLE.schema)
+    return summary
+
+
+def filled(empty, *spans):
+    summary = copy.deepcopy(empty)
+    for start, stop in spans:
+        summary.update(dr.Batch.of(TABLE[start:stop], TABLE.schema))
+    return summary
+
+
+def merged(empty, *summaries):
+    total = copy.deepcopy(empty)
+    for summary in summaries:
+        total.merge(summary)
+    return total
+
+
+def assert_same(first, second):
+    pd.testing.assert_frame_equal(first.result(), second.result(), rtol=1e-9, atol=1e-12)
+
+
+def test_batching_and_merge_order_do_not_matter(empty):
+    whole = filled(empty, (0, 600))
+    a, b, c = filled(empty, (0, 1)), filled(empty, (1, 5), (5, 300)), filled(empty, (300, 600))
+    assert_same(merged(empty, a, b, c), whole)
+    assert_same(merged(empty, c, merged(empty, b, a)), whole)
+
+
+def test_the_empty_summary_changes_nothing(empty):
+    whole = filled(empty, (0, 600))
+    assert_same(merged(empty, empty, whole, empty), whole)
+
+
+def test_merging_leaves_its_inputs_alone(empty):
+    first, second = filled(empty, (0, 200)), filled(empty, (200, 600))
+    merged(empty, first, second).update(dr.Batch.of(TABLE, TABLE.schema))
+    assert_same(first, filled(empty, (0, 200)))
+    assert_same(second, filled(empty, (200, 600)))
+
+
+def test_pickling(empty):
+    summary = filled(empty, (0, 600))
+    assert_same(pickle.loads(pickle.dumps(summary)), summary)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("detail", [0, 512])
+def test_a_sketchs_stated_error_is_true_and_small(shape, detail):
+    rng = np.random.default_rng(1)
+    values = SHAPES[shape](rng, 600_000)
+    sketch = Sketch(values.dtype, detail)
+    for batch in np.split(values, np.sort(np.r_[rng.integers(0, 300_000, 300), 400_000])):
+        sketch.add(batch)
+    points = sketch.points()
+    ordered = np.sort(values)
+    running = np.cumsum(points.weights)
+    at_or_below = ordered.searchsorted(points.values, "right")
+    below = ordered.searchsorted(points.values, "left")
+    assert np.all(at_or_below > below), "each point is a real value"
+    assert np.abs(running - at_or_below).max() <= points.error
+    assert np.abs(running - points.weights - below).max() <= points.error
+    assert points.error <= RANK_ERROR * len(values)
+
+
+def test_a_sketch_stays_small():
+    rng = np.random.default_rng(0)
+    sketch = Sketch(np.dtype(float))
+    for _ in range(700):
+        sketch.add(rng.normal(size=20_000))
+        assert sum(len(run.values) for run in sketch.runs) < 20 * EXACT_VALUES
+
+
+@pytest.mark.parametrize("size", [0, 1, 1000, 40_000, 2_000_000])
+def test_distinct_estimate(size):
+    sketch = Distinct()
+    sketch.add(np.arange(size, dtype=np.uint64))
+    assert sketch.estimate() == pytest.approx(size, rel=0.025)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("size", [1, 2, 31, 1000])
+def test_bin_codes_equal_a_search(shape, size):
+    rng = np.random.default_rng(size)
+    values = np.r_[SHAPES[shape](rng, 5000), np.inf, -np.inf, 0.0, -0.0, 1.7e308, -1.7e308]
+    cuts = np.unique(rng.choice(values[np.isfinite(values)], size))
+    np.testing.assert_array_equal(bin_codes(values, cuts), cuts.searchsorted(values, "right"))
