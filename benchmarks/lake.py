@@ -1,5 +1,6 @@
 """The reference lake: 8 million rows in 16 Snappy files, 1.3 GB."""
 
+import os
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ COUNTS = [f"n{i}" for i in range(6)]
 NUMERIC = FLOATS + COUNTS
 ROWS_PER_FILE = 500_000
 FILES = 16
+DATA = Path(os.environ.get("BENCH_DATA", Path(__file__).parent / "data")).resolve()
 
 
 def table(seed, rows=ROWS_PER_FILE):
@@ -50,3 +52,8 @@ def ensure(folder, files=FILES):
             pq.write_table(table(i), partial, compression="snappy")
             partial.rename(path)
     return folder
+
+
+def reference():
+    """The reference lake, generated on first use. BENCH_DATA moves it."""
+    return ensure(DATA / "reference")

@@ -30,7 +30,7 @@ def require_rows(rows: int | None) -> None:
 
 
 # scikit-learn's output wrapping would compute a lazy result, so it is switched off.
-class Transformer(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_keys=None):
+class Transformer(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_keys=None):  # type: ignore[call-arg]
     """An estimator whose fitted state is one `Step`."""
 
     columns: Any
@@ -105,7 +105,7 @@ class Transformer(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_keys=No
     def _set_columns(self, inputs: Sequence[Any], used: Sequence[Any]) -> None:
         self._input_labels, self._labels = list(inputs), list(used)
         self.n_features_in_ = len(used)
-        vars(self).pop("feature_names_in_", None)
+        self.__dict__.pop("feature_names_in_", None)
         if all(isinstance(label, str) for label in used):
             self.feature_names_in_ = np.array(used, object)
 

@@ -6,7 +6,10 @@ from typing import Any
 import numba
 import numpy as np
 from llvmlite.ir import FunctionType
+from numba.cpython.unsafe import numbers
 from numba.extending import intrinsic, overload
+
+leading_zeros: Any = numbers.leading_zeros
 
 #: Lets sums vectorize, and keeps NaN checks.
 REORDER = frozenset({"reassoc", "contract"})
@@ -61,7 +64,7 @@ def _extreme(which: str) -> Any:
     @intrinsic
     def extreme(context: Any, number: Any, other: Any) -> Any:
         name = f"{which}num"
-        if isinstance(number, numba.types.Integer):
+        if hasattr(number, "signed"):
             name = f"{'s' if number.signed else 'u'}{which}"
 
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:

@@ -12,7 +12,7 @@ _RARE = 5
 
 
 def ranking_cuts(points: Points) -> np.ndarray:
-    """Equal-count bins: one for each of a few repeated values, else as many as the rows can fill."""
+    """Equal-count bins: one for each of a few repeated values, else as many as the rows fill."""
     repeated = len(points.values) <= min(BINS, points.count // 2)
     bins = BINS if repeated else min(max(points.count // _ROWS_PER_BIN, 2), BINS)
     return QuantileBinner(bins).cuts_for(points)

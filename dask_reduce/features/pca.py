@@ -140,7 +140,7 @@ noise_variance_, n_components_, n_samples_, n_features_in_, feature_names_in_
         matrix = (self.components_ * self._spreads()[:, None] * self.scale_).T
         zeros = np.zeros(self.n_components_)
         step = Affine(self._names(), zeros, matrix, self.mean_, self._labels)
-        return self._apply(X, step, self.get_feature_names_out())
+        return self._apply(X, step, list(self.get_feature_names_out()))
 
     def _names(self) -> list[str]:
         return [f"pca{i}" for i in range(self.n_components_)]
@@ -226,7 +226,7 @@ class Affine(Step):
             columns = Columns(batch, self.reads)
             result = np.empty((len(self.matrix), batch.num_rows))
             with one_blas_thread():
-                for rows, block in columns.centred_blocks(self.centre):
+                for rows, block in columns.centred_blocks(list(self.centre)):
                     np.matmul(self.matrix, block, out=result[:, rows])
             if self.shift.any():
                 result += self.shift[:, None]

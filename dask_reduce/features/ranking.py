@@ -19,7 +19,7 @@ from dask_reduce.features import information
 from dask_reduce.graph.scanning import summarize
 from dask_reduce.graph.sources import read
 from dask_reduce.graph.tasks import call
-from dask_reduce.summaries.base import Groups
+from dask_reduce.summaries.base import Groups, Summary
 from dask_reduce.summaries.counts import Counts
 from dask_reduce.summaries.distribution import ColumnDistribution, Distributions
 from dask_reduce.summaries.moments import ColumnMoments, Moments
@@ -74,10 +74,9 @@ def rank_features(
         return call("rank", _by_t_test, summarize(dataset, Moments(names, name, limit)))
     ordered = [n for n in names if kind_of(schema.field(n)) in ORDERED]
     others = [n for n in names if kind_of(schema.field(n)) not in ORDERED]
-    summaries = [
-        Counts(others, name, limit),
-        *[Distributions(ordered, name, limit)] * bool(ordered),
-    ]
+    summaries: list[Summary] = [Counts(others, name, limit)]
+    if ordered:
+        summaries.append(Distributions(ordered, name, limit))
     return call("rank", functools.partial(_by_information, names), summarize(dataset, *summaries))
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import os
 import uuid
-from collections import Counter
+from collections import Counter, UserDict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -96,8 +96,11 @@ def _batches(schema: pa.Schema, request: Request, recipe: Recipe, *inputs: Any) 
     yield from FramePart(recipe(*inputs), schema).read(request)
 
 
-class _Layer(dict):
-    """The tasks of a frame that we made, and where its rows come from."""
+class _Layer(UserDict):
+    """The tasks of a frame that we made, and where its rows come from.
+
+    It is no real dict, or Dask would pickle every task to name the frame.
+    """
 
     def __init__(self, tasks: Mapping[Any, Any], origin: Origin) -> None:
         super().__init__(tasks)

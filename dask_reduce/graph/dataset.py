@@ -84,7 +84,7 @@ class Dataset(ABC):
         return as_dask_frame(self)
 
     def starts(self) -> np.ndarray | Delayed:
-        """Where each partition starts, then the row count. Takes a read if the counts are unknown."""
+        """Where each partition starts, then the row count. Unknown counts take a read."""
         if self.num_rows is not None:
             return running_total(*self.part_rows)
         graph = Graph()

@@ -1,7 +1,5 @@
 """Row filters: pyarrow's lists of `(column, operator, value)`, or an Arrow expression."""
 
-import functools
-import operator
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -30,11 +28,8 @@ class Filter:
                 named = [name for name in schema.names if name in str(expression)]
                 names = [name for name in named if _needs(expression, schema, name)]
             else:
-                terms = (
-                    filters
-                    if isinstance(filters[0][0], str)
-                    else functools.reduce(operator.iadd, map(list, filters), [])
-                )
+                groups = [filters] if isinstance(filters[0][0], str) else filters
+                terms = [term for group in groups for term in group]
                 names = require(schema, dict.fromkeys(term[0] for term in terms))
             made = cls(expression, tuple(names))
             made.rows({name: pa.nulls(1, schema.field(name).type) for name in names}, 1)

@@ -78,7 +78,7 @@ def list_files(
     files: dict[str, File] = {}
     folders = []
     checked: set[str] = set()
-    for given in map(os.fspath, paths):
+    for given in (os.fspath(path) for path in paths):
         try:
             fs, path = fsspec.url_to_fs(given, **(storage_options or {}))
             matches, root = _matches(fs, path)

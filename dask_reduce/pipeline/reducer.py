@@ -110,7 +110,7 @@ class Reducer(Transformer):
         self.columns = columns
 
     def fit(self, X: Any, y: Any = None) -> Self:
-        """Decide each column's fate. `y` holds classes or numbers; without it, nothing is ranked."""
+        """Decide each column's fate. `y` holds classes or numbers; without it, none is ranked."""
         self._check_parameters(y)
         seed = seed_of(self.random_state)
         source = read(X)

@@ -40,6 +40,7 @@ def strata_of(target: ColumnProfile, rows: int) -> By:
     distinct = target.sizes(rows, points)["distinct"]
     require_classes(name, distinct)
     if points is None:
+        assert target.counts
         if distinct > MAX_CLASSES or is_continuous(target.counts.keys[0], rows):
             raise LimitError(
                 f"The target {name!r} has {distinct:,} distinct values in {rows:,} rows, too many "

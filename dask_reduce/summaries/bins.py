@@ -130,9 +130,9 @@ def _total(
             origins[bin_], seen[bin_] = value, True
         counts[np.uint32(groups[i]), bin_] += 1
         sums[bin_] += offset(value, origins[bin_])
-    for bin_ in range(size):
+    for i in range(size):
         rows = 0
         for group in range(len(counts)):
-            rows += counts[group, bin_]
-        sums[bin_] = origins[bin_] + sums[bin_] / max(rows, 1)
+            rows += counts[group, i]
+        sums[i] = origins[i] + sums[i] / max(rows, 1)
     return sums

@@ -84,9 +84,9 @@ def _count(values: np.ndarray, grid: Grid, least: Any, most: Any) -> tuple[np.nd
         block = values[start : start + BLOCK]
         locate(block, grid, buckets)
         for i in range(len(block)):
-            bucket, value = np.uint64(buckets[i]), block[i]
-            lower, upper = bucket + bucket, bucket + bucket + np.uint64(1)
-            rows[bucket] += 1
+            at, value = np.uint64(buckets[i]), block[i]
+            lower, upper = at + at, at + at + np.uint64(1)
+            rows[at] += 1
             low, high = flat[lower], flat[upper]
             flat[lower] = value if value < low else low
             flat[upper] = value if value > high else high
@@ -102,13 +102,13 @@ def _ends(
     weights = np.empty(2 * len(counts), np.int64)
     used, error = 0, -1
     for bucket in range(len(counts)):
-        rows, low, high = np.int64(counts[bucket]), ends[bucket, 0], ends[bucket, 1]
+        rows, low, high = int(counts[bucket]), ends[bucket, 0], ends[bucket, 1]
         if rows == 0 or coarse[bucket]:
             continue
         upper = rows // 2 if low < high else 0
         points[used], weights[used] = low - low if low == 0 else low, rows - upper
         points[used + 1], weights[used + 1] = high - high if high == 0 else high, upper
-        used += 1 + (upper > 0)
+        used += 1 + int(upper > 0)
         if upper and rows > 2:
             error = max(error, upper)
     return points[:used].copy(), weights[:used].copy(), error
@@ -120,7 +120,7 @@ def _mark_coarse(
 ) -> bool:
     found = False
     for bucket in range(len(counts)):
-        rows, low, high = np.int64(counts[bucket]), ends[bucket, 0], ends[bucket, 1]
+        rows, low, high = int(counts[bucket]), ends[bucket, 0], ends[bucket, 1]
         if rows > 2 and low < high:
             coarse[bucket] = rows // 2 > most_moved or rows * offset(high, low) ** 2 > 8 * limit
             found |= coarse[bucket]

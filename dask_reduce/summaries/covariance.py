@@ -160,10 +160,10 @@ def _measure(columns: Columns, origins: list[Any]) -> Pairs:
 
 def _remeasure(pairs: Pairs, columns: Columns, origins: list[Any], unsure: np.ndarray) -> None:
     """Redo the pairs whose shared rows lie far from an origin, centred on those rows alone."""
-    single = pairs.counts <= 1
+    single, every = pairs.counts <= 1, np.ones(columns.num_rows, np.bool_)
     pairs.squares[single] = pairs.products[single] = 0
     for i, j in np.argwhere(np.triu(unsure | unsure.T) & ~single):
-        rows = columns.gappy.get(i, True) & columns.gappy.get(j, True)
+        rows = columns.gappy.get(i, every) & columns.gappy.get(j, every)
         centred = []
         for this, that in ((i, j), (j, i)):
             first, shifted = columns.from_first(this, rows)

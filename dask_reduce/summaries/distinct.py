@@ -4,10 +4,9 @@ import math
 from typing import Self
 
 import numpy as np
-from numba.cpython.unsafe.numbers import leading_zeros
 
 from dask_reduce.core.hashing import mix
-from dask_reduce.core.jit import kernel
+from dask_reduce.core.jit import kernel, leading_zeros
 
 _BITS = 14  # 16 KiB, for a standard error of 0.8%
 _BLOCK = 1024

@@ -60,6 +60,8 @@ class ColumnMoments:
         self.reserve(len(rows))
         n, mean, m2, m3, m4 = self.sums.T
         count = n.astype(np.int64)
+        extremes = self.marks[:, 1:].astype(object)
+        extremes[n == 0] = None
         with np.errstate(all="ignore"):
             var = np.where(n > 1, m2 / (n - 1), np.nan)
             skew = n * np.sqrt(n - 1) / (n - 2) * m3 / m2**1.5
@@ -73,8 +75,8 @@ class ColumnMoments:
             "std": np.sqrt(var),
             "skew": np.where(n > 2, skew, np.nan),
             "kurtosis": np.where(n > 3, kurtosis, np.nan),
-            "min": np.where(n > 0, self.marks[:, 1].astype(object), None),
-            "max": np.where(n > 0, self.marks[:, 2].astype(object), None),
+            "min": extremes[:, 0],
+            "max": extremes[:, 1],
         }
 
 

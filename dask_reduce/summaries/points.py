@@ -42,7 +42,8 @@ class Points:
     @classmethod
     def of(cls, values: np.ndarray) -> Self:
         """Every distinct one of some finite values."""
-        return cls(*_collapse(np.sort(values), np.empty(0, np.int64)), len(values))
+        distinct, counts = _collapse(np.sort(values), np.empty(0, np.int64))
+        return cls(distinct, counts, len(values))
 
     @classmethod
     def merged(cls, runs: Sequence["Points"]) -> "Points":
@@ -51,8 +52,10 @@ class Points:
         values = np.concatenate([run.values for run in runs])
         weights = np.concatenate([run.weights for run in runs])
         order = values.argsort(kind="stable")  # merges the sorted runs
+        values, weights = _collapse(values[order], weights[order])
         return cls(
-            *_collapse(values[order], weights[order]),
+            values,
+            weights,
             sum(run.count for run in runs),
             sum(run.error for run in runs),
             all(run.exact for run in runs),

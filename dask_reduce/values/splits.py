@@ -4,9 +4,8 @@ from fractions import Fraction
 from typing import Any
 
 import numpy as np
-from numba.cpython.unsafe.numbers import leading_zeros
 
-from dask_reduce.core.jit import kernel, offset
+from dask_reduce.core.jit import kernel, leading_zeros, offset
 from dask_reduce.core.numbers import between
 from dask_reduce.summaries.points import Points
 

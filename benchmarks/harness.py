@@ -1,0 +1,65 @@
+"""Timing, and the table that every benchmark prints."""
+
+import gc
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pyarrow.parquet as pq
+from dask.system import CPU_COUNT
+
+_SLOW = 4  # seconds; slower work is run only once after its warm-up
+
+
+def timed(work, runs=7):
+    """The best warm time of `work`, and its result."""
+    times = []
+    while len(times) <= runs and (len(times) < 2 or sum(times) < _SLOW):
+        gc.collect()
+        start = time.perf_counter()
+        result = work()
+        times.append(time.perf_counter() - start)
+    return min(times[1:]), result
+
+
+def decode(lake, columns, one_at_a_time):
+    """Decode the columns with pyarrow, on every core, and throw them away."""
+
+    def of_file(path):
+        file = pq.ParquetFile(path, pre_buffer=False, read_dictionary={"city"} & set(columns))
+        for names in [[name] for name in columns] if one_at_a_time else [columns]:
+            file.read(names, use_threads=False)
+
+    with ThreadPoolExecutor(CPU_COUNT) as pool:
+        list(pool.map(of_file, sorted(Path(lake).glob("*.parquet"))))
+
+
+class Job:
+    """Prints a line for each way to do one job, then whether each target is met."""
+
+    def __init__(self, title, error=None):
+        print(f"\n{title}")
+        self.error = error
+        self.seconds = {}
+
+    def run(self, name, work, error=None):
+        self.seconds[name], result = timed(work)
+        measure = error or self.error
+        print(
+            f"  {name:44}{self.seconds[name]:8.3f} s   {measure(result) if measure else ''}",
+            flush=True,
+        )
+
+    def faster(self, times, *peers):
+        peer = min(peers, key=self.seconds.get)
+        ratio = self.seconds[peer] / self.seconds["dask_reduce"]
+        verdict(ratio >= times, f"{ratio:.1f}x as fast as {peer}; the target is {times}x")
+
+    def near(self, times, floors):
+        for name, floor in floors.items():
+            ratio = self.seconds["dask_reduce"] / floor
+            verdict(ratio <= times, f"{ratio:.2f}x the floor, {name}; the target is {times}x")
+
+
+def verdict(met, text):
+    print(f"  {'met   ' if met else 'MISSED'} {text}", flush=True)
