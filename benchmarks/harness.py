@@ -27,8 +27,12 @@ def decode(lake, columns, one_at_a_time):
 
     def of_file(path):
         file = pq.ParquetFile(path, pre_buffer=False, read_dictionary={"city"} & set(columns))
-        for names in [[name] for name in columns] if one_at_a_time else [columns]:
-            file.read(names, use_threads=False)
+        if one_at_a_time:
+            for name in columns:
+                file.read([name], use_threads=False)
+        else:
+            for _ in file.iter_batches(1 << 17, columns=columns, use_threads=False):
+                pass
 
     with ThreadPoolExecutor(CPU_COUNT) as pool:
         list(pool.map(of_file, sorted(Path(lake).glob("*.parquet"))))

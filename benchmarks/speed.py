@@ -44,7 +44,7 @@ def ordered():
 def floors(every_column=False):
     columns = dr.read(LAKE).columns if every_column else NUMERIC
     job = Job(f"Decode floor, {len(columns)} columns")
-    job.run("whole row groups", lambda: decode(LAKE, columns, False))
+    job.run("in batches of rows", lambda: decode(LAKE, columns, False))
     job.run("one column at a time", lambda: decode(LAKE, columns, True))
     return job.seconds
 
@@ -156,7 +156,8 @@ def pca():
     job.run("Polars, then scikit-learn", lambda: PCA().fit(matrix()))
 
     def dask_ml_pca():
-        array = dd.read_parquet(LAKE, columns=NUMERIC).astype(float).to_dask_array(lengths=True)
+        frame = dd.read_parquet(LAKE, columns=NUMERIC).astype(float)
+        array = frame.optimize().to_dask_array(lengths=True)
         return dask_ml.decomposition.PCA(svd_solver="full").fit(array)
 
     job.run("dask-ml", dask_ml_pca)

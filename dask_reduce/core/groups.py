@@ -30,7 +30,7 @@ class Tally:
     @classmethod
     def of(cls, arrays: Sequence[pa.Array]) -> Self:
         codes, keys = _factorize(arrays)
-        counts = count_codes(frozen(codes), len(keys[0]))
+        counts = count_codes(frozen(codes), len(keys[0]), 0)
         if not counts.all():
             used = counts > 0
             keys = tuple(key.filter(used) for key in keys)
@@ -152,12 +152,20 @@ def _hash_encode(array: pa.Array) -> tuple[np.ndarray, pa.Array]:
 
 
 @kernel()
-def count_codes(codes: np.ndarray, size: int) -> np.ndarray:
+def count_codes(codes: np.ndarray, size: int, first: int) -> np.ndarray:
+    """How often each of `size` consecutive integers, from `first` on, occurs."""
     # With few codes, four tables in turn keep one count from waiting for the last.
     lanes = 4 if size < 1024 else 1
     tables = np.zeros((lanes, size), np.int64)
-    for i in range(len(codes)):
-        tables[i & (lanes - 1), np.uint32(codes[i])] += 1
+    a, b, c, d = tables[0], tables[1 % lanes], tables[2 % lanes], tables[3 % lanes]
+    for quarter in range(len(codes) // 4):
+        i = np.uint64(4 * quarter)
+        a[np.uint64(codes[i] - first)] += 1
+        b[np.uint64(codes[i + np.uint64(1)] - first)] += 1
+        c[np.uint64(codes[i + np.uint64(2)] - first)] += 1
+        d[np.uint64(codes[i + np.uint64(3)] - first)] += 1
+    for rest in range(len(codes) // 4 * 4, len(codes)):
+        a[codes[rest] - first] += 1
     counts = np.zeros(size, np.int64)
     for lane in range(lanes):
         for code in range(size):

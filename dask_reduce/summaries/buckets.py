@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from dask_reduce.core.groups import count_codes
 from dask_reduce.core.jit import kernel, offset
 from dask_reduce.summaries.grid import BLOCK, Grid, centre_and_scale, key_of, locate
 from dask_reduce.summaries.points import Points, allowed_error, spread_limit
 
 _SORT_BELOW = 1 << 14  # values; under this, sorting is cheaper than preparing buckets
+_NARROW = 4096
 _PILOT = 1024
 _WINDOW = 32  # pilot values over which density is measured
 _BUCKET_SHARE = 0.0005  # of the rows, aimed at for the fullest bucket
@@ -28,6 +30,8 @@ _LIMITS = {
 
 def summarize(values: np.ndarray, detail: int, exact_values: int) -> Points:
     """Points for some finite values: exact if at most `exact_values` are distinct."""
+    if values.dtype.kind == "i" and len(values) > _NARROW and (narrow := _count_each(values)):
+        return narrow.thinned(detail, exact_values)
     grid = _choose_grid(values) if len(values) >= _SORT_BELOW else None
     if grid is None:
         return Points.of(values).thinned(detail, exact_values)
@@ -45,6 +49,24 @@ def summarize(values: np.ndarray, detail: int, exact_values: int) -> Points:
         points, weights, error = _ends(*table, coarse)
     runs.append(Points(points, weights, int(weights.sum()), max(error, 0), exact=error < 0))
     return Points.merged(runs).thinned(detail, exact_values)
+
+
+def _count_each(values: np.ndarray) -> Points | None:
+    """Integers in a narrow range need no grid: each has a bucket of its own."""
+    low, high = _extremes(values)
+    if high - low >= _NARROW:
+        return None
+    counts = count_codes(values, high - low + 1, low)
+    seen = np.flatnonzero(counts)
+    return Points(seen + low, counts[seen], len(values))
+
+
+@kernel()
+def _extremes(values: np.ndarray) -> tuple[int, int]:
+    low = high = values[0]
+    for i in range(len(values)):
+        low, high = min(low, values[i]), max(high, values[i])
+    return low, high
 
 
 def _exceeds(values: np.ndarray, distinct: int) -> bool:
