@@ -83,7 +83,17 @@ def report(shape, out):
         inputs = (lake, dd.read_parquet(lake), frame)
         times = [timed(lambda d=data, f=operation: f(d, out), runs=1)[0] for data in inputs]
         print(f"  {name:20}" + "".join(f"{seconds:8.3f}" for seconds in times), flush=True)
-    command = [sys.executable, "-m", "dask_reduce", "run", lake, "--target", "label", "--rows", "500"]
+    command = [
+        sys.executable,
+        "-m",
+        "dask_reduce",
+        "run",
+        lake,
+        "--target",
+        "label",
+        "--rows",
+        "500",
+    ]
     command += ["--output", f"{out}-{shape}", "--overwrite"]
     seconds, _ = timed(lambda: subprocess.run(command, check=True, capture_output=True), runs=1)
     print(f"  {'dask-reduce run':20}{seconds:8.3f}")

@@ -20,11 +20,13 @@ from dask_reduce.graph.scanning import summarize
 from dask_reduce.graph.sources import read
 from dask_reduce.graph.tasks import call
 from dask_reduce.summaries.base import Groups, Summary
+from dask_reduce.summaries.bins import bin_codes
 from dask_reduce.summaries.counts import Counts
 from dask_reduce.summaries.distribution import ColumnDistribution, Distributions
 from dask_reduce.summaries.moments import ColumnMoments, Moments
 from dask_reduce.summaries.points import Points
-from dask_reduce.values.binner import bin_edges
+
+_MOST_POOLED = 1 << 16  # points
 
 
 def rank_features(
@@ -139,7 +141,18 @@ def _by_information(names: Sequence[str], summaries: Sequence[Any]) -> pd.DataFr
 
 
 def _binned(column: ColumnDistribution, classes: np.ndarray) -> np.ndarray:
-    by_class = [column.points(slot) for slot in classes.tolist()]
-    cuts = information.ranking_cuts(Points.merged(by_class))
-    below = [np.r_[0, np.cumsum(points.weights)][bin_edges(points, cuts)] for points in by_class]
-    return np.diff(below).T
+    """Counts by (bin, class)."""
+    by_class = [column.sketch(slot).runs for slot in classes.tolist()]
+    pooled = [run for runs in by_class for run in runs]
+    if sum(len(run.values) for run in pooled) > _MOST_POOLED:
+        # Merging every point of many classes is slow, and the cuts need no such precision.
+        pooled = [run.coarsened(run.count // (4 * information.BINS), 0) for run in pooled]
+    cuts = information.ranking_cuts(Points.merged(pooled))
+    counts = np.zeros((len(cuts) + 1, len(classes)))
+    for i, runs in enumerate(by_class):
+        if runs:
+            codes = bin_codes(np.concatenate([run.values for run in runs]), cuts)
+            counts[:, i] = np.bincount(
+                codes, np.concatenate([r.weights for r in runs]), len(counts)
+            )
+    return counts

@@ -9,14 +9,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+import pyarrow as pa
+
 from dask_reduce.core.checks import one_of, whole_number
 from dask_reduce.core.frames import require_distinct
 from dask_reduce.errors import ParameterError, SourceError
+from dask_reduce.io.csv_values import cleaned
 from dask_reduce.io.listing import File
 
+#: The start of the name given to a column whose header cell is empty.
+UNNAMED = "unnamed_"
 _HEAD_CHARACTERS = 1 << 20
 _HEAD_ROWS = 200
 _DELIMITERS = "\t;|,"  # ties go to the first: a comma may also be a decimal mark
+_NUMBER = re.compile(r"\s*[-+]?[\d.,]+\s*")
 _FRACTION = re.compile(r"\s*[-+]?\d*[.,]\d+\s*")
 
 
@@ -52,6 +58,8 @@ class Dialect:
     lines_before_data: int
     names: tuple[str, ...]
     has_rows: bool = True
+    #: Whether a space follows each separator.
+    padded: bool = False
 
     @classmethod
     def of(cls, file: File, options: CsvOptions) -> Self:
@@ -67,10 +75,11 @@ class Dialect:
         if not rows:
             raise SourceError(f"{file.path} has no header and no rows.")
         line, header = rows[0] if options.skip_rows is not None else _header(file, rows)
-        names = tuple(cell.strip() or f"column_{i + 1}" for i, cell in enumerate(header))
+        names = tuple(cell.strip() or f"{UNNAMED}{i + 1}" for i, cell in enumerate(header))
         require_distinct(names, file.path)
+        padded = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
         has_rows = len(io.StringIO(head, newline="").readlines()) > line
-        return cls(delimiter, options.encoding, line, names, has_rows)
+        return cls(delimiter, options.encoding, line, names, has_rows, padded)
 
 
 def _head(file: File, encoding: str) -> str:
@@ -129,5 +138,20 @@ def _header(file: File, rows: list[tuple[int, list[str]]]) -> tuple[int, list[st
                 f"Line {line} of {file.path} holds numbers, not a header. Set the CSV option "
                 f"names; or, if it is the header, skip_rows={line - 1}."
             )
+        _refuse_second_header(file, [row for row in rows if row[0] > line and len(row[1]) == width])
         return line, cells
     return rows[0]
+
+
+def _refuse_second_header(file: File, rows: list[tuple[int, list[str]]]) -> None:
+    """A row of units under the header would turn every number column into text."""
+    if len(rows) < 3 or any(re.search(r"^\W*\d", cell) for cell in rows[0][1]):
+        return
+    for first, *below in zip(*(cells for _, cells in rows), strict=True):
+        numbers = [_NUMBER.fullmatch(cell) for cell in below if cell.strip()]
+        if cleaned(pa.array([first])).null_count == 0 and len(numbers) > 1 and all(numbers):
+            raise SourceError(
+                f"Line {rows[0][0]} of {file.path} has {first!r} above a column of numbers, like "
+                f"a second header. If it is one, set the CSV options names and "
+                f"skip_rows={rows[0][0]}; if it is data, skip_rows to the lines above the header."
+            )

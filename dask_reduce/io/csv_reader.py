@@ -10,8 +10,8 @@ import pyarrow.csv
 
 from dask_reduce.core.batch import Batch, Request
 from dask_reduce.errors import SourceError
-from dask_reduce.io.csv_format import CsvOptions, Dialect
-from dask_reduce.io.csv_values import Dated, Decimal, Spelling, cleaned, spellings
+from dask_reduce.io.csv_format import UNNAMED, CsvOptions, Dialect
+from dask_reduce.io.csv_values import Dated, Number, Spelling, cleaned, spellings
 from dask_reduce.io.listing import File
 from dask_reduce.io.parquet import constant_column
 from dask_reduce.io.schemas import Unified, unify
@@ -50,7 +50,8 @@ class CsvPart:
         if spelling := self.sheet.spelling.get(name):
             with self.sheet.file.reading("CSV"):
                 return spelling.parse(cleaned(cells.column(name)))
-        return cells.column(name)
+        text = cells.column(name)
+        return pc.utf8_ltrim(text, " ") if self.sheet.dialect.padded else text
 
 
 def survey(files: Sequence[File], options: CsvOptions) -> tuple[list[Sheet], Unified]:
@@ -80,6 +81,7 @@ def survey(files: Sequence[File], options: CsvOptions) -> tuple[list[Sheet], Uni
             chosen[name].type if name in chosen else pa.string() if name in filled else pa.null(),
         )
         for name in unified.schema.names
+        if name in filled or not name.startswith(UNNAMED)
     )
     sheets = [Sheet(*each, chosen) for each in zip(files, dialects, rows, strict=True)]
     return sheets, Unified(schema, unified.sources)
@@ -100,30 +102,33 @@ def _choose(
     delimiter: str,
 ) -> dict[str, Spelling]:
     """One spelling for each column. Where 1,234 or 01/02/2024 is unclear, clear columns decide."""
-    clear = {known[0] for known in fitting.values() if len(known) == 1}
-    if options.decimal or (delimiter == "," and Decimal(",") not in clear):
-        clear = clear - {Decimal("."), Decimal(",")} | {Decimal(options.decimal or ".")}
+    readings = {name: _readings(known) for name, known in fitting.items() if known}
+    clear = {reading for rivals in readings.values() if len(rivals) == 1 for reading in rivals}
+    if options.decimal or (delimiter == "," and "," not in clear):
+        clear = clear - {".", ","} | {options.decimal or "."}
     chosen = {}
-    for name, known in fitting.items():
-        rivals = [s for s in known if type(s) is type(known[0]) and isinstance(s, (Decimal, Dated))]
-        if len(rivals) > 1 and not _same_dates(rivals):
-            known = [spelling for spelling in rivals if spelling in clear]
-            if len(known) != 1:
-                option = "decimal to . or ,"
-                if isinstance(rivals[0], Dated):
-                    option = "date_format to " + " or ".join(vars(s)["format"] for s in rivals)
-                raise SourceError(
-                    f"Column {name!r} can be read in two ways (see {examples[name]}). "
-                    f"Set the CSV option {option}"
-                )
-        if known:
-            chosen[name] = known[0]
+    for name, rivals in readings.items():
+        left = list(rivals if len(rivals) == 1 else rivals.keys() & clear)
+        if len(left) != 1:
+            option = "decimal" if "." in rivals else "date_format"
+            raise SourceError(
+                f"Column {name!r} can be read in two ways (see {examples[name]}). "
+                f"Set the CSV option {option} to {' or '.join(map(repr, rivals))}."
+            )
+        chosen[name] = rivals[left[0]]
     return chosen
 
 
-def _same_dates(rivals: Sequence[Spelling]) -> bool:
-    """May is both a short and a long month name."""
-    return all(isinstance(s, Dated) and "%b" in s.format.lower() for s in rivals)
+def _readings(known: Sequence[Spelling]) -> dict[str, Spelling]:
+    """The spellings that would give different values, by their decimal mark or date format."""
+    readings: dict[str, Spelling] = {}
+    for spelling in known:
+        if isinstance(spelling, Number) and isinstance(known[0], Number):
+            readings.setdefault(spelling.mark, spelling)
+        elif isinstance(spelling, Dated) and isinstance(known[0], Dated):
+            # May is both a short and a long month name.
+            readings.setdefault(spelling.format.replace("%B", "%b"), spelling)
+    return readings or {"": known[0]}
 
 
 def _cells(file: File, dialect: Dialect) -> Iterator[pa.RecordBatch]:

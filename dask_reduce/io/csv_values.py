@@ -8,7 +8,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 #: Missing in a column that is otherwise not text. In text, only an empty cell is missing.
-_MISSING = pa.array(["", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "\\n"])
+_MISSING = pa.array(
+    [
+        *("", "na", "n/a", "nan", "null", "none", "?", "-", "\\n"),
+        *("#n/a", "#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!"),
+    ]
+)
 _DAYS = (
     *("%Y/%m/%d", "%d.%m.%Y", "%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y", "%d/%m/%y"),
     *("%m/%d/%y", "%d-%b-%Y", "%d-%b-%y", "%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y"),
@@ -45,23 +50,30 @@ class Standard(Spelling):
 
 
 @dataclass(frozen=True)
-class Decimal(Spelling):
+class Number(Spelling):
     """Numbers with the given decimal mark, and perhaps separators between the thousands."""
 
+    type: pa.DataType
     mark: str
-    type = pa.float64()
 
     def parse(self, cells: pa.Array) -> pa.Array:
-        between = "[%s '\u00a0\u202f]" % ("," if self.mark == "." else ".")
+        between = "[%s ']" % ("," if self.mark == "." else ".")
         # Leading zeros mark a code. Whole numbers that a float would round are codes too.
-        whole = rf"0|[1-9]\d{{0,14}}|[1-9]\d{{0,2}}({between}\d{{3}}){{1,4}}"
-        fraction = rf"(({whole}|[1-9]\d*)[{self.mark}]\d*|[{self.mark}]\d+)"
-        _require(cells, rf"[-+]?(({whole}|{fraction})(e[-+]?\d+)?|inf|infinity)")
+        digits = rf"0|[1-9]\d{{0,14}}|[1-9]\d{{0,2}}({between}\d{{3}}){{1,4}}"
+        if pa.types.is_floating(self.type):
+            fraction = rf"({digits}|[1-9]\d*)[{self.mark}]\d*|[{self.mark}]\d+"
+            digits = rf"({digits}|{fraction})(e[-+]?\d+)?|inf|infinity"
+        plain = rf"-?({digits})"
+        if not _match(cells, plain):
+            cells = pc.replace_substring(pc.utf8_normalize(cells, "NFKC"), "\u2212", "-")
+            cells = pc.replace_substring_regex(cells, r"^\((.*)\)$|^(.*)-$", r"-\1\2")
+            cells = pc.replace_substring_regex(cells, r"^\+", "")
+            _require(cells, plain)
         if pc.match_substring_regex(cells, between).true_count:
             cells = pc.replace_substring_regex(cells, between, "")
-        return (cells if self.mark == "." else pc.replace_substring(cells, ",", ".")).cast(
-            self.type
-        )
+        if self.mark == ",":
+            cells = pc.replace_substring(cells, ",", ".")
+        return cells.cast(self.type)
 
 
 @dataclass(frozen=True)
@@ -86,8 +98,7 @@ def spellings(date_format: str | None) -> list[Spelling]:
     return [
         *([Dated(date_format)] if date_format else []),
         Standard(pa.int64(), r"[-+]?(0|[1-9]\d*)"),
-        Decimal("."),
-        Decimal(","),
+        *(Number(type_, mark) for type_ in (pa.int64(), pa.float64()) for mark in ".,"),
         Standard(pa.bool_(), "true|false"),
         Standard(pa.date32(), iso),
         *(Standard(pa.timestamp(unit, tz), iso) for unit in ("us", "ns") for tz in (None, "UTC")),
@@ -101,6 +112,10 @@ def cleaned(cells: pa.Array) -> pa.Array:
     return pc.if_else(pc.is_in(pc.ascii_lower(cells), _MISSING), None, cells)
 
 
+def _match(cells: pa.Array, pattern: str) -> bool:
+    return not pc.match_substring_regex(cells, f"^({pattern})$", ignore_case=True).false_count
+
+
 def _require(cells: pa.Array, pattern: str) -> None:
-    if pc.match_substring_regex(cells, f"^({pattern})$", ignore_case=True).false_count:
+    if not _match(cells, pattern):
         raise ValueError(pattern)

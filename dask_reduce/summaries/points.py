@@ -47,8 +47,8 @@ class Points:
 
     @classmethod
     def merged(cls, runs: Sequence["Points"]) -> "Points":
-        if len(runs) == 1:
-            return runs[0]
+        if len(runs) <= 1:
+            return runs[0] if runs else cls.of(np.empty(0))
         values = np.concatenate([run.values for run in runs])
         weights = np.concatenate([run.weights for run in runs])
         order = values.argsort(kind="stable")  # merges the sorted runs
