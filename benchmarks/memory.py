@@ -19,7 +19,8 @@ JOBS = {
     "PCA.fit": "dr.PCA().fit(lake, 'label')",
     "KMeansBinner.fit": "dr.KMeansBinner().fit(lake, 'label')",
     "stratified_sample": "dr.stratified_sample(lake, 'label', 100_000).compute()",
-    "Reducer": "dr.write_parquet(dr.Reducer(n_rows=100_000).fit(lake, 'label').reduce(lake), out, True)",
+    "Reducer": "reducer = dr.Reducer(n_rows=100_000).fit(lake, 'label'); "
+    "dr.write_parquet(reducer.reduce(lake), out, True)",
 }
 
 

@@ -127,7 +127,8 @@ def profile():
 
     def our_error(table):
         rows = table.loc[NUMERIC]
-        return f"{rank_error(rows[[f'{share:.0%}' for share in q]].T, q)}, {distinct(rows['distinct'])}"
+        found = rows[[f"{share:.0%}" for share in q]].T
+        return f"{rank_error(found, q)}, {distinct(rows['distinct'])}"
 
     def polars_error(row):
         counts = row.select(f"{name}_distinct" for name in NUMERIC)

@@ -32,12 +32,29 @@ def read(tmp_path, content, name="a.csv", **options):
         CLEAN.replace("1234.5", '"1,234.5"').replace(",,2", ",N/A, 2 "),
         CLEAN.replace("2024-01-13", "13/01/2024").replace("2024-02-01", "01/02/2024"),
         CLEAN.replace("2024-01-13", "1/13/2024").replace("2024-02-01", "2/1/2024"),
+        CLEAN.replace(",", ", ").replace(", \n", ",\n"),
+        CLEAN.replace("\n", ",\n").replace(",,2", ",#DIV/0!,2"),
         "Sales report\n\n" + CLEAN,
         "Sales report,,,,\n,,,,\n" + CLEAN,
     ],
 )
 def test_files_as_people_save_them(tmp_path, content):
     assert read(tmp_path, content) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    "cell", ["-1200", "(1200)", "1200-", "\u22121200", "-1\u00a0200", '"-1,200"']
+)
+def test_whole_numbers_as_people_write_them(tmp_path, cell):
+    column = read(tmp_path, f"x,y\n{cell},1\n+5,2\n")["x"]
+    assert (column, type(column[0])) == ([-1200, 5], int)
+
+
+def test_a_row_of_units_is_pointed_out(tmp_path):
+    content = "x,y\nkg,m\n1,2\n3,4\n"
+    with pytest.raises(dr.SourceError, match="second header"):
+        read(tmp_path, content)
+    assert read(tmp_path, content, names=["x", "y"], skip_rows=2) == {"x": [1, 3], "y": [2, 4]}
 
 
 def test_compression_and_encoding(tmp_path):
