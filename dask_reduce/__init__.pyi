@@ -3,6 +3,11 @@ from .base.plans import load as load
 from .cases.inverse import inverse_sample as inverse_sample
 from .cases.stratified import stratified_sample as stratified_sample
 from .core.batch import Batch as Batch
+from .dependencies.discovery import DependencyCheck as DependencyCheck
+from .dependencies.discovery import check_dependency as check_dependency
+from .dependencies.discovery import discover_dependencies as discover_dependencies
+from .dependencies.result import Dependencies as Dependencies
+from .dependencies.result import Dependency as Dependency
 from .errors import ColumnError as ColumnError
 from .errors import DataError as DataError
 from .errors import InputTypeError as InputTypeError

@@ -12,6 +12,7 @@ from sklearn.base import BaseEstimator, TransformerMixin
 
 from dask_reduce.base.plans import save_plan
 from dask_reduce.base.targets import target_name
+from dask_reduce.core.checks import require_rows
 from dask_reduce.core.columns import NUMBERS, choose, label_of, require
 from dask_reduce.errors import DataError, InputTypeError, ReduceError
 from dask_reduce.graph.applying import apply_step
@@ -22,11 +23,6 @@ from dask_reduce.graph.steps import Step
 
 class NotFittedError(ReduceError, sklearn.exceptions.NotFittedError):
     """An estimator was used before `fit`."""
-
-
-def require_rows(rows: int | None) -> None:
-    if rows == 0:
-        raise DataError("The input has no rows. Check the path and any filters.")
 
 
 # scikit-learn's output wrapping would compute a lazy result, so it is switched off.

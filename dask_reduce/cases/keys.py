@@ -12,8 +12,8 @@ from dask_reduce.core.batch import Batch
 from dask_reduce.core.checks import whole_number
 from dask_reduce.core.columns import FLAT, require
 from dask_reduce.core.groups import canonical
-from dask_reduce.core.hashing import mix, words_of
-from dask_reduce.core.jit import kernel
+from dask_reduce.core.hashing import hash_in, mix, words_of
+from dask_reduce.core.jit import frozen, kernel
 from dask_reduce.errors import DataError
 
 
@@ -42,12 +42,13 @@ class RandomKeys:
         if not self.columns:
             _hash_positions(batch.start, *self.salt, keys)
             return keys
-        keys[:] = 0
+        keys[:] = self.salt[0]
         for name in self.columns:
             values = canonical(batch.stored(name))
             if values.null_count:
                 raise DataError(f"The key column {name!r} has nulls. Every row needs a key.")
-            _hash_in(words_of(values), *self.salt, keys)
+            hash_in(keys, words_of(values))
+            hash_in(keys, frozen(np.full_like(keys, self.salt[1])))
         return keys
 
 
@@ -55,9 +56,3 @@ class RandomKeys:
 def _hash_positions(start: int, first: np.uint64, second: np.uint64, keys: np.ndarray) -> None:
     for i in range(len(keys)):
         keys[i] = mix(mix(np.uint64(start + i) + first) ^ second)
-
-
-@kernel()
-def _hash_in(words: np.ndarray, first: np.uint64, second: np.uint64, keys: np.ndarray) -> None:
-    for i in range(len(keys)):
-        keys[i] = mix(mix((keys[i] ^ words[i]) + first) ^ second)

@@ -9,6 +9,7 @@ import typer
 
 import dask_reduce as dr
 from dask_reduce.cli.text import printable
+from dask_reduce.core.checks import one_of
 from dask_reduce.errors import ParameterError, ReduceError
 
 app = typer.Typer(
@@ -31,7 +32,7 @@ Csv = Annotated[
     list[str] | None,
     typer.Option(
         metavar="OPTION=VALUE",
-        help="How to read CSV: delimiter, encoding, skip_rows, names, decimal or date_format.",
+        help="How to read CSV: delimiter, encoding, skip_rows, names, decimal, date_format, as_text.",
     ),
 ]
 
@@ -120,6 +121,8 @@ def _read(data: list[str], csv: list[str] | None) -> "dr.Dataset":
         options[name] = value
         if name == "skip_rows" and value.isdecimal():
             options[name] = int(value)
+        elif name == "as_text":
+            options[name] = one_of(name, value.lower(), ("true", "false")) == "true"
         elif name == "names":
             options[name] = value.split(",")
         elif name == "delimiter":

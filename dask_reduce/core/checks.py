@@ -1,10 +1,10 @@
-"""Checks of plain arguments."""
+"""Checks of arguments and sizes."""
 
 from collections.abc import Collection
 from numbers import Integral
 from typing import Any
 
-from dask_reduce.errors import ParameterError
+from dask_reduce.errors import DataError, ParameterError
 
 
 def whole_number(name: str, value: Any, least: int = 0, most: int | None = None) -> int:
@@ -22,3 +22,8 @@ def one_of(name: str, value: Any, choices: Collection[str]) -> str:
         listed = ", ".join(map(repr, choices))
         raise ParameterError(f"{name} must be one of {listed}, not {value!r}.")
     return value
+
+
+def require_rows(rows: int | None) -> None:
+    if rows == 0:
+        raise DataError("The input has no rows. Check the path and any filters.")

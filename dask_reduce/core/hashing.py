@@ -48,3 +48,10 @@ def words_of(array: pa.Array) -> np.ndarray:
     _, ends, data = array.buffers()
     ends = np.frombuffer(ends, np.int64)[array.offset : array.offset + len(array) + 1]
     return frozen(_fold_bytes(frozen(ends), frozen(np.frombuffer(data or b"", np.uint8))))
+
+
+@kernel()
+def hash_in(hashes: np.ndarray, words: np.ndarray) -> None:
+    """Fold one more column's words into each row's hash."""
+    for i in range(len(hashes)):
+        hashes[i] = mix(hashes[i] ^ words[i])

@@ -6,10 +6,7 @@ from typing import Any
 import numba
 import numpy as np
 from llvmlite.ir import FunctionType
-from numba.cpython.unsafe import numbers
 from numba.extending import intrinsic, overload
-
-leading_zeros: Any = numbers.leading_zeros
 
 #: Lets sums vectorize, and keeps NaN checks.
 REORDER = frozenset({"reassoc", "contract"})
@@ -79,3 +76,21 @@ def _extreme(which: str) -> Any:
 
 
 least, greatest = _extreme("min"), _extreme("max")
+
+
+def _bit_count(count: Callable[..., Any]) -> Any:
+    """A count of a word's bits, for kernels. It is signed, so that sums with it stay integers."""
+
+    @intrinsic
+    def counted(context: Any, word: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            return count(builder, values[0], context.get_constant(numba.boolean, False))
+
+        return numba.int64(numba.uint64), generate
+
+    return counted
+
+
+leading_zeros = _bit_count(lambda builder, word, false: builder.ctlz(word, false))
+trailing_zeros = _bit_count(lambda builder, word, false: builder.cttz(word, false))
+count_ones = _bit_count(lambda builder, word, false: builder.ctpop(word))

@@ -8,10 +8,10 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
-from dask_reduce.base.estimator import Transformer, require_rows
+from dask_reduce.base.estimator import Transformer
 from dask_reduce.core.batch import Batch
 from dask_reduce.core.blas import one_blas_thread
-from dask_reduce.core.checks import whole_number
+from dask_reduce.core.checks import require_rows, whole_number
 from dask_reduce.core.columns import NUMBERED, NUMBERS, require
 from dask_reduce.core.matrix import Columns
 from dask_reduce.errors import DataError, ParameterError

@@ -9,9 +9,8 @@ import pandas as pd
 import pyarrow as pa
 from dask.delayed import Delayed
 
-from dask_reduce.base.estimator import require_rows
 from dask_reduce.base.targets import MAX_CLASSES, is_continuous, require_classes, with_target
-from dask_reduce.core.checks import one_of
+from dask_reduce.core.checks import one_of, require_rows
 from dask_reduce.core.columns import FLAT, NUMBERS, ORDERED, choose, kind_of, label_of
 from dask_reduce.core.jit import offset
 from dask_reduce.errors import DataError

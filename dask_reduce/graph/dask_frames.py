@@ -128,7 +128,7 @@ def _origin_of(frame: dd.DataFrame) -> Origin:
     return dataclasses.replace(origin, paths=tuple(paths), stored_bytes=None)
 
 
-def _from_tasks(
+def frame_from_tasks(
     graph: Graph, parts: Sequence[TaskRef], meta: pd.DataFrame, divisions: Any, origin: Origin
 ) -> dd.DataFrame:
     keys = [part.key for part in parts]
@@ -140,7 +140,7 @@ def as_dask_frame(dataset: Dataset) -> dd.DataFrame:
     readers = dataset.readers(graph, Request.whole(schema.names))
     parts = [graph.add("read", _as_frame, schema, reader) for reader in readers]
     meta = clear_known_categories(_as_frame(schema, ()))
-    return _from_tasks(graph, parts, meta, (None,) * (len(parts) + 1), dataset.origin)
+    return frame_from_tasks(graph, parts, meta, (None,) * (len(parts) + 1), dataset.origin)
 
 
 def _as_frame(schema: pa.Schema, batches: Iterable[Batch]) -> pd.DataFrame:
@@ -163,7 +163,7 @@ def mapped_dask_frame(mapped: Mapped) -> dd.DataFrame:
     divisions = source.frame.divisions
     if len(divisions) != len(parts) + 1:
         divisions = (None,) * (len(parts) + 1)
-    return _from_tasks(graph, parts, meta, divisions, source.origin)
+    return frame_from_tasks(graph, parts, meta, divisions, source.origin)
 
 
 def _changed_partition(

@@ -36,6 +36,7 @@ class CsvOptions:
     names: Sequence[str] | None = None
     decimal: str | None = None
     date_format: str | None = None
+    as_text: bool = False
 
     @classmethod
     def of(cls, given: Mapping[str, Any] | None) -> Self:

@@ -70,7 +70,7 @@ def survey(files: Sequence[File], options: CsvOptions) -> tuple[list[Sheet], Uni
                 if column.null_count == len(column) or fitting.get(name) == []:
                     continue
                 filled.add(name)
-                if len(values := cleaned(column).drop_null()):
+                if not options.as_text and len(values := cleaned(column).drop_null()):
                     known = fitting.get(name) or spellings(options.date_format)
                     fitting[name] = _still_fitting(known, values)
                     examples.setdefault(name, f"{values[0].as_py()!r} in {file.path}")

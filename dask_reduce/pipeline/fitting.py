@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
-from dask_reduce.base.estimator import require_rows
 from dask_reduce.cases.drawing import Census
+from dask_reduce.core.checks import require_rows
 from dask_reduce.core.columns import Kind, kind_of
 from dask_reduce.core.groups import By
 from dask_reduce.features import information

@@ -4,8 +4,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-from dask_reduce.base.estimator import Transformer, require_rows
+from dask_reduce.base.estimator import Transformer
 from dask_reduce.base.plans import is_plan
+from dask_reduce.core.checks import require_rows
 from dask_reduce.graph.dataset import Dataset
 from dask_reduce.graph.writing import Written, write_into
 from dask_reduce.io.output import Output, is_our_part

@@ -8,12 +8,12 @@ from typing import Any, Self
 import pandas as pd
 import pyarrow as pa
 
-from dask_reduce.base.estimator import Transformer, require_rows
+from dask_reduce.base.estimator import Transformer
 from dask_reduce.base.targets import target_name, with_target
 from dask_reduce.cases.drawing import Census, Draw, Drawing, check_weight_column
 from dask_reduce.cases.keys import RandomKeys, seed_of
 from dask_reduce.core.batch import Batch
-from dask_reduce.core.checks import whole_number
+from dask_reduce.core.checks import require_rows, whole_number
 from dask_reduce.core.columns import NUMBERS, Kind, kind_of, require, subset
 from dask_reduce.core.groups import By
 from dask_reduce.errors import ParameterError

@@ -9,8 +9,8 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
-from dask_reduce.base.estimator import Transformer, require_rows
-from dask_reduce.core.checks import one_of, whole_number
+from dask_reduce.base.estimator import Transformer
+from dask_reduce.core.checks import one_of, require_rows, whole_number
 from dask_reduce.core.columns import label_of
 from dask_reduce.core.numbers import EXACT_IN_FLOAT
 from dask_reduce.errors import ParameterError

@@ -1,0 +1,1 @@
+"""Functional dependencies and keys."""

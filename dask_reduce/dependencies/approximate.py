@@ -1,0 +1,54 @@
+"""Dependencies that hold after removing a few rows. No pair refutes one, so go level by level."""
+
+import itertools
+import math
+
+import numpy as np
+
+from dask_reduce.dependencies import bitsets
+from dask_reduce.dependencies.hitting import Candidates
+from dask_reduce.dependencies.measuring import removals
+from dask_reduce.dependencies.relation import Relation
+from dask_reduce.dependencies.search import Bounds
+
+
+def allowed_removals(max_error: float, rows: int) -> int:
+    """0.29 of 100 rows is 29, although the product of the floats is a little less."""
+    return math.floor(max_error * rows * (1 + 1e-12))
+
+
+def approximate_dependencies(
+    relation: Relation, max_error: float, bounds: Bounds
+) -> tuple[Candidates, np.ndarray]:
+    """The minimal dependencies within `max_error`, and how many rows each must lose."""
+    width, allowed = relation.width, allowed_removals(max_error, relation.rows)
+    #: For each left side of this level, the right sides that no subset of it determines.
+    level: dict[tuple[int, ...], set[int]] = {(): set(range(width))}
+    found = []
+    while level:
+        pairs = [(lhs, rhs) for lhs, open_ in level.items() for rhs in open_]
+        left = bitsets.from_members(list(level), width).repeat([*map(len, level.values())], axis=0)
+        candidates = Candidates(left, np.array([rhs for _, rhs in pairs], np.int32))
+        lost = removals(relation, candidates, allowed)
+        found.append((*candidates.where(lost <= allowed), lost[lost <= allowed]))
+        for lhs, rhs in itertools.compress(pairs, lost <= allowed):
+            level[lhs].remove(rhs)
+        level = _next_level(level, width, bounds) if len(pairs[0][0]) < bounds.max_lhs else {}
+    lhs_sets, rhs_columns, lost = map(np.concatenate, zip(*found, strict=True))
+    return Candidates(lhs_sets, rhs_columns), lost
+
+
+def _next_level(
+    level: dict[tuple[int, ...], set[int]], width: int, bounds: Bounds
+) -> dict[tuple[int, ...], set[int]]:
+    larger, count = {}, 0
+    for lhs in level:
+        for column in range(lhs[-1] + 1 if lhs else 0, width):
+            subsets = itertools.combinations((*lhs, column), len(lhs))
+            open_ = set.intersection(*(level.get(subset, set()) for subset in subsets)) - {column}
+            if open_:
+                larger[(*lhs, column)] = open_
+                count += len(open_)
+        if count > bounds.max_dependencies:
+            raise bounds.exceeded()
+    return larger

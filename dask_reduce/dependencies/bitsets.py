@@ -1,0 +1,85 @@
+"""Sets of columns as rows of 64-bit words, so that a million of them are one array."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from dask_reduce.core.hashing import mix
+from dask_reduce.core.jit import kernel
+
+
+def from_flags(flags: np.ndarray) -> np.ndarray:
+    """Sets from a matrix with a flag for each column."""
+    padded = np.zeros((len(flags), 64 * (flags.shape[1] // 64 + 1)), np.bool_)
+    padded[:, : flags.shape[1]] = flags
+    return np.packbits(padded, axis=1, bitorder="little").view(np.uint64)
+
+
+def to_flags(sets: np.ndarray, width: int) -> np.ndarray:
+    octets = np.ascontiguousarray(sets).view(np.uint8)
+    return np.unpackbits(octets, axis=-1, count=width, bitorder="little").view(np.bool_)
+
+
+def from_members(sets: Sequence[Iterable[int]], width: int) -> np.ndarray:
+    flags = np.zeros((len(sets), width), np.bool_)
+    for row, members in zip(flags, sets, strict=True):
+        row[list(members)] = True
+    return from_flags(flags)
+
+
+def members(one: np.ndarray) -> tuple[int, ...]:
+    return tuple(np.flatnonzero(to_flags(one, 64 * len(one))).tolist())
+
+
+def sizes(sets: np.ndarray) -> np.ndarray:
+    return np.bitwise_count(sets).sum(axis=1, dtype=np.int32)
+
+
+def containing(sets: np.ndarray, subset: np.ndarray) -> np.ndarray:
+    return ((sets & subset) == subset).all(axis=1)
+
+
+def distinct(sets: np.ndarray) -> np.ndarray:
+    return sets[first_of_each(sets)]
+
+
+@kernel()
+def bit(column: int) -> np.uint64:
+    """A column's bit, within word `column >> 6`."""
+    return np.uint64(1) << np.uint64(column & 63)
+
+
+@kernel()
+def first_of_each(sets: np.ndarray) -> np.ndarray:
+    """Which rows equal no earlier row."""
+    size = 4
+    while size < 2 * len(sets):
+        size *= 2
+    table, first = np.full(size, -1, np.int32), np.zeros(len(sets), np.bool_)
+    for i in range(len(sets)):
+        hashed = np.uint64(0)
+        for word in range(sets.shape[1]):
+            hashed = mix(hashed ^ sets[i, word])
+        slot = np.int64(hashed & np.uint64(size - 1))
+        while table[slot] >= 0:
+            same = True
+            for word in range(sets.shape[1]):
+                same &= sets[table[slot], word] == sets[i, word]
+            if same:
+                break
+            slot = (slot + 1) & (size - 1)
+        if table[slot] < 0:
+            table[slot], first[i] = i, True
+    return first
+
+
+@kernel()
+def prefix_keys(sets: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """Keys for `np.lexsort` that bring together sets whose first members, in `order`, agree."""
+    words = sets.shape[1]
+    keys = np.full((words, len(sets)), ~np.uint64(0))
+    for i in range(len(sets)):
+        for rank in range(len(order)):
+            if sets[i, order[rank] >> 6] & bit(order[rank]):
+                keys[words - 1 - (rank >> 6), i] ^= bit(63 - (rank & 63))
+    return keys

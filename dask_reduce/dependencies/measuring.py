@@ -1,0 +1,163 @@
+"""Exact error and redundancy of given dependencies, on a table of any size."""
+
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from dask.task_spec import Task
+
+from dask_reduce.dependencies import bitsets
+from dask_reduce.dependencies.hitting import Candidates
+from dask_reduce.dependencies.partitions import Partition, Path, measures
+from dask_reduce.dependencies.relation import ROUTES_A_GRAPH, Coding, Pivot, Relation, dealt
+from dask_reduce.graph.tasks import Graph
+
+#: Columns of condensed rows: how many rows each stands for, and how many rarer ones it replaced.
+_COUNT, _RARER = "rows", "rarer"
+
+
+class Measured(NamedTuple):
+    #: For each candidate: the fewest rows to remove for it to hold, and the rows whose left side
+    #: occurs more than once.
+    counts: np.ndarray
+    #: If asked for, condensed rows that violate the first candidate.
+    examples: Sequence[pa.Table] = ()
+
+
+def measure(relation: Relation, candidates: Candidates, examples: int = 0) -> Measured:
+    counts, shown = np.zeros((len(candidates.rhs), 2), np.int64), []
+    if not len(counts):
+        return Measured(counts)
+    if relation.fits:
+        return relation.on_all_rows(_measure, relation.coding, candidates, examples)
+    jobs = []
+    for pivot, served in relation.pivots(candidates.lhs).items():
+        jobs += [(pivot, chosen) for chosen in (served[:, None] if pivot.skewed else [served])]
+    for skewed in (False, True):
+        alike = [job for job in jobs if job[0].skewed == skewed]
+        for start in range(0, len(alike), ROUTES_A_GRAPH):
+            some = alike[start : start + ROUTES_A_GRAPH]
+            results = _run(relation, [(p, candidates.where(c)) for p, c in some], examples)
+            for (_, chosen), result in zip(some, results, strict=True):
+                counts[chosen] = result.counts
+                shown += result.examples
+    return Measured(counts, shown)
+
+
+def removals(relation: Relation, candidates: Candidates, allowed: float) -> np.ndarray:
+    """The fewest rows to remove for each to hold: exact, or else a lower bound above `allowed`."""
+    least = np.zeros(len(candidates.rhs), np.int64)
+    if not relation.fits and len(least):
+        # Whatever must go from the partitions, each on its own, must go from the whole.
+        graph = Graph()
+        shared = graph.add("start", Candidates, *candidates)
+        parts = [
+            graph.add("bound", _apart, p, relation.coding, shared) for p in relation.tables(graph)
+        ]
+        least = graph.delayed(graph.tree("merge", _added, parts, shared)).compute().counts[:, 0]
+    open_ = least <= allowed
+    least[open_] = measure(relation, candidates.where(open_)).counts[:, 0]
+    return least
+
+
+def _run(
+    relation: Relation, jobs: Sequence[tuple[Pivot, Candidates]], examples: int
+) -> Sequence[Measured]:
+    """One graph for several pivots, which are all skewed or all not.
+
+    A skewed one has a single candidate X -> A. Its rows are first dealt by X and A, counted, and
+    cut down to each X's two commonest; only those are then dealt by X.
+    """
+    from dask_reduce.graph.shuffling import shuffle  # slow to import
+
+    graph, coding, each = Graph(), relation.coding, relation.buckets
+    skewed, senders = jobs[0][0].skewed, []
+    for number, (pivot, (lhs, rhs)) in enumerate(jobs):
+        used = sorted({*bitsets.members(np.bitwise_or.reduce(lhs)), *rhs.tolist()})
+        for tables in relation.tables(graph, used):
+            if skewed:
+                tables = Task(None, map, functools.partial(_counted, coding), tables)
+            by = used if skewed else pivot.columns
+            senders.append(Task(None, dealt, tables, by, coding, each, number * each))
+    buckets = shuffle(graph, senders, each * len(jobs))
+    if skewed:
+        senders = []
+        for i, rows in enumerate(buckets):
+            by = jobs[i // each][0].columns
+            tables = Task(None, _commonest, rows, by, coding)
+            senders.append(Task(None, dealt, tables, by, coding, each, i // each * each))
+        buckets = shuffle(graph, senders, each * len(jobs))
+    totals = []
+    for number, (_, candidates) in enumerate(jobs):
+        shared = graph.add("start", Candidates, *candidates)
+        own = buckets[number * each : (number + 1) * each]
+        parts = [graph.add("measure", _measure, rows, coding, shared, examples) for rows in own]
+        totals.append(graph.tree("merge", functools.partial(_added, most=examples), parts, shared))
+    return graph.delayed(graph.add("finish", _listed, *totals)).compute()
+
+
+def _listed(*results: Measured) -> Sequence[Measured]:
+    return results
+
+
+def _added(candidates: Candidates, *parts: Measured, most: int = 0) -> Measured:
+    counts = sum((part.counts for part in parts), np.zeros((len(candidates.rhs), 2), np.int64))
+    return Measured(counts, [table for part in parts for table in part.examples][:most])
+
+
+def _apart(tables: Iterable[pa.Table], coding: Coding, candidates: Candidates) -> Measured:
+    return _added(candidates, *(_measure(table, coding, candidates, 0) for table in tables))
+
+
+def _column(table: pa.Table, name: str, default: int) -> np.ndarray:
+    if name in table.column_names:
+        return np.array(table.column(name), np.int64)
+    return np.full(table.num_rows, default, np.int64)
+
+
+def _measure(
+    table: pa.Table | None, coding: Coding, candidates: Candidates, examples: int
+) -> Measured:
+    if table is None:
+        return _added(candidates)
+    path = Path.of(coding.of(table), bitsets.sizes(candidates.lhs).max())
+    order, counts = (
+        path.visiting_order(candidates.lhs),
+        np.empty((len(candidates.rhs), 2), np.int64),
+    )
+    counts[order] = measures(path, *candidates.where(order), _column(table, _COUNT, 1))
+    counts += _column(table, _RARER, 0).sum()
+    if not examples or not counts[0, 0]:
+        return Measured(counts)
+    lhs = bitsets.members(candidates.lhs[0])
+    (top,) = _commonest(table, lhs, coding)
+    groups = Partition.of(coding.of(top), lhs)
+    pairs = groups.rows[: 2 * examples].reshape(-1, 2)
+    return Measured(counts, [top.take(pair).drop_columns(_RARER) for pair in pairs])
+
+
+def _counted(coding: Coding, table: pa.Table) -> pa.Table:
+    """Each distinct row once, with its count."""
+    columns = [name for name in table.column_names if name.isdigit()]
+    firsts = Partition.of(coding.of(table), map(int, columns)).labels(table.num_rows)
+    counts = np.zeros(table.num_rows, np.int64)
+    np.add.at(counts, firsts, _column(table, _COUNT, 1))
+    return table.select(columns).append_column(_COUNT, [counts]).filter(counts > 0)
+
+
+def _commonest(table: pa.Table | None, lhs: Sequence[int], coding: Coding) -> Iterator[pa.Table]:
+    """The two commonest distinct rows of each group, the commoner first."""
+    if table is None:
+        return
+    table = _counted(coding, table)
+    firsts, counts = (
+        Partition.of(coding.of(table), lhs).labels(table.num_rows),
+        _column(table, _COUNT, 1),
+    )
+    order = np.lexsort((-counts, firsts))
+    places = np.arange(len(order)) - firsts[order].searchsorted(firsts[order])
+    rarer = np.zeros(len(order), np.int64)
+    np.add.at(rarer, (np.arange(len(order)) - places)[places > 1], counts[order][places > 1])
+    yield table.take(order[places <= 1]).append_column(_RARER, [rarer[places <= 1]])

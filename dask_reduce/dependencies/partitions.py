@@ -1,0 +1,213 @@
+"""Stripped partitions: the groups of rows that agree on some columns, without the lone rows.
+
+A lone row is dropped for good, so these are used only on rows whose groups are complete.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from dask_reduce.core.batch import one_chunk
+from dask_reduce.core.groups import Tally
+from dask_reduce.core.jit import kernel
+from dask_reduce.dependencies import bitsets
+from dask_reduce.dependencies.bitsets import bit
+
+
+def encode(table: pa.Table, width: int, nulls_equal: bool) -> np.ndarray:
+    """Exact codes, below twice the row count, by (column, row). Column i is named str(i)."""
+    codes = np.zeros((width, table.num_rows), np.int32)
+    for name in filter(str.isdigit, table.column_names if table.num_rows else ()):
+        values, row = one_chunk(table.column(name)), codes[int(name)]
+        row[:] = Tally.of([values]).codes
+        if values.null_count and not nulls_equal:
+            nulls = np.flatnonzero(values.is_null().to_numpy(zero_copy_only=False))
+            row[nulls] = table.num_rows + nulls
+    return codes
+
+
+class Path(NamedTuple):
+    """The partitions by ever more columns, kept so that the next set can share its first ones.
+
+    At depth d, group g is `rows[d, starts[d, g]:starts[d, g + 1]]`, for g below `groups[d]`.
+    """
+
+    codes: np.ndarray
+    order: np.ndarray
+    columns: np.ndarray
+    rows: np.ndarray
+    starts: np.ndarray
+    groups: np.ndarray
+    scratch: np.ndarray
+
+    @classmethod
+    def of(cls, codes: np.ndarray, deepest: int, first: Iterable[int] = ()) -> "Path":
+        """Columns are taken in the order `first`, then the one with the most values on."""
+        size = codes.shape[1]
+        spread = np.minimum(codes.max(axis=1, initial=0), size).astype(np.int64)
+        spread[list(first)] = size + 1
+        rows = np.empty((deepest + 1, size), np.uint32)
+        starts = np.empty((deepest + 1, size // 2 + 2), np.uint32)
+        groups = np.zeros(deepest + 1, np.int64)
+        rows[0], starts[0, :2], groups[0] = np.arange(size), (0, size), size > 1
+        order, columns = np.argsort(-spread, kind="stable"), np.full(deepest + 1, -1)
+        return cls(codes, order, columns, rows, starts, groups, np.zeros(2 * size, np.int32))
+
+    def visiting_order(self, sets: np.ndarray) -> np.ndarray:
+        return np.lexsort(bitsets.prefix_keys(sets, self.order))
+
+
+class Partition(NamedTuple):
+    rows: np.ndarray
+    starts: np.ndarray
+
+    @classmethod
+    def of(cls, codes: np.ndarray, columns: Iterable[int]) -> "Partition":
+        (one,) = bitsets.from_members([columns := list(columns)], len(codes))
+        path = Path.of(codes, len(columns))
+        depth = descend(path, one)
+        starts = path.starts[depth, : path.groups[depth] + 1].astype(np.int64)
+        return cls(path.rows[depth, : starts[-1]].astype(np.int64), starts)
+
+    def labels(self, size: int) -> np.ndarray:
+        """For each of `size` rows, the first row of its group."""
+        labels = np.arange(size)
+        labels[self.rows] = np.repeat(self.rows[self.starts[:-1]], np.diff(self.starts))
+        return labels
+
+
+@kernel()
+def descend(path: Path, columns: np.ndarray) -> int:
+    """Bring the path to a set of columns, and return the depth at which its partition is."""
+    depth = 0
+    for column in path.order:
+        if path.groups[depth] == 0:
+            break
+        if columns[column >> 6] & bit(column):
+            if path.columns[depth] != column:
+                path.columns[depth], path.columns[depth + 1] = column, -1
+                path.groups[depth + 1] = _refine(
+                    path.codes[column],
+                    path.rows[depth],
+                    path.starts[depth, : path.groups[depth] + 1],
+                    path.rows[depth + 1],
+                    path.starts[depth + 1],
+                    path.scratch,
+                )
+            depth += 1
+    return depth
+
+
+@kernel()
+def _refine(
+    codes: np.ndarray,
+    rows: np.ndarray,
+    starts: np.ndarray,
+    new_rows: np.ndarray,
+    new_starts: np.ndarray,
+    slots: np.ndarray,
+) -> int:
+    """Split each group by one more column. `slots` is all zero before and after."""
+    groups = filled = 0
+    for group in range(len(starts) - 1):
+        start, stop = np.uint64(starts[group]), np.uint64(starts[group + 1])
+        if stop - start == 2:
+            first, second = rows[start], rows[start + np.uint64(1)]
+            if codes[first] == codes[second]:
+                new_starts[groups], new_rows[filled], new_rows[filled + 1] = filled, first, second
+                groups, filled = groups + 1, filled + 2
+            continue
+        repeats = False
+        for i in range(start, stop):
+            code = np.uint32(codes[rows[i]])
+            repeats |= slots[code] > 0
+            slots[code] += 1
+        # A slot holds its code's count and then, negated, the next free place of its group.
+        for i in range(start, stop if repeats else start):
+            code = np.uint32(codes[rows[i]])
+            slot = slots[code]
+            if slot > 1:
+                new_starts[groups] = filled
+                groups, filled, slot = groups + 1, filled + slot, -filled - 1
+            if slot < 0:
+                new_rows[np.uint32(-slot - 1)] = rows[i]
+                slots[code] = slot - 1
+        for i in range(start, stop):
+            slots[np.uint32(codes[rows[i]])] = 0
+    new_starts[groups] = filled
+    return groups
+
+
+@kernel()
+def all_agree_sets(codes: np.ndarray) -> np.ndarray:
+    """For every two rows, the columns on which they agree."""
+    width, size = codes.shape
+    agreed = np.zeros((width // 64 + 1, size * (size - 1) // 2), np.uint64)
+    done = 0
+    for row in range(size):
+        for column in range(width):
+            out, others, flag = agreed[column >> 6, done : done + row], codes[column], bit(column)
+            mine = others[row]
+            for other in range(row):
+                out[other] |= flag if others[other] == mine else np.uint64(0)
+        done += row
+    return np.ascontiguousarray(agreed.T)
+
+
+@kernel()
+def violations(path: Path, lhs: np.ndarray, rhs: np.ndarray, tries: int) -> np.ndarray:
+    """Agree sets that refute each false candidate: one, and up to `tries` from around its groups."""
+    codes, width = path.codes, len(path.codes)
+    found, count = np.zeros((1024, lhs.shape[1]), np.uint64), 0
+    for candidate in range(len(lhs)):
+        depth = descend(path, lhs[candidate])
+        rows, starts, groups = path.rows[depth], path.starts[depth], path.groups[depth]
+        is_key, values = rhs[candidate] == width, codes[min(rhs[candidate], width - 1)]
+        if count + tries + 2 > len(found):
+            found = np.concatenate((found, np.zeros((len(found) + tries, lhs.shape[1]), np.uint64)))
+        end = np.int64(starts[groups]) if groups else 0
+        # Look at every neighbouring pair until one violates; from there on, only at a few.
+        place, step, group = 1, 1, 0
+        refuted = False
+        while place < end:
+            while starts[group + 1] <= place:
+                group += 1
+            place += starts[group] == place
+            first, second = rows[place - 1], rows[place]
+            if is_key or values[first] != values[second]:
+                for column in range(width):
+                    if codes[column, first] == codes[column, second]:
+                        found[count, column >> 6] |= bit(column)
+                count += 1
+                if not refuted:
+                    refuted, step = True, (end - place) // tries + 1
+            place += step
+    return found[:count].copy()
+
+
+@kernel()
+def measures(path: Path, lhs: np.ndarray, rhs: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """For each candidate: the least weight to remove for it to hold, and the weight of the rows
+    whose left side occurs more than once."""
+    result, totals = np.zeros((len(lhs), 2), np.int64), np.zeros(len(path.scratch), np.int64)
+    repeated = 0
+    for weight in weights:
+        repeated += weight if weight > 1 else 0
+    for candidate in range(len(lhs)):
+        depth = descend(path, lhs[candidate])
+        rows, starts, values = path.rows[depth], path.starts[depth], path.codes[rhs[candidate]]
+        removed, shared = 0, repeated
+        for group in range(path.groups[depth]):
+            inside, commonest = rows[starts[group] : starts[group + 1]], 0
+            for row in inside:
+                totals[np.uint32(values[row])] += weights[row]
+                commonest = max(commonest, totals[np.uint32(values[row])])
+                removed += weights[row]
+                shared += weights[row] == 1
+            removed -= commonest
+            for row in inside:
+                totals[np.uint32(values[row])] = 0
+        result[candidate, 0], result[candidate, 1] = removed, shared
+    return result

@@ -1,0 +1,156 @@
+"""The table under study, and how its rows are dealt into buckets that fit in memory."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import dask
+import numpy as np
+import pyarrow as pa
+from dask.task_spec import Task
+
+from dask_reduce.cases.drawing import Draw, Drawing
+from dask_reduce.cases.keys import RandomKeys
+from dask_reduce.core.batch import MAX_CELLS, Batch, Request, one_chunk
+from dask_reduce.core.checks import require_rows
+from dask_reduce.core.groups import By, canonical
+from dask_reduce.core.hashing import hash_in, words_of
+from dask_reduce.core.jit import frozen
+from dask_reduce.dependencies import bitsets
+from dask_reduce.dependencies.partitions import Partition, encode
+from dask_reduce.graph.dataset import Dataset
+from dask_reduce.graph.tasks import Graph
+
+#: How many ways of dealing the rows one graph takes on. Each puts a copy of them on disk.
+ROUTES_A_GRAPH = 8
+_LEAST_SAMPLE = 64
+_SAMPLE_ROWS = 1 << 17
+
+
+@dataclass(frozen=True)
+class Pivot:
+    """Columns to deal rows by. It is skewed if one of its groups would overfill a bucket."""
+
+    columns: tuple[int, ...]
+    skewed: bool
+
+
+@dataclass(frozen=True)
+class Coding:
+    """What a task needs to compare rows."""
+
+    width: int
+    nulls_equal: bool
+
+    def of(self, table: pa.Table) -> np.ndarray:
+        return encode(table, self.width, self.nulls_equal)
+
+
+class Relation:
+    """Some columns of a dataset. In its tables, the i-th of them is named str(i)."""
+
+    def __init__(
+        self, dataset: Dataset, names: Sequence[str], nulls_equal: bool, bucket_rows: int | None
+    ) -> None:
+        self.dataset, self.names = dataset, names
+        self.width = len(names)
+        self.coding = Coding(self.width, nulls_equal)
+        self.rows = dataset.num_rows or int(dask.compute(dataset.starts())[0][-1])
+        require_rows(self.rows)
+        # A table somewhat larger than a bucket is still better off without a shuffle.
+        self.fits = self.rows <= (bucket_rows or MAX_CELLS // self.width)
+        self.bucket_rows = bucket_rows or MAX_CELLS // 4 // self.width
+        self.buckets = math.ceil(self.rows / self.bucket_rows)
+
+    def tables(self, graph: Graph, columns: Iterable[int] | None = None) -> list[Task]:
+        """For each partition, a task to nest that gives its rows as some tables."""
+        return self._tables(self.dataset, graph, columns)
+
+    def _tables(self, dataset: Dataset, graph: Graph, columns: Iterable[int] | None) -> list[Task]:
+        chosen = range(self.width) if columns is None else columns
+        names = {str(i): self.names[i] for i in chosen}
+        readers = dataset.readers(graph, Request.whole(names.values()))
+        return [Task(None, _tables, names, reader) for reader in readers]
+
+    def on_all_rows(self, function: Callable[..., Any], *args: Any) -> Any:
+        """`function(table, *args)` in one task: the case of a single bucket."""
+        return self._in_one_task(self.dataset, function, *args)
+
+    def _in_one_task(self, dataset: Dataset, function: Callable[..., Any], *args: Any) -> Any:
+        graph = Graph()
+        parts = [graph.add("read", list, part) for part in self._tables(dataset, graph, None)]
+        return graph.delayed(
+            graph.add("search", function, Task(None, _joined, *parts), *args)
+        ).compute()
+
+    @functools.cached_property
+    def sample(self) -> np.ndarray:
+        """The codes of some random rows. They guide the work, and never decide a result."""
+        size = min(self.rows, max(_LEAST_SAMPLE, min(self.bucket_rows, _SAMPLE_ROWS)))
+        drawing = Drawing(self.dataset, Draw(By(), RandomKeys.of(self.dataset.schema, 0, "guide")))
+        thresholds = drawing.thresholds(functools.partial(_one_quota, size))
+        return self._in_one_task(drawing.sample(thresholds), self.coding.of)
+
+    def pivots(self, sets: np.ndarray) -> dict[Pivot, np.ndarray]:
+        """A few pivots, each with the numbers of the sets that it serves, most useful first.
+
+        Rows that agree on a set agree on any part of it, so a set needs only as many of its
+        columns as will spread the rows evenly.
+        """
+        largest = functools.cache(self._largest_group)
+        order = sorted(range(self.width), key=lambda column: largest((column,)))
+        flags = bitsets.to_flags(sets, self.width)
+        waiting, chosen = np.ones(len(sets), np.bool_), {}
+        for first in np.lexsort(bitsets.prefix_keys(sets, np.array(order))):
+            if not waiting[first]:
+                continue
+            columns = [column for column in order if flags[first, column]]
+            prefixes = (tuple(columns[:size]) for size in range(1, len(columns) + 1))
+            even = next((p for p in prefixes if largest(p) <= self.bucket_rows / 2), None)
+            pivot = Pivot(even or tuple(columns), skewed=even is None)
+            served = waiting & self.serves(pivot, sets)
+            chosen[pivot] = np.flatnonzero(served)
+            waiting &= ~served
+        return chosen
+
+    def serves(self, pivot: Pivot, sets: np.ndarray) -> np.ndarray:
+        (own,) = bitsets.from_members([pivot.columns], self.width)
+        return (sets == own).all(axis=1) if pivot.skewed else bitsets.containing(sets, own)
+
+    def _largest_group(self, columns: tuple[int, ...]) -> float:
+        starts = Partition.of(self.sample, columns).starts
+        return np.diff(starts).max(initial=0) * self.rows / self.sample.shape[1]
+
+
+def _one_quota(size: int, strata: Any) -> np.ndarray:
+    return np.array([size])
+
+
+def _tables(names: dict[str, str], batches: Iterable[Batch]) -> Iterator[pa.Table]:
+    for batch in batches:
+        yield pa.table({number: canonical(batch.pop(name)) for number, name in names.items()})
+
+
+def _joined(*parts: list[pa.Table]) -> pa.Table:
+    return pa.concat_tables([t for part in parts for t in part], promote_options="permissive")
+
+
+def dealt(
+    tables: Iterable[pa.Table], by: Sequence[int], coding: Coding, buckets: int, first: int
+) -> Iterator[tuple[int, pa.Table]]:
+    """Each table's rows for each bucket, numbered from `first`. The hash only routes them."""
+    for table in tables:
+        hashes = np.zeros(table.num_rows, np.uint64)
+        for column in by:
+            values = one_chunk(table.column(str(column)))
+            # A null that equals nothing may go anywhere, and so makes no bucket heavy.
+            words = np.arange(len(values), dtype=np.uint64) * (not coding.nulls_equal)
+            words[values.is_valid().to_numpy(zero_copy_only=False)] = words_of(values.drop_null())
+            hash_in(hashes, frozen(words))
+        targets = (hashes % np.uint64(buckets)).astype(np.int32)
+        order = targets.argsort(kind="stable")
+        bounds = targets[order].searchsorted(np.arange(buckets + 1))
+        for bucket in np.flatnonzero(np.diff(bounds)).tolist():
+            yield first + bucket, table.take(order[bounds[bucket] : bounds[bucket + 1]])

@@ -1,0 +1,76 @@
+"""The search within rows that fit in memory: propose, validate, feed the violations back."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from dask_reduce.dependencies import bitsets
+from dask_reduce.dependencies.hitting import Candidates, Refutations
+from dask_reduce.dependencies.partitions import Partition, Path, all_agree_sets, violations
+from dask_reduce.errors import LimitError
+
+_ALL_PAIRS_UP_TO = 1024  # rows
+_PAIRS_A_ROUND = 1 << 15
+_LEAST_TRIES = 4
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """How far a search may go."""
+
+    max_lhs: int
+    max_dependencies: int
+
+    def exceeded(self) -> LimitError:
+        return LimitError(
+            f"The search passed its limit of {self.max_dependencies:,} dependencies, so it was "
+            "stopped. Set max_lhs (try 3), choose fewer columns, or raise max_dependencies."
+        )
+
+
+def complete(
+    codes: np.ndarray, given: tuple[int, ...], known: np.ndarray, bounds: Bounds
+) -> np.ndarray:
+    """Agree sets that, with `known`, refute all that is false here of left sides with `given`."""
+    width, size = codes.shape
+    refutations = Refutations(width, bounds.max_lhs, given)
+    refutations.add(known)
+    # One of each set of equal rows is enough, once it is noted that there are such rows.
+    distinct = Partition.of(codes, range(width)).labels(size) == np.arange(size)
+    if not distinct.all():
+        codes = np.ascontiguousarray(codes[:, distinct])
+        refutations.add(refutations.everything[None])
+    if codes.shape[1] <= _ALL_PAIRS_UP_TO:
+        return np.concatenate([refutations.agree_sets(), bitsets.distinct(all_agree_sets(codes))])
+
+    path = Path.of(codes, min(bounds.max_lhs, width), given)
+    valid = dict.fromkeys(refutations.differences, known[:0])
+    unsettled = set(valid)
+    while unsettled:
+        fresh, room = {}, bounds.max_dependencies + 1
+        for rhs in sorted(unsettled):
+            if room > 0:
+                proposed = refutations.left_sides(rhs, bounds.max_dependencies + 1)
+                # What was proposed before, and is again, has passed.
+                is_new = bitsets.first_of_each(np.concatenate([valid[rhs], proposed]))
+                fresh[rhs], valid[rhs] = proposed[is_new[len(valid[rhs]) :]], proposed
+                room -= len(fresh[rhs])
+        candidates = Candidates.of(fresh, width)
+        candidates = candidates.where(path.visiting_order(candidates.lhs))
+        tries = max(_LEAST_TRIES, _PAIRS_A_ROUND // max(len(candidates.rhs), 1))
+        unsettled -= fresh.keys()
+        unsettled.update(refutations.add(violations(path, *candidates, tries)))
+        if sum(len(valid[rhs]) for rhs in valid.keys() - unsettled) > bounds.max_dependencies:
+            raise bounds.exceeded()
+    return refutations.agree_sets()
+
+
+def unrefuted(refutations: Refutations, bounds: Bounds) -> Candidates:
+    """Every minimal dependency and key that nothing refutes."""
+    found, room = {}, bounds.max_dependencies + 1
+    for rhs in refutations.differences:
+        found[rhs] = refutations.left_sides(rhs, room)
+        room -= len(found[rhs])
+        if room <= 0:
+            raise bounds.exceeded()
+    return Candidates.of(found, refutations.width)

@@ -1,0 +1,49 @@
+"""Bringing rows together by bucket, with Dask's own shuffle."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from dask.task_spec import Task, TaskRef
+
+from dask_reduce.graph.dask_frames import frame_from_tasks
+from dask_reduce.graph.tasks import Graph
+from dask_reduce.io.layout import Origin
+
+
+def shuffle(graph: Graph, senders: Sequence[Task], buckets: int) -> list[Task]:
+    """Route tables to numbered buckets.
+
+    Each sender gives (bucket, table) pairs. Each task returned gives one bucket's rows, or None
+    if it has none, and is meant to be nested in the task that uses them.
+    """
+    parts = [graph.add("send", _packed, sender) for sender in senders]
+    frame = frame_from_tasks(graph, parts, _packed(()), (None,) * (len(parts) + 1), Origin())
+    # Explicit divisions give each bucket a partition of its own, which hashing would not.
+    shuffled = frame.set_index("bucket", divisions=list(range(buckets + 1))).optimize()
+    graph.tasks = dict(shuffled.__dask_graph__())
+    return [Task(None, _unpacked, TaskRef(key)) for key in shuffled.__dask_keys__()]
+
+
+def _packed(routed: Iterable[tuple[int, pa.Table]]) -> pd.DataFrame:
+    """Rows travel as compressed Arrow streams, so pandas changes no type or value."""
+    buckets, streams = [], []
+    for bucket, table in routed:
+        sink, options = (
+            pa.BufferOutputStream(),
+            pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False),
+        )
+        with pa.ipc.new_stream(sink, table.schema, options=options) as writer:
+            writer.write_table(table)
+        buckets.append(bucket)
+        streams.append(sink.getvalue().to_pybytes())
+    return pd.DataFrame(
+        {"bucket": np.array(buckets, np.int64), "rows": pd.Series(streams, dtype=object)}
+    )
+
+
+def _unpacked(frame: pd.DataFrame) -> pa.Table | None:
+    options = pa.ipc.IpcReadOptions(use_threads=False)
+    tables = [pa.ipc.open_stream(stream, options=options).read_all() for stream in frame["rows"]]
+    return pa.concat_tables(tables, promote_options="permissive") if tables else None
