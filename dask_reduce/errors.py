@@ -42,8 +42,8 @@ class SourceChangedError(ReduceError, OSError):
     @classmethod
     def on_second_read(cls) -> "SourceChangedError":
         return cls(
-            "The input gave other rows when it was read again. "
-            "Give an input that stays the same between reads."
+            "The input gave other rows, or another order, when it was read again. "
+            "Persist it, or write it to Parquet first."
         )
 
 

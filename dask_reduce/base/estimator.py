@@ -95,7 +95,8 @@ class Transformer(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_keys=No
         return dataset, names
 
     def _mark_fitted(self, schema: pa.Schema, y: Any, names: Sequence[str]) -> None:
-        inputs = [label_of(field) for field in schema if field.name != target_name(y)]
+        # A target that is known by its number stays, since an array must keep its columns.
+        inputs = [label for label in map(label_of, schema) if label != target_name(y)]
         self._set_columns(inputs, [label_of(schema.field(name)) for name in names])
 
     def _set_columns(self, inputs: Sequence[Any], used: Sequence[Any]) -> None:

@@ -33,6 +33,7 @@ _LARGEST_KEY = np.iinfo(np.uint64).max
 # Half the window, in standard deviations. At 10, a miss has a chance below 1e-20. A key column
 # may repeat its values, which makes the count below a given key vary more.
 _WINDOW, _WINDOW_FOR_KEY_COLUMN = 10.0, 500.0
+_ALL_CHECKED, _CHECKED_EVERY = 1 << 14, 61  # the first rows, and after them one in so many
 
 
 class Census(Summary):
@@ -70,6 +71,7 @@ class Thresholds:
     keys: np.ndarray
     positions: np.ndarray
     weights: np.ndarray
+    checksums: Sequence[int]
 
 
 def _strata_of(by: By, known: Keys, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
@@ -79,6 +81,22 @@ def _strata_of(by: By, known: Keys, batch: Batch) -> tuple[np.ndarray, np.ndarra
     if united and (not known or len(united[0]) > len(known[0])):
         raise SourceChangedError.on_second_read()
     return tally.codes, slots.astype(np.int64)
+
+
+def _checksum(strata: np.ndarray, codes: np.ndarray, keys: np.ndarray, start: int) -> int:
+    """Of some rows' strata and keys: it changes if the rows come in another order."""
+    step = 1 if start + len(keys) <= _ALL_CHECKED else _CHECKED_EVERY
+    rows = np.arange(-start % step, len(keys), step)
+    if step > 1 and start < _ALL_CHECKED:
+        rows = np.union1d(rows, np.arange(_ALL_CHECKED - start))
+    return int(
+        (
+            (keys[rows] >> np.uint64(48)).astype(np.int64)
+            * (rows + start)
+            % 65521
+            * (strata[codes[rows]] + 1)
+        ).sum()
+    )
 
 
 class Windows(Summary):
@@ -93,6 +111,8 @@ class Windows(Summary):
         self.low = np.where(self.open, _key_at((quotas - margin) / rows), np.uint64(1))
         self.high = np.where(self.open, _key_at((quotas + margin + width**2) / rows), np.uint64(0))
         self.below = np.zeros(len(quotas), np.int64)
+        self.checksum = 0
+        self.checksums: list[int] = []
         #: Runs of (strata, keys, positions).
         self.inside = [(np.empty(0, np.int64), np.empty(0, np.uint64), np.empty(0, np.int64))]
 
@@ -105,10 +125,12 @@ class Windows(Summary):
         codes, slots = _strata_of(self.strata.by, self.strata.keys, batch)
         rows, below = _between(keys, codes, self.low[slots], self.high[slots])
         np.add.at(self.below, slots, below)
+        self.checksum += _checksum(slots, codes, keys, batch.start)
         self._include([(slots[codes[rows]], keys[rows], rows + batch.start)])
 
     def merge(self, other: Self) -> None:
         self.below += other.below
+        self.checksums += other.checksums or [other.checksum]
         self._include(other.inside)
 
     def _include(self, runs: Sequence[Any]) -> None:
@@ -138,7 +160,8 @@ class Windows(Summary):
         last_keys[self.open] = keys[chosen[self.open]]
         last_positions[self.open] = positions[chosen[self.open]]
         weights = self.strata.rows / np.maximum(self.quotas, 1)
-        return Thresholds(self.strata.keys, last_keys, last_positions, weights)
+        checksums = [] if self.finished else self.checksums or [self.checksum]
+        return Thresholds(self.strata.keys, last_keys, last_positions, weights, checksums)
 
 
 def _key_at(share: np.ndarray) -> np.ndarray:
@@ -205,7 +228,10 @@ class Draw(Step):
             product = last.weights[strata] * given.to_numpy(zero_copy_only=False)
             return pa.array(product, from_pandas=True)
 
-        return Edit(rows, weight)
+        return Edit(rows, weight, _checksum(slots, codes, keys, batch.start))
+
+    def verify(self, part: int, checksum: int, last: Thresholds) -> bool:
+        return not last.checksums or last.checksums[part] == checksum
 
 
 def check_weight_column(schema: pa.Schema, output_weight: str, weights: str | None) -> None:

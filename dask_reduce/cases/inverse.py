@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -68,7 +69,7 @@ def inverse_sample(
         raise ParameterError(f"by must name one column, not {by!r}.")
     named = _Named(tuple(names), tuple(counts))
     if not is_untyped(field := dataset.schema.field(names[0])):
-        named.typed(canonical(pa.nulls(0, field.type)).type)
+        named.typed(field.type)
     keys = RandomKeys.of(dataset.schema, random_state, "sample", key)
     drawing = Drawing(dataset, Draw(named, keys, output_weight, weights))
     last = call("threshold", _last, drawing.thresholds(functools.partial(_quotas, named, wanted)))
@@ -84,9 +85,14 @@ class _Named(By):
     values: tuple[Any, ...] = ()
 
     def typed(self, type_: pa.DataType) -> pa.Array:
+        type_ = getattr(type_, "value_type", type_)
+        flags = pa.types.is_boolean(type_)
+        given = [bool(v) if flags and not pd.isna(v) and v in (0, 1) else v for v in self.values]
         try:
-            values = pa.concat_arrays([pa.array([value]).cast(type_) for value in self.values])
-        except (pa.ArrowException, OverflowError) as error:
+            values = pa.array(given, type_, from_pandas=True)
+            if pa.types.is_integer(type_) and any(v % 1 for v in given if not pd.isna(v)):
+                raise TypeError("a fraction")
+        except (pa.ArrowException, OverflowError, TypeError) as error:
             raise ParameterError(
                 f"Column {self.columns[0]!r} holds {type_}, so 0 rows have one of the values "
                 f"{list(self.values)!r}. Give values of that type."
@@ -94,12 +100,13 @@ class _Named(By):
         return canonical(values)
 
     def arrays(self, batch: Batch) -> list[pa.Array]:
-        tally = Tally.of(super().arrays(batch))
+        (column,) = super().arrays(batch)
+        tally = Tally.of([column])
         (found,) = tally.keys
         if pa.types.is_null(found.type):
             indices = pa.array([self.values.index(None) if None in self.values else None], "int32")
         else:
-            indices = pc.index_in(found, self.typed(found.type))
+            indices = pc.index_in(found, self.typed(column.type))
         return [indices.fill_null(-1).take(tally.codes)]
 
 

@@ -26,8 +26,9 @@ _LONGEST_VALUE = 24
 _STAGES = {
     "summarize": "Reading",
     "survey": "Surveying the columns",
-    "measure": "Measuring bins and scores",
+    "measure": "Measuring",
     "write": "Writing",
+    "search": "Searching",
 }
 
 
@@ -46,7 +47,7 @@ def progress() -> Iterator[None]:
     console.print(bars.get_renderable())
 
 
-def _print_table(
+def print_table(
     header: Sequence[str], rows: Iterable[Sequence[str]], numbers: Sequence[int]
 ) -> None:
     columns = [
@@ -67,7 +68,7 @@ def fates(reducer: "Reducer") -> None:
     dropped = table[table["action"] == "dropped"]
     if len(dropped):
         listed = dropped[["reason", "detail"]].head(_MOST_LISTED).itertuples()
-        _print_table(["Dropped column", "Reason", ""], listed, ())
+        print_table(["Dropped column", "Reason", ""], listed, ())
         if len(dropped) > _MOST_LISTED:
             print(f"and {len(dropped) - _MOST_LISTED:,} more, listed in plan.json")
         print()
@@ -91,7 +92,7 @@ def sizes(lake: Dataset, written: Written, output: str) -> None:
         ("Columns", f"{len(lake.schema):,}", f"{written.columns:,}"),
         ("Size", filesize.decimal(lake.origin.stored_bytes or 0), filesize.decimal(written.bytes)),
     ]
-    _print_table(["", "Before", "After"], rows, (1, 2))
+    print_table(["", "Before", "After"], rows, (1, 2))
     print(f"\nWrote {printable(output)}")
 
 
@@ -105,7 +106,7 @@ def profile(table: pd.DataFrame) -> None:
         return [name, _brief(row["type"]), f"{row['nulls']:,}", distinct, *numbers, top]
 
     header = ["Column", "Type", "Nulls", "Distinct", "Mean", "Min", "Median", "Max", "Commonest"]
-    _print_table(header, (cells(*pair) for pair in table.iterrows()), range(2, 8))
+    print_table(header, (cells(*pair) for pair in table.iterrows()), range(2, 8))
     print(f"\n{table[['count', 'nulls', 'infinite']].head(1).to_numpy().sum():,} rows")
 
 

@@ -12,6 +12,12 @@ from dask_reduce.cli.text import printable
 from dask_reduce.core.checks import one_of
 from dask_reduce.errors import ParameterError, ReduceError
 
+_BINNERS = {
+    "equal-width": "EqualWidthBinner",
+    "quantile": "QuantileBinner",
+    "kmeans": "KMeansBinner",
+}
+
 app = typer.Typer(
     help="Shrink datasets larger than memory: fewer columns, fewer values, fewer rows.",
     no_args_is_help=True,
@@ -28,6 +34,8 @@ OutputFolder = Annotated[
     str, typer.Option("--output", "-o", metavar="FOLDER", help="Where to write.")
 ]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier output.")]
+Bins = Annotated[int, typer.Option(min=1, help="Bins for each float column.")]
+Columns = Annotated[list[str] | None, typer.Option(help="Only this column. May be repeated.")]
 Csv = Annotated[
     list[str] | None,
     typer.Option(
@@ -52,7 +60,7 @@ def run(
     features: Annotated[
         int | None, typer.Option(min=1, help="Keep only the best features.")
     ] = None,
-    bins: Annotated[int, typer.Option(min=1, help="Bins for each float column.")] = 32,
+    bins: Bins = 32,
     exclude: Annotated[list[str] | None, _patterns("Columns to remove.")] = None,
     keep: Annotated[list[str] | None, _patterns("Columns to leave untouched.")] = None,
     weights: Annotated[
@@ -97,9 +105,7 @@ def apply(
 @app.command()
 def profile(
     data: Data,
-    column: Annotated[
-        list[str] | None, typer.Option(help="Only this column. May be repeated.")
-    ] = None,
+    column: Columns = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print every statistic as JSON.")] = False,
     csv: Csv = None,
 ) -> None:
@@ -110,6 +116,41 @@ def profile(
     with display.progress():
         table = graph.compute()
     (display.as_json if as_json else display.profile)(table)
+
+
+@app.command()
+def dependencies(
+    data: Data,
+    column: Columns = None,
+    max_lhs: Annotated[
+        int | None, typer.Option(min=0, help="The most columns on the left.")
+    ] = None,
+    max_error: Annotated[float, typer.Option(help="The share of rows that may disagree.")] = 0.0,
+    nulls_equal: Annotated[bool, typer.Option(help="Whether null equals null.")] = True,
+    discretize: Annotated[
+        str | None, typer.Option(metavar="|".join(_BINNERS), help="Bin the float columns first.")
+    ] = None,
+    bins: Bins = 16,
+    max_dependencies: Annotated[int, typer.Option(min=1, help="Stop at this many.")] = 2_000_000,
+    top: Annotated[int, typer.Option(min=1, help="How many to show.")] = 20,
+    as_json: Annotated[bool, typer.Option("--json", help="Print all of them as JSON.")] = False,
+    csv: Csv = None,
+) -> None:
+    """Find the minimal functional dependencies and keys. The most telling come first."""
+    from dask_reduce.cli import display
+    from dask_reduce.cli.dependencies import show
+
+    lake, binner = _read(data, csv), None
+    if discretize is not None:
+        binner = getattr(dr, _BINNERS[one_of("--discretize", discretize, _BINNERS)])(bins)
+    with display.progress():
+        found = dr.discover_dependencies(
+            lake, column, binner, max_lhs, max_error, nulls_equal, max_dependencies=max_dependencies
+        ).ranked()
+    if as_json:
+        print(found.to_json())
+    else:
+        show(found, top)
 
 
 def _read(data: list[str], csv: list[str] | None) -> "dr.Dataset":

@@ -22,6 +22,8 @@ class Request:
 
     columns: tuple[str, ...]
     held: int
+    #: Whether another read must give the rows in the same order.
+    ordered: bool = False
 
     @classmethod
     def whole(cls, columns: Iterable[str]) -> Self:
@@ -36,6 +38,10 @@ def rows_per_batch(columns: int) -> int:
 def one_chunk(array: pa.Array | pa.ChunkedArray) -> pa.Array:
     if isinstance(array, pa.Array):
         return array
+    if array.num_chunks > 1 and getattr(array.type, "ordered", False):
+        # Categories are ordered as they are first met, so start from the fullest list.
+        fullest = max(array.chunks, key=lambda chunk: len(chunk.dictionary))
+        return pa.concat_arrays([fullest[:1], *array.chunks])[len(fullest[:1]) :]
     return array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
 
 

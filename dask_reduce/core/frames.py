@@ -23,6 +23,8 @@ def plain_type(type_: pa.DataType) -> pa.DataType:
         return pa.large_string()
     if pa.types.is_binary_view(type_):
         return pa.large_binary()
+    if pa.types.is_decimal(type_) and type_.bit_width < 128:
+        return pa.decimal128(type_.precision, type_.scale)
     if pa.types.is_dictionary(type_):
         return pa.dictionary(pa.int32(), plain_type(type_.value_type), type_.ordered)
     return type_
@@ -57,9 +59,17 @@ def _type_of(column: pd.Series) -> pa.DataType | None:
     elif pd.api.types.infer_dtype(column) == "string":
         return pa.large_string()
     try:
-        return plain_type(pa.array(column).type)
+        return plain_type(pa.array(_labelled(column)).type)
     except _NOT_ARROW:
         return None
+
+
+def _labelled(column: pd.Series) -> pd.Series:
+    """Arrow cannot compare the intervals that `pd.cut` makes, so they go by their labels."""
+    categories = getattr(column.dtype, "categories", None)
+    if isinstance(categories, (pd.IntervalIndex, pd.PeriodIndex)):
+        return column.cat.rename_categories(categories.astype(str))
+    return column
 
 
 def frame_batch(frame: pd.DataFrame, schema: pa.Schema) -> Batch:
@@ -72,7 +82,7 @@ def frame_batch(frame: pd.DataFrame, schema: pa.Schema) -> Batch:
             if column.dtype == np.float64 and all_finite(values := frozen(column.to_numpy())):
                 array = pa.array(values)  # spares Arrow's slower search for NaN
             else:
-                array = one_chunk(pa.array(column))
+                array = one_chunk(pa.array(_labelled(column)))
             return array.cast(plain_type(array.type) if is_untyped(field) else field.type)
         except _NOT_ARROW as error:
             raise InputTypeError(
@@ -95,13 +105,16 @@ def to_pandas(array: pa.Array | pa.ChunkedArray, nullable: bool = False) -> Any:
             masked = pd.array(np.empty(0, type_.to_pandas_dtype())).dtype
             return masked.__from_arrow__(array)
     elif types.is_dictionary(type_):
-        # Arrow converts dictionaries safely only once they are one.
         array = one_chunk(array)
+        codes = array.indices.fill_null(-1).to_numpy()
+        categories = pd.Index(to_pandas(array.dictionary))
+        return pd.Categorical.from_codes(codes, categories, type_.ordered)
     elif not (
         types.is_floating(type_)
         or types.is_timestamp(type_)
         or types.is_duration(type_)
         or is_text(type_)
+        or isinstance(type_, pa.ExtensionType)
     ):
         return pd.arrays.ArrowExtensionArray(array)
     column = array.to_pandas()

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dask_reduce.core.batch import Batch
+from dask_reduce.core.batch import Batch, one_chunk
 from dask_reduce.core.columns import is_bytes, is_text
 from dask_reduce.core.jit import frozen, kernel
 
@@ -101,12 +101,11 @@ def sort_order(keys: Keys) -> np.ndarray:
 
 
 def _concatenate(first: pa.Array, second: pa.Array) -> pa.Array:
-    # An untyped column has no real type in a partition where it is all null.
-    if first.null_count == len(first):
-        first = pa.nulls(len(first), second.type)
-    elif second.null_count == len(second):
-        second = pa.nulls(len(second), first.type)
-    return pa.concat_arrays([first, second])
+    if first.type == second.type:
+        return pa.concat_arrays([first, second])
+    # An untyped column's type is inferred anew in each partition.
+    tables = [pa.table({"": first}), pa.table({"": second})]
+    return one_chunk(pa.concat_tables(tables, promote_options="permissive").column(0))
 
 
 def _factorize(arrays: Sequence[pa.Array], in_order: bool = False) -> tuple[np.ndarray, Keys]:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from dask_reduce.core.batch import Batch
 from dask_reduce.core.jit import REORDER, frozen, kernel
@@ -40,6 +41,10 @@ def on_axis(array: pa.Array) -> tuple[np.ndarray, np.ndarray]:
         return frozen(np.empty(0, axis)), ALL_VALID
     if pa.types.is_temporal(array.type):
         array = array.view(_storage(array.type))
+    elif pa.types.is_decimal128(array.type) and array.type.precision <= 18 and array.type.scale > 0:
+        # Arrow's own cast makes 0.35000000000000003 of 0.35.
+        units = array.view(pa.decimal128(array.type.precision, 0)).cast(pa.int64())
+        array = pc.divide(units.cast(pa.float64(), safe=False), 10.0**array.type.scale)
     if array.type != (wanted := pa.from_numpy_dtype(axis)):
         array = array.cast(wanted)
     validity, data = array.buffers()

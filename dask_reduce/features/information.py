@@ -1,5 +1,7 @@
 """Mutual information between a column and the class, from their table of counts."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from dask_reduce.summaries.counts import ColumnCounts
@@ -8,38 +10,43 @@ from dask_reduce.values.quantile import QuantileBinner
 
 BINS = 32
 _ROWS_PER_BIN = 20
-_RARE = 5
+_ROWS_PER_CELL = 5
 
 
-def ranking_cuts(points: Points) -> np.ndarray:
+class Information(NamedTuple):
+    #: `information`, less what a column with as many values would gain by chance.
+    score: float
+    information: float
+
+
+def ranking_cuts(points: Points, classes: int) -> np.ndarray:
     """Equal-count bins: one for each of a few repeated values, else as many as the rows fill."""
     repeated = len(points.values) <= min(BINS, points.count // 2)
-    bins = BINS if repeated else min(max(points.count // _ROWS_PER_BIN, 2), BINS)
-    return QuantileBinner(bins).cuts_for(points)
+    filled = points.count // max(_ROWS_PER_BIN, _ROWS_PER_CELL * classes)
+    return QuantileBinner(BINS if repeated else min(max(filled, 2), BINS)).cuts_for(points)
 
 
-def of_bins(counts: np.ndarray, class_rows: np.ndarray) -> float:
+def of_bins(counts: np.ndarray, class_rows: np.ndarray) -> Information:
     """For counts by (bin, class). The rows that they leave out are one more bin."""
-    return _information(np.vstack([counts, class_rows - counts.sum(axis=0)]))
+    table = np.vstack([counts, class_rows - counts.sum(axis=0)])
+    table = table[table.any(axis=1)]
+    total, seen = float(class_rows.sum()), table > 0
+    expected = np.outer(table.sum(axis=1) / total, class_rows)
+    information = max(float(table[seen] @ np.log(table[seen] / expected[seen])) / total, 0.0)
+    entropy = float(class_rows @ np.log(total / class_rows)) / total
+    # Miller and Madow's bias, on that part of the class which the column leaves unexplained.
+    chance = (len(table) - 1) * (len(class_rows) - 1) / (2 * total)
+    unexplained = max(1 - information / entropy, 0) if entropy else 0
+    return Information(max(information - chance * unexplained, 0.0), information)
 
 
-def of_categories(column: ColumnCounts, class_rows: np.ndarray, classes: np.ndarray) -> float:
+def of_categories(column: ColumnCounts, class_rows: np.ndarray, classes: np.ndarray) -> Information:
     """For a category column; `classes` are the slots of the classes.
 
-    Many categories fit any labels by chance. So, of more than `BINS`, the rare ones are pooled,
-    and each further one is charged what it would gain by chance.
+    Categories of a few rows each fit any labels. So, of more than `BINS`, the rare are pooled.
     """
     column.reserve(len(class_rows))
     counts = column.counts[:, classes]
-    counts = counts[counts.any(axis=1)]
-    if len(counts) > BINS or not column.exact:
-        counts = counts[counts.sum(axis=1) >= _RARE]
-    chance = max(len(counts) - BINS, 0) * (len(classes) - 1) / (2 * class_rows[classes].sum())
-    return max(of_bins(np.vstack([counts, column.nulls[classes]]), class_rows[classes]) - chance, 0)
-
-
-def _information(table: np.ndarray) -> float:
-    total = float(table.sum())
-    expected = np.outer(table.sum(axis=1) / total, table.sum(axis=0))
-    seen = table > 0
-    return max(float(table[seen] @ np.log(table[seen] / expected[seen])) / total, 0.0)
+    if np.count_nonzero(counts.any(axis=1)) > BINS or not column.exact:
+        counts = counts[counts.sum(axis=1) >= max(_ROWS_PER_CELL, len(classes))]
+    return of_bins(np.vstack([counts, column.nulls[classes]]), class_rows[classes])

@@ -139,7 +139,7 @@ noise_variance_, n_components_, n_samples_, n_features_in_, feature_names_in_
         self._require_fitted()
         matrix = (self.components_ * self._spreads()[:, None] * self.scale_).T
         zeros = np.zeros(self.n_components_)
-        step = Affine(self._names(), zeros, matrix, self.mean_, self._labels)
+        step = Affine(self._names(), zeros, matrix, self.mean_, self._labels, self._input_labels)
         return self._apply(X, step, list(self.get_feature_names_out()))
 
     def _names(self) -> list[str]:
@@ -190,7 +190,10 @@ def _principal_axes(
 
 
 class Affine(Step):
-    """Replaces the columns `reads` by `matrix @ (reads - centre) + shift`. Gaps take the centre."""
+    """Replaces the columns `reads` by `matrix @ (reads - centre) + shift`. Gaps take the centre.
+
+    The new columns come last, unless `order` gives them a place.
+    """
 
     def __init__(
         self,
@@ -199,9 +202,11 @@ class Affine(Step):
         matrix: np.ndarray,
         shift: np.ndarray,
         labels: Sequence[Any],
+        order: Sequence[Any] = (),
     ) -> None:
         self.reads, self.centre, self.matrix, self.shift = reads, centre, matrix, shift
         self.labels = labels
+        self.order = {str(label): i for i, label in enumerate(order)}
         self.writes: dict[str, int] = {str(label): i for i, label in enumerate(labels)}
 
     def output(self, schema: pa.Schema) -> pa.Schema:
@@ -218,7 +223,9 @@ class Affine(Step):
             )
             for label in self.labels
         ]
-        return pa.schema(passed + made)
+        return pa.schema(
+            sorted(passed + made, key=lambda f: self.order.get(f.name, len(self.order)))
+        )
 
     def edit(self, batch: Batch, state: Any) -> Edit:
         @functools.cache

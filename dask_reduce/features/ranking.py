@@ -45,9 +45,9 @@ def rank_features(
     method
         "t_test": the difference of two classes' means over its standard error, for the best
         pair of classes, with that pair's Welch ``p_value``. Exact; takes number columns, and
-        skips nulls. "mutual_info": in nats; takes number, time and category columns. Numbers go
-        into at most 32 equal-count bins, whose counts are within 0.2% of each class. Missing is
-        a value of its own.
+        skips nulls. "mutual_info": in nats, less what chance alone would give; the plain value is
+        in ``information``. Takes number, time and category columns. Numbers go into at most 32
+        equal-count bins, whose counts are within 0.2% of each class. Missing is a value of its own.
     columns
         By default, every column that the method takes.
 
@@ -136,7 +136,8 @@ def _by_information(names: Sequence[str], summaries: Sequence[Any]) -> pd.DataFr
     for summary in distributions:  # it met the classes in the same order, so its slots agree
         for name in summary.names:
             scores[name] = information.of_bins(_binned(summary.state(name), classes), rows[classes])
-    return _ranked(counts.schema, names, score=[float(scores[name]) for name in names])
+    score, plain = np.array([scores[name] for name in names]).T
+    return _ranked(counts.schema, names, score=score, information=plain)
 
 
 def _binned(column: ColumnDistribution, classes: np.ndarray) -> np.ndarray:
@@ -146,7 +147,7 @@ def _binned(column: ColumnDistribution, classes: np.ndarray) -> np.ndarray:
     if sum(len(run.values) for run in pooled) > _MOST_POOLED:
         # Merging every point of many classes is slow, and the cuts need no such precision.
         pooled = [run.coarsened(run.count // (4 * information.BINS), 0) for run in pooled]
-    cuts = information.ranking_cuts(Points.merged(pooled))
+    cuts = information.ranking_cuts(Points.merged(pooled), len(classes))
     counts = np.zeros((len(cuts) + 1, len(classes)))
     for i, runs in enumerate(by_class):
         if runs:

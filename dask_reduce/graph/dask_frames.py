@@ -40,14 +40,14 @@ class FrameSource(Dataset):
         labels = [label for label in self.frame.columns if str(label) in wanted]
         return [
             Task(None, _batches, self.schema, request, recipe, *recipe.references)
-            for recipe in self.recipes(graph, labels)
+            for recipe in self.recipes(graph, labels, request.ordered)
         ]
 
-    def recipes(self, graph: Graph, labels: Sequence[Any]) -> list["Recipe"]:
+    def recipes(self, graph: Graph, labels: Sequence[Any], ordered: bool) -> list["Recipe"]:
         """How to make each partition, with at least the given columns."""
-        frame = _optimized(self.frame[list(labels)])
+        frame = _optimized(self.frame[list(labels)], ordered)
         if frame.npartitions != self.npartitions:
-            frame = _optimized(self.frame)
+            frame = _optimized(self.frame, ordered)
         nodes, keys = dict(frame.__dask_graph__()), frame.__dask_keys__()
         # Shuffles and futures live on the scheduler, so such graphs must stay as they are.
         plain = all(type(node) in (Task, Alias, DataNode) for node in nodes.values())
@@ -86,9 +86,13 @@ class Recipe:
         return self.node(dict(zip(self.keys, inputs, strict=True)))
 
 
-def _optimized(frame: dd.DataFrame) -> dd.DataFrame:
+def _optimized(frame: dd.DataFrame, ordered: bool = False) -> dd.DataFrame:
     # Tuning joins partitions after a projection. Passes over different columns must agree.
-    with dask.config.set({"optimization.tune.active": False}):
+    settings: dict[str, Any] = {"optimization.tune.active": False}
+    # Dask's disk shuffle, its default without a cluster, orders the rows differently each time.
+    if ordered and dask.utils.get_default_shuffle_method() == "disk":
+        settings["dataframe.shuffle.method"] = "tasks"
+    with dask.config.set(settings):
         return frame.optimize()
 
 
@@ -157,7 +161,7 @@ def mapped_dask_frame(mapped: Mapped) -> dd.DataFrame:
     change = functools.partial(_changed_partition, mapped.step, source.schema, mapped.schema)
     parts = [
         graph.add("apply", change, part, *place, recipe, *recipe.references)
-        for part, recipe in enumerate(source.recipes(graph, labels))
+        for part, recipe in enumerate(source.recipes(graph, labels, mapped.part_starts is not None))
     ]
     meta = changed_frame(source.meta, mapped.step, mapped.schema, [], nullable=True)
     divisions = source.frame.divisions

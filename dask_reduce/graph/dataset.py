@@ -130,11 +130,14 @@ class Mapped(Dataset):
     def readers(self, graph: Graph, request: Request) -> list[Task]:
         columns, held = self.step.needs(request.columns)
         held = min(len(columns), request.held + held)
+        ordered = request.ordered or self.part_starts is not None
         starts, state = graph.refer(self.part_starts), graph.refer(self.state)
         apply = functools.partial(_apply, self.step, self.schema)
         return [
             Task(None, apply, reader, part, starts, state)
-            for part, reader in enumerate(self.parent.readers(graph, Request(tuple(columns), held)))
+            for part, reader in enumerate(
+                self.parent.readers(graph, Request(tuple(columns), held, ordered))
+            )
         ]
 
 

@@ -24,7 +24,7 @@ class Change(NamedTuple):
 def changes_of(step: Step, batches: Iterable[Batch], *place: Any) -> list[Change]:
     return [
         Change(batch.num_rows, rows, {name: column(name) for name in step.writes} if column else {})
-        for batch, (rows, column) in edits(step, batches, *place)
+        for batch, (rows, column, _) in edits(step, batches, *place)
     ]
 
 

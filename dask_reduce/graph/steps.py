@@ -20,6 +20,8 @@ class Edit(NamedTuple):
     rows: np.ndarray | None = None
     #: Gives a column that the step writes, for the kept rows.
     column: Callable[[str], pa.Array] | None = None
+    #: Summed over a partition, and given to the step's `verify`.
+    checksum: int = 0
 
 
 class Step(ABC):
@@ -39,6 +41,10 @@ class Step(ABC):
     def edit(self, batch: Batch, state: Any) -> Edit:
         """`state` is what an earlier pass found, if the step was given any."""
 
+    def verify(self, part: int, checksum: int, state: Any) -> bool:
+        """Whether a partition, now fully edited, was the same as in an earlier pass."""
+        return True
+
     def needs(self, wanted: Sequence[str]) -> tuple[list[str], int]:
         """The input columns that give the `wanted` output, and how many the step holds."""
         passed = [name for name in wanted if name not in self.writes]
@@ -51,11 +57,15 @@ def edits(
 ) -> Iterator[tuple[Batch, Edit]]:
     """Each batch of one part, with the step's edit of it."""
     position = 0 if starts is None else int(starts[part])
+    checksum = 0
     for batch in batches:
         batch.start = position
-        yield batch, step.edit(batch, state)
-        position += batch.num_rows
-    if starts is not None and position != starts[part + 1]:
+        edit = step.edit(batch, state)
+        yield batch, edit
+        position, checksum = position + batch.num_rows, checksum + edit.checksum
+    if starts is not None and not (
+        position == starts[part + 1] and step.verify(part, checksum, state)
+    ):
         raise SourceChangedError.on_second_read()
 
 

@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +14,7 @@ import pyarrow as pa
 from dask_reduce.core.batch import Batch, Request, rows_per_batch
 from dask_reduce.errors import DataError
 from dask_reduce.graph.dataset import Dataset, collect
-from dask_reduce.graph.sources import is_instance, read
+from dask_reduce.graph.sources import as_table, is_instance, read
 from dask_reduce.graph.tasks import Graph
 from dask_reduce.io.output import Output, write_part
 
@@ -51,17 +52,22 @@ def write_parquet(data: Any, path: str | os.PathLike[str], overwrite: bool = Fal
     ...     dr.write_parquet(pd.DataFrame({"x": [1, 2]}), f"{folder}/out").rows
     2
     """
-    if isinstance(data, pd.DataFrame):
-        data = data.reset_index() if _named(data.index.names, data) else data
-    elif is_instance(data, "dask.dataframe", "DataFrame") and _named([data.index.name], data):
-        data = data.reset_index()
-    dataset = read(data)
+    dataset = read(_with_index(as_table(data)))
     with Output(path, overwrite, dataset.origin.paths).staged() as folder:
         return write_into(dataset, folder)
 
 
-def _named(index: Iterable[Any], frame: Any) -> bool:
-    return any(name not in (None, "__null_dask_index__", *frame.columns) for name in index)
+def _with_index(table: Any) -> Any:
+    """A frame with its named index levels as columns. Other tables pass."""
+    if isinstance(table, pd.DataFrame):
+        skipped = (None, "__null_dask_index__", *table.columns)
+        levels = [name for name in table.index.names if name not in skipped]
+        return table.reset_index(levels) if levels else table
+    if is_instance(table, "dask.dataframe", "DataFrame"):
+        meta = _with_index(sys.modules["dask.dataframe"].utils.make_meta(table))
+        if len(meta.columns) > len(table.columns):
+            return table.map_partitions(_with_index, meta=meta, clear_divisions=True)
+    return table
 
 
 def write_into(dataset: Dataset, folder: Path) -> Written:

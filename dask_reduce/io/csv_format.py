@@ -4,8 +4,10 @@ import csv
 import dataclasses
 import io
 import re
+import zipfile
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -71,7 +73,9 @@ class Dialect:
         rows = readings[delimiter]
         if not options.delimiter and _width(rows) <= 1:
             delimiter, rows = ",", readings[","]
+        _refuse_open_quote(file, head, delimiter)
         if options.names:
+            require_distinct(options.names, "The CSV option names")
             return cls(delimiter, options.encoding, skipped, tuple(options.names))
         if not rows:
             raise SourceError(f"{file.path} has no header and no rows.")
@@ -84,6 +88,14 @@ class Dialect:
 
 
 def _head(file: File, encoding: str) -> str:
+    if file.path.lower().endswith(".zip"):
+        with (
+            file.reading("CSV"),
+            file.fs.open(file.path) as source,
+            zipfile.ZipFile(source) as files,
+        ):
+            if len(files.namelist()) > 1:
+                raise SourceError(f"{file.path} holds more than one file. Unpack it.")
     try:
         text = {"compression": "infer", "encoding": encoding, "newline": ""}
         with file.reading("CSV"), file.fs.open(file.path, "rt", **text) as source:
@@ -94,6 +106,15 @@ def _head(file: File, encoding: str) -> str:
             "for example to cp1252 or utf-16."
         ) from error
     return head.removeprefix("\ufeff")
+
+
+def _refuse_open_quote(file: File, head: str, delimiter: str) -> None:
+    """Arrow would take the rest of the file for one cell."""
+    if len(head) < _HEAD_CHARACTERS - 1 and head.count('"') % 2:
+        with suppress(csv.Error):
+            *_, last = csv.reader(io.StringIO(f"{head}\nend", newline=""), delimiter=delimiter)
+            if last != ["end"]:
+                raise SourceError(f"{file.path} has a quote that is never closed. Close it.")
 
 
 def _rows(head: str, delimiter: str, skipped: int) -> list[tuple[int, list[str]]]:
@@ -134,7 +155,10 @@ def _header(file: File, rows: list[tuple[int, list[str]]]) -> tuple[int, list[st
                 f"Line {line} of {file.path} has {len(cells)} cells, but most lines have {width}. "
                 f"If it is a title, set the CSV option skip_rows={line}."
             )
-        if any(map(_FRACTION.fullmatch, cells)):
+        counting = cells == [str(i) for i in range(width)]  # pandas writes such headers
+        if any(map(_FRACTION.fullmatch, cells)) or (
+            all(map(_NUMBER.fullmatch, cells)) and not counting
+        ):
             raise SourceError(
                 f"Line {line} of {file.path} holds numbers, not a header. Set the CSV option "
                 f"names; or, if it is the header, skip_rows={line - 1}."

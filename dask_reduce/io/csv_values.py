@@ -84,11 +84,17 @@ class Dated(Spelling):
 
     @property
     def type(self) -> pa.DataType:
+        if "%z" in self.format:
+            return pa.timestamp("us", "UTC")
         return pa.timestamp("us") if "%M" in self.format or "%H" in self.format else pa.date32()
 
     def parse(self, cells: pa.Array) -> pa.Array:
         # Arrow's strptime would turn 31 February into March.
-        times = pa.array(pd.to_datetime(cells.to_pandas(), format=self.format))
+        times = pa.array(
+            pd.to_datetime(cells.to_pandas(), format=self.format, utc="%z" in self.format)
+        )
+        if self.format == "%Y%m%d":
+            _require(cells, r"\d{8}")  # pandas would take 2020111 for a date too
         return times.cast(self.type)
 
 

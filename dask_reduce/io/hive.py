@@ -10,14 +10,16 @@ _NULL = "__HIVE_DEFAULT_PARTITION__"
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
 
-def keys_in(path: str, root: str) -> dict[str, str | None]:
-    """The keys below `root`, and those that `root` itself ends with."""
+def split_keys(path: str, root: str) -> tuple[str, dict[str, str | None]]:
+    """The folder above a file's keys; and the keys below `root`, or that `root` ends with."""
     folders = path.split("/")[:-1]
     start = min(len(root.rstrip("/").split("/")), len(folders))
     while start and "=" in folders[start - 1]:
         start -= 1
-    pairs = (folder.split("=", 1) for folder in folders[start:] if "=" in folder)
-    return {unquote(key): None if value == _NULL else unquote(value) for key, value in pairs}
+    keyed = [i for i in range(start, len(folders)) if "=" in folders[i]]
+    pairs = (folders[i].split("=", 1) for i in keyed)
+    keys = {unquote(key): None if value == _NULL else unquote(value) for key, value in pairs}
+    return "/".join(folders[: min(keyed, default=len(folders))]), keys
 
 
 def key_columns(keys: Sequence[Mapping[str, str | None]]) -> dict[str, pa.Array]:

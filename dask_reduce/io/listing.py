@@ -3,6 +3,8 @@
 import os
 import posixpath
 import re
+import zipfile
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -20,7 +22,7 @@ from dask_reduce.errors import (
     SourceNotFoundError,
     first_line,
 )
-from dask_reduce.io.hive import keys_in
+from dask_reduce.io.hive import split_keys
 
 _PARQUET = (".parquet", ".parq", ".pq")
 _CSV = (".csv", ".tsv")
@@ -48,7 +50,7 @@ class File:
             yield
         except ReduceError:
             raise
-        except (OSError, EOFError, pa.ArrowException) as error:
+        except (OSError, EOFError, pa.ArrowException, zlib.error, zipfile.BadZipFile) as error:
             self.check_unchanged()
             raise SourceError(
                 f"{self.path} cannot be read as {as_format} ({first_line(error)}). "
@@ -74,15 +76,19 @@ class File:
 def list_files(
     paths: Sequence[str | os.PathLike[str]], storage_options: Mapping[str, Any] | None
 ) -> tuple[list[File], list[str]]:
-    """The data files under `paths`, and the folders among `paths`."""
-    files: dict[str, File] = {}
-    folders = []
+    """The data files under `paths`, and the folders that are read as a table."""
+    listed: dict[str, tuple[fsspec.AbstractFileSystem, dict[str, Any]]] = {}
+    folders, roots = [], []
     checked: set[str] = set()
     for given in (os.fspath(path) for path in paths):
+        if not given:
+            raise SourceNotFoundError("The path is empty. Name a file or a folder.")
         try:
             fs, path = fsspec.url_to_fs(given, **(storage_options or {}))
             matches, root = _matches(fs, path)
             found = [entry for match in matches for entry in _walk(fs, match, set())]
+            if found != matches or _WILDCARD.search(path):
+                found = [entry for entry in found if _is_data(fs, entry)]
         except ReduceError:
             raise
         except (OSError, ImportError, ValueError) as error:
@@ -92,14 +98,18 @@ def list_files(
         for entry in matches:
             _refuse_table_formats(fs, entry["name"], entry["type"] == "directory", checked)
             folders += [entry["name"]] * (entry["type"] == "directory")
-        named = found == matches and not _WILDCARD.search(path)
-        found = [entry for entry in found if named or _is_data(entry)]
         if not found:
             raise SourceNotFoundError(f"{_shown(given)} holds no Parquet or CSV file.")
-        for entry in found:
-            name = entry["name"]
-            files[name] = File(fs, name, entry["size"], _version(entry), keys_in(name, root))
-    return [files[name] for name in sorted(files, key=_natural)], folders
+        listed |= {entry["name"]: (fs, entry) for entry in found}
+        roots.append(root)
+    root = posixpath.dirname(posixpath.commonprefix([f"{root}/" for root in roots]))
+    files = []
+    for name in sorted(listed, key=_natural):
+        fs, entry = listed[name]
+        table, keys = split_keys(name, root)
+        folders += [table] * bool(keys)
+        files.append(File(fs, name, entry["size"], _version(entry), keys))
+    return files, list(dict.fromkeys(folders))
 
 
 def _shown(url: str) -> str:
@@ -146,12 +156,11 @@ def _suffix(path: str) -> str:
     return posixpath.splitext(stem)[1] or suffix if infer_compression(path.lower()) else suffix
 
 
-def _is_data(entry: dict[str, Any]) -> bool:
-    suffix = _suffix(entry["name"])
-    if suffix:
-        return suffix in _PARQUET + _CSV
-    # Hive and Athena write Parquet without a suffix; README and LICENSE have none either.
-    return entry["size"] > 0 and not posixpath.basename(entry["name"]).isalpha()
+def _is_data(fs: fsspec.AbstractFileSystem, entry: dict[str, Any]) -> bool:
+    if _suffix(entry["name"]) in _PARQUET + _CSV:
+        return True
+    # Writers use many other suffixes, and Hive none at all.
+    return entry["size"] > 0 and fs.cat_file(entry["name"], 0, 4) == b"PAR1"
 
 
 def _version(entry: Mapping[str, Any]) -> str:

@@ -83,7 +83,9 @@ class Output:
         given = os.fspath(path).removeprefix("file://")
         if "://" in given:
             raise OutputError("The output must be a folder on a local or shared disk, not a URL.")
-        self.folder = Path(given).expanduser().resolve()
+        self.folder = Path(os.path.expanduser(given)).resolve()
+        if self.folder == Path.cwd():
+            raise OutputError("The output replaces its folder, so it cannot be the current one.")
         self.overwrite = overwrite
         self.is_ours = is_ours
         for source in (Path(source).resolve() for source in inputs):
@@ -94,7 +96,8 @@ class Output:
                     f"{self.folder} is inside the input, and would be read as part of it. "
                     "Write to another folder."
                 )
-        self._check()
+        with self._writing():
+            self._check()
 
     def _check(self) -> None:
         folder = self.folder
@@ -138,6 +141,8 @@ class Output:
     def _writing(self) -> Iterator[None]:
         try:
             yield
+        except ReduceError:
+            raise
         except OSError as error:
             raise OutputError(f"{self.folder} cannot be written ({first_line(error)}).") from error
 

@@ -1,5 +1,6 @@
 """Parquet footers, and row groups as batches."""
 
+import functools
 import itertools
 import math
 import re
@@ -33,6 +34,15 @@ def _open(source: object, **options: object) -> pq.ParquetFile:
     return pq.ParquetFile(source, coerce_int96_timestamp_unit="us", pre_buffer=False, **options)
 
 
+def _ranges(schema: pa.Schema, rows: int) -> dict[str, range]:
+    """pandas stores a named index of evenly spaced integers only in its own metadata."""
+    if b'"range"' not in (schema.metadata or {}).get(b"pandas", b""):
+        return {}
+    indexes = [i for i in schema.pandas_metadata["index_columns"] if isinstance(i, dict)]
+    named = {str(i["name"]): range(i["start"], i["stop"], i["step"]) for i in indexes if i["name"]}
+    return {n: span for n, span in named.items() if len(span) == rows and n not in schema.names}
+
+
 @dataclass(frozen=True)
 class Footer:
     schema: pa.Schema
@@ -42,7 +52,10 @@ class Footer:
     def of(cls, file: File) -> "Footer":
         with file.reading("Parquet"), file.open() as source:
             parquet = _open(source)
-            schema, metadata = parquet.schema_arrow.remove_metadata(), parquet.metadata
+            schema, metadata = parquet.schema_arrow, parquet.metadata
+        for name in _ranges(schema, metadata.num_rows):
+            schema = schema.append(pa.field(name, pa.int64()))
+        schema = schema.remove_metadata()
         require_distinct(schema.names, file.path)
         for name in filter(_UNNAMED_INDEX.fullmatch, schema.names):
             if pa.types.is_integer(schema.field(name).type):  # pandas' row numbers are not data
@@ -141,22 +154,26 @@ class _Reader:
         at_once = rows_per_batch(weight * len(self.names))
         if not self.names:
             for start in range(0, rows, MAX_ROWS):
-                yield self._batch(min(MAX_ROWS, rows - start), None)
+                yield self._batch(start, min(MAX_ROWS, rows - start), None)
         elif min(_SMALL_ROWS, at_once) <= rows <= rows_per_batch(weight * self.request.held):
             self._reopen(streaming=False)
-            yield self._batch(rows, None)
+            yield self._batch(0, rows, None)
         else:
             self._reopen(streaming=rows > at_once)
-            size = math.ceil(rows / math.ceil(rows / at_once))
+            start, size = 0, math.ceil(rows / math.ceil(rows / at_once))
             for decoded in self.parquet.iter_batches(size, groups, self.names, use_threads=False):
-                yield self._batch(decoded.num_rows, decoded)
+                yield self._batch(start, decoded.num_rows, decoded)
+                start += decoded.num_rows
 
-    def _batch(self, num_rows: int, decoded: pa.RecordBatch | None) -> Batch:
+    def _batch(self, start: int, num_rows: int, decoded: pa.RecordBatch | None) -> Batch:
         """A batch of rows already decoded or, if none are, of the whole piece on demand."""
         piece, stored = self.piece, set(self.names)
 
         def load(name: str) -> pa.Array:
             if name not in stored:
+                if name in self._ranges:
+                    index = self._index(self._ranges[name], start, num_rows)
+                    return self.unified.conform(index, name, piece.file.path)
                 return constant_column(piece.keys, self.unified.schema.field(name), num_rows)
             rows = decoded
             if rows is None:
@@ -166,6 +183,19 @@ class _Reader:
             return self.unified.conform(array, name, piece.file.path)
 
         return Batch(self.unified.schema, num_rows, load)
+
+    @functools.cached_property
+    def _ranges(self) -> dict[str, range]:
+        return _ranges(self.parquet.schema_arrow, self.metadata.num_rows)
+
+    def _index(self, values: range, start: int, num_rows: int) -> pa.Array:
+        sizes = np.array(
+            [self.metadata.row_group(i).num_rows for i in range(self.metadata.num_row_groups)]
+        )
+        skipped = np.where(np.isin(np.arange(len(sizes)), self.piece.groups), 0, sizes)
+        rows = np.arange(start, start + num_rows)
+        rows += np.cumsum(skipped)[np.cumsum(sizes - skipped).searchsorted(rows, "right")]
+        return pa.array(values.start + values.step * rows)
 
     def _repaired(self, array: pa.Array, name: str) -> pa.Array:
         """Arrow reads int96 days as unsigned, but Spark's wrap around after the year 287,000."""

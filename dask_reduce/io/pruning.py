@@ -20,7 +20,9 @@ def possible_groups(
     for name in set(wanted.columns) & set(stored.names):
         type_ = stored.field(name).type
         # Statistics leave NaN out, and do not count it as a null.
-        hides_nan = pa.types.is_floating(type_) and ("is_null" in text or "invert" in text)
+        hides_nan = pa.types.is_floating(type_) and any(
+            f in text for f in ("is_null", "is_in", "invert")
+        )
         if hides_nan or type_ != schema.field(name).type:
             return None
     facts = [
@@ -32,4 +34,7 @@ def possible_groups(
     with file.reading("Parquet"), file.open() as source:
         known = functools.reduce(operator.and_, facts, pc.scalar(True))
         fragment = parquet.make_fragment(source, partition_expression=known)
-        return {group.id for group in fragment.subset(wanted.expression, schema).row_groups}
+        try:
+            return {group.id for group in fragment.subset(wanted.expression, schema).row_groups}
+        except (pa.ArrowNotImplementedError, pa.ArrowTypeError):
+            return None  # the filter's values are not of the statistics' type

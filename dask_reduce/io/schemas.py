@@ -1,5 +1,6 @@
 """One schema for many files: the union of their columns, with types widened without loss."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -73,7 +74,11 @@ def _widened(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
     pair = [first, second]
     if pa.null() not in pair:
         pair = [t.value_type if pa.types.is_dictionary(t) else t for t in pair]
-    if any(map(pa.types.is_decimal, pair)) and any(map(pa.types.is_floating, pair)):
+    decimal, floating = (
+        [bool(re.search(rf"(^|: ){name}", str(t))) for t in pair]
+        for name in ("decimal", "(halffloat|float|double)")
+    )
+    if sum(decimal) == 1 and any(floating):
         return None  # Arrow would round the decimals
     if all(pa.types.is_timestamp(t) and t.tz for t in pair) and first.tz != second.tz:
         pair = [pa.timestamp(t.unit, "UTC") for t in pair]

@@ -9,15 +9,17 @@ import numpy as np
 import pyarrow as pa
 
 from dask_reduce.core.columns import as_names, unknown_column
+from dask_reduce.core.jit import frozen
 from dask_reduce.pipeline.survey import may_identify
 from dask_reduce.summaries.covariance import CrossProducts
-from dask_reduce.summaries.points import Points
+from dask_reduce.summaries.points import Points, water_level
 from dask_reduce.summaries.profile import ColumnProfile
 
 _IDENTIFIER_SHARE = 0.95
 _LEAST_EVIDENCE = 20  # rows; fewer can be all distinct, or in line, by chance
 _LEAST_CORRELATION = 0.995
 _LEAST_COVERAGE = 0.99
+_TIE_PARTS = 50  # no one value counts for more than this part of a column
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,8 @@ def redundant(
         i = position[name]
         shared = pairs.counts[i]
         strength = np.nan_to_num(np.abs(correlation[i]))
-        covers = shared >= max(_LEAST_EVIDENCE, _LEAST_COVERAGE * counts[i])
+        # Where only one of the two is null, that gap may itself tell something.
+        covers = shared >= np.maximum(_LEAST_EVIDENCE, _LEAST_COVERAGE * counts)
         candidates = survivors & covers & (strength >= _LEAST_CORRELATION)
         if candidates.any():
             j = np.where(candidates, strength, 0).argmax()
@@ -94,13 +97,18 @@ def redundant(
 
 
 def _bulk_spread(points: Points) -> float:
-    """A generous spread that a few extreme values cannot inflate.
+    """A generous spread that extreme values cannot inflate, however often one of them occurs.
 
     Two unrelated columns that share a code such as 999999 correlate almost perfectly. Beside
     this spread, what one leaves unexplained of the other is still large.
     """
-    for tail in (0.25, 0.05, 0.01, 0.0):
-        low, high = points.quantiles(np.array([tail, 1 - tail]))
-        if high > low:
-            break
-    return min(2 * float(high - low), 1e150)
+    values, weights = points.values.astype(np.float64), points.weights.astype(np.float64)
+    if len(values) < 2:
+        return 0.0
+    level = water_level(frozen(weights), _TIE_PARTS) if len(values) > _TIE_PARTS else 1
+    running = np.cumsum(np.minimum(weights, level))
+    # The shortest range that holds half of the weight, and at least two values.
+    ends = running.searchsorted(np.r_[0, running[:-1]] + running[-1] / 2)
+    ends = np.maximum(ends, np.arange(len(ends)) + 1)
+    starts = np.flatnonzero(ends < len(values))
+    return min(2 * float((values[ends[starts]] - values[starts]).min()), 1e150)

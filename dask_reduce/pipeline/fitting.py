@@ -16,6 +16,7 @@ from dask_reduce.graph.scanning import summarize
 from dask_reduce.pipeline.fates import Fate, redundant, uninformative
 from dask_reduce.pipeline.strata import strata_of
 from dask_reduce.pipeline.survey import Labelled, Survey
+from dask_reduce.pipeline.twins import Twins, possible_twins
 from dask_reduce.summaries.base import Summary
 from dask_reduce.summaries.bins import BinTotals
 from dask_reduce.summaries.counts import Counts
@@ -31,9 +32,12 @@ class Screening:
     rows: int
     labelled: int
     strata: By
+    classes: int
     dropped: dict[str, Fate] = field(default_factory=dict)
     #: The candidates that remain, with points for the ordered ones.
     features: dict[str, Points | None] = field(default_factory=dict)
+    #: Pairs of those that may determine each other.
+    pairs: list[tuple[str, str]] = field(default_factory=list)
 
 
 @dataclass
@@ -44,6 +48,7 @@ class Measurements:
     cuts: dict[str, np.ndarray]
     means: dict[str, np.ndarray]
     scores: dict[str, float]
+    dropped: dict[str, Fate]
 
 
 def screen(dataset: Dataset, target: str | None, candidates: Sequence[str]) -> Screening:
@@ -55,8 +60,8 @@ def screen(dataset: Dataset, target: str | None, candidates: Sequence[str]) -> S
     require_rows(seen.rows)
     survey, *products = seen.summaries
     labelled = int(survey.groups.rows.sum())
-    strata = By() if target is None else strata_of(survey.state(target), labelled)
-    result = Screening(seen.rows, labelled, strata)
+    strata, classes = (By(), 1) if target is None else strata_of(survey.state(target), labelled)
+    result = Screening(seen.rows, labelled, strata, classes)
     for name in candidates:
         column = survey.state(name)
         points = column.distribution.points() if column.distribution else None
@@ -68,37 +73,45 @@ def screen(dataset: Dataset, target: str | None, candidates: Sequence[str]) -> S
         ordered = {name: points for name, points in result.features.items() if points}
         result.dropped |= redundant(products[0], list(ordered), ordered)
     result.features = {n: p for n, p in result.features.items() if n not in result.dropped}
+    columns = [(survey.state(name), points) for name, points in result.features.items()]
+    result.pairs = possible_twins(columns, labelled)
     return result
 
 
 def measure(dataset: Dataset, target: str | None, found: Screening, binner: Binner) -> Measurements:
-    """With the cuts known, count each feature's bins by class, and take exact bin means."""
+    """With the cuts known, count bins by class, take exact bin means, and check the pairs."""
     ordered = {name: points for name, points in found.features.items() if points}
     floats = [name for name in ordered if pa.types.is_floating(dataset.schema.field(name).type)]
     cuts = {name: binner.cuts_for(ordered[name]) for name in floats}
     ranked = {} if target is None else found.features
-    ranking = {name: information.ranking_cuts(ordered[name]) for name in ranked if name in ordered}
+    ranking = {
+        name: information.ranking_cuts(ordered[name], found.classes)
+        for name in ranked
+        if name in ordered
+    }
     # Mostly the two sets of cuts are the same, and one count serves both.
     apart = {n: c for n, c in cuts.items() if not np.array_equal(c, ranking.get(n, [np.nan]))}
     by = found.strata
     categories = [name for name in ranked if name not in ordered]
-    summaries = Labelled(target, BinTotals(ranking, by), BinTotals(apart), Counts(categories, by))
+    summaries = Labelled(
+        target, BinTotals(ranking, by), BinTotals(apart), Counts(categories, by), Twins(found.pairs)
+    )
     census, seen = summarize(dataset, Census(by), summaries, label="measure").compute()
-    totals, totals_apart, counts = seen.summaries
+    totals, totals_apart, counts, twins = seen.summaries
     means = {
         name: exact_means(
             totals_apart if name in apart else totals, name, bin_means(ordered[name], cuts[name])
         )
         for name in floats
     }
-    return Measurements(census, cuts, means, _scores(ranked, totals, counts))
+    return Measurements(census, cuts, means, _scores(ranked, totals, counts), twins.fates())
 
 
 def _scores(names: Mapping[str, object], totals: BinTotals, counts: Counts) -> dict[str, float]:
     rows = counts.groups.rows
     return {
-        name: information.of_bins(totals.state(name).counts.T, totals.groups.rows)
+        name: information.of_bins(totals.state(name).counts.T, totals.groups.rows).score
         if name in totals.cuts
-        else information.of_categories(counts.state(name), rows, np.arange(len(rows)))
+        else information.of_categories(counts.state(name), rows, np.arange(len(rows))).score
         for name in names
     }

@@ -35,11 +35,11 @@ WEIGHT = "sample_weight"
 class Reducer(Transformer):
     """Make a table smaller in columns, values and rows.
 
-    Removes excluded, constant, identifier-like and redundant columns; ranks the rest; replaces
-    each float by the mean of its equal-count bin; and samples the rows, stratified by the target.
-    The target, hive keys, kept columns and nested columns never change. Rows without a target
-    are counted and left out. `fit` takes two passes and `reduce` two more, one of them over the
-    target alone. Memory depends on the columns, not the rows.
+    Removes excluded, constant, identifier-like, redundant and equivalent columns; ranks the rest;
+    replaces each float by the mean of its equal-count bin; and samples the rows, stratified by
+    the target. The target, hive keys, kept columns and nested columns never change. Rows without
+    a target are counted and left out. `fit` takes two passes and `reduce` two more, one of them
+    over the target alone. Memory depends on the columns, not the rows.
 
     Parameters
     ----------
@@ -120,7 +120,8 @@ class Reducer(Transformer):
         found = screen(dataset, target, [n for n in source.schema.names if n not in fates])
         binner = QuantileBinner(self.n_bins, output="mean")
         measured = measure(dataset, target, found, binner)
-        fates |= found.dropped | self._feature_fates(list(found.features), measured)
+        fates |= found.dropped | measured.dropped
+        fates |= self._feature_fates([n for n in found.features if n not in fates], measured)
         binned = {n: cuts for n, cuts in measured.cuts.items() if fates[n].action == "binned"}
         binner.adopt(source.schema, y, binned, measured.means)
 
@@ -217,7 +218,7 @@ class Reducer(Transformer):
         strata = self._strata
         return {
             "target": self.target_,
-            "strata": strata and {"columns": strata.columns, "cuts": getattr(strata, "cuts", None)},
+            "strata": strata and dataclasses.asdict(strata),
             "seed": self.seed_,
             "rows": self.n_rows_in_,
             "rows_without_target": self.n_rows_without_target_,
@@ -232,8 +233,10 @@ class Reducer(Transformer):
         self.binner_ = QuantileBinner.from_plan(state["binner"])
         self._strata, self._census = None, (None, Census(By()))
         if strata := state["strata"]:
-            columns, cuts = tuple(strata["columns"]), strata["cuts"]
-            self._strata = By(columns) if cuts is None else ByBins(columns, tuple(cuts))
+            columns, cuts = tuple(strata["columns"]), strata.get("cuts")
+            self._strata = (
+                By(columns) if cuts is None else ByBins(columns, tuple(cuts), strata["unit"])
+            )
 
 
 def _table(rows: Any) -> pd.DataFrame:

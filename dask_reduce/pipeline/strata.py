@@ -8,6 +8,7 @@ import pyarrow as pa
 from dask_reduce.base.targets import MAX_CLASSES, is_continuous, require_classes
 from dask_reduce.cases.stratified import quotas_for
 from dask_reduce.core.batch import Batch
+from dask_reduce.core.columns import ORDERED, require
 from dask_reduce.core.groups import By
 from dask_reduce.core.numbers import on_axis, present
 from dask_reduce.errors import LimitError
@@ -26,15 +27,22 @@ class ByBins(By):
 
     cuts: tuple[float, ...] = ()
 
+    #: For a time column, the unit that the cuts count in.
+    unit: str | None = None
+
     def arrays(self, batch: Batch) -> list[pa.Array]:
-        values, valid = on_axis(batch.stored(self.columns[0]))
+        (name,) = require(batch.schema, self.columns, ORDERED)
+        column, cuts = batch.stored(name), np.array(self.cuts)
+        if self.unit and (unit := getattr(column.type, "unit", self.unit)) != self.unit:
+            cuts = cuts * (np.timedelta64(1, self.unit) / np.timedelta64(1, unit))  # type: ignore[call-overload]
+        values, valid = on_axis(column)
         given = present(values, valid)
-        codes = bin_codes(values, np.array(self.cuts))
+        codes = bin_codes(values, cuts)
         return [pa.array(codes, mask=~given if len(given) else None)]
 
 
-def strata_of(target: ColumnProfile, rows: int) -> By:
-    """The target's classes or, if it is a measurement, its deciles."""
+def strata_of(target: ColumnProfile, rows: int) -> tuple[By, int]:
+    """The target's classes or, if it is a measurement, its deciles; and how many there are."""
     name = target.field.name
     points = target.distribution.points() if target.distribution else None
     distinct = target.sizes(rows, points)["distinct"]
@@ -47,8 +55,9 @@ def strata_of(target: ColumnProfile, rows: int) -> By:
                 "for classes. Choose another target."
             )
     elif distinct > _MOST_NUMBERED_CLASSES or is_continuous(pa.array(points.values), rows):
-        return ByBins((name,), tuple(QuantileBinner(_TARGET_BINS).cuts_for(points).tolist()))
-    return By((name,))
+        cuts = tuple(QuantileBinner(_TARGET_BINS).cuts_for(points).tolist())
+        return ByBins((name,), cuts, getattr(target.field.type, "unit", None)), len(cuts) + 1
+    return By((name,)), distinct
 
 
 def labelled_quotas(n_rows: int, strata: Groups) -> np.ndarray:

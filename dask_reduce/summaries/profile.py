@@ -6,11 +6,12 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from dask_reduce.core.batch import one_chunk
 from dask_reduce.core.columns import ORDERED, Kind, kind_of
 from dask_reduce.core.frames import to_pandas
 from dask_reduce.core.groups import sort_order
 from dask_reduce.core.hashing import number_words, words_of
-from dask_reduce.core.numbers import plain_numbers
+from dask_reduce.core.numbers import EXACT_IN_FLOAT, plain_numbers
 from dask_reduce.summaries.base import ColumnSummary
 from dask_reduce.summaries.cells import Cells
 from dask_reduce.summaries.counts import ColumnCounts
@@ -88,6 +89,9 @@ class ColumnProfile:
         if points:
             positions = as_column(points.quantiles(np.array([*_POSITIONS.values()])), self.field)
             row |= dict(zip(_POSITIONS, _listed(positions), strict=True))
+            if pa.types.is_decimal(self.field.type) and points.values.dtype.kind == "f":
+                digits = np.abs(points.values).max(initial=0) * 10.0**self.field.type.scale
+                row["exact"] &= bool(digits <= EXACT_IN_FLOAT)
         return row | {"top": self._top(points)}
 
     def _top(self, points: Points | None) -> list[tuple[Any, int]]:
@@ -114,7 +118,16 @@ def _commonest(counts: np.ndarray, above: float) -> np.ndarray:
 
 
 def _listed(values: Any) -> list[Any]:
-    return [None if pd.isna(value) else value for value in pd.Series(values).tolist()]
+    try:
+        listed = [None if pd.isna(value) else value for value in pd.Series(values).tolist()]
+        repr(listed)
+    except (OverflowError, NotImplementedError, ValueError):
+        # Python cannot hold this date in its zone, or this text, so give it as NumPy's or as bytes.
+        array = one_chunk(pa.array(values))
+        if pa.types.is_temporal(array.type):
+            return list(array.to_numpy(zero_copy_only=False))
+        return array.cast(pa.large_binary()).to_pylist()
+    return listed
 
 
 class Profile(ColumnSummary[ColumnProfile]):

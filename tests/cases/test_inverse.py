@@ -54,3 +54,16 @@ def test_an_unreachable_count_says_how_many_exist():
         dr.inverse_sample(frame, "label", {"early": 1})
     with pytest.raises(dr.ParameterError, match="holds int64"):
         dr.inverse_sample(frame, "n", {"many": 1})
+
+
+@pytest.mark.parametrize(
+    ("column", "value"),
+    [
+        (np.float32([0.1, 0.2]), 0.1),
+        ([None, "a"], np.nan),
+        (np.uint64([2**63 + 1, 1]), 2**63 + 1),
+        ([True, False], 1),
+    ],
+)
+def test_values_are_read_as_the_columns_type(column, value):
+    assert 0 in dr.inverse_sample(pd.DataFrame({"c": column}), "c", {value: 1}).index

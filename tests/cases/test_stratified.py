@@ -155,3 +155,19 @@ def test_an_input_that_changes_between_passes_is_an_error():
 def test_impossible_requests(options, message):
     with pytest.raises(ValueError, match=message):
         rows_of(mixed_frame(), **options)
+
+
+def test_a_shuffled_or_joined_frame_gives_the_exact_size():
+    lazy = dd.from_pandas(mixed_frame(3000), npartitions=10)
+    for data in (lazy.shuffle("n"), lazy.merge(lazy[["row"]], on="row"), lazy.sort_values("n")):
+        assert [len(rows_of(data, 100, random_state=seed)) for seed in range(3)] == [100] * 3
+
+
+def test_rows_that_come_in_another_order_are_an_error():
+    seeds = iter(range(100))
+    data = partitioned(mixed_frame(), 2)
+    data = data.map_partitions(
+        lambda part: part.sample(frac=1, random_state=next(seeds)), meta=data
+    )
+    with pytest.raises(dr.SourceChangedError, match="another order"):
+        rows_of(data)

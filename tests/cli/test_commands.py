@@ -112,3 +112,21 @@ def test_as_a_process(tmp_path):
 def test_help_imports_nothing_heavy():
     code = "import sys, dask_reduce.cli.main; print({'numpy', 'pandas', 'dask'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_dependencies(cli, tmp_path):
+    (tmp_path / "a.csv").write_text("id,zip,city,x\n1,1,a,0.1\n2,1,a,0.2\n3,2,a,5.0\n4,3,b,9.9\n")
+    error, printed = cli("dependencies a.csv --top 1")
+    assert error is None
+    assert "zip -> city" in printed
+    assert "2 minimal keys: id; x" in printed
+    found = json.loads(cli("dependencies a.csv --discretize kmeans --bins 3 --json")[1])
+    assert {
+        "lhs": ["zip"],
+        "rhs": "x",
+        "error": 0,
+        "binned": True,
+        "holds_on_raw": False,
+        "redundancy": 2,
+    } in found["dependencies"]
+    assert "max_lhs" in cli("dependencies a.csv --max-dependencies 2")[0]

@@ -114,3 +114,9 @@ def test_bad_sizes(n_components):
 def test_a_column_is_never_overwritten():
     with pytest.raises(dr.DataError, match="already has a column 'pca0'"):
         dr.PCA(1).fit_transform(correlated().assign(pca0="mine"))
+
+
+def test_the_inverse_restores_the_order_of_the_columns():
+    array = correlated().to_numpy()
+    for pca in (dr.PCA(columns=[0, 2]).fit(array), dr.PCA().fit(array, 1)):
+        np.testing.assert_allclose(pca.inverse_transform(pca.transform(array)), array)

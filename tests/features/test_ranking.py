@@ -41,8 +41,9 @@ def test_a_shift_changes_no_score():
 
 def test_mutual_information_equals_scikit_learn(as_input):
     frame = mixed_frame(1000)
-    scores = dr.rank_features(as_input(frame), "label").compute()["score"]
-    assert scores.is_monotonic_decreasing
+    ranked = dr.rank_features(as_input(frame), "label").compute()
+    scores = ranked["information"]
+    assert ranked["score"].is_monotonic_decreasing
     binned = {
         "n": frame["n"],
         "city": frame["city"].fillna("none"),
@@ -127,3 +128,11 @@ def test_targets_that_are_not_classes(method, rows, target, message):
     frame = mixed_frame(rows).assign(one="a", none=np.nan)
     with pytest.raises(dr.DataError, match=message):
         dr.rank_features(frame, target, method).compute()
+
+
+@pytest.mark.parametrize("classes", [10, 100])
+def test_noise_in_many_bins_does_not_beat_a_real_flag(classes):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame(rng.normal(size=(3000, 5))).assign(flag=rng.random(3000) < 0.5)
+    label = pd.qcut(0.8 * frame["flag"] + rng.normal(size=3000), classes)
+    assert dr.rank_features(frame.assign(label=label), "label").compute().index[0] == "flag"

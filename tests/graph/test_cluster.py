@@ -57,3 +57,12 @@ def test_workers_write_and_report_errors(tmp_path):
     pd.testing.assert_frame_equal(dr.read(tmp_path / "out").compute(), lake.compute())
     with pytest.raises(dr.DataError, match="only 600"):
         dr.stratified_sample(lake, "label", n=601).compute()
+
+
+@pytest.mark.usefixtures("client")
+def test_dependencies_through_the_clusters_shuffle():
+    frame = mixed_frame(2000).assign(code=lambda f: f["n"] % 3, near=lambda f: f["row"].clip(1))
+    for options in ({}, {"max_error": 0.01}):
+        expected = dr.discover_dependencies(frame, **options).ranked()
+        found = dr.discover_dependencies(dd.from_pandas(frame, 3), bucket_rows=500, **options)
+        assert list(found.ranked()) == list(expected)

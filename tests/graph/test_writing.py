@@ -119,3 +119,10 @@ def test_a_file_is_not_a_folder(tmp_path):
         dr.write_parquet(mixed_frame(), path, overwrite=True)
     with pytest.raises(dr.OutputError, match="cannot be written"):
         dr.write_parquet(mixed_frame(), path / "out")
+
+
+def test_the_keys_of_a_groupby_are_written(tmp_path):
+    frame = mixed_frame()
+    for i, data in enumerate((frame, dd.from_pandas(frame, npartitions=2))):
+        dr.write_parquet(data.groupby(["label", "n"])["x"].sum(), tmp_path / str(i))
+        assert dr.read(tmp_path / str(i)).columns == ["label", "n", "x"]

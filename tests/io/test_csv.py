@@ -103,6 +103,8 @@ def test_a_header_alone_is_an_empty_table(tmp_path):
     ("content", "message"),
     [
         ("", "no header"),
+        ("1,2\n3,4\n", "not a header"),
+        ('x,y\n1,"open\n2,b\n', "never closed"),
         ("x,x\n1,2\n", "more than one column"),
         ("x,y\n1,2\n3,4\n5\n", "Expected 2"),
     ],

@@ -237,3 +237,39 @@ def test_missing_and_damaged_input(tmp_path):
         dr.read(tmp_path)
     with pytest.raises(dr.InputTypeError, match="dict"):
         dr.read({"x": [1]})
+
+
+def test_parquet_is_known_by_its_content(tmp_path):
+    for i, name in enumerate(["a.parquet", "b.parquet.gzip", "c.c000", "data"]):
+        pq.write_table(pa.table({"x": [i]}), tmp_path / name)
+    assert values(tmp_path, "x") == [0, 1, 2, 3]
+
+
+def test_a_named_range_index_is_a_column(tmp_path):
+    frame = pd.DataFrame({"x": range(6)}, pd.RangeIndex(10, 22, 2, name="id"))
+    frame.to_parquet(tmp_path / "a.parquet", row_group_size=2)
+    frame.iloc[[0, 1, 5]].to_parquet(tmp_path / "b.parquet")
+    assert values(tmp_path, "id") == [*frame.index, 10, 12, 20]
+    assert values(tmp_path, "id", filters=[("x", ">", 3)]) == [18, 20, 20]
+    assert values(tmp_path, "x", filters=[("id", "==", 14)]) == [2]
+
+
+def test_a_list_of_files_keeps_its_keys(tmp_path):
+    files = [write_files(tmp_path / f"k={k}/sub", {"x": [1]}) / "part-0.parquet" for k in (1, 2)]
+    assert values(files, "k") == [1, 2]
+    with pytest.raises(dr.OutputError, match="inside the input"):
+        dr.write_parquet(files, tmp_path / "k=3")
+
+
+def test_pruning_agrees_with_the_row_filter(tmp_path):
+    write_files(tmp_path, {"x": np.float32([0.1, 0.2, 0.3, np.nan])}, row_group_size=2)
+    for wanted in (0.1, None):
+        assert len(values(tmp_path, "x", filters=[("x", "in", [wanted])])) == 1
+
+
+def test_ordered_categories_keep_the_fullest_order(tmp_path):
+    files = [
+        pd.Categorical(["lo"], order, ordered=True) for order in (["lo", "hi"], ["lo", "mid", "hi"])
+    ]
+    write_files(tmp_path, *(pd.DataFrame({"c": column}) for column in files))
+    assert dr.read(tmp_path).compute()["c"].dtype == files[1].dtype

@@ -99,23 +99,25 @@ def test_scores_are_those_of_rank_features():
     )
 
 
-def test_what_only_looks_redundant_stays():
+@pytest.mark.parametrize("share", [0.001, 0.03, 0.4, 0.9])
+@pytest.mark.parametrize("make", [np.asarray, np.sign])
+def test_a_shared_code_is_no_redundancy(share, make):
     rng = np.random.default_rng(0)
-    x, a, b = rng.normal(size=(3, 3000))
-    unknown = rng.random(3000) < 0.03
-    frame = pd.DataFrame(
-        {
-            "a": np.where(unknown, 999999, a),
-            "b": np.where(unknown, 999999, b),
-            "early": np.where(np.arange(3000) < 1600, x, np.nan),
-            "late": np.where(np.arange(3000) > 1400, x, np.nan),
-        }
-    )
-    assert set(reasons(dr.Reducer().fit(frame)).values()) == {"feature"}
-    assert dr.Reducer().fit(frame.assign(whole=x)).fates_["substitute"].dropna().to_dict() == {
-        "early": "whole",
-        "late": "whole",
-    }
+    values = np.where(rng.random((3000, 1)) < share, -99999, make(rng.normal(size=(3000, 2))))
+    assert set(reasons(dr.Reducer().fit(values)).values()) == {"feature"}
+
+
+def test_a_copy_with_its_own_gaps_stays():
+    frame = mixed_frame()[["x", "label"]]
+    frame["gaps"] = frame["x"].where(frame["label"] == "late")
+    assert reasons(dr.Reducer().fit(frame, "label"))["gaps"] == "feature"
+
+
+def test_a_time_as_the_target_may_change_its_unit():
+    frame = planted()[["x", "when"]]
+    reducer = dr.Reducer(n_rows=50).fit(frame, "when")
+    finer = frame.astype({"when": "M8[ns]"})
+    assert reducer.reduce(finer).index.equals(reducer.reduce(frame).index)
 
 
 def test_hive_keys_and_nested_columns_pass_through(tmp_path):
@@ -201,3 +203,24 @@ def test_other_data_is_counted_afresh(tmp_path):
 def test_refusals(options, target, message):
     with pytest.raises(dr.ReduceError, match=message):
         dr.Reducer(**options).fit(planted(), target)
+
+
+@pytest.mark.parametrize(("rows", "values"), [(600, 20), (120_000, 10_000)])
+def test_a_code_and_its_name(rows, values):
+    rng = np.random.default_rng(0)
+    code = rng.permutation(rows) % values
+    names = pd.Series([None, *(f"name {i}" for i in rng.permutation(values - 1))], dtype="str")
+    frame = pd.DataFrame({"code": code, "name": names[code].array, "other": rng.permutation(code)})
+    frame["nearly"] = frame["name"]
+    frame.loc[[rows - 2, rows - 1], "nearly"] = frame["name"].iloc[[-1, -2]].array
+    frame["float"] = rng.permutation(values)[code] / 2
+    reducer = dr.Reducer().fit(partitioned(frame, 4))
+    dropped = reducer.fates_.query("action == 'dropped'")
+    assert dropped[["reason", "substitute"]].to_dict("index") == {
+        "name": {"reason": "equivalent", "substitute": "code"}
+    }
+
+
+def test_values_that_hardly_repeat_are_no_twins():
+    frame = pd.DataFrame({"a": np.arange(600) // 3, "b": [f"b{i // 3}" for i in range(600)]})
+    assert set(reasons(dr.Reducer().fit(frame)).values()) == {"feature"}

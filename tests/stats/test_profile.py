@@ -1,3 +1,5 @@
+from decimal import Decimal
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -88,3 +90,19 @@ def test_sparks_distant_years():
     years = years.astype("datetime64[us]").astype("datetime64[Y]").astype(int) + 1970
     assert years.tolist() == [2024, 2024, 9999, 2024, 290000]
     assert dr.profile(path).compute().loc["a", "max"].year == 290000
+
+
+def test_awkward_types():
+    table = {
+        "price": pa.array([Decimal("0.35"), Decimal("0.70")], pa.decimal64(10, 2)),
+        "end": pa.array([0, 253402300799 * 10**6], pa.timestamp("us", "Europe/Oslo")),
+        "day": pa.array([0, 2**31 - 1], pa.date32()),
+        "wide": pa.array([2**53 + 1, 2**53 + 3], pa.decimal128(38, 0)),
+    }
+    result = dr.profile(pa.table(table)).compute()
+    assert result.loc["price", ["min", "max"]].tolist() == [0.35, 0.7]
+    assert result.loc["end", "max"] == np.datetime64("9999-12-31T23:59:59")
+    assert result["distinct"].tolist() == [2] * 4
+    assert result["exact"].tolist() == [True, True, True, False]
+    intervals = pd.DataFrame({"bin": pd.cut([1, 2, 9], [0, 5, 10])})
+    assert dr.profile(intervals).compute().loc["bin", "top"] == [("(0, 5]", 2), ("(5, 10]", 1)]
