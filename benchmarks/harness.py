@@ -11,15 +11,15 @@ from dask.system import CPU_COUNT
 _SLOW = 4  # seconds; slower work is run only once after its warm-up
 
 
-def timed(work, runs=7):
-    """The best warm time of `work`, and its result."""
+def timed(work, runs=7, warm=True):
+    """The best time of `work`, after a warm-up if it needs one, and its result."""
     times = []
-    while len(times) <= runs and (len(times) < 2 or sum(times) < _SLOW):
+    while len(times) <= runs and (len(times) <= warm or sum(times) < _SLOW):
         gc.collect()
         start = time.perf_counter()
         result = work()
         times.append(time.perf_counter() - start)
-    return min(times[1:]), result
+    return min(times[warm:]), result
 
 
 def decode(lake, columns, one_at_a_time):
@@ -46,8 +46,8 @@ class Job:
         self.error = error
         self.seconds = {}
 
-    def run(self, name, work, error=None):
-        self.seconds[name], result = timed(work)
+    def run(self, name, work, error=None, warm=True):
+        self.seconds[name], result = timed(work, warm=warm)
         measure = error or self.error
         print(
             f"  {name:44}{self.seconds[name]:8.3f} s   {measure(result) if measure else ''}",

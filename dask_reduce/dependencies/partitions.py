@@ -17,7 +17,7 @@ from dask_reduce.dependencies.bitsets import bit
 
 
 def encode(table: pa.Table, width: int, nulls_equal: bool) -> np.ndarray:
-    """Exact codes, below twice the row count, by (column, row). Column i is named str(i)."""
+    """Exact codes, by (column, row). Column i is named str(i)."""
     codes = np.zeros((width, table.num_rows), np.int32)
     for name in filter(str.isdigit, table.column_names if table.num_rows else ()):
         values, row = one_chunk(table.column(name)), codes[int(name)]
@@ -46,14 +46,15 @@ class Path(NamedTuple):
     def of(cls, codes: np.ndarray, deepest: int, first: Iterable[int] = ()) -> "Path":
         """Columns are taken in the order `first`, then the one with the most values on."""
         size = codes.shape[1]
-        spread = np.minimum(codes.max(axis=1, initial=0), size).astype(np.int64)
+        highest = codes.max(axis=1, initial=0)
+        spread = np.minimum(highest, size).astype(np.int64)
         spread[list(first)] = size + 1
         rows = np.empty((deepest + 1, size), np.uint32)
         starts = np.empty((deepest + 1, size // 2 + 2), np.uint32)
         groups = np.zeros(deepest + 1, np.int64)
         rows[0], starts[0, :2], groups[0] = np.arange(size), (0, size), size > 1
         order, columns = np.argsort(-spread, kind="stable"), np.full(deepest + 1, -1)
-        return cls(codes, order, columns, rows, starts, groups, np.zeros(2 * size, np.int32))
+        return cls(codes, order, columns, rows, starts, groups, np.zeros(highest.max() + 1, np.int32))
 
     def visiting_order(self, sets: np.ndarray) -> np.ndarray:
         return np.lexsort(bitsets.prefix_keys(sets, self.order))

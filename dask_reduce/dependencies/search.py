@@ -11,7 +11,8 @@ from dask_reduce.errors import LimitError
 
 _ALL_PAIRS_UP_TO = 1024  # rows
 _PAIRS_A_ROUND = 1 << 15
-_LEAST_TRIES = 4
+#: Wrong candidates cost time too, so a search may try only so many for each that it may find.
+_TRIED_PER_FOUND, _LEAST_TRIED = 4, 100_000
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Bounds:
 
     def exceeded(self) -> LimitError:
         return LimitError(
-            f"The search passed its limit of {self.max_dependencies:,} dependencies, so it was "
+            f"The search outgrew max_dependencies={self.max_dependencies:,}, so it was "
             "stopped. Set max_lhs (try 3), choose fewer columns, or raise max_dependencies."
         )
 
@@ -45,7 +46,7 @@ def complete(
 
     path = Path.of(codes, min(bounds.max_lhs, width), given)
     valid = dict.fromkeys(refutations.differences, known[:0])
-    unsettled = set(valid)
+    unsettled, tried = set(valid), 0
     while unsettled:
         fresh, room = {}, bounds.max_dependencies + 1
         for rhs in sorted(unsettled):
@@ -57,7 +58,9 @@ def complete(
                 room -= len(fresh[rhs])
         candidates = Candidates.of(fresh, width)
         candidates = candidates.where(path.visiting_order(candidates.lhs))
-        tries = max(_LEAST_TRIES, _PAIRS_A_ROUND // max(len(candidates.rhs), 1))
+        tries = 1 + _PAIRS_A_ROUND // max(len(candidates.rhs), 1)
+        if (tried := tried + len(candidates.rhs)) > max(_TRIED_PER_FOUND * bounds.max_dependencies, _LEAST_TRIED):
+            raise bounds.exceeded()
         unsettled -= fresh.keys()
         unsettled.update(refutations.add(violations(path, *candidates, tries)))
         if sum(len(valid[rhs]) for rhs in valid.keys() - unsettled) > bounds.max_dependencies:

@@ -212,7 +212,8 @@ def test_a_code_and_its_name(rows, values):
     names = pd.Series([None, *(f"name {i}" for i in rng.permutation(values - 1))], dtype="str")
     frame = pd.DataFrame({"code": code, "name": names[code].array, "other": rng.permutation(code)})
     frame["nearly"] = frame["name"]
-    frame.loc[[rows - 2, rows - 1], "nearly"] = frame["name"].iloc[[-1, -2]].array
+    swapped = np.array([np.flatnonzero(code == value)[-1] for value in (1, 2)])
+    frame.loc[swapped, "nearly"] = frame["name"][swapped[::-1]].array
     frame["float"] = rng.permutation(values)[code] / 2
     reducer = dr.Reducer().fit(partitioned(frame, 4))
     dropped = reducer.fates_.query("action == 'dropped'")
