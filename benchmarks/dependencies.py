@@ -21,7 +21,15 @@ from lake import DATA
 
 import dask_reduce as dr
 
-TARGETS = {"adult": 10, "letter": 10, "flights": 10, "lineitem": 10, "hepatitis": 3, "horse": 3, "flight_1k": 3}
+TARGETS = {
+    "adult": 10,
+    "letter": 10,
+    "flights": 10,
+    "lineitem": 10,
+    "hepatitis": 3,
+    "horse": 3,
+    "flight_1k": 3,
+}
 
 
 def lineitem(scale, format_):
@@ -61,19 +69,27 @@ def compare(name):
 
 
 def peak_gibibytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2 ** (30 if sys.platform == "darwin" else 20)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2 ** (
+        30 if sys.platform == "darwin" else 20
+    )
 
 
 def scale():
     path = lineitem(1, "parquet")
     print("\nlineitem at scale 1, on two workers of 1 GiB")
     options = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
-    with LocalCluster(n_workers=2, memory_limit="1GiB", **options) as cluster, Client(cluster) as client:
+    with (
+        LocalCluster(n_workers=2, memory_limit="1GiB", **options) as cluster,
+        Client(cluster) as client,
+    ):
         workers, start = client.run(os.getpid), time.perf_counter()
         count = len(dr.discover_dependencies(path))
         verdict(count == 3984, f"{count:,} dependencies in {time.perf_counter() - start:.0f} s")
         most = max(client.run(peak_gibibytes).values())
-        verdict(client.run(os.getpid) == workers, f"no worker restarts; the larger peak is {most:.2f} GiB")
+        verdict(
+            client.run(os.getpid) == workers,
+            f"no worker restarts; the larger peak is {most:.2f} GiB",
+        )
     verdict(peak_gibibytes() < 1, f"the client and scheduler peak at {peak_gibibytes():.2f} GiB")
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numba
 import numpy as np
-from llvmlite.ir import FunctionType
+from llvmlite.ir import FunctionType, IntType, VectorType
 from numba.extending import intrinsic, overload
 
 #: Lets sums vectorize, and keeps NaN checks.
@@ -94,3 +94,19 @@ def _bit_count(count: Callable[..., Any]) -> Any:
 leading_zeros = _bit_count(lambda builder, word, false: builder.ctlz(word, false))
 trailing_zeros = _bit_count(lambda builder, word, false: builder.cttz(word, false))
 count_ones = _bit_count(lambda builder, word, false: builder.ctpop(word))
+
+
+def _equal_sixteen(context: Any, array: Any, first: Any, second: Any) -> Any:
+    """For kernels: bit i tells whether `array[first + i] == array[second + i]`, for i below 16."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        data = context.make_array(array)(context, builder, values[0]).data
+        vector = VectorType(context.get_data_type(array.dtype), 16)
+        places = (builder.bitcast(builder.gep(data, [i]), vector.as_pointer()) for i in values[1:])
+        equal = builder.icmp_signed("==", *(builder.load(p, align=1, typ=vector) for p in places))
+        return builder.zext(builder.bitcast(equal, IntType(16)), IntType(64))
+
+    return numba.uint64(array, numba.uint64, numba.uint64), generate
+
+
+equal_sixteen: Any = intrinsic(_equal_sixteen)

@@ -40,7 +40,9 @@ class Path(NamedTuple):
     rows: np.ndarray
     starts: np.ndarray
     groups: np.ndarray
-    scratch: np.ndarray
+    #: Working space: a zero for each code, and two entries for each row.
+    slots: np.ndarray
+    spare: np.ndarray
 
     @classmethod
     def of(cls, codes: np.ndarray, deepest: int, first: Iterable[int] = ()) -> "Path":
@@ -49,12 +51,13 @@ class Path(NamedTuple):
         highest = codes.max(axis=1, initial=0)
         spread = np.minimum(highest, size).astype(np.int64)
         spread[list(first)] = size + 1
-        rows = np.empty((deepest + 1, size), np.uint32)
+        rows = np.empty((deepest + 1, size + 2), np.uint32)
         starts = np.empty((deepest + 1, size // 2 + 2), np.uint32)
         groups = np.zeros(deepest + 1, np.int64)
-        rows[0], starts[0, :2], groups[0] = np.arange(size), (0, size), size > 1
+        rows[0, :size], starts[0, :2], groups[0] = np.arange(size), (0, size), size > 1
         order, columns = np.argsort(-spread, kind="stable"), np.full(deepest + 1, -1)
-        return cls(codes, order, columns, rows, starts, groups, np.zeros(highest.max() + 1, np.int32))
+        slots, spare = np.zeros(highest.max() + 1, np.uint32), np.empty((2, size + 1), np.uint32)
+        return cls(codes, order, columns, rows, starts, groups, slots, spare)
 
     def visiting_order(self, sets: np.ndarray) -> np.ndarray:
         return np.lexsort(bitsets.prefix_keys(sets, self.order))
@@ -89,56 +92,52 @@ def descend(path: Path, columns: np.ndarray) -> int:
         if columns[column >> 6] & bit(column):
             if path.columns[depth] != column:
                 path.columns[depth], path.columns[depth + 1] = column, -1
-                path.groups[depth + 1] = _refine(
-                    path.codes[column],
-                    path.rows[depth],
-                    path.starts[depth, : path.groups[depth] + 1],
-                    path.rows[depth + 1],
-                    path.starts[depth + 1],
-                    path.scratch,
-                )
+                path.groups[depth + 1] = _refine(path, depth, column)
             depth += 1
     return depth
 
 
 @kernel()
-def _refine(
-    codes: np.ndarray,
-    rows: np.ndarray,
-    starts: np.ndarray,
-    new_rows: np.ndarray,
-    new_starts: np.ndarray,
-    slots: np.ndarray,
-) -> int:
-    """Split each group by one more column. `slots` is all zero before and after."""
-    groups = filled = 0
-    for group in range(len(starts) - 1):
+def _refine(path: Path, depth: int, column: int) -> int:
+    """Split each group at one depth by one more column, into the next depth.
+
+    Whether a value repeats is unpredictable, so no step branches on it.
+    """
+    codes, slots, (gathered, seen) = path.codes[column], path.slots, (path.spare[0], path.spare[1])
+    rows, starts = path.rows[depth], path.starts[depth]
+    new_rows, new_starts = path.rows[depth + 1], path.starts[depth + 1]
+    one, two = np.uint64(1), np.uint64(2)
+    groups = filled = np.uint64(0)
+    discard = np.uint64(len(rows) - 2)  # lone rows are written past the real ones
+    for group in range(path.groups[depth]):
         start, stop = np.uint64(starts[group]), np.uint64(starts[group + 1])
-        if stop - start == 2:
-            first, second = rows[start], rows[start + np.uint64(1)]
-            if codes[first] == codes[second]:
-                new_starts[groups], new_rows[filled], new_rows[filled + 1] = filled, first, second
-                groups, filled = groups + 1, filled + 2
+        if stop - start == two:
+            first, second = rows[start], rows[start + one]
+            new_starts[groups], new_rows[filled], new_rows[filled + one] = filled, first, second
+            same = np.uint64(codes[first] == codes[second])
+            groups, filled = groups + same, filled + same + same
             continue
-        repeats = False
+        values = np.uint64(0)
         for i in range(start, stop):
             code = np.uint32(codes[rows[i]])
-            repeats |= slots[code] > 0
+            gathered[i] = seen[values] = code
+            values += np.uint64(slots[code] == 0)
             slots[code] += 1
-        # A slot holds its code's count and then, negated, the next free place of its group.
-        for i in range(start, stop if repeats else start):
-            code = np.uint32(codes[rows[i]])
-            slot = slots[code]
-            if slot > 1:
+        if values < stop - start:
+            # A slot held its code's count, and now gets the next free place of its group.
+            for i in range(values):
+                count = np.uint64(slots[seen[i]])
+                repeats = np.uint64(count > one)
+                slots[seen[i]] = discard - repeats * (discard - filled)
                 new_starts[groups] = filled
-                groups, filled, slot = groups + 1, filled + slot, -filled - 1
-            if slot < 0:
-                new_rows[np.uint32(-slot - 1)] = rows[i]
-                slots[code] = slot - 1
-        for i in range(start, stop):
-            slots[np.uint32(codes[rows[i]])] = 0
+                groups, filled = groups + repeats, filled + repeats * count
+            for i in range(start, stop):
+                place = slots[gathered[i]]
+                new_rows[place], slots[gathered[i]] = rows[i], place + 1
+        for i in range(values):
+            slots[seen[i]] = 0
     new_starts[groups] = filled
-    return groups
+    return int(groups)
 
 
 @kernel()
@@ -192,7 +191,7 @@ def violations(path: Path, lhs: np.ndarray, rhs: np.ndarray, tries: int) -> np.n
 def measures(path: Path, lhs: np.ndarray, rhs: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """For each candidate: the least weight to remove for it to hold, and the weight of the rows
     whose left side occurs more than once."""
-    result, totals = np.zeros((len(lhs), 2), np.int64), np.zeros(len(path.scratch), np.int64)
+    result, totals = np.zeros((len(lhs), 2), np.int64), np.zeros(len(path.slots), np.int64)
     repeated = 0
     for weight in weights:
         repeated += weight if weight > 1 else 0

@@ -6,6 +6,7 @@ import numpy as np
 
 from dask_reduce.dependencies import bitsets
 from dask_reduce.dependencies.hitting import Candidates, Refutations
+from dask_reduce.dependencies.neighbours import neighbour_agree_sets
 from dask_reduce.dependencies.partitions import Partition, Path, all_agree_sets, violations
 from dask_reduce.errors import LimitError
 
@@ -44,6 +45,8 @@ def complete(
     if codes.shape[1] <= _ALL_PAIRS_UP_TO:
         return np.concatenate([refutations.agree_sets(), bitsets.distinct(all_agree_sets(codes))])
 
+    if not given:  # a bucket starts from what a sample has shown instead
+        refutations.add(neighbour_agree_sets(codes))
     path = Path.of(codes, min(bounds.max_lhs, width), given)
     valid = dict.fromkeys(refutations.differences, known[:0])
     unsettled, tried = set(valid), 0
@@ -59,7 +62,9 @@ def complete(
         candidates = Candidates.of(fresh, width)
         candidates = candidates.where(path.visiting_order(candidates.lhs))
         tries = 1 + _PAIRS_A_ROUND // max(len(candidates.rhs), 1)
-        if (tried := tried + len(candidates.rhs)) > max(_TRIED_PER_FOUND * bounds.max_dependencies, _LEAST_TRIED):
+        if (tried := tried + len(candidates.rhs)) > max(
+            _TRIED_PER_FOUND * bounds.max_dependencies, _LEAST_TRIED
+        ):
             raise bounds.exceeded()
         unsettled -= fresh.keys()
         unsettled.update(refutations.add(violations(path, *candidates, tries)))

@@ -2,11 +2,11 @@
 
 import csv
 import dataclasses
-import io
+import itertools
 import re
 import zipfile
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
@@ -83,7 +83,7 @@ class Dialect:
         names = tuple(cell.strip() or f"{UNNAMED}{i + 1}" for i, cell in enumerate(header))
         require_distinct(names, file.path)
         padded = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
-        has_rows = len(io.StringIO(head, newline="").readlines()) > line
+        has_rows = any(itertools.islice(_lines(head), line, None))
         return cls(delimiter, options.encoding, line, names, has_rows, padded)
 
 
@@ -108,19 +108,22 @@ def _head(file: File, encoding: str) -> str:
     return head.removeprefix("\ufeff")
 
 
+def _lines(text: str) -> Iterator[str]:
+    return (line[0] for line in re.finditer(r"[^\r\n]*(\r\n?|\n)|[^\r\n]+", text))
+
+
 def _refuse_open_quote(file: File, head: str, delimiter: str) -> None:
     """Arrow would take the rest of the file for one cell."""
     if len(head) < _HEAD_CHARACTERS - 1 and head.count('"') % 2:
         with suppress(csv.Error):
-            *_, last = csv.reader(io.StringIO(f"{head}\nend", newline=""), delimiter=delimiter)
+            *_, last = csv.reader(_lines(f"{head}\nend"), delimiter=delimiter)
             if last != ["end"]:
                 raise SourceError(f"{file.path} has a quote that is never closed. Close it.")
 
 
 def _rows(head: str, delimiter: str, skipped: int) -> list[tuple[int, list[str]]]:
     """The first rows that hold anything, each with the number of the line that it ends on."""
-    lines = io.StringIO(head, newline="").readlines()[skipped:]
-    reader = csv.reader(lines, delimiter=delimiter)
+    reader = csv.reader(itertools.islice(_lines(head), skipped, None), delimiter=delimiter)
     rows = []
     try:
         for cells in reader:

@@ -16,7 +16,7 @@ from dask_reduce.io.listing import File
 from dask_reduce.io.parquet import constant_column
 from dask_reduce.io.schemas import Unified, unify
 
-_BLOCK_BYTES = 1 << 24
+_BLOCK_BYTES = _HELD_BYTES = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,8 @@ class Sheet:
     dialect: Dialect
     rows: int
     spelling: Mapping[str, Spelling]
+    #: The cells of a small input, which need not be parsed again.
+    cells: Sequence[pa.RecordBatch] = ()
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,8 @@ class CsvPart:
         return self.sheet.rows
 
     def read(self, request: Request) -> Iterator[Batch]:
-        for cells in _cells(self.sheet.file, self.sheet.dialect):
+        self.sheet.file.check_unchanged()
+        for cells in self.sheet.cells or _cells(self.sheet.file, self.sheet.dialect):
             yield Batch(self.schema, cells.num_rows, functools.partial(self._column, cells))
 
     def _column(self, cells: pa.RecordBatch, name: str) -> pa.Array:
@@ -62,10 +65,12 @@ def survey(files: Sequence[File], options: CsvOptions) -> tuple[list[Sheet], Uni
     fitting: dict[str, list[Spelling]] = {}
     examples: dict[str, str] = {}
     filled: set[str] = set()
-    rows = [0] * len(files)
+    rows, size = [0] * len(files), 0
+    held: list[list[pa.RecordBatch]] = [[] for _ in files]
     for i, (file, dialect) in enumerate(zip(files, dialects, strict=True)):
         for cells in _cells(file, dialect):
-            rows[i] += cells.num_rows
+            rows[i], size = rows[i] + cells.num_rows, size + cells.get_total_buffer_size()
+            held[i] += [cells] * (size <= _HELD_BYTES)
             for name, column in zip(dialect.names, cells.columns, strict=True):
                 if column.null_count == len(column) or fitting.get(name) == []:
                     continue
@@ -83,7 +88,10 @@ def survey(files: Sequence[File], options: CsvOptions) -> tuple[list[Sheet], Uni
         for name in unified.schema.names
         if name in filled or not name.startswith(UNNAMED)
     )
-    sheets = [Sheet(*each, chosen) for each in zip(files, dialects, rows, strict=True)]
+    sheets = [
+        Sheet(file, dialects[i], rows[i], chosen, held[i] if size <= _HELD_BYTES else ())
+        for i, file in enumerate(files)
+    ]
     return sheets, Unified(schema, unified.sources)
 
 

@@ -81,6 +81,7 @@ def test_what_is_ambiguous_names_the_option(tmp_path, content, option, value, ex
 
 def test_types_follow_every_row_of_every_file(tmp_path, monkeypatch):
     monkeypatch.setattr("dask_reduce.io.csv_reader._BLOCK_BYTES", 1024)
+    monkeypatch.setattr("dask_reduce.io.csv_reader._HELD_BYTES", 1024)
     (tmp_path / "1.csv").write_text("a,b,c\n" + "1,1,1\n" * 2000 + '1.5,"two\nlines",1\n')
     (tmp_path / "2.csv").write_text("c,a\n12345678901234567890,2\n")
     table = dr.read(tmp_path).to_arrow()
