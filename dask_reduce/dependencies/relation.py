@@ -25,6 +25,8 @@ from dask_reduce.graph.tasks import Graph
 
 #: How many ways of dealing the rows one graph takes on. Each puts a copy of them on disk.
 ROUTES_A_GRAPH = 8
+#: A shuffle holds several copies of what passes through it, so its batches and buckets are smaller.
+_SHARE = 8
 _LEAST_SAMPLE = 64
 _SAMPLE_ROWS = 1 << 17
 
@@ -61,7 +63,7 @@ class Relation:
         require_rows(self.rows)
         # A table somewhat larger than a bucket is still better off without a shuffle.
         self.fits = self.rows <= (bucket_rows or MAX_CELLS // self.width)
-        self.bucket_rows = bucket_rows or MAX_CELLS // 4 // self.width
+        self.bucket_rows = bucket_rows or MAX_CELLS // _SHARE // self.width
         self.buckets = math.ceil(self.rows / self.bucket_rows)
 
     def tables(self, graph: Graph, columns: Iterable[int] | None = None) -> list[Task]:
@@ -71,7 +73,8 @@ class Relation:
     def _tables(self, dataset: Dataset, graph: Graph, columns: Iterable[int] | None) -> list[Task]:
         chosen = range(self.width) if columns is None else columns
         names = {str(i): self.names[i] for i in chosen}
-        readers = dataset.readers(graph, Request.whole(names.values()))
+        held = len(names) * (1 if self.fits else _SHARE)
+        readers = dataset.readers(graph, Request(tuple(names.values()), held))
         return [Task(None, _tables, names, reader) for reader in readers]
 
     def on_all_rows(self, function: Callable[..., Any], *args: Any) -> Any:

@@ -11,6 +11,9 @@ from dask_reduce.graph.dask_frames import frame_from_tasks
 from dask_reduce.graph.tasks import Graph
 from dask_reduce.io.layout import Origin
 
+#: The shuffle copies each input several times, in threads that keep the memory. So inputs are small.
+_SLICES = 6
+
 
 def shuffle(graph: Graph, senders: Sequence[Task], buckets: int) -> list[Task]:
     """Route tables to numbered buckets.
@@ -18,7 +21,8 @@ def shuffle(graph: Graph, senders: Sequence[Task], buckets: int) -> list[Task]:
     Each sender gives (bucket, table) pairs. Each task returned gives one bucket's rows, or None
     if it has none, and is meant to be nested in the task that uses them.
     """
-    parts = [graph.add("send", _packed, sender) for sender in senders]
+    packed = [graph.add("send", _packed, sender) for sender in senders]
+    parts = [graph.add("slice", _slice, whole, i) for whole in packed for i in range(_SLICES)]
     frame = frame_from_tasks(graph, parts, _packed(()), (None,) * (len(parts) + 1), Origin())
     # Explicit divisions give each bucket a partition of its own, which hashing would not.
     shuffled = frame.set_index("bucket", divisions=list(range(buckets + 1))).optimize()
@@ -38,9 +42,14 @@ def _packed(routed: Iterable[tuple[int, pa.Table]]) -> pd.DataFrame:
             writer.write_table(table)
         buckets.append(bucket)
         streams.append(sink.getvalue().to_pybytes())
+    pa.default_memory_pool().release_unused()  # a worker counts it against its limit otherwise
     return pd.DataFrame(
         {"bucket": np.array(buckets, np.int64), "rows": pd.Series(streams, dtype=object)}
     )
+
+
+def _slice(frame: pd.DataFrame, i: int) -> pd.DataFrame:
+    return frame.iloc[i::_SLICES]
 
 
 def _unpacked(frame: pd.DataFrame) -> pa.Table | None:

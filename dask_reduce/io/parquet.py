@@ -151,7 +151,7 @@ class _Reader:
         # Long text makes a value weigh more than the eight bytes that batch sizes assume.
         stored = sum(self.metadata.row_group(i).total_byte_size for i in groups)
         weight = max(1, stored // (8 * rows * self.metadata.num_columns))
-        at_once = rows_per_batch(weight * len(self.names))
+        at_once = rows_per_batch(weight * max(len(self.names), self.request.held))
         if not self.names:
             for start in range(0, rows, MAX_ROWS):
                 yield self._batch(start, min(MAX_ROWS, rows - start), None)
