@@ -40,7 +40,7 @@ Csv = Annotated[
     list[str] | None,
     typer.Option(
         metavar="OPTION=VALUE",
-        help="How to read CSV: delimiter, encoding, skip_rows, names, decimal, date_format, as_text.",
+        help="For CSV: delimiter, encoding, skip_rows, names, decimal, date_format, as_text.",
     ),
 ]
 

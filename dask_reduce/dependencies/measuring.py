@@ -27,7 +27,8 @@ class Measured(NamedTuple):
 
 
 def measure(relation: Relation, candidates: Candidates, examples: int = 0) -> Measured:
-    counts, shown = np.zeros((len(candidates.rhs), 2), np.int64), []
+    counts = np.zeros((len(candidates.rhs), 2), np.int64)
+    shown: list[pa.Table] = []
     if not len(counts):
         return Measured(counts)
     if relation.fits:

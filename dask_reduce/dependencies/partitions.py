@@ -158,7 +158,7 @@ def all_agree_sets(codes: np.ndarray) -> np.ndarray:
 
 @kernel()
 def violations(path: Path, lhs: np.ndarray, rhs: np.ndarray, tries: int) -> np.ndarray:
-    """Agree sets that refute each false candidate: one, and up to `tries` from around its groups."""
+    """Agree sets that refute each false candidate: one, and up to `tries` from its groups."""
     codes, width = path.codes, len(path.codes)
     found, count = np.zeros((1024, lhs.shape[1]), np.uint64), 0
     for candidate in range(len(lhs)):

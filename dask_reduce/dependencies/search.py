@@ -12,8 +12,8 @@ from dask_reduce.errors import LimitError
 
 _ALL_PAIRS_UP_TO = 1024  # rows
 _PAIRS_A_ROUND = 1 << 15
-#: Wrong candidates cost time too, so a search may try only so many for each that it may find.
-_TRIED_PER_FOUND, _LEAST_TRIED = 4, 100_000
+#: Candidates can outnumber the dependencies for a while, so a small limit does not apply to them.
+_LEAST_CANDIDATES = 100_000
 
 
 @dataclass(frozen=True)
@@ -49,27 +49,20 @@ def complete(
         refutations.add(neighbour_agree_sets(codes))
     path = Path.of(codes, min(bounds.max_lhs, width), given)
     valid = dict.fromkeys(refutations.differences, known[:0])
-    unsettled, tried = set(valid), 0
+    unsettled, most = list(valid), max(bounds.max_dependencies, _LEAST_CANDIDATES)
     while unsettled:
-        fresh, room = {}, bounds.max_dependencies + 1
-        for rhs in sorted(unsettled):
-            if room > 0:
-                proposed = refutations.left_sides(rhs, bounds.max_dependencies + 1)
-                # What was proposed before, and is again, has passed.
-                is_new = bitsets.first_of_each(np.concatenate([valid[rhs], proposed]))
-                fresh[rhs], valid[rhs] = proposed[is_new[len(valid[rhs]) :]], proposed
-                room -= len(fresh[rhs])
+        fresh = {}
+        for rhs in unsettled:
+            proposed = refutations.left_sides(rhs, most + 1)
+            # What was proposed before, and is again, has passed.
+            is_new = bitsets.first_of_each(np.concatenate([valid[rhs], proposed]))
+            fresh[rhs], valid[rhs] = proposed[is_new[len(valid[rhs]) :]], proposed
+            if sum(map(len, valid.values())) > most:
+                raise bounds.exceeded()
         candidates = Candidates.of(fresh, width)
         candidates = candidates.where(path.visiting_order(candidates.lhs))
         tries = 1 + _PAIRS_A_ROUND // max(len(candidates.rhs), 1)
-        if (tried := tried + len(candidates.rhs)) > max(
-            _TRIED_PER_FOUND * bounds.max_dependencies, _LEAST_TRIED
-        ):
-            raise bounds.exceeded()
-        unsettled -= fresh.keys()
-        unsettled.update(refutations.add(violations(path, *candidates, tries)))
-        if sum(len(valid[rhs]) for rhs in valid.keys() - unsettled) > bounds.max_dependencies:
-            raise bounds.exceeded()
+        unsettled = refutations.add(violations(path, *candidates, tries))
     return refutations.agree_sets()
 
 

@@ -11,7 +11,7 @@ from dask_reduce.graph.dask_frames import frame_from_tasks
 from dask_reduce.graph.tasks import Graph
 from dask_reduce.io.layout import Origin
 
-#: The shuffle copies each input several times, in threads that keep the memory. So inputs are small.
+#: The shuffle copies each input several times, in threads that keep the memory. So they are small.
 _SLICES = 6
 
 

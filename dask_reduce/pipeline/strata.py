@@ -17,6 +17,7 @@ from dask_reduce.summaries.bins import bin_codes
 from dask_reduce.summaries.profile import ColumnProfile
 from dask_reduce.values.quantile import QuantileBinner
 
+_UNITS = ("s", "ms", "us", "ns")
 _TARGET_BINS = 10
 _MOST_NUMBERED_CLASSES = 256
 
@@ -34,7 +35,7 @@ class ByBins(By):
         (name,) = require(batch.schema, self.columns, ORDERED)
         column, cuts = batch.stored(name), np.array(self.cuts)
         if self.unit and (unit := getattr(column.type, "unit", self.unit)) != self.unit:
-            cuts = cuts * (np.timedelta64(1, self.unit) / np.timedelta64(1, unit))  # type: ignore[call-overload]
+            cuts = cuts * 1000.0 ** (_UNITS.index(unit) - _UNITS.index(self.unit))
         values, valid = on_axis(column)
         given = present(values, valid)
         codes = bin_codes(values, cuts)
