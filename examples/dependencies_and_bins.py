@@ -24,15 +24,21 @@ def compare(data):
         for bins in BIN_COUNTS:
             found = dr.discover_dependencies(data, discretize=binner(bins))
             revealed = sum(not dependency.holds_on_raw for dependency in found)
-            rows.append({"method": method, "bins": bins, "all": len(found), "new": revealed})
+            size = sum(len(dependency.lhs) for dependency in found) / max(len(found), 1)
+            measures = {
+                "all": len(found),
+                "only when binned": revealed,
+                "left side": round(size, 1),
+            }
+            rows.append({"method": method, "bins": bins} | measures)
     return pd.DataFrame(rows).pivot(index="bins", columns="method")
 
 
 def plot(counts, raw, path):
     figure = Figure(figsize=(9, 3.5), layout="constrained")
-    left, right = figure.subplots(1, 2, sharey=True)
+    left, right = figure.subplots(1, 2)
     left.axhline(raw, color="grey", linestyle="--", label="raw values")
-    titles = {"all": "Minimal dependencies", "new": "Those that hold only when binned"}
+    titles = {"all": "Minimal dependencies", "left side": "Mean columns on the left side"}
     for axes, (measure, title) in zip((left, right), titles.items(), strict=True):
         for method in BINNERS:
             axes.plot(counts[measure, method], marker="o", label=method)

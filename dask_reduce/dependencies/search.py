@@ -11,6 +11,7 @@ from dask_reduce.dependencies.partitions import Partition, Path, all_agree_sets,
 from dask_reduce.errors import LimitError
 
 _ALL_PAIRS_UP_TO = 1024  # rows
+_FEW_AGREE_SETS = 1 << 17  # more than this are slower to sift than candidates are to validate
 _PAIRS_A_ROUND = 1 << 15
 #: Candidates can outnumber the dependencies for a while, so a small limit does not apply to them.
 _LEAST_CANDIDATES = 100_000
@@ -43,7 +44,9 @@ def complete(
         codes = np.ascontiguousarray(codes[:, distinct])
         refutations.add(refutations.everything[None])
     if codes.shape[1] <= _ALL_PAIRS_UP_TO:
-        return np.concatenate([refutations.agree_sets(), bitsets.distinct(all_agree_sets(codes))])
+        every = bitsets.distinct(all_agree_sets(codes))
+        if len(every) <= _FEW_AGREE_SETS:
+            return np.concatenate([refutations.agree_sets(), every])
 
     if not given:  # a bucket starts from what a sample has shown instead
         refutations.add(neighbour_agree_sets(codes))
