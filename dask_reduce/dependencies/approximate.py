@@ -31,6 +31,8 @@ def approximate_dependencies(
         candidates = Candidates(left, np.array([rhs for _, rhs in pairs], np.int32))
         lost = removals(relation, candidates, allowed)
         found.append((*candidates.where(lost <= allowed), lost[lost <= allowed]))
+        if sum(len(rhs) for _, rhs, _ in found) > bounds.max_dependencies:
+            raise bounds.exceeded()
         for lhs, rhs in itertools.compress(pairs, lost <= allowed):
             level[lhs].remove(rhs)
         level = _next_level(level, width, bounds) if len(pairs[0][0]) < bounds.max_lhs else {}
@@ -49,6 +51,6 @@ def _next_level(
             if open_:
                 larger[(*lhs, column)] = open_
                 count += len(open_)
-        if count > bounds.max_dependencies:
+        if count > bounds.max_candidates:
             raise bounds.exceeded()
     return larger

@@ -10,7 +10,13 @@ import pandas as pd
 import pyarrow as pa
 
 from dask_reduce.core.checks import one_of, whole_number
-from dask_reduce.core.columns import FLAT, as_names, is_untyped, kind_of, label_of, require
+from dask_reduce.core.columns import (
+    FLAT,
+    Kind,
+    as_names,
+    choose,
+    label_of,
+)
 from dask_reduce.core.frames import to_pandas
 from dask_reduce.dependencies import bitsets
 from dask_reduce.dependencies.approximate import allowed_removals, approximate_dependencies
@@ -23,6 +29,7 @@ from dask_reduce.dependencies.result import Dependencies
 from dask_reduce.dependencies.search import Bounds
 from dask_reduce.errors import DataError, InputTypeError, LimitError, ParameterError
 from dask_reduce.graph.dataset import Dataset
+from dask_reduce.graph.settling import settled
 from dask_reduce.graph.sources import read
 
 MAX_COLUMNS = 1000
@@ -80,8 +87,7 @@ def discover_dependencies(
         raise ParameterError(f"max_error must be at least 0 and below 1, not {max_error!r}.")
     if max_error and algorithm == "depminer":
         raise ParameterError("algorithm='depminer' finds exact dependencies only.")
-    raw = read(data)
-    names = _comparable(raw.schema, columns)
+    raw, names = _comparable(read(data), columns)
     width, labels = len(names), tuple(label_of(raw.schema.field(name)) for name in names)
     if max_lhs is None:
         max_lhs = _APPROXIMATE_LHS if max_error else width
@@ -103,7 +109,7 @@ def discover_dependencies(
     if binned:
         unbinned = _relation(raw, names, nulls_equal, bucket_rows)
         fields |= _against_raw(unbinned, found, binned, max_error)
-    limit = max_lhs if max_lhs < width else None
+    limit = bounds.max_lhs if max_lhs < width else None
     result = Dependencies(
         labels, limit, steps, relation, found, keys[_shortest_first(keys, width)], fields
     )
@@ -155,7 +161,7 @@ def check_dependency(
     dataset = read(data)
     if len(as_names(rhs)) != 1:
         raise ParameterError(f"rhs must name one column, not {rhs!r}.")
-    names = _comparable(dataset.schema, [*as_names(lhs), *as_names(rhs)])
+    dataset, names = _comparable(dataset, [*as_names(lhs), *as_names(rhs)])
     relation, last = _relation(dataset, names, nulls_equal, bucket_rows), len(names) - 1
     candidate = Candidates(
         bitsets.from_members([range(last)], len(names)), np.array([last], np.int32)
@@ -171,15 +177,14 @@ def check_dependency(
     return DependencyCheck(int(counts[0, 0]) / relation.rows, int(counts[0, 0]), shown)
 
 
-def _comparable(schema: pa.Schema, columns: Any) -> list[str]:
-    if columns is None:
-        columns = [field.name for field in schema if kind_of(field) in FLAT or is_untyped(field)]
-    names = require(schema, columns, FLAT)
+def _comparable(dataset: Dataset, columns: Any) -> tuple[Dataset, list[str]]:
+    dataset = settled(dataset, choose(dataset.schema, columns, tuple(Kind)))
+    names = choose(dataset.schema, columns, FLAT)
     if not names:
         raise DataError("There is no column whose values can be compared.")
     if len(names) > MAX_COLUMNS:
         raise LimitError(f"At most {MAX_COLUMNS:,} columns can be searched. Choose fewer.")
-    return names
+    return dataset, names
 
 
 def _relation(

@@ -24,10 +24,14 @@ class Bounds:
     max_lhs: int
     max_dependencies: int
 
+    @property
+    def max_candidates(self) -> int:
+        return max(self.max_dependencies, _LEAST_CANDIDATES)
+
     def exceeded(self) -> LimitError:
         return LimitError(
             f"The search outgrew max_dependencies={self.max_dependencies:,}, so it was "
-            "stopped. Set max_lhs (try 3), choose fewer columns, or raise max_dependencies."
+            "stopped. Set a smaller max_lhs, choose fewer columns, or raise max_dependencies."
         )
 
 
@@ -52,7 +56,7 @@ def complete(
         refutations.add(neighbour_agree_sets(codes))
     path = Path.of(codes, min(bounds.max_lhs, width), given)
     valid = dict.fromkeys(refutations.differences, known[:0])
-    unsettled, most = list(valid), max(bounds.max_dependencies, _LEAST_CANDIDATES)
+    unsettled, most = list(valid), bounds.max_candidates
     while unsettled:
         fresh = {}
         for rhs in unsettled:

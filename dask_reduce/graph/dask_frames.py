@@ -60,7 +60,7 @@ class FrameSource(Dataset):
             while plain and pending:
                 step = pending.pop()
                 if uses[step] == 1 and step in nodes and type(nodes[step]) is not DataNode:
-                    own.append(nodes.pop(step))
+                    own.append(nodes.pop(step).substitute({}, key=step))  # some are misnamed
                     pending.extend(own[-1].dependencies)
             recipes.append(Recipe(Task.fuse(*own) if own else Alias(key)))
         graph.tasks.update(nodes)

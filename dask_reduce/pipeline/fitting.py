@@ -93,11 +93,11 @@ def measure(dataset: Dataset, target: str | None, found: Screening, binner: Binn
     apart = {n: c for n, c in cuts.items() if not np.array_equal(c, ranking.get(n, [np.nan]))}
     by = found.strata
     categories = [name for name in ranked if name not in ordered]
-    summaries = Labelled(
-        target, BinTotals(ranking, by), BinTotals(apart), Counts(categories, by), Twins(found.pairs)
-    )
-    census, seen = summarize(dataset, Census(by), summaries, label="measure").compute()
-    totals, totals_apart, counts, twins = seen.summaries
+    summaries = Labelled(target, BinTotals(ranking, by), BinTotals(apart), Counts(categories, by))
+    census, twins, seen = summarize(
+        dataset, Census(by), Twins(found.pairs), summaries, label="measure"
+    ).compute()
+    totals, totals_apart, counts = seen.summaries
     means = {
         name: exact_means(
             totals_apart if name in apart else totals, name, bin_means(ordered[name], cuts[name])

@@ -5,6 +5,7 @@ import json
 import runpy
 import subprocess
 import sys
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
@@ -307,3 +308,19 @@ def test_the_example(tmp_path):
     printed = subprocess.check_output([sys.executable, script, "--plot", plot], text=True)
     assert "k-means" in printed
     assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("bucket_rows", [None, 300])
+def test_object_columns_get_one_type_across_partitions(bucket_rows):
+    values = [*map(Decimal, range(1998)), Decimal("0.5"), Decimal(7)]
+    frame = pd.DataFrame({"x": values, "y": range(2000), "lists": [[1]] * 2000})
+    frame["month"] = pd.period_range("2000", periods=2, freq="M").repeat(1000)
+    found = dr.discover_dependencies(partitioned(frame, 2), bucket_rows=bucket_rows)
+    assert listed(found) == Oracle(frame.drop(columns="lists")).dependencies()
+    with pytest.raises(dr.DataError, match="'x' is int64"):
+        dr.discover_dependencies(partitioned({"x": [1, 2, "a", "b"]}, 2))
+
+
+def test_the_limit_counts_approximate_results():
+    with pytest.raises(dr.LimitError):
+        dr.discover_dependencies(np.eye(100)[:, :6], max_error=0.02, max_dependencies=2)

@@ -91,3 +91,12 @@ def test_a_rewritten_file_is_never_served_stale(tmp_path):
 def test_only_summaries_are_taken():
     with pytest.raises(dr.InputTypeError, match="not a summary"):
         dr.scan(mixed_frame(), dr.Moments)
+
+
+@pytest.mark.parametrize("verify_meta", [False, True])
+def test_frames_from_delayed(verify_meta):
+    frame = mixed_frame()
+    parts = [dask.delayed(frame.copy)() for _ in range(2)]
+    data = dd.from_delayed(parts, meta=frame[:0], verify_meta=verify_meta)
+    assert dr.profile(data).compute().loc["x", "count"] == 1200
+    assert len(dr.stratified_sample(data, "label", 9).compute()) == 9

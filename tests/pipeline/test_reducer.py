@@ -225,3 +225,10 @@ def test_a_code_and_its_name(rows, values):
 def test_values_that_hardly_repeat_are_no_twins():
     frame = pd.DataFrame({"a": np.arange(600) // 3, "b": [f"b{i // 3}" for i in range(600)]})
     assert set(reasons(dr.Reducer().fit(frame)).values()) == {"feature"}
+
+
+def test_twins_are_checked_on_rows_without_a_target_too():
+    frame = mixed_frame()[["n", "label"]].assign(name=lambda f: f["n"].astype(str))
+    assert reasons(dr.Reducer().fit(frame, "label"))["name"] == "equivalent"
+    frame.loc[:9, ["label", "name"]] = None, "3"
+    assert reasons(dr.Reducer().fit(frame, "label"))["name"] == "feature"

@@ -1,0 +1,63 @@
+"""One plain type for each column whose values must compare alike in every partition."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import pyarrow as pa
+
+from dask_reduce.core.batch import Batch
+from dask_reduce.core.columns import UNTYPED, is_untyped
+from dask_reduce.graph.dataset import Dataset, Mapped
+from dask_reduce.graph.scanning import summarize
+from dask_reduce.graph.steps import Edit, Step
+from dask_reduce.io.schemas import Unified, unify
+from dask_reduce.summaries.base import Summary
+
+
+def settled(dataset: Dataset, names: Sequence[str]) -> Dataset:
+    """Extension types as their storage, and object columns typed, which takes a pass over them."""
+    fields = [dataset.schema.field(name) for name in names]
+    objects = [f.name for f in fields if is_untyped(f) and pa.types.is_null(f.type)]
+    extended = [f.name for f in fields if isinstance(f.type, pa.BaseExtensionType)]
+    schemas = [pa.schema((name, dataset.schema.field(name).type.storage_type) for name in extended)]
+    if objects:
+        schemas += summarize(dataset, _Types(objects), label="count").compute()[0].schemas
+    unified = unify(["a partition"] * len(schemas), schemas)
+    return Mapped(dataset, _Cast(unified)) if unified.schema.names else dataset
+
+
+class _Types(Summary):
+    def __init__(self, columns: Sequence[str]) -> None:
+        self.columns = columns
+        self.schemas: list[pa.Schema] = []
+
+    def update(self, batch: Batch) -> None:
+        self._include([pa.schema((name, batch[name].type) for name in self.columns)])
+
+    def merge(self, other: Self) -> None:
+        self._include(other.schemas)
+
+    def _include(self, schemas: Sequence[pa.Schema]) -> None:
+        self.schemas += [schema for schema in schemas if schema not in self.schemas]
+
+
+class _Cast(Step):
+    def __init__(self, unified: Unified) -> None:
+        self.unified = unified
+        self.reads = self.writes = unified.schema.names
+
+    def output(self, schema: pa.Schema) -> pa.Schema:
+        for new in self.unified.schema:
+            index = schema.get_field_index(new.name)
+            metadata = {
+                k: v for k, v in (schema.field(index).metadata or {}).items() if k != UNTYPED
+            }
+            schema = schema.set(index, new.with_metadata(metadata))
+        return schema
+
+    def edit(self, batch: Batch, state: Any) -> Edit:
+        def cast(name: str) -> pa.Array:
+            array = batch[name]
+            return self.unified.conform(getattr(array, "storage", array), name, "a partition")
+
+        return Edit(column=cast)
