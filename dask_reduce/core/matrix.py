@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from dask_reduce.core.batch import Batch
-from dask_reduce.core.jit import frozen, kernel, offset
+from dask_reduce.core.jit import REORDER, frozen, kernel, offset
 from dask_reduce.core.numbers import ALL_VALID, numbers_of
 
 _BLOCK_CELLS = 1 << 19
 _LEAST_BLOCK_ROWS = 2048
+_FEW_COLUMNS = 48
 _PILOT = 63
 
 
@@ -68,3 +69,34 @@ def _centre(values: np.ndarray, usable: np.ndarray, origin: Any, out: np.ndarray
     masked = len(usable) > 0
     for i in range(len(values)):
         out[i] = 0.0 if masked and not usable[i] else offset(values[i], origin)
+
+
+def add_gram(block: np.ndarray, total: np.ndarray) -> None:
+    """`total += block @ block.T`, for a block with a multiple of four rows."""
+    if len(block) <= _FEW_COLUMNS and block.shape[1] >= _LEAST_BLOCK_ROWS:
+        _add_gram(np.ascontiguousarray(block), total)
+    else:
+        total += block @ block.T
+
+
+@kernel(REORDER)
+def _add_gram(block: np.ndarray, total: np.ndarray) -> None:
+    """Sixteen dot products at a time. On few columns, BLAS spends longer packing than this takes."""
+    for start in range(0, block.shape[1], _LEAST_BLOCK_ROWS):
+        run = slice(start, start + _LEAST_BLOCK_ROWS)
+        for i in range(0, len(block), 4):
+            a, b, c, d = block[i][run], block[i + 1][run], block[i + 2][run], block[i + 3][run]
+            for j in range(0, i + 1, 4):
+                e, f, g, h = block[j][run], block[j + 1][run], block[j + 2][run], block[j + 3][run]
+                ae = af = ag = ah = be = bf = bg = bh = ce = cf = cg = ch = de = df = dg = dh = 0.0
+                for k in range(len(a)):
+                    w, x, y, z = e[k], f[k], g[k], h[k]
+                    ae, af, ag, ah = ae + a[k] * w, af + a[k] * x, ag + a[k] * y, ah + a[k] * z
+                    be, bf, bg, bh = be + b[k] * w, bf + b[k] * x, bg + b[k] * y, bh + b[k] * z
+                    ce, cf, cg, ch = ce + c[k] * w, cf + c[k] * x, cg + c[k] * y, ch + c[k] * z
+                    de, df, dg, dh = de + d[k] * w, df + d[k] * x, dg + d[k] * y, dh + d[k] * z
+                tile = (ae, af, ag, ah, be, bf, bg, bh, ce, cf, cg, ch, de, df, dg, dh)
+                for k in range(16):
+                    total[i + k // 4, j + k % 4] += tile[k]
+                    if j < i:
+                        total[j + k % 4, i + k // 4] += tile[k]

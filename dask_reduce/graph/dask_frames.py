@@ -60,7 +60,9 @@ class FrameSource(Dataset):
             while plain and pending:
                 step = pending.pop()
                 if uses[step] == 1 and step in nodes and type(nodes[step]) is not DataNode:
-                    own.append(nodes.pop(step).substitute({}, key=step))  # some are misnamed
+                    node = nodes.pop(step)
+                    # from_delayed makes aliases that do not know their own key.
+                    own.append(Alias(step, node.target) if type(node) is Alias else node)
                     pending.extend(own[-1].dependencies)
             recipes.append(Recipe(Task.fuse(*own) if own else Alias(key)))
         graph.tasks.update(nodes)

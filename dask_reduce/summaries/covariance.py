@@ -11,7 +11,7 @@ from dask_reduce.core.batch import Batch
 from dask_reduce.core.blas import one_blas_thread
 from dask_reduce.core.columns import NUMBERS, choose, label_of
 from dask_reduce.core.jit import offset
-from dask_reduce.core.matrix import Columns
+from dask_reduce.core.matrix import Columns, add_gram
 from dask_reduce.errors import DataError, LimitError
 from dask_reduce.summaries.base import Summary
 
@@ -134,13 +134,13 @@ def _measure(columns: Columns, origins: list[Any]) -> Pairs:
     # Below the values go a row of ones, which stands for every column without gaps, and a mask
     # for each other column. One product then gives the products, the sums and the counts.
     masks = 1 + len(gappy)
-    masks += -(size + masks) % 4  # BLAS is faster on whole tiles, so add rows of zeros
+    masks += -(size + masks) % 4  # rows of zeros fill the last tile
     total, raw_squares = np.zeros((size + masks,) * 2), np.zeros((size, masks))
     for rows, block in columns.centred_blocks(origins, spare=masks):
         block[size] = 1
         for row, column in enumerate(gappy, size + 1):
             block[row] = gappy[column][rows]
-        total += block @ block.T
+        add_gram(block, total)
         if gappy:
             raw_squares += np.square(block[:size]) @ block[size:].T
     raw_products, sums, counts = total[:size, :size], total[:size, size:], total[size:, size:]

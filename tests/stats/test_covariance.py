@@ -54,3 +54,11 @@ def test_refusals():
         dr.correlation(mixed_frame(), method="kendall")
     with pytest.raises(dr.LimitError, match="6,000"):
         dr.covariance(np.zeros((2, 6001)))
+
+
+@pytest.mark.parametrize("width", [1, 7, 30, 60])
+def test_many_rows(width):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame(rng.normal(size=(21_001, width)))
+    frame.loc[::3, 0] = np.nan
+    np.testing.assert_allclose(dr.covariance(frame).compute(), frame.cov(), atol=1e-12)
