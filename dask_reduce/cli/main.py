@@ -1,5 +1,6 @@
 """The `dask-reduce` command. The library is imported late, so that --help is quick."""
 
+import io
 import signal
 import sys
 from pathlib import Path
@@ -174,6 +175,8 @@ def _read(data: list[str], csv: list[str] | None) -> "dr.Dataset":
 def main() -> None:
     # A scheduler's SIGTERM must clean up as Ctrl-C does.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit the locale
     try:
         app(prog_name="dask-reduce")
     except ReduceError as error:

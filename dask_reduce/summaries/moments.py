@@ -139,6 +139,10 @@ def _measure(values: np.ndarray, marks: np.ndarray, sums: np.ndarray, shifted: n
         total += shifted[i]
         low, high = least(low, value), greatest(high, value)
     mean = total / len(values)
+    if abs(mean) > 1e300:  # the sum may have overflowed, which a running mean does not
+        mean = 0.0
+        for i in range(len(values)):
+            mean += (shifted[i] - mean) / (i + 1)
     m2 = m3 = m4 = 0.0
     for i in range(len(values)):
         deviation = shifted[i] - mean

@@ -44,7 +44,8 @@ def _range_sums(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
     size = len(values)
     levels = 64 - leading_zeros(size)
     table = np.zeros((levels, size, 2))
-    unit = min(offset(values[-1], values[0]), 1e308)
+    # In this unit, and capped, neither the bulk's squares vanish nor an outlier's overflow.
+    unit = min(offset(values[3 * size // 4], values[size // 4]), 1e100)
     for level in range(levels):
         half = 1 << level
         for middle in range(half, size, 2 * half):
@@ -54,7 +55,7 @@ def _range_sums(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
             ):
                 total = squares = 0.0
                 for i in range(first, stop, step):
-                    distance = offset(values[i], values[middle]) / unit
+                    distance = min(max(offset(values[i], values[middle]) / unit, -1e130), 1e130)
                     total += weights[i] * distance
                     squares += weights[i] * distance * distance
                     table[level, i, 0], table[level, i, 1] = total, squares

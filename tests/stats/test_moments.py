@@ -98,3 +98,8 @@ def test_any_partitioning(values, parts):
     row = dr.moments(partitioned({"x": series + 10**15}, parts)).compute().iloc[0]
     assert row["count"] == series.count()
     np.testing.assert_allclose(row["var"], series.astype(float).var(), rtol=1e-9, atol=1e-9)
+
+
+def test_the_largest_float_does_not_overflow_the_mean():
+    values = np.array([1.7e308] + [1.0] * 98)
+    assert dr.moments(values[:, None]).compute()["mean"].item() == pytest.approx(values.mean())

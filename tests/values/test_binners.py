@@ -234,3 +234,11 @@ def test_kmeans_is_deterministic():
 def test_bad_parameters(binner, options):
     with pytest.raises(dr.ParameterError, match=next(iter(options))):
         binner(**options).fit(mixed_frame())
+
+
+def test_kmeans_beside_the_largest_float():
+    values = np.r_[
+        np.repeat([0, 50, 100], 300) + np.random.default_rng(0).normal(size=900), 1.7e308
+    ]
+    cuts = dr.KMeansBinner(4).fit(values[:, None]).cuts_[0]
+    np.testing.assert_allclose(cuts[:2], [25, 75], atol=1)
