@@ -1,5 +1,6 @@
 import pytest
 from hypothesis import settings
+from matplotlib.figure import Figure
 from support import KINDS, as_kind
 
 settings.register_profile("quick", max_examples=60, deadline=None, derandomize=True, database=None)
@@ -18,3 +19,11 @@ def small_tasks(monkeypatch):
     monkeypatch.setattr("dask_reduce.io.layout._LEAST_PART_CELLS", 1)
     monkeypatch.setattr("dask_reduce.io.layout._LEAST_PART_ROWS", 1)
     monkeypatch.setattr("dask_reduce.core.batch.MAX_ROWS", 256)
+
+
+@pytest.fixture
+def ax():
+    """Axes to plot on. They are drawn afterwards, since a bad label fails only then."""
+    figure = Figure()
+    yield figure.subplots()
+    figure.draw_without_rendering()

@@ -2,8 +2,8 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +13,7 @@ from sklearn.base import BaseEstimator, TransformerMixin
 from dask_reduce.base.plans import save_plan
 from dask_reduce.base.targets import target_name
 from dask_reduce.core.checks import require_rows
-from dask_reduce.core.columns import NUMBERS, choose, label_of, require
+from dask_reduce.core.columns import NUMBERS, Kind, choose, label_of, require
 from dask_reduce.errors import DataError, InputTypeError, ReduceError
 from dask_reduce.graph.applying import apply_step
 from dask_reduce.graph.dataset import Dataset
@@ -25,17 +25,12 @@ class NotFittedError(ReduceError, sklearn.exceptions.NotFittedError):
     """An estimator was used before `fit`."""
 
 
-# scikit-learn's output wrapping would compute a lazy result, so it is switched off.
-class Transformer(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_keys=None):  # type: ignore[call-arg]
-    """An estimator whose fitted state is one `Step`."""
+class Estimator(BaseEstimator, ABC):
+    """An estimator that knows its columns, and saves as JSON."""
 
     columns: Any
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(auto_wrap_output_keys=None, **options)
-
-    @abstractmethod
-    def _step(self) -> Step: ...
+    #: The kinds of column that it works on.
+    _kinds: ClassVar[Collection[Kind]] = NUMBERS
 
     @abstractmethod
     def _fitted_state(self) -> dict[str, Any]:
@@ -43,22 +38,6 @@ class Transformer(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_keys=No
 
     @abstractmethod
     def _restore(self, state: Mapping[str, Any]) -> None: ...
-
-    def transform(self, X: Any) -> Any:
-        """Apply the fitted step to every row, and return the same kind of thing as `X`.
-
-        Files give a lazy :class:`Dataset`, and Dask collections stay lazy.
-        """
-        self._require_fitted()
-        return self._apply(X, self._step(), self._input_labels)
-
-    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
-        """The columns that `transform` gives for the fitted columns, the target aside."""
-        self._require_fitted()
-        names = [str(label) for label in self._input_labels]
-        given = dict(zip(names, names if input_features is None else input_features, strict=True))
-        output = self._step().output(pa.schema(dict.fromkeys(names, pa.null())))
-        return np.array([given.get(name, name) for name in output.names], object)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Save the fitted estimator as JSON, for :func:`load`."""
@@ -82,11 +61,11 @@ class Transformer(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_keys=No
         return estimator
 
     def _open(self, X: Any, y: Any) -> tuple[Dataset, list[str]]:
-        """The data, and the names of the number columns to work on."""
+        """The data, and the names of the columns to work on."""
         dataset = read(X)
         require_rows(dataset.num_rows)
         target = require(dataset.schema, target_name(y))
-        names = choose(dataset.schema, self.columns, NUMBERS, without=target)
+        names = choose(dataset.schema, self.columns, self._kinds, without=target)
         if is_array(X) and self.columns is None and len(names) + len(target) < len(dataset.schema):
             raise InputTypeError(
                 "An array argument must be all numbers: no string, or other object, among the "
@@ -128,3 +107,30 @@ class Transformer(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_keys=No
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = True
         return tags
+
+
+# scikit-learn's output wrapping would compute a lazy result, so it is switched off.
+class Transformer(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # type: ignore[call-arg]
+    """An estimator whose fitted state is one `Step`."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(auto_wrap_output_keys=None, **options)
+
+    @abstractmethod
+    def _step(self) -> Step: ...
+
+    def transform(self, X: Any) -> Any:
+        """Apply the fitted step to every row, and return the same kind of thing as `X`.
+
+        Files give a lazy :class:`Dataset`, and Dask collections stay lazy.
+        """
+        self._require_fitted()
+        return self._apply(X, self._step(), self._input_labels)
+
+    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
+        """The columns that `transform` gives for the fitted columns, the target aside."""
+        self._require_fitted()
+        names = [str(label) for label in self._input_labels]
+        given = dict(zip(names, names if input_features is None else input_features, strict=True))
+        output = self._step().output(pa.schema(dict.fromkeys(names, pa.null())))
+        return np.array([given.get(name, name) for name in output.names], object)

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from dask.delayed import Delayed
 
 from dask_reduce.core.batch import one_chunk
+from dask_reduce.core.checks import require_rows
 from dask_reduce.core.columns import FLAT, require, unused_name
 from dask_reduce.core.frames import plain_type
 from dask_reduce.errors import DataError, InputTypeError
@@ -17,6 +18,7 @@ from dask_reduce.graph.dataset import Dataset, Mapped
 from dask_reduce.graph.sources import as_table, is_instance, read
 from dask_reduce.graph.steps import Attach
 from dask_reduce.graph.tasks import call
+from dask_reduce.summaries.base import Groups
 
 MAX_CLASSES = 1000
 _FEW = 20
@@ -72,3 +74,19 @@ def require_classes(name: str, classes: int) -> None:
             f"The target {name!r} has only one class, so nothing can predict it. "
             "Choose another target, or check any filters."
         )
+
+
+def class_slots(groups: Groups, allow_one: bool = False) -> np.ndarray:
+    """The slots of the classes, in the order of their values."""
+    require_rows(groups.rows.sum())
+    (name,), (values,) = groups.by.columns, groups.keys
+    classes = groups.order()[: len(values) - values.null_count]
+    if len(classes) != 1 or not allow_one:
+        require_classes(name, len(classes))
+    if is_continuous(values.drop_null(), groups.rows[classes].sum()):
+        raise DataError(
+            f"The target {name!r} has {len(classes):,} distinct values in "
+            f"{groups.rows[classes].sum():,} rows, so it looks continuous, but this method needs "
+            "classes. Bin it first."
+        )
+    return classes

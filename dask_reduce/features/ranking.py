@@ -9,8 +9,12 @@ import pandas as pd
 import pyarrow as pa
 from dask.delayed import Delayed
 
-from dask_reduce.base.targets import MAX_CLASSES, is_continuous, require_classes, with_target
-from dask_reduce.core.checks import one_of, require_rows
+from dask_reduce.base.targets import (
+    MAX_CLASSES,
+    class_slots,
+    with_target,
+)
+from dask_reduce.core.checks import one_of
 from dask_reduce.core.columns import FLAT, NUMBERS, ORDERED, choose, kind_of, label_of
 from dask_reduce.core.jit import offset
 from dask_reduce.errors import DataError
@@ -18,7 +22,7 @@ from dask_reduce.features import information
 from dask_reduce.graph.scanning import summarize
 from dask_reduce.graph.sources import read
 from dask_reduce.graph.tasks import call
-from dask_reduce.summaries.base import Groups, Summary
+from dask_reduce.summaries.base import Summary
 from dask_reduce.summaries.bins import bin_codes
 from dask_reduce.summaries.counts import Counts
 from dask_reduce.summaries.distribution import ColumnDistribution, Distributions
@@ -81,21 +85,6 @@ def rank_features(
     return call("rank", functools.partial(_by_information, names), summarize(dataset, *summaries))
 
 
-def _classes(groups: Groups) -> np.ndarray:
-    """The slots of the classes, in the order of their values."""
-    require_rows(groups.rows.sum())
-    (name,), (values,) = groups.by.columns, groups.keys
-    classes = groups.order()[: len(values) - values.null_count]
-    require_classes(name, len(classes))
-    if is_continuous(values.drop_null(), groups.rows[classes].sum()):
-        raise DataError(
-            f"The target {name!r} has {len(classes):,} distinct values in "
-            f"{groups.rows[classes].sum():,} rows, so it looks continuous, but this method needs "
-            "classes. Bin it first."
-        )
-    return classes
-
-
 def _ranked(schema: pa.Schema, names: Sequence[str], **columns: Any) -> pd.DataFrame:
     index = pd.Index([label_of(schema.field(name)) for name in names], name="feature")
     return pd.DataFrame(columns, index).sort_values("score", ascending=False, kind="stable")
@@ -105,7 +94,7 @@ def _by_t_test(summaries: Sequence[Moments]) -> pd.DataFrame:
     from scipy.special import stdtr  # slow to import
 
     (moments,) = summaries
-    classes = _classes(moments.groups)
+    classes = class_slots(moments.groups)
     pairs = [_best_pair(moments.state(name), classes) for name in moments.names]
     scores, freedom = np.array(pairs).T
     return _ranked(moments.schema, moments.names, score=scores, p_value=2 * stdtr(freedom, -scores))
@@ -131,7 +120,7 @@ def _best_pair(column: ColumnMoments, classes: np.ndarray) -> tuple[float, float
 
 def _by_information(names: Sequence[str], summaries: Sequence[Any]) -> pd.DataFrame:
     counts, *distributions = summaries
-    classes, rows = _classes(counts.groups), counts.groups.rows
+    classes, rows = class_slots(counts.groups), counts.groups.rows
     scores = {n: information.of_categories(counts.state(n), rows, classes) for n in counts.names}
     for summary in distributions:  # it met the classes in the same order, so its slots agree
         for name in summary.names:

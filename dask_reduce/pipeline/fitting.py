@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
+from dask_reduce.base.labelled import Labelled
 from dask_reduce.cases.drawing import Census
 from dask_reduce.core.checks import require_rows
 from dask_reduce.core.columns import Kind, kind_of
@@ -15,7 +16,7 @@ from dask_reduce.graph.dataset import Dataset
 from dask_reduce.graph.scanning import summarize
 from dask_reduce.pipeline.fates import Fate, redundant, uninformative
 from dask_reduce.pipeline.strata import strata_of
-from dask_reduce.pipeline.survey import Labelled, Survey
+from dask_reduce.pipeline.survey import Survey
 from dask_reduce.pipeline.twins import Twins, possible_twins
 from dask_reduce.summaries.base import Summary
 from dask_reduce.summaries.bins import BinTotals

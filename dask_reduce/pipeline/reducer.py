@@ -9,6 +9,7 @@ import pandas as pd
 import pyarrow as pa
 
 from dask_reduce.base.estimator import Transformer
+from dask_reduce.base.labelled import KeepLabelled
 from dask_reduce.base.targets import target_name, with_target
 from dask_reduce.cases.drawing import Census, Draw, Drawing, check_weight_column
 from dask_reduce.cases.keys import RandomKeys, seed_of
@@ -23,8 +24,8 @@ from dask_reduce.graph.sources import read
 from dask_reduce.graph.steps import Edit, Step
 from dask_reduce.pipeline.fates import Fate, matching
 from dask_reduce.pipeline.fitting import Measurements, measure, screen
-from dask_reduce.pipeline.strata import ByBins, labelled_quotas
-from dask_reduce.pipeline.survey import KeepLabelled
+from dask_reduce.pipeline.strata import labelled_quotas
+from dask_reduce.summaries.bins import ByBins
 from dask_reduce.values.bin_step import Bin
 from dask_reduce.values.binner import MAX_BINS
 from dask_reduce.values.quantile import QuantileBinner

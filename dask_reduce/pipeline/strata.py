@@ -1,45 +1,19 @@
 """How the main job groups rows by their target, and shares its sample among the groups."""
 
-from dataclasses import dataclass
-
 import numpy as np
 import pyarrow as pa
 
 from dask_reduce.base.targets import MAX_CLASSES, is_continuous, require_classes
 from dask_reduce.cases.stratified import quotas_for
-from dask_reduce.core.batch import Batch
-from dask_reduce.core.columns import ORDERED, require
 from dask_reduce.core.groups import By
-from dask_reduce.core.numbers import on_axis, present
 from dask_reduce.errors import LimitError
 from dask_reduce.summaries.base import Groups
-from dask_reduce.summaries.bins import bin_codes
+from dask_reduce.summaries.bins import ByBins
 from dask_reduce.summaries.profile import ColumnProfile
 from dask_reduce.values.quantile import QuantileBinner
 
-_UNITS = ("s", "ms", "us", "ns")
 _TARGET_BINS = 10
 _MOST_NUMBERED_CLASSES = 256
-
-
-@dataclass(frozen=True)
-class ByBins(By):
-    """Groups rows by the bin of one ordered column."""
-
-    cuts: tuple[float, ...] = ()
-
-    #: For a time column, the unit that the cuts count in.
-    unit: str | None = None
-
-    def arrays(self, batch: Batch) -> list[pa.Array]:
-        (name,) = require(batch.schema, self.columns, ORDERED)
-        column, cuts = batch.stored(name), np.array(self.cuts)
-        if self.unit and (unit := getattr(column.type, "unit", self.unit)) != self.unit:
-            cuts = cuts * 1000.0 ** (_UNITS.index(unit) - _UNITS.index(self.unit))
-        values, valid = on_axis(column)
-        given = present(values, valid)
-        codes = bin_codes(values, cuts)
-        return [pa.array(codes, mask=~given if len(given) else None)]
 
 
 def strata_of(target: ColumnProfile, rows: int) -> tuple[By, int]:

@@ -2,19 +2,23 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 
-from dask_reduce.core.columns import ORDERED
+from dask_reduce.core.batch import Batch
+from dask_reduce.core.columns import ORDERED, require
+from dask_reduce.core.groups import By
 from dask_reduce.core.jit import frozen, kernel, offset
-from dask_reduce.core.numbers import on_axis
+from dask_reduce.core.numbers import on_axis, present
 from dask_reduce.summaries.base import ColumnSummary, grown
 from dask_reduce.summaries.cells import Cells
 from dask_reduce.summaries.grid import BLOCK, Grid, centre_and_scale, key_of, locate
 
 _BUCKETS_PER_CUT = 256
+_UNITS = ("s", "ms", "us", "ns")
 
 
 def _cuts_on_axis(cuts: np.ndarray, axis: np.dtype) -> np.ndarray:
@@ -69,6 +73,26 @@ def _count_cuts(values: np.ndarray, cuts: np.ndarray, grid: Grid) -> np.ndarray:
         for i in range(len(block)):
             out[i] = min(np.int32(buckets[i]), np.int32(len(cuts)))
     return codes
+
+
+@dataclass(frozen=True)
+class ByBins(By):
+    """Groups rows by the bin of one ordered column."""
+
+    cuts: tuple[float, ...] = ()
+
+    #: For a time column, the unit that the cuts count in.
+    unit: str | None = None
+
+    def arrays(self, batch: Batch) -> list[pa.Array]:
+        (name,) = require(batch.schema, self.columns, ORDERED)
+        column, cuts = batch.stored(name), np.array(self.cuts)
+        if self.unit and (unit := getattr(column.type, "unit", self.unit)) != self.unit:
+            cuts = cuts * 1000.0 ** (_UNITS.index(unit) - _UNITS.index(self.unit))
+        values, valid = on_axis(column)
+        given = present(values, valid)
+        codes = bin_codes(values, cuts)
+        return [pa.array(codes, mask=~given if len(given) else None)]
 
 
 class ColumnBins:

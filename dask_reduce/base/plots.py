@@ -1,0 +1,26 @@
+"""The one style of every plot. Matplotlib is imported only when something is drawn."""
+
+from typing import Any
+
+#: Okabe and Ito's colours, which stay apart under colour blindness.
+COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442", "#999999")
+INK = "#333333"
+
+
+def plain(text: Any) -> str:
+    """A user's text as a label. Matplotlib would read what stands between dollar signs as math."""
+    return str(text).replace("$", r"\$")
+
+
+def axes(
+    ax: Any, title: Any = "", x: Any = "", y: Any = "", size: tuple[float, float] = (7, 4)
+) -> Any:
+    """The caller's axes, or those of a new figure, labelled and styled."""
+    if ax is None:
+        from matplotlib import pyplot
+
+        ax = pyplot.subplots(figsize=size, layout="constrained")[1]
+    ax.set_prop_cycle(color=COLOURS)
+    ax.spines[["top", "right"]].set_visible(False)
+    ax.set(title=plain(title), xlabel=plain(x), ylabel=plain(y))
+    return ax

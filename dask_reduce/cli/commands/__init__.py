@@ -1,0 +1,1 @@
+"""One module for each command. Each imports the library late, so that --help is quick."""

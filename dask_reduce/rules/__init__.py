@@ -1,0 +1,1 @@
+"""Rules: C4.5 and rough sets."""
