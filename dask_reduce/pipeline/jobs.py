@@ -1,6 +1,7 @@
 """The main job and its reuse, from an input to a finished folder."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +18,33 @@ def run_job(
     reducer: Reducer, lake: Dataset, target: Any, output: str | os.PathLike[str], overwrite: bool
 ) -> Written:
     """Fit and reduce. `data/` and `plan.json` appear together or not at all."""
+    return _fit_and_write(reducer, reducer.reduce, lake, target, output, overwrite)
+
+
+def transform_job(
+    estimator: Transformer,
+    lake: Dataset,
+    target: Any,
+    output: str | os.PathLike[str],
+    overwrite: bool,
+) -> Written:
+    """Fit and transform, with the same output as `run_job`."""
+    return _fit_and_write(estimator, estimator.transform, lake, target, output, overwrite)
+
+
+def _fit_and_write(
+    estimator: Transformer,
+    apply: Callable[[Dataset], Dataset],
+    lake: Dataset,
+    target: Any,
+    output: str | os.PathLike[str],
+    overwrite: bool,
+) -> Written:
     with Output(output, overwrite, lake.origin.paths, _is_from_run).staged() as folder:
-        reduced = reducer.fit(lake, target).reduce(lake)
+        estimator.fit(lake, target)
         (folder / "data").mkdir()
-        reducer.save(folder / "plan.json")
-        return write_into(reduced, folder / "data")
+        estimator.save(folder / "plan.json")
+        return write_into(apply(lake), folder / "data")
 
 
 def apply_job(
