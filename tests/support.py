@@ -126,3 +126,32 @@ def mixed_frame(rows=600, seed=0):
             "label": np.where(x + rng.normal(size=rows) > 1, "late", "fine"),
         }
     )
+
+
+#: One of each, with settings that suit `mixed_frame`.
+BINNERS = [
+    dr.EqualWidthBinner(5),
+    dr.QuantileBinner(5),
+    dr.KMeansBinner(5),
+    dr.OptimalBinner(5),
+    dr.CloudBinner(),
+    dr.FixedBinner([-1, 0.5, 2]),
+    dr.Rounder(0, "code"),
+    dr.MDLPBinner(),
+    dr.GainRatioBinner(),
+    dr.ChiMergeBinner(),
+    dr.CAIMBinner(),
+    dr.BMICBinner(),
+    dr.FishSwarmBinner(),
+]
+
+
+def by_groups(frame, target):
+    """The consistency of all the other columns, by pandas."""
+    frame = frame.dropna(subset=target)
+    keys = [frame[name] for name in frame if name != target] or [np.zeros(len(frame))]
+    groups = frame.groupby(keys, dropna=False).ngroup().to_numpy()
+    table = pd.Series(groups).groupby([groups, frame[target].to_numpy()]).size().groupby(level=0)
+    sizes, most = table.sum(), table.max()
+    counts = (sizes, sizes > 0, sizes - most, sizes[sizes == most], sizes == 1)
+    return dr.Consistency(*(int(count.sum()) for count in counts))

@@ -65,13 +65,16 @@ class Estimator(BaseEstimator, ABC):
         dataset = read(X)
         require_rows(dataset.num_rows)
         target = require(dataset.schema, target_name(y))
-        names = choose(dataset.schema, self.columns, self._kinds, without=target)
+        names = self._choose(dataset.schema, target)
         if is_array(X) and self.columns is None and len(names) + len(target) < len(dataset.schema):
             raise InputTypeError(
                 "An array argument must be all numbers: no string, or other object, among the "
                 "numbers. Give a frame, or choose columns."
             )
         return dataset, names
+
+    def _choose(self, schema: pa.Schema, target: Sequence[str]) -> list[str]:
+        return choose(schema, self.columns, self._kinds, without=target)
 
     def _mark_fitted(self, schema: pa.Schema, y: Any, names: Sequence[str]) -> None:
         # A target that is known by its number stays, since an array must keep its columns.

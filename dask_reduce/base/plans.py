@@ -1,11 +1,13 @@
 """Fitted estimators as JSON. Loading one runs no code from the file."""
 
+import datetime
 import importlib
 import json
 import math
 import os
 import uuid
 from collections.abc import Mapping
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,7 @@ from dask_reduce.errors import (
 
 FORMAT = "dask_reduce"
 FORMAT_VERSION = 1
+_AS_TEXT = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64)
 
 
 def save_plan(plan: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
@@ -42,11 +45,15 @@ def save_plan(plan: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
 def _plain(value: Any) -> Any:
     """Strict JSON has no NaN, so that is written as null."""
     if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
+        return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if value is None or isinstance(value, (str, int)):
         return value
+    if isinstance(value, _AS_TEXT):
+        return str(value)
+    if isinstance(value, Decimal):
+        return int(value) if value == int(value) else float(value)
     return _plain(value.item()) if isinstance(value, np.generic) else [*map(_plain, value)]
 
 

@@ -51,7 +51,7 @@ def print_table(
     header: Sequence[str], rows: Iterable[Sequence[str]], numbers: Sequence[int]
 ) -> None:
     columns = [
-        Column(name, justify="right" if i in numbers else "left", overflow="fold")
+        Column(Text(printable(name)), justify="right" if i in numbers else "left", overflow="fold")
         for i, name in enumerate(header)
     ]
     table = Table(
@@ -75,7 +75,7 @@ def fates(reducer: "Reducer") -> None:
     best = table[table["action"] != "dropped"]["score"].dropna().nlargest(5)
     _print_names("Best features, each alone", best.index)
     _print_names("Not analysed", table.index[table["reason"] == "not analysed"])
-    print(f"Float columns binned: {len(reducer.binner_.cuts_):,}")
+    print(f"Float columns binned: {(table['action'] == 'binned').sum():,}")
     if reducer.n_rows_without_target_:
         print(f"Rows left out, having no target: {reducer.n_rows_without_target_:,}")
     print()
@@ -99,18 +99,18 @@ def sizes(lake: Dataset, written: Written, output: str) -> None:
 def profile(table: pd.DataFrame) -> None:
     def cells(name: str, row: pd.Series) -> list[str]:
         if not row["analysed"]:
-            return [name, _brief(row["type"]), f"{row['nulls']:,}", *[""] * 5, "not analysed"]
+            return [name, brief(row["type"]), f"{row['nulls']:,}", *[""] * 5, "not analysed"]
         distinct = f"{'' if row['exact'] else '~'}{row['distinct']:,}"
-        numbers = [_brief(row[statistic]) for statistic in ("mean", "min", "50%", "max")]
-        top = "".join(f"{_brief(value)} ({count:,})" for value, count in row["top"][:1])
-        return [name, _brief(row["type"]), f"{row['nulls']:,}", distinct, *numbers, top]
+        numbers = [brief(row[statistic]) for statistic in ("mean", "min", "50%", "max")]
+        top = "".join(f"{brief(value)} ({count:,})" for value, count in row["top"][:1])
+        return [name, brief(row["type"]), f"{row['nulls']:,}", distinct, *numbers, top]
 
     header = ["Column", "Type", "Nulls", "Distinct", "Mean", "Min", "Median", "Max", "Commonest"]
     print_table(header, (cells(*pair) for pair in table.iterrows()), range(2, 8))
     print(f"\n{table[['count', 'nulls', 'infinite']].head(1).to_numpy().sum():,} rows")
 
 
-def _brief(value: Any) -> str:
+def brief(value: Any) -> str:
     if isinstance(value, float):
         return (
             ""
@@ -129,7 +129,8 @@ def as_json(table: pd.DataFrame) -> None:
     def plain(value: Any) -> Any:
         if isinstance(value, (list, tuple)):
             return [*map(plain, value)]
-        return None if isinstance(value, float) and not math.isfinite(value) else value
+        missing = value is pd.NA or value is pd.NaT
+        return None if missing or (isinstance(value, float) and not math.isfinite(value)) else value
 
     records = table.reset_index().to_dict("records")
     rows = [{name: plain(value) for name, value in record.items()} for record in records]

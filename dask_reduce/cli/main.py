@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from dask_reduce.cli.commands import dependencies, profile, run
+from dask_reduce.cli.commands import binning, dependencies, profile, run
 from dask_reduce.cli.text import printable
 from dask_reduce.errors import ReduceError
 
@@ -21,6 +21,7 @@ app = typer.Typer(
 app.command()(run.run)
 app.command()(run.apply)
 app.command()(profile.profile)
+app.command("bin")(binning.bin_command)
 app.command()(dependencies.dependencies)
 
 

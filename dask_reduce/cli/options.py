@@ -1,5 +1,8 @@
 """The arguments that several commands share."""
 
+import inspect
+import json
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 import typer
@@ -8,11 +11,22 @@ import dask_reduce as dr
 from dask_reduce.core.checks import one_of
 from dask_reduce.errors import ParameterError
 
+#: The binners that need no argument.
 BINNERS = {
     "equal-width": "EqualWidthBinner",
     "quantile": "QuantileBinner",
     "kmeans": "KMeansBinner",
+    "optimal": "OptimalBinner",
+    "cloud": "CloudBinner",
+    "round": "Rounder",
+    "mdlp": "MDLPBinner",
+    "gain-ratio": "GainRatioBinner",
+    "chimerge": "ChiMergeBinner",
+    "caim": "CAIMBinner",
+    "bmic": "BMICBinner",
+    "fish-swarm": "FishSwarmBinner",
 }
+_METHODS = {**BINNERS, "fixed": "FixedBinner"}
 
 Data = Annotated[
     list[str],
@@ -22,7 +36,7 @@ OutputFolder = Annotated[
     str, typer.Option("--output", "-o", metavar="FOLDER", help="Where to write.")
 ]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier output.")]
-Bins = Annotated[int, typer.Option(min=1, help="Bins for each float column.")]
+Bins = Annotated[int | None, typer.Option(min=1, help="Bins for each float column.")]
 Columns = Annotated[list[str] | None, typer.Option(help="Only this column. May be repeated.")]
 Csv = Annotated[
     list[str] | None,
@@ -34,20 +48,60 @@ Csv = Annotated[
 Target = Annotated[str | None, typer.Option(metavar="COLUMN", help="What is to be predicted.")]
 Seed = Annotated[int, typer.Option(min=0, help="The seed of every random choice.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+BinnerOptions = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="NAME=VALUE",
+        help="Any other argument of the binner, as JSON or text: places=2, cuts=[18,65].",
+    ),
+]
 
 
-def binner_named(option: str, method: str, bins: int | None = None) -> Any:
-    """The binner that the command line calls `method`. Without `bins`, it has its default."""
-    binner = getattr(dr, BINNERS[one_of(option, method, BINNERS)])()
-    return binner if bins is None else binner.set_params(n_bins=bins)
+def method_option(more: str) -> Any:
+    return typer.Option(metavar="METHOD", help=f"One of {', '.join(_METHODS)}. {more}")
+
+
+def binner_named(
+    option: str,
+    method: str,
+    bins: Any = None,
+    given: list[str] | None = None,
+    lenient: bool = False,
+) -> Any:
+    """The binner that the command line calls `method`, with the `given` NAME=VALUE arguments.
+
+    If `lenient`, those that it does not take are taken to be for another.
+    """
+    kind = getattr(dr, _METHODS[one_of(option, method, _METHODS)])
+    taken = inspect.signature(kind).parameters
+    arguments = {name: parsed(value) for name, value in _pairs("--option", given)}
+    arguments |= {} if bins is None else {"n_bins": bins}
+    if not lenient and (unknown := arguments.keys() - taken.keys()):
+        raise ParameterError(f"{method} takes no {min(unknown)}. It takes {', '.join(taken)}.")
+    if "cuts" in taken.keys() - arguments.keys():
+        raise ParameterError(f"{method} needs its cuts, as in --option 'cuts=[18,65]'.")
+    return kind(**{name: value for name, value in arguments.items() if name in taken})
+
+
+def parsed(text: str) -> Any:
+    """A JSON value, or else the text itself."""
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
+
+
+def _pairs(option: str, given: list[str] | None) -> Iterator[tuple[str, str]]:
+    for text in given or ():
+        name, equals, value = text.partition("=")
+        if not equals:
+            raise ParameterError(f"{option} takes OPTION=VALUE, not {text!r}.")
+        yield name, value
 
 
 def read_data(data: list[str], csv: list[str] | None) -> "dr.Dataset":
     options: dict[str, Any] = {}
-    for given in csv or ():
-        name, equals, value = given.partition("=")
-        if not equals:
-            raise ParameterError(f"--csv takes OPTION=VALUE, not {given!r}.")
+    for name, value in _pairs("--csv", csv):
         options[name] = value
         if name == "skip_rows" and value.isdecimal():
             options[name] = int(value)

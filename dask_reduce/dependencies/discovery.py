@@ -27,7 +27,7 @@ from dask_reduce.dependencies.measuring import measure, removals
 from dask_reduce.dependencies.relation import Relation
 from dask_reduce.dependencies.result import Dependencies
 from dask_reduce.dependencies.search import Bounds
-from dask_reduce.errors import DataError, InputTypeError, LimitError, ParameterError
+from dask_reduce.errors import DataError, LimitError, ParameterError
 from dask_reduce.graph.dataset import Dataset
 from dask_reduce.graph.settling import settled
 from dask_reduce.graph.sources import read
@@ -198,20 +198,17 @@ def _discretized(raw: Dataset, names: Sequence[str], binner: Any) -> tuple[Datas
     """The binned data, and which of `names` are binned."""
     from sklearn.base import clone  # slow to import
 
-    from dask_reduce.values.binner import Binner
+    from dask_reduce.values.binner import require_binner
 
-    if not isinstance(binner, Binner):
-        raise InputTypeError(
-            f"discretize must be a binner, such as KMeansBinner(8), not {binner!r}."
-        )
+    binner = require_binner("discretize", binner)
     if not binner.__sklearn_is_fitted__():
         binner = clone(binner)
-        if binner.columns is None:
+        if not binner._names_columns:
             binner.columns = [n for n in names if pa.types.is_floating(raw.schema.field(n).type)]
             if not binner.columns:
                 return raw, []
         binner.fit(raw)
-    binned = set(as_names(binner.cuts_))
+    binned = binner._bins
     return binner.transform(raw), [i for i, name in enumerate(names) if name in binned]
 
 

@@ -23,7 +23,8 @@ from dask_reduce.summaries.bins import BinTotals
 from dask_reduce.summaries.counts import Counts
 from dask_reduce.summaries.covariance import CrossProducts
 from dask_reduce.summaries.points import Points
-from dask_reduce.values.binner import Binner, bin_means, exact_means
+from dask_reduce.values.binner import Binner
+from dask_reduce.values.representatives import bin_means, exact_means
 
 
 @dataclass
@@ -79,11 +80,13 @@ def screen(dataset: Dataset, target: str | None, candidates: Sequence[str]) -> S
     return result
 
 
-def measure(dataset: Dataset, target: str | None, found: Screening, binner: Binner) -> Measurements:
+def measure(
+    dataset: Dataset, target: str | None, found: Screening, binner: Binner | None
+) -> Measurements:
     """With the cuts known, count bins by class, take exact bin means, and check the pairs."""
     ordered = {name: points for name, points in found.features.items() if points}
     floats = [name for name in ordered if pa.types.is_floating(dataset.schema.field(name).type)]
-    cuts = {name: binner.cuts_for(ordered[name]) for name in floats}
+    cuts = {name: binner.cuts_for(ordered[name]) for name in floats} if binner else {}
     ranked = {} if target is None else found.features
     ranking = {
         name: information.ranking_cuts(ordered[name], found.classes)
@@ -103,7 +106,7 @@ def measure(dataset: Dataset, target: str | None, found: Screening, binner: Binn
         name: exact_means(
             totals_apart if name in apart else totals, name, bin_means(ordered[name], cuts[name])
         )
-        for name in floats
+        for name in cuts
     }
     return Measurements(census, cuts, means, _scores(ranked, totals, counts), twins.fates())
 

@@ -7,9 +7,11 @@ from typing import Any, Self
 
 import pandas as pd
 import pyarrow as pa
+from sklearn.base import clone
 
 from dask_reduce.base.estimator import Transformer
 from dask_reduce.base.labelled import KeepLabelled
+from dask_reduce.base.plans import from_plan
 from dask_reduce.base.targets import target_name, with_target
 from dask_reduce.cases.drawing import Census, Draw, Drawing, check_weight_column
 from dask_reduce.cases.keys import RandomKeys, seed_of
@@ -26,8 +28,8 @@ from dask_reduce.pipeline.fates import Fate, matching
 from dask_reduce.pipeline.fitting import Measurements, measure, screen
 from dask_reduce.pipeline.strata import labelled_quotas
 from dask_reduce.summaries.bins import ByBins
-from dask_reduce.values.bin_step import Bin
-from dask_reduce.values.binner import MAX_BINS
+from dask_reduce.values.binner import MAX_BINS, Binner, require_binner
+from dask_reduce.values.bins import Bins
 from dask_reduce.values.quantile import QuantileBinner
 
 WEIGHT = "sample_weight"
@@ -57,6 +59,9 @@ class Reducer(Transformer):
         default none is dropped for its score, since columns may matter only together.
     n_bins
         Bins for each float column.
+    binner
+        Any unfitted binner, to use instead of `n_bins` equal-count means. It bins the float
+        features, or those of its own `columns` that remain features, in passes of its own.
     weights
         A column of existing weights. It is kept, and ``sample_weight`` is multiplied by it.
     columns
@@ -66,8 +71,8 @@ class Reducer(Transformer):
     ----------
     fates_ : pandas.DataFrame
         For each input column: type, action, reason, detail, substitute and score.
-    binner_ : QuantileBinner
-        The cuts and means of the binned columns.
+    binner_ : QuantileBinner, or a copy of `binner`
+        The cuts and values of the binned columns.
     n_rows_in_, n_rows_without_target_ : int
 
     Examples
@@ -97,6 +102,7 @@ class Reducer(Transformer):
         *,
         n_features: int | None = None,
         n_bins: int = 32,
+        binner: Binner | None = None,
         weights: str | None = None,
         columns: Any = None,
     ) -> None:
@@ -107,6 +113,7 @@ class Reducer(Transformer):
         self.random_state = random_state
         self.n_features = n_features
         self.n_bins = n_bins
+        self.binner = binner
         self.weights = weights
         self.columns = columns
 
@@ -119,12 +126,19 @@ class Reducer(Transformer):
         require_rows(dataset.num_rows)
         fates = self._settled_fates(source, target)
         found = screen(dataset, target, [n for n in source.schema.names if n not in fates])
-        binner = QuantileBinner(self.n_bins, output="mean")
-        measured = measure(dataset, target, found, binner)
+        default = QuantileBinner(self.n_bins, output="mean") if self.binner is None else None
+        measured = measure(dataset, target, found, default)
         fates |= found.dropped | measured.dropped
         fates |= self._feature_fates([n for n in found.features if n not in fates], measured)
-        binned = {n: cuts for n, cuts in measured.cuts.items() if fates[n].action == "binned"}
-        binner.adopt(source.schema, y, binned, measured.means)
+        features = [n for n in found.features if fates[n].reason == "feature"]
+        if binner := default:
+            binned = [name for name in features if name in measured.cuts]
+            bins = {name: Bins(measured.cuts[name], measured.means[name]) for name in binned}
+            binner.adopt(source.schema, y, bins)
+        else:
+            binner = _fitted_binner(self.binner, dataset, target, features)
+        for name in binner._bins:
+            fates[name] = Fate("binned", "feature", binner._describe(name))
 
         self.binner_, self.seed_, self.target_ = binner, seed, target_name(y)
         self.n_rows_in_, self.n_rows_without_target_ = found.rows, found.rows - found.labelled
@@ -176,6 +190,8 @@ class Reducer(Transformer):
                 "This version does not measure the loss of a reduction. Give max_loss=None."
             )
         whole_number("n_bins", self.n_bins, 1, MAX_BINS)
+        if self.binner is not None:
+            require_binner("binner", self.binner)._check_for(y)
         if self.n_rows is not None:
             whole_number("n_rows", self.n_rows, 1)
         if self.n_features is not None:
@@ -203,8 +219,6 @@ class Reducer(Transformer):
         for rank, name in enumerate(ranked, 1):
             if self.n_features is not None and rank > self.n_features:
                 fates[name] = Fate("dropped", "low rank", f"ranked {rank} of {len(names)}")
-            elif name in measured.cuts:
-                fates[name] = Fate("binned", "feature", f"{len(measured.cuts[name]) + 1} bins")
             else:
                 fates[name] = Fate("kept", "feature")
         return fates
@@ -214,6 +228,12 @@ class Reducer(Transformer):
         optional = staying.index[staying["reason"].isin(["target", "weights"])]
         columns = list(dict.fromkeys([*staying.index, *added]))
         return Shrink(columns, {*optional, *added}, self.binner_._step())
+
+    def to_plan(self) -> dict[str, Any]:
+        plan = super().to_plan()
+        if self.binner is not None:
+            plan["parameters"]["binner"] = self.binner.get_params()
+        return plan
 
     def _fitted_state(self) -> dict[str, Any]:
         strata = self._strata
@@ -231,13 +251,28 @@ class Reducer(Transformer):
         self.target_, self.seed_ = state["target"], whole_number("seed", state["seed"])
         self.n_rows_in_, self.n_rows_without_target_ = state["rows"], state["rows_without_target"]
         self.fates_ = _table(state["columns"])
-        self.binner_ = QuantileBinner.from_plan(state["binner"])
+        self.binner_ = require_binner("binner", from_plan(state["binner"]))
+        if self.binner is not None:
+            self.binner = type(self.binner_)(**self.binner)
         self._strata, self._census = None, (None, Census(By()))
         if strata := state["strata"]:
             columns, cuts = tuple(strata["columns"]), strata.get("cuts")
             self._strata = (
                 By(columns) if cuts is None else ByBins(columns, tuple(cuts), strata["unit"])
             )
+
+
+def _fitted_binner(given: Any, dataset: Dataset, target: str | None, features: list[str]) -> Binner:
+    binner, schema = clone(given), dataset.schema
+    if binner._names_columns:
+        names = [name for name in binner._choose(schema, ()) if name in features]
+    else:
+        names = [name for name in features if pa.types.is_floating(schema.field(name).type)]
+    if names:
+        labelled = dataset if target is None else Mapped(dataset, KeepLabelled(target))
+        return binner.set_params(columns=names).fit(labelled, target)
+    binner.adopt(schema, target, {})
+    return binner
 
 
 def _table(rows: Any) -> pd.DataFrame:
@@ -248,7 +283,7 @@ def _table(rows: Any) -> pd.DataFrame:
 class Shrink(Step):
     """Keeps `columns`, of which the `optional` ones may be absent, and bins some of them."""
 
-    def __init__(self, columns: Sequence[str], optional: set[str], binning: Bin) -> None:
+    def __init__(self, columns: Sequence[str], optional: set[str], binning: Step) -> None:
         self.columns, self.optional, self.binning = columns, optional, binning
         self.reads, self.writes = binning.reads, binning.writes
 

@@ -93,7 +93,8 @@ class Groups:
             if len(self.keys[0]) > self.limit:
                 raise LimitError(
                     f"{', '.join(map(repr, self.by.columns))} has more than {self.limit:,} "
-                    "distinct values, too many for groups or classes. Bin it, or choose another."
+                    "distinct values, too many for groups or classes. If it is continuous, bin it; "
+                    "or choose another."
                 )
             self.rows = grown(self.rows, len(self.keys[0]))
         np.add.at(self.rows, slots, rows)

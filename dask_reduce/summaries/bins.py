@@ -12,7 +12,7 @@ from dask_reduce.core.batch import Batch
 from dask_reduce.core.columns import ORDERED, require
 from dask_reduce.core.groups import By
 from dask_reduce.core.jit import frozen, kernel, offset
-from dask_reduce.core.numbers import on_axis, present
+from dask_reduce.core.numbers import axis_of, on_axis, present
 from dask_reduce.summaries.base import ColumnSummary, grown
 from dask_reduce.summaries.cells import Cells
 from dask_reduce.summaries.grid import BLOCK, Grid, centre_and_scale, key_of, locate
@@ -160,3 +160,48 @@ def _total(
             rows += counts[group, i]
         sums[i] = origins[i] + sums[i] / max(rows, 1)
     return sums
+
+
+class ColumnEnds:
+    """Each bin's least and greatest finite value."""
+
+    def __init__(self, cuts: np.ndarray, axis: np.dtype) -> None:
+        limits: Any = np.finfo(axis) if axis.kind == "f" else np.iinfo(axis)
+        self.cuts = cuts
+        self.ends = np.tile(np.array([limits.max, limits.min], axis), (len(cuts) + 1, 1))
+
+    @property
+    def nbytes(self) -> int:
+        return self.ends.nbytes
+
+    def add(self, cells: Cells, slots: np.ndarray) -> None:
+        values = cells.finite.values
+        _widen(values, bin_codes(values, self.cuts), self.ends)
+
+    def merge(self, other: Self, slots: np.ndarray) -> None:
+        np.minimum(self.ends[:, 0], other.ends[:, 0], out=self.ends[:, 0])
+        np.maximum(self.ends[:, 1], other.ends[:, 1], out=self.ends[:, 1])
+
+    def filled(self, where_empty: Any) -> np.ndarray:
+        return np.where(self.ends[:, :1] <= self.ends[:, 1:], self.ends, where_empty)
+
+
+class BinEnds(ColumnSummary[ColumnEnds]):
+    kinds = ORDERED
+
+    def __init__(self, cuts: Mapping[str, np.ndarray]) -> None:
+        super().__init__(list(cuts))
+        self.cuts = cuts
+
+    def new_state(self, field: pa.Field) -> ColumnEnds:
+        return ColumnEnds(self.cuts[field.name], axis_of(field.type))
+
+
+@kernel()
+def _widen(values: np.ndarray, bins: np.ndarray, ends: np.ndarray) -> None:
+    for i in range(len(values)):
+        bin_ = np.uint16(bins[i])
+        if values[i] < ends[bin_, 0]:
+            ends[bin_, 0] = values[i]
+        if values[i] > ends[bin_, 1]:
+            ends[bin_, 1] = values[i]

@@ -5,17 +5,19 @@ greatest value, each with half the rows. Buckets for which that is too coarse ar
 so a poor grid costs only time.
 """
 
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dask_reduce.core.groups import count_codes
-from dask_reduce.core.jit import kernel, offset
+from dask_reduce.core.jit import frozen, kernel, offset
 from dask_reduce.summaries.grid import BLOCK, Grid, centre_and_scale, key_of, locate
 from dask_reduce.summaries.points import Points, allowed_error, spread_limit
 
 _SORT_BELOW = 1 << 14  # values; under this, sorting is cheaper than preparing buckets
 _NARROW = 4096
+_FEW_CLASSES = 16  # with more, sorting is cheaper than a count for each bucket and class
 _PILOT = 1024
 _WINDOW = 32  # pilot values over which density is measured
 _BUCKET_SHARE = 0.0005  # of the rows, aimed at for the fullest bucket
@@ -28,37 +30,84 @@ _LIMITS = {
 }
 
 
-def summarize(values: np.ndarray, detail: int, exact_values: int) -> Points:
+class Classes(NamedTuple):
+    """Each value's class, from 0 to `size`."""
+
+    codes: np.ndarray
+    size: int
+
+
+def summarize(
+    values: np.ndarray, detail: int, exact_values: int, classes: Classes | None = None
+) -> Points:
     """Points for some finite values: exact if at most `exact_values` are distinct."""
-    if values.dtype.kind == "i" and len(values) > _NARROW and (narrow := _count_each(values)):
-        return narrow.thinned(detail, exact_values)
-    grid = _choose_grid(values) if len(values) >= _SORT_BELOW else None
+    narrow = values.dtype.kind == "i" and len(values) > _NARROW
+    if narrow and (counted := _count_each(values, classes)):
+        return counted.thinned(detail, exact_values)
+    few = classes is None or classes.size <= _FEW_CLASSES
+    grid = _choose_grid(values) if few and len(values) >= _SORT_BELOW else None
     if grid is None:
-        return Points.of(values).thinned(detail, exact_values)
-    table = _count(values, grid, *_LIMITS[values.dtype.kind])
+        return _classified(Points.of(values).thinned(detail, exact_values), values, classes)
+    by_class, ends = _count(values, grid, *_LIMITS[values.dtype.kind], classes)
+    counts = by_class[:, 0] if classes is None else _row_sums(by_class)
     coarse = np.zeros(grid.size, np.bool_)
-    points, weights, error = _ends(*table, coarse)
+    # Of two rows in a bucket the values are known, but not which has which class.
+    known = 2 if classes is None else 1
+    points, weights, error = _ends(counts, ends, coarse, known)
     if error >= 0 and len(points) <= exact_values and not _exceeds(values, exact_values):
         most_moved, limit = -1, 0.0
     else:
         most_moved = int(0.8 * allowed_error(len(values)))
         limit = spread_limit(points, weights, detail)
     runs = []
-    if _mark_coarse(*table, most_moved, limit, coarse):
-        runs.append(Points.of(_extract(values, grid, coarse)))
-        points, weights, error = _ends(*table, coarse)
-    runs.append(Points(points, weights, int(weights.sum()), max(error, 0), exact=error < 0))
+    if _mark_coarse(counts, ends, known, most_moved, limit, coarse):
+        rows = _rows_in(values, grid, coarse)
+        taken, among = values.take(rows), classes and classes._replace(codes=classes.codes[rows])
+        runs.append(_classified(Points.of(taken), taken, among))
+        points, weights, error = _ends(counts, ends, coarse, known)
+    halves = classes and _halves(by_class, ends, coarse, len(points))
+    runs.append(Points(points, weights, int(weights.sum()), max(error, 0), error < 0, halves))
     return Points.merged(runs).thinned(detail, exact_values)
 
 
-def _count_each(values: np.ndarray) -> Points | None:
+def _classified(points: Points, values: np.ndarray, classes: Classes | None) -> Points:
+    """`points`, which stand for runs of the sorted `values`, with their class counts."""
+    if classes is None:
+        return points
+    owners = frozen(np.repeat(np.arange(len(points.values)), points.weights))
+    codes = frozen(classes.codes.take(values.argsort()))
+    return replace(points, classes=_cross(owners, 0, len(points.values), codes, classes.size))
+
+
+def _count_each(values: np.ndarray, classes: Classes | None) -> Points | None:
     """Integers in a narrow range need no grid: each has a bucket of its own."""
     low, high = _extremes(values)
     if high - low >= _NARROW:
         return None
-    counts = count_codes(values, high - low + 1, low)
+    table = classes and _cross(values, low, high - low + 1, *classes)
+    counts = count_codes(values, high - low + 1, low) if table is None else table.sum(axis=1)
     seen = np.flatnonzero(counts)
-    return Points(seen + low, counts[seen], len(values))
+    return Points(
+        seen + low, counts[seen], len(values), classes=None if table is None else table[seen]
+    )
+
+
+@kernel()
+def _cross(values: np.ndarray, low: int, size: int, codes: np.ndarray, classes: int) -> np.ndarray:
+    """Counts by (value - low, class)."""
+    table = np.zeros(size * classes, np.int64)
+    for i in range(len(values)):
+        table[np.uint64((values[i] - low) * classes + codes[i])] += 1
+    return table.reshape(size, classes)
+
+
+@kernel()
+def _row_sums(table: np.ndarray) -> np.ndarray:
+    sums = np.zeros(len(table), table.dtype)
+    for k in range(table.shape[1]):
+        for row in range(len(table)):
+            sums[row] += table[row, k]
+    return sums
 
 
 @kernel()
@@ -96,9 +145,12 @@ def _fit_grid(pilot: np.ndarray, centre: Any, scale: float, share: float) -> tup
 
 
 @kernel()
-def _count(values: np.ndarray, grid: Grid, least: Any, most: Any) -> tuple[np.ndarray, np.ndarray]:
-    """For each bucket: its rows, and its least and greatest value."""
-    rows, ends = np.zeros(grid.size, np.uint32), np.empty((grid.size, 2), values.dtype)
+def _count(
+    values: np.ndarray, grid: Grid, least: Any, most: Any, classes: Classes | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each bucket: its rows of each class, and its least and greatest value."""
+    width = 1 if classes is None else classes.size
+    rows, ends = np.zeros(grid.size * width, np.uint32), np.empty((grid.size, 2), values.dtype)
     for bucket in range(grid.size):
         ends[bucket, 0], ends[bucket, 1] = most, least
     buckets, flat = np.empty(BLOCK, np.uint32), ends.ravel()
@@ -108,16 +160,19 @@ def _count(values: np.ndarray, grid: Grid, least: Any, most: Any) -> tuple[np.nd
         for i in range(len(block)):
             at, value = np.uint64(buckets[i]), block[i]
             lower, upper = at + at, at + at + np.uint64(1)
-            rows[at] += 1
+            if classes is None:
+                rows[at] += 1
+            else:
+                rows[at * np.uint64(width) + np.uint64(classes.codes[np.uint64(start + i)])] += 1
             low, high = flat[lower], flat[upper]
             flat[lower] = value if value < low else low
             flat[upper] = value if value > high else high
-    return rows, ends
+    return rows.reshape(grid.size, width), ends
 
 
 @kernel()
 def _ends(
-    counts: np.ndarray, ends: np.ndarray, coarse: np.ndarray
+    counts: np.ndarray, ends: np.ndarray, coarse: np.ndarray, known: int
 ) -> tuple[np.ndarray, np.ndarray, int]:
     """Points for the buckets that are not coarse, and their rank error (-1 if they are exact)."""
     points = np.empty(2 * len(counts), ends.dtype)
@@ -131,33 +186,54 @@ def _ends(
         points[used], weights[used] = low - low if low == 0 else low, rows - upper
         points[used + 1], weights[used + 1] = high - high if high == 0 else high, upper
         used += 1 + int(upper > 0)
-        if upper and rows > 2:
+        if upper and rows > known:
             error = max(error, upper)
     return points[:used].copy(), weights[:used].copy(), error
 
 
 @kernel()
+def _halves(by_class: np.ndarray, ends: np.ndarray, coarse: np.ndarray, size: int) -> np.ndarray:
+    """The class counts of the points that `_ends` gives."""
+    table = np.empty((size + 2, by_class.shape[1]), np.int64)
+    used = 0
+    for bucket in range(len(by_class)):
+        split, rows = ends[bucket, 0] < ends[bucket, 1], 0
+        for k in range(by_class.shape[1]):
+            count = int(by_class[bucket, k])
+            upper = ((rows + count) // 2 - rows // 2) * split
+            table[used, k], table[used + 1, k] = count - upper, upper
+            rows += count
+        used += 0 if rows == 0 or coarse[bucket] else 1 + split
+    return table[:used].copy()
+
+
+@kernel()
 def _mark_coarse(
-    counts: np.ndarray, ends: np.ndarray, most_moved: int, limit: float, coarse: np.ndarray
+    counts: np.ndarray,
+    ends: np.ndarray,
+    known: int,
+    most_moved: int,
+    limit: float,
+    coarse: np.ndarray,
 ) -> bool:
     found = False
     for bucket in range(len(counts)):
         rows, low, high = int(counts[bucket]), ends[bucket, 0], ends[bucket, 1]
-        if rows > 2 and low < high:
+        if rows > known and low < high:
             coarse[bucket] = rows // 2 > most_moved or rows * offset(high, low) ** 2 > 8 * limit
             found |= coarse[bucket]
     return found
 
 
 @kernel()
-def _extract(values: np.ndarray, grid: Grid, wanted: np.ndarray) -> np.ndarray:
-    out = np.empty(len(values), values.dtype)
+def _rows_in(values: np.ndarray, grid: Grid, wanted: np.ndarray) -> np.ndarray:
+    out = np.empty(len(values), np.int64)
     buckets = np.empty(BLOCK, np.uint32)
     kept = np.uint64(0)
     for start in range(0, len(values), BLOCK):
         block = values[start : start + BLOCK]
         locate(block, grid, buckets)
         for i in range(len(block)):
-            out[kept] = block[i]
+            out[kept] = start + i
             kept += np.uint64(wanted[buckets[i]])
     return out[:kept]

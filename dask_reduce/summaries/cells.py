@@ -34,9 +34,13 @@ class Cells:
     def of(cls, batch: Batch, name: str, by: By) -> "Cells":
         return batch.shared(name, by, lambda: cls(batch, name, by))
 
+    @property
+    def numbers(self) -> tuple[np.ndarray, np.ndarray, bool]:
+        return numbers_of(self._batch, self._name)
+
     @functools.cached_property
     def finite(self) -> Finite:
-        values, valid, all_finite = numbers_of(self._batch, self._name)
+        values, valid, all_finite = self.numbers
         order, bounds = self.groups.order, self.groups.bounds
         if len(order) == 0 and len(valid) == 0 and all_finite:
             return Finite(values, bounds, np.zeros(1, np.int64))

@@ -36,7 +36,7 @@ class Sketch:
 
     @property
     def nbytes(self) -> int:
-        return sum(2 * run.values.nbytes + _RUN_OVERHEAD for run in self.runs)
+        return sum(run.nbytes + _RUN_OVERHEAD for run in self.runs)
 
     def add(self, values: np.ndarray) -> Points:
         """Take in some finite values, and return the points made of them."""

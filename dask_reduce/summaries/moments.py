@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from dask_reduce.core.columns import ORDERED
 from dask_reduce.core.jit import FINITE, greatest, kernel, least, offset
 from dask_reduce.core.numbers import axis_of, plain_numbers
 from dask_reduce.summaries.base import ColumnSummary, grown
@@ -96,6 +97,12 @@ class Moments(ColumnSummary[ColumnMoments]):
         for extreme in ("min", "max"):
             table[extreme] = plain_numbers(table[extreme].tolist())
         return pd.DataFrame(table, self.groups.index(self.schema, self.labels().rename("column")))
+
+
+class Ranges(Moments):
+    """Moments of times too, for their least and greatest value."""
+
+    kinds = ORDERED
 
 
 @kernel()

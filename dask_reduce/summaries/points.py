@@ -30,7 +30,7 @@ class Points:
     """Ascending values that all occur in the data, and how many rows each stands for.
 
     For any x, the weight at or below x is within `error` of the true count. The least and the
-    greatest value are always present.
+    greatest value are always present. `classes`, if kept, splits each weight by class.
     """
 
     values: np.ndarray
@@ -38,6 +38,7 @@ class Points:
     count: int
     error: int = 0
     exact: bool = True
+    classes: np.ndarray | None = None
 
     @classmethod
     def of(cls, values: np.ndarray) -> Self:
@@ -53,13 +54,19 @@ class Points:
         weights = np.concatenate([run.weights for run in runs])
         order = values.argsort(kind="stable")  # merges the sorted runs
         values, weights = _collapse(values[order], weights[order])
+        tables = [run.classes for run in runs if run.classes is not None]
         return cls(
             values,
             weights,
             sum(run.count for run in runs),
             sum(run.error for run in runs),
             all(run.exact for run in runs),
+            _pooled(_stacked(tables), order, weights) if tables else None,
         )
+
+    @property
+    def nbytes(self) -> int:
+        return 2 * self.values.nbytes + (0 if self.classes is None else self.classes.nbytes)
 
     def thinned(self, detail: int, exact_values: int = EXACT_VALUES) -> "Points":
         """Fewer points, within the allowed error. See `spread_limit` for `detail`."""
@@ -71,7 +78,11 @@ class Points:
         """Move light points onto a neighbour, at most `most_moved` rows from either side."""
         limit = spread_limit(self.values, self.weights, detail)
         values, weights, moved = _thin(self.values, self.weights, self.count, most_moved, limit)
-        return Points(values, weights, self.count, self.error + moved, self.exact and not moved)
+        classes = self.classes
+        if classes is not None:
+            classes = _pooled(classes, np.arange(len(classes)), weights)
+        exact = self.exact and not moved
+        return Points(values, weights, self.count, self.error + moved, exact, classes)
 
     def at_ranks(self, ranks: np.ndarray) -> np.ndarray:
         """The values at 0-based ranks, which are clipped to those that exist."""
@@ -106,6 +117,28 @@ def _collapse(values: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.n
         distinct[last] = values[i] - values[i] if values[i] == 0 else values[i]  # not -0.0
         totals[last] = total
     return distinct[: last + 1].copy(), totals[: last + 1].copy()
+
+
+def _stacked(tables: Sequence[np.ndarray]) -> np.ndarray:
+    """Tables one below the other. One that is narrower has not met the later classes."""
+    width = max(table.shape[1] for table in tables)
+    return np.concatenate(
+        [np.pad(t, ((0, 0), (0, width - t.shape[1]))) if t.shape[1] < width else t for t in tables]
+    )
+
+
+@kernel()
+def _pooled(classes: np.ndarray, order: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Add up consecutive rows of `classes[order]` until they make each of `weights`."""
+    pooled = np.zeros((len(weights), classes.shape[1]), np.int64)
+    point = filled = 0
+    for row in order:
+        for k in range(classes.shape[1]):
+            pooled[point, k] += classes[row, k]
+            filled += classes[row, k]
+        full = filled == weights[point]
+        point, filled = point + full, 0 if full else filled
+    return pooled
 
 
 def spread_limit(values: np.ndarray, weights: np.ndarray, detail: int) -> float:

@@ -1,158 +1,306 @@
 """What all binners share. A method is only its rule for choosing cuts."""
 
 import math
-from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 
+from dask_reduce.base import sql
 from dask_reduce.base.estimator import Transformer
 from dask_reduce.core.checks import one_of, require_rows, whole_number
-from dask_reduce.core.columns import label_of
-from dask_reduce.core.numbers import EXACT_IN_FLOAT
-from dask_reduce.errors import ParameterError
-from dask_reduce.graph.dataset import Dataset
+from dask_reduce.core.columns import (
+    NUMBERS,
+    ORDERED,
+    Kind,
+    choose,
+    kind_of,
+    unknown_column,
+)
+from dask_reduce.errors import InputTypeError, ParameterError
+from dask_reduce.graph.dataset import Dataset, Mapped
 from dask_reduce.graph.scanning import summarize
 from dask_reduce.summaries.base import ColumnSummary
-from dask_reduce.summaries.bins import BinTotals, bin_codes
+from dask_reduce.summaries.bins import BinEnds, BinTotals
 from dask_reduce.summaries.distribution import Distributions
+from dask_reduce.summaries.moments import Ranges
 from dask_reduce.summaries.points import Points
-from dask_reduce.values.bin_step import Bin
+from dask_reduce.values import describing, representatives, saving, times
+from dask_reduce.values.bin_step import Bin, ColumnStep, Unbin, Unspecial
+from dask_reduce.values.bins import Bins
+from dask_reduce.values.case_sql import case
+from dask_reduce.values.settings import for_each, special_values
+from dask_reduce.values.splits import needs_integers
 
 MAX_BINS = 1024
+#: The outputs that name a bin, and those that are values.
+NAMES, SMOOTHING = ("code", "interval"), ("mean", "median", "mode", "boundary")
+Positions = Sequence[float | Fraction]
+
+
+@dataclass(frozen=True)
+class Fitting:
+    """What one fit works on."""
+
+    #: The input, with the target as a column if the method uses one.
+    dataset: Dataset
+    schema: pa.Schema
+    y: Any
+    #: For each column, bins without cuts, and how many are asked for.
+    blank: dict[str, Bins]
+    n_bins: dict[str, Any]
+    target: str | None = None
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.blank)
+
+    @property
+    def ordinary(self) -> Dataset:
+        """`dataset` with nulls for its special values."""
+        special = {name: bins for name, bins in self.blank.items() if bins.special}
+        return Mapped(self.dataset, Unspecial(special)) if special else self.dataset
+
+    def bins(self, name: str, cuts: np.ndarray) -> Bins:
+        blank = self.blank[name]
+        if blank.time is not None:
+            cuts = np.unique(times.clipped([*map(math.ceil, cuts.tolist())]))
+        return replace(blank, cuts=cuts)
 
 
 class Binner(Transformer):
-    """Replaces each value of the number columns by its bin's code or mean."""
+    """Replaces each value of some ordered columns by its bin, or by a value for that bin."""
 
-    def __init__(self, n_bins: int = 16, output: str = "code", *, columns: Any = None) -> None:
+    #: For the columns that a mapping in `n_bins` leaves out.
+    _default_bins: ClassVar[Any] = 16
+    #: What `n_bins` may be besides a count.
+    _other_bins: ClassVar[tuple[Any, ...]] = ()
+    _outputs: ClassVar[tuple[str, ...]] = NAMES + SMOOTHING
+
+    def __init__(
+        self, n_bins: Any = 16, output: str = "code", *, columns: Any = None, special: Any = None
+    ) -> None:
         self.n_bins = n_bins
         self.output = output
         self.columns = columns
+        self.special = special
 
-    @abstractmethod
-    def _positions(self, points: Points) -> Sequence[float | Fraction]:
-        """The cuts for a column with at least two distinct values."""
+    def _positions(self, points: Points, n_bins: Any) -> Positions:
+        """The cuts for a column with at least two distinct values, unless `_cuts` is replaced."""
+        raise NotImplementedError
 
-    def _summary(self, names: Sequence[str]) -> ColumnSummary:
-        return Distributions(names)
+    def _summary(self, fitting: Fitting) -> ColumnSummary:
+        return Distributions(fitting.names)
 
     def fit(self, X: Any, y: Any = None) -> Self:
-        """Choose the cuts in one pass. Bin means take a second, unless the first was exact.
+        """Choose the cuts in one pass. A column named as `y` is left alone.
 
-        A column named as `y` is left alone.
+        Exact means and boundaries take a second pass, unless the first saw every distinct value.
         """
-        self._check_parameters()
-        dataset, names = self._open(X, y)
-        self._fit_summary(dataset, y, summarize(dataset, self._summary(names)).compute()[0], True)
+        fitting = self._begin(X, y)
+        self._fit_summary(fitting, summarize(fitting.ordinary, self._summary(fitting)).compute()[0])
         return self
 
-    def _fit_summary(self, dataset: Dataset, y: Any, summary: ColumnSummary, refine: bool) -> None:
-        require_rows(summary.groups.rows.sum())
-        points = {name: summary.state(name).points() for name in summary.names}
-        cuts = {name: self.cuts_for(column) for name, column in points.items()}
-        means = None
-        if self.output == "mean":
-            means = {name: bin_means(points[name], cuts[name]) for name in cuts}
-            if refine and (rough := {n: cuts[n] for n in cuts if not points[n].exact}):
-                (totals,) = summarize(dataset, BinTotals(rough), label="refine").compute()
-                means |= {name: exact_means(totals, name, means[name]) for name in rough}
-        self.adopt(dataset.schema, y, cuts, means)
+    def _choose(self, schema: pa.Schema, target: Sequence[str]) -> list[str]:
+        return choose(schema, self.columns, NUMBERS if self.columns is None else ORDERED, target)
 
-    def cuts_for(self, points: Points) -> np.ndarray:
-        return as_cuts(self._positions(points) if len(points.values) > 1 else [], points)
+    @property
+    def _names_columns(self) -> bool:
+        return self.columns is not None
 
-    def adopt(
-        self,
-        schema: pa.Schema,
-        y: Any,
-        cuts: Mapping[str, np.ndarray],
-        means: Mapping[str, np.ndarray] | None,
-    ) -> None:
-        """Become fitted, with cuts and means that were found elsewhere."""
-        labels = {name: label_of(schema.field(name)) for name in cuts}
-        self.cuts_ = {labels[name]: column for name, column in cuts.items()}
-        self.means_ = None if means is None else {labels[name]: means[name] for name in cuts}
-        self._mark_fitted(schema, y, list(cuts))
+    def _check_for(self, y: Any) -> None:
+        """Refuse a fit that cannot work, before anything is read."""
+        self._check_parameters()
+
+    def _begin(self, X: Any, y: Any) -> Fitting:
+        self._check_for(y)
+        return self._fitting(*self._open(X, y), y)
+
+    def _fitting(self, dataset: Dataset, names: Sequence[str], y: Any) -> Fitting:
+        schema, blank = dataset.schema, {}
+        for name, special in special_values(self.special, schema, names).items():
+            field = schema.field(name)
+            time = field.type if kind_of(field) is Kind.TIME else None
+            blank[name] = Bins(special=special, time=time)
+        n_bins = for_each(getattr(self, "n_bins", None), schema, names, self._default_bins)
+        return Fitting(dataset, schema, y, blank, n_bins)
 
     def _check_parameters(self) -> None:
-        whole_number("n_bins", self.n_bins, 1, MAX_BINS)
-        one_of("output", self.output, ("code", "mean"))
+        one_of("output", self.output, self._outputs)
+        wanted = getattr(self, "n_bins", 1)
+        for n_bins in wanted.values() if isinstance(wanted, Mapping) else [wanted]:
+            if not (isinstance(n_bins, (str, type(None))) and n_bins in self._other_bins):
+                whole_number("n_bins", n_bins, 1, MAX_BINS)
 
-    def _step(self) -> Bin:
-        self._check_parameters()
-        cuts = {str(label): column for label, column in self.cuts_.items()}
-        if self.output == "code":
-            return Bin(cuts, None)
-        if self.means_ is None:
-            raise ParameterError("This binner was fitted without its bin means. Fit it again.")
-        return Bin(cuts, {str(label): column for label, column in self.means_.items()})
+    def _fit_summary(self, fitting: Fitting, summary: ColumnSummary, refine: bool = True) -> None:
+        require_rows(summary.groups.rows.sum())
+        points = {name: summary.state(name).points() for name in fitting.names}
+        bins = {
+            name: self._represented(name, fitting.bins(name, cuts), points[name])
+            for name, cuts in self._cuts(fitting, summary, points).items()
+        }
+        rough = {name: bins[name].cuts for name in bins if not points[name].exact}
+        if refine and rough and self.output == "mean":
+            (totals,) = summarize(fitting.ordinary, BinTotals(rough), label="refine").compute()
+            for name in rough:
+                means = representatives.exact_means(totals, name, np.asarray(bins[name].values))
+                bins[name] = replace(bins[name], values=means)
+        elif refine and rough and self.output == "boundary":
+            (ends,) = summarize(fitting.ordinary, BinEnds(rough), label="refine").compute()
+            for name in rough:
+                bins[name] = replace(bins[name], ends=ends.state(name).filled(bins[name].ends))
+        self.adopt(fitting.schema, fitting.y, bins)
 
-    def _fitted_state(self) -> dict[str, Any]:
+    def _cuts(
+        self, fitting: Fitting, summary: ColumnSummary, points: Mapping[str, Points]
+    ) -> dict[str, np.ndarray]:
+        return {name: self._cuts_of(points[name], fitting.n_bins[name]) for name in points}
+
+    def _cuts_of(self, points: Points, n_bins: Any) -> np.ndarray:
+        return as_cuts(self._positions(points, n_bins) if len(points.values) > 1 else [], points)
+
+    def cuts_for(self, points: Points) -> np.ndarray:
+        return self._cuts_of(points, self.n_bins)
+
+    def _represented(self, name: str, bins: Bins, points: Points) -> Bins:
+        rule = {"median": representatives.bin_medians, "mode": representatives.bin_modes}
+        if points.count and self.output in rule:
+            return replace(bins, values=rule[self.output](points, bins.cuts))
+        if points.count and self.output == "boundary":
+            bins = replace(bins, ends=representatives.bin_ends(points, bins.cuts))
+        if points.error >= points.count > 0:  # only the range is known
+            return replace(bins, values=representatives.bin_middles(points, bins.cuts))
+        return replace(bins, values=representatives.bin_means(points, bins.cuts))
+
+    def adopt(self, schema: pa.Schema, y: Any, bins: Mapping[str, Bins]) -> None:
+        """Become fitted, with bins that were found elsewhere."""
+        self._bins, self._fitted_output = dict(bins), self.output
+        self._mark_fitted(schema, y, list(bins))
+
+    @property
+    def cuts_(self) -> dict[Any, np.ndarray]:
+        """Each column's ascending inner cut points."""
+        return self._shown("cuts")
+
+    @property
+    def representatives_(self) -> dict[Any, np.ndarray]:
+        """For each column, the value that stands for each bin."""
+        self._require_values()
+        return self._shown("values")
+
+    @property
+    def means_(self) -> dict[Any, np.ndarray] | None:
+        """Each column's bin means, if it was fitted with ``output="mean"``."""
+        self._require_fitted()
+        return self._shown("values") if self._fitted_output == "mean" else None
+
+    def _shown(self, part: str) -> dict[Any, np.ndarray]:
+        self._require_fitted()
         return {
-            "cuts": list(self.cuts_.values()),
-            "means": None if self.means_ is None else list(self.means_.values()),
+            label: times.as_numpy(getattr(bins, part), bins.time)
+            if bins.time
+            else getattr(bins, part)
+            for label in self._labels
+            if (bins := self._bins.get(str(label)))
         }
 
+    def _step(self) -> ColumnStep:
+        self._check_parameters()
+        if self.output not in (*NAMES, self._fitted_output):
+            raise ParameterError(
+                f"This binner was fitted without output={self.output!r}. Fit it again."
+            )
+        return Bin(self._every_bin(), self.output)
+
+    def _every_bin(self) -> dict[str, Bins]:
+        self._require_fitted()
+        return self._bins
+
+    def _describe(self, name: str) -> str:
+        size = len(self._bins[name].cuts) + 1
+        return f"{size} bin{'s' * (size > 1)}"
+
+    def _require_values(self) -> None:
+        if any(bins.values is None for bins in self._every_bin().values()):
+            raise ParameterError("This plan holds no values for its bins. Fit the binner again.")
+
+    def inverse_transform(self, X: Any) -> Any:
+        """Replace codes or intervals by `representatives_`. Smoothed values stay as they are."""
+        self._require_fitted()
+        if self.output not in NAMES:
+            return X
+        self._require_values()
+        return self._apply(X, Unbin(self._bins, self.output), self._input_labels)
+
+    def table(self, X: Any, y: Any = None) -> pd.DataFrame:
+        """Each bin's range, representative and exact count in `X`; given `y`, its class shares.
+
+        One pass. Special values and nulls have rows of their own.
+        """
+        bins = self._every_bin()
+        self._check_width(X, self._input_labels)
+        return describing.table(X, y, bins, self._input_labels)
+
+    def plot(self, X: Any, column: Any, y: Any = None, ax: Any = None) -> Any:
+        """Draw one column's cuts over its histogram in `X`, by class if given `y`. One pass."""
+        name = self._binned(column)
+        return describing.plot(X, y, name, self._every_bin()[name], self._input_labels, ax)
+
+    def to_sql(self, column: Any = None) -> str:
+        """A ``CASE`` expression that bins one column; by default, a select list for all."""
+        self._require_fitted()
+        if column is not None:
+            return self._sql(self._binned(column))
+        return ",\n".join(f"{self._sql(str(c))} AS {sql.name(c)}" for c in self._labels)
+
+    def _sql(self, name: str) -> str:
+        return case(name, self._step().bins[name], self.output)
+
+    def _binned(self, column: Any) -> str:
+        self._require_fitted()
+        if str(column) not in map(str, self._labels):
+            raise unknown_column(str(column), map(str, self._labels))
+        return str(column)
+
+    def _fitted_state(self) -> dict[str, Any]:
+        return saving.saved([self._bins[str(label)] for label in self._labels], self._fitted_output)
+
     def _restore(self, state: Mapping[str, Any]) -> None:
-        self.cuts_ = dict(zip(self._labels, map(_loaded_cuts, state["cuts"]), strict=True))
-        self.means_ = None
-        if state["means"] is not None:
-            self.means_ = {
-                label: np.array(means, np.float64).reshape(len(cuts) + 1)
-                for (label, cuts), means in zip(self.cuts_.items(), state["means"], strict=True)
-            }
+        bins, self._fitted_output = saving.loaded(state)
+        self._bins = dict(zip(map(str, self._labels), bins, strict=True))
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.transformer_tags.preserves_dtype = ["float64", "float32"] * (self.output == "mean")
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"] * (self.output not in NAMES)
         return tags
 
 
-def _loaded_cuts(listed: list[Any]) -> np.ndarray:
-    unsigned = listed and isinstance(listed[-1], int) and listed[-1] >= 2**63
-    cuts = np.array(listed, np.uint64 if unsigned else None)
-    if cuts.dtype.kind not in "iuf" or cuts.ndim != 1 or not np.all(cuts[1:] > cuts[:-1]):
-        raise ValueError("cuts must be ascending numbers")
-    return cuts
+def require_binner(argument: str, value: Any) -> Binner:
+    if not isinstance(value, Binner):
+        raise InputTypeError(
+            f"{argument} must be a binner, such as KMeansBinner(8), not {value!r}."
+        )
+    return value
 
 
-def as_cuts(positions: Sequence[float | Fraction], points: Points) -> np.ndarray:
+def range_summary(fitting: Fitting, output: str) -> ColumnSummary:
+    """For a method that needs only each column's range, unless its `output` needs more."""
+    if output in ("median", "mode"):
+        return Distributions(fitting.names, detail=MAX_BINS)
+    return Ranges(fitting.names)
+
+
+def as_cuts(positions: Positions, points: Points) -> np.ndarray:
     """Ascending cuts above the least value: floats, or integers where floats cannot be exact."""
     values = points.values
-    if not positions:
+    if not len(positions):
         return np.empty(0)
-    if values.dtype.kind != "f" and max(-int(values[0]), int(values[-1])) > EXACT_IN_FLOAT // 2:
+    if needs_integers(values):
         cuts = np.array([math.ceil(position) for position in positions], values.dtype)
     else:
         cuts = np.array(positions, np.float64)
     return np.unique(cuts[cuts > values[0]])
-
-
-def bin_edges(points: Points, cuts: np.ndarray) -> np.ndarray:
-    """Bin i holds the points from `edges[i]` up to `edges[i + 1]`."""
-    return bin_codes(points.values, cuts).searchsorted(np.arange(len(cuts) + 2))
-
-
-def bin_means(points: Points, cuts: np.ndarray) -> np.ndarray:
-    """Each bin's mean, as far as the points tell. An empty bin's is its middle."""
-    if not points.count:
-        return np.array([np.nan])
-    edges = bin_edges(points, cuts)
-    values = points.values.astype(np.float64)
-    bounds = np.concatenate([values[:1], cuts, values[-1:]])
-    means = bounds[:-1] / 2 + bounds[1:] / 2
-    for i in np.flatnonzero(np.diff(edges)):
-        inside = slice(edges[i], edges[i + 1])
-        shares = points.weights[inside] / points.weights[inside].sum()
-        # Measured from its first value, a bin of one value has exactly that mean.
-        means[i] = values[edges[i]] + (values[inside] - values[edges[i]]) @ shares
-    return means
-
-
-def exact_means(totals: BinTotals, name: str, where_empty: np.ndarray) -> np.ndarray:
-    bins = totals.state(name)
-    return np.where(bins.counts.sum(axis=0) > 0, bins.means, where_empty)

@@ -1,35 +1,41 @@
 """Bins of equal width."""
 
-from collections.abc import Sequence
 from fractions import Fraction
 
-from dask_reduce.summaries.moments import Moments
+from dask_reduce.summaries.base import ColumnSummary
 from dask_reduce.summaries.points import Points
-from dask_reduce.values.binner import Binner
+from dask_reduce.values.binner import Binner, Fitting, Positions, range_summary
 
 
 class EqualWidthBinner(Binner):
     """Cut the range of each number column into `n_bins` equal intervals.
 
-    One pass with constant memory, and exact; bin means take a second. Bins are closed on the
-    left, and the end bins are unbounded. Nulls stay null. Infinities are left out of the fit and
-    go to the end bins. A constant column has one bin.
+    One pass with constant memory, and exact; means and boundaries take a second. Bins are closed
+    on the left, and the end bins are unbounded. Nulls stay null. Infinities are left out of the
+    fit and go to the end bins. A constant column has one bin.
 
     Parameters
     ----------
     n_bins
-        From 1 to 1,024.
+        From 1 to 1,024, or a mapping from columns to that. Those left out get the default.
     output
-        "code" gives the bin's number, from 0; "mean" gives the mean of its fitted values.
+        "code" is the bin's number from 0, and "interval" its label. "mean", "median" and "mode"
+        are those of its fitted values; "boundary" is the nearer of their least and greatest.
     columns
-        By default, every number column. Other columns pass through.
+        By default, every number column. Time columns are binned when named. Others pass through.
+    special
+        Values, such as -999, that belong to no bin; or a mapping from columns to such values.
+        They are left out of the fit, get the codes -1, -2, ..., and are never smoothed.
 
     Attributes
     ----------
     cuts_ : dict
         Each column's ascending inner cut points.
+    representatives_ : dict
+        The value that stands for each bin: the mean, median or mode that `output` names.
+        Otherwise it is the mean as far as the first pass tells; for this binner, the middle.
     means_ : dict or None
-        Each column's bin means, if `output` is "mean".
+        The same, if `output` is "mean".
 
     Examples
     --------
@@ -39,10 +45,10 @@ class EqualWidthBinner(Binner):
     [0, 1, 3, 3]
     """
 
-    def _summary(self, names: Sequence[str]) -> Moments:
-        return Moments(names)
+    def _summary(self, fitting: Fitting) -> ColumnSummary:
+        return range_summary(fitting, self.output)
 
-    def _positions(self, points: Points) -> Sequence[float | Fraction]:
+    def _positions(self, points: Points, n_bins: int) -> Positions:
         low, high = map(Fraction, points.values[[0, -1]].tolist())
         # Rounded once, so that a cut at 0.3 is the same float as the value 0.3.
-        return [low + (high - low) * i / self.n_bins for i in range(1, self.n_bins)]
+        return [low + (high - low) * i / n_bins for i in range(1, n_bins)]

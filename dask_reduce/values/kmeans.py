@@ -1,25 +1,27 @@
 """Bins of least squared error."""
 
 import copy
-from collections.abc import Sequence
-from fractions import Fraction
+import math
 from typing import Any, Self
 
 import numpy as np
 
 from dask_reduce.core.jit import kernel, offset
-from dask_reduce.errors import ParameterError
+from dask_reduce.errors import InputTypeError, ParameterError
 from dask_reduce.graph.dataset import Dataset
 from dask_reduce.graph.scanning import summarize
 from dask_reduce.graph.sources import read
 from dask_reduce.summaries.base import ColumnSummary
 from dask_reduce.summaries.distribution import Distributions
 from dask_reduce.summaries.points import EXACT_VALUES, Points
-from dask_reduce.values.binner import Binner
+from dask_reduce.values.bin_step import Bin
+from dask_reduce.values.binner import Binner, Fitting, Positions
 from dask_reduce.values.splits import cut_before, least_squares_splits
 
 _DETAIL_PER_BIN = 24
 _LEAST_DETAIL = 512
+_MOST_AUTOMATIC = 16
+_CLUSTERED = 0.5
 
 
 class KMeansBinner(Binner):
@@ -31,6 +33,7 @@ class KMeansBinner(Binner):
     the tests. Each cut lies midway between two bin means. Memory is about 1 MB a column.
 
     Parameters, attributes and the rules for nulls are those of :class:`EqualWidthBinner`.
+    With ``n_bins="auto"`` each column gets up to 16 bins, by the elbow of its error curve.
 
     Examples
     --------
@@ -42,42 +45,81 @@ class KMeansBinner(Binner):
     {'x': array([7.])}
     """
 
+    _other_bins = ("auto",)
+
     def partial_fit(self, X: Any, y: Any = None) -> Self:
         """Add more rows to those fitted so far, and choose the cuts anew.
 
         Earlier rows cannot be read again, so bin means come from the weighted points.
         """
-        self._check_parameters()
         if not self.__sklearn_is_fitted__():
-            dataset, names = self._open(X, y)
-            (seen,) = summarize(dataset, self._summary(names)).compute()
+            fitting = self._begin(X, y)
+            (seen,) = summarize(fitting.ordinary, self._summary(fitting)).compute()
         elif not hasattr(self, "_seen"):
             raise ParameterError("A loaded binner has only its cuts, and cannot go on fitting.")
         else:
+            self._check_parameters()
             self._check_width(X, self._input_labels)
-            dataset, seen = read(X), copy.deepcopy(self._seen)
-            (more,) = summarize(dataset, self._summary(seen.names)).compute()
+            fitting, seen = self._continued(read(X), y), copy.deepcopy(self._seen)
+            (more,) = summarize(fitting.ordinary, self._summary(fitting)).compute()
             _merge_into(seen, more)
-        self._fit_summary(dataset, y, seen, refine=False)
+        self._fit_summary(fitting, seen, refine=False)
         return self
 
-    @property
-    def _detail(self) -> int:
-        return max(_LEAST_DETAIL, _DETAIL_PER_BIN * self.n_bins)
+    def _continued(self, dataset: Dataset, y: Any) -> Fitting:
+        Bin(self._bins, "code").check(dataset.schema)
+        for name, bins in self._bins.items():
+            type_ = dataset.schema.field(name).type
+            if bins.time is not None and type_ != bins.time:
+                raise InputTypeError(f"Column {name!r} holds {type_}, but held {bins.time} so far.")
+        return self._fitting(dataset, list(self._bins), y)
 
-    def _summary(self, names: Sequence[str]) -> Distributions:
-        return Distributions(names, detail=self._detail)
+    def _summary(self, fitting: Fitting) -> Distributions:
+        most = max(map(_most_bins, fitting.n_bins.values()), default=1)
+        return Distributions(fitting.names, detail=detail_for(most))
 
-    def _fit_summary(self, dataset: Dataset, y: Any, summary: ColumnSummary, refine: bool) -> None:
-        super()._fit_summary(dataset, y, summary, refine)
+    def _fit_summary(self, fitting: Fitting, summary: ColumnSummary, refine: bool = True) -> None:
+        super()._fit_summary(fitting, summary, refine)
         self._seen = summary
 
-    def _positions(self, points: Points) -> Sequence[float | Fraction]:
-        if len(points.values) > EXACT_VALUES or not points.exact:
-            points = points.coarsened(points.count // self._detail, self._detail)
-        splits = least_squares_splits(points, min(self.n_bins, len(points.values)))
+    def _positions(self, points: Points, n_bins: Any) -> Positions:
+        most = _most_bins(n_bins)
+        points = condensed(points, detail_for(most))
+        most = min(most, len(points.values))
+        best = least_squares_splits(points, most)
+        splits = best.into(_elbow(best.costs, points.count) if n_bins == "auto" else most)
         shares = _shares_of_gaps(points.values, points.weights, splits)
         return [cut_before(points, *each) for each in zip(splits, shares.tolist(), strict=True)]
+
+
+def _most_bins(n_bins: Any) -> int:
+    return _MOST_AUTOMATIC if n_bins == "auto" else n_bins
+
+
+def detail_for(n_bins: int) -> int:
+    return max(_LEAST_DETAIL, _DETAIL_PER_BIN * n_bins)
+
+
+def condensed(points: Points, detail: int) -> Points:
+    """Few enough points for dynamic programming. Exact ones stay, if they fit a summary."""
+    if points.exact and len(points.values) <= EXACT_VALUES:
+        return points
+    return points.coarsened(points.count // detail, detail)
+
+
+def _elbow(errors: np.ndarray, rows: int) -> int:
+    """The number of bins at the elbow of the errors for 1, 2, ... bins.
+
+    A smooth distribution's error falls as 1 / bins**2, so a fall well below that marks clusters.
+    Few rows always look clustered, which limits the bins to the rows' square root.
+    """
+    bins = np.arange(1, len(errors) + 1)
+    shares = np.maximum(errors / errors[0], 0)
+    excess = (shares * bins**2)[: max(2, math.isqrt(rows))]
+    if excess.min() < _CLUSTERED:
+        return int(excess.argmin()) + 1
+    # Otherwise, it is the point of the curve that lies farthest below its chord.
+    return int((np.linspace(1, shares[-1], len(bins)) - shares).argmax()) + 1
 
 
 def _merge_into(seen: Any, more: Distributions) -> None:

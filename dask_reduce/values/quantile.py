@@ -1,13 +1,11 @@
 """Bins of equal count."""
 
-from collections.abc import Sequence
-from fractions import Fraction
-
 import numpy as np
 
 from dask_reduce.core.jit import frozen
 from dask_reduce.summaries.points import Points, water_level
-from dask_reduce.values.binner import Binner, as_cuts, bin_edges
+from dask_reduce.values.binner import Binner, Positions, as_cuts
+from dask_reduce.values.representatives import bin_edges
 from dask_reduce.values.splits import balanced_splits, cut_before
 
 _CANDIDATES_PER_BIN = 32
@@ -31,8 +29,8 @@ class QuantileBinner(Binner):
     {'x': array([0.5, 3.5, 6.5])}
     """
 
-    def _positions(self, points: Points) -> Sequence[float | Fraction]:
-        size, bins = len(points.values), self.n_bins
+    def _positions(self, points: Points, n_bins: int) -> Positions:
+        size, bins = len(points.values), n_bins
         if size <= bins:
             return [cut_before(points, index) for index in range(1, size)]
         if points.weights.max() * bins <= points.count:
@@ -40,9 +38,13 @@ class QuantileBinner(Binner):
             edges = bin_edges(points, as_cuts(positions, points))
             if np.count_nonzero(np.diff(edges)) == bins:
                 return positions
-        starts = _candidate_starts(points.weights, bins)
-        splits = balanced_splits(np.add.reduceat(points.weights, starts), bins)
-        return [cut_before(points, index) for index in starts[splits]]
+        return [cut_before(points, index) for index in even_splits(points.weights, bins)]
+
+
+def even_splits(weights: np.ndarray, bins: int) -> np.ndarray:
+    """The first point of each bin but the first, for counts as equal as the ties allow."""
+    starts = _candidate_starts(weights, bins)
+    return starts[balanced_splits(np.add.reduceat(weights, starts), bins)]
 
 
 def _candidate_starts(weights: np.ndarray, bins: int) -> np.ndarray:

@@ -1,26 +1,50 @@
 """The best split of ordered points into runs, by dynamic programming."""
 
 from fractions import Fraction
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from dask_reduce.core.jit import kernel, leading_zeros, offset
-from dask_reduce.core.numbers import between
+from dask_reduce.core.numbers import EXACT_IN_FLOAT, between
 from dask_reduce.summaries.points import Points
+from dask_reduce.values.distances import Line, distance_to
 
 _NO_TABLE = np.empty((0, 0, 2))
+_NO_LINE = Line(np.empty(0), np.empty(0), np.empty(0), np.empty(0, np.int64))
 
 
-def least_squares_splits(points: Points, runs: int) -> np.ndarray:
-    """The first point of each run but the first, for the least squared distance to run means."""
+class Splits(NamedTuple):
+    """The best splits into one run, two runs, and so on."""
+
+    #: `starts[r, i]` starts the last of r + 1 runs over the points up to i.
+    starts: np.ndarray
+    #: Each split's cost, in some unit.
+    costs: np.ndarray
+
+    def into(self, runs: int) -> np.ndarray:
+        """The first point of each run but the first."""
+        splits, end = np.empty(runs - 1, np.int64), self.starts.shape[1]
+        for run in range(runs - 1, 0, -1):
+            end = splits[run - 1] = self.starts[run, end - 1]
+        return splits
+
+
+def least_squares_splits(points: Points, runs: int) -> Splits:
+    """For the least squared distance to run means."""
     weights = points.weights.astype(np.float64)
-    return _best_splits(_running(weights), _range_sums(points.values, weights), runs)
+    table = _range_sums(points.values, weights)
+    return Splits(*_best_splits(_running(weights), table, _NO_LINE, runs))
+
+
+def least_distance_splits(line: Line, runs: int) -> np.ndarray:
+    """For the least distance to run medians."""
+    return Splits(*_best_splits(line.rows, _NO_TABLE, line, runs)).into(runs)
 
 
 def balanced_splits(weights: np.ndarray, runs: int) -> np.ndarray:
-    """The same, for the least sum of squared run weights: runs as equal as they can be."""
-    return _best_splits(_running(weights), _NO_TABLE, runs)
+    """For the least sum of squared run weights: runs as equal as they can be."""
+    return Splits(*_best_splits(_running(weights), _NO_TABLE, _NO_LINE, runs)).into(runs)
 
 
 def cut_before(points: Points, index: int, share: float = 0.5) -> float | Fraction:
@@ -28,6 +52,21 @@ def cut_before(points: Points, index: int, share: float = 0.5) -> float | Fracti
     low, high = points.values[index - 1], points.values[index]
     cut = between(low, high, share if 0 < share <= 1 else 0.5)
     return cut if cut > low.item() else high.item()  # neighbouring floats have nothing between
+
+
+def midpoints(values: np.ndarray) -> np.ndarray:
+    """A cut in each gap: floats, or integers where floats cannot be exact."""
+    low, high = values[:-1], values[1:]
+    if needs_integers(values):
+        return high - ((high.view(np.uint64) - low.view(np.uint64)) >> np.uint64(1)).view(low.dtype)
+    middle = low / 2 + high / 2
+    return np.where(middle > low, middle, high)
+
+
+def needs_integers(values: np.ndarray) -> bool:
+    """Whether some ascending values are integers too large to have floats between them."""
+    whole = values.dtype.kind != "f" and len(values) > 0
+    return whole and max(-int(values[0]), int(values[-1])) > EXACT_IN_FLOAT // 2
 
 
 def _running(weights: np.ndarray) -> np.ndarray:
@@ -63,10 +102,12 @@ def _range_sums(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
 
 
 @kernel()
-def _best_splits(running: np.ndarray, table: Any, runs: int) -> np.ndarray:
+def _best_splits(
+    running: np.ndarray, table: np.ndarray, line: Line, runs: int
+) -> tuple[np.ndarray, np.ndarray]:
     """The best start of the last run never moves left as the end moves right, or runs are added."""
     size = len(running) - 1
-    starts = np.zeros((runs, size), np.int32)
+    starts, costs = np.zeros((runs, size), np.int32), np.empty(runs)
     before, best = np.full(size + 1, np.inf), np.full(size + 1, np.inf)
     before[0] = 0.0
     for run in range(runs):
@@ -80,9 +121,17 @@ def _best_splits(running: np.ndarray, table: Any, runs: int) -> np.ndarray:
                 if last + step < size:
                     high = min(high, starts[run, last + step])
                 least, chosen = np.inf, min(low, high)
+                median = -1
                 for first in range(max(run, chosen), high + 1):
                     weight = running[last + 1] - running[first]
-                    if len(table) == 0:
+                    if len(line.places):
+                        half = running[first] + weight / 2
+                        if median < 0:
+                            median = first + np.searchsorted(running[first + 1 : last + 1], half)
+                        while running[median + 1] < half:
+                            median += 1
+                        cost = distance_to(line, first, last + 1, median)
+                    elif len(table) == 0:
                         cost = weight * weight
                     elif first == last:
                         cost = 0.0
@@ -96,10 +145,7 @@ def _best_splits(running: np.ndarray, table: Any, runs: int) -> np.ndarray:
                         least, chosen = before[first] + cost, first
                 best[last + 1], starts[run, last] = least, chosen
             step //= 2
+        costs[run] = best[size]
         before, best = best, before
         before[0] = np.inf
-    splits = np.empty(runs - 1, np.int64)
-    end = size
-    for run in range(runs - 1, 0, -1):
-        end = splits[run - 1] = starts[run, end - 1]
-    return splits
+    return starts, costs

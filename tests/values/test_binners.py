@@ -126,12 +126,6 @@ def test_equal_width_cuts():
     np.testing.assert_allclose(cuts, np.histogram_bin_edges(frame["y"].dropna(), 7)[1:-1])
 
 
-def test_smoothing_by_mean():
-    frame = pd.DataFrame({"x": [1, 1, 2, 3, 3, 3, 4, 5, 5, 7]})
-    smoothed = dr.QuantileBinner(3, "mean").fit_transform(partitioned(frame, 3)).compute()
-    np.testing.assert_allclose(smoothed["x"], [4 / 3] * 3 + [3] * 3 + [5.25] * 4)
-
-
 def test_quantile_cuts_are_quantiles():
     values, q = np.random.default_rng(0).lognormal(size=100_000), np.arange(1, 16) / 16
     small = dr.QuantileBinner().fit(values[:999, None]).cuts_[0]

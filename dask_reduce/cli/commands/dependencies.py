@@ -5,7 +5,16 @@ from typing import Annotated
 import typer
 
 import dask_reduce as dr
-from dask_reduce.cli.options import BINNERS, Bins, Columns, Csv, Data, binner_named, read_data
+from dask_reduce.cli.options import (
+    BinnerOptions,
+    Bins,
+    Columns,
+    Csv,
+    Data,
+    binner_named,
+    method_option,
+    read_data,
+)
 
 
 def dependencies(
@@ -16,10 +25,9 @@ def dependencies(
     ] = None,
     max_error: Annotated[float, typer.Option(help="The share of rows that may disagree.")] = 0.0,
     nulls_equal: Annotated[bool, typer.Option(help="Whether null equals null.")] = True,
-    discretize: Annotated[
-        str | None, typer.Option(metavar="|".join(BINNERS), help="Bin the float columns first.")
-    ] = None,
-    bins: Bins = 16,
+    discretize: Annotated[str | None, method_option("Bins the float columns first.")] = None,
+    bins: Bins = None,
+    option: BinnerOptions = None,
     max_dependencies: Annotated[int, typer.Option(min=1, help="Stop at this many.")] = 2_000_000,
     top: Annotated[int, typer.Option(min=1, help="How many to show.")] = 20,
     as_json: Annotated[bool, typer.Option("--json", help="Print all of them as JSON.")] = False,
@@ -31,7 +39,7 @@ def dependencies(
 
     lake, binner = read_data(data, csv), None
     if discretize is not None:
-        binner = binner_named("--discretize", discretize, bins)
+        binner = binner_named("--discretize", discretize, bins, option)
     with display.progress():
         found = dr.discover_dependencies(
             lake, column, binner, max_lhs, max_error, nulls_equal, max_dependencies=max_dependencies

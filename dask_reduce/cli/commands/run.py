@@ -7,6 +7,7 @@ import typer
 
 import dask_reduce as dr
 from dask_reduce.cli.options import (
+    BinnerOptions,
     Bins,
     Csv,
     Data,
@@ -14,8 +15,11 @@ from dask_reduce.cli.options import (
     Overwrite,
     Seed,
     Target,
+    binner_named,
+    method_option,
     read_data,
 )
+from dask_reduce.errors import ParameterError
 
 
 def _patterns(help_: str) -> Any:
@@ -30,7 +34,9 @@ def run(
     features: Annotated[
         int | None, typer.Option(min=1, help="Keep only the best features.")
     ] = None,
-    bins: Bins = 32,
+    bins: Bins = None,
+    binner: Annotated[str | None, method_option("By default, 32 quantile bins.")] = None,
+    option: BinnerOptions = None,
     exclude: Annotated[list[str] | None, _patterns("Columns to remove.")] = None,
     keep: Annotated[list[str] | None, _patterns("Columns to leave untouched.")] = None,
     weights: Annotated[
@@ -45,9 +51,14 @@ def run(
     from dask_reduce.pipeline.jobs import run_job
 
     lake = read_data(data, csv)
-    reducer = dr.Reducer(
-        exclude, keep, None, rows, seed, n_features=features, n_bins=bins, weights=weights
-    )
+    reducer = dr.Reducer(exclude, keep, None, rows, seed, n_features=features, weights=weights)
+    if binner is not None:
+        smoothing = [] if binner == "round" else ["output=mean"]
+        reducer.binner = binner_named("--binner", binner, bins, [*smoothing, *(option or ())])
+    elif option:
+        raise ParameterError("--option is for the binner. Give --binner too.")
+    elif bins is not None:
+        reducer.n_bins = bins
     with display.progress():
         written = run_job(reducer, lake, target, output, overwrite)
     display.fates(reducer)

@@ -1,0 +1,87 @@
+"""`bin`."""
+
+from typing import Annotated, Any
+
+import typer
+
+import dask_reduce as dr
+from dask_reduce.cli.options import (
+    AsJson,
+    BinnerOptions,
+    Columns,
+    Csv,
+    Data,
+    Overwrite,
+    Target,
+    binner_named,
+    method_option,
+    parsed,
+    read_data,
+)
+from dask_reduce.errors import ParameterError
+
+
+def bin_command(
+    data: Data,
+    method: Annotated[list[str], method_option("Give several to compare them.")] = ["quantile"],  # noqa: B006
+    target: Target = None,
+    bins: Annotated[
+        str | None, typer.Option(metavar="N|auto", help="Bins for each column, or the most.")
+    ] = None,
+    values: Annotated[
+        str | None,
+        typer.Option(
+            metavar="code|interval|mean|median|mode|boundary", help="What replaces each value."
+        ),
+    ] = None,
+    column: Columns = None,
+    special: Annotated[
+        list[str] | None,
+        typer.Option(metavar="VALUE", help="A value to keep apart. May be repeated."),
+    ] = None,
+    option: BinnerOptions = None,
+    output: Annotated[
+        str | None,
+        typer.Option(
+            "--output", "-o", metavar="FOLDER", help="Write FOLDER/data and FOLDER/plan.json."
+        ),
+    ] = None,
+    overwrite: Overwrite = False,
+    sql: Annotated[bool, typer.Option("--sql", help="Print the bins as SQL.")] = False,
+    as_json: AsJson = False,
+    csv: Csv = None,
+) -> None:
+    """Bin the number columns, and show the bins."""
+    from dask_reduce.cli import binning, display
+    from dask_reduce.pipeline.jobs import transform_job
+
+    if (len(method) > 1 and (output or sql)) or (sql and as_json):
+        raise ParameterError("--output and --sql need a single --method, and --sql is not JSON.")
+    shared: dict[str, Any] = {"output": values, "columns": column}
+    shared["special"] = special and [parsed(value) for value in special]
+    binners = {
+        name: binner_named(
+            "--method", name, bins and parsed(bins), option, len(method) > 1
+        ).set_params(**{key: value for key, value in shared.items() if value is not None})
+        for name in method
+    }
+    lake, binner, written = read_data(data, csv), binners[method[0]], None
+    with display.progress():
+        if len(method) > 1:
+            table = dr.compare_binners(lake, binners, target).drop(columns="binner")
+        else:
+            if output is None:
+                binner.fit(lake, target)
+            else:
+                written = transform_job(binner, lake, target, output, overwrite)
+            table = None if sql else binning.table_of(binner, lake, target)
+    if sql:
+        print(binner.to_sql())
+    elif as_json:
+        display.as_json(table)
+    elif len(method) > 1:
+        binning.show_comparison(table)
+    else:
+        binning.show_bins(binner, table)
+        if written and output:
+            display.sizes(lake, written, output)

@@ -1,0 +1,201 @@
+"""How well columns determine the class, measured on every row of a table of any size."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from dask.task_spec import Task
+
+from dask_reduce.base.labelled import labelled_rows
+from dask_reduce.base.targets import MAX_CLASSES, class_slots, is_continuous, require_classes, with_target
+from dask_reduce.cases.bounded import Sample, numbered
+from dask_reduce.cases.keys import RandomKeys
+from dask_reduce.core.batch import Batch, Request, one_chunk
+from dask_reduce.core.checks import require_rows
+from dask_reduce.core.columns import FLAT, Kind, choose
+from dask_reduce.core.groups import Tally, canonical
+from dask_reduce.core.hashing import hash_in, number_words, words_of
+from dask_reduce.core.jit import frozen
+from dask_reduce.core.numbers import on_axis, present
+from dask_reduce.errors import DataError
+from dask_reduce.graph.dataset import Dataset
+from dask_reduce.graph.scanning import summarize
+from dask_reduce.graph.settling import settled
+from dask_reduce.graph.sources import read
+from dask_reduce.graph.tasks import Graph
+from dask_reduce.summaries.counts import Counts
+from dask_reduce.rules.granules import Consistency, Granules
+
+#: Columns to compare rows by, each with what turns it into integer codes, or None for its values.
+View = Mapping[str, Callable[[pa.Array], np.ndarray] | None]
+
+#: The most group counts that one task holds.
+BUCKET_ROWS = 1 << 20
+_NULL = np.uint64(0x7FF9_1C3A_5B7D_2E4F)  # a NaN, so that no float has this word
+_VIEWS_A_GRAPH = 8  # each puts 24 bytes a group on disk
+_ROW_BITS = np.uint64(24)
+
+
+def consistency(data: Any, target: Any, columns: Any = None) -> Consistency:
+    """The inconsistency rate and the dependency degree of the class on some columns.
+
+    Rows that are equal on the columns form a group; null equals null. Rows without a class are
+    left out. Takes a pass over the target, and one over the columns; the counts of more than a
+    million rows go through Dask's shuffle. Rows are compared by a 64-bit hash, so a share is off
+    by about rows / 2**64.
+
+    Parameters
+    ----------
+    data
+        Anything that :func:`read` takes. Bin measurements first, or each row is its own group.
+    target
+        A column's name, or an array.
+    columns
+        By default, all but the target and nested ones.
+
+    Examples
+    --------
+    >>> import pandas as pd, dask_reduce as dr
+    >>> frame = pd.DataFrame({"sky": list("aaabc"), "play": ["no", "no", "yes", "no", "yes"]})
+    >>> dr.consistency(frame, "play")
+    Consistency(inconsistency=0.2, dependency=0.4, singletons=0.4, groups=3, rows=5)
+    """
+    dataset, name, names = decision_table(data, target, columns)
+    (census,) = summarize(dataset, Counts([], name, MAX_CLASSES + 1), label="count").compute()
+    class_slots(census.groups, allow_one=True)
+    return measure(dataset, name, [dict.fromkeys(names)])[0]
+
+
+def decision_table(data: Any, target: Any, columns: Any) -> tuple[Dataset, str, list[str]]:
+    """The data with its target, the target's name, and the names of the conditions."""
+    dataset, name = with_target(data, read(data), target)
+    require_rows(dataset.num_rows)
+    dataset = settled(dataset, [*choose(dataset.schema, columns, tuple(Kind), [name]), name])
+    return dataset, name, choose(dataset.schema, columns, FLAT, without=[name])
+
+
+def class_codes(sample: pa.Table, target: str) -> Tally:
+    """The classes of some labelled rows."""
+    if not sample.num_rows:
+        require_classes(target, 0)
+    tally = Tally.of([one_chunk(sample.column(target))])
+    if is_continuous(tally.keys[0], sample.num_rows):
+        raise DataError(
+            f"The target {target!r} looks continuous, but this method needs classes. Bin it first."
+        )
+    return tally
+
+
+def measure(dataset: Dataset, target: str, views: Sequence[View]) -> list[Consistency]:
+    """The consistency of each view. Several share a read."""
+    found: list[Consistency] = []
+    for start in range(0, len(views), _VIEWS_A_GRAPH):
+        found += _measure(dataset, target, views[start : start + _VIEWS_A_GRAPH])
+    if found and not found[0].rows:
+        require_classes(target, 0)
+    return found
+
+
+def _measure(dataset: Dataset, target: str, views: Sequence[View]) -> Sequence[Consistency]:
+    graph, names = Graph(), dict.fromkeys([target, *(name for view in views for name in view)])
+    readers = dataset.readers(graph, Request(tuple(names), 2))
+    rows = dataset.num_rows
+    each = dataset.npartitions if rows is None else max(1, math.ceil(rows / BUCKET_ROWS))
+    senders = [Task(None, _dealt, target, views, each, reader) for reader in readers]
+    if each == 1:
+        parts = [graph.add("count", list, sender) for sender in senders]
+        buckets = [Task(None, _gathered, i, *parts) for i in range(len(views))]
+    else:
+        from dask_reduce.graph.shuffling import shuffle  # slow to import
+
+        buckets = shuffle(graph, senders, each * len(views))
+    judged = [graph.add("measure", _judged, bucket) for bucket in buckets]
+    return graph.delayed(graph.add("finish", _totals, each, *judged)).compute()
+
+
+def fingerprints(batch: Batch, views: Sequence[View], keep: bool = False) -> np.ndarray:
+    """For each view, a hash of each row. Unless told to `keep` them, columns are let go."""
+    hashes = np.zeros((len(views), batch.num_rows), np.uint64)
+    for name in dict.fromkeys(name for view in views for name in view):
+        array = batch.stored(name) if keep else batch.pop(name)
+        words = {
+            coder: _words(array) if coder is None else frozen(coder(array).astype(np.uint64))
+            for coder in {view[name] for view in views if name in view}
+        }
+        for view, row_hashes in zip(views, hashes, strict=True):
+            if name in view:
+                hash_in(row_hashes, words[view[name]])
+    return hashes
+
+
+def _words(array: pa.Array) -> np.ndarray:
+    if pa.types.is_floating(array.type):
+        values, valid = on_axis(array)
+        words, given = number_words(values), present(values, valid)
+    else:
+        array = canonical(array)
+        words = words_of(array)
+        given = array.is_valid().to_numpy(zero_copy_only=False) if array.null_count else words[:0]
+    return frozen(np.where(given, words, _NULL)) if len(given) else words
+
+
+def _dealt(
+    target: str, views: Sequence[View], each: int, batches: Iterable[Batch]
+) -> Iterator[tuple[int, pa.Table]]:
+    """Counts by (group, class), for each view's buckets."""
+    for batch in batches:
+        labelled = labelled_rows(batch, target)
+        rows = slice(None) if labelled is None else labelled
+        classes = frozen(_words(batch.stored(target))[rows])
+        for i, hashes in enumerate(fingerprints(batch, views)):
+            groups = hashes[rows]
+            pairs = groups.copy()
+            hash_in(pairs, classes)
+            cells = Granules(pairs, classes)
+            buckets = ((groups[cells.firsts] >> np.uint64(32)) % np.uint64(each)).astype(np.uint16)
+            order = buckets.argsort(kind="stable")
+            firsts = cells.firsts[order]
+            table = pa.table(
+                {"group": groups[firsts], "class": classes[firsts], "rows": cells.sizes[order]}
+            )
+            bounds = np.cumsum([0, *np.bincount(buckets)])
+            for bucket in np.flatnonzero(np.diff(bounds)).tolist():
+                yield i * each + bucket, table[bounds[bucket] : bounds[bucket + 1]]
+
+
+def _gathered(bucket: int, *parts: Sequence[tuple[int, pa.Table]]) -> pa.Table | None:
+    tables = [table for part in parts for number, table in part if number == bucket]
+    return pa.concat_tables(tables) if tables else None
+
+
+def _judged(table: pa.Table | None) -> Consistency:
+    if table is None:
+        return Consistency()
+    groups, classes, rows = (column.to_numpy() for column in table.columns)
+    return Granules(groups, Granules(classes, classes).labels, rows).consistency
+
+
+def _totals(each: int, *buckets: Consistency) -> list[Consistency]:
+    return [sum(buckets[i : i + each], Consistency()) for i in range(0, len(buckets), each)]
+
+
+def group_sample(dataset: Dataset, target: str, view: View, size: int, seed: int) -> Sample:
+    """A sample of whole groups. One of single rows would part the rows that contradict."""
+    keys = _GroupKeys(RandomKeys.of(dataset.schema, seed, "groups").salt, (), view)
+    sample = Sample(list(view), size, keys, target)
+    return summarize(numbered(dataset), sample, label="sample").compute()[0]
+
+
+@dataclass(frozen=True)
+class _GroupKeys(RandomKeys):
+    """The group's luck, and in the last bits the row's own."""
+
+    view: View
+
+    def of_rows(self, batch: Batch) -> np.ndarray:
+        (groups,) = fingerprints(batch, [self.view], keep=True)
+        hash_in(groups, frozen(np.full_like(groups, self.salt[0])))
+        return groups >> _ROW_BITS << _ROW_BITS | super().of_rows(batch) >> (64 - _ROW_BITS)

@@ -1,0 +1,121 @@
+"""The fitted bins of one column."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+
+from dask_reduce.core.numbers import axis_of, on_axis, present
+from dask_reduce.summaries.bins import bin_codes
+from dask_reduce.values import times
+
+_NULL_CODE = np.iinfo(np.int16).min
+_LABEL_DIGITS = 6
+
+
+@dataclass(frozen=True, eq=False)
+class Bins:
+    """Everything is a position on the column's axis; for a time, in ticks of the type `time`."""
+
+    cuts: np.ndarray = field(default_factory=lambda: np.empty(0))
+    #: The value that stands for each bin. It is NaN if the fit saw no value.
+    values: np.ndarray | None = None
+    #: Each bin's least and greatest value.
+    ends: np.ndarray | None = None
+    #: Values that belong to no bin. The first has the code -1, the next -2, and so on.
+    special: tuple[Any, ...] = ()
+    time: pa.DataType | None = None
+
+    @property
+    def empty(self) -> bool:
+        return self.values is not None and bool(np.isnan(self.values[0]))
+
+    @property
+    def codes(self) -> range:
+        return range(-len(self.special), len(self.cuts) + 1)
+
+    def for_type(self, type_: pa.DataType) -> Self:
+        """The same bins for a time column that counts in another unit."""
+        if self.time is None or pa.types.is_null(type_) or type_ == self.time:
+            return self
+        ratio = Fraction(times.tick(self.time), times.tick(type_))
+
+        def scaled(ticks: Any, whole: Any = round) -> Any:
+            if ticks is None or np.isnan(ticks).any():
+                return ticks
+            listed = [whole(Fraction(tick) * ratio) for tick in ticks.ravel().tolist()]
+            return times.clipped(listed).reshape(ticks.shape)
+
+        return replace(
+            self,
+            cuts=scaled(self.cuts, math.ceil),
+            values=scaled(self.values),
+            ends=scaled(self.ends),
+            special=tuple(tick * ratio for tick in self.special),
+            time=type_,
+        )
+
+    def special_codes(self, type_: pa.DataType) -> dict[int, Any]:
+        """The special values that a column of this type can hold, as it holds them."""
+        codes = dict(zip(range(-1, -len(self.special) - 1, -1), self.special, strict=True))
+        if (axis := axis_of(type_)).kind != "f":
+            span = range(np.iinfo(axis).min, np.iinfo(axis).max + 1)
+            return {code: int(v) for code, v in codes.items() if v == int(v) and int(v) in span}
+        return {code: float(as_stored(float(v), type_)) for code, v in codes.items()}
+
+    def locate(self, array: pa.Array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The values, their codes, and which are not missing (an empty array if none is)."""
+        bins, (values, valid) = self.for_type(array.type), on_axis(array)
+        codes = bin_codes(values, bins.cuts)
+        for code, special in bins.special_codes(array.type).items():
+            codes[values == special] = code
+        return values, codes, present(values, valid)
+
+    def keys(self, array: pa.Array) -> np.ndarray:
+        """Codes, with a negative one for what is missing."""
+        _, codes, given = self.locate(array)
+        return np.where(given, codes, _NULL_CODE) if len(given) else codes
+
+    def plain(self, positions: Sequence[Any]) -> list[Any]:
+        """Positions as Python's numbers or times, with None for NaN."""
+        given = [None if position != position else position for position in positions]
+        return given if self.time is None else times.array(given, self.time).to_pylist()
+
+    def labels(self) -> list[str]:
+        """A name for each of `codes`."""
+        cuts = self.plain(self.cuts.tolist())
+        edges = ["-inf", *_distinct_texts(cuts), "inf"]
+        intervals = [f"[{edges[i]}, {edges[i + 1]})" for i in range(len(cuts) + 1)]
+        intervals[0] = "(" + intervals[0][1:]
+        return [*(_text(value, 15) for value in self.plain(self.special[::-1])), *intervals]
+
+
+def as_stored(values: Any, type_: pa.DataType) -> Any:
+    """Floats, rounded as a column of this type rounds them: its 99.9 is not the float64 99.9."""
+    if not pa.types.is_floating(type_):
+        return values
+    with np.errstate(over="ignore"):
+        return np.asarray(values, np.float64).astype(type_.to_pandas_dtype()).astype(np.float64)
+
+
+def _distinct_texts(cuts: Sequence[Any]) -> list[str]:
+    """With no more digits than it takes to place each cut well between its neighbours."""
+    if not cuts or not isinstance(cuts[0], float):
+        return list(map(str, cuts))
+    gaps = np.diff(np.r_[-np.inf, np.divide(cuts, 2), np.inf])
+    texts = []
+    for cut, room in zip(cuts, np.minimum(gaps[1:], gaps[:-1]) / 500, strict=True):
+        # Every digit before the point is shown, so that no whole number seems to change bins.
+        digits = max(_LABEL_DIGITS, len(str(int(abs(cut)))) + 1 if abs(cut) < 1e16 else 0)
+        while abs(float(_text(cut, digits)) - cut) > room:
+            digits += 1
+        texts.append(_text(cut, digits))
+    return texts
+
+
+def _text(value: Any, digits: int) -> str:
+    return f"{value:.{digits}g}" if isinstance(value, float) else str(value)

@@ -1,0 +1,263 @@
+"""Rounding, with halves away from zero."""
+
+import math
+from collections.abc import Mapping, Sequence
+from decimal import Decimal
+from fractions import Fraction
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dask_reduce.base import sql
+from dask_reduce.core.columns import ORDERED, Kind, choose, kind_of
+from dask_reduce.core.jit import frozen, kernel
+from dask_reduce.errors import DataError, LimitError, ParameterError
+from dask_reduce.summaries.base import ColumnSummary
+from dask_reduce.summaries.points import Points
+from dask_reduce.values import times
+from dask_reduce.values.bin_step import ColumnStep, float_type, masked
+from dask_reduce.values.binner import MAX_BINS, Binner, Fitting, as_cuts, range_summary
+from dask_reduce.values.bins import Bins, as_stored
+from dask_reduce.values.case_sql import is_special
+from dask_reduce.values.settings import for_each
+
+_MOST_PLACES = 18
+
+
+class Rounder(Binner):
+    """Round to a multiple of a power of ten, with halves away from zero.
+
+    A float counts as the decimal that it prints as, so 2.675 rounds to 2.68. An integer column
+    whose largest value could overflow gets a wider type. `fit` takes one pass.
+
+    Parameters
+    ----------
+    places
+        How many digits left of the point become zero: 2 rounds to hundreds, and -2 to
+        hundredths. For a time column, a length of time such as "15min". A mapping from columns
+        to either also chooses the columns.
+    output
+        "rounded" rounds any value. The outputs of :class:`EqualWidthBinner` take the fitted
+        values that round alike as a bin; so do `cuts_`, `table` and `plot`. For these, a column
+        may span 1,024 multiples.
+
+    The other parameters and the rules for nulls are those of :class:`EqualWidthBinner`.
+
+    Examples
+    --------
+    >>> import pandas as pd, dask_reduce as dr
+    >>> frame = pd.DataFrame({"x": [1450, -250]})
+    >>> [dr.Rounder(places).fit_transform(frame)["x"].tolist() for places in (1, 2, 3)]
+    [[1450, -250], [1500, -300], [1000, 0]]
+    """
+
+    _outputs = ("rounded", *Binner._outputs)
+
+    def __init__(
+        self, places: Any = 0, output: str = "rounded", *, columns: Any = None, special: Any = None
+    ) -> None:
+        self.places = places
+        self.output = output
+        self.columns = columns
+        self.special = special
+
+    @property
+    def _names_columns(self) -> bool:
+        return self.columns is not None or isinstance(self.places, Mapping)
+
+    def _choose(self, schema: pa.Schema, target: Sequence[str]) -> list[str]:
+        if self.columns is None and isinstance(self.places, Mapping):
+            names = choose(schema, list(self.places), ORDERED, target)
+        else:
+            names = super()._choose(schema, target)
+        for name, places in for_each(self.places, schema, names, None).items():
+            field = schema.field(name)
+            _multiple(name, places, field.type if kind_of(field) is Kind.TIME else None)
+        return names
+
+    def _places(self, name: str) -> Any:
+        if isinstance(self.places, Mapping):
+            return {str(label): places for label, places in self.places.items()}.get(name)
+        return self.places
+
+    def _summary(self, fitting: Fitting) -> ColumnSummary:
+        return range_summary(fitting, self.output)
+
+    def _cuts(
+        self, fitting: Fitting, summary: ColumnSummary, points: Mapping[str, Points]
+    ) -> dict[str, np.ndarray]:
+        cuts = {}
+        for name, blank in fitting.blank.items():
+            multiple = _multiple(name, self._places(name), blank.time)
+            halves = _halves(points[name], multiple, fitting.schema.field(name).type)
+            if halves is None and self.output != "rounded":
+                raise _too_many(name)
+            cuts[name] = np.empty(0) if halves is None else as_cuts(halves, points[name])
+        return cuts
+
+    def _represented(self, name: str, bins: Bins, points: Points) -> Bins:
+        if self.output != "rounded" or not points.count:
+            return super()._represented(name, bins, points)
+        multiple = _multiple(name, self._places(name), bins.time)
+        first, last = _steps(points, multiple, bins.time)
+        if last - first >= MAX_BINS:
+            return bins  # without values, since these are not its real bins
+        values = [float((first + i) * multiple) for i in range(len(bins.cuts) + 1)]
+        if points.values.dtype.kind != "f" and multiple < 1:
+            values = points.values[0] + np.arange(len(values), dtype=np.float64)
+        return Bins(bins.cuts, np.array(values), None, bins.special, bins.time)
+
+    def _shown(self, part: str) -> dict[Any, np.ndarray]:
+        shown = super()._shown(part)
+        return {c: shown[c] for c in shown if self._bins[str(c)].values is not None}
+
+    def _every_bin(self) -> dict[str, Bins]:
+        for name, bins in super()._every_bin().items():
+            if bins.values is None:
+                raise _too_many(name)
+        return self._bins
+
+    def _describe(self, name: str) -> str:
+        if self._bins[name].time is not None:
+            return f"rounded to {self._places(name)}"
+        return f"rounded to {Decimal(1).scaleb(int(self._places(name))):f}"
+
+    def _step(self) -> ColumnStep:
+        if self.output != "rounded":
+            return super()._step()
+        return _Round(self._bins, {name: self._places(name) for name in self._bins})
+
+    def _sql(self, name: str) -> str:
+        if self.output != "rounded":
+            return super()._sql(name)
+        bins, column = self._bins[name], sql.name(name)
+        if bins.time is not None:
+            raise ParameterError("SQL has no standard way to round times. Use output='code'.")
+        # A float is rounded as the decimal that it prints as, which its text gives.
+        exact = f"CAST(CAST({column} AS VARCHAR) AS DECIMAL(38, 18))"
+        kept = "".join(f"WHEN {is_special(column, bins, v)} THEN {column} " for v in bins.special)
+        return (
+            f"CASE {kept}WHEN ABS({column}) < 1e19 THEN ROUND({exact}, {-int(self._places(name))}) "
+            f"+ 0 * {column} WHEN {column} <= {sql.literal(math.inf)} THEN {column} END"
+        )
+
+
+def _too_many(name: str) -> LimitError:
+    return LimitError(
+        f"Column {name!r} spans more than {MAX_BINS:,} rounded values, too many for bins. "
+        "Round to more places."
+    )
+
+
+def _multiple(name: str, places: Any, time: pa.DataType | None) -> Fraction:
+    """What the column's values become multiples of, on its axis."""
+    whole = isinstance(places, Integral) and not isinstance(places, (bool, np.timedelta64))
+    if time is None:
+        if whole and abs(places) <= _MOST_PLACES:
+            return Fraction(10) ** int(places)
+        wanted = f"a whole number from {-_MOST_PLACES} to {_MOST_PLACES}"
+    else:
+        length = pd.NaT if whole else pd.to_timedelta(places, errors="coerce")
+        if isinstance(length, pd.Timedelta) and length.value > 0:
+            ticks = Fraction(length.value, times.tick(time))
+            if ticks.denominator == 1 or ticks.numerator == 1:
+                return ticks
+        wanted = "a length of time in whole ticks of the column, such as '15min'"
+    raise ParameterError(f"places for column {name!r} must be {wanted}, not {places!r}.")
+
+
+def _steps(points: Points, multiple: Fraction, time: Any) -> tuple[int, int]:
+    """Which multiples the least and the greatest value round to."""
+    if points.values.dtype.kind != "f":
+        multiple = max(multiple, Fraction(1))
+    steps = [Fraction(str(value)) / multiple for value in points.values[[0, -1]].tolist()]
+    first, last = (
+        math.floor(s + Fraction(1, 2)) if s >= 0 or time else math.ceil(s - Fraction(1, 2))
+        for s in steps
+    )
+    return first, last
+
+
+def _halves(points: Points, multiple: Fraction, type_: pa.DataType) -> list[Any] | None:
+    """The least value that rounds to each multiple but the first. None if there are too many."""
+    if not points.count:
+        return []
+    timed = pa.types.is_temporal(type_)
+    first, last = _steps(points, multiple, timed)
+    if last - first >= MAX_BINS:
+        return None
+    if points.values.dtype.kind != "f":
+        halves = [
+            (step + Fraction(1, 2)) * max(multiple, Fraction(1)) for step in range(first, last)
+        ]
+        return [math.ceil(h) if h > 0 or timed else math.floor(h) + 1 for h in halves]
+    floats = as_stored(
+        np.array([float((s + Fraction(1, 2)) * multiple) for s in range(first, last)]), type_
+    )
+    return np.where(floats > 0, floats, np.nextafter(floats, np.inf)).tolist()
+
+
+class _Round(ColumnStep):
+    def __init__(self, bins: Mapping[str, Bins], places: Mapping[str, Any]) -> None:
+        super().__init__(bins)
+        self.places = places
+
+    def type_of(self, name: str, type_: pa.DataType) -> pa.DataType:
+        if self.bins[name].time is not None:
+            return self.bins[name].time if pa.types.is_null(type_) else type_
+        if pa.types.is_decimal(type_):
+            wide = pa.decimal128 if type_.precision < 38 else pa.decimal256
+            return wide(min(type_.precision + 1, 76), type_.scale)
+        if not pa.types.is_integer(type_):
+            return float_type(type_)
+        multiple, family = 10 ** max(self.places[name], 0), str(type_).rstrip("0123456789")
+        most = (np.iinfo(str(type_)).max + multiple // 2) // multiple * multiple
+        wide = (
+            b for b in (8, 16, 32) if b >= type_.bit_width and most <= np.iinfo(family + str(b)).max
+        )
+        return pa.type_for_alias(f"{family}{next(wide, 64)}")
+
+    def replaced(self, name: str, array: pa.Array, type_: pa.DataType) -> pa.Array:
+        bins = self.bins[name].for_type(array.type)
+        values, codes, given = Bins(special=bins.special).locate(array)
+        multiple = _multiple(name, self.places[name], bins.time)
+        ordinary = codes == 0 if bins.special else None
+        try:
+            if pa.types.is_floating(type_):
+                numbers = frozen(values.astype(type_.to_pandas_dtype(), copy=False))
+                rounded = _rounded(numbers, float(multiple.numerator), float(multiple.denominator))
+                result = masked(rounded, given, type_)
+            elif pa.types.is_decimal(type_):
+                result = array.cast(type_)
+                result = pc.round(result, -self.places[name], "half_towards_infinity")
+            else:
+                wanted = given if ordinary is None else ordinary & (given if len(given) else True)
+                whole = masked(values, wanted, pa.from_numpy_dtype(values.dtype))
+                mode = "half_up" if bins.time else "half_towards_infinity"
+                whole = pc.round_to_multiple(
+                    whole, pa.scalar(math.ceil(multiple), whole.type), mode
+                )
+                result = masked(whole.fill_null(0).to_numpy(), given, type_)
+        except pa.ArrowInvalid as error:
+            raise DataError(f"Column {name!r} overflows its type when it is rounded.") from error
+        return result if ordinary is None else pc.if_else(ordinary, result, array.cast(type_))
+
+
+@kernel()
+def _rounded(values: np.ndarray, above: float, below: float) -> np.ndarray:
+    """To multiples of `above / below`, of which one is 1. Each step rounds only once."""
+    out = np.empty(len(values), values.dtype)
+    for i in range(len(values)):
+        size = abs(np.float64(values[i]))
+        steps = np.floor(size * below / above)
+        # Each candidate passes through `out`, to be rounded as the column would store it.
+        out[i] = (2 * steps + 1) * above / (2 * below)
+        up = size >= out[i]
+        out[i] = steps * above / below
+        rounded = (steps + up) * above / below if out[i] != size and steps < 2.0**51 else size
+        out[i] = math.copysign(rounded, values[i]) + 0.0
+    return out

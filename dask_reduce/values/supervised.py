@@ -1,0 +1,121 @@
+"""What the binners that use a class share."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import numpy as np
+
+from dask_reduce.base.targets import MAX_CLASSES, class_slots, with_target
+from dask_reduce.errors import ParameterError
+from dask_reduce.summaries.base import ColumnSummary
+from dask_reduce.summaries.class_points import ClassPoints
+from dask_reduce.summaries.points import EXACT_VALUES, RANK_ERROR, Points
+from dask_reduce.values.binner import MAX_BINS, Binner, Fitting, Positions, as_cuts
+from dask_reduce.values.merging import least_informative_merged, loss_of_merging
+from dask_reduce.values.splits import midpoints
+
+
+class SupervisedBinner(Binner):
+    """A method is its rule for splitting a histogram: `counts[value, class]`, values ascending."""
+
+    _default_bins: ClassVar[Any] = None
+    _other_bins: ClassVar[tuple[Any, ...]] = (None,)
+
+    def __init__(
+        self, n_bins: Any = None, output: str = "code", *, columns: Any = None, special: Any = None
+    ) -> None:
+        super().__init__(n_bins, output, columns=columns, special=special)
+
+    def _splits(self, counts: np.ndarray, most_bins: int) -> np.ndarray:
+        """The first value of each bin but the first. Bins beyond `most_bins` are merged later."""
+        raise NotImplementedError
+
+    def _check_for(self, y: Any) -> None:
+        super()._check_for(y)
+        if y is None:
+            raise ParameterError(
+                f"{type(self).__name__} requires y to be passed, but the target y is None. "
+                "Give the class column's name, or an array."
+            )
+
+    def _begin(self, X: Any, y: Any) -> Fitting:
+        fitting = super()._begin(X, y)
+        dataset, target = with_target(X, fitting.dataset, y)
+        return replace(fitting, dataset=dataset, target=target)
+
+    def _summary(self, fitting: Fitting) -> ColumnSummary:
+        return ClassPoints(fitting.names, fitting.target, MAX_CLASSES + 1)
+
+    def _cuts(
+        self, fitting: Fitting, summary: ColumnSummary, points: Mapping[str, Points]
+    ) -> dict[str, np.ndarray]:
+        classes = class_slots(summary.groups, allow_one=True)
+        return {
+            name: self._cuts_of(histogram(column, classes), fitting.n_bins[name])
+            for name, column in points.items()
+        }
+
+    def _positions(self, points: Points, n_bins: int | None) -> Positions:
+        counts, most = class_counts(points), n_bins or MAX_BINS
+        splits = _without_blur(counts, self._splits(counts, most), 3 * points.error)
+        return midpoints(points.values)[limited(counts, splits, most) - 1].tolist()
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.required = True
+        return tags
+
+
+def histogram(points: Points, classes: np.ndarray) -> Points:
+    """The points of the rows that have a class, with only the slots `classes`, in that order."""
+    if not points.exact or len(points.values) > EXACT_VALUES:
+        points = points.coarsened(int(RANK_ERROR * points.count) - points.error, 0)
+    counts = np.zeros((len(points.values), len(classes)), np.int64)
+    if points.classes is not None:
+        met = classes < points.classes.shape[1]
+        counts[:, met] = points.classes[:, classes[met]]
+    weights = counts.sum(axis=1)
+    kept = weights > 0
+    return replace(
+        points,
+        values=points.values[kept],
+        weights=weights[kept],
+        count=int(weights.sum()),
+        classes=counts[kept],
+    )
+
+
+def class_counts(points: Points) -> np.ndarray:
+    assert points.classes is not None
+    return points.classes
+
+
+def cuts_at(points: Points, splits: np.ndarray) -> np.ndarray:
+    return as_cuts(midpoints(points.values)[splits - 1].tolist(), points)
+
+
+def limited(counts: np.ndarray, splits: np.ndarray, most_bins: int) -> np.ndarray:
+    """At most `most_bins` bins, by merging the neighbours that lose the least information."""
+    return (
+        least_informative_merged(counts, splits, most_bins) if len(splits) >= most_bins else splits
+    )
+
+
+def _without_blur(counts: np.ndarray, splits: np.ndarray, blur: int) -> np.ndarray:
+    """Pooled points mix the rows on both sides of a sharp edge, which must not make a bin.
+
+    Such a bin has under `blur` rows, and class shares between those of its neighbours.
+    """
+    while blur and len(splits) > 1:
+        bins = np.add.reduceat(counts, np.r_[0, splits])
+        rows = bins.sum(axis=1, keepdims=True)
+        shares, chance = bins / rows, 1.5 / np.sqrt(rows[1:-1])
+        low, high = np.minimum(shares[:-2], shares[2:]), np.maximum(shares[:-2], shares[2:])
+        between = np.all((shares[1:-1] > low - chance) & (shares[1:-1] < high + chance), axis=1)
+        (blurred,) = np.nonzero(between & (rows[1:-1, 0] < blur))
+        if not len(blurred):
+            break
+        edges = np.union1d(blurred, blurred + 1)
+        splits = np.delete(splits, min(edges, key=lambda i: loss_of_merging(bins[i], bins[i + 1])))
+    return splits

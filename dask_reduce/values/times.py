@@ -1,0 +1,82 @@
+"""Time columns for binners, which count them in ticks of their own unit."""
+
+import datetime
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from dask_reduce.core.numbers import as_times
+from dask_reduce.errors import ParameterError
+
+_NANOSECONDS = {"D": 86_400 * 10**9, "s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
+
+
+def unit(type_: pa.DataType) -> str:
+    return "D" if pa.types.is_date32(type_) else getattr(type_, "unit", "ms")
+
+
+def tick(type_: pa.DataType) -> int:
+    """One tick, in nanoseconds."""
+    return _NANOSECONDS[unit(type_)]
+
+
+def family(type_: pa.DataType | None) -> str:
+    """Columns of one family can share bins."""
+    if type_ is None or not pa.types.is_temporal(type_):
+        return "numbers"
+    if pa.types.is_duration(type_) or pa.types.is_time(type_):
+        return "durations" if pa.types.is_duration(type_) else "times of day"
+    return "times with a zone" if getattr(type_, "tz", None) else "times without a zone"
+
+
+def clipped(ticks: Sequence[int]) -> np.ndarray:
+    return np.array([min(max(tick, -(2**63)), 2**63 - 1) for tick in ticks], np.int64)
+
+
+def array(positions: Sequence[Any], type_: pa.DataType) -> pa.Array:
+    return as_times([None if p is None else round(p) for p in positions], type_)
+
+
+def as_numpy(ticks: np.ndarray, type_: pa.DataType) -> np.ndarray:
+    """Instants in UTC, or lengths of time."""
+    kind = "M" if pa.types.is_timestamp(type_) or pa.types.is_date(type_) else "m"
+    with np.errstate(invalid="ignore"):
+        return (ticks.round() if ticks.dtype.kind == "f" else ticks).astype(
+            f"{kind}8[{unit(type_)}]"
+        )
+
+
+def position_of(value: Any, type_: pa.DataType) -> Fraction:
+    """A time, or its text, in ticks. One without a zone is taken to be in the column's."""
+    try:
+        if pa.types.is_time(type_):
+            value = datetime.time.fromisoformat(str(value)).isoformat()
+        if pa.types.is_time(type_) or pa.types.is_duration(type_):
+            time = pd.Timedelta(value)
+        elif (time := pd.Timestamp(value)).tz is None:
+            time = time.tz_localize(getattr(type_, "tz", None))
+        elif not getattr(type_, "tz", None):
+            raise ValueError("the column has no zone")
+        return Fraction(int(time.asm8.view(np.int64)) * _NANOSECONDS[time.unit], tick(type_))
+    except (ValueError, TypeError, AttributeError) as error:
+        raise ParameterError(f"{value!r} cannot be read as a {type_} ({error}).") from error
+
+
+def saved(type_: pa.DataType | None) -> list[Any] | None:
+    if type_ is None:
+        return None
+    zone = getattr(type_, "tz", None)
+    return [str(pa.timestamp(type_.unit) if zone else type_), zone]
+
+
+def loaded(listed: list[Any] | None) -> pa.DataType | None:
+    if listed is None:
+        return None
+    type_, zone = pa.type_for_alias(listed[0]), listed[1]
+    if not pa.types.is_temporal(type_):
+        raise ValueError(f"{type_} is not a time")
+    return pa.timestamp(type_.unit, zone) if zone else type_
