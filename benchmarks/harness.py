@@ -1,12 +1,15 @@
 """Timing, and the table that every benchmark prints."""
 
+import functools
 import gc
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pyarrow.parquet as pq
 from dask.system import CPU_COUNT
+from lake import NUMERIC, reference
 
 _SLOW = 4  # seconds; slower work is run only once after its warm-up
 
@@ -67,3 +70,20 @@ class Job:
 
 def verdict(met, text):
     print(f"  {'met   ' if met else 'MISSED'} {text}", flush=True)
+
+
+@functools.cache
+def floors(every_column=False):
+    lake = reference()
+    columns = [*NUMERIC, "city", "label"] if every_column else NUMERIC
+    job = Job(f"Decode floor, {len(columns)} columns")
+    job.run("in batches of rows", lambda: decode(lake, columns, False))
+    job.run("one column at a time", lambda: decode(lake, columns, True))
+    return job.seconds
+
+
+def run_jobs(*jobs):
+    """Those that the command line names, or else all."""
+    for job in jobs:
+        if job.__name__ in sys.argv[1:] or len(sys.argv) == 1:
+            job()

@@ -4,7 +4,6 @@ python benchmarks/speed.py [JOB ...]
 """
 
 import functools
-import sys
 import tempfile
 
 import ckwrap
@@ -14,7 +13,7 @@ import duckdb
 import numpy as np
 import pandas as pd
 import polars as pl
-from harness import Job, decode, verdict
+from harness import Job, floors, run_jobs, verdict
 from lake import COUNTS, NUMERIC, reference
 from sklearn.decomposition import PCA
 from sklearn.preprocessing import KBinsDiscretizer
@@ -38,15 +37,6 @@ def column(name):
 @functools.cache
 def ordered():
     return np.sort(matrix(), axis=0)
-
-
-@functools.cache
-def floors(every_column=False):
-    columns = dr.read(LAKE).columns if every_column else NUMERIC
-    job = Job(f"Decode floor, {len(columns)} columns")
-    job.run("in batches of rows", lambda: decode(LAKE, columns, False))
-    job.run("one column at a time", lambda: decode(LAKE, columns, True))
-    return job.seconds
 
 
 def with_polars(job, query, error=None, note=""):
@@ -244,9 +234,5 @@ def main_job():
     verdict(passes <= 4, f"{passes:g} passes; the target is 4")
 
 
-JOBS = [moments, moments_by_class, quantiles, profile, pca, kmeans, stratified, main_job]
-
 if __name__ == "__main__":
-    for benchmark in JOBS:
-        if benchmark.__name__ in sys.argv[1:] or len(sys.argv) == 1:
-            benchmark()
+    run_jobs(moments, moments_by_class, quantiles, profile, pca, kmeans, stratified, main_job)

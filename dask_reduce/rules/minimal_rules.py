@@ -68,8 +68,8 @@ def minimal_rules(
     >>> frame = pd.DataFrame({"sky": list("aabb"), "wind": [0, 1, 0, 1], "play": [1, 1, 1, 0]})
     >>> dr.minimal_rules(frame, "play").rules
                     conditions  then  rows  confidence
-    0             {'sky': 'a'}     1     2         1.0
-    1              {'wind': 0}     1     2         1.0
+    0              {'wind': 0}     1     2         1.0
+    1             {'sky': 'a'}     1     2         1.0
     2  {'sky': 'b', 'wind': 1}     0     1         1.0
     """
     size = whole_number("sample_rows", sample_rows, 1, MAX_SAMPLE_ROWS)

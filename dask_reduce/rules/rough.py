@@ -10,7 +10,13 @@ import pyarrow as pa
 from dask.task_spec import Task
 
 from dask_reduce.base.labelled import labelled_rows
-from dask_reduce.base.targets import MAX_CLASSES, class_slots, is_continuous, require_classes, with_target
+from dask_reduce.base.targets import (
+    MAX_CLASSES,
+    class_slots,
+    is_continuous,
+    require_classes,
+    with_target,
+)
 from dask_reduce.cases.bounded import Sample, numbered
 from dask_reduce.cases.keys import RandomKeys
 from dask_reduce.core.batch import Batch, Request, one_chunk
@@ -26,8 +32,8 @@ from dask_reduce.graph.scanning import summarize
 from dask_reduce.graph.settling import settled
 from dask_reduce.graph.sources import read
 from dask_reduce.graph.tasks import Graph
-from dask_reduce.summaries.counts import Counts
 from dask_reduce.rules.granules import Consistency, Granules
+from dask_reduce.summaries.counts import Counts
 
 #: Columns to compare rows by, each with what turns it into integer codes, or None for its values.
 View = Mapping[str, Callable[[pa.Array], np.ndarray] | None]

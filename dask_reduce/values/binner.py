@@ -172,7 +172,7 @@ class Binner(Transformer):
             return replace(bins, values=rule[self.output](points, bins.cuts))
         if points.count and self.output == "boundary":
             bins = replace(bins, ends=representatives.bin_ends(points, bins.cuts))
-        if points.error >= points.count > 0:  # only the range is known
+        if not points.exact and points.error >= points.count:  # only the range is known
             return replace(bins, values=representatives.bin_middles(points, bins.cuts))
         return replace(bins, values=representatives.bin_means(points, bins.cuts))
 

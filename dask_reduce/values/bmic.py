@@ -12,10 +12,9 @@ from dask_reduce.core.jit import kernel
 from dask_reduce.errors import ParameterError
 from dask_reduce.rules.granules import Consistency
 from dask_reduce.rules.rough import group_sample, measure
-from dask_reduce.summaries.points import Points
 from dask_reduce.values.binner import MAX_BINS, Fitting
 from dask_reduce.values.merging import disorder, loss_of_merging
-from dask_reduce.values.supervised import class_counts, limited
+from dask_reduce.values.supervised import Histogram, limited
 from dask_reduce.values.whole_table import Rows, Splits, WholeTableBinner, binned_view
 
 _ROUNDS = 3
@@ -101,11 +100,11 @@ class BMICBinner(WholeTableBinner):
         return limited(counts, _intervals(counts.take(commonest_first, 1), int(rows)), most_bins)
 
     def _search(
-        self, fitting: Fitting, histograms: Mapping[str, Points], rows: Rows, seed: int
+        self, fitting: Fitting, histograms: Mapping[str, Histogram], rows: Rows, seed: int
     ) -> tuple[Splits, Consistency]:
         assert fitting.target is not None
         most = {name: n_bins or MAX_BINS for name, n_bins in fitting.n_bins.items()}
-        counts = {name: class_counts(points) for name, points in histograms.items()}
+        counts = {name: histogram.counts for name, histogram in histograms.items()}
         splits = {name: self._splits(counts[name], most[name]) for name in counts}
         aim = self.tolerance * (1 if rows.whole else _AIM)
         _restore_cuts(rows, counts, splits, most, aim)

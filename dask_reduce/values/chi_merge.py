@@ -1,5 +1,6 @@
 """Kerber's bins: neighbours merge until a chi-square test tells them apart."""
 
+import math
 from numbers import Real
 from typing import Any
 
@@ -21,8 +22,8 @@ class ChiMergeBinner(SupervisedBinner):
     Parameters
     ----------
     alpha
-        The level of each test. By default it is 0.01 over the number of possible cuts, since at
-        a fixed level a column of noise keeps more cuts the more values it has.
+        The level of each test. By default it is 0.01 over the number of possible intervals, since
+        at a fixed level a column of noise keeps more cuts the more values it has.
 
     Examples
     --------
@@ -52,6 +53,6 @@ class ChiMergeBinner(SupervisedBinner):
     def _splits(self, counts: np.ndarray, most_bins: int) -> np.ndarray:
         from scipy.special import chdtri  # slow to import
 
-        alpha = self.alpha or _OVERALL_LEVEL / (len(counts) - 1)
+        alpha = self.alpha or _OVERALL_LEVEL / math.comb(len(counts) + 1, 2)
         freedom = max(np.count_nonzero(counts.any(axis=0)) - 1, 1)
         return chi_merged(counts, float(chdtri(freedom, alpha)), most_bins)

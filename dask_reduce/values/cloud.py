@@ -172,9 +172,12 @@ def _valleys(places: np.ndarray, weights: np.ndarray) -> list[int]:
 
 
 def _break_in(places: np.ndarray, first: int, last: int) -> int:
-    """At a cell's widest gap if that stands out, or else in its middle."""
-    gaps = np.diff(places[first : last + 1])
-    return first + 1 + (int(gaps.argmax()) if 4 * gaps.max() > gaps.sum() else len(gaps) // 2)
+    """The point after a cell's emptiest place: the widest half of its widest half, and so on."""
+    while (gaps := (last - first + 1) // 2) < last - first:
+        spans = places[first + gaps : last + 1] - places[first : last + 1 - gaps]
+        first += int(spans.argmax())
+        last = first + gaps
+    return last
 
 
 def _pieces(weights: np.ndarray, hills: Sequence[int], n_bins: int) -> np.ndarray:

@@ -20,7 +20,7 @@ from dask_reduce.summaries.class_points import ClassPoints
 from dask_reduce.summaries.moments import Ranges
 from dask_reduce.values.binner import Binner, Fitting, require_binner
 from dask_reduce.values.merging import disorder
-from dask_reduce.values.supervised import class_counts, histogram
+from dask_reduce.values.supervised import Histogram
 
 
 def compare_binners(
@@ -143,8 +143,7 @@ def _information_lost(totals: Sequence[BinTotals], raw: ClassPoints) -> list[flo
 
     classes = class_slots(raw.groups, allow_one=True)
     before = sum(
-        information(class_counts(histogram(raw.state(name).points(), classes)))
-        for name in raw.names
+        information(Histogram.of(raw.state(name).points(), classes).counts) for name in raw.names
     )
     after = [
         sum(binned(each.state(n), class_slots(each.groups, allow_one=True)) for n in each.names)

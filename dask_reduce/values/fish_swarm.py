@@ -15,12 +15,11 @@ from dask_reduce.errors import ParameterError
 from dask_reduce.rules.granules import Consistency, Granules
 from dask_reduce.rules.minimal_rules import MinimalRules, minimal_rules
 from dask_reduce.rules.rough import measure
-from dask_reduce.summaries.points import Points
 from dask_reduce.values.bin_step import Bin
 from dask_reduce.values.binner import Fitting
 from dask_reduce.values.merging import disorder
 from dask_reduce.values.quantile import even_splits
-from dask_reduce.values.supervised import class_counts
+from dask_reduce.values.supervised import Histogram
 from dask_reduce.values.whole_table import Rows, Splits, WholeTableBinner, binned_view
 
 #: What explaining the whole class by one column is worth, beside a dependency degree of 1.
@@ -109,7 +108,7 @@ class FishSwarmBinner(WholeTableBinner):
                 raise ParameterError(f"{name} must be above 0 and at most 1, not {share!r}.")
 
     def _search(
-        self, fitting: Fitting, histograms: Mapping[str, Points], rows: Rows, seed: int
+        self, fitting: Fitting, histograms: Mapping[str, Histogram], rows: Rows, seed: int
     ) -> tuple[Splits, Consistency]:
         assert fitting.target is not None
         table = _Table(rows, histograms, fitting.n_bins)
@@ -167,14 +166,14 @@ class _Table:
     """The sample under the cuts so far. A row's word is the sum of a hash for each of its bins."""
 
     def __init__(
-        self, rows: Rows, histograms: Mapping[str, Points], n_bins: Mapping[str, int]
+        self, rows: Rows, histograms: Mapping[str, Histogram], n_bins: Mapping[str, int]
     ) -> None:
         self.rows, self.running = rows, {}
         self.splits: Splits = {}
-        for name, points in histograms.items():
-            bins = min(n_bins[name], len(points.values))
-            self.splits[name] = even_splits(points.weights, bins) if bins else np.empty(0, np.int64)
-            self.running[name] = np.pad(class_counts(points).cumsum(axis=0), ((1, 0), (0, 0)))
+        for name, (counts, _, _) in histograms.items():
+            bins, weights = min(n_bins[name], len(counts)), counts.sum(axis=1)
+            self.splits[name] = even_splits(weights, bins) if bins else np.empty(0, np.int64)
+            self.running[name] = np.pad(counts.cumsum(axis=0), ((1, 0), (0, 0)))
         self.open = [name for name, splits in self.splits.items() if len(splits)]
         self.salts = {name: np.uint64(i << 32) for i, name in enumerate(histograms, 1)}
         self.words = np.zeros(len(rows.classes), np.uint64)

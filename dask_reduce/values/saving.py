@@ -41,7 +41,7 @@ def loaded(state: Mapping[str, Any]) -> tuple[list[Bins], str]:
     output = state.get("output", "code" if means is None else "mean")
     for bins in columns:
         needed = bins.ends if output == "boundary" and not bins.empty else bins.values
-        if needed is None and output != "code":
+        if needed is None and output not in ("code", "rounded"):
             raise ValueError(f"no values for the output {output!r}")
     return columns, output
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -11,9 +11,38 @@ from dask_reduce.errors import ParameterError
 from dask_reduce.summaries.base import ColumnSummary
 from dask_reduce.summaries.class_points import ClassPoints
 from dask_reduce.summaries.points import EXACT_VALUES, RANK_ERROR, Points
-from dask_reduce.values.binner import MAX_BINS, Binner, Fitting, Positions, as_cuts
+from dask_reduce.values.binner import MAX_BINS, Binner, Fitting
 from dask_reduce.values.merging import least_informative_merged, loss_of_merging
 from dask_reduce.values.splits import midpoints
+
+
+class Histogram(NamedTuple):
+    """The rows that have a class, in cells: one for each value, or for a run of values."""
+
+    #: By (cell, class), the cells ascending.
+    counts: np.ndarray
+    #: The cut between each cell and the next.
+    cuts: np.ndarray
+    #: How many rows the ranks may be off by.
+    error: int
+
+    @classmethod
+    def of(cls, points: Points, classes: np.ndarray) -> Self:
+        """`classes` are the slots to count."""
+        if not points.count:
+            return cls(np.zeros((0, len(classes)), np.int64), np.empty(0), 0)
+        cuts, fine = midpoints(points.values), points.weights
+        if not points.exact or len(fine) > EXACT_VALUES:
+            points = points.coarsened((int(RANK_ERROR * points.count) - points.error) // 2, 0)
+            cuts = cuts[fine.cumsum().searchsorted(points.weights.cumsum()[:-1])]
+        assert points.classes is not None
+        counts = np.zeros((len(points.values), len(classes)), np.int64)
+        met = classes < points.classes.shape[1]
+        counts[:, met] = points.classes[:, classes[met]]
+        (kept,) = np.nonzero(counts @ np.ones(len(classes), np.int64))
+        if len(kept) < len(counts):  # some values have only rows without a class
+            cuts = midpoints(points.values[kept]) if points.exact else cuts[kept[:-1]]
+        return cls(counts[kept], cuts, points.error)
 
 
 class SupervisedBinner(Binner):
@@ -50,49 +79,19 @@ class SupervisedBinner(Binner):
     def _cuts(
         self, fitting: Fitting, summary: ColumnSummary, points: Mapping[str, Points]
     ) -> dict[str, np.ndarray]:
-        classes = class_slots(summary.groups, allow_one=True)
-        return {
-            name: self._cuts_of(histogram(column, classes), fitting.n_bins[name])
-            for name, column in points.items()
-        }
-
-    def _positions(self, points: Points, n_bins: int | None) -> Positions:
-        counts, most = class_counts(points), n_bins or MAX_BINS
-        splits = _without_blur(counts, self._splits(counts, most), 3 * points.error)
-        return midpoints(points.values)[limited(counts, splits, most) - 1].tolist()
+        classes, cuts = class_slots(summary.groups, allow_one=True), {}
+        for name, column in points.items():
+            (counts, between, error), most = Histogram.of(column, classes), fitting.n_bins[name]
+            splits = np.empty(0, np.int64)
+            if len(between):
+                splits = _without_blur(counts, self._splits(counts, most or MAX_BINS), 3 * error)
+            cuts[name] = between[limited(counts, splits, most or MAX_BINS) - 1]
+        return cuts
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.target_tags.required = True
         return tags
-
-
-def histogram(points: Points, classes: np.ndarray) -> Points:
-    """The points of the rows that have a class, with only the slots `classes`, in that order."""
-    if not points.exact or len(points.values) > EXACT_VALUES:
-        points = points.coarsened(int(RANK_ERROR * points.count) - points.error, 0)
-    counts = np.zeros((len(points.values), len(classes)), np.int64)
-    if points.classes is not None:
-        met = classes < points.classes.shape[1]
-        counts[:, met] = points.classes[:, classes[met]]
-    weights = counts.sum(axis=1)
-    kept = weights > 0
-    return replace(
-        points,
-        values=points.values[kept],
-        weights=weights[kept],
-        count=int(weights.sum()),
-        classes=counts[kept],
-    )
-
-
-def class_counts(points: Points) -> np.ndarray:
-    assert points.classes is not None
-    return points.classes
-
-
-def cuts_at(points: Points, splits: np.ndarray) -> np.ndarray:
-    return as_cuts(midpoints(points.values)[splits - 1].tolist(), points)
 
 
 def limited(counts: np.ndarray, splits: np.ndarray, most_bins: int) -> np.ndarray:

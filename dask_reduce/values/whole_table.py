@@ -18,17 +18,16 @@ from dask_reduce.rules.rough import View, fingerprints
 from dask_reduce.summaries.base import ColumnSummary
 from dask_reduce.summaries.points import Points
 from dask_reduce.values.binner import Fitting
-from dask_reduce.values.splits import midpoints
-from dask_reduce.values.supervised import SupervisedBinner, cuts_at, histogram
+from dask_reduce.values.supervised import Histogram, SupervisedBinner
 
-#: For each column, the first point of each bin but the first.
+#: For each column, the first cell of each bin but the first.
 Splits = dict[str, np.ndarray]
 MAX_SAMPLE_ROWS = 1_000_000
 
 
 @dataclass(frozen=True)
 class Rows:
-    """A sample. Each value is the number of its histogram's point, or else a negative code."""
+    """A sample. Each value is the number of its histogram's cell, or else a negative code."""
 
     points: dict[str, np.ndarray]
     classes: np.ndarray
@@ -38,12 +37,10 @@ class Rows:
     whole: bool
 
     @classmethod
-    def of(cls, sample: Sample, fitting: Fitting, histograms: Mapping[str, Points]) -> Self:
+    def of(cls, sample: Sample, fitting: Fitting, histograms: Mapping[str, Histogram]) -> Self:
         table = sample.result()
         points = {
-            name: replace(blank, cuts=midpoints(histograms[name].values)).keys(
-                one_chunk(table.column(name))
-            )
+            name: replace(blank, cuts=histograms[name].cuts).keys(one_chunk(table.column(name)))
             for name, blank in fitting.blank.items()
         }
         classes = Tally.of([one_chunk(table.column(fitting.target))]).codes
@@ -66,7 +63,7 @@ class WholeTableBinner(SupervisedBinner):
     random_state: int | None
 
     def _search(
-        self, fitting: Fitting, histograms: Mapping[str, Points], rows: Rows, seed: int
+        self, fitting: Fitting, histograms: Mapping[str, Histogram], rows: Rows, seed: int
     ) -> tuple[Splits, Consistency]:
         raise NotImplementedError
 
@@ -79,14 +76,14 @@ class WholeTableBinner(SupervisedBinner):
         self, fitting: Fitting, summary: ColumnSummary, points: Mapping[str, Points]
     ) -> dict[str, np.ndarray]:
         classes, seed = class_slots(summary.groups, allow_one=True), seed_of(self.random_state)
-        histograms = {name: histogram(column, classes) for name, column in points.items()}
+        histograms = {name: Histogram.of(column, classes) for name, column in points.items()}
         sample = bounded_sample(
             fitting.dataset, fitting.names, self.sample_rows, seed, fitting.target
         )
         rows = Rows.of(sample, fitting, histograms)
         splits, self.consistency_ = self._search(fitting, histograms, rows, seed)
         self.sample_rows_ = len(rows.classes)
-        return {name: cuts_at(histograms[name], splits[name]) for name in splits}
+        return {name: histograms[name].cuts[splits[name] - 1] for name in splits}
 
     def _fitted_state(self) -> dict[str, Any]:
         found = {"consistency": dataclasses.asdict(self.consistency_), "sample": self.sample_rows_}
@@ -97,7 +94,7 @@ class WholeTableBinner(SupervisedBinner):
         self.consistency_, self.sample_rows_ = Consistency(**state["consistency"]), state["sample"]
 
 
-def binned_view(fitting: Fitting, histograms: Mapping[str, Points], splits: Splits) -> View:
+def binned_view(fitting: Fitting, histograms: Mapping[str, Histogram], splits: Splits) -> View:
     return {
-        name: fitting.bins(name, cuts_at(histograms[name], splits[name])).keys for name in splits
+        name: fitting.bins(name, histograms[name].cuts[splits[name] - 1]).keys for name in splits
     }

@@ -8,7 +8,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import parametrize_with_checks
-from support import ROOT, mixed_frame, partitioned
+from support import BINNERS, ROOT, mixed_frame, partitioned
 
 import dask_reduce as dr
 
@@ -18,13 +18,21 @@ ESTIMATORS = [
     dr.QuantileBinner(4, "mean"),
     dr.KMeansBinner(4),
     dr.Reducer(keep=["row"], n_rows=50),
+    dr.OptimalBinner(4, "mode", centre="mode", special=[0]),
+    dr.CloudBinner(output="boundary"),
+    dr.FixedBinner({"x": [0, 1]}, "median"),
+    dr.Rounder(-1),
+    dr.MDLPBinner(),
+    dr.GainRatioBinner(),
+    dr.ChiMergeBinner(),
+    dr.CAIMBinner(),
+    dr.BMICBinner(),
+    dr.FishSwarmBinner(),
 ]
 each_estimator = pytest.mark.parametrize("estimator", ESTIMATORS, ids=lambda e: type(e).__name__)
 
 
-@parametrize_with_checks(
-    [dr.PCA(), dr.EqualWidthBinner(), dr.QuantileBinner(), dr.KMeansBinner(output="mean")]
-)
+@parametrize_with_checks([dr.PCA(), *BINNERS, dr.KMeansBinner(output="mean"), dr.Rounder(-2)])
 def test_scikit_learns_contract(estimator, check):
     check(estimator)
 

@@ -5,7 +5,17 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
-from support import arrow, computed, mixed_frame, no_compute, partitioned, write_files, write_lake
+from sklearn.base import clone
+from support import (
+    BINNERS,
+    arrow,
+    computed,
+    mixed_frame,
+    no_compute,
+    partitioned,
+    write_files,
+    write_lake,
+)
 
 import dask_reduce as dr
 from dask_reduce.io.parquet import ParquetPart
@@ -232,3 +242,26 @@ def test_twins_are_checked_on_rows_without_a_target_too():
     assert reasons(dr.Reducer().fit(frame, "label"))["name"] == "equivalent"
     frame.loc[:9, ["label", "name"]] = None, "3"
     assert reasons(dr.Reducer().fit(frame, "label"))["name"] == "feature"
+
+
+@pytest.mark.parametrize("binner", [*BINNERS, dr.Rounder(-1)], ids=repr)
+def test_any_binner(binner, tmp_path):
+    frame = mixed_frame()
+    frame.loc[::10, "label"] = None
+    dr.Reducer(binner=binner).fit(frame, "label").save(tmp_path / "plan.json")
+    reducer = dr.load(tmp_path / "plan.json")
+    assert repr(reducer.binner) == repr(binner)
+    alone = clone(binner).set_params(columns=["x", "y"]).fit(frame.dropna(subset="label"), "label")
+    expected = alone.transform(frame).drop(columns="row")
+    pd.testing.assert_frame_equal(reducer.transform(frame), expected)
+    assert reducer.fates_.query("action == 'binned'").index.tolist() == ["x", "y"]
+
+
+def test_a_binner_with_columns_of_its_own():
+    frame, binner = mixed_frame(), dr.FixedBinner({"row": [9], "n": [3], "x": [0]})
+    reducer = dr.Reducer(keep="x", binner=binner).fit(frame, "label")
+    assert list(reducer.binner_.cuts_) == ["n"]
+    with pytest.raises(dr.ParameterError, match="Give the class column"):
+        dr.Reducer(binner=dr.MDLPBinner()).fit(frame)
+    with pytest.raises(dr.InputTypeError, match="must be a binner"):
+        dr.Reducer(binner="mdlp").fit(frame)

@@ -9,7 +9,8 @@ import pytest
 from support import SHAPES, arrow, mixed_frame
 
 import dask_reduce as dr
-from dask_reduce.summaries.bins import BinTotals, bin_codes
+from dask_reduce.summaries.bins import BinEnds, BinTotals, bin_codes
+from dask_reduce.summaries.class_points import ClassPoints
 from dask_reduce.summaries.distinct import Distinct
 from dask_reduce.summaries.distribution import Sketch
 from dask_reduce.summaries.points import EXACT_VALUES, RANK_ERROR
@@ -23,8 +24,21 @@ class BinMeans(BinTotals):
         return pd.DataFrame({"mean": bins.means, "count": bins.counts.sum(axis=0)})
 
 
+class Ends(BinEnds):
+    def result(self):
+        return pd.DataFrame(self.state("y").ends)
+
+
+class ByClass(ClassPoints):
+    def result(self):
+        points = self.state("y").points()
+        return pd.DataFrame(points.classes[:, self.groups.order()], points.values)
+
+
 @pytest.fixture(
     params=[
+        Ends({"y": np.array([0.0, 2.0])}),
+        ByClass(["y"], "city"),
         dr.Moments(),
         dr.Moments(by=["city", "label"]),
         dr.Quantiles([0.1, 0.5], by="city"),

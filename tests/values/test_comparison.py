@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 from sklearn.base import clone
 from sklearn.metrics import mutual_info_score
@@ -17,7 +18,9 @@ def test_the_figures_equal_those_of_each_binner_alone(parts):
 
     def information(data):
         known = (data[[name, "label"]].dropna() for name in NAMES)
-        return sum(len(f) * mutual_info_score(f.iloc[:, 0].astype(str), f["label"]) for f in known)
+        return sum(
+            len(f) * mutual_info_score(pd.factorize(f.iloc[:, 0])[0], f["label"]) for f in known
+        )
 
     for binner, row in zip(BINNERS, table.itertuples(), strict=True):
         alone = clone(binner).set_params(columns=NAMES, output="code").fit(frame, "label")
@@ -25,7 +28,9 @@ def test_the_figures_equal_those_of_each_binner_alone(parts):
         np.testing.assert_equal(row.binner.cuts_, alone.cuts_)
         assert row.intervals == sum(len(cuts) + 1 for cuts in alone.cuts_.values())
         within = [frame[n] - frame[n].groupby(codes[n]).transform("mean") for n in NAMES]
-        assert row.variance_lost == pytest.approx(np.mean([w.var() / frame[w.name].var() for w in within]))
+        assert row.variance_lost == pytest.approx(
+            np.mean([w.var() / frame[w.name].var() for w in within])
+        )
         assert row.information_lost == pytest.approx(1 - information(codes) / information(frame))
         found = by_groups(codes[[*NAMES, "label"]], "label")
         assert (row.inconsistency, row.singletons) == (found.inconsistency, found.singletons)

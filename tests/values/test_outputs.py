@@ -39,7 +39,9 @@ def frame_of(rows=600):
 )
 def test_the_smoothing_example(output, expected, parts):
     data = partitioned({"x": [1, 1, 2, 3, 3, 3, 4, 5, 5, 7]}, parts)
-    np.testing.assert_allclose(dr.QuantileBinner(3, output).fit_transform(data).compute()["x"], expected)
+    np.testing.assert_allclose(
+        dr.QuantileBinner(3, output).fit_transform(data).compute()["x"], expected
+    )
 
 
 def smoothed(values, codes, output):
@@ -63,7 +65,7 @@ def test_smoothing_equals_pandas(binner, output):
 
 @pytest.mark.parametrize("binner", [dr.EqualWidthBinner(5), dr.QuantileBinner(5)])
 def test_smoothing_many_values(binner):
-    x = pd.Series(np.random.default_rng(0).normal(size=60_000))
+    x = pd.Series(np.random.default_rng(0).normal(size=60_000), name="x")
     x[::50] = 0.125
     data = partitioned({"x": x}, 3)
     fitted = {o: like(binner, output=o).fit(data) for o in ("boundary", "median", "mode")}
@@ -140,7 +142,10 @@ def test_special_values_stay_apart(binner, dtype):
     codes = fitted.set_params(output="code").transform(marked)
     assert (codes["x"][:2].tolist(), codes["n"][0]) == ([-1, -2], -1)
     assert fitted.inverse_transform(codes)["x"][:2].tolist() == [-999, 99.9]
-    assert fitted.set_params(output="interval").transform(marked)["x"][:2].tolist() == ["-999", "99.9"]
+    assert fitted.set_params(output="interval").transform(marked)["x"][:2].tolist() == [
+        "-999",
+        "99.9",
+    ]
 
 
 TIMES = [
@@ -287,7 +292,9 @@ def test_sql_for_times(type_, output):
 
 
 def test_sql_for_large_integers_and_decimals():
-    table = pa.table({"big": [2**62 + i for i in range(4)], "d": [*map(Decimal, ["0.35", "0.7"] * 2)]})
+    table = pa.table(
+        {"big": [2**62 + i for i in range(4)], "d": [*map(Decimal, ["0.35", "0.7"] * 2)]}
+    )
     binner = dr.QuantileBinner(4).fit(table)
     assert in_duckdb(binner, table).to_pydict() == {"big": [0, 1, 2, 3], "d": [0, 1, 0, 1]}
     assert binner.to_sql("d").startswith('CASE WHEN "d" <')

@@ -54,7 +54,9 @@ def test_no_single_move_improves_greedy_bins(centre, values, bins):
     for i, step in itertools.product(range(len(starts)), (-1, 1)):
         moved = starts + step * (np.arange(len(starts)) == i)
         if np.all(np.diff([0, *moved, len(distinct)]) > 0):
-            assert distance(values, distinct[moved], centre) >= distance(values, distinct[starts], centre)
+            assert distance(values, distinct[moved], centre) >= distance(
+                values, distinct[starts], centre
+            )
 
 
 @pytest.mark.parametrize("shape", ["normal", "lognormal", "two far clusters", "outliers"])
@@ -79,7 +81,9 @@ def test_automatic_bins_find_clusters(binner, clusters, rows):
 @pytest.mark.parametrize("rows", [200, 50_000])
 def test_automatic_bins_without_clusters(rows):
     rng = np.random.default_rng(0)
-    frame = pd.DataFrame({"n": rng.normal(size=rows), "u": rng.random(rows), "e": rng.exponential(size=rows)})
+    frame = pd.DataFrame(
+        {"n": rng.normal(size=rows), "u": rng.random(rows), "e": rng.exponential(size=rows)}
+    )
     assert dr.KMeansBinner("auto").fit_transform(frame).nunique().between(3, 5).all()
     assert dr.CloudBinner().fit_transform(frame).nunique().eq(3).all()
 
