@@ -1,7 +1,12 @@
+import signal
+import sys
+
 import pytest
 from hypothesis import settings
 from matplotlib.figure import Figure
-from support import KINDS, as_kind
+from support import KINDS, as_kind, mixed_frame, write_lake
+
+from dask_reduce.cli.main import main
 
 settings.register_profile("quick", max_examples=60, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -27,3 +32,19 @@ def ax():
     figure = Figure()
     yield figure.subplots()
     figure.draw_without_rendering()
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capsys):
+    """Runs a command in a folder that holds `lake`, and gives its error message and output."""
+    write_lake(tmp_path / "lake", mixed_frame(), 3)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(signal, "signal", lambda *args: None)
+
+    def run(command):
+        monkeypatch.setattr(sys, "argv", ["dask-reduce", *command.split()])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        return stopped.value.code or None, capsys.readouterr().out
+
+    return run

@@ -41,6 +41,8 @@ def with_target(data: Any, dataset: Dataset, y: Any) -> tuple[Dataset, str]:
         if hasattr(y, "chunks") and hasattr(data, "chunks") and not np.isnan(data.shape[0]):
             y = y.rechunk(data.chunks[:1])
         return read(frame.assign(**{name: y})), name
+    if not hasattr(y, "__len__"):
+        y = np.asarray(y)
     if np.ndim(y) != 1:
         raise InputTypeError("The target must be a column's name, or an array of one dimension.")
     values = one_chunk(y if isinstance(y, (pa.Array, pa.ChunkedArray)) else pa.array(pd.Series(y)))

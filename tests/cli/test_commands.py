@@ -1,30 +1,12 @@
 import json
-import signal
 import subprocess
 import sys
 
 import pandas as pd
 import pytest
-from support import ROOT, mixed_frame, write_files, write_lake
+from support import ROOT, mixed_frame, write_files
 
 import dask_reduce as dr
-from dask_reduce.cli.main import main
-
-
-@pytest.fixture
-def cli(tmp_path, monkeypatch, capsys):
-    """Runs a command in a folder that holds `lake`, and gives its error message and output."""
-    write_lake(tmp_path / "lake", mixed_frame(), 3)
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(signal, "signal", lambda *args: None)
-
-    def run(command):
-        monkeypatch.setattr(sys, "argv", ["dask-reduce", *command.split()])
-        with pytest.raises(SystemExit) as stopped:
-            main()
-        return stopped.value.code or None, capsys.readouterr().out
-
-    return run
 
 
 def test_run_then_apply(cli, tmp_path):
