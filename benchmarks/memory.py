@@ -1,6 +1,8 @@
 """Peak resident memory of each job, on the reference lake and on ten times its rows.
 
 Each figure is from a new process. The larger lake links to each reference file ten times.
+
+python benchmarks/memory.py [JOB ...]
 """
 
 import os
@@ -18,6 +20,9 @@ JOBS = {
     "profile": "dr.profile(lake).compute()",
     "PCA.fit": "dr.PCA().fit(lake, 'label')",
     "KMeansBinner.fit": "dr.KMeansBinner().fit(lake, 'label')",
+    "MDLPBinner.fit": "dr.MDLPBinner().fit(lake, 'label')",
+    "BMICBinner.fit": "dr.BMICBinner().fit(lake, 'label')",
+    "FishSwarmBinner.fit": "dr.FishSwarmBinner().fit(lake, 'label')",
     "stratified_sample": "dr.stratified_sample(lake, 'label', 100_000).compute()",
     "Reducer": "reducer = dr.Reducer(n_rows=100_000).fit(lake, 'label'); "
     "dr.write_parquet(reducer.reduce(lake), out, True)",
@@ -41,7 +46,8 @@ if __name__ == "__main__":
         for copy in range(10):
             for file in reference().glob("*.parquet"):
                 (larger / f"{copy}-{file.name}").symlink_to(file)
-        for name, job in JOBS.items():
+        for name in sys.argv[1:] or JOBS:
+            job = JOBS[name]
             peak_megabytes(job, reference(), out)  # compiles, which takes memory of its own
             small, large = (peak_megabytes(job, lake, out) for lake in (reference(), larger))
             text = f"{name:20}{small:6.0f} MB, then {large:4.0f} MB ({large / small - 1:+.0%})"

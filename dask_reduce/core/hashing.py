@@ -54,4 +54,4 @@ def words_of(array: pa.Array) -> np.ndarray:
 def hash_in(hashes: np.ndarray, words: np.ndarray) -> None:
     """Fold one more column's words into each row's hash."""
     for i in range(len(hashes)):
-        hashes[i] = mix(hashes[i] ^ words[i])
+        hashes[i] = mix(hashes[i] ^ np.uint64(words[i]))

@@ -128,7 +128,7 @@ def fingerprints(batch: Batch, views: Sequence[View], keep: bool = False) -> np.
     for name in dict.fromkeys(name for view in views for name in view):
         array = batch.stored(name) if keep else batch.pop(name)
         words = {
-            coder: _words(array) if coder is None else frozen(coder(array).astype(np.uint64))
+            coder: _words(array) if coder is None else frozen(coder(array))
             for coder in {view[name] for view in views if name in view}
         }
         for view, row_hashes in zip(views, hashes, strict=True):

@@ -49,23 +49,26 @@ def summarize(
     if grid is None:
         return _classified(Points.of(values).thinned(detail, exact_values), values, classes)
     by_class, ends = _count(values, grid, *_LIMITS[values.dtype.kind], classes)
-    counts = by_class[:, 0] if classes is None else _row_sums(by_class)
+    counts = _row_sums(by_class)
     coarse = np.zeros(grid.size, np.bool_)
     # Of two rows in a bucket the values are known, but not which has which class.
     known = 2 if classes is None else 1
+    most_moved = int(0.8 * allowed_error(len(values)))
+    many = np.count_nonzero(counts) > exact_values or _exceeds(values, exact_values)
+    if many and not detail:
+        _join_light(by_class, counts, ends, len(values), 2 * most_moved)
     points, weights, error = _ends(counts, ends, coarse, known)
-    if error >= 0 and len(points) <= exact_values and not _exceeds(values, exact_values):
-        most_moved, limit = -1, 0.0
-    else:
-        most_moved = int(0.8 * allowed_error(len(values)))
+    if many or len(points) > exact_values:
         limit = spread_limit(points, weights, detail)
+    else:
+        most_moved, limit = -1, 0.0
     runs = []
     if _mark_coarse(counts, ends, known, most_moved, limit, coarse):
         rows = _rows_in(values, grid, coarse)
         taken, among = values.take(rows), classes and classes._replace(codes=classes.codes[rows])
         runs.append(_classified(Points.of(taken), taken, among))
         points, weights, error = _ends(counts, ends, coarse, known)
-    halves = classes and _halves(by_class, ends, coarse, len(points))
+    halves = classes and _halves(by_class, counts, ends, coarse, len(points))
     runs.append(Points(points, weights, int(weights.sum()), max(error, 0), error < 0, halves))
     return Points.merged(runs).thinned(detail, exact_values)
 
@@ -171,6 +174,27 @@ def _count(
 
 
 @kernel()
+def _join_light(
+    by_class: np.ndarray, counts: np.ndarray, ends: np.ndarray, rows: int, most: int
+) -> None:
+    """Empty light buckets into the one before, up to `most` rows, and fewer toward the tails.
+
+    This costs no rank error beyond that of the fullest bucket, and spares thinning the points.
+    """
+    into = room = before = 0
+    for bucket in range(len(counts)):
+        count = int(counts[bucket])
+        if count > max(room, 0):
+            into, room = bucket, min(most, before // 16, (rows - before) // 32) - count
+        elif count:
+            counts[into], counts[bucket] = counts[into] + count, 0
+            ends[into, 1], room = ends[bucket, 1], room - count
+            for k in range(by_class.shape[1]):
+                by_class[into, k] += by_class[bucket, k]
+        before += count
+
+
+@kernel()
 def _ends(
     counts: np.ndarray, ends: np.ndarray, coarse: np.ndarray, known: int
 ) -> tuple[np.ndarray, np.ndarray, int]:
@@ -192,19 +216,21 @@ def _ends(
 
 
 @kernel()
-def _halves(by_class: np.ndarray, ends: np.ndarray, coarse: np.ndarray, size: int) -> np.ndarray:
-    """The class counts of the points that `_ends` gives."""
-    table = np.empty((size + 2, by_class.shape[1]), np.int64)
-    used = 0
-    for bucket in range(len(by_class)):
-        split, rows = ends[bucket, 0] < ends[bucket, 1], 0
-        for k in range(by_class.shape[1]):
-            count = int(by_class[bucket, k])
-            upper = ((rows + count) // 2 - rows // 2) * split
-            table[used, k], table[used + 1, k] = count - upper, upper
-            rows += count
-        used += 0 if rows == 0 or coarse[bucket] else 1 + split
-    return table[:used].copy()
+def _halves(
+    by_class: np.ndarray, counts: np.ndarray, ends: np.ndarray, coarse: np.ndarray, size: int
+) -> np.ndarray:
+    """The class counts of the `size` points that `_ends` gives."""
+    table, used = np.empty((size + 1, by_class.shape[1]), np.int64), 0
+    for bucket in range(len(counts)):
+        if counts[bucket] and not coarse[bucket]:
+            split, rows = ends[bucket, 0] < ends[bucket, 1], 0
+            for k in range(by_class.shape[1]):
+                count = int(by_class[bucket, k])
+                upper = ((rows + count) // 2 - rows // 2) * split
+                table[used, k], table[used + 1, k] = count - upper, upper
+                rows += count
+            used += 1 + split
+    return table[:size]
 
 
 @kernel()

@@ -44,9 +44,10 @@ class ColumnClassPoints:
     def _place(self, run: Points, slots: np.ndarray) -> None:
         assert run.classes is not None
         slots = slots[: run.classes.shape[1]]
-        if not np.array_equal(slots, np.arange(len(slots))):
+        if slots.tolist() != list(range(len(slots))):
             moved = np.zeros((len(run.values), slots.max() + 1), np.int64)
-            np.add.at(moved.T, slots, run.classes.T)
+            for slot, counts in zip(slots.tolist(), run.classes.T, strict=True):
+                moved[:, slot] += counts
             run = replace(run, classes=moved)
         self.sketch.place(run)
 

@@ -151,10 +151,18 @@ def spread_limit(values: np.ndarray, weights: np.ndarray, detail: int) -> float:
         return math.inf
     if len(values) <= detail:
         return 0.0
-    with np.errstate(over="ignore"):
-        gaps = np.diff(values if values.dtype.kind == "f" else values.view(np.uint64))
-        sizes = np.cbrt(np.square(gaps, dtype=np.float64) * np.minimum(weights[1:], weights[:-1]))
-        return float(np.float64(water_level(frozen(np.minimum(sizes, 1e100)), detail)) ** 3)
+    return _cube_of_level(frozen(values), frozen(weights), detail)
+
+
+@kernel()
+def _cube_of_level(values: np.ndarray, weights: np.ndarray, detail: int) -> float:
+    """A third of a float's bits is its cube root within 4%, at a tenth of the cost."""
+    sizes = np.empty(len(values) - 1)
+    for i in range(len(sizes)):
+        size = min(offset(values[i + 1], values[i]) ** 2 * min(weights[i], weights[i + 1]), 1e300)
+        root = np.int64(np.float64(size).view(np.int64) * (1 / 3)) + 0x2A9F_7893_782D_A1CE
+        sizes[i] = np.int64(root).view(np.float64) if size > 0 else 0.0
+    return water_level(sizes, detail) ** 3
 
 
 @kernel()

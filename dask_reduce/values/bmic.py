@@ -18,7 +18,7 @@ from dask_reduce.values.supervised import Histogram, limited
 from dask_reduce.values.whole_table import Rows, Splits, WholeTableBinner, binned_view
 
 _ROUNDS = 3
-_AIM = 0.8  # of the tolerance, on a sample: the cuts suit it better than the other rows
+_AIM = 0.5  # of the tolerance, on a sample: the cuts suit it better than the other rows
 
 
 class BMICBinner(WholeTableBinner):

@@ -175,14 +175,14 @@ class _Table:
             self.splits[name] = even_splits(weights, bins) if bins else np.empty(0, np.int64)
             self.running[name] = np.pad(counts.cumsum(axis=0), ((1, 0), (0, 0)))
         self.open = [name for name, splits in self.splits.items() if len(splits)]
-        self.salts = {name: np.uint64(i << 32) for i, name in enumerate(histograms, 1)}
+        self.salts = {name: np.uint64(mix(np.uint64(i))) for i, name in enumerate(histograms)}
         self.words = np.zeros(len(rows.classes), np.uint64)
         for name, splits in self.splits.items():
             self.words += self._hashes(name, splits)
 
     def _hashes(self, name: str, splits: np.ndarray) -> np.ndarray:
         hashes = np.full_like(self.words, self.salts[name])
-        hash_in(hashes, frozen(self.rows.codes(name, splits).astype(np.uint16).astype(np.uint64)))
+        hash_in(hashes, frozen(self.rows.codes(name, splits).astype(np.int16)))
         return hashes
 
     def cut(self, name: str, splits: np.ndarray) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from dask_reduce.core.checks import whole_number
-from dask_reduce.rules.splitting import best_threshold
+from dask_reduce.rules.splitting import ABOVE, Cells, score_threshold, xlogx_table
 from dask_reduce.values.recursive import split_recursively
 from dask_reduce.values.supervised import SupervisedBinner
 
@@ -41,5 +41,19 @@ class GainRatioBinner(SupervisedBinner):
         whole_number("min_cases", self.min_cases, 1)
 
     def _splits(self, counts: np.ndarray, most_bins: int) -> np.ndarray:
-        cases = counts.astype(np.float64)
-        return split_recursively(cases, lambda part: best_threshold(part, self.min_cases)[0])
+        cells, classes = np.nonzero(counts)
+        keys, bounds = (
+            cells << 32 | np.arange(len(cells)),
+            cells.searchsorted(np.arange(len(counts) + 1)),
+        )
+        classes, weights = classes.astype(np.int32), counts[cells, classes].astype(np.float64)
+        rows, table = np.cumsum(np.r_[0.0, weights]), xlogx_table(0)
+
+        def best_split(first: int, stop: int) -> int:
+            low, high = bounds[first], bounds[stop]
+            part = Cells(keys[low:high], classes, weights, counts.shape[1])
+            return int(
+                score_threshold(part, rows[high] - rows[low], float(self.min_cases), table)[ABOVE]
+            )
+
+        return split_recursively(len(counts), best_split)

@@ -1,5 +1,6 @@
 """Fayyad and Irani's bins of least description length."""
 
+import functools
 import math
 
 import numpy as np
@@ -36,11 +37,12 @@ class MDLPBinner(SupervisedBinner):
     """
 
     def _splits(self, counts: np.ndarray, most_bins: int) -> np.ndarray:
-        return split_recursively(counts, _best_split)
+        return split_recursively(len(counts), functools.partial(_best_split, counts))
 
 
 @kernel()
-def _best_split(counts: np.ndarray) -> int:
+def _best_split(histogram: np.ndarray, first: int, stop: int) -> int:
+    counts = histogram[first:stop]
     whole, left = np.zeros(counts.shape[1], np.int64), np.zeros(counts.shape[1], np.int64)
     for row in counts:
         for k in range(len(row)):
@@ -63,4 +65,4 @@ def _best_split(counts: np.ndarray) -> int:
         price += sign * np.count_nonzero(part) * disorder(part) / part.sum()
     # The second and third terms are log(3**classes - 2).
     price += math.log(rows - 1) + classes * math.log(3) + math.log1p(-2 * 3.0**-classes)
-    return best if before - least > price else 0
+    return first + best if before - least > price else 0

@@ -21,7 +21,7 @@ ESTIMATORS = [
     dr.OptimalBinner(4, "mode", centre="mode", special=[0]),
     dr.CloudBinner(output="boundary"),
     dr.FixedBinner({"x": [0, 1]}, "median"),
-    dr.Rounder(columns=["x", "y"]),
+    dr.Rounder(columns=["x", "n"]),
     dr.MDLPBinner(),
     dr.GainRatioBinner(),
     dr.ChiMergeBinner(),
