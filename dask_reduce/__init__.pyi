@@ -41,3 +41,6 @@ from .summaries.quantiles import Quantiles as Quantiles
 from .values.equal_width import EqualWidthBinner as EqualWidthBinner
 from .values.kmeans import KMeansBinner as KMeansBinner
 from .values.quantile import QuantileBinner as QuantileBinner
+from .features.composer import FeatureComposer as FeatureComposer
+from .features.distributions import fit_distributions as fit_distributions
+from .features.grid import GridFeatures as GridFeatures
