@@ -1,7 +1,8 @@
 """Several numeric columns of a batch as centred blocks, ready for BLAS."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 
@@ -13,6 +14,14 @@ _BLOCK_CELLS = 1 << 19
 _LEAST_BLOCK_ROWS = 2048
 _FEW_COLUMNS = 48
 _PILOT = 63
+_LEAST_STRIP = 32
+#: A batch with more values than this is not kept decoded from one sweep to the next.
+_KEPT_CELLS = 1 << 26
+
+#: Beyond this many columns, a table is worked on in blocks of columns.
+WIDE = 2048
+#: How many columns a reader should expect `Centres.strips` to hold.
+STRIP_HELD = 128
 
 
 class Columns:
@@ -41,34 +50,80 @@ class Columns:
         return typical
 
     def centred_blocks(
-        self, origins: Sequence[Any], spare: int = 0
+        self, origins: Sequence[Any], spare: int = 0, shifts: np.ndarray | None = None
     ) -> Iterator[tuple[slice, np.ndarray]]:
         """Runs of rows, with a matrix row for each column: minus its origin, and 0 in the gaps.
 
-        Below those are `spare` rows of zeros, for the caller to fill.
+        Below those are `spare` rows of zeros, for the caller to fill. `shifts` move the origins.
         """
         step = max(_LEAST_BLOCK_ROWS, _BLOCK_CELLS // len(self.values))
         scratch = np.zeros((len(self.values) + spare, min(step, self.num_rows)))
         for start in range(0, self.num_rows, step):
             rows = slice(start, min(start + step, self.num_rows))
             block = scratch[:, : rows.stop - start]
-            for i, values in enumerate(self.values):
-                _centre(values[rows], self.gappy.get(i, ALL_VALID)[rows], origins[i], block[i])
+            self.centre(rows, origins, shifts, block)
             yield rows, block
+
+    def centre(
+        self, rows: slice, origins: Sequence[Any], shifts: np.ndarray | None, out: np.ndarray
+    ) -> None:
+        for i, values in enumerate(self.values):
+            usable, shift = self.gappy.get(i, ALL_VALID), 0.0 if shifts is None else shifts[i]
+            _centre(values[rows], usable[rows], origins[i], shift, out[i])
 
     def from_first(self, column: int, rows: np.ndarray) -> tuple[Any, np.ndarray]:
         """The first of some finite rows of a column, and all of them measured from it."""
         values = frozen(self.values[column][rows])
         shifted = np.empty(len(values))
-        _centre(values, ALL_VALID, values[0], shifted)
+        _centre(values, ALL_VALID, values[0], 0.0, shifted)
         return values[0], shifted
 
 
+@dataclass(frozen=True)
+class Centres:
+    """The centre of column i is `origins[i] + shifts[i]`, which one float may be too coarse for."""
+
+    names: Sequence[str]
+    origins: Sequence[Any]
+    shifts: np.ndarray
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+    def at(self, places: Sequence[int]) -> "Centres":
+        names, origins = [self.names[i] for i in places], [self.origins[i] for i in places]
+        return Centres(names, origins, self.shifts[places])
+
+    def blocks(self, batch: Batch) -> Iterator[tuple[slice, np.ndarray]]:
+        """Every column, centred, a run of rows at a time."""
+        return Columns(batch, self.names).centred_blocks(self.origins, shifts=self.shifts)
+
+    def strips(self, batch: Batch, again: bool = False) -> Iterator[tuple[slice, np.ndarray]]:
+        """Every row, centred, a run of columns at a time, so that few are decoded at once.
+
+        If they will be swept `again`, the columns of a small batch stay decoded.
+        """
+        width = max(_LEAST_STRIP, _BLOCK_CELLS // batch.num_rows)
+        scratch = np.empty((min(width, len(self.names)), batch.num_rows))
+        keep = again and batch.num_rows * len(self.names) <= _KEPT_CELLS
+        for start in range(0, len(self.names), width):
+            run = slice(start, start + width)
+            names = self.names[run]
+            Columns(batch, names).centre(slice(None), self.origins[run], self.shifts[run], scratch)
+            for name in names:
+                stored = batch.pop(name)  # the stored form may be narrower than float64
+                if keep:
+                    batch.shared(name, "stored", lambda array=stored: array)  # type: ignore[misc]
+            yield run, scratch[: len(names)]
+
+
 @kernel()
-def _centre(values: np.ndarray, usable: np.ndarray, origin: Any, out: np.ndarray) -> None:
+def _centre(
+    values: np.ndarray, usable: np.ndarray, origin: Any, shift: float, out: np.ndarray
+) -> None:
     masked = len(usable) > 0
     for i in range(len(values)):
-        out[i] = 0.0 if masked and not usable[i] else offset(values[i], origin)
+        out[i] = 0.0 if masked and not usable[i] else offset(values[i], origin) - shift
 
 
 def add_gram(block: np.ndarray, total: np.ndarray) -> None:

@@ -1,35 +1,37 @@
-"""Principal component analysis, from the covariance of one pass."""
+"""Principal component analysis."""
 
-import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from numbers import Integral, Real
 from typing import Any, Self
 
 import numpy as np
-import pyarrow as pa
+import pandas as pd
 
 from dask_reduce.base.estimator import Transformer
-from dask_reduce.core.batch import Batch
-from dask_reduce.core.blas import one_blas_thread
-from dask_reduce.core.checks import require_rows, whole_number
-from dask_reduce.core.columns import NUMBERED, NUMBERS, require
-from dask_reduce.core.matrix import Columns
-from dask_reduce.errors import DataError, ParameterError
-from dask_reduce.graph.scanning import summarize
-from dask_reduce.graph.steps import Edit, Step
-from dask_reduce.summaries.covariance import CrossProducts
+from dask_reduce.base.plots import COLOURS, INK, axes, plain
+from dask_reduce.cases.keys import seed_of
+from dask_reduce.core.checks import one_of, whole_number
+from dask_reduce.errors import DataError, LimitError, ParameterError
+from dask_reduce.features.eigen import Spectrum, count_for_share, exact_spectrum
+from dask_reduce.features.krylov import most_components, randomized_spectrum
+from dask_reduce.features.replacing import Affine
+from dask_reduce.features.spreads import covariance_of, covariance_times, spreads_of
+from dask_reduce.graph.steps import Step
+from dask_reduce.summaries.covariance import MAX_COLUMNS
 
-#: An eigenvalue of the correlation matrix this far below the largest is rounding noise.
-_NOISE = 1e-12
 _ARRAYS = ("components", "explained_variance", "explained_variance_ratio", "mean", "scale")
+_MOST_SHOWN = 40
 
 
 class PCA(Transformer):
     """Replace number columns by their leading principal components, named pca0, pca1, ...
 
-    One pass, exact up to rounding, however far the data lies from zero. Memory grows with the
-    square of the columns, of which there may be 6,000. Variances divide by n - 1. A null, NaN
-    or infinite value is filled with its column's mean, in `fit` and in `transform`.
+    Up to 6,000 columns it is exact up to rounding, however far the data lies from zero, and
+    memory grows with the square of the columns. That takes one pass; beyond 2,048 columns, one
+    for the means and then separate tasks for each block of the covariance. Wider tables get a
+    randomized solver, which takes a few passes, and memory for columns times components.
+    Variances divide by n - 1. A null, NaN or infinite value is filled with its column's mean,
+    in `fit` and in `transform`.
 
     Parameters
     ----------
@@ -41,6 +43,13 @@ class PCA(Transformer):
         Scale each component to unit variance. Components without variance are dropped.
     columns
         By default, every number column. Other columns pass through.
+    solver
+        ``"exact"``, ``"randomized"``, or ``"auto"``: exact wherever that is possible.
+    tol
+        The randomized solver stops when each `error_bound_` is within this share of its
+        variance. After 30 passes it stops anyway, and warns.
+    random_state
+        The seed of the randomized solver.
 
     Attributes
     ----------
@@ -51,6 +60,12 @@ noise_variance_, n_components_, n_samples_, n_features_in_, feature_names_in_
         What each column is divided by: its standard deviation, or 1.
     missing_share_ : numpy.ndarray
         The share of each column that was filled with its mean.
+    solver_ : str
+        ``"exact"`` or ``"randomized"``.
+    error_bound_ : numpy.ndarray
+        An exact eigenvalue lies this close to each `explained_variance_`, rounding aside.
+    n_iter_ : int
+        The passes that the randomized solver took after the one for the means; 0 if exact.
 
     Examples
     --------
@@ -70,47 +85,84 @@ noise_variance_, n_components_, n_samples_, n_features_in_, feature_names_in_
         whiten: bool = False,
         *,
         columns: Any = None,
+        solver: str = "auto",
+        tol: float = 1e-3,
+        random_state: int | None = 0,
     ) -> None:
         self.n_components = n_components
         self.standardize = standardize
         self.whiten = whiten
         self.columns = columns
+        self.solver = solver
+        self.tol = tol
+        self.random_state = random_state
 
     def fit(self, X: Any, y: Any = None) -> Self:
-        """Find the components in one pass. A column named as `y` is left alone."""
+        """Find the components. A column named as `y` is left alone."""
         dataset, names = self._open(X, y)
+        wanted, solver = self._checked(len(names))
+        if solver == "exact":
+            spreads, covariance = covariance_of(dataset, names)
+            scale = spreads.scale(self.standardize)
+            spectrum = exact_spectrum(covariance, scale, spreads.rows, wanted)
+        else:
+            random = np.random.default_rng(seed_of(self.random_state))
+            spreads, centres = spreads_of(dataset, names)
+            scale = spreads.scale(self.standardize)
+            spectrum = randomized_spectrum(
+                lambda vectors: covariance_times(dataset, centres, spreads.rows, scale, vectors),
+                np.square(spreads.std / scale),
+                spreads.rows,
+                wanted,
+                self.tol,
+                random,
+            )
+        self._keep(spectrum, min(spreads.rows, len(names)))
+        self.mean_, self.scale_, self.solver_ = spreads.mean, scale, solver
+        self.missing_share_, self.n_samples_ = 1 - spreads.counts / spreads.rows, spreads.rows
+        self._mark_fitted(dataset.schema, y, names)
+        return self
+
+    def _checked(self, width: int) -> tuple[Any, str]:
+        """The components wanted and the solver, refused before any row is read."""
         wanted = self.n_components
-        if isinstance(wanted, Integral) and names:
-            whole_number("n_components", wanted, 1, len(names))
+        solver = one_of("solver", self.solver, ("auto", "exact", "randomized"))
+        if width == 0:
+            raise DataError("There is no number column to work on.")
+        if isinstance(wanted, Integral):
+            wanted = whole_number("n_components", wanted, 1, width)
         elif wanted is not None and not (isinstance(wanted, Real) and 0 < wanted <= 1):
             raise ParameterError(
                 f"n_components must be a count, or a share from 0 to 1, not {wanted!r}."
             )
-        (products,) = summarize(dataset, CrossProducts(names)).compute()
-        self._solve(products)
-        self._mark_fitted(dataset.schema, y, names)
-        return self
+        if not (isinstance(self.tol, Real) and 0 < float(self.tol) < 1):
+            raise ParameterError(f"tol must be a share between 0 and 1, not {self.tol!r}.")
+        if solver != "randomized" and width <= MAX_COLUMNS:
+            return wanted, "exact"
+        if solver == "exact":
+            raise LimitError(
+                f"The covariance of {width:,} columns is too large to hold; the limit is "
+                f"{MAX_COLUMNS:,}. Use the randomized solver, or choose fewer columns."
+            )
+        if (width if wanted is None else wanted) > most_components(width):
+            raise LimitError(
+                f"The randomized solver finds at most {most_components(width):,} components of "
+                f"{width:,} columns. Set n_components to that or fewer."
+            )
+        return wanted, "randomized"
 
-    def _solve(self, products: CrossProducts) -> None:
-        rows = products.rows
-        require_rows(rows)
-        if rows == 1:
-            raise DataError("PCA needs at least 2 rows, but the input has only 1 sample.")
-        mean, covariance = products.mean_filled()
-        spread = np.sqrt(np.maximum(covariance.diagonal(), 0))
-        if not np.isfinite(spread).all():
-            name = products.columns[np.isfinite(spread).argmin()]
-            raise DataError(f"The variance of column {name!r} overflows a float. Scale it down.")
-        scale = np.where(spread > 0, spread, 1.0) if self.standardize else np.ones(len(spread))
-        variances, axes = _principal_axes(covariance, spread, scale)
-        variances, axes = variances[:rows], axes[:rows]
-        shares = variances / (variances.sum() or 1)
+    def _keep(self, spectrum: Spectrum, possible: int) -> None:
+        variances = spectrum.variances
+        shares = variances / (variances.sum() + spectrum.rest or 1)
         kept = self._how_many(shares)
-        self.mean_, self.scale_, self.components_ = mean, scale, axes[:kept]
+        # scikit-learn's sign: the largest entry of each axis is positive.
+        found = spectrum.axes[:kept]
+        largest = np.take_along_axis(found, np.abs(found).argmax(axis=1)[:, None], axis=1)
+        self.components_ = found * np.sign(largest)
         self.explained_variance_, self.explained_variance_ratio_ = variances[:kept], shares[:kept]
-        self.noise_variance_ = float(variances[kept:].mean()) if kept < len(variances) else 0.0
-        self.missing_share_ = 1 - products.expanded().counts.diagonal() / rows
-        self.n_samples_ = rows
+        left = variances[kept:].sum() + spectrum.rest
+        self.noise_variance_ = float(left / (possible - kept)) if kept < possible else 0.0
+        self.error_bound_, self.n_iter_ = spectrum.errors[:kept], spectrum.passes
 
     def _how_many(self, shares: np.ndarray) -> int:
         wanted, real = self.n_components, int(np.count_nonzero(shares))
@@ -123,7 +175,7 @@ noise_variance_, n_components_, n_samples_, n_features_in_, feature_names_in_
                 raise DataError(f"{len(shares)} rows cannot give {wanted} components.")
             kept = int(wanted)
         else:
-            kept = min(int(np.cumsum(shares).searchsorted(wanted - _NOISE)) + 1, max(real, 1))
+            kept = min(count_for_share(shares, wanted), max(real, 1))
         return min(kept, real) if self.whiten else kept
 
     @property
@@ -134,6 +186,19 @@ noise_variance_, n_components_, n_samples_, n_features_in_, feature_names_in_
     def singular_values_(self) -> np.ndarray:
         return np.sqrt(self.explained_variance_ * (self.n_samples_ - 1))
 
+    @property
+    def variances_(self) -> pd.DataFrame:
+        """A row for each component: its variance, share, running total and error bound."""
+        shares = self.explained_variance_ratio_
+        table = {"variance": self.explained_variance_, "share": shares, "total": shares.cumsum()}
+        index = pd.Index(self._names(), name="component")
+        return pd.DataFrame(table | {"error_bound": self.error_bound_}, index)
+
+    @property
+    def loadings_(self) -> pd.DataFrame:
+        """`components_` with labels: a row for each column, and a column for each component."""
+        return pd.DataFrame(self.components_.T, self._labels, self._names())
+
     def inverse_transform(self, X: Any) -> Any:
         """Replace the components by the columns that they stand for. Lazy for lazy input."""
         self._require_fitted()
@@ -141,6 +206,37 @@ noise_variance_, n_components_, n_samples_, n_features_in_, feature_names_in_
         zeros = np.zeros(self.n_components_)
         step = Affine(self._names(), zeros, matrix, self.mean_, self._labels, self._input_labels)
         return self._apply(X, step, list(self.get_feature_names_out()))
+
+    def plot_scree(self, ax: Any = None) -> Any:
+        """Each kept component's share of the variance, and the running total. Returns the axes."""
+        self._require_fitted()
+        title = "Explained variance" + " (randomized solver)" * (self.solver_ != "exact")
+        ax = axes(ax, title, "Component", "Share of the variance")
+        places, shares = np.arange(self.n_components_), self.explained_variance_ratio_
+        ax.bar(places, shares, color=COLOURS[0], label="each")
+        marker = "o" if len(shares) <= _MOST_SHOWN else None
+        ax.plot(places, shares.cumsum(), color=COLOURS[1], marker=marker, label="running total")
+        ax.locator_params(axis="x", integer=True, min_n_ticks=1)
+        ax.yaxis.set_major_formatter("{x:.0%}")
+        ax.legend(frameon=False)
+        return ax
+
+    def plot_loadings(self, ax: Any = None, n_components: int = 3, n_columns: int = 15) -> Any:
+        """The first components' weights, for the columns that weigh most. Returns the axes."""
+        self._require_fitted()
+        weights = self.components_[: whole_number("n_components", n_components, 1, len(COLOURS))]
+        heaviest = np.argsort(-np.abs(weights).max(axis=0), kind="stable")
+        shown = np.sort(heaviest[: whole_number("n_columns", n_columns, 1)])
+        part = f": {len(shown)} of {len(heaviest):,} columns" * (len(shown) < len(heaviest))
+        ax = axes(ax, f"Loadings{part}", "Weight", size=(7, 1.5 + 0.35 * len(shown)))
+        places, height = np.arange(len(shown)), 0.8 / len(weights)
+        for i, (name, row) in enumerate(zip(self._names(), weights, strict=False)):
+            ax.barh(places - 0.4 + i * height, row[shown], height, align="edge", label=name)
+        ax.axvline(0, color=INK, linewidth=0.8)
+        ax.set_yticks(places, [plain(self._labels[i]) for i in shown])
+        ax.yaxis.set_inverted(True)
+        ax.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
+        return ax
 
     def _names(self) -> list[str]:
         return [f"pca{i}" for i in range(self.n_components_)]
@@ -155,7 +251,8 @@ noise_variance_, n_components_, n_samples_, n_features_in_, feature_names_in_
         return Affine(names, self.mean_, matrix, zeros, self._names())
 
     def _fitted_state(self) -> dict[str, Any]:
-        names = (*_ARRAYS, "missing_share", "noise_variance", "n_samples")
+        names = [*_ARRAYS, "missing_share", "noise_variance", "n_samples"]
+        names += ["solver", "error_bound", "n_iter"]
         return {name: getattr(self, f"{name}_") for name in names}
 
     def _restore(self, state: Mapping[str, Any]) -> None:
@@ -166,77 +263,6 @@ noise_variance_, n_components_, n_samples_, n_features_in_, feature_names_in_
             setattr(self, f"{name}_", values.reshape(shape))
         self.noise_variance_ = float(state["noise_variance"])
         self.n_samples_ = int(state["n_samples"])
-
-
-def _principal_axes(
-    covariance: np.ndarray, spread: np.ndarray, scale: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Variances, descending and exactly 0 where there is none, and their axes as rows.
-
-    The correlation matrix tells real components from rounding noise whatever the columns' units.
-    Its square root then takes the units back, which keeps small variances beside huge ones.
-    """
-    unit = np.where(spread > 0, spread, 1.0)
-    values, vectors = np.linalg.eigh(covariance / unit / unit[:, None])
-    values, axes = values[::-1], vectors.T[::-1]
-    real = values > _NOISE * values[0]
-    values = np.where(real, values, 0.0)
-    if np.any(unit != scale):
-        _, roots, axes = np.linalg.svd(np.sqrt(values)[:, None] * axes * (spread / scale))
-        values = np.where(real, roots**2, 0.0)
-    # scikit-learn's sign: the largest entry of each axis is positive.
-    largest = np.take_along_axis(axes, np.abs(axes).argmax(axis=1)[:, None], axis=1)
-    return values, axes * np.sign(largest)
-
-
-class Affine(Step):
-    """Replaces the columns `reads` by `matrix @ (reads - centre) + shift`. Gaps take the centre.
-
-    The new columns come last, unless `order` gives them a place.
-    """
-
-    def __init__(
-        self,
-        reads: Sequence[str],
-        centre: np.ndarray,
-        matrix: np.ndarray,
-        shift: np.ndarray,
-        labels: Sequence[Any],
-        order: Sequence[Any] = (),
-    ) -> None:
-        self.reads, self.centre, self.matrix, self.shift = reads, centre, matrix, shift
-        self.labels = labels
-        self.order = {str(label): i for i, label in enumerate(order)}
-        self.writes: dict[str, int] = {str(label): i for i, label in enumerate(labels)}
-
-    def output(self, schema: pa.Schema) -> pa.Schema:
-        replaced = set(require(schema, self.reads, NUMBERS))
-        passed = [field for field in schema if field.name not in replaced]
-        for field in passed:
-            if field.name in self.writes:
-                raise DataError(f"The input already has a column {field.name!r}. Rename it.")
-        made = [
-            pa.field(
-                str(label),
-                pa.float64(),
-                metadata=None if isinstance(label, str) else {NUMBERED: b""},
-            )
-            for label in self.labels
-        ]
-        return pa.schema(
-            sorted(passed + made, key=lambda f: self.order.get(f.name, len(self.order)))
-        )
-
-    def edit(self, batch: Batch, state: Any) -> Edit:
-        @functools.cache
-        def product() -> np.ndarray:
-            columns = Columns(batch, self.reads)
-            result = np.empty((len(self.matrix), batch.num_rows))
-            with one_blas_thread():
-                for rows, block in columns.centred_blocks(list(self.centre)):
-                    np.matmul(self.matrix, block, out=result[:, rows])
-            if self.shift.any():
-                result += self.shift[:, None]
-            return result
-
-        return Edit(column=lambda name: pa.array(product()[self.writes[name]]))
+        # Plans from before there was a choice of solver lack these.
+        self.solver_, self.n_iter_ = str(state.get("solver", "exact")), int(state.get("n_iter", 0))
+        self.error_bound_ = np.array(state.get("error_bound", [0] * kept), float).reshape(kept)

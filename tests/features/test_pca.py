@@ -1,10 +1,15 @@
+import json
+import signal
+import sys
+
 import numpy as np
 import pandas as pd
 import pytest
 from sklearn import datasets, decomposition
-from support import computed, mixed_frame, no_compute, partitioned, public_data
+from support import computed, mixed_frame, no_compute, partitioned, public_data, write_lake
 
 import dask_reduce as dr
+from dask_reduce.cli.main import main
 
 ATTRIBUTES = (
     "components explained_variance explained_variance_ratio singular_values mean noise_variance"
@@ -120,3 +125,55 @@ def test_the_inverse_restores_the_order_of_the_columns():
     array = correlated().to_numpy()
     for pca in (dr.PCA(columns=[0, 2]).fit(array), dr.PCA().fit(array, 1)):
         np.testing.assert_allclose(pca.inverse_transform(pca.transform(array)), array)
+
+
+def test_plots(ax):
+    frame = correlated().rename(columns={"x0": "$\\bad$"})
+    pca = dr.PCA(3).fit(frame)
+    assert pca.plot_scree(ax) is ax
+    heights = [bar.get_height() for bar in ax.patches]
+    np.testing.assert_allclose(heights, pca.explained_variance_ratio_)
+    ax.clear()
+    assert pca.plot_loadings(ax, n_components=2) is ax
+    widths = [bar.get_width() for bar in ax.patches]
+    np.testing.assert_allclose(widths, pca.components_[:2].ravel())
+    heaviest = pca.loadings_["pca0"].abs().idxmax()
+    other = pca.plot_loadings(ax.figure.add_subplot(), n_components=1, n_columns=1)
+    assert [label.get_text() for label in other.get_yticklabels()] == [heaviest.replace("$", "\\$")]
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    write_lake(tmp_path / "lake", mixed_frame(), 3)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(signal, "signal", lambda *args: None)
+
+    def run(options):
+        monkeypatch.setattr(sys, "argv", ["dask-reduce", "pca", "lake", *options.split()])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        return stopped.value.code or capsys.readouterr().out
+
+    return run
+
+
+def test_the_command_prints_and_writes(command):
+    expected = dr.PCA(2, standardize=True).fit(mixed_frame(), "row")
+    options = "--components 2 --standardize --target row"
+    printed = command(options)
+    assert f"{expected.explained_variance_[0]:.6g}" in printed
+    assert "600 rows, 3 columns. Exact." in printed
+    assert "Randomized" in command(f"{options} --solver randomized")
+    first, _ = json.loads(command(f"{options} --json --output out"))
+    assert first["loadings"] == pytest.approx(expected.loadings_["pca0"].to_dict())
+    scores = expected.transform(mixed_frame())
+    pd.testing.assert_frame_equal(pd.read_parquet("out/data"), scores)
+    pd.testing.assert_frame_equal(dr.load("out/plan.json").transform(mixed_frame()), scores)
+    assert "Error" in command("--output out")
+    assert "Wrote out" in command("--output out --overwrite")
+
+
+def test_the_command_tells_a_count_from_a_share(command):
+    sizes = [len(json.loads(command(f"--json --components {n}"))) for n in ("1", "1.0")]
+    assert sizes == [1, 4]
+    assert "--components takes" in command("--components many")

@@ -1,0 +1,102 @@
+"""The passes that PCA makes over a table: for its means, and for its covariance or a product."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import dask
+import numpy as np
+
+from dask_reduce.core.batch import Request
+from dask_reduce.core.checks import require_rows
+from dask_reduce.core.matrix import STRIP_HELD, WIDE, Centres
+from dask_reduce.errors import DataError, SourceChangedError
+from dask_reduce.graph.dataset import Dataset
+from dask_reduce.graph.scanning import summarize, summarize_later
+from dask_reduce.summaries.covariance import CrossProducts
+from dask_reduce.summaries.moments import Moments
+from dask_reduce.summaries.scatter import Scatter, ScatterBlock, ScatterTimes
+
+_BLOCK_COLUMNS = 1536
+
+
+@dataclass(frozen=True)
+class Spreads:
+    """Each column's count of finite values, mean, and spread once its gaps hold that mean."""
+
+    names: Sequence[str]
+    rows: int
+    counts: np.ndarray
+    mean: np.ndarray
+    std: np.ndarray
+
+    def __post_init__(self) -> None:
+        if not np.isfinite(self.std).all():
+            name = self.names[np.isfinite(self.std).argmin()]
+            raise DataError(f"The variance of column {name!r} overflows a float. Scale it down.")
+
+    def scale(self, standardize: bool) -> np.ndarray:
+        return np.where((self.std > 0) & bool(standardize), self.std, 1.0)
+
+
+def spreads_of(dataset: Dataset, names: Sequence[str]) -> tuple[Spreads, Centres]:
+    """One pass, which holds one column at a time."""
+    (moments,) = summarize(dataset, Moments(names)).compute()
+    rows = _enough(int(moments.groups.rows.sum()))
+    states = [moments.state(name) for name in names]
+    origins = [state.marks[0, 0] for state in states]
+    counts, shifts, squares = np.array([state.sums[0, :3] for state in states]).T
+    mean, std = np.array(origins, np.float64) + shifts, np.sqrt(squares / (rows - 1))
+    return Spreads(names, rows, counts, mean, std), Centres(names, origins, shifts)
+
+
+def covariance_of(dataset: Dataset, names: Sequence[str]) -> tuple[Spreads, np.ndarray]:
+    """The covariance, with each gap holding its column's mean."""
+    if len(names) > WIDE:
+        spreads, centres = spreads_of(dataset, names)
+        return spreads, _in_blocks(dataset, centres, spreads.rows)
+    (products,) = summarize(dataset, CrossProducts(names)).compute()
+    rows = _enough(products.rows)
+    mean, covariance = products.mean_filled()
+    std = np.sqrt(np.maximum(covariance.diagonal(), 0))
+    return Spreads(names, rows, products.expanded().counts.diagonal(), mean, std), covariance
+
+
+def _in_blocks(dataset: Dataset, centres: Centres, rows: int) -> np.ndarray:
+    """Each block on or above the diagonal has its own tasks, which read only its columns."""
+    width = len(centres.names)
+    runs = np.array_split(np.arange(width), math.ceil(width / _BLOCK_COLUMNS))
+    pairs = list(itertools.combinations_with_replacement(runs, 2))
+    blocks = [ScatterBlock(centres.at(np.union1d(a, b).tolist()), len(a)) for a, b in pairs]
+    results = dask.compute(*(summarize(dataset, block) for block in blocks))
+    covariance = np.empty((width, width))
+    for (a, b), (block,) in zip(pairs, results, strict=True):
+        down, across = slice(a[0], a[-1] + 1), slice(b[0], b[-1] + 1)
+        covariance[down, across] = _averaged(block, rows)
+        covariance[across, down] = covariance[down, across].T
+    return covariance
+
+
+def covariance_times(
+    dataset: Dataset, centres: Centres, rows: int, scale: np.ndarray, vectors: np.ndarray
+) -> np.ndarray:
+    """`vectors` times the covariance of the columns divided by `scale`, in one pass."""
+    empty = ScatterTimes(centres, vectors / scale)
+    empty.bind(dataset.schema)
+    request = Request(tuple(centres.names), STRIP_HELD + len(vectors))
+    (product,) = summarize_later(dataset, request, [empty], "summarize").compute()
+    return _averaged(product, rows) / scale
+
+
+def _averaged(scatter: Scatter, rows: int) -> np.ndarray:
+    if scatter.rows != rows:
+        raise SourceChangedError.on_second_read()
+    return scatter.total / (rows - 1)
+
+
+def _enough(rows: int) -> int:
+    require_rows(rows)
+    if rows == 1:
+        raise DataError("PCA needs at least 2 rows, but the input has only 1 sample.")
+    return rows
