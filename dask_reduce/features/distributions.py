@@ -1,0 +1,182 @@
+"""Fitting distributions and testing them, in two passes."""
+
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from dask.delayed import Delayed
+
+from dask_reduce.base.targets import MAX_CLASSES
+from dask_reduce.core.batch import Request
+from dask_reduce.core.checks import one_of, require_rows, whole_number
+from dask_reduce.core.columns import as_names
+from dask_reduce.errors import LimitError, ParameterError
+from dask_reduce.features.distribution_fits import DistributionFits
+from dask_reduce.features.families import FAMILIES
+from dask_reduce.features.goodness import TEST_COLUMNS, ColumnFit, JointFit, confidence_limits
+from dask_reduce.graph.scanning import summarize, summarize_later
+from dask_reduce.graph.sources import read
+from dask_reduce.graph.tasks import call
+from dask_reduce.summaries.base import Groups, held_columns
+from dask_reduce.summaries.covariance import CrossProducts
+from dask_reduce.summaries.likelihood import IntervalCounts, JointProducts, Likelihoods, ShellCounts
+from dask_reduce.summaries.moments import Moments
+
+_JOINT = "multivariate_normal"
+_MOST_JOINT_COLUMNS = 1000
+_MOST_INTERVALS = 1000
+_MOST_FITS = 100_000
+_MEASURES = ("log_likelihood", "aic", *TEST_COLUMNS)
+
+
+def fit_distributions(
+    data: Any,
+    columns: Any = None,
+    by: Any = None,
+    *,
+    families: Any = None,
+    confidence: float = 0.95,
+    intervals: int | None = None,
+) -> Delayed:
+    """Fit distributions by maximum likelihood, and test each with Pearson's chi-square.
+
+    Two passes over all rows, exact up to rounding: one fits, and one counts the values in
+    intervals that each fit makes equally likely. Memory is a few kilobytes for each group and
+    column, and a covariance matrix for each group. Nulls and infinities are left out; the
+    multivariate normal uses the rows that have none. Given enough rows every test rejects, so
+    judge by ``effect_size``: 0.1 is a small departure, and 0.5 a large one.
+
+    Parameters
+    ----------
+    data
+        Anything that :func:`read` takes.
+    columns
+        By default, every number column.
+    by
+        One or more columns to group by, such as the class. Null is a group. At most 1,000
+        groups, and 100,000 groups times columns.
+    families
+        Any of ``"normal"``, ``"lognormal"``, ``"exponential"``, ``"gamma"`` and
+        ``"multivariate_normal"``. By default all, the last only for 2 to 1,000 columns.
+    confidence
+        The level of the confidence intervals.
+    intervals
+        How many the test uses; by default 2 n**0.4, up to 64. There are fewer where one would
+        expect under five rows.
+
+    Returns
+    -------
+    dask.delayed.Delayed
+        Computes to a :class:`DistributionFits`.
+
+    Examples
+    --------
+    >>> import numpy as np, pandas as pd, dask_reduce as dr
+    >>> frame = pd.DataFrame({"wait": np.random.default_rng(0).gamma(3, 2, 100_000)})
+    >>> found = dr.fit_distributions(frame).compute()
+    >>> found.best[["family", "shape", "scale", "effect_size"]].round(1)
+           family  shape  scale  effect_size
+    column
+    wait    gamma    3.0    2.0          0.0
+    """
+    chosen = [one_of("families", name, [*FAMILIES, _JOINT]) for name in as_names(families)]
+    if families is not None and not chosen:
+        raise ParameterError("families is empty. Name at least one.")
+    if not (isinstance(confidence, Real) and 0 < confidence < 1):
+        raise ParameterError(f"confidence must be between 0 and 1, not {confidence!r}.")
+    if intervals is not None:
+        intervals = whole_number("intervals", intervals, 4, _MOST_INTERVALS)
+    dataset, sums = read(data), Likelihoods(columns, by, MAX_CLASSES)
+    require_rows(dataset.num_rows)
+    sums.bind(dataset.schema)
+    width = len(sums.names)
+    sums.groups.limit = min(MAX_CLASSES, max(_MOST_FITS // width, 1))
+    if _JOINT in chosen and width > _MOST_JOINT_COLUMNS:
+        raise LimitError(
+            f"The multivariate normal takes at most {_MOST_JOINT_COLUMNS:,} columns, not "
+            f"{width:,}. Choose fewer."
+        )
+    summaries: list[Any] = [sums]
+    if _JOINT in chosen or (not chosen and 2 <= width <= _MOST_JOINT_COLUMNS):
+        summaries.append(JointProducts(sums.names, Groups(sums.groups.by, sums.groups.limit)))
+        summaries[-1].bind(dataset.schema)
+    single = [name for name in FAMILIES if name in chosen or not chosen]
+    fitted = call("fit", _Fitted, summarize(dataset, *summaries), single, intervals)
+    request = Request(tuple(sums.columns), min(len(sums.columns), len(held_columns(summaries)) + 1))
+    counts = summarize_later(dataset, request, call("start", _Fitted.counters, fitted), "measure")
+    return call("finish", _Fitted.tested, fitted, counts, confidence)
+
+
+class _Fitted:
+    """What the first pass found. Both passes give a group the same slot in every summary."""
+
+    def __init__(
+        self, summaries: Sequence[Any], families: Sequence[str], intervals: int | None
+    ) -> None:
+        sums, *joint = summaries
+        self.sums, self.families = sums, families
+        require_rows(sums.groups.rows.sum())
+        slots = range(len(sums.groups))
+        self.columns = {
+            name: [ColumnFit(sums.state(name), slot, families, intervals) for slot in slots]
+            for name in sums.names
+        }
+        self.joint = [
+            JointFit(summary.products.get(slot, CrossProducts(sums.names)), intervals)
+            for summary in joint
+            for slot in slots
+        ]
+
+    def counters(self) -> list[Any]:
+        cuts = {name: [fit.cuts for fit in fits] for name, fits in self.columns.items()}
+        counters: list[Any] = [IntervalCounts(cuts, self.sums.groups)]
+        if self.joint:
+            shells = {slot: fit.shells for slot, fit in enumerate(self.joint) if fit.shells}
+            counters.append(ShellCounts(self.sums.names, self.sums.groups, shells))
+        for counter in counters:
+            counter.bind(self.sums.schema)
+        return counters
+
+    def tested(self, counters: Sequence[Any], confidence: float) -> DistributionFits:
+        moments, slots = self._moments(confidence), self.sums.groups.order().tolist()
+        histograms = [
+            (fits[slot], counters[0].state(name).counts[slot])
+            for slot in slots
+            for name, fits in self.columns.items()
+        ]
+        fits = self._table(histograms, moments.index)
+        if not self.joint:
+            return DistributionFits(fits, moments, None, None, None, histograms)
+        joint = [self.joint[slot] for slot in slots]
+        records = [self.joint[slot].record(counters[1].counts.get(slot)) for slot in slots]
+        index = self.sums.groups.index(self.sums.schema)
+        tests = pd.DataFrame(records, index, ["count", "rank", *_MEASURES, "note"])
+        mean = pd.Series(np.concatenate([fit.mean for fit in joint]), moments.index, name="mean")
+        matrices = np.vstack([fit.covariance for fit in joint])
+        covariance = pd.DataFrame(matrices, moments.index, self.sums.labels())
+        return DistributionFits(fits, moments, tests, mean, covariance, histograms)
+
+    def _moments(self, confidence: float) -> pd.DataFrame:
+        moments = Moments(self.sums.names)
+        moments.schema, moments.groups = self.sums.schema, self.sums.groups
+        moments.states = {name: state.values for name, state in self.sums.states.items()}
+        table = moments.result()
+        return table.assign(**confidence_limits(table, confidence))
+
+    def _table(
+        self, histograms: Sequence[tuple[ColumnFit, np.ndarray]], outer: pd.Index
+    ) -> pd.DataFrame:
+        records = []
+        for fit, counts in histograms:
+            rows = [fit.record(family, counts) for family in self.families]
+            best = min((row for row in rows if "aic" in row), key=lambda r: r["aic"], default=None)
+            records += [row | {"best": row is best} for row in rows]
+        repeated = outer.repeat(len(self.families))
+        levels = [repeated.get_level_values(i) for i in range(outer.nlevels)]
+        levels.append(pd.Index(list(self.families) * len(outer), name="family"))
+        names = ["count", "shape", "loc", "scale", *_MEASURES, "best", "note"]
+        return pd.DataFrame(records, pd.MultiIndex.from_arrays(levels), names).astype(
+            {"best": bool}
+        )
