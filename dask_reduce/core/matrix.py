@@ -5,18 +5,20 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
+import pyarrow as pa
 
 from dask_reduce.core.batch import Batch
 from dask_reduce.core.jit import REORDER, frozen, kernel, offset
-from dask_reduce.core.numbers import ALL_VALID, numbers_of
+from dask_reduce.core.numbers import ALL_VALID, all_finite, numbers_of
 
 _BLOCK_CELLS = 1 << 19
 _LEAST_BLOCK_ROWS = 2048
 _FEW_COLUMNS = 48
 _PILOT = 63
+_FLOAT32 = pa.float32()
 _LEAST_STRIP = 32
 #: A batch with more values than this is not kept decoded from one sweep to the next.
-_KEPT_CELLS = 1 << 26
+_KEPT_CELLS = 1 << 25
 
 #: Beyond this many columns, a table is worked on in blocks of columns.
 WIDE = 2048
@@ -25,14 +27,21 @@ STRIP_HELD = 128
 
 
 class Columns:
-    """`values` holds each column on its axis; `gappy` marks the finite rows of those with gaps."""
+    """`values` holds each column on its axis; `gappy` marks the finite rows of those with gaps.
 
-    def __init__(self, batch: Batch, names: Sequence[str]) -> None:
+    With `narrow`, float32 is left as it is, to be widened only as it is centred.
+    """
+
+    def __init__(self, batch: Batch, names: Sequence[str], narrow: bool = False) -> None:
         self.num_rows = batch.num_rows
         self.values: list[np.ndarray] = []
         self.gappy: dict[int, np.ndarray] = {}
         for i, name in enumerate(names):
-            values, valid, finite = numbers_of(batch, name)
+            if narrow and (array := batch.stored(name)).type == _FLOAT32 and not array.null_count:
+                values = frozen(array.to_numpy())
+                valid, finite = ALL_VALID, all_finite(values)
+            else:
+                values, valid, finite = numbers_of(batch, name)
             self.values.append(values)
             if not finite:
                 valid = frozen(np.isfinite(values) & (valid if len(valid) else True))
@@ -46,7 +55,8 @@ class Columns:
             if i in self.gappy:
                 values = values[self.gappy[i]]
             pilot = np.sort(values[:: len(values) // _PILOT + 1])
-            typical.append(pilot[len(pilot) // 2] if len(pilot) else values.dtype.type(0))
+            middle = pilot[len(pilot) // 2] if len(pilot) else values.dtype.type(0)
+            typical.append(np.float64(middle) if values.dtype.kind == "f" else middle)
         return typical
 
     def centred_blocks(
@@ -96,7 +106,8 @@ class Centres:
 
     def blocks(self, batch: Batch) -> Iterator[tuple[slice, np.ndarray]]:
         """Every column, centred, a run of rows at a time."""
-        return Columns(batch, self.names).centred_blocks(self.origins, shifts=self.shifts)
+        columns = Columns(batch, self.names, narrow=True)
+        return columns.centred_blocks(self.origins, shifts=self.shifts)
 
     def strips(self, batch: Batch, again: bool = False) -> Iterator[tuple[slice, np.ndarray]]:
         """Every row, centred, a run of columns at a time, so that few are decoded at once.
@@ -109,11 +120,10 @@ class Centres:
         for start in range(0, len(self.names), width):
             run = slice(start, start + width)
             names = self.names[run]
-            Columns(batch, names).centre(slice(None), self.origins[run], self.shifts[run], scratch)
-            for name in names:
-                stored = batch.pop(name)  # the stored form may be narrower than float64
-                if keep:
-                    batch.shared(name, "stored", lambda array=stored: array)  # type: ignore[misc]
+            columns = Columns(batch, names, narrow=True)
+            columns.centre(slice(None), self.origins[run], self.shifts[run], scratch)
+            for name in () if keep else names:
+                batch.release(name)
             yield run, scratch[: len(names)]
 
 

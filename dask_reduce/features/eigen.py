@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
+from dask_reduce.core.blas import one_blas_thread
+
 #: An eigenvalue this far below the largest is rounding noise.
 NOISE = 1e-12
 #: An eigenvalue above this share of the largest keeps about nine digits in a plain solution.
@@ -46,7 +48,8 @@ def _plain(covariance: np.ndarray, scale: np.ndarray, rows: int, wanted: Any) ->
     total = matrix.trace()
     if isinstance(wanted, int) and wanted <= width // 8:
         leading = (width - wanted, width - 1)
-        values, vectors = scipy.linalg.eigh(matrix.T, subset_by_index=leading, overwrite_a=True)
+        with one_blas_thread():  # bound by memory, and many times slower if threads must wait
+            values, vectors = scipy.linalg.eigh(matrix.T, subset_by_index=leading, overwrite_a=True)
     else:
         values, vectors = np.linalg.eigh(matrix)
     values, axes = values[::-1], vectors.T[::-1]

@@ -85,7 +85,9 @@ def covariance_times(
     empty = ScatterTimes(centres, vectors / scale)
     empty.bind(dataset.schema)
     request = Request(tuple(centres.names), STRIP_HELD + len(vectors))
-    (product,) = summarize_later(dataset, request, [empty], "summarize").compute()
+    # The vectors are in the graph once and must be, so a cluster's advice about its size is moot.
+    with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1GB"}):
+        (product,) = summarize_later(dataset, request, [empty], "summarize").compute()
     return _averaged(product, rows) / scale
 
 

@@ -67,7 +67,7 @@ class CrossProducts(Summary):
         self.labels = [label_of(schema.field(name)) for name in self.columns]
 
     def update(self, batch: Batch) -> None:
-        columns = Columns(batch, self.columns)
+        columns = Columns(batch, self.columns, narrow=True)
         origins = columns.typical_values()
         with one_blas_thread(), np.errstate(over="ignore", invalid="ignore"):
             self._include(batch.num_rows, origins, _measure(columns, origins))

@@ -1,5 +1,6 @@
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -62,3 +63,12 @@ def test_many_rows(width):
     frame = pd.DataFrame(rng.normal(size=(21_001, width)))
     frame.loc[::3, 0] = np.nan
     np.testing.assert_allclose(dr.covariance(frame).compute(), frame.cov(), atol=1e-12)
+
+
+@pytest.mark.parametrize("parts", [1, 3])
+def test_float32_is_summed_as_float64(parts):
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(900, 3)) + 1e4, dtype="float32")
+    frame.iloc[::4, 1], frame.iloc[5, 2] = np.nan, np.inf
+    expected = frame.astype(float).replace(np.inf, np.nan).cov()
+    for data in (partitioned(frame, parts), pa.table(dict(frame.rename(columns=str)))):
+        np.testing.assert_allclose(dr.covariance(data).compute(), expected, atol=1e-10)
