@@ -9,7 +9,7 @@ import pyarrow as pa
 from dask_reduce.base.estimator import Transformer
 from dask_reduce.base.targets import target_name
 from dask_reduce.core.batch import Batch
-from dask_reduce.core.columns import NUMBERS, require
+from dask_reduce.core.columns import NUMBERS, is_untyped, require
 from dask_reduce.errors import DataError, ParameterError
 from dask_reduce.features.arithmetic import evaluate
 from dask_reduce.features.expressions import columns_of, parse
@@ -110,7 +110,13 @@ class Compose(Step):
         return pa.schema(with_new_columns(schema, made, set(names) if self.drop else ()))
 
     def edit(self, batch: Batch, state: Any) -> Edit:
-        features = functools.cache(lambda: self._features({n: batch[n] for n in self.reads}))
+        def column(name: str) -> pa.Array:
+            # `output` had to take a column of unknown type for floats.
+            return (
+                batch[name].cast("double") if is_untyped(batch.schema.field(name)) else batch[name]
+            )
+
+        features = functools.cache(lambda: self._features({n: column(n) for n in self.reads}))
         return Edit(column=lambda name: features()[name])
 
     def _features(self, columns: Mapping[str, pa.Array]) -> dict[str, pa.Array]:

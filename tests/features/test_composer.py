@@ -99,6 +99,11 @@ def test_other_number_types():
             composed(text, a=values)
 
 
+def test_an_object_column_of_a_dask_frame():
+    lazy = partitioned(pd.DataFrame({"a": pd.Series([1, 2], dtype=object)}), 2)
+    assert dr.FeatureComposer({"b": "a + 1"}).fit_transform(lazy).compute()["b"].tolist() == [2, 3]
+
+
 def test_missing_and_undefined_are_null():
     a, b = [None, np.nan, 0.0, 1.0, 1.0], [0.0, 0.0, 0.0, 0.0, None]
     assert composed("a / b", a=a, b=b) == [None, None, None, np.inf, None]

@@ -91,7 +91,7 @@ def _show(fitted: Any) -> None:
         print(f"and {len(table) - _MOST_LISTED:,} more, which --json lists")
     how = "Exact."
     if fitted.solver_ != "exact":
-        worst = (table["error_bound"] / table["variance"])[table["variance"] > 0].max()
+        worst = max((table["error_bound"] / table["variance"])[table["variance"] > 0], default=0)
         how = f"Randomized, in {1 + fitted.n_iter_} passes; relative error at most {worst:.0e}."
     print(f"\n{fitted.n_samples_:,} rows, {fitted.n_features_in_:,} columns. {how}")
     if fitted.missing_share_.any():
