@@ -58,3 +58,6 @@ from .values.mdlp import MDLPBinner as MDLPBinner
 from .values.optimal import OptimalBinner as OptimalBinner
 from .values.quantile import QuantileBinner as QuantileBinner
 from .values.rounder import Rounder as Rounder
+from .features.composer import FeatureComposer as FeatureComposer
+from .features.distributions import fit_distributions as fit_distributions
+from .features.grid import GridFeatures as GridFeatures

@@ -7,6 +7,8 @@ import sys
 import typer
 
 from dask_reduce.cli.commands import binning, dependencies, profile, run
+from dask_reduce.cli.commands import dependencies, profile, run
+from dask_reduce.cli.commands import pca
 from dask_reduce.cli.text import printable
 from dask_reduce.errors import ReduceError
 
@@ -22,6 +24,7 @@ app.command()(run.run)
 app.command()(run.apply)
 app.command()(profile.profile)
 app.command("bin")(binning.bin_command)
+app.command()(pca.pca)
 app.command()(dependencies.dependencies)
 
 
