@@ -20,6 +20,10 @@ from .errors import ReduceError as ReduceError
 from .errors import SourceChangedError as SourceChangedError
 from .errors import SourceError as SourceError
 from .errors import SourceNotFoundError as SourceNotFoundError
+from .features.composer import FeatureComposer as FeatureComposer
+from .features.distribution_fits import DistributionFits as DistributionFits
+from .features.distributions import fit_distributions as fit_distributions
+from .features.grid import GridFeatures as GridFeatures
 from .features.pca import PCA as PCA
 from .features.ranking import rank_features as rank_features
 from .graph.dataset import Dataset as Dataset
@@ -58,6 +62,3 @@ from .values.mdlp import MDLPBinner as MDLPBinner
 from .values.optimal import OptimalBinner as OptimalBinner
 from .values.quantile import QuantileBinner as QuantileBinner
 from .values.rounder import Rounder as Rounder
-from .features.composer import FeatureComposer as FeatureComposer
-from .features.distributions import fit_distributions as fit_distributions
-from .features.grid import GridFeatures as GridFeatures

@@ -51,7 +51,7 @@ def rows_per_part(rows: int, columns: int) -> int:
     """
     columns = max(columns, 1)
     cells = min(max(rows * columns // _PARTS_WANTED, _LEAST_PART_CELLS), MAX_CELLS)
-    return max(-(-cells // columns), _LEAST_PART_ROWS)
+    return max(-(-cells // columns), min(_LEAST_PART_ROWS, MAX_CELLS // columns))
 
 
 def rebatched(
