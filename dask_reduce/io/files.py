@@ -16,7 +16,7 @@ from dask_reduce.io.filters import Filter
 from dask_reduce.io.hive import key_columns
 from dask_reduce.io.layout import Layout, Origin, Part
 from dask_reduce.io.listing import File, list_files
-from dask_reduce.io.schemas import Unified, unify
+from dask_reduce.io.schemas import Unified, repairs, unify
 
 T = TypeVar("T")
 _PARALLEL_FOOTERS = 16
@@ -36,6 +36,7 @@ def open_files(
             f"The input mixes Parquet ({kinds[False]}) and CSV ({kinds[True]}). "
             "Choose one with a pattern such as '**/*.parquet'."
         )
+    repaired: tuple[str, ...] = ()
     if files[0].is_csv:
         sheets, unified = survey(files, CsvOptions.of(csv))
     elif csv:
@@ -43,6 +44,7 @@ def open_files(
     else:
         footers = _for_each(parquet.Footer.of, files)
         unified = _unify_footers(files, footers)
+        repaired = repairs(unified, [footer.schema for footer in footers])
 
     stored = set(unified.schema.names)
     columns, unified = _with_keys(files, unified)
@@ -64,6 +66,7 @@ def open_files(
         paths=(*folders, *(file.path for file in files)),
         hive_keys=tuple(columns),
         stored_bytes=sum(files[i].size for i in kept),
+        repairs=repaired,
     )
     identity = repr([[(file.path, file.version, file.keys) for file in files], csv])
     fingerprint = None if filters is not None else hashlib.sha256(os.fsencode(identity)).hexdigest()

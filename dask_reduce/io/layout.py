@@ -33,6 +33,8 @@ class Origin:
     hive_keys: tuple[str, ...] = ()
     #: The size of the files, if all of them are known.
     stored_bytes: int | None = None
+    #: What it took to give the files one schema, in words.
+    repairs: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """One schema for many files: the union of their columns, with types widened without loss."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -68,6 +69,26 @@ def unify(
                 types[name], sources[name] = wider, path
     types |= {name: type_ for name, type_ in fallbacks.items() if types[name] == pa.null()}
     return Unified(pa.schema(types), sources)
+
+
+def repairs(unified: Unified, schemas: Sequence[pa.Schema]) -> tuple[str, ...]:
+    """What it took to give the files one schema, in words."""
+    if all(schema.equals(schemas[0]) for schema in schemas):
+        return ()
+    seen = Counter((field.name, plain_type(field.type)) for schema in schemas for field in schema)
+    present, made = Counter[str](), []
+    for (name, type_), files in seen.items():
+        present[name] += files
+        if type_ != (wanted := unified.schema.field(name).type):
+            made.append(f"{name!r} is {type_} in {files:,} of the files, and is read as {wanted}.")
+    return (
+        *made,
+        *(
+            f"{name!r} is absent from {len(schemas) - files:,} of the files, and is null there."
+            for name, files in present.items()
+            if files < len(schemas)
+        ),
+    )
 
 
 def _widened(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:

@@ -9,16 +9,27 @@ from dask_reduce.base.estimator import Transformer
 from dask_reduce.base.plans import is_plan
 from dask_reduce.core.checks import require_rows
 from dask_reduce.graph.dataset import Dataset
+from dask_reduce.graph.sources import read
 from dask_reduce.graph.writing import Written, write_into
 from dask_reduce.io.output import Output, is_our_part
 from dask_reduce.pipeline.reducer import Reducer
 
+#: What tells our report from a page of the user's, which must not be replaced.
+REPORT_MARK = '<meta name="generator" content="dask_reduce">'
+#: Makes the text of `report.html`, given the written data and its size.
+Reporter = Callable[[Dataset, Written], str]
+
 
 def run_job(
-    reducer: Reducer, lake: Dataset, target: Any, output: str | os.PathLike[str], overwrite: bool
+    reducer: Reducer,
+    lake: Dataset,
+    target: Any,
+    output: str | os.PathLike[str],
+    overwrite: bool,
+    reporter: Reporter | None = None,
 ) -> Written:
-    """Fit and reduce. `data/` and `plan.json` appear together or not at all."""
-    return _fit_and_write(reducer, reducer.reduce, lake, target, output, overwrite)
+    """Fit and reduce. `data/`, `plan.json` and `report.html` appear together or not at all."""
+    return _fit_and_write(reducer, reducer.reduce, lake, target, output, overwrite, reporter)
 
 
 def transform_job(
@@ -39,12 +50,17 @@ def _fit_and_write(
     target: Any,
     output: str | os.PathLike[str],
     overwrite: bool,
+    reporter: Reporter | None = None,
 ) -> Written:
     with Output(output, overwrite, lake.origin.paths, _is_from_run).staged() as folder:
         estimator.fit(lake, target)
         (folder / "data").mkdir()
         estimator.save(folder / "plan.json")
-        return write_into(apply(lake), folder / "data")
+        written = write_into(apply(lake), folder / "data")
+        if reporter:
+            page = reporter(read(folder / "data"), written)
+            (folder / "report.html").write_text(page, "utf-8", "backslashreplace")
+        return written
 
 
 def apply_job(
@@ -59,4 +75,6 @@ def apply_job(
 def _is_from_run(entry: Path) -> bool:
     if entry.name == "data" and entry.is_dir():
         return all(map(is_our_part, entry.iterdir()))
+    if entry.name == "report.html" and entry.is_file():
+        return REPORT_MARK.encode() in entry.read_bytes()
     return entry.name == "plan.json" and is_plan(entry)
