@@ -41,3 +41,9 @@ from .summaries.quantiles import Quantiles as Quantiles
 from .values.equal_width import EqualWidthBinner as EqualWidthBinner
 from .values.kmeans import KMeansBinner as KMeansBinner
 from .values.quantile import QuantileBinner as QuantileBinner
+from .cases.systematic import systematic_sample as systematic_sample
+from .cases.simple import random_sample as random_sample
+from .cases.inverse import estimate_share as estimate_share
+from .cases.splitting import train_test_split as train_test_split
+from .cases.incremental import incremental_sample as incremental_sample
+from .cases.average import AverageSampler as AverageSampler
