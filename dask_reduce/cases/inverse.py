@@ -1,9 +1,9 @@
 """Inverse sampling: draw until the rare values have appeared often enough."""
 
 import dataclasses
-import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -11,24 +11,29 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dask_reduce.cases.drawing import Draw, Drawing, Thresholds
+from dask_reduce.cases.drawing import Draw, Drawing, census_of
 from dask_reduce.cases.keys import RandomKeys
+from dask_reduce.cases.strata import counts_of, typed
+from dask_reduce.cases.thresholds import Thresholds
 from dask_reduce.core.batch import Batch
 from dask_reduce.core.checks import whole_number
 from dask_reduce.core.columns import FLAT, is_untyped, require
-from dask_reduce.core.groups import By, Tally, canonical
+from dask_reduce.core.groups import By, Tally
 from dask_reduce.errors import DataError, ParameterError
 from dask_reduce.graph.applying import same_kind
 from dask_reduce.graph.sources import read
 from dask_reduce.graph.tasks import call
+from dask_reduce.io.filters import Filter
 from dask_reduce.summaries.base import Groups
 
 
 def inverse_sample(
     data: Any,
-    by: Any,
-    counts: Mapping[Any, int],
+    by: Any = None,
+    counts: Mapping[Any, int] | None = None,
     *,
+    where: Any = None,
+    n: int | None = None,
     random_state: int | None = None,
     key: Any = None,
     output_weight: str | None = None,
@@ -37,9 +42,9 @@ def inverse_sample(
     """Draw rows in random order until each named value has appeared its number of times.
 
     The sample is every row drawn, in the table's order. The value that is completed last appears
-    exactly its number of times. For one value, drawn r times among N rows, (r - 1) / (N - 1)
-    estimates its share without bias. Passes, memory and the other arguments are those of
-    :func:`stratified_sample`; `output_weight` takes one more pass over `by`.
+    exactly its number of times. :func:`estimate_share` gives the values' shares from it. Passes,
+    memory and the other arguments are those of :func:`stratified_sample`; `output_weight` takes
+    one more pass over `by`.
 
     Parameters
     ----------
@@ -49,6 +54,9 @@ def inverse_sample(
         The column that holds the values.
     counts
         How often each value must appear. None stands for null.
+    where, n
+        In place of those two: a condition, written as the `filters` of :func:`read`, and how many
+        rows must meet it.
     output_weight
         A column to add, holding the table's rows divided by the sample's.
 
@@ -60,22 +68,76 @@ def inverse_sample(
     >>> int((sample["label"] == "fraud").sum())
     5
     """
-    if not isinstance(counts, Mapping) or not counts:
-        raise ParameterError(f"counts must map at least one value to a count, not {counts!r}.")
-    wanted = [whole_number(f"The count of {value!r}", counts[value], 1) for value in counts]
     dataset = read(data)
-    names = require(dataset.schema, by, FLAT)
-    if len(names) != 1:
-        raise ParameterError(f"by must name one column, not {by!r}.")
-    named = _Named(tuple(names), tuple(counts))
-    if not is_untyped(field := dataset.schema.field(names[0])):
-        named.typed(field.type)
+    goal = _goal(dataset.schema, by, counts, where, n)
     keys = RandomKeys.of(dataset.schema, random_state, "sample", key)
-    drawing = Drawing(dataset, Draw(named, keys, output_weight, weights))
-    last = call("threshold", _last, drawing.thresholds(functools.partial(_quotas, named, wanted)))
+    drawing = Drawing(dataset, Draw(goal.by, keys, output_weight, weights))
+    last = call("threshold", _last, drawing.thresholds(goal.quotas, sum(goal.counts)))
     if output_weight is not None:
         last = call("weigh", _weighted, last, drawing.starts, drawing.sample(last).starts())
     return same_kind(data, drawing.sample(last))
+
+
+def estimate_share(
+    sample: Any,
+    by: Any = None,
+    counts: Mapping[Any, int] | None = None,
+    *,
+    where: Any = None,
+    n: int | None = None,
+    confidence: float = 0.95,
+) -> pd.DataFrame:
+    """Estimate the share that each value has in the table, from an :func:`inverse_sample` of it.
+
+    A value's plain share of the sample is too high, since drawing stopped on it. For one value,
+    drawn r times among N rows, (r - 1) / (N - 1) has no bias. With several, the 1 is divided among
+    those that may have come last. The interval is the exact negative binomial one for one value,
+    and Clopper and Pearson's for several. It is wider than needed if the sample is much of the
+    table. Reads the columns named, once and now, and holds only counts.
+
+    Parameters
+    ----------
+    sample
+        What :func:`inverse_sample` gave, or a copy of it.
+    by, counts, where, n
+        As they were given to it.
+    confidence
+        How often the interval is to hold the true share.
+
+    Returns
+    -------
+    pandas.DataFrame
+        A row for each value: `share`, `low`, `high`, and the sample's `count` of it and `rows`.
+
+    Examples
+    --------
+    >>> import pandas as pd, dask_reduce as dr
+    >>> sample = pd.DataFrame({"label": ["ok"] * 96 + ["fraud"] * 5})
+    >>> dr.estimate_share(sample, "label", {"fraud": 5}).round(3)
+           share    low   high  count  rows
+    label
+    fraud   0.04  0.016  0.099      5   101
+    """
+    from scipy.special import betaincinv  # slow to import
+
+    if not (isinstance(confidence, Real) and 0 < float(confidence) < 1):
+        raise ParameterError(f"confidence must be between 0 and 1, not {confidence!r}.")
+    dataset = read(sample)
+    goal = _goal(dataset.schema, by, counts, where, n)
+    strata = census_of(dataset, goal.by).compute().strata
+    found, rows = goal.found(strata), int(strata.rows.sum())
+    maybe_last = found * (found == goal.counts)
+    if (found < goal.counts).any() or not maybe_last.any():
+        raise DataError(
+            f"This is not an inverse sample for the counts {list(goal.counts)}: it has "
+            f"{found.tolist()} such rows. Give what inverse_sample returned, and its arguments."
+        )
+    share = (found - maybe_last / maybe_last.sum()) / (rows - 1) if rows > 1 else found / rows
+    tail = (1 - confidence) / 2
+    low = betaincinv(found, rows - found + 1, tail)
+    high = np.where(found < rows, betaincinv(found + (len(found) > 1), rows - found, 1 - tail), 1)
+    table = {"share": share, "low": low, "high": high, "count": found, "rows": rows}
+    return pd.DataFrame(table, goal.labels)
 
 
 @dataclass(frozen=True)
@@ -84,21 +146,6 @@ class _Named(By):
 
     values: tuple[Any, ...] = ()
 
-    def typed(self, type_: pa.DataType) -> pa.Array:
-        type_ = getattr(type_, "value_type", type_)
-        flags = pa.types.is_boolean(type_)
-        given = [bool(v) if flags and not pd.isna(v) and v in (0, 1) else v for v in self.values]
-        try:
-            values = pa.array(given, type_, from_pandas=True)
-            if pa.types.is_integer(type_) and any(v % 1 for v in given if not pd.isna(v)):
-                raise TypeError("a fraction")
-        except (pa.ArrowException, OverflowError, TypeError) as error:
-            raise ParameterError(
-                f"Column {self.columns[0]!r} holds {type_}, so 0 rows have one of the values "
-                f"{list(self.values)!r}. Give values of that type."
-            ) from error
-        return canonical(values)
-
     def arrays(self, batch: Batch) -> list[pa.Array]:
         (column,) = super().arrays(batch)
         tally = Tally.of([column])
@@ -106,20 +153,61 @@ class _Named(By):
         if pa.types.is_null(found.type):
             indices = pa.array([self.values.index(None) if None in self.values else None], "int32")
         else:
-            indices = pc.index_in(found, self.typed(column.type))
+            indices = pc.index_in(found, typed(self.columns[0], self.values, column.type))
         return [indices.fill_null(-1).take(tally.codes)]
 
 
-def _quotas(named: _Named, wanted: Sequence[int], strata: Groups) -> np.ndarray:
-    indices = strata.keys[0].to_pylist() if strata.keys else []
-    exist = dict(zip(indices, strata.rows.tolist(), strict=True))
-    for index, (value, count) in enumerate(zip(named.values, wanted, strict=True)):
-        if count > exist.get(index, 0):
-            raise DataError(
-                f"{count:,} rows with {named.columns[0]} = {value!r} were asked for, "
-                f"but there are only {exist.get(index, 0):,}."
-            )
-    return np.array([wanted[index] if index >= 0 else 0 for index in indices])
+@dataclass(frozen=True)
+class _Meeting(By):
+    """Stratum 0 for the rows that meet a condition, and -1 for the others."""
+
+    condition: Any = dataclasses.field(default=None, hash=False)
+
+    def arrays(self, batch: Batch) -> list[pa.Array]:
+        indices = np.full(batch.num_rows, -1, np.int32)
+        indices[self.condition.rows({c: batch[c] for c in self.columns}, batch.num_rows)] = 0
+        return [pa.array(indices)]
+
+
+@dataclass(frozen=True)
+class _Goal:
+    """How often the strata of `by` must appear, and what the user calls them."""
+
+    by: By
+    counts: tuple[int, ...]
+    labels: pd.Index
+
+    def found(self, strata: Groups) -> np.ndarray:
+        rows = np.zeros(len(self.counts) + 1, np.int64)
+        if strata.keys:
+            rows[strata.keys[0].to_numpy()] = strata.rows
+        return rows[:-1]
+
+    def quotas(self, strata: Groups) -> np.ndarray:
+        for label, count, exist in zip(self.labels, self.counts, self.found(strata), strict=True):
+            if count > exist:
+                raise DataError(
+                    f"{count:,} rows with {self.labels.name} = {label!r} were asked for, "
+                    f"but there are only {exist:,}."
+                )
+        return np.array([*self.counts, 0])[strata.keys[0].to_numpy()]
+
+
+def _goal(schema: pa.Schema, by: Any, counts: Any, where: Any, n: Any) -> _Goal:
+    if (by is None and counts is None) == (where is None and n is None):
+        raise ParameterError("Give either by and counts, or where and n.")
+    if by is None and counts is None:
+        if where is None or not (condition := Filter.of(where, schema)).columns:
+            raise ParameterError("where must be a condition on at least one column.")
+        label = pd.Index([str(condition.expression)], name="where")
+        return _Goal(_Meeting(condition.columns, condition), (whole_number("n", n, 1),), label)
+    counts, names = counts_of("counts", counts, 1), require(schema, by, FLAT)
+    if len(names) != 1:
+        raise ParameterError(f"by must name one column, not {by!r}.")
+    if not is_untyped(field := schema.field(names[0])):
+        typed(field.name, tuple(counts), field.type)
+    labels = pd.Index(list(counts), object, name=field.name)
+    return _Goal(_Named(tuple(names), tuple(counts)), tuple(counts.values()), labels)
 
 
 def _last(each: Thresholds) -> Thresholds:

@@ -3,7 +3,7 @@
 import hashlib
 import secrets
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 import pyarrow as pa
@@ -17,11 +17,42 @@ from dask_reduce.core.jit import frozen, kernel
 from dask_reduce.errors import DataError
 
 
+def key_at(share: Any) -> np.ndarray:
+    """The key that this share of all keys lies below."""
+    keys = (np.clip(share, 0, np.nextafter(1, 0)) * 2.0**64).astype(np.uint64)
+    return np.where(share >= 1, np.uint64(np.iinfo(np.uint64).max), keys)
+
+
 def seed_of(random_state: Any) -> int:
     """The user's seed, or a fresh one."""
     if random_state is None:
         return secrets.randbits(52)
     return whole_number("random_state", random_state)
+
+
+class Tickets(NamedTuple):
+    """A batch's entries in the draw."""
+
+    keys: np.ndarray
+    #: A word for each row, which changes if another row takes its place.
+    marks: np.ndarray
+    #: The row that holds each key, ascending; None if each row holds one.
+    rows: np.ndarray | None = None
+
+
+class Luck(Protocol):
+    """What gives the rows their keys."""
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """The columns that it reads."""
+
+    @property
+    def identity(self) -> tuple[str, ...]:
+        """The user's `key`. Rows that are equal on it have the same luck."""
+
+    def tickets(self, batch: Batch, limit: np.uint64) -> Tickets:
+        """At least the keys up to `limit`."""
 
 
 @dataclass(frozen=True)
@@ -30,12 +61,21 @@ class RandomKeys:
 
     salt: tuple[np.uint64, np.uint64]
     columns: tuple[str, ...]
+    null_is_value: bool = False
 
     @classmethod
     def of(cls, schema: pa.Schema, random_state: Any, purpose: str, key: Any = None) -> Self:
         digest = hashlib.sha256(f"{seed_of(random_state)}/{purpose}".encode()).digest()
         first, second = np.frombuffer(digest, "<u8")[:2]
         return cls((first, second), tuple(require(schema, key, FLAT)))
+
+    @property
+    def identity(self) -> tuple[str, ...]:
+        return self.columns
+
+    def tickets(self, batch: Batch, limit: np.uint64) -> Tickets:
+        keys = self.of_rows(batch)
+        return Tickets(keys, keys)
 
     def of_rows(self, batch: Batch) -> np.ndarray:
         keys = np.empty(batch.num_rows, np.uint64)
@@ -44,12 +84,18 @@ class RandomKeys:
             return keys
         keys[:] = self.salt[0]
         for name in self.columns:
-            values = canonical(batch.stored(name))
-            if values.null_count:
-                raise DataError(f"The key column {name!r} has nulls. Every row needs a key.")
-            hash_in(keys, words_of(values))
+            hash_in(keys, self._words(name, canonical(batch.stored(name))))
             hash_in(keys, frozen(np.full_like(keys, self.salt[1])))
         return keys
+
+    def _words(self, name: str, values: pa.Array) -> np.ndarray:
+        if not values.null_count:
+            return words_of(values)
+        if not self.null_is_value:
+            raise DataError(f"The key column {name!r} has nulls. Every row needs a key.")
+        words = np.full(len(values), self.salt[0])
+        words[values.is_valid().to_numpy(zero_copy_only=False)] = words_of(values.drop_null())
+        return frozen(words)
 
 
 @kernel()

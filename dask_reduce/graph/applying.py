@@ -16,12 +16,14 @@ from dask_reduce.graph.steps import Step
 from dask_reduce.graph.tasks import Graph
 
 
-def apply_step(data: Any, step: Step, labels: Sequence[Any] | None = None) -> Any:
+def apply_step(
+    data: Any, step: Step, labels: Sequence[Any] | None = None, state: Any = None
+) -> Any:
     """`data` after a step. The columns of an array are taken to be `labels`."""
     table = as_table(data)
     if labels is not None and is_array(data):
         table = table.rename(columns=dict(zip(table.columns, labels, strict=True)))
-    return _restored(data, table, Mapped(read(table), step))
+    return _restored(data, table, Mapped(read(table), step, state=state))
 
 
 def same_kind(data: Any, mapped: Mapped) -> Any:

@@ -11,7 +11,7 @@ import pyarrow as pa
 from dask.delayed import Delayed
 from dask.task_spec import Task
 
-from dask_reduce.core.batch import Batch, Request
+from dask_reduce.core.batch import MAX_ROWS, Batch, Request, rows_per_batch
 from dask_reduce.core.columns import label_of
 from dask_reduce.core.frames import to_frame
 from dask_reduce.graph.steps import Step, edited, edits
@@ -141,14 +141,35 @@ class Mapped(Dataset):
         ]
 
 
+class Positions(Dataset):
+    """The rows of another dataset without their columns, so that nothing is read."""
+
+    def __init__(self, like: Dataset, starts: np.ndarray | Delayed) -> None:
+        self.schema, self.origin, self.part_rows = pa.schema([]), like.origin, like.part_rows
+        self.part_starts = starts
+
+    def readers(self, graph: Graph, request: Request) -> list[Task]:
+        starts = graph.refer(self.part_starts)
+        return [Task(None, _positions, part, starts) for part in range(self.npartitions)]
+
+
+def _positions(part: int, starts: np.ndarray) -> Iterator[Batch]:
+    for start in range(starts[part], starts[part + 1], MAX_ROWS):
+        rows = min(MAX_ROWS, int(starts[part + 1]) - start)
+        batch = Batch.of(pa.table({"": pa.nulls(rows)}), pa.schema([]))
+        batch.start = start
+        yield batch
+
+
 def _read(part: Part, request: Request) -> Iterator[Batch]:
     return part.read(request)
 
 
 def _apply(step: Step, schema: pa.Schema, *source: Any) -> Iterator[Batch]:
     for batch, edit in edits(step, *source):
-        if edit.rows is None or len(edit.rows):
-            yield edited(step, schema, batch, edit)
+        # A step that repeats rows must not make a batch too large to hold.
+        for piece in edit.pieces(max(batch.num_rows, rows_per_batch(len(schema)))):
+            yield edited(step, schema, batch, piece)
 
 
 def _count(batches: Iterable[Batch]) -> int:

@@ -1,5 +1,6 @@
 """A step changes the rows or the columns of one batch at a time."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -16,12 +17,26 @@ from dask_reduce.io.filters import Filter
 class Edit(NamedTuple):
     """What a step does to a batch."""
 
-    #: The rows to keep, ascending; None keeps all.
+    #: The rows to keep, ascending and perhaps repeated; None keeps all.
     rows: np.ndarray | None = None
     #: Gives a column that the step writes, for the kept rows.
     column: Callable[[str], pa.Array] | None = None
     #: Summed over a partition, and given to the step's `verify`.
     checksum: int = 0
+
+    def pieces(self, most: int) -> Iterator["Edit"]:
+        """The same edit in runs of at most so many kept rows, none of them empty."""
+        if self.rows is None or 0 < len(self.rows) <= most:
+            yield self
+            return
+        whole = self.column and functools.cache(self.column)
+        for start in range(0, len(self.rows), most):
+            run = slice(start, start + most)
+            yield Edit(self.rows[run], whole and functools.partial(_run_of, whole, run))
+
+
+def _run_of(column: Callable[[str], pa.Array], run: slice, name: str) -> pa.Array:
+    return column(name)[run]
 
 
 class Step(ABC):

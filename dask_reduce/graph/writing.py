@@ -3,7 +3,7 @@
 import math
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from dask_reduce.errors import DataError
 from dask_reduce.graph.dataset import Dataset, collect
 from dask_reduce.graph.sources import as_table, is_instance, read
 from dask_reduce.graph.tasks import Graph
-from dask_reduce.io.output import Output, write_part
+from dask_reduce.io.output import Output, is_our_part, write_part
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,21 @@ def write_parquet(data: Any, path: str | os.PathLike[str], overwrite: bool = Fal
     dataset = read(_with_index(as_table(data)))
     with Output(path, overwrite, dataset.origin.paths).staged() as folder:
         return write_into(dataset, folder)
+
+
+def write_folders(
+    datasets: Mapping[str, Dataset], path: str | os.PathLike[str], overwrite: bool
+) -> dict[str, Written]:
+    """Write each table to the subfolder of its name. They appear together or not at all."""
+
+    def is_ours(entry: Path) -> bool:
+        return entry.name in datasets and entry.is_dir() and all(map(is_our_part, entry.iterdir()))
+
+    inputs = {source for dataset in datasets.values() for source in dataset.origin.paths}
+    with Output(path, overwrite, inputs, is_ours).staged() as folder:
+        for name in datasets:
+            (folder / name).mkdir()
+        return {name: write_into(dataset, folder / name) for name, dataset in datasets.items()}
 
 
 def _with_index(table: Any) -> Any:

@@ -1,0 +1,157 @@
+"""Keys for weighted draws, and for draws with replacement.
+
+Each row is drawn at the events of a Poisson process whose rate is its weight, and an event's time
+is its key. The first n events are n independent draws. Counting only each row's first event gives
+successive draws without replacement.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from dask_reduce.cases.drawing import Census
+from dask_reduce.cases.keys import RandomKeys, Tickets
+from dask_reduce.core.batch import Batch
+from dask_reduce.core.groups import By
+from dask_reduce.core.hashing import mix
+from dask_reduce.core.jit import frozen, kernel
+from dask_reduce.core.numbers import numbers_of
+from dask_reduce.errors import DataError
+
+# The bits of floats that are not negative are ordered as their values, so they serve as keys.
+_NEVER = int(np.float64(np.inf).view(np.uint64))
+_DROPPED_BITS = 47  # leaves the exponent and five bits, so a bucket's weights differ by 3% at most
+_EQUAL = frozen(np.empty(0))
+
+
+def as_time(key: Any) -> Any:
+    return np.asarray(key, np.uint64).view(np.float64)
+
+
+def rates_of(batch: Batch, name: str) -> np.ndarray:
+    """A column of weights, with 0 for null."""
+
+    def compute() -> np.ndarray:
+        values, valid, finite = numbers_of(batch, name)
+        rates = values.astype(np.float64, copy=False)
+        if len(valid) or not finite:
+            rates = np.where((rates == rates) & (valid if len(valid) else True), rates, 0.0)
+        if (bad := rates.min()) < 0 or (not finite and (bad := rates.max()) == np.inf):
+            raise DataError(
+                f"The weights in {name!r} include {bad:g}. They must be finite and not negative."
+            )
+        return frozen(rates)
+
+    return batch.shared(name, "rates", compute)
+
+
+@dataclass(frozen=True)
+class Arrivals:
+    """The times at which each row is drawn."""
+
+    keys: RandomKeys
+    weights: str | None
+    replace: bool
+
+    @property
+    def identity(self) -> tuple[str, ...]:
+        return self.keys.columns
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return self.identity if self.weights is None else (*self.identity, self.weights)
+
+    def tickets(self, batch: Batch, limit: np.uint64) -> Tickets:
+        words = self.keys.of_rows(batch)
+        rates = _EQUAL if self.weights is None else rates_of(batch, self.weights)
+        until, room = float(as_time(limit)), batch.num_rows
+        if self.replace:
+            room += int(1.1 * until * (rates.sum() if len(rates) else batch.num_rows))
+        while True:
+            rows, times = np.empty(room, np.int64), np.empty(room)
+            count = _arrive(words, rates, until, self.replace, rows, times)
+            if count <= room:
+                break
+            room = count
+        if len(rates):
+            words ^= rates.view(np.uint64)
+        return Tickets(times[:count].view(np.uint64), words, rows[:count])
+
+
+@kernel()
+def _arrive(
+    words: np.ndarray,
+    rates: np.ndarray,
+    until: float,
+    repeat: bool,
+    rows: np.ndarray,
+    times: np.ndarray,
+) -> int:
+    """Write the events up to a time, as far as there is room, and count them."""
+    count = 0
+    for i in range(len(words)):
+        rate = rates[i] if len(rates) else 1.0
+        word, waited = words[i], 0.0
+        while rate > 0:
+            uniform = (np.int64(word >> np.uint64(12)) + 0.5) * 2.0**-52
+            if waited + uniform > until * rate * (1 + 1e-9):  # the wait is longer than `uniform`
+                break
+            waited -= math.log1p(-uniform)
+            if waited / rate > until:
+                break
+            if count < len(rows):
+                rows[count], times[count] = i, waited / rate
+            count += 1
+            if not repeat:
+                break
+            word = mix(word)
+    return count
+
+
+class WeightCensus(Census):
+    """The rows in each partition, their total weight, and a histogram of the positive weights."""
+
+    def __init__(self, weights: str) -> None:
+        super().__init__(By())
+        self.columns = [weights]
+        self.total = 0.0
+        self.buckets, self.counts = np.empty(0, np.int64), np.empty(0, np.int64)
+
+    def update(self, batch: Batch) -> None:
+        super().update(batch)
+        rates = rates_of(batch, self.columns[0])
+        with np.errstate(over="ignore"):
+            self.total += float(rates.sum())
+        positive = rates if rates.min() > 0 else rates[rates > 0]
+        counts = np.bincount(positive.view(np.int64) >> _DROPPED_BITS)
+        self._include(np.flatnonzero(counts), counts[counts > 0])
+
+    def merge(self, other: Self) -> None:
+        super().merge(other)
+        self.total += other.total
+        self._include(other.buckets, other.counts)
+
+    def _include(self, buckets: np.ndarray, counts: np.ndarray) -> None:
+        self.buckets, places = np.unique(np.r_[self.buckets, buckets], return_inverse=True)
+        self.counts = np.bincount(places, np.r_[self.counts, counts]).astype(np.int64)
+
+    def span(self, fewest: float, most: float) -> tuple[int, int, float]:
+        """Keys below which at most `fewest`, and at least `most`, rows are expected to have been
+        drawn; and a bound on the rows expected between the two.
+        """
+        light, heavy = (as_time((self.buckets + end) << _DROPPED_BITS) for end in (0, 1))
+        low, high = self._bracket(heavy, fewest)[0], self._bracket(light, most)[1]
+        return low, high, self._drawn(heavy, high) - self._drawn(light, low)
+
+    def _drawn(self, rates: np.ndarray, key: int) -> float:
+        with np.errstate(all="ignore"):
+            return float(np.nansum(-np.expm1(-rates * as_time(key)) * self.counts))
+
+    def _bracket(self, rates: np.ndarray, rows: float) -> tuple[int, int]:
+        low, high = 0, _NEVER
+        while high - low > 1 << (_DROPPED_BITS - 3):
+            middle = (low + high) // 2
+            low, high = (middle, high) if self._drawn(rates, middle) < rows else (low, middle)
+        return low, high

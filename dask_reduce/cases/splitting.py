@@ -1,0 +1,192 @@
+"""Splitting a table into a part to train on and a part to test on."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from numbers import Integral, Real
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+from dask.delayed import Delayed
+
+from dask_reduce.cases.allocation import Size
+from dask_reduce.cases.drawing import Draw, Drawing, Sampling, first
+from dask_reduce.cases.keys import RandomKeys, key_at
+from dask_reduce.cases.strata import count_strata
+from dask_reduce.cases.stratified import quotas_for
+from dask_reduce.core.batch import Batch
+from dask_reduce.core.checks import require_rows
+from dask_reduce.core.columns import FLAT, require
+from dask_reduce.core.groups import By
+from dask_reduce.errors import DataError, ParameterError
+from dask_reduce.graph.applying import same_kind
+from dask_reduce.graph.dataset import Dataset, Mapped
+from dask_reduce.graph.scanning import summarize
+from dask_reduce.graph.sources import read
+from dask_reduce.graph.steps import Edit, Step
+from dask_reduce.graph.tasks import call
+from dask_reduce.summaries.base import Groups, Summary
+
+_BUCKET_BITS = 16
+
+
+def train_test_split(
+    data: Any,
+    test_size: float = 0.25,
+    *,
+    stratify: Any = None,
+    bins: Any = None,
+    groups: Any = None,
+    random_state: int | None = None,
+    key: Any = None,
+) -> tuple[Any, Any]:
+    """Put each row in one of two parts, and return (train, test), each in the table's order.
+
+    Partitioning, columns and scheduler change nothing, a larger test part contains a smaller one,
+    and the split is independent of a sample with the same seed. Each part takes one pass, after
+    two over `stratify` or one over `groups`. Memory is a batch; the parts stay lazy.
+
+    Parameters
+    ----------
+    data
+        Anything that :func:`read` takes. The parts are of the same kind.
+    test_size
+        A share of the rows, or their count. It is met exactly, unless `groups` or `key` is given.
+    stratify, bins
+        Columns whose strata are each split in that proportion: `by` and `bins` of
+        :func:`stratified_sample`.
+    groups
+        Columns whose equal rows stay together, however many groups there are. Null is a group.
+        The size is met to within about half a group, or 0.001% of the rows.
+    random_state
+        The seed. By default one is drawn now; with `key`, it is 0.
+    key
+        Columns that identify a row. Its part then depends on nothing but them (or its `groups`),
+        the seed and `test_size`, so it survives appends, deletions and reordering. No exact size
+        can survive those: the table, and each stratum, get `test_size` only on average.
+
+    Examples
+    --------
+    >>> import pandas as pd, dask_reduce as dr
+    >>> frame = pd.DataFrame({"label": ["a"] * 90 + ["b"] * 10})
+    >>> train, test = dr.train_test_split(frame, 0.2, stratify="label")
+    >>> len(train), test["label"].value_counts().to_dict()
+    (80, {'a': 18, 'b': 2})
+    """
+    size, dataset = size_of_test(test_size), read(data)
+    by, together, identity = (require(dataset.schema, c, FLAT) for c in (stratify, groups, key))
+    if by and together:
+        raise ParameterError("A group may span strata, so give either stratify or groups.")
+    if bins is not None and not by:
+        raise ParameterError("bins is used only with stratify. Give that too.")
+    if identity and size.n is not None:
+        raise ParameterError("A count of rows cannot survive appends. With key, give a share.")
+    seed = 0 if identity and random_state is None else random_state
+    keys = RandomKeys.of(dataset.schema, seed, "split", together or identity)
+    keys = dataclasses.replace(keys, null_is_value=bool(together))
+    if identity:
+        test = Mapped(dataset, _Below(keys), state=key_at(size.frac))
+    elif together:
+        counted = summarize(dataset, _GroupRows(keys), label="count")
+        test = Mapped(
+            dataset, _Below(keys), state=call("threshold", _between_groups, size, counted)
+        )
+    else:
+        test = _exact(dataset, size, keys, by, bins)
+    train = Mapped(dataset, _Rest(test.step), test.part_starts, test.state)
+    return same_kind(data, train), same_kind(data, test)
+
+
+def size_of_test(test_size: Any) -> Size:
+    if isinstance(test_size, Integral):
+        if int(test_size) > 0 and not isinstance(test_size, bool):
+            return Size(int(test_size))
+    elif isinstance(test_size, Real) and 0 < float(test_size) < 1:
+        return Size(None, float(test_size))
+    raise ParameterError(
+        f"test_size must be a share between 0 and 1, or a count of rows, not {test_size!r}."
+    )
+
+
+def rows_to_test(size: Size, rows: int) -> int:
+    """Neither part is empty."""
+    require_rows(rows)
+    if max(1, size.n or 0) >= rows:
+        raise DataError(
+            f"Testing on {size.n or 1:,} of only {rows:,} rows leaves none to train on."
+        )
+    return min(max(size.total(rows), 1), rows - 1)
+
+
+def _exact(dataset: Dataset, size: Size, keys: RandomKeys, by: Sequence[str], bins: Any) -> Mapped:
+    most_rows = size.n if dataset.num_rows is None else rows_to_test(size, dataset.num_rows)
+    census: Delayed | None = None
+    if by:
+        census = first(count_strata(dataset, by, bins)[1])
+    drawing = Drawing(dataset, Draw(By(tuple(by)), keys), census)
+    return drawing.sample(
+        drawing.thresholds(functools.partial(_quotas, size), most_rows), most_rows
+    )
+
+
+def _quotas(size: Size, strata: Groups) -> np.ndarray:
+    return quotas_for(strata, strata.rows, rows_to_test(size, strata.rows.sum()), 0)
+
+
+class _GroupRows(Summary):
+    """The rows in each range of keys. A group has one key, so no range divides it."""
+
+    def __init__(self, keys: RandomKeys) -> None:
+        self.keys, self.columns = keys, keys.columns
+        self.counts: Any = 0
+
+    def update(self, batch: Batch) -> None:
+        buckets = self.keys.of_rows(batch) >> np.uint64(64 - _BUCKET_BITS)
+        self.counts = self.counts + np.bincount(buckets.view(np.int64), None, 1 << _BUCKET_BITS)
+
+    def merge(self, other: Self) -> None:
+        self.counts = self.counts + other.counts
+
+
+def _between_groups(size: Size, counted: Sequence[_GroupRows]) -> np.uint64:
+    (summary,) = counted
+    wanted, used = rows_to_test(size, np.sum(summary.counts)), np.flatnonzero(summary.counts)
+    if len(used) < 2:
+        raise DataError(
+            f"groups={summary.columns} puts all rows in one group, which cannot be split. "
+            "Choose other columns."
+        )
+    nearest = np.abs(np.cumsum(summary.counts[used[:-1]]) - wanted).argmin()
+    return np.uint64(used[nearest + 1]) << np.uint64(64 - _BUCKET_BITS)
+
+
+class _Below(Sampling):
+    """Keeps the rows whose key is below the state."""
+
+    def __init__(self, keys: RandomKeys) -> None:
+        super().__init__(keys.columns)
+        self.keys = keys
+
+    def edit(self, batch: Batch, limit: Any) -> Edit:
+        return Edit(np.flatnonzero(self.keys.of_rows(batch) < limit))
+
+
+class _Rest(Step):
+    """Keeps the rows that another step drops."""
+
+    keeps_rows = False
+
+    def __init__(self, step: Step) -> None:
+        self.step, self.reads = step, step.reads
+
+    def output(self, schema: pa.Schema) -> pa.Schema:
+        return schema
+
+    def edit(self, batch: Batch, state: Any) -> Edit:
+        edit, kept = self.step.edit(batch, state), np.ones(batch.num_rows, np.bool_)
+        kept[edit.rows] = False
+        return Edit(np.flatnonzero(kept), checksum=edit.checksum)
+
+    def verify(self, part: int, checksum: int, state: Any) -> bool:
+        return self.step.verify(part, checksum, state)

@@ -1,0 +1,150 @@
+"""Strata that are bins of a number, and strata that a user names by their values."""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from dask.delayed import Delayed
+
+from dask_reduce.cases.drawing import Census
+from dask_reduce.core.batch import Batch, Request
+from dask_reduce.core.checks import whole_number
+from dask_reduce.core.columns import FLAT, ORDERED, Kind, kind_of, require
+from dask_reduce.core.groups import By, canonical
+from dask_reduce.core.numbers import axis_of, on_axis
+from dask_reduce.errors import ParameterError
+from dask_reduce.graph.dataset import Dataset
+from dask_reduce.graph.scanning import summarize_later
+from dask_reduce.graph.tasks import call
+from dask_reduce.stats.quantiles import quantiles
+from dask_reduce.summaries.bins import ByBins
+from dask_reduce.summaries.moments import Moments
+
+_MOST_BINS = 1000
+_GRID = 64  # about so many quantiles show where the ties are
+
+
+@dataclass(frozen=True)
+class _Binned(By):
+    """Groups by the bin numbers of some columns, and the values of the others."""
+
+    binned: tuple[ByBins, ...] = ()
+
+    def arrays(self, batch: Batch) -> list[pa.Array]:
+        codes = {by.columns[0]: by.arrays(batch)[0] for by in self.binned}
+        return [codes[name] if name in codes else batch.stored(name) for name in self.columns]
+
+
+def count_strata(
+    dataset: Dataset, by: Any, bins: Any, variable: str | None = None
+) -> tuple[By, Delayed]:
+    """The columns of the strata; and their `Census`, then the `Moments` of any `variable`."""
+    names = require(dataset.schema, by, FLAT)
+    binned = [
+        _bins_of(dataset, dataset.schema.field(name), wanted)
+        for name, wanted in _bins_by_column(dataset.schema, names, bins).items()
+    ]
+    empty = call("bin", functools.partial(_summaries, dataset.schema, names, variable), *binned)
+    request = Request.whole(dict.fromkeys(names if variable is None else [*names, variable]))
+    return By(tuple(names)), summarize_later(dataset, request, empty, "count")
+
+
+def _summaries(
+    schema: pa.Schema, names: Sequence[str], variable: str | None, *binned: ByBins
+) -> tuple[Any, ...]:
+    by = _Binned(tuple(names), binned)
+    if variable is None:
+        return (Census(by),)
+    (moments := Moments([variable], by)).bind(schema)
+    return Census(by), moments
+
+
+def _bins_by_column(schema: pa.Schema, names: Sequence[str], bins: Any) -> dict[str, Any]:
+    if bins is None:
+        return {}
+    if isinstance(bins, Mapping):
+        given = dict(zip(require(schema, list(bins), ORDERED), bins.values(), strict=True))
+        if others := [name for name in given if name not in names]:
+            raise ParameterError(f"bins names {others[0]!r}, which is not a column of the strata.")
+        return given
+    ordered = [name for name in names if kind_of(schema.field(name)) in ORDERED]
+    if len(ordered) != 1:
+        raise ParameterError(
+            f"bins is for one number or time column, but {list(names)} has {len(ordered)}. "
+            "Say which, as bins={column: ...}."
+        )
+    return {ordered[0]: bins}
+
+
+def _bins_of(dataset: Dataset, field: pa.Field, wanted: Any) -> ByBins | Delayed:
+    if isinstance(wanted, Integral):
+        count = whole_number("bins", wanted, 1, _MOST_BINS)
+        steps = count * math.ceil(_GRID / count)
+        # Estimated quantiles would depend on the partitioning, and then so would the sample.
+        grid = quantiles(dataset, np.arange(steps + 1) / steps, field.name, exact=True)
+        return call("bin", _equal_counts, field, count, grid)
+    try:
+        cuts = _on_axis(field, list(wanted))
+        if len(cuts) >= _MOST_BINS or not all(np.less(cuts[:-1], cuts[1:])) or pd.isna(cuts).any():
+            raise ValueError("not ascending")
+    except (TypeError, ValueError, pa.ArrowException) as error:
+        raise ParameterError(
+            f"The bins of {field.name!r} must be a count, or up to {_MOST_BINS - 1} ascending cut "
+            f"points of its type, not {wanted!r}."
+        ) from error
+    return ByBins((field.name,), tuple(cuts))
+
+
+def _on_axis(field: pa.Field, values: Sequence[Any]) -> list[Any]:
+    if kind_of(field) is Kind.TIME:
+        return on_axis(pa.array(values).cast(field.type))[0].tolist()
+    return [int(value) if isinstance(value, Integral) else float(value) for value in values]
+
+
+def _equal_counts(field: pa.Field, bins: int, table: pd.DataFrame) -> ByBins:
+    """A value that fills a bin keeps it to itself, and later bins share the rows above it."""
+    grid = np.array(_on_axis(field, table.iloc[:, 0].dropna().tolist()))
+    whole = axis_of(field.type).kind != "f"
+    cuts, first = [], 0
+    for left in range(bins, 1, -1):
+        if first >= len(grid) or grid[first] == grid[-1]:
+            break
+        cut = grid[first + math.ceil((len(grid) - 1 - first) / left)].item()
+        if cut == grid[first]:
+            cut = math.floor(cut) + 1 if whole else math.nextafter(cut, math.inf)
+        cuts.append(cut)
+        first = int(grid.searchsorted(cut))
+    return ByBins((field.name,), tuple(cuts))
+
+
+def typed(name: str, values: Sequence[Any], type_: pa.DataType) -> pa.Array:
+    """A user's values, spelled as the keys of a column's groups are."""
+    type_ = getattr(type_, "value_type", type_)
+    flags = pa.types.is_boolean(type_)
+    given = [bool(v) if flags and not pd.isna(v) and v in (0, 1) else v for v in values]
+    try:
+        array = pa.array(given, type_, from_pandas=True)
+        if pa.types.is_integer(type_) and any(v % 1 for v in given if not pd.isna(v)):
+            raise TypeError("a fraction")
+    except (pa.ArrowException, OverflowError, TypeError) as error:
+        raise ParameterError(
+            f"Column {name!r} holds {type_}, so 0 rows have one of the values "
+            f"{list(values[:10])!r}. Give values of that type."
+        ) from error
+    return canonical(array)
+
+
+def counts_of(name: str, counts: Any, least: int) -> dict[Any, int]:
+    """A user's mapping from values to row counts, checked."""
+    if not isinstance(counts, (Mapping, pd.Series)) or len(counts) == 0:
+        raise ParameterError(f"{name} must map at least one value to a count, not {counts!r}.")
+    return {
+        value: whole_number(f"The count of {value!r}", count, least)
+        for value, count in counts.items()
+    }

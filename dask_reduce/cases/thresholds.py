@@ -1,0 +1,256 @@
+"""Finding each stratum's k-th smallest key, while holding few keys.
+
+That key is all but sure to lie in a narrow `Window`, and `Candidates` keeps only the keys there. If
+even those are too many, as with very many strata, a pass of `Buckets` narrows the window first.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from dask_reduce.cases.keys import Luck, key_at
+from dask_reduce.core.batch import Batch
+from dask_reduce.core.groups import unite
+from dask_reduce.core.jit import frozen, kernel
+from dask_reduce.errors import DataError, SourceChangedError
+from dask_reduce.summaries.base import MAX_GROUPS, Groups, Summary
+
+#: The most keys to hold, or buckets to count.
+MOST_HELD = 1 << 21
+# Half the window, in standard deviations. At 10, a miss has a chance below 1e-20. A key column
+# may repeat its values, which makes the count below a given key vary more.
+_WINDOW, _WINDOW_FOR_KEY_COLUMN = 10.0, 500.0
+_ALL_CHECKED, _CHECKED_EVERY = 1 << 14, 61  # the first rows, and after them one in so many
+_SLOT_BITS = MAX_GROUPS.bit_length()
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    """For each stratum, the last (key, position) that is drawn, and the weight of its rows."""
+
+    strata: Groups
+    keys: np.ndarray
+    positions: np.ndarray
+    weights: np.ndarray
+    checksums: Sequence[int]
+
+
+class Found(NamedTuple):
+    """Some keys of a batch, with the stratum and the row of each."""
+
+    slots: np.ndarray
+    keys: np.ndarray
+    rows: np.ndarray
+
+
+def keys_between(
+    batch: Batch, strata: Groups, luck: Luck, low: np.ndarray, high: np.ndarray
+) -> tuple[Found, np.ndarray, int]:
+    """The keys within their stratum's limits, each stratum's count below them, and a checksum."""
+    codes, slots = batch.shared(None, ("strata", id(strata)), lambda: _strata_of(strata, batch))
+    keys, marks, rows = luck.tickets(batch, high.max())
+    held = codes if rows is None else frozen(codes[rows])
+    inside, counts = _between(keys, held, low[slots], high[slots])
+    below = np.zeros(len(low), np.int64)
+    np.add.at(below, slots, counts)
+    found = Found(slots[held[inside]], keys[inside], inside if rows is None else rows[inside])
+    return found, below, _checksum(slots, codes, marks, batch.start)
+
+
+def _strata_of(strata: Groups, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's code, and each code's stratum."""
+    tally = strata.by.tally(batch)
+    united, slots = unite(strata.keys, tally.keys)
+    if united and len(united[0]) > len(strata):
+        raise SourceChangedError.on_second_read()
+    return tally.codes, slots.astype(np.int64)
+
+
+def _checksum(strata: np.ndarray, codes: np.ndarray, keys: np.ndarray, start: int) -> int:
+    """Of some rows' strata and keys: it changes if the rows come in another order."""
+    step = 1 if start + len(keys) <= _ALL_CHECKED else _CHECKED_EVERY
+    rows = np.arange(-start % step, len(keys), step)
+    if step > 1 and start < _ALL_CHECKED:
+        rows = np.union1d(rows, np.arange(_ALL_CHECKED - start))
+    return int(
+        (
+            (keys[rows] >> np.uint64(48)).astype(np.int64)
+            * (rows + start)
+            % 65521
+            * (strata[codes[rows]] + 1)
+        ).sum()
+    )
+
+
+@kernel()
+def _between(
+    keys: np.ndarray, codes: np.ndarray, low: np.ndarray, high: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The rows whose key is in their code's window, and for each code the count below it."""
+    rows, below = np.empty(len(keys), np.uint32), np.zeros(len(low), np.int64)
+    found = 0
+    for i in range(len(keys)):
+        code = np.uint32(codes[i])
+        if keys[i] <= high[code]:
+            inside = keys[i] >= low[code]
+            rows[found] = i
+            found += inside
+            below[code] += not inside
+    return rows[:found].astype(np.int64), below
+
+
+def likely_ranks(quotas: np.ndarray, luck: Luck) -> tuple[np.ndarray, np.ndarray]:
+    """Bounds on how many keys are expected below the one whose rank is the quota."""
+    width = _WINDOW_FOR_KEY_COLUMN if luck.identity else _WINDOW
+    margin = width * np.sqrt(quotas)
+    return quotas - margin, quotas + margin + width**2
+
+
+@dataclass(frozen=True)
+class Window:
+    """For each stratum, limits on the key whose rank is its quota."""
+
+    strata: Groups
+    luck: Luck
+    quotas: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+    #: About how many keys lie within the limits.
+    inside: float
+
+    @classmethod
+    def of_uniform(cls, strata: Groups, luck: Luck, quotas: np.ndarray) -> Self:
+        """Uniform keys put the k-th smallest near k / rows."""
+        rows, wanted = np.maximum(strata.rows, 1), quotas > 0
+        first, last = (np.clip(rank, 0, rows) * wanted for rank in likely_ranks(quotas, luck))
+        low = np.where(wanted, key_at(first / rows), np.uint64(1))
+        return cls(strata, luck, quotas, low, key_at(last / rows), (last - first).sum())
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self  # every task copies its summaries, but a window never changes
+
+    def search(self, batch: Batch) -> tuple[Found, np.ndarray, int]:
+        return keys_between(batch, self.strata, self.luck, self.low, self.high)
+
+    def require(self, hit: np.ndarray) -> None:
+        """Raise unless the limits held the key of each stratum that needs one."""
+        if hit[self.quotas > 0].all():
+            return
+        if not self.luck.identity:
+            raise SourceChangedError.on_second_read()
+        raise DataError(
+            f"The values of key={list(self.luck.identity)} repeat too often to draw an exact "
+            "sample. Give columns that tell the rows apart."
+        )
+
+
+class Buckets(Summary):
+    """For each stratum, the count of keys below its window, then in each equal part of it."""
+
+    def __init__(self, window: Window) -> None:
+        self.window = window
+        self.columns = [*window.strata.by.columns, *window.luck.columns]
+        self.size = int(np.clip(MOST_HELD // max(1, len(window.quotas)), 8, 1024))
+        self.counts: Any = 0
+
+    @property
+    def finished(self) -> bool:
+        return min(self.window.inside, 2 * self.window.quotas.sum()) <= MOST_HELD
+
+    def _widths(self) -> np.ndarray:
+        return (self.window.high - self.window.low) // np.uint64(self.size) + np.uint64(1)
+
+    def update(self, batch: Batch) -> None:
+        (slots, keys, _), below, _ = self.window.search(batch)
+        buckets = ((keys - self.window.low[slots]) // self._widths()[slots]).astype(np.int64)
+        largest = max(self.window.strata.rows.max(), 2 * self.window.quotas.max())
+        counts = np.zeros((len(below), 1 + self.size), np.min_scalar_type(largest))
+        counts[:, 0] = below
+        np.add.at(counts.ravel(), slots * (1 + self.size) + 1 + buckets, counts.dtype.type(1))
+        self.counts = self.counts + counts
+
+    def merge(self, other: Self) -> None:
+        self.counts = self.counts + other.counts
+
+    def narrowed(self) -> Window:
+        window = self.window
+        if self.finished:
+            return window
+        wanted = window.quotas > 0
+        column = (self.counts.cumsum(axis=1, dtype=np.int64) < window.quotas[:, None]).sum(axis=1)
+        window.require((column > 0) & (column <= self.size))
+        widths = self._widths() * wanted
+        low = window.low + widths * np.maximum(column - 1, 0).astype(np.uint64)
+        high = low + np.minimum(widths - np.uint64(1), window.high - low)
+        inside = self.counts[wanted, column[wanted]].sum()
+        return dataclasses.replace(window, low=low, high=high, inside=inside)
+
+
+class Candidates(Summary):
+    """For each stratum, how many keys lie below its window, and the keys inside."""
+
+    def __init__(self, window: Window) -> None:
+        self.window = window
+        self.columns = [*window.strata.by.columns, *window.luck.columns]
+        self.below = np.zeros(len(window.quotas), np.int64)
+        self.checksum = 0
+        self.checksums: list[int] = []
+        #: Runs of (strata, keys, positions).
+        self.inside = [(np.empty(0, np.int64), np.empty(0, np.uint64), np.empty(0, np.int64))]
+
+    @property
+    def finished(self) -> bool:
+        return not self.window.quotas.any()
+
+    def update(self, batch: Batch) -> None:
+        (slots, keys, rows), below, checksum = self.window.search(batch)
+        self.below += below
+        self.checksum += checksum
+        self._include([(slots, keys, rows + batch.start)])
+
+    def merge(self, other: Self) -> None:
+        self.below += other.below
+        self.checksums += other.checksums or [other.checksum]
+        self._include(other.inside)
+
+    def _include(self, runs: Sequence[Any]) -> None:
+        self.inside += runs
+        if sum(len(run[0]) for run in self.inside) > 3 * self.window.quotas.sum() + (1 << 16):
+            (slots, keys, positions), last = self._last_needed()
+            key, position = keys[last][slots], positions[last][slots]
+            needed = (last[slots] < 0) | (keys < key) | ((keys == key) & (positions <= position))
+            self.inside = [(slots[needed], keys[needed], positions[needed])]
+
+    def _last_needed(self) -> tuple[list[np.ndarray], np.ndarray]:
+        """The runs as one, and where in it each stratum's quota is reached; -1 if it is not."""
+        slots, keys, positions = joined = [*map(np.concatenate, zip(*self.inside, strict=True))]
+        ranks, counts = (
+            self.window.quotas - self.below - 1,
+            np.bincount(slots, None, len(self.below)),
+        )
+        reached = (ranks >= 0) & (ranks < counts)
+        # Sorting one word of stratum and key is many times faster than sorting by three arrays.
+        # Only the entries that share the wanted word then need all three.
+        words = slots.view(np.uint64) << np.uint64(64 - _SLOT_BITS) | keys >> np.uint64(_SLOT_BITS)
+        ordered, places = np.sort(words), (np.cumsum(counts) - counts + ranks)[reached]
+        wanted = np.zeros(len(ranks), np.uint64)
+        wanted[reached] = ordered[places]
+        tied = np.flatnonzero((words == wanted[slots]) & reached[slots])
+        tied = tied[np.lexsort((positions[tied], keys[tied], slots[tied]))]
+        firsts = words[tied].searchsorted(wanted[reached])
+        last = np.full(len(ranks), -1)
+        last[reached] = tied[firsts + places - ordered.searchsorted(wanted[reached])]
+        return joined, last
+
+    def thresholds(self) -> Thresholds:
+        window = self.window
+        (_, keys, positions), last = self._last_needed()
+        window.require(last >= 0)
+        # A stratum without a quota finds the entry appended here, which no row is at or below.
+        keys, positions = np.append(keys, np.uint64(0))[last], np.append(positions, -1)[last]
+        weights = window.strata.rows / np.maximum(window.quotas, 1)
+        checksums = [] if self.finished else self.checksums or [self.checksum]
+        return Thresholds(window.strata, keys, positions, weights, checksums)

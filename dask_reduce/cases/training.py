@@ -1,0 +1,136 @@
+"""Rows as what a scikit-learn estimator learns from."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from sklearn.base import clone, is_classifier
+from threadpoolctl import ThreadpoolController
+
+from dask_reduce.base.labelled import labelled_rows
+from dask_reduce.base.targets import MAX_CLASSES, class_slots, require_classes, with_target
+from dask_reduce.cases.drawing import Census, census_of
+from dask_reduce.core.batch import Batch, one_chunk
+from dask_reduce.core.blas import one_blas_thread
+from dask_reduce.core.checks import require_rows
+from dask_reduce.core.columns import FLAT, NUMBERS, Kind, choose, kind_of, label_of, require
+from dask_reduce.core.frames import to_pandas
+from dask_reduce.core.groups import By, canonical
+from dask_reduce.core.numbers import on_axis
+from dask_reduce.errors import DataError, InputTypeError, LimitError, ParameterError
+from dask_reduce.graph.dataset import Dataset
+from dask_reduce.graph.settling import settled
+from dask_reduce.graph.sources import read
+
+_ENCODERS = {"ColumnTransformer", "OneHotEncoder", "OrdinalEncoder", "TargetEncoder"}
+_controller = functools.cache(ThreadpoolController)
+
+
+@dataclass(frozen=True)
+class _HasTarget(By):
+    """One stratum for the rows that have a target, and null for the others."""
+
+    def arrays(self, batch: Batch) -> list[pa.Array]:
+        rows = labelled_rows(batch, self.columns[0])
+        missing = None
+        if rows is not None:
+            missing = np.ones(batch.num_rows, np.bool_)
+            missing[rows] = False
+        return [pa.array(np.zeros(batch.num_rows, np.int8), mask=missing)]
+
+
+@dataclass(frozen=True)
+class Examples:
+    """A table's features and target, counted by class."""
+
+    dataset: Dataset
+    features: list[str]
+    target: str
+    census: Census
+    #: For each stratum of the census, the rows that can be learnt from.
+    sizes: np.ndarray
+
+    @classmethod
+    def of(cls, data: Any, y: Any, estimator: Any, columns: Any) -> Self:
+        """Takes a pass over the target."""
+        if isinstance(estimator, type) or not hasattr(estimator, "__sklearn_tags__"):
+            raise InputTypeError(
+                f"{estimator!r} is not a scikit-learn estimator. Give an instance of one."
+            )
+        if y is None:
+            raise ParameterError("Training requires y to be passed, but the target y is None.")
+        dataset, target = with_target(data, read(data), y)
+        require_rows(dataset.num_rows)
+        if columns is None:
+            columns = _usable(dataset.schema, estimator)
+        if not (features := choose(dataset.schema, columns, tuple(Kind), without=[target])):
+            raise DataError("There is no number column to learn from. Choose some with columns.")
+        dataset = settled(dataset, [target])
+        classes = is_classifier(estimator)
+        require(dataset.schema, target, FLAT if classes else NUMBERS)
+        census = census_of(dataset, (By if classes else _HasTarget)((target,))).compute()
+        strata = census.strata
+        require_rows(strata.rows.sum())
+        if classes and len(class_slots(strata)) > MAX_CLASSES:
+            raise LimitError(
+                f"The target {target!r} has more than {MAX_CLASSES:,} classes. Choose another."
+            )
+        sizes = strata.rows * strata.keys[0].is_valid().to_numpy(zero_copy_only=False)
+        if not sizes.any():
+            require_classes(target, 0)
+        return cls(dataset, features, target, census, sizes)
+
+    @property
+    def labels(self) -> dict[str, Any]:
+        """What the user calls each feature."""
+        return {name: label_of(self.dataset.schema.field(name)) for name in self.features}
+
+
+def _usable(schema: pa.Schema, estimator: Any) -> list[str]:
+    """Numbers and flags, or every column for a pipeline that encodes or picks its own."""
+    if _ENCODERS & {type(part).__name__ for part in estimator.get_params().values()}:
+        return schema.names
+    return [f.name for f in schema if kind_of(f) in NUMBERS or pa.types.is_boolean(f.type)]
+
+
+def features_of(table: pa.Table, labels: dict[str, Any]) -> pd.DataFrame:
+    return pd.DataFrame(
+        {label: _feature(one_chunk(table.column(name))) for name, label in labels.items()},
+        copy=False,
+    )
+
+
+def _feature(array: pa.Array) -> Any:
+    """Estimators know NaN, but not pandas' nullable types or decimals."""
+    whole = pa.types.is_integer(array.type) or pa.types.is_boolean(array.type)
+    if not (pa.types.is_decimal(array.type) or (whole and array.null_count)):
+        return to_pandas(array)
+    values, valid = on_axis(array)
+    return np.where(valid if len(valid) else True, values, np.nan)
+
+
+def target_of(table: pa.Table, name: str) -> np.ndarray:
+    return np.asarray(_feature(canonical(one_chunk(table.column(name)))))
+
+
+def seeded(estimator: Any, seed: Sequence[int]) -> Any:
+    """An unfitted copy, in which every `random_state` that was left open follows from `seed`."""
+    open_ = [
+        name
+        for name, value in estimator.get_params().items()
+        if name.rpartition("__")[2] == "random_state" and value is None
+    ]
+    states = np.random.SeedSequence(seed).generate_state(len(open_)) >> 1
+    return clone(estimator).set_params(**dict(zip(open_, states.tolist(), strict=True)))
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """Inside a task. Unlike that of BLAS, OpenMP's limit belongs to the calling thread."""
+    with one_blas_thread(), _controller().select(user_api="openmp").limit(limits=1):
+        yield
