@@ -108,25 +108,39 @@ def systematic():
     )
 
 
-def by_strata(title, by):
+def stratified():
     def choose(frame):
-        drawn = frame.group_by(by).agg(pl.col("index").sample(fraction=N / ROWS))
+        drawn = frame.group_by("label").agg(pl.col("index").sample(fraction=N / ROWS))
         return drawn["index"].explode().drop_nulls()
 
     compare(
-        title,
-        lambda: dr.stratified_sample(LAKE, by, N).compute(),
-        lambda frame: frame.groupby(by).sample(frac=N / ROWS),
-        by_row_numbers(by, choose),
+        "stratified_sample",
+        lambda: dr.stratified_sample(LAKE, "label", N).compute(),
+        lambda frame: frame.groupby("label").sample(frac=N / ROWS),
+        by_row_numbers(["label"], choose),
     )
 
 
-def stratified():
-    by_strata("stratified_sample", ["label"])
-
-
 def many_strata():
-    by_strata("stratified_sample, about 200,000 strata", ["city", "x02"])
+    """Strata this small need quotas: rounding each one's share would not give the size."""
+    by = ["city", "x02"]
+
+    def choose(frame):
+        groups = frame.group_by(by).agg("index", size=pl.len().cast(pl.Int64))
+        ends = pl.col("size").cum_sum() * N // ROWS
+        drawn = groups.select(pl.col("index").list.sample(ends - ends.shift(fill_value=0)))
+        return drawn["index"].explode().drop_nulls()
+
+    def with_pandas(frame):
+        shuffled = frame[by].sample(frac=1)
+        return frame.loc[shuffled.sort_values(by).index[:: ROWS // N]]
+
+    compare(
+        "stratified_sample, about 200,000 strata",
+        lambda: dr.stratified_sample(LAKE, by, N).compute(),
+        with_pandas,
+        by_row_numbers(by, choose),
+    )
 
 
 def inverse():

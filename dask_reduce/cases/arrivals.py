@@ -66,18 +66,22 @@ class Arrivals:
     def tickets(self, batch: Batch, limit: np.uint64) -> Tickets:
         words = self.keys.of_rows(batch)
         rates = _EQUAL if self.weights is None else rates_of(batch, self.weights)
-        until, room = float(as_time(limit)), batch.num_rows
-        if self.replace:
-            room += int(1.1 * until * (rates.sum() if len(rates) else batch.num_rows))
+        until, total = float(as_time(limit)), float(rates.sum()) if len(rates) else batch.num_rows
+        expected = until * total if total else 0
+        room = int(1.1 * (expected if self.replace else min(expected, batch.num_rows))) + 256
         while True:
             rows, times = np.empty(room, np.int64), np.empty(room)
             count = _arrive(words, rates, until, self.replace, rows, times)
             if count <= room:
                 break
             room = count
-        if len(rates):
-            words ^= rates.view(np.uint64)
-        return Tickets(times[:count].view(np.uint64), words, rows[:count])
+        marks = rates.view(np.uint64) if len(rates) and not self.identity else words
+        return Tickets(times[:count].view(np.uint64), marks, rows[:count])
+
+
+@kernel()
+def _uniform(word: np.uint64) -> float:
+    return (np.int64(word >> np.uint64(12)) + 0.5) * 2.0**-52
 
 
 @kernel()
@@ -90,24 +94,42 @@ def _arrive(
     times: np.ndarray,
 ) -> int:
     """Write the events up to a time, as far as there is room, and count them."""
-    count = 0
+    # A wait is longer than the uniform number that it comes from, which rules most rows out.
+    possible, reach = np.empty(len(words), np.bool_), until * (1 + 1e-9)
+    if len(rates):
+        for i in range(len(words)):
+            possible[i] = _uniform(words[i]) <= reach * rates[i]
+    else:
+        for i in range(len(words)):
+            possible[i] = _uniform(words[i]) <= reach
+    candidates, found = np.empty(len(words), np.uint32), 0
     for i in range(len(words)):
-        rate = rates[i] if len(rates) else 1.0
-        word, waited = words[i], 0.0
-        while rate > 0:
-            uniform = (np.int64(word >> np.uint64(12)) + 0.5) * 2.0**-52
-            if waited + uniform > until * rate * (1 + 1e-9):  # the wait is longer than `uniform`
-                break
-            waited -= math.log1p(-uniform)
+        candidates[found] = i
+        found += possible[i]
+    count = 0
+    for row in candidates[:found]:
+        rate, word, waited = rates[row] if len(rates) else 1.0, words[row], 0.0
+        while waited + _uniform(word) <= reach * rate:
+            waited -= math.log1p(-_uniform(word))
             if waited / rate > until:
                 break
             if count < len(rows):
-                rows[count], times[count] = i, waited / rate
+                rows[count], times[count] = row, waited / rate
             count += 1
             if not repeat:
                 break
             word = mix(word)
     return count
+
+
+@kernel()
+def _histogram(bits: np.ndarray) -> np.ndarray:
+    """The positive floats, counted by their first bits."""
+    counts = np.zeros(1 << (63 - _DROPPED_BITS), np.int32)
+    for word in bits:
+        if word > 0:
+            counts[np.uint64(word >> _DROPPED_BITS)] += 1
+    return counts
 
 
 class WeightCensus(Census):
@@ -120,12 +142,11 @@ class WeightCensus(Census):
         self.buckets, self.counts = np.empty(0, np.int64), np.empty(0, np.int64)
 
     def update(self, batch: Batch) -> None:
-        super().update(batch)
+        self.strata.rows += batch.num_rows
         rates = rates_of(batch, self.columns[0])
         with np.errstate(over="ignore"):
             self.total += float(rates.sum())
-        positive = rates if rates.min() > 0 else rates[rates > 0]
-        counts = np.bincount(positive.view(np.int64) >> _DROPPED_BITS)
+        counts = _histogram(rates.view(np.int64))
         self._include(np.flatnonzero(counts), counts[counts > 0])
 
     def merge(self, other: Self) -> None:

@@ -14,6 +14,7 @@ from dask_reduce.base.estimator import Estimator
 from dask_reduce.base.targets import target_name, with_target
 from dask_reduce.cases.committee import Committee, Predict, Score
 from dask_reduce.cases.drawing import Draw, Drawing
+from dask_reduce.cases.finding import Strata
 from dask_reduce.cases.keys import RandomKeys, seed_of
 from dask_reduce.cases.stratified import quotas_for
 from dask_reduce.cases.thresholds import Thresholds, Window
@@ -116,7 +117,8 @@ class AverageSampler(MetaEstimatorMixin, Estimator):
             Draw(strata.by, RandomKeys.of(dataset.schema, seed, f"average/{i}", self.key))
             for i in range(count)
         ]
-        windows = tuple(Window.of_uniform(strata, draw.keys, quotas) for draw in draws)
+        shared = Strata(strata)
+        windows = tuple(Window.of_uniform(shared, draw.keys, quotas) for draw in draws)
         drawing = Drawing(dataset, draws[0], examples.census)
         thresholds = drawing.search(call("allocate", tuple, windows), rows)
         number = unused_name(dataset.schema, "sample")

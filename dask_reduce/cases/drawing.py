@@ -16,15 +16,14 @@ import numpy as np
 import pyarrow as pa
 from dask.delayed import Delayed
 
+from dask_reduce.cases.finding import Found, Strata, keys_between
 from dask_reduce.cases.keys import Luck
 from dask_reduce.cases.thresholds import (
     MOST_HELD,
     Buckets,
     Candidates,
-    Found,
     Thresholds,
     Window,
-    keys_between,
 )
 from dask_reduce.core.batch import Batch, Request
 from dask_reduce.core.columns import FLAT, NUMBERS, require
@@ -205,4 +204,4 @@ def _each(function: Callable[[Any], Any], items: Sequence[Any]) -> tuple[Any, ..
 
 
 def _window(keys: Luck, allocate: Callable[[Groups], np.ndarray], census: Census) -> tuple[Window]:
-    return (Window.of_uniform(census.strata, keys, allocate(census.strata)),)
+    return (Window.of_uniform(Strata(census.strata), keys, allocate(census.strata)),)

@@ -10,8 +10,9 @@ import numpy as np
 from dask_reduce.cases.allocation import Size, require_enough
 from dask_reduce.cases.arrivals import Arrivals, WeightCensus, as_time, rates_of
 from dask_reduce.cases.drawing import Census, Draw, Drawing, first
+from dask_reduce.cases.finding import Found, Strata
 from dask_reduce.cases.keys import RandomKeys
-from dask_reduce.cases.thresholds import Found, Thresholds, Window, likely_ranks
+from dask_reduce.cases.thresholds import Thresholds, Window, likely_ranks
 from dask_reduce.core.batch import Batch
 from dask_reduce.core.columns import NUMBERS, require
 from dask_reduce.core.groups import By
@@ -124,7 +125,7 @@ def _window_with(arrivals: Arrivals, size: Size, census: Census) -> tuple[Window
         (np.maximum(rank, 0) / (_rate(census) if count else np.inf)).view(np.uint64)
         for rank in (fewest, most)
     )
-    return (Window(census.strata, arrivals, quotas, low, high, (most - fewest).sum()),)
+    return (Window(Strata(census.strata), arrivals, quotas, low, high, (most - fewest).sum()),)
 
 
 def _last_with(found: Sequence[Thresholds], size: Size, census: Census) -> Thresholds:
@@ -146,7 +147,7 @@ def _window_without(arrivals: Arrivals, size: Size, census: WeightCensus) -> tup
     fewest, most = likely_ranks(quotas, arrivals)
     *limits, inside = census.span(fewest[0], most[0])
     low, high = (np.array([limit], np.uint64) for limit in limits)
-    return (Window(census.strata, arrivals, quotas, low, high, inside),)
+    return (Window(Strata(census.strata), arrivals, quotas, low, high, inside),)
 
 
 def _last_without(found: Sequence[Thresholds], size: Size, census: WeightCensus) -> Thresholds:

@@ -7,23 +7,21 @@ even those are too many, as with very many strata, a pass of `Buckets` narrows t
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
+from dask_reduce.cases.finding import Found, Strata, keys_between
 from dask_reduce.cases.keys import Luck, key_at
 from dask_reduce.core.batch import Batch
-from dask_reduce.core.groups import unite
-from dask_reduce.core.jit import frozen, kernel
 from dask_reduce.errors import DataError, SourceChangedError
-from dask_reduce.summaries.base import MAX_GROUPS, Groups, Summary
+from dask_reduce.summaries.base import MAX_GROUPS, Summary
 
 #: The most keys to hold, or buckets to count.
 MOST_HELD = 1 << 21
 # Half the window, in standard deviations. At 10, a miss has a chance below 1e-20. A key column
 # may repeat its values, which makes the count below a given key vary more.
 _WINDOW, _WINDOW_FOR_KEY_COLUMN = 10.0, 500.0
-_ALL_CHECKED, _CHECKED_EVERY = 1 << 14, 61  # the first rows, and after them one in so many
 _SLOT_BITS = MAX_GROUPS.bit_length()
 
 
@@ -31,75 +29,11 @@ _SLOT_BITS = MAX_GROUPS.bit_length()
 class Thresholds:
     """For each stratum, the last (key, position) that is drawn, and the weight of its rows."""
 
-    strata: Groups
+    strata: Strata
     keys: np.ndarray
     positions: np.ndarray
     weights: np.ndarray
     checksums: Sequence[int]
-
-
-class Found(NamedTuple):
-    """Some keys of a batch, with the stratum and the row of each."""
-
-    slots: np.ndarray
-    keys: np.ndarray
-    rows: np.ndarray
-
-
-def keys_between(
-    batch: Batch, strata: Groups, luck: Luck, low: np.ndarray, high: np.ndarray
-) -> tuple[Found, np.ndarray, int]:
-    """The keys within their stratum's limits, each stratum's count below them, and a checksum."""
-    codes, slots = batch.shared(None, ("strata", id(strata)), lambda: _strata_of(strata, batch))
-    keys, marks, rows = luck.tickets(batch, high.max())
-    held = codes if rows is None else frozen(codes[rows])
-    inside, counts = _between(keys, held, low[slots], high[slots])
-    below = np.zeros(len(low), np.int64)
-    np.add.at(below, slots, counts)
-    found = Found(slots[held[inside]], keys[inside], inside if rows is None else rows[inside])
-    return found, below, _checksum(slots, codes, marks, batch.start)
-
-
-def _strata_of(strata: Groups, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's code, and each code's stratum."""
-    tally = strata.by.tally(batch)
-    united, slots = unite(strata.keys, tally.keys)
-    if united and len(united[0]) > len(strata):
-        raise SourceChangedError.on_second_read()
-    return tally.codes, slots.astype(np.int64)
-
-
-def _checksum(strata: np.ndarray, codes: np.ndarray, keys: np.ndarray, start: int) -> int:
-    """Of some rows' strata and keys: it changes if the rows come in another order."""
-    step = 1 if start + len(keys) <= _ALL_CHECKED else _CHECKED_EVERY
-    rows = np.arange(-start % step, len(keys), step)
-    if step > 1 and start < _ALL_CHECKED:
-        rows = np.union1d(rows, np.arange(_ALL_CHECKED - start))
-    return int(
-        (
-            (keys[rows] >> np.uint64(48)).astype(np.int64)
-            * (rows + start)
-            % 65521
-            * (strata[codes[rows]] + 1)
-        ).sum()
-    )
-
-
-@kernel()
-def _between(
-    keys: np.ndarray, codes: np.ndarray, low: np.ndarray, high: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """The rows whose key is in their code's window, and for each code the count below it."""
-    rows, below = np.empty(len(keys), np.uint32), np.zeros(len(low), np.int64)
-    found = 0
-    for i in range(len(keys)):
-        code = np.uint32(codes[i])
-        if keys[i] <= high[code]:
-            inside = keys[i] >= low[code]
-            rows[found] = i
-            found += inside
-            below[code] += not inside
-    return rows[:found].astype(np.int64), below
 
 
 def likely_ranks(quotas: np.ndarray, luck: Luck) -> tuple[np.ndarray, np.ndarray]:
@@ -113,7 +47,7 @@ def likely_ranks(quotas: np.ndarray, luck: Luck) -> tuple[np.ndarray, np.ndarray
 class Window:
     """For each stratum, limits on the key whose rank is its quota."""
 
-    strata: Groups
+    strata: Strata
     luck: Luck
     quotas: np.ndarray
     low: np.ndarray
@@ -122,7 +56,7 @@ class Window:
     inside: float
 
     @classmethod
-    def of_uniform(cls, strata: Groups, luck: Luck, quotas: np.ndarray) -> Self:
+    def of_uniform(cls, strata: Strata, luck: Luck, quotas: np.ndarray) -> Self:
         """Uniform keys put the k-th smallest near k / rows."""
         rows, wanted = np.maximum(strata.rows, 1), quotas > 0
         first, last = (np.clip(rank, 0, rows) * wanted for rank in likely_ranks(quotas, luck))
@@ -196,10 +130,14 @@ class Candidates(Summary):
         self.window = window
         self.columns = [*window.strata.by.columns, *window.luck.columns]
         self.below = np.zeros(len(window.quotas), np.int64)
+        #: The window's upper limits, once they are lowered for strata whose quota is held.
+        self.high: Any = None
         self.checksum = 0
         self.checksums: list[int] = []
         #: Runs of (strata, keys, positions).
-        self.inside = [(np.empty(0, np.int64), np.empty(0, np.uint64), np.empty(0, np.int64))]
+        self.inside: list[Any] = [
+            (np.empty(0, np.int64), np.empty(0, np.uint64), np.empty(0, np.int64))
+        ]
 
     @property
     def finished(self) -> bool:
@@ -214,15 +152,22 @@ class Candidates(Summary):
     def merge(self, other: Self) -> None:
         self.below += other.below
         self.checksums += other.checksums or [other.checksum]
-        self._include(other.inside)
+        runs = other.inside
+        if self.high is not None:
+            runs = [_kept(run, run[1] <= self.high[run[0]]) for run in runs]
+        self._include(runs)
 
     def _include(self, runs: Sequence[Any]) -> None:
         self.inside += runs
         if sum(len(run[0]) for run in self.inside) > 3 * self.window.quotas.sum() + (1 << 16):
-            (slots, keys, positions), last = self._last_needed()
-            key, position = keys[last][slots], positions[last][slots]
-            needed = (last[slots] < 0) | (keys < key) | ((keys == key) & (positions <= position))
-            self.inside = [(slots[needed], keys[needed], positions[needed])]
+            joined, last = self._last_needed()
+            slots, keys, positions = joined
+            self.high = np.where(last < 0, self.window.high, keys[last])
+            needed = keys <= (limits := self.high[slots])
+            tied = np.flatnonzero(keys == limits)
+            ends = last[slots[tied]]
+            needed[tied] = (ends < 0) | (positions[tied] <= positions[ends])
+            self.inside = [_kept(joined, needed)]
 
     def _last_needed(self) -> tuple[list[np.ndarray], np.ndarray]:
         """The runs as one, and where in it each stratum's quota is reached; -1 if it is not."""
@@ -238,10 +183,14 @@ class Candidates(Summary):
         ordered, places = np.sort(words), (np.cumsum(counts) - counts + ranks)[reached]
         wanted = np.zeros(len(ranks), np.uint64)
         wanted[reached] = ordered[places]
-        tied = np.flatnonzero((words == wanted[slots]) & reached[slots])
+        tied = np.flatnonzero(words == wanted[slots])
+        tied = tied[reached[slots[tied]]]
+        last = np.full(len(ranks), -1)
+        if len(tied) == len(places):
+            last[slots[tied]] = tied
+            return joined, last
         tied = tied[np.lexsort((positions[tied], keys[tied], slots[tied]))]
         firsts = words[tied].searchsorted(wanted[reached])
-        last = np.full(len(ranks), -1)
         last[reached] = tied[firsts + places - ordered.searchsorted(wanted[reached])]
         return joined, last
 
@@ -254,3 +203,8 @@ class Candidates(Summary):
         weights = window.strata.rows / np.maximum(window.quotas, 1)
         checksums = [] if self.finished else self.checksums or [self.checksum]
         return Thresholds(window.strata, keys, positions, weights, checksums)
+
+
+def _kept(run: Sequence[np.ndarray], mask: np.ndarray) -> list[np.ndarray]:
+    rows = np.flatnonzero(mask)
+    return [array.take(rows) for array in run]

@@ -17,6 +17,7 @@ from dask_reduce.core.jit import frozen, kernel
 Keys = tuple[pa.Array, ...]
 
 _NARROW_RANGE = 1 << 12
+_TABLE_PER_VALUE = 4  # a table this much longer than its input is still faster than hashing
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,13 @@ class By:
     def tally(self, batch: Batch) -> Tally:
         return batch.shared(None, self, lambda: self._tally(batch))
 
+    def codes(self, batch: Batch) -> tuple[np.ndarray, Keys]:
+        """Less work than a tally: each row's code, and each code's key. Some may be unused."""
+        if not self.columns:
+            return self.tally(batch).codes, ()
+        codes, keys = _factorize(self.arrays(batch))
+        return frozen(codes), keys
+
     def _tally(self, batch: Batch) -> Tally:
         if self.columns:
             return Tally.of(self.arrays(batch))
@@ -89,6 +97,38 @@ def unite(known: Keys, new: Keys) -> tuple[Keys, np.ndarray]:
     joined = [_concatenate(a, b) for a, b in zip(known, new, strict=True)]
     codes, keys = _factorize(joined, in_order=True)
     return keys, codes[len(known[0]) :]
+
+
+class Lookup:
+    """Finds rows among many known groups, without hashing the groups anew for each batch."""
+
+    def __init__(self, known: Keys) -> None:
+        codes, values = _hash_encode(known[0])
+        self.values, self.pairs = [values], []
+        for key in known[1:]:
+            more, values = _hash_encode(key)
+            codes, pairs = _hash_encode(pa.array(codes.astype(np.int64) * len(values) + more))
+            self.values.append(values)
+            self.pairs.append(pairs)
+
+    def slots(self, arrays: Sequence[pa.Array]) -> np.ndarray | None:
+        """Each row's place among the known groups, or None if some row is in none of them."""
+        slots = _places(arrays[0], self.values[0])
+        for array, values, pairs in zip(arrays[1:], self.values[1:], self.pairs, strict=True):
+            if slots is None or (more := _places(array, values)) is None:
+                return None
+            slots = _places(pa.array(slots.astype(np.int64) * len(values) + more), pairs)
+        return slots
+
+
+def _places(array: pa.Array, known: pa.Array) -> np.ndarray | None:
+    if pa.types.is_dictionary(array.type):
+        codes, values = _encode(array)
+        places = pc.index_in(values.cast(known.type), known).fill_null(-1).to_numpy().take(codes)
+    else:
+        both = _concatenate(known, canonical(array))
+        places = _hash_encode(both)[0][len(known) :]
+    return places if places.min() >= 0 and places.max() < len(known) else None
 
 
 def sort_order(keys: Keys) -> np.ndarray:
@@ -146,8 +186,28 @@ def _hash_encode(array: pa.Array) -> tuple[np.ndarray, pa.Array]:
     array = canonical(array)
     if array.null_count == len(array):
         return np.zeros(len(array), np.int32), array[:1]
+    if len(array) > _NARROW_RANGE and array.type == pa.int64() and not array.null_count:
+        numbers = frozen(array.to_numpy())
+        low, high = int(numbers.min()), int(numbers.max())
+        if high - low < _TABLE_PER_VALUE * len(numbers):
+            codes, values = _table_encode(numbers, low, high - low + 1)
+            return codes, pa.array(values)
     encoded = array.dictionary_encode(null_encoding="encode")
     return encoded.indices.to_numpy(), encoded.dictionary
+
+
+@kernel()
+def _table_encode(numbers: np.ndarray, low: int, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Codes in order of appearance, and their values, for integers in a known range."""
+    table, used = np.full(size, -1, np.int32), 0
+    codes, values = np.empty(len(numbers), np.int32), np.empty(len(numbers), np.int64)
+    for i in range(len(numbers)):
+        place = np.uint64(numbers[i] - low)
+        new = table[place] < 0
+        codes[i] = table[place] = used if new else table[place]
+        values[used] = numbers[i]
+        used += new
+    return codes, values[:used].copy()
 
 
 @kernel()

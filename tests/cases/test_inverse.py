@@ -1,6 +1,10 @@
+import itertools
+from collections import Counter
+
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 from support import computed, mixed_frame, no_compute, partitioned
 
 import dask_reduce as dr
@@ -67,3 +71,64 @@ def test_an_unreachable_count_says_how_many_exist():
 )
 def test_values_are_read_as_the_columns_type(column, value):
     assert 0 in dr.inverse_sample(pd.DataFrame({"c": column}), "c", {value: 1}).index
+
+
+@pytest.mark.usefixtures("small_tasks")
+def test_a_condition_is_a_flag_that_is_not_stored(as_input):
+    frame = mixed_frame()
+    flagged = frame.assign(flag=(frame["y"] > 2) & (frame["city"] == "Oslo"))
+    expected = dr.inverse_sample(flagged, "flag", {True: 9}, random_state=1)
+    goal = {"where": [("y", ">", 2), ("city", "==", "Oslo")], "n": 9}
+    sample = dr.inverse_sample(as_input(frame), **goal, random_state=1)
+    assert computed(sample)["row"].tolist() == expected["row"].tolist()
+    assert dr.estimate_share(sample, **goal)["share"].tolist() == [8 / (len(expected) - 1)]
+
+
+@pytest.mark.parametrize("counts", [{"a": 1}, {"a": 2}, {"a": 1, "b": 2}, {"a": 2, "b": 2}])
+def test_the_estimate_has_no_bias_over_every_order(counts):
+    def drawn(order):
+        stops = (n for n in range(8) if all(order[:n].count(v) >= r for v, r in counts.items()))
+        return tuple(sorted(order[: next(stops)]))
+
+    samples = Counter(map(drawn, itertools.permutations("aabbbcc")))
+    mean = sum(
+        times / samples.total() * dr.estimate_share(pd.DataFrame({"v": rows}), "v", counts)["share"]
+        for rows, times in samples.items()
+    )
+    np.testing.assert_allclose(mean, [{"a": 2 / 7, "b": 3 / 7}[value] for value in counts])
+
+
+def test_the_interval_inverts_the_negative_binomial():
+    sample = pd.DataFrame({"v": [1] * 7 + [0] * 200})
+    low, high = dr.estimate_share(sample, "v", {1: 7}, confidence=0.9).loc[1, ["low", "high"]]
+    assert stats.nbinom.cdf(200, 7, low) == pytest.approx(0.05)
+    assert stats.nbinom.sf(199, 7, high) == pytest.approx(0.05)
+
+
+def test_the_intervals_of_several_values_cover():
+    frame = pd.DataFrame({"v": np.repeat([0, 1, 2], [400, 1000, 18_600])})
+    counts, truth = {0: 5, 1: 10}, np.array([0.02, 0.05])
+    tables = [
+        dr.estimate_share(
+            dr.inverse_sample(frame, "v", counts, random_state=seed), "v", counts, confidence=0.8
+        )
+        for seed in range(120)
+    ]
+    covered = np.mean([(t["low"] <= truth) & (truth <= t["high"]) for t in tables], axis=0)
+    assert ((covered >= 0.78) & (covered < 0.97)).all()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"by": "label", "counts": {"late": 3}}, "not an inverse sample"),
+        ({"by": "label", "counts": "late"}, "counts must map"),
+        ({"by": "label", "counts": {"late": 3}, "n": 3}, "either by and counts"),
+        ({"where": [("x", ">", 1)]}, "n must"),
+        ({"n": 3}, "where must"),
+        ({"where": [("x", ">", 1)], "n": 3, "confidence": 95}, "confidence must"),
+    ],
+)
+def test_impossible_estimates(options, message):
+    with pytest.raises(dr.ReduceError, match=message):
+        dr.estimate_share(mixed_frame(), **options)
