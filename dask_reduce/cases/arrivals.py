@@ -18,11 +18,12 @@ from dask_reduce.core.groups import By
 from dask_reduce.core.hashing import mix
 from dask_reduce.core.jit import frozen, kernel
 from dask_reduce.core.numbers import numbers_of
-from dask_reduce.errors import DataError
+from dask_reduce.errors import DataError, LimitError
 
 # The bits of floats that are not negative are ordered as their values, so they serve as keys.
 _NEVER = int(np.float64(np.inf).view(np.uint64))
 _DROPPED_BITS = 47  # leaves the exponent and five bits, so a bucket's weights differ by 3% at most
+_MOST_DRAWS = 1 << 26
 _EQUAL = frozen(np.empty(0))
 
 
@@ -68,6 +69,11 @@ class Arrivals:
         rates = _EQUAL if self.weights is None else rates_of(batch, self.weights)
         until, total = float(as_time(limit)), float(rates.sum()) if len(rates) else batch.num_rows
         expected = until * total if total else 0
+        if self.replace and expected > _MOST_DRAWS:
+            raise LimitError(
+                f"About {expected:,.0f} draws would fall on {batch.num_rows:,} neighbouring rows, "
+                f"but at most {_MOST_DRAWS:,} can. Ask for fewer, or draw several samples."
+            )
         room = int(1.1 * (expected if self.replace else min(expected, batch.num_rows))) + 256
         while True:
             rows, times = np.empty(room, np.int64), np.empty(room)

@@ -18,7 +18,7 @@ from dask_reduce.cases.finding import Strata
 from dask_reduce.cases.keys import RandomKeys, seed_of
 from dask_reduce.cases.stratified import quotas_for
 from dask_reduce.cases.thresholds import Thresholds, Window
-from dask_reduce.cases.training import Examples, features_of, one_thread, seeded, target_of
+from dask_reduce.cases.training import Examples, features_of, one_thread, running, seeded, target_of
 from dask_reduce.core.batch import Batch
 from dask_reduce.core.checks import one_of, whole_number
 from dask_reduce.core.columns import as_names, subset, unused_name
@@ -52,7 +52,8 @@ class AverageSampler(MetaEstimatorMixin, Estimator):
     Parameters
     ----------
     estimator
-        Any scikit-learn classifier or regressor. It is given pandas frames, with NaN for null.
+        Any scikit-learn classifier or regressor. It is given pandas frames, with NaN for null
+        and for infinity.
     n_samples
         How many samples, and so models.
     n_rows
@@ -243,6 +244,6 @@ class _DrawAll(Step):
 
 
 def _trained(model: Any, labels: dict[str, Any], target: str, sample: pa.Table) -> Any:
-    with one_thread():
+    with one_thread(), running(model):
         model.fit(features_of(sample, labels), target_of(sample, target))
     return model

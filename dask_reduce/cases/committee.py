@@ -1,17 +1,17 @@
 """Several fitted models as one."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 from sklearn.base import is_classifier
 
-from dask_reduce.base.labelled import labelled_rows
 from dask_reduce.base.targets import require_classes
-from dask_reduce.cases.training import features_of, one_thread, target_of
+from dask_reduce.cases.training import features_of, one_thread, running, target_of
 from dask_reduce.core.batch import Batch
 from dask_reduce.core.columns import FLAT, NUMBERS, require, subset
 from dask_reduce.errors import ParameterError
@@ -46,14 +46,14 @@ class Committee:
         """Each row's mean prediction or, for classifiers, its share for each class."""
         return np.concatenate([*self._blocks(batch)])
 
-    def _blocks(self, batch: Batch) -> Any:
+    def _blocks(self, batch: Batch) -> Iterator[np.ndarray]:
         table = batch.to_arrow(self.labels)
         width = max(len(self.labels), 0 if self.classes is None else len(self.classes))
         step = max(1, _BLOCK_CELLS // width)
         for start in range(0, batch.num_rows, step):
             # The copy is one array, which spares each model joining the columns itself.
             features = features_of(table.slice(start, step), self.labels).copy()
-            with one_thread():
+            with one_thread(), running(self.models[0]):
                 total = sum(self._answer(model, features) for model in self.models)
             yield total / len(self.models)
 
@@ -104,8 +104,8 @@ class Score(Summary):
         require(schema, self.target, NUMBERS if self.committee.classes is None else FLAT)
 
     def update(self, batch: Batch) -> None:
-        rows = labelled_rows(batch, self.target)
-        batch = batch if rows is None else batch.take(rows)
+        known = pd.notna(target_of(batch.to_arrow([self.target]), self.target))
+        batch = batch if known.all() else batch.take(np.flatnonzero(known))
         if batch.num_rows == 0:
             return
         truth = target_of(batch.to_arrow([self.target]), self.target)

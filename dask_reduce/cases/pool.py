@@ -16,7 +16,7 @@ from dask_reduce.cases.keys import RandomKeys
 from dask_reduce.cases.splitting import rows_to_test
 from dask_reduce.cases.stratified import quotas_for
 from dask_reduce.cases.thresholds import Thresholds
-from dask_reduce.cases.training import Examples, features_of, target_of
+from dask_reduce.cases.training import Examples, features_of, running, target_of
 from dask_reduce.core.batch import Batch
 from dask_reduce.core.checks import whole_number
 from dask_reduce.core.columns import subset, unused_name
@@ -122,10 +122,13 @@ class Pool:
         return (ranks >= 0) & (ranks < self._quotas(rows)[self.slots])
 
     def trial(self, rows: int, model: Any, scorer: Any) -> Trial:
-        model.fit(*self._examples(self.training(rows)))
-        if not math.isfinite(score := float(scorer(model, *self.test))):
+        examples = self._examples(self.training(rows))
+        with running(model):
+            model.fit(*examples)
+            score, *folds = (float(scorer(model, *held)) for held in (self.test, *self.folds))
+        if not math.isfinite(score):
             raise DataError(f"The score after {rows:,} rows is {score}. Choose another scoring.")
-        return Trial(rows, model, score, np.array([scorer(model, *fold) for fold in self.folds]))
+        return Trial(rows, model, score, np.array(folds))
 
 
 class _DrawRanked(Draw):

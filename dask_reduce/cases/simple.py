@@ -51,7 +51,8 @@ def random_sample(
     n, frac
         The sample's size, as a count or as a share of the rows. Give one.
     replace
-        Whether a row may be drawn again. Its copies are then adjacent.
+        Whether a row may be drawn again. Its copies are then adjacent. At most 2**26 draws may
+        fall on one batch, which has up to a million rows.
     weights
         A column. Each draw picks a row with a chance in proportion to it, among the rows that are
         left. Null counts as 0; a negative or infinite weight is an error.

@@ -8,7 +8,6 @@ from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
-from dask.delayed import Delayed
 
 from dask_reduce.cases.allocation import Size
 from dask_reduce.cases.drawing import Draw, Drawing, Sampling, first
@@ -121,9 +120,7 @@ def rows_to_test(size: Size, rows: int) -> int:
 
 def _exact(dataset: Dataset, size: Size, keys: RandomKeys, by: Sequence[str], bins: Any) -> Mapped:
     most_rows = size.n if dataset.num_rows is None else rows_to_test(size, dataset.num_rows)
-    census: Delayed | None = None
-    if by:
-        census = first(count_strata(dataset, by, bins)[1])
+    census = first(count_strata(dataset, by, bins)[1]) if by else None
     drawing = Drawing(dataset, Draw(By(tuple(by)), keys), census)
     return drawing.sample(
         drawing.thresholds(functools.partial(_quotas, size), most_rows), most_rows

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
@@ -91,12 +92,13 @@ def _bins_of(dataset: Dataset, field: pa.Field, wanted: Any) -> ByBins | Delayed
         return call("bin", _equal_counts, field, count, grid)
     try:
         cuts = _on_axis(field, list(wanted))
-        if len(cuts) >= _MOST_BINS or not all(np.less(cuts[:-1], cuts[1:])) or pd.isna(cuts).any():
-            raise ValueError("not ascending")
+        usable = all(map(math.isfinite, cuts)) and all(map(operator.lt, cuts, cuts[1:]))
+        if not usable or len(cuts) >= _MOST_BINS or isinstance(wanted, str):
+            raise ValueError("no cut points")
     except (TypeError, ValueError, pa.ArrowException) as error:
         raise ParameterError(
-            f"The bins of {field.name!r} must be a count, or up to {_MOST_BINS - 1} ascending cut "
-            f"points of its type, not {wanted!r}."
+            f"The bins of {field.name!r} must be a count, or up to {_MOST_BINS - 1} ascending "
+            f"inner cut points of its type, not {wanted!r}. The end bins are unbounded already."
         ) from error
     return ByBins((field.name,), tuple(cuts))
 

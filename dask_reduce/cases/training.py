@@ -12,7 +12,6 @@ import pyarrow as pa
 from sklearn.base import clone, is_classifier
 from threadpoolctl import ThreadpoolController
 
-from dask_reduce.base.labelled import labelled_rows
 from dask_reduce.base.targets import MAX_CLASSES, class_slots, require_classes, with_target
 from dask_reduce.cases.drawing import Census, census_of
 from dask_reduce.core.batch import Batch, one_chunk
@@ -22,7 +21,7 @@ from dask_reduce.core.columns import FLAT, NUMBERS, Kind, choose, kind_of, label
 from dask_reduce.core.frames import to_pandas
 from dask_reduce.core.groups import By, canonical
 from dask_reduce.core.numbers import on_axis
-from dask_reduce.errors import DataError, InputTypeError, LimitError, ParameterError
+from dask_reduce.errors import DataError, InputTypeError, LimitError, ParameterError, first_line
 from dask_reduce.graph.dataset import Dataset
 from dask_reduce.graph.settling import settled
 from dask_reduce.graph.sources import read
@@ -33,14 +32,10 @@ _controller = functools.cache(ThreadpoolController)
 
 @dataclass(frozen=True)
 class _HasTarget(By):
-    """One stratum for the rows that have a target, and null for the others."""
+    """One stratum for the rows whose target is a finite number, and null for the others."""
 
     def arrays(self, batch: Batch) -> list[pa.Array]:
-        rows = labelled_rows(batch, self.columns[0])
-        missing = None
-        if rows is not None:
-            missing = np.ones(batch.num_rows, np.bool_)
-            missing[rows] = False
+        missing = ~np.isfinite(_feature(canonical(batch.stored(self.columns[0]))))
         return [pa.array(np.zeros(batch.num_rows, np.int8), mask=missing)]
 
 
@@ -106,12 +101,14 @@ def features_of(table: pa.Table, labels: dict[str, Any]) -> pd.DataFrame:
 
 
 def _feature(array: pa.Array) -> Any:
-    """Estimators know NaN, but not pandas' nullable types or decimals."""
-    whole = pa.types.is_integer(array.type) or pa.types.is_boolean(array.type)
-    if not (pa.types.is_decimal(array.type) or (whole and array.null_count)):
+    """Estimators know NaN, but not infinities, decimals or pandas' nullable types."""
+    types, type_ = pa.types, array.type
+    inexact = types.is_floating(type_) or types.is_decimal(type_) or types.is_null(type_)
+    whole = types.is_integer(type_) or types.is_boolean(type_)
+    if not (inexact or (whole and array.null_count)):
         return to_pandas(array)
     values, valid = on_axis(array)
-    return np.where(valid if len(valid) else True, values, np.nan)
+    return np.where(np.isfinite(values) & (valid if len(valid) else True), values, np.nan)
 
 
 def target_of(table: pa.Table, name: str) -> np.ndarray:
@@ -127,6 +124,18 @@ def seeded(estimator: Any, seed: Sequence[int]) -> Any:
     ]
     states = np.random.SeedSequence(seed).generate_state(len(open_)) >> 1
     return clone(estimator).set_params(**dict(zip(open_, states.tolist(), strict=True)))
+
+
+@contextmanager
+def running(model: Any) -> Iterator[None]:
+    """A model's complaint about its data becomes one of our errors."""
+    try:
+        yield
+    except ValueError as error:
+        raise DataError(
+            f"{type(model).__name__} failed: {first_line(error)}. "
+            "Choose other columns, or a model or pipeline that takes these."
+        ) from error
 
 
 @contextmanager

@@ -18,6 +18,8 @@ from dask_reduce.graph.sources import as_table, is_instance, read
 from dask_reduce.graph.tasks import Graph
 from dask_reduce.io.output import Output, is_our_part, write_part
 
+_LEAST_JOINED = 5
+
 
 @dataclass(frozen=True)
 class Written:
@@ -96,6 +98,8 @@ def write_into(dataset: Dataset, folder: Path) -> Written:
     if dataset.most_rows is not None:
         files = max(1, math.ceil(dataset.most_rows / rows_per_batch(len(schema))))
     together = math.ceil(len(readers) / files)
+    if together < _LEAST_JOINED and files > 1:
+        together = 1  # such files are large enough, and joined partitions wait in memory
     digits = max(5, len(str(len(readers))))
     counts = []
     for number, first in enumerate(range(0, len(readers), together)):

@@ -58,8 +58,9 @@ def test_the_mean_and_the_vote():
 
 def test_a_regressor_skips_rows_without_a_target():
     frame = mixed_frame().assign(y=lambda f: f["y"] + 1e9)
+    frame.loc[:9, "y"] = np.inf
     model = dr.AverageSampler(DecisionTreeRegressor(), 4).fit(frame, "y")
-    known = frame.dropna(subset="y")
+    known = frame[10:].dropna(subset="y")
     mean = np.mean([m.predict(known[["row", "x", "n"]]) for m in model.estimators_], axis=0)
     np.testing.assert_allclose(model.predict(known), mean, rtol=1e-14)
     assert model.score(partitioned(frame, 4), "y") == pytest.approx(r2_score(known["y"], mean))
@@ -150,6 +151,7 @@ def test_a_cluster_gives_what_threads_give(tmp_path):
         ({"estimator": RidgeClassifier(), "combine": "mean"}, "label", "no probabilities"),
         ({"estimator": LinearRegression(), "combine": "vote"}, "x", "no classes"),
         ({"estimator": "tree"}, "label", "not a scikit-learn estimator"),
+        ({"estimator": RidgeClassifier()}, "label", "RidgeClassifier failed: Input X contains NaN"),
         ({}, "x", "looks continuous"),
         ({}, None, "requires y"),
     ],

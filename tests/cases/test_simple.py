@@ -145,6 +145,7 @@ def test_no_rows(way):
         ({"n": 5, "frac": 0.5}, "either n or frac"),
         ({"n": None, "frac": 1.5}, "frac must"),
         ({"n": None, "frac": np.nan, "replace": True}, "frac must"),
+        ({"n": 10**13, "replace": True}, "Ask for fewer"),
         ({"replace": "no"}, "replace must"),
         ({"weights": "x"}, "not negative"),
         ({"weights": "huge"}, "include inf"),

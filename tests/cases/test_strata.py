@@ -151,6 +151,7 @@ def test_a_stratum_that_appears_later_is_an_error(strata):
         ({"n": 9, "bins": {"x": 3}}, "not a column of the strata"),
         ({"n": 9, "by": "x", "bins": [2, 1]}, "ascending"),
         ({"n": 9, "by": "x", "bins": 2.5}, "must be a count"),
+        ({"n": 9, "by": "n", "bins": [-np.inf, 2]}, "unbounded already"),
         ({"n": 9, "by": "x", "bins": 0}, "bins must"),
     ],
 )
