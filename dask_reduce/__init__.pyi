@@ -62,3 +62,9 @@ from .values.mdlp import MDLPBinner as MDLPBinner
 from .values.optimal import OptimalBinner as OptimalBinner
 from .values.quantile import QuantileBinner as QuantileBinner
 from .values.rounder import Rounder as Rounder
+from .cases.systematic import systematic_sample as systematic_sample
+from .cases.simple import random_sample as random_sample
+from .cases.inverse import estimate_share as estimate_share
+from .cases.splitting import train_test_split as train_test_split
+from .cases.incremental import incremental_sample as incremental_sample
+from .cases.average import AverageSampler as AverageSampler

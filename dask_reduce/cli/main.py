@@ -7,6 +7,8 @@ import sys
 import typer
 
 from dask_reduce.cli.commands import binning, dependencies, pca, profile, run
+from dask_reduce.cli.commands import dependencies, profile, run
+from dask_reduce.cli.commands import sample
 from dask_reduce.cli.text import printable
 from dask_reduce.errors import ReduceError
 
@@ -23,6 +25,7 @@ app.command()(run.apply)
 app.command()(profile.profile)
 app.command("bin")(binning.bin_command)
 app.command()(pca.pca)
+app.command()(sample.sample)
 app.command()(dependencies.dependencies)
 
 

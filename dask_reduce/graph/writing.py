@@ -3,7 +3,7 @@
 import math
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,9 @@ from dask_reduce.errors import DataError
 from dask_reduce.graph.dataset import Dataset, collect
 from dask_reduce.graph.sources import as_table, is_instance, read
 from dask_reduce.graph.tasks import Graph
-from dask_reduce.io.output import Output, write_part
+from dask_reduce.io.output import Output, is_our_part, write_part
+
+_LEAST_JOINED = 5
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,21 @@ def write_parquet(data: Any, path: str | os.PathLike[str], overwrite: bool = Fal
         return write_into(dataset, folder)
 
 
+def write_folders(
+    datasets: Mapping[str, Dataset], path: str | os.PathLike[str], overwrite: bool
+) -> dict[str, Written]:
+    """Write each table to the subfolder of its name. They appear together or not at all."""
+
+    def is_ours(entry: Path) -> bool:
+        return entry.name in datasets and entry.is_dir() and all(map(is_our_part, entry.iterdir()))
+
+    inputs = {source for dataset in datasets.values() for source in dataset.origin.paths}
+    with Output(path, overwrite, inputs, is_ours).staged() as folder:
+        for name in datasets:
+            (folder / name).mkdir()
+        return {name: write_into(dataset, folder / name) for name, dataset in datasets.items()}
+
+
 def _with_index(table: Any) -> Any:
     """A frame with its named index levels as columns. Other tables pass."""
     if isinstance(table, pd.DataFrame):
@@ -81,6 +98,8 @@ def write_into(dataset: Dataset, folder: Path) -> Written:
     if dataset.most_rows is not None:
         files = max(1, math.ceil(dataset.most_rows / rows_per_batch(len(schema))))
     together = math.ceil(len(readers) / files)
+    if together < _LEAST_JOINED and files > 1:
+        together = 1  # such files are large enough, and joined partitions wait in memory
     digits = max(5, len(str(len(readers))))
     counts = []
     for number, first in enumerate(range(0, len(readers), together)):
