@@ -41,3 +41,5 @@ from .summaries.quantiles import Quantiles as Quantiles
 from .values.equal_width import EqualWidthBinner as EqualWidthBinner
 from .values.kmeans import KMeansBinner as KMeansBinner
 from .values.quantile import QuantileBinner as QuantileBinner
+from .outliers.filter import OutlierFilter as OutlierFilter
+from .stats.progressive import progressive as progressive
