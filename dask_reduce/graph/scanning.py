@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from dask.delayed import Delayed
+from dask.task_spec import TaskRef
 
 from dask_reduce.core.batch import Batch, Request
 from dask_reduce.errors import InputTypeError
@@ -50,6 +51,11 @@ def scan_one(data: Any, summary: Summary) -> Delayed:
 
 def summarize(dataset: Dataset, *summaries: Summary, label: str = "summarize") -> Delayed:
     """The merged summaries themselves, as a tuple."""
+    return summarize_later(dataset, *bound(dataset, summaries), label)
+
+
+def bound(dataset: Dataset, summaries: Sequence[Summary]) -> tuple[Request, tuple[Summary, ...]]:
+    """What the summaries need of a read, and copies of them that are bound to the dataset."""
     for summary in summaries:
         if not isinstance(summary, Summary):
             raise InputTypeError(
@@ -59,8 +65,7 @@ def summarize(dataset: Dataset, *summaries: Summary, label: str = "summarize") -
     for summary in empty:
         summary.bind(dataset.schema)
     columns = tuple(dict.fromkeys(name for summary in empty for name in summary.columns))
-    request = Request(columns, min(len(columns), len(held_columns(empty)) + 1))
-    return summarize_later(dataset, request, empty, label)
+    return Request(columns, min(len(columns), len(held_columns(empty)) + 1)), empty
 
 
 def summarize_later(
@@ -68,9 +73,16 @@ def summarize_later(
 ) -> Delayed:
     """As `summarize`, for bound summaries that an earlier pass may still have to make."""
     graph = Graph()
+    start, parts = partition_tasks(graph, dataset, request, empty, label)
+    return graph.delayed(graph.tree("merge", merged, parts, start))
+
+
+def partition_tasks(
+    graph: Graph, dataset: Dataset, request: Request, empty: Sequence[Summary] | Delayed, label: str
+) -> tuple[TaskRef, list[TaskRef]]:
+    """The task that gives the empty summaries, and for each partition one that fills a copy."""
     start = graph.refer(empty) if isinstance(empty, Delayed) else graph.add("start", tuple, empty)
-    parts = [graph.add(label, _fill, start, reader) for reader in dataset.readers(graph, request)]
-    return graph.delayed(graph.tree("merge", _merge, parts, start))
+    return start, [graph.add(label, _fill, start, r) for r in dataset.readers(graph, request)]
 
 
 def _fill(empty: Sequence[Summary], batches: Iterable[Batch]) -> Sequence[Summary]:
@@ -81,12 +93,13 @@ def _fill(empty: Sequence[Summary], batches: Iterable[Batch]) -> Sequence[Summar
     return summaries
 
 
-def _merge(empty: Sequence[Summary], *parts: Sequence[Summary]) -> Sequence[Summary]:
-    merged = copy.deepcopy(empty)  # a task may be run again, so its inputs must not change
+def merged(empty: Sequence[Summary], *parts: Sequence[Summary]) -> Sequence[Summary]:
+    """New summaries of all the parts, which are in row order."""
+    total = copy.deepcopy(empty)  # a task may be run again, so its inputs must not change
     for part in parts:
-        for summary, other in zip(merged, part, strict=True):
+        for summary, other in zip(total, part, strict=True):
             summary.merge(other)
-    return merged
+    return total
 
 
 def _results(summaries: Sequence[Summary]) -> tuple[Any, ...]:

@@ -21,7 +21,7 @@ from dask_reduce.summaries.moments import ColumnMoments
 from dask_reduce.summaries.points import EXACT_VALUES, RANK_ERROR, Points
 from dask_reduce.summaries.quantiles import as_column
 
-_POSITIONS = {"min": 0, "1%": 0.01, "25%": 0.25, "50%": 0.5, "75%": 0.75, "99%": 0.99, "max": 1}
+POSITIONS = {"min": 0, "1%": 0.01, "25%": 0.25, "50%": 0.5, "75%": 0.75, "99%": 0.99, "max": 1}
 _COUNTS = ("count", "nulls", "infinite", "distinct")
 _MOMENTS = ("mean", "var", "std", "skew", "kurtosis")
 _TOP = 5
@@ -87,8 +87,8 @@ class ColumnProfile:
             statistics = self.moments.statistics(np.array([rows]))
             row |= {name: statistics[name][0] for name in _MOMENTS}
         if points:
-            positions = as_column(points.quantiles(np.array([*_POSITIONS.values()])), self.field)
-            row |= dict(zip(_POSITIONS, _listed(positions), strict=True))
+            positions = as_column(points.quantiles(np.array([*POSITIONS.values()])), self.field)
+            row |= dict(zip(POSITIONS, _listed(positions), strict=True))
             if pa.types.is_decimal(self.field.type) and points.values.dtype.kind == "f":
                 digits = np.abs(points.values).max(initial=0) * 10.0**self.field.type.scale
                 row["exact"] &= bool(digits <= EXACT_IN_FLOAT)
@@ -154,7 +154,7 @@ class Profile(ColumnSummary[ColumnProfile]):
             "analysed": [kind_of(field) is not Kind.OTHER for field in fields],
             **{name: np.array(column(name), np.int64) for name in _COUNTS[:3]},
             "distinct": pd.array(column("distinct"), "Int64"),
-            **{name: plain_numbers(column(name)) for name in (*_MOMENTS, *_POSITIONS)},
+            **{name: plain_numbers(column(name)) for name in (*_MOMENTS, *POSITIONS)},
             "top": np.fromiter(column("top"), object, len(rows)),
             "exact": column("exact"),
         }

@@ -1,0 +1,155 @@
+"""Each partition's summaries on their own, in a given order, for as long as they are wanted."""
+
+import copy
+import functools
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import dask
+import dask.threaded
+from dask.core import get_dependencies
+from dask.local import get_sync
+from dask.system import CPU_COUNT
+from dask.task_spec import DataNode
+
+from dask_reduce.core.batch import Request
+from dask_reduce.graph.dataset import Dataset, Mapped, Stored
+from dask_reduce.graph.scanning import partition_tasks
+from dask_reduce.graph.tasks import Graph
+from dask_reduce.io.splitting import split
+from dask_reduce.summaries.base import Summary
+
+_PARTS_WANTED = 64
+#: Tasks submitted for each thread, so that none idles while an earlier partition is awaited.
+_AHEAD = 2
+#: What this many partitions, taken at random, all need is taken to be needed by all.
+_ASKED = 16
+#: Seconds. On some systems Ctrl-C cannot break into a wait.
+_LONGEST_WAIT = 0.25
+
+
+def finer(dataset: Dataset) -> Dataset:
+    """The same rows in more partitions, if it has few and they can be read apart."""
+    twin = copy.copy(dataset)
+    twin.fingerprint = None
+    if isinstance(twin, Stored):
+        most = _PARTS_WANTED // twin.npartitions
+        twin.parts = [piece for part in twin.parts for piece in split(part, most)]
+        twin.part_rows = [part.rows for part in twin.parts]
+    # A step that knows positions, or an earlier pass, knows them by partition.
+    elif isinstance(twin, Mapped) and twin.part_starts is None and twin.state is None:
+        parent = twin.parent = finer(twin.parent)
+        twin.part_rows = parent.part_rows if twin.step.keeps_rows else [None] * parent.npartitions
+    return twin
+
+
+class _Threads:
+    """Stands in for every local scheduler, which can only run a graph to its end."""
+
+    def __init__(self, serial: bool) -> None:
+        self.threads = 1 if serial else dask.config.get("num_workers", None) or CPU_COUNT
+        self._pool = ThreadPoolExecutor(self.threads)
+
+    def submit(self, tasks: Mapping[Any, Any], key: Any) -> Any:
+        return self._pool.submit(get_sync, tasks, key, callbacks=())
+
+    def withdraw(self, future: Any) -> bool:
+        return future.cancel()
+
+    def persist(self, tasks: Mapping[Any, Any], keys: list[Any]) -> list[Any]:
+        get = dask.base.get_scheduler() or dask.threaded.get
+        return list(map(DataNode, keys, get(tasks, keys)))
+
+
+class _Cluster:
+    def __init__(self, client: Any) -> None:
+        self._client = client
+
+    @property
+    def threads(self) -> int:
+        return max(sum(self._client.nthreads().values()), 1)
+
+    def submit(self, tasks: Mapping[Any, Any], key: Any) -> Any:
+        return self._client.get(tasks, key, sync=False)
+
+    def withdraw(self, future: Any) -> bool:
+        return False  # the task may have begun, which the client cannot tell
+
+    def persist(self, tasks: Mapping[Any, Any], keys: list[Any]) -> list[Any]:
+        return self._client.get(tasks, keys, sync=False)
+
+
+class Feed:
+    """Reads a little ahead. What was begun is kept until it is taken, so none is read twice.
+
+    Results come in the given order, never as they finish: quick partitions are no fair sample.
+    """
+
+    def __init__(
+        self, dataset: Dataset, request: Request, empty: Sequence[Summary], order: Sequence[int]
+    ) -> None:
+        graph = Graph()
+        _, parts = partition_tasks(graph, dataset, request, empty, "summarize")
+        self._tasks, self._keys = graph.tasks, [parts[i].key for i in order]
+        self._begun: dict[int, Any] = {}
+        get = dask.base.get_scheduler()
+        client = getattr(get, "__self__", None)
+        self._runner = (
+            _Cluster(client) if hasattr(client, "nthreads") else _Threads(get is get_sync)
+        )
+
+    def take(self, turn: int, deadline: float) -> Sequence[Summary] | None:
+        """The summaries of the `turn`-th partition, or None once `time.monotonic` passes."""
+        self._begun.pop(turn - 1, None)
+        while (left := deadline - time.monotonic()) > 0:
+            self._begin(turn)
+            future = self._begun[turn]
+            try:
+                return future.result(min(left, _LONGEST_WAIT))
+            except Exception as error:
+                # A task can raise TimeoutError too.
+                if not isinstance(error, TimeoutError) or (future.done() and future.exception()):
+                    del self._begun[turn]  # so that resuming tries it again
+                    raise
+        return None
+
+    def pause(self) -> None:
+        """Withdraw the tasks that have not begun."""
+        for turn, future in reversed(list(self._begun.items())):
+            if self._runner.withdraw(future):
+                del self._begun[turn]
+
+    def _begin(self, turn: int) -> None:
+        for later in range(turn, min(turn + _AHEAD * self._runner.threads, len(self._keys))):
+            if later not in self._begun:
+                key = self._keys[later]
+                tasks = _ancestry(self._tasks, key, self._shared)
+                self._begun[later] = self._runner.submit(tasks, key)
+
+    @functools.cached_property
+    def _shared(self) -> dict[Any, Any]:
+        """What every partition needs, such as a sample's thresholds, computed once.
+
+        What only some need is computed for each. Keeping it could mean keeping the whole table.
+        """
+        asked = (set(_ancestry(self._tasks, key, {})) - {key} for key in self._keys[:_ASKED])
+        common = dict.fromkeys(functools.reduce(set.intersection, asked))
+        reached = {need for key in self._keys for need in _ancestry(self._tasks, key, common)}
+        keys = list(reached & common.keys())
+        tasks = {key: self._tasks[key] for key in common}
+        return dict(zip(keys, self._runner.persist(tasks, keys), strict=True))
+
+
+def _ancestry(tasks: Mapping[Any, Any], key: Any, known: Mapping[Any, Any]) -> dict[Any, Any]:
+    """The tasks that `key` needs, as far back as those whose results are `known`."""
+    needed, waiting = {}, [key]
+    while waiting:
+        key = waiting.pop()
+        if key in known:
+            needed[key] = known[key]
+        elif key not in needed and key in tasks:
+            needed[key] = tasks[key]
+            waiting += get_dependencies(tasks, key)
+    return needed

@@ -1,0 +1,266 @@
+"""Dropping or flagging the rows whose target does not fit their features."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from dask_reduce.base.estimator import Transformer
+from dask_reduce.base.targets import target_name, with_target
+from dask_reduce.cases.bounded import bounded_sample
+from dask_reduce.core.batch import Batch
+from dask_reduce.core.checks import one_of, whole_number
+from dask_reduce.core.columns import NUMBERS, require
+from dask_reduce.errors import DataError, LimitError, ParameterError
+from dask_reduce.graph.applying import same_kind
+from dask_reduce.graph.dataset import Mapped
+from dask_reduce.graph.sources import as_table, is_array, read
+from dask_reduce.graph.steps import Attach
+from dask_reduce.outliers.judging import Judge, Judging
+from dask_reduce.outliers.learning import Settings, class_losses, learn
+from dask_reduce.outliers.linear import Linear
+from dask_reduce.outliers.neighbours import Neighbours
+from dask_reduce.outliers.search import MAX_NEIGHBOURS
+from dask_reduce.outliers.target import class_codes
+
+METHODS = ("auto", "regression", "pca_regression", "knn_class", "knn_target")
+_MAX_COLUMNS = 1000
+_MAX_CELLS = 1 << 24
+_REFERENCE_ROWS = 5000
+_ROWS_PER_COLUMN = 10
+
+
+class OutlierFilter(Transformer):
+    """Drop or flag the rows whose target does not fit their number columns.
+
+    `fit` draws a seeded reference sample in one pass (and counts the rows first, if only reading
+    can tell) and learns from that alone. `transform` then judges every row, lazily. Memory is
+    that of the sample. The same seed gives the same verdicts for any partitioning.
+
+    A row without a target is kept, and an infinite target is an outlier. A null, NaN or infinite
+    feature never counts against its row: neighbours are found by the other columns, and a
+    regression allows for any usual value in its place.
+
+    Parameters
+    ----------
+    method
+        ``"regression"``: the residual from a robust linear fit. ``"pca_regression"``: the same,
+        on principal components. ``"knn_target"``: the distance from the median target of the
+        nearest reference rows. ``"knn_class"``: the share of those that have one other class.
+        ``"auto"`` is ``"knn_class"`` for a target of categories or at most 20 repeated values;
+        ``"regression"`` where the relation is near linear; and else ``"knn_target"``.
+    threshold
+        The score from which a row is an outlier. By default 4 robust standard deviations; or for
+        classes, from 0.65 of the neighbours if the classes lie apart to all if they overlap.
+    n_neighbors
+        At most 50. They are exact, by Euclidean distance over standardized columns. A row of
+        the reference sample is not its own neighbour.
+    n_components
+        For ``"pca_regression"``: a count, or the share of the variance to reach.
+    reference_size
+        The most rows to learn from; by default 5,000, or 10 for each column if that is more.
+        The time to judge by neighbours grows in proportion.
+    max_class_loss
+        A class that might lose more than this share of its rows loses none. Nor does a class
+        that the reference sample lacks. 1 turns this protection off.
+    flag
+        Keep every row, and mark the outliers in a column of this name. True names it "outlier".
+    output_score
+        A column to add, with each row's score.
+    columns
+        By default, every number column; at most 1,000.
+
+    Attributes
+    ----------
+    method_, threshold_
+        What was used.
+    n_samples_, n_reference_ : int
+        The rows that have a target, and how many of those are in the reference sample.
+    outlier_share_ : float
+        The share of the reference sample that `transform` drops or flags.
+    class_loss_ : pandas.DataFrame
+        For each class: its reference ``rows``, the ``share`` of them that reach the threshold,
+        and whether it is ``protected``. Empty for a continuous target.
+
+    Examples
+    --------
+    >>> import pandas as pd, dask_reduce as dr
+    >>> frame = pd.DataFrame({"x": range(30), "y": [2.0 * x + x % 3 for x in range(30)]})
+    >>> frame.loc[7, "y"] = 50
+    >>> dr.OutlierFilter(flag="odd").fit_transform(frame, "y").query("odd")
+       x     y   odd
+    7  7  50.0  True
+    """
+
+    def __init__(
+        self,
+        method: str = "auto",
+        threshold: float | None = None,
+        *,
+        n_neighbors: int = 9,
+        n_components: float = 0.95,
+        reference_size: int | None = None,
+        max_class_loss: float = 0.5,
+        flag: str | bool = False,
+        output_score: str | None = None,
+        columns: Any = None,
+        random_state: int | None = 0,
+    ) -> None:
+        self.method = method
+        self.threshold = threshold
+        self.n_neighbors = n_neighbors
+        self.n_components = n_components
+        self.reference_size = reference_size
+        self.max_class_loss = max_class_loss
+        self.flag = flag
+        self.output_score = output_score
+        self.columns = columns
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Learn what is usual from a reference sample. `y` is a column's name, or an array."""
+        self._check_parameters()
+        if y is None:
+            raise ParameterError("OutlierFilter needs a target. Give y, a column or an array.")
+        dataset, names = self._open(X, y)
+        labelled, target = with_target(X, dataset, y)
+        if self.method not in ("auto", "knn_class"):
+            require(labelled.schema, target, NUMBERS)
+        sample = bounded_sample(labelled, names, self._size(names), self.random_state, target)
+        if sample.rows == 0:
+            raise DataError(f"The input has no rows with a value for the target {target!r}.")
+        rows = sample.result()
+        # The order decides between equal distances, so it must not be that of sorted files.
+        rows = rows.take(np.random.default_rng(0).permutation(rows.num_rows))
+        settings = Settings(self.method, self.threshold, int(self.n_neighbors), self.n_components)
+        self.method_, self._judge = learn(rows, names, target, settings)
+        self._target, self.n_samples_, self.n_reference_ = target_name(y), sample.rows, len(rows)
+        self._protect(Batch.of(rows, rows.schema), target)
+        self._mark_fitted(dataset.schema, y, names)
+        return self
+
+    def transform(self, X: Any, y: Any = None) -> Any:
+        """Judge every row, and return the same kind of thing as `X`. Lazy input stays lazy.
+
+        `y` is by default the column that was named in `fit`.
+        """
+        self._require_fitted()
+        y = self._target if y is None else y
+        if y is None:
+            raise ParameterError("The filter was fitted on an array y, so transform needs y too.")
+        if target_name(y) is not None:
+            return self._apply(X, self._judging(str(y)), self._input_labels)
+        self._check_width(X, self._input_labels)
+        table = as_table(X)
+        if is_array(X):
+            table = table.rename(columns=dict(zip(table.columns, self._input_labels, strict=True)))
+        labelled, target = with_target(X if hasattr(y, "chunks") else table, read(table), y)
+        if isinstance(labelled, Mapped) and isinstance(labelled.step, Attach):
+            step = self._judging(target, attached=labelled.step.values)
+            return same_kind(X, Mapped(labelled.parent, step, labelled.part_starts))
+        return same_kind(X, Mapped(labelled, self._judging(target, borrowed=True)))
+
+    def fit_transform(self, X: Any, y: Any = None) -> Any:
+        """`fit`, then `transform` of the same rows."""
+        return self.fit(X, y).transform(X, y)
+
+    def _check_parameters(self) -> None:
+        one_of("method", self.method, METHODS)
+        whole_number("n_neighbors", self.n_neighbors, 1, MAX_NEIGHBOURS)
+        if self.threshold is not None and not _within(self.threshold, math.inf):
+            raise ParameterError(f"threshold must be a positive number, not {self.threshold!r}.")
+        if not _within(self.max_class_loss, 1):
+            raise ParameterError(
+                f"max_class_loss must be above 0 and at most 1, not {self.max_class_loss!r}."
+            )
+        if not _within(self.n_components, 1):
+            whole_number("n_components", self.n_components, 1)
+        for name, value in (("flag", self._flag_name()), ("output_score", self.output_score)):
+            if value is not None and not isinstance(value, str):
+                raise ParameterError(f"{name} must be the name of a new column, not {value!r}.")
+
+    def _flag_name(self) -> Any:
+        return "outlier" if self.flag is True else self.flag or None
+
+    def _size(self, names: Sequence[str]) -> int:
+        if not names:
+            raise DataError("There is no number column to judge the rows by, the target aside.")
+        if len(names) > _MAX_COLUMNS:
+            raise LimitError(
+                f"{len(names):,} columns are more than the {_MAX_COLUMNS:,} that rows can be "
+                "judged by. Choose columns, or reduce them with PCA first."
+            )
+        if self.reference_size is None:
+            return max(_REFERENCE_ROWS, _ROWS_PER_COLUMN * len(names))
+        return whole_number("reference_size", self.reference_size, 2, _MAX_CELLS // len(names))
+
+    def _protect(self, reference: Batch, target: str) -> None:
+        """Judge the reference sample, and expose only the classes that would mostly survive."""
+        classes, (_, outliers) = self._judge.classes, self._judge.verdict(reference, target)
+        losses: dict[str, Any] = {"rows": [], "share": [], "protected": []}
+        if classes:
+            codes = class_codes(reference.stored(target), classes).astype(int)
+            sampled = self.n_reference_ < self.n_samples_
+            losses = class_losses(codes, outliers, self.max_class_loss, sampled)
+            outliers &= ~losses["protected"][codes]
+        self.outlier_share_ = float(outliers.mean())
+        self._set_losses(losses)
+
+    def _set_losses(self, losses: Mapping[str, Any]) -> None:
+        table = pd.DataFrame(losses, pd.Index(self._judge.classes, name="class"))
+        self.class_loss_ = table.astype({"rows": int, "share": float, "protected": bool})
+        if len(table) and self.max_class_loss < 1:
+            exposed = np.flatnonzero(~self.class_loss_["protected"]).tolist()
+            self._judge = dataclasses.replace(self._judge, exposed=exposed)
+
+    @property
+    def threshold_(self) -> float:
+        return self._judge.threshold
+
+    def _judging(self, target: str, **source: Any) -> Judging:
+        return Judging(self._judge, target, self._flag_name(), self.output_score, **source)
+
+    def _step(self) -> Judging:
+        # This serves only to name the output, in which the target has no part.
+        return self._judging("", attached=pa.nulls(0))
+
+    def _fitted_state(self) -> dict[str, Any]:
+        judge = self._judge
+        model = {f.name: getattr(judge.model, f.name) for f in dataclasses.fields(judge.model)}
+        names = ("method", "threshold", "n_samples", "n_reference", "outlier_share")
+        return {
+            **{name: getattr(self, f"{name}_") for name in names},
+            "target": self._target,
+            "origin": judge.origin,
+            "classes": judge.classes,
+            "class_loss": self.class_loss_.to_dict("list"),
+            "model": model,
+        }
+
+    def _restore(self, state: Mapping[str, Any]) -> None:
+        self._check_parameters()
+        self.method_ = one_of("method", state["method"], METHODS[1:])
+        model = (Neighbours if self.method_.startswith("knn") else Linear).restored(state["model"])
+        numbers = [*model.origins, state["origin"] or 0]
+        if len(numbers) != len(model.names) + 1 or not all(map(math.isfinite, numbers)):
+            raise ValueError("the origins do not fit the columns")
+        self._judge = Judge(model, float(state["threshold"]), state["origin"], state["classes"])
+        self._target, self.outlier_share_ = state["target"], float(state["outlier_share"])
+        self.n_samples_, self.n_reference_ = int(state["n_samples"]), int(state["n_reference"])
+        self._set_losses(state["class_loss"])
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.required = True
+        return tags
+
+
+def _within(value: Any, most: float) -> bool:
+    """Whether `value` is a finite number above 0 and at most `most`."""
+    real = isinstance(value, Real) and not isinstance(value, bool)
+    return real and 0 < value <= most and math.isfinite(value)

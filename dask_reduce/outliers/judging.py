@@ -1,0 +1,103 @@
+"""A verdict on every row of a batch, and the step that drops or flags by it."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from dask_reduce.core.batch import Batch
+from dask_reduce.core.columns import FLAT, NUMBERS, require
+from dask_reduce.core.numbers import numbers_of
+from dask_reduce.errors import DataError
+from dask_reduce.graph.steps import Edit, Step
+from dask_reduce.outliers.linear import Linear
+from dask_reduce.outliers.neighbours import Neighbours
+from dask_reduce.outliers.reference import offsets
+from dask_reduce.outliers.target import class_codes
+
+
+@dataclass(frozen=True)
+class Judge:
+    model: Linear | Neighbours
+    threshold: float
+    #: What a numeric target is measured from. None if the model compares classes.
+    origin: Any
+    #: The target's classes, if it has any.
+    classes: Sequence[Any]
+    #: Where given, only rows of the classes with these codes may be outliers.
+    exposed: Sequence[int] | None = None
+
+    def verdict(self, batch: Batch, target: str) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's score, NaN where it cannot be judged, and whether it is an outlier."""
+        if self.origin is None:
+            values = class_codes(batch.stored(target), self.classes)
+        else:
+            (values,) = offsets(batch, [target], [self.origin])
+        scores = self.model.scores(batch, values)
+        scores[np.isnan(values)] = np.nan
+        if self.origin is not None:
+            numbers, valid, finite = numbers_of(batch, target)
+            if not finite:
+                scores[np.isinf(numbers) & (valid if len(valid) else True)] = np.inf
+        outliers = scores >= self.threshold
+        if self.exposed is not None and len(rows := np.flatnonzero(outliers)):
+            codes = class_codes(batch.stored(target).take(rows), self.classes)
+            outliers[rows] = np.isin(codes, self.exposed)
+        return scores, outliers
+
+
+@dataclass
+class Judging(Step):
+    """Drops the outliers, or marks them in the column `flag`; and writes the column `score`."""
+
+    judge: Judge
+    target: str
+    flag: str | None
+    score: str | None
+    #: Whether the target column was added only for this step.
+    borrowed: bool = False
+    #: The target of the whole table, if it is no column.
+    attached: pa.Array | None = None
+
+    def __post_init__(self) -> None:
+        self.reads = [*self.judge.model.names, *[self.target] * (self.attached is None)]
+        self.writes = [name for name in (self.flag, self.score) if name is not None]
+        self.keeps_rows = self.flag is not None
+
+    def output(self, schema: pa.Schema) -> pa.Schema:
+        require(schema, self.judge.model.names, NUMBERS)
+        labelled = schema
+        if self.attached is not None:
+            labelled = pa.schema([(self.target, self.attached.type)])
+        require(labelled, self.target, FLAT if self.judge.origin is None else NUMBERS)
+        if self.borrowed:
+            schema = schema.remove(schema.get_field_index(self.target))
+        for name, type_ in ((self.flag, pa.bool_()), (self.score, pa.float64())):
+            if name in schema.names:
+                raise DataError(f"There is already a column {name!r}. Choose another name.")
+            schema = schema if name is None else schema.append(pa.field(name, type_))
+        return schema
+
+    def edit(self, batch: Batch, state: Any) -> Edit:
+        verdict = functools.cache(lambda: self.judge.verdict(self._labelled(batch), self.target))
+        kept = None if self.keeps_rows else np.flatnonzero(~verdict()[1])
+        return Edit(kept, functools.partial(self._column, verdict, kept))
+
+    def _labelled(self, batch: Batch) -> Batch:
+        if self.attached is None:
+            return batch
+        values = self.attached.slice(batch.start, batch.num_rows)
+        return Batch(
+            batch.schema,
+            batch.num_rows,
+            lambda name: values if name == self.target else batch.stored(name),
+        )
+
+    def _column(self, verdict: Callable[[], Any], kept: np.ndarray | None, name: str) -> pa.Array:
+        scores, outliers = verdict()
+        if name == self.flag:
+            return pa.array(outliers)
+        return pa.array(scores if kept is None else scores[kept], from_pandas=True)

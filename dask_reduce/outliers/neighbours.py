@@ -1,0 +1,113 @@
+"""Outliers by the classes or the targets of their nearest reference rows."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from dask_reduce.core.batch import Batch
+from dask_reduce.core.jit import kernel
+from dask_reduce.core.matrix import Columns
+from dask_reduce.errors import DataError
+from dask_reduce.outliers.reference import NORMAL_MEDIAN, Numbers, noise_scale, spreads
+from dask_reduce.outliers.search import FARTHEST, MAX_NEIGHBOURS, Search
+
+
+@dataclass(frozen=True)
+class Neighbours:
+    """Reference rows at `places`, which are `(columns - origins) / spreads`."""
+
+    names: list[str]
+    origins: list[Any]
+    spreads: np.ndarray
+    places: np.ndarray
+    targets: np.ndarray
+    count: int
+    #: How far a target usually is from its neighbours'. None if the targets are class codes.
+    scale: float | None
+
+    @classmethod
+    def fit(cls, features: Numbers, target: np.ndarray, count: int, classes: bool) -> Self:
+        if len(target) <= count:
+            raise DataError(
+                f"{len(target):,} rows with a target are too few for {count} neighbours each. "
+                "Lower n_neighbors."
+            )
+        spread = spreads(features.tamed())
+        places = _placed(features.values.T.copy(), spread)
+        filled = np.nan_to_num(places.T)
+        fitted = cls(features.names, features.origins, spread, filled, target, count, None)
+        if classes:
+            return fitted
+        middle = _median(fitted.search.targets_near(places, target, count))
+        return replace(fitted, scale=noise_scale(target - middle, target))
+
+    @classmethod
+    def restored(cls, state: Mapping[str, Any]) -> Self:
+        width, rows, count = len(state["names"]), len(state["targets"]), int(state["count"])
+        spread, places, targets = (
+            np.asarray_chkfinite(state[name], float).reshape(shape)
+            for name, shape in (("spreads", width), ("places", (rows, width)), ("targets", rows))
+        )
+        if not 0 < count <= min(rows - 1, MAX_NEIGHBOURS) or not (spread > 0).all():
+            raise ValueError("the neighbours do not fit the reference rows")
+        scale = None if state["scale"] is None else float(state["scale"])
+        places = np.clip(places, -FARTHEST, FARTHEST)
+        return cls(state["names"], state["origins"], spread, places, targets, count, scale)
+
+    @functools.cached_property
+    def search(self) -> Search:
+        return Search(self.places, self.targets)
+
+    def scores(self, batch: Batch, target: np.ndarray) -> np.ndarray:
+        """The share of the commonest other class, or the distance from the neighbours' median."""
+        scores = np.empty(batch.num_rows)
+        for rows, places, blank in self._blocks(batch):
+            near = self.search.targets_near(places, target[rows], self.count)
+            if self.scale is None:
+                near.sort(axis=1)
+                scores[rows] = _commonest_other(near, target[rows]) / self.count
+            else:
+                middle = _median(near)
+                local = _median(np.abs(near - middle[:, None])) / NORMAL_MEDIAN
+                with np.errstate(over="ignore"):
+                    scores[rows] = np.abs(target[rows] - middle) / np.maximum(local, self.scale)
+            scores[rows][blank] = np.nan
+        return scores
+
+    def _blocks(self, batch: Batch) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
+        """Runs of rows, their places, and which of them have no feature at all."""
+        columns = Columns(batch, self.names)
+        for rows, block in columns.centred_blocks(self.origins):
+            blank = np.full(block.shape[1], len(columns.gappy) == len(block))
+            for i, usable in columns.gappy.items():
+                block[i, ~usable[rows]] = np.nan
+                blank &= ~usable[rows]
+            yield rows, _placed(block, self.spreads), blank
+
+
+def _placed(offsets: np.ndarray, spread: np.ndarray) -> np.ndarray:
+    """In place. Fit and transform must round alike, or a row would not recognize itself."""
+    with np.errstate(over="ignore"):
+        offsets /= spread[:, None]
+    return np.clip(offsets, -FARTHEST, FARTHEST, out=offsets)
+
+
+def _median(rows: np.ndarray) -> np.ndarray:
+    """Of each row, which it sorts. For short rows that is far faster than `np.median`."""
+    rows.sort(axis=1)
+    return (rows[:, rows.shape[1] // 2] + rows[:, (rows.shape[1] - 1) // 2]) / 2
+
+
+@kernel()
+def _commonest_other(ordered: np.ndarray, own: np.ndarray) -> np.ndarray:
+    counts = np.empty(len(own))
+    for i in range(len(own)):
+        run = longest = 0
+        for j in range(ordered.shape[1]):
+            run = run * (ordered[i, j] == ordered[i, max(j - 1, 0)]) + (ordered[i, j] != own[i])
+            longest = max(longest, run)
+        counts[i] = longest
+    return counts

@@ -1,0 +1,196 @@
+"""The targets of each row's nearest reference rows, exactly.
+
+A float32 matrix product ranks every reference point roughly. The few that could be among the
+nearest, given its rounding error, are then measured in float64.
+"""
+
+import numpy as np
+
+from dask_reduce.core.jit import REORDER, count_ones, frozen, kernel, trailing_zeros
+from dask_reduce.outliers.lanes import LANES, at_most, lesser, load, multiply_add, repeat, store
+
+MAX_NEIGHBOURS = 50
+#: No coordinate may be larger, so that sums of squares fit a float32.
+FARTHEST = 1e12
+_BLOCK = 64  # points; more than MAX_NEIGHBOURS
+_TILE = 6  # rows that share one read of the points
+_PADDING = 1e32
+
+
+class Search:
+    """Reference rows at the same place are one point, whose targets are kept in order."""
+
+    def __init__(self, places: np.ndarray, targets: np.ndarray) -> None:
+        _, first, point = np.unique(places + 0.0, axis=0, return_index=True, return_inverse=True)
+        # Points keep the order of the rows, which decides between equal distances.
+        point = first.argsort().argsort()[point]
+        self.points = np.ascontiguousarray(places[np.sort(first)])
+        self.targets = targets[np.lexsort((targets, point))]
+        self.bounds = np.concatenate([[0], np.cumsum(np.bincount(point))])
+
+    def _terms(self) -> np.ndarray:
+        """By block, term and point: -2x for each column, the squared norm, then each square."""
+        count, width = self.points.shape
+        terms = np.zeros((-(-count // _BLOCK) * _BLOCK, 2 * width + 1), np.float32)
+        squares = self.points**2
+        terms[:count] = np.column_stack([-2 * self.points, squares.sum(axis=1), squares])
+        terms[count:, width:] = _PADDING
+        blocks = terms.reshape(-1, _BLOCK, 2 * width + 1).transpose(0, 2, 1)
+        aligned = _aligned(blocks.size).reshape(blocks.shape)
+        aligned[:] = blocks
+        return aligned
+
+    def targets_near(self, places: np.ndarray, own: np.ndarray, count: int) -> np.ndarray:
+        """For each column of `places`, the targets of its `count` nearest reference rows.
+
+        Distances skip the coordinates that are NaN. One reference row with the same place and
+        the target `own` is taken to be the row itself, and left out.
+        """
+        terms, found = self._terms(), np.empty((len(own), count))
+        rough = _aligned(_TILE * len(terms) * _BLOCK).reshape(_TILE, -1)
+        reference = map(frozen, (terms, self.points, self.bounds, self.targets))
+        _search(frozen(places), frozen(own), *reference, rough, found)
+        return found
+
+
+def _aligned(size: int) -> np.ndarray:
+    """A vector that straddles two cache lines takes two reads."""
+    spare = np.empty(size + 16, np.float32)
+    return spare[-spare.ctypes.data % 64 // 4 :][:size]
+
+
+@kernel()
+def _rank(weights: np.ndarray, terms: np.ndarray, rough: np.ndarray, least: np.ndarray) -> None:
+    """`rough = weights.T @ terms`, and the least of it at each position within the blocks."""
+    size = rough.shape[1]
+    least[:] = np.inf
+    for block in range(len(terms)):
+        for lane in range(0, _BLOCK, LANES):
+            a = b = c = d = e = f = repeat(0)
+            for term in range(len(weights)):
+                values = load(terms, (block * terms.shape[1] + term) * _BLOCK + lane)
+                a = multiply_add(repeat(weights[term, 0]), values, a)
+                b = multiply_add(repeat(weights[term, 1]), values, b)
+                c = multiply_add(repeat(weights[term, 2]), values, c)
+                d = multiply_add(repeat(weights[term, 3]), values, d)
+                e = multiply_add(repeat(weights[term, 4]), values, e)
+                f = multiply_add(repeat(weights[term, 5]), values, f)
+            for row, sums in enumerate((a, b, c, d, e, f)):
+                store(rough, row * size + block * _BLOCK + lane, sums)
+                store(least, row * _BLOCK + lane, lesser(load(least, row * _BLOCK + lane), sums))
+
+
+@kernel()
+def _shortlist(
+    rough: np.ndarray, least: np.ndarray, wanted: int, norm: float, width: int, out: np.ndarray
+) -> int:
+    """The points that may be among the `wanted` nearest, in order, and how many there are."""
+    limit = np.float32(np.inf)
+    for value in least:
+        below = 0
+        for lane in range(0, _BLOCK, LANES):
+            below += count_ones(at_most(load(least, lane), repeat(value)))
+        limit = min(limit, value if below >= wanted else np.float32(np.inf))
+    # A point within the limit is no farther from the origin than this, less the row's own length.
+    reach = 2 * np.sqrt(norm) + np.sqrt(max(limit + norm, 0.0))
+    cut = repeat(limit + (2 * width + 8) * 2.0**-23 * reach * reach + 1e-30)
+    listed = 0
+    for start in range(0, len(rough), LANES):
+        near = at_most(load(rough, start), cut)
+        # The first is written unasked, since a branch here would be hard to predict.
+        out[listed] = start + trailing_zeros(near)
+        listed += near != 0
+        near &= near - np.uint64(1)
+        while near:
+            out[listed] = start + trailing_zeros(near)
+            listed += 1
+            near &= near - np.uint64(1)
+    return listed
+
+
+@kernel(REORDER)
+def _measure(
+    place: np.ndarray,
+    points: np.ndarray,
+    listed: np.ndarray,
+    distances: np.ndarray,
+    nearest: np.ndarray,
+) -> None:
+    """Fill `nearest` with the nearest of the listed points. The earlier wins a tie."""
+    kept = 0
+    for point in listed:
+        if point >= len(points):
+            break
+        distance = 0.0
+        for j in range(len(place)):
+            step = place[j] - points[point, j]
+            distance += step * step if step == step else 0.0
+        if kept == len(nearest) and distance >= distances[kept - 1]:
+            continue
+        kept = min(kept + 1, len(nearest))
+        at = np.uint64(kept - 1)
+        while at > 0 and distances[at - np.uint64(1)] > distance:
+            distances[at], nearest[at] = distances[at - np.uint64(1)], nearest[at - np.uint64(1)]
+            at -= np.uint64(1)
+        distances[at], nearest[at] = distance, point
+
+
+@kernel()
+def _gather(
+    own: float,
+    nearest: np.ndarray,
+    distances: np.ndarray,
+    bounds: np.ndarray,
+    targets: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """A point with more rows than are wanted gives evenly spaced ones, which stand for all."""
+    filled = 0
+    for i in range(len(nearest)):
+        start, stop = bounds[nearest[i]], bounds[nearest[i] + 1]
+        rows, itself = stop - start, stop
+        if distances[i] == 0:
+            at = start + np.searchsorted(targets[start:stop], own)
+            if at < stop and targets[at] == own:
+                rows, itself, own = rows - 1, at, np.nan
+        taken = min(rows, len(out) - filled)
+        for j in range(taken):
+            at = start + (j if taken == rows else (2 * j + 1) * rows // (2 * taken))
+            out[filled + j] = targets[at + (at >= itself)]
+        filled += taken
+
+
+@kernel()
+def _search(
+    places: np.ndarray,
+    own: np.ndarray,
+    terms: np.ndarray,
+    points: np.ndarray,
+    bounds: np.ndarray,
+    targets: np.ndarray,
+    rough: np.ndarray,
+    found: np.ndarray,
+) -> None:
+    width, wanted = len(places), min(found.shape[1] + 1, len(points))
+    weights = np.zeros((2 * width + 1, _TILE), np.float32)
+    tile, norms = np.empty((_TILE, width)), np.empty(_TILE)
+    least, listed = np.empty((_TILE, _BLOCK), np.float32), np.empty(rough.shape[1] + 1, np.uint32)
+    distances, nearest = np.empty(wanted), np.empty(wanted, np.uint32)
+    for start in range(0, len(own), _TILE):
+        rows, gaps = min(_TILE, len(own) - start), False
+        for i in range(rows):
+            norm = 0.0
+            for j in range(width):
+                tile[i, j] = value = places[j, start + i]
+                given = value == value
+                weights[j, i], weights[width + 1 + j, i] = value if given else 0.0, given
+                norm += value * value if given else 0.0
+                gaps |= not given
+            norms[i] = norm
+        # With gaps, the squares of the given columns take the place of the norm.
+        weights[width] = not gaps
+        _rank(weights if gaps else weights[: width + 1], terms, rough, least)
+        for i in range(rows):
+            count = _shortlist(rough[i], least[i], wanted, norms[i], width, listed)
+            _measure(tile[i], points, listed[:count], distances, nearest)
+            _gather(own[start + i], nearest, distances, bounds, targets, found[start + i])

@@ -1,0 +1,187 @@
+"""Intervals for the means and quantiles of summaries, from how their partitions differ."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.special import bdtrik
+
+from dask_reduce.core.columns import Kind, kind_of
+from dask_reduce.core.groups import unite
+from dask_reduce.core.numbers import plain_numbers
+from dask_reduce.stats.margins import Design, independent_units, least_units, margins
+from dask_reduce.summaries.base import ColumnSummary, Summary
+from dask_reduce.summaries.moments import Moments
+from dask_reduce.summaries.points import Points
+from dask_reduce.summaries.profile import POSITIONS, Profile
+from dask_reduce.summaries.quantiles import Quantiles, as_column
+
+WITH_INTERVALS = (Moments, Quantiles, Profile)
+_FIELDS = ["estimate", "low", "high"]
+_TRIED = 1 / (1 + np.exp(np.linspace(-7, 7, 57)))
+_PROFILE_Q = np.array([q for q in POSITIONS.values() if 0 < q < 1])
+
+
+def interval_table(
+    totals: Sequence[Summary], units: Sequence[Sequence[Summary]], design: Design | None
+) -> pd.DataFrame:
+    """A row for each mean and quantile of the `totals`, which the `units` add up to.
+
+    No `design` means that all was read.
+    """
+    tables = [
+        table
+        for i, total in enumerate(totals)
+        if isinstance(total, WITH_INTERVALS)
+        for table in _tables(total, [unit[i] for unit in units], design)
+    ]
+    table = pd.concat(tables or [pd.DataFrame(columns=["group", "column", "statistic", *_FIELDS])])
+    keys = ["group", "column", "statistic"][bool(table["group"].map(lambda g: g == ()).all()) :]
+    table = table.drop_duplicates(keys).set_index(keys)
+    return pd.DataFrame(
+        {name: plain_numbers(table[name].tolist()) for name in _FIELDS}, table.index
+    )
+
+
+def _tables(
+    total: ColumnSummary, units: Sequence[Any], design: Design | None
+) -> Iterator[pd.DataFrame]:
+    """Values are kept as objects, since one column's may be times and another's large integers."""
+    if not total.groups.rows.any():
+        return
+    order = total.groups.order()
+    groups = total.groups.index(total.schema).tolist() if total.groups.by.columns else [()]
+    units = [unit for unit in units if unit.groups.rows.any()] if design else []
+    slots = [unite(total.groups.keys, unit.groups.keys)[1] for unit in units]
+    for name, label in zip(total.names, total.labels(), strict=True):
+        field, rows = total.schema.field(name), []
+        whole, parts = total.state(name), [unit.state(name) for unit in units]
+        moments = [getattr(state, "moments", state) for state in (whole, *parts)]
+        if not isinstance(total, Quantiles) and moments[0]:
+            ends = _means(moments, slots, design)[order].tolist()
+            rows += [(group, "mean", *end) for group, end in zip(groups, ends, strict=True)]
+        spreads = [getattr(state, "distribution", state) for state in (whole, *parts)]
+        if not isinstance(total, Moments) and spreads[0]:
+            q = total.q if isinstance(total, Quantiles) else _PROFILE_Q
+            for group, points, pieces in zip(groups, *_points(spreads, slots, order), strict=True):
+                rows += [
+                    (group, f"{100 * share:.10g}%", *_shown(ends, field))
+                    for share, ends in zip(q, _quantiles(points, pieces, q, design), strict=True)
+                ]
+        if rows:
+            columns = ["group", "statistic", *_FIELDS]
+            yield pd.DataFrame(rows, columns=columns, dtype=object).assign(column=label)
+
+
+def _means(states: Sequence[Any], slots: Sequence[np.ndarray], design: Design | None) -> np.ndarray:
+    """The estimate and its interval for each slot. The first state is the sum of the others."""
+    whole, *parts = states
+    mean = np.where(whole.sums[:, 0] > 0, whole.marks[:, 0] + whole.sums[:, 1], np.nan)
+    if design is None:
+        return np.column_stack([mean] * 3)
+    sizes, means = np.zeros((2, len(parts), len(mean)))
+    for i, (part, at) in enumerate(zip(parts, slots, strict=True)):
+        sizes[i, at], means[i, at] = part.sums[:, 0], part.marks[:, 0] + part.sums[:, 1]
+    with np.errstate(all="ignore"):
+        count = whole.sums[:, 0]
+        spread = np.sqrt(whole.sums[:, 2] / count)
+        below, above = margins(design, sizes, means - mean, spread)
+        # Units that happen to agree are no more telling than rows drawn one by one.
+        least = design.deviations * spread * np.sqrt((1 - design.row_share) / count)
+        low, high = mean - np.maximum(below, least), mean + np.maximum(above, least)
+    # Equal values say nothing of how large the first other one will be.
+    known = (whole.marks[:, 1] < whole.marks[:, 2]) & np.isfinite(high - low)
+    return np.column_stack([mean, np.where(known, low, -np.inf), np.where(known, high, np.inf)])
+
+
+def _points(
+    states: Sequence[Any], slots: Sequence[np.ndarray], order: np.ndarray
+) -> tuple[list[Points], list[list[Points]]]:
+    """For each group in order: its points, and those of each unit that has some."""
+    whole, *parts = states
+    pieces: dict[int, list[Points]] = {slot: [] for slot in order.tolist()}
+    for part, at in zip(parts, slots, strict=True):
+        for group, sketch in part.sketches.items():
+            if (points := sketch.points()).count:
+                pieces[at[group]].append(points)
+    return [whole.points(slot) for slot in pieces], list(pieces.values())
+
+
+def _quantiles(
+    points: Points, pieces: Sequence[Points], q: np.ndarray, design: Design | None
+) -> list[tuple[Any, Any, Any]]:
+    """Each estimate and its interval, which is open where it reaches past the values read."""
+    estimates = points.quantiles(q)
+    if design is None:
+        return [(estimate,) * 3 for estimate in estimates]
+    if len(pieces) < least_units(design.confidence):
+        return [(estimate, -np.inf, np.inf) for estimate in estimates]
+    low, high = _rank_interval(points, pieces, q, design)
+    slack = 2 * points.error / points.count
+    first = np.floor((low - slack) * points.count).astype(np.int64) - 1
+    last = np.ceil((high + slack) * points.count).astype(np.int64)
+    lows, highs = points.at_ranks(np.stack([first, last])).tolist()
+    return [
+        (estimate, low if start >= 0 else -np.inf, high if end < points.count else np.inf)
+        for estimate, low, high, start, end in zip(estimates, lows, highs, first, last, strict=True)
+    ]
+
+
+def _rank_interval(
+    points: Points, pieces: Sequence[Points], q: np.ndarray, design: Design
+) -> tuple[np.ndarray, np.ndarray]:
+    """Between which shares of the rows read each of the whole table's quantiles lies.
+
+    This is Woodruff's interval, with the widest margin of any value that could be the quantile.
+    """
+    ranks = np.concatenate([q, _TRIED])
+    values = points.at_ranks(np.rint(ranks * (points.count - 1)).astype(np.int64))
+    sizes = np.array([piece.count for piece in pieces], float)
+    counts = np.array([_counts_below(piece, values) for piece in pieces])
+    ranks, shares = np.tile(ranks, 2)[:, None], counts.sum(axis=0) / points.count
+    table = np.broadcast_to(sizes[:, None], counts.shape)
+    below, above = margins(design, table, counts / table, np.sqrt(shares * (1 - shares)))
+    below, above = below[:, None], above[:, None]
+    # If more rows lie below a value than it seems, the quantile is lower.
+    low = q - np.where((ranks <= q) & (ranks + above >= q), above, 0).max(axis=0)
+    high = q + np.where((ranks >= q) & (ranks - below <= q), below, 0).max(axis=0)
+
+    # At best the rows are independent, and at worst each unit is worth one row.
+    widest = _binomial(q, independent_units(design, sizes), design)
+    if len(points.values) == 1:
+        return widest
+    narrowest = _binomial(q, points.count / (1 - design.row_share), design)
+    low = np.minimum(np.maximum(low, widest[0]), narrowest[0])
+    high = np.maximum(np.minimum(high, widest[1]), narrowest[1])
+    if design.unread_units is not None:  # all the unread rows could lie on one side, but no more
+        low, high = (
+            np.maximum(low, 1 - (1 - q) / design.row_share),
+            np.minimum(high, q / design.row_share),
+        )
+    return low, high
+
+
+def _binomial(q: np.ndarray, draws: float, design: Design) -> tuple[np.ndarray, np.ndarray]:
+    """Between which shares of so many independent draws each quantile lies. 0 and 1 are open."""
+    tail = (1 - design.confidence) / 2
+
+    def lowest(share: np.ndarray) -> np.ndarray:
+        count = np.nan_to_num(bdtrik(tail, draws, share))
+        return np.where((1 - share) ** draws > tail, 0, np.minimum(count / draws, share))
+
+    return lowest(q), 1 - lowest(1 - q)
+
+
+def _counts_below(points: Points, values: np.ndarray) -> np.ndarray:
+    """The rows below each value, then the rows at or below each."""
+    places = [points.values.searchsorted(values, side) for side in ("left", "right")]
+    return np.concatenate([[0], np.cumsum(points.weights)])[np.concatenate(places)]
+
+
+def _shown(ends: Sequence[Any], field: Any) -> list[Any]:
+    """Times have no infinity, so an open end of theirs is null."""
+    if kind_of(field) is Kind.TIME:
+        ticks = [None if end in (-np.inf, np.inf) else end for end in ends]
+        return pd.Series(as_column(ticks, field)).tolist()
+    return as_column(list(ends), field).tolist()

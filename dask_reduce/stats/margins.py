@@ -1,0 +1,84 @@
+"""How far a mean over some partitions may be from the mean over all of them.
+
+Rows of one partition may be alike, so the partitions are the sample, never the rows.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import ndtri, stdtrit
+
+#: Standard errors by which a mean of independent rows is seldom off.
+_CHANCE = 2
+
+
+@dataclass(frozen=True)
+class Design:
+    """What is known of a random sample of partitions, apart from its values."""
+
+    confidence: float
+    #: The share of the partitions that was read, and of the rows where that is known.
+    partition_share: float
+    row_share: float
+    #: How many equal partitions would vary as the unread ones do, if their sizes are known.
+    unread_units: float | None
+
+    @property
+    def deviations(self) -> float:
+        """The margin of a normal estimate, in standard errors."""
+        return float(ndtri((1 + self.confidence) / 2))
+
+
+def least_units(confidence: float) -> int:
+    """Fewer could, too often, all come from one half of the table."""
+    return math.ceil(math.log2(2 / (1 - confidence)))
+
+
+def independent_units(design: Design, sizes: np.ndarray) -> float:
+    """How many independent rows the units are worth if all the rows within each are alike."""
+    effective, share = sizes.sum() ** 2 / (sizes @ sizes), design.partition_share
+    if design.unread_units is not None:
+        effective = min(effective, design.unread_units * share / (1 - share))
+    return float(effective * -math.log1p(-share) / share)
+
+
+def margins(
+    design: Design, sizes: np.ndarray, means: np.ndarray, spread: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """How far the truth may lie below and above the pooled mean; infinite if nothing is known.
+
+    `sizes` and `means` have a row for each unit, which is one or more partitions that were read,
+    and a column for each statistic; `spread` is the rows' standard deviation.
+
+    The margin is Student's, from the jackknife, plus room for
+    unread partitions that lie beyond all that were read. Without that room, sorted or skewed data
+    falls outside a 95% interval one time in six.
+    """
+    tail, unread = (1 - design.confidence) / 2, 1 - design.row_share
+    units, total = np.count_nonzero(sizes, axis=0), sizes.sum(axis=0)
+    with np.errstate(all="ignore"):
+        shares, means = sizes / total, np.where(sizes > 0, means, 0)
+        offsets = means - (shares * means).sum(axis=0)
+        pulls = offsets * shares / (1 - shares)
+        effective = 1 / (shares * shares).sum(axis=0)
+        odds = 1 / design.partition_share - 1
+        others = effective * odds if design.unread_units is None else design.unread_units
+        variance = (units - 1) / units * (pulls * pulls).sum(axis=0) * (1 + effective / others)
+        student = stdtrit(np.maximum(effective - 1, 1), 1 - tail) * unread * np.sqrt(variance)
+
+        # So many units can all have been missed, as often as the confidence allows.
+        missed = max(math.log(tail) / math.log1p(-design.partition_share), 1)
+        hidden = np.minimum(missed / (units * odds), 1) * unread
+        # A small unit has little pull, but shows how far a large one may lie, chance aside.
+        chance = np.where(sizes > 0, _CHANCE * spread / np.sqrt(sizes), np.inf)
+        down, up = (
+            np.maximum(side * pulls * (units - 1), side * offsets - chance).max(axis=0)
+            for side in (-1, 1)
+        )
+        # A longer tail on one side is taken to go on as it began.
+        skew = np.nan_to_num(np.clip(up / down, 1 / units, units), nan=1)
+        below = student + hidden * down * np.maximum(1 / skew, 1)
+        above = student + hidden * up * np.maximum(skew, 1)
+    known = (units >= least_units(design.confidence)) & np.isfinite(below + above)
+    return np.where(known, below, np.inf), np.where(known, above, np.inf)
