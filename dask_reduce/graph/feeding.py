@@ -15,9 +15,12 @@ from dask.system import CPU_COUNT
 from dask.task_spec import DataNode
 
 from dask_reduce.core.batch import Request
+from dask_reduce.core.columns import Kind, kind_of
 from dask_reduce.graph.dataset import Dataset, Mapped, Stored
 from dask_reduce.graph.scanning import partition_tasks
+from dask_reduce.graph.steps import Select, Where
 from dask_reduce.graph.tasks import Graph
+from dask_reduce.io.extents import Extents
 from dask_reduce.io.splitting import split
 from dask_reduce.summaries.base import Summary
 
@@ -43,6 +46,14 @@ def finer(dataset: Dataset) -> Dataset:
         parent = twin.parent = finer(twin.parent)
         twin.part_rows = parent.part_rows if twin.step.keeps_rows else [None] * parent.npartitions
     return twin
+
+
+def extents_of(dataset: Dataset, names: Sequence[str]) -> Extents | None:
+    """What footers tell of the number columns among `names`, if no step has changed them."""
+    names = [name for name in names if kind_of(dataset.schema.field(name)) is Kind.NUMBER]
+    while isinstance(dataset, Mapped) and isinstance(dataset.step, (Select, Where)):
+        dataset = dataset.parent
+    return Extents(dataset.parts, names) if isinstance(dataset, Stored) else None
 
 
 class _Threads:

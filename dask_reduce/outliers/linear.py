@@ -75,8 +75,7 @@ class Linear:
         for name, origin, slope, (low, high) in zip(
             self.names, self.origins, self.slopes, self.plausible, strict=True
         ):
-            values, valid, _ = numbers_of(batch, name)
-            _subtract(values, valid, origin, slope, low, high, residuals, slack)
+            _subtract(*numbers_of(batch, name), origin, slope, low, high, residuals, slack)
         with np.errstate(over="ignore"):
             return np.maximum(np.abs(residuals) - slack, 0) / self.scale
 
@@ -94,6 +93,7 @@ def _mostly_complete(features: Numbers) -> Numbers:
 def _subtract(
     values: np.ndarray,
     valid: np.ndarray,
+    finite: bool,
     origin: Any,
     slope: float,
     low: float,
@@ -101,6 +101,10 @@ def _subtract(
     residuals: np.ndarray,
     slack: np.ndarray,
 ) -> None:
+    if finite and len(valid) == 0:
+        for i in range(len(values)):
+            residuals[i] -= slope * offset(values[i], origin)
+        return
     masked, middle, doubt = len(valid) > 0, (low + high) / 2, abs(slope) * (high - low) / 2
     for i in range(len(values)):
         given = (values[i] - values[i] == 0) & (valid[i] if masked else True)

@@ -92,7 +92,7 @@ def _shortlist(
             below += count_ones(at_most(load(least, lane), repeat(value)))
         limit = min(limit, value if below >= wanted else np.float32(np.inf))
     # A point within the limit is no farther from the origin than this, less the row's own length.
-    reach = 2 * np.sqrt(norm) + np.sqrt(max(limit + norm, 0.0))
+    reach = 2 * np.sqrt(norm) + np.sqrt(max(np.float64(limit) + norm, 0.0))
     cut = repeat(limit + (2 * width + 8) * 2.0**-23 * reach * reach + 1e-30)
     listed = 0
     for start in range(0, len(rough), LANES):

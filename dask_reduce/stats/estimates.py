@@ -10,6 +10,7 @@ import pandas as pd
 
 from dask_reduce.core.batch import Batch
 from dask_reduce.graph.scanning import merged
+from dask_reduce.io.extents import Extents
 from dask_reduce.stats.intervals import WITH_INTERVALS, interval_table
 from dask_reduce.stats.margins import Design
 from dask_reduce.summaries.base import Summary
@@ -33,7 +34,7 @@ class RowCount(Summary):
         self.rows += other.rows
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Reading:
     """The summaries of the first `turns` partitions of `order`. It never changes.
 
@@ -44,6 +45,7 @@ class Reading:
     order: Sequence[int]
     #: The row counts, in that order, if all are known.
     sizes: np.ndarray | None
+    extents: Extents | None = None
     turns: int = 0
     rows: int = 0
     units: tuple[Sequence[Summary], ...] = ()
@@ -55,7 +57,7 @@ class Reading:
         return self.turns == len(self.order)
 
     def _parted(self, summaries: Sequence[Summary]) -> tuple[list[Summary], list[Summary]]:
-        free = [summary for summary in summaries if isinstance(summary, _ORDER_FREE)]
+        free: list[Summary] = [summary for summary in summaries if isinstance(summary, _ORDER_FREE)]
         return free, [summary for summary in summaries if not isinstance(summary, _ORDER_FREE)]
 
     def plus(self, summaries: Sequence[Summary], rows: int) -> "Reading":
@@ -69,8 +71,9 @@ class Reading:
             runs[part, part + 1] = ordered
             spans = sorted(span for span in runs if span[0] <= part + 1 and span[1] >= part)
             runs[spans[0][0], spans[-1][1]] = merged(no_ordered, *map(runs.pop, spans))
-        grown = {"turns": self.turns + 1, "rows": self.rows + rows}
-        return replace(self, **grown, units=tuple(units), runs=runs)
+        return replace(
+            self, turns=self.turns + 1, rows=self.rows + rows, units=tuple(units), runs=runs
+        )
 
     @functools.cached_property
     def pooled(self) -> Sequence[Summary]:
@@ -84,7 +87,7 @@ class Reading:
         return [next(free if isinstance(s, _ORDER_FREE) else others) for s in self.empty]
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, eq=False)
 class Estimate:
     """The answer so far of :func:`progressive`. Results and intervals are made when asked for.
 
@@ -144,26 +147,28 @@ class Estimate:
     def intervals(self) -> pd.DataFrame:
         """``estimate``, ``low`` and ``high`` of each mean and quantile of the whole table.
 
-        The index is (column, statistic), with the group before them if any summary has groups.
+        The index is (column, statistic), after ``group`` if a summary has groups, and after
+        ``by`` if summaries group in different ways.
         """
         return interval_table(self._reading.pooled, self._reading.units, self._design())
 
     def _result_of(self, summary: Summary) -> Any:
         result = summary.result()
-        if isinstance(summary, Profile) and not self.complete:
+        if type(summary) is Profile and not self.complete:
             result["exact"] = False
         return result
 
     def _design(self) -> Design | None:
         if self.share == 1:
             return None
-        unread_units = None
-        if self._reading.sizes is not None:
-            unread = self._reading.sizes[self.partitions_read :].astype(float)
-            per_unit = self.partitions_read / len(self._reading.units)
-            unread_units = unread.sum() ** 2 / (unread @ unread) / per_unit
-        share = self.partitions_read / self.partitions
-        return Design(self.confidence, share, self.share, unread_units)
+        reading, units, rows = self._reading, None, None
+        if reading.sizes is not None:
+            sizes = reading.sizes[reading.turns :].astype(float)
+            rows = int(sizes.sum())
+            units = rows**2 / (sizes @ sizes) * len(reading.units) / reading.turns
+        shares = reading.turns / self.partitions, self.share
+        unread = reading.order[reading.turns :]
+        return Design(self.confidence, *shares, units, rows, reading.extents, unread)
 
     def __repr__(self) -> str:
         return (

@@ -18,6 +18,7 @@ from dask_reduce.summaries.profile import POSITIONS, Profile
 from dask_reduce.summaries.quantiles import Quantiles, as_column
 
 WITH_INTERVALS = (Moments, Quantiles, Profile)
+_KEYS = ["by", "group", "column", "statistic"]
 _FIELDS = ["estimate", "low", "high"]
 _TRIED = 1 / (1 + np.exp(np.linspace(-7, 7, 57)))
 _PROFILE_Q = np.array([q for q in POSITIONS.values() if 0 < q < 1])
@@ -36,8 +37,9 @@ def interval_table(
         if isinstance(total, WITH_INTERVALS)
         for table in _tables(total, [unit[i] for unit in units], design)
     ]
-    table = pd.concat(tables or [pd.DataFrame(columns=["group", "column", "statistic", *_FIELDS])])
-    keys = ["group", "column", "statistic"][bool(table["group"].map(lambda g: g == ()).all()) :]
+    table = pd.concat(tables or [pd.DataFrame(columns=[*_KEYS, *_FIELDS])])
+    groupings = len(set(table["by"]) - {""})
+    keys = _KEYS[max(2 - groupings, 0) :]
     table = table.drop_duplicates(keys).set_index(keys)
     return pd.DataFrame(
         {name: plain_numbers(table[name].tolist()) for name in _FIELDS}, table.index
@@ -59,22 +61,26 @@ def _tables(
         whole, parts = total.state(name), [unit.state(name) for unit in units]
         moments = [getattr(state, "moments", state) for state in (whole, *parts)]
         if not isinstance(total, Quantiles) and moments[0]:
-            ends = _means(moments, slots, design)[order].tolist()
+            ends = _means(name, moments, slots, design)[order].tolist()
             rows += [(group, "mean", *end) for group, end in zip(groups, ends, strict=True)]
         spreads = [getattr(state, "distribution", state) for state in (whole, *parts)]
         if not isinstance(total, Moments) and spreads[0]:
             q = total.q if isinstance(total, Quantiles) else _PROFILE_Q
             for group, points, pieces in zip(groups, *_points(spreads, slots, order), strict=True):
+                found = _quantiles(name, points, pieces, q, design)
                 rows += [
                     (group, f"{100 * share:.10g}%", *_shown(ends, field))
-                    for share, ends in zip(q, _quantiles(points, pieces, q, design), strict=True)
+                    for share, ends in zip(q, found, strict=True)
                 ]
         if rows:
             columns = ["group", "statistic", *_FIELDS]
-            yield pd.DataFrame(rows, columns=columns, dtype=object).assign(column=label)
+            by = ", ".join(total.groups.by.columns)
+            yield pd.DataFrame(rows, columns=columns, dtype=object).assign(by=by, column=label)
 
 
-def _means(states: Sequence[Any], slots: Sequence[np.ndarray], design: Design | None) -> np.ndarray:
+def _means(
+    name: str, states: Sequence[Any], slots: Sequence[np.ndarray], design: Design | None
+) -> np.ndarray:
     """The estimate and its interval for each slot. The first state is the sum of the others."""
     whole, *parts = states
     mean = np.where(whole.sums[:, 0] > 0, whole.marks[:, 0] + whole.sums[:, 1], np.nan)
@@ -90,6 +96,9 @@ def _means(states: Sequence[Any], slots: Sequence[np.ndarray], design: Design | 
         # Units that happen to agree are no more telling than rows drawn one by one.
         least = design.deviations * spread * np.sqrt((1 - design.row_share) / count)
         low, high = mean - np.maximum(below, least), mean + np.maximum(above, least)
+        least, most = (np.where(sizes > 0, means, fill) for fill in (np.inf, -np.inf))
+        under, over = design.strays(name, least.min(axis=0), most.max(axis=0))
+        low, high = low + under[1] - under[0] * mean, high + over[1] - over[0] * mean
     # Equal values say nothing of how large the first other one will be.
     known = (whole.marks[:, 1] < whole.marks[:, 2]) & np.isfinite(high - low)
     return np.column_stack([mean, np.where(known, low, -np.inf), np.where(known, high, np.inf)])
@@ -109,7 +118,7 @@ def _points(
 
 
 def _quantiles(
-    points: Points, pieces: Sequence[Points], q: np.ndarray, design: Design | None
+    name: str, points: Points, pieces: Sequence[Points], q: np.ndarray, design: Design | None
 ) -> list[tuple[Any, Any, Any]]:
     """Each estimate and its interval, which is open where it reaches past the values read."""
     estimates = points.quantiles(q)
@@ -117,7 +126,7 @@ def _quantiles(
         return [(estimate,) * 3 for estimate in estimates]
     if len(pieces) < least_units(design.confidence):
         return [(estimate, -np.inf, np.inf) for estimate in estimates]
-    low, high = _rank_interval(points, pieces, q, design)
+    low, high = _rank_interval(name, points, pieces, q, design)
     slack = 2 * points.error / points.count
     first = np.floor((low - slack) * points.count).astype(np.int64) - 1
     last = np.ceil((high + slack) * points.count).astype(np.int64)
@@ -129,7 +138,7 @@ def _quantiles(
 
 
 def _rank_interval(
-    points: Points, pieces: Sequence[Points], q: np.ndarray, design: Design
+    name: str, points: Points, pieces: Sequence[Points], q: np.ndarray, design: Design
 ) -> tuple[np.ndarray, np.ndarray]:
     """Between which shares of the rows read each of the whole table's quantiles lies.
 
@@ -146,6 +155,9 @@ def _rank_interval(
     # If more rows lie below a value than it seems, the quantile is lower.
     low = q - np.where((ranks <= q) & (ranks + above >= q), above, 0).max(axis=0)
     high = q + np.where((ranks >= q) & (ranks - below <= q), below, 0).max(axis=0)
+    middles = np.array([piece.at_ranks(np.array([piece.count // 2])) for piece in pieces], float)
+    under, over = design.strays(name, middles.min(axis=0), middles.max(axis=0))[:, 0]
+    low, high = (low - under) / (1 - under), high / (1 - over)
 
     # At best the rows are independent, and at worst each unit is worth one row.
     widest = _binomial(q, independent_units(design, sizes), design)
@@ -154,11 +166,9 @@ def _rank_interval(
     narrowest = _binomial(q, points.count / (1 - design.row_share), design)
     low = np.minimum(np.maximum(low, widest[0]), narrowest[0])
     high = np.maximum(np.minimum(high, widest[1]), narrowest[1])
-    if design.unread_units is not None:  # all the unread rows could lie on one side, but no more
-        low, high = (
-            np.maximum(low, 1 - (1 - q) / design.row_share),
-            np.minimum(high, q / design.row_share),
-        )
+    if design.unread_rows is not None:  # all the unread rows could lie on one side, but no more
+        growth = 1 + design.unread_rows / points.count
+        low, high = np.maximum(low, 1 - (1 - q) * growth), np.minimum(high, q * growth)
     return low, high
 
 

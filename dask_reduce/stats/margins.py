@@ -4,10 +4,13 @@ Rows of one partition may be alike, so the partitions are the sample, never the 
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from scipy.special import ndtri, stdtrit
+
+from dask_reduce.io.extents import Extents
 
 #: Standard errors by which a mean of independent rows is seldom off.
 _CHANCE = 2
@@ -23,6 +26,23 @@ class Design:
     row_share: float
     #: How many equal partitions would vary as the unread ones do, if their sizes are known.
     unread_units: float | None
+    unread_rows: int | None
+    #: What the footers tell, and the partitions that are still unread.
+    extents: Extents | None
+    unread: Sequence[int]
+
+    def strays(self, name: str, least: np.ndarray, most: np.ndarray) -> np.ndarray:
+        """The unread partitions that lie wholly below `least`, and those wholly above `most`.
+
+        For each side and statistic: their share of the table's rows, and the sum of each one's
+        share times its far end.
+        """
+        if self.extents is None or not self.extents.rows.any():
+            return np.zeros((2, 2, len(least)))
+        shares = self.extents.rows[self.unread] / self.extents.rows.sum()
+        low, high = self.extents.of(name)[self.unread].T
+        sides = (low, high[:, None] < least), (high, low[:, None] > most)
+        return np.array([[shares, shares * np.nan_to_num(far)] @ beyond for far, beyond in sides])
 
     @property
     def deviations(self) -> float:

@@ -14,7 +14,7 @@ import pandas as pd
 
 from dask_reduce.core.checks import whole_number
 from dask_reduce.errors import ParameterError
-from dask_reduce.graph.feeding import Feed, finer
+from dask_reduce.graph.feeding import Feed, extents_of, finer
 from dask_reduce.graph.scanning import bound
 from dask_reduce.graph.sources import read
 from dask_reduce.stats.estimates import Estimate, Reading, RowCount
@@ -44,8 +44,8 @@ def progressive(
     partitions. Nulls are treated as each summary treats them.
 
     Means and quantiles have intervals that come from how the partitions differ, so sorted and
-    clustered files widen them. They are infinite until six partitions are read. No interval can
-    allow for a rare, unread partition that is unlike all the others.
+    clustered files widen them. They are infinite until six partitions are read. A rare, unread
+    partition that is unlike all the others is allowed for only if its Parquet footer shows it.
 
     Parameters
     ----------
@@ -55,7 +55,7 @@ def progressive(
         Empty summaries, as for :func:`scan`.
     time_budget
         Stop after this long: seconds, a timedelta, or text such as "10s", "2m" or "500ms".
-        The first partition with rows is always awaited.
+        Each time, at least one more partition with rows is awaited.
     precision, tolerance
         Stop once both ends of every interval of a number column are within
         ``precision * abs(estimate) + tolerance`` of the estimate.
@@ -101,7 +101,9 @@ class Progressive:
         self._request, self._empty = bound(dataset, [*summaries, RowCount()])
         order = np.random.default_rng(seed).permutation(dataset.npartitions)
         sizes = None if dataset.num_rows is None else np.array(dataset.part_rows)[order]
-        self._latest = Estimate(Reading(self._empty[:-1], order.tolist(), sizes), confidence)
+        extents = extents_of(dataset, self._request.columns)
+        reading = Reading(self._empty[:-1], order.tolist(), sizes, extents)
+        self._latest = Estimate(reading, confidence)
         self._limits = _Limits()
         self._feed: Feed | None = None
 
@@ -141,14 +143,16 @@ class Progressive:
 
     def __iter__(self) -> Iterator[Estimate]:
         """An estimate for each partition. The last has `stopped` set, and may repeat the rows."""
-        limits = self._limits
+        limits, rows_before = self._limits, self._latest.rows_read
         deadline, next_test = time.monotonic() + limits.seconds, 0.0
         try:
             stopped = "complete" if self._latest.complete else None
             if not stopped and self.estimate and _precise(self._latest, limits):
                 stopped = "precision"
             while not stopped:
-                if not self._advance(deadline if self.estimate else math.inf):
+                if not self._advance(
+                    deadline if self._latest.rows_read > rows_before else math.inf
+                ):
                     stopped = "time_budget"
                 elif self._latest.complete:
                     stopped = "complete"

@@ -108,7 +108,7 @@ def test_few_partitions_are_split_where_they_can_be(tmp_path):
     for data, steps in ((files, 10), (groups, 9), (chosen, 10), (frame, 1)):
         estimates = list(dr.progressive(data, RowNumbers()))
         assert (len(estimates), estimates[-1].result) == (steps, list(range(600)))
-    assert [e.share * 600 for e in dr.progressive(groups, RowNumbers())][0] in (40, 70)
+    assert after(dr.progressive(groups, RowNumbers()), 1).share * 600 in (40, 70)
     assert dr.progressive(mixed_frame(41_000), dr.Moments()).compute().partitions == 10
 
 
@@ -171,6 +171,31 @@ def test_intervals_cover_the_truth(parts, unevenness, known):
     assert bounded.xs("50%", axis=1, level=1).mean().min() > 0.8
 
 
+@pytest.mark.parametrize("filters", [None, [("noise", ">", -9)]])
+def test_footers_show_the_rare_files_that_are_unlike_those_read(tmp_path, filters):
+    noise, file = np.random.default_rng(0).normal(size=(2, 1500)), np.arange(1500) // 50
+    columns = {"odd": noise[0] + 100 * (file % 13 == 5), "steep": np.sort(np.exp(3 * noise[1]))}
+    frame = pd.DataFrame(columns).assign(noise=noise[0], low=-columns["odd"])
+    lake = dr.read(write_lake(tmp_path, frame, 30, row_group_size=25), filters=filters)
+    truth = np.concatenate([frame.mean(), frame.quantile(Q).T.to_numpy().ravel()])
+    for seed in range(10):
+        run = dr.progressive(lake, dr.Moments(), dr.Quantiles(Q), random_state=seed)
+        table = after(run, 12).intervals
+        assert ((table["low"] <= truth) & (truth <= table["high"])).all()
+        assert table.loc[("noise", "mean"), "high"] < 1
+
+
+def test_groupings_with_the_same_values_stay_apart():
+    frame = pd.DataFrame({"a": [0, 0, 1], "b": [0, 1, 1], "x": [1.0, 2, 4]})
+    table = dr.progressive(frame, dr.Moments("x", "a"), dr.Moments("x", "b")).compute().intervals
+    assert table["estimate"].droplevel([2, 3]).to_dict() == {
+        ("a", 0): 1.5,
+        ("a", 1): 4,
+        ("b", 0): 1,
+        ("b", 1): 3,
+    }
+
+
 def test_intervals_are_narrow_when_rows_are_shuffled():
     frame = pd.DataFrame({"x": np.random.default_rng(0).normal(size=262_144)})
     estimate = after(dr.progressive(frame, dr.Moments(), dr.Quantiles(0.5), random_state=0), 16)
@@ -218,7 +243,8 @@ def test_resuming_reads_nothing_twice(tmp_path, reads):
     run = dr.progressive(lake, RowNumbers(), time_budget=datetime.timedelta(0))
     first = run.compute()
     assert (first.stopped, first.partitions_read) == ("time_budget", 1)
-    assert after(run.resume(time_budget="1h"), 5).partitions_read == 6
+    assert run.compute().partitions_read == 2
+    assert after(run.resume(time_budget="1h"), 4).partitions_read == 6
     assert run.compute().result == run.compute().result == list(range(600))
     assert list(reads.values()) == [1] * 30
 
