@@ -24,7 +24,7 @@ from dask_reduce.io.extents import Extents
 from dask_reduce.io.splitting import split
 from dask_reduce.summaries.base import Summary
 
-_PARTS_WANTED = 64
+_PARTS_WANTED = 32
 #: Tasks submitted for each thread, so that none idles while an earlier partition is awaited.
 _AHEAD = 2
 #: What this many partitions, taken at random, all need is taken to be needed by all.

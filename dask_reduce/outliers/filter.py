@@ -52,7 +52,7 @@ class OutlierFilter(Transformer):
         ``"regression"``: the residual from a robust linear fit. ``"pca_regression"``: the same,
         on principal components. ``"knn_target"``: the distance from the median target of the
         nearest reference rows. ``"knn_class"``: the share of those that have one other class.
-        ``"auto"`` is ``"knn_class"`` for a target of categories or at most 20 repeated values;
+        ``"auto"`` is ``"knn_class"`` for categories, and for numbers that are few or act as codes;
         ``"regression"`` where the relation is near linear; and else ``"knn_target"``.
     threshold
         The score from which a row is an outlier. By default 4 robust standard deviations; or for

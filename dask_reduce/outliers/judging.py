@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 
 from dask_reduce.core.batch import Batch
-from dask_reduce.core.columns import FLAT, NUMBERS, require
+from dask_reduce.core.columns import FLAT, NUMBERS, Kind, is_text, kind_of, require
 from dask_reduce.core.numbers import numbers_of
-from dask_reduce.errors import DataError
+from dask_reduce.errors import DataError, InputTypeError
 from dask_reduce.graph.steps import Edit, Step
 from dask_reduce.outliers.linear import Linear
 from dask_reduce.outliers.neighbours import Neighbours
@@ -73,6 +73,7 @@ class Judging(Step):
         if self.attached is not None:
             labelled = pa.schema([(self.target, self.attached.type)])
         require(labelled, self.target, FLAT if self.judge.origin is None else NUMBERS)
+        self._check_classes(labelled.field(self.target))
         if self.borrowed:
             schema = schema.remove(schema.get_field_index(self.target))
         for name, type_ in ((self.flag, pa.bool_()), (self.score, pa.float64())):
@@ -80,6 +81,16 @@ class Judging(Step):
                 raise DataError(f"There is already a column {name!r}. Choose another name.")
             schema = schema if name is None else schema.append(pa.field(name, type_))
         return schema
+
+    def _check_classes(self, field: pa.Field) -> None:
+        """Classes of another type would all count as unseen, and so all be kept."""
+        texts = {isinstance(label, str) for label in self.judge.classes}
+        number = kind_of(field) is Kind.NUMBER
+        if (is_text(field.type) and texts == {False}) or (number and texts == {True}):
+            raise InputTypeError(
+                f"The target holds {field.type}, but in fit it had classes such as "
+                f"{self.judge.classes[0]!r}. Give it the same type."
+            )
 
     def edit(self, batch: Batch, state: Any) -> Edit:
         verdict = functools.cache(lambda: self.judge.verdict(self._labelled(batch), self.target))

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from scipy.special import betaincinv
 
 from dask_reduce.core.batch import Batch, one_chunk
@@ -13,7 +14,7 @@ from dask_reduce.outliers.judging import Judge
 from dask_reduce.outliers.linear import Linear
 from dask_reduce.outliers.neighbours import Neighbours
 from dask_reduce.outliers.reference import Numbers
-from dask_reduce.outliers.target import class_codes, classes_of, holds_classes
+from dask_reduce.outliers.target import class_codes, classes_of, holds_classes, may_be_codes
 
 _DEVIATIONS = 4.0
 _CERTAINTY = 0.95
@@ -34,6 +35,8 @@ def learn(
     """The method that suits `settings` and the rows, and its judge."""
     column, method = one_chunk(rows[target]), settings.method
     discrete = method == "knn_class" or holds_classes(column)
+    if method == "auto" and not discrete and may_be_codes(column):
+        discrete = _unordered(Numbers.of(rows, names).varying(), column, settings.n_neighbors)
     classes = classes_of(column, target) if discrete else []
     if discrete and method in ("auto", "knn_class"):
         return "knn_class", _of_classes(rows, names, target, classes, settings)
@@ -56,6 +59,17 @@ def learn(
     return method, Judge(model, threshold, numbers.origins[0], classes)
 
 
+def _unordered(features: Numbers, target: pa.Array, count: int) -> bool:
+    """Whether neighbours often have the same target, but otherwise hardly a closer one."""
+    ranks = pc.rank(target, tiebreaker="dense").to_numpy().astype(float)
+    model = Neighbours.fit(features, ranks, count, classes=True)
+    near = np.abs(model.search.targets_near(model.places.T, ranks, count) - ranks[:, None])
+    chance = np.abs(ranks - np.random.default_rng(0).permutation(ranks))
+    if np.mean(near == 0) < max(2 * np.mean(chance == 0), 0.25):
+        return False
+    return not near.any() or np.median(near[near > 0]) > np.median(chance[chance > 0]) / 2
+
+
 def _of_classes(
     rows: pa.Table, names: Sequence[str], target: str, classes: list[Any], settings: Settings
 ) -> Judge:
@@ -73,7 +87,7 @@ def _of_classes(
         sizes = np.bincount(codes.astype(int))
         torn = np.bincount(codes.astype(int), (scores >= low) & (scores <= high)) / sizes
         overlap = np.average(torn, weights=np.minimum(sizes, 10 * model.count))
-        threshold = min(round(0.65 + 2 * overlap, 2), 1)
+        threshold = min(round(0.65 + 2.5 * overlap, 2), 1)
     return Judge(model, float(threshold), None, classes)
 
 

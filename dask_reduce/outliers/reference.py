@@ -43,7 +43,13 @@ class Numbers:
     def of(cls, rows: pa.Table, names: Sequence[str]) -> Self:
         batch = Batch.of(rows, rows.schema)
         origins = [value.item() for value in Columns(batch, names).typical_values()]
-        return cls(list(names), origins, offsets(batch, names, origins).T)
+        values = offsets(batch, names, origins).T
+        huge = (np.abs(values) == _HUGE).mean(axis=0) > 0.25
+        if huge.any():
+            raise DataError(
+                f"The variance of column {names[huge.argmax()]!r} overflows a float. Scale it down."
+            )
+        return cls(list(names), origins, values)
 
     def only(self, kept: np.ndarray) -> "Numbers":
         """The columns that a mask keeps."""

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from dask_reduce.base.targets import class_slots, is_continuous
+from dask_reduce.base.targets import MAX_CLASSES, class_slots, is_continuous
 from dask_reduce.core.columns import Kind, kind_of
 from dask_reduce.core.groups import By, Tally
 from dask_reduce.summaries.base import Groups
@@ -23,6 +23,12 @@ def holds_classes(values: pa.Array) -> bool:
     (distinct,) = Tally.of([values]).keys
     few = len(distinct) <= min(_FEW_VALUES, len(values) // 2)
     return few and not is_continuous(distinct, len(values))
+
+
+def may_be_codes(values: pa.Array) -> bool:
+    """Whether numbers repeat enough to be the names of classes, though they are many."""
+    (distinct,) = Tally.of([values]).keys
+    return len(distinct) <= MAX_CLASSES and not is_continuous(distinct, len(values))
 
 
 def classes_of(values: pa.Array, name: str) -> list[Any]:

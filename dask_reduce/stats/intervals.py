@@ -40,10 +40,12 @@ def interval_table(
     table = pd.concat(tables or [pd.DataFrame(columns=[*_KEYS, *_FIELDS])])
     groupings = len(set(table["by"]) - {""})
     keys = _KEYS[max(2 - groupings, 0) :]
-    table = table.drop_duplicates(keys).set_index(keys)
-    return pd.DataFrame(
-        {name: plain_numbers(table[name].tolist()) for name in _FIELDS}, table.index
-    )
+    table = table.drop_duplicates(keys)
+    # pandas wants an index sorted by its codes. Those follow the order of the summaries.
+    codes, levels = zip(*(pd.factorize(table[key].to_numpy()) for key in keys), strict=True)
+    index = pd.MultiIndex(levels, codes, names=keys)
+    values = {name: plain_numbers(table[name].tolist()) for name in _FIELDS}
+    return pd.DataFrame(values, index).iloc[np.lexsort(codes[::-1])]
 
 
 def _tables(

@@ -73,7 +73,7 @@ def progressive(
     >>> estimate.stopped, estimate.share < 0.2, estimate.result["mean"].round(1).item()
     ('precision', True, 10.0)
     >>> run.resume().compute()
-    Estimate(100.0% read: 400,000 rows, 64 of 64 partitions, stopped='complete')
+    Estimate(100.0% read: 400,000 rows, 32 of 32 partitions, stopped='complete')
     """
     if not summaries:
         raise ParameterError("Give at least one summary, such as dask_reduce.Moments().")

@@ -160,6 +160,10 @@ def test_auto_chooses_by_the_target_and_the_relation():
     targets = {"regression": x + e / 9, "knn_target": x**2 + e / 9, "knn_class": 1 * (x > 0)}
     for method, y in targets.items():
         assert dr.OutlierFilter().fit(x[:, None], y).method_ == method
+    steps = np.clip(8 * x + 24, 0, 47).astype(int)
+    codes = np.random.default_rng(0).permutation(48)[steps]
+    assert dr.OutlierFilter().fit(x[:, None], steps).method_ == "regression"
+    assert dr.OutlierFilter().fit(x[:, None], codes).method_ == "knn_class"
 
 
 @pytest.mark.parametrize("size", [None, 300])
@@ -315,5 +319,9 @@ def test_unfit_data():
         dr.OutlierFilter().fit(partitioned(frame[:0], 2), "label")
     with pytest.raises(dr.DataError, match="varies"):
         dr.OutlierFilter(columns=["x"]).fit(frame.assign(x=1.0), "label")
+    with pytest.raises(dr.DataError, match="'y' overflows"):
+        dr.OutlierFilter().fit(frame.assign(y=frame["y"] * 1e300), "y")
+    with pytest.raises(dr.InputTypeError, match="such as 'fine'"):
+        dr.OutlierFilter().fit(frame, "label").transform(frame.assign(label=1))
     with pytest.raises(dr.ColumnError, match="label"):
         dr.OutlierFilter().fit(frame, "label").transform(frame.drop(columns="label"))

@@ -153,7 +153,7 @@ def test_intervals_cover_the_truth(parts, unevenness, known):
     summaries = dr.Moments(), dr.Quantiles(Q)
     # Each partition is summarized once, and then taken in many orders.
     empty, *filled = (summarize(dr.read(p), *summaries).compute() for p in [frame[:0], *pieces])
-    truth = np.concatenate([frame.mean(), frame.quantile(Q).T.to_numpy().ravel()])
+    truth = np.vstack([frame.mean(), frame.quantile(Q)]).T.ravel()
     turns, covered, bounded = (parts // 3, parts * 3 // 4), [], []
     for _ in range(40):
         order = rng.permutation(parts)
@@ -177,12 +177,21 @@ def test_footers_show_the_rare_files_that_are_unlike_those_read(tmp_path, filter
     columns = {"odd": noise[0] + 100 * (file % 13 == 5), "steep": np.sort(np.exp(3 * noise[1]))}
     frame = pd.DataFrame(columns).assign(noise=noise[0], low=-columns["odd"])
     lake = dr.read(write_lake(tmp_path, frame, 30, row_group_size=25), filters=filters)
-    truth = np.concatenate([frame.mean(), frame.quantile(Q).T.to_numpy().ravel()])
+    truth = np.vstack([frame.mean(), frame.quantile(Q)]).T.ravel()
     for seed in range(10):
         run = dr.progressive(lake, dr.Moments(), dr.Quantiles(Q), random_state=seed)
         table = after(run, 12).intervals
         assert ((table["low"] <= truth) & (truth <= table["high"])).all()
         assert table.loc[("noise", "mean"), "high"] < 1
+
+
+def test_a_null_group_has_an_interval():
+    frame = mixed_frame()
+    run = dr.progressive(partitioned(frame, 12), dr.Moments(["x", "n"], "city"), random_state=0)
+    table = after(run, 8).intervals
+    _, low, high = table[table.index.get_level_values("group").isna()].iloc[0]
+    assert -1 < low < frame["x"][frame["city"].isna()].mean() < high < 1
+    assert table.loc[("Oslo", "n")].index.tolist() == ["mean"]
 
 
 def test_groupings_with_the_same_values_stay_apart():
@@ -198,7 +207,7 @@ def test_groupings_with_the_same_values_stay_apart():
 
 def test_intervals_are_narrow_when_rows_are_shuffled():
     frame = pd.DataFrame({"x": np.random.default_rng(0).normal(size=262_144)})
-    estimate = after(dr.progressive(frame, dr.Moments(), dr.Quantiles(0.5), random_state=0), 16)
+    estimate = after(dr.progressive(frame, dr.Moments(), dr.Quantiles(0.5), random_state=0), 8)
     widths = estimate.intervals["high"] - estimate.intervals["low"]
     textbook = 2 * 1.96 * np.sqrt(0.75 / estimate.rows_read) * np.array([1, 1.2533])
     assert ((widths > 0.99 * textbook) & (widths < 3 * textbook)).all()
@@ -347,11 +356,15 @@ def test_on_a_cluster(tmp_path):
             log.write(f"{i}\n")
         return frame[60 * i : 60 * i + 60]
 
-    expected = estimates()
+    def judged():
+        return dr.OutlierFilter(flag=True, output_score="s").fit_transform(lake, "label").compute()
+
+    expected, verdicts = estimates(), judged()
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "threads_per_worker": 1}
     with LocalCluster(n_workers=2, **options) as cluster, Client(cluster) as client:
         pd.testing.assert_frame_equal(estimates(), expected)
         assert sum(client.run(lambda dask_worker: dask_worker.state.executed_count).values()) >= 12
+        pd.testing.assert_frame_equal(judged(), verdicts, check_exact=True)
         for data in [*reshaped(frame), dd.from_map(piece, range(10), meta=frame[:0])]:
             check_resumed(data, frame)
     assert sorted((tmp_path / "made").read_text().split()) == list("0123456789")
