@@ -68,3 +68,5 @@ from .cases.inverse import estimate_share as estimate_share
 from .cases.splitting import train_test_split as train_test_split
 from .cases.incremental import incremental_sample as incremental_sample
 from .cases.average import AverageSampler as AverageSampler
+from .outliers.filter import OutlierFilter as OutlierFilter
+from .stats.progressive import progressive as progressive
