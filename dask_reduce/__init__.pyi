@@ -41,3 +41,8 @@ from .summaries.quantiles import Quantiles as Quantiles
 from .values.equal_width import EqualWidthBinner as EqualWidthBinner
 from .values.kmeans import KMeansBinner as KMeansBinner
 from .values.quantile import QuantileBinner as QuantileBinner
+from .features.filter import FeatureFilter as FeatureFilter
+from .features.subsets import SubsetSelector as SubsetSelector
+from .features.redundancy import RedundancyFilter as RedundancyFilter
+from .features.combinations import best_combinations as best_combinations
+from .features.separability import separability as separability
