@@ -1,1 +1,1 @@
-"""Fewer columns: ranking and PCA."""
+"""Fewer columns: ranking, selection, analysis and PCA."""

@@ -1,52 +1,175 @@
-"""Mutual information between a column and the class, from their table of counts."""
+"""What a column tells of the class, from their table of counts."""
 
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from dask_reduce.summaries.bins import bin_codes
 from dask_reduce.summaries.counts import ColumnCounts
+from dask_reduce.summaries.distribution import ColumnDistribution
 from dask_reduce.summaries.points import Points
 from dask_reduce.values.quantile import QuantileBinner
 
 BINS = 32
 _ROWS_PER_BIN = 20
 _ROWS_PER_CELL = 5
+_MOST_POOLED = 1 << 16  # points
+#: Up to this many degrees of freedom, chance adds little, and a score is the textbook's.
+_FREE = 20
+#: In nats. Over a smaller split information, one stray row would have a high gain ratio.
+_LEAST_SPLIT = 0.1
 
 
-class Information(NamedTuple):
-    #: `information`, less what a column with as many values would gain by chance.
-    score: float
-    information: float
+def chance(freedom: float) -> float:
+    """How much a table's size alone can add to a chi-square: the mean and two deviations."""
+    excess = max(freedom - _FREE, 0)
+    return excess + 2 * math.sqrt(2 * excess)
+
+
+def entropy_of(counts: np.ndarray) -> float:
+    counts = counts[counts > 0]
+    return float(counts @ np.log(counts.sum() / counts) / counts.sum())
+
+
+class Table(NamedTuple):
+    """Counts by (value, class), without empty rows."""
+
+    counts: np.ndarray
+    #: The variance of the counts, over what it would be if they were exact.
+    inflation: float = 1.0
+
+    @property
+    def rows(self) -> float:
+        return float(self.counts.sum())
+
+    @property
+    def freedom(self) -> int:
+        return (self.counts.shape[0] - 1) * (self.counts.shape[1] - 1)
+
+    def _expected(self) -> np.ndarray:
+        return np.outer(self.counts.sum(axis=1) / self.rows, self.counts.sum(axis=0))
+
+    @property
+    def information(self) -> float:
+        seen = self.counts > 0
+        ratios = self.counts[seen] / self._expected()[seen]
+        return max(float(self.counts[seen] @ np.log(ratios)) / self.rows, 0.0)
+
+    def _information_beyond(self, chi_square: float) -> float:
+        """`information`, less a chance gain on that part of the class which it leaves open."""
+        information, entropy = self.information, entropy_of(self.counts.sum(axis=0))
+        unexplained = max(1 - information / entropy, 0) if entropy else 0
+        return max(information - chi_square / (2 * self.rows) * unexplained, 0.0)
+
+    @property
+    def score(self) -> float:
+        """`information`, less Miller and Madow's bias."""
+        return self._information_beyond(self.freedom)
+
+    def mutual_info(self) -> dict[str, float]:
+        return {"score": self.score, "information": self.information}
+
+    def gain_ratio(self) -> dict[str, float]:
+        split = entropy_of(self.counts.sum(axis=1))
+        least = min(_LEAST_SPLIT, entropy_of(self.counts.sum(axis=0)))
+        return {
+            "score": self._information_beyond(chance(self.freedom)) / max(split, least),
+            "ratio": self.information / split if split else 0.0,
+        }
+
+    def chi2(self) -> dict[str, float]:
+        from scipy.special import chdtrc  # slow to import
+
+        if self.freedom == 0:
+            return {"score": 0.0, "statistic": 0.0, "p_value": 1.0}
+        expected = self._expected()
+        statistic = float((np.square(self.counts - expected) / expected).sum())
+        unexplained = 1 - statistic / self._greatest_chi_square()
+        return {
+            "score": max(statistic - chance(self.freedom) * unexplained, 0.0),
+            "statistic": statistic,
+            "p_value": chdtrc(self.freedom, statistic / self.inflation),
+        }
+
+    def _greatest_chi_square(self) -> float:
+        return self.rows * max(min(self.counts.shape) - 1, 1)
+
+    def cramers_v(self) -> dict[str, float]:
+        test, most = self.chi2(), self._greatest_chi_square()
+        return {
+            "score": math.sqrt(test["score"] / most),
+            "correlation": math.sqrt(test["statistic"] / most),
+            "p_value": test["p_value"],
+        }
+
+
+def few_repeated(points: Points) -> bool:
+    return len(points.values) <= min(BINS, points.count // 2)
 
 
 def ranking_cuts(points: Points, classes: int) -> np.ndarray:
     """Equal-count bins: one for each of a few repeated values, else as many as the rows fill."""
-    repeated = len(points.values) <= min(BINS, points.count // 2)
     filled = points.count // max(_ROWS_PER_BIN, _ROWS_PER_CELL * classes)
-    return QuantileBinner(BINS if repeated else min(max(filled, 2), BINS)).cuts_for(points)
+    bins = BINS if few_repeated(points) else min(max(filled, 2), BINS)
+    return QuantileBinner(bins).cuts_for(points)
 
 
-def of_bins(counts: np.ndarray, class_rows: np.ndarray) -> Information:
+def of_bins(counts: np.ndarray, class_rows: np.ndarray) -> Table:
     """For counts by (bin, class). The rows that they leave out are one more bin."""
     table = np.vstack([counts, class_rows - counts.sum(axis=0)])
-    table = table[table.any(axis=1)]
-    total, seen = float(class_rows.sum()), table > 0
-    expected = np.outer(table.sum(axis=1) / total, class_rows)
-    information = max(float(table[seen] @ np.log(table[seen] / expected[seen])) / total, 0.0)
-    entropy = float(class_rows @ np.log(total / class_rows)) / total
-    # Miller and Madow's bias, on that part of the class which the column leaves unexplained.
-    chance = (len(table) - 1) * (len(class_rows) - 1) / (2 * total)
-    unexplained = max(1 - information / entropy, 0) if entropy else 0
-    return Information(max(information - chance * unexplained, 0.0), information)
+    return Table(table[table.any(axis=1)])
 
 
-def of_categories(column: ColumnCounts, class_rows: np.ndarray, classes: np.ndarray) -> Information:
-    """For a category column; `classes` are the slots of the classes.
+def of_codes(first: np.ndarray, second: np.ndarray) -> Table:
+    """For two columns of small non-negative integers."""
+    height, width = int(first.max()) + 1, int(second.max()) + 1
+    counts = np.bincount(first.astype(np.int64) * width + second, minlength=height * width)
+    counts = counts.reshape(height, width)
+    return Table(counts[counts.any(axis=1)][:, counts.any(axis=0)])
+
+
+def common(rows: np.ndarray, classes: int, exact: bool = True) -> np.ndarray:
+    """Which categories, given their rows, are kept apart.
 
     Categories of a few rows each fit any labels. So, of more than `BINS`, the rare are pooled.
     """
+    many = np.count_nonzero(rows) > BINS or not exact
+    return rows >= (max(_ROWS_PER_CELL, classes) if many else 1)
+
+
+def of_categories(column: ColumnCounts, class_rows: np.ndarray, classes: np.ndarray) -> Table:
+    """For a category column; `classes` are the slots of the classes."""
     column.reserve(len(class_rows))
     counts = column.counts[:, classes]
-    if np.count_nonzero(counts.any(axis=1)) > BINS or not column.exact:
-        counts = counts[counts.sum(axis=1) >= max(_ROWS_PER_CELL, len(classes))]
+    counts = counts[common(counts.sum(axis=1), len(classes), column.exact)]
     return of_bins(np.vstack([counts, column.nulls[classes]]), class_rows[classes])
+
+
+def of_distribution(
+    column: ColumnDistribution, class_rows: np.ndarray, classes: np.ndarray
+) -> Table:
+    """For an ordered column, in the bins of `ranking_cuts`."""
+    by_class = [column.sketch(slot).runs for slot in classes.tolist()]
+    pooled = [run for runs in by_class for run in runs]
+    if sum(len(run.values) for run in pooled) > _MOST_POOLED:
+        # Merging every point of many classes is slow, and the cuts need no such precision.
+        pooled = [run.coarsened(run.count // (4 * BINS), 0) for run in pooled]
+    cuts = ranking_cuts(Points.merged(pooled), len(classes))
+    counts = np.zeros((len(cuts) + 1, len(classes)))
+    for i, runs in enumerate(by_class):
+        if runs:
+            codes = bin_codes(np.concatenate([run.values for run in runs]), cuts)
+            weights = np.concatenate([run.weights for run in runs])
+            counts[:, i] = np.bincount(codes, weights, len(counts))
+    table = of_bins(counts, class_rows[classes])
+    return table._replace(inflation=_inflation(by_class, table))
+
+
+def _inflation(by_class: Sequence[Sequence[Points]], table: Table) -> float:
+    """In each run, each end of a bin is off by up to the run's error, about uniformly."""
+    variances = np.array([sum(run.error**2 for run in runs) * 2 / 3 for runs in by_class])
+    rows = table.counts.sum(axis=0)
+    shares = (1 - rows / rows.sum()) / (len(rows) - 1)
+    return 1 + float(shares @ (variances * len(table.counts) / rows))

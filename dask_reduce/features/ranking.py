@@ -1,7 +1,8 @@
-"""Ranking features by how well each, alone, tells the classes apart."""
+"""Ranking features by how much each tells of the target."""
 
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,56 +10,87 @@ import pandas as pd
 import pyarrow as pa
 from dask.delayed import Delayed
 
-from dask_reduce.base.targets import (
-    MAX_CLASSES,
-    class_slots,
-    with_target,
-)
-from dask_reduce.core.checks import one_of
+from dask_reduce.base.targets import MAX_CLASSES, class_slots, require_classes, with_target
+from dask_reduce.cases.bounded import Sample, numbered
+from dask_reduce.core.batch import Request
+from dask_reduce.core.checks import one_of, require_rows
 from dask_reduce.core.columns import FLAT, NUMBERS, ORDERED, choose, kind_of, label_of
-from dask_reduce.core.jit import offset
-from dask_reduce.errors import DataError
-from dask_reduce.features import information
-from dask_reduce.graph.scanning import summarize
+from dask_reduce.errors import DataError, LimitError, ParameterError
+from dask_reduce.features import information, pairwise, variance
+from dask_reduce.features.target import (
+    FEW_CLASSES,
+    MOST_GROUPS,
+    TARGET_BINS,
+    ByTarget,
+    possible_types,
+    target_bins,
+)
+from dask_reduce.graph.dataset import Dataset
+from dask_reduce.graph.scanning import summarize, summarize_later
 from dask_reduce.graph.sources import read
 from dask_reduce.graph.tasks import call
-from dask_reduce.summaries.base import Summary
-from dask_reduce.summaries.bins import bin_codes
 from dask_reduce.summaries.counts import Counts
-from dask_reduce.summaries.distribution import ColumnDistribution, Distributions
-from dask_reduce.summaries.moments import ColumnMoments, Moments
-from dask_reduce.summaries.points import Points
+from dask_reduce.summaries.distribution import Distributions
+from dask_reduce.summaries.moments import Moments
+from dask_reduce.summaries.paired import Paired
 
-_MOST_POOLED = 1 << 16  # points
+#: Each method, and the kinds of column that it takes.
+METHODS = {"t_test": NUMBERS, "anova": NUMBERS} | dict.fromkeys(
+    ("chi2", "mutual_info", "gain_ratio", "correlation", "relief", "entropy"), FLAT
+)
+_OF_CLASSES = {"t_test", "anova", "chi2"}
+_OF_TABLES = {"chi2", "mutual_info", "gain_ratio"}
+_OF_SAMPLES = {"relief", "entropy"}
+_ROWS_PER_CELL = 20
 
 
 def rank_features(
-    data: Any, target: Any, method: str = "mutual_info", columns: Any = None
+    data: Any,
+    target: Any = None,
+    method: str | Sequence[str] = "mutual_info",
+    columns: Any = None,
+    *,
+    target_type: str = "auto",
+    sample_size: int = 10_000,
+    random_state: int | None = 0,
 ) -> Delayed:
-    """Score each feature against a class target, in one pass over all rows.
+    """Score each feature against a target, by one method or several, in one pass.
 
     Rows without a target are left out. Memory grows with the features times the classes, of
-    which there may be 1,000.
+    which there may be 1,000. A measured target takes a pass of its own first for "mutual_info"
+    and "gain_ratio", which cut it into at most 10 bins.
 
     Parameters
     ----------
     data
         Anything that :func:`read` takes.
     target
-        A column's name, or an array.
+        A column's name, or an array. Only "entropy" needs none.
     method
-        "t_test": the difference of two classes' means over its standard error, for the best
-        pair of classes, with that pair's Welch ``p_value``. Exact; takes number columns, and
-        skips nulls. "mutual_info": in nats, less what chance alone would give; the plain value is
-        in ``information``. Takes number, time and category columns. Numbers go into at most 32
-        equal-count bins, whose counts are within 0.2% of each class. Missing is a value of its own.
+        One of these, or a list of them.
+
+        - "t_test" (Welch's, for the best pair of classes) and "anova" (F) are exact, take number
+          columns and a target of classes, and skip nulls.
+        - "mutual_info" (in nats), "gain_ratio" and "chi2" (which needs classes) come from the
+          table of values and classes, less what chance gives a large table. Numbers go into at
+          most 32 equal-count bins, whose counts are within 0.2% of each class. Missing is a value.
+        - "correlation" is Pearson's, the correlation ratio or Cramér's V, as the two sides are
+          numbers or categories. It is exact, and skips missing numbers.
+        - "relief" (ReliefF) also finds features that matter only together. "entropy" ranks by
+          the structure that a feature gives the rows. Both use a sample, of ``sample_rows``.
     columns
         By default, every column that the method takes.
+    target_type
+        "classes" or "numbers", where the values would mislead "auto".
+    sample_size, random_state
+        The most rows, and the seed, of the sample.
 
     Returns
     -------
     dask.delayed.Delayed
-        Computes to a frame with a row for each feature, best first, and a ``score`` column.
+        Computes to a frame with a row for each feature, best first: ``score``, and ``p_value``
+        if the method is a test. For a list, ``frame[method]`` holds each method's columns, and
+        the first method decides the order.
 
     Examples
     --------
@@ -68,80 +100,173 @@ def rank_features(
     >>> dr.rank_features(frame, "class", "t_test").compute()["score"].round(4).to_dict()
     {'y': 2.6458, 'x': 0.1961}
     """
-    one_of("method", method, ("mutual_info", "t_test"))
-    dataset, name = with_target(data, read(data), target)
-    schema, kinds = dataset.schema, NUMBERS if method == "t_test" else FLAT
-    names = choose(schema, columns, kinds, without=[name])
-    if not names:
-        raise DataError(f"There is no column that {method} can score.")
-    limit = MAX_CLASSES + 1  # rows without a target are a group too
-    if method == "t_test":
-        return call("rank", _by_t_test, summarize(dataset, Moments(names, name, limit)))
-    ordered = [n for n in names if kind_of(schema.field(n)) in ORDERED]
-    others = [n for n in names if kind_of(schema.field(n)) not in ORDERED]
-    summaries: list[Summary] = [Counts(others, name, limit)]
-    if ordered:
-        summaries.append(Distributions(ordered, name, limit))
-    return call("rank", functools.partial(_by_information, names), summarize(dataset, *summaries))
+    several = isinstance(method, (list, tuple)) and len(method) > 0
+    methods = [one_of("method", m, METHODS) for m in (method if several else [method])]
+    dataset, name = read(data), None
+    if target is not None:
+        dataset, name = with_target(data, dataset, target)
+    elif needy := [m for m in methods if m != "entropy"]:
+        raise ParameterError(
+            f"{needy[0]} needs a target. Give one, or use the method 'entropy', which needs none."
+        )
+    ranking = _Ranking(dataset.schema, name, methods, columns)
+    sample = None
+    if _OF_SAMPLES.intersection(methods):
+        sample = pairwise.sample_of(dataset.schema, ranking.names, name, sample_size, random_state)
+    first = ranking.first_pass(dataset, target_type, sample)
+    second = ranking.second_pass(dataset, first, target_type)
+    return call("rank", functools.partial(ranking.result, several), first, second)
 
 
-def _ranked(schema: pa.Schema, names: Sequence[str], **columns: Any) -> pd.DataFrame:
-    index = pd.Index([label_of(schema.field(name)) for name in names], name="feature")
-    return pd.DataFrame(columns, index).sort_values("score", ascending=False, kind="stable")
+class _OrderedMoments(Moments):
+    kinds = ORDERED
+    needs_columns = False
 
 
-def _by_t_test(summaries: Sequence[Moments]) -> pd.DataFrame:
-    from scipy.special import stdtr  # slow to import
+class _Ranking:
+    """Which summaries some methods need, and their scores once those are filled."""
 
-    (moments,) = summaries
-    classes = class_slots(moments.groups)
-    pairs = [_best_pair(moments.state(name), classes) for name in moments.names]
-    scores, freedom = np.array(pairs).T
-    return _ranked(moments.schema, moments.names, score=scores, p_value=2 * stdtr(freedom, -scores))
-
-
-def _best_pair(column: ColumnMoments, classes: np.ndarray) -> tuple[float, float]:
-    """The greatest Welch statistic, and its degrees of freedom."""
-    column.reserve(classes.max() + 1)
-    classes = classes[column.sums[classes, 0] > 1]
-    if len(classes) < 2:
-        return 0.0, 1.0
-    origins, (counts, means, squares) = column.marks[classes, 0], column.sums[classes, :3].T
-    means = means + [offset(origin, origins[0]) for origin in origins]
-    errors = squares / (counts - 1) / counts
-    gaps = np.abs(means - means[:, None])
-    with np.errstate(divide="ignore", invalid="ignore"):
-        scores = np.where(gaps > 0, gaps / np.sqrt(errors + errors[:, None]), 0.0)
-        pair = list(np.unravel_index(scores.argmax(), scores.shape))
-        shares = errors[pair] / errors[pair].sum()
-        freedom = 1 / (shares**2 / (counts[pair] - 1)).sum()
-    return scores.max(), np.nan_to_num(freedom, nan=1.0)
-
-
-def _by_information(names: Sequence[str], summaries: Sequence[Any]) -> pd.DataFrame:
-    counts, *distributions = summaries
-    classes, rows = class_slots(counts.groups), counts.groups.rows
-    scores = {n: information.of_categories(counts.state(n), rows, classes) for n in counts.names}
-    for summary in distributions:  # it met the classes in the same order, so its slots agree
-        for name in summary.names:
-            scores[name] = information.of_bins(_binned(summary.state(name), classes), rows[classes])
-    score, plain = np.array([scores[name] for name in names]).T
-    return _ranked(counts.schema, names, score=score, information=plain)
-
-
-def _binned(column: ColumnDistribution, classes: np.ndarray) -> np.ndarray:
-    """Counts by (bin, class)."""
-    by_class = [column.sketch(slot).runs for slot in classes.tolist()]
-    pooled = [run for runs in by_class for run in runs]
-    if sum(len(run.values) for run in pooled) > _MOST_POOLED:
-        # Merging every point of many classes is slow, and the cuts need no such precision.
-        pooled = [run.coarsened(run.count // (4 * information.BINS), 0) for run in pooled]
-    cuts = information.ranking_cuts(Points.merged(pooled), len(classes))
-    counts = np.zeros((len(cuts) + 1, len(classes)))
-    for i, runs in enumerate(by_class):
-        if runs:
-            codes = bin_codes(np.concatenate([run.values for run in runs]), cuts)
-            counts[:, i] = np.bincount(
-                codes, np.concatenate([r.weights for r in runs]), len(counts)
+    def __init__(
+        self, schema: pa.Schema, target: str | None, methods: Sequence[str], columns: Any
+    ) -> None:
+        self.schema, self.target = schema, target or ""
+        kinds = max((METHODS[method] for method in methods), key=len)
+        self.names = choose(schema, columns, kinds, without=[] if target is None else [target])
+        self.ordered = [n for n in self.names if kind_of(schema.field(n)) in ORDERED]
+        self.categories = [n for n in self.names if kind_of(schema.field(n)) not in ORDERED]
+        # Flags that were asked for by name count as numbers too.
+        flags = () if columns is None else (pa.bool_(), pa.null())
+        fields = [*map(schema.field, self.names)]
+        self.takes = {
+            method: [f.name for f in fields if kind_of(f) in METHODS[method] or f.type in flags]
+            for method in methods
+        }
+        for method, names in self.takes.items():
+            if not names:
+                raise DataError(f"There is no column that {method} can score.")
+        if len(self.takes.get("entropy", ())) > pairwise.MOST_ENTROPY_COLUMNS:
+            raise LimitError(
+                f"The entropy ranking takes at most {pairwise.MOST_ENTROPY_COLUMNS:,} columns, "
+                f"not {len(self.names):,}. Choose fewer columns."
             )
-    return counts
+        self.counted = bool(_OF_TABLES.intersection(methods))
+
+    def _types(self, target_type: str) -> tuple[bool, bool]:
+        classes, numbers = possible_types(self.schema, self.target, target_type)
+        needy = sorted(_OF_CLASSES.intersection(self.takes))
+        if needy and not classes:
+            raise ParameterError(f"{needy[0]} needs classes. For numbers, use 'correlation'.")
+        return classes, numbers and not needy
+
+    def _table_summaries(self, by: Any) -> dict[str, Any]:
+        summaries: dict[str, Any] = {"counts": Counts(self.categories, by, MOST_GROUPS)}
+        if self.counted and self.ordered:
+            summaries["distributions"] = Distributions(self.ordered, by, MOST_GROUPS)
+        return summaries
+
+    def first_pass(self, dataset: Dataset, target_type: str, sample: Sample | None) -> Delayed:
+        dataset = dataset if sample is None else numbered(dataset)
+        if sample and set(self.takes) == {"entropy"}:
+            return summarize(dataset, sample)
+        correlated = "correlation" in self.takes
+        classes = self._table_summaries(self.target) if self.counted or correlated else {}
+        spread = [*self.takes.get("t_test", ()), *self.takes.get("anova", ())]
+        if spread := list(dict.fromkeys(spread + self.ordered * correlated)):
+            classes["moments"] = _OrderedMoments(spread, self.target, MOST_GROUPS)
+        numbers: dict[str, Any] = {"target": Distributions([self.target])} if self.counted else {}
+        if correlated:
+            numbers["paired"] = Paired(self.names, self.target)
+        may_be_classes, may_be_numbers = self._types(target_type)
+        return ByTarget(
+            self.target,
+            classes if may_be_classes else None,
+            numbers if may_be_numbers else None,
+            {"sample": sample} if sample else None,
+            FEW_CLASSES if set(self.takes) <= {"correlation", "entropy"} else MAX_CLASSES,
+        ).summarize(dataset)
+
+    def second_pass(self, dataset: Dataset, first: Delayed, target_type: str) -> Any:
+        """Summaries by bins of the target. It reads nothing if the target holds classes."""
+        if not (self.counted and self._types(target_type)[1]):
+            return ()
+        request = Request((self.target, *self.names), 2)
+        return summarize_later(dataset, request, call("bin", self._by_bins, first), "summarize")
+
+    def _by_bins(self, first: Sequence[Any]) -> tuple[Any, ...]:
+        if not first[0].is_measured():
+            return ()
+        points = first[0].numbers["target"].state(self.target).points()
+        require_classes(self.target, len(points.values))
+        bins = min(max(math.isqrt(points.count // _ROWS_PER_CELL), 2), TARGET_BINS)
+        summaries = self._table_summaries(target_bins(self.schema.field(self.target), points, bins))
+        for summary in summaries.values():
+            summary.bind(self.schema)
+        return tuple(summaries.values())
+
+    def result(self, several: bool, first: Sequence[Any], second: Sequence[Any]) -> pd.DataFrame:
+        (seen,), tables = first, {}
+        if self.counted:
+            keys = self._table_summaries(self.target)
+            tables = _tables(dict(zip(keys, second, strict=True)) if second else seen.classes)
+        frames = {}
+        for method, names in self.takes.items():
+            with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
+                scores = pd.DataFrame(self._scores(method, names, seen, tables))
+            if scores["score"].isna().any():
+                name = names[scores["score"].isna().argmax()]
+                raise DataError(
+                    f"The variance of column {name!r} overflows a float. Scale it down."
+                )
+            labels = [label_of(self.schema.field(name)) for name in names]
+            scores.index = pd.Index(labels, name="feature")
+            frames[method] = scores.sort_values("score", ascending=False, kind="stable")
+        return pd.concat(frames, axis=1, sort=False) if several else frames[method]
+
+    def _scores(
+        self, method: str, names: Sequence[str], seen: Any, tables: Mapping[str, information.Table]
+    ) -> Any:
+        if method in _OF_TABLES:
+            return [getattr(tables[name], method)() for name in names]
+        if method in _OF_SAMPLES:
+            return self._on_sample(method, seen)
+        if method == "correlation":
+            return self._correlations(seen)
+        test = variance.t_test if method == "t_test" else variance.anova
+        classes, moments = class_slots(seen.groups), seen.classes["moments"]
+        return [test(variance.class_moments(moments.state(name), classes)) for name in names]
+
+    def _correlations(self, seen: Any) -> list[dict[str, float]]:
+        if seen.is_measured(ordered=True):
+            paired = seen.numbers["paired"]
+            target = paired.state(self.target)
+            require_classes(self.target, bool(target.count) + bool(target.products[1, 1]))
+            scores = {n: variance.pearson(paired.state(n)) for n in self.ordered}
+            scores |= {n: variance.category_ratio(paired.state(n), target) for n in self.categories}
+        else:
+            classes = class_slots(seen.groups)
+            tables = _tables({"counts": seen.classes["counts"]})
+            scores = {name: table.cramers_v() for name, table in tables.items()}
+            for name in self.ordered:
+                moments = variance.class_moments(seen.classes["moments"].state(name), classes)
+                scores[name] = variance.correlation_ratio(moments)
+        return [scores[name] for name in self.names]
+
+    def _on_sample(self, method: str, seen: Any) -> dict[str, Any]:
+        rows = (seen.either["sample"] if isinstance(seen, ByTarget) else seen).result()
+        if method == "entropy":
+            require_rows(len(rows))
+            places, changes = pairwise.entropy(rows, self.names)
+            return {"score": places, "change": changes, "sample_rows": len(rows)}
+        relief = pairwise.regression_relief if seen.is_measured() else pairwise.relief
+        return {"score": relief(rows, self.names, self.target), "sample_rows": len(rows)}
+
+
+def _tables(summaries: Mapping[str, Any]) -> dict[str, information.Table]:
+    """All summaries of one read meet the classes in the same order, so their slots agree."""
+    counts = summaries["counts"]
+    classes, rows = class_slots(counts.groups), counts.groups.rows
+    tables = {n: information.of_categories(counts.state(n), rows, classes) for n in counts.names}
+    if ordered := summaries.get("distributions"):
+        for name in ordered.names:
+            tables[name] = information.of_distribution(ordered.state(name), rows, classes)
+    return tables

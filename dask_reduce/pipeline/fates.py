@@ -5,21 +5,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from dask_reduce.core.columns import as_names, unknown_column
-from dask_reduce.core.jit import frozen
+from dask_reduce.features.redundancy import stand_ins
 from dask_reduce.pipeline.survey import may_identify
 from dask_reduce.summaries.covariance import CrossProducts
-from dask_reduce.summaries.points import Points, water_level
+from dask_reduce.summaries.points import Points
 from dask_reduce.summaries.profile import ColumnProfile
 
 _IDENTIFIER_SHARE = 0.95
 _LEAST_EVIDENCE = 20  # rows; fewer can be all distinct, or in line, by chance
 _LEAST_CORRELATION = 0.995
-_LEAST_COVERAGE = 0.99
-_TIE_PARTS = 50  # no one value counts for more than this part of a column
 
 
 @dataclass(frozen=True)
@@ -73,42 +70,11 @@ def redundant(
 ) -> dict[str, Fate]:
     """Those of `names` that an earlier or more complete one of them predicts almost exactly."""
     position = {name: i for i, name in enumerate(products.columns)}
-    pairs, correlation = products.expanded(), products.correlation()
-    counts = pairs.counts.diagonal()
-    survivors = np.zeros(len(counts), np.bool_)
-    fates = {}
-    for name in sorted(filter(position.__contains__, names), key=lambda n: -counts[position[n]]):
-        i = position[name]
-        shared = pairs.counts[i]
-        strength = np.nan_to_num(np.abs(correlation[i]))
-        # Where only one of the two is null, that gap may itself tell something.
-        covers = shared >= np.maximum(_LEAST_EVIDENCE, _LEAST_COVERAGE * counts)
-        candidates = survivors & covers & (strength >= _LEAST_CORRELATION)
-        if candidates.any():
-            j = np.where(candidates, strength, 0).argmax()
-            unexplained = (1 - strength[j] ** 2) * pairs.squares[i, j] / shared[j]
-            if unexplained <= (1 - _LEAST_CORRELATION**2) * _bulk_spread(points[name]) ** 2:
-                other = products.columns[j]
-                detail = f"correlation {correlation[i, j]:.4f} with {other}"
-                fates[name] = Fate("dropped", "redundant", detail, other)
-                continue
-        survivors[i] = True
-    return fates
-
-
-def _bulk_spread(points: Points) -> float:
-    """A generous spread that extreme values cannot inflate, however often one of them occurs.
-
-    Two unrelated columns that share a code such as 999999 correlate almost perfectly. Beside
-    this spread, what one leaves unexplained of the other is still large.
-    """
-    values, weights = points.values.astype(np.float64), points.weights.astype(np.float64)
-    if len(values) < 2:
-        return 0.0
-    level = water_level(frozen(weights), _TIE_PARTS) if len(values) > _TIE_PARTS else 1
-    running = np.cumsum(np.minimum(weights, level))
-    # The shortest range that holds half of the weight, and at least two values.
-    ends = running.searchsorted(np.r_[0, running[:-1]] + running[-1] / 2)
-    ends = np.maximum(ends, np.arange(len(ends)) + 1)
-    starts = np.flatnonzero(ends < len(values))
-    return min(2 * float((values[ends[starts]] - values[starts]).min()), 1e150)
+    counts = products.expanded().counts.diagonal()
+    order = sorted(filter(position.__contains__, names), key=lambda n: -counts[position[n]])
+    # Where only one of the two is null, that gap may itself tell something.
+    found = stand_ins(products, order, points, _LEAST_CORRELATION, _LEAST_EVIDENCE, same_gaps=True)
+    return {
+        name: Fate("dropped", "redundant", f"correlation {correlation:.4f} with {other}", other)
+        for name, (other, correlation) in found.items()
+    }

@@ -7,12 +7,10 @@ from dask_reduce.base.targets import MAX_CLASSES, is_continuous, require_classes
 from dask_reduce.cases.stratified import quotas_for
 from dask_reduce.core.groups import By
 from dask_reduce.errors import LimitError
+from dask_reduce.features.target import target_bins
 from dask_reduce.summaries.base import Groups
-from dask_reduce.summaries.bins import ByBins
 from dask_reduce.summaries.profile import ColumnProfile
-from dask_reduce.values.quantile import QuantileBinner
 
-_TARGET_BINS = 10
 _MOST_NUMBERED_CLASSES = 256
 
 
@@ -30,8 +28,8 @@ def strata_of(target: ColumnProfile, rows: int) -> tuple[By, int]:
                 "for classes. Choose another target."
             )
     elif distinct > _MOST_NUMBERED_CLASSES or is_continuous(pa.array(points.values), rows):
-        cuts = tuple(QuantileBinner(_TARGET_BINS).cuts_for(points).tolist())
-        return ByBins((name,), cuts, getattr(target.field.type, "unit", None)), len(cuts) + 1
+        bins = target_bins(target.field, points)
+        return bins, len(bins.cuts) + 1
     return By((name,)), distinct
 
 

@@ -6,6 +6,8 @@ from dask.delayed import Delayed
 
 from dask_reduce.core.checks import one_of
 from dask_reduce.graph.scanning import scan_one
+from dask_reduce.graph.sources import read
+from dask_reduce.stats.spearman import spearman
 from dask_reduce.summaries.covariance import Correlation, Covariance
 from dask_reduce.summaries.moments import Moments
 from dask_reduce.summaries.profile import Profile
@@ -63,9 +65,22 @@ def covariance(data: Any, columns: Any = None) -> Delayed:
 
 
 def correlation(data: Any, columns: Any = None, method: str = "pearson") -> Delayed:
-    """The Pearson correlation matrix of number columns, under the rules of :func:`covariance`.
+    """The correlation matrix of number columns, under the rules of :func:`covariance`.
 
     A column that is constant on a pair's rows gives NaN.
+
+    Parameters
+    ----------
+    data
+        Anything that :func:`read` takes.
+    columns
+        By default, every number column.
+    method
+        "pearson" takes one pass, and is exact up to rounding. "spearman" takes two passes over
+        all rows, and a third if there are gaps, to rank each pair on its own rows as pandas does.
+        It is exact for columns with at most 8,192 distinct values. Beyond that, each rank is
+        within 0.25% of the column's values, so a coefficient is within 0.02 unless ties or gaps
+        take up most of the rows. Each column with gaps takes up to 64 kB for every other column.
 
     Examples
     --------
@@ -75,7 +90,8 @@ def correlation(data: Any, columns: Any = None, method: str = "pearson") -> Dela
     x  1.0 -1.0
     y -1.0  1.0
     """
-    one_of("method", method, ["pearson"])
+    if one_of("method", method, ["pearson", "spearman"]) == "spearman":
+        return spearman(read(data), columns)
     return scan_one(data, Correlation(columns))
 
 

@@ -1,14 +1,21 @@
+import itertools
+import json
+
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
 from sklearn.metrics import mutual_info_score
-from support import mixed_frame, no_compute, partitioned
+from support import mixed_frame, no_compute, partitioned, write_lake
+from typer.testing import CliRunner
 
 import dask_reduce as dr
+from dask_reduce.cli.main import app
 
-each_method = pytest.mark.parametrize("method", ["t_test", "mutual_info"])
+CLASS_METHODS = ["t_test", "anova", "chi2"]
+ANY_TARGET = ["mutual_info", "gain_ratio", "correlation", "relief"]
+each_method = pytest.mark.parametrize("method", CLASS_METHODS + ANY_TARGET)
 
 
 @pytest.mark.parametrize("parts", [1, 2, 6])
@@ -83,9 +90,8 @@ def test_many_categories_do_not_win(rows):
     assert scores["noise"] < scores["x"] / 5
 
 
-@each_method
-def test_the_target_may_be_an_array(method, as_input):
-    frame = mixed_frame()
+def test_the_target_may_be_an_array(as_input):
+    frame, method = mixed_frame(), CLASS_METHODS + ANY_TARGET
     expected = dr.rank_features(frame, "label", method).compute()
     data = as_input(frame.drop(columns="label"))
     pd.testing.assert_frame_equal(
@@ -112,19 +118,25 @@ def test_rows_without_a_target_are_left_out(method):
     )
 
 
+@pytest.mark.parametrize("method", CLASS_METHODS)
+@pytest.mark.parametrize(
+    ("rows", "message"), [(6, "continuous"), (600, "continuous"), (5000, "too many")]
+)
+def test_a_class_method_refuses_a_measurement(method, rows, message):
+    with pytest.raises(dr.DataError, match=message):
+        dr.rank_features(mixed_frame(rows), "x", method).compute()
+
+
 @each_method
 @pytest.mark.parametrize(
     ("rows", "target", "message"),
     [
-        (6, "x", "continuous"),
-        (600, "x", "continuous"),
-        (5000, "x", "too many"),
         (9, "one", "one class"),
         (9, "none", "No row has"),
         (0, "label", "no rows"),
     ],
 )
-def test_targets_that_are_not_classes(method, rows, target, message):
+def test_targets_that_nothing_predicts(method, rows, target, message):
     frame = mixed_frame(rows).assign(one="a", none=np.nan)
     with pytest.raises(dr.DataError, match=message):
         dr.rank_features(frame, target, method).compute()
@@ -136,3 +148,232 @@ def test_noise_in_many_bins_does_not_beat_a_real_flag(classes):
     frame = pd.DataFrame(rng.normal(size=(3000, 5))).assign(flag=rng.random(3000) < 0.5)
     label = pd.qcut(0.8 * frame["flag"] + rng.normal(size=3000), classes)
     assert dr.rank_features(frame.assign(label=label), "label").compute().index[0] == "flag"
+
+
+def test_anova_equals_scipy(as_input):
+    frame = mixed_frame()
+    shifted = frame.assign(n=frame["n"] + 2**60)
+    for name, row in dr.rank_features(as_input(shifted), "city", "anova").compute().iterrows():
+        test = stats.f_oneway(*(rows.dropna() for _, rows in frame.groupby("city")[name]))
+        assert row.tolist() == pytest.approx([test.statistic, test.pvalue])
+
+
+@pytest.mark.parametrize("parts", [1, 7])
+def test_chi_square_is_a_contingency_test(parts):
+    frame = pd.DataFrame({"code": [1] * 100 + [0, 2] * 50, "label": ["A"] * 100 + ["B"] * 100})
+    ranked = dr.rank_features(partitioned(frame, parts), "label", "chi2").compute()
+    assert ranked["score"].item() == pytest.approx(200)
+    frame = mixed_frame()
+    ranked = dr.rank_features(partitioned(frame, parts), "label", "chi2").compute()
+    for name in ("city", "n"):
+        table = pd.crosstab(frame[name].astype(object).fillna("none"), frame["label"])
+        test = stats.chi2_contingency(table, correction=False)
+        assert ranked.loc[name].tolist() == pytest.approx([test.statistic] * 2 + [test.pvalue])
+
+
+def test_approximate_bins_do_not_make_noise_significant():
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame(rng.normal(size=(1_000_000, 6))).assign(y=rng.random(1_000_000) < 0.3)
+    frame["weak"] = frame[0] + 0.05 * frame["y"]
+    p_values = dr.rank_features(partitioned(frame, 1), "y", "chi2").compute()["p_value"]
+    assert p_values.pop("weak") < 1e-6
+    assert p_values.min() > 0.01
+
+
+def test_gain_ratios_of_quinlans_weather():
+    columns = {"outlook": "ssorrrossrsoor", "temperature": "hhhmcccmcmmmhm"}
+    columns |= {"humidity": "hhhhnnnhnnnhnh", "windy": "ftfffttfffttft", "play": "nnyyynynyyyyyn"}
+    data = partitioned({name: list(values) for name, values in columns.items()}, 3)
+    scores = dr.rank_features(data, "play", "gain_ratio").compute()["score"].round(3)
+    assert scores.to_dict() == {
+        "outlook": 0.156,
+        "humidity": 0.152,
+        "windy": 0.049,
+        "temperature": 0.019,
+    }
+
+
+def test_one_stray_row_has_no_high_gain_ratio():
+    frame = mixed_frame(5000)[["x", "label"]]
+    frame["stray"] = frame.index == (frame["label"] == "late").idxmax()
+    ranked = dr.rank_features(frame, "label", "gain_ratio").compute()
+    assert ranked["ratio"].idxmax() == "stray"
+    assert ranked.index[0] == "x"
+
+
+def test_correlation_with_a_measurement(as_input):
+    frame = mixed_frame()
+    frame.loc[:3, "x"], frame.loc[5, "y"] = np.inf, -np.inf
+    data = as_input(frame.assign(n=frame["n"] + 2**60, y=frame["y"] + 1e6))
+    ranked = dr.rank_features(data, "y", "correlation").compute()
+    frame = frame.replace([np.inf, -np.inf], np.nan).dropna(subset="y")
+    for name in ("row", "x", "n"):
+        r, p_value = stats.pearsonr(*frame[[name, "y"]].dropna().to_numpy().T)
+        assert ranked.loc[name].tolist() == pytest.approx([abs(r), r, p_value])
+    for name in ("city", "label"):
+        groups = frame.groupby(name, dropna=False)["y"]
+        ratio = groups.transform("mean").std() / frame["y"].std()
+        p_value = stats.f_oneway(*(rows for _, rows in groups)).pvalue
+        assert ranked.loc[name].tolist() == pytest.approx([ratio, ratio, p_value])
+
+
+def test_correlation_with_classes():
+    frame = mixed_frame()
+    ranked = dr.rank_features(partitioned(frame, 4), "label", "correlation").compute()
+    r, p_value = stats.pearsonr(-frame["x"], frame["label"] == "fine")
+    assert ranked.loc["x"].tolist() == pytest.approx([r, r, p_value])
+    table = pd.crosstab(frame["city"].fillna("none"), frame["label"])
+    assert ranked.loc["city", "score"] == pytest.approx(stats.contingency.association(table))
+
+
+def test_whole_numbers_are_classes_if_they_are_few():
+    frame = pd.DataFrame({"code": np.arange(900) % 3, "age": np.arange(900) % 50})
+    frame["x"] = (frame["code"] == 1) + frame["age"] / 500
+
+    def score(target, **options):
+        ranked = dr.rank_features(partitioned(frame, 60), target, "correlation", "x", **options)
+        return ranked.compute()["score"].item()
+
+    assert score("code") > 0.99
+    assert score("code", target_type="numbers") < 0.01
+    assert score("age") == pytest.approx(frame["x"].corr(frame["age"]))
+
+
+def planted(rows=4000, seed=0):
+    rng = np.random.default_rng(seed)
+    frame = pd.DataFrame(rng.normal(size=(rows, 3)), columns=["x", "noise", "other"])
+    frame["kind"] = rng.choice(["a", "b", None], rows)
+    frame["many"] = rng.integers(0, rows // 8, rows).astype(str)
+    frame["id"] = np.arange(rows).astype(str)
+    frame["amount"] = frame["x"] + 2 * frame["kind"].isna() + rng.normal(size=rows)
+    return frame
+
+
+@pytest.mark.parametrize("form", ["float", "whole", "time", "classes"])
+def test_planted_columns_come_first(form):
+    frame = planted()
+    whole = (frame["amount"] * 1e6).astype(int)
+    forms = {"whole": whole, "time": pd.to_datetime(whole), "classes": whole > 0}
+    frame["amount"] = forms.get(form, frame["amount"]).mask(frame.index < 10)
+    methods = ANY_TARGET + ["chi2"] * (form == "classes")
+    ranked = dr.rank_features(partitioned(frame, 3), "amount", methods).compute()
+    for method in methods:
+        assert set(ranked[method]["score"].nlargest(2).index) == {"x", "kind"}, method
+
+
+def test_information_on_a_measurement_uses_its_deciles(as_input):
+    frame = planted()
+    ranked = dr.rank_features(as_input(frame), "amount").compute()
+    expected = mutual_info_score(pd.qcut(frame["amount"], 10), pd.qcut(frame["x"], 32))
+    assert ranked.loc["x", "information"] == pytest.approx(expected)
+
+
+def test_more_categories_than_are_counted_do_not_correlate():
+    frame = planted(80_000)
+    ranked = dr.rank_features(partitioned(frame, 4), "amount", "correlation").compute()
+    assert ranked.loc[["many", "id"], "score"].max() < 0.05
+
+
+def test_several_methods_share_one_pass():
+    frame, reads = mixed_frame(), []
+    frame["label"] = (frame["label"] == "late").astype(int)
+    data = dd.from_map(lambda i: reads.append(i) or frame[i::2], range(2), meta=frame[:0])
+    methods = [*CLASS_METHODS, "mutual_info", "gain_ratio", "correlation"]
+    ranked = dr.rank_features(data, "label", methods).compute()
+    assert sorted(reads) == [0, 1]
+    assert ranked["t_test"]["score"].dropna().is_monotonic_decreasing
+    for method in methods:
+        alone = dr.rank_features(frame, "label", method).compute()
+        pd.testing.assert_frame_equal(ranked[method].dropna(), alone, check_like=True)
+
+
+def differences(frame):
+    scaled = (frame / (frame.max() - frame.min())).to_numpy()
+    return np.abs(scaled[:, None] - scaled)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_relief_equals_its_definition(seed):
+    rng = np.random.default_rng(seed)
+    frame, label = pd.DataFrame(rng.normal(size=(60, 3))), rng.choice(3, 60, p=[0.6, 0.3, 0.1])
+    gaps, weights = differences(frame), np.zeros(3)
+    for i, other in itertools.product(range(60), range(3)):
+        rows = [j for j in gaps[i].sum(axis=1).argsort() if j != i and label[j] == other][:10]
+        share = -1 if other == label[i] else (label == other).sum() / (label != label[i]).sum()
+        weights += share * gaps[i, rows].mean(axis=0) / 60
+    ranked = dr.rank_features(partitioned(frame, 4), label, "relief").compute()
+    assert ranked["score"].sort_index().tolist() == pytest.approx(weights)
+
+
+@pytest.mark.parametrize("measured", [False, True])
+def test_relief_finds_features_that_matter_together(measured):
+    frame = planted(3000).drop(columns="amount")
+    target = frame["x"] * frame["other"]
+    frame = frame.assign(y=target if measured else target > 0)
+    frame.loc[::9, "x"] = np.nan
+    a, b, c = (
+        dr.rank_features(partitioned(frame, n), "y", "relief", sample_size=900, random_state=seed)
+        for n, seed in ((1, 0), (5, 0), (1, 1))
+    )
+    assert set(a.compute().index[:2]) == {"x", "other"}
+    assert set(a.compute()["sample_rows"]) == {900}
+    pd.testing.assert_frame_equal(a.compute(), b.compute())
+    assert not a.compute().equals(c.compute())
+
+
+@pytest.mark.parametrize("text", [False, True])
+def test_entropy_equals_its_definition(text):
+    rng = np.random.default_rng(1)
+    frame = pd.DataFrame(rng.normal(size=(40, 5)) + [0, 9, 0, 5, 0] * rng.integers(0, 2, (40, 1)))
+    frame = (frame // 2).astype(str) if text else frame
+    first, second = np.triu_indices(40, 1)
+
+    def entropy(columns):
+        if text:
+            values = frame[columns].to_numpy()
+            similarity = (values[first] == values[second]).mean(axis=1)
+        else:
+            distances = np.linalg.norm(differences(frame[columns])[first, second], axis=1)
+            similarity = np.exp(np.log(0.5) / distances.mean() * distances)
+        return stats.entropy([similarity, 1 - similarity]).sum()
+
+    left, gone = list(frame), []
+    while len(left) > 1:
+        gone += [min(left, key=lambda n: abs(entropy([c for c in left if c != n]) - entropy(left)))]
+        left.remove(gone[-1])
+    ranked = dr.rank_features(partitioned(frame, 3), method="entropy").compute()
+    assert list(ranked.index) == left + gone[::-1]
+
+
+def test_entropy_puts_constants_and_identifiers_last():
+    ranked = dr.rank_features(planted().assign(one=1), method="entropy").compute()
+    assert set(ranked.index[-3:]) == {"many", "id", "one"}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"method": "anova"}, "needs a target"),
+        ({"target": "label", "method": []}, "method must be"),
+        ({"target": "label", "target_type": "text"}, "target_type must be"),
+        ({"target": "label", "target_type": "numbers"}, "column is needed"),
+        ({"target": "n", "method": "chi2", "target_type": "numbers"}, "needs classes"),
+        ({"method": "entropy", "sample_size": 10**9}, "too large"),
+    ],
+)
+def test_bad_arguments(options, message):
+    with pytest.raises(dr.ReduceError, match=message):
+        dr.rank_features(mixed_frame(), **options)
+
+
+def test_the_command(tmp_path):
+    frame = mixed_frame().rename(columns={"x": "[bold]x"})
+    rank = ["rank", str(write_lake(tmp_path, frame, 2)), "--target", "label"]
+    lines = CliRunner().invoke(app, [*rank, "--top", "2"]).stdout.splitlines()
+    assert [line.split()[0] for line in lines[2:]] == ["[bold]x", "y"]
+    printed = CliRunner().invoke(app, [*rank, "--method", "anova", "--method", "chi2", "--json"])
+    rows = json.loads(printed.stdout)
+    expected = dr.rank_features(frame, "label", "anova").compute()
+    assert [row["anova"] for row in rows] == pytest.approx([*expected["score"], None])
+    assert rows[-1]["feature"] == "city"
+    assert 0 < rows[-1]["chi2_p_value"] < 1

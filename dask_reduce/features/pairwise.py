@@ -1,0 +1,243 @@
+"""Methods that compare rows with each other, and so work on a bounded sample."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from dask_reduce.cases.bounded import Sample
+from dask_reduce.cases.keys import RandomKeys
+from dask_reduce.core.batch import one_chunk
+from dask_reduce.core.blas import one_blas_thread
+from dask_reduce.core.checks import whole_number
+from dask_reduce.core.columns import ORDERED, kind_of
+from dask_reduce.core.groups import Tally, sort_order
+from dask_reduce.core.jit import kernel
+from dask_reduce.errors import DataError, LimitError
+from dask_reduce.features.information import BINS
+from dask_reduce.summaries.paired import from_origin
+
+MOST_ENTROPY_COLUMNS = 1000
+_MOST_CELLS = 1 << 26
+_NEIGHBOURS = 10
+_ANCHORS = 1000
+_MOST_COARSE = 16  # columns; among more, near rows differ in them anyway
+_TIE = 1e-9
+_PAIRS = 1 << 15
+_ONE_BY_ONE = 64  # columns; of more, a tenth goes in each round
+_BLOCK_CELLS = 1 << 20
+
+
+def sample_of(
+    schema: pa.Schema, names: Sequence[str], target: str | None, size: Any, random_state: Any
+) -> Sample:
+    if whole_number("sample_size", size, 2) * len(names) > _MOST_CELLS:
+        raise LimitError(
+            f"A sample of {size:,} rows and {len(names):,} columns is too large to hold. "
+            f"Give a sample_size of at most {_MOST_CELLS // len(names):,}."
+        )
+    return Sample(names, size, RandomKeys.of(schema, random_state, "bounded"), target)
+
+
+def classes_of(sample: pa.Table, target: str) -> tuple[np.ndarray, pa.Array]:
+    """Each row's class as a number, in the order of the values; and those values."""
+    tally = Tally.of([one_chunk(sample[target])])
+    order = sort_order(tally.keys)
+    return order.argsort()[tally.codes], tally.keys[0].take(order)
+
+
+def require_variety(target: str, values: np.ndarray) -> None:
+    if len(np.unique(values)) < 2:
+        raise DataError(
+            f"The target {target!r} has only one value in a sample of {len(values):,} rows. "
+            "Raise sample_size, or draw a stratified sample first."
+        )
+
+
+def numbers_in(sample: pa.Table, name: str) -> np.ndarray:
+    """A column as floats from an origin of its own, with NaN in the gaps."""
+    return from_origin(one_chunk(sample[name]))[1]
+
+
+class Differences:
+    """How much two rows differ in each column, from 0 to 1.
+
+    Numbers are scaled by their range. A gap differs from anything as much as two rows do on
+    average, so it is evidence for nothing. Categories, null among them, are equal or not.
+    """
+
+    def __init__(self, sample: pa.Table, names: Sequence[str]) -> None:
+        self.ordered = np.array([kind_of(sample.schema.field(n)) in ORDERED for n in names])
+        self.values, self.usual = np.empty((len(names), len(sample))), np.zeros(len(names))
+        #: Categories, and numbers with only two values.
+        self.coarse = ~self.ordered
+        for i, name in enumerate(names):
+            if not self.ordered[i]:
+                self.values[i] = Tally.of([one_chunk(sample[name])]).codes
+                continue
+            self.values[i] = values = numbers_in(sample, name)
+            if size := len(known := np.sort(values[values == values])):
+                span = known[-1] - known[0] or 1.0
+                self.values[i] /= span
+                self.coarse[i] = np.count_nonzero(np.diff(known)) == 1
+                self.usual[i] = 2 * (known / span) @ (2 * np.arange(size) - size + 1) / size**2
+
+    def between(self, column: int, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        """One column's differences, for some pairs of rows."""
+        gaps = np.minimum(np.abs(self.values[column, first] - self.values[column, second]), 1)
+        return np.where(gaps == gaps, gaps, self.usual[column])
+
+
+@kernel()
+def _distances(values: np.ndarray, usual: np.ndarray, anchors: np.ndarray) -> np.ndarray:
+    """The summed differences of each anchor from every row."""
+    distances = np.zeros((len(anchors), values.shape[1]))
+    for start in range(0, values.shape[1], 512):
+        for a in range(len(anchors)):
+            total = distances[a, start : start + 512]
+            for column in range(len(values)):
+                run, own = values[column, start : start + 512], values[column, anchors[a]]
+                unknown = usual[column]
+                for i in range(len(total)):
+                    gap = abs(run[i] - own)
+                    total[i] += unknown if gap != gap else (gap if gap < 1.0 else 1.0)
+    return distances
+
+
+def _blocks(rows: np.ndarray, width: int) -> list[np.ndarray]:
+    return np.array_split(rows, min(len(rows), len(rows) * width // _BLOCK_CELLS + 1))
+
+
+def _nearest(distances: np.ndarray, count: int) -> np.ndarray:
+    count = min(count, distances.shape[1])
+    return distances.argpartition(count - 1, axis=1)[:, :count]
+
+
+def _relief(
+    rows: Differences, groups: np.ndarray, weigh: Callable[[np.ndarray, np.ndarray], np.ndarray]
+) -> np.ndarray:
+    """Each column's weighted differences of some anchors from their nearest rows of every group.
+
+    Among few columns, near rows always agree on a category or flag, however much it tells. So
+    each of those is judged on the rows that are nearest in the other columns.
+    """
+    order = groups.argsort(kind="stable")
+    members = np.split(order, np.flatnonzero(np.diff(groups[order])) + 1)
+    anchors = order[np.linspace(0, len(order) - 1, min(len(order), _ANCHORS)).round().astype(int)]
+    apart = np.flatnonzero(rows.coarse)[: _MOST_COARSE * (rows.coarse.sum() <= _MOST_COARSE)]
+    pairs: list[list[np.ndarray]] = [[] for _ in range(1 + len(apart))]
+    rng = np.random.default_rng(0)
+    for block in _blocks(anchors, len(groups)):
+        distances = _distances(rows.values, rows.usual, block)
+        distances += _TIE * rng.random(distances.shape)  # or all would pick the same of equal rows
+        distances[np.arange(len(block)), block] = np.inf
+        own = (_distances(rows.values[[i]], rows.usual[[i]], block) for i in apart)
+        for found, left_out in zip(pairs, itertools.chain([0], own), strict=True):
+            rest = distances - left_out
+            near = np.hstack([m[_nearest(rest.take(m, axis=1), _NEIGHBOURS)] for m in members])
+            first = np.broadcast_to(block[:, None], near.shape)
+            found.append(np.stack([first, near])[:, first != near])
+    scores = np.empty(len(rows.values))
+    for found, columns in zip(pairs, [range(len(scores)), *apart[:, None]], strict=True):
+        first, second = np.hstack(found)
+        weights = weigh(first, second)
+        scores[columns] = [weights @ rows.between(i, first, second) for i in columns]
+    return scores
+
+
+def relief(sample: pa.Table, names: Sequence[str], target: str) -> np.ndarray:
+    """ReliefF: how much more near rows of other classes differ than near rows of the same one."""
+    classes = classes_of(sample, target)[0]
+    require_variety(target, classes)
+    sizes = np.bincount(classes)
+
+    def weigh(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        own, other = classes[first], classes[second]
+        weights = np.where(own == other, -1, sizes[other] / (len(classes) - sizes[own]))
+        return weights / np.minimum(_NEIGHBOURS, sizes[other] - (own == other))
+
+    return _relief(Differences(sample, names), classes, weigh) / min(len(classes), _ANCHORS)
+
+
+def regression_relief(sample: pa.Table, names: Sequence[str], target: str) -> np.ndarray:
+    """RReliefF: the same, with each near row a miss as far as its target differs."""
+    sample = sample.filter(np.isfinite(numbers_in(sample, target)))
+    require_variety(target, values := numbers_in(sample, target))
+
+    def weigh(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        misses = np.abs(values[first] - values[second]) / np.ptp(values)
+        return misses / (misses.sum() or 1) - (1 - misses) / ((1 - misses).sum() or 1)
+
+    return _relief(Differences(sample, names), np.zeros(len(values), np.int64), weigh)
+
+
+def _some_pairs(rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """Every pair of a few rows. Of more, pairs that lie at all distances in the table's order."""
+    if rows * (rows - 1) <= 2 * _PAIRS:
+        first, second = np.triu_indices(rows, 1)
+        return first, second
+    rng = np.random.default_rng(0)  # the sample itself is drawn by the user's seed
+    first = np.arange(_PAIRS) * rows // _PAIRS
+    return first, (first + rng.integers(1, rows, _PAIRS)) % rows
+
+
+def _entropy(sums: np.ndarray, counts: np.ndarray) -> float:
+    """Given each pair's summed squares over the categories and over the numbers, and how many."""
+    similarity = counts[0] - sums[0]
+    if counts[1]:
+        distances = np.sqrt(np.maximum(sums[1], 0))
+        similarity = similarity + counts[1] * np.exp2(distances / -(distances.mean() or 1))
+    share = np.clip(similarity / counts.sum(), 1e-300, 1)
+    return -float(share @ np.log(share) + (1 - share) @ np.log(np.maximum(1 - share, 1e-300)))
+
+
+def entropy(sample: pa.Table, names: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+    """Each column's place in the order of removal, and how much its removal changed the entropy."""
+    if len(sample) < 2:
+        raise DataError("The entropy ranking needs at least 2 rows, but there is only 1 sample.")
+    rows, pairs = Differences(sample, names), _some_pairs(len(sample))
+    squares = [np.square(rows.between(i, *pairs)) for i in range(len(names))]
+    kinds = np.eye(2)[rows.ordered.astype(int)]
+    # A constant tells no rows apart, and a column of very many categories tells all apart.
+    idle = [not s.any() or s.mean() > 1 - 1 / BINS for s in squares]
+    gone, left = np.flatnonzero(idle).tolist(), np.flatnonzero(np.logical_not(idle)).tolist()
+    changes = np.where(idle, 0.0, np.nan)
+    with one_blas_thread():
+        while len(left) > 1:
+            sums, counts = np.zeros((2, len(squares[0]))), kinds[left].sum(axis=0)
+            for i in left:
+                sums[int(rows.ordered[i])] += squares[i]
+            without = [
+                _entropy(sums - np.outer(kinds[i], squares[i]), counts - kinds[i]) for i in left
+            ]
+            change = np.abs(np.array(without) - _entropy(sums, counts)) / len(squares[0])
+            least = change.argsort(kind="stable")[
+                : len(left) // 10 if len(left) > _ONE_BY_ONE else 1
+            ]
+            changes[np.take(left, least)] = change[least]
+            gone += np.take(left, least).tolist()
+            left = np.delete(left, least).tolist()
+    return np.argsort(gone + left) + 1.0, changes
+
+
+def agreement(
+    sample: pa.Table, names: Sequence[str], classes: np.ndarray, neighbours: int
+) -> np.ndarray:
+    """For each row, whether most of its nearest rows, in standard scores, are of its class."""
+    points = np.stack([numbers_in(sample, name) for name in names], axis=1)
+    known = points == points
+    points = np.where(
+        known, points - np.nansum(points, axis=0) / np.maximum(known.sum(axis=0), 1), 0
+    )
+    points /= np.where(points.any(axis=0), points.std(axis=0), 1)
+    halves, agree = np.square(points).sum(axis=1) / 2, np.empty(len(points), np.bool_)
+    with one_blas_thread():
+        for block in _blocks(np.arange(len(points)), len(points)):
+            distances = points[block] @ points.T
+            np.subtract(halves, distances, out=distances)
+            distances[np.arange(len(block)), block] = np.inf
+            near = _nearest(distances, min(neighbours, len(points) - 1))
+            agree[block] = (classes[near] == classes[block, None]).mean(axis=1) > 0.5
+    return agree

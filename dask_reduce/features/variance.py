@@ -1,0 +1,95 @@
+"""Scores that come from sums of squares: Welch's test, the analysis of variance, correlation."""
+
+import math
+
+import numpy as np
+
+from dask_reduce.core.jit import offset
+from dask_reduce.features.information import chance, common
+from dask_reduce.summaries.moments import ColumnMoments
+from dask_reduce.summaries.paired import CategoryPair, NumberPair
+
+
+def class_moments(column: ColumnMoments, classes: np.ndarray) -> np.ndarray:
+    """Each class's count, mean and sum of squares. The means share an origin near them."""
+    column.reserve(classes.max() + 1)
+    moments, origins = column.sums[classes, :3].T, column.marks[classes, 0]
+    seen = np.flatnonzero(moments[0])
+    moments[1, seen] += [offset(origins[i], origins[seen[0]]) for i in seen]
+    return moments
+
+
+def t_test(moments: np.ndarray) -> dict[str, float]:
+    """The greatest Welch statistic of any two classes."""
+    from scipy.special import stdtr  # slow to import
+
+    counts, means, squares = moments[:, moments[0] > 1]
+    if len(counts) < 2:
+        return {"score": 0.0, "p_value": 1.0}
+    errors = squares / (counts - 1) / counts
+    gaps = np.abs(means - means[:, None])
+    scores = np.where(gaps > 0, gaps / np.sqrt(errors + errors[:, None]), 0.0)
+    pair = list(np.unravel_index(scores.argmax(), scores.shape))
+    shares = errors[pair] / errors[pair].sum()
+    freedom = np.nan_to_num(1 / (shares**2 / (counts[pair] - 1)).sum(), nan=1.0)
+    return {"score": scores.max(), "p_value": 2 * stdtr(freedom, -scores.max())}
+
+
+def f_test(between: float, within: float, groups: float, rows: float) -> tuple[float, float]:
+    """The F statistic and its p-value."""
+    from scipy.special import fdtrc  # slow to import
+
+    if between == 0 or not 1 < groups < rows:
+        return 0.0, 1.0
+    statistic = np.float64(between) / (groups - 1) / (max(within, 0) / (rows - groups))
+    return statistic, fdtrc(groups - 1, rows - groups, statistic)
+
+
+def _between(counts: np.ndarray, means: np.ndarray) -> float:
+    return counts @ np.square(means - counts @ means / max(counts.sum(), 1))
+
+
+def _parts(moments: np.ndarray) -> tuple[float, float, float, float]:
+    counts, means, squares = moments[:, moments[0] > 0]
+    return _between(counts, means), squares.sum(), len(counts), counts.sum()
+
+
+def anova(moments: np.ndarray) -> dict[str, float]:
+    return dict(zip(("score", "p_value"), f_test(*_parts(moments)), strict=True))
+
+
+def correlation_ratio(moments: np.ndarray) -> dict[str, float]:
+    """Numbers against classes. With two classes it is Pearson's, and has a sign."""
+    between, within, groups, rows = _parts(moments)
+    ratio = math.sqrt(between / (between + within)) if between and groups < rows else 0.0
+    falls = moments.shape[1] == 2 and moments[1, 1] < moments[1, 0]
+    p_value = f_test(between, within, groups, rows)[1]
+    return {"score": ratio, "correlation": -ratio if falls else ratio, "p_value": p_value}
+
+
+def pearson(pair: NumberPair) -> dict[str, float]:
+    spreads = np.sqrt(np.maximum(pair.products.diagonal(), 0))
+    defined = spreads.all() and pair.count > 2  # any two points lie on a line
+    r = np.clip(pair.products[0, 1] / spreads[0] / spreads[1], -1, 1) if defined else 0.0
+    return {
+        "score": abs(r),
+        "correlation": r,
+        "p_value": f_test(r * r, 1 - r * r, 2, pair.count)[1],
+    }
+
+
+def category_ratio(column: CategoryPair, target: NumberPair) -> dict[str, float]:
+    """The correlation ratio of a number target, with the categories as its classes."""
+    totals = np.vstack([column.counts[common(column.counts[:, 0], 2, column.exact)], column.nulls])
+    mean = target.means[1] + offset(target.origins[1], column.origin)
+    rest = np.array([1, mean]) * target.count - totals.sum(axis=0)
+    totals = np.vstack([totals, rest])
+    rows, sums = totals[totals[:, 0] > 0].T
+    total = target.products[1, 1]
+    share = min(_between(rows, sums / rows) / total, 1) if 1 < len(rows) < target.count else 0.0
+    lucky = chance(len(rows) - 1) / max(target.count - len(rows), 1) * (1 - share)
+    return {
+        "score": math.sqrt(max(share - lucky, 0)),
+        "correlation": math.sqrt(share),
+        "p_value": f_test(share, 1 - share, len(rows), target.count)[1],
+    }
