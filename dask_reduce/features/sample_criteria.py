@@ -22,7 +22,7 @@ from dask_reduce.summaries.paired import from_origin
 from dask_reduce.summaries.points import Points
 from dask_reduce.values.quantile import QuantileBinner
 
-_LEAST_OUTVOTED = 50  # rows; a ratio of fewer is mostly chance
+_LEAST_OUTVOTED = 50  # rows
 _FOLDS = 3
 
 
@@ -67,6 +67,7 @@ class Inconsistency(_OnSample):
     """The share of inconsistency that a subset removes, against the same with shuffled classes.
 
     Plain inconsistency falls to 0 on any columns that make the groups small, noise included.
+    What is left counts one standard error more, so that luck does not decide.
     """
 
     def __init__(self, seed: int, *sampled: Any) -> None:
@@ -79,8 +80,10 @@ class Inconsistency(_OnSample):
 
     def _score(self, granules: Granules) -> float:
         by_chance = Granules(granules.labels, self.shuffled).consistency.outvoted
-        removed = by_chance - granules.consistency.outvoted
-        return removed / max(by_chance, min(_LEAST_OUTVOTED, self.minority / 4))
+        left = granules.consistency.outvoted
+        # Once the groups are so small that little is left to remove, the share is mostly chance.
+        least = max(self.minority / 20, min(_LEAST_OUTVOTED, self.minority / 4))
+        return (by_chance - left - math.sqrt(left)) / max(by_chance, least)
 
     def scores(self, subsets: np.ndarray) -> np.ndarray:
         return np.array([self._score(self._granules(subset)) for subset in subsets])

@@ -13,11 +13,10 @@ from dask_reduce.core.columns import NUMBERS
 from dask_reduce.core.jit import offset
 from dask_reduce.errors import DataError, LimitError
 from dask_reduce.features.target import FEW_CLASSES, MOST_GROUPS, ByTarget, possible_types
-from dask_reduce.features.variance import class_moments
 from dask_reduce.summaries.base import MAX_BYTES
 from dask_reduce.summaries.covariance import CrossProducts
 from dask_reduce.summaries.grouped import PerGroup
-from dask_reduce.summaries.moments import Moments
+from dask_reduce.summaries.paired import GroupSums
 
 #: The most classes whose covariances are compared, each with each.
 MOST_DENSITIES = 100
@@ -75,7 +74,7 @@ def scatter_summary(
     products = Labelled(target, CrossProducts([*names, target] if numbers else list(names)))
     return ByTarget(
         target,
-        {"moments": Moments(list(names), target, MOST_GROUPS)} if classes else None,
+        {"sums": GroupSums(list(names), target, MOST_GROUPS)} if classes else None,
         {} if numbers else None,
         {"products": products, **(more or {})},
         FEW_CLASSES if ordered else MAX_CLASSES,
@@ -105,14 +104,11 @@ def scatter_if_varied(seen: ByTarget, measured: bool) -> Scatter | None:
     if len(classes) < 2:
         return None
     assert seen.classes
-    moments, rows = seen.classes["moments"], seen.groups.rows[classes]
-    by_column = [class_moments(moments.state(name), classes) for name in moments.names]
-    counts, means, _ = np.stack(by_column, axis=1)
-    means -= (counts * means).sum(axis=1, keepdims=True) / np.maximum(counts.sum(axis=1), 1)[
-        :, None
-    ]
-    size = len(moments.names)
-    return Scatter(products.rows, total[:size, :size], counts * means / np.sqrt(rows * rows.sum()))
+    by_class, rows = seen.classes["sums"], seen.groups.rows[classes]
+    counts, sums = np.stack([by_class.state(name).totals[classes].T for name in by_class.names], 1)
+    sums -= counts * (sums.sum(axis=1) / np.maximum(counts.sum(axis=1), 1))[:, None]
+    size = len(sums)
+    return Scatter(products.rows, total[:size, :size], sums / np.sqrt(rows * rows.sum()))
 
 
 class ClassProducts(PerGroup):

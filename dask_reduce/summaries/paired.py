@@ -1,4 +1,4 @@
-"""Each column against one number column: the sums behind their correlation."""
+"""Each column against a target: the sums behind their correlation."""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -11,10 +11,12 @@ from dask_reduce.core.columns import FLAT, ORDERED, kind_of
 from dask_reduce.core.groups import By, Tally
 from dask_reduce.core.jit import REORDER, kernel, offset
 from dask_reduce.core.numbers import on_axis
-from dask_reduce.summaries.base import ColumnSummary
+from dask_reduce.summaries.base import ColumnSummary, grown
 from dask_reduce.summaries.cells import Cells
 from dask_reduce.summaries.counts import ColumnCounts
 
+_BLOCK = 2048  # values; they stay in the first-level cache
+_FEW_GROUPS = 4
 _ROWS_AND_SUM = np.arange(2)
 
 
@@ -24,16 +26,23 @@ def from_origin(array: pa.Array) -> tuple[Any, np.ndarray]:
 
 
 @kernel()
+def _usable(values: np.ndarray, valid: np.ndarray, row: int) -> bool:
+    return values[row] - values[row] == 0 and (len(valid) == 0 or valid[row])
+
+
+@kernel()
+def _first_finite(values: np.ndarray, valid: np.ndarray) -> Any:
+    for i in range(len(values)):
+        if _usable(values, valid, i):
+            return values[i]
+    return np.zeros(1, values.dtype)[0]
+
+
+@kernel()
 def _from_origin(values: np.ndarray, valid: np.ndarray) -> tuple[Any, np.ndarray]:
-    origin, masked = np.zeros(1, values.dtype)[0], len(valid) > 0
+    origin, out = _first_finite(values, valid), np.empty(len(values))
     for i in range(len(values)):
-        if values[i] - values[i] == 0 and (not masked or valid[i]):
-            origin = values[i]
-            break
-    out = np.empty(len(values))
-    for i in range(len(values)):
-        distance = offset(values[i], origin)
-        out[i] = distance if distance - distance == 0 and (not masked or valid[i]) else np.nan
+        out[i] = offset(values[i], origin) if _usable(values, valid, i) else np.nan
     return origin, out
 
 
@@ -65,8 +74,8 @@ class NumberPair:
 
     def add(self, cells: Cells, slots: np.ndarray) -> None:
         targets: Any = cells.groups
-        origin, values = from_origin(cells.array)
-        self._include((origin, targets.origin), *_measure(values, targets.values))
+        origin, *sums = _measure(*on_axis(cells.array), targets.values)
+        self._include((origin, targets.origin), *sums)
 
     def merge(self, other: Self, slots: np.ndarray) -> None:
         self._include(other.origins, other.count, other.means, other.products)
@@ -85,23 +94,33 @@ class NumberPair:
 
 
 @kernel(REORDER)
-def _measure(x: np.ndarray, y: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+def _measure(
+    values: np.ndarray, valid: np.ndarray, targets: np.ndarray
+) -> tuple[Any, float, np.ndarray, np.ndarray]:
+    """An origin, the count, the means and the products. Sums start from a row, to keep digits."""
+    first, masked = 0, len(valid) > 0
+    while first < len(values) - 1 and not (
+        _usable(values, valid, first) and targets[first] == targets[first]
+    ):
+        first += 1
+    origin, level = values[first], targets[first]
     count = a = b = aa = ab = bb = 0.0
-    for i in range(len(x)):
-        both = (x[i] == x[i]) & (y[i] == y[i])
-        count += 1.0 if both else 0.0
-        a += x[i] if both else 0.0
-        b += y[i] if both else 0.0
-    a, b = a / max(count, 1.0), b / max(count, 1.0)
-    sum_u = sum_v = 0.0
-    for i in range(len(x)):
-        both = (x[i] == x[i]) & (y[i] == y[i])
-        u, v = x[i] - a if both else 0.0, y[i] - b if both else 0.0
-        aa, ab, bb, sum_u, sum_v = aa + u * u, ab + u * v, bb + v * v, sum_u + u, sum_v + v
-    # What rounding left in the means is taken out, so that a constant has no spread.
-    u, v = sum_u / max(count, 1.0), sum_v / max(count, 1.0)
-    aa, ab, bb = aa - u * sum_u, ab - u * sum_v, bb - v * sum_v
-    return count, np.array([a + u, b + v]), np.array([[aa, ab], [ab, bb]])
+    for i in range(len(values)):
+        u, v = offset(values[i], origin), targets[i] - level
+        both = (abs(u) < np.inf) & (v == v) & (valid[i] if masked else True)
+        u, v = u if both else 0.0, v if both else 0.0
+        count, a, b = count + np.float64(both), a + u, b + v
+        aa, ab, bb = aa + u * u, ab + u * v, bb + v * v
+    x, y = a / max(count, 1.0), b / max(count, 1.0)
+    products = np.empty((2, 2))
+    products[0, 0], products[1, 1] = aa - a * x, bb - b * y
+    products[0, 1] = products[1, 0] = ab - a * y
+    return origin, count, np.array([x, level + y]), products
+
+
+def _move(origin: Any, new: Any) -> np.ndarray:
+    """The matrix that takes a count and a sum from one origin to another."""
+    return np.array([[1, offset(origin, new)], [0, 1]])
 
 
 class CategoryPair(ColumnCounts):
@@ -135,10 +154,9 @@ class CategoryPair(ColumnCounts):
             self._include(other.keys, totals, other.credit, nulls, _ROWS_AND_SUM)
 
     def _move_from(self, origin: Any) -> np.ndarray:
-        """The matrix that takes (rows, sum) from another origin to ours."""
         if self.origin is None:
             self.origin = origin
-        return np.array([[1, offset(origin, self.origin)], [0, 1]])
+        return _move(origin, self.origin)
 
 
 class Paired(ColumnSummary[Any]):
@@ -151,3 +169,60 @@ class Paired(ColumnSummary[Any]):
 
     def new_state(self, field: pa.Field) -> NumberPair | CategoryPair:
         return NumberPair() if kind_of(field) in ORDERED else CategoryPair()
+
+
+class ColumnSums:
+    """For each group, the count of the finite values, and their sum measured from `origin`."""
+
+    def __init__(self) -> None:
+        self.origin: Any = 0
+        self.totals = np.zeros((0, 2))
+
+    @property
+    def nbytes(self) -> int:
+        return self.totals.nbytes
+
+    def add(self, cells: Cells, slots: np.ndarray) -> None:
+        self._include(*_sum_groups(*on_axis(cells.array), cells.groups.codes, len(slots)), slots)
+
+    def merge(self, other: Self, slots: np.ndarray) -> None:
+        self._include(other.origin, other.totals, slots[: len(other.totals)])
+
+    def _include(self, origin: Any, totals: np.ndarray, slots: np.ndarray) -> None:
+        if not self.totals.any():
+            self.origin = origin
+        self.totals = grown(self.totals, slots.max(initial=-1) + 1)
+        np.add.at(self.totals, slots, totals @ _move(origin, self.origin))
+
+
+@kernel(REORDER)
+def _sum_groups(
+    values: np.ndarray, valid: np.ndarray, groups: np.ndarray, size: int
+) -> tuple[Any, np.ndarray]:
+    origin, totals, masked = _first_finite(values, valid), np.zeros((size, 2)), len(valid) > 0
+    if size > _FEW_GROUPS:
+        for i in range(len(values)):
+            if _usable(values, valid, i):
+                totals[np.uint32(groups[i]), 0] += 1
+                totals[np.uint32(groups[i]), 1] += offset(values[i], origin)
+        return origin, totals
+    # For a few groups, a vectorized sweep for each is faster.
+    for start in range(0, len(values), _BLOCK):
+        run = slice(start, start + _BLOCK)
+        block, codes, given = values[run], groups[run], valid[run]
+        for group in range(size):
+            count = total = 0.0
+            for i in range(len(block)):
+                u = offset(block[i], origin)
+                own = (abs(u) < np.inf) & (codes[i] == group) & (given[i] if masked else True)
+                count, total = count + np.float64(own), total + (u if own else 0.0)
+            totals[group, 0] += count
+            totals[group, 1] += total
+    return origin, totals
+
+
+class GroupSums(ColumnSummary[ColumnSums]):
+    """Enough for each group's means, at a fraction of the cost of its moments."""
+
+    def new_state(self, field: pa.Field) -> ColumnSums:
+        return ColumnSums()

@@ -83,7 +83,10 @@ def test_plans_and_laziness(selector, tmp_path):
     fitted = clone(selector).fit(lazy.drop(columns="label"), lazy["label"])
     fitted.save(tmp_path / "plan.json")
     (table,) = {"scores_", "path_", "dropped_"} & set(vars(fitted))
-    for path in (tmp_path / "plan.json", ROOT / f"tests/base/format_1/{type(fitted).__name__}.json"):
+    for path in (
+        tmp_path / "plan.json",
+        ROOT / f"tests/base/format_1/{type(fitted).__name__}.json",
+    ):
         loaded = dr.load(path)
         pd.testing.assert_frame_equal(getattr(loaded, table), getattr(fitted, table))
         with no_compute():
@@ -185,7 +188,9 @@ def test_gaps_take_the_mean_and_rows_without_a_target_go(criterion, small_tasks)
     known = frame[target.notna()]
     expected = by_definition(criterion, known.fillna(known.mean()).to_numpy(), target.dropna())
     data = partitioned(frame.assign(y=target), 4)
-    assert dr.SubsetSelector(6, criterion=criterion).fit(data, "y").score_ == pytest.approx(expected)
+    assert dr.SubsetSelector(6, criterion=criterion).fit(data, "y").score_ == pytest.approx(
+        expected
+    )
 
 
 def test_a_column_constant_in_one_class_does_not_outweigh_the_others():
@@ -246,7 +251,9 @@ def test_the_more_useful_of_correlated_columns_survives():
     frame = frame.drop(columns="copy").assign(better=-frame["a"] - frame["b"] / 5)
     data = partitioned(frame.assign(y=frame["a"] + frame["b"] > 0), 3)
     r = pytest.approx(frame["a"].corr(frame["better"]))
-    assert dr.RedundancyFilter().fit(data, "y").dropped_.to_records().tolist() == [("a", "better", r)]
+    assert dr.RedundancyFilter().fit(data, "y").dropped_.to_records().tolist() == [
+        ("a", "better", r)
+    ]
     assert dr.RedundancyFilter().fit(frame).dropped_.to_records().tolist() == [("better", "a", r)]
 
 
