@@ -18,7 +18,7 @@ from dask_reduce.errors import DataError, LimitError, ParameterError
 from dask_reduce.features.criteria import MultipleCorrelation
 from dask_reduce.features.scatter import Scatter, scatter_if_varied, scatter_of, scatter_summary
 from dask_reduce.features.searches import all_subsets
-from dask_reduce.features.target import ByTarget
+from dask_reduce.features.target import FEW_CLASSES, possible_types, settling
 from dask_reduce.graph.scanning import summarize
 from dask_reduce.graph.sources import read
 from dask_reduce.graph.tasks import call
@@ -103,11 +103,10 @@ def best_combinations(
     if groups:
         most = min(_MOST_GROUPS, _MOST_IN_ALL_GROUPS // count, MAX_BYTES // (32 * len(names) ** 2))
         # Whether the target holds classes is settled on all rows, not group by group.
-        classes, numbers = (
-            {} if s is not None else None for s in (summary.classes, summary.numbers)
-        )
         parts = {"groups": PerGroup(groups, summary, most)}
-        summary = ByTarget(name, classes, numbers, parts, summary.most)
+        summary = settling(
+            possible_types(schema, name, target_type, NUMBERS), name, parts, FEW_CLASSES
+        )
     finish = functools.partial(_combinations, schema, names, sizes, top)
     return call("combine", finish, summarize(dataset, summary))
 

@@ -80,11 +80,16 @@ class FeatureFilter(Selector):
         count = -(-len(names) // 2) if threshold is None else len(names)
         if self.n_features is not None:
             count = how_many(self.n_features, names)
-        options = {"sample_size": self.sample_size, "random_state": self.random_state}
         # Reading files again would repeat the pass that types a CSV; a Dask target needs its frame.
         data = X if dask.is_dask_collection(y) else dataset
         scores = rank_features(
-            data, y, self.method, names, target_type=self.target_type, **options
+            data,
+            y,
+            self.method,
+            names,
+            target_type=self.target_type,
+            sample_size=self.sample_size,
+            random_state=self.random_state,
         ).compute()
         best = scores["score"][:count]
         if threshold is not None and best.iloc[0] < threshold:

@@ -1,14 +1,12 @@
 """What a column tells of the class, from their table of counts."""
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from dask_reduce.summaries.bins import bin_codes
 from dask_reduce.summaries.counts import ColumnCounts
-from dask_reduce.summaries.distribution import ColumnDistribution
+from dask_reduce.summaries.histograms import ColumnHistogram
 from dask_reduce.summaries.points import Points
 from dask_reduce.values.quantile import QuantileBinner
 
@@ -147,29 +145,17 @@ def of_categories(column: ColumnCounts, class_rows: np.ndarray, classes: np.ndar
     return of_bins(np.vstack([counts, column.nulls[classes]]), class_rows[classes])
 
 
-def of_distribution(
-    column: ColumnDistribution, class_rows: np.ndarray, classes: np.ndarray
-) -> Table:
+def of_histogram(column: ColumnHistogram, class_rows: np.ndarray, classes: np.ndarray) -> Table:
     """For an ordered column, in the bins of `ranking_cuts`."""
-    by_class = [column.sketch(slot).runs for slot in classes.tolist()]
-    pooled = [run for runs in by_class for run in runs]
+    pooled = column.runs(classes)
     if sum(len(run.values) for run in pooled) > _MOST_POOLED:
         # Merging every point of many classes is slow, and the cuts need no such precision.
         pooled = [run.coarsened(run.count // (4 * BINS), 0) for run in pooled]
     cuts = ranking_cuts(Points.merged(pooled), len(classes))
-    counts = np.zeros((len(cuts) + 1, len(classes)))
-    for i, runs in enumerate(by_class):
-        if runs:
-            codes = bin_codes(np.concatenate([run.values for run in runs]), cuts)
-            weights = np.concatenate([run.weights for run in runs])
-            counts[:, i] = np.bincount(codes, weights, len(counts))
-    table = of_bins(counts, class_rows[classes])
-    return table._replace(inflation=_inflation(by_class, table))
-
-
-def _inflation(by_class: Sequence[Sequence[Points]], table: Table) -> float:
-    """In each run, each end of a bin is off by up to the run's error, about uniformly."""
-    variances = np.array([sum(run.error**2 for run in runs) * 2 / 3 for runs in by_class])
-    rows = table.counts.sum(axis=0)
+    rows = class_rows[classes]
+    table = of_bins(column.counts(cuts, len(class_rows))[:, classes], rows)
+    # In a run of one class, each end of a bin is off by up to the run's error, about uniformly.
+    runs = (column.apart.sketch(slot).runs for slot in classes.tolist())
+    variances = np.array([sum(run.error**2 for run in own) * 2 / 3 for own in runs])
     shares = (1 - rows / rows.sum()) / (len(rows) - 1)
-    return 1 + float(shares @ (variances * len(table.counts) / rows))
+    return table._replace(inflation=1 + float(shares @ (variances * len(table.counts) / rows)))

@@ -31,6 +31,7 @@ from dask_reduce.graph.sources import read
 from dask_reduce.graph.tasks import call
 from dask_reduce.summaries.counts import Counts
 from dask_reduce.summaries.distribution import Distributions
+from dask_reduce.summaries.histograms import Histograms
 from dask_reduce.summaries.moments import Moments
 from dask_reduce.summaries.paired import Paired
 
@@ -73,7 +74,7 @@ def rank_features(
           columns and a target of classes, and skip nulls.
         - "mutual_info" (in nats), "gain_ratio" and "chi2" (which needs classes) come from the
           table of values and classes, less what chance gives a large table. Numbers go into at
-          most 32 equal-count bins, whose counts are within 0.2% of each class. Missing is a value.
+          most 32 equal-count bins, whose counts are within 0.2% of the rows. Missing is a value.
         - "correlation" is Pearson's, the correlation ratio or Cramér's V, as the two sides are
           numbers or categories. It is exact, and skips missing numbers.
         - "relief" (ReliefF) also finds features that matter only together. "entropy" ranks by
@@ -161,7 +162,7 @@ class _Ranking:
     def _table_summaries(self, by: Any) -> dict[str, Any]:
         summaries: dict[str, Any] = {"counts": Counts(self.categories, by, MOST_GROUPS)}
         if self.counted and self.ordered:
-            summaries["distributions"] = Distributions(self.ordered, by, MOST_GROUPS)
+            summaries["histograms"] = Histograms(self.ordered, by, MOST_GROUPS)
         return summaries
 
     def first_pass(self, dataset: Dataset, target_type: str, sample: Sample | None) -> Delayed:
@@ -266,7 +267,7 @@ def _tables(summaries: Mapping[str, Any]) -> dict[str, information.Table]:
     counts = summaries["counts"]
     classes, rows = class_slots(counts.groups), counts.groups.rows
     tables = {n: information.of_categories(counts.state(n), rows, classes) for n in counts.names}
-    if ordered := summaries.get("distributions"):
+    if ordered := summaries.get("histograms"):
         for name in ordered.names:
-            tables[name] = information.of_distribution(ordered.state(name), rows, classes)
+            tables[name] = information.of_histogram(ordered.state(name), rows, classes)
     return tables

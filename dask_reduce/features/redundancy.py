@@ -63,6 +63,8 @@ class RedundancyFilter(Selector):
     f              c          1.0
     """
 
+    dropped_: pd.DataFrame
+
     def __init__(
         self, threshold: float = 0.95, *, columns: Any = None, target_type: str = "auto"
     ) -> None:

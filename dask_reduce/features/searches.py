@@ -60,7 +60,7 @@ def _far_enough(criterion: Criterion, path: Path, size: int | None) -> bool:
     """Without a size, growing stops a few features after the merit has stopped rising."""
     if len(path) == len(criterion.relevance) or size is not None:
         return len(path) >= min(size or len(path), len(criterion.relevance))
-    return len(path) > _PATIENCE and len(path) - _merits(criterion, path).argmax() > _PATIENCE
+    return len(path) > _PATIENCE and int(_merits(criterion, path).argmax()) < len(path) - _PATIENCE
 
 
 def best_size(criterion: Criterion, path: Path, tolerance: float) -> int:

@@ -28,7 +28,7 @@ from dask_reduce.features.scatter import (
 )
 from dask_reduce.features.searches import SEARCHES, best_size
 from dask_reduce.features.selector import Selector, how_many, saved_table, table_from
-from dask_reduce.features.target import ByTarget, possible_types
+from dask_reduce.features.target import possible_types, settling
 from dask_reduce.graph.dataset import Dataset
 from dask_reduce.graph.scanning import summarize
 
@@ -92,6 +92,8 @@ class SubsetSelector(Selector):
     >>> dr.SubsetSelector().fit(frame, "label").selected_
     ['b', 'd']
     """
+
+    path_: pd.DataFrame
 
     def __init__(
         self,
@@ -184,10 +186,9 @@ class SubsetSelector(Selector):
             target_type = "numbers"
         size = _SAMPLE_SIZES[judge] if self.sample_size is None else self.sample_size
         bins = whole_number("n_bins", self.n_bins, 2, BINS)
-        classes, numbers = possible_types(dataset.schema, target, target_type)
+        types = possible_types(dataset.schema, target, target_type)
         sample = {"sample": sample_of(dataset.schema, names, target, size, seed)}
-        summary = ByTarget(target, {} if classes else None, {} if numbers else None, sample)
-        (seen,) = summary.summarize(numbered(dataset)).compute()
+        (seen,) = settling(types, target, sample).summarize(numbered(dataset)).compute()
         measured = seen.is_measured()
         model = (self.criterion, self.scoring) if judge is CrossValidation else ()
         return judge(*model, seed, seen.either["sample"].result(), names, target, measured, bins)

@@ -129,3 +129,10 @@ class ByTarget(Summary):
             return True
         class_slots(self.groups)  # refuses values that cannot be classes either
         return False
+
+
+def settling(
+    types: tuple[bool, bool], name: str, summaries: Mapping[str, Any], most: int = MAX_CLASSES
+) -> ByTarget:
+    """Summaries that suit any target, in a read that settles among its `possible_types`."""
+    return ByTarget(name, {} if types[0] else None, {} if types[1] else None, summaries, most)

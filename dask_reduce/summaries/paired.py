@@ -128,7 +128,8 @@ class CategoryPair(ColumnCounts):
 
     def __init__(self) -> None:
         super().__init__()
-        self.counts, self.nulls = np.zeros((0, 2)), np.zeros(2)
+        self.counts: Any = np.zeros((0, 2))
+        self.nulls: Any = np.zeros(2)
         self.origin: Any = None
 
     def add(self, cells: Cells, slots: np.ndarray) -> None:
@@ -183,7 +184,8 @@ class ColumnSums:
         return self.totals.nbytes
 
     def add(self, cells: Cells, slots: np.ndarray) -> None:
-        self._include(*_sum_groups(*on_axis(cells.array), cells.groups.codes, len(slots)), slots)
+        origin, totals = _sum_groups(*on_axis(cells.array), cells.groups.codes, len(slots))
+        self._include(origin, totals, slots)
 
     def merge(self, other: Self, slots: np.ndarray) -> None:
         self._include(other.origin, other.totals, slots[: len(other.totals)])

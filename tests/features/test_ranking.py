@@ -171,10 +171,11 @@ def test_chi_square_is_a_contingency_test(parts):
         assert ranked.loc[name].tolist() == pytest.approx([test.statistic] * 2 + [test.pvalue])
 
 
-def test_approximate_bins_do_not_make_noise_significant():
+@pytest.mark.parametrize("classes", [2, 20])
+def test_approximate_bins_do_not_make_noise_significant(classes):
     rng = np.random.default_rng(0)
-    frame = pd.DataFrame(rng.normal(size=(1_000_000, 6))).assign(y=rng.random(1_000_000) < 0.3)
-    frame["weak"] = frame[0] + 0.05 * frame["y"]
+    frame = pd.DataFrame(rng.normal(size=(10**6, 4))).assign(y=rng.integers(0, classes, 10**6))
+    frame["weak"] = frame[0] + 0.05 * (frame["y"] % 2)
     p_values = dr.rank_features(partitioned(frame, 1), "y", "chi2").compute()["p_value"]
     assert p_values.pop("weak") < 1e-6
     assert p_values.min() > 0.01
@@ -377,3 +378,13 @@ def test_the_command(tmp_path):
     assert [row["anova"] for row in rows] == pytest.approx([*expected["score"], None])
     assert rows[-1]["feature"] == "city"
     assert 0 < rows[-1]["chi2_p_value"] < 1
+
+
+@pytest.mark.parametrize("parts", [1, 12])
+def test_many_classes_that_arrive_a_few_at_a_time(parts):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"y": np.arange(6400) // 160})
+    frame["x"] = (frame["y"] + 9 * rng.normal(size=6400)).mask(frame.index % 50 == 0)
+    ranked = dr.rank_features(partitioned(frame, parts), "y").compute()
+    expected = mutual_info_score(frame["y"], pd.qcut(frame["x"], 31, labels=False).fillna(-1))
+    assert ranked["information"].item() == pytest.approx(expected)

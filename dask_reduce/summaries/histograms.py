@@ -1,0 +1,82 @@
+"""Counts by value and class, for bins that are chosen only after the read."""
+
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+
+from dask_reduce.core.columns import ORDERED
+from dask_reduce.summaries.base import ColumnSummary
+from dask_reduce.summaries.bins import bin_codes
+from dask_reduce.summaries.cells import Cells
+from dask_reduce.summaries.class_points import ColumnClassPoints
+from dask_reduce.summaries.distribution import ColumnDistribution
+from dask_reduce.summaries.points import Points
+
+_FEW_CLASSES = 16
+
+
+class ColumnHistogram:
+    """The rows of a few classes share their points. Many would make each point too large."""
+
+    def __init__(self, type_: pa.DataType) -> None:
+        self.shared, self.apart = ColumnClassPoints(type_), ColumnDistribution(type_)
+
+    @property
+    def nbytes(self) -> int:
+        return self.shared.nbytes + self.apart.nbytes
+
+    def add(self, cells: Cells, slots: np.ndarray) -> None:
+        (self.shared if slots.max() < _FEW_CLASSES else self.apart).add(cells, slots)
+
+    def merge(self, other: Self, slots: np.ndarray) -> None:
+        self.apart.merge(other.apart, slots)
+        if slots.max(initial=0) < _FEW_CLASSES:
+            self.shared.merge(other.shared, slots)
+            return
+        for run in other.shared.sketch.runs:
+            for slot, own in zip(slots.tolist(), _by_class(run), strict=False):
+                if own.count:
+                    self.apart.sketch(slot).place(own)
+
+    def runs(self, classes: np.ndarray) -> list[Points]:
+        """The points of these slots, without their classes."""
+        runs = [run for slot in classes.tolist() for run in self.apart.sketch(slot).runs]
+        for run in self.shared.sketch.runs:
+            assert run.classes is not None
+            runs.append(_weighted(run, run.classes[:, classes[classes < run.classes.shape[1]]]))
+        return [run for run in runs if run.count]
+
+    def counts(self, cuts: np.ndarray, slots: int) -> np.ndarray:
+        """Counts by (bin, slot)."""
+        counts = np.zeros((len(cuts) + 1, slots))
+        for slot, sketch in self.apart.sketches.items():
+            if runs := sketch.runs:
+                codes = bin_codes(np.concatenate([run.values for run in runs]), cuts)
+                weights = np.concatenate([run.weights for run in runs])
+                counts[:, slot] = np.bincount(codes, weights, len(counts))
+        for run in self.shared.sketch.runs:
+            assert run.classes is not None
+            codes = bin_codes(run.values, cuts)
+            for slot, weights in enumerate(run.classes.T):
+                counts[:, slot] += np.bincount(codes, weights, len(counts))
+        return counts
+
+
+def _weighted(run: Points, classes: np.ndarray) -> Points:
+    """Only the rows that some columns of the run's class counts hold."""
+    weights = classes.sum(axis=1)
+    seen, count = weights > 0, int(weights.sum())
+    return Points(run.values[seen], weights[seen], count, run.error * count // run.count, run.exact)
+
+
+def _by_class(run: Points) -> list[Points]:
+    assert run.classes is not None
+    return [_weighted(run, counts[:, None]) for counts in run.classes.T]
+
+
+class Histograms(ColumnSummary[ColumnHistogram]):
+    kinds = ORDERED
+
+    def new_state(self, field: pa.Field) -> ColumnHistogram:
+        return ColumnHistogram(field.type)
