@@ -24,8 +24,13 @@ from .features.composer import FeatureComposer as FeatureComposer
 from .features.distribution_fits import DistributionFits as DistributionFits
 from .features.distributions import fit_distributions as fit_distributions
 from .features.grid import GridFeatures as GridFeatures
+from .features.combinations import best_combinations as best_combinations
+from .features.filter import FeatureFilter as FeatureFilter
 from .features.pca import PCA as PCA
 from .features.ranking import rank_features as rank_features
+from .features.redundancy import RedundancyFilter as RedundancyFilter
+from .features.separability import separability as separability
+from .features.subsets import SubsetSelector as SubsetSelector
 from .graph.dataset import Dataset as Dataset
 from .graph.scanning import scan as scan
 from .graph.sources import read as read

@@ -9,6 +9,7 @@ import typer
 from dask_reduce.cli.commands import binning, dependencies, pca, profile, run
 from dask_reduce.cli.commands import dependencies, profile, run
 from dask_reduce.cli.commands import sample
+from dask_reduce.cli.commands import binning, dependencies, profile, rank, run
 from dask_reduce.cli.text import printable
 from dask_reduce.errors import ReduceError
 
@@ -23,6 +24,7 @@ app = typer.Typer(
 app.command()(run.run)
 app.command()(run.apply)
 app.command()(profile.profile)
+app.command()(rank.rank)
 app.command("bin")(binning.bin_command)
 app.command()(pca.pca)
 app.command()(sample.sample)
