@@ -1,7 +1,13 @@
 from .base.estimator import NotFittedError as NotFittedError
 from .base.plans import load as load
+from .cases.average import AverageSampler as AverageSampler
+from .cases.incremental import incremental_sample as incremental_sample
+from .cases.inverse import estimate_share as estimate_share
 from .cases.inverse import inverse_sample as inverse_sample
+from .cases.simple import random_sample as random_sample
+from .cases.splitting import train_test_split as train_test_split
 from .cases.stratified import stratified_sample as stratified_sample
+from .cases.systematic import systematic_sample as systematic_sample
 from .core.batch import Batch as Batch
 from .dependencies.discovery import DependencyCheck as DependencyCheck
 from .dependencies.discovery import check_dependency as check_dependency
@@ -20,12 +26,12 @@ from .errors import ReduceError as ReduceError
 from .errors import SourceChangedError as SourceChangedError
 from .errors import SourceError as SourceError
 from .errors import SourceNotFoundError as SourceNotFoundError
+from .features.combinations import best_combinations as best_combinations
 from .features.composer import FeatureComposer as FeatureComposer
 from .features.distribution_fits import DistributionFits as DistributionFits
 from .features.distributions import fit_distributions as fit_distributions
-from .features.grid import GridFeatures as GridFeatures
-from .features.combinations import best_combinations as best_combinations
 from .features.filter import FeatureFilter as FeatureFilter
+from .features.grid import GridFeatures as GridFeatures
 from .features.pca import PCA as PCA
 from .features.ranking import rank_features as rank_features
 from .features.redundancy import RedundancyFilter as RedundancyFilter
@@ -35,6 +41,7 @@ from .graph.dataset import Dataset as Dataset
 from .graph.scanning import scan as scan
 from .graph.sources import read as read
 from .graph.writing import write_parquet as write_parquet
+from .outliers.filter import OutlierFilter as OutlierFilter
 from .pipeline.reducer import Reducer as Reducer
 from .rules.granules import Consistency as Consistency
 from .rules.minimal_rules import MinimalRules as MinimalRules
@@ -46,6 +53,7 @@ from .stats.describe import correlation as correlation
 from .stats.describe import covariance as covariance
 from .stats.describe import moments as moments
 from .stats.describe import profile as profile
+from .stats.progressive import progressive as progressive
 from .stats.quantiles import quantiles as quantiles
 from .summaries.base import Summary as Summary
 from .summaries.covariance import Correlation as Correlation
@@ -67,11 +75,3 @@ from .values.mdlp import MDLPBinner as MDLPBinner
 from .values.optimal import OptimalBinner as OptimalBinner
 from .values.quantile import QuantileBinner as QuantileBinner
 from .values.rounder import Rounder as Rounder
-from .cases.systematic import systematic_sample as systematic_sample
-from .cases.simple import random_sample as random_sample
-from .cases.inverse import estimate_share as estimate_share
-from .cases.splitting import train_test_split as train_test_split
-from .cases.incremental import incremental_sample as incremental_sample
-from .cases.average import AverageSampler as AverageSampler
-from .outliers.filter import OutlierFilter as OutlierFilter
-from .stats.progressive import progressive as progressive

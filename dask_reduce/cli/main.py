@@ -6,10 +6,7 @@ import sys
 
 import typer
 
-from dask_reduce.cli.commands import binning, dependencies, pca, profile, run
-from dask_reduce.cli.commands import dependencies, profile, run
-from dask_reduce.cli.commands import sample
-from dask_reduce.cli.commands import binning, dependencies, profile, rank, run
+from dask_reduce.cli.commands import binning, dependencies, pca, profile, rank, run, sample
 from dask_reduce.cli.text import printable
 from dask_reduce.errors import ReduceError
 
