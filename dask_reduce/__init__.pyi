@@ -42,6 +42,7 @@ from .graph.scanning import scan as scan
 from .graph.sources import read as read
 from .graph.writing import write_parquet as write_parquet
 from .outliers.filter import OutlierFilter as OutlierFilter
+from .pipeline.quality import Quality as Quality
 from .pipeline.reducer import Reducer as Reducer
 from .rules.granules import Consistency as Consistency
 from .rules.minimal_rules import MinimalRules as MinimalRules

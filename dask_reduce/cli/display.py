@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 from rich import box, filesize
@@ -18,10 +18,6 @@ from dask_reduce.graph.dataset import Dataset
 from dask_reduce.graph.progress import OnProgress
 from dask_reduce.graph.writing import Written
 
-if TYPE_CHECKING:
-    from dask_reduce.pipeline.reducer import Reducer
-
-_MOST_LISTED = 20
 _LONGEST_VALUE = 24
 _STAGES = {
     "summarize": "Reading",
@@ -63,29 +59,6 @@ def print_table(
     (console if console.is_terminal else Console(width=1000)).print(table)
 
 
-def fates(reducer: "Reducer") -> None:
-    table = reducer.fates_
-    dropped = table[table["action"] == "dropped"]
-    if len(dropped):
-        listed = dropped[["reason", "detail"]].head(_MOST_LISTED).itertuples()
-        print_table(["Dropped column", "Reason", ""], listed, ())
-        if len(dropped) > _MOST_LISTED:
-            print(f"and {len(dropped) - _MOST_LISTED:,} more, listed in plan.json")
-        print()
-    best = table[table["action"] != "dropped"]["score"].dropna().nlargest(5)
-    _print_names("Best features, each alone", best.index)
-    _print_names("Not analysed", table.index[table["reason"] == "not analysed"])
-    print(f"Float columns binned: {(table['action'] == 'binned').sum():,}")
-    if reducer.n_rows_without_target_:
-        print(f"Rows left out, having no target: {reducer.n_rows_without_target_:,}")
-    print()
-
-
-def _print_names(heading: str, names: Sequence[str]) -> None:
-    if len(names):
-        print(f"{heading}: {printable(', '.join(names))}")
-
-
 def sizes(lake: Dataset, written: Written, output: str) -> None:
     rows = [
         ("Rows", f"{lake.num_rows:,}", f"{written.rows:,}"),
@@ -124,14 +97,19 @@ def brief(value: Any) -> str:
 
 
 def as_json(table: pd.DataFrame) -> None:
-    """Strict JSON: one object for each row, with null for what is missing or infinite."""
+    """One object for each row."""
+    print_json(table.reset_index().to_dict("records"))
 
-    def plain(value: Any) -> Any:
-        if isinstance(value, (list, tuple)):
-            return [*map(plain, value)]
-        missing = value is pd.NA or value is pd.NaT
-        return None if missing or (isinstance(value, float) and not math.isfinite(value)) else value
 
-    records = table.reset_index().to_dict("records")
-    rows = [{name: plain(value) for name, value in record.items()} for record in records]
-    print(json.dumps(rows, indent=1, default=str))
+def print_json(value: Any) -> None:
+    """Strict JSON, with null for what is missing or infinite."""
+    print(json.dumps(_plain(value), indent=1, default=str))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [*map(_plain, value)]
+    missing = value is pd.NA or value is pd.NaT
+    return None if missing or (isinstance(value, float) and not math.isfinite(value)) else value

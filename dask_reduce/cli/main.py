@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from dask_reduce.cli.commands import binning, dependencies, pca, profile, rank, run, sample
+from dask_reduce.cli.commands import apply, binning, dependencies, pca, profile, rank, run, sample
 from dask_reduce.cli.text import printable
 from dask_reduce.errors import ReduceError
 
@@ -19,7 +19,7 @@ app = typer.Typer(
 )
 
 app.command()(run.run)
-app.command()(run.apply)
+app.command()(apply.apply)
 app.command()(profile.profile)
 app.command()(rank.rank)
 app.command("bin")(binning.bin_command)

@@ -16,12 +16,13 @@ from dask_reduce.summaries.profile import ColumnProfile
 
 _IDENTIFIER_SHARE = 0.95
 _LEAST_EVIDENCE = 20  # rows; fewer can be all distinct, or in line, by chance
+_SERIAL_GAP = 10
 _LEAST_CORRELATION = 0.995
 
 
 @dataclass(frozen=True)
 class Fate:
-    #: "dropped", "binned" or "kept".
+    #: "dropped", "compressed", "binned" or "kept".
     action: str
     #: A fixed word or two, for programs.
     reason: str
@@ -63,6 +64,13 @@ def uninformative(column: ColumnProfile, points: Points | None, rows: int) -> Fa
         about = "" if sizes["exact"] else "about "
         return Fate("dropped", "identifier", f"{about}{distinct:,} distinct in {count:,} values")
     return None
+
+
+def may_be_an_amount(points: Points | None) -> bool:
+    """Whether distinct integers lie too far apart to be a serial number, as prices in cents do."""
+    if points is None or len(points.values) < 2:
+        return False
+    return int(points.values[-1]) - int(points.values[0]) > _SERIAL_GAP * points.count
 
 
 def redundant(

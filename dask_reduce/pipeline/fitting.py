@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 
 from dask_reduce.base.labelled import Labelled
@@ -12,17 +14,19 @@ from dask_reduce.core.checks import require_rows
 from dask_reduce.core.columns import Kind, kind_of
 from dask_reduce.core.groups import By
 from dask_reduce.features import information
-from dask_reduce.graph.dataset import Dataset
+from dask_reduce.graph.dataset import Dataset, Mapped
 from dask_reduce.graph.scanning import summarize
-from dask_reduce.pipeline.fates import Fate, redundant, uninformative
+from dask_reduce.graph.steps import Select
+from dask_reduce.pipeline.fates import Fate, may_be_an_amount, redundant, uninformative
 from dask_reduce.pipeline.strata import strata_of
 from dask_reduce.pipeline.survey import Survey
 from dask_reduce.pipeline.twins import Twins, possible_twins
 from dask_reduce.summaries.base import Summary
-from dask_reduce.summaries.bins import BinTotals
+from dask_reduce.summaries.bins import BinTotals, ByBins
 from dask_reduce.summaries.counts import Counts
 from dask_reduce.summaries.covariance import CrossProducts
 from dask_reduce.summaries.points import Points
+from dask_reduce.summaries.profile import ColumnProfile
 from dask_reduce.values.binner import Binner
 from dask_reduce.values.representatives import bin_means, exact_means
 
@@ -35,6 +39,13 @@ class Screening:
     labelled: int
     strata: By
     classes: int
+    starts: np.ndarray
+    profiles: Mapping[str, ColumnProfile]
+    #: The rows with each value of the target, unless it is a measurement.
+    target_counts: dict[Any, int] = field(default_factory=dict)
+    correlation: pd.DataFrame = field(default_factory=pd.DataFrame)
+    #: Features that another nearly equals. Without a search, they are among the `dropped`.
+    redundant: dict[str, Fate] = field(default_factory=dict)
     dropped: dict[str, Fate] = field(default_factory=dict)
     #: The candidates that remain, with points for the ordered ones.
     features: dict[str, Points | None] = field(default_factory=dict)
@@ -51,39 +62,71 @@ class Measurements:
     means: dict[str, np.ndarray]
     scores: dict[str, float]
     dropped: dict[str, Fate]
+    sample: Any = None
 
 
-def screen(dataset: Dataset, target: str | None, candidates: Sequence[str]) -> Screening:
-    """Drop the constant, the identifier-like and the redundant candidates, in that order."""
+def screen(
+    dataset: Dataset, target: str | None, candidates: Sequence[str], searching: bool
+) -> Screening:
+    """Drop the constant, the identifier-like and the redundant candidates, in that order.
+
+    A search is left to judge those of which only a model can tell.
+    """
     numbers = [name for name in candidates if kind_of(dataset.schema.field(name)) is Kind.NUMBER]
     summaries: list[Summary] = [Survey([*candidates] if target is None else [*candidates, target])]
     summaries += [CrossProducts(numbers)] * (len(numbers) > 1)
-    (seen,) = summarize(dataset, Labelled(target, *summaries), label="survey").compute()
+    seen, census = summarize(
+        dataset, Labelled(target, *summaries), Census(By()), label="survey"
+    ).compute()
     require_rows(seen.rows)
     survey, *products = seen.summaries
     labelled = int(survey.groups.rows.sum())
     strata, classes = (By(), 1) if target is None else strata_of(survey.state(target), labelled)
-    result = Screening(seen.rows, labelled, strata, classes)
+    result = Screening(seen.rows, labelled, strata, classes, census.starts(), survey.states)
+    if target is not None and not isinstance(strata, ByBins):
+        result.target_counts = _value_counts(survey.state(target))
     for name in candidates:
         column = survey.state(name)
         points = column.distribution.points() if column.distribution else None
-        if fate := uninformative(column, points, labelled):
+        fate = uninformative(column, points, labelled)
+        if fate and not (searching and target is not None and may_be_an_amount(points)):
             result.dropped[name] = fate
         else:
             result.features[name] = points
     if products:
         ordered = {name: points for name, points in result.features.items() if points}
-        result.dropped |= redundant(products[0], list(ordered), ordered)
+        result.redundant = redundant(products[0], list(ordered), ordered)
+        if searching:
+            result.correlation = pd.DataFrame(products[0].correlation(), numbers, numbers)
+        else:
+            result.dropped |= result.redundant
     result.features = {n: p for n, p in result.features.items() if n not in result.dropped}
     columns = [(survey.state(name), points) for name, points in result.features.items()]
     result.pairs = possible_twins(columns, labelled)
     return result
 
 
+def _value_counts(column: ColumnProfile) -> dict[Any, int]:
+    if column.counts:
+        return dict(zip(column.counts.keys[0].to_pylist(), column.counts.counts[:, 0], strict=True))
+    assert column.distribution is not None
+    points = column.distribution.points()
+    return dict(zip(points.values.tolist(), points.weights, strict=True))
+
+
 def measure(
-    dataset: Dataset, target: str | None, found: Screening, binner: Binner | None
+    dataset: Dataset,
+    target: str | None,
+    found: Screening,
+    binner: Binner | None,
+    *sampling: Summary,
 ) -> Measurements:
-    """With the cuts known, count bins by class, take exact bin means, and check the pairs."""
+    """With the cuts known, count bins by class, take exact bin means, and check the pairs.
+
+    The same read may draw a sample.
+    """
+    if sampling:
+        dataset = Mapped(dataset, Select(dataset.schema.names), found.starts)
     ordered = {name: points for name, points in found.features.items() if points}
     floats = [name for name in ordered if pa.types.is_floating(dataset.schema.field(name).type)]
     cuts = {name: binner.cuts_for(ordered[name]) for name in floats} if binner else {}
@@ -98,8 +141,8 @@ def measure(
     by = found.strata
     categories = [name for name in ranked if name not in ordered]
     summaries = Labelled(target, BinTotals(ranking, by), BinTotals(apart), Counts(categories, by))
-    census, twins, seen = summarize(
-        dataset, Census(by), Twins(found.pairs), summaries, label="measure"
+    census, twins, seen, *drawn = summarize(
+        dataset, Census(by), Twins(found.pairs), summaries, *sampling, label="measure"
     ).compute()
     totals, totals_apart, counts = seen.summaries
     means = {
@@ -108,7 +151,8 @@ def measure(
         )
         for name in cuts
     }
-    return Measurements(census, cuts, means, _scores(ranked, totals, counts), twins.fates())
+    scores, samples = _scores(ranked, totals, counts), [each.result() for each in drawn]
+    return Measurements(census, cuts, means, scores, twins.fates(), *samples)
 
 
 def _scores(names: Mapping[str, object], totals: BinTotals, counts: Counts) -> dict[str, float]:

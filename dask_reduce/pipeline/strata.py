@@ -33,9 +33,9 @@ def strata_of(target: ColumnProfile, rows: int) -> tuple[By, int]:
     return By((name,)), distinct
 
 
-def labelled_quotas(n_rows: int, strata: Groups) -> np.ndarray:
+def labelled_quotas(n_rows: int, least: int, strata: Groups) -> np.ndarray:
     """Proportional quotas that lose no class, and none for the rows without a target."""
     sizes = strata.rows.copy()
     if strata.keys:
         sizes[strata.keys[0].is_null().to_numpy(zero_copy_only=False)] = 0
-    return quotas_for(strata, sizes, min(n_rows, sizes.sum()), least=1)
+    return quotas_for(strata, sizes, min(n_rows, sizes.sum()), least)

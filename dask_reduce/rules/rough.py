@@ -190,12 +190,12 @@ def _totals(each: int, *buckets: Consistency) -> list[Consistency]:
 
 def group_sample(dataset: Dataset, target: str, view: View, size: int, seed: int) -> Sample:
     """A sample of whole groups. One of single rows would part the rows that contradict."""
-    keys = _GroupKeys(RandomKeys.of(dataset.schema, seed, "groups").salt, (), view)
+    keys = _GroupKeys(RandomKeys.of(dataset.schema, seed, "groups").salt, (), view=view)
     sample = Sample(list(view), size, keys, target)
     return summarize(numbered(dataset), sample, label="sample").compute()[0]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _GroupKeys(RandomKeys):
     """The group's luck, and in the last bits the row's own."""
 

@@ -1,5 +1,6 @@
-"""`run` and `apply`: the main job, and its reuse."""
+"""`run`: the main job."""
 
+import tomllib
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -7,11 +8,11 @@ import typer
 
 import dask_reduce as dr
 from dask_reduce.cli.options import (
+    AsJson,
     BinnerOptions,
     Bins,
     Csv,
     Data,
-    OutputFolder,
     Overwrite,
     Seed,
     Target,
@@ -19,64 +20,117 @@ from dask_reduce.cli.options import (
     method_option,
     read_data,
 )
-from dask_reduce.errors import ParameterError
+from dask_reduce.core.checks import one_of
+from dask_reduce.errors import ParameterError, first_line
+
+#: The exit status when settings that were fixed miss a loss that was asked for.
+MISSED = 3
 
 
 def _patterns(help_: str) -> Any:
     return typer.Option(metavar="GLOB", help=f"{help_} May be repeated.")
 
 
+def _column(help_: str) -> Any:
+    return typer.Option(metavar="COLUMN", help=help_)
+
+
+def _configure(context: typer.Context, path: Path | None) -> None:
+    """A file's settings become the defaults, so that the command line wins."""
+    if path is None:
+        return
+    try:
+        settings = tomllib.loads(path.read_text("utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise ParameterError(f"{path} cannot be read as TOML ({first_line(error)}).") from error
+    known = {p.opts[0].removeprefix("--"): p for p in context.command.params if p.name != "config"}
+    context.default_map = {}
+    for key, value in settings.items():
+        parameter = known[one_of(f"A setting in {path}", key.replace("_", "-"), known)]
+        several = parameter.multiple or parameter.nargs == -1
+        if isinstance(value, dict) or (isinstance(value, list) and not several):
+            raise ParameterError(f"{key} in {path} takes {'a list' if several else 'one value'}.")
+        listed = [str(item) for item in (value if isinstance(value, list) else [value])]
+        context.default_map[str(parameter.name)] = listed if several else listed[0]
+
+
 def run(
     data: Data,
-    output: OutputFolder,
-    target: Target = None,
-    rows: Annotated[int | None, typer.Option(min=1, help="Sample this many rows.")] = None,
-    features: Annotated[
-        int | None, typer.Option(min=1, help="Keep only the best features.")
+    output: Annotated[
+        str | None, typer.Option("--output", "-o", metavar="FOLDER", help="Where to write.")
     ] = None,
-    bins: Bins = None,
-    binner: Annotated[str | None, method_option("By default, 32 quantile bins.")] = None,
-    option: BinnerOptions = None,
+    target: Target = None,
+    max_loss: Annotated[
+        str | None,
+        typer.Option(
+            metavar="LOSS|none",
+            help="How far the AUC or R2 may fall: 0.01 by default. none skips the search.",
+        ),
+    ] = None,
     exclude: Annotated[list[str] | None, _patterns("Columns to remove.")] = None,
     keep: Annotated[list[str] | None, _patterns("Columns to leave untouched.")] = None,
-    weights: Annotated[
-        str | None, typer.Option(metavar="COLUMN", help="Existing row weights.")
+    pca: Annotated[list[str] | None, _patterns("Columns to replace by components.")] = None,
+    group: Annotated[str | None, _column("Hold out whole groups of this.")] = None,
+    time: Annotated[str | None, _column("Hold out the latest rows by this.")] = None,
+    rows: Annotated[int | None, typer.Option(min=1, help="Fix the sample's size.")] = None,
+    features: Annotated[
+        int | None, typer.Option(min=1, help="Fix the features: so many of the best.")
     ] = None,
+    bins: Bins = None,
+    binner: Annotated[str | None, method_option("Fixes how floats are binned.")] = None,
+    option: BinnerOptions = None,
+    metric: Annotated[
+        str | None, typer.Option(metavar="auc|r2", help="By default, as the target calls for.")
+    ] = None,
+    baseline_rows: Annotated[
+        int, typer.Option(help="The most rows that a model trains on.")
+    ] = 500_000,
+    weights: Annotated[str | None, _column("Existing row weights.")] = None,
     seed: Seed = 0,
     overwrite: Overwrite = False,
+    config: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", is_eager=True, callback=_configure, help="These settings, as TOML."
+        ),
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print the passes, and do nothing.")
+    ] = False,
+    as_json: AsJson = False,
     csv: Csv = None,
 ) -> None:
-    """Reduce a lake. Writes FOLDER/data/*.parquet and FOLDER/plan.json."""
-    from dask_reduce.cli import display
+    """Reduce a lake within a loss. Writes FOLDER/data, FOLDER/plan.json and FOLDER/report.html."""
+    from dask_reduce.cli import display, outcome
     from dask_reduce.pipeline.jobs import run_job
+    from dask_reduce.report.page import reporter
 
-    lake = read_data(data, csv)
-    reducer = dr.Reducer(exclude, keep, None, rows, seed, n_features=features, weights=weights)
+    if output is None and not dry_run:
+        raise ParameterError("Give --output FOLDER.")
+    reducer = dr.Reducer(exclude, keep, n_rows=rows, random_state=seed, n_features=features)
+    reducer.set_params(pca=pca, group=group, time=time, metric=metric, weights=weights)
+    reducer.set_params(baseline_rows=baseline_rows, n_bins=None if binner else bins)
+    if max_loss is not None:
+        reducer.max_loss = None if max_loss.lower() == "none" else _number(max_loss)
     if binner is not None:
         smoothing = [] if binner == "round" else ["output=mean"]
         reducer.binner = binner_named("--binner", binner, bins, [*smoothing, *(option or ())])
     elif option:
         raise ParameterError("--option is for the binner. Give --binner too.")
-    elif bins is not None:
-        reducer.n_bins = bins
+    lake = read_data(data, csv)
+    if output is None or dry_run:
+        (display.as_json if as_json else outcome.show_passes)(reducer.passes(lake, target))
+        return
     with display.progress():
-        written = run_job(reducer, lake, target, output, overwrite)
-    display.fates(reducer)
-    display.sizes(lake, written, output)
+        written = run_job(reducer, lake, target, output, overwrite, reporter(reducer, lake))
+    (outcome.as_json if as_json else outcome.show)(reducer, lake, written, output)
+    quality = reducer.quality_
+    if max_loss is not None and quality and quality.verdict == "missed" and quality.settings:
+        raise typer.Exit(MISSED)
 
 
-def apply(
-    plan: Annotated[Path, typer.Argument(help="A saved plan.")],
-    data: Data,
-    output: OutputFolder,
-    overwrite: Overwrite = False,
-    csv: Csv = None,
-) -> None:
-    """Give other data a plan's columns and values, keeping every row. Writes FOLDER/*.parquet."""
-    from dask_reduce.cli import display
-    from dask_reduce.pipeline.jobs import apply_job
-
-    fitted, lake = dr.load(plan), read_data(data, csv)
-    with display.progress():
-        written = apply_job(fitted, lake, output, overwrite)
-    display.sizes(lake, written, output)
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError as error:
+        raise ParameterError(f"--max-loss must be a number or none, not {text!r}.") from error
