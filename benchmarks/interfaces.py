@@ -61,7 +61,7 @@ OPERATIONS = {
         dr.stratified_sample(data, "label", 500), out, True
     ),
     "Reducer": lambda data, out: dr.write_parquet(
-        dr.Reducer(n_rows=500).fit(data, "label").reduce(data), out, True
+        dr.Reducer(max_loss=None, n_rows=500).fit(data, "label").reduce(data), out, True
     ),
 }
 

@@ -24,7 +24,7 @@ JOBS = {
     "BMICBinner.fit": "dr.BMICBinner().fit(lake, 'label')",
     "FishSwarmBinner.fit": "dr.FishSwarmBinner().fit(lake, 'label')",
     "stratified_sample": "dr.stratified_sample(lake, 'label', 100_000).compute()",
-    "Reducer": "reducer = dr.Reducer(n_rows=100_000).fit(lake, 'label'); "
+    "Reducer": "reducer = dr.Reducer(max_loss=None, n_rows=100_000).fit(lake, 'label'); "
     "dr.write_parquet(reducer.reduce(lake), out, True)",
 }
 

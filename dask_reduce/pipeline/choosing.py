@@ -80,7 +80,7 @@ def as_given(job: Job) -> Choice:
     choice = ranked(
         job, measure(job.dataset, job.target, job.found, binner if shares_passes else None)
     )
-    if block := pca_block(job, choice.features):
+    if block := pca_block(job, [*choice.features, *job.found.redundant]):
         pca = PCA(_PCA_SHARE, standardize=True, columns=block, random_state=job.seed).fit(dataset)
         choice.compress(pca)
         dataset = pca.transform(dataset)
@@ -108,7 +108,8 @@ def ranked(job: Job, measured: Measurements) -> Choice:
 def pca_block(job: Job, features: Sequence[str]) -> list[str]:
     schema, patterns = job.dataset.schema, job.settings.pca
     named = matching(schema, patterns)
-    block = [n for n in features if n in named and kind_of(schema.field(n)) is Kind.NUMBER]
+    chosen = named & set(features)
+    block = [f.name for f in schema if f.name in chosen and kind_of(f) is Kind.NUMBER]
     if named and len(block) < 2:
         raise ParameterError(f"pca={patterns!r} must match at least two number features.")
     return block

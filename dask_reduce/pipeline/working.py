@@ -132,7 +132,7 @@ class Holdout:
         else:
             places = np.empty(rows)
             for members in np.split(strata.argsort(kind="stable"), np.bincount(strata).cumsum()):
-                places[rng.permutation(members)] = np.arange(len(members)) / max(len(members), 1)
+                places[rng.permutation(members)] = _places(members)
         parts = np.digitize(places, [1 - 2 * share, 1 - share])
         training, *held = (np.flatnonzero(parts == part) for part in range(3))
         if (group or time) is not None and rows > 100 and not all(map(len, held)):

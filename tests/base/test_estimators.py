@@ -17,7 +17,7 @@ ESTIMATORS = [
     dr.EqualWidthBinner(4),
     dr.QuantileBinner(4, "mean"),
     dr.KMeansBinner(4),
-    dr.Reducer(keep=["row"], n_rows=50),
+    dr.Reducer(keep=["row"], max_loss=None, n_rows=50),
     dr.OptimalBinner(4, "mode", centre="mode", special=[0]),
     dr.CloudBinner(output="boundary"),
     dr.FixedBinner({"x": [0, 1]}, "median"),

@@ -43,7 +43,10 @@ def test_a_numeric_target_is_left_alone(cli):
 
 
 def test_any_binner_in_the_main_job(cli):
-    assert cli("run lake --target label --binner mdlp --bins 2 --output out")[0] is None
+    assert (
+        cli("run lake --target label --max-loss none --binner mdlp --bins 2 --output out")[0]
+        is None
+    )
     small, frame = pd.read_parquet("out/data"), mixed_frame()
     assert small["x"].nunique() == 2
     pd.testing.assert_series_equal(small["x"], frame["x"].groupby(small["x"]).transform("mean"))

@@ -1,4 +1,7 @@
+"""The main job without a search."""
+
 import collections
+import functools
 
 import dask.dataframe as dd
 import numpy as np
@@ -19,6 +22,9 @@ from support import (
 
 import dask_reduce as dr
 from dask_reduce.io.parquet import ParquetPart
+
+
+as_given = functools.partial(dr.Reducer, max_loss=None)
 
 
 def planted(rows=2000):
@@ -44,7 +50,7 @@ def reasons(reducer):
 def test_the_main_job(as_input):
     frame = planted()
     data = as_input(frame)
-    reducer = dr.Reducer(exclude=["le*"], keep=["row"], n_rows=200).fit(data, "label")
+    reducer = as_given(exclude=["le*"], keep=["row"], n_rows=200).fit(data, "label")
     dropped = reducer.fates_.query("action == 'dropped'")
     assert dropped["reason"].to_dict() == {
         "leak": "excluded",
@@ -68,13 +74,13 @@ def test_the_main_job(as_input):
     means = frame["x"].groupby(pd.qcut(frame["x"], 32), observed=True).transform("mean")
     np.testing.assert_allclose(small["x"], means[small["row"]])
     assert small["single"].dtype == np.float32
-    in_memory = dr.Reducer(keep=["row"], n_rows=200).fit(frame, "label").reduce(frame)
+    in_memory = as_given(keep=["row"], n_rows=200).fit(frame, "label").reduce(frame)
     assert small["row"].tolist() == in_memory["row"].tolist()
 
 
 def test_transform_keeps_every_row_and_needs_no_target():
     frame = planted()
-    reducer = dr.Reducer(n_rows=10).fit(frame, "label")
+    reducer = as_given(n_rows=10).fit(frame, "label")
     other = frame.drop(columns=["label", "uuid"]).assign(city="Lima", new=1)
     with no_compute():
         lazy = reducer.transform(partitioned(other, 3))
@@ -88,22 +94,22 @@ def test_transform_keeps_every_row_and_needs_no_target():
 
 
 def test_an_excluded_column_is_no_substitute():
-    assert reasons(dr.Reducer(exclude="x").fit(planted(), "label"))["celsius"] == "feature"
+    assert reasons(as_given(exclude="x").fit(planted(), "label"))["celsius"] == "feature"
 
 
 def test_columns_that_matter_only_together_stay_unless_asked():
     rng = np.random.default_rng(0)
     a, b, weak = rng.integers(0, 2, (3, 4000))
     frame = pd.DataFrame({"a": a, "b": b, "hint": np.where(weak, a ^ b, 2), "label": a ^ b})
-    assert list(dr.Reducer().fit(frame, "label").reduce(frame)) == list(frame)
-    best = dr.Reducer(n_features=1).fit(frame, "label")
+    assert list(as_given().fit(frame, "label").reduce(frame)) == list(frame)
+    best = as_given(n_features=1).fit(frame, "label")
     assert list(best.reduce(frame)) == ["hint", "label"]
     assert reasons(best)["a"] == "low rank"
 
 
 def test_scores_are_those_of_rank_features():
     frame = mixed_frame()
-    scores = dr.Reducer(n_bins=5).fit(frame, "label").fates_["score"].dropna()
+    scores = as_given(n_bins=5).fit(frame, "label").fates_["score"].dropna()
     np.testing.assert_allclose(
         scores, dr.rank_features(frame, "label").compute()["score"][scores.index]
     )
@@ -114,18 +120,18 @@ def test_scores_are_those_of_rank_features():
 def test_a_shared_code_is_no_redundancy(share, make):
     rng = np.random.default_rng(0)
     values = np.where(rng.random((3000, 1)) < share, -99999, make(rng.normal(size=(3000, 2))))
-    assert set(reasons(dr.Reducer().fit(values)).values()) == {"feature"}
+    assert set(reasons(as_given().fit(values)).values()) == {"feature"}
 
 
 def test_a_copy_with_its_own_gaps_stays():
     frame = mixed_frame()[["x", "label"]]
     frame["gaps"] = frame["x"].where(frame["label"] == "late")
-    assert reasons(dr.Reducer().fit(frame, "label"))["gaps"] == "feature"
+    assert reasons(as_given().fit(frame, "label"))["gaps"] == "feature"
 
 
 def test_a_time_as_the_target_may_change_its_unit():
     frame = planted()[["x", "when"]]
-    reducer = dr.Reducer(n_rows=50).fit(frame, "when")
+    reducer = as_given(n_rows=50).fit(frame, "when")
     finer = frame.astype({"when": "M8[ns]"})
     assert reducer.reduce(finer).index.equals(reducer.reduce(frame).index)
 
@@ -133,7 +139,7 @@ def test_a_time_as_the_target_may_change_its_unit():
 def test_hive_keys_and_nested_columns_pass_through(tmp_path):
     table = arrow(mixed_frame(100)).append_column("tags", pa.array([[1.5, None]] * 100))
     write_files(tmp_path / "year=2024/k=007", table)
-    reducer = dr.Reducer().fit(tmp_path, "label")
+    reducer = as_given().fit(tmp_path, "label")
     assert [reasons(reducer)[name] for name in ("year", "k", "tags")] == [
         "hive key",
         "hive key",
@@ -148,7 +154,7 @@ def test_rows_without_a_target_are_counted_and_left_out(n_rows, as_input):
     frame = mixed_frame().assign(late=lambda f: (f["y"] > 1).where(f["y"].notna()).astype(float))
     frame["cancelled"] = frame["late"].isna()
     data = as_input(frame)
-    reducer = dr.Reducer(n_rows=n_rows).fit(data, "late")
+    reducer = as_given(n_rows=n_rows).fit(data, "late")
     small = computed(reducer.reduce(data))
     assert reducer.n_rows_without_target_ == frame["cancelled"].sum() > 0
     assert reasons(reducer)["cancelled"] == "constant"
@@ -158,13 +164,13 @@ def test_rows_without_a_target_are_counted_and_left_out(n_rows, as_input):
 
 def test_a_rare_class_survives():
     frame = mixed_frame().assign(label=["rare"] + ["common"] * 599)
-    small = dr.Reducer(n_rows=10).fit(frame, "label").reduce(frame)
+    small = as_given(n_rows=10).fit(frame, "label").reduce(frame)
     assert small.groupby("label")["sample_weight"].sum().tolist() == pytest.approx([599, 1])
 
 
 def test_a_number_as_the_target(tmp_path):
     frame = mixed_frame(2000)
-    dr.Reducer(keep="row", n_rows=100).fit(frame, "y").save(tmp_path / "plan.json")
+    as_given(keep="row", n_rows=100).fit(frame, "y").save(tmp_path / "plan.json")
     small = dr.load(tmp_path / "plan.json").reduce(frame)
     assert small["y"].tolist() == frame.loc[small["row"], "y"].tolist()
     assert set(pd.qcut(frame["y"], 10)[small["row"]].value_counts()) == {10}
@@ -173,9 +179,9 @@ def test_a_number_as_the_target(tmp_path):
 def test_existing_weights_must_be_declared():
     frame = mixed_frame().assign(sample_weight=lambda f: 1 + f["row"] / 7)
     with pytest.raises(dr.ParameterError, match="Declare it"):
-        dr.Reducer(n_rows=60).fit(frame, "label")
-    small = dr.Reducer(n_rows=60, weights="sample_weight").fit(frame, "label").reduce(frame)
-    ours = dr.Reducer(n_rows=60).fit(mixed_frame(), "label").reduce(mixed_frame())["sample_weight"]
+        as_given(n_rows=60).fit(frame, "label")
+    small = as_given(n_rows=60, weights="sample_weight").fit(frame, "label").reduce(frame)
+    ours = as_given(n_rows=60).fit(mixed_frame(), "label").reduce(mixed_frame())["sample_weight"]
     np.testing.assert_allclose(
         small["sample_weight"], ours * frame.loc[ours.index, "sample_weight"]
     )
@@ -187,13 +193,13 @@ def test_the_whole_job_takes_four_passes(tmp_path, monkeypatch):
     monkeypatch.setattr(ParquetPart, "read", lambda *args: passes.update(["files"]) or read(*args))
     lazy = dd.from_map(lambda i: passes.update(["frame"]) or frame, [0], meta=frame.iloc[:0])
     for i, data in enumerate((write_lake(tmp_path / "lake", frame, 1), lazy)):
-        small = dr.Reducer(n_rows=100).fit(data, "label").reduce(data)
+        small = as_given(n_rows=100).fit(data, "label").reduce(data)
         dr.write_parquet(small, tmp_path / str(i))
     assert passes == {"files": 4, "frame": 4}
 
 
 def test_other_data_is_counted_afresh(tmp_path):
-    reducer = dr.Reducer(n_rows=50).fit(write_lake(tmp_path, mixed_frame(), 2), "label")
+    reducer = as_given(n_rows=50).fit(write_lake(tmp_path, mixed_frame(), 2), "label")
     small = reducer.reduce(write_lake(tmp_path, mixed_frame(900), 3)).compute()
     assert small["sample_weight"].sum() == pytest.approx(900)
 
@@ -203,7 +209,8 @@ def test_other_data_is_counted_afresh(tmp_path):
     [
         ({"exclude": ["laek"]}, "label", "Did you mean 'leak'"),
         ({"keep": ["arr_*"]}, "label", "no column 'arr_"),
-        ({"max_loss": 0.01}, "label", "max_loss=None"),
+        ({"max_loss": 1}, "label", "between 0 and 1"),
+        ({"group": "n"}, "label", "max_loss must be set"),
         ({"n_features": 2}, None, "needs a target"),
         ({}, "constant", "only one class"),
         ({}, "empty", "No row has"),
@@ -212,7 +219,7 @@ def test_other_data_is_counted_afresh(tmp_path):
 )
 def test_refusals(options, target, message):
     with pytest.raises(dr.ReduceError, match=message):
-        dr.Reducer(**options).fit(planted(), target)
+        as_given(**options).fit(planted(), target)
 
 
 @pytest.mark.parametrize(("rows", "values"), [(600, 20), (120_000, 10_000)])
@@ -225,7 +232,7 @@ def test_a_code_and_its_name(rows, values):
     swapped = np.array([np.flatnonzero(code == value)[-1] for value in (1, 2)])
     frame.loc[swapped, "nearly"] = frame["name"][swapped[::-1]].array
     frame["float"] = rng.permutation(values)[code] / 2
-    reducer = dr.Reducer().fit(partitioned(frame, 4))
+    reducer = as_given().fit(partitioned(frame, 4))
     dropped = reducer.fates_.query("action == 'dropped'")
     assert dropped[["reason", "substitute"]].to_dict("index") == {
         "name": {"reason": "equivalent", "substitute": "code"}
@@ -234,21 +241,21 @@ def test_a_code_and_its_name(rows, values):
 
 def test_values_that_hardly_repeat_are_no_twins():
     frame = pd.DataFrame({"a": np.arange(600) // 3, "b": [f"b{i // 3}" for i in range(600)]})
-    assert set(reasons(dr.Reducer().fit(frame)).values()) == {"feature"}
+    assert set(reasons(as_given().fit(frame)).values()) == {"feature"}
 
 
 def test_twins_are_checked_on_rows_without_a_target_too():
     frame = mixed_frame()[["n", "label"]].assign(name=lambda f: f["n"].astype(str))
-    assert reasons(dr.Reducer().fit(frame, "label"))["name"] == "equivalent"
+    assert reasons(as_given().fit(frame, "label"))["name"] == "equivalent"
     frame.loc[:9, ["label", "name"]] = None, "3"
-    assert reasons(dr.Reducer().fit(frame, "label"))["name"] == "feature"
+    assert reasons(as_given().fit(frame, "label"))["name"] == "feature"
 
 
 @pytest.mark.parametrize("binner", [*BINNERS, dr.Rounder(-1)], ids=repr)
 def test_any_binner(binner, tmp_path):
     frame = mixed_frame()
     frame.loc[::10, "label"] = None
-    dr.Reducer(binner=binner).fit(frame, "label").save(tmp_path / "plan.json")
+    as_given(binner=binner).fit(frame, "label").save(tmp_path / "plan.json")
     reducer = dr.load(tmp_path / "plan.json")
     assert repr(reducer.binner) == repr(binner)
     alone = clone(binner).set_params(columns=["x", "y"]).fit(frame.dropna(subset="label"), "label")
@@ -259,9 +266,9 @@ def test_any_binner(binner, tmp_path):
 
 def test_a_binner_with_columns_of_its_own():
     frame, binner = mixed_frame(), dr.FixedBinner({"row": [9], "n": [3], "x": [0]})
-    reducer = dr.Reducer(keep="x", binner=binner).fit(frame, "label")
+    reducer = as_given(keep="x", binner=binner).fit(frame, "label")
     assert list(reducer.binner_.cuts_) == ["n"]
     with pytest.raises(dr.ParameterError, match="Give the class column"):
-        dr.Reducer(binner=dr.MDLPBinner()).fit(frame)
+        as_given(binner=dr.MDLPBinner()).fit(frame)
     with pytest.raises(dr.InputTypeError, match="must be a binner"):
-        dr.Reducer(binner="mdlp").fit(frame)
+        as_given(binner="mdlp").fit(frame)

@@ -1,0 +1,65 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from support import write_lake
+
+
+@pytest.fixture
+def big(tmp_path):
+    x, noise, luck = np.random.default_rng(0).normal(size=(3, 5000))
+    frame = pd.DataFrame({"x": x, "noise": noise, "label": x > luck})
+    write_lake(tmp_path / "big", frame, 2)
+    return frame
+
+
+def test_the_outcome_as_json(cli, big, tmp_path):
+    error, printed = cli("run big --target label --max-loss 0.05 --output out --json")
+    outcome, small = json.loads(printed), pd.read_parquet("out/data")
+    assert error is None
+    assert outcome["quality"]["verdict"] == "within"
+    assert (outcome["before"]["rows"], outcome["after"]["rows"]) == (5000, len(small))
+    assert list(small) == ["x", "label", "sample_weight"]
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {
+        "data",
+        "plan.json",
+        "report.html",
+    }
+
+
+def test_fixed_rows_that_miss_fail_only_if_a_loss_was_given(cli, big):
+    command = "run big --target label --rows 30 --output out --overwrite"
+    error, printed = cli(command)
+    assert error is None
+    assert "missed the allowed loss of 0.01" in printed
+    assert cli(f"{command} --max-loss 0.01")[0] == 3
+    assert len(pd.read_parquet("out/data")) == 30
+
+
+def test_a_leak_is_told_first(cli, big, tmp_path):
+    write_lake(tmp_path / "leaky", big.assign(answer=big["label"] * 2), 1)
+    assert cli("run leaky --target label --output out")[1].startswith("Possible leak")
+
+
+def test_a_dry_run_writes_nothing(cli, tmp_path):
+    assert len(json.loads(cli("run lake --target label --dry-run --json")[1])) == 5
+    assert "the output" in cli("run lake --max-loss none --dry-run --output out")[1]
+    assert [path.name for path in tmp_path.iterdir()] == ["lake"]
+
+
+def test_a_config_file_gives_defaults(cli, tmp_path):
+    settings = 'data = "lake"\noutput = "out"\ntarget = "label"\nmax_loss = "none"\nrows = 50\n'
+    (tmp_path / "plan.toml").write_text(settings + 'exclude = ["c*", "n"]\nkeep = "row"')
+    assert cli("run --config plan.toml --rows 40")[0] is None
+    small = pd.read_parquet("out/data")
+    assert (list(small), len(small)) == (["row", "x", "y", "label", "sample_weight"], 40)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("max_los = 1", "must be one of"), ("rows = [1]", "one value"), ("rows =", "as TOML")],
+)
+def test_a_bad_config_file(cli, tmp_path, text, message):
+    (tmp_path / "plan.toml").write_text(text)
+    assert message in cli("run lake --output out --config plan.toml")[0]
