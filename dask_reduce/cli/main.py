@@ -6,7 +6,9 @@ import sys
 
 import typer
 
-from dask_reduce.cli.commands import binning, dependencies, profile, rank, run
+from dask_reduce.cli.commands import dependencies, profile, run
+from dask_reduce.cli.commands import rank
+from dask_reduce.cli.commands import binning, dependencies, profile, run
 from dask_reduce.cli.text import printable
 from dask_reduce.errors import ReduceError
 

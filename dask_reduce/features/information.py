@@ -13,6 +13,7 @@ from dask_reduce.values.quantile import QuantileBinner
 BINS = 32
 _ROWS_PER_BIN = 20
 _ROWS_PER_CELL = 5
+_FULL_CELL = 20  # expected rows
 _MOST_POOLED = 1 << 16  # points
 #: Up to this many degrees of freedom, chance adds little, and a score is the textbook's.
 _FREE = 20
@@ -58,8 +59,26 @@ class Table(NamedTuple):
     def _information_beyond(self, chi_square: float) -> float:
         """`information`, less a chance gain on that part of the class which it leaves open."""
         information, entropy = self.information, entropy_of(self.counts.sum(axis=0))
-        unexplained = max(1 - information / entropy, 0) if entropy else 0
-        return max(information - chi_square / (2 * self.rows) * unexplained, 0.0)
+        luck, room = chi_square / (2 * self.rows), entropy
+        if len(self.counts) > BINS + 2:  # the nulls and the pooled come on top
+            # Many categories of a few rows each gain more than a chi-square would.
+            luck = (self._expected_g() + 2 * math.sqrt(2 * self.freedom)) / (2 * self.rows)
+            room = entropy - luck
+        unexplained = max(entropy - information, 0) / room if room > 0 else 1
+        return max(information - luck * unexplained, 0.0)
+
+    def _expected_g(self) -> float:
+        """The mean of 2 * rows * `information` if values and classes were independent."""
+        sizes, repeats = np.unique(self.counts.sum(axis=1), return_counts=True)
+        shares = self.counts.sum(axis=0) / self.rows
+        terms = np.tile(1 - shares, (len(sizes), 1))  # what a full cell adds
+        sparse = np.nonzero(np.outer(sizes, shares) < _FULL_CELL)
+        n, p = sizes[sparse[0]], shares[sparse[1]]
+        binomial, terms[sparse] = (1 - p) ** n, 0
+        for k in range(1, 3 * _FULL_CELL):
+            binomial = binomial * (n - k + 1) / k * p / (1 - p)
+            terms[sparse] += 2 * binomial * k * np.log(k / (n * p))
+        return float(repeats @ terms.sum(axis=1)) - (len(shares) - 1)
 
     @property
     def score(self) -> float:

@@ -144,6 +144,8 @@ def _relief(
         first, second = np.hstack(found)
         weights = weigh(first, second)
         scores[columns] = [weights @ rows.between(i, first, second) for i in columns]
+    # Or any category, by differing in full, would outweigh every number.
+    scores[~rows.ordered] *= rows.usual[rows.usual > 0].mean() if rows.usual.any() else 1
     return scores
 
 

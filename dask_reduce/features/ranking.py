@@ -213,11 +213,6 @@ class _Ranking:
         for method, names in self.takes.items():
             with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
                 scores = pd.DataFrame(self._scores(method, names, seen, tables))
-            if scores["score"].isna().any():
-                name = names[scores["score"].isna().argmax()]
-                raise DataError(
-                    f"The variance of column {name!r} overflows a float. Scale it down."
-                )
             labels = [label_of(self.schema.field(name)) for name in names]
             scores.index = pd.Index(labels, name="feature")
             frames[method] = scores.sort_values("score", ascending=False, kind="stable")
@@ -234,12 +229,13 @@ class _Ranking:
             return self._correlations(seen)
         test = variance.t_test if method == "t_test" else variance.anova
         classes, moments = class_slots(seen.groups), seen.classes["moments"]
-        return [test(variance.class_moments(moments.state(name), classes)) for name in names]
+        return [test(variance.class_moments(moments, name, classes)) for name in names]
 
     def _correlations(self, seen: Any) -> list[dict[str, float]]:
         if seen.is_measured(ordered=True):
             paired = seen.numbers["paired"]
-            target = paired.state(self.target)
+            target, numbers = paired.state(self.target), [self.target, *self.ordered]
+            variance.require_finite([paired.state(n).products[0, 0] for n in numbers], numbers)
             require_classes(self.target, bool(target.count) + bool(target.products[1, 1]))
             scores = {n: variance.pearson(paired.state(n)) for n in self.ordered}
             scores |= {n: variance.category_ratio(paired.state(n), target) for n in self.categories}
@@ -248,7 +244,7 @@ class _Ranking:
             tables = _tables({"counts": seen.classes["counts"]})
             scores = {name: table.cramers_v() for name, table in tables.items()}
             for name in self.ordered:
-                moments = variance.class_moments(seen.classes["moments"].state(name), classes)
+                moments = variance.class_moments(seen.classes["moments"], name, classes)
                 scores[name] = variance.correlation_ratio(moments)
         return [scores[name] for name in self.names]
 

@@ -22,7 +22,6 @@ from dask_reduce.summaries.paired import from_origin
 from dask_reduce.summaries.points import Points
 from dask_reduce.values.quantile import QuantileBinner
 
-_LEAST_OUTVOTED = 50  # rows
 _FOLDS = 3
 
 
@@ -64,26 +63,33 @@ class _OnSample(Criterion):
 
 
 class Inconsistency(_OnSample):
-    """The share of inconsistency that a subset removes, against the same with shuffled classes.
+    """The share of inconsistency that a subset removes, if no row votes for its own class.
 
     Plain inconsistency falls to 0 on any columns that make the groups small, noise included.
-    What is left counts one standard error more, so that luck does not decide.
     """
 
-    def __init__(self, seed: int, *sampled: Any) -> None:
+    def __init__(self, *sampled: Any) -> None:
         super().__init__(*sampled)
-        self.shuffled = np.random.default_rng(seed).permutation(self.classes)
-        self.minority = len(self.classes) - int(np.bincount(self.classes).max())
+        sizes = np.bincount(self.classes)
+        # Numbered from rare to common, so that the commoner class wins a tied vote.
+        self.classes, self.width = sizes.argsort(kind="stable").argsort()[self.classes], len(sizes)
+        self.minority = len(self.classes) - int(sizes.max())
 
     def _granules(self, subset: Any) -> Granules:
         return Granules.of([self.codes[i] for i in subset], self.classes)
 
     def _score(self, granules: Granules) -> float:
-        by_chance = Granules(granules.labels, self.shuffled).consistency.outvoted
-        left = granules.consistency.outvoted
-        # Once the groups are so small that little is left to remove, the share is mostly chance.
-        least = max(self.minority / 20, min(_LEAST_OUTVOTED, self.minority / 4))
-        return (by_chance - left - math.sqrt(left)) / max(by_chance, least)
+        cells, commonest = granules.cells, self.width - 1
+        groups, classes = granules.labels[cells.firsts], self.classes[cells.firsts]
+        votes = cells.sizes * self.width + classes
+        first, second = np.zeros((2, len(granules.firsts)), np.int64)
+        np.maximum.at(first, groups, votes)
+        leads = votes == first[groups]
+        np.maximum.at(second, groups[~leads], votes[~leads])
+        wrong = ~leads | (votes - self.width < np.maximum(second[groups], commonest))
+        # Overruling the commonest class is sometimes right by luck: this is two deviations of that.
+        luck = 2 * math.sqrt(2 * cells.sizes[wrong & (classes == commonest)].sum())
+        return max(1 - (cells.sizes[wrong].sum() + luck) / self.minority, 0.0)
 
     def scores(self, subsets: np.ndarray) -> np.ndarray:
         return np.array([self._score(self._granules(subset)) for subset in subsets])
@@ -93,7 +99,7 @@ class Inconsistency(_OnSample):
         return np.array([self._score(granules.refined(self.codes[i])) for i in candidates])
 
     def merits(self, path: np.ndarray) -> np.ndarray:
-        return path - np.cumsum((1 - np.maximum(path, 0)) / math.sqrt(self.minority))
+        return path - np.cumsum((1 - path) / math.sqrt(self.minority))
 
     def details(self, subset: Sequence[int]) -> dict[str, float]:
         granules = self._granules(subset)

@@ -13,6 +13,7 @@ from dask_reduce.core.columns import NUMBERS
 from dask_reduce.core.jit import offset
 from dask_reduce.errors import DataError, LimitError
 from dask_reduce.features.target import FEW_CLASSES, MOST_GROUPS, ByTarget, possible_types
+from dask_reduce.features.variance import require_finite
 from dask_reduce.summaries.base import MAX_BYTES
 from dask_reduce.summaries.covariance import CrossProducts
 from dask_reduce.summaries.grouped import PerGroup
@@ -95,7 +96,7 @@ def scatter_if_varied(seen: ByTarget, measured: bool) -> Scatter | None:
         return None
     with np.errstate(over="ignore", invalid="ignore"):
         total = products.mean_filled()[1] * ((products.rows - 1) / products.rows)
-    _require_finite(total, products.columns)
+    require_finite(total.diagonal(), products.columns)
     if measured:
         spread = np.sqrt(total[-1, -1])
         return Scatter(products.rows, total[:-1, :-1], total[:-1, -1:] / spread) if spread else None
@@ -145,12 +146,6 @@ def class_scatter_of(seen: PerGroup) -> ClassScatter:
                 squares[k] += p.counts * drift * drift.T - rows[k] * np.outer(means[k], means[k])
         factor = means.T * np.sqrt(rows / rows.sum())
         total = squares.sum(axis=0) / rows.sum() + factor @ factor.T
-    _require_finite(total, parts[0].columns)
+    require_finite(total.diagonal(), parts[0].columns)
     mean = mean + np.array(origins, np.float64)
     return ClassScatter(int(rows.sum()), total, factor, rows, mean, means, squares)
-
-
-def _require_finite(total: np.ndarray, names: Sequence[str]) -> None:
-    if not (finite := np.isfinite(total.diagonal())).all():
-        name = names[finite.argmin()]
-        raise DataError(f"The variance of column {name!r} overflows a float. Scale it down.")

@@ -190,8 +190,8 @@ class SubsetSelector(Selector):
         sample = {"sample": sample_of(dataset.schema, names, target, size, seed)}
         (seen,) = settling(types, target, sample).summarize(numbered(dataset)).compute()
         measured = seen.is_measured()
-        model = (self.criterion, self.scoring) if judge is CrossValidation else ()
-        return judge(*model, seed, seen.either["sample"].result(), names, target, measured, bins)
+        model = (self.criterion, self.scoring, seed) if judge is CrossValidation else ()
+        return judge(*model, seen.either["sample"].result(), names, target, measured, bins)
 
     @property
     def score_(self) -> float:

@@ -1,21 +1,33 @@
 """Scores that come from sums of squares: Welch's test, the analysis of variance, correlation."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from dask_reduce.core.jit import offset
+from dask_reduce.errors import DataError
 from dask_reduce.features.information import chance, common
-from dask_reduce.summaries.moments import ColumnMoments
+from dask_reduce.summaries.moments import Moments
 from dask_reduce.summaries.paired import CategoryPair, NumberPair
 
 
-def class_moments(column: ColumnMoments, classes: np.ndarray) -> np.ndarray:
+def require_finite(squares: ArrayLike, names: Sequence[str]) -> None:
+    """`squares` has a sum of squares for each of the named columns."""
+    if not (finite := np.isfinite(squares)).all():
+        name = names[finite.argmin()]
+        raise DataError(f"The variance of column {name!r} overflows a float. Scale it down.")
+
+
+def class_moments(summary: Moments, name: str, classes: np.ndarray) -> np.ndarray:
     """Each class's count, mean and sum of squares. The means share an origin near them."""
+    column = summary.state(name)
     column.reserve(classes.max() + 1)
     moments, origins = column.sums[classes, :3].T, column.marks[classes, 0]
     seen = np.flatnonzero(moments[0])
     moments[1, seen] += [offset(origins[i], origins[seen[0]]) for i in seen]
+    require_finite(moments[2].sum() + _between(*moments[:2]), [name])
     return moments
 
 

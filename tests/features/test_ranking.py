@@ -388,3 +388,22 @@ def test_many_classes_that_arrive_a_few_at_a_time(parts):
     ranked = dr.rank_features(partitioned(frame, parts), "y").compute()
     expected = mutual_info_score(frame["y"], pd.qcut(frame["x"], 31, labels=False).fillna(-1))
     assert ranked["information"].item() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("target", "method"), [("label", "t_test"), ("y", "correlation"), ("x", "correlation")]
+)
+def test_an_overflow_is_no_score(target, method):
+    frame = mixed_frame()
+    with pytest.raises(dr.DataError, match="'x' overflows"):
+        dr.rank_features(frame.assign(x=frame["x"] * 1e300), target, method).compute()
+
+
+def test_sparse_categories_do_not_beat_a_weak_number():
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"x": rng.normal(size=60_000), "many": rng.integers(0, 4000, 60_000)})
+    amount = 0.2 * frame["x"] + rng.normal(size=60_000)
+    scores = dr.rank_features(frame.astype({"many": str}), amount).compute()["score"]
+    assert scores["many"] < scores["x"] / 10
+    scores = dr.rank_features(frame.astype({"many": str}), frame["many"] % 2).compute()["score"]
+    assert scores["many"] == pytest.approx(np.log(2), rel=0.01)

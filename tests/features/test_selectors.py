@@ -209,6 +209,16 @@ def test_inconsistency_finds_an_interaction_and_no_identifier():
     assert selector.selected_ == ["b", "d"]
 
 
+def test_inconsistency_with_a_rare_class_takes_no_noise():
+    frame, amount = planted(6000)
+    frame["many"] = np.random.default_rng(1).integers(0, 200, 6000).astype(str)
+    selector = dr.SubsetSelector(criterion="inconsistency").fit(frame, amount > 1.5)
+    assert selector.selected_ == ["a", "b", "c"]
+    cells = frame[["a", "b", "c"]].apply(pd.qcut, q=5, labels=False).assign(y=amount > 1.5)
+    majorities = cells.value_counts().groupby(["a", "b", "c"]).max().sum()
+    assert selector.path_.loc[3, "inconsistency"] == pytest.approx(1 - majorities / 6000)
+
+
 def test_an_estimator_as_the_criterion(tmp_path, ax):
     frame, amount = planted(900)
     frame.loc[::50, "b"] = np.nan
