@@ -9,6 +9,7 @@ import typer
 from dask_reduce.cli.commands import dependencies, profile, run
 from dask_reduce.cli.commands import rank
 from dask_reduce.cli.commands import binning, dependencies, profile, run
+from dask_reduce.cli.commands import binning, dependencies, pca, profile, rank, run, sample
 from dask_reduce.cli.text import printable
 from dask_reduce.errors import ReduceError
 
@@ -25,6 +26,8 @@ app.command()(run.apply)
 app.command()(profile.profile)
 app.command()(rank.rank)
 app.command("bin")(binning.bin_command)
+app.command()(pca.pca)
+app.command()(sample.sample)
 app.command()(dependencies.dependencies)
 
 

@@ -33,6 +33,8 @@ class Origin:
     hive_keys: tuple[str, ...] = ()
     #: The size of the files, if all of them are known.
     stored_bytes: int | None = None
+    #: What it took to give the files one schema, in words.
+    repairs: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ def rows_per_part(rows: int, columns: int) -> int:
     """
     columns = max(columns, 1)
     cells = min(max(rows * columns // _PARTS_WANTED, _LEAST_PART_CELLS), MAX_CELLS)
-    return max(-(-cells // columns), _LEAST_PART_ROWS)
+    return max(-(-cells // columns), min(_LEAST_PART_ROWS, MAX_CELLS // columns))
 
 
 def rebatched(
