@@ -16,7 +16,7 @@ from dask_reduce.summaries.paired import CategoryPair, NumberPair
 def require_finite(squares: ArrayLike, names: Sequence[str]) -> None:
     """`squares` has a sum of squares for each of the named columns."""
     if not (finite := np.isfinite(squares)).all():
-        name = names[finite.argmin()]
+        name = names[int(finite.argmin())]
         raise DataError(f"The variance of column {name!r} overflows a float. Scale it down.")
 
 
