@@ -34,6 +34,9 @@ from .features.filter import FeatureFilter as FeatureFilter
 from .features.grid import GridFeatures as GridFeatures
 from .features.pca import PCA as PCA
 from .features.ranking import rank_features as rank_features
+from .features.redundancy import RedundancyFilter as RedundancyFilter
+from .features.separability import separability as separability
+from .features.subsets import SubsetSelector as SubsetSelector
 from .graph.dataset import Dataset as Dataset
 from .graph.scanning import scan as scan
 from .graph.sources import read as read
@@ -71,9 +74,4 @@ from .values.kmeans import KMeansBinner as KMeansBinner
 from .values.mdlp import MDLPBinner as MDLPBinner
 from .values.optimal import OptimalBinner as OptimalBinner
 from .values.quantile import QuantileBinner as QuantileBinner
-from .features.filter import FeatureFilter as FeatureFilter
-from .features.subsets import SubsetSelector as SubsetSelector
-from .features.redundancy import RedundancyFilter as RedundancyFilter
-from .features.combinations import best_combinations as best_combinations
-from .features.separability import separability as separability
 from .values.rounder import Rounder as Rounder

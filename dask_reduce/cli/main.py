@@ -6,9 +6,6 @@ import sys
 
 import typer
 
-from dask_reduce.cli.commands import dependencies, profile, run
-from dask_reduce.cli.commands import rank
-from dask_reduce.cli.commands import binning, dependencies, profile, run
 from dask_reduce.cli.commands import binning, dependencies, pca, profile, rank, run, sample
 from dask_reduce.cli.text import printable
 from dask_reduce.errors import ReduceError
