@@ -6,6 +6,7 @@ from numbers import Integral, Real
 from typing import Any, Self
 
 import numpy as np
+import pyarrow as pa
 
 from dask_reduce.base.estimator import Transformer
 from dask_reduce.core.batch import Batch
@@ -46,7 +47,8 @@ class GridFeatures(Transformer):
         The value of a fully inked pixel; greater ones count as this. By default, the greatest
         value in `fit`.
     columns
-        The pixels, row by row. By default, every number column but the one named as `y`.
+        The pixels, row by row. By default, every number column but the one named as `y`; or
+        every flag, if there are more of those.
 
     Attributes
     ----------
@@ -98,6 +100,11 @@ class GridFeatures(Transformer):
         self.shape_, self.full_ink_ = shape, float(full_ink)
         self._mark_fitted(dataset.schema, y, names)
         return self
+
+    def _choose(self, schema: pa.Schema, target: Sequence[str]) -> list[str]:
+        numbers = super()._choose(schema, target)
+        flags = [f.name for f in schema if f.type == pa.bool_() and f.name not in target]
+        return flags if self.columns is None and len(flags) > len(numbers) else numbers
 
     def _check(self) -> None:
         self._cells()
@@ -161,7 +168,7 @@ class InkGrid(Replace):
         self.threshold, self.full_ink = fitted.threshold, fitted.full_ink_
 
     def fill(self, batch: Batch, out: np.ndarray) -> None:
-        step = max(_IMAGE_CELLS // len(self.reads), 1)
+        step = max(_IMAGE_CELLS // max(len(self.reads), len(self.labels)), 1)
         for rows, block in self.pixels.blocks(batch):
             for start in range(0, block.shape[1], step):
                 images = block[:, start : start + step].reshape(*self.shape, -1)

@@ -5,22 +5,21 @@ of vectors, and the estimates come from all blocks so far. Their residuals cost 
 bound their errors, and are the next block.
 """
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from sklearn.exceptions import ConvergenceWarning
 
-from dask_reduce.errors import LimitError
+from dask_reduce.errors import DataError, LimitError
 from dask_reduce.features.eigen import NOISE, Spectrum, count_for_share
 
-MAX_PASSES = 30
+MAX_PASSES = 100
 _COMPONENT_CELLS = 10_000_000
 #: Decoding costs far more than multiplying, so spare vectors are a cheap way to save passes.
 _SPARE = 64
 _BLOCKS_KEPT = 4
 _ROUNDING = 1e-14
+_UNEXPLAINED = 0.01
 
 
 def most_components(width: int) -> int:
@@ -67,16 +66,25 @@ def randomized_spectrum(
         if (settled and reached) or len(basis) == width:
             break
         if passes == MAX_PASSES:
-            warnings.warn(
-                f"The randomized solver did not reach tol={tol} in {MAX_PASSES} passes. "
-                "error_bound_ says how close it came.",
-                ConvergenceWarning,
-                stacklevel=3,
+            worst = (errors / np.maximum(values[:count], NOISE * total)).max()
+            raise LimitError(
+                f"After {MAX_PASSES} passes the randomized solver's relative error is {worst:.2g}, "
+                f"and tol is {tol}. Raise tol, or ask for fewer components."
             )
-            break
     values = np.where(values[:count] > NOISE * values[0], values[:count], 0.0)
+    if not values.all():
+        _require_explained(diagonal, values @ np.square(basis[:count]))
     rest = total - values.sum()
     return Spectrum(values, basis[:count], errors, rest if rest > NOISE * total else 0.0, passes)
+
+
+def _require_explained(diagonal: np.ndarray, explained: np.ndarray) -> None:
+    """A component has no variance only if those before it leave none in any column."""
+    if np.any((diagonal > 0) & (explained < (1 - _UNEXPLAINED) * diagonal)):
+        raise DataError(
+            "The columns' units differ too much for the randomized solver: some components are "
+            "lost in the rounding of the first. Standardize, or leave out the largest columns."
+        )
 
 
 def _next_block(

@@ -47,7 +47,7 @@ class PCA(Transformer):
         ``"exact"``, ``"randomized"``, or ``"auto"``: exact wherever that is possible.
     tol
         The randomized solver stops when each `error_bound_` is within this share of its
-        variance. After 30 passes it stops anyway, and warns.
+        variance. If 100 passes do not bring it there, that is an error.
     random_state
         The seed of the randomized solver.
 

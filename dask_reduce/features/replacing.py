@@ -38,6 +38,8 @@ class Replace(Step):
         self, reads: Sequence[str], labels: Sequence[Any], order: Sequence[Any] = ()
     ) -> None:
         self.reads, self.labels = reads, labels
+        #: How many of `reads` are held at once. All of the new columns are.
+        self.decoded = len(reads)
         self.order = {str(label): i for i, label in enumerate(order)}
         self.writes: dict[str, int] = {str(label): i for i, label in enumerate(labels)}
 
@@ -56,6 +58,10 @@ class Replace(Step):
         ]
         fields = with_new_columns(schema, made, set(require(schema, self.reads, NUMBERS)))
         return pa.schema(sorted(fields, key=lambda f: self.order.get(f.name, len(self.order))))
+
+    def needs(self, wanted: Sequence[str]) -> tuple[list[str], int]:
+        columns, reads = super().needs(wanted)
+        return columns, self.decoded + len(self.labels) if reads else 0
 
     def edit(self, batch: Batch, state: Any) -> Edit:
         @functools.cache
@@ -83,10 +89,8 @@ class Affine(Replace):
         super().__init__(reads, labels, order)
         self.centres = Centres(reads, list(centre), np.zeros(len(reads)))
         self.matrix, self.shift = matrix, shift
-
-    def needs(self, wanted: Sequence[str]) -> tuple[list[str], int]:
-        columns, held = super().needs(wanted)
-        return columns, STRIP_HELD + len(self.matrix) if held > WIDE else held
+        if len(reads) > WIDE:
+            self.decoded = STRIP_HELD
 
     def fill(self, batch: Batch, out: np.ndarray) -> None:
         if len(self.reads) > WIDE:

@@ -49,6 +49,16 @@ def test_any_shape_and_grid(seed, sizes, crop):
         np.testing.assert_allclose(result, wanted, atol=1e-12)
 
 
+def test_a_bitmap_of_flags(as_input):
+    flags = DIGITS.iloc[:40, :64] > 8
+    expected = of_images(flags, 8, 1)
+    result = computed(dr.GridFeatures().fit_transform(as_input(flags.assign(id=range(40)))))
+    np.testing.assert_allclose(result.drop(columns="id"), expected, atol=1e-12)
+    np.testing.assert_allclose(
+        dr.GridFeatures().fit_transform(flags.to_numpy()), expected, 0, 1e-12
+    )
+
+
 def test_many_images_in_a_batch():
     many = pd.concat([DIGITS.iloc[:100, :64]] * 90)
     expected = np.tile(of_images(many[:100], 8, 16), (90, 1))

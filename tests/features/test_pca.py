@@ -1,15 +1,12 @@
 import json
-import signal
-import sys
 
 import numpy as np
 import pandas as pd
 import pytest
 from sklearn import datasets, decomposition
-from support import computed, mixed_frame, no_compute, partitioned, public_data, write_lake
+from support import computed, mixed_frame, no_compute, partitioned, public_data
 
 import dask_reduce as dr
-from dask_reduce.cli.main import main
 
 ATTRIBUTES = (
     "components explained_variance explained_variance_ratio singular_values mean noise_variance"
@@ -142,38 +139,24 @@ def test_plots(ax):
     assert [label.get_text() for label in other.get_yticklabels()] == [heaviest.replace("$", "\\$")]
 
 
-@pytest.fixture
-def command(tmp_path, monkeypatch, capsys):
-    write_lake(tmp_path / "lake", mixed_frame(), 3)
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(signal, "signal", lambda *args: None)
-
-    def run(options):
-        monkeypatch.setattr(sys, "argv", ["dask-reduce", "pca", "lake", *options.split()])
-        with pytest.raises(SystemExit) as stopped:
-            main()
-        return stopped.value.code or capsys.readouterr().out
-
-    return run
-
-
-def test_the_command_prints_and_writes(command):
+def test_the_command_prints_and_writes(cli):
     expected = dr.PCA(2, standardize=True).fit(mixed_frame(), "row")
-    options = "--components 2 --standardize --target row"
-    printed = command(options)
+    command = "pca lake --components 2 --standardize --target row"
+    error, printed = cli(command)
+    assert error is None
     assert f"{expected.explained_variance_[0]:.6g}" in printed
     assert "600 rows, 3 columns. Exact." in printed
-    assert "Randomized" in command(f"{options} --solver randomized")
-    first, _ = json.loads(command(f"{options} --json --output out"))
+    assert "Randomized" in cli(f"{command} --solver randomized")[1]
+    first, _ = json.loads(cli(f"{command} --json --output out")[1])
     assert first["loadings"] == pytest.approx(expected.loadings_["pca0"].to_dict())
     scores = expected.transform(mixed_frame())
     pd.testing.assert_frame_equal(pd.read_parquet("out/data"), scores)
     pd.testing.assert_frame_equal(dr.load("out/plan.json").transform(mixed_frame()), scores)
-    assert "Error" in command("--output out")
-    assert "Wrote out" in command("--output out --overwrite")
+    assert "Error" in cli("pca lake --output out")[0]
+    assert "Wrote out" in cli("pca lake --output out --overwrite")[1]
 
 
-def test_the_command_tells_a_count_from_a_share(command):
-    sizes = [len(json.loads(command(f"--json --components {n}"))) for n in ("1", "1.0")]
+def test_the_command_tells_a_count_from_a_share(cli):
+    sizes = [len(json.loads(cli(f"pca lake --json --components {n}")[1])) for n in ("1", "1.0")]
     assert sizes == [1, 4]
-    assert "--components takes" in command("--components many")
+    assert "--components takes" in cli("pca lake --components many")[0]

@@ -4,11 +4,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn import decomposition
-from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.estimator_checks import check_estimator
 from support import computed, no_compute, partitioned
 
 import dask_reduce as dr
+from dask_reduce.features.krylov import randomized_spectrum
+from dask_reduce.features.replacing import Affine
 
 ATTRIBUTES = "explained_variance_ explained_variance_ratio_ mean_ noise_variance_ components_"
 
@@ -126,10 +127,35 @@ def test_constant_and_deficient_tables_at_random():
     np.testing.assert_allclose(scores.cov(), np.eye(3), atol=1e-8)
 
 
-def test_stopping_short_warns(monkeypatch):
+def test_stopping_short_is_an_error(monkeypatch):
     monkeypatch.setattr("dask_reduce.features.krylov.MAX_PASSES", 1)
-    with pytest.warns(ConvergenceWarning, match="error_bound_"):
-        assert dr.PCA(2, solver="randomized").fit(planted()).n_iter_ == 1
+    with pytest.raises(dr.LimitError, match="Raise tol"):
+        dr.PCA(2, solver="randomized").fit(planted())
+
+
+def test_a_flat_spectrum_is_solved_to_the_end():
+    variances = np.linspace(2, 1, 1500)
+    found = randomized_spectrum(
+        lambda vectors: vectors * variances, variances, 9999, 1, 1e-7, np.random.default_rng(0)
+    )
+    assert found.passes > 30
+    assert abs(found.variances[0] - 2) <= found.errors[0] <= 2e-7
+
+
+def test_components_beside_a_huge_column_are_not_taken_for_zero():
+    frame = planted().assign(x0=np.arange(300) * 1e7)
+    with pytest.raises(dr.DataError, match="Standardize"):
+        dr.PCA(3, solver="randomized").fit(frame)
+    expected = np.linalg.eigvalsh(frame.corr())[::-1][:3]
+    found = dr.PCA(3, standardize=True, solver="randomized").fit(frame)
+    np.testing.assert_allclose(found.explained_variance_, expected)
+
+
+def test_a_reader_is_told_of_the_columns_that_are_made():
+    names = [f"x{i}" for i in range(500)]
+    inverse = Affine(["pca0"], np.zeros(1), np.ones((500, 1)), np.zeros(500), names)
+    assert inverse.needs(["x0"]) == (["pca0"], 501)
+    assert inverse.needs(["label"]) == (["label"], 0)
 
 
 def test_a_share_beyond_reach_is_refused(monkeypatch):
