@@ -48,6 +48,13 @@ class Columns:
             if len(valid):
                 self.gappy[i] = valid
 
+    @classmethod
+    def of_finite(cls, values: list[np.ndarray]) -> Self:
+        """Columns that are already on their axes, and have no gaps."""
+        columns = cls.__new__(cls)
+        columns.num_rows, columns.values, columns.gappy = len(values[0]), values, {}
+        return columns
+
     def typical_values(self) -> list[Any]:
         """For each column a value near its median, or 0 if it has none."""
         typical = []

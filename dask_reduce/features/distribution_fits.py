@@ -15,6 +15,11 @@ from dask_reduce.features.goodness import ColumnFit
 _CURVE_POINTS = 300
 
 
+def levels_of(index: pd.Index) -> pd.DataFrame:
+    """A column for each level, by position. A name may repeat, or be taken for a position."""
+    return index.set_names(list(range(index.nlevels))).to_frame(index=False)
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class DistributionFits:
     """Fitted distributions. With `by`, every table has the groups as its outer index.
@@ -45,7 +50,10 @@ class DistributionFits:
     @property
     def best(self) -> pd.DataFrame:
         """The rows of `fits` for each column's best family."""
-        return self.fits[self.fits["best"]].drop(columns="best").reset_index("family")
+        best = self.fits[self.fits["best"]].drop(columns="best")
+        *names, _ = best.index.names
+        best = best.rename_axis([*range(len(names)), "family"]).reset_index("family")
+        return best.rename_axis(names)
 
     @property
     def correlation(self) -> pd.DataFrame | None:
@@ -92,8 +100,8 @@ class DistributionFits:
         return ax
 
     def _place(self, column: Any, group: Any) -> int:
-        keys = self.moments.index.to_frame(index=False)
-        labels, by = keys.iloc[:, -1].astype(str), keys.columns[:-1].tolist()
+        keys, by = levels_of(self.moments.index), list(self.moments.index.names)[:-1]
+        labels = keys.iloc[:, -1].astype(str)
         if column is None and labels.nunique() > 1:
             raise ParameterError("Several columns were fitted. Name the one to plot.")
         chosen = labels == (labels[0] if column is None else str(column))

@@ -10,10 +10,11 @@ from dask.delayed import Delayed
 
 from dask_reduce.base.targets import MAX_CLASSES
 from dask_reduce.core.batch import Request
+from dask_reduce.core.blas import one_blas_thread
 from dask_reduce.core.checks import one_of, require_rows, whole_number
 from dask_reduce.core.columns import as_names
 from dask_reduce.errors import LimitError, ParameterError
-from dask_reduce.features.distribution_fits import DistributionFits
+from dask_reduce.features.distribution_fits import DistributionFits, levels_of
 from dask_reduce.features.families import FAMILIES
 from dask_reduce.features.goodness import TEST_COLUMNS, ColumnFit, JointFit, confidence_limits
 from dask_reduce.graph.scanning import summarize, summarize_later
@@ -123,11 +124,12 @@ class _Fitted:
             name: [ColumnFit(sums.state(name), slot, families, intervals) for slot in slots]
             for name in sums.names
         }
-        self.joint = [
-            JointFit(summary.products.get(slot, CrossProducts(sums.names)), intervals)
-            for summary in joint
-            for slot in slots
-        ]
+        with one_blas_thread():
+            self.joint = [
+                JointFit(summary.products.get(slot, CrossProducts(sums.names)), intervals)
+                for summary in joint
+                for slot in slots
+            ]
 
     def counters(self) -> list[Any]:
         cuts = {name: [fit.cuts for fit in fits] for name, fits in self.columns.items()}
@@ -173,10 +175,8 @@ class _Fitted:
             rows = [fit.record(family, counts) for family in self.families]
             best = min((row for row in rows if "aic" in row), key=lambda r: r["aic"], default=None)
             records += [row | {"best": row is best} for row in rows]
-        repeated = outer.repeat(len(self.families))
-        levels = [repeated.get_level_values(i) for i in range(outer.nlevels)]
-        levels.append(pd.Index(list(self.families) * len(outer), name="family"))
+        keys = levels_of(outer.repeat(len(self.families)))
+        keys[outer.nlevels] = list(self.families) * len(outer)
+        index = pd.MultiIndex.from_frame(keys, names=[*outer.names, "family"])
         names = ["count", "shape", "loc", "scale", *_MEASURES, "best", "note"]
-        return pd.DataFrame(records, pd.MultiIndex.from_arrays(levels), names).astype(
-            {"best": bool}
-        )
+        return pd.DataFrame(records, index, names).astype({"best": bool})

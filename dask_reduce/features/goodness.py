@@ -30,10 +30,14 @@ def _equal_shares(count: int, intervals: int | None) -> np.ndarray:
     return np.linspace(0, 1, max(min(wanted, count // _LEAST_EXPECTED), 1) + 1)[1:-1]
 
 
+def _between(below: np.ndarray, total: float) -> np.ndarray:
+    edges = np.concatenate([[0], below, [total]])
+    return edges[1:] - edges[:-1]  # np.diff takes several times as long on so few
+
+
 def _chi_square(below: np.ndarray, shares: np.ndarray, count: int, fitted: int) -> dict[str, float]:
     """Pearson's test, from the rows `below` each cut and the `shares` expected there."""
-    observed = np.diff(below, prepend=0, append=count)
-    expected = count * np.diff(shares, prepend=0, append=1)
+    observed, expected = _between(below, count), count * _between(shares, 1)
     chi2, df = (np.square(observed - expected) / expected).sum(), len(observed) - fitted - 1
     # Cohen's w, less the part that chance gives, so that it compares across sizes.
     effect = math.sqrt(max(chi2 - df, 0) / count)
@@ -67,7 +71,7 @@ class ColumnFit:
     def __init__(
         self, state: ColumnLikelihood, slot: int, families: Sequence[str], intervals: int | None
     ) -> None:
-        self.count, self.whole = int(state.values.sums[slot, 0]), state.whole
+        self.count, self.rounding = int(state.values.sums[slot, 0]), state.rounding
         self.models: dict[str, Family] = {}
         self.tested: dict[str, np.ndarray] = {}
         self.bars = self.cuts = np.empty(0)
@@ -75,9 +79,9 @@ class ColumnFit:
         least, greatest = state.values.marks[slot, 1:]
         if least == greatest:
             return
-        sums = _sums(state, slot)
+        sums, shares = _sums(state, slot), _equal_shares(self.count, intervals)
         for name in families:
-            self.notes[name] = self._fit(name, sums, _equal_shares(self.count, intervals))
+            self.notes[name] = self._fit(name, sums, shares)
         if self.models:
             self.bars = self._bars(sums, float(greatest))
             self.cuts = np.unique(np.concatenate([self.bars, *self.tested.values()]))
@@ -92,9 +96,8 @@ class ColumnFit:
         model = self.models[name] = FAMILIES[name](sums)
         if np.spacing(abs(sums.mean)) > math.sqrt(sums.variance / self.count):
             return "too far from zero, for its spread, to test"
-        cuts = model.quantile(shares)
-        # Whole numbers stand for what rounds to them, so a cut may fall only between two.
-        cuts = np.unique(np.floor(cuts) + 0.5 if self.whole else cuts)
+        # A value stands for all that rounds to it, so a cut may fall only halfway between two.
+        cuts = self.rounding.halfway(model.quantile(shares))
         cuts = cuts[_well_filled(self.count * model.cdf(cuts), self.count)]
         if len(cuts) <= model.fitted:
             return _TOO_FEW
@@ -105,10 +108,11 @@ class ColumnFit:
         """The edges of a histogram to draw."""
         reach, bars = 5 * math.sqrt(sums.variance), min(_BARS, math.ceil(2 * self.count**0.4))
         low, high = max(sums.least, sums.mean - reach), min(greatest, sums.mean + reach)
-        if self.whole:
-            width = float(math.ceil((high - low + 1) / bars))
-            low, bars = math.floor(low) - 0.5, math.ceil((high - low + 1) / width)
-            return np.unique(low + width * np.arange(bars + 1))
+        if step := self.rounding.spacing:
+            first, last = self.rounding.halfway(np.array([low - step / 2, high + step / 2]))
+            steps = max(round((last - first) / step), 1)
+            each = math.ceil(steps / bars)
+            return np.unique(first + step * each * np.arange(math.ceil(steps / each) + 1))
         return np.unique(np.linspace(low, np.nextafter(high, math.inf), bars + 1))
 
     def below(self, cuts: np.ndarray, counts: np.ndarray) -> np.ndarray:

@@ -67,10 +67,12 @@ class CrossProducts(Summary):
         self.labels = [label_of(schema.field(name)) for name in self.columns]
 
     def update(self, batch: Batch) -> None:
-        columns = Columns(batch, self.columns, narrow=True)
+        self.add(Columns(batch, self.columns, narrow=True))
+
+    def add(self, columns: Columns) -> None:
         origins = columns.typical_values()
         with one_blas_thread(), np.errstate(over="ignore", invalid="ignore"):
-            self._include(batch.num_rows, origins, _measure(columns, origins))
+            self._include(columns.num_rows, origins, _measure(columns, origins))
 
     def merge(self, other: Self) -> None:
         if other.pairs:

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -13,13 +14,13 @@ from dask_reduce.core.blas import one_blas_thread
 from dask_reduce.core.groups import count_codes
 from dask_reduce.core.jit import frozen
 from dask_reduce.core.matrix import Centres, Columns
-from dask_reduce.core.numbers import numbers_of
 from dask_reduce.errors import LimitError, SourceChangedError
 from dask_reduce.summaries.base import MAX_BYTES, ColumnSummary, Groups, Summary
 from dask_reduce.summaries.bins import bin_codes
 from dask_reduce.summaries.cells import Cells
 from dask_reduce.summaries.covariance import CrossProducts
 from dask_reduce.summaries.moments import ColumnMoments
+from dask_reduce.summaries.rounding import Rounding
 
 _FEW_VALUES = 1 << 15
 _TINY = 5e-324
@@ -35,11 +36,11 @@ class _Logarithms(Cells):
 
 
 class ColumnLikelihood:
-    """The moments of a column and of its logarithm, and whether its values are all whole."""
+    """The moments of a column and of its logarithm, and how its values were rounded."""
 
     def __init__(self, type_: pa.DataType) -> None:
         self.values, self.logs = ColumnMoments(type_), ColumnMoments(pa.float64())
-        self.whole = True
+        self.rounding = Rounding(type_)
 
     @property
     def nbytes(self) -> int:
@@ -49,14 +50,12 @@ class ColumnLikelihood:
         self.values.add(cells, slots)
         if np.any(self.values.marks[slots, 1] > 0):
             self.logs.add(_Logarithms(cells), slots)
-        values = cells.finite.values
-        if self.whole and values.dtype.kind == "f":
-            self.whole = all(np.array_equal(v, np.floor(v)) for v in (values[:64], values))
+        self.rounding.add(cells.finite.values)
 
     def merge(self, other: Self, slots: np.ndarray) -> None:
         self.values.merge(other.values, slots)
         self.logs.merge(other.logs, slots)
-        self.whole &= other.whole
+        self.rounding.merge(other.rounding)
 
 
 class Likelihoods(ColumnSummary[ColumnLikelihood]):
@@ -107,6 +106,10 @@ class IntervalCounts(ColumnSummary[ColumnCounts]):
         super().__init__(list(cuts))
         self.cuts, self.groups = cuts, _emptied(groups)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        memo[id(self.cuts)] = self.cuts  # which never change, and are many
+        return super().__deepcopy__(memo)
+
     def new_state(self, field: pa.Field) -> ColumnCounts:
         return ColumnCounts(self.cuts[field.name])
 
@@ -126,25 +129,20 @@ class _CompleteRows(Summary):
     def bind(self, schema: pa.Schema) -> None:
         self.columns = list(dict.fromkeys([*self.groups.by.columns, *self.names]))
 
-    def split(self, batch: Batch) -> Iterator[tuple[int, Batch]]:
+    def split(self, batch: Batch) -> Iterator[tuple[int, Columns]]:
         tally = self.groups.by.tally(batch)
         slots = self.groups.add(tally.keys, tally.counts)
-        masks = list(Columns(batch, self.names).gappy.values())
-        if len(slots) == 1 and not masks:
-            yield int(slots[0]), batch
-            return
-        if masks:
+        columns, bounds = Columns(batch, self.names), tally.bounds
+        if masks := list(columns.gappy.values()):
             rows = tally.order if len(slots) > 1 else np.arange(batch.num_rows)
             kept = np.flatnonzero(np.logical_and.reduce(masks)[rows])
-            rows, bounds = rows[kept], kept.searchsorted(tally.bounds)
-            ordered = {name: numbers_of(batch, name)[0][rows] for name in self.names}
+            rows, bounds = rows[kept], kept.searchsorted(bounds)
+            ordered = [frozen(values[rows]) for values in columns.values]
         else:  # the column summaries have already put these in order
-            by, bounds = self.groups.by, tally.bounds
-            ordered = {name: Cells.of(batch, name, by).finite.values for name in self.names}
-        table = pa.record_batch(ordered)
-        for slot, start, stop in zip(slots.tolist(), bounds, bounds[1:], strict=False):
+            ordered = [Cells.of(batch, name, self.groups.by).finite.values for name in self.names]
+        for slot, (start, stop) in zip(slots.tolist(), pairwise(bounds.tolist()), strict=True):
             if start < stop:
-                yield slot, Batch.of(table.slice(start, stop - start), table.schema)
+                yield slot, Columns.of_finite([values[start:stop] for values in ordered])
 
 
 class JointProducts(_CompleteRows):
@@ -162,8 +160,9 @@ class JointProducts(_CompleteRows):
         return self.products.setdefault(slot, CrossProducts(self.names))
 
     def update(self, batch: Batch) -> None:
-        for slot, rows in self.split(batch):
-            self._of(slot).update(rows)
+        with one_blas_thread():
+            for slot, columns in self.split(batch):
+                self._of(slot).add(columns)
 
     def merge(self, other: Self) -> None:
         slots = self.groups.add(other.groups.keys, other.groups.rows)
@@ -182,6 +181,13 @@ class Shells:
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
 
+    def distances(self, columns: Columns) -> np.ndarray:
+        distances = np.empty(columns.num_rows)
+        for run, block in columns.centred_blocks(self.centres.origins, shifts=self.centres.shifts):
+            white = self.whitening @ block
+            np.einsum("ij,ij->j", white, white, out=distances[run])
+        return distances
+
 
 class ShellCounts(_CompleteRows):
     """A second look at `groups`: how many rows fall in each of their shells."""
@@ -192,14 +198,10 @@ class ShellCounts(_CompleteRows):
         self.counts = {slot: np.zeros(len(s.cuts) + 1, np.int64) for slot, s in shells.items()}
 
     def update(self, batch: Batch) -> None:
-        for slot, rows in self.split(batch):
-            if shells := self.shells.get(slot):
-                distances = np.empty(rows.num_rows)
-                with one_blas_thread():
-                    for run, block in shells.centres.blocks(rows):
-                        white = shells.whitening @ block
-                        np.einsum("ij,ij->j", white, white, out=distances[run])
-                self.counts[slot] += _counted(distances, shells.cuts)
+        with one_blas_thread():
+            for slot, columns in self.split(batch):
+                if shells := self.shells.get(slot):
+                    self.counts[slot] += _counted(shells.distances(columns), shells.cuts)
 
     def merge(self, other: Self) -> None:
         for slot, counts in other.counts.items():

@@ -1,8 +1,11 @@
 import pickle
+from decimal import Decimal
 
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from distributed import Client, LocalCluster
 from hypothesis import given, settings
@@ -130,6 +133,43 @@ def test_rounding_to_whole_numbers_is_no_misfit(dtype):
     row = fitted(pd.DataFrame({"x": values}), families="normal").fits.iloc[0]
     assert row["p_value"] > 0.01
     assert row["df"] > 10
+
+
+@pytest.mark.parametrize(
+    ("start", "step", "type_"),
+    [
+        (20, "0.1", pa.float64()),
+        (20, "0.1", pa.float32()),
+        (20, "0.01", pa.decimal128(9, 2)),
+        (32, "0.18", pa.float64()),
+        (-3, "50", pa.int32()),
+        (10**9, "0.25", pa.float64()),
+        (10**6, "0.0625", pa.float32()),
+    ],
+)
+def test_any_even_rounding_is_tested_as_whole_steps_are(start, step, type_, tmp_path, ax):
+    steps = np.sort(np.random.default_rng(0).normal(0, 5, 5000).round().astype(int))
+    values = pa.array([str(start + Decimal(step) * n) for n in steps.tolist()]).cast(type_)
+    for i, (low, high) in enumerate([(0, 1), (1, 2500), (2500, 2510), (2510, 5000)]):
+        pq.write_table(pa.table({"x": values[low:high]}), tmp_path / f"{i}.parquet")
+    found, whole = (fitted(data, families="normal") for data in (tmp_path, steps[:, None]))
+    np.testing.assert_allclose(found.fits[TEST], whole.fits[TEST], 1e-4)
+    assert found.fits["p_value"].item() > 0.01
+    heights, edges, _ = found.plot_fit(ax=ax).patches[0].get_data()
+    stored = values.cast(pa.float64())
+    np.testing.assert_allclose(heights, np.histogram(stored, edges, density=True)[0])
+
+
+@pytest.mark.parametrize("name", [0, 1, 2, "family", "column"])
+def test_any_name_for_the_groups(name, ax):
+    x = np.random.default_rng(0).normal(size=200)
+    found = fitted(pd.DataFrame({name: [5, 7] * 100, "x": x}), by=name)
+    assert found.fits.index.names == [name, "column", "family"]
+    assert found.fits.index[0] == (5, "x", "normal")
+    assert found.best.index.names == [name, "column"]
+    assert found.best.index.tolist() == [(5, "x"), (7, "x")]
+    np.testing.assert_allclose(found.best["loc"], [x[::2].mean(), x[1::2].mean()])
+    assert found.plot_fit("x", 7, ax).get_title() == f"{name} = 7"
 
 
 def test_what_cannot_be_fitted_says_why():

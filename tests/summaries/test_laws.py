@@ -9,13 +9,25 @@ import pytest
 from support import SHAPES, arrow, mixed_frame
 
 import dask_reduce as dr
+from dask_reduce.core.groups import By
+from dask_reduce.core.matrix import Centres
+from dask_reduce.summaries.base import Groups
 from dask_reduce.summaries.bins import BinEnds, BinTotals, bin_codes
 from dask_reduce.summaries.class_points import ClassPoints
 from dask_reduce.summaries.distinct import Distinct
 from dask_reduce.summaries.distribution import Sketch
+from dask_reduce.summaries.likelihood import (
+    IntervalCounts,
+    JointProducts,
+    Likelihoods,
+    ShellCounts,
+    Shells,
+)
 from dask_reduce.summaries.points import EXACT_VALUES, RANK_ERROR
+from dask_reduce.summaries.scatter import ScatterBlock, ScatterTimes
 
 TABLE = arrow(mixed_frame())
+CENTRES = Centres(["x", "y", "n"], [0.5, 1.0, 2], np.array([0.1, 0.0, 0.5]))
 
 
 class BinMeans(BinTotals):
@@ -35,10 +47,67 @@ class ByClass(ClassPoints):
         return pd.DataFrame(points.classes[:, self.groups.order()], points.values)
 
 
+class LogMoments(Likelihoods):
+    def result(self):
+        row, y = self.state("row"), self.state("y")
+        positive = row.values.marks[:, 1] > 0
+        logs = np.where(positive, row.logs.marks[:, 0] + row.logs.sums[:, 1], np.nan)
+        spacings = {"row": row.rounding.spacing, "y": y.rounding.spacing}
+        table = pd.DataFrame({"count": y.values.sums[:, 0], "log": logs, **spacings})
+        return table.iloc[self.groups.order()].reset_index(drop=True)
+
+
+class Joint(JointProducts):
+    def result(self):
+        slots = self.groups.order()
+        return pd.DataFrame(np.vstack([self.products[slot].covariance() for slot in slots]))
+
+
+class Intervals(IntervalCounts):
+    def result(self):
+        return pd.DataFrame(self.state("y").counts)
+
+
+class InShells(ShellCounts):
+    def result(self):
+        return pd.DataFrame(self.counts)
+
+
+class Block(ScatterBlock):
+    def result(self):
+        return pd.DataFrame(self.total / self.rows)
+
+
+class Times(ScatterTimes):
+    result = Block.result
+
+
+def labels_seen():
+    """The groups that a first pass leaves to a second."""
+    moments = dr.Moments(["x"], by="label")
+    moments.bind(TABLE.schema)
+    moments.update(dr.Batch.of(TABLE, TABLE.schema))
+    return moments.groups
+
+
+LABELS = labels_seen()
+SLOTS = range(len(LABELS))
+
+
 @pytest.fixture(
     params=[
         Ends({"y": np.array([0.0, 2.0])}),
         ByClass(["y"], "city"),
+        LogMoments(["y", "row"], "label"),
+        Joint(CENTRES.names, Groups(By(("city",)))),
+        Intervals({"y": [np.array([0.0, 1.0 + slot]) for slot in SLOTS]}, LABELS),
+        InShells(
+            CENTRES.names,
+            LABELS,
+            {s: Shells(CENTRES, np.eye(3), np.array([4.0 + s, 30])) for s in SLOTS},
+        ),
+        Block(CENTRES, 1),
+        Times(CENTRES, np.arange(6.0).reshape(2, 3)),
         dr.Moments(),
         dr.Moments(by=["city", "label"]),
         dr.Quantiles([0.1, 0.5], by="city"),
