@@ -35,6 +35,7 @@ from .features.grid import GridFeatures as GridFeatures
 from .features.pca import PCA as PCA
 from .features.ranking import rank_features as rank_features
 from .features.redundancy import RedundancyFilter as RedundancyFilter
+from .features.separability import Separability as Separability
 from .features.separability import separability as separability
 from .features.subsets import SubsetSelector as SubsetSelector
 from .graph.dataset import Dataset as Dataset
@@ -54,6 +55,8 @@ from .stats.describe import correlation as correlation
 from .stats.describe import covariance as covariance
 from .stats.describe import moments as moments
 from .stats.describe import profile as profile
+from .stats.estimates import Estimate as Estimate
+from .stats.progressive import Progressive as Progressive
 from .stats.progressive import progressive as progressive
 from .stats.quantiles import quantiles as quantiles
 from .summaries.base import Summary as Summary

@@ -23,7 +23,6 @@ from support import (
 import dask_reduce as dr
 from dask_reduce.io.parquet import ParquetPart
 
-
 as_given = functools.partial(dr.Reducer, max_loss=None)
 
 
