@@ -184,34 +184,6 @@ def kmeans():
     job.faster(8, name)
 
 
-def stratified():
-    label = column("label")
-    share, wanted = 100_000 / len(label), 100_000 * label.mean()
-    job = Job(
-        "stratified_sample",
-        lambda r: f"{len(r):,} rows, class 1 off by {r['label'].sum() - wanted:+.1f}",
-    )
-    job.run("dask_reduce", lambda: dr.stratified_sample(LAKE, "label", 100_000).compute())
-    luck = pl.int_range(pl.len()).shuffle().over("label")
-    peers = with_polars(
-        job, pl.scan_parquet(FILES).filter(luck < (share * pl.len().over("label")).round())
-    )
-
-    def gathered():
-        frame = pl.read_parquet(FILES)
-        rows = (
-            frame.select("label")
-            .with_row_index()
-            .group_by("label")
-            .agg(pl.col("index").sample(fraction=share))
-        )
-        return frame[np.sort(np.concatenate(rows["index"].to_list()))]
-
-    job.run("Polars, row numbers then gather", gathered)
-    job.run("pandas", lambda: pd.read_parquet(LAKE).groupby("label").sample(frac=share))
-    job.faster(1, *peers, "Polars, row numbers then gather")
-
-
 def main_job():
     from dask_reduce.io.parquet import ParquetPart
 
@@ -235,4 +207,4 @@ def main_job():
 
 
 if __name__ == "__main__":
-    run_jobs(moments, moments_by_class, quantiles, profile, pca, kmeans, stratified, main_job)
+    run_jobs(moments, moments_by_class, quantiles, profile, pca, kmeans, main_job)

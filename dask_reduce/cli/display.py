@@ -25,6 +25,7 @@ _STAGES = {
     "measure": "Measuring",
     "write": "Writing",
     "search": "Searching",
+    "train": "Training",
 }
 
 

@@ -13,8 +13,9 @@ _LADDER = (64, 16, 8, 4)
 _MOST_PROBED = 40  # columns whose bins are tried in one round
 _FIRST_ROWS, _LEAST_ROWS = 16_000, 200
 _MOST_PROPOSALS = 12
-#: The test rows are as noisy as the validation rows, so a 95% margin is widened by the root of 2.
-CONFIDENCE = 0.99
+#: About three standard errors: the test rows are as noisy as the validation rows, the best of many
+#: trials was lucky, and a miss gives up the whole reduction.
+CONFIDENCE = 0.999
 #: The share of the allowed loss that is always kept back, for the luck of training.
 _RESERVE = 0.15
 #: The loss from having few rows falls about as rows to the power of minus this.
