@@ -54,7 +54,7 @@ class Committee:
             # The copy is one array, which spares each model joining the columns itself.
             features = features_of(table.slice(start, step), self.labels).copy()
             with one_thread(), running(self.models[0]):
-                total = sum(self._answer(model, features) for model in self.models)
+                total: Any = sum(self._answer(model, features) for model in self.models)
             yield total / len(self.models)
 
     def _answer(self, model: Any, features: Any) -> np.ndarray:

@@ -18,7 +18,7 @@ from dask_reduce.cases.thresholds import Thresholds
 from dask_reduce.core.batch import Batch
 from dask_reduce.core.checks import whole_number
 from dask_reduce.core.columns import FLAT, is_untyped, require
-from dask_reduce.core.groups import By, Tally
+from dask_reduce.core.groups import By
 from dask_reduce.errors import DataError, ParameterError
 from dask_reduce.graph.applying import same_kind
 from dask_reduce.graph.sources import read
@@ -147,14 +147,12 @@ class _Named(By):
     values: tuple[Any, ...] = ()
 
     def arrays(self, batch: Batch) -> list[pa.Array]:
-        (column,) = super().arrays(batch)
-        tally = Tally.of([column])
-        (found,) = tally.keys
+        column, (codes, (found,)) = batch.stored(self.columns[0]), By(self.columns).codes(batch)
         if pa.types.is_null(found.type):
             indices = pa.array([self.values.index(None) if None in self.values else None], "int32")
         else:
             indices = pc.index_in(found, typed(self.columns[0], self.values, column.type))
-        return [indices.fill_null(-1).take(tally.codes)]
+        return [pa.DictionaryArray.from_arrays(codes, indices.fill_null(-1), safe=False)]
 
 
 @dataclass(frozen=True)

@@ -159,7 +159,7 @@ class Candidates(Summary):
 
     def _include(self, runs: Sequence[Any]) -> None:
         self.inside += runs
-        if sum(len(run[0]) for run in self.inside) > 3 * self.window.quotas.sum() + (1 << 16):
+        if sum(len(run[0]) for run in self.inside) > 3 * self.window.quotas.sum() + MOST_HELD // 4:
             joined, last = self._last_needed()
             slots, keys, positions = joined
             self.high = np.where(last < 0, self.window.high, keys[last])

@@ -176,8 +176,9 @@ def _encode(array: pa.Array) -> tuple[np.ndarray, pa.Array]:
             numbers = array.to_numpy()
             low, high = int(numbers.min()), int(numbers.max())
             if high - low < _NARROW_RANGE:
-                codes = np.empty(len(numbers), np.int32)
-                np.subtract(numbers, low, out=codes, casting="unsafe", dtype=np.int64)
+                codes = numbers.astype(np.int32)  # both terms wrap around alike
+                if low:
+                    codes -= np.int64(low).astype(np.int32)
                 return codes, pa.array(np.arange(high - low + 1) + low, array.type)
     return _hash_encode(array)
 

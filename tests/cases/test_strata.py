@@ -103,11 +103,11 @@ def test_narrowing_finds_each_strata_smallest_keys(by, key, monkeypatch, tmp_pat
         sample = dr.stratified_sample(data, by, len(expected), "equal", random_state=1, key=key)
         return computed(sample)["row"].tolist()
 
-    assert drawn(partitioned(frame, 9)) == expected.tolist()
+    monkeypatch.setattr("dask_reduce.cases.thresholds.MOST_HELD", 100)
+    assert drawn(partitioned(frame, 9)) == expected.tolist()  # held keys are only trimmed
     rounds, narrowed = [], Buckets.narrowed
     monkeypatch.setattr(Buckets, "narrowed", lambda b: rounds.append(b.finished) or narrowed(b))
-    for module in ("thresholds", "drawing"):
-        monkeypatch.setattr(f"dask_reduce.cases.{module}.MOST_HELD", 100)
+    monkeypatch.setattr("dask_reduce.cases.drawing.MOST_HELD", 100)
     assert drawn(write_lake(tmp_path, frame, 2)) == expected.tolist()
     assert rounds == [False, False]
 
