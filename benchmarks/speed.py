@@ -11,7 +11,6 @@ import dask.dataframe as dd
 import dask_ml.decomposition
 import duckdb
 import numpy as np
-import pandas as pd
 import polars as pl
 from harness import Job, floors, run_jobs, verdict
 from lake import COUNTS, NUMERIC, reference

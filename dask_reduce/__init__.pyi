@@ -1,6 +1,7 @@
 from .base.estimator import NotFittedError as NotFittedError
 from .base.plans import load as load
 from .cases.average import AverageSampler as AverageSampler
+from .cases.incremental import LearningCurve as LearningCurve
 from .cases.incremental import incremental_sample as incremental_sample
 from .cases.inverse import estimate_share as estimate_share
 from .cases.inverse import inverse_sample as inverse_sample

@@ -166,6 +166,8 @@ def mapped_dask_frame(mapped: Mapped) -> dd.DataFrame:
         for part, recipe in enumerate(source.recipes(graph, labels, mapped.part_starts is not None))
     ]
     meta = changed_frame(source.meta, mapped.step, mapped.schema, [], nullable=True)
+    made = [label for label in meta.select_dtypes("category") if str(label) in mapped.step.writes]
+    meta = clear_known_categories(meta, made, index=False)
     divisions = source.frame.divisions
     if len(divisions) != len(parts) + 1:
         divisions = (None,) * (len(parts) + 1)

@@ -129,7 +129,7 @@ class Mapped(Dataset):
 
     def readers(self, graph: Graph, request: Request) -> list[Task]:
         columns, held = self.step.needs(request.columns)
-        held = min(len(columns), request.held + held)
+        held = min(max(len(columns), request.held) + len(self.step.writes), request.held + held)
         ordered = request.ordered or self.part_starts is not None
         starts, state = graph.refer(self.part_starts), graph.refer(self.state)
         apply = functools.partial(_apply, self.step, self.schema)
