@@ -1,12 +1,13 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+BENCHMARKS ?= speed memory values columns wide rows noise trees loss dependencies shapes scale
 
 .PHONY: demo test lint bench
 
 demo: $(VENV)/installed-examples
 	$(BIN)/python examples/flights_lake.py demo/flights
-	$(BIN)/dask-reduce run demo/flights --target late --rows 100000 \
+	$(BIN)/dask-reduce run demo/flights --target late \
 		--exclude 'arr_*' --exclude 'dep_*' --exclude air_time --output demo/out --overwrite
 
 test: $(VENV)/installed-test
@@ -19,9 +20,7 @@ lint: $(VENV)/installed-test
 	$(BIN)/lint-imports
 
 bench: $(VENV)/installed-bench
-	$(BIN)/python benchmarks/speed.py
-	$(BIN)/python benchmarks/memory.py
-	$(BIN)/python benchmarks/dependencies.py
+	set -e; for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py; done
 
 $(VENV)/installed-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'
