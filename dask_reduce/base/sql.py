@@ -29,8 +29,8 @@ def literal(value: Any) -> str:
     if isinstance(value, (int, decimal.Decimal)):
         return format(decimal.Decimal(value), "f")
     if isinstance(value, datetime.datetime):
-        if getattr(value, "nanosecond", 0):  # a TIMESTAMP would lose these, so it stays untyped
-            return f"'{value.isoformat(' ')}'"
+        if getattr(value, "nanosecond", 0) and value.tzinfo is None:
+            return f"CAST('{value.isoformat(' ')}' AS TIMESTAMP(9))"
         zone = " WITH TIME ZONE" * (value.tzinfo is not None)
         return f"TIMESTAMP{zone} '{value.isoformat(' ')}'"
     if isinstance(value, datetime.date):

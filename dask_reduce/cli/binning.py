@@ -5,21 +5,23 @@ from typing import Any
 import pandas as pd
 
 from dask_reduce.cli.display import brief, print_table
-from dask_reduce.errors import DataError
+from dask_reduce.errors import DataError, LimitError
 from dask_reduce.graph.dataset import Dataset
-from dask_reduce.values.binner import Binner
+from dask_reduce.values import describing
+from dask_reduce.values.binner import MAX_BINS, Binner
 
 _MOST_CLASSES = 8
 
 
 def table_of(binner: Binner, lake: Dataset, target: str | None) -> pd.DataFrame:
     """The bins of every column that has them, with class shares if the target holds classes."""
+    bins = {str(label): binner._bins[str(label)] for label in binner.cuts_}
     try:
-        return binner.table(lake, target)
-    except DataError:
+        return describing.table(lake, target, bins, ())
+    except (DataError, LimitError):
         if target is None:
             raise
-        return binner.table(lake)
+        return describing.table(lake, None, bins, ())
 
 
 def show_bins(binner: Any, table: pd.DataFrame) -> None:
@@ -36,6 +38,8 @@ def show_bins(binner: Any, table: pd.DataFrame) -> None:
     print_table(header, rows, [1, *range(3, len(header))])
     if shares and not shown:
         print(f"\n--json gives the shares of the {len(shares):,} classes")
+    if wide := len(binner._bins) - len(binner.cuts_):
+        print(f"\nRounded columns not shown, since they span over {MAX_BINS:,} values: {wide:,}")
     if found := getattr(binner, "consistency_", None):
         print(
             f"\nOn all {found.rows:,} rows: inconsistency {found.inconsistency:.2%}, dependency "

@@ -18,7 +18,7 @@ from dask_reduce.core.groups import Tally, canonical
 from dask_reduce.core.jit import count_ones, frozen, kernel
 from dask_reduce.graph.scanning import summarize
 from dask_reduce.rules.granules import Granules
-from dask_reduce.rules.rough import class_codes, decision_table
+from dask_reduce.rules.rough import decision_table
 from dask_reduce.summaries.base import Summary
 
 #: The search compares each rule with each row of the sample.
@@ -59,7 +59,7 @@ def minimal_rules(
     """Find if-then rules from which no condition can be dropped.
 
     The rules are found on a seeded sample of `sample_rows` rows, at most 100,000, and hold there
-    without exception. A second pass measures each on all rows. Conditions test equality, so bin
+    without exception. Another pass measures each on all rows. Conditions test equality, so bin
     measurements first. Other arguments are as in :func:`consistency`.
 
     Examples
@@ -76,8 +76,7 @@ def minimal_rules(
     dataset, name, names = decision_table(data, target, columns)
     sample = bounded_sample(dataset, names, size, random_state, name)
     table = sample.result()
-    classes = class_codes(table, name)
-    tallies = [*(Tally.of([one_chunk(table.column(n))]) for n in names), classes]
+    tallies = [Tally.of([one_chunk(table.column(n))]) for n in [*names, name]]
     tests = _search(np.array([tally.codes for tally in tallies]))
     matches = _Matches([*names, name], [tally.keys[0] for tally in tallies], tests)
     (seen,) = summarize(dataset, Labelled(name, matches), label="measure").compute()

@@ -12,7 +12,7 @@ from dask_reduce.core.checks import whole_number
 from dask_reduce.core.columns import label_of
 from dask_reduce.core.groups import Tally
 from dask_reduce.rules.granules import Consistency, Granules
-from dask_reduce.rules.rough import class_codes, decision_table, measure
+from dask_reduce.rules.rough import decision_table, measure
 
 Judge = Callable[[Sequence[Sequence[str]]], Sequence[Consistency]]
 
@@ -62,8 +62,8 @@ def find_reduct(
     dataset, name, names = decision_table(data, target, columns)
     sample = bounded_sample(dataset, names, size, random_state, name)
     table = sample.result()
-    classes = class_codes(table, name).codes
-    codes = {n: Tally.of([one_chunk(table.column(n))]).codes for n in names}
+    codes = {n: Tally.of([one_chunk(table.column(n))]).codes for n in [*names, name]}
+    classes = codes.pop(name)
 
     def judge(subsets: Sequence[Sequence[str]]) -> Sequence[Consistency]:
         if table.num_rows < sample.rows:

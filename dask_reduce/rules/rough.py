@@ -10,23 +10,16 @@ import pyarrow as pa
 from dask.task_spec import Task
 
 from dask_reduce.base.labelled import labelled_rows
-from dask_reduce.base.targets import (
-    MAX_CLASSES,
-    class_slots,
-    is_continuous,
-    require_classes,
-    with_target,
-)
+from dask_reduce.base.targets import MAX_CLASSES, class_slots, require_classes, with_target
 from dask_reduce.cases.bounded import Sample, numbered
 from dask_reduce.cases.keys import RandomKeys
-from dask_reduce.core.batch import Batch, Request, one_chunk
+from dask_reduce.core.batch import Batch, Request
 from dask_reduce.core.checks import require_rows
 from dask_reduce.core.columns import FLAT, Kind, choose
-from dask_reduce.core.groups import Tally, canonical
+from dask_reduce.core.groups import canonical
 from dask_reduce.core.hashing import hash_in, number_words, words_of
 from dask_reduce.core.jit import frozen
 from dask_reduce.core.numbers import on_axis, present
-from dask_reduce.errors import DataError
 from dask_reduce.graph.dataset import Dataset
 from dask_reduce.graph.scanning import summarize
 from dask_reduce.graph.settling import settled
@@ -70,29 +63,20 @@ def consistency(data: Any, target: Any, columns: Any = None) -> Consistency:
     Consistency(inconsistency=0.2, dependency=0.4, singletons=0.4, groups=3, rows=5)
     """
     dataset, name, names = decision_table(data, target, columns)
-    (census,) = summarize(dataset, Counts([], name, MAX_CLASSES + 1), label="count").compute()
-    class_slots(census.groups, allow_one=True)
     return measure(dataset, name, [dict.fromkeys(names)])[0]
 
 
 def decision_table(data: Any, target: Any, columns: Any) -> tuple[Dataset, str, list[str]]:
-    """The data with its target, the target's name, and the names of the conditions."""
+    """The data with its target, the target's name, and the names of the conditions.
+
+    A pass over the target proves that it holds classes. In a sample, many classes look continuous.
+    """
     dataset, name = with_target(data, read(data), target)
     require_rows(dataset.num_rows)
     dataset = settled(dataset, [*choose(dataset.schema, columns, tuple(Kind), [name]), name])
+    (census,) = summarize(dataset, Counts([], name, MAX_CLASSES + 1), label="count").compute()
+    class_slots(census.groups, allow_one=True)
     return dataset, name, choose(dataset.schema, columns, FLAT, without=[name])
-
-
-def class_codes(sample: pa.Table, target: str) -> Tally:
-    """The classes of some labelled rows."""
-    if not sample.num_rows:
-        require_classes(target, 0)
-    tally = Tally.of([one_chunk(sample.column(target))])
-    if is_continuous(tally.keys[0], sample.num_rows):
-        raise DataError(
-            f"The target {target!r} looks continuous, but this method needs classes. Bin it first."
-        )
-    return tally
 
 
 def measure(dataset: Dataset, target: str, views: Sequence[View]) -> list[Consistency]:

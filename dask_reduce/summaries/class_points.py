@@ -2,6 +2,7 @@
 
 Rows are pooled into points without regard to their class. A sketch for each class would move the
 classes apart by its rank error, and a test of significance takes that for a signal.
+Batches that differ in their class shares do the same, and `ClassPoints.unevenness` says how much.
 """
 
 from dataclasses import replace
@@ -13,7 +14,7 @@ import pyarrow as pa
 from dask_reduce.core.columns import ORDERED
 from dask_reduce.core.jit import frozen, kernel
 from dask_reduce.core.numbers import axis_of
-from dask_reduce.summaries.base import ColumnSummary
+from dask_reduce.summaries.base import ColumnSummary, grown
 from dask_reduce.summaries.buckets import Classes, summarize
 from dask_reduce.summaries.cells import Cells
 from dask_reduce.summaries.distribution import Sketch
@@ -25,6 +26,8 @@ class ColumnClassPoints:
 
     def __init__(self, type_: pa.DataType) -> None:
         self.sketch = Sketch(axis_of(type_))
+        #: For each slot, the sum over the batches of rows * (the slot's share of them)**2.
+        self.squares = np.zeros(0)
 
     @property
     def nbytes(self) -> int:
@@ -36,10 +39,16 @@ class ColumnClassPoints:
             values, codes = map(frozen, _finite(values, valid, codes))
         if len(values):
             self._place(summarize(values, 0, EXACT_VALUES, Classes(codes, len(slots))), slots)
+        self._add_squares(cells.groups.counts**2 / max(len(cells.array), 1), slots)
 
     def merge(self, other: Self, slots: np.ndarray) -> None:
         for run in other.sketch.runs:
             self._place(run, slots)
+        self._add_squares(other.squares, slots[: len(other.squares)])
+
+    def _add_squares(self, squares: np.ndarray, slots: np.ndarray) -> None:
+        added = np.bincount(slots, squares, len(self.squares))
+        self.squares = grown(self.squares, len(added)) + added
 
     def _place(self, run: Points, slots: np.ndarray) -> None:
         assert run.classes is not None
@@ -60,6 +69,16 @@ class ClassPoints(ColumnSummary[ColumnClassPoints]):
 
     def new_state(self, field: pa.Field) -> ColumnClassPoints:
         return ColumnClassPoints(field.type)
+
+    def unevenness(self, name: str) -> np.ndarray:
+        """For each slot, a bound on the mean gap between its share of a batch and of all rows.
+
+        Times the rank error, it is how many of the slot's rows can be displaced against the rest.
+        """
+        rows = self.groups.rows
+        shares, squares = rows / rows.sum(), grown(self.state(name).squares, len(rows))
+        deviations = np.sqrt(np.maximum(squares / rows.sum() - shares**2, 0))
+        return np.minimum(deviations, 2 * shares * (1 - shares))
 
 
 @kernel()

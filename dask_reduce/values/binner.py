@@ -68,7 +68,7 @@ class Fitting:
     def bins(self, name: str, cuts: np.ndarray) -> Bins:
         blank = self.blank[name]
         if blank.time is not None:
-            cuts = np.unique(times.clipped([*map(math.ceil, cuts.tolist())]))
+            cuts = np.unique(times.ceiled(cuts.tolist(), blank.time))
         return replace(blank, cuts=cuts)
 
 
@@ -139,8 +139,9 @@ class Binner(Transformer):
     def _fit_summary(self, fitting: Fitting, summary: ColumnSummary, refine: bool = True) -> None:
         require_rows(summary.groups.rows.sum())
         points = {name: summary.state(name).points() for name in fitting.names}
+        field = fitting.schema.field
         bins = {
-            name: self._represented(name, fitting.bins(name, cuts), points[name])
+            name: self._represented(field(name), fitting.bins(name, cuts), points[name])
             for name, cuts in self._cuts(fitting, summary, points).items()
         }
         rough = {name: bins[name].cuts for name in bins if not points[name].exact}
@@ -166,7 +167,7 @@ class Binner(Transformer):
     def cuts_for(self, points: Points) -> np.ndarray:
         return self._cuts_of(points, self.n_bins)
 
-    def _represented(self, name: str, bins: Bins, points: Points) -> Bins:
+    def _represented(self, field: pa.Field, bins: Bins, points: Points) -> Bins:
         rule = {"median": representatives.bin_medians, "mode": representatives.bin_modes}
         if points.count and self.output in rule:
             return replace(bins, values=rule[self.output](points, bins.cuts))

@@ -21,6 +21,8 @@ class CAIMBinner(SupervisedBinner):
     {'x': array([19.5, 44.5])}
     """
 
+    _tests_cuts = False
+
     def _splits(self, counts: np.ndarray, most_bins: int) -> np.ndarray:
         running = np.cumsum(np.vstack([np.zeros_like(counts[:1]), counts]), axis=0)
         classes = np.count_nonzero(running[-1])

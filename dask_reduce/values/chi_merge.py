@@ -1,16 +1,13 @@
 """Kerber's bins: neighbours merge until a chi-square test tells them apart."""
 
-import math
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from dask_reduce.errors import ParameterError
-from dask_reduce.values.merging import chi_merged
+from dask_reduce.values.merging import chi_merged, chi_threshold
 from dask_reduce.values.supervised import SupervisedBinner
-
-_OVERALL_LEVEL = 0.01
 
 
 class ChiMergeBinner(SupervisedBinner):
@@ -51,8 +48,4 @@ class ChiMergeBinner(SupervisedBinner):
             raise ParameterError(f"alpha must be above 0 and below 1, not {self.alpha!r}.")
 
     def _splits(self, counts: np.ndarray, most_bins: int) -> np.ndarray:
-        from scipy.special import chdtri  # slow to import
-
-        alpha = self.alpha or _OVERALL_LEVEL / math.comb(len(counts) + 1, 2)
-        freedom = max(np.count_nonzero(counts.any(axis=0)) - 1, 1)
-        return chi_merged(counts, float(chdtri(freedom, alpha)), most_bins)
+        return chi_merged(counts, chi_threshold(counts, self.alpha), most_bins)

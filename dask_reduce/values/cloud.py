@@ -158,7 +158,7 @@ def _valleys(places: np.ndarray, weights: np.ndarray) -> list[int]:
         levels = np.log(rows) - np.log(np.diff(places[bounds]))
     doubts = np.maximum(2.5 / np.sqrt(rows), 0.15)
     # The last value has no width to spread over, and is given its neighbour's.
-    levels = np.r_[levels, np.log(weights[-1] / (places[-1] - places[-2] or 1))]
+    levels = np.r_[levels, np.log(weights[-1]) - np.log(places[-1] - places[-2] or 1)]
     doubts = np.r_[doubts, max(2.5 / math.sqrt(weights[-1]), 0.15) if weights[-1] > 9 else np.inf]
     valleys, peak, dip = [], -np.inf, None
     for cell, (level, doubt) in enumerate(zip(levels, doubts, strict=True)):

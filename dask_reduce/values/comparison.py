@@ -105,7 +105,10 @@ def _copies(binners: Any, columns: Any) -> dict[Any, Binner]:
     if not isinstance(binners, (Mapping, list, tuple)) or not binners:
         raise ParameterError(f"binners must be a list or a mapping of binners, not {binners!r}.")
     if not isinstance(binners, Mapping):
-        binners = {" ".join(repr(binner).split()): binner for binner in binners}
+        texts = [" ".join(repr(binner).split()) for binner in binners]
+        # Long arguments are cut short, so that different binners can print alike.
+        names = (t if texts.count(t) == 1 else f"{t} #{i + 1}" for i, t in enumerate(texts))
+        binners = dict(zip(names, binners, strict=True))
     copies = {name: clone(require_binner("Each", binner)) for name, binner in binners.items()}
     for binner in copies.values():
         if not binner._names_columns:

@@ -57,7 +57,9 @@ def table(X: Any, y: Any, columns: Mapping[str, Bins], labels: Sequence[Any]) ->
         shares = pd.DataFrame(shares, rows.index, [f"{target}={c}" for c in classes.values()])
         rows = pd.concat([rows, shares], axis=1)
         parts[label_of(dataset.schema.field(name))] = rows if seen.nulls.any() else rows[:-1]
-    return pd.concat(parts, names=["column", "interval"]) if parts else _ranges(Bins())[:0]
+    if not parts:
+        return _ranges(Bins()).assign(count=0)[:0]
+    return pd.concat(parts, names=["column", "interval"])
 
 
 def _ranges(bins: Bins) -> pd.DataFrame:

@@ -7,12 +7,44 @@ import numpy as np
 from dask_reduce.core.jit import kernel, leading_zeros
 
 _LEAST_EXPECTED = 0.5
+_OVERALL_LEVEL = 0.01
 
 
 def least_informative_merged(counts: np.ndarray, splits: np.ndarray, bins: int) -> np.ndarray:
     """The `splits` that remain when merging stops at `bins` bins."""
     intervals = np.add.reduceat(counts, np.r_[0, splits])
     return splits[_merge(intervals, False, -1.0, bins) - 1]
+
+
+def chi_threshold(counts: np.ndarray, alpha: float | None = None) -> float:
+    """The chi-square at level `alpha`; by default, one that allows for every possible interval."""
+    from scipy.special import chdtri  # slow to import
+
+    freedom = max(np.count_nonzero(counts.any(axis=0)) - 1, 1)
+    return float(chdtri(freedom, alpha or _OVERALL_LEVEL / math.comb(len(counts) + 1, 2)))
+
+
+def doubtful_merged(counts: np.ndarray, splits: np.ndarray, slack: np.ndarray) -> np.ndarray:
+    """The `splits` that chance, and `slack` misplaced rows of each class, do not explain."""
+    bins, threshold = np.add.reduceat(counts, np.r_[0, splits]), chi_threshold(counts)
+
+    def cost(i: int) -> float:
+        left, right = bins[i], bins[i + 1]
+        rows = left.sum() + right.sum()
+        expected = (left + right) * (left.sum() / rows)
+        moved = np.clip(left - expected, -slack, slack)
+        sure = _chi_square(left - moved, right + moved) > threshold
+        return math.inf if sure else loss_of_merging(left, right)
+
+    costs = [cost(i) for i in range(len(splits))]
+    while costs and min(costs) < math.inf:
+        i = costs.index(min(costs))
+        bins[i] += bins[i + 1]
+        bins, splits = np.delete(bins, i + 1, axis=0), np.delete(splits, i)
+        del costs[i]
+        for near in range(max(i - 1, 0), min(i + 1, len(costs))):
+            costs[near] = cost(near)
+    return splits
 
 
 def chi_merged(counts: np.ndarray, threshold: float, most_bins: int) -> np.ndarray:

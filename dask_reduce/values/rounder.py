@@ -1,7 +1,9 @@
 """Rounding, with halves away from zero."""
 
+import contextlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from decimal import Decimal
 from fractions import Fraction
 from numbers import Integral
@@ -18,12 +20,12 @@ from dask_reduce.core.jit import frozen, kernel
 from dask_reduce.errors import DataError, LimitError, ParameterError
 from dask_reduce.summaries.base import ColumnSummary
 from dask_reduce.summaries.points import Points
-from dask_reduce.values import times
+from dask_reduce.values import clock, times
 from dask_reduce.values.bin_step import ColumnStep, float_type, masked
 from dask_reduce.values.binner import MAX_BINS, Binner, Fitting, as_cuts, range_summary
 from dask_reduce.values.bins import Bins, as_stored
 from dask_reduce.values.case_sql import is_special
-from dask_reduce.values.settings import for_each
+from dask_reduce.values.settings import for_each, is_number
 
 _MOST_PLACES = 18
 
@@ -38,12 +40,12 @@ class Rounder(Binner):
     ----------
     places
         How many digits left of the point become zero: 2 rounds to hundreds, and -2 to
-        hundredths. For a time column, a length of time such as "15min". A mapping from columns
-        to either also chooses the columns.
+        hundredths. For a time column, a length of time such as "15min", on the clock of the
+        column's zone. A mapping from columns to either also chooses the columns.
     output
         "rounded" rounds any value. The outputs of :class:`EqualWidthBinner` take the fitted
         values that round alike as a bin; so do `cuts_`, `table` and `plot`. For these, a column
-        may span 1,024 multiples.
+        may span 1,024 multiples; `cuts_` leaves out one that spans more.
 
     The other parameters and the rules for nulls are those of :class:`EqualWidthBinner`.
 
@@ -93,23 +95,27 @@ class Rounder(Binner):
         cuts = {}
         for name, blank in fitting.blank.items():
             multiple = _multiple(name, self._places(name), blank.time)
-            halves = _halves(points[name], multiple, fitting.schema.field(name).type)
+            with _overflow_named(name):
+                halves = _halves(points[name], multiple, fitting.schema.field(name).type)
             if halves is None and self.output != "rounded":
                 raise _too_many(name)
             cuts[name] = np.empty(0) if halves is None else as_cuts(halves, points[name])
         return cuts
 
-    def _represented(self, name: str, bins: Bins, points: Points) -> Bins:
+    def _represented(self, field: pa.Field, bins: Bins, points: Points) -> Bins:
         if self.output != "rounded" or not points.count:
-            return super()._represented(name, bins, points)
-        multiple = _multiple(name, self._places(name), bins.time)
-        first, last = _steps(points, multiple, bins.time)
-        if last - first >= MAX_BINS:
+            return super()._represented(field, bins, points)
+        multiple = _multiple(field.name, self._places(field.name), bins.time)
+        steps = _steps(points, multiple, field.type)
+        if steps is None:
             return bins  # without values, since these are not its real bins
-        values = [float((first + i) * multiple) for i in range(len(bins.cuts) + 1)]
-        if points.values.dtype.kind != "f" and multiple < 1:
-            values = points.values[0] + np.arange(len(values), dtype=np.float64)
-        return Bins(bins.cuts, np.array(values), None, bins.special, bins.time)
+        if bins.time is not None:
+            firsts = pa.array([points.values[0], *bins.cuts], pa.int64())
+            values = clock.rounded_ticks(firsts, math.ceil(multiple), bins.time).to_numpy()
+        else:
+            multiple = _on_axis(multiple, points)
+            values = np.array([float((steps[0] + i) * multiple) for i in range(len(bins.cuts) + 1)])
+        return replace(bins, values=values)
 
     def _shown(self, part: str) -> dict[Any, np.ndarray]:
         shown = super()._shown(part)
@@ -141,8 +147,9 @@ class Rounder(Binner):
         exact = f"CAST(CAST({column} AS VARCHAR) AS DECIMAL(38, 18))"
         kept = "".join(f"WHEN {is_special(column, bins, v)} THEN {column} " for v in bins.special)
         return (
-            f"CASE {kept}WHEN ABS({column}) < 1e19 THEN ROUND({exact}, {-int(self._places(name))}) "
-            f"+ 0 * {column} WHEN {column} <= {sql.literal(math.inf)} THEN {column} END"
+            f"CASE {kept}WHEN {column} BETWEEN -1e19 AND 1e19 "
+            f"THEN ROUND({exact}, {-int(self._places(name))}) + 0 * {column} "
+            f"WHEN {column} <= {sql.literal(math.inf)} THEN {column} END"
         )
 
 
@@ -155,13 +162,13 @@ def _too_many(name: str) -> LimitError:
 
 def _multiple(name: str, places: Any, time: pa.DataType | None) -> Fraction:
     """What the column's values become multiples of, on its axis."""
-    whole = isinstance(places, Integral) and not isinstance(places, (bool, np.timedelta64))
     if time is None:
+        whole = isinstance(places, Integral) and not isinstance(places, (bool, np.timedelta64))
         if whole and abs(places) <= _MOST_PLACES:
             return Fraction(10) ** int(places)
         wanted = f"a whole number from {-_MOST_PLACES} to {_MOST_PLACES}"
     else:
-        length = pd.NaT if whole else pd.to_timedelta(places, errors="coerce")
+        length = pd.NaT if is_number(places) else pd.to_timedelta(places, errors="coerce")
         if isinstance(length, pd.Timedelta) and length.value > 0:
             ticks = Fraction(length.value, times.tick(time))
             if ticks.denominator == 1 or ticks.numerator == 1:
@@ -170,34 +177,43 @@ def _multiple(name: str, places: Any, time: pa.DataType | None) -> Fraction:
     raise ParameterError(f"places for column {name!r} must be {wanted}, not {places!r}.")
 
 
-def _steps(points: Points, multiple: Fraction, time: Any) -> tuple[int, int]:
-    """Which multiples the least and the greatest value round to."""
-    if points.values.dtype.kind != "f":
-        multiple = max(multiple, Fraction(1))
-    steps = [Fraction(str(value)) / multiple for value in points.values[[0, -1]].tolist()]
-    first, last = (
-        math.floor(s + Fraction(1, 2)) if s >= 0 or time else math.ceil(s - Fraction(1, 2))
-        for s in steps
-    )
-    return first, last
+@contextlib.contextmanager
+def _overflow_named(name: str) -> Iterator[None]:
+    try:
+        yield
+    except pa.ArrowInvalid as error:
+        raise DataError(f"Column {name!r} overflows its type when it is rounded.") from error
+
+
+def _on_axis(multiple: Fraction, points: Points) -> Fraction:
+    return multiple if points.values.dtype.kind == "f" else max(multiple, Fraction(1))
+
+
+def _steps(points: Points, multiple: Fraction, type_: pa.DataType) -> range | None:
+    """The multiples that the values span. None if they are too many for bins."""
+    ends = points.values[[0, -1]]
+    ends = ends.astype(np.float32) if float_type(type_) == pa.float32() else ends
+    steps = [Fraction(str(value)) / _on_axis(multiple, points) for value in ends]
+    first, last = (math.floor(abs(s) + Fraction(1, 2)) * (1 if s > 0 else -1) for s in steps)
+    # A zone's clock can show a multiple more at each end.
+    most = MAX_BINS - 2 * bool(getattr(type_, "tz", None))
+    return range(first, last + 1) if last - first < most else None
 
 
 def _halves(points: Points, multiple: Fraction, type_: pa.DataType) -> list[Any] | None:
     """The least value that rounds to each multiple but the first. None if there are too many."""
     if not points.count:
         return []
-    timed = pa.types.is_temporal(type_)
-    first, last = _steps(points, multiple, timed)
-    if last - first >= MAX_BINS:
+    if (steps := _steps(points, multiple, type_)) is None:
         return None
+    if pa.types.is_temporal(type_):
+        low, high = points.values[[0, -1]].tolist()
+        return clock.turning_ticks(low, high, math.ceil(multiple), type_).tolist()
+    multiple = _on_axis(multiple, points)
+    halves = [(step + Fraction(1, 2)) * multiple for step in steps[:-1]]
     if points.values.dtype.kind != "f":
-        halves = [
-            (step + Fraction(1, 2)) * max(multiple, Fraction(1)) for step in range(first, last)
-        ]
-        return [math.ceil(h) if h > 0 or timed else math.floor(h) + 1 for h in halves]
-    floats = as_stored(
-        np.array([float((s + Fraction(1, 2)) * multiple) for s in range(first, last)]), type_
-    )
+        return [math.ceil(half) if half > 0 else math.floor(half) + 1 for half in halves]
+    floats = as_stored(np.array(halves, np.float64), type_)
     return np.where(floats > 0, floats, np.nextafter(floats, np.inf)).tolist()
 
 
@@ -210,8 +226,8 @@ class _Round(ColumnStep):
         if self.bins[name].time is not None:
             return self.bins[name].time if pa.types.is_null(type_) else type_
         if pa.types.is_decimal(type_):
-            wide = pa.decimal128 if type_.precision < 38 else pa.decimal256
-            return wide(min(type_.precision + 1, 76), type_.scale)
+            digits = min(max(type_.precision, type_.scale + self.places[name]) + 1, 76)
+            return (pa.decimal128 if digits <= 38 else pa.decimal256)(digits, type_.scale)
         if not pa.types.is_integer(type_):
             return float_type(type_)
         multiple, family = 10 ** max(self.places[name], 0), str(type_).rstrip("0123456789")
@@ -226,7 +242,7 @@ class _Round(ColumnStep):
         values, codes, given = Bins(special=bins.special).locate(array)
         multiple = _multiple(name, self.places[name], bins.time)
         ordinary = codes == 0 if bins.special else None
-        try:
+        with _overflow_named(name):
             if pa.types.is_floating(type_):
                 numbers = frozen(values.astype(type_.to_pandas_dtype(), copy=False))
                 rounded = _rounded(numbers, float(multiple.numerator), float(multiple.denominator))
@@ -237,13 +253,12 @@ class _Round(ColumnStep):
             else:
                 wanted = given if ordinary is None else ordinary & (given if len(given) else True)
                 whole = masked(values, wanted, pa.from_numpy_dtype(values.dtype))
-                mode = "half_up" if bins.time else "half_towards_infinity"
-                whole = pc.round_to_multiple(
-                    whole, pa.scalar(math.ceil(multiple), whole.type), mode
-                )
+                if bins.time:
+                    whole = clock.rounded_ticks(whole, math.ceil(multiple), bins.time)
+                else:
+                    step = pa.scalar(math.ceil(multiple), whole.type)
+                    whole = pc.round_to_multiple(whole, step, "half_towards_infinity")
                 result = masked(whole.fill_null(0).to_numpy(), given, type_)
-        except pa.ArrowInvalid as error:
-            raise DataError(f"Column {name!r} overflows its type when it is rounded.") from error
         return result if ordinary is None else pc.if_else(ordinary, result, array.cast(type_))
 
 

@@ -1,7 +1,7 @@
 """A binner's arguments that may differ from column to column."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
 from numbers import Integral, Real
 from typing import Any
@@ -27,9 +27,9 @@ def for_each(value: Any, schema: pa.Schema, names: Sequence[str], default: Any) 
 def listed(values: Any) -> list[Any]:
     if values is None:
         return []
-    return (
-        list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
-    )
+    # An iterator would be empty the second time, so it is left to be refused as a value.
+    several = isinstance(values, Iterable) and not isinstance(values, (str, Iterator))
+    return list(values) if several else [values]
 
 
 def is_number(value: Any) -> bool:

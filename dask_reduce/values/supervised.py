@@ -12,7 +12,7 @@ from dask_reduce.summaries.base import ColumnSummary
 from dask_reduce.summaries.class_points import ClassPoints
 from dask_reduce.summaries.points import EXACT_VALUES, RANK_ERROR, Points
 from dask_reduce.values.binner import MAX_BINS, Binner, Fitting
-from dask_reduce.values.merging import least_informative_merged, loss_of_merging
+from dask_reduce.values.merging import doubtful_merged, least_informative_merged, loss_of_merging
 from dask_reduce.values.splits import midpoints
 
 
@@ -50,6 +50,8 @@ class SupervisedBinner(Binner):
 
     _default_bins: ClassVar[Any] = None
     _other_bins: ClassVar[tuple[Any, ...]] = (None,)
+    #: Whether a cut claims a real difference, so that the summary's error must not make one.
+    _tests_cuts: ClassVar[bool] = True
 
     def __init__(
         self, n_bins: Any = None, output: str = "code", *, columns: Any = None, special: Any = None
@@ -79,12 +81,17 @@ class SupervisedBinner(Binner):
     def _cuts(
         self, fitting: Fitting, summary: ColumnSummary, points: Mapping[str, Points]
     ) -> dict[str, np.ndarray]:
+        assert isinstance(summary, ClassPoints)
         classes, cuts = class_slots(summary.groups, allow_one=True), {}
         for name, column in points.items():
             (counts, between, error), most = Histogram.of(column, classes), fitting.n_bins[name]
-            splits = np.empty(0, np.int64)
-            if len(between):
-                splits = _without_blur(counts, self._splits(counts, most or MAX_BINS), 3 * error)
+            splits = self._splits(counts, most or MAX_BINS) if len(between) else np.empty(0, int)
+            if error and len(splits) and self._tests_cuts:
+                slack = error * summary.unevenness(name)[classes]
+                # Below the chance variation of a cell, the method's own test is enough.
+                if np.any(slack**2 > summary.groups.rows[classes] / len(counts)):
+                    splits = doubtful_merged(counts, splits, slack)
+                splits = _without_blur(counts, splits, 3 * error)
             cuts[name] = between[limited(counts, splits, most or MAX_BINS) - 1]
         return cuts
 
@@ -106,7 +113,7 @@ def _without_blur(counts: np.ndarray, splits: np.ndarray, blur: int) -> np.ndarr
 
     Such a bin has under `blur` rows, and class shares between those of its neighbours.
     """
-    while blur and len(splits) > 1:
+    while len(splits) > 1:
         bins = np.add.reduceat(counts, np.r_[0, splits])
         rows = bins.sum(axis=1, keepdims=True)
         shares, chance = bins / rows, 1.5 / np.sqrt(rows[1:-1])

@@ -1,6 +1,7 @@
 """Time columns for binners, which count them in ticks of their own unit."""
 
 import datetime
+import math
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
@@ -12,7 +13,9 @@ import pyarrow as pa
 from dask_reduce.core.numbers import as_times
 from dask_reduce.errors import ParameterError
 
-_NANOSECONDS = {"D": 86_400 * 10**9, "s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
+#: In nanoseconds.
+DAY = 86_400 * 10**9
+_NANOSECONDS = {"D": DAY, "s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 
 
 def unit(type_: pa.DataType) -> str:
@@ -35,6 +38,12 @@ def family(type_: pa.DataType | None) -> str:
 
 def clipped(ticks: Sequence[int]) -> np.ndarray:
     return np.array([min(max(tick, -(2**63)), 2**63 - 1) for tick in ticks], np.int64)
+
+
+def ceiled(positions: Sequence[Any], type_: pa.DataType) -> np.ndarray:
+    """Up to ticks that the column can hold. A date64 counts milliseconds, but holds whole days."""
+    step = DAY // tick(type_) if pa.types.is_date(type_) else 1
+    return clipped([-(-math.ceil(position) // step) * step for position in positions])
 
 
 def array(positions: Sequence[Any], type_: pa.DataType) -> pa.Array:

@@ -42,6 +42,22 @@ def test_a_numeric_target_is_left_alone(cli):
     assert {row["column"] for row in rows} == {"row", "x", "n"}
 
 
+def test_a_target_with_too_many_values_for_classes(cli):
+    pd.DataFrame({"x": range(3000), "price": range(3000)}).to_parquet("prices.parquet")
+    rows = json.loads(cli("bin prices.parquet --target price --bins 2 --json")[1])
+    assert [row["count"] for row in rows] == [1500, 1500]
+
+
+@pytest.mark.parametrize("columns", ["", "--column wide"])
+def test_rounding_a_column_too_wide_to_show(cli, columns):
+    pd.DataFrame({"wide": [0.5, 1e6], "narrow": [0.5, 2]}).to_parquet("spans.parquet")
+    error, printed = cli(f"bin spans.parquet --method round {columns} --output out")
+    assert error is None
+    assert "span over 1,024 values: 1" in printed
+    assert ("narrow" in printed) == (not columns)
+    assert pd.read_parquet("out/data")["wide"].tolist() == [1, 1e6]
+
+
 def test_any_binner_in_the_main_job(cli):
     assert cli("run lake --target label --binner mdlp --bins 2 --output out")[0] is None
     small, frame = pd.read_parquet("out/data"), mixed_frame()

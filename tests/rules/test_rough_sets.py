@@ -122,3 +122,9 @@ def test_bad_targets(function):
         function(coarse().assign(label=np.nan), "label")
     with pytest.raises(dr.DataError, match="looks continuous"):
         function(mixed_frame(), "x")
+
+
+def test_many_classes_in_a_small_sample_are_still_classes():
+    frame = pd.DataFrame({"a": np.arange(3000) % 100, "b": 0, "label": np.arange(3000) % 100})
+    assert dr.find_reduct(frame, "label", sample_rows=80).columns == ("a",)
+    assert set(dr.minimal_rules(frame, "label", sample_rows=80).rules["rows"]) == {30}

@@ -56,3 +56,9 @@ def test_without_a_target_and_with_an_array():
     np.testing.assert_array_equal(fitted.transform(array), expected)
     with pytest.raises(dr.ParameterError, match="must agree"):
         dr.compare_binners(frame, [dr.KMeansBinner(), dr.QuantileBinner(special=0)])
+
+
+def test_binners_that_print_alike_each_get_a_row():
+    binners = [dr.FixedBinner(list(range(size))) for size in (200, 300)]
+    table = dr.compare_binners(mixed_frame(), binners, columns=["x"])
+    assert table["intervals"].tolist() == [201, 301]

@@ -291,6 +291,19 @@ def test_sql_for_times(type_, output):
     assert in_duckdb(binner, table)["t"].to_pylist() == binner.transform(table)["t"].to_pylist()
 
 
+def test_sql_for_dates_in_milliseconds():
+    table = pa.table({"t": pa.array(np.arange(4) * 86_400_000, pa.date64())})
+    binner = dr.QuantileBinner(4, columns="t").fit(table)
+    assert in_duckdb(binner, table)["t"].to_pylist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("output", ["mode", "boundary"])
+def test_sql_smooths_nanoseconds_to_times(output):
+    table = pa.table({"t": pa.array(17 * 10**17 + np.arange(9) * 250, pa.timestamp("ns"))})
+    binner = dr.QuantileBinner(3, output, columns="t").fit(table)
+    assert in_duckdb(binner, table)["t"].equals(binner.transform(table)["t"])
+
+
 def test_sql_for_large_integers_and_decimals():
     table = pa.table(
         {"big": [2**62 + i for i in range(4)], "d": [*map(Decimal, ["0.35", "0.7"] * 2)]}
@@ -319,6 +332,7 @@ def test_lazy_input_stays_lazy_and_typed(output):
         (dr.QuantileBinner("auto"), "n_bins must be"),
         (dr.QuantileBinner({"x": 0}), "n_bins must be"),
         (dr.FixedBinner([2, 1]), "must ascend"),
+        (dr.FixedBinner(iter([1, 2])), "must be finite numbers"),
         (dr.FixedBinner({"x": [0]}, columns=["x", "y"]), "none for column 'y'"),
         (dr.OptimalBinner(centre="mean"), "centre must be"),
         (dr.Rounder(0.5), "places for column"),

@@ -74,6 +74,25 @@ def test_the_summarys_error_is_not_taken_for_a_signal(binner, share):
     assert sum(map(len, fitted.cuts_.values())) <= 1
 
 
+@pytest.mark.parametrize("binner", BY_COLUMN[:3], ids=repr)
+@pytest.mark.parametrize("order", ["label", "x"])
+def test_files_of_unlike_class_shares_make_no_cuts_and_hide_none(binner, order):
+    rng = np.random.default_rng(0)
+    x, noise, luck = rng.random((3, 1_000_000))
+    label = np.where((x > 0.5) & (x < 0.502), 3, np.floor(luck * np.where(x > 0.8, 3, 2)))
+    frame = pd.DataFrame({"x": x, "noise": noise, "label": label}).sort_values(order)
+    cuts = clone(binner).fit(partitioned(frame, 4), "label").cuts_
+    assert np.abs(cuts["x"][:, None] - [0.5, 0.502, 0.8]).min(axis=0).max() < 0.001
+    assert len(cuts["x"]) <= 4  # a few rows of the band may be pooled past its edge
+    assert len(cuts["noise"]) == 0
+
+
+def test_caim_has_a_bin_for_each_class_beyond_the_exact_values():
+    rng = np.random.default_rng(0)
+    cuts = dr.CAIMBinner().fit(rng.random((50_000, 1)), rng.integers(0, 40, 50_000)).cuts_[0]
+    assert len(cuts) >= 39
+
+
 def test_a_narrow_band_of_a_rare_class_keeps_its_bin():
     x = np.random.default_rng(0).random(300_000)
     cuts = dr.MDLPBinner().fit(x[:, None], (x > 0.5) & (x < 0.502)).cuts_[0]

@@ -191,3 +191,48 @@ def test_rounding_in_sql(places):
     binner = dr.Rounder(places, special=-999).fit(table)
     found = duckdb.from_arrow(table).query("source", f"SELECT {binner.to_sql()} FROM source")
     assert pa.table(found).to_pydict() == binner.transform(table).to_pydict()
+
+
+def test_rounding_in_sql_reaches_the_least_integer():
+    table = pa.table({"x": np.int8([-128, 127])})
+    query = f"SELECT {dr.Rounder(1).fit(table).to_sql()} FROM source"
+    assert duckdb.from_arrow(table).query("source", query).fetchall() == [(-130,), (130,)]
+
+
+def rounded_both_ways(column, places):
+    """The rounded values, which the bins must give too."""
+    table = pa.table({"x": column})
+    binner = dr.Rounder({"x": places}).fit(table)
+    rounded = binner.transform(table)["x"]
+    rounded.validate(full=True)
+    by_bins = binner.set_params(output="code").inverse_transform(binner.transform(table))["x"]
+    assert by_bins.cast(rounded.type).equals(rounded)
+    return rounded.to_pylist()
+
+
+def test_halves_at_the_ends_of_a_float32_column():
+    found = rounded_both_ways(np.float32([2.675, 2.69, 2.705]), -2)
+    assert found == np.float32([2.68, 2.69, 2.71]).tolist()
+
+
+def test_a_decimal_rounds_to_more_places_than_it_has():
+    assert rounded_both_ways([Decimal("9.99"), None], 3) == [0, None]
+
+
+@pytest.mark.parametrize("zone", ["America/New_York", "Asia/Kolkata", "+05:45", "UTC", None])
+@pytest.mark.parametrize("start", ["2024-03-07", "2024-10-31"])
+def test_times_round_on_their_own_clock(zone, start):
+    times = pd.date_range(start, periods=200, freq="41min", tz=zone, unit="ns") + pd.Timedelta("1s")
+    assert rounded_both_ways(times, "1D") == times.round("1D").tolist()
+    hours = pd.DatetimeIndex(rounded_both_ways(times, "1h"))
+    assert not hours.minute.any()
+    assert abs(hours - times).max() <= pd.Timedelta("30min")
+
+
+def test_rounding_durations_and_times_of_day():
+    lengths = pd.to_timedelta([-90, 90], unit="s")
+    assert rounded_both_ways(lengths, "1min") == pd.to_timedelta([-2, 2], unit="min").tolist()
+    clock = pa.array([60, 83_000, 86_399, None], pa.time32("s"))
+    assert [time and time.hour for time in rounded_both_ways(clock, "1h")] == [0, 23, 0, None]
+    with pytest.raises(dr.ParameterError, match="a length of time"):
+        rounded_both_ways(lengths, 2.5)
