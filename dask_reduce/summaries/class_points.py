@@ -26,8 +26,6 @@ class ColumnClassPoints:
 
     def __init__(self, type_: pa.DataType) -> None:
         self.sketch = Sketch(axis_of(type_))
-        #: For each slot, the sum over the batches of rows * (the slot's share of them)**2.
-        self.squares = np.zeros(0)
 
     @property
     def nbytes(self) -> int:
@@ -39,16 +37,10 @@ class ColumnClassPoints:
             values, codes = map(frozen, _finite(values, valid, codes))
         if len(values):
             self._place(summarize(values, 0, EXACT_VALUES, Classes(codes, len(slots))), slots)
-        self._add_squares(cells.groups.counts**2 / max(len(cells.array), 1), slots)
 
     def merge(self, other: Self, slots: np.ndarray) -> None:
         for run in other.sketch.runs:
             self._place(run, slots)
-        self._add_squares(other.squares, slots[: len(other.squares)])
-
-    def _add_squares(self, squares: np.ndarray, slots: np.ndarray) -> None:
-        added = np.bincount(slots, squares, len(self.squares))
-        self.squares = grown(self.squares, len(added)) + added
 
     def _place(self, run: Points, slots: np.ndarray) -> None:
         assert run.classes is not None
@@ -64,21 +56,42 @@ class ColumnClassPoints:
         return self.sketch.points()
 
 
+class _FirstColumn(ColumnClassPoints):
+    """Also notes the batches' class shares, which are the same for every column."""
+
+    def __init__(self, type_: pa.DataType) -> None:
+        super().__init__(type_)
+        #: For each slot, the sum over the batches of rows * (the slot's share of them)**2.
+        self.squares = np.zeros(0)
+
+    def add(self, cells: Cells, slots: np.ndarray) -> None:
+        super().add(cells, slots)
+        self._include(cells.groups.counts**2 / max(len(cells.array), 1), slots)
+
+    def merge(self, other: Self, slots: np.ndarray) -> None:
+        super().merge(other, slots)
+        self._include(other.squares, slots[: len(other.squares)])
+
+    def _include(self, squares: np.ndarray, slots: np.ndarray) -> None:
+        added = np.bincount(slots, squares, len(self.squares))
+        self.squares = grown(self.squares, len(added)) + added
+
+
 class ClassPoints(ColumnSummary[ColumnClassPoints]):
     kinds = ORDERED
 
     def new_state(self, field: pa.Field) -> ColumnClassPoints:
-        return ColumnClassPoints(field.type)
+        return (_FirstColumn if field.name == self.names[0] else ColumnClassPoints)(field.type)
 
-    def unevenness(self, name: str) -> np.ndarray:
+    def unevenness(self) -> np.ndarray:
         """For each slot, a bound on the mean gap between its share of a batch and of all rows.
 
-        Times the rank error, it is how many of the slot's rows can be displaced against the rest.
+        Times the rank error, it is about how many of the slot's rows are displaced among the rest.
         """
-        rows = self.groups.rows
-        shares, squares = rows / rows.sum(), grown(self.state(name).squares, len(rows))
-        deviations = np.sqrt(np.maximum(squares / rows.sum() - shares**2, 0))
-        return np.minimum(deviations, 2 * shares * (1 - shares))
+        rows, first = self.groups.rows, self.state(self.names[0])
+        assert isinstance(first, _FirstColumn)
+        shares, squares = rows / rows.sum(), grown(first.squares, len(rows)) / rows.sum()
+        return np.minimum(np.sqrt(np.maximum(squares - shares**2, 0)), 2 * shares * (1 - shares))
 
 
 @kernel()

@@ -83,14 +83,14 @@ class SupervisedBinner(Binner):
     ) -> dict[str, np.ndarray]:
         assert isinstance(summary, ClassPoints)
         classes, cuts = class_slots(summary.groups, allow_one=True), {}
+        unevenness, rows = summary.unevenness()[classes], summary.groups.rows[classes]
         for name, column in points.items():
             (counts, between, error), most = Histogram.of(column, classes), fitting.n_bins[name]
             splits = self._splits(counts, most or MAX_BINS) if len(between) else np.empty(0, int)
             if error and len(splits) and self._tests_cuts:
-                slack = error * summary.unevenness(name)[classes]
                 # Below the chance variation of a cell, the method's own test is enough.
-                if np.any(slack**2 > summary.groups.rows[classes] / len(counts)):
-                    splits = doubtful_merged(counts, splits, slack)
+                if np.any((error * unevenness) ** 2 > rows / len(counts)):
+                    splits = doubtful_merged(counts, splits, error * unevenness)
                 splits = _without_blur(counts, splits, 3 * error)
             cuts[name] = between[limited(counts, splits, most or MAX_BINS) - 1]
         return cuts
