@@ -5,7 +5,7 @@ from typing import Any
 import pandas as pd
 
 from dask_reduce.cli.display import brief, print_table
-from dask_reduce.errors import DataError, LimitError
+from dask_reduce.errors import DataError
 from dask_reduce.graph.dataset import Dataset
 from dask_reduce.values import describing
 from dask_reduce.values.binner import MAX_BINS, Binner
@@ -18,7 +18,7 @@ def table_of(binner: Binner, lake: Dataset, target: str | None) -> pd.DataFrame:
     bins = {str(label): binner._bins[str(label)] for label in binner.cuts_}
     try:
         return describing.table(lake, target, bins, ())
-    except (DataError, LimitError):
+    except DataError:
         if target is None:
             raise
         return describing.table(lake, None, bins, ())
