@@ -2,6 +2,7 @@
 
 Rows are pooled into points without regard to their class. A sketch for each class would move the
 classes apart by its rank error, and a test of significance takes that for a signal.
+Batches that differ in their class shares do the same, and `ClassPoints.unevenness` says how much.
 """
 
 from dataclasses import replace
@@ -13,7 +14,7 @@ import pyarrow as pa
 from dask_reduce.core.columns import ORDERED
 from dask_reduce.core.jit import frozen, kernel
 from dask_reduce.core.numbers import axis_of
-from dask_reduce.summaries.base import ColumnSummary
+from dask_reduce.summaries.base import ColumnSummary, grown
 from dask_reduce.summaries.buckets import Classes, summarize
 from dask_reduce.summaries.cells import Cells
 from dask_reduce.summaries.distribution import Sketch
@@ -55,11 +56,42 @@ class ColumnClassPoints:
         return self.sketch.points()
 
 
+class _FirstColumn(ColumnClassPoints):
+    """Also notes the batches' class shares, which are the same for every column."""
+
+    def __init__(self, type_: pa.DataType) -> None:
+        super().__init__(type_)
+        #: For each slot, the sum over the batches of rows * (the slot's share of them)**2.
+        self.squares = np.zeros(0)
+
+    def add(self, cells: Cells, slots: np.ndarray) -> None:
+        super().add(cells, slots)
+        self._include(cells.groups.counts**2 / max(len(cells.array), 1), slots)
+
+    def merge(self, other: Self, slots: np.ndarray) -> None:
+        super().merge(other, slots)
+        self._include(other.squares, slots[: len(other.squares)])
+
+    def _include(self, squares: np.ndarray, slots: np.ndarray) -> None:
+        added = np.bincount(slots, squares, len(self.squares))
+        self.squares = grown(self.squares, len(added)) + added
+
+
 class ClassPoints(ColumnSummary[ColumnClassPoints]):
     kinds = ORDERED
 
     def new_state(self, field: pa.Field) -> ColumnClassPoints:
-        return ColumnClassPoints(field.type)
+        return (_FirstColumn if field.name == self.names[0] else ColumnClassPoints)(field.type)
+
+    def unevenness(self) -> np.ndarray:
+        """For each slot, a bound on the mean gap between its share of a batch and of all rows.
+
+        Times the rank error, it is about how many of the slot's rows are displaced among the rest.
+        """
+        rows, first = self.groups.rows, self.state(self.names[0])
+        assert isinstance(first, _FirstColumn)
+        shares, squares = rows / rows.sum(), grown(first.squares, len(rows)) / rows.sum()
+        return np.minimum(np.sqrt(np.maximum(squares - shares**2, 0)), 2 * shares * (1 - shares))
 
 
 @kernel()
