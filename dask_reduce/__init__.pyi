@@ -41,3 +41,4 @@ from .summaries.quantiles import Quantiles as Quantiles
 from .values.equal_width import EqualWidthBinner as EqualWidthBinner
 from .values.kmeans import KMeansBinner as KMeansBinner
 from .values.quantile import QuantileBinner as QuantileBinner
+from .rules.classifier import C45Classifier as C45Classifier

@@ -7,6 +7,7 @@ import sys
 import typer
 
 from dask_reduce.cli.commands import dependencies, profile, run
+from dask_reduce.cli.commands import tree
 from dask_reduce.cli.text import printable
 from dask_reduce.errors import ReduceError
 
@@ -21,6 +22,7 @@ app = typer.Typer(
 app.command()(run.run)
 app.command()(run.apply)
 app.command()(profile.profile)
+app.command()(tree.tree)
 app.command()(dependencies.dependencies)
 
 
