@@ -1,0 +1,168 @@
+"""The columns that a tree tests, and their values as small integer codes."""
+
+import decimal
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dask_reduce.core.columns import Kind, is_text, kind_of
+from dask_reduce.core.groups import Tally, canonical
+from dask_reduce.core.numbers import as_times, axis_of, on_axis, present
+from dask_reduce.errors import InputTypeError
+from dask_reduce.summaries.bins import bin_codes
+
+MISSING = -1
+_NANOSECONDS = {"D": 86_400 * 10**9, "s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
+#: `bin_codes` gives 16 bits, and its table pays only for many values.
+_MOST_CUTS, _FEWEST_VALUES = 30_000, 4096
+
+
+@dataclass(frozen=True, eq=False)
+class Attribute:
+    """A column with its `categories` in order, or an ordered one if it has none.
+
+    A test's *operand* is 64 bits: a category's code, or a threshold on the column's axis.
+    """
+
+    name: str
+    type: pa.DataType
+    categories: pa.Array | None = None
+
+    @property
+    def ordered(self) -> bool:
+        return self.categories is None
+
+    def encoded(self, array: pa.Array) -> pa.Array:
+        """Categories as their codes, with one more code for all unseen ones. Others pass."""
+        if self.categories is not None:
+            return positions_in(self.categories, array, self.name)
+        if pa.types.is_dictionary(array.type):
+            array = array.dictionary_decode()
+        if _scale(array.type)[0] == _scale(self.type)[0]:
+            return array
+        if canonical(array).null_count == len(array):
+            return pa.nulls(len(array), self.type)
+        raise _other_type(self.name, self.type, array.type)
+
+    def codes(self, encoded: pa.Array, thresholds: np.ndarray) -> np.ndarray:
+        """Category codes, or how many of the ascending `thresholds` are below each value."""
+        if not self.ordered:
+            return encoded.fill_null(MISSING).to_numpy()
+        values, valid = on_axis(encoded)
+        below = 0
+        if encoded.type != self.type:
+            below, thresholds = _converted(thresholds, self.type, encoded.type)
+        with np.errstate(over="ignore"):
+            cuts = np.nextafter(thresholds, np.inf) if values.dtype.kind == "f" else thresholds + 1
+        quick = len(values) >= _FEWEST_VALUES and len(cuts) <= _MOST_CUTS
+        if quick and np.isfinite(cuts).all() and (cuts > thresholds).all():
+            codes = bin_codes(values, cuts).astype(np.int32)
+        else:
+            codes = thresholds.searchsorted(values).astype(np.int32)
+        if below:
+            codes += below
+        if len(known := present(values, valid)):
+            codes = np.where(known, codes, MISSING)
+        return codes
+
+    def value(self, operand: int) -> Any:
+        """An operand as the user knows it."""
+        if self.categories is not None:
+            return self.categories[operand].as_py()
+        number = np.int64(operand).view(axis_of(self.type)).item()
+        if pa.types.is_temporal(self.type):
+            return as_times([number], self.type)[0].as_py()
+        return decimal.Decimal(repr(number)) if pa.types.is_decimal(self.type) else number + 0
+
+
+def positions_in(known: pa.Array, array: pa.Array, name: str) -> pa.Array:
+    """Where each value is in `known`: null if it is missing, and `len(known)` if it is absent."""
+    tally = Tally.of([array])
+    (values,) = tally.keys
+    missing = values.is_null().to_numpy(zero_copy_only=False)
+    found = np.full(len(values), len(known), np.int32)
+    if len(known) and not missing.all():
+        if _scale(values.type)[0] != _scale(known.type)[0]:
+            raise _other_type(name, known.type, values.type)
+        if values.type == known.type:
+            found = pc.index_in(values, known).fill_null(len(known)).to_numpy()
+        else:  # Python compares numbers of any two types exactly
+            places = {value: i for i, value in enumerate(known.to_pylist())}
+            found[:] = [places.get(value, len(known)) for value in values.to_pylist()]
+    return pa.array(found, mask=missing).take(tally.codes)
+
+
+def _other_type(name: str, fitted: pa.DataType, given: pa.DataType) -> InputTypeError:
+    return InputTypeError(
+        f"Column {name!r} holds {given}, but held {fitted} in fit. Give it the same type."
+    )
+
+
+def _scale(type_: pa.DataType) -> tuple[str, int]:
+    """What a type can be compared with, and the size of one step on its axis."""
+    types = pa.types
+    if kind_of(pa.field("", type_)) is Kind.NUMBER or types.is_boolean(type_):
+        return "number", 1
+    if types.is_date(type_):
+        return "instant", _NANOSECONDS["D" if types.is_date32(type_) else "ms"]
+    if types.is_timestamp(type_):
+        return "instant" if type_.tz is None else "zoned", _NANOSECONDS[type_.unit]
+    if types.is_time(type_) or types.is_duration(type_):
+        return "time" if types.is_time(type_) else "duration", _NANOSECONDS[type_.unit]
+    return "text" if is_text(type_) else str(type_), 1
+
+
+def _converted(
+    thresholds: np.ndarray, fitted: pa.DataType, given: pa.DataType
+) -> tuple[int, np.ndarray]:
+    """How many thresholds are below all values of type `given`, and the rest on its axis."""
+    axis, factor = axis_of(given), Fraction(_scale(fitted)[1], _scale(given)[1])
+    if axis == thresholds.dtype and factor == 1:
+        return 0, thresholds
+    exact = thresholds.tolist()
+    if axis.kind == "f":
+        return 0, np.array(
+            [float(t) if float(t) <= t else math.nextafter(t, -math.inf) for t in exact]
+        )
+    limits = np.iinfo(axis)
+    whole = [t if math.isinf(t) else math.floor(Fraction(t) * factor) for t in exact]
+    inside = [min(t, limits.max) for t in whole if t >= limits.min]
+    return len(whole) - len(inside), np.array(inside, axis)
+
+
+class Coder:
+    """Codes the columns that some tests use, just finely enough to decide those tests.
+
+    Test i is on row `slots[i]` of the codes. It holds for the code `cuts[i]`, and if its operand
+    is a threshold, also for lower codes that are not `MISSING`.
+    """
+
+    def __init__(
+        self, attributes: Sequence[Attribute], columns: np.ndarray, operands: np.ndarray
+    ) -> None:
+        self.used = {int(column): attributes[column] for column in np.unique(columns[columns >= 0])}
+        self.slots = np.full(len(columns), -1, np.int32)
+        self.cuts = np.zeros(len(columns), np.int32)
+        self._thresholds = []
+        for slot, (column, attribute) in enumerate(self.used.items()):
+            tests = np.flatnonzero(columns == column)
+            thresholds = cuts = operands[tests]
+            if attribute.ordered:
+                thresholds, cuts = np.unique(
+                    cuts.view(axis_of(attribute.type)), return_inverse=True
+                )
+            self.slots[tests], self.cuts[tests] = slot, cuts
+            self._thresholds.append(thresholds)
+
+    def codes(self, encoded: Callable[[int], pa.Array], rows: int) -> np.ndarray:
+        """`encoded` gives a column by its number."""
+        codes = np.empty((len(self.used), rows), np.int32)
+        for slot, (column, attribute) in enumerate(self.used.items()):
+            codes[slot] = attribute.codes(encoded(column), self._thresholds[slot])
+        return codes
