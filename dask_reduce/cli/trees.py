@@ -1,0 +1,114 @@
+"""What the `tree` command checks, prints and draws."""
+
+import bisect
+import json
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from dask_reduce.cli.display import print_table
+from dask_reduce.cli.text import printable
+from dask_reduce.core.columns import NUMBERS, Kind, choose, kind_of
+from dask_reduce.errors import OutputError, ParameterError, first_line
+from dask_reduce.graph.dataset import Dataset
+from dask_reduce.graph.first_rows import first_rows
+from dask_reduce.graph.sources import read
+
+if TYPE_CHECKING:
+    from dask_reduce.rules.classifier import C45Classifier
+
+_FIRST_ROWS = 5
+_MOST_COLUMNS = 16
+_MOST_CUTS = 15
+_PICTURES = (".png", ".svg", ".pdf")
+
+
+def check_outputs(plot: str | None, save: str | None) -> None:
+    """Before a long fit, rather than after it."""
+    if plot is not None and Path(plot).suffix.lower() not in _PICTURES:
+        raise ParameterError(f"--plot must end in {', '.join(_PICTURES)}, not {plot!r}.")
+    for path in (plot, save):
+        if path is not None and (Path(path).is_dir() or not Path(path).parent.is_dir()):
+            raise OutputError(f"{path} cannot be written. Name a file in a folder that exists.")
+
+
+def to_bin(
+    lake: Dataset, columns: Any, target: str, weights: str | None, categorical: list[str] | None
+) -> list[str]:
+    others = [target, weights or target, *(categorical or ())]
+    names = choose(lake.schema, columns, tuple(Kind), without=others)
+    return [name for name in names if kind_of(lake.schema.field(name)) in NUMBERS]
+
+
+def show_binning(lake: Dataset, binner: Any, columns: list[str] | None) -> None:
+    before = first_rows(read(lake, columns and list(dict.fromkeys(columns))), _FIRST_ROWS)
+    names = before.column_names
+    names = names if len(names) <= _MOST_COLUMNS else [*names[: _MOST_COLUMNS - 1], names[-1]]
+    for title, table in (("before", before), ("after", binner.transform(before))):
+        print(f"The first rows {title} binning:")
+        rows = [[_cell(value) for value in row.values()] for row in table.select(names).to_pylist()]
+        print_table([*map(printable, names)], rows, range(len(names)))
+        print()
+    cuts = [
+        (name, f"{len(cuts) + 1}", ", ".join(map(_cell, cuts[:_MOST_CUTS].tolist())))
+        for name, cuts in binner.cuts_.items()
+    ]
+    print("The tree tests bin numbers. Bin 0 is below the first cut:")
+    more = [(*row[:2], row[2] + ", ..." * (int(row[1]) > _MOST_CUTS + 1)) for row in cuts]
+    print_table(["Column", "Bins", "Cuts"], more, (1,))
+    print()
+
+
+def _cell(value: Any) -> str:
+    return "" if value is None else f"{value:.8g}" if isinstance(value, float) else str(value)
+
+
+def show(model: "C45Classifier", accuracy: float, most: int, rules: bool) -> None:
+    depths = range(1, min(model.depth_, most) + 1)
+    depth = bisect.bisect(depths, most - 1, key=lambda depth: model.to_text(depth).count("\n"))
+    lines = model.to_text(max(depth, 1)).split("\n")[:most]
+    print("\n".join(lines))
+    if len(lines) < model.n_nodes_ - 1:
+        print(f"({len(lines):,} of {model.n_nodes_ - 1:,} lines; --lines shows more)")
+    print(f"\nLeaves: {model.n_leaves_:,}. Nodes: {model.n_nodes_:,}. Depth: {model.depth_:,}.")
+    print(f"Accuracy on the training rows: {accuracy:.2%}")
+    if model.skipped_columns_:
+        print(
+            f"Not tested, having too many categories: {printable(', '.join(model.skipped_columns_))}"
+        )
+    if rules:
+        print(f"\n{model.rules_}")
+
+
+def show_sql(model: "C45Classifier") -> None:
+    text = model.rules_.to_sql()
+    # Escaping would change a value, so it is only for a terminal.
+    print("\n".join(map(printable, text.split("\n"))) if sys.stdout.isatty() else text)
+
+
+def show_json(model: "C45Classifier", accuracy: float, binner: Any) -> None:
+    importances = zip(model.feature_names_in_, model.feature_importances_, strict=True)
+    result = {
+        "leaves": model.n_leaves_,
+        "nodes": model.n_nodes_,
+        "depth": model.depth_,
+        "training_accuracy": accuracy,
+        "importances": dict(importances),
+        "skipped_columns": model.skipped_columns_,
+        "cuts": binner and {name: cuts.tolist() for name, cuts in binner.cuts_.items()},
+        "tree": model.to_text().split("\n"),
+        "rules": str(model.rules_).split("\n"),
+    }
+    print(json.dumps(result, indent=1))
+
+
+def draw(model: "C45Classifier", path: str) -> None:
+    from matplotlib import pyplot  # slow to import
+
+    figure = model.plot_tree().figure
+    try:
+        figure.savefig(path, dpi=120)
+    except OSError as error:
+        raise OutputError(f"{path} cannot be written ({first_line(error)}).") from error
+    finally:
+        pyplot.close(figure)
