@@ -8,6 +8,7 @@ import typer
 
 from dask_reduce.cli.commands import dependencies, profile, run
 from dask_reduce.cli.commands import tree
+from dask_reduce.cli.commands import binning, dependencies, profile, run
 from dask_reduce.cli.text import printable
 from dask_reduce.errors import ReduceError
 
@@ -23,6 +24,7 @@ app.command()(run.run)
 app.command()(run.apply)
 app.command()(profile.profile)
 app.command()(tree.tree)
+app.command("bin")(binning.bin_command)
 app.command()(dependencies.dependencies)
 
 
