@@ -1,5 +1,6 @@
 """C4.5 release 8 as the book tells it: recursive, slow, and sharing nothing with the package."""
 
+import itertools
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -86,7 +87,7 @@ class PlainC45:
         else:
             least = max(self.min_cases, min(25, 0.1 * weights[here].sum() / len(self.classes)))
             distinct, gain, tried = np.unique(self.values[name][here]), 0, 0
-            for low, high in zip(distinct, distinct[1:], strict=False):
+            for low, high in itertools.pairwise(distinct):
                 this, sides = self.measure((name, low), weights)
                 if sides.min() > least - 1e-6:
                     tried += 1

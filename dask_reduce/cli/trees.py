@@ -74,7 +74,7 @@ def show(model: "C45Classifier", accuracy: float, most: int, rules: bool) -> Non
     print(f"Accuracy on the training rows: {accuracy:.2%}")
     if model.skipped_columns_:
         print(
-            f"Not tested, having too many categories: {printable(', '.join(model.skipped_columns_))}"
+            f"Too many categories to test: {printable(', '.join(model.skipped_columns_))}"
         )
     if rules:
         print(f"\n{model.rules_}")

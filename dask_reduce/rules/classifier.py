@@ -6,6 +6,7 @@ import sys
 import warnings
 from collections.abc import Mapping
 from numbers import Real
+from statistics import NormalDist
 from typing import Any, Self
 
 import dask
@@ -22,7 +23,7 @@ from dask_reduce.errors import DataError, InputTypeError, ParameterError, first_
 from dask_reduce.graph.dataset import Dataset
 from dask_reduce.graph.scanning import summarize
 from dask_reduce.graph.settling import settled
-from dask_reduce.graph.sources import read
+from dask_reduce.graph.sources import is_instance, read
 from dask_reduce.rules.growth import grow, rows_per_task
 from dask_reduce.rules.prediction import (
     Accuracy,
@@ -65,6 +66,9 @@ class C45Classifier(ClassifierMixin, Estimator):
         The most tests on a path. By default, no limit.
     prune, subtree_raising
         Whether to prune, and whether pruning may put a node's largest branch in its place.
+    chance_check
+        Whether a column of more than 20 categories must pass a chi-square test at a node. C4.5
+        has no such check, and fits the noise in these columns.
     max_rules
         The most paths to turn into rules. The largest leaves of each class come first.
     categorical
@@ -107,6 +111,7 @@ class C45Classifier(ClassifierMixin, Estimator):
         *,
         prune: bool = True,
         subtree_raising: bool = True,
+        chance_check: bool = True,
         max_rules: int = 500,
         categorical: Any = None,
         task_rows: int | None = None,
@@ -117,6 +122,7 @@ class C45Classifier(ClassifierMixin, Estimator):
         self.max_depth = max_depth
         self.prune = prune
         self.subtree_raising = subtree_raising
+        self.chance_check = chance_check
         self.max_rules = max_rules
         self.categorical = categorical
         self.task_rows = task_rows
@@ -130,8 +136,10 @@ class C45Classifier(ClassifierMixin, Estimator):
         """
         settings = self._settings()
         source, _ = self._open(X, y)
-        dataset, target, weight = _with_answers(X, source, y, sample_weight)
-        dataset = settled(dataset, [target, *choose(source.schema, self.columns, tuple(Kind))])
+        dataset, target, weight = _with_answers(X, source, y, _in_chunks_of(X, sample_weight))
+        dataset = settled(
+            dataset, [*choose(source.schema, self.columns, tuple(Kind), [target]), target]
+        )
         others = [name for name in (target, weight) if name is not None]
         names = choose(dataset.schema, self.columns, FLAT, without=others)
         categorical = require(source.schema, self.categorical, FLAT)
@@ -201,6 +209,7 @@ class C45Classifier(ClassifierMixin, Estimator):
     def _score(self, step: Predict, X: Any, y: Any, sample_weight: Any) -> float:
         self._check_width(X, self._input_labels)
         table = labelled_table(X, self._input_labels)
+        y, sample_weight = (_in_chunks_of(X, values) for values in (y, sample_weight))
         dataset, target, weight = _with_answers(table, read(table), y, sample_weight)
         (found,) = summarize(dataset, Accuracy(step, target, weight), label="measure").compute()
         if not found.total:
@@ -217,8 +226,15 @@ class C45Classifier(ClassifierMixin, Estimator):
         whole_number("max_rules", self.max_rules)
         if self.task_rows is not None:
             whole_number("task_rows", self.task_rows, 1, 1 << 30)
-        prune, raising = bool(self.prune), bool(self.prune and self.subtree_raising)
-        return Settings.of(self.min_cases, _depth(self.max_depth), prune, raising, self.confidence)
+        return Settings(
+            min_cases=float(self.min_cases),
+            max_depth=_depth(self.max_depth),
+            prune=bool(self.prune),
+            raising=bool(self.prune and self.subtree_raising),
+            chance_check=bool(self.chance_check),
+            confidence=float(self.confidence),
+            deviate=-NormalDist().inv_cdf(self.confidence),
+        )
 
     def _adopt(self, model: Model) -> None:
         self._model, tree = model, model.tree
@@ -269,6 +285,12 @@ def _with_answers(
     weight = names.get("sample weight")
     require(dataset.schema, weight, NUMBERS)
     return dataset, names["target"], weight
+
+
+def _in_chunks_of(data: Any, values: Any) -> Any:
+    """Dask arrays must be cut alike before either becomes a frame."""
+    arrays = all(is_instance(given, "dask.array", "Array") for given in (data, values))
+    return values.rechunk(data.chunks[:1]) if arrays and not np.isnan(data.shape[0]) else values
 
 
 def _one_column(values: Any, role: str) -> Any:

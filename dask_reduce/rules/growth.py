@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from dask.task_spec import Task
 
-from dask_reduce.core.batch import Batch, Request, one_chunk
+from dask_reduce.core.batch import Batch, one_chunk
 from dask_reduce.errors import SourceChangedError
 from dask_reduce.graph.dataset import Dataset
 from dask_reduce.graph.tasks import Graph
@@ -140,7 +140,7 @@ class _Finish:
 def _finished(dataset: Dataset, finish: _Finish) -> list[tuple[int, Tree]]:
     graph, columns, buckets = Graph(), finish.training.columns, len(finish.buckets)
     shared = graph.add("start", operator.getitem, [finish], 0)
-    readers = dataset.readers(graph, Request.whole(columns))
+    readers = dataset.readers(graph, finish.training.request)
     senders = [Task(None, _Finish.deal, shared, i, reader) for i, reader in enumerate(readers)]
     rows = sum(leaf.rows for leaves in finish.buckets for leaf in leaves)
     if buckets == 1 or rows * len(columns) <= _DIRECT_CELLS:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pyarrow as pa
 
-from dask_reduce.core.batch import Batch, Request, one_chunk
+from dask_reduce.core.batch import Batch, one_chunk
 from dask_reduce.core.jit import frozen, kernel
 from dask_reduce.core.numbers import on_axis, present
 from dask_reduce.errors import LimitError, SourceChangedError
@@ -135,8 +135,7 @@ def grow_top(
     while large:
         leaves, large = large[:at_once], large[at_once:]
         empty = Histograms(training, edges, tree, [leaf.node for leaf in leaves])
-        request = Request.whole(training.columns)
-        (found,) = summarize_later(dataset, request, [empty], "count").compute()
+        (found,) = summarize_later(dataset, training.request, [empty], "count").compute()
         parts, size = [tree], tree.size
         for leaf, counts in zip(leaves, found.counts, strict=True):
             columns = np.split(counts, found.starts[1:-1])
@@ -169,10 +168,11 @@ def _test(
     total = classes.sum()
     if not may_split(total, total - classes.max(), depth, settings):
         return None
+    checks = training.many_valued & settings.chance_check
     scores = np.array(
         [
-            score_counts(counts[1:, :-1], attribute.ordered, total, settings.min_cases)
-            for counts, attribute in zip(columns, training.attributes, strict=True)
+            score_counts(counts[1:, :-1], attribute.ordered, total, settings.min_cases, check)
+            for counts, attribute, check in zip(columns, training.attributes, checks, strict=True)
         ]
     )
     column = choose_test(scores, training.typical, total)

@@ -5,7 +5,15 @@ from typing import NamedTuple
 import numpy as np
 
 from dask_reduce.core.jit import kernel, leading_zeros
-from dask_reduce.rules.splitting import ABOVE, BELOW, choose_test, score_test
+from dask_reduce.rules.pruning import Settings
+from dask_reduce.rules.splitting import (
+    ABOVE,
+    BELOW,
+    Cells,
+    choose_test,
+    score_branches,
+    score_threshold,
+)
 
 CATEGORY, WHOLE, FLOAT = range(3)
 _MOST_BITS = 11
@@ -21,6 +29,7 @@ class Ranked(NamedTuple):
     values: np.ndarray
     kinds: np.ndarray
     typical: np.ndarray
+    many_valued: np.ndarray
     classes: np.ndarray
     n_classes: int
     xlogx: np.ndarray
@@ -33,7 +42,6 @@ class Space(NamedTuple):
     spare: np.ndarray
     counters: np.ndarray
     classes: np.ndarray
-    by_class: np.ndarray
     scores: np.ndarray
 
     @classmethod
@@ -44,7 +52,6 @@ class Space(NamedTuple):
             np.empty(rows, np.int64),
             np.empty(1 << _MOST_BITS, np.uint32),
             np.empty(rows, np.int32),
-            np.empty((3, table.n_classes)),
             np.empty((columns, 5)),
         )
 
@@ -98,18 +105,21 @@ def best_test(
     rows: np.ndarray,
     weights: np.ndarray,
     total: float,
-    min_cases: float,
+    settings: Settings,
     space: Space,
 ) -> tuple[int, int]:
     """The column to test or -1, and the rank of its threshold or -1."""
+    min_cases = settings.min_cases
     for i in range(len(rows)):
         space.classes[i] = table.classes[rows[i]]
     for column in range(len(table.codes)):
         keys = cells_in_order(table.codes[column], np.int64(-1), rows, space)
-        ordered = table.kinds[column] != CATEGORY
-        score = score_test(
-            keys, space.classes, weights, ordered, total, min_cases, table.xlogx, space.by_class
-        )
+        cells = Cells(keys, space.classes, weights, table.n_classes)
+        if table.kinds[column] == CATEGORY:
+            check = settings.chance_check and table.many_valued[column]
+            score = score_branches(cells, total, min_cases, check, table.xlogx)
+        else:
+            score = score_threshold(cells, total, min_cases, table.xlogx)
         for i in range(len(score)):
             space.scores[column, i] = score[i]
     column = choose_test(space.scores, table.typical, total)

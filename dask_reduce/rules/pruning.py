@@ -1,8 +1,7 @@
 """C4.5's pessimistic pruning: what a leaf is expected to cost, and what becomes of a node."""
 
 import math
-from statistics import NormalDist
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,16 +18,10 @@ class Settings(NamedTuple):
     max_depth: int
     prune: bool
     raising: bool
+    chance_check: bool
     confidence: float
     #: The normal deviate that is exceeded with probability `confidence`.
     deviate: float
-
-    @classmethod
-    def of(
-        cls, min_cases: float, max_depth: int, prune: bool, raising: bool, confidence: float
-    ) -> Self:
-        deviate = -NormalDist().inv_cdf(confidence)
-        return cls(float(min_cases), max_depth, prune, raising, float(confidence), deviate)
 
 
 @kernel()

@@ -1,12 +1,10 @@
 """How C4.5 scores the tests of a node, and chooses one.
 
-A column's known values come as *cells* in ascending order. A cell's key holds the value's code in
-its high half, and in its low half a position in the arrays of classes and weights. A cell may be
-one row or one entry of a histogram, so exact and binned growth score alike, at a cost that does
-not depend on the number of classes.
+Rows and histograms are both given as `Cells`, so exact and binned growth score alike.
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,38 +12,59 @@ from dask_reduce.core.jit import kernel
 
 #: Weights that differ by less than this are equal.
 SMALL = 1e-6
-#: What `score_test` gives: whether there is a test, its gain in bits a case, its gain ratio, and
+#: A `Score`: whether there is a test, its gain in bits a case, its gain ratio, and
 #: for a threshold the codes on either side of it.
 USABLE, GAIN, RATIO, BELOW, ABOVE = range(5)
 POSITION = (1 << 32) - 1
-#: A table for `score_test` that spares no logarithm.
-NO_TABLE = np.zeros(1)
+#: How many standard deviations better than chance a checked test must be.
+_DEVIATIONS = 4
+#: A box has two corners to the power of the classes, so it saves work only for a few.
+_MOST_BOXED = 5
+_NO_TABLE = np.zeros(1)
+_NO_TEST = 0.0, 0.0, 0.0, 0.0, 0.0
 
 Score = tuple[float, float, float, float, float]
 
 
-def best_threshold(
-    counts: np.ndarray, min_cases: float, missing: float = 0.0
-) -> tuple[int, float, float]:
+class Cells(NamedTuple):
+    """A column's known values in ascending order. A cell is a row, or an entry of a histogram."""
+
+    #: The value's code in the high half, and a `POSITION` in the next two arrays in the low half.
+    keys: np.ndarray
+    classes: np.ndarray
+    weights: np.ndarray
+    n_classes: int
+
+
+def best_threshold(counts: np.ndarray, min_cases: float) -> tuple[int, float, float]:
     """C4.5's threshold for `counts[value, class]`, whose values ascend.
 
     Gives the first value of the right side (0 if no split is worthwhile), the gain after release
-    8's penalty, and the gain ratio. `missing` is the weight of the cases without a value.
+    8's penalty, and the gain ratio.
 
     >>> best_threshold(np.array([[4.0, 0], [4, 0], [0, 8]]), 2)
     (2, 0.9375, 0.9375)
     """
-    score = score_counts(counts, True, counts.sum() + missing, min_cases)
+    score = score_counts(counts, True, counts.sum(), min_cases)
     return int(score[ABOVE]), score[GAIN], score[RATIO]
 
 
-def score_counts(counts: np.ndarray, ordered: bool, total: float, min_cases: float) -> Score:
-    """`score_test` of a histogram, `counts[code, class]`."""
+def score_counts(
+    counts: np.ndarray, ordered: bool, total: float, min_cases: float, chance_check: bool = False
+) -> Score:
+    """The score of a histogram, `counts[code, class]`."""
     codes, classes = np.nonzero(counts)
-    keys = codes << 32 | np.arange(len(codes))
-    cells = keys, classes.astype(np.int32), counts[codes, classes].astype(np.float64)
-    scratch = np.empty((3, counts.shape[1]))
-    return score_test(*cells, ordered, float(total), float(min_cases), NO_TABLE, scratch)
+    keys, weights = codes << 32 | np.arange(len(codes)), counts[codes, classes].astype(np.float64)
+    given = (
+        Cells(keys, classes.astype(np.int32), weights, counts.shape[1]),
+        float(total),
+        float(min_cases),
+    )
+    if not len(keys):
+        return _NO_TEST
+    if ordered:
+        return score_threshold(*given, _NO_TABLE)
+    return score_branches(*given, chance_check, _NO_TABLE)
 
 
 def xlogx_table(size: int) -> np.ndarray:
@@ -70,78 +89,154 @@ def _tie(total: float) -> float:
 
 
 @kernel()
-def score_test(
-    keys: np.ndarray,
-    classes: np.ndarray,
-    weights: np.ndarray,
-    ordered: bool,
-    total: float,
-    min_cases: float,
-    table: np.ndarray,
-    scratch: np.ndarray,
-) -> Score:
-    """The best threshold of an `ordered` column, or else the test with a branch for each code.
+def _scored(
+    gain: float, sizes: float, known: float, total: float, table: np.ndarray
+) -> tuple[float, float]:
+    """Gain a case, and gain ratio. The cases without a value count as one more branch."""
+    spread = _xlogx(total, table) - sizes - _xlogx(total - known, table)
+    return gain / total, gain / spread if spread > SMALL else 0.0
 
-    `total` includes the cases without a value. `scratch` has three numbers for each class.
+
+@kernel()
+def _entropy_after(marks: np.ndarray, last: int, run: int, corner: int, table: np.ndarray) -> float:
+    """Of a cut that has each class's cases up to the end of `run`, or else up to its start.
+
+    Bit c of `corner` chooses the start for class c.
     """
-    left, right, terms = scratch[0], scratch[1], scratch[2]
-    for class_ in range(len(left)):
-        left[class_] = right[class_] = 0.0
-    known = 0.0
-    for key in keys:
-        cell = np.uint64(key & POSITION)
-        right[np.uint32(classes[cell])] += weights[cell]
-        known += weights[cell]
-    # Entropies are in bits for all cases together. `purity` is the sum of x log x over the cells
-    # of the table of branches by classes, and `sizes` that over the branches.
-    purity = 0.0
-    for class_ in range(len(left)):
-        terms[class_] = _xlogx(right[class_], table)
-        purity += terms[class_]
-    before = _xlogx(known, table) - purity
-    gain = sizes = size = 0.0
-    below = above = choices = 0
-    if ordered:
-        least = 0.1 * known / len(left)
-        least = (min_cases if least <= min_cases else max(min(least, 25.0), min_cases)) - SMALL
-        margin = _tie(total) * total
-        for i in range(len(keys) - 1):
+    left = right = purity = 0.0
+    for class_ in range(marks.shape[1]):
+        own = marks[run - (corner & 1), class_]
+        others, corner = marks[last, class_] - own, corner >> 1
+        purity += _xlogx(own, table) + _xlogx(others, table)
+        left, right = left + own, right + others
+    return _xlogx(left, table) + _xlogx(right, table) - purity
+
+
+@kernel()
+def score_threshold(cells: Cells, total: float, min_cases: float, table: np.ndarray) -> Score:
+    """The threshold of most gain. `total` includes the cases without a value.
+
+    Logarithms are the cost, so the cells are first only counted, in runs. Entropy is concave in
+    the class counts, so no cut inside a run beats the best corner of the box between its ends.
+    Most runs can be passed over for that reason, and the result is still exact.
+    """
+    keys, classes, weights, width = cells
+    span = len(keys) + 1
+    if width <= _MOST_BOXED:
+        span = int(4 + math.sqrt(len(keys)) / 12) << width
+    # At the end of each run: the class counts so far; its last cell, and its number of values.
+    marks = np.zeros((len(keys) // span + 2, width))
+    ends, sizes = np.zeros((len(marks), 2), np.int64), np.zeros(len(marks))
+    left, terms = np.zeros(width), np.zeros(width)
+    runs, values, ends_only = np.int64(0), 0, np.int64(0)
+    final = len(keys) - 1
+    due = min(span - 1, final)
+    for i in range(len(keys)):
+        cell = np.uint64(keys[i] & POSITION)
+        left[np.uint32(classes[cell])] += weights[cell]
+        last = (keys[i] >> 32 != keys[np.uint64(min(i + 1, final))] >> 32) | (i == final)
+        values += last
+        if i >= due and last:
+            runs += 1
+            for class_ in range(width):
+                marks[runs, class_] = left[class_]
+                sizes[runs] += left[class_]
+            ends[runs, 0], ends[runs, 1] = i + 1, values
+            values, due = 0, min(i + span, final)
+    known, margin = sizes[runs], _tie(total) * total
+    least = max(min(0.1 * known / width, 25.0), min_cases) - SMALL
+    # Entropies are in bits for all cases together.
+    before = best = reachable = _entropy_after(marks, runs, runs, ends_only, table)
+    for run in range(1, runs):
+        if least <= sizes[run] <= known - least:
+            reachable = min(reachable, _entropy_after(marks, runs, run, ends_only, table))
+    choices, chosen, on_left = 0, 0, 0.0
+    for run in range(1, runs + 1):
+        start, stop, size = ends[run - 1, 0], ends[run, 0], sizes[run - 1]
+        if ends[run, 1] == 1:
+            if run < runs and least <= sizes[run] <= known - least:
+                choices += 1
+                after = _entropy_after(marks, runs, run, ends_only, table)
+                if after < best - margin:
+                    best, chosen, on_left = after, stop, sizes[run]
+            continue
+        if run < runs and least <= size and sizes[run] <= known - least:
+            bar, corner = min(best - margin, reachable + 4 * margin), ends_only
+            while corner < 1 << width and _entropy_after(marks, runs, run, corner, table) >= bar:
+                corner += 1
+            if corner == 1 << width:
+                choices += ends[run, 1]
+                continue
+        purity = 0.0
+        for class_ in range(width):
+            own = left[class_] = marks[run - 1, class_]
+            terms[class_] = _xlogx(own, table) + _xlogx(marks[runs, class_] - own, table)
+            purity += terms[class_]
+        for i in range(start, min(stop, final)):
             cell = np.uint64(keys[i] & POSITION)
-            moved, weight = np.uint32(classes[cell]), weights[cell]
-            left[moved] += weight
-            right[moved] -= weight
-            size += weight
-            term = _xlogx(left[moved], table) + _xlogx(right[moved], table)
+            moved = np.uint32(classes[cell])
+            left[moved] += weights[cell]
+            size += weights[cell]
+            term = _xlogx(left[moved], table) + _xlogx(marks[runs, moved] - left[moved], table)
             purity += term - terms[moved]
             terms[moved] = term
-            if keys[i] >> 32 != keys[i + 1] >> 32 and size >= least and known - size >= least:
+            if keys[i] >> 32 != keys[i + 1] >> 32 and least <= size <= known - least:
                 choices += 1
-                both = _xlogx(size, table) + _xlogx(known - size, table)
-                if before - (both - purity) > gain + margin:
-                    gain, sizes = before - (both - purity), both
-                    below, above = keys[i] >> 32, keys[i + 1] >> 32
-        gain -= math.log2(max(choices, 1))
-        if gain <= margin:
-            return 0.0, 0.0, 0.0, 0.0, 0.0
-    else:
-        purity, first = 0.0, 0
-        for i in range(len(keys)):
-            cell = np.uint64(keys[i] & POSITION)
-            left[classes[cell]] += weights[cell]
-            size += weights[cell]
-            if i + 1 == len(keys) or keys[i] >> 32 != keys[i + 1] >> 32:
-                for j in range(first, i + 1):
-                    class_ = classes[keys[j] & POSITION]
-                    purity += _xlogx(left[class_], table)
-                    left[class_] = 0.0
-                sizes += _xlogx(size, table)
-                choices += size >= min_cases - SMALL
-                size, first = 0.0, i + 1
-        if choices < 2:
-            return 0.0, 0.0, 0.0, 0.0, 0.0
-        gain = max(before - (sizes - purity), 0.0)
-    spread = _xlogx(total, table) - sizes - _xlogx(total - known, table)
-    return 1.0, gain / total, gain / spread if spread > SMALL else 0.0, float(below), float(above)
+                after = _xlogx(size, table) + _xlogx(known - size, table) - purity
+                if after < best - margin:
+                    best, chosen, on_left = after, i + 1, size
+    gain = before - best - math.log2(max(choices, 1))
+    if gain <= margin:
+        return _NO_TEST
+    both = _xlogx(on_left, table) + _xlogx(known - on_left, table)
+    gain, ratio = _scored(gain, both, known, total, table)
+    return 1.0, gain, ratio, float(keys[chosen - 1] >> 32), float(keys[chosen] >> 32)
+
+
+@kernel()
+def score_branches(
+    cells: Cells, total: float, min_cases: float, chance_check: bool, table: np.ndarray
+) -> Score:
+    """The test with a branch for each code.
+
+    Noise has much gain when it has many categories, and pruning does not undo that. So with
+    `chance_check`, Pearson's chi-square test must show that the column tells the class.
+    """
+    keys, classes, weights, width = cells
+    totals, own = np.zeros(width), np.zeros(width)
+    for key in keys:
+        totals[classes[key & POSITION]] += weights[key & POSITION]
+    known = purity = sizes = size = squares = 0.0
+    branches = large = first = present = 0
+    for weight in totals:
+        known, purity, present = (
+            known + weight,
+            purity - _xlogx(weight, table),
+            present + (weight > 0),
+        )
+    for i in range(len(keys)):
+        cell = np.uint64(keys[i] & POSITION)
+        own[classes[cell]] += weights[cell]
+        size += weights[cell]
+        if i + 1 == len(keys) or keys[i] >> 32 != keys[i + 1] >> 32:
+            for j in range(first, i + 1):
+                class_ = classes[keys[j] & POSITION]
+                if own[class_] > 0:
+                    purity += _xlogx(own[class_], table)
+                    squares += own[class_] / size * own[class_] / totals[class_]
+                    own[class_] = 0.0
+            sizes += _xlogx(size, table)
+            branches, large = branches + 1, large + (size >= min_cases - SMALL)
+            size, first = 0.0, i + 1
+    if large < 2:
+        return _NO_TEST
+    if chance_check:
+        freedom = (branches - 1) * (present - 1)
+        if known * (squares - 1) < freedom + _DEVIATIONS * math.sqrt(2 * freedom):
+            return _NO_TEST
+    gain = max(_xlogx(known, table) - sizes + purity, 0.0)
+    gain, ratio = _scored(gain, sizes, known, total, table)
+    return 1.0, gain, ratio, 0.0, 0.0
 
 
 @kernel()

@@ -81,7 +81,7 @@ def _grow(
                 for class_ in range(width):
                     counts[visit.node * width + class_] = tally[class_]
             if purpose == _GROW and may_split(total, errors, top, settings):
-                test = best_test(table, own, own_weights, total, settings.min_cases, space)
+                test = best_test(table, own, own_weights, total, settings, space)
                 node.column, node.cut = test
             if not exists or node.column == LEAF:
                 visit.as_is = visit.as_leaf

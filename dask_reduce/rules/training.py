@@ -11,7 +11,7 @@ from dask_reduce.base.labelled import labelled_rows
 from dask_reduce.base.targets import MAX_CLASSES, class_slots
 from dask_reduce.cases.bounded import Sample, numbered
 from dask_reduce.cases.keys import RandomKeys
-from dask_reduce.core.batch import Batch, one_chunk
+from dask_reduce.core.batch import Batch, Request, one_chunk
 from dask_reduce.core.checks import require_rows
 from dask_reduce.core.columns import Kind, kind_of
 from dask_reduce.core.groups import sort_order
@@ -29,6 +29,7 @@ from dask_reduce.summaries.counts import Counts
 CLASS, WEIGHT = "class", "weight"
 #: C4.5 leaves a column out of the average gain if it has this many categories a case.
 _MANY_CATEGORIES = 0.3
+_FEW_CATEGORIES = 20
 
 
 def counted(batch: Batch, target: str, weight: str | None) -> tuple[Batch, np.ndarray]:
@@ -40,7 +41,7 @@ def counted(batch: Batch, target: str, weight: str | None) -> tuple[Batch, np.nd
     values, valid = on_axis(batch.stored(weight))
     if not (valid.all() and np.isfinite(values).all() and (values >= 0).all()):
         raise DataError(
-            "A sample weight is missing, negative or infinite. Give each row a weight of at least 0."
+            "A sample weight is missing, negative or infinite. Give each row one of at least 0."
         )
     rows = np.flatnonzero(values)
     return batch if len(rows) == len(values) else batch.take(rows), values[rows].astype(np.float64)
@@ -90,11 +91,21 @@ class Training:
         return [*names, self.target, *([] if self.weight is None else [self.weight])]
 
     @property
+    def request(self) -> Request:
+        """Batches a quarter of the usual size, since their values are coded and copied."""
+        return Request(tuple(self.columns), 4 * len(self.columns))
+
+    @property
     def typical(self) -> np.ndarray:
         """The attributes that make the average gain."""
         many = _MANY_CATEGORIES * max(self.total, self.rows) - 1e-6
         few = np.array([len(a.categories or ()) < many for a in self.attributes], bool)
         return few if few.any() else ~few
+
+    @property
+    def many_valued(self) -> np.ndarray:
+        """The attributes that the chance check applies to."""
+        return np.array([len(a.categories or ()) > _FEW_CATEGORIES for a in self.attributes])
 
     def cases(self, batch: Batch) -> Batch:
         """The rows that count, with each column encoded when it is asked for."""
@@ -134,7 +145,8 @@ class Training:
             values[column, : len(distinct)] = distinct.view(np.int64)
             kinds[column] = FLOAT if numbers.dtype.kind == "f" else WHOLE
         classes, xlogx = np.array(table[CLASS], np.int32), xlogx_table(table.num_rows)
-        return Ranked(codes, values, kinds, self.typical, classes, len(self.classes), xlogx)
+        flags = self.typical, self.many_valued
+        return Ranked(codes, values, kinds, *flags, classes, len(self.classes), xlogx)
 
 
 def survey(

@@ -109,6 +109,8 @@ def _check_tree(tree: Tree, attributes: Sequence[Attribute]) -> None:
 
 
 def _check_rules(clauses: Sequence[Clause], attributes: Sequence[Attribute], classes: int) -> None:
+    if not clauses:
+        raise ValueError("the rules must end with a default class")
     for clause in clauses:
         sound = 0 <= clause.class_ < classes and bool(clause.tests) != (clause is clauses[-1])
         for column, operator, operand in clause.tests:

@@ -49,7 +49,8 @@ def test_predictions_for_every_kind_of_input(as_input):
                 result = method(data)
             result = computed(result).to_numpy().squeeze()
         np.testing.assert_array_equal(result, method(frame))
-    assert tree.score(data, "label") == np.mean(tree.predict(frame) == frame["label"]) > 0.8
+    assert tree.score(data, "label") == np.mean(tree.predict(frame) == frame["label"])
+    assert tree.score(data, "label") > np.mean(frame["label"] == "fine")
 
 
 def test_lazy_results_keep_the_index_and_name_the_classes():
@@ -104,7 +105,7 @@ PAIRS = {
     "infinite": pa.array([-np.inf, np.inf]),
     "largest": pa.array([sys.float_info.max, np.inf]),
     "float32": pa.array([0.1, 0.2], pa.float32()),
-    "decimal": pa.array([decimal.Decimal("0.35"), decimal.Decimal("0.36")]),
+    "decimal": pa.array([decimal.Decimal("0.35"), decimal.Decimal("0.36")], pa.decimal128(5, 2)),
     "time": pa.array([DAY, DAY + datetime.timedelta(microseconds=1)]),
     "zoned": pa.array([0, 1], pa.timestamp("s", "UTC")),
     "date": pa.array([DAY.date(), datetime.date(2024, 2, 29)]),

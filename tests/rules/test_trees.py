@@ -11,6 +11,7 @@ from distributed import Client, LocalCluster
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from plain_c45 import PlainC45, information, noisy_table, outline
+from scipy.special import xlogy
 from sklearn.datasets import load_iris, load_wine
 from sklearn.model_selection import RepeatedStratifiedKFold, cross_val_score
 from support import mixed_frame, partitioned, public_data
@@ -88,6 +89,35 @@ def test_small_tables_and_other_settings(seed, rows, missing, min_cases):
     frame, prune = noisy_table(seed, rows, missing), seed % 2 == 0
     plain = PlainC45(frame, "label", min_cases=min_cases, prune=prune)
     assert_same(fit(frame, min_cases=min_cases, prune=prune), plain)
+
+
+@pytest.mark.parametrize("classes", [2, 3, 7])
+@pytest.mark.parametrize("signal", [0.01, 0.1, 1])
+def test_skipping_runs_misses_no_threshold(classes, signal):
+    def entropy(counts):
+        return xlogy(counts.sum(-1), counts.sum(-1)) - xlogy(counts, counts).sum(-1)
+
+    for seed in range(20):
+        rng = np.random.default_rng(seed)
+        counts = np.eye(classes)[rng.integers(0, classes, 3000)] * rng.uniform(1, 40, (3000, 1))
+        counts[:, 0] *= 1 + signal * np.sin(np.arange(3000) / 200) / 2
+        counts[rng.integers(0, 3000, 20)] += 9
+        left, total = counts.cumsum(0)[:-1], counts.sum(0)
+        gains = (entropy(total) - entropy(left) - entropy(np.abs(total - left))) / np.log(2)
+        allowed = np.minimum(left.sum(1), total.sum() - left.sum(1)) >= 25
+        first, gain, _ = best_threshold(counts, 2)
+        assert first == np.argmax(gains * allowed) + 1
+        assert gain * total.sum() == pytest.approx(gains[first - 1] - np.log2(allowed.sum()))
+
+
+@pytest.mark.parametrize("task_rows", [None, 500])
+def test_noise_with_many_categories_is_not_fitted(task_rows):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"shop": rng.integers(0, 500, 3000).astype(str)})
+    noise, real = rng.random(3000) < 0.5, frame["shop"].astype(int) % 2 == 0
+    assert fit(frame, noise, task_rows=task_rows).n_leaves_ == 1
+    assert fit(frame, noise, task_rows=task_rows, chance_check=False).n_leaves_ > 400
+    assert fit(frame, real ^ (rng.random(3000) < 0.2), task_rows=task_rows).n_leaves_ > 400
 
 
 def test_thresholds_from_counts():

@@ -5,7 +5,16 @@ from typing import Annotated
 import typer
 
 import dask_reduce as dr
-from dask_reduce.cli.options import BINNERS, AsJson, Columns, Csv, Data, binner_named, read_data
+from dask_reduce.cli.options import (
+    BINNERS,
+    AsJson,
+    BinnerOptions,
+    Columns,
+    Csv,
+    Data,
+    binner_named,
+    read_data,
+)
 from dask_reduce.errors import ParameterError
 
 
@@ -25,6 +34,7 @@ def tree(
         typer.Option("--bin", metavar="METHOD", help=f"Bin numbers first: {', '.join(BINNERS)}."),
     ] = None,
     bins: Annotated[int | None, typer.Option(min=1, help="Bins a column, for --bin.")] = None,
+    option: BinnerOptions = None,
     max_depth: Annotated[int | None, typer.Option(min=1, help="The most tests on a path.")] = None,
     min_cases: Annotated[float, typer.Option(help="The least cases in two branches.")] = 2,
     confidence: Annotated[float, typer.Option(help="Lower values prune more.")] = 0.25,
@@ -42,14 +52,14 @@ def tree(
 
     if sql and as_json:
         raise ParameterError("--sql and --json each take the whole output. Give one of them.")
-    if method is None and bins is not None:
-        raise ParameterError("--bins needs --bin, which names the method.")
+    if method is None and (bins is not None or option):
+        raise ParameterError("--bins and --option need --bin, which names the method.")
     if method is not None and (sql or save):
         raise ParameterError(
             "With --bin the tree tests bin numbers, so --sql and --save would give a model that is "
             "wrong for the raw data. Write the binned data first, and build the tree on that."
         )
-    binner = None if method is None else binner_named("--bin", method, bins)
+    binner = None if method is None else binner_named("--bin", method, bins, option)
     trees.check_outputs(plot, save)
     lake = binned = read_data(data, csv)
     model = dr.C45Classifier(
