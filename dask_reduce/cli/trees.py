@@ -6,11 +6,12 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dask_reduce.cli.display import print_table
+from dask_reduce.cli.display import brief, print_table
 from dask_reduce.cli.text import printable
 from dask_reduce.core.columns import NUMBERS, Kind, choose, kind_of
 from dask_reduce.errors import OutputError, ParameterError, first_line
-from dask_reduce.graph.dataset import Dataset
+from dask_reduce.graph.blanking import Blank
+from dask_reduce.graph.dataset import Dataset, Mapped
 from dask_reduce.graph.first_rows import first_rows
 from dask_reduce.graph.sources import read
 
@@ -32,6 +33,10 @@ def check_outputs(plot: str | None, save: str | None) -> None:
             raise OutputError(f"{path} cannot be written. Name a file in a folder that exists.")
 
 
+def without(lake: Dataset, missing: list[str] | None) -> Dataset:
+    return Mapped(lake, Blank(lake.schema, missing)) if missing else lake
+
+
 def to_bin(
     lake: Dataset, columns: Any, target: str, weights: str | None, categorical: list[str] | None
 ) -> list[str]:
@@ -46,21 +51,27 @@ def show_binning(lake: Dataset, binner: Any, columns: list[str] | None) -> None:
     names = names if len(names) <= _MOST_COLUMNS else [*names[: _MOST_COLUMNS - 1], names[-1]]
     for title, table in (("before", before), ("after", binner.transform(before))):
         print(f"The first rows {title} binning:")
-        rows = [[_cell(value) for value in row.values()] for row in table.select(names).to_pylist()]
+        rows = [
+            ["" if value is None else brief(value) for value in row.values()]
+            for row in table.select(names).to_pylist()
+        ]
         print_table([*map(printable, names)], rows, range(len(names)))
         print()
-    cuts = [
-        (name, f"{len(cuts) + 1}", ", ".join(map(_cell, cuts[:_MOST_CUTS].tolist())))
-        for name, cuts in binner.cuts_.items()
-    ]
-    print("The tree tests bin numbers. Bin 0 is below the first cut:")
-    more = [(*row[:2], row[2] + ", ..." * (int(row[1]) > _MOST_CUTS + 1)) for row in cuts]
-    print_table(["Column", "Bins", "Cuts"], more, (1,))
-    print()
+    rows = [[name, f"{len(cuts) + 1}", _listed(cuts)] for name, cuts in _cuts(binner).items()]
+    if rows:
+        print("The tree tests bin numbers. Bin 0 is below the first cut:")
+        print_table(["Column", "Bins", "Cuts"], rows, (1,))
+        print()
 
 
-def _cell(value: Any) -> str:
-    return "" if value is None else f"{value:.8g}" if isinstance(value, float) else str(value)
+def _listed(cuts: list[Any]) -> str:
+    return ", ".join(map(brief, cuts[:_MOST_CUTS])) + ", ..." * (len(cuts) > _MOST_CUTS)
+
+
+def _cuts(binner: Any) -> dict[str, list[Any]]:
+    """What the bin numbers stand for, if the tree tests any."""
+    coded = binner is not None and binner.output == "code"
+    return {name: cuts.tolist() for name, cuts in binner.cuts_.items()} if coded else {}
 
 
 def show(model: "C45Classifier", accuracy: float, most: int, rules: bool) -> None:
@@ -73,9 +84,7 @@ def show(model: "C45Classifier", accuracy: float, most: int, rules: bool) -> Non
     print(f"\nLeaves: {model.n_leaves_:,}. Nodes: {model.n_nodes_:,}. Depth: {model.depth_:,}.")
     print(f"Accuracy on the training rows: {accuracy:.2%}")
     if model.skipped_columns_:
-        print(
-            f"Too many categories to test: {printable(', '.join(model.skipped_columns_))}"
-        )
+        print(f"Too many categories to test: {printable(', '.join(model.skipped_columns_))}")
     if rules:
         print(f"\n{model.rules_}")
 
@@ -95,7 +104,7 @@ def show_json(model: "C45Classifier", accuracy: float, binner: Any) -> None:
         "training_accuracy": accuracy,
         "importances": dict(importances),
         "skipped_columns": model.skipped_columns_,
-        "cuts": binner and {name: cuts.tolist() for name, cuts in binner.cuts_.items()},
+        "cuts": _cuts(binner),
         "tree": model.to_text().split("\n"),
         "rules": str(model.rules_).split("\n"),
     }

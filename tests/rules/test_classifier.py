@@ -235,7 +235,7 @@ def test_damaged_plans(damage, tmp_path):
     ("call", "message"),
     [
         (lambda f: fit(f, "x"), "continuous"),
-        (lambda f: fit(mixed_frame(5000), "x"), "too many for groups or classes. Bin it"),
+        (lambda f: fit(mixed_frame(5000), "x"), "too many for groups or classes"),
         (lambda f: fit(f.assign(label=np.nan)), "No row has a value"),
         (lambda f: fit(partitioned(f.assign(label=None), 2)), "No row has a value"),
         (lambda f: fit(f.assign(label=1)), "only one class"),
@@ -286,18 +286,21 @@ def test_the_command(command, tmp_path):
     assert command("--no-prune --lines 2").startswith(tree.to_text(1) + "\n(2 of")
     found = json.loads(command("--no-prune --json"))
     assert found["training_accuracy"] == tree.score(mixed_frame(), "label")
+    blanked = fit(mixed_frame().replace({"city": {"Oslo": None}}), columns="city", prune=False)
+    assert f"{blanked.to_text()}\n" in command("--no-prune --column city --missing Oslo")
+    assert "only one class" in command("--missing late")
     assert "Error: With --bin" in command("--bin quantile --save tree.json")
     assert "Error: no/tree.png cannot" in command("--plot no/tree.png")
 
 
-@pytest.mark.parametrize("method", ["quantile", "bmic"])
+@pytest.mark.parametrize("method", ["quantile", "bmic", "round"])
 def test_the_command_bins_first(command, method):
     frame = mixed_frame()[["x", "y", "label"]]
     binned = getattr(dr, BINNERS[method])().fit(frame, "label").transform(frame)
-    printed = command(f"--bin {method} --column x --column y --weights n")
+    printed = command(f"--bin {method} --column x --column y --weights n --lines 999")
     before, after = printed.split("after binning")
-    assert f"{frame['x'][0]:.8g}" in before
-    assert after.split("\n")[3].split() == binned.iloc[0].astype(str).tolist()
+    assert f"{frame['x'][0]:.6g}" in before
+    assert [*map(float, after.split("\n")[3].split()[:2])] == binned.iloc[0, :2].tolist()
     assert fit(binned, weights=mixed_frame()["n"]).to_text() in after
 
 

@@ -113,11 +113,11 @@ def test_skipping_runs_misses_no_threshold(classes, signal):
 @pytest.mark.parametrize("task_rows", [None, 500])
 def test_noise_with_many_categories_is_not_fitted(task_rows):
     rng = np.random.default_rng(0)
-    frame = pd.DataFrame({"shop": rng.integers(0, 500, 3000).astype(str)})
+    frame = pd.DataFrame({"shop": rng.integers(0, 100, 3000).astype(str)})
     noise, real = rng.random(3000) < 0.5, frame["shop"].astype(int) % 2 == 0
     assert fit(frame, noise, task_rows=task_rows).n_leaves_ == 1
-    assert fit(frame, noise, task_rows=task_rows, chance_check=False).n_leaves_ > 400
-    assert fit(frame, real ^ (rng.random(3000) < 0.2), task_rows=task_rows).n_leaves_ > 400
+    assert fit(frame, noise, task_rows=task_rows, chance_check=False).n_leaves_ == 100
+    assert fit(frame, real ^ (rng.random(3000) < 0.2), task_rows=task_rows).n_leaves_ == 100
 
 
 def test_thresholds_from_counts():

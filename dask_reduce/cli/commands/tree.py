@@ -26,6 +26,10 @@ def tree(
         list[str] | None,
         typer.Option(metavar="COLUMN", help="Treat these numbers as categories. May be repeated."),
     ] = None,
+    missing: Annotated[
+        list[str] | None,
+        typer.Option(metavar="TEXT", help="Text that means no value, such as ?. May be repeated."),
+    ] = None,
     weights: Annotated[
         str | None, typer.Option(metavar="COLUMN", help="How many cases each row stands for.")
     ] = None,
@@ -61,7 +65,7 @@ def tree(
         )
     binner = None if method is None else binner_named("--bin", method, bins, option)
     trees.check_outputs(plot, save)
-    lake = binned = read_data(data, csv)
+    lake = binned = trees.without(read_data(data, csv), missing)
     model = dr.C45Classifier(
         confidence, min_cases, max_depth, prune=prune, categorical=categorical, columns=column
     )
