@@ -53,8 +53,8 @@ class C45Classifier(ClassifierMixin, Estimator):
     are left out. A category that a node has not seen gets that node's own class shares.
 
     Up to `task_rows` rows the tree is exact, and takes two passes at most. Beyond that, each level
-    of larger nodes takes a pass, tries about 1,024 thresholds a column, and raises no subtree; one
-    more pass brings each smaller node's rows to a task. A task holds about 250 MB.
+    of larger nodes takes a pass, tries about 1,024 thresholds a column, and raises no subtree; up
+    to about four more bring each smaller node's rows to a task, which holds about 250 MB.
 
     Parameters
     ----------
@@ -67,8 +67,8 @@ class C45Classifier(ClassifierMixin, Estimator):
     prune, subtree_raising
         Whether to prune, and whether pruning may put a node's largest branch in its place.
     chance_check
-        Whether a column of more than 20 categories must pass a chi-square test at a node. C4.5
-        has no such check, and fits the noise in these columns.
+        Whether to pass over tests that are no better than chance, on columns of more than 20
+        categories and on thresholds in nodes of more than 1,000 rows. C4.5 itself does not.
     max_rules
         The most paths to turn into rules. The largest leaves of each class come first.
     categorical

@@ -23,7 +23,9 @@ from dask_reduce.rules.tree import LEAF, Router, Tree
 #: The values that one task holds, at about 24 bytes each.
 _TASK_CELLS = 1 << 23
 #: Up to this many values go straight from task to task, and more through a shuffle.
-_DIRECT_CELLS = 1 << 25
+_DIRECT_CELLS = 1 << 24
+#: A shuffle holds what each partition sends, so one pass sends only this fraction of the rows.
+_PASSES = 4
 _FEWEST_TASKS = 16
 _ORDER = "order"
 
@@ -44,7 +46,8 @@ def grow(
         sample = sample.append_column(_ORDER, [np.arange(sample.num_rows)])
         return _Finish.of(training, settings, top, [leaves]).subtrees(0, sample)[0][1]
     subtrees = []
-    for buckets in _passes(leaves, task_rows, training.rows):
+    pass_rows = max(training.rows // _PASSES, _DIRECT_CELLS // len(training.columns))
+    for buckets in _passes(leaves, task_rows, pass_rows):
         subtrees += _finished(dataset, _Finish.of(training, settings, top, buckets))
     if top.size == 1 and subtrees:
         return subtrees[0][1]
@@ -53,17 +56,14 @@ def grow(
     return tree.tidied()
 
 
-def _passes(leaves: Sequence[Open], task_rows: int, rows: int) -> Iterator[list[list[Open]]]:
-    """Leaves packed into tasks, and tasks into passes.
-
-    Missing values copy rows to many leaves. One pass sends about twice the table at most.
-    """
+def _passes(leaves: Sequence[Open], task_rows: int, pass_rows: int) -> Iterator[list[list[Open]]]:
+    """Leaves packed into tasks, and tasks into passes."""
     room = min(task_rows, sum(leaf.rows for leaf in leaves) // _FEWEST_TASKS)
     buckets: list[list[Open]] = []
     filled = sent = 0
     for leaf in sorted(leaves, key=lambda leaf: -leaf.rows):
         if not buckets or filled + leaf.rows > room:
-            if sent > 2 * rows:
+            if sent >= pass_rows:
                 yield buckets
                 buckets, sent = [], 0
             buckets.append([])

@@ -13,6 +13,7 @@ from dask_reduce.core.numbers import on_axis, present
 from dask_reduce.errors import LimitError, SourceChangedError
 from dask_reduce.graph.dataset import Dataset
 from dask_reduce.graph.scanning import summarize_later
+from dask_reduce.rules.chance import drop_chance_tests
 from dask_reduce.rules.pruning import Settings, may_split
 from dask_reduce.rules.splitting import BELOW, choose_test, score_counts
 from dask_reduce.rules.training import CLASS, WEIGHT, Training
@@ -168,13 +169,14 @@ def _test(
     total = classes.sum()
     if not may_split(total, total - classes.max(), depth, settings):
         return None
-    checks = training.many_valued & settings.chance_check
     scores = np.array(
         [
-            score_counts(counts[1:, :-1], attribute.ordered, total, settings.min_cases, check)
-            for counts, attribute, check in zip(columns, training.attributes, checks, strict=True)
+            score_counts(counts[1:, :-1], attribute.ordered, total, settings.min_cases)
+            for counts, attribute in zip(columns, training.attributes, strict=True)
         ]
     )
+    if settings.chance_check:
+        drop_chance_tests(scores, training.checks, classes, training.row_weight)
     column = choose_test(scores, training.typical, total)
     if column < 0:
         return None

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dask_reduce.core.jit import kernel, leading_zeros
+from dask_reduce.rules.chance import drop_chance_tests
 from dask_reduce.rules.pruning import Settings
 from dask_reduce.rules.splitting import (
     ABOVE,
@@ -29,7 +30,8 @@ class Ranked(NamedTuple):
     values: np.ndarray
     kinds: np.ndarray
     typical: np.ndarray
-    many_valued: np.ndarray
+    checks: np.ndarray
+    row_weight: float
     classes: np.ndarray
     n_classes: int
     xlogx: np.ndarray
@@ -104,6 +106,7 @@ def best_test(
     table: Ranked,
     rows: np.ndarray,
     weights: np.ndarray,
+    counts: np.ndarray,
     total: float,
     settings: Settings,
     space: Space,
@@ -116,12 +119,13 @@ def best_test(
         keys = cells_in_order(table.codes[column], np.int64(-1), rows, space)
         cells = Cells(keys, space.classes, weights, table.n_classes)
         if table.kinds[column] == CATEGORY:
-            check = settings.chance_check and table.many_valued[column]
-            score = score_branches(cells, total, min_cases, check, table.xlogx)
+            score = score_branches(cells, total, min_cases, table.xlogx)
         else:
             score = score_threshold(cells, total, min_cases, table.xlogx)
         for i in range(len(score)):
             space.scores[column, i] = score[i]
+    if settings.chance_check:
+        drop_chance_tests(space.scores, table.checks, counts, table.row_weight)
     column = choose_test(space.scores, table.typical, total)
     if column < 0 or table.kinds[column] == CATEGORY:
         return column, -1

@@ -15,9 +15,9 @@ SMALL = 1e-6
 #: A `Score`: whether there is a test, its gain in bits a case, its gain ratio, and
 #: for a threshold the codes on either side of it.
 USABLE, GAIN, RATIO, BELOW, ABOVE = range(5)
+#: For categories the last two are instead Pearson's statistic and its degrees of freedom.
+CHI_SQUARE, FREEDOM = BELOW, ABOVE
 POSITION = (1 << 32) - 1
-#: How many standard deviations better than chance a checked test must be.
-_DEVIATIONS = 4
 #: A box has two corners to the power of the classes, so it saves work only for a few.
 _MOST_BOXED = 5
 _NO_TABLE = np.zeros(1)
@@ -49,9 +49,7 @@ def best_threshold(counts: np.ndarray, min_cases: float) -> tuple[int, float, fl
     return int(score[ABOVE]), score[GAIN], score[RATIO]
 
 
-def score_counts(
-    counts: np.ndarray, ordered: bool, total: float, min_cases: float, chance_check: bool = False
-) -> Score:
+def score_counts(counts: np.ndarray, ordered: bool, total: float, min_cases: float) -> Score:
     """The score of a histogram, `counts[code, class]`."""
     codes, classes = np.nonzero(counts)
     keys, weights = codes << 32 | np.arange(len(codes)), counts[codes, classes].astype(np.float64)
@@ -62,9 +60,7 @@ def score_counts(
     )
     if not len(keys):
         return _NO_TEST
-    if ordered:
-        return score_threshold(*given, _NO_TABLE)
-    return score_branches(*given, chance_check, _NO_TABLE)
+    return (score_threshold if ordered else score_branches)(*given, _NO_TABLE)
 
 
 def xlogx_table(size: int) -> np.ndarray:
@@ -194,14 +190,8 @@ def score_threshold(cells: Cells, total: float, min_cases: float, table: np.ndar
 
 
 @kernel()
-def score_branches(
-    cells: Cells, total: float, min_cases: float, chance_check: bool, table: np.ndarray
-) -> Score:
-    """The test with a branch for each code.
-
-    Noise has much gain when it has many categories, and pruning does not undo that. So with
-    `chance_check`, Pearson's chi-square test must show that the column tells the class.
-    """
+def score_branches(cells: Cells, total: float, min_cases: float, table: np.ndarray) -> Score:
+    """The test with a branch for each code."""
     keys, classes, weights, width = cells
     totals, own = np.zeros(width), np.zeros(width)
     for key in keys:
@@ -230,13 +220,9 @@ def score_branches(
             size, first = 0.0, i + 1
     if large < 2:
         return _NO_TEST
-    if chance_check:
-        freedom = (branches - 1) * (present - 1)
-        if known * (squares - 1) < freedom + _DEVIATIONS * math.sqrt(2 * freedom):
-            return _NO_TEST
     gain = max(_xlogx(known, table) - sizes + purity, 0.0)
     gain, ratio = _scored(gain, sizes, known, total, table)
-    return 1.0, gain, ratio, 0.0, 0.0
+    return 1.0, gain, ratio, known * (squares - 1), (branches - 1.0) * (present - 1)
 
 
 @kernel()

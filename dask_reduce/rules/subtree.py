@@ -10,6 +10,7 @@ import numpy as np
 
 from dask_reduce.core.jit import kernel
 from dask_reduce.rules.attributes import MISSING
+from dask_reduce.rules.chance import MANY_CATEGORIES
 from dask_reduce.rules.node_rows import Ranked, Space, best_test, cells_in_order
 from dask_reduce.rules.pruning import CUT, RAISE, Settings, expected_errors, may_split, verdict
 from dask_reduce.rules.splitting import POSITION, SMALL
@@ -81,7 +82,7 @@ def _grow(
                 for class_ in range(width):
                     counts[visit.node * width + class_] = tally[class_]
             if purpose == _GROW and may_split(total, errors, top, settings):
-                test = best_test(table, own, own_weights, total, settings, space)
+                test = best_test(table, own, own_weights, tally, total, settings, space)
                 node.column, node.cut = test
             if not exists or node.column == LEAF:
                 visit.as_is = visit.as_leaf
@@ -118,6 +119,9 @@ def _grow(
                     visit.previous = below
                 elif purpose == _TRY:
                     below = 0
+                    # Raising must not fit branches that no check against chance has seen.
+                    if settings.chance_check and table.checks[node.column] == MANY_CATEGORIES:
+                        visit.as_is = math.inf
                 else:
                     new = nodes[size]
                     new.branch, new.sibling, new.column, new.cut = branch, below, LEAF, -1

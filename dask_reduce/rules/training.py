@@ -20,6 +20,12 @@ from dask_reduce.errors import DataError, SourceChangedError
 from dask_reduce.graph.dataset import Dataset
 from dask_reduce.graph.scanning import summarize
 from dask_reduce.rules.attributes import Attribute, positions_in
+from dask_reduce.rules.chance import (
+    FEW_CATEGORIES,
+    MANY_CATEGORIES,
+    MOST_UNCHECKED_CATEGORIES,
+    ORDERED,
+)
 from dask_reduce.rules.node_rows import CATEGORY, FLOAT, WHOLE, Ranked
 from dask_reduce.rules.splitting import xlogx_table
 from dask_reduce.summaries.base import Summary
@@ -28,8 +34,8 @@ from dask_reduce.summaries.counts import Counts
 #: In a table of cases, the attributes are named by their numbers, and these follow.
 CLASS, WEIGHT = "class", "weight"
 #: C4.5 leaves a column out of the average gain if it has this many categories a case.
-_MANY_CATEGORIES = 0.3
-_FEW_CATEGORIES = 20
+_ATYPICAL = 0.3
+_HEAVIEST = 1e100
 
 
 def counted(batch: Batch, target: str, weight: str | None) -> tuple[Batch, np.ndarray]:
@@ -53,7 +59,7 @@ class _Survey(Summary):
     def __init__(self, categories: Counts, sample: Sample, target: str, weight: str | None) -> None:
         self.categories, self.sample, self.target, self.weight = categories, sample, target, weight
         self.columns = sample.columns
-        self.rows, self.total = 0, 0.0
+        self.rows, self.sums = 0, np.zeros(2)
 
     def bind(self, schema: pa.Schema) -> None:
         self.categories.bind(schema)
@@ -63,12 +69,12 @@ class _Survey(Summary):
         self.rows += batch.num_rows
         self.sample.update(batch)
         batch, weights = counted(batch, self.target, self.weight)
-        self.total += weights.sum()
+        self.sums += weights.sum(), np.square(np.minimum(weights, _HEAVIEST)).sum()
         if batch.num_rows:
             self.categories.update(batch)
 
     def merge(self, other: Self) -> None:
-        self.rows, self.total = self.rows + other.rows, self.total + other.total
+        self.rows, self.sums = self.rows + other.rows, self.sums + other.sums
         self.categories.merge(other.categories)
         self.sample.merge(other.sample)
 
@@ -81,9 +87,10 @@ class Training:
     classes: pa.Array
     target: str
     weight: str | None
-    #: The rows that count, and the sum of their given weights.
+    #: The rows that count, and the sums of their given weights and of the squares of those.
     rows: int
     total: float
+    squares: float
 
     @property
     def columns(self) -> list[str]:
@@ -98,22 +105,33 @@ class Training:
     @property
     def typical(self) -> np.ndarray:
         """The attributes that make the average gain."""
-        many = _MANY_CATEGORIES * max(self.total, self.rows) - 1e-6
+        many = _ATYPICAL * max(self.total, self.rows) - 1e-6
         few = np.array([len(a.categories or ()) < many for a in self.attributes], bool)
         return few if few.any() else ~few
 
     @property
-    def many_valued(self) -> np.ndarray:
-        """The attributes that the chance check applies to."""
-        return np.array([len(a.categories or ()) > _FEW_CATEGORIES for a in self.attributes])
+    def checks(self) -> np.ndarray:
+        """Which check against chance each attribute gets."""
+        sizes = np.array([len(a.categories or ()) for a in self.attributes])
+        checks = np.where(sizes > MOST_UNCHECKED_CATEGORIES, MANY_CATEGORIES, FEW_CATEGORIES)
+        return np.where([a.ordered for a in self.attributes], ORDERED, checks)
+
+    @property
+    def row_weight(self) -> float:
+        return max(1.0, self.squares / self.total / self._unit)
+
+    @property
+    def _unit(self) -> float:
+        """The given weight of one case. Were it always 1, tiny weights would never split."""
+        return min(1.0, self.total / self.rows)
 
     def cases(self, batch: Batch) -> Batch:
         """The rows that count, with each column encoded when it is asked for."""
         batch, weights = counted(batch, self.target, self.weight)
 
         def load(name: str) -> pa.Array:
-            if name == WEIGHT:  # a weight is a number of cases, so tiny ones would never split
-                return pa.array(weights / min(1, self.total / self.rows))
+            if name == WEIGHT:
+                return pa.array(weights / self._unit)
             if name == CLASS:
                 codes = positions_in(self.classes, batch.stored(self.target), self.target)
                 if (codes.to_numpy() == len(self.classes)).any():
@@ -145,7 +163,7 @@ class Training:
             values[column, : len(distinct)] = distinct.view(np.int64)
             kinds[column] = FLOAT if numbers.dtype.kind == "f" else WHOLE
         classes, xlogx = np.array(table[CLASS], np.int32), xlogx_table(table.num_rows)
-        flags = self.typical, self.many_valued
+        flags = self.typical, self.checks, self.row_weight
         return Ranked(codes, values, kinds, *flags, classes, len(self.classes), xlogx)
 
 
@@ -170,7 +188,7 @@ def survey(
     require_rows(found.rows)
     if not found.sample.rows:
         raise DataError(f"No row has a value for the target {target!r}. Choose another target.")
-    if not 0 < found.total < 1e100:
+    if not 0 < found.sums[0] < _HEAVIEST:
         raise DataError("The sample weights are all zero, or far too large. Give other weights.")
     groups = found.categories.groups
     classes = groups.keys[0].take(class_slots(groups))
@@ -181,5 +199,7 @@ def survey(
         elif (state := found.categories.state(name)).exact:
             values = state.keys[0].take(sort_order(state.keys))
             attributes.append(Attribute(name, values.type, values))
-    training = Training(attributes, classes, target, weight, int(groups.rows.sum()), found.total)
+    training = Training(
+        attributes, classes, target, weight, int(groups.rows.sum()), *found.sums.tolist()
+    )
     return training, training.table(training.cases(Batch.of(found.sample.result(), schema)))

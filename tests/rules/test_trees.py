@@ -115,9 +115,20 @@ def test_noise_with_many_categories_is_not_fitted(task_rows):
     rng = np.random.default_rng(0)
     frame = pd.DataFrame({"shop": rng.integers(0, 100, 3000).astype(str)})
     noise, real = rng.random(3000) < 0.5, frame["shop"].astype(int) % 2 == 0
-    assert fit(frame, noise, task_rows=task_rows).n_leaves_ == 1
-    assert fit(frame, noise, task_rows=task_rows, chance_check=False).n_leaves_ == 100
+    assert fit(frame, noise, prune=False, task_rows=task_rows).n_leaves_ == 1
+    assert fit(frame, noise, prune=False, task_rows=task_rows, chance_check=False).n_leaves_ == 100
     assert fit(frame, real ^ (rng.random(3000) < 0.2), task_rows=task_rows).n_leaves_ == 100
+
+
+@pytest.mark.parametrize("task_rows", [None, 2000])
+@pytest.mark.parametrize(("classes", "weight"), [(12, 1), (2, 80)])
+def test_noise_is_not_peeled_off_large_nodes(task_rows, classes, weight):
+    rng = np.random.default_rng(0)
+    X, noise = rng.normal(size=(6000, 4)), rng.integers(0, classes, 6000)
+    y, weights = np.where(X[:, 2] > 0.5, classes, noise), np.full(6000, weight)
+    tree = fit(X, y, weights, task_rows=task_rows, prune=False)
+    assert (tree.n_leaves_ < 6, tree.feature_importances_.argmax()) == (True, 2)
+    assert fit(X, y, weights, chance_check=False, prune=False).depth_ > 30
 
 
 def test_thresholds_from_counts():
