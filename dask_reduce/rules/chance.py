@@ -36,7 +36,7 @@ def drop_chance_tests(
         if checks[column] == MANY_CATEGORIES:
             freedom = score[FREEDOM]
             if score[CHI_SQUARE] / unit < freedom + _DEVIATIONS * math.sqrt(2 * freedom):
-                score[USABLE] = 0.0
+                score[USABLE] = score[RATIO] = 0.0
         elif checks[column] == ORDERED and large:
             # Laurent and Massart's bound on a chi-square's tail, less what release 8 has charged
             # already. For two classes and unweighted rows, nothing is left.

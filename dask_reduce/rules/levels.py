@@ -132,7 +132,8 @@ def grow_top(
         )
     at_once = max(1, _PASS_CELLS // cells)
     tree = Tree.leaves(-1, np.zeros(1), np.ones((1, len(training.classes))))
-    large, small = [Open(0, 0, training.rows)], []
+    large = [Open(0, 0, training.rows)]
+    small: list[Open] = []
     while large:
         leaves, large = large[:at_once], large[at_once:]
         empty = Histograms(training, edges, tree, [leaf.node for leaf in leaves])

@@ -1,6 +1,6 @@
 """The rows of one node, when they are in memory: ordering them, and finding their best test."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -67,7 +67,7 @@ def cells_in_order(codes: np.ndarray, cut: int, rows: np.ndarray, space: Space) 
     keys, spare, counters = space.keys, space.spare, space.counters
     size, low, high = 0, 1 << 31, 0
     for i in range(len(rows)):
-        code = np.int64(codes[np.uint32(rows[i])])
+        code: Any = np.int64(codes[np.uint32(rows[i])])
         known = code >= 0
         code = np.int64(code > cut) if cut >= 0 else code
         keys[np.uint64(size)] = code << 32 | i

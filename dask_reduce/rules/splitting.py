@@ -202,7 +202,7 @@ def score_branches(cells: Cells, total: float, min_cases: float, table: np.ndarr
         known, purity, present = (
             known + weight,
             purity - _xlogx(weight, table),
-            present + (weight > 0),
+            present + int(weight > 0),
         )
     for i in range(len(keys)):
         cell = np.uint64(keys[i] & POSITION)

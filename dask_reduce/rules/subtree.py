@@ -215,7 +215,7 @@ def _last_branch(
     while stop > start and codes[np.uint32(rows[np.uint64(stop - 1)])] >= lowest:
         stop -= 1
         weight += weights[np.uint64(stop)]
-    return branch, stop, weight
+    return int(branch), stop, weight
 
 
 @kernel()

@@ -5,7 +5,6 @@ import decimal
 import json
 import pickle
 import runpy
-import signal
 import sys
 
 import dask.array as da
@@ -19,7 +18,6 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from support import ROOT, arrow, computed, mixed_frame, no_compute, partitioned, write_lake
 
 import dask_reduce as dr
-from dask_reduce.cli.main import main
 from dask_reduce.cli.options import BINNERS
 
 
@@ -261,16 +259,10 @@ def test_errors(call, message):
 
 
 @pytest.fixture
-def command(tmp_path, monkeypatch, capsys):
-    write_lake(tmp_path / "lake", mixed_frame(), 3)
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(signal, "signal", lambda *args: None)
-
+def command(cli):
     def run(options):
-        monkeypatch.setattr(sys, "argv", f"dask-reduce tree lake --target label {options}".split())
-        with pytest.raises(SystemExit) as stopped:
-            main()
-        return stopped.value.code or capsys.readouterr().out
+        error, printed = cli(f"tree lake --target label {options}")
+        return error or printed
 
     return run
 

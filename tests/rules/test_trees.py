@@ -114,6 +114,9 @@ def test_skipping_runs_misses_no_threshold(classes, signal):
 def test_noise_with_many_categories_is_not_fitted(task_rows):
     rng = np.random.default_rng(0)
     frame = pd.DataFrame({"shop": rng.integers(0, 100, 3000).astype(str)})
+    beside = frame.assign(flag=rng.random(3000) < 0.5, x=rng.integers(0, 3, 3000))
+    weak = rng.random(3000) < 0.4 + 0.2 * beside["flag"]
+    assert fit(beside, weak, prune=False, task_rows=task_rows).feature_importances_[0] == 0
     noise, real = rng.random(3000) < 0.5, frame["shop"].astype(int) % 2 == 0
     assert fit(frame, noise, prune=False, task_rows=task_rows).n_leaves_ == 1
     assert fit(frame, noise, prune=False, task_rows=task_rows, chance_check=False).n_leaves_ == 100
