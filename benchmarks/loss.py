@@ -111,9 +111,8 @@ def reference_lake():
     dr.Reducer(baseline_rows=5000).fit(reference(), "label")  # compiles and imports
     seconds = measure("The reference lake", reference(), raw, unseen, "label", 500)
     for name, floor in floors(every_column=True).items():
-        verdict(
-            seconds < 100 * floor, f"{seconds / floor:.0f}x the floor, {name}; the target is 100x"
-        )
+        ratio = seconds / floor
+        verdict(ratio < 100, f"{ratio:.0f}x the floor, {name}; the target is 100x")
 
 
 if __name__ == "__main__":

@@ -46,6 +46,7 @@ from .graph.writing import write_parquet as write_parquet
 from .outliers.filter import OutlierFilter as OutlierFilter
 from .pipeline.quality import Quality as Quality
 from .pipeline.reducer import Reducer as Reducer
+from .rules.classifier import C45Classifier as C45Classifier
 from .rules.granules import Consistency as Consistency
 from .rules.minimal_rules import MinimalRules as MinimalRules
 from .rules.minimal_rules import minimal_rules as minimal_rules
@@ -79,5 +80,4 @@ from .values.kmeans import KMeansBinner as KMeansBinner
 from .values.mdlp import MDLPBinner as MDLPBinner
 from .values.optimal import OptimalBinner as OptimalBinner
 from .values.quantile import QuantileBinner as QuantileBinner
-from .rules.classifier import C45Classifier as C45Classifier
 from .values.rounder import Rounder as Rounder

@@ -6,13 +6,13 @@ import dask
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 from dask.delayed import Delayed
 
 from dask_reduce.core.batch import one_chunk
 from dask_reduce.core.checks import require_rows
 from dask_reduce.core.columns import FLAT, require, unused_name
 from dask_reduce.core.frames import plain_type
+from dask_reduce.core.numbers import on_axis
 from dask_reduce.errors import DataError, InputTypeError
 from dask_reduce.graph.dataset import Dataset, Mapped
 from dask_reduce.graph.sources import as_table, is_instance, read
@@ -63,7 +63,7 @@ def _of_length(starts: np.ndarray, length: int) -> np.ndarray:
 def is_continuous(values: pa.Array, rows: int) -> bool:
     """Whether `rows` rows with these distinct values are measurements rather than classes."""
     inexact = pa.types.is_floating(values.type) or pa.types.is_decimal(values.type)
-    if inexact and pc.not_equal(pc.floor(values), values).true_count:
+    if inexact and np.any(np.modf(on_axis(values)[0])[0]):
         return len(values) > _FEW or len(values) == rows
     return len(values) > _FEW and 2 * len(values) > rows
 

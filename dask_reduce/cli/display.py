@@ -26,6 +26,8 @@ _STAGES = {
     "write": "Writing",
     "search": "Searching",
     "train": "Training",
+    "grow": "Growing the tree",
+    "count": "Counting",
 }
 
 

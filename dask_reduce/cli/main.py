@@ -6,10 +6,17 @@ import sys
 
 import typer
 
-from dask_reduce.cli.commands import apply, binning, dependencies, pca, profile, rank, run, sample
-from dask_reduce.cli.commands import dependencies, profile, run
-from dask_reduce.cli.commands import tree
-from dask_reduce.cli.commands import binning, dependencies, profile, run
+from dask_reduce.cli.commands import (
+    apply,
+    binning,
+    dependencies,
+    pca,
+    profile,
+    rank,
+    run,
+    sample,
+    tree,
+)
 from dask_reduce.cli.text import printable
 from dask_reduce.errors import ReduceError
 

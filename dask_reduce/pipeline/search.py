@@ -13,11 +13,13 @@ _LADDER = (64, 16, 8, 4)
 _MOST_PROBED = 40  # columns whose bins are tried in one round
 _FIRST_ROWS, _LEAST_ROWS = 16_000, 200
 _MOST_PROPOSALS = 12
-#: About three standard errors: the test rows are as noisy as the validation rows, the best of many
-#: trials was lucky, and a miss gives up the whole reduction.
-CONFIDENCE = 0.999
-#: The share of the allowed loss that is always kept back, for the luck of training.
+#: The test rows are as noisy as the validation rows, so a 95% margin is widened by the root of 2.
+CONFIDENCE = 0.99
+#: The share of the allowed loss that is kept back besides: the best of many trials was lucky, and
+#: the output's rows are not quite those that were trained on.
 _RESERVE = 0.15
+#: A sample of more than this share of a table saves less than its weights cost.
+_NEARLY_ALL = 0.8
 #: The loss from having few rows falls about as rows to the power of minus this.
 _LEARNING_RATE = 0.8
 
@@ -34,6 +36,8 @@ class Freedom:
     binnable: Collection[str]
     #: Columns that another one nearly equals. Their harm is overrated, so they are tried first.
     redundant: Collection[str]
+    #: What a row of the target and its weight take, whatever is chosen.
+    fixed_bytes: float
 
 
 class Search:
@@ -44,13 +48,16 @@ class Search:
         return self.baseline.score - self.trials.run(recipe).score
 
     def margin(self, recipe: Recipe) -> float:
-        return max(self.loss(recipe).reach(CONFIDENCE), _RESERVE * self.max_loss)
+        return self.loss(recipe).reach(CONFIDENCE) + _RESERVE * self.max_loss
 
     def passes(self, recipe: Recipe) -> bool:
         return self.loss(recipe).value + self.margin(recipe) <= self.max_loss
 
     def row_bytes(self, recipe: Recipe) -> float:
-        return sum(self.trials.features.size(*level) for level in recipe.levels) + 0.25
+        return (
+            sum(self.trials.features.size(*level) for level in recipe.levels)
+            + self.free.fixed_bytes
+        )
 
     def best(self, start: Recipe) -> Recipe:
         """The smallest recipe that passes, or else `start`."""
@@ -83,7 +90,7 @@ class Search:
         while rows // 2 >= least and passes(rows // 2):
             rows //= 2
         for step in (2**0.5, 2**0.25)[:refinements]:
-            if (fewer := round(rows / step)) >= least and passes(fewer):
+            if least <= (fewer := round(rows / step)) <= _NEARLY_ALL * most and passes(fewer):
                 rows = fewer
         return replace(recipe, rows=rows)
 

@@ -84,6 +84,7 @@ def searched(job: Job) -> Choice:
         droppable=choice.features if settings.n_features is None else (),
         binnable=choice.features if settings.n_bins is None and given is None else (),
         redundant=found.redundant,
+        fixed_bytes=0 if target is None else 1.5 * features.size(target, RAW),
     )
     learner = Learner(
         settings.learner,
