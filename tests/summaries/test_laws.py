@@ -9,13 +9,16 @@ import pytest
 from support import SHAPES, arrow, mixed_frame
 
 import dask_reduce as dr
-from dask_reduce.core.groups import By
+from dask_reduce.core.groups import By, sort_order
 from dask_reduce.core.matrix import Centres
 from dask_reduce.summaries.base import Groups
 from dask_reduce.summaries.bins import BinEnds, BinTotals, bin_codes
 from dask_reduce.summaries.class_points import ClassPoints
+from dask_reduce.summaries.covariance import CrossProducts
 from dask_reduce.summaries.distinct import Distinct
 from dask_reduce.summaries.distribution import Sketch
+from dask_reduce.summaries.grouped import PerGroup
+from dask_reduce.summaries.histograms import Histograms
 from dask_reduce.summaries.likelihood import (
     IntervalCounts,
     JointProducts,
@@ -23,7 +26,9 @@ from dask_reduce.summaries.likelihood import (
     ShellCounts,
     Shells,
 )
-from dask_reduce.summaries.points import EXACT_VALUES, RANK_ERROR
+from dask_reduce.summaries.paired import GroupSums, Paired
+from dask_reduce.summaries.points import EXACT_VALUES, RANK_ERROR, Points
+from dask_reduce.summaries.ranks import RankProducts, Ranks
 from dask_reduce.summaries.scatter import ScatterBlock, ScatterTimes
 
 TABLE = arrow(mixed_frame())
@@ -82,6 +87,44 @@ class Times(ScatterTimes):
     result = Block.result
 
 
+class EachGroup(PerGroup):
+    def result(self):
+        return pd.concat([self.parts[slot].result() for slot in self.groups.order()])
+
+
+class Pairs(Paired):
+    def result(self):
+        pair, city = self.state("x"), self.state("city")
+        means = np.add(pair.origins, pair.means)
+        totals = np.vstack([city.counts[sort_order(city.keys)], city.nulls])
+        totals[:, 1] += totals[:, 0] * city.origin
+        return pd.DataFrame(np.vstack([[pair.count] * 2, means, pair.products, totals]))
+
+
+class Sums(GroupSums):
+    def result(self):
+        counts, sums = self.state("y").totals[self.groups.order()].T
+        return pd.DataFrame({"count": counts, "sum": sums + counts * self.state("y").origin})
+
+
+class Binned(Histograms):
+    def result(self):
+        counts = self.state("y").counts(np.array([0.0, 2.0]), len(self.groups))
+        return pd.DataFrame(counts[:, self.groups.order()])
+
+
+class OfRanks(RankProducts):
+    def result(self):
+        counts = np.hstack(self.counts).ravel()
+        return pd.DataFrame(np.r_[self.products.correlation().ravel(), counts])
+
+
+def rank_products(names):
+    (products := CrossProducts(names)).bind(TABLE.schema)
+    ranks = [Ranks.of(name, Points.of(mixed_frame()[name].dropna().to_numpy())) for name in names]
+    return OfRanks(products, ranks, len(TABLE))
+
+
 def labels_seen():
     """The groups that a first pass leaves to a second."""
     moments = dr.Moments(["x"], by="label")
@@ -108,6 +151,12 @@ SLOTS = range(len(LABELS))
         ),
         Block(CENTRES, 1),
         Times(CENTRES, np.arange(6.0).reshape(2, 3)),
+        EachGroup(["city"], dr.Covariance(["x", "y"]), 10),
+        Pairs(["x", "city"], "y"),
+        Sums(["y"], "city"),
+        Binned(["y"], "city"),
+        Binned(["y"], ["city", "label", "n"]),
+        rank_products(["x", "y"]),
         dr.Moments(),
         dr.Moments(by=["city", "label"]),
         dr.Quantiles([0.1, 0.5], by="city"),
