@@ -1,6 +1,5 @@
 """How good a subset of the features is, judged from scatter matrices. Higher is better."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
@@ -12,6 +11,7 @@ from dask_reduce.features.scatter import ClassScatter, Scatter
 #: then adds nothing, and one that parts the classes perfectly scores very high, but not infinitely.
 RIDGE = 1e-10
 _FLAT = 1e-8
+_HEAVY = 9  # the kurtosis of an exponential distribution
 _BLOCK_CELLS = 1 << 21
 
 
@@ -92,8 +92,9 @@ class _OfScatter(Criterion):
 
     def _luck(self, freedom: float | np.ndarray) -> float | np.ndarray:
         """A chi-square that the best noise column passes one time in 20 at most, over the rows."""
-        tail = math.log(20 * len(self.total))  # for Laurent and Massart's bound
-        return (freedom + 2 * np.sqrt(freedom * tail) + 2 * tail) / self.rows
+        from scipy.special import chdtri  # slow to import
+
+        return chdtri(freedom, 1 / (20 * len(self.total))) / self.rows
 
     def _within(self) -> np.ndarray:
         return self.total - self.factor @ self.factor.T
@@ -179,12 +180,13 @@ class _OfDensities(_OfScatter):
     #: The distance of two close classes, over their squared Mahalanobis distance.
     _unit: float
 
-    def __init__(self, scatter: ClassScatter) -> None:
+    def __init__(self, scatter: ClassScatter, kurtoses: np.ndarray | None = None) -> None:
         super().__init__(scatter)
         self.means, self._matrices = scatter.means / scatter.scale, 2 * len(scatter.counts)
-        self.covariances = _regular(scatter)
+        self.covariances = _regular(scatter, kurtoses)
         a, b = (scatter.counts[i] / scatter.rows for i in np.triu_indices(len(scatter.counts), 1))
         self.weights = a * b / (a @ b)
+        self.excess = 0.0 if kurtoses is None else float(kurtoses.max().clip(3, _HEAVY)) - 3
         self.sparsity = float(self.weights @ (1 / a + 1 / b))
 
     @abstractmethod
@@ -195,21 +197,42 @@ class _OfDensities(_OfScatter):
         return self.weights @ self.pairs(subsets)
 
     def merits(self, path: np.ndarray) -> np.ndarray:
-        # The k-th feature brings a mean, a variance and k - 1 covariances.
-        luck = self._unit * self._luck(np.arange(2, len(path) + 2)) + np.r_[0, path[:-1]] * (
-            self._luck(1) / 4
-        )
+        # The k-th feature brings a mean, a variance and k - 1 covariances. Heavy tails make
+        # the variance less sure than in a normal column.
+        own = self._luck(np.arange(2, len(path) + 2)) + self._luck(1) * self.excess / 2
+        luck = self._unit * own + np.r_[0, path[:-1]] * self._luck(1) / 4
         return path - np.cumsum(luck * self.sparsity)
 
 
-def _regular(scatter: ClassScatter) -> np.ndarray:
+def _tempered(covariances: np.ndarray, pooled: np.ndarray, kurtoses: np.ndarray) -> np.ndarray:
+    """Class covariances, drawn towards the pooled one in the columns with heavy tails.
+
+    The variance of a sparse or wild column rests on a few rows. It differs much between classes
+    by chance, and says little of the other rows if it truly differs.
+    """
+    trust = np.sqrt((_HEAVY - 1) / (np.maximum(kurtoses, _HEAVY) - 1))
+    if trust.min() == 1:
+        return covariances
+    # Only the part of a column that the more trusted do not predict is changed. So those stay as
+    # they are, a copy stays a copy, and no variance becomes negative.
+    order = np.argsort(-trust.round(9), kind="stable")
+    root = np.linalg.cholesky(pooled[np.ix_(order, order)] + RIDGE * np.eye(len(order)))
+    shrink = np.empty_like(pooled)
+    shrink[np.ix_(order, order)] = np.linalg.solve(root.T, (root * np.sqrt(trust[order])).T).T
+    return pooled + shrink @ (covariances - pooled) @ shrink.T
+
+
+def _regular(scatter: ClassScatter, kurtoses: np.ndarray | None) -> np.ndarray:
     """Class covariances in standard scores. Where one has no variance, it takes the pooled one.
 
     Otherwise a column that happens to be constant in one class would outweigh all others.
     """
     squares = scatter.squares / scatter.scale / scatter.scale[:, None]
     covariances = squares / np.maximum(scatter.counts - 1, 1)[:, None, None]
-    values, axes = np.linalg.eigh(squares.sum(axis=0) / max(scatter.rows - len(squares), 1))
+    pooled = squares.sum(axis=0) / max(scatter.rows - len(squares), 1)
+    if kurtoses is not None:
+        covariances = _tempered(covariances, pooled, kurtoses)
+    values, axes = np.linalg.eigh(pooled)
     roots, axes = np.sqrt(values[values > _FLAT]), axes[:, values > _FLAT]
     for covariance in covariances:
         own, directions = np.linalg.eigh((axes / roots).T @ covariance @ (axes / roots))
@@ -253,7 +276,7 @@ OF_SCATTER: dict[str, Callable[[Scatter], Criterion]] = {
     "wilks": Wilks,
     "correlation": MultipleCorrelation,
 }
-OF_DENSITIES: dict[str, Callable[[ClassScatter], _OfDensities]] = {
+OF_DENSITIES: dict[str, Callable[..., _OfDensities]] = {
     "bhattacharyya": Bhattacharyya,
     "divergence": Divergence,
 }

@@ -28,6 +28,7 @@ _TIE = 1e-9
 _PAIRS = 1 << 15
 _ONE_BY_ONE = 64  # columns; of more, a tenth goes in each round
 _BLOCK_CELLS = 1 << 20
+_TAIL_PARTS, _REACH = 20, 1.5
 
 
 def sample_of(
@@ -61,6 +62,15 @@ def numbers_in(sample: pa.Table, name: str) -> np.ndarray:
     return from_origin(one_chunk(sample[name]))[1]
 
 
+def _tamed(values: np.ndarray) -> np.ndarray:
+    """Wild values drawn in. One code such as 999999 would make all the others look equal."""
+    if not len(known := np.sort(values[values == values])):
+        return values
+    low, high = known[len(known) // _TAIL_PARTS], known[-1 - len(known) // _TAIL_PARTS]
+    reach = _REACH * (high - low) or np.inf
+    return values.clip(low - reach, high + reach)
+
+
 class Differences:
     """How much two rows differ in each column, from 0 to 1.
 
@@ -77,7 +87,7 @@ class Differences:
             if not self.ordered[i]:
                 self.values[i] = Tally.of([one_chunk(sample[name])]).codes
                 continue
-            self.values[i] = values = numbers_in(sample, name)
+            self.values[i] = values = _tamed(numbers_in(sample, name))
             if size := len(known := np.sort(values[values == values])):
                 span = known[-1] - known[0] or 1.0
                 self.values[i] /= span
@@ -150,9 +160,11 @@ def _relief(
 
 
 def relief(sample: pa.Table, names: Sequence[str], target: str) -> np.ndarray:
-    """ReliefF: how much more near rows of other classes differ than near rows of the same one."""
+    """ReliefF: how much more near rows of other classes differ than near rows of the same one.
+
+    The classes must be of like size. A smaller one's rows lie further apart, in noise too.
+    """
     classes = classes_of(sample, target)[0]
-    require_variety(target, classes)
     sizes = np.bincount(classes)
 
     def weigh(first: np.ndarray, second: np.ndarray) -> np.ndarray:
@@ -166,7 +178,7 @@ def relief(sample: pa.Table, names: Sequence[str], target: str) -> np.ndarray:
 def regression_relief(sample: pa.Table, names: Sequence[str], target: str) -> np.ndarray:
     """RReliefF: the same, with each near row a miss as far as its target differs."""
     sample = sample.filter(np.isfinite(numbers_in(sample, target)))
-    require_variety(target, values := numbers_in(sample, target))
+    require_variety(target, values := _tamed(numbers_in(sample, target)))
 
     def weigh(first: np.ndarray, second: np.ndarray) -> np.ndarray:
         misses = np.abs(values[first] - values[second]) / np.ptp(values)

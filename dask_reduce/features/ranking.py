@@ -1,5 +1,6 @@
 """Ranking features by how much each tells of the target."""
 
+import copy
 import functools
 import math
 from collections.abc import Mapping, Sequence
@@ -17,6 +18,7 @@ from dask_reduce.core.checks import one_of, require_rows
 from dask_reduce.core.columns import FLAT, NUMBERS, ORDERED, choose, kind_of, label_of
 from dask_reduce.errors import DataError, LimitError, ParameterError
 from dask_reduce.features import information, pairwise, variance
+from dask_reduce.features.class_sample import ClassSample
 from dask_reduce.features.target import (
     FEW_CLASSES,
     MOST_GROUPS,
@@ -71,14 +73,17 @@ def rank_features(
         One of these, or a list of them.
 
         - "t_test" (Welch's, for the best pair of classes) and "anova" (F) are exact, take number
-          columns and a target of classes, and skip nulls.
+          columns and a target of classes, and skip nulls. In "t_test", a small class with too
+          few values to show its variance takes at least the pooled one.
         - "mutual_info" (in nats), "gain_ratio" and "chi2" (which needs classes) come from the
           table of values and classes, less what chance gives a large table. Numbers go into at
           most 32 equal-count bins, whose counts are within 0.2% of the rows. Missing is a value.
         - "correlation" is Pearson's, the correlation ratio or Cramér's V, as the two sides are
-          numbers or categories. It is exact, and skips missing numbers.
+          numbers or categories. It is exact, and skips missing numbers. A column that is mostly
+          null scores less than its plain ``correlation``.
         - "relief" (ReliefF) also finds features that matter only together. "entropy" ranks by
-          the structure that a feature gives the rows. Both use a sample, of ``sample_rows``.
+          the structure that a feature gives the rows. Both use a sample, of ``sample_rows``;
+          that of "relief" holds every class, in like numbers.
     columns
         By default, every column that the method takes.
     target_type
@@ -177,12 +182,17 @@ class _Ranking:
         numbers: dict[str, Any] = {"target": Distributions([self.target])} if self.counted else {}
         if correlated:
             numbers["paired"] = Paired(self.names, self.target)
+        either = {}
+        if sample and "relief" in self.takes:
+            classes["sample"] = ClassSample(copy.deepcopy(sample))
+        if sample:
+            (either if "entropy" in self.takes else numbers)["sample"] = sample
         may_be_classes, may_be_numbers = self._types(target_type)
         return ByTarget(
             self.target,
             classes if may_be_classes else None,
             numbers if may_be_numbers else None,
-            {"sample": sample} if sample else None,
+            either,
             FEW_CLASSES if set(self.takes) <= {"correlation", "entropy"} else MAX_CLASSES,
         ).summarize(dataset)
 
@@ -229,7 +239,8 @@ class _Ranking:
             return self._correlations(seen)
         test = variance.t_test if method == "t_test" else variance.anova
         classes, moments = class_slots(seen.groups), seen.classes["moments"]
-        return [test(variance.class_moments(moments, name, classes)) for name in names]
+        rows = seen.groups.rows[classes].sum()
+        return [test(variance.class_moments(moments, name, classes), rows) for name in names]
 
     def _correlations(self, seen: Any) -> list[dict[str, float]]:
         if seen.is_measured(ordered=True):
@@ -237,24 +248,31 @@ class _Ranking:
             target, numbers = paired.state(self.target), [self.target, *self.ordered]
             variance.require_finite([paired.state(n).products[0, 0] for n in numbers], numbers)
             require_classes(self.target, bool(target.count) + bool(target.products[1, 1]))
-            scores = {n: variance.pearson(paired.state(n)) for n in self.ordered}
+            scores = {n: variance.pearson(paired.state(n), target.count) for n in self.ordered}
             scores |= {n: variance.category_ratio(paired.state(n), target) for n in self.categories}
         else:
             classes = class_slots(seen.groups)
+            rows = seen.groups.rows[classes].sum()
             tables = _tables({"counts": seen.classes["counts"]})
             scores = {name: table.cramers_v() for name, table in tables.items()}
             for name in self.ordered:
                 moments = variance.class_moments(seen.classes["moments"], name, classes)
-                scores[name] = variance.correlation_ratio(moments)
+                scores[name] = variance.correlation_ratio(moments, rows)
         return [scores[name] for name in self.names]
 
     def _on_sample(self, method: str, seen: Any) -> dict[str, Any]:
-        rows = (seen.either["sample"] if isinstance(seen, ByTarget) else seen).result()
         if method == "entropy":
+            rows = (seen.either["sample"] if isinstance(seen, ByTarget) else seen).result()
             require_rows(len(rows))
             places, changes = pairwise.entropy(rows, self.names)
             return {"score": places, "change": changes, "sample_rows": len(rows)}
-        relief = pairwise.regression_relief if seen.is_measured() else pairwise.relief
+        if seen.is_measured():
+            rows, relief = (
+                (seen.either or seen.numbers)["sample"].result(),
+                pairwise.regression_relief,
+            )
+        else:
+            rows, relief = seen.classes["sample"].result(), pairwise.relief
         return {"score": relief(rows, self.names, self.target), "sample_rows": len(rows)}
 
 

@@ -159,9 +159,12 @@ def _bulk_spread(points: Points) -> float:
     Two unrelated columns that share a code such as 999999 correlate almost perfectly. Beside
     this spread, what one leaves unexplained of the other is still large.
     """
-    values, weights = points.values.astype(np.float64), points.weights.astype(np.float64)
+    values, weights = points.values, points.weights.astype(np.float64)
     if len(values) < 2:
         return 0.0
+    if values.dtype.kind in "iu":  # measured from the least, since floats lose digits past 2^53
+        values = values.astype(np.uint64) - values[:1].astype(np.uint64)
+    values = values.astype(np.float64)
     level = water_level(frozen(weights), _TIE_PARTS) if len(values) > _TIE_PARTS else 1
     running = np.cumsum(np.minimum(weights, level))
     # The shortest range that holds half of the weight, and at least two values.

@@ -13,10 +13,11 @@ from dask_reduce.core.columns import NUMBERS
 from dask_reduce.core.jit import offset
 from dask_reduce.errors import DataError, LimitError
 from dask_reduce.features.target import FEW_CLASSES, MOST_GROUPS, ByTarget, possible_types
-from dask_reduce.features.variance import require_finite
+from dask_reduce.features.variance import class_moments, require_finite
 from dask_reduce.summaries.base import MAX_BYTES
 from dask_reduce.summaries.covariance import CrossProducts
 from dask_reduce.summaries.grouped import PerGroup
+from dask_reduce.summaries.moments import Moments
 from dask_reduce.summaries.paired import GroupSums
 
 #: The most classes whose covariances are compared, each with each.
@@ -124,6 +125,17 @@ class ClassProducts(PerGroup):
                 "Choose fewer columns."
             )
         super().__init__([target], CrossProducts(list(names)), most + 1)
+
+
+def kurtoses_of(seen: Moments) -> np.ndarray:
+    """Each column's kurtosis within a class, with gaps at the mean, averaged over the rows."""
+    classes = class_slots(seen.groups)
+    rows = seen.groups.rows[classes]
+    squares, fourths = np.stack([class_moments(seen, n, classes)[2:] for n in seen.names], 1)
+    with np.errstate(all="ignore"):
+        kurtoses = rows * fourths / squares**2
+    known = np.isfinite(kurtoses)
+    return np.where(known, kurtoses, 0) @ rows / np.maximum(known @ rows, 1)
 
 
 def class_scatter_of(seen: PerGroup) -> ClassScatter:

@@ -121,7 +121,9 @@ def mrmr(criterion: Criterion, size: int | None) -> Path:
     while not (path and _far_enough(criterion, path, size)):
         candidates = _others(criterion, subset)
         relevance = criterion.relevance[candidates]
-        best = _best(relevance - redundancy[candidates] / max(len(subset), 1), relevance)
+        gains = relevance - redundancy[candidates] / max(len(subset), 1)
+        # A constant is redundant with nothing, but must not come before a column that tells.
+        best = _best(np.where(relevance > 0, gains, -np.inf), relevance)
         subset = [*subset, int(candidates[best])]
         path[len(subset)] = _scored(criterion, subset)
         redundancy += criterion.redundancy(subset[-1])

@@ -40,7 +40,8 @@ class Separability:
         The scatter matrices Sw, Sb and St = Sw + Sb, divided by the rows.
     criteria
         The trace and the determinant of Sw and of Sb, which depend on the units; ``det_ratio``,
-        which is det Sw / det St; and each exact criterion of :class:`SubsetSelector`.
+        which is det Sw / det St; and each exact criterion of :class:`SubsetSelector`, with
+        no allowance for heavy tails.
     pairs
         ``bhattacharyya`` and ``divergence`` for each two classes, the closest first.
     neighbour_agreement, sample_rows

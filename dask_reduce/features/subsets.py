@@ -23,14 +23,16 @@ from dask_reduce.features.sample_criteria import CrossValidation, Inconsistency
 from dask_reduce.features.scatter import (
     ClassProducts,
     class_scatter_of,
+    kurtoses_of,
     scatter_of,
     scatter_summary,
 )
 from dask_reduce.features.searches import SEARCHES, best_size
 from dask_reduce.features.selector import Selector, how_many, saved_table, table_from
-from dask_reduce.features.target import possible_types, settling
+from dask_reduce.features.target import MOST_GROUPS, possible_types, settling
 from dask_reduce.graph.dataset import Dataset
 from dask_reduce.graph.scanning import summarize
+from dask_reduce.summaries.moments import Moments
 
 _CRITERIA: dict[str, Any] = {
     **criteria.OF_SCATTER,
@@ -59,8 +61,9 @@ class SubsetSelector(Selector):
     criterion
         Exact, on all rows: "scatter" is tr(Sw^-1 Sb); "wilks" is -ln(det Sw / det St);
         "correlation" is the multiple correlation; "bhattacharyya" and "divergence" also see
-        differences in spread, between at most 100 classes. On a sample: "inconsistency", which
-        takes categories too; or a scikit-learn estimator, cross-validated in three folds.
+        differences in spread, between at most 100 classes, but count them less in a column whose
+        kurtosis is above 9. On a sample: "inconsistency", which takes categories too; or a
+        scikit-learn estimator, cross-validated in three folds.
     columns
         By default, every column that the criterion takes. Other columns pass through.
     tolerance
@@ -171,8 +174,9 @@ class SubsetSelector(Selector):
         if self.criterion in criteria.OF_DENSITIES:
             if not possible_types(schema, target, self.target_type)[0]:
                 raise ParameterError(f"{self.criterion} needs classes. Use 'correlation'.")
-            (products,) = summarize(dataset, ClassProducts(names, target)).compute()
-            return judge(class_scatter_of(products))
+            summaries = ClassProducts(names, target), Moments(names, target, MOST_GROUPS)
+            products, moments = summarize(dataset, *summaries).compute()
+            return judge(class_scatter_of(products), kurtoses_of(moments))
         ordered = judge is criteria.MultipleCorrelation
         summary = scatter_summary(schema, names, target, self.target_type, ordered)
         (seen,) = summary.summarize(dataset).compute()

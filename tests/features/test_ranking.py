@@ -296,7 +296,7 @@ def differences(frame):
 @pytest.mark.parametrize("seed", range(3))
 def test_relief_equals_its_definition(seed):
     rng = np.random.default_rng(seed)
-    frame, label = pd.DataFrame(rng.normal(size=(60, 3))), rng.choice(3, 60, p=[0.6, 0.3, 0.1])
+    frame, label = pd.DataFrame(rng.normal(size=(60, 3))), rng.permutation(60) // 23
     gaps, weights = differences(frame), np.zeros(3)
     for i, other in itertools.product(range(60), range(3)):
         rows = [j for j in gaps[i].sum(axis=1).argsort() if j != i and label[j] == other][:10]
@@ -407,3 +407,61 @@ def test_sparse_categories_do_not_beat_a_weak_number():
     assert scores["many"] < scores["x"] / 10
     scores = dr.rank_features(frame.astype({"many": str}), frame["many"] % 2).compute()["score"]
     assert scores["many"] == pytest.approx(np.log(2), rel=0.01)
+
+
+def rare_class(rows, members):
+    rng = np.random.default_rng(0)
+    label = rng.permutation(rows) < members
+    columns = {"x": rng.normal(size=rows) + 1.5 * label, "flat": rng.random(rows)}
+    columns["humps"] = 6 * rng.integers(0, 2, rows) + rng.normal(size=rows)
+    return pd.DataFrame(columns).assign(y=label)
+
+
+@pytest.mark.parametrize("members", [40, 600])
+def test_relief_sees_a_rare_class_and_gives_noise_little(members):
+    frame = rare_class(30_000, members)
+    frame["y"] = frame["y"].astype("boolean").mask(~frame["y"] & (frame.index % 3 == 0))
+    whole, split = (
+        dr.rank_features(partitioned(frame, n), "y", "relief", sample_size=500).compute()
+        for n in (1, 9)
+    )
+    pd.testing.assert_frame_equal(whole, split)
+    assert set(whole["sample_rows"]) == {min(2 * members, 500)}
+    assert whole["score"].drop("x").max() < whole.loc["x", "score"] / 4
+
+
+def test_a_stray_label_does_not_shrink_the_sample_of_relief():
+    frame = rare_class(600, 300).astype({"y": int})
+    frame.loc[0, "y"] = 2
+    ranked = dr.rank_features(frame, "y", ["relief", "entropy"]).compute()["relief"]
+    assert (ranked.index[0], ranked["sample_rows"].iloc[0]) == ("x", 600)
+
+
+def test_a_wild_value_does_not_hide_a_column_from_relief():
+    frame = rare_class(1000, 500)
+    frame.loc[0, "x"] = 999_999
+    scores = dr.rank_features(frame, "y", "relief").compute()["score"]
+    assert scores["x"] > 3 * scores.drop("x").abs().max()
+
+
+def test_a_rare_class_without_a_columns_rare_values_is_no_evidence():
+    frame = rare_class(20_000, 40)
+    frame["sparse"] = 1.0 * (~frame["y"] & (frame.index % 50 == 0))
+    ranked = dr.rank_features(partitioned(frame, 3), "y", "t_test").compute()
+    assert ranked.index[0] == "x"
+    student = stats.ttest_ind(*(rows for _, rows in frame.groupby("y")["sparse"]))
+    assert ranked.loc["sparse", "score"] == pytest.approx(abs(student.statistic), rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("target", "method"),
+    [("y", "t_test"), ("y", "anova"), ("y", "correlation"), ("amount", "correlation")],
+)
+def test_a_few_values_that_fit_by_chance_do_not_win(target, method):
+    frame = rare_class(1000, 500)
+    frame["amount"] = frame["y"] + frame["flat"] / 100
+    frame["few"] = frame.groupby("y").head(2)["y"].astype(float)
+    ranked = dr.rank_features(frame, target, method, ["few", "x"]).compute()
+    assert ranked.loc["few", "score"] < ranked.loc["x", "score"] / 5
+    if method == "correlation":
+        assert ranked.loc["few", "correlation"] == pytest.approx(frame["few"].corr(frame[target]))

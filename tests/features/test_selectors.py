@@ -360,3 +360,41 @@ def test_combinations_within_subgroups(measured):
 def test_too_many_combinations_are_refused():
     with pytest.raises(dr.LimitError, match="combinations"):
         dr.best_combinations(np.eye(400), np.arange(400))
+
+
+@pytest.mark.parametrize("criterion", ["bhattacharyya", "divergence"])
+def test_sparse_and_wild_noise_does_not_win_by_its_spread(criterion):
+    rng = np.random.default_rng(0)
+    label = rng.random(5000) < 0.5
+    wild = rng.lognormal(0, 2, (5000, 6))
+    frame = pd.DataFrame(wild * (rng.random(wild.shape) < [0.002] * 4 + [1, 1])).add_prefix("n")
+    frame["shifted"] = rng.normal(size=5000) + 0.7 * label
+    frame["wider"] = rng.standard_t(4, 5000) * (1 + 2 * label)
+    frame = frame.assign(copy=2 * frame["n0"], one=1)
+    selector = dr.SubsetSelector(criterion=criterion).fit(partitioned(frame, 3), label)
+    assert selector.selected_ == ["shifted", "wider"]
+    alone = dr.SubsetSelector(1, criterion=criterion, columns=["shifted", "n0", "n4", "copy"])
+    assert alone.fit(frame, label).score_ == pytest.approx(
+        by_definition(criterion, frame[["shifted"]].to_numpy(), label)
+    )
+
+
+def test_the_automatic_size_keeps_weak_features():
+    rng = np.random.default_rng(0)
+    values = rng.normal(size=(2000, 30))
+    label = 0.15 * values[:, :10].sum(axis=1) + rng.normal(size=2000) > 0
+    selected = dr.SubsetSelector().fit(values, label).selected_
+    assert len(selected) >= 9
+    assert max(selected) < 10
+
+
+def test_mrmr_takes_a_constant_last():
+    frame, amount = planted()
+    frame = frame[["one", "a"]].assign(near=frame["a"] + frame["n0"] / 2)
+    assert dr.SubsetSelector(2, "mrmr").fit(frame, amount).selected_ == ["a", "near"]
+
+
+def test_huge_integers_can_be_redundant():
+    frame, _ = planted()
+    near = (100 * frame["a"] + frame["b"]).astype(int) + 2**62
+    assert dr.RedundancyFilter().fit(frame[["a"]].assign(near=near)).selected_ == ["a"]
