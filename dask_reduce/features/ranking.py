@@ -1,6 +1,5 @@
 """Ranking features by how much each tells of the target."""
 
-import copy
 import functools
 import math
 from collections.abc import Mapping, Sequence
@@ -182,9 +181,9 @@ class _Ranking:
         numbers: dict[str, Any] = {"target": Distributions([self.target])} if self.counted else {}
         if correlated:
             numbers["paired"] = Paired(self.names, self.target)
-        either = {}
+        either: dict[str, Any] = {}
         if sample and "relief" in self.takes:
-            classes["sample"] = ClassSample(copy.deepcopy(sample))
+            classes["sample"] = ClassSample(sample)
         if sample:
             (either if "entropy" in self.takes else numbers)["sample"] = sample
         may_be_classes, may_be_numbers = self._types(target_type)
