@@ -36,6 +36,11 @@ class Job:
     found: Screening
 
     @property
+    def hive_keys(self) -> list[str]:
+        """A learner sees these, but they are never changed."""
+        return [name for name, fate in self.settled.items() if fate.reason == "hive key"]
+
+    @property
     def labelled(self) -> Dataset:
         if self.target is None or self.found.labelled == self.found.rows:
             return self.dataset

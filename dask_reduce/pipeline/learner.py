@@ -26,9 +26,6 @@ class Learner:
     categories: Mapping[str, int]
     seed: int
 
-    def __str__(self) -> str:
-        return "histogram gradient boosting" if self.given is None else type(self.given).__name__
-
     def fit(
         self, columns: Mapping[str, np.ndarray], target: np.ndarray, weights: np.ndarray | None
     ) -> "Model":
@@ -109,6 +106,10 @@ class Model:
         every = np.zeros((len(matrix), self.classes))
         every[:, estimator.classes_] = scores if scores.ndim > 1 else np.outer(scores, [-1, 1])
         return every
+
+
+def described(given: Any) -> str:
+    return "histogram gradient boosting" if given is None else type(given).__name__
 
 
 def _threads(matrix: np.ndarray) -> Any:

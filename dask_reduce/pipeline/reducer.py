@@ -3,20 +3,18 @@
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from numbers import Real
 from typing import Any, Self
 
 import pandas as pd
-from sklearn.base import is_classifier, is_regressor
 
 from dask_reduce.base.estimator import Transformer
 from dask_reduce.base.labelled import KeepLabelled
 from dask_reduce.base.plans import from_plan
 from dask_reduce.base.targets import target_name, with_target
-from dask_reduce.cases.drawing import Census, Draw, Drawing, check_weight_column
+from dask_reduce.cases.drawing import Census, Draw, Drawing
 from dask_reduce.cases.keys import RandomKeys, seed_of
-from dask_reduce.core.checks import one_of, require_rows, whole_number
-from dask_reduce.core.columns import FLAT, NUMBERS, ORDERED, Kind, kind_of, require
+from dask_reduce.core.checks import require_rows, whole_number
+from dask_reduce.core.columns import require
 from dask_reduce.core.groups import By
 from dask_reduce.errors import ParameterError
 from dask_reduce.features.pca import PCA
@@ -27,21 +25,16 @@ from dask_reduce.graph.steps import Step
 from dask_reduce.pipeline.choosing import Job, as_given
 from dask_reduce.pipeline.fates import Fate, matching
 from dask_reduce.pipeline.fitting import screen
+from dask_reduce.pipeline.passes import planned_passes
 from dask_reduce.pipeline.portraits import Portrait
 from dask_reduce.pipeline.quality import Quality
+from dask_reduce.pipeline.settings import check_settings, settled_fates
 from dask_reduce.pipeline.shrink import Shrink
 from dask_reduce.pipeline.strata import labelled_quotas
 from dask_reduce.summaries.bins import ByBins
-from dask_reduce.values.binner import MAX_BINS, Binner, require_binner
+from dask_reduce.values.binner import Binner, require_binner
 
 WEIGHT = "sample_weight"
-_PASSES = {
-    "survey": ("candidate columns", "distributions, distinct counts and correlations"),
-    "measure": ("surviving columns", "scores, equivalent columns, the strata, and {}"),
-    "refine": ("binned columns", "exact bin means, if any column has many values"),
-    "threshold": ("the target", "which rows to take"),
-    "write": ("output columns", "the output"),
-}
 
 
 class Reducer(Transformer):
@@ -196,28 +189,16 @@ class Reducer(Transformer):
     def passes(self, X: Any, y: Any = None) -> pd.DataFrame:
         """The passes that `fit`, `reduce` and writing take at most. This reads no rows."""
         source, _, _, settled = self._opened(X, y)
-        searching, passes = self.max_loss is not None, dict(_PASSES)
-        reads, finds = passes["measure"]
-        passes["measure"] = reads, finds.format("the search's sample" if searching else "bin means")
-        candidates = len(source.schema) - len(settled)
-        passes["survey"] = f"{candidates:,} {passes['survey'][0]}", passes["survey"][1]
-        if not searching and (self.pca is not None or self.binner is not None):
-            passes["refine"] = "features", "the components and the bins, in passes of their own"
-        elif not searching or self.binner is not None:
-            del passes["refine"]
-        if self.n_rows is None and not (searching and y is not None):
-            del passes["threshold"]
-        index = pd.RangeIndex(1, len(passes) + 1, name="pass")
-        return pd.DataFrame(passes.values(), index, ["reads", "finds"])
+        return planned_passes(self, len(source.schema) - len(settled), y is not None)
 
     def _opened(self, X: Any, y: Any) -> tuple[Dataset, Dataset, str | None, dict[str, Fate]]:
         """The data without and with its target, the target's name, and the settled fates."""
-        self._check_parameters(y)
+        check_settings(self, y)
         source = read(X)
         dataset, target = (source, None) if y is None else with_target(X, source, y)
         require_rows(dataset.num_rows)
         matching(source.schema, self.pca)
-        return source, dataset, target, self._settled_fates(source, target)
+        return source, dataset, target, settled_fates(self, source, target, WEIGHT)
 
     def reduce(self, X: Any) -> Any:
         """Fewer columns, values and rows, as the same kind of thing as `X`. Lazy for lazy input."""
@@ -248,56 +229,6 @@ class Reducer(Transformer):
             drawing.thresholds(functools.partial(labelled_quotas, n_rows, self._least), n_rows),
             n_rows,
         )
-
-    def _check_parameters(self, y: Any) -> None:
-        searching = self.max_loss is not None
-        if searching and not (isinstance(self.max_loss, Real) and 0 < float(self.max_loss) < 1):
-            raise ParameterError(
-                f"max_loss must be between 0 and 1, or None, not {self.max_loss!r}."
-            )
-        for name in ("group", "time", "learner", "metric"):
-            if getattr(self, name) is not None and not searching:
-                raise ParameterError(f"{name} is for measuring the loss, so max_loss must be set.")
-        if self.group is not None and self.time is not None:
-            raise ParameterError("Hold out by either group or time, not both.")
-        if self.learner is not None and not (
-            hasattr(self.learner, "__sklearn_tags__")
-            and not isinstance(self.learner, type)
-            and (is_classifier(self.learner) or is_regressor(self.learner))
-        ):
-            raise ParameterError(
-                f"learner must be a classifier or regressor, not {self.learner!r}."
-            )
-        if self.metric is not None:
-            one_of("metric", self.metric, ("auc", "r2"))
-        whole_number("baseline_rows", self.baseline_rows, 100)
-        if self.n_bins is not None:
-            whole_number("n_bins", self.n_bins, 1, MAX_BINS)
-        if self.binner is not None:
-            require_binner("binner", self.binner)._check_for(y)
-        if self.n_rows is not None:
-            whole_number("n_rows", self.n_rows, 1)
-        if self.n_features is not None:
-            whole_number("n_features", self.n_features, 1)
-            if y is None:
-                raise ParameterError("Choosing the best features needs a target. Give one.")
-
-    def _settled_fates(self, source: Dataset, target: str | None) -> dict[str, Fate]:
-        """The fates that need no look at the rows. Later rules override earlier ones."""
-        schema = source.schema
-        chosen = schema.names if self.columns is None else require(schema, self.columns)
-        fates = {f.name: Fate("kept", "not analysed") for f in schema if kind_of(f) is Kind.OTHER}
-        fates |= dict.fromkeys(set(schema.names) - set(chosen), Fate("kept", "keep"))
-        fates |= {n: Fate("kept", "hive key") for n in source.origin.hive_keys if n in schema.names}
-        fates |= dict.fromkeys(require(schema, self.group, FLAT), Fate("kept", "group"))
-        fates |= dict.fromkeys(require(schema, self.time, ORDERED), Fate("kept", "time"))
-        fates |= dict.fromkeys(matching(schema, self.exclude), Fate("dropped", "excluded"))
-        fates |= dict.fromkeys(matching(schema, self.keep), Fate("kept", "keep"))
-        fates |= dict.fromkeys(require(schema, self.weights, NUMBERS), Fate("kept", "weights"))
-        may_sample = self.n_rows is not None or (self.max_loss is not None and target is not None)
-        if may_sample or WEIGHT not in fates:
-            check_weight_column(schema, WEIGHT, self.weights)
-        return fates if target is None else fates | {target: Fate("kept", "target")}
 
     def _step(self, added: Sequence[str] = ()) -> Step:
         staying = self.fates_[self.fates_["action"].isin(["kept", "binned"])]

@@ -1,0 +1,56 @@
+"""From the recipe that a search chose to the fates and bins of the whole table."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from dask_reduce.graph.scanning import summarize
+from dask_reduce.pipeline.choosing import Choice, Job
+from dask_reduce.pipeline.fates import Fate
+from dask_reduce.pipeline.recipes import Features, Recipe
+from dask_reduce.summaries.bins import BinTotals
+from dask_reduce.values.binner import Binner
+from dask_reduce.values.representatives import exact_means
+
+_LEAST_CORRELATION = 0.7
+
+
+def adopt_columns(
+    job: Job, choice: Choice, features: Features, recipe: Recipe, given: Binner | None
+) -> None:
+    """Drop and bin as `recipe` does. `given` is the user's binner, fitted."""
+    for name in set(choice.features) - set(recipe.names):
+        choice.fates[name] = _dropped(job, name, recipe)
+    choice.bin(given or _binner(job, choice, features, recipe))
+
+
+def _dropped(job: Job, name: str, recipe: Recipe) -> Fate:
+    found, stays = job.found, set(recipe.names)
+    if name not in found.features:
+        return Fate("dropped", "unused component")
+    if name in found.redundant and found.redundant[name].substitute in stays:
+        return found.redundant[name]
+    reason = "rebuildable" if job.target is None else "not needed"
+    if name in found.correlation:
+        others = found.correlation[name].dropna()
+        others = others[others.index.isin(stays) & (others.abs() >= _LEAST_CORRELATION)]
+        if len(others):
+            other = others.abs().idxmax()
+            return Fate("dropped", reason, f"correlation {others[other]:.2f} with {other}", other)
+    return Fate("dropped", reason)
+
+
+def _binner(job: Job, choice: Choice, features: Features, recipe: Recipe) -> Binner:
+    """The bins that were tested, with the exact means of all rows."""
+    levels = {name: level for name, level in recipe.levels if level > 0}
+    bins = {name: features.bins(name, level) for name, level in levels.items()}
+    dataset = job.labelled if choice.pca is None else choice.pca.transform(job.labelled)
+    exact = {name for name, points in features.points.items() if points and points.exact}
+    if rough := {name: bins[name].cuts for name in bins if name not in exact}:
+        (totals,) = summarize(dataset, BinTotals(rough), label="refine").compute()
+        for name in rough:
+            means = exact_means(totals, name, np.asarray(bins[name].values))
+            bins[name] = replace(bins[name], values=means)
+    binner = features.rule(levels, "mean", columns=list(levels))
+    binner.adopt(dataset.schema, job.target, bins)
+    return binner
