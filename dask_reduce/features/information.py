@@ -176,5 +176,9 @@ def of_histogram(column: ColumnHistogram, class_rows: np.ndarray, classes: np.nd
     # In a run of one class, each end of a bin is off by up to the run's error, about uniformly.
     runs = (column.apart.sketch(slot).runs for slot in classes.tolist())
     variances = np.array([sum(run.error**2 for run in own) * 2 / 3 for own in runs])
-    shares = (1 - rows / rows.sum()) / (len(rows) - 1)
-    return table._replace(inflation=1 + float(shares @ (variances * len(table.counts) / rows)))
+    # Shared points move all classes alike, but for batches whose class shares differ.
+    moved = sum(run.error**2 for run in column.shared.sketch.runs) * 2 / 3
+    others = 1 - rows / rows.sum()
+    variances = variances * others + moved * column.shared.unevenness(class_rows)[classes] ** 2
+    added = (variances * len(table.counts) / rows).sum() / (len(rows) - 1)
+    return table._replace(inflation=1 + float(added))

@@ -56,7 +56,7 @@ class ColumnClassPoints:
         return self.sketch.points()
 
 
-class _FirstColumn(ColumnClassPoints):
+class WatchedClassPoints(ColumnClassPoints):
     """Also notes the batches' class shares, which are the same for every column."""
 
     def __init__(self, type_: pa.DataType) -> None:
@@ -76,22 +76,27 @@ class _FirstColumn(ColumnClassPoints):
         added = np.bincount(slots, squares, len(self.squares))
         self.squares = grown(self.squares, len(added)) + added
 
+    def unevenness(self, rows: np.ndarray) -> np.ndarray:
+        """For each slot, a bound on the mean gap between its share of a batch and of all rows.
+
+        Times the rank error, it is about how many of the slot's rows are displaced among the rest.
+        """
+        shares, squares = rows / rows.sum(), grown(self.squares, len(rows)) / rows.sum()
+        return np.minimum(np.sqrt(np.maximum(squares - shares**2, 0)), 2 * shares * (1 - shares))
+
 
 class ClassPoints(ColumnSummary[ColumnClassPoints]):
     kinds = ORDERED
 
     def new_state(self, field: pa.Field) -> ColumnClassPoints:
-        return (_FirstColumn if field.name == self.names[0] else ColumnClassPoints)(field.type)
+        return (WatchedClassPoints if field.name == self.names[0] else ColumnClassPoints)(
+            field.type
+        )
 
     def unevenness(self) -> np.ndarray:
-        """For each slot, a bound on the mean gap between its share of a batch and of all rows.
-
-        Times the rank error, it is about how many of the slot's rows are displaced among the rest.
-        """
-        rows, first = self.groups.rows, self.state(self.names[0])
-        assert isinstance(first, _FirstColumn)
-        shares, squares = rows / rows.sum(), grown(first.squares, len(rows)) / rows.sum()
-        return np.minimum(np.sqrt(np.maximum(squares - shares**2, 0)), 2 * shares * (1 - shares))
+        first = self.state(self.names[0])
+        assert isinstance(first, WatchedClassPoints)
+        return first.unevenness(self.groups.rows)
 
 
 @kernel()

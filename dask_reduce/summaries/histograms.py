@@ -9,7 +9,7 @@ from dask_reduce.core.columns import ORDERED
 from dask_reduce.summaries.base import ColumnSummary
 from dask_reduce.summaries.bins import bin_codes
 from dask_reduce.summaries.cells import Cells
-from dask_reduce.summaries.class_points import ColumnClassPoints
+from dask_reduce.summaries.class_points import WatchedClassPoints
 from dask_reduce.summaries.distribution import ColumnDistribution
 from dask_reduce.summaries.points import Points
 
@@ -20,7 +20,7 @@ class ColumnHistogram:
     """The rows of a few classes share their points. Many would make each point too large."""
 
     def __init__(self, type_: pa.DataType) -> None:
-        self.shared, self.apart = ColumnClassPoints(type_), ColumnDistribution(type_)
+        self.shared, self.apart = WatchedClassPoints(type_), ColumnDistribution(type_)
 
     @property
     def nbytes(self) -> int:

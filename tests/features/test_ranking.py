@@ -465,3 +465,9 @@ def test_a_few_values_that_fit_by_chance_do_not_win(target, method):
     assert ranked.loc["few", "score"] < ranked.loc["x", "score"] / 5
     if method == "correlation":
         assert ranked.loc["few", "correlation"] == pytest.approx(frame["few"].corr(frame[target]))
+
+
+def test_files_sorted_by_class_do_not_make_noise_significant():
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(2_000_000, 4))).add_prefix("x")
+    data = partitioned(frame.assign(label=frame.index >= 1_500_000), 4)
+    assert dr.rank_features(data, "label", "chi2").compute()["p_value"].min() > 0.05
