@@ -9,6 +9,7 @@ from dask.task_spec import TaskRef
 
 from dask_reduce.core.batch import Batch, Request
 from dask_reduce.errors import InputTypeError
+from dask_reduce.graph.checkpoints import kept_tasks
 from dask_reduce.graph.dataset import Dataset
 from dask_reduce.graph.sources import read
 from dask_reduce.graph.tasks import Graph, call
@@ -73,7 +74,10 @@ def summarize_later(
 ) -> Delayed:
     """As `summarize`, for bound summaries that an earlier pass may still have to make."""
     graph = Graph()
-    start, parts = partition_tasks(graph, dataset, request, empty, label)
+    start = _start(graph, empty)
+    parts = kept_tasks(graph, dataset, request, empty, start, label, _fill) or [
+        graph.add(label, _fill, start, reader) for reader in dataset.readers(graph, request)
+    ]
     return graph.delayed(graph.tree("merge", merged, parts, start))
 
 
@@ -81,8 +85,12 @@ def partition_tasks(
     graph: Graph, dataset: Dataset, request: Request, empty: Sequence[Summary] | Delayed, label: str
 ) -> tuple[TaskRef, list[TaskRef]]:
     """The task that gives the empty summaries, and for each partition one that fills a copy."""
-    start = graph.refer(empty) if isinstance(empty, Delayed) else graph.add("start", tuple, empty)
+    start = _start(graph, empty)
     return start, [graph.add(label, _fill, start, r) for r in dataset.readers(graph, request)]
+
+
+def _start(graph: Graph, empty: Sequence[Summary] | Delayed) -> TaskRef:
+    return graph.refer(empty) if isinstance(empty, Delayed) else graph.add("start", tuple, empty)
 
 
 def _fill(empty: Sequence[Summary], batches: Iterable[Batch]) -> Sequence[Summary]:
