@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -25,6 +26,8 @@ from dask_reduce.summaries.covariance import CrossProducts
 Fill = Callable[[Sequence[Summary], Iterable[Batch]], Sequence[Summary]]
 
 _FILES_PER_TASK = 64
+#: Past this size, a summary is worth keeping only if it is smaller than its files.
+_SMALL_BYTES = 1 << 25
 #: Summaries, some from higher layers, that only pass rows on to those that they hold.
 _WRAPPERS = {"Labelled", "ByTarget", "PerGroup"}
 _active: ContextVar[Shelf | None] = ContextVar("checkpoints", default=None)
@@ -75,16 +78,12 @@ def kept_tasks(
     """Tasks that summarize the rows in order through checkpoints; none if those do not apply."""
     if (shelf := _active.get()) is None:
         return []
-    source, layers = dataset, []
-    while type(source) is Mapped:
-        layers.append(source)
-        source = source.parent
-    if type(source) is not Stored or not (stretches := by_part(source.parts)):
+    source, layers, stretches = _unwrapped(dataset)
+    if not stretches:
         logger.info("No checkpoints are kept of an input that was not given as paths.")
         return []
-    # What a step is told of positions, or of an earlier pass, holds for these very partitions.
     told = [graph.refer(value) for layer in layers for value in (layer.part_starts, layer.state)]
-    placed = any(value is not None for value in told)
+    placed = _is_placed(layers)
     runs = [range(i, i + 1) for i in range(len(stretches))]
     if not placed and _ignores_partitions(empty):
         stretches = by_file(stretches)
@@ -103,6 +102,33 @@ def kept_tasks(
         )
         for run in runs
     ]
+
+
+def counted_apart(dataset: Dataset, empty: Sequence[Summary]) -> list[bool]:
+    """Which summaries to give a scan of their own, so that the others can be kept by file.
+
+    Those count the rows of each partition, and so decode no column unless a filter needs it.
+    """
+    if _active.get() is None:
+        return []
+    _, layers, stretches = _unwrapped(dataset)
+    apart = [not _ignores_partitions([summary]) for summary in empty]
+    reading = any(summary.columns for summary in itertools.compress(empty, apart))
+    return apart if stretches and not (all(apart) or reading or _is_placed(layers)) else []
+
+
+def _unwrapped(dataset: Dataset) -> tuple[Dataset, list[Mapped], list[Stretch]]:
+    """The source, the steps on it, and its partitions if those are read from files."""
+    layers = []
+    while type(dataset) is Mapped:
+        layers.append(dataset)
+        dataset = dataset.parent
+    return dataset, layers, by_part(dataset.parts) if type(dataset) is Stored else []
+
+
+def _is_placed(layers: Sequence[Mapped]) -> bool:
+    """What a step is told of positions, or of an earlier pass, holds for these very partitions."""
+    return any(layer.part_starts is not None or layer.state is not None for layer in layers)
 
 
 def _ignores_partitions(empty: Sequence[Summary] | Delayed) -> bool:
@@ -181,7 +207,8 @@ class _Scan:
         if summaries is None:
             summaries = self.fill(self.empty, batches)
             if _proof(stretch) == proof:
-                self.shelf.save(name, proof, summaries)
+                most = max(_SMALL_BYTES, sum(file.size for file in stretch.files))
+                self.shelf.save(name, proof, summaries, most)
         return summaries
 
 

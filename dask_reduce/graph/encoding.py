@@ -76,7 +76,7 @@ def decode(data: bytes) -> Any:
         if tag == "object":
             module, name, attributes = rest
             kind = vars(sys.modules[module])[name]
-            if not _is_own(kind):
+            if not (isinstance(kind, type) and _is_own(kind)):
                 raise ValueError(f"{module}.{name} is not a class of this package.")
             blank = object.__new__(kind)
             vars(blank).update({name: value(item) for name, item in attributes.items()})

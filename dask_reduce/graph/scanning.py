@@ -9,7 +9,7 @@ from dask.task_spec import TaskRef
 
 from dask_reduce.core.batch import Batch, Request
 from dask_reduce.errors import InputTypeError
-from dask_reduce.graph.checkpoints import kept_tasks
+from dask_reduce.graph.checkpoints import counted_apart, kept_tasks
 from dask_reduce.graph.dataset import Dataset
 from dask_reduce.graph.sources import read
 from dask_reduce.graph.tasks import Graph, call
@@ -73,6 +73,12 @@ def summarize_later(
     dataset: Dataset, request: Request, empty: Sequence[Summary] | Delayed, label: str
 ) -> Delayed:
     """As `summarize`, for bound summaries that an earlier pass may still have to make."""
+    if not isinstance(empty, Delayed) and any(apart := counted_apart(dataset, empty)):
+        counters = [summary for summary, own in zip(empty, apart, strict=True) if own]
+        others = [summary for summary, own in zip(empty, apart, strict=True) if not own]
+        counted = summarize_later(dataset, Request.whole(()), counters, label)
+        filled = summarize_later(dataset, request, others, label)
+        return call("merge", _rejoined, apart, counted, filled)
     graph = Graph()
     start = _start(graph, empty)
     parts = kept_tasks(graph, dataset, request, empty, start, label, _fill) or [
@@ -91,6 +97,13 @@ def partition_tasks(
 
 def _start(graph: Graph, empty: Sequence[Summary] | Delayed) -> TaskRef:
     return graph.refer(empty) if isinstance(empty, Delayed) else graph.add("start", tuple, empty)
+
+
+def _rejoined(
+    apart: Sequence[bool], counted: Sequence[Summary], filled: Sequence[Summary]
+) -> Sequence[Summary]:
+    counters, others = iter(counted), iter(filled)
+    return tuple(next(counters if own else others) for own in apart)
 
 
 def _fill(empty: Sequence[Summary], batches: Iterable[Batch]) -> Sequence[Summary]:

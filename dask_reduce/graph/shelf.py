@@ -73,6 +73,7 @@ class Shelf:
             data = memoryview(path.read_bytes())
             seal, body = data[:_SEAL_BYTES], data[_SEAL_BYTES:]
             if seal != _seal(name, proof, body):
+                logger.info("%s is stale or damaged, and is made again.", path)
                 return None
             size = int.from_bytes(body[:_SIZE_BYTES])
             value = decode(pa.decompress(body[_SIZE_BYTES:], size, "lz4", asbytes=True))
@@ -82,11 +83,14 @@ class Shelf:
             os.utime(path)
         return value
 
-    def save(self, name: str, proof: bytes, value: Any) -> None:
+    def save(self, name: str, proof: bytes, value: Any, most_bytes: int) -> None:
         """All or nothing. A full disk costs the checkpoint, not the job."""
         partial = self.folder / f"{uuid.uuid4().hex}.partial"
         try:
             data = encode(value)
+            if len(data) > most_bytes:
+                logger.info("A summary that is larger than its files is not kept.")
+                return
             body = len(data).to_bytes(_SIZE_BYTES) + pa.compress(data, "lz4", asbytes=True)
             partial.write_bytes(_seal(name, proof, body) + body)
             partial.replace(self.folder / f"{name}.summary")

@@ -16,7 +16,8 @@ from dask_reduce.io.listing import File
 from dask_reduce.io.parquet import ParquetPart
 from dask_reduce.io.splitting import split
 
-_CONTENT_MARKS = ("ETag", "etag", "generation")
+#: How a `File.version` ends if the store gives neither an ETag nor a generation.
+_UNMARKED = "None, None, None]"
 _SECOND = 10**9
 
 
@@ -71,7 +72,7 @@ def by_file(stretches: Sequence[Stretch]) -> list[Stretch]:
     parts = [s.part for s in stretches if isinstance(s.part, ParquetPart)]
     pieces = (piece for part in parts for piece in part.pieces)
     cut = []
-    for _, run in itertools.groupby(pieces, lambda piece: piece.file.path):
+    for _, run in itertools.groupby(pieces, lambda piece: piece.file):
         same = list(run)
         groups = tuple(group for piece in same for group in piece.groups)
         whole = replace(same[0], groups=groups, rows=sum(piece.rows for piece in same))
@@ -85,9 +86,9 @@ def stamp(file: File) -> str | None:
     """What any rewrite of the file changes, or None if its store has no such thing."""
     file.check_unchanged()
     if not isinstance(file.fs, LocalFileSystem):
-        entry = file.fs.info(file.path)
-        marks = [entry.get(mark) for mark in _CONTENT_MARKS]
-        return repr([file.fs.protocol, file.version, marks]) if any(marks) else None
+        # A web server's ETag may be no more than the size and the time, to the second.
+        weak = file.version.endswith(_UNMARKED) or "http" in file.fs.protocol
+        return None if weak else repr([file.fs.protocol, file.version])
     # Copying tools restore the time of modification, but cannot set the time of change.
     status = os.stat(file.path)
     changed = status.st_ctime_ns
