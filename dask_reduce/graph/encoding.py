@@ -78,7 +78,7 @@ def decode(data: bytes) -> Any:
             kind = vars(sys.modules[module])[name]
             if not (isinstance(kind, type) and _is_own(kind)):
                 raise ValueError(f"{module}.{name} is not a class of this package.")
-            blank = object.__new__(kind)
+            blank: Any = object.__new__(kind)
             vars(blank).update({name: value(item) for name, item in attributes.items()})
             return blank
         if tag == "dtype":
