@@ -4,6 +4,7 @@ The bytes are a JSON tree and the buffers that it points to. Decoding sets the a
 instances: it imports nothing, and calls no function that the bytes name.
 """
 
+import functools
 import json
 import re
 import sys
@@ -92,6 +93,7 @@ def decode(data: bytes) -> Any:
     return value(json.loads(data[:end]))
 
 
+@functools.cache
 def _is_own(kind: type) -> bool:
     """Whether the class is this package's, and has all its state in attributes."""
     return kind.__module__.startswith(_PACKAGE) and all(

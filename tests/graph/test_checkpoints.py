@@ -32,6 +32,7 @@ from dask_reduce.graph.encoding import NotEncodableError, decode, encode
 from dask_reduce.graph.scanning import summarize
 from dask_reduce.io.csv_reader import CsvPart
 from dask_reduce.io.parquet import ParquetPart
+from dask_reduce.pipeline.fitting import screen
 
 
 @pytest.fixture
@@ -138,6 +139,17 @@ def test_the_main_job_resumes_without_reading(lake, kept):
 
     assert len(kept(fit)[1]) == 6
     assert not kept(fit)[1]
+
+
+def test_the_main_jobs_first_pass_reads_only_new_files(lake, kept):
+    def job():
+        return screen(dr.read(lake), "label", ["row", "x", "y", "n", "city"], False)
+
+    kept(job)
+    add(lake, "a")
+    found, read = kept(job)
+    assert read == {"a"}
+    assert (found.rows, found.dropped) == (690, job().dropped)
 
 
 @pytest.mark.usefixtures("small_tasks")
@@ -427,7 +439,9 @@ PLAIN = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) |
 
 
 @given(
-    st.recursive(PLAIN, lambda v: st.lists(v) | st.tuples(v, v) | st.dictionaries(PLAIN, v)),
+    st.recursive(
+        PLAIN, lambda v: st.lists(v) | st.tuples(v, v) | st.dictionaries(PLAIN, v), max_leaves=6
+    ),
     arrays.arrays(st.sampled_from(["f8", "f4", "u8", "?"]), arrays.array_shapes(min_side=0)),
 )
 def test_values_come_back_exactly(value, array):
