@@ -35,7 +35,7 @@ def encode(value: Any, on_object: Callable[[Any], None] = lambda value: None) ->
         return [start, len(buffers)]
 
     def node(value: Any) -> Any:
-        kind = type(value)
+        kind: Any = type(value)
         if kind in _PLAIN:
             return value
         if kind in (list, tuple):
