@@ -39,6 +39,7 @@ from .features.redundancy import RedundancyFilter as RedundancyFilter
 from .features.separability import Separability as Separability
 from .features.separability import separability as separability
 from .features.subsets import SubsetSelector as SubsetSelector
+from .graph.checkpoints import checkpoint as checkpoint
 from .graph.dataset import Dataset as Dataset
 from .graph.scanning import scan as scan
 from .graph.sources import read as read
