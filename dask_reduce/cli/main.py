@@ -1,12 +1,16 @@
 """The `dask-reduce` command."""
 
 import io
+import os
 import signal
 import sys
+from collections.abc import Callable
+from typing import cast
 
 import typer
 
 from dask_reduce.cli.commands import binning, dependencies, pca, profile, rank, run, sample
+from dask_reduce.cli.execution import with_execution_options
 from dask_reduce.cli.text import printable
 from dask_reduce.errors import ReduceError
 
@@ -27,6 +31,9 @@ app.command()(pca.pca)
 app.command()(sample.sample)
 app.command()(dependencies.dependencies)
 
+for registered in app.registered_commands:
+    registered.callback = with_execution_options(cast(Callable[..., None], registered.callback))
+
 
 def main() -> None:
     # A scheduler's SIGTERM must clean up as Ctrl-C does.
@@ -37,3 +44,9 @@ def main() -> None:
         app(prog_name="dask-reduce")
     except ReduceError as error:
         sys.exit(f"Error: {printable(str(error))}")
+    except SystemExit as stop:
+        if stop.code in (128 + signal.SIGINT, 128 + signal.SIGTERM):
+            # All is cleaned up by now. Python would wait for the tasks that threads have begun.
+            sys.stdout.flush()
+            os._exit(stop.code)
+        raise

@@ -1,12 +1,15 @@
 """The one way that kernels are compiled, and the scalar helpers that they share."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numba
 import numpy as np
 from llvmlite.ir import FunctionType, IntType, VectorType
 from numba.extending import intrinsic, overload
+
+from dask_reduce.core.kernel_cache import KernelCache
 
 #: Lets sums vectorize, and keeps NaN checks.
 REORDER = frozenset({"reassoc", "contract"})
@@ -20,10 +23,10 @@ def kernel(fastmath: frozenset[str] = frozenset()) -> Callable[[Callable[..., An
     def compile_lazily(function: Callable[..., Any]) -> Any:
         options: dict[str, Any] = {"nogil": True, "error_model": "numpy"}
         options["fastmath"] = set(fastmath) or False
-        try:
-            return numba.njit(cache=True, **options)(function)
-        except RuntimeError:  # no cache folder is writable
-            return numba.njit(**options)(function)
+        compiled = numba.njit(**options)(function)
+        with suppress(RuntimeError):  # no cache folder is writable
+            compiled._cache = KernelCache(function)
+        return compiled
 
     return compile_lazily
 

@@ -1,0 +1,124 @@
+"""The main jobs on two workers of 1 GiB, over a lake of ten times their memory.
+
+Each lake is made of links to the reference files, so it is read from the page cache.
+
+python benchmarks/scale.py [JOB ...]
+"""
+
+import itertools
+import pickle
+import resource
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+
+import pyarrow.parquet as pq
+from distributed import WorkerPlugin
+from harness import timed, verdict
+from lake import reference
+
+import dask_reduce as dr
+from dask_reduce.graph.clusters import local_cluster
+
+GIB = 1 << 30
+#: Files in each lake. One worker is compared with two on the middle one.
+SMALL, MIDDLE, LARGE = 17, 51, 170
+
+
+def main_job(max_loss):
+    def job(lake):
+        reducer = dr.Reducer(n_rows=100_000, max_loss=max_loss).fit(lake, "label")
+        dr.write_parquet(reducer.reduce(lake), lake.with_name("out"), overwrite=True)
+
+    return job
+
+
+JOBS = {
+    "profile": lambda lake: dr.profile(lake).compute(),
+    "pca": lambda lake: dr.PCA().fit(lake, "label"),
+    "kmeans": lambda lake: dr.KMeansBinner().fit(lake, "label"),
+    "sample": lambda lake: dr.stratified_sample(lake, "label", 100_000).compute(),
+    "main": main_job(None),
+    "search": main_job(0.01),
+}
+
+
+class Sizes(WorkerPlugin):
+    """The pickled size of each task's result, by label."""
+
+    name = "sizes"
+
+    def setup(self, worker):
+        self.worker, self.sizes = worker, defaultdict(list)
+
+    def transition(self, key, start, finish, **details):
+        if (start, finish) == ("executing", "memory") and isinstance(key, tuple):
+            self.sizes[key[0].partition("-")[0]].append(len(pickle.dumps(self.worker.data[key])))
+
+
+def print_sizes(client, job, lake):
+    """Also warms the workers up."""
+    client.register_plugin(Sizes())
+    job(lake)
+    found = client.run(lambda dask_worker: dict(dask_worker.plugins["sizes"].sizes)).values()
+    client.unregister_worker_plugin("sizes")
+    for label in sorted({label for worker in found for label in worker} - {"start", "finish"}):
+        sizes = [size for worker in found for size in worker.get(label, ())]
+        print(f"  {len(sizes):4} {label} tasks, results of at most {max(sizes) / 1e6:.2f} MB")
+
+
+def linked(folder, files):
+    folder.mkdir()
+    originals = itertools.cycle(sorted(reference().glob("*.parquet")))
+    for number in range(files):
+        (folder / f"part-{number}.parquet").symlink_to(next(originals))
+    return folder
+
+
+def once(job, lake):
+    start = time.perf_counter()
+    job(lake)
+    return time.perf_counter() - start
+
+
+def peak_gib():
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / GIB
+
+
+def on_two_workers(names, lakes):
+    seconds = {}
+    with local_cluster(2, GIB, threads=1) as client:
+        for name in names:
+            print(f"\n{name}, on two workers")
+            job, workers = JOBS[name], client.nthreads().keys()
+            print_sizes(client, job, lakes[SMALL])
+            small, _ = timed(lambda job=job: job(lakes[SMALL]), runs=1, warm=False)
+            seconds[name], large = once(job, lakes[MIDDLE]), once(job, lakes[LARGE])
+            text = f"{small:.2f} s, then {large:.2f} s on 10x the rows: {large / small:.1f}x"
+            verdict(large <= 11 * small, f"{text}; the target is 11x")
+            peak = max(client.run(peak_gib).values())
+            verdict(client.nthreads().keys() == workers, f"no restart; peak {peak:.2f} GiB so far")
+            text = f"client and scheduler {peak_gib():.2f} GiB so far"
+            verdict(peak_gib() < 1.5, f"{text}; the target is 1.5")
+    return seconds
+
+
+def against_one_worker(seconds, lakes):
+    print("\nTwo workers against one; the target is 1.7x")
+    with local_cluster(1, GIB, threads=1):
+        for name, two in seconds.items():
+            JOBS[name](lakes[1])
+            one = once(JOBS[name], lakes[MIDDLE])
+            verdict(one >= 1.7 * two, f"{name:8}{one:6.2f} s, then {two:5.2f} s: {one / two:.2f}x")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        lakes = {n: linked(Path(folder, str(n)), n) for n in (1, SMALL, MIDDLE, LARGE)}
+        decoded = LARGE * pq.ParquetFile(lakes[1] / "part-0.parquet").read().nbytes
+        text = f"{decoded / 1e9:.1f} GB decoded in {dr.read(lakes[LARGE]).npartitions} partitions"
+        verdict(decoded >= 20 * GIB, f"{text}, {decoded / (2 * GIB):.1f}x the workers' memory")
+        against_one_worker(on_two_workers(sys.argv[1:] or JOBS, lakes), lakes)

@@ -1,0 +1,69 @@
+"""The options of every command that say where it runs. None of them changes a result."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from dask_reduce.errors import ParameterError
+
+
+def _option(metavar: str, help_: str, **limits: Any) -> Any:
+    return typer.Option(metavar=metavar, help=help_, **limits)
+
+
+@contextmanager
+def _execution(
+    *,
+    workers: Annotated[
+        int | None, _option("N", "Run on this many local processes, not on threads.", min=1)
+    ] = None,
+    memory_limit: Annotated[
+        str | None, _option("SIZE", "For each of --workers, such as 2GiB.")
+    ] = None,
+    scheduler: Annotated[
+        str | None, _option("ADDRESS", "Run on this Dask cluster, such as tls://host:8786.")
+    ] = None,
+    tls: Annotated[
+        Path | None, _option("FOLDER", "Holds ca.pem, client.pem and client.key, for --scheduler.")
+    ] = None,
+    wait: Annotated[
+        float | None,
+        _option("SECONDS", "How long to wait for --scheduler, and for a worker. By default, 10."),
+    ] = None,
+) -> Iterator[None]:
+    if scheduler is not None and workers is not None:
+        raise ParameterError("Give --scheduler to use a cluster, or --workers to start one.")
+    if memory_limit is not None and workers is None:
+        raise ParameterError("--memory-limit is for each local worker. Give --workers too.")
+    if (tls, wait) != (None, None) and scheduler is None:
+        raise ParameterError("--tls and --wait are for a running cluster. Give --scheduler too.")
+    with ExitStack() as stack:
+        if scheduler is not None:
+            from dask_reduce.graph.clusters import WAIT, connect
+
+            stack.enter_context(connect(scheduler, tls, WAIT if wait is None else wait))
+        elif workers is not None:
+            from dask_reduce.graph.clusters import local_cluster
+
+            stack.enter_context(local_cluster(workers, memory_limit))
+        yield
+
+
+def with_execution_options(command: Callable[..., None]) -> Callable[..., None]:
+    """The same command, which also takes the options of `_execution` and runs under them."""
+    added, own = inspect.signature(_execution).parameters, inspect.signature(command)
+
+    @functools.wraps(command)
+    def extended(**arguments: Any) -> None:
+        with _execution(**{name: arguments.pop(name) for name in added}):
+            command(**arguments)
+
+    parameters = {**own.parameters, **added}
+    vars(extended)["__signature__"] = own.replace(parameters=list(parameters.values()))
+    extended.__annotations__ = {name: each.annotation for name, each in parameters.items()}
+    return extended

@@ -1,0 +1,154 @@
+"""A client for unattended jobs: it reports progress, and fails where Dask's would wait for ever."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
+
+from dask.core import flatten
+from distributed import Client, KilledWorker, Scheduler, wait
+from distributed.comm import CommClosedError
+from distributed.core import Status
+
+from dask_reduce.errors import ReduceError
+from dask_reduce.graph.progress import OnProgress
+from dask_reduce.graph.versions import this_version, version_probe
+
+_POLL = 0.2
+#: Seconds that a begun job goes on without a usable worker, which covers a restart.
+_PATIENCE = 120.0
+_UNFINISHED = ("waiting", "queued", "no-worker", "processing")
+#: A cluster cannot work across releases of these.
+_MATCHED = ("python", "dask", "distributed")
+_SAME = "Install the same versions on the client, the scheduler and the workers, and restart them."
+
+
+class ClusterError(ReduceError, OSError):
+    """A cluster cannot be reached, or cannot run the job."""
+
+
+class _Status(NamedTuple):
+    groups: list[str]
+    tasks: int
+    done: int
+    workers: list[str]
+    #: Whether a worker takes tasks. One that is short of memory pauses.
+    usable: bool
+
+
+class WatchedClient(Client):
+    """Gives no result that a worker with other code may have had a share in."""
+
+    def __init__(self, address: Any, wait: float, **options: Any) -> None:
+        self._patience = max(wait, _PATIENCE)
+        self._checked: set[str] = set()
+        super().__init__(address, timeout=wait, **options)
+
+    def check_versions(self) -> None:
+        versions = self.get_versions()
+        ours = _releases(versions["client"])
+        workers = {f"The worker {address}": found for address, found in versions["workers"].items()}
+        for who, found in {"The scheduler": versions["scheduler"], **workers}.items():
+            for name, theirs in _releases(found).items():
+                if theirs != ours[name]:
+                    raise ClusterError(
+                        f"{who} has {name} {theirs}, and the client has {ours[name]}. {_SAME}"
+                    )
+        _require_our_code("The scheduler", self.run_on_scheduler(version_probe()))
+        self._check_workers(list(versions["workers"]))
+
+    def _check_workers(self, addresses: Sequence[str]) -> None:
+        if new := [address for address in addresses if address not in self._checked]:
+            # One that has died since cannot answer.
+            found = self.run(version_probe(), workers=new, on_error="ignore")
+            for address, version in found.items():
+                _require_our_code(f"The worker {address}", version)
+            self._checked.update(new)
+
+    def get(self, dsk: Any, keys: Any, *args: Any, sync: bool = True, **options: Any) -> Any:
+        with _explained():
+            packed = super().get(dsk, keys, *args, sync=False, **options)
+            if not sync:
+                return packed
+            futures = list(flatten([packed]))
+            try:
+                self._watch(futures)
+                return self.gather(packed)
+            finally:
+                for future in futures:
+                    future.release()  # which withdraws what has not run
+
+    def _watch(self, futures: Sequence[Any]) -> None:
+        keys, shown, moved = [future.key for future in futures], None, time.monotonic()
+        finished = False
+        while not finished:
+            with suppress(TimeoutError):
+                wait(futures, _POLL)
+            finished = all(future.done() for future in futures)
+            status = self.run_on_scheduler(_status, keys)
+            self._check_workers(status.workers)
+            if status.usable or status.done > (shown or 0):
+                moved = time.monotonic()
+            elif not finished and time.monotonic() - moved > self._patience:
+                raise _stalled(bool(status.workers), self._patience)
+            if status.tasks:
+                for listener in OnProgress.listening:
+                    if shown is None:
+                        listener.begin(status.groups, status.tasks)
+                    for _ in range(status.done - (shown or 0)):
+                        listener.advance()
+                shown = max(shown or 0, status.done)  # a lost worker's tasks are done again
+
+
+def _status(keys: Sequence[Any], dask_scheduler: Scheduler) -> _Status:
+    """Runs on the scheduler. It counts by group, so a large graph costs no more than a small."""
+    groups = set()
+    waiting = {dask_scheduler.tasks[key].group for key in keys if key in dask_scheduler.tasks}
+    while waiting:
+        groups.add(group := waiting.pop())
+        waiting |= set(group.dependencies) - groups
+    tasks = sum(sum(group.states.values()) for group in groups)
+    left = sum(group.states[state] for group in groups for state in _UNFINISHED)
+    workers = dask_scheduler.workers
+    usable = any(worker.status == Status.running for worker in workers.values())
+    return _Status([group.name for group in groups], tasks, tasks - left, list(workers), usable)
+
+
+def _releases(versions: Mapping[str, Any]) -> dict[str, str]:
+    found = {name: str(versions["packages"].get(name)) for name in _MATCHED}
+    return found | {"python": ".".join(found["python"].split(".")[:2])}
+
+
+def _require_our_code(who: str, version: str | None) -> None:
+    if version is None:
+        raise ClusterError(f"{who} does not have dask_reduce. {_SAME}")
+    if version != this_version():
+        raise ClusterError(
+            f"{who} has another version of dask_reduce: its code is {version}, and the client's "
+            f"is {this_version()}. {_SAME}"
+        )
+
+
+def _stalled(has_workers: bool, seconds: float) -> ClusterError:
+    if has_workers:
+        return ClusterError(
+            f"Every worker has been paused for {seconds:g} s, being short of memory. "
+            "Give each more memory, or fewer threads."
+        )
+    return ClusterError(f"The cluster has had no worker for {seconds:g} s. See the workers' logs.")
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except KilledWorker as error:
+        raise ClusterError(
+            f"{error.allowed_failures + 1} workers died while running one task, most likely for "
+            "lack of memory. Give each more memory, or fewer threads."
+        ) from error
+    except (CommClosedError, CancelledError) as error:
+        raise ClusterError(
+            "The scheduler was lost, or cancelled the job. See its log, and run the job again."
+        ) from error
