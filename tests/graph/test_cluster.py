@@ -1,20 +1,34 @@
-"""The same graphs on worker processes."""
+"""The same graphs on worker processes, some of which die."""
+
+import os
+import signal
 
 import dask
 import dask.dataframe as dd
 import pandas as pd
+import pyarrow.parquet as pq
 import pytest
-from distributed import Client, LocalCluster
+from distributed import WorkerPlugin
+from processes import deadline, listening, until
 from support import computed, mixed_frame, write_lake
 
 import dask_reduce as dr
+from dask_reduce.graph.clusters import local_cluster
+from dask_reduce.graph.progress import OnProgress
+from dask_reduce.graph.tasks import call
+from dask_reduce.graph.watching import ClusterError
 
 
 @pytest.fixture(scope="module")
-def client():
-    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "threads_per_worker": 1}
-    with LocalCluster(n_workers=2, **options) as cluster, Client(cluster) as client:
+def cluster():
+    with local_cluster(2, "2GiB", threads=1) as client:
         yield client
+
+
+@pytest.fixture
+def client(cluster):
+    with deadline():
+        yield cluster
 
 
 def everything(data):
@@ -66,3 +80,112 @@ def test_dependencies_through_the_clusters_shuffle():
         expected = dr.discover_dependencies(frame, **options).ranked()
         found = dr.discover_dependencies(dd.from_pandas(frame, 3), bucket_rows=500, **options)
         assert list(found.ranked()) == list(expected)
+
+
+def test_local_workers_open_only_their_tls_ports(client):
+    assert client.scheduler.address.startswith("tls://127.0.0.1:")
+    assert client.scheduler_info()["services"] == {}
+    for address, pid in client.run(os.getpid).items():
+        assert [f"tls://{found}" for found in listening(pid)] == [address]
+
+
+@pytest.mark.usefixtures("small_tasks", "client")
+def test_progress_counts_every_task(tmp_path):
+    lake = dr.read(write_lake(tmp_path / "lake", mixed_frame(), 6))
+    begun, done = [], []
+    with OnProgress(lambda *graph: begun.append(graph), lambda: done.append(1)):
+        dr.moments(lake).compute()
+    ((labels, total),) = begun
+    assert "summarize" in labels
+    assert len(done) == total > 6
+
+
+def test_paused_workers_are_an_error(client, monkeypatch):
+    def pause_above(share, dask_worker):
+        dask_worker.memory_manager.memory_pause_fraction = share
+
+    def paused(dask_scheduler):
+        return not dask_scheduler.running
+
+    monkeypatch.setattr(client, "_patience", 0.3)
+    client.run(pause_above, 0.001)
+    try:
+        until(lambda: client.run_on_scheduler(paused))
+        with pytest.raises(ClusterError, match="short of memory"):
+            dr.moments(mixed_frame()).compute()
+    finally:
+        client.run(pause_above, 0.8)
+
+
+def test_a_task_that_kills_its_workers_is_explained(client):
+    def allow(failures, dask_scheduler):
+        dask_scheduler.allowed_failures = failures
+
+    client.run_on_scheduler(allow, 0)
+    try:
+        with pytest.raises(ClusterError, match="lack of memory"):
+            call("exit", os._exit, 1).compute()
+    finally:
+        client.run_on_scheduler(allow, 3)
+
+
+@pytest.fixture
+def kill_once(client, tmp_path):
+    """One worker is killed on finishing a task of the given name, or within a Parquet file."""
+    mark = tmp_path / "killed"
+
+    def die():
+        try:
+            mark.touch(exist_ok=False)
+        except FileExistsError:
+            return
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    class Killer(WorkerPlugin):
+        def __init__(self, moment):
+            self.moment, self.finished = moment, 0
+
+        def setup(self, worker):
+            self.write = write = pq.ParquetWriter.write_table
+            if self.moment == "write_table":
+                pq.ParquetWriter.write_table = lambda *a, **k: (write(*a, **k), die())[0]
+
+        def teardown(self, worker):
+            pq.ParquetWriter.write_table = self.write
+
+        def transition(self, key, start, finish, **details):
+            self.finished += finish == "memory" and self.moment in str(key)
+            if self.finished == 2:  # so that a result which the scheduler counts on is lost
+                die()
+
+    client.wait_for_workers(2, 60)
+    yield lambda moment: client.register_plugin(Killer(moment), name="killer")
+    client.unregister_worker_plugin("killer")
+    assert mark.exists()
+
+
+@pytest.mark.usefixtures("small_tasks")
+def test_a_worker_killed_mid_scan(kill_once, tmp_path):
+    lake = dr.read(write_lake(tmp_path / "lake", mixed_frame(), 12))
+    expected = dr.profile(lake).compute(scheduler="threads")
+    kill_once("summarize")
+    pd.testing.assert_frame_equal(dr.profile(lake).compute(), expected, check_exact=True)
+
+
+def test_a_worker_killed_mid_shuffle(kill_once):
+    frame = mixed_frame(2000).assign(code=lambda f: f["n"] % 3, near=lambda f: f["row"].clip(1))
+    with dask.config.set(scheduler="threads"):
+        expected = dr.discover_dependencies(frame).ranked()
+    kill_once("shuffle-transfer")
+    found = dr.discover_dependencies(dd.from_pandas(frame, 3), bucket_rows=500)
+    assert list(found.ranked()) == list(expected)
+
+
+@pytest.mark.usefixtures("small_tasks")
+def test_a_worker_killed_mid_write(kill_once, tmp_path):
+    lake = dr.read(write_lake(tmp_path / "lake", mixed_frame(), 6))
+    kill_once("write_table")
+    assert dr.write_parquet(lake, tmp_path / "out").rows == 600
+    parts = sorted((tmp_path / "out").iterdir())
+    assert [part.name for part in parts] == [f"part-{i:05}.parquet" for i in range(6)]
+    pd.testing.assert_frame_equal(pd.concat(map(pd.read_parquet, parts), ignore_index=True), mixed_frame())
