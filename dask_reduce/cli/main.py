@@ -11,6 +11,7 @@ import typer
 
 from dask_reduce.cli.commands import binning, dependencies, pca, profile, rank, run, sample
 from dask_reduce.cli.execution import with_execution_options
+from dask_reduce.cli.commands import apply, binning, dependencies, pca, profile, rank, run, sample
 from dask_reduce.cli.text import printable
 from dask_reduce.errors import ReduceError
 
@@ -23,7 +24,7 @@ app = typer.Typer(
 )
 
 app.command()(run.run)
-app.command()(run.apply)
+app.command()(apply.apply)
 app.command()(profile.profile)
 app.command()(rank.rank)
 app.command("bin")(binning.bin_command)
