@@ -1,4 +1,4 @@
-"""The options of every command that say where it runs. None of them changes a result."""
+"""The options of every command that say where it runs, and what it keeps for the next run."""
 
 import functools
 import inspect
@@ -35,6 +35,9 @@ def _execution(
         float | None,
         _option("SECONDS", "How long to wait for --scheduler, and for a worker. By default, 10."),
     ] = None,
+    checkpoint: Annotated[
+        str | None, _option("FOLDER", "Keep each file's summaries here, and reuse them.")
+    ] = None,
 ) -> Iterator[None]:
     if scheduler is not None and workers is not None:
         raise ParameterError("Give --scheduler to use a cluster, or --workers to start one.")
@@ -43,6 +46,10 @@ def _execution(
     if (tls, wait) != (None, None) and scheduler is None:
         raise ParameterError("--tls and --wait are for a running cluster. Give --scheduler too.")
     with ExitStack() as stack:
+        if checkpoint is not None:
+            from dask_reduce.graph import checkpoints
+
+            stack.enter_context(checkpoints.checkpoint(checkpoint))
         if scheduler is not None:
             from dask_reduce.graph.clusters import WAIT, connect
 

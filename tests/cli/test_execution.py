@@ -50,7 +50,7 @@ def secured(tmp_path_factory):
 def test_every_command_takes_the_options(cli):
     for command in app.registered_commands:
         _, text = cli(f"{command.name or command.callback.__name__} --help")
-        assert all(option in text for option in ("--scheduler", "--workers", "--memory-limit"))
+        assert {"--scheduler", "--workers", "--memory-limit", "--checkpoint"} <= set(text.split())
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_a_scheduler_that_never_answers(cli):
 
 
 def test_the_main_job_and_dependencies_from_another_folder(cli, secured, tmp_path):
-    job = "run lake --target label --rows 200 --output"
+    job = "run lake --target label --rows 200 --max-loss none --output"
     assert cli(f"{job} here")[0] is None
     assert cli(f"{job} there {secured.options}")[0] is None
     here, there = tmp_path / "here", tmp_path / "there"
@@ -90,6 +90,13 @@ def test_the_main_job_and_dependencies_from_another_folder(cli, secured, tmp_pat
     expected = cli("dependencies lake --json")
     assert json.loads(expected[1])
     assert cli(f"dependencies lake --json {secured.options}") == expected
+
+
+def test_threads_use_the_checkpoints_of_a_cluster(cli, secured, monkeypatch):
+    first = cli(f"profile lake --json --checkpoint kept {secured.options}")
+    assert first[0] is None
+    monkeypatch.delattr("dask_reduce.graph.scanning.update_together")  # so no row can be read
+    assert cli("profile lake --json --checkpoint kept") == first
 
 
 def test_only_certified_clients_get_in(cli, secured, tmp_path):
@@ -165,7 +172,10 @@ def test_containers_get_valid_tls_commands_and_publish_nothing():
     assert not any("ports" in service for service in services.values())
     assert pods["scheduler"]["service"]["type"] == "ClusterIP"
     for role, program in (("scheduler", dask_scheduler.main), ("worker", dask_worker.main)):
-        for words in (services[role]["command"].split(), pods[role]["spec"]["containers"][0]["args"]):
+        for words in (
+            services[role]["command"].split(),
+            pods[role]["spec"]["containers"][0]["args"],
+        ):
             given, _, _ = program.make_parser(program.context_class(program)).parse_args(words[2:])
             assert words[:2] == ["dask", role]
             assert (given["protocol"], given["dashboard_address"]) == ("tls", "127.0.0.1:0")
@@ -188,7 +198,8 @@ if __name__ == "__main__":
 
 
 @pytest.mark.parametrize(
-    ("options", "number"), [("", signal.SIGTERM), ("", signal.SIGINT), ("--workers 2", signal.SIGINT)]
+    ("options", "number"),
+    [("", signal.SIGTERM), ("", signal.SIGINT), ("--workers 2", signal.SIGINT)],
 )
 def test_an_interrupt_waits_for_no_task_and_cleans_up(tmp_path, options, number):
     write_lake(tmp_path / "lake", mixed_frame(), 3)

@@ -188,4 +188,6 @@ def test_a_worker_killed_mid_write(kill_once, tmp_path):
     assert dr.write_parquet(lake, tmp_path / "out").rows == 600
     parts = sorted((tmp_path / "out").iterdir())
     assert [part.name for part in parts] == [f"part-{i:05}.parquet" for i in range(6)]
-    pd.testing.assert_frame_equal(pd.concat(map(pd.read_parquet, parts), ignore_index=True), mixed_frame())
+    pd.testing.assert_frame_equal(
+        pd.concat(map(pd.read_parquet, parts), ignore_index=True), mixed_frame()
+    )
