@@ -2,7 +2,7 @@
 
 Each lake is made of links to the reference files, so it is read from the page cache.
 
-python benchmarks/scale.py [JOB ...]
+python benchmarks/scale.py [growth] [speedup] [JOB ...]
 """
 
 import itertools
@@ -16,7 +16,7 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 from distributed import WorkerPlugin
-from harness import timed, verdict
+from harness import verdict
 from lake import reference
 
 import dask_reduce as dr
@@ -24,7 +24,7 @@ from dask_reduce.graph.clusters import local_cluster
 
 GIB = 1 << 30
 #: Files in each lake. One worker is compared with two on the middle one.
-SMALL, MIDDLE, LARGE = 17, 51, 170
+WARM_UP, SMALL, MIDDLE, LARGE = 2, 17, 48, 170
 
 
 def main_job(max_loss):
@@ -88,37 +88,40 @@ def peak_gib():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / GIB
 
 
-def on_two_workers(names, lakes):
-    seconds = {}
+def growth(names, lakes):
     with local_cluster(2, GIB, threads=1) as client:
         for name in names:
             print(f"\n{name}, on two workers")
             job, workers = JOBS[name], client.nthreads().keys()
             print_sizes(client, job, lakes[SMALL])
-            small, _ = timed(lambda job=job: job(lakes[SMALL]), runs=1, warm=False)
-            seconds[name], large = once(job, lakes[MIDDLE]), once(job, lakes[LARGE])
+            small, large = once(job, lakes[SMALL]), once(job, lakes[LARGE])
             text = f"{small:.2f} s, then {large:.2f} s on 10x the rows: {large / small:.1f}x"
             verdict(large <= 11 * small, f"{text}; the target is 11x")
             peak = max(client.run(peak_gib).values())
             verdict(client.nthreads().keys() == workers, f"no restart; peak {peak:.2f} GiB so far")
             text = f"client and scheduler {peak_gib():.2f} GiB so far"
             verdict(peak_gib() < 1.5, f"{text}; the target is 1.5")
-    return seconds
 
 
-def against_one_worker(seconds, lakes):
+def speedup(names, lakes):
     print("\nTwo workers against one; the target is 1.7x")
-    with local_cluster(1, GIB, threads=1):
-        for name, two in seconds.items():
-            JOBS[name](lakes[1])
-            one = once(JOBS[name], lakes[MIDDLE])
-            verdict(one >= 1.7 * two, f"{name:8}{one:6.2f} s, then {two:5.2f} s: {one / two:.2f}x")
+    seconds = defaultdict(list)
+    for workers in (1, 2):
+        with local_cluster(workers, GIB, threads=1):
+            for name in names:
+                JOBS[name](lakes[WARM_UP])
+                seconds[name].append(once(JOBS[name], lakes[MIDDLE]))
+    for name, (one, two) in seconds.items():
+        verdict(one >= 1.7 * two, f"{name:8}{one:6.2f} s, then {two:5.2f} s: {one / two:.2f}x")
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        lakes = {n: linked(Path(folder, str(n)), n) for n in (1, SMALL, MIDDLE, LARGE)}
-        decoded = LARGE * pq.ParquetFile(lakes[1] / "part-0.parquet").read().nbytes
+        lakes = {n: linked(Path(folder, str(n)), n) for n in (WARM_UP, SMALL, MIDDLE, LARGE)}
+        decoded = LARGE * pq.ParquetFile(lakes[SMALL] / "part-0.parquet").read().nbytes
         text = f"{decoded / 1e9:.1f} GB decoded in {dr.read(lakes[LARGE]).npartitions} partitions"
         verdict(decoded >= 20 * GIB, f"{text}, {decoded / (2 * GIB):.1f}x the workers' memory")
-        against_one_worker(on_two_workers(sys.argv[1:] or JOBS, lakes), lakes)
+        names = [name for name in JOBS if name in sys.argv] or JOBS
+        parts = (growth, speedup)
+        for part in [part for part in parts if part.__name__ in sys.argv] or parts:
+            part(names, lakes)

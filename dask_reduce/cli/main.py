@@ -9,9 +9,8 @@ from typing import cast
 
 import typer
 
-from dask_reduce.cli.commands import binning, dependencies, pca, profile, rank, run, sample
-from dask_reduce.cli.execution import with_execution_options
 from dask_reduce.cli.commands import apply, binning, dependencies, pca, profile, rank, run, sample
+from dask_reduce.cli.execution import with_execution_options
 from dask_reduce.cli.text import printable
 from dask_reduce.errors import ReduceError
 

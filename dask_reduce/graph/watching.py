@@ -1,5 +1,6 @@
 """A client for unattended jobs: it reports progress, and fails where Dask's would wait for ever."""
 
+import asyncio
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
@@ -22,6 +23,7 @@ _UNFINISHED = ("waiting", "queued", "no-worker", "processing")
 #: A cluster cannot work across releases of these.
 _MATCHED = ("python", "dask", "distributed")
 _SAME = "Install the same versions on the client, the scheduler and the workers, and restart them."
+_LOST = "The scheduler was lost, or cancelled the job. See its log, and run the job again."
 
 
 class ClusterError(ReduceError, OSError):
@@ -44,6 +46,12 @@ class WatchedClient(Client):
         self._patience = max(wait, _PATIENCE)
         self._checked: set[str] = set()
         super().__init__(address, timeout=wait, **options)
+
+    async def _ensure_connected(self, timeout: Any = None) -> None:
+        # Dask's own limit does not cover a port that takes the connection and says nothing.
+        with suppress(TimeoutError):
+            return await asyncio.wait_for(super()._ensure_connected(timeout), timeout + 0.5)
+        raise OSError("it did not answer")
 
     def check_versions(self) -> None:
         versions = self.get_versions()
@@ -86,7 +94,10 @@ class WatchedClient(Client):
             with suppress(TimeoutError):
                 wait(futures, _POLL)
             finished = all(future.done() for future in futures)
-            status = self.run_on_scheduler(_status, keys)
+            try:
+                status = self.run_on_scheduler(_status, keys)
+            except OSError as error:
+                raise ClusterError(_LOST) from error
             self._check_workers(status.workers)
             if status.usable or status.done > (shown or 0):
                 moved = time.monotonic()
@@ -149,6 +160,4 @@ def _explained() -> Iterator[None]:
             "lack of memory. Give each more memory, or fewer threads."
         ) from error
     except (CommClosedError, CancelledError) as error:
-        raise ClusterError(
-            "The scheduler was lost, or cancelled the job. See its log, and run the job again."
-        ) from error
+        raise ClusterError(_LOST) from error

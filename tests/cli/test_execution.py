@@ -14,12 +14,15 @@ import pandas as pd
 import psutil
 import pytest
 import yaml
+from distributed import LocalCluster
+from distributed.cli import dask_scheduler, dask_worker
 from processes import SECONDS, deadline, free_port, listening, running, until
 from support import ROOT, mixed_frame, write_lake
 
 from dask_reduce.cli.main import app
 from dask_reduce.graph.clusters import connect
-from dask_reduce.graph.watching import ClusterError
+from dask_reduce.graph.progress import OnProgress
+from dask_reduce.graph.watching import ClusterError, WatchedClient
 
 CLUSTER = ROOT / "cluster"
 
@@ -78,6 +81,19 @@ def test_a_scheduler_that_never_answers(cli):
     with socket.create_server(("127.0.0.1", 0)) as mute:
         error, _ = cli(f"profile lake --scheduler 127.0.0.1:{mute.getsockname()[1]} --wait 0.2")
     assert "did not let this client in" in error
+
+
+def test_a_scheduler_without_workers_which_then_stops(cli):
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    with LocalCluster(n_workers=0, **options) as empty:
+        address = empty.scheduler_address
+        assert "has no worker" in cli(f"profile lake --scheduler {address} --wait 0.5")[0]
+        with (
+            WatchedClient(address, 0.5) as client,
+            OnProgress(lambda *graph: empty.close(), lambda: None),
+            pytest.raises(ClusterError, match="scheduler was lost"),
+        ):
+            client.get({"one": (abs, -1)}, "one")
 
 
 def test_the_main_job_and_dependencies_from_another_folder(cli, secured, tmp_path):
@@ -165,8 +181,6 @@ def test_slurm_script(secured, tmp_path):
 
 
 def test_containers_get_valid_tls_commands_and_publish_nothing():
-    from distributed.cli import dask_scheduler, dask_worker
-
     services = yaml.safe_load((CLUSTER / "compose.yaml").read_text())["services"]
     pods = yaml.safe_load((CLUSTER / "kubernetes.yaml").read_text())["spec"]
     assert not any("ports" in service for service in services.values())
