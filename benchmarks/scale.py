@@ -2,7 +2,7 @@
 
 Each lake is made of links to the reference files, so it is read from the page cache.
 
-python benchmarks/scale.py [growth] [speedup] [JOB ...]
+python benchmarks/scale.py [JOB ...]
 """
 
 import itertools
@@ -23,8 +23,8 @@ import dask_reduce as dr
 from dask_reduce.graph.clusters import local_cluster
 
 GIB = 1 << 30
-#: Files in each lake. One worker is compared with two on the middle one.
-WARM_UP, SMALL, MIDDLE, LARGE = 2, 17, 48, 170
+#: Files in each lake.
+WARM_UP, SMALL, LARGE = 1, 17, 170
 
 
 def main_job(max_loss):
@@ -89,39 +89,44 @@ def peak_gib():
 
 
 def growth(names, lakes):
+    seconds = {}
     with local_cluster(2, GIB, threads=1) as client:
         for name in names:
             print(f"\n{name}, on two workers")
             job, workers = JOBS[name], client.nthreads().keys()
             print_sizes(client, job, lakes[SMALL])
-            small, large = once(job, lakes[SMALL]), once(job, lakes[LARGE])
+            small = once(job, lakes[SMALL])
+            large = seconds[name] = once(job, lakes[LARGE])
             text = f"{small:.2f} s, then {large:.2f} s on 10x the rows: {large / small:.1f}x"
             verdict(large <= 11 * small, f"{text}; the target is 11x")
             peak = max(client.run(peak_gib).values())
             verdict(client.nthreads().keys() == workers, f"no restart; peak {peak:.2f} GiB so far")
             text = f"client and scheduler {peak_gib():.2f} GiB so far"
             verdict(peak_gib() < 1.5, f"{text}; the target is 1.5")
+    return seconds
 
 
-def speedup(names, lakes):
-    print("\nTwo workers against one; the target is 1.7x")
-    seconds = defaultdict(list)
-    for workers in (1, 2):
-        with local_cluster(workers, GIB, threads=1):
-            for name in names:
-                JOBS[name](lakes[WARM_UP])
-                seconds[name].append(once(JOBS[name], lakes[MIDDLE]))
-    for name, (one, two) in seconds.items():
-        verdict(one >= 1.7 * two, f"{name:8}{one:6.2f} s, then {two:5.2f} s: {one / two:.2f}x")
+def on_one_worker(names, lakes):
+    with local_cluster(1, GIB, threads=1):
+        for name in names:
+            JOBS[name](lakes[WARM_UP])
+            yield name, once(JOBS[name], lakes[LARGE])
+
+
+def linked_lakes(folder):
+    lakes = {n: linked(Path(folder, str(n)), n) for n in (WARM_UP, SMALL, LARGE)}
+    batches = pq.ParquetFile(lakes[LARGE] / "part-0.parquet").iter_batches(10_000)
+    decoded = LARGE * sum(batch.nbytes for batch in batches)
+    text = f"{decoded / 1e9:.1f} GB decoded in {dr.read(lakes[LARGE]).npartitions} partitions"
+    verdict(decoded >= 20 * GIB, f"{text}, {decoded / (2 * GIB):.1f}x the workers' memory")
+    return lakes
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        lakes = {n: linked(Path(folder, str(n)), n) for n in (WARM_UP, SMALL, MIDDLE, LARGE)}
-        decoded = LARGE * pq.ParquetFile(lakes[SMALL] / "part-0.parquet").read().nbytes
-        text = f"{decoded / 1e9:.1f} GB decoded in {dr.read(lakes[LARGE]).npartitions} partitions"
-        verdict(decoded >= 20 * GIB, f"{text}, {decoded / (2 * GIB):.1f}x the workers' memory")
-        names = [name for name in JOBS if name in sys.argv] or JOBS
-        parts = (growth, speedup)
-        for part in [part for part in parts if part.__name__ in sys.argv] or parts:
-            part(names, lakes)
+        lakes, names = linked_lakes(folder), sys.argv[1:] or JOBS
+        on_two = growth(names, lakes)
+        print("\nTwo workers against one; the target is 1.7x")
+        for name, one in on_one_worker(names, lakes):
+            two = on_two[name]
+            verdict(one >= 1.7 * two, f"{name:8}{one:6.2f} s, then {two:5.2f} s: {one / two:.2f}x")

@@ -25,7 +25,7 @@ keyUsage = critical, keyCertSign
 subjectKeyIdentifier = hash
 [member]
 basicConstraints = critical, CA:FALSE
-keyUsage = critical, digitalSignature, keyEncipherment
+keyUsage = critical, digitalSignature
 extendedKeyUsage = serverAuth, clientAuth
 authorityKeyIdentifier = keyid
 END
@@ -34,7 +34,8 @@ quietly() {
   local said
   said=$(openssl "$@" 2>&1) || { echo "$said" >&2 && return 1; }
 }
-new=(req -config openssl.cnf -newkey rsa:2048 -nodes)
+new=(req -config openssl.cnf -nodes -newkey ec
+  -pkeyopt ec_paramgen_curve:prime256v1 -pkeyopt ec_param_enc:named_curve)
 quietly "${new[@]}" -x509 -sha256 -extensions authority -days "${DAYS:-365}" \
   -subj "/CN=dask-reduce authority" -keyout ca.key -out ca.pem
 for role in scheduler worker client; do

@@ -31,6 +31,11 @@ _LOCAL_SETTINGS = {
     f"distributed.{role}.{name}": value
     for role in ("scheduler", "worker")
     for name, value in {"http.routes": [], "preload": [no_http.__name__]}.items()
+} | {
+    "distributed.worker.profile.enabled": False,  # only the dashboard shows it
+    # Dask's setting makes glibc map and clear new pages for every array, a third of a profile.
+    "distributed.nanny.pre-spawn-environ.MALLOC_MMAP_THRESHOLD_": 16 << 20,
+    "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": 64 << 20,
 }
 
 

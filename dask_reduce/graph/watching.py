@@ -16,7 +16,8 @@ from dask_reduce.errors import ReduceError
 from dask_reduce.graph.progress import OnProgress
 from dask_reduce.graph.versions import this_version, version_probe
 
-_POLL = 0.2
+#: Seconds between looks at a graph, at first and later. The scheduler logs each.
+_FIRST_POLL, _LAST_POLL = 0.2, 2.0
 #: Seconds that a begun job goes on without a usable worker, which covers a restart.
 _PATIENCE = 120.0
 _UNFINISHED = ("waiting", "queued", "no-worker", "processing")
@@ -89,10 +90,11 @@ class WatchedClient(Client):
 
     def _watch(self, futures: Sequence[Any]) -> None:
         keys, shown, moved = [future.key for future in futures], None, time.monotonic()
-        finished = False
+        finished, poll = False, _FIRST_POLL
         while not finished:
             with suppress(TimeoutError):
-                wait(futures, _POLL)
+                wait(futures, poll)
+            poll = min(1.25 * poll, _LAST_POLL)
             finished = all(future.done() for future in futures)
             try:
                 status = self.run_on_scheduler(_status, keys)
