@@ -1,6 +1,7 @@
 from .base.estimator import NotFittedError as NotFittedError
 from .base.plans import load as load
 from .cases.average import AverageSampler as AverageSampler
+from .cases.incremental import LearningCurve as LearningCurve
 from .cases.incremental import incremental_sample as incremental_sample
 from .cases.inverse import estimate_share as estimate_share
 from .cases.inverse import inverse_sample as inverse_sample
@@ -78,4 +79,5 @@ from .values.kmeans import KMeansBinner as KMeansBinner
 from .values.mdlp import MDLPBinner as MDLPBinner
 from .values.optimal import OptimalBinner as OptimalBinner
 from .values.quantile import QuantileBinner as QuantileBinner
+from .rules.classifier import C45Classifier as C45Classifier
 from .values.rounder import Rounder as Rounder
