@@ -14,6 +14,17 @@ from dask_reduce.cli.execution import with_execution_options
 from dask_reduce.cli.commands import dependencies, profile, run
 from dask_reduce.cli.commands import tree
 from dask_reduce.cli.commands import binning, dependencies, profile, run
+from dask_reduce.cli.commands import (
+    apply,
+    binning,
+    dependencies,
+    pca,
+    profile,
+    rank,
+    run,
+    sample,
+    tree,
+)
 from dask_reduce.cli.text import printable
 from dask_reduce.errors import ReduceError
 
