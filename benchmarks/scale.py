@@ -55,7 +55,10 @@ class Sizes(WorkerPlugin):
 
     def transition(self, key, start, finish, **details):
         if (start, finish) == ("executing", "memory") and isinstance(key, tuple):
-            self.sizes[key[0].partition("-")[0]].append(len(pickle.dumps(self.worker.data[key])))
+            arrays = []  # not copied, which would count against the worker's memory
+            rest = pickle.dumps(self.worker.data[key], 5, buffer_callback=arrays.append)
+            size = len(rest) + sum(memoryview(array).nbytes for array in arrays)
+            self.sizes[key[0].partition("-")[0]].append(size)
 
 
 def print_sizes(client, job, lake):

@@ -9,11 +9,6 @@ from typing import cast
 
 import typer
 
-from dask_reduce.cli.commands import apply, binning, dependencies, pca, profile, rank, run, sample
-from dask_reduce.cli.execution import with_execution_options
-from dask_reduce.cli.commands import dependencies, profile, run
-from dask_reduce.cli.commands import tree
-from dask_reduce.cli.commands import binning, dependencies, profile, run
 from dask_reduce.cli.commands import (
     apply,
     binning,
@@ -25,6 +20,7 @@ from dask_reduce.cli.commands import (
     sample,
     tree,
 )
+from dask_reduce.cli.execution import with_execution_options
 from dask_reduce.cli.text import printable
 from dask_reduce.errors import ReduceError
 
