@@ -21,6 +21,7 @@ from lake import reference
 
 import dask_reduce as dr
 from dask_reduce.graph.clusters import local_cluster
+from dask_reduce.graph.watching import ClusterError
 
 GIB = 1 << 30
 #: Files in each lake.
@@ -97,9 +98,13 @@ def growth(names, lakes):
         for name in names:
             print(f"\n{name}, on two workers")
             job, workers = JOBS[name], client.nthreads().keys()
-            print_sizes(client, job, lakes[SMALL])
-            small = once(job, lakes[SMALL])
-            large = seconds[name] = once(job, lakes[LARGE])
+            try:
+                print_sizes(client, job, lakes[SMALL])
+                small = once(job, lakes[SMALL])
+                large = seconds[name] = once(job, lakes[LARGE])
+            except ClusterError as error:
+                verdict(False, str(error))
+                continue
             text = f"{small:.2f} s, then {large:.2f} s on 10x the rows: {large / small:.1f}x"
             verdict(large <= 11 * small, f"{text}; the target is 11x")
             peak = max(client.run(peak_gib).values())
@@ -130,6 +135,6 @@ if __name__ == "__main__":
         lakes, names = linked_lakes(folder), sys.argv[1:] or JOBS
         on_two = growth(names, lakes)
         print("\nTwo workers against one; the target is 1.7x")
-        for name, one in on_one_worker(names, lakes):
+        for name, one in on_one_worker(on_two, lakes):
             two = on_two[name]
             verdict(one >= 1.7 * two, f"{name:8}{one:6.2f} s, then {two:5.2f} s: {one / two:.2f}x")

@@ -8,7 +8,7 @@ import signal
 import ssl
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import Any
@@ -182,5 +182,12 @@ def _interrupts_held() -> Iterator[None]:
 
 async def _stop_workers(cluster: Any) -> None:
     """Without waiting for their tasks, since nobody wants the results any more."""
-    closing = (nanny.close(timeout=0.25) for nanny in cluster.workers.values())
-    await asyncio.gather(*closing, return_exceptions=True)
+
+    async def stop(nanny: Any) -> None:
+        process = nanny.process
+        with suppress(TimeoutError):  # it has been killed, and a busy machine is slow to end it
+            await nanny.close(timeout=0.25)
+        if process is not None:
+            await asyncio.wait_for(process.stopped.wait(), WAIT)
+
+    await asyncio.gather(*map(stop, cluster.workers.values()), return_exceptions=True)
