@@ -87,7 +87,8 @@ def _security(address: str, tls: str | os.PathLike[str] | None) -> Security:
     encrypted = address.startswith("tls://")
     if tls is None:
         security = Security()
-        if encrypted and not (security.tls_ca_file and security.tls_client_cert):
+        files = security.get_tls_config_for_role("client")
+        if encrypted and not (files["ca_file"] and files["cert"]):
             raise ClusterError(f"{address} needs a certificate. Give its folder with --tls.")
         return security
     if not encrypted:

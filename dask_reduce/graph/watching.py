@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from dask.core import flatten
 from distributed import Client, KilledWorker, Scheduler, wait
@@ -20,7 +20,7 @@ from dask_reduce.graph.versions import this_version, version_probe
 _FIRST_POLL, _LAST_POLL = 0.2, 2.0
 #: Seconds that a begun job goes on without a usable worker, which covers a restart.
 _PATIENCE = 120.0
-_UNFINISHED = ("waiting", "queued", "no-worker", "processing")
+_UNFINISHED: Final = ("waiting", "queued", "no-worker", "processing")
 #: A cluster cannot work across releases of these.
 _MATCHED = ("python", "dask", "distributed")
 _SAME = "Install the same versions on the client, the scheduler and the workers, and restart them."
@@ -55,7 +55,7 @@ class WatchedClient(Client):
         raise OSError("it did not answer")
 
     def check_versions(self) -> None:
-        versions = self.get_versions()
+        versions: Any = self.get_versions()
         ours = _releases(versions["client"])
         workers = {f"The worker {address}": found for address, found in versions["workers"].items()}
         for who, found in {"The scheduler": versions["scheduler"], **workers}.items():
@@ -75,9 +75,10 @@ class WatchedClient(Client):
                 _require_our_code(f"The worker {address}", version)
             self._checked.update(new)
 
-    def get(self, dsk: Any, keys: Any, *args: Any, sync: bool = True, **options: Any) -> Any:
+    def get(self, dsk: Any, keys: Any, *args: Any, **options: Any) -> Any:
+        sync, options["sync"] = options.get("sync", True), False
         with _explained():
-            packed = super().get(dsk, keys, *args, sync=False, **options)
+            packed = super().get(dsk, keys, *args, **options)
             if not sync:
                 return packed
             futures = list(flatten([packed]))
