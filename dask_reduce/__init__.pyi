@@ -40,9 +40,12 @@ from .features.separability import Separability as Separability
 from .features.separability import separability as separability
 from .features.subsets import SubsetSelector as SubsetSelector
 from .graph.checkpoints import checkpoint as checkpoint
+from .graph.clusters import connect as connect
+from .graph.clusters import local_cluster as local_cluster
 from .graph.dataset import Dataset as Dataset
 from .graph.scanning import scan as scan
 from .graph.sources import read as read
+from .graph.watching import ClusterError as ClusterError
 from .graph.writing import write_parquet as write_parquet
 from .outliers.filter import OutlierFilter as OutlierFilter
 from .pipeline.quality import Quality as Quality

@@ -1,9 +1,12 @@
 """Any number of summaries from one read."""
 
 import copy
+import math
+import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import dask
 from dask.delayed import Delayed
 from dask.task_spec import TaskRef
 
@@ -14,6 +17,8 @@ from dask_reduce.graph.dataset import Dataset
 from dask_reduce.graph.sources import read
 from dask_reduce.graph.tasks import Graph, call
 from dask_reduce.summaries.base import Summary, held_columns, update_together
+
+_PIECES = 16
 
 
 def scan(data: Any, *summaries: Summary) -> Delayed:
@@ -80,11 +85,32 @@ def summarize_later(
         filled = summarize_later(dataset, request, others, label)
         return call("merge", _rejoined, apart, counted, filled)
     graph = Graph()
+    start, parts = _filled(graph, dataset, request, empty, label)
+    return graph.delayed(graph.tree("merge", merged, parts, start))
+
+
+def summarize_and_gather(dataset: Dataset, *summaries: Summary, label: str) -> Sequence[Summary]:
+    """Compute now. The last summary may be too large for one worker, so it comes in pieces."""
+    graph, (request, empty) = Graph(), bound(dataset, summaries)
+    start, parts = _filled(graph, dataset, request, empty, label)
+
+    def total(which: slice, refs: Sequence[TaskRef]) -> Delayed:
+        first, *rest = (graph.add("split", operator.itemgetter(which), r) for r in (start, *refs))
+        return graph.delayed(graph.tree("merge", merged, rest, first))
+
+    step, last = math.ceil(len(parts) / _PIECES), slice(-1, None)
+    pieces = [total(last, parts[i : i + step]) for i in range(0, len(parts), step)]
+    others, *gathered = dask.compute(total(slice(-1), parts), *pieces)
+    return (*others, *merged(empty[last], *gathered))
+
+
+def _filled(
+    graph: Graph, dataset: Dataset, request: Request, empty: Sequence[Summary] | Delayed, label: str
+) -> tuple[TaskRef, list[TaskRef]]:
     start = _start(graph, empty)
-    parts = kept_tasks(graph, dataset, request, empty, start, label, _fill) or [
+    return start, kept_tasks(graph, dataset, request, empty, start, label, _fill) or [
         graph.add(label, _fill, start, reader) for reader in dataset.readers(graph, request)
     ]
-    return graph.delayed(graph.tree("merge", merged, parts, start))
 
 
 def partition_tasks(

@@ -1,6 +1,5 @@
 """The folder that checkpoints are kept in."""
 
-import functools
 import hashlib
 import logging
 import os
@@ -16,6 +15,7 @@ import pyarrow as pa
 
 from dask_reduce.errors import OutputError, ParameterError, first_line
 from dask_reduce.graph.encoding import NotEncodableError, decode, encode
+from dask_reduce.graph.versions import this_version
 
 #: A checkpoint that none of so many runs has used is removed.
 KEPT_RUNS = 20
@@ -114,13 +114,5 @@ def _seal(name: str, proof: bytes, body: bytes | memoryview) -> bytes:
     return seal.digest()
 
 
-@functools.cache
 def _code() -> bytes:
-    """A hash of the source, which tells apart more than a version number does."""
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
-    if not sources:
-        return uuid.uuid4().bytes  # code that cannot be read matches no other process's
-    code = hashlib.sha256(f"{np.__version__} {pa.__version__}".encode())
-    for source in sources:
-        code.update(source.read_bytes())
-    return code.digest()
+    return hashlib.sha256(f"{this_version()} {np.__version__} {pa.__version__}".encode()).digest()

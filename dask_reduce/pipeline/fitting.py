@@ -15,7 +15,7 @@ from dask_reduce.core.columns import Kind, kind_of
 from dask_reduce.core.groups import By
 from dask_reduce.features import information
 from dask_reduce.graph.dataset import Dataset, Mapped
-from dask_reduce.graph.scanning import summarize
+from dask_reduce.graph.scanning import summarize, summarize_and_gather
 from dask_reduce.graph.steps import Select
 from dask_reduce.pipeline.fates import Fate, may_be_an_amount, redundant, uninformative
 from dask_reduce.pipeline.strata import strata_of
@@ -141,9 +141,9 @@ def measure(
     by = found.strata
     categories = [name for name in ranked if name not in ordered]
     summaries = Labelled(target, BinTotals(ranking, by), BinTotals(apart), Counts(categories, by))
-    census, twins, seen, *drawn = summarize(
+    census, twins, seen, *drawn = summarize_and_gather(
         dataset, Census(by), Twins(found.pairs), summaries, *sampling, label="measure"
-    ).compute()
+    )
     totals, totals_apart, counts = seen.summaries
     means = {
         name: exact_means(
