@@ -21,6 +21,10 @@ def adopt_columns(
     """Drop and bin as `recipe` does. `given` is the user's binner, fitted."""
     for name in set(choice.features) - set(recipe.names):
         choice.fates[name] = _dropped(job, name, recipe)
+    if choice.pca is not None and not set(choice.pca._names()) & set(recipe.names):
+        block = [name for name, fate in choice.fates.items() if fate.action == "compressed"]
+        choice.fates |= {name: _dropped(job, name, recipe) for name in block}
+        choice.pca = None
     choice.bin(given or _binner(job, choice, features, recipe))
 
 

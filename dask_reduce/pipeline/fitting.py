@@ -89,7 +89,7 @@ def screen(
         column = survey.state(name)
         points = column.distribution.points() if column.distribution else None
         fate = uninformative(column, points, labelled)
-        if fate and not (searching and target is not None and may_be_an_amount(points)):
+        if fate and not (searching and may_be_an_amount(points)):
             result.dropped[name] = fate
         else:
             result.features[name] = points

@@ -13,7 +13,7 @@ from dask_reduce.pipeline.working import (
     Holdout,
 )
 from dask_reduce.summaries.points import Points
-from dask_reduce.values.binner import Binner
+from dask_reduce.values.binner import NAMES, Binner
 
 
 def fit_fixed(job: Job, choice: Choice, features: Features, holdout: Holdout) -> Binner | None:
@@ -37,6 +37,7 @@ def fit_fixed(job: Job, choice: Choice, features: Features, holdout: Holdout) ->
     if names := list(binner._bins):
         binned = binner.transform(table.select(names))
         features.given = {name: one_chunk(binned.column(name)) for name in names}
+        features.coded = binner.output in NAMES
     return binner
 
 

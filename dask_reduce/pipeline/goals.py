@@ -10,7 +10,7 @@ from dask_reduce.core.columns import ORDERED, Kind, kind_of
 from dask_reduce.core.numbers import on_axis
 from dask_reduce.errors import DataError
 from dask_reduce.pipeline.choosing import Job
-from dask_reduce.pipeline.recipes import RAW, Features
+from dask_reduce.pipeline.recipes import RAW, VERY_LARGE, Features
 
 _MOST_NUMBERED_CLASSES = 20
 
@@ -22,7 +22,7 @@ def rows_by_class(job: Job) -> Mapping[Any, int]:
         return {}
     ordered = kind_of(field := job.dataset.schema.field(job.target)) in ORDERED
     if settings.learner is not None or settings.metric is not None:
-        classes = is_classifier(settings.learner) if settings.learner else settings.metric == "auc"
+        classes = settings.metric == "auc" if settings.metric else is_classifier(settings.learner)
     else:
         few = 0 < len(counts) <= _MOST_NUMBERED_CLASSES and kind_of(field) is Kind.NUMBER
         classes = not ordered or (few and (len(counts) == 2 or all(v % 1 == 0 for v in counts)))
@@ -36,7 +36,7 @@ def rows_by_class(job: Job) -> Mapping[Any, int]:
 def goal_of(features: Features, target: str, class_rows: Mapping[Any, int]) -> np.ndarray:
     if class_rows:
         return features.tally(target)[0].astype(np.int64)
-    values = on_axis(features.sample.column(target))[0].astype(np.float64)
+    values = features.floats(target, on_axis(features.sample.column(target))[0])
     if not np.isfinite(values).all():
         raise DataError(f"The target {target!r} has infinite values, so it has no R2. Filter them.")
     # In its own spread, since the trees stop early at a gain that does not scale with it.
@@ -48,6 +48,6 @@ def goal_of(features: Features, target: str, class_rows: Mapping[Any, int]) -> n
 def weights_of(features: Features, name: Any) -> np.ndarray:
     rows = np.arange(len(features.sample.keys))
     weights = np.ones(len(rows)) if name is None else features.numbers(str(name), RAW, rows)
-    if not (np.all(weights >= 0) and weights.any()):
-        raise DataError(f"The weights {name!r} must not be null, negative or all zero.")
+    if not (np.all((weights >= 0) & (weights < VERY_LARGE)) and weights.any()):
+        raise DataError(f"The weights {name!r} must not be null, negative, infinite or all zero.")
     return weights

@@ -7,10 +7,11 @@ import numpy as np
 
 from dask_reduce.pipeline.quality import Quality
 from dask_reduce.pipeline.recipes import Recipe
+from dask_reduce.pipeline.scores import Score, scored_classes
 from dask_reduce.pipeline.search import Freedom, Search
 from dask_reduce.pipeline.trials import Trial, Trials
 
-LEAST_HELD_OUT, _LEAST_OF_CLASS = 100, 10
+_FEW_UNITS = 10
 _NEAR_PERFECT = {"AUC": 0.97, "R2": 0.95}
 _CHANCE = {"AUC": 0.5, "R2": 0.0}
 _MOST_LEAKS, _LEAK_ROWS, _NEARLY = 8, 100_000, 0.015
@@ -24,40 +25,62 @@ def judge(
     if why := _too_small(trials):
         return start, replace(blank, why=why)
     baseline = trials.run(trials.raw(eligible, trials.most_rows))
-    if baseline.score.interval[0] <= _CHANCE[blank.metric] + blank.max_loss:
-        why = f"with all columns the {blank.metric} is {baseline.score.value:.3f}, close to chance"
-        return start, replace(blank, why=why)
-    search = Search(trials, baseline, blank.max_loss, free)
+    if why := _too_weak(baseline.score, blank):
+        recipe, quality = start, replace(blank, why=why)
+    else:
+        recipe, quality = _chosen(Search(trials, baseline, blank.max_loss, free), start, blank)
+    if baseline.score.value >= _NEAR_PERFECT[blank.metric]:
+        quality = replace(quality, near_perfect=True, leaks=_leaks(trials, baseline))
+    return recipe, quality
+
+
+def _chosen(search: Search, start: Recipe, blank: Quality) -> tuple[Recipe, Quality]:
     recipe = search.best(start)
     quality = _tested(search, recipe, blank)
-    if recipe == baseline.recipe:
-        margins = [search.margin(tried) for tried in trials.done if tried != recipe]
+    if recipe == search.baseline.recipe:
+        margins = [search.margin(tried) for tried in search.trials.done if tried != recipe]
         if margins and np.median(margins) > blank.max_loss / 2:
             why = f"{blank.validation_rows:,} validation rows are too few for so small a loss"
             quality = replace(quality, verdict="undecided", why=why)
         else:
             quality = replace(quality, why="no smaller table stayed safely within the loss")
+    elif quality.verdict == "within" and _is_vague(quality):
+        why = f"{blank.test_rows:,} test rows are too few for so small a loss"
+        quality = replace(quality, verdict="undecided", why=why)
     quality = replace(
         quality,
-        fell_back=quality.verdict == "missed" and recipe != start,
+        fell_back=quality.verdict != "within" and recipe != start,
         step_losses=_step_losses(search, recipe),
     )
-    quality = _with_curve(search, quality)
-    if baseline.score.value >= _NEAR_PERFECT[blank.metric]:
-        quality = replace(quality, near_perfect=True, leaks=_leaks(trials, baseline))
-    return start if quality.fell_back else recipe, quality
+    return start if quality.fell_back else recipe, _with_curve(search, quality)
+
+
+def _is_vague(quality: Quality) -> bool:
+    """Whether the test rows could not have told no loss from the most that is allowed."""
+    high = quality.interval[1]
+    return high > quality.max_loss and high - quality.loss > quality.max_loss
 
 
 def _too_small(trials: Trials) -> str:
     holdout = trials.holdout
-    parts = holdout.training, holdout.validation.rows, holdout.test.rows
-    if min(map(len, parts)) < LEAST_HELD_OUT:
-        return f"{len(trials.target):,} rows are too few to hold some out"
+    if why := holdout.shortage:
+        return why
     if trials.learner.classes and any(
-        np.count_nonzero(np.bincount(trials.target[rows]) >= _LEAST_OF_CLASS) < 2 for rows in parts
+        len(scored_classes(trials.target[rows], trials.weights[rows])) < 2
+        for rows in (holdout.training, holdout.validation.rows, holdout.test.rows)
     ):
         return "the rarer class has too few rows to hold some out"
     return ""
+
+
+def _too_weak(baseline: Score, blank: Quality) -> str:
+    """Why the baseline cannot show a loss, if it cannot."""
+    least = _CHANCE[blank.metric] + blank.max_loss
+    if baseline.interval[0] > least:
+        return ""
+    if baseline.value > least and (units := len(baseline.influence)) < _FEW_UNITS:
+        return f"too few groups or times are held out: {units} for validation"
+    return f"with all columns the {blank.metric} is {baseline.value:.3f}, too close to chance"
 
 
 def _tested(search: Search, recipe: Recipe, blank: Quality) -> Quality:
@@ -70,8 +93,21 @@ def _tested(search: Search, recipe: Recipe, blank: Quality) -> Quality:
     loss = before - after
     verdict = "within" if loss.value <= blank.max_loss else "missed"
     return replace(
-        blank, verdict=verdict, baseline=before.value, loss=loss.value, interval=loss.interval
+        blank,
+        verdict=verdict,
+        baseline=before.value,
+        loss=loss.value,
+        interval=loss.interval,
+        holdout=blank.holdout + _unscored(trials),
     )
+
+
+def _unscored(trials: Trials) -> str:
+    if not (classes := trials.learner.classes):
+        return ""
+    rows = trials.holdout.test.rows
+    rare = classes - len(scored_classes(trials.target[rows], trials.weights[rows]))
+    return f", with too few to score {rare:,} of the {classes:,} classes" if rare else ""
 
 
 def _step_losses(search: Search, recipe: Recipe) -> tuple[tuple[str, float], ...]:

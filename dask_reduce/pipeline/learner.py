@@ -7,12 +7,15 @@ from typing import Any
 
 import numpy as np
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
+from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import has_fit_parameter
 
 from dask_reduce.cases.training import one_thread, running, seeded
 
 #: The most categories that the boosted trees take as such.
 _NATIVE_CATEGORIES = 255
+#: The trees cannot split on a column with fewer values, and fail if they are left with none.
+_LEAF_ROWS = 20
 _FOLDS, _PRIOR_ROWS, _ENCODED_CLASSES = 5, 20, 8
 _WORTH_THREADS = 200_000  # values
 
@@ -29,21 +32,23 @@ class Learner:
     def fit(
         self, columns: Mapping[str, np.ndarray], target: np.ndarray, weights: np.ndarray | None
     ) -> "Model":
-        native = _NATIVE_CATEGORIES if self.given is None else 0
+        native, least = (_NATIVE_CATEGORIES, _LEAF_ROWS) if self.given is None else (0, 1)
         rates, blocks = {}, []
         for name, values in columns.items():
             if self.categories.get(name, 0) > native:
                 rates[name], values = self._rates(values, self.categories[name], target)
+            elif np.count_nonzero(~np.isnan(values)) < least:
+                values = np.zeros(len(values))
             blocks.append(values.reshape(len(target), -1))
         widths = [block.shape[1] for block in blocks]
         flags = np.repeat(
             [name in self.categories and name not in rates for name in columns], widths
         )
         estimator = self._estimator(flags, target)
-        weighted = weights is not None and has_fit_parameter(estimator, "sample_weight")
+        argument = None if weights is None else _weight_argument(estimator)
         matrix = np.concatenate([block.T for block in blocks]).T
         with running(estimator), _threads(matrix):
-            estimator.fit(matrix, target, **{"sample_weight": weights} if weighted else {})
+            estimator.fit(matrix, target, **{argument: weights} if argument else {})
         places = dict(zip(columns, np.cumsum([0, *widths]).tolist(), strict=False))
         return Model(estimator, self.classes, rates, places, sum(widths))
 
@@ -109,7 +114,17 @@ class Model:
 
 
 def described(given: Any) -> str:
-    return "histogram gradient boosting" if given is None else type(given).__name__
+    if given is None:
+        return "histogram gradient boosting"
+    return type(given).__name__ + ("" if _weight_argument(given) else ", which takes no weights")
+
+
+def _weight_argument(estimator: Any) -> str | None:
+    """What `fit` calls the rows' weights, if it takes any."""
+    if isinstance(estimator, Pipeline):
+        step, last = estimator.steps[-1]
+        return (inner := _weight_argument(last)) and f"{step}__{inner}"
+    return "sample_weight" if has_fit_parameter(estimator, "sample_weight") else None
 
 
 def _threads(matrix: np.ndarray) -> Any:

@@ -30,7 +30,7 @@ class Quality:
         The lossy arguments that were given, and so were not searched.
     baseline_rows, validation_rows, test_rows : int
     holdout : str
-        How those rows were set apart.
+        How those rows were set apart, and how many classes were too rare to score.
     rising : bool or None
         Whether the baseline scored clearly better than with a quarter of its rows.
     near_perfect, leaks
@@ -74,9 +74,10 @@ class Quality:
         if not self.near_perfect:
             return ""
         found = f"{', '.join(self.leaks)} alone nearly reach" + "es" * (len(self.leaks) == 1)
+        found = found if self.leaks else "no small set of columns was found that reaches"
         return (
             f"Possible leak: the {self.metric} is near perfect, and "
-            f"{found if self.leaks else 'no few columns reach'} it. Exclude what will not be known "
+            f"{found} it. Exclude what will not be known "
             "when you predict, and run again: one leak can hide another."
         )
 

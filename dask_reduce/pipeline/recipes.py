@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from dask_reduce.core.columns import ORDERED, Kind, kind_of
 from dask_reduce.core.groups import Tally, sort_order
-from dask_reduce.core.numbers import on_axis, present
+from dask_reduce.core.numbers import EXACT_IN_FLOAT, axis_of, on_axis, present
 from dask_reduce.pipeline.working import Working
 from dask_reduce.summaries.points import Points
 from dask_reduce.values.bin_step import Bin
@@ -50,6 +50,9 @@ class Features:
     ) -> None:
         self.sample, self.points, self.rule = sample, dict(points), rule
         self.given: dict[str, pa.Array] = {}
+        #: Whether `given` names the bins, rather than holding values.
+        self.coded = False
+        self.axis = functools.cache(self._axis)
         self.bins = functools.cache(self._bins)
         self.size = functools.cache(self._size)
         self.tally = functools.cache(self._tally)
@@ -92,11 +95,27 @@ class Features:
             return self.tally(name)[0][rows]
         array = self.array(name, level, rows)
         values, valid = on_axis(getattr(array, "indices", array))
-        given, numbers = (
-            present(values, valid),
-            np.clip(values.astype(np.float64), -VERY_LARGE, VERY_LARGE),
-        )
+        coded = level == GIVEN and self.coded
+        numbers = values.astype(np.float64) if coded else self.floats(name, values)
+        given, numbers = present(values, valid), np.clip(numbers, -VERY_LARGE, VERY_LARGE)
         return np.where(given, numbers, np.nan) if len(given) else numbers
+
+    def floats(self, name: str, values: np.ndarray) -> np.ndarray:
+        """A column's values, moved and scaled if a model could not tell them apart as they are."""
+        origin, unit = self.axis(name)
+        return (values - origin).astype(np.float64) / unit
+
+    def _axis(self, name: str) -> tuple[int, float]:
+        """An origin and a unit. The unit is a power of two, so that nothing is rounded."""
+        column = self.sample.column(name)
+        if axis_of(column.type).kind == "f" or column.null_count == len(column):
+            return 0, 1
+        values = on_axis(column.drop_null())[0]
+        low, high = int(values.min()), int(values.max())
+        if kind_of(self.sample.table.field(name)) is Kind.TIME:
+            return (low if high - low < 2**63 else 0), 2.0 ** (high - low).bit_length()
+        blurred = max(-low, high) > EXACT_IN_FLOAT > high - low
+        return (low if blurred else 0), 1
 
     def _size(self, name: str, level: int) -> float:
         """The bytes that a row of the column takes in the output."""

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 
 from dask_reduce.pipeline import scores
-from dask_reduce.pipeline.judging import LEAST_HELD_OUT
 from dask_reduce.pipeline.quality import Quality
-from dask_reduce.pipeline.recipes import RAW, VERY_LARGE, Features, Recipe
+from dask_reduce.pipeline.recipes import GIVEN, RAW, VERY_LARGE, Features, Recipe
 from dask_reduce.pipeline.scores import Score
 from dask_reduce.pipeline.search import CONFIDENCE, Freedom
-from dask_reduce.pipeline.working import Held, Holdout
+from dask_reduce.pipeline.working import LEAST_HELD_OUT, Held, Holdout
 
 _LADDER = (4, 8, 16, 32, 64, 128, 256)
 _BINS_SHARE = 0.5  # of the allowed loss; the rest is room for the columns built on these
@@ -38,7 +38,20 @@ class Rebuilder:
     def _of(self, name: str, level: int, rows: np.ndarray) -> np.ndarray:
         """With the mean in the gaps."""
         values = self.features.numbers(name, level, rows)
+        if level == GIVEN and self.features.coded:
+            values = self._decoded(name, values)
         return np.where(np.abs(values) < VERY_LARGE, values, self.fills[name])
+
+    def _decoded(self, name: str, codes: np.ndarray) -> np.ndarray:
+        """The training rows' mean for each of the codes that the user's binner gave."""
+        raw, seen = (self.features.numbers(name, level, self.rows) for level in (RAW, GIVEN))
+        known = np.abs(raw) < VERY_LARGE
+        return pd.Series(raw[known]).groupby(seen[known]).mean().reindex(codes).to_numpy()
+
+    def is_measurable(self, name: str) -> bool:
+        """Whether enough validation rows have a value. A few would pass any change by luck."""
+        values = self.features.numbers(name, RAW, self.holdout.validation.rows)
+        return bool(np.count_nonzero(np.abs(values) < VERY_LARGE) >= LEAST_HELD_OUT)
 
     def _lost(self, name: str, rebuilt: np.ndarray, held: Held) -> Score:
         truth = self.features.numbers(name, RAW, held.rows)
@@ -112,16 +125,16 @@ def reconstruct(
 ) -> tuple[Recipe, Quality]:
     """The loss is the worst column's. Rows are never dropped, since nothing could rebuild them."""
     validation, test = rebuilder.holdout.validation, rebuilder.holdout.test
-    if min(len(validation.rows), len(test.rows)) < LEAST_HELD_OUT:
-        rows = len(rebuilder.features.sample.keys)
-        return start, replace(blank, why=f"{rows:,} rows are too few to hold some out")
+    if why := rebuilder.holdout.shortage:
+        return start, replace(blank, why=why)
+    measurable = set(filter(rebuilder.is_measurable, rebuilder.names))
     allowed, levels = _SAFE_SHARE * blank.max_loss, dict(start.levels)
-    for name in set(rebuilder.names) & set(free.binnable):
+    for name in measurable & set(free.binnable):
         levels[name] = rebuilder.fewest_bins(name, _BINS_SHARE * blank.max_loss)
     recipe = start.with_levels(levels)
     # Gaps cannot be rebuilt, unless a near copy has the same ones.
     spare = [n for n in free.droppable if n not in rebuilder.gappy or n in free.redundant]
-    dropped = rebuilder.droppable(recipe, spare, allowed)
+    dropped = rebuilder.droppable(recipe, [n for n in spare if n in measurable], allowed)
     while dropped:
         fewer = start.with_levels({n: level for n, level in levels.items() if n not in dropped})
         lost = rebuilder.losses(fewer, validation)

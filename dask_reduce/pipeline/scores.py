@@ -7,6 +7,8 @@ import numpy as np
 
 from dask_reduce.core.jit import kernel
 
+LEAST_OF_CLASS = 10
+
 
 @dataclass(frozen=True)
 class Score:
@@ -41,12 +43,17 @@ def of_units(value: float, influence: np.ndarray, units: np.ndarray | None) -> S
     return Score(float(value), influence if units is None else np.bincount(units, influence))
 
 
+def scored_classes(classes: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Those with enough rows. The luck of fewer would rule the mean, unseen by its interval."""
+    return np.flatnonzero(np.bincount(classes[weights > 0]) >= LEAST_OF_CLASS)
+
+
 def auc(classes: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> tuple[float, np.ndarray]:
     """The mean of each class's AUC against the rest, with DeLong's influences.
 
-    `scores` has a column for each class. A class that is absent is left out.
+    `scores` has a column for each class. Only the `scored_classes` count.
     """
-    present = np.flatnonzero(np.bincount(classes, weights))
+    present = scored_classes(classes, weights)
     present = present[1:] if len(present) == scores.shape[1] == 2 else present
     value, influence = 0.0, np.zeros(len(classes))
     for k in present:

@@ -64,13 +64,15 @@ class Search:
         narrow = self._fewest_rows(start, 0) if self.free.rows else start
         if not self.passes(narrow):
             return start
-        accepted = [narrow, *self._narrowed(narrow)]
+        accepted = [narrow, *self._narrowed(narrow, self.free.rows)]
         passing = list(filter(self.passes, accepted))
         # If no number of rows makes up for the last narrowing, it is taken back.
         for recipe in reversed(accepted) if self.free.rows else ():
             if self.passes(fewest := self._fewest_rows(recipe, 2)):
                 passing.append(fewest)
                 break
+        if len(accepted) > 1 and all(recipe.levels == narrow.levels for recipe in passing):
+            passing += self._narrowed(narrow, more_rows=False)
         return min(passing, key=lambda recipe: recipe.rows * self.row_bytes(recipe))
 
     def _fewest_rows(self, recipe: Recipe, refinements: int) -> Recipe:
@@ -94,11 +96,20 @@ class Search:
                 rows = fewer
         return replace(recipe, rows=rows)
 
-    def _narrowed(self, first: Recipe) -> Iterator[Recipe]:
-        """Ever smaller rows. A refused proposal is followed by a more timid one."""
+    def _narrowed(self, first: Recipe, more_rows: bool) -> Iterator[Recipe]:
+        """Ever smaller rows. A refused proposal is followed by a more timid one.
+
+        With `more_rows`, one that fails is accepted if more rows promise to make up for it.
+        """
+
+        def is_gain(old: Recipe, new: Recipe) -> bool:
+            if not more_rows:
+                return self.passes(new)
+            return self._foreseen_bytes(first, new) < self._foreseen_bytes(first, old)
+
         spare = set(self.free.redundant) & set(self.free.droppable)
         recipe = first.with_levels({n: level for n, level in first.levels if n not in spare})
-        if recipe != first and self._is_gain(first, first, recipe):
+        if recipe != first and is_gain(first, recipe):
             yield recipe
         else:
             recipe = first
@@ -106,16 +117,11 @@ class Search:
         for _ in range(_MOST_PROPOSALS):
             size = self.row_bytes(recipe) * 0.6**boldness
             proposal = recipe.with_levels(_proposal(offers, size, boldness * self.max_loss / 2))
-            if proposal != recipe and self._is_gain(first, recipe, proposal):
+            if proposal != recipe and is_gain(recipe, proposal):
                 yield (recipe := proposal)
                 offers = self._offers(recipe)
             elif (boldness := boldness / 2) < 0.2:
                 return
-
-    def _is_gain(self, first: Recipe, old: Recipe, new: Recipe) -> bool:
-        if not self.free.rows:
-            return self.passes(new)
-        return self._foreseen_bytes(first, new) < self._foreseen_bytes(first, old)
 
     def _foreseen_bytes(self, first: Recipe, recipe: Recipe) -> float:
         """The output's size once its rows are tuned, by the learning curve's slope at `first`."""

@@ -92,7 +92,8 @@ class _Rows:
         """The sample's size, or None for every row."""
         if trained >= self.most and self.job.found.labelled <= self.wanted:
             return None
-        return round(trained * self.scale)
+        # A number target has strata too, and the sample needs a row of each.
+        return max(round(trained * self.scale), self.job.found.classes)
 
 
 def _drawing(job: Job, class_rows: Mapping[Any, int]) -> WorkingSample:

@@ -25,16 +25,7 @@ def check_settings(settings: Any, y: Any) -> None:
             raise ParameterError(f"{name} is for measuring the loss, so max_loss must be set.")
     if settings.group is not None and settings.time is not None:
         raise ParameterError("Hold out by either group or time, not both.")
-    if settings.learner is not None and not (
-        hasattr(settings.learner, "__sklearn_tags__")
-        and not isinstance(settings.learner, type)
-        and (is_classifier(settings.learner) or is_regressor(settings.learner))
-    ):
-        raise ParameterError(
-            f"learner must be a classifier or regressor, not {settings.learner!r}."
-        )
-    if settings.metric is not None:
-        one_of("metric", settings.metric, ("auc", "r2"))
+    _check_scoring(settings.learner, settings.metric, y)
     whole_number("baseline_rows", settings.baseline_rows, 100)
     if settings.n_bins is not None:
         whole_number("n_bins", settings.n_bins, 1, MAX_BINS)
@@ -46,6 +37,23 @@ def check_settings(settings: Any, y: Any) -> None:
         whole_number("n_features", settings.n_features, 1)
         if y is None:
             raise ParameterError("Choosing the best features needs a target. Give one.")
+
+
+def _check_scoring(learner: Any, metric: Any, y: Any) -> None:
+    if metric is not None:
+        one_of("metric", metric, ("auc", "r2"))
+    if y is None and (learner is not None or metric is not None):
+        raise ParameterError("A learner or a metric needs a target. Give one.")
+    if learner is None:
+        return
+    is_estimator = hasattr(learner, "__sklearn_tags__") and not isinstance(learner, type)
+    if not (is_estimator and (is_classifier(learner) or is_regressor(learner))):
+        raise ParameterError(f"learner must be a classifier or regressor, not {learner!r}.")
+    if metric not in (None, "auc" if is_classifier(learner) else "r2"):
+        raise ParameterError(
+            f"{type(learner).__name__} cannot be scored by {metric}. "
+            "Give a classifier for auc, or a regressor for r2."
+        )
 
 
 def settled_fates(

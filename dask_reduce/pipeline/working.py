@@ -26,6 +26,7 @@ _HELD_OUT = 0.2
 _BESIDE = 1.3
 _RARE_SHARE = 0.05
 _TIME_BLOCKS = 20
+LEAST_HELD_OUT = 100
 
 
 def least_per_class(rows: int, classes: int) -> int:
@@ -109,6 +110,17 @@ class Holdout:
     test: Held
     described: str
 
+    @property
+    def shortage(self) -> str:
+        """Why these rows are too few to measure a loss, if they are."""
+        sizes = len(self.training), len(self.validation.rows), len(self.test.rows)
+        if min(sizes) >= LEAST_HELD_OUT:
+            return ""
+        return (
+            "the rows are too few to hold some out ({:,} to train, {:,} to validate and {:,} to "
+            "test, where each needs {})".format(*sizes, LEAST_HELD_OUT)
+        )
+
     @classmethod
     def of(
         cls, sample: Working, strata: np.ndarray, group: str | None, time: str | None, seed: int
@@ -135,7 +147,7 @@ class Holdout:
                 places[rng.permutation(members)] = _places(members)
         parts = np.digitize(places, [1 - 2 * share, 1 - share])
         training, *held = (np.flatnonzero(parts == part) for part in range(3))
-        if (group or time) is not None and rows > 100 and not all(map(len, held)):
+        if units is not None and rows > LEAST_HELD_OUT and not all(map(len, held)):
             raise DataError(
                 f"Column {group or time!r} has too few values to hold some out. Choose another."
             )
