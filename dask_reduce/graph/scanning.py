@@ -89,7 +89,7 @@ def summarize_later(
     return graph.delayed(graph.tree("merge", merged, parts, start))
 
 
-def summarize_and_gather(dataset: Dataset, *summaries: Summary, label: str) -> Sequence[Summary]:
+def summarize_and_gather(dataset: Dataset, *summaries: Summary, label: str) -> Sequence[Any]:
     """Compute now. The last summary may be too large for one worker, so it comes in pieces."""
     graph, (request, empty) = Graph(), bound(dataset, summaries)
     start, parts = _filled(graph, dataset, request, empty, label)
