@@ -4,42 +4,41 @@ import datetime
 import importlib
 import json
 import math
-import os
 import uuid
 from collections.abc import Mapping
 from decimal import Decimal
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from dask_reduce.errors import (
-    OutputError,
-    PlanError,
-    ReduceError,
-    SourceNotFoundError,
-    first_line,
-)
+from dask_reduce.errors import PlanError, ReduceError, SourceNotFoundError, first_line
+from dask_reduce.io.commits import read_committed
+from dask_reduce.io.output import writing
+from dask_reduce.io.stores import PathLike, Url, name_of, place_of
 
 FORMAT = "dask_reduce"
 FORMAT_VERSION = 1
 _AS_TEXT = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64)
 
 
-def save_plan(plan: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
+def save_plan(
+    plan: Mapping[str, Any], path: PathLike, storage_options: Mapping[str, Any] | None = None
+) -> None:
     """Write a plan. An earlier file of that name stays whole if this fails."""
     document = {"format": FORMAT, "format_version": FORMAT_VERSION, **plan}
     text = json.dumps(_plain(document), indent=1, allow_nan=False)
-    path = Path(path).resolve()
-    attempt = path.with_name(f".{uuid.uuid4().hex}")
-    try:
-        attempt.write_text(text + "\n", encoding="utf-8")
-        attempt.replace(path)
-    except OSError as error:
-        raise OutputError(f"{path} cannot be written ({error.strerror}).") from error
-    finally:
-        if attempt.exists():
-            attempt.unlink()
+    with writing(path):
+        place = place_of(path, storage_options)
+        if isinstance(place, Url):
+            place.write_text(text + "\n")  # a store shows an object whole or not at all
+            return
+        attempt = place.with_name(f".{uuid.uuid4().hex}")
+        try:
+            attempt.write_text(text + "\n", encoding="utf-8")
+            attempt.replace(place)
+        finally:
+            if attempt.exists():
+                attempt.unlink()
 
 
 def _plain(value: Any) -> Any:
@@ -57,19 +56,24 @@ def _plain(value: Any) -> Any:
     return _plain(value.item()) if isinstance(value, np.generic) else [*map(_plain, value)]
 
 
-def _read(path: str | os.PathLike[str]) -> dict[str, Any]:
+def _read(path: PathLike, storage_options: Mapping[str, Any] | None = None) -> dict[str, Any]:
     try:
-        plan = json.loads(Path(path).read_bytes())
+        place = place_of(path, storage_options)
+        plan = json.loads(read_committed(place) if isinstance(place, Url) else place.read_bytes())
+    except ReduceError:
+        raise
     except FileNotFoundError as error:
-        raise SourceNotFoundError(f"{os.fspath(path)} does not exist. Check the path.") from error
+        raise SourceNotFoundError(f"{name_of(path)} does not exist. Check the path.") from error
+    except (ConnectionError, PermissionError) as error:
+        raise PlanError(f"{name_of(path)} cannot be read ({first_line(error)}).") from error
     except (OSError, ValueError, RecursionError) as error:
-        raise PlanError(f"{os.fspath(path)} is not a plan ({first_line(error)}).") from error
+        raise PlanError(f"{name_of(path)} is not a plan ({first_line(error)}).") from error
     if not isinstance(plan, dict) or plan.get("format") != FORMAT:
-        raise PlanError(f"{os.fspath(path)} is not a plan that dask_reduce saved.")
+        raise PlanError(f"{name_of(path)} is not a plan that dask_reduce saved.")
     return plan
 
 
-def is_plan(path: Path) -> bool:
+def is_plan(path: PathLike) -> bool:
     try:
         _read(path)
     except ReduceError:
@@ -77,8 +81,10 @@ def is_plan(path: Path) -> bool:
     return True
 
 
-def load(path: str | os.PathLike[str]) -> Any:
+def load(path: PathLike, storage_options: Mapping[str, Any] | None = None) -> Any:
     """Load an estimator that was saved with its ``save`` method.
+
+    `path` may be a URL, whose fsspec file system is given `storage_options`.
 
     Examples
     --------
@@ -89,18 +95,18 @@ def load(path: str | os.PathLike[str]) -> Any:
     ...     dr.load(f"{folder}/plan.json").cuts_
     {'x': array([5.])}
     """
-    plan = _read(path)
+    plan = _read(path, storage_options)
     version = plan.get("format_version")
     if version != FORMAT_VERSION:
         raise PlanError(
-            f"{os.fspath(path)} has format version {version!r}, but this dask_reduce reads "
+            f"{name_of(path)} has format version {version!r}, but this dask_reduce reads "
             f"version {FORMAT_VERSION}. Upgrade dask_reduce."
         )
     try:
         return from_plan(plan)
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
         cause = f"no {error}" if type(error) is KeyError else first_line(error)
-        raise PlanError(f"{os.fspath(path)} is damaged ({cause}). Fit and save again.") from error
+        raise PlanError(f"{name_of(path)} is damaged ({cause}). Fit and save again.") from error
 
 
 def from_plan(plan: Mapping[str, Any]) -> Any:

@@ -16,6 +16,7 @@ from dask_reduce.graph.steps import Select, Where
 from dask_reduce.io.files import open_files
 from dask_reduce.io.filters import Filter
 from dask_reduce.io.memory import arrow_dataset_layout, frame_layout, table_layout
+from dask_reduce.io.stores import Url
 
 
 def read(
@@ -76,7 +77,7 @@ def read(
 
 def is_files(data: Any) -> bool:
     items = data if isinstance(data, (list, tuple)) else [data]
-    return bool(items) and all(isinstance(item, (str, os.PathLike)) for item in items)
+    return bool(items) and all(isinstance(item, (str, os.PathLike, Url)) for item in items)
 
 
 def is_instance(data: Any, module: str, name: str) -> bool:

@@ -1,11 +1,9 @@
 """Writing a table as Parquet, all or nothing."""
 
 import math
-import os
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -16,7 +14,8 @@ from dask_reduce.errors import DataError
 from dask_reduce.graph.dataset import Dataset, collect
 from dask_reduce.graph.sources import as_table, is_instance, read
 from dask_reduce.graph.tasks import Graph
-from dask_reduce.io.output import Output, is_our_part, write_part
+from dask_reduce.io.output import Output, is_our_part, part_sizes, write_part
+from dask_reduce.io.stores import PathLike, Place
 
 _LEAST_JOINED = 5
 
@@ -31,10 +30,15 @@ class Written:
     bytes: int
 
 
-def write_parquet(data: Any, path: str | os.PathLike[str], overwrite: bool = False) -> Written:
+def write_parquet(
+    data: Any,
+    path: PathLike,
+    overwrite: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Written:
     """Write a table to a folder of Zstandard Parquet files, in one pass, keeping the row order.
 
-    The files are written to a hidden sibling folder, which takes the place of `path` only once
+    The files are written to a hidden folder, and take the place of the earlier output only once
     all are complete. A named index is written as columns.
 
     Parameters
@@ -42,10 +46,12 @@ def write_parquet(data: Any, path: str | os.PathLike[str], overwrite: bool = Fal
     data
         Anything that :func:`read` takes.
     path
-        A folder that the client and all workers can reach.
+        A folder that the client and all workers can reach, or a URL such as ``s3://bucket/out``.
     overwrite
         Whether to replace an earlier output. Even so, a folder that holds the input, or anything
         that this function did not write, is never replaced.
+    storage_options
+        Passed to the fsspec file system of `path`. Those of the input are not reused.
 
     Examples
     --------
@@ -55,16 +61,17 @@ def write_parquet(data: Any, path: str | os.PathLike[str], overwrite: bool = Fal
     2
     """
     dataset = read(_with_index(as_table(data)))
-    with Output(path, overwrite, dataset.origin.paths).staged() as folder:
+    output = Output(path, overwrite, dataset.origin.paths, storage_options=storage_options)
+    with output.staged() as folder:
         return write_into(dataset, folder)
 
 
 def write_folders(
-    datasets: Mapping[str, Dataset], path: str | os.PathLike[str], overwrite: bool
+    datasets: Mapping[str, Dataset], path: PathLike, overwrite: bool
 ) -> dict[str, Written]:
     """Write each table to the subfolder of its name. They appear together or not at all."""
 
-    def is_ours(entry: Path) -> bool:
+    def is_ours(entry: Place) -> bool:
         return entry.name in datasets and entry.is_dir() and all(map(is_our_part, entry.iterdir()))
 
     inputs = {source for dataset in datasets.values() for source in dataset.origin.paths}
@@ -87,7 +94,7 @@ def _with_index(table: Any) -> Any:
     return table
 
 
-def write_into(dataset: Dataset, folder: Path) -> Written:
+def write_into(dataset: Dataset, folder: Place) -> Written:
     """Fill a staging folder."""
     schema, graph = dataset.schema, Graph()
     if not schema.names:
@@ -114,15 +121,15 @@ def write_into(dataset: Dataset, folder: Path) -> Written:
     rows = graph.delayed(graph.add("finish", _total, *counts)).compute()
     if rows == 0:
         write_part(folder / f"part-{0:0{digits}}.parquet", [schema.empty_table()])
-    sizes = [part.stat().st_size for part in folder.glob("*.parquet")]
+    sizes = part_sizes(folder)
     return Written(rows, len(schema), len(sizes), sum(sizes))
 
 
-def _write_batches(path: Path, schema: pa.Schema, batches: Iterable[Batch]) -> int:
+def _write_batches(path: Place, schema: pa.Schema, batches: Iterable[Batch]) -> int:
     return write_part(path, (batch.to_arrow(schema.names) for batch in batches))
 
 
-def _write_tables(path: Path, *tables: pa.Table) -> int:
+def _write_tables(path: Place, *tables: pa.Table) -> int:
     return write_part(path, (table for table in tables if table.num_rows))
 
 

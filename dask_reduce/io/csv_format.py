@@ -2,6 +2,7 @@
 
 import csv
 import dataclasses
+import io
 import itertools
 import re
 import zipfile
@@ -18,6 +19,7 @@ from dask_reduce.core.frames import require_distinct
 from dask_reduce.errors import ParameterError, SourceError
 from dask_reduce.io.csv_values import cleaned
 from dask_reduce.io.listing import File
+from dask_reduce.io.retrying import retried
 
 #: The start of the name given to a column whose header cell is empty.
 UNNAMED = "unnamed_"
@@ -91,15 +93,19 @@ def _head(file: File, encoding: str) -> str:
     if file.path.lower().endswith(".zip"):
         with (
             file.reading("CSV"),
-            file.fs.open(file.path) as source,
+            file.open() as source,
             zipfile.ZipFile(source) as files,
         ):
             if len(files.namelist()) > 1:
                 raise SourceError(f"{file.path} holds more than one file. Unpack it.")
+
+    def start() -> str:
+        with file.unpacked() as source, io.TextIOWrapper(source, encoding, newline="") as text:
+            return text.read(_HEAD_CHARACTERS)
+
     try:
-        text = {"compression": "infer", "encoding": encoding, "newline": ""}
-        with file.reading("CSV"), file.fs.open(file.path, "rt", **text) as source:
-            head = source.read(_HEAD_CHARACTERS)
+        with file.reading("CSV"):
+            head = retried(start)
     except (UnicodeError, LookupError) as error:
         raise SourceError(
             f"{file.path} is not {encoding} text. Set the CSV option encoding, "

@@ -14,6 +14,7 @@ from dask_reduce.io.csv_format import UNNAMED, CsvOptions, Dialect
 from dask_reduce.io.csv_values import Dated, Number, Spelling, cleaned, spellings
 from dask_reduce.io.listing import File
 from dask_reduce.io.parquet import constant_column
+from dask_reduce.io.retrying import resumed
 from dask_reduce.io.schemas import Unified, unify
 
 _BLOCK_BYTES = _HELD_BYTES = 1 << 24
@@ -143,8 +144,14 @@ def _cells(file: File, dialect: Dialect) -> Iterator[pa.RecordBatch]:
     """The file's rows as text, without the rows that hold nothing."""
     if not dialect.has_rows:
         return
+    with file.reading("CSV"):
+        yield from resumed(lambda: _parsed(file, dialect))
     file.check_unchanged()
-    with file.reading("CSV"), file.fs.open(file.path, "rb", compression="infer") as source:
+
+
+def _parsed(file: File, dialect: Dialect) -> Iterator[pa.RecordBatch]:
+    file.check_unchanged()
+    with file.unpacked() as source:
         reader = pyarrow.csv.open_csv(
             source,
             pyarrow.csv.ReadOptions(
@@ -172,4 +179,3 @@ def _cells(file: File, dialect: Dialect) -> Iterator[pa.RecordBatch]:
                 cells = cells.filter(functools.reduce(pc.or_, map(pc.is_valid, cells.columns)))
             if cells.num_rows:
                 yield cells
-    file.check_unchanged()

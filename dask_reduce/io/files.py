@@ -3,7 +3,6 @@
 import hashlib
 import os
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import pyarrow as pa
@@ -17,13 +16,13 @@ from dask_reduce.io.hive import key_columns
 from dask_reduce.io.layout import Layout, Origin, Part
 from dask_reduce.io.listing import File, list_files
 from dask_reduce.io.schemas import Unified, repairs, unify
+from dask_reduce.io.stores import PathLike, for_each
 
 T = TypeVar("T")
-_PARALLEL_FOOTERS = 16
 
 
 def open_files(
-    paths: Sequence[str | os.PathLike[str]],
+    paths: Sequence[PathLike],
     filters: Any,
     storage_options: Mapping[str, Any] | None,
     csv: Mapping[str, Any] | None,
@@ -58,10 +57,11 @@ def open_files(
     if files[0].is_csv:
         parts = [CsvPart(sheets[i], keys[i], unified.schema) for i in kept]
     else:
-        chosen = ((files[i], keys[i], footers[i]) for i in kept)
-        parts = parquet.pack(
-            [(f, k, _row_groups(f, k, footer, unified, wanted)) for f, k, footer in chosen], unified
-        )
+
+        def chosen(i: int) -> Any:
+            return files[i], keys[i], _row_groups(files[i], keys[i], footers[i], unified, wanted)
+
+        parts = parquet.pack(for_each(files[0].fs, chosen, kept), unified)
     origin = Origin(
         paths=(*folders, *(file.path for file in files)),
         hive_keys=tuple(columns),
@@ -75,10 +75,7 @@ def open_files(
 
 
 def _for_each(read: Callable[[File], T], files: Sequence[File]) -> list[T]:
-    if getattr(files[0].fs, "local_file", False):
-        return [read(file) for file in files]
-    with ThreadPoolExecutor(_PARALLEL_FOOTERS) as pool:
-        return list(pool.map(read, files))
+    return for_each(files[0].fs, read, files)
 
 
 def _unify_footers(files: Sequence[File], footers: Sequence[parquet.Footer]) -> Unified:

@@ -1,19 +1,22 @@
 """Paths, globs and URLs as a list of data files in natural order."""
 
-import os
+import functools
+import itertools
 import posixpath
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any, TypeVar
 
 import fsspec
 import pyarrow as pa
+from fsspec.compression import compr
 from fsspec.implementations.local import LocalFileSystem
-from fsspec.utils import infer_compression
+from fsspec.utils import glob_translate, infer_compression
 
 from dask_reduce.errors import (
     ReduceError,
@@ -22,22 +25,37 @@ from dask_reduce.errors import (
     SourceNotFoundError,
     first_line,
 )
+from dask_reduce.io.commits import uncommitted
 from dask_reduce.io.hive import split_keys
+from dask_reduce.io.ranges import RemoteFile
+from dask_reduce.io.retrying import is_transient, retried
+from dask_reduce.io.secrets import shown
+from dask_reduce.io.stores import PathLike, Url, for_each, name_of, url_of
+from dask_reduce.io.swapping import set_aside
+from dask_reduce.io.table_formats import TABLE_MARKERS, refuse_table_format, refuse_table_formats
 
 _PARQUET = (".parquet", ".parq", ".pq")
 _CSV = (".csv", ".tsv")
 _WILDCARD = re.compile(r"[*?\[]")
+_STREAM_BYTES = 1 << 23
+T = TypeVar("T")
+Entry = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class File:
     """A data file as it was when it was listed."""
 
-    fs: fsspec.AbstractFileSystem = field(repr=False)
+    url: Url
+    #: Its name for people and for records, which holds no secret.
     path: str
     size: int
     version: str
     keys: Mapping[str, str | None]
+
+    @property
+    def fs(self) -> fsspec.AbstractFileSystem:
+        return self.url.fs
 
     @property
     def is_csv(self) -> bool:
@@ -51,100 +69,166 @@ class File:
         except ReduceError:
             raise
         except (OSError, EOFError, pa.ArrowException, zlib.error, zipfile.BadZipFile) as error:
+            if is_transient(error) or isinstance(error, PermissionError):
+                raise self._unreachable(error) from error
             self.check_unchanged()
             raise SourceError(
                 f"{self.path} cannot be read as {as_format} ({first_line(error)}). "
                 "Repair it, or move it out of the input."
             ) from error
 
-    def open(self) -> Any:
+    def inspect(self, look: Callable[[Any], T]) -> T:
+        """What `look` finds in the open Parquet file, tried again after a transient error."""
+
+        def once() -> T:
+            with self.open() as source:
+                return look(source)
+
+        with self.reading("Parquet"):
+            return retried(once)
+
+    def _unreachable(self, error: BaseException) -> SourceError:
+        return SourceError(
+            f"{self.path} cannot be read ({first_line(error)}). Check the access to it."
+        )
+
+    def open(self, block_size: int | None = None) -> Any:
         if isinstance(self.fs, LocalFileSystem):
             return pa.OSFile(self.path)  # reads without the GIL
-        return self.fs.open(self.path, "rb")
+        return RemoteFile(self.url, self.size, block_size)
+
+    @contextmanager
+    def unpacked(self) -> Iterator[Any]:
+        """The content as a stream, without the compression that the name shows."""
+        local = isinstance(self.fs, LocalFileSystem)
+        with open(self.path, "rb") if local else self.open(_STREAM_BYTES) as stored:
+            compression = infer_compression(self.path.lower())
+            with compr[compression](stored, mode="r") as stream:
+                yield stream
 
     def check_unchanged(self) -> None:
-        self.fs.invalidate_cache(self.path)
-        with suppress(FileNotFoundError):
-            if _version(self.fs.info(self.path)) == self.version:
-                return
-        raise SourceChangedError(
-            f"{self.path} was changed or removed after it was listed. "
-            "Run again once nothing is writing to it."
-        )
+        try:
+            entry = self.url.info()
+        except OSError as error:
+            raise self._unreachable(error) from error
+        if entry is None or _version(entry) != self.version:
+            raise SourceChangedError(
+                f"{self.path} was changed or removed after it was listed. "
+                "Run again once nothing is writing to it."
+            )
 
 
 def list_files(
-    paths: Sequence[str | os.PathLike[str]], storage_options: Mapping[str, Any] | None
+    paths: Sequence[PathLike], storage_options: Mapping[str, Any] | None
 ) -> tuple[list[File], list[str]]:
     """The data files under `paths`, and the folders that are read as a table."""
-    listed: dict[str, tuple[fsspec.AbstractFileSystem, dict[str, Any]]] = {}
+    listed: dict[str, tuple[Url, Entry]] = {}
     folders, roots = [], []
     checked: set[str] = set()
-    for given in (os.fspath(path) for path in paths):
-        if not given:
+    for given in paths:
+        if not name_of(given):
             raise SourceNotFoundError("The path is empty. Name a file or a folder.")
         try:
-            fs, path = fsspec.url_to_fs(given, **(storage_options or {}))
-            matches, root = _matches(fs, path)
-            found = [entry for match in matches for entry in _walk(fs, match, set())]
-            if found != matches or _WILDCARD.search(path):
-                found = [entry for entry in found if _is_data(fs, entry)]
+            url = url_of(given, storage_options)
+            matches, root = url.ask(functools.partial(_matches, url))
+            found = _data_files(url, matches) if matches else []
+            for entry in matches:
+                refuse_table_formats(Url(url.fs, entry["name"]), _is_folder(entry), checked)
         except ReduceError:
             raise
         except (OSError, ImportError, ValueError) as error:
-            raise SourceError(f"{_shown(given)} cannot be listed ({first_line(error)}).") from error
+            raise SourceError(
+                f"{name_of(given)} cannot be listed ({first_line(error)})."
+            ) from error
         if not matches:
-            raise SourceNotFoundError(f"{_shown(given)} does not exist. Check the path.")
-        for entry in matches:
-            _refuse_table_formats(fs, entry["name"], entry["type"] == "directory", checked)
-            folders += [entry["name"]] * (entry["type"] == "directory")
+            raise SourceNotFoundError(f"{name_of(given)} does not exist. {_advice(url)}")
         if not found:
-            raise SourceNotFoundError(f"{_shown(given)} holds no Parquet or CSV file.")
-        listed |= {entry["name"]: (fs, entry) for entry in found}
-        roots.append(root)
+            raise SourceNotFoundError(f"{name_of(given)} holds no Parquet or CSV file.")
+        folders += [str(Url(url.fs, entry["name"])) for entry in matches if _is_folder(entry)]
+        listed |= {entry["name"]: (Url(url.fs, entry["name"]), entry) for entry in found}
+        roots.append(str(Url(url.fs, root)))
     root = posixpath.dirname(posixpath.commonprefix([f"{root}/" for root in roots]))
     files = []
-    for name in sorted(listed, key=_natural):
-        fs, entry = listed[name]
-        table, keys = split_keys(name, root)
+    for url, entry in sorted(listed.values(), key=lambda pair: _natural(str(pair[0]))):
+        table, keys = split_keys(str(url), root)
         folders += [table] * bool(keys)
-        files.append(File(fs, name, entry["size"], _version(entry), keys))
+        files.append(File(url, str(url), entry["size"], _version(entry), keys))
     return files, list(dict.fromkeys(folders))
 
 
-def _shown(url: str) -> str:
-    """A URL without the parts that may hold a secret."""
-    return re.sub(r"(?<=://)[^/]*@|(?<=[^/])\?[^/]*=.*", "", url) if "://" in url else url
+def _advice(missing: Url) -> str:
+    if isinstance(missing.fs, LocalFileSystem):
+        for folder in (Path(missing.location), Path(missing.location).parent):
+            for old in set_aside(folder):
+                return f"A run was killed as it replaced {folder}. Rename {old} back to it."
+    return "Check the path."
 
 
-def _matches(fs: fsspec.AbstractFileSystem, path: str) -> tuple[list[dict[str, Any]], str]:
+def _is_folder(entry: Entry) -> bool:
+    return entry["type"] == "directory"
+
+
+def _matches(url: Url) -> tuple[list[Entry], str]:
     """What `path` names, and the folder that all of it lies in."""
+    fs, path = url.fs, url.location
     fs.invalidate_cache()
-    if fs.exists(path):
+    plain = str(url) if url.is_web else path
+    with suppress(FileNotFoundError, NotADirectoryError):
         entry = fs.info(path)
-        return [entry], path if entry["type"] == "directory" else posixpath.dirname(path)
-    root = posixpath.dirname(_WILDCARD.split(path)[0])
+        return [entry], path if _is_folder(entry) else posixpath.dirname(plain)
+    root = posixpath.dirname(_WILDCARD.split(plain)[0])
     names = [
         name
-        for name in (fs.glob(path) if _WILDCARD.search(path) else [])
+        for name in (fs.glob(path) if _WILDCARD.search(plain) else [])
         if not any(map(_is_hidden, name[len(root) :].split("/")))
     ]
-    return [fs.info(name) for name in names], root
+    return for_each(fs, fs.info, names), root
 
 
-def _walk(fs: fsspec.AbstractFileSystem, entry: dict[str, Any], seen: set[Any]) -> Iterator[Any]:
-    if entry.get("islink"):
-        entry = fs.info(entry["name"])  # of what the link points to
-    if entry["type"] != "directory":
-        yield entry
-    elif (identity := entry.get("ino", entry["name"])) not in seen:
-        children = fs.ls(entry["name"], detail=True)
-        names = {posixpath.basename(child["name"].rstrip("/")): child for child in children}
-        if names.keys() & _TABLE_MARKERS.keys():
-            _refuse_table_format(fs, entry["name"])
-        for name, child in names.items():
-            if not _is_hidden(name):
-                yield from _walk(fs, child, seen | {identity})
+def _data_files(url: Url, matches: list[Entry]) -> list[Entry]:
+    found = _walk(url, matches)
+    named = [entry["name"] for entry in matches] == [url.location]
+    if not named or _is_folder(matches[0]):
+        found = list(itertools.compress(found, for_each(url.fs, lambda e: _is_data(url, e), found)))
+    if url.is_web:
+        return found
+
+    def is_wanted(name: str) -> bool:
+        pattern = re.escape(url.location) if named else glob_translate(url.location)
+        return any(re.fullmatch(pattern, str(p)) for p in (name, *PurePosixPath(name).parents))
+
+    stale = uncommitted(url, [entry["name"] for entry in found], is_wanted)
+    return [entry for entry in found if entry["name"] not in stale]
+
+
+def _walk(url: Url, matches: list[Entry]) -> list[Entry]:
+    """The files in and below `matches`, a level at a time so that a store lists them at once."""
+    fs, files = url.fs, []
+
+    def children(folder: Entry) -> list[Entry]:
+        listed = url.ask(lambda: fs.ls(folder["name"], detail=True))
+        names = {posixpath.basename(child["name"].rstrip("/")): child for child in listed}
+        if names.keys() & TABLE_MARKERS.keys():
+            refuse_table_format(Url(fs, folder["name"]))
+        return [
+            child
+            for name, child in names.items()
+            if not _is_hidden(name) and child["name"].rstrip("/") != folder["name"].rstrip("/")
+        ]
+
+    level: list[tuple[Entry, set[Any]]] = [(entry, set()) for entry in matches]
+    while level:
+        folders = []
+        for entry, above in level:
+            if entry.get("islink"):
+                entry = fs.info(entry["name"])  # of what the link points to
+            if not _is_folder(entry):
+                files.append(entry)
+            elif (identity := entry.get("ino", entry["name"])) not in above:
+                folders.append((entry, above | {identity}))
+        below = for_each(fs, children, [entry for entry, _ in folders])
+        level = [(c, above) for (_, above), own in zip(folders, below, strict=True) for c in own]
+    return files
 
 
 def _is_hidden(name: str) -> bool:
@@ -156,11 +240,12 @@ def _suffix(path: str) -> str:
     return posixpath.splitext(stem)[1] or suffix if infer_compression(path.lower()) else suffix
 
 
-def _is_data(fs: fsspec.AbstractFileSystem, entry: dict[str, Any]) -> bool:
-    if _suffix(entry["name"]) in _PARQUET + _CSV:
+def _is_data(url: Url, entry: Entry) -> bool:
+    if _suffix(shown(entry["name"])) in _PARQUET + _CSV:
         return True
     # Writers use many other suffixes, and Hive none at all.
-    return entry["size"] > 0 and fs.cat_file(entry["name"], 0, 4) == b"PAR1"
+    start = functools.partial(url.fs.cat_file, entry["name"], start=0, end=4)
+    return entry["size"] > 0 and url.ask(start) == b"PAR1"
 
 
 def _version(entry: Mapping[str, Any]) -> str:
@@ -172,32 +257,3 @@ def _natural(path: str) -> tuple[list[Any], str]:
     """part-2 sorts before part-10."""
     pieces = re.split(r"([0-9]+)", path)
     return [int(piece) if i % 2 else piece for i, piece in enumerate(pieces)], path
-
-
-_TABLE_MARKERS = {"_delta_log": "a Delta", "metadata": "an Iceberg", ".hoodie": "a Hudi"}
-
-
-def _refuse_table_formats(
-    fs: fsspec.AbstractFileSystem, path: str, is_folder: bool, checked: set[str]
-) -> None:
-    """Look above `path` too: a partition of such a table is no safer to read than the whole."""
-    folder = path if is_folder else posixpath.dirname(path)
-    while folder.strip("/") and folder not in checked:
-        checked.add(folder)
-        _refuse_table_format(fs, folder)
-        folder = posixpath.dirname(folder)
-
-
-def _refuse_table_format(fs: fsspec.AbstractFileSystem, folder: str) -> None:
-    for marker, name in _TABLE_MARKERS.items():
-        found = False
-        with suppress(PermissionError):
-            found = fs.isdir(f"{folder}/{marker}")
-            if found and marker == "metadata":
-                listed = fs.ls(f"{folder}/{marker}", detail=False)
-                found = any(".metadata.json" in entry for entry in listed)
-        if found:
-            raise SourceError(
-                f"{folder} is {name} table; read as plain Parquet, it would bring back deleted "
-                "rows. Open it with its own library, and pass that as an Arrow dataset or table."
-            )

@@ -1,8 +1,9 @@
 """Frames, Arrow tables and Arrow datasets as sources."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import unquote
 
 import pandas as pd
 import pyarrow as pa
@@ -11,6 +12,8 @@ from dask_reduce.core.batch import Batch, Request, one_chunk, rows_per_batch
 from dask_reduce.core.frames import frame_batch, plain_type, require_distinct, schema_of
 from dask_reduce.errors import SourceError, first_line
 from dask_reduce.io.layout import Layout, Origin, rebatched, rows_per_part
+from dask_reduce.io.retrying import resumed
+from dask_reduce.io.secrets import scrubbed, shown
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,22 +63,22 @@ def _unpickle_table(stream: pa.Buffer, schema: pa.Schema) -> TablePart:
 class FragmentPart:
     """A fragment of an Arrow dataset, or all of one, read by Arrow's own scanner."""
 
-    fragment: Any
+    fragment: Any = field(repr=False)  # its path may be a signed URL
     options: dict[str, Any]
     schema: pa.Schema
     rows = None
 
     def read(self, request: Request) -> Iterator[Batch]:
         wanted = pa.schema([self.schema.field(name) for name in request.columns])
+        options = {"columns": wanted.names, "use_threads": False, "batch_readahead": 1}
         try:
-            batches = self.fragment.to_batches(
-                columns=list(request.columns), use_threads=False, batch_readahead=1, **self.options
-            )
+            batches = resumed(lambda: self.fragment.to_batches(**options, **self.options))
             cast = (batch.cast(wanted) if len(wanted) else batch for batch in batches)
             yield from rebatched(cast, self.schema, request)
         except (OSError, pa.ArrowException) as error:
             name = getattr(self.fragment, "path", "The Arrow dataset")
-            raise SourceError(f"{name} cannot be read ({first_line(error)}).") from error
+            cause = scrubbed(first_line(error), name, {})
+            raise SourceError(f"{shown(name)} cannot be read ({cause}).") from None
 
 
 def _slices(rows: int, columns: int) -> list[slice]:
@@ -85,7 +88,7 @@ def _slices(rows: int, columns: int) -> list[slice]:
 
 def _plain_schema(schema: pa.Schema) -> pa.Schema:
     require_distinct(schema.names, "The table")
-    return pa.schema([(field.name, plain_type(field.type)) for field in schema])
+    return pa.schema(zip(schema.names, map(plain_type, schema.types), strict=True))
 
 
 def frame_layout(frame: pd.DataFrame) -> Layout:
@@ -98,6 +101,15 @@ def table_layout(table: pa.Table) -> Layout:
     return Layout(schema, [TablePart(table[rows], schema) for rows in _slices(*table.shape)])
 
 
+def _paths_of(dataset: Any) -> tuple[str, ...]:
+    """A Delta table names its files from its root, which only its pickled form tells."""
+    store = getattr(getattr(dataset.filesystem, "handler", None), "_handler", None)
+    if type(store).__name__ != "DeltaFileSystemHandler":
+        return tuple(map(shown, dataset.files))
+    root = store.__getnewargs__()[0]
+    return (unquote(shown(root)).removeprefix("file://"),)
+
+
 def arrow_dataset_layout(dataset: Any) -> Layout:
     schema = _plain_schema(dataset.schema)
     if not hasattr(dataset, "files"):
@@ -108,5 +120,5 @@ def arrow_dataset_layout(dataset: Any) -> Layout:
         ]
     except ValueError:  # a filtered dataset does not give out its fragments
         parts = []
-    origin = Origin(paths=tuple(dataset.files))
+    origin = Origin(paths=_paths_of(dataset))
     return Layout(schema, parts or [FragmentPart(dataset, {}, schema)], origin)

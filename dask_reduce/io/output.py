@@ -1,24 +1,50 @@
 """An output folder that appears whole or not at all, and replaces only what we wrote."""
 
 import json
-import os
-import shutil
+import tempfile
 import uuid
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path, PurePath
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dask_reduce.core.batch import rows_per_batch
 from dask_reduce.errors import DataError, OutputError, OutputExistsError, ReduceError, first_line
+from dask_reduce.io import commits, swapping
+from dask_reduce.io.stores import PathLike, Place, Url, name_of, place_of
 
 _MARK = b"dask_reduce.file"
 
 
-def write_part(path: Path, tables: Iterable[pa.Table]) -> int:
+@contextmanager
+def writing(path: PathLike) -> Iterator[None]:
+    """Name `path` in whatever goes wrong inside."""
+    try:
+        yield
+    except ReduceError:
+        raise
+    except OSError as error:
+        raise OutputError(f"{name_of(path)} cannot be written ({first_line(error)}).") from error
+
+
+def write_part(path: Place, tables: Iterable[pa.Table]) -> int:
     """Write one file, unless there are no tables, and return its row count."""
+    with writing(path):
+        if isinstance(path, Path):
+            return _write_file(path, tables)
+        # A stream that fails halfway is published when it is closed; an upload is not.
+        with tempfile.TemporaryDirectory(prefix="dask_reduce-") as folder:
+            file = Path(folder, path.name)
+            rows = _write_file(file, tables)
+            if file.exists():
+                path.ask(lambda: path.fs.put_file(str(file), path.location))
+            return rows
+
+
+def _write_file(path: Path, tables: Iterable[pa.Table]) -> int:
     attempt = path.with_name(f".{uuid.uuid4().hex}")  # a retried task must not share a name
     writer, rows = None, 0
     try:
@@ -28,18 +54,25 @@ def write_part(path: Path, tables: Iterable[pa.Table]) -> int:
             rows += table.num_rows
         if writer:
             writer.add_key_value_metadata({_MARK: _mark(path, rows)})
-    except ReduceError:
+            writer.close()
+            attempt.replace(path)
+    except (ReduceError, OSError):
         raise
-    except OSError as error:
-        raise OutputError(f"{path} cannot be written ({first_line(error)}).") from error
     except pa.ArrowException as error:
         raise DataError(f"The data cannot be stored as Parquet ({first_line(error)}).") from error
     finally:
-        if writer:
-            writer.close()
-    if writer:
-        attempt.replace(path)
+        if writer and writer.is_open:
+            writer.is_open = False  # or a full disk would fail it again when it is collected
+            with suppress(OSError):
+                writer.writer.close()
     return rows
+
+
+def part_sizes(folder: Place) -> list[int]:
+    if isinstance(folder, Path):
+        return [part.stat().st_size for part in folder.glob("*.parquet")]
+    with writing(folder):
+        return [size for name, size in folder.sizes().items() if name.endswith(".parquet")]
 
 
 def _row_groups(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
@@ -60,10 +93,13 @@ def _mark(path: Path, rows: int) -> bytes:
     return json.dumps({"name": path.name, "rows": rows}).encode()
 
 
-def is_our_part(path: Path) -> bool:
-    with suppress(OSError, pa.ArrowException):
-        footer = pq.read_metadata(path)
-        return (footer.metadata or {}).get(_MARK) == _mark(path, footer.num_rows)
+def is_our_part(path: Place) -> bool:
+    if commits.is_part(path.name):
+        return True
+    if isinstance(path, Path):
+        with suppress(OSError, pa.ArrowException):
+            footer = pq.read_metadata(path)
+            return (footer.metadata or {}).get(_MARK) == _mark(path, footer.num_rows)
     return False
 
 
@@ -75,93 +111,81 @@ class Output:
 
     def __init__(
         self,
-        path: str | os.PathLike[str],
+        path: PathLike,
         overwrite: bool,
         inputs: Iterable[str],
-        is_ours: Callable[[Path], bool] = is_our_part,
+        is_ours: Callable[[Any], bool] = is_our_part,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        given = os.fspath(path).removeprefix("file://")
-        if "://" in given:
-            raise OutputError("The output must be a folder on a local or shared disk, not a URL.")
-        self.folder = Path(os.path.expanduser(given)).resolve()
-        if self.folder == Path.cwd():
-            raise OutputError("The output replaces its folder, so it cannot be the current one.")
-        self.overwrite = overwrite
-        self.is_ours = is_ours
-        for source in (Path(source).resolve() for source in inputs):
-            if source.is_relative_to(self.folder):
+        self.overwrite, self.is_ours = overwrite, is_ours
+        with writing(path):
+            self.folder = folder = place_of(path, storage_options)
+            if isinstance(folder, Url):
+                if folder.is_web:
+                    raise OutputError(f"{folder} can only be read. Write to a URL such as s3://.")
+                # Arrow's datasets name their files without the protocol.
+                urls = (s if "://" in s else folder.fs.unstrip_protocol(s) for s in inputs)
+                self._refuse_inputs(map(PurePath, urls))
+                self._run = commits.Run(folder)
+            else:
+                if folder == Path.cwd():
+                    raise OutputError(
+                        "The output replaces its folder, so it cannot be the current one."
+                    )
+                self._refuse_inputs(Path(s).resolve() for s in inputs if "://" not in s)
+                swapping.recover(folder)
+            self._check()
+
+    def _refuse_inputs(self, sources: Iterable[PurePath]) -> None:
+        folder = PurePath(str(self.folder))
+        for source in sources:
+            if source.is_relative_to(folder):
                 raise OutputExistsError(f"{self.folder} holds the input. Write to another folder.")
-            if self.folder.is_relative_to(source):
+            if folder.is_relative_to(source):
                 raise OutputError(
                     f"{self.folder} is inside the input, and would be read as part of it. "
                     "Write to another folder."
                 )
-        with self._writing():
-            self._check()
 
-    def _check(self) -> None:
+    def _check(self) -> bool:
+        """Whether the folder holds anything, all of which may be replaced."""
         folder = self.folder
-        if folder.exists() and not folder.is_dir():
+        if folder.is_file():
             raise OutputExistsError(f"{folder} is a file. The output must be a folder.")
-        entries = sorted(folder.iterdir()) if folder.exists() else []
-        if entries and not self.overwrite:
+        entries: list[Any]
+        if isinstance(folder, Path):
+            entries, unfinished = sorted(folder.iterdir()) if folder.exists() else [], False
+        else:
+            listed = {entry.name: entry for entry in folder.iterdir()}
+            unfinished = commits.LOG in listed and not self._run.replaces
+            entries = [
+                e for name, e in listed.items() if name not in (commits.LOG, commits.SUCCESS)
+            ]
+        if entries and not (self.overwrite or unfinished):
             raise OutputExistsError(
                 f"{folder} already exists. Write to another folder, or ask to overwrite it."
             )
         for entry in entries:
-            if entry.is_symlink() or not self.is_ours(entry):
+            if (isinstance(entry, Path) and entry.is_symlink()) or not self.is_ours(entry):
                 raise OutputExistsError(
                     f"{folder} holds {entry.name}, which this job did not write, so it is not "
                     "replaced. Write to another folder."
                 )
+        return bool(entries)
 
     @contextmanager
-    def staged(self) -> Iterator[Path]:
-        """A hidden sibling folder to fill. It becomes the output only if all goes well."""
+    def staged(self) -> Iterator[Place]:
+        """A hidden folder to fill. It becomes the output only if all goes well."""
         folder = self.folder
-        staging = folder.with_name(f".{folder.name}.new-{uuid.uuid4().hex}")
-        made = [parent for parent in folder.parents if not parent.exists()]
-        try:
-            with self._writing():
-                staging.mkdir(parents=True)
+        with ExitStack() as stack:
+            with writing(folder):
+                staging: Any = stack.enter_context(
+                    swapping.beside(folder) if isinstance(folder, Path) else self._run.staged()
+                )
             yield staging
-            for leftover in staging.rglob(".*"):  # of a worker that died while writing
-                leftover.unlink()
-            self._check()
-            with self._writing():
-                self._swap(staging)
-        except BaseException:
-            _discard(staging)
-            for parent in made:
-                with suppress(OSError):
-                    parent.rmdir()
-            raise
-
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except ReduceError:
-            raise
-        except OSError as error:
-            raise OutputError(f"{self.folder} cannot be written ({first_line(error)}).") from error
-
-    def _swap(self, staging: Path) -> None:
-        folder = self.folder
-        old = folder.with_name(f".{folder.name}.old-{uuid.uuid4().hex}")
-        try:
-            if folder.exists():
-                shutil.copymode(folder, staging)  # a private folder stays private
-                folder.rename(old)
-            staging.rename(folder)
-        except BaseException:
-            if old.exists():
-                old.rename(folder)
-            raise
-        shutil.rmtree(old, ignore_errors=True)
-
-
-def _discard(staging: Path) -> None:
-    # Other tasks may still be running. Once the folder has moved, they can add nothing to it.
-    with suppress(OSError):
-        shutil.rmtree(staging.rename(staging.with_name(f"{staging.name}-failed")))
+            with writing(folder):
+                if isinstance(folder, Path):
+                    swapping.swap(staging, folder, self._check)
+                else:
+                    self._check()
+                stack.close()

@@ -17,6 +17,8 @@ from dask_reduce.core.columns import is_text
 from dask_reduce.core.frames import require_distinct
 from dask_reduce.io.layout import rebatched, rows_per_part
 from dask_reduce.io.listing import File
+from dask_reduce.io.ranges import RemoteFile
+from dask_reduce.io.retrying import resumed, retried
 from dask_reduce.io.schemas import Unified
 
 _FILES_PER_PART = 128
@@ -32,6 +34,11 @@ _UNSIGNED_EXCESS = (2**32 * _DAY + 2**64 // 1000 + 2**63) % 2**64 - 2**63
 def _open(source: object, **options: object) -> pq.ParquetFile:
     # Nanoseconds cannot hold the years that Spark writes as int96.
     return pq.ParquetFile(source, coerce_int96_timestamp_unit="us", pre_buffer=False, **options)
+
+
+def _footer(source: object) -> tuple[pa.Schema, pq.FileMetaData]:
+    parquet = _open(source)
+    return parquet.schema_arrow, parquet.metadata
 
 
 def _ranges(schema: pa.Schema, rows: int) -> dict[str, range]:
@@ -50,9 +57,7 @@ class Footer:
 
     @classmethod
     def of(cls, file: File) -> "Footer":
-        with file.reading("Parquet"), file.open() as source:
-            parquet = _open(source)
-            schema, metadata = parquet.schema_arrow, parquet.metadata
+        schema, metadata = file.inspect(_footer)
         for name in _ranges(schema, metadata.num_rows):
             schema = schema.append(pa.field(name, pa.int64()))
         schema = schema.remove_metadata()
@@ -65,11 +70,9 @@ class Footer:
 
 def empty_columns(file: File) -> set[str]:
     """The columns that the footer's statistics show to hold only nulls."""
-    with file.reading("Parquet"), file.open() as source:
-        parquet = _open(source)
-        metadata = parquet.metadata
-        if metadata.num_rows == 0:
-            return set(parquet.schema_arrow.names)
+    schema, metadata = file.inspect(_footer)
+    if metadata.num_rows == 0:
+        return set(schema.names)
     groups = [metadata.row_group(i) for i in range(metadata.num_row_groups)]
     return {
         metadata.schema.column(i).path
@@ -109,9 +112,13 @@ class ParquetPart:
             yield from batches
 
     def _batches(self, piece: Piece, request: Request) -> Iterator[Batch]:
-        piece.file.check_unchanged()
-        with piece.file.reading("Parquet"), piece.file.open() as source:
-            yield from _Reader(source, piece, self.unified, request).batches()
+        def start() -> Iterator[Batch]:
+            piece.file.check_unchanged()
+            with piece.file.open() as source:
+                yield from _Reader(source, piece, self.unified, request).batches()
+
+        with piece.file.reading("Parquet"):
+            yield from resumed(start)
         piece.file.check_unchanged()
 
 
@@ -123,6 +130,16 @@ class _Reader:
         self.metadata = self.parquet.metadata
         stored = set(self.parquet.schema_arrow.names)
         self.names = [name for name in request.columns if name in stored]
+        if isinstance(source, RemoteFile):
+            source.expect(self._byte_ranges())
+
+    def _byte_ranges(self) -> Iterator[tuple[int, int]]:
+        names, paths = set(self.names), self.parquet.reader.column_paths
+        leaves = [i for i, path in enumerate(paths) if path[0] in names]
+        for group in map(self.metadata.row_group, self.piece.groups):
+            for chunk in map(group.column, leaves):
+                start = chunk.dictionary_page_offset or chunk.data_page_offset
+                yield start, start + chunk.total_compressed_size
 
     def _reopen(self, streaming: bool) -> None:
         encoded = self._repetitive_text() if self.piece.rows >= _SMALL_ROWS else []
@@ -178,7 +195,8 @@ class _Reader:
             rows = decoded
             if rows is None:
                 with piece.file.reading("Parquet"):
-                    rows = self.parquet.read_row_groups(piece.groups, [name], use_threads=False)
+                    read = self.parquet.read_row_groups
+                    rows = retried(lambda: read(piece.groups, [name], use_threads=False))
             array = self._repaired(one_chunk(rows.column(name)), name)
             return self.unified.conform(array, name, piece.file.path)
 

@@ -31,10 +31,13 @@ def possible_groups(
         if name not in stored.names
     ]
     parquet = ds.ParquetFileFormat(ds.ParquetReadOptions(coerce_int96_timestamp_unit="us"))
-    with file.reading("Parquet"), file.open() as source:
-        known = functools.reduce(operator.and_, facts, pc.scalar(True))
+    known = functools.reduce(operator.and_, facts, pc.scalar(True))
+
+    def groups(source: object) -> set[int] | None:
         fragment = parquet.make_fragment(source, partition_expression=known)
         try:
             return {group.id for group in fragment.subset(wanted.expression, schema).row_groups}
         except (pa.ArrowNotImplementedError, pa.ArrowTypeError):
             return None  # the filter's values are not of the statistics' type
+
+    return file.inspect(groups)

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from dask_reduce.base.estimator import Transformer
@@ -11,7 +10,8 @@ from dask_reduce.core.checks import require_rows
 from dask_reduce.graph.dataset import Dataset
 from dask_reduce.graph.sources import read
 from dask_reduce.graph.writing import Written, write_into
-from dask_reduce.io.output import Output, is_our_part
+from dask_reduce.io.output import Output, is_our_part, writing
+from dask_reduce.io.stores import Place
 from dask_reduce.pipeline.reducer import Reducer
 
 #: What tells our report from a page of the user's, which must not be replaced.
@@ -54,12 +54,14 @@ def _fit_and_write(
 ) -> Written:
     with Output(output, overwrite, lake.origin.paths, _is_from_run).staged() as folder:
         estimator.fit(lake, target)
-        (folder / "data").mkdir()
+        with writing(output):
+            (folder / "data").mkdir()
         estimator.save(folder / "plan.json")
         written = write_into(apply(lake), folder / "data")
         if reporter:
             page = reporter(read(folder / "data"), written)
-            (folder / "report.html").write_text(page, "utf-8", "backslashreplace")
+            with writing(output):
+                (folder / "report.html").write_text(page, "utf-8", "backslashreplace")
         return written
 
 
@@ -72,7 +74,7 @@ def apply_job(
         return write_into(fitted.transform(lake), folder)
 
 
-def _is_from_run(entry: Path) -> bool:
+def _is_from_run(entry: Place) -> bool:
     if entry.name == "data" and entry.is_dir():
         return all(map(is_our_part, entry.iterdir()))
     if entry.name == "report.html" and entry.is_file():

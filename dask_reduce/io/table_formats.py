@@ -1,0 +1,36 @@
+"""Folders whose log, not their files, says what the table holds."""
+
+from contextlib import suppress
+
+from dask_reduce.errors import SourceError
+from dask_reduce.io.stores import Url
+
+_OWN_LIBRARY = "Open it with its own library, and pass that as an Arrow dataset or table."
+TABLE_MARKERS = {
+    "_delta_log": ("a Delta", "Pass deltalake.DeltaTable(path).to_pyarrow_dataset() instead."),
+    "metadata": ("an Iceberg", _OWN_LIBRARY),
+    ".hoodie": ("a Hudi", _OWN_LIBRARY),
+}
+
+
+def refuse_table_formats(url: Url, is_folder: bool, checked: set[str]) -> None:
+    """Look above `url` too: a partition of such a table is no safer to read than the whole."""
+    folder = url if is_folder else url.parent
+    while folder.location.strip("/") and str(folder) not in checked and not url.is_web:
+        checked.add(str(folder))
+        refuse_table_format(folder)
+        folder = folder.parent
+
+
+def refuse_table_format(folder: Url) -> None:
+    for marker, (name, advice) in TABLE_MARKERS.items():
+        found = False
+        with suppress(PermissionError):
+            found = (folder / marker).is_dir()
+            if found and marker == "metadata":
+                found = any(".metadata.json" in e.name for e in (folder / marker).iterdir())
+        if found:
+            raise SourceError(
+                f"{folder} is {name} table; read as plain Parquet, it would bring back deleted "
+                f"rows. {advice}"
+            )
