@@ -15,7 +15,7 @@ import re
 import uuid
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from dask_reduce.errors import OutputExistsError, SourceError
 from dask_reduce.io.stores import Url, for_each
@@ -34,6 +34,8 @@ class Commit:
     run: str
     #: Relative to the output folder.
     files: tuple[str, ...]
+    #: Files of the earlier output, such as a report, that nothing in this one replaces.
+    dropped: tuple[str, ...]
 
 
 def _number(run: str) -> int:
@@ -54,7 +56,7 @@ def newest(folder: Url) -> Commit | None:
     try:
         fields = json.loads(content)
         if _number(fields["run"]) == max(numbers):
-            return Commit(fields["run"], tuple(fields["files"]))
+            return Commit(fields["run"], tuple(fields["files"]), tuple(fields["dropped"]))
     except (ValueError, LookupError, TypeError, AttributeError):
         pass
     raise SourceError(f"{record} is damaged. Delete {folder}, and write it again.")
@@ -106,7 +108,9 @@ class Run:
         parts = [name for name in staged if is_part(files[name])]
         for_each(folder.fs, lambda name: _copy(self.staging / name, folder / files[name]), parts)
         record = folder / LOG / f"{_number(self.name)}.json"
-        content = json.dumps({"run": self.name, "files": list(files.values())}).encode()
+        earlier = (*self.replaces.files, *self.replaces.dropped) if self.replaces else ()
+        dropped = tuple(name for name in earlier if not is_part(name) and name not in files)
+        content = json.dumps(asdict(Commit(self.name, tuple(files.values()), dropped))).encode()
         self._may_have_committed = True
         record.ask(lambda: folder.fs.pipe_file(record.location, content, mode="create"))
 
@@ -124,6 +128,8 @@ def _settle(folder: Url, failed: str | None = None) -> None:
     if commit is None:
         return
     staging = f"{LOG}/{commit.run}"
+    if f"{staging}/{_BEGUN}" in present:
+        _remove(folder, present.keys() & commit.dropped)
     for name in commit.files:
         if not is_part(name) and f"{staging}/{name}" in present:
             with suppress(FileNotFoundError):  # someone else has settled it

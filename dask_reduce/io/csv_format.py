@@ -8,7 +8,7 @@ import re
 import zipfile
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -89,6 +89,12 @@ class Dialect:
         return cls(delimiter, options.encoding, line, names, has_rows, padded)
 
 
+@contextmanager
+def _text(file: File, encoding: str) -> Iterator[io.TextIOWrapper]:
+    with file.unpacked() as source, io.TextIOWrapper(source, encoding, newline="") as text:
+        yield text
+
+
 def _head(file: File, encoding: str) -> str:
     if file.path.lower().endswith(".zip"):
         with (
@@ -100,7 +106,7 @@ def _head(file: File, encoding: str) -> str:
                 raise SourceError(f"{file.path} holds more than one file. Unpack it.")
 
     def start() -> str:
-        with file.unpacked() as source, io.TextIOWrapper(source, encoding, newline="") as text:
+        with _text(file, encoding) as text:
             return text.read(_HEAD_CHARACTERS)
 
     try:
@@ -124,7 +130,30 @@ def _refuse_open_quote(file: File, head: str, delimiter: str) -> None:
         with suppress(csv.Error):
             *_, last = csv.reader(_lines(f"{head}\nend"), delimiter=delimiter)
             if last != ["end"]:
-                raise SourceError(f"{file.path} has a quote that is never closed. Close it.")
+                raise _never_closed(file)
+
+
+def refuse_open_end(file: File, dialect: Dialect, last_cell: str | None) -> None:
+    """Past the head, such a quote shows as a last cell of several lines that ends the file."""
+    if not re.search("[\r\n]", last_cell or ""):
+        return
+    before = dialect.delimiter if len(dialect.names) > 1 else "\n"
+    unclosed = before + '"' + str(last_cell).replace('"', '""')
+
+    def end() -> str:
+        kept = ""
+        with _text(file, dialect.encoding) as text:
+            while more := text.read(_HEAD_CHARACTERS):
+                kept = (kept + more)[-len(unclosed) :]
+        return kept
+
+    with file.reading("CSV"):
+        if retried(end) == unclosed:
+            raise _never_closed(file)
+
+
+def _never_closed(file: File) -> SourceError:
+    return SourceError(f"{file.path} has a quote that is never closed. Close it.")
 
 
 def _rows(head: str, delimiter: str, skipped: int) -> list[tuple[int, list[str]]]:

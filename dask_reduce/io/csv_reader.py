@@ -10,7 +10,7 @@ import pyarrow.csv
 
 from dask_reduce.core.batch import Batch, Request
 from dask_reduce.errors import SourceError
-from dask_reduce.io.csv_format import UNNAMED, CsvOptions, Dialect
+from dask_reduce.io.csv_format import UNNAMED, CsvOptions, Dialect, refuse_open_end
 from dask_reduce.io.csv_values import Dated, Number, Spelling, cleaned, spellings
 from dask_reduce.io.listing import File
 from dask_reduce.io.parquet import constant_column
@@ -69,7 +69,9 @@ def survey(files: Sequence[File], options: CsvOptions) -> tuple[list[Sheet], Uni
     rows, size = [0] * len(files), 0
     held: list[list[pa.RecordBatch]] = [[] for _ in files]
     for i, (file, dialect) in enumerate(zip(files, dialects, strict=True)):
+        last_cell = None
         for cells in _cells(file, dialect):
+            last_cell = cells.columns[-1][-1].as_py()
             rows[i], size = rows[i] + cells.num_rows, size + cells.get_total_buffer_size()
             held[i] += [cells] * (size <= _HELD_BYTES)
             for name, column in zip(dialect.names, cells.columns, strict=True):
@@ -80,6 +82,7 @@ def survey(files: Sequence[File], options: CsvOptions) -> tuple[list[Sheet], Uni
                     known = fitting.get(name) or spellings(options.date_format)
                     fitting[name] = _still_fitting(known, values)
                     examples.setdefault(name, f"{values[0].as_py()!r} in {file.path}")
+        refuse_open_end(file, dialect, last_cell)
     chosen = _choose(fitting, examples, options, dialects[0].delimiter)
     schema = pa.schema(
         (

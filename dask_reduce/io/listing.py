@@ -132,8 +132,8 @@ def list_files(
             url = url_of(given, storage_options)
             matches, root = url.ask(functools.partial(_matches, url))
             found = _data_files(url, matches) if matches else []
-            for entry in matches:
-                refuse_table_formats(Url(url.fs, entry["name"]), _is_folder(entry), checked)
+            places = ((Url(url.fs, entry["name"]), _is_folder(entry)) for entry in matches)
+            refuse_table_formats((at if folder else at.parent for at, folder in places), checked)
         except ReduceError:
             raise
         except (OSError, ImportError, ValueError) as error:

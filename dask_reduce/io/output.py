@@ -49,7 +49,7 @@ def _write_file(path: Path, tables: Iterable[pa.Table]) -> int:
     writer, rows = None, 0
     try:
         for table in _row_groups(tables):
-            writer = writer or pq.ParquetWriter(attempt, table.schema, compression="zstd")
+            writer = writer or pq.ParquetWriter(attempt, table.schema, compression="zstd", write_page_checksum=True)
             writer.write_table(table.cast(writer.schema))
             rows += table.num_rows
         if writer:
@@ -94,12 +94,11 @@ def _mark(path: Path, rows: int) -> bytes:
 
 
 def is_our_part(path: Place) -> bool:
-    if commits.is_part(path.name):
-        return True
-    if isinstance(path, Path):
-        with suppress(OSError, pa.ArrowException):
-            footer = pq.read_metadata(path)
-            return (footer.metadata or {}).get(_MARK) == _mark(path, footer.num_rows)
+    if isinstance(path, Url):
+        return commits.is_part(path.name)
+    with suppress(OSError, pa.ArrowException):
+        footer = pq.read_metadata(path)
+        return (footer.metadata or {}).get(_MARK) == _mark(path, footer.num_rows)
     return False
 
 
@@ -152,21 +151,18 @@ class Output:
         folder = self.folder
         if folder.is_file():
             raise OutputExistsError(f"{folder} is a file. The output must be a folder.")
-        entries: list[Any]
-        if isinstance(folder, Path):
-            entries, unfinished = sorted(folder.iterdir()) if folder.exists() else [], False
-        else:
-            listed = {entry.name: entry for entry in folder.iterdir()}
-            unfinished = commits.LOG in listed and not self._run.replaces
-            entries = [
-                e for name, e in listed.items() if name not in (commits.LOG, commits.SUCCESS)
-            ]
+        entries: list[Any] = sorted(folder.iterdir(), key=str) if folder.is_dir() else []
+        logged = isinstance(folder, Url) and folder / commits.LOG in entries
+        if logged:
+            entries = [e for e in entries if e.name not in (commits.LOG, commits.SUCCESS)]
+        unfinished = logged and not self._run.replaces
         if entries and not (self.overwrite or unfinished):
             raise OutputExistsError(
                 f"{folder} already exists. Write to another folder, or ask to overwrite it."
             )
         for entry in entries:
-            if (isinstance(entry, Path) and entry.is_symlink()) or not self.is_ours(entry):
+            foreign = entry.is_symlink() if isinstance(entry, Path) else not logged
+            if foreign or not self.is_ours(entry):
                 raise OutputExistsError(
                     f"{folder} holds {entry.name}, which this job did not write, so it is not "
                     "replaced. Write to another folder."

@@ -33,7 +33,7 @@ _UNSIGNED_EXCESS = (2**32 * _DAY + 2**64 // 1000 + 2**63) % 2**64 - 2**63
 
 def _open(source: object, **options: object) -> pq.ParquetFile:
     # Nanoseconds cannot hold the years that Spark writes as int96.
-    return pq.ParquetFile(source, coerce_int96_timestamp_unit="us", pre_buffer=False, **options)
+    return pq.ParquetFile(source, coerce_int96_timestamp_unit="us", pre_buffer=False, page_checksum_verification=True, **options)
 
 
 def _footer(source: object) -> tuple[pa.Schema, pq.FileMetaData]:

@@ -12,7 +12,7 @@ from fsspec.implementations.local import LocalFileSystem
 from dask_reduce.errors import ReduceError, first_line
 
 _USER = r"(?<=://)(?:[^/]*|[^/:@]*:(?!\d+/)[^@]*)@"  # a secret key may hold a slash
-_QUERY = r"(?<=[^/])\?[^/]*=.*"
+_QUERY = r"(?<=[^/])\?[^/]*=.*"  # elsewhere than on the web, a bare ? is a wildcard
 _URL = re.compile(r"\w+://\S+")
 _SECRET_OPTION = re.compile(r"key|secret|token|pass|user|credential|auth|header|sas|connection_str")
 _LASTING = (ValueError, TypeError, LookupError, ImportError, NotImplementedError, IsADirectoryError)
@@ -20,6 +20,8 @@ _LASTING = (ValueError, TypeError, LookupError, ImportError, NotImplementedError
 
 def shown(url: str) -> str:
     """A URL without the parts that may hold a secret. A local path is left as it is."""
+    if url.startswith(("http://", "https://")):
+        url = url.partition("?")[0]
     return re.sub(_USER, "", re.sub(_QUERY, "", url)) if "://" in url else url
 
 

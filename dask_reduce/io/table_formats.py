@@ -1,9 +1,10 @@
 """Folders whose log, not their files, says what the table holds."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 
 from dask_reduce.errors import SourceError
-from dask_reduce.io.stores import Url
+from dask_reduce.io.stores import Url, for_each
 
 _OWN_LIBRARY = "Open it with its own library, and pass that as an Arrow dataset or table."
 TABLE_MARKERS = {
@@ -13,13 +14,16 @@ TABLE_MARKERS = {
 }
 
 
-def refuse_table_formats(url: Url, is_folder: bool, checked: set[str]) -> None:
-    """Look above `url` too: a partition of such a table is no safer to read than the whole."""
-    folder = url if is_folder else url.parent
-    while folder.location.strip("/") and str(folder) not in checked and not url.is_web:
-        checked.add(str(folder))
-        refuse_table_format(folder)
-        folder = folder.parent
+def refuse_table_formats(folders: Iterable[Url], checked: set[str]) -> None:
+    """Look above `folders` too: a partition of such a table is no safer to read than the whole."""
+    unchecked = []
+    for folder in folders:
+        while folder.location.strip("/") and not folder.is_web and str(folder) not in checked:
+            checked.add(str(folder))
+            unchecked.append(folder)
+            folder = folder.parent
+    if unchecked:
+        for_each(unchecked[0].fs, refuse_table_format, unchecked)
 
 
 def refuse_table_format(folder: Url) -> None:

@@ -1,5 +1,8 @@
+import csv
 import datetime
 import gzip
+import io
+import random
 
 import pytest
 
@@ -113,3 +116,44 @@ def test_a_header_alone_is_an_empty_table(tmp_path):
 def test_bad_files(tmp_path, content, message):
     with pytest.raises(dr.ReduceError, match=message):
         read(tmp_path, content)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_any_mix_of_habits_gives_the_clean_table(tmp_path, monkeypatch, seed):
+    monkeypatch.setattr("dask_reduce.io.csv_reader._BLOCK_BYTES", 2048)
+    monkeypatch.setattr("dask_reduce.io.csv_reader._HELD_BYTES", 1024)
+    rng = random.Random(seed)
+    delimiter, mark, end = rng.choice(",;\t"), rng.choice(".,"), rng.choice(["\n", "\r\n"])
+    notes = ["plain", "two\nlines", 'a "quote"', "a;b,c\td", "gap\n\nbetween", "Zoë"]
+    expected = {
+        "zip": [str(10_000 + i) for i in range(499)] + ["00501"],
+        "price": [rng.randrange(10_000) / 100 for _ in range(500)],
+        "turns float": [*range(499), 0.5],
+        "turns text": [*map(str, range(499)), "unknown"],
+        "note": rng.choices(notes, k=500),
+    }
+    text = io.StringIO()
+    text.write(rng.choice(["", "\ufeff"]) + rng.choice(["", f"Sales report{end}"]))
+    writer = csv.writer(text, delimiter=delimiter, lineterminator=end)
+    writer.writerow(expected)
+    for row in zip(*expected.values(), strict=True):
+        writer.writerow(str(cell).replace(".", mark) for cell in row)
+        writer.writerows(rng.choice([[], [], [[]], [[""] * 5]]))
+    content, name = text.getvalue().encode(), rng.choice(["a.csv", "a.csv.gz"])
+    assert read(tmp_path, gzip.compress(content) if "gz" in name else content, name) == expected
+
+
+def test_a_title_with_a_line_break(tmp_path):
+    assert read(tmp_path, '"Sales\nreport",,,,\n' + CLEAN) == EXPECTED
+
+
+def test_a_cut_off_archive_is_named(tmp_path):
+    with pytest.raises(dr.SourceError, match="a.csv.gz cannot be read as CSV"):
+        read(tmp_path, gzip.compress(CLEAN.encode())[:-12], "a.csv.gz")
+
+
+def test_a_quote_left_open_far_down_is_refused(tmp_path):
+    content = "x,y\n" + "1,some text\n" * 100_000 + '2,"open\n3,b\n4,c\n'
+    with pytest.raises(dr.SourceError, match="never closed"):
+        read(tmp_path, content)
+    assert read(tmp_path, content + '"\n')["y"][-1] == "open\n3,b\n4,c\n"

@@ -1,0 +1,458 @@
+"""Against moto's S3 server on 127.0.0.1, behind a layer that records and fails requests."""
+
+import functools
+import gzip
+import itertools
+import logging
+import os
+import pickle
+import threading
+import traceback
+import uuid
+from pathlib import Path
+
+import fsspec
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from moto.moto_server.werkzeug_app import create_backend_app
+from support import arrow, mixed_frame, partitioned
+from werkzeug import Request, Response
+from werkzeug.serving import WSGIRequestHandler, make_server
+
+import dask_reduce as dr
+from dask_reduce.io.output import Output
+from dask_reduce.pipeline.jobs import REPORT_MARK, run_job, transform_job
+
+KEY, SECRET = "dummy-key-id", "dummy/secret+value"
+
+
+class Quiet(WSGIRequestHandler):
+    def log(self, *args):
+        pass
+
+
+class Server:
+    def __init__(self):
+        self.moto, self.writing = create_backend_app("s3"), threading.Lock()
+        self.reset()
+
+    def reset(self):
+        #: Each request's method, path and the size of its answer.
+        self.requests = []
+        #: May give an answer in moto's place.
+        self.before = lambda request: None
+
+    def __call__(self, environ, start):
+        request = Request(environ, shallow=True)
+        response = self.before(request)
+        if response is None:
+            with self.writing:  # moto's conditional write is not atomic, as S3's is
+                response = Response.from_app(self.moto, environ, buffered=True)
+        self.requests.append((request.method, request.path, len(response.get_data())))
+        return response(environ, start)
+
+    def fetched(self):
+        return [size for how, path, size in self.requests if how == "GET" and ".parquet" in path]
+
+
+def refusal(code, status, message="refused"):
+    return Response(f"<Error><Code>{code}</Code><Message>{message}</Message></Error>", status)
+
+
+@pytest.fixture(scope="module")
+def running():
+    server = Server()
+    http = make_server("127.0.0.1", 0, server, threaded=True, request_handler=Quiet)
+    server.endpoint = f"http://127.0.0.1:{http.port}"
+    server.options = {
+        "endpoint_url": server.endpoint,
+        "key": KEY,
+        "secret": SECRET,
+        "config_kwargs": {"retries": {"total_max_attempts": 1}},
+    }
+    threading.Thread(target=http.serve_forever, daemon=True).start()
+    yield server
+    http.shutdown()
+    http.server_close()
+
+
+@pytest.fixture
+def server(running, monkeypatch):
+    """Whatever a test leaves unsaid, no client can turn to another host or to real keys."""
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    for name, value in {
+        "AWS_ENDPOINT_URL": running.endpoint,
+        "AWS_ACCESS_KEY_ID": KEY,
+        "AWS_SECRET_ACCESS_KEY": SECRET,
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_CONFIG_FILE": os.devnull,
+        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+    }.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setitem(fsspec.config.conf, "s3", running.options)
+    monkeypatch.setattr("dask_reduce.io.retrying._WAITS", (0, 0, 0))
+    running.reset()
+    return running
+
+
+@pytest.fixture
+def fs(server):
+    return fsspec.filesystem("s3", use_listings_cache=False)
+
+
+@pytest.fixture
+def bucket(fs):
+    name = uuid.uuid4().hex
+    fs.mkdir(name)
+    return f"s3://{name}"
+
+
+def put(fs, url, data, **options):
+    sink = pa.BufferOutputStream()
+    pq.write_table(arrow(data), sink, **options)
+    fs.pipe_file(url, sink.getvalue().to_pybytes())
+
+
+def xs(data, **options):
+    return dr.read(data, **options).to_arrow()["x"].to_pylist()
+
+
+def seen_by_arrow(fs, url):
+    return pq.read_table(url.removeprefix("s3://"), filesystem=fs)
+
+
+def test_a_lake_is_read_as_it_is_from_disk(fs, bucket, server):
+    put(fs, f"{bucket}/lake/k=007/a.parquet", {"x": [1], "deep": [{"a": [1], "b": "t"}]})
+    put(fs, f"{bucket}/lake/k=010/no-suffix", {"x": [2.5]})
+    put(fs, f"{bucket}/lake/_temporary/a.parquet", {"x": [-1]})
+    for name, content in {"": b"", "k=007/": b"", "README": b"some notes"}.items():
+        fs.pipe_file(f"{bucket}/lake/{name}", content)
+    expected = {"x": [1, 2.5], "deep": [{"a": [1], "b": "t"}, None], "k": ["007", "010"]}
+    for url in (f"{bucket}/lake", f"{bucket}/lake/", f"{bucket}/lake/*/*", bucket, Path(bucket)):
+        lake = pickle.loads(pickle.dumps(dr.read(url, storage_options=server.options)))
+        assert lake.to_arrow().to_pydict() == expected
+    for url in (f"{bucket}/nowhere", f"{bucket}-nowhere/lake"):
+        with pytest.raises(dr.SourceNotFoundError, match=f"{url} does not exist"):
+            dr.read(url)
+
+
+def test_csv(fs, bucket):
+    fs.pipe_file(f"{bucket}/a.csv.gz", gzip.compress(b"x;y\n1,5;a\n"))
+    fs.pipe_file(f"{bucket}/b.csv", b"x;y\n2,5;b\n")
+    assert xs(bucket) == [1.5, 2.5]
+
+
+def test_only_the_needed_bytes_are_fetched(fs, bucket, server):
+    frame = pd.DataFrame(np.random.default_rng(0).random((80_000, 8)), columns=[*"xabcdefg"])
+    frame["a"] = np.arange(len(frame), dtype=float)
+    plain = {"use_dictionary": False, "compression": "none", "row_group_size": 20_000}
+    put(fs, f"{bucket}/a.parquet", frame, **plain)
+    chunk, footer = 8 * 20_000 + 1000, 1 << 16
+    assert xs(bucket, columns=["x"]) == frame["x"].tolist()
+    assert sum(server.fetched()) <= 4 * chunk + 2 * footer
+    server.reset()
+    assert xs(bucket, columns=["x"], filters=[("a", "<", 3)]) == frame["x"][:3].tolist()
+    assert sum(server.fetched()) <= 2 * chunk + 3 * footer
+    server.reset()
+    pd.testing.assert_frame_equal(dr.read(bucket).compute(), frame)
+    assert len(server.fetched()) == 3  # the footer twice, and 32 chunks in one request
+
+
+def test_a_row_group_too_large_to_hold_is_streamed(fs, bucket, server, monkeypatch):
+    monkeypatch.setattr("dask_reduce.io.ranges._HELD_BYTES", 1 << 20)
+    values = np.random.default_rng(0).random(1_200_000)
+    put(fs, f"{bucket}/a.parquet", {"x": values}, row_group_size=len(values), use_dictionary=False)
+    assert dr.moments(bucket).compute().loc["x", "mean"] == pytest.approx(values.mean())
+    assert max(server.fetched()) < 3 << 20
+
+
+def test_footers_are_fetched_side_by_side(fs, bucket, server):
+    for i in range(6):
+        put(fs, f"{bucket}/{i}.parquet", {"x": [i]})
+    together = threading.Barrier(6, timeout=20)
+
+    def wait_for_the_others(request):
+        if request.method == "GET" and request.path.endswith(".parquet"):
+            together.wait()
+
+    server.before = wait_for_the_others
+    assert dr.read(bucket).num_rows == 6
+    assert len(server.fetched()) == 6
+
+
+def test_transient_errors_are_retried_and_lasting_ones_name_the_file(fs, bucket, server):
+    put(fs, f"{bucket}/a.parquet", mixed_frame(40_000))
+    fs.pipe_file(f"{bucket}/a.csv", b"x,y\n1,2\n")
+    turn = itertools.count()
+
+    def every_third(request):
+        if request.method == "GET" and "." in request.path and next(turn) % 3 == 0:
+            return refusal("InternalError", 500)
+
+    server.before = every_third
+    lake = dr.read(f"{bucket}/a.parquet")
+    assert xs(lake) == mixed_frame(40_000)["x"].tolist()
+    assert xs(f"{bucket}/a.csv") == [1]
+    server.before = lambda request: refusal("InternalError", 500)
+    with pytest.raises(dr.SourceError, match=f"{bucket}/a.parquet cannot be read"):
+        lake.compute()
+
+
+def test_damaged_changed_and_delta_input(fs, bucket):
+    put(fs, f"{bucket}/lake/a.parquet", {"x": [1]})
+    lake = dr.read(f"{bucket}/lake")
+    put(fs, f"{bucket}/lake/a.parquet", {"x": [2]})
+    with pytest.raises(dr.SourceChangedError, match=f"{bucket}/lake/a.parquet"):
+        lake.compute()
+    fs.pipe_file(f"{bucket}/lake/b.parquet", b"PAR1 and no more")
+    with pytest.raises(dr.SourceError, match=f"{bucket}/lake/b.parquet cannot be read as Parquet"):
+        dr.read(bucket)
+    fs.pipe_file(f"{bucket}/lake/_delta_log/0.json", b"{}")
+    with pytest.raises(dr.SourceError, match="Delta"):
+        dr.read(f"{bucket}/lake/a.parquet")
+
+
+def test_other_tools_read_the_output_and_see_no_stale_part(fs, bucket, server):
+    out, frame = f"{bucket}/out", mixed_frame()
+    written = dr.write_parquet(partitioned(frame, 3), out, storage_options=server.options)
+    assert (written.rows, written.files) == (len(frame), 3)
+    assert written.bytes == sum(map(fs.size, fs.glob(f"{out}/*.parquet")))
+    pd.testing.assert_frame_equal(seen_by_arrow(fs, out).to_pandas(), frame)
+    with pytest.raises(dr.OutputExistsError, match="already exists"):
+        dr.write_parquet(frame, out)
+    dr.write_parquet(frame[:0], out, overwrite=True)
+    assert seen_by_arrow(fs, out).shape == dr.read(out).compute().shape == (0, 6)
+    names = [name.rpartition("/")[2][:6] for name in fs.find(out)]
+    assert names == ["_SUCCE", "1.json", "2.json", "part-0"]
+
+
+def test_the_input_and_strangers_are_never_replaced(fs, bucket):
+    out, table = f"{bucket}/out", pa.table({"x": [1]})
+    dr.write_parquet(table, out)
+    with pytest.raises(dr.OutputExistsError, match="holds the input"):
+        dr.write_parquet(out, out, overwrite=True)
+    with pytest.raises(dr.OutputError, match="inside the input"):
+        dr.write_parquet(out, f"{out}/small")
+    put(fs, f"{out}/mine.parquet", {"x": [2]})
+    put(fs, f"{bucket}/theirs/part-00000.parquet", table)
+    before = fs.find(bucket)
+    for url in (out, f"{bucket}/theirs"):
+        with pytest.raises(dr.OutputExistsError, match="did not write"):
+            dr.write_parquet(table, url, overwrite=True)
+    with pytest.raises(dr.OutputExistsError, match="is a file"):
+        dr.write_parquet(table, f"{out}/mine.parquet", overwrite=True)
+    with pytest.raises(dr.OutputError, match="cannot be written"):
+        dr.write_parquet(table, f"{bucket}-nowhere/out")
+    assert (fs.find(bucket), xs(out)) == (before, [2, 1])
+
+
+def test_a_missing_part_is_noticed_and_a_copy_is_read(fs, bucket):
+    dr.write_parquet(partitioned({"x": [1, 2]}, 2), f"{bucket}/out")
+    first, second = fs.glob(f"{bucket}/out/*.parquet")
+    fs.mv(second, second.replace("/out/", "/copy/"))
+    assert (xs(f"s3://{first}"), xs(f"{bucket}/copy")) == ([1], [2])
+    for url in (f"{bucket}/out", f"{bucket}/out/*.parquet", bucket):
+        with pytest.raises(dr.SourceError, match=f"{second} is part of"):
+            dr.read(url)
+
+
+def job(out, top, overwrite=True):
+    """Two parts and a plan, which all tell which run they are from."""
+    lake = dr.read(partitioned({"v": [0.0, 2.0 * top], "x": [top, top]}, 2))
+    transform_job(dr.EqualWidthBinner(2, columns=["v"]), lake, None, out, overwrite)
+
+
+def finished(out):
+    """Which run's output our readers see, if any."""
+    try:
+        first, second = xs(f"{out}/data")
+    except (dr.SourceNotFoundError, dr.SourceError) as error:
+        if "has not finished" not in str(error) and "does not exist" not in str(error):
+            raise
+        with pytest.raises(dr.SourceNotFoundError):
+            dr.load(f"{out}/plan.json")
+        return None
+    assert first == second == dr.load(f"{out}/plan.json").cuts_["v"][0]
+    return first
+
+
+@pytest.mark.parametrize("old", [None, 1])
+def test_a_run_cut_off_at_any_request_leaves_one_whole_output(fs, bucket, server, old):
+    out, outcomes = f"{bucket}/out", []
+    if old:
+        job(out, old)
+    start = {name: fs.cat_file(name) for name in fs.find(out)}
+    for allowed in itertools.count():
+        out, writes, cut = f"{bucket}/{allowed}", itertools.count(), threading.Event()
+        fs.pipe({name.replace("/out/", f"/{allowed}/"): data for name, data in start.items()})
+
+        def cut_off(request, allowed=allowed, writes=writes, cut=cut):
+            if cut.is_set() or (request.method in ("PUT", "DELETE") and next(writes) >= allowed):
+                cut.set()  # as for a killed client, no cleaning up arrives either
+                return refusal("AccessDenied", 403)
+
+        server.before = cut_off
+        try:
+            job(out, 2)
+        except dr.OutputError:
+            assert cut.is_set()
+        server.reset()
+        outcomes.append(finished(out))
+        if fs.exists(f"{out}/_SUCCESS"):
+            assert seen_by_arrow(fs, f"{out}/data")["x"].to_pylist() == [outcomes[-1]] * 2
+        if not cut.is_set():
+            break
+        if allowed % 4 == 1:
+            job(out, 3, overwrite=outcomes[-1] is not None)
+            left = [name for name in fs.find(out) if not name.endswith(".json")]
+            assert (finished(out), len(left)) == (3, 3)
+    assert [outcome for outcome, _ in itertools.groupby(outcomes)] == [old, 2]
+
+
+def test_a_failed_run_cleans_up(fs, bucket):
+    job(f"{bucket}/out", 1)
+    before = fs.find(bucket)
+    lake = dr.read(mixed_frame())
+    with pytest.raises(ZeroDivisionError):
+        run_job(dr.Reducer(max_loss=None), lake, "label", f"{bucket}/out", True, lambda *_: 1 / 0)
+    assert fs.find(bucket) == before
+
+
+def test_a_report_sees_the_data_and_goes_with_it(fs, bucket):
+    def page(data, written):
+        return f"{REPORT_MARK}{len(data.compute())}"
+
+    out = f"{bucket}/out"
+    run_job(dr.Reducer(max_loss=None), dr.read(mixed_frame()), "label", out, False, page)
+    assert fs.cat_file(f"{out}/report.html").decode() == f"{REPORT_MARK}600"
+    job(out, 1)
+    assert not fs.exists(f"{out}/report.html")
+
+
+@pytest.mark.parametrize("moment", ["part-00000.parquet", "/data/part-00000-", "1.json"])
+def test_of_two_runs_the_first_to_commit_stays_whole(fs, bucket, server, moment):
+    out, once = f"{bucket}/out", threading.Lock()
+
+    def overtake(request):
+        if request.method == "PUT" and moment in request.path and once.acquire(blocking=False):
+            job(out, 2)
+
+    server.before = overtake
+    with pytest.raises(dr.OutputExistsError, match="Another run"):
+        job(out, 1)
+    assert finished(out) == 2
+    assert seen_by_arrow(fs, f"{out}/data")["x"].to_pylist() == [2, 2]
+    assert len(fs.find(out)) == 5
+
+
+def test_a_commit_whose_answer_is_lost_counts(fs, bucket, server):
+    def lose_the_answer(request):
+        if request.method == "PUT" and request.path.endswith("/1.json"):
+            server.reset()
+            Response.from_app(server.moto, request.environ, buffered=True)
+            return refusal("InternalError", 500)
+
+    server.before = lose_the_answer
+    job(f"{bucket}/out", 1)
+    assert (finished(f"{bucket}/out"), len(fs.find(bucket))) == (1, 5)
+
+
+def test_plans(bucket, server):
+    job(f"{bucket}/out", 1)
+    binner = dr.EqualWidthBinner(2).fit(pd.DataFrame({"v": [0.0, 10.0]}))
+    for url in (f"{bucket}/plan.json", f"{bucket}/out/plan.json"):
+        binner.save(url)
+        assert dr.load(url, server.options).cuts_["v"].tolist() == [5]
+
+
+@pytest.mark.parametrize(
+    ("command", "data"),
+    [
+        ("run --target label", "out/data"),
+        ("bin", "out/data"),
+        ("pca", "out/data"),
+        ("sample --method systematic --step 1", "out"),
+    ],
+)
+def test_commands(cli, fs, bucket, command, data):
+    put(fs, f"{bucket}/lake/a.parquet", mixed_frame())
+    for root in (bucket, "here"):
+        assert cli(f"{command} {bucket}/lake --output {root}/out")[0] is None
+    assert seen_by_arrow(fs, f"{bucket}/{data}") == pq.read_table(f"here/{data}")
+    if data != "out":
+        for root in (bucket, "here"):
+            assert cli(f"apply {root}/out/plan.json lake --output {root}/next")[0] is None
+        assert seen_by_arrow(fs, f"{bucket}/next") == pq.read_table("here/next")
+
+
+def test_boto_configuration_is_enough(cli, fs, bucket, monkeypatch):
+    monkeypatch.delitem(fsspec.config.conf, "s3")
+    assert cli(f"bin lake --output {bucket}/out")[0] is None
+    assert seen_by_arrow(fs, f"{bucket}/out/data").num_rows == 600
+
+
+def failure(work):
+    with pytest.raises(dr.ReduceError) as raised:
+        work()
+    return "".join(traceback.format_exception(raised.value))
+
+
+def test_storage_options_reach_no_record(fs, bucket, server, caplog):
+    caplog.set_level(logging.INFO)
+    put(fs, f"{bucket}/lake/a.parquet", mixed_frame())
+    lake = dr.read(f"{bucket}/lake", storage_options=server.options)
+    run_job(dr.Reducer(max_loss=None), lake, "label", f"{bucket}/out", False)
+    texts = [repr(fs.cat_file(name)) for name in fs.find(f"{bucket}/out")]
+    texts += map(repr, (lake, vars(lake), vars(Output(f"{bucket}/next", False, ()))))
+    server.before = lambda request: refusal("AccessDenied", 403, f"{KEY} may not use {SECRET}")
+    texts += map(
+        failure,
+        (
+            lake.compute,
+            lambda: dr.read(f"{bucket}/lake"),
+            lambda: dr.load(f"{bucket}/out/plan.json"),
+            lambda: dr.write_parquet(mixed_frame(), f"{bucket}/next"),
+        ),
+    )
+    assert "*** may not use ***" in texts[-1]
+    for url in (bucket.replace("//", f"//{KEY}:{SECRET}@"), f"{bucket}/a?Signature={SECRET}"):
+        for use in (dr.read, dr.load, functools.partial(dr.write_parquet, mixed_frame())):
+            texts.append(failure(functools.partial(use, url)))
+            assert "storage_options" in texts[-1]
+    assert not [text for text in (*texts, caplog.text) if "dummy" in text]
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.csv.gz"])
+@pytest.mark.parametrize("secret", ["password", "signature"])
+def test_secrets_in_a_web_url_reach_no_record(fs, bucket, server, caplog, name, secret):
+    caplog.set_level(logging.INFO)
+    put(fs, f"{bucket}/a.parquet", {"x": [1]})
+    fs.pipe_file(f"{bucket}/a.csv.gz", gzip.compress(b"x,y\n1,2\n"))
+    content, plain = fs.cat_file(f"{bucket}/{name}"), f"{server.endpoint}/web/{name}"
+    url = {
+        "password": plain.replace("//", "//me:dummy-word@"),
+        "signature": f"{plain}?Expires=1&Signature=dummy/k=v",
+    }[secret]
+
+    def serve(request):
+        if not (request.authorization or request.args.get("Signature")):
+            return Response(status=403)
+        return Response(content).make_conditional(request, True, len(content))
+
+    server.before = serve
+    lake = dr.read(url)
+    assert (xs(lake), lake.origin.paths) == ([1], (plain,))
+    texts = [repr(vars(lake)), failure(lambda: dr.load(url))]
+    texts.append(failure(lambda: dr.write_parquet(mixed_frame(), url)))
+    for status in (404, 500):
+        server.before = lambda request, status=status: Response(status=status)
+        texts += [failure(lake.compute), failure(lambda: dr.read(url))]
+        texts.append(failure(lambda: dr.load(url)))
+    server.before = lambda r: Response(status=500) if r.method == "GET" else serve(r)
+    texts.append(failure(lambda: dr.read(url)))
+    assert all(plain in text and "dummy" not in text for text in texts)
+    assert "dummy" not in caplog.text
