@@ -23,7 +23,7 @@ from dask_reduce.io.schemas import Unified
 
 _FILES_PER_PART = 128
 _SMALL_ROWS = 1 << 15
-_BUFFER_BYTES = 1 << 20
+_BUFFER_BYTES, _ALL_BUFFERS_BYTES = 1 << 20, 1 << 27
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
 
 _DAY = 86_400_000_000
@@ -145,7 +145,7 @@ class _Reader:
         encoded = self._repetitive_text() if self.piece.rows >= _SMALL_ROWS else []
         if encoded or streaming:
             # Without a buffer, Arrow loads each column chunk whole.
-            buffer = _BUFFER_BYTES * streaming
+            buffer = min(_BUFFER_BYTES, _ALL_BUFFERS_BYTES // len(self.names)) * streaming
             self.parquet = _open(
                 self.source, metadata=self.metadata, read_dictionary=encoded, buffer_size=buffer
             )
