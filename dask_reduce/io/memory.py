@@ -103,7 +103,7 @@ def table_layout(table: pa.Table) -> Layout:
 
 def _paths_of(dataset: Any) -> tuple[str, ...]:
     """A Delta table names its files from its root, which only its pickled form tells."""
-    store = getattr(getattr(dataset.filesystem, "handler", None), "_handler", None)
+    store: Any = getattr(getattr(dataset.filesystem, "handler", None), "_handler", None)
     if type(store).__name__ != "DeltaFileSystemHandler":
         return tuple(map(shown, dataset.files))
     root = store.__getnewargs__()[0]

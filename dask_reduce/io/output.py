@@ -49,7 +49,9 @@ def _write_file(path: Path, tables: Iterable[pa.Table]) -> int:
     writer, rows = None, 0
     try:
         for table in _row_groups(tables):
-            writer = writer or pq.ParquetWriter(attempt, table.schema, compression="zstd", write_page_checksum=True)
+            writer = writer or pq.ParquetWriter(
+                attempt, table.schema, compression="zstd", write_page_checksum=True
+            )
             writer.write_table(table.cast(writer.schema))
             rows += table.num_rows
         if writer:

@@ -23,6 +23,7 @@ from dask_reduce.io.schemas import Unified
 
 _FILES_PER_PART = 128
 _SMALL_ROWS = 1 << 15
+_COLUMNS_AT_ONCE = 128
 _BUFFER_BYTES, _ALL_BUFFERS_BYTES = 1 << 20, 1 << 27
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
 
@@ -33,7 +34,13 @@ _UNSIGNED_EXCESS = (2**32 * _DAY + 2**64 // 1000 + 2**63) % 2**64 - 2**63
 
 def _open(source: object, **options: object) -> pq.ParquetFile:
     # Nanoseconds cannot hold the years that Spark writes as int96.
-    return pq.ParquetFile(source, coerce_int96_timestamp_unit="us", pre_buffer=False, page_checksum_verification=True, **options)
+    return pq.ParquetFile(
+        source,
+        coerce_int96_timestamp_unit="us",
+        pre_buffer=False,
+        page_checksum_verification=True,
+        **options,
+    )
 
 
 def _footer(source: object) -> tuple[pa.Schema, pq.FileMetaData]:
@@ -176,11 +183,24 @@ class _Reader:
             self._reopen(streaming=False)
             yield self._batch(0, rows, None)
         else:
-            self._reopen(streaming=rows > at_once)
             start, size = 0, math.ceil(rows / math.ceil(rows / at_once))
-            for decoded in self.parquet.iter_batches(size, groups, self.names, use_threads=False):
+            # A stream holds a page of every column twice over, and here a page is the whole chunk.
+            if at_once < rows < _SMALL_ROWS and weight == len(groups) == 1:
+                stream = self._by_columns().to_batches(size)
+            else:
+                self._reopen(streaming=rows > at_once)
+                stream = self.parquet.iter_batches(size, groups, self.names, use_threads=False)
+            for decoded in stream:
                 yield self._batch(start, decoded.num_rows, decoded)
                 start += decoded.num_rows
+
+    def _by_columns(self) -> pa.Table:
+        columns = []
+        for first in range(0, len(self.names), _COLUMNS_AT_ONCE):
+            names = self.names[first : first + _COLUMNS_AT_ONCE]
+            table = self.parquet.read_row_groups(self.piece.groups, names, use_threads=False)
+            columns += [one_chunk(table.column(name)) for name in names]
+        return pa.table(columns, self.names)
 
     def _batch(self, start: int, num_rows: int, decoded: pa.RecordBatch | None) -> Batch:
         """A batch of rows already decoded or, if none are, of the whole piece on demand."""

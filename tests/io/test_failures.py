@@ -92,7 +92,9 @@ def test_a_full_disk_leaves_the_old_output_whole(tmp_path, full_at):
     lake, out = dr.read(mixed_frame(5000)), tmp_path / "out"
 
     def job(reporter=None):
-        return run_job(dr.Reducer(max_loss=None, random_state=0), lake, "label", out, True, reporter)
+        return run_job(
+            dr.Reducer(max_loss=None, random_state=0), lake, "label", out, True, reporter
+        )
 
     size, before = job().bytes, contents(tmp_path)
     room = {"plan": 100, "rows": size // 2, "footer": size - 20, "report": size}[full_at]
@@ -135,7 +137,8 @@ def test_any_one_read_may_fail(tmp_path, flaky, monkeypatch, batch_rows):
     write_files(tmp_path, frame, row_group_size=10_000)
     reads = flaky(lambda read: False)
     dr.read(tmp_path).compute()
-    assert (count := next(reads)) >= 10
+    count = next(reads)
+    assert count >= 10
     for failing in range(count):
         flaky(failing.__eq__)
         pd.testing.assert_frame_equal(dr.read(tmp_path).compute(), frame)

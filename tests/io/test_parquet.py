@@ -273,3 +273,12 @@ def test_ordered_categories_keep_the_fullest_order(tmp_path):
     ]
     write_files(tmp_path, *(pd.DataFrame({"c": column}) for column in files))
     assert dr.read(tmp_path).compute()["c"].dtype == files[1].dtype
+
+
+def test_a_wide_row_group_comes_in_batches_that_fit(tmp_path, monkeypatch):
+    monkeypatch.setattr("dask_reduce.core.batch.MAX_CELLS", 300 * 400)
+    table = pa.table({f"c{i}": np.arange(1000) * i for i in range(299)})
+    table = table.append_column("x", pa.array([{"a": [i]} for i in range(1000)]))
+    read = dr.read(write_files(tmp_path, table)).to_arrow()
+    assert read.to_pydict() == table.to_pydict()
+    assert [len(batch) for batch in read.to_batches()] == [334, 334, 332]
