@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from dask_reduce.base.estimator import Transformer
-from dask_reduce.base.plans import is_plan
+from dask_reduce.base.plans import is_plan, save_plan
 from dask_reduce.core.checks import require_rows
 from dask_reduce.graph.dataset import Dataset
 from dask_reduce.graph.sources import read
@@ -56,7 +56,7 @@ def _fit_and_write(
         estimator.fit(lake, target)
         with writing(output):
             (folder / "data").mkdir()
-        estimator.save(folder / "plan.json")
+        save_plan(estimator.to_plan(), folder / "plan.json")
         written = write_into(apply(lake), folder / "data")
         if reporter:
             page = reporter(read(folder / "data"), written)
