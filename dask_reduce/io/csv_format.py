@@ -2,12 +2,13 @@
 
 import csv
 import dataclasses
+import io
 import itertools
 import re
 import zipfile
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -18,6 +19,7 @@ from dask_reduce.core.frames import require_distinct
 from dask_reduce.errors import ParameterError, SourceError
 from dask_reduce.io.csv_values import cleaned
 from dask_reduce.io.listing import File
+from dask_reduce.io.retrying import retried
 
 #: The start of the name given to a column whose header cell is empty.
 UNNAMED = "unnamed_"
@@ -87,19 +89,29 @@ class Dialect:
         return cls(delimiter, options.encoding, line, names, has_rows, padded)
 
 
+@contextmanager
+def _text(file: File, encoding: str) -> Iterator[io.TextIOWrapper]:
+    with file.unpacked() as source, io.TextIOWrapper(source, encoding, newline="") as text:
+        yield text
+
+
 def _head(file: File, encoding: str) -> str:
     if file.path.lower().endswith(".zip"):
         with (
             file.reading("CSV"),
-            file.fs.open(file.path) as source,
+            file.open() as source,
             zipfile.ZipFile(source) as files,
         ):
             if len(files.namelist()) > 1:
                 raise SourceError(f"{file.path} holds more than one file. Unpack it.")
+
+    def start() -> str:
+        with _text(file, encoding) as text:
+            return text.read(_HEAD_CHARACTERS)
+
     try:
-        text = {"compression": "infer", "encoding": encoding, "newline": ""}
-        with file.reading("CSV"), file.fs.open(file.path, "rt", **text) as source:
-            head = source.read(_HEAD_CHARACTERS)
+        with file.reading("CSV"):
+            head = retried(start)
     except (UnicodeError, LookupError) as error:
         raise SourceError(
             f"{file.path} is not {encoding} text. Set the CSV option encoding, "
@@ -118,7 +130,30 @@ def _refuse_open_quote(file: File, head: str, delimiter: str) -> None:
         with suppress(csv.Error):
             *_, last = csv.reader(_lines(f"{head}\nend"), delimiter=delimiter)
             if last != ["end"]:
-                raise SourceError(f"{file.path} has a quote that is never closed. Close it.")
+                raise _never_closed(file)
+
+
+def refuse_open_end(file: File, dialect: Dialect, last_cell: str | None) -> None:
+    """Past the head, such a quote shows as a last cell of several lines that ends the file."""
+    if not re.search("[\r\n]", last_cell or ""):
+        return
+    before = dialect.delimiter if len(dialect.names) > 1 else "\n"
+    unclosed = before + '"' + str(last_cell).replace('"', '""')
+
+    def end() -> str:
+        kept = ""
+        with _text(file, dialect.encoding) as text:
+            while more := text.read(_HEAD_CHARACTERS):
+                kept = (kept + more)[-len(unclosed) :]
+        return kept
+
+    with file.reading("CSV"):
+        if retried(end) == unclosed:
+            raise _never_closed(file)
+
+
+def _never_closed(file: File) -> SourceError:
+    return SourceError(f"{file.path} has a quote that is never closed. Close it.")
 
 
 def _rows(head: str, delimiter: str, skipped: int) -> list[tuple[int, list[str]]]:
