@@ -39,9 +39,11 @@ class Estimator(BaseEstimator, ABC):
     @abstractmethod
     def _restore(self, state: Mapping[str, Any]) -> None: ...
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(
+        self, path: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None
+    ) -> None:
         """Save the fitted estimator as JSON, for :func:`load`."""
-        save_plan(self.to_plan(), path)
+        save_plan(self.to_plan(), path, storage_options)
 
     def to_plan(self) -> dict[str, Any]:
         self._require_fitted()

@@ -24,6 +24,7 @@ from dask_reduce.graph.steps import Step
 from dask_reduce.graph.tasks import Graph
 from dask_reduce.io.layout import Origin
 from dask_reduce.io.memory import FramePart
+from dask_reduce.io.secrets import shown
 
 
 class FrameSource(Dataset):
@@ -131,6 +132,8 @@ def _origin_of(frame: dd.DataFrame) -> Origin:
             for path in [given] if isinstance(given, (str, os.PathLike)) else given:
                 if "://" not in (path := os.fspath(path).removeprefix("file://")):
                     paths += fsspec.filesystem("file").glob(path) if "*" in path else [path]
+                else:
+                    paths.append(shown(path))
     return dataclasses.replace(origin, paths=tuple(paths), stored_bytes=None)
 
 

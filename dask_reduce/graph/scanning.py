@@ -13,12 +13,13 @@ from dask.task_spec import TaskRef
 from dask_reduce.core.batch import Batch, Request
 from dask_reduce.errors import InputTypeError
 from dask_reduce.graph.checkpoints import counted_apart, kept_tasks
-from dask_reduce.graph.dataset import Dataset
+from dask_reduce.graph.dataset import Dataset, Stored
 from dask_reduce.graph.sources import read
 from dask_reduce.graph.tasks import Graph, call
-from dask_reduce.summaries.base import Summary, held_columns, update_together
+from dask_reduce.summaries.base import ColumnSummary, Summary, held_columns, update_together
 
 _PIECES = 16
+_STRIP = 500  # columns
 
 
 def scan(data: Any, *summaries: Summary) -> Delayed:
@@ -57,7 +58,28 @@ def scan_one(data: Any, summary: Summary) -> Delayed:
 
 def summarize(dataset: Dataset, *summaries: Summary, label: str = "summarize") -> Delayed:
     """The merged summaries themselves, as a tuple."""
-    return summarize_later(dataset, *bound(dataset, summaries), label)
+    request, empty = bound(dataset, summaries)
+    wide = empty[0] if len(empty) == 1 else None
+    if isinstance(wide, ColumnSummary) and len(wide.names) > 2 * _STRIP and type(dataset) is Stored:
+        # Each column has a state in each task, so thousands at once would fill a worker.
+        strips = (wide.only(wide.names[i : i + _STRIP]) for i in range(0, len(wide.names), _STRIP))
+        parts = (summarize(dataset, strip, label=label) for strip in strips)
+        return call("merge", _side_by_side, wide, *(call("merge", _compacted, p) for p in parts))
+    return summarize_later(dataset, request, empty, label)
+
+
+def _compacted(summaries: Sequence[ColumnSummary]) -> ColumnSummary:
+    summary = copy.deepcopy(summaries[0])
+    summary.compact()
+    return summary
+
+
+def _side_by_side(empty: ColumnSummary, *strips: ColumnSummary) -> tuple[ColumnSummary]:
+    """The strips met the same groups in the same order, so their slots agree."""
+    whole = copy.copy(empty)
+    whole.groups = strips[0].groups
+    whole.states = {name: state for strip in strips for name, state in strip.states.items()}
+    return (whole,)
 
 
 def bound(dataset: Dataset, summaries: Sequence[Summary]) -> tuple[Request, tuple[Summary, ...]]:

@@ -187,8 +187,26 @@ class ColumnSummary(Summary, Generic[State]):
             self.state(name).merge(state, slots)
         self.check_size()
 
+    @property
+    def _too_large(self) -> bool:
+        return sum(state.nbytes for state in self.states.values()) > MAX_BYTES
+
+    def compact(self) -> None:
+        """Let the states that can do so spend some of their allowed error on taking less memory."""
+        for state in self.states.values():
+            if hasattr(state, "compact"):
+                state.compact()
+
+    def only(self, names: Sequence[str]) -> Self:
+        """This bound, empty summary for some of its columns."""
+        twin = copy.deepcopy(self)
+        twin.names, twin.columns = names, list(dict.fromkeys([*self.groups.by.columns, *names]))
+        return twin
+
     def check_size(self) -> None:
-        if sum(state.nbytes for state in self.states.values()) > MAX_BYTES:
+        if self._too_large:
+            self.compact()
+        if self._too_large:
             raise LimitError(
                 f"Summarizing {len(self.names):,} columns for {len(self.groups):,} groups takes "
                 f"more than {MAX_BYTES >> 30} GiB. Ask for fewer columns at a time."

@@ -52,6 +52,9 @@ class ColumnClassPoints:
             run = replace(run, classes=moved)
         self.sketch.place(run)
 
+    def compact(self) -> None:
+        self.sketch.compact()
+
     def points(self) -> Points:
         return self.sketch.points()
 

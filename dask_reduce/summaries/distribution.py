@@ -57,6 +57,13 @@ class Sketch:
             level.clear()
             self.place(joined)
 
+    def compact(self) -> None:
+        """Merge all runs now. It saves memory, and spends some of the allowed error early."""
+        if len(self.runs) > 1:
+            joined = self.points().thinned(self.detail, self.exact_values)
+            self.levels.clear()
+            self.place(joined)
+
     def points(self) -> Points:
         return Points.merged(self.runs or [Points.of(np.empty(0, self.axis))])
 
@@ -88,6 +95,10 @@ class ColumnDistribution:
         self.infinite += other.infinite
         for group, sketch in other.sketches.items():
             self.sketch(int(slots[group])).merge(sketch)
+
+    def compact(self) -> None:
+        for sketch in self.sketches.values():
+            sketch.compact()
 
     def widen(self, name: str) -> None:
         """Move to the float axis."""

@@ -65,6 +65,10 @@ class ColumnProfile:
         if self.sketch and other.sketch:
             self.sketch.merge(other.sketch)
 
+    def compact(self) -> None:
+        if self.distribution:
+            self.distribution.compact()
+
     def sizes(self, rows: int, points: Points | None) -> dict[str, Any]:
         """The counts of values, nulls, infinities and distinct values, and if all are exact."""
         count, infinite, distinct, exact = rows - self.nulls, 0, None, True

@@ -7,7 +7,7 @@ import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
-from support import mixed_frame, no_compute, write_lake
+from support import mixed_frame, no_compute, rank_error, write_lake
 
 import dask_reduce as dr
 
@@ -100,3 +100,14 @@ def test_frames_from_delayed(verify_meta):
     data = dd.from_delayed(parts, meta=frame[:0], verify_meta=verify_meta)
     assert dr.profile(data).compute().loc["x", "count"] == 1200
     assert len(dr.stratified_sample(data, "label", 9).compute()) == 9
+
+
+@pytest.mark.parametrize("limit", ["dask_reduce.graph.scanning._STRIP", None])
+def test_wide_tables_go_in_strips_or_are_compacted(limit, monkeypatch, small_tasks):
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(30_000, 7))).add_prefix("x")
+    frame["g"] = frame.index // 9000
+    moments = dr.moments(frame, by="g").compute()
+    monkeypatch.setattr(*(limit, 2) if limit else ("dask_reduce.summaries.base.MAX_BYTES", 2e6))
+    pd.testing.assert_frame_equal(dr.moments(frame, by="g").compute(), moments)
+    for name, found in dr.quantiles(frame.drop(columns="g"), [0.1, 0.5]).compute().items():
+        assert rank_error(frame[name], found, [0.1, 0.5]).max() <= 0.001
