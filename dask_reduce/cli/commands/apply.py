@@ -7,12 +7,14 @@ import typer
 
 import dask_reduce as dr
 from dask_reduce.cli.options import (
+    AsJson,
     Csv,
     Data,
     OutputFolder,
     Overwrite,
     read_data,
 )
+from dask_reduce.errors import PlanError
 
 
 def apply(
@@ -20,13 +22,24 @@ def apply(
     data: Data,
     output: OutputFolder,
     overwrite: Overwrite = False,
+    as_json: AsJson = False,
     csv: Csv = None,
 ) -> None:
-    """Give other data a plan's columns and values, keeping every row. Writes FOLDER/*.parquet."""
-    from dask_reduce.cli import display
+    """Give other data a plan's columns and values, keeping every row. Writes FOLDER/*.parquet.
+
+    With a plan from `run`, also reports drift, unseen categories and out-of-range values.
+    """
+    from dask_reduce.cli import applied, display
+    from dask_reduce.pipeline.compatibility import require_compatible
+    from dask_reduce.pipeline.drift import drift, has_portraits
     from dask_reduce.pipeline.jobs import apply_job
 
     fitted, lake = dr.load(plan), read_data(data, csv)
+    if not hasattr(fitted, "transform"):
+        raise PlanError(f"{plan} holds a {type(fitted).__name__}, which does not transform data.")
+    if isinstance(fitted, dr.Reducer):
+        require_compatible(fitted.fates_, lake.schema)
     with display.progress():
         written = apply_job(fitted, lake, output, overwrite)
-    display.sizes(lake, written, output)
+        changes = drift(fitted, lake) if has_portraits(fitted) else None
+    (applied.as_json if as_json else applied.show)(changes, lake, written, output)
