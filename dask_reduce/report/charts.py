@@ -92,7 +92,7 @@ def _histogram(portrait: Portrait, cuts: np.ndarray) -> Histogram:
     rights = np.linspace(0, 100, len(tops) + 1)[1:]
     outline = "".join(f"V{top:.0f}H{right:.3g}" for top, right in zip(tops, rights, strict=True))
     places = _places(cuts[:: math.ceil(len(cuts) / _MOST_CUTS) or 1], *portrait.span)
-    lines = "".join(f"M{place:g} 0V100" for place in places if 0 <= place <= 100)
+    lines = "".join(f"M{place:g} 0V110" for place in places if 0 <= place <= 100)
     return Histogram(f"M0 100{outline}V100Z", lines, _end_labels(portrait))
 
 
@@ -105,6 +105,6 @@ def _end_labels(portrait: Portrait) -> tuple[str, ...]:
         return tuple(np.datetime_as_string(ends, "D" if days else "s").tolist())
     low, high = portrait.span
     if low % 1 == high % 1 == 0.5 and portrait.ends[0] % 1 == 0:  # bars of whole numbers
-        return f"{low + 0.5:,.0f}", f"{high - 0.5:,.0f}"
+        return f"{low + 0.5:,.0f}", f"{min(high - 0.5, portrait.ends[1]):,.0f}"
     digits = next((d for d in range(4, 17) if f"{low:.{d - 1}g}" != f"{high:.{d - 1}g}"), 17)
     return f"{low:.{digits}g}", f"{high:.{digits}g}"

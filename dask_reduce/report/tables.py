@@ -21,9 +21,9 @@ _MOST_COMPONENTS, _MOST_LOADINGS = 8, 12
 _MOST_STRATA = 20
 _REASONS = {
     "not needed": "the model does nearly as well without",
-    "rebuildable": "the columns that stay predict them",
+    "rebuildable": "the columns that stay predict it",
     "excluded": "as you asked",
-    "constant": "they never vary",
+    "constant": "no variation",
     "identifier": "nearly every value is different",
     "redundant": "another column is nearly the same",
     "equivalent": "another column says the same",

@@ -163,10 +163,10 @@ def test_dependencies_come_from_a_bounded_sample(report, small_tasks, monkeypatc
 def test_histograms_and_cuts(report):
     values = np.repeat(np.arange(4.0), [100, 200, 400, 100])
     page = report(pd.DataFrame({"x": values}), binner=dr.FixedBinner([1.5]))
-    bars, cuts = re.findall(r' d="([^"]*)"', page.source)
+    cuts, bars = re.findall(r' d="([^"]*)"', page.source)
     heights = 100 - np.array(re.findall(r"V(\d+)H", bars), float)
     assert heights / heights.max() == pytest.approx([0.25, 0.5, 1, 0.25], abs=0.01)
-    assert cuts == "M50 0V100"
+    assert cuts == "M50 0V110"
 
 
 def test_loadings(report):
