@@ -79,4 +79,5 @@ from .values.kmeans import KMeansBinner as KMeansBinner
 from .values.mdlp import MDLPBinner as MDLPBinner
 from .values.optimal import OptimalBinner as OptimalBinner
 from .values.quantile import QuantileBinner as QuantileBinner
+from .rules.classifier import C45Classifier as C45Classifier
 from .values.rounder import Rounder as Rounder

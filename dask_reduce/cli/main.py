@@ -7,6 +7,9 @@ import sys
 import typer
 
 from dask_reduce.cli.commands import apply, binning, dependencies, pca, profile, rank, run, sample
+from dask_reduce.cli.commands import dependencies, profile, run
+from dask_reduce.cli.commands import tree
+from dask_reduce.cli.commands import binning, dependencies, profile, run
 from dask_reduce.cli.text import printable
 from dask_reduce.errors import ReduceError
 
@@ -22,6 +25,7 @@ app.command()(run.run)
 app.command()(apply.apply)
 app.command()(profile.profile)
 app.command()(rank.rank)
+app.command()(tree.tree)
 app.command("bin")(binning.bin_command)
 app.command()(pca.pca)
 app.command()(sample.sample)
