@@ -83,4 +83,7 @@ def _visible(value: Any) -> Any:
 def _versions() -> list[str]:
     installed = (d for name in _PACKAGES for d in metadata.distributions(name=name))
     found = {d.name: d.version for d in reversed([*installed])}
-    return [*(f"{n} {v}" for n, v in reversed(found.items())), f"Python {platform.python_version()}"]
+    return [
+        *(f"{n} {v}" for n, v in reversed(found.items())),
+        f"Python {platform.python_version()}",
+    ]

@@ -22,6 +22,7 @@ from dask_reduce.io.layout import Layout
 from dask_reduce.pipeline.portraits import names_of
 from dask_reduce.pipeline.reducer import WEIGHT, Reducer
 from dask_reduce.report.tables import best_first
+from dask_reduce.rules.classifier import C45Classifier
 from dask_reduce.summaries.bins import ByBins
 
 _ROWS, _COLUMNS = 10_000, 20
@@ -86,8 +87,6 @@ def dependencies(glimpse: Glimpse) -> dict[str, Any] | None:
 
 def tree(reducer: Reducer, glimpse: Glimpse) -> dict[str, Any] | None:
     """A tree of balanced classes, so that a rare one shows. Its shares are of the real mix."""
-    from dask_reduce.rules.classifier import C45Classifier
-
     if glimpse.target is None or not glimpse.features:
         return None
     names = [name for name in glimpse.features if _has_few_branches(glimpse.column(name))]

@@ -1,6 +1,5 @@
 """The report's tables that need only the fitted reducer."""
 
-
 from typing import Any
 
 import numpy as np
@@ -59,7 +58,10 @@ def sizes(reducer: Reducer, lake: Dataset, written: Written) -> list[tuple[str, 
     stored, after = lake.origin.stored_bytes, filesize.decimal(written.bytes)
     if stored is None:
         return [*rows, ("Size", "unknown", after, "")]
-    return [*rows, ("Size", filesize.decimal(stored), after, ratio(stored, written.bytes, "smaller"))]
+    return [
+        *rows,
+        ("Size", filesize.decimal(stored), after, ratio(stored, written.bytes, "smaller")),
+    ]
 
 
 def best_first(fates: pd.DataFrame) -> pd.DataFrame:

@@ -180,7 +180,9 @@ def test_apply_reports(cli, plan, new, tmp_path):
 
 @pytest.mark.parametrize("estimator", ["Reducer", "PCA", "QuantileBinner"])
 def test_plans_without_portraits_apply(cli, tmp_path, estimator):
-    (tmp_path / "plan.json").write_bytes((ROOT / f"tests/base/format_1/{estimator}.json").read_bytes())
+    (tmp_path / "plan.json").write_bytes(
+        (ROOT / f"tests/base/format_1/{estimator}.json").read_bytes()
+    )
     outcome = json.loads(cli("apply plan.json lake --output out --json")[1])
     assert (outcome["drift"], len(pd.read_parquet("out"))) == (None, 600)
 

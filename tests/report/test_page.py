@@ -51,7 +51,9 @@ def number(cell):
 @pytest.fixture
 def report(tmp_path):
     def make(data, target=None, **settings):
-        lake = dr.read(write_lake(tmp_path / "lake", data, 2) if data is not None else tmp_path / "lake")
+        lake = dr.read(
+            write_lake(tmp_path / "lake", data, 2) if data is not None else tmp_path / "lake"
+        )
         reducer = dr.Reducer(**{"max_loss": None} | settings)
         run_job(reducer, lake, target, tmp_path / "out", True, reporter(reducer, lake))
         page = Page((tmp_path / "out/report.html").read_text("utf-8"))
@@ -178,7 +180,9 @@ def test_loadings(report):
 
 def test_names_and_values_stay_text(report):
     evil = "\"'><script src=x onerror=y>{{ 1 }}\N{RIGHT-TO-LEFT OVERRIDE}"
-    frame = mixed_frame().assign(city=lambda f: f["label"] + f["city"] + evil, twin=lambda f: f["n"])
+    frame = mixed_frame().assign(
+        city=lambda f: f["label"] + f["city"] + evil, big=lambda f: f["n"] > 3
+    )
     frame = frame.assign(label=frame["label"] + evil).add_suffix(evil)
     page = report(frame, f"label{evil}", pca=["x*", "y*"], n_rows=300)
     assert "script" not in page.tags
