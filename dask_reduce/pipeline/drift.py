@@ -162,7 +162,7 @@ class _Change:
         (low, high), time = self.portrait.ends, self.portrait.time
         if self.narrow and type_ == pa.float64():  # all that rounds to the same float32
             with np.errstate(over="ignore"):
-                beyond = np.nextafter(np.float32([low, high]), np.float32([-np.inf, np.inf]))
+                beyond = np.nextafter(*np.array([[low, high], [-np.inf, np.inf]], np.float32))
             return (low + float(beyond[0])) / 2, (high + float(beyond[1])) / 2
         if axis.kind == "f":
             return as_stored(float(low), type_), as_stored(float(high), type_)

@@ -108,7 +108,7 @@ def tree(reducer: Reducer, glimpse: Glimpse) -> dict[str, Any] | None:
     counts, depths = view.tree.counts * scale[present], view.tree.walk()[1]
     deepest = max(d for d in range(_DEPTH + 1) if np.count_nonzero(depths <= d) <= _MOST_LINES)
     lines = []
-    for node in np.flatnonzero(depths <= deepest):
+    for node in np.flatnonzero(depths <= deepest).tolist():
         if rows := counts[node].sum():
             shares = counts[node] / rows
             shown = 1 if len(present) == 2 else shares.argmax()
