@@ -10,10 +10,11 @@ import pyarrow.csv
 
 from dask_reduce.core.batch import Batch, Request
 from dask_reduce.errors import SourceError
-from dask_reduce.io.csv_format import UNNAMED, CsvOptions, Dialect
+from dask_reduce.io.csv_format import UNNAMED, CsvOptions, Dialect, refuse_open_end
 from dask_reduce.io.csv_values import Dated, Number, Spelling, cleaned, spellings
 from dask_reduce.io.listing import File
 from dask_reduce.io.parquet import constant_column
+from dask_reduce.io.retrying import resumed
 from dask_reduce.io.schemas import Unified, unify
 
 _BLOCK_BYTES = _HELD_BYTES = 1 << 24
@@ -68,7 +69,9 @@ def survey(files: Sequence[File], options: CsvOptions) -> tuple[list[Sheet], Uni
     rows, size = [0] * len(files), 0
     held: list[list[pa.RecordBatch]] = [[] for _ in files]
     for i, (file, dialect) in enumerate(zip(files, dialects, strict=True)):
+        last_cell = None
         for cells in _cells(file, dialect):
+            last_cell = cells.columns[-1][-1].as_py()
             rows[i], size = rows[i] + cells.num_rows, size + cells.get_total_buffer_size()
             held[i] += [cells] * (size <= _HELD_BYTES)
             for name, column in zip(dialect.names, cells.columns, strict=True):
@@ -79,6 +82,7 @@ def survey(files: Sequence[File], options: CsvOptions) -> tuple[list[Sheet], Uni
                     known = fitting.get(name) or spellings(options.date_format)
                     fitting[name] = _still_fitting(known, values)
                     examples.setdefault(name, f"{values[0].as_py()!r} in {file.path}")
+        refuse_open_end(file, dialect, last_cell)
     chosen = _choose(fitting, examples, options, dialects[0].delimiter)
     schema = pa.schema(
         (
@@ -143,8 +147,14 @@ def _cells(file: File, dialect: Dialect) -> Iterator[pa.RecordBatch]:
     """The file's rows as text, without the rows that hold nothing."""
     if not dialect.has_rows:
         return
+    with file.reading("CSV"):
+        yield from resumed(lambda: _parsed(file, dialect))
     file.check_unchanged()
-    with file.reading("CSV"), file.fs.open(file.path, "rb", compression="infer") as source:
+
+
+def _parsed(file: File, dialect: Dialect) -> Iterator[pa.RecordBatch]:
+    file.check_unchanged()
+    with file.unpacked() as source:
         reader = pyarrow.csv.open_csv(
             source,
             pyarrow.csv.ReadOptions(
@@ -172,4 +182,3 @@ def _cells(file: File, dialect: Dialect) -> Iterator[pa.RecordBatch]:
                 cells = cells.filter(functools.reduce(pc.or_, map(pc.is_valid, cells.columns)))
             if cells.num_rows:
                 yield cells
-    file.check_unchanged()

@@ -17,11 +17,14 @@ from dask_reduce.core.columns import is_text
 from dask_reduce.core.frames import require_distinct
 from dask_reduce.io.layout import rebatched, rows_per_part
 from dask_reduce.io.listing import File
+from dask_reduce.io.ranges import RemoteFile
+from dask_reduce.io.retrying import resumed, retried
 from dask_reduce.io.schemas import Unified
 
 _FILES_PER_PART = 128
 _SMALL_ROWS = 1 << 15
-_BUFFER_BYTES = 1 << 20
+_COLUMNS_AT_ONCE = 128
+_BUFFER_BYTES, _ALL_BUFFERS_BYTES = 1 << 20, 1 << 27
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
 
 _DAY = 86_400_000_000
@@ -31,7 +34,18 @@ _UNSIGNED_EXCESS = (2**32 * _DAY + 2**64 // 1000 + 2**63) % 2**64 - 2**63
 
 def _open(source: object, **options: object) -> pq.ParquetFile:
     # Nanoseconds cannot hold the years that Spark writes as int96.
-    return pq.ParquetFile(source, coerce_int96_timestamp_unit="us", pre_buffer=False, **options)
+    return pq.ParquetFile(
+        source,
+        coerce_int96_timestamp_unit="us",
+        pre_buffer=False,
+        page_checksum_verification=True,
+        **options,
+    )
+
+
+def _footer(source: object) -> tuple[pa.Schema, pq.FileMetaData]:
+    parquet = _open(source)
+    return parquet.schema_arrow, parquet.metadata
 
 
 def _ranges(schema: pa.Schema, rows: int) -> dict[str, range]:
@@ -50,9 +64,7 @@ class Footer:
 
     @classmethod
     def of(cls, file: File) -> "Footer":
-        with file.reading("Parquet"), file.open() as source:
-            parquet = _open(source)
-            schema, metadata = parquet.schema_arrow, parquet.metadata
+        schema, metadata = file.inspect(_footer)
         for name in _ranges(schema, metadata.num_rows):
             schema = schema.append(pa.field(name, pa.int64()))
         schema = schema.remove_metadata()
@@ -65,11 +77,9 @@ class Footer:
 
 def empty_columns(file: File) -> set[str]:
     """The columns that the footer's statistics show to hold only nulls."""
-    with file.reading("Parquet"), file.open() as source:
-        parquet = _open(source)
-        metadata = parquet.metadata
-        if metadata.num_rows == 0:
-            return set(parquet.schema_arrow.names)
+    schema, metadata = file.inspect(_footer)
+    if metadata.num_rows == 0:
+        return set(schema.names)
     groups = [metadata.row_group(i) for i in range(metadata.num_row_groups)]
     return {
         metadata.schema.column(i).path
@@ -109,9 +119,13 @@ class ParquetPart:
             yield from batches
 
     def _batches(self, piece: Piece, request: Request) -> Iterator[Batch]:
-        piece.file.check_unchanged()
-        with piece.file.reading("Parquet"), piece.file.open() as source:
-            yield from _Reader(source, piece, self.unified, request).batches()
+        def start() -> Iterator[Batch]:
+            piece.file.check_unchanged()
+            with piece.file.open() as source:
+                yield from _Reader(source, piece, self.unified, request).batches()
+
+        with piece.file.reading("Parquet"):
+            yield from resumed(start)
         piece.file.check_unchanged()
 
 
@@ -123,12 +137,22 @@ class _Reader:
         self.metadata = self.parquet.metadata
         stored = set(self.parquet.schema_arrow.names)
         self.names = [name for name in request.columns if name in stored]
+        if isinstance(source, RemoteFile):
+            source.expect(self._byte_ranges())
+
+    def _byte_ranges(self) -> Iterator[tuple[int, int]]:
+        names, paths = set(self.names), self.parquet.reader.column_paths
+        leaves = [i for i, path in enumerate(paths) if path[0] in names]
+        for group in map(self.metadata.row_group, self.piece.groups):
+            for chunk in map(group.column, leaves):
+                start = chunk.dictionary_page_offset or chunk.data_page_offset
+                yield start, start + chunk.total_compressed_size
 
     def _reopen(self, streaming: bool) -> None:
         encoded = self._repetitive_text() if self.piece.rows >= _SMALL_ROWS else []
         if encoded or streaming:
             # Without a buffer, Arrow loads each column chunk whole.
-            buffer = _BUFFER_BYTES * streaming
+            buffer = min(_BUFFER_BYTES, _ALL_BUFFERS_BYTES // len(self.names)) * streaming
             self.parquet = _open(
                 self.source, metadata=self.metadata, read_dictionary=encoded, buffer_size=buffer
             )
@@ -159,11 +183,24 @@ class _Reader:
             self._reopen(streaming=False)
             yield self._batch(0, rows, None)
         else:
-            self._reopen(streaming=rows > at_once)
             start, size = 0, math.ceil(rows / math.ceil(rows / at_once))
-            for decoded in self.parquet.iter_batches(size, groups, self.names, use_threads=False):
+            # A stream holds a page of every column twice over, and here a page is the whole chunk.
+            if at_once < rows < _SMALL_ROWS and weight == len(groups) == 1:
+                stream = self._by_columns().to_batches(size)
+            else:
+                self._reopen(streaming=rows > at_once)
+                stream = self.parquet.iter_batches(size, groups, self.names, use_threads=False)
+            for decoded in stream:
                 yield self._batch(start, decoded.num_rows, decoded)
                 start += decoded.num_rows
+
+    def _by_columns(self) -> pa.Table:
+        columns = []
+        for first in range(0, len(self.names), _COLUMNS_AT_ONCE):
+            names = self.names[first : first + _COLUMNS_AT_ONCE]
+            table = self.parquet.read_row_groups(self.piece.groups, names, use_threads=False)
+            columns += [one_chunk(table.column(name)) for name in names]
+        return pa.table(columns, self.names)
 
     def _batch(self, start: int, num_rows: int, decoded: pa.RecordBatch | None) -> Batch:
         """A batch of rows already decoded or, if none are, of the whole piece on demand."""
@@ -178,7 +215,8 @@ class _Reader:
             rows = decoded
             if rows is None:
                 with piece.file.reading("Parquet"):
-                    rows = self.parquet.read_row_groups(piece.groups, [name], use_threads=False)
+                    read = self.parquet.read_row_groups
+                    rows = retried(lambda: read(piece.groups, [name], use_threads=False))
             array = self._repaired(one_chunk(rows.column(name)), name)
             return self.unified.conform(array, name, piece.file.path)
 
