@@ -14,11 +14,11 @@ import pyarrow.compute as pc
 from dask_reduce.core.columns import Kind, is_text, kind_of
 from dask_reduce.core.groups import Tally, canonical
 from dask_reduce.core.numbers import as_times, axis_of, on_axis, present
+from dask_reduce.core.times import family, tick
 from dask_reduce.errors import InputTypeError
 from dask_reduce.summaries.bins import bin_codes
 
 MISSING = -1
-_NANOSECONDS = {"D": 86_400 * 10**9, "s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 #: `bin_codes` gives 16 bits, and its table pays only for many values.
 _MOST_CUTS, _FEWEST_VALUES = 30_000, 4096
 
@@ -44,7 +44,7 @@ class Attribute:
             return positions_in(self.categories, array, self.name)
         if pa.types.is_dictionary(array.type):
             array = array.dictionary_decode()
-        if _scale(array.type)[0] == _scale(self.type)[0]:
+        if _comparable(array.type, self.type):
             return array
         if canonical(array).null_count == len(array):
             return pa.nulls(len(array), self.type)
@@ -78,7 +78,12 @@ class Attribute:
         number = np.int64(operand).view(axis_of(self.type)).item()
         if pa.types.is_temporal(self.type):
             return as_times([number], self.type)[0].as_py()
-        return decimal.Decimal(repr(number)) if pa.types.is_decimal(self.type) else number + 0
+        return _as_decimal(number) if pa.types.is_decimal(self.type) else number + 0
+
+
+def _as_decimal(number: float) -> decimal.Decimal:
+    """A wide decimal's float can be off in its last bits, to either side, so those are dropped."""
+    return decimal.Decimal(number if isinstance(number, int) else f"{number:.15g}")
 
 
 def positions_in(known: pa.Array, array: pa.Array, name: str) -> pa.Array:
@@ -88,7 +93,7 @@ def positions_in(known: pa.Array, array: pa.Array, name: str) -> pa.Array:
     missing = values.is_null().to_numpy(zero_copy_only=False)
     found = np.full(len(values), len(known), np.int32)
     if len(known) and not missing.all():
-        if _scale(values.type)[0] != _scale(known.type)[0]:
+        if not _comparable(values.type, known.type):
             raise _other_type(name, known.type, values.type)
         if values.type == known.type:
             found = pc.index_in(values, known).fill_null(len(known)).to_numpy()
@@ -104,25 +109,21 @@ def _other_type(name: str, fitted: pa.DataType, given: pa.DataType) -> InputType
     )
 
 
-def _scale(type_: pa.DataType) -> tuple[str, int]:
-    """What a type can be compared with, and the size of one step on its axis."""
-    types = pa.types
-    if kind_of(pa.field("", type_)) is Kind.NUMBER or types.is_boolean(type_):
-        return "number", 1
-    if types.is_date(type_):
-        return "instant", _NANOSECONDS["D" if types.is_date32(type_) else "ms"]
-    if types.is_timestamp(type_):
-        return "instant" if type_.tz is None else "zoned", _NANOSECONDS[type_.unit]
-    if types.is_time(type_) or types.is_duration(type_):
-        return "time" if types.is_time(type_) else "duration", _NANOSECONDS[type_.unit]
-    return "text" if is_text(type_) else str(type_), 1
+def _comparable(first: pa.DataType, second: pa.DataType) -> bool:
+    def sort(type_: pa.DataType) -> str:
+        if kind_of(pa.field("", type_)) in (Kind.NUMBER, Kind.TIME) or pa.types.is_boolean(type_):
+            return family(type_)
+        return "text" if is_text(type_) else str(type_)
+
+    return sort(first) == sort(second)
 
 
 def _converted(
     thresholds: np.ndarray, fitted: pa.DataType, given: pa.DataType
 ) -> tuple[int, np.ndarray]:
     """How many thresholds are below all values of type `given`, and the rest on its axis."""
-    axis, factor = axis_of(given), Fraction(_scale(fitted)[1], _scale(given)[1])
+    axis = axis_of(given)
+    factor = Fraction(tick(fitted), tick(given)) if pa.types.is_temporal(given) else 1
     if axis == thresholds.dtype and factor == 1:
         return 0, thresholds
     exact = thresholds.tolist()

@@ -21,6 +21,7 @@ from dask_reduce.core.checks import whole_number
 from dask_reduce.core.columns import FLAT, NUMBERS, Kind, as_names, choose, require
 from dask_reduce.errors import DataError, InputTypeError, ParameterError, first_line
 from dask_reduce.graph.dataset import Dataset
+from dask_reduce.graph.naming import named_table
 from dask_reduce.graph.scanning import summarize
 from dask_reduce.graph.settling import settled
 from dask_reduce.graph.sources import is_instance, read
@@ -30,7 +31,6 @@ from dask_reduce.rules.prediction import (
     Predict,
     TreeClass,
     TreeProbabilities,
-    labelled_table,
     predictions,
 )
 from dask_reduce.rules.pruning import Settings
@@ -43,6 +43,8 @@ from dask_reduce.rules.tree_views import TreeView
 from dask_reduce.summaries.points import EXACT_VALUES
 
 SAMPLE_ROWS = 20_000
+#: C4.5's own confidence, and the most rows for which it is the default.
+_CONFIDENCE, _SMALL_TABLE = 0.25, 1000
 
 
 class C45Classifier(ClassifierMixin, Estimator):
@@ -59,7 +61,8 @@ class C45Classifier(ClassifierMixin, Estimator):
     Parameters
     ----------
     confidence
-        Pruning's confidence level, above 0 and up to 0.5. Lower values prune more.
+        Pruning's confidence level, above 0 and up to 0.5. Lower values prune more. By default
+        C4.5's 0.25 for up to 1,000 rows, and less in proportion beyond: 0.025 for 10,000.
     min_cases
         A test needs two branches with at least this weight of cases.
     max_depth
@@ -105,7 +108,7 @@ class C45Classifier(ClassifierMixin, Estimator):
 
     def __init__(
         self,
-        confidence: float = 0.25,
+        confidence: float | None = None,
         min_cases: float = 2,
         max_depth: int | None = None,
         *,
@@ -134,7 +137,7 @@ class C45Classifier(ClassifierMixin, Estimator):
         `y` and `sample_weight` are each a column's name or an array. A weight is a number of
         cases, but weights that average less than 1 are scaled to average 1.
         """
-        settings = self._settings()
+        self._check_parameters()
         source, _ = self._open(X, y)
         dataset, target, weight = _with_answers(X, source, y, _in_chunks_of(X, sample_weight))
         dataset = settled(
@@ -152,10 +155,11 @@ class C45Classifier(ClassifierMixin, Estimator):
                 "There is no column to test. A tree needs numbers, times, or columns of at most "
                 f"{EXACT_VALUES:,} categories, beside the target."
             )
-        tree = grow(dataset, training, sample, settings, self.task_rows or task_rows)
-        clauses = simplified_rules(tree, training, sample, settings, self.max_rules)
-        self._mark_fitted(source.schema, y, names)
         rows = training.rows, sample.num_rows
+        for_tree, for_rules = map(self._settings, rows)
+        tree = grow(dataset, training, sample, for_tree, self.task_rows or task_rows)
+        clauses = simplified_rules(tree, training, sample, for_rules, self.max_rules)
+        self._mark_fitted(source.schema, y, names)
         self._adopt(Model(training.attributes, training.classes, tree, clauses, *rows))
         return self
 
@@ -208,7 +212,7 @@ class C45Classifier(ClassifierMixin, Estimator):
 
     def _score(self, step: Predict, X: Any, y: Any, sample_weight: Any) -> float:
         self._check_width(X, self._input_labels)
-        table = labelled_table(X, self._input_labels)
+        table = named_table(X, self._input_labels)
         y, sample_weight = (_in_chunks_of(X, values) for values in (y, sample_weight))
         dataset, target, weight = _with_answers(table, read(table), y, sample_weight)
         (found,) = summarize(dataset, Accuracy(step, target, weight), label="measure").compute()
@@ -216,24 +220,29 @@ class C45Classifier(ClassifierMixin, Estimator):
             raise DataError("No row has both a target and some weight, so there is no accuracy.")
         return float(found.right / found.total)
 
-    def _settings(self) -> Settings:
-        if not (isinstance(self.confidence, Real) and 0 < float(self.confidence) <= 0.5):
-            raise ParameterError(
-                f"confidence must be above 0 and at most 0.5, not {self.confidence!r}."
-            )
+    def _check_parameters(self) -> None:
+        confidence = _CONFIDENCE if self.confidence is None else self.confidence
+        if not (isinstance(confidence, Real) and 0 < float(confidence) <= 0.5):
+            raise ParameterError(f"confidence must be above 0 and at most 0.5, not {confidence!r}.")
         if not (isinstance(self.min_cases, Real) and 0.001 <= float(self.min_cases) < math.inf):
             raise ParameterError(f"min_cases must be at least 0.001, not {self.min_cases!r}.")
         whole_number("max_rules", self.max_rules)
         if self.task_rows is not None:
             whole_number("task_rows", self.task_rows, 1, 1 << 30)
+        _depth(self.max_depth)
+
+    def _settings(self, rows: int) -> Settings:
+        # The subtrees that only fit noise grow in number with the rows, and a fixed confidence
+        # lets a fixed share of them pass.
+        confidence = self.confidence or _CONFIDENCE * _SMALL_TABLE / max(rows, _SMALL_TABLE)
         return Settings(
             min_cases=float(self.min_cases),
             max_depth=_depth(self.max_depth),
             prune=bool(self.prune),
             raising=bool(self.prune and self.subtree_raising),
             chance_check=bool(self.chance_check),
-            confidence=float(self.confidence),
-            deviate=-NormalDist().inv_cdf(self.confidence),
+            confidence=float(confidence),
+            deviate=-NormalDist().inv_cdf(confidence),
         )
 
     def _adopt(self, model: Model) -> None:

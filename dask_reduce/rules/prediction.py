@@ -13,7 +13,8 @@ from dask_reduce.core.columns import require
 from dask_reduce.core.jit import kernel
 from dask_reduce.graph.applying import apply_step
 from dask_reduce.graph.dataset import Mapped
-from dask_reduce.graph.sources import as_table, is_array, is_instance, read
+from dask_reduce.graph.naming import named_table
+from dask_reduce.graph.sources import is_array, is_instance, read
 from dask_reduce.graph.steps import Edit, Step
 from dask_reduce.rules.attributes import Attribute, Coder, positions_in
 from dask_reduce.rules.training import counted
@@ -108,17 +109,9 @@ def _mix(
             codes[rows[i]] = best
 
 
-def labelled_table(data: Any, labels: Sequence[Any]) -> Any:
-    """`data` as a table. The columns of an array are taken to be `labels`."""
-    table = as_table(data)
-    if is_array(data):
-        return table.rename(columns=dict(zip(table.columns, labels, strict=True)))
-    return table
-
-
 def predictions(data: Any, step: Predict, labels: Sequence[Any]) -> Any:
     """A NumPy array for data in memory. Files give a dataset, and Dask collections stay lazy."""
-    table, single = labelled_table(data, labels), not isinstance(step, TreeProbabilities)
+    table, single = named_table(data, labels), not isinstance(step, TreeProbabilities)
     if isinstance(table, (pd.DataFrame, pa.Table, pa.RecordBatch)):
         columns = [column.to_numpy() for column in Mapped(read(table), step).to_arrow().columns]
         return np.array(columns[0]) if single else np.stack(columns, axis=1)

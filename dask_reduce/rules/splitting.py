@@ -36,19 +36,6 @@ class Cells(NamedTuple):
     n_classes: int
 
 
-def best_threshold(counts: np.ndarray, min_cases: float) -> tuple[int, float, float]:
-    """C4.5's threshold for `counts[value, class]`, whose values ascend.
-
-    Gives the first value of the right side (0 if no split is worthwhile), the gain after release
-    8's penalty, and the gain ratio.
-
-    >>> best_threshold(np.array([[4.0, 0], [4, 0], [0, 8]]), 2)
-    (2, 0.9375, 0.9375)
-    """
-    score = score_counts(counts, True, counts.sum(), min_cases)
-    return int(score[ABOVE]), score[GAIN], score[RATIO]
-
-
 def score_counts(counts: np.ndarray, ordered: bool, total: float, min_cases: float) -> Score:
     """The score of a histogram, `counts[code, class]`."""
     codes, classes = np.nonzero(counts)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pyarrow as pa
 
+from dask_reduce.core import times
 from dask_reduce.core.columns import is_bytes
 from dask_reduce.core.numbers import as_times, axis_of, on_axis
 from dask_reduce.rules.attributes import Attribute
@@ -124,8 +125,8 @@ def _check_rules(clauses: Sequence[Clause], attributes: Sequence[Attribute], cla
 
 
 def _saved_type(type_: pa.DataType) -> Any:
-    if pa.types.is_timestamp(type_):
-        return ["timestamp", type_.unit, type_.tz]
+    if pa.types.is_temporal(type_):
+        return times.saved_type(type_)
     if pa.types.is_decimal(type_):
         return [f"decimal{type_.bit_width}", type_.precision, type_.scale]
     return str(type_)
@@ -134,8 +135,8 @@ def _saved_type(type_: pa.DataType) -> Any:
 def _loaded_type(saved: Any) -> pa.DataType:
     if isinstance(saved, str):
         return pa.type_for_alias(saved)
-    makers = {"timestamp": pa.timestamp, "decimal128": pa.decimal128, "decimal256": pa.decimal256}
-    return makers[saved[0]](*saved[1:])
+    decimals = {"decimal128": pa.decimal128, "decimal256": pa.decimal256}
+    return decimals[saved[0]](*saved[1:]) if saved[0] in decimals else times.loaded_type(saved)
 
 
 def _saved_number(number: Any) -> Any:

@@ -12,6 +12,7 @@ from dask_reduce.core.batch import Batch
 from dask_reduce.core.columns import NUMBERS, ORDERED, UNTYPED, require
 from dask_reduce.core.groups import canonical
 from dask_reduce.core.numbers import on_axis, present
+from dask_reduce.core.times import family
 from dask_reduce.errors import DataError, InputTypeError
 from dask_reduce.graph.steps import Edit, Step
 from dask_reduce.values import times
@@ -37,8 +38,8 @@ class ColumnStep(Step):
     def check(self, schema: pa.Schema) -> None:
         for name, bins in self.bins.items():
             require(schema, name, NUMBERS if bins.time is None else ORDERED)
-            type_, fitted = schema.field(name).type, times.family(bins.time)
-            if not pa.types.is_null(type_) and times.family(type_) != fitted:
+            type_, fitted = schema.field(name).type, family(bins.time)
+            if not pa.types.is_null(type_) and family(type_) != fitted:
                 raise InputTypeError(f"Column {name!r} holds {type_}, but held {fitted} in fit.")
 
     def needs(self, wanted: Sequence[str]) -> tuple[list[str], int]:

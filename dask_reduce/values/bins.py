@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from dask_reduce.core.numbers import axis_of, on_axis, present
+from dask_reduce.core.times import tick
 from dask_reduce.summaries.bins import bin_codes
 from dask_reduce.values import times
 
@@ -42,12 +43,12 @@ class Bins:
         """The same bins for a time column that counts in another unit."""
         if self.time is None or pa.types.is_null(type_) or type_ == self.time:
             return self
-        ratio = Fraction(times.tick(self.time), times.tick(type_))
+        ratio = Fraction(tick(self.time), tick(type_))
 
         def scaled(ticks: Any, whole: Any = round) -> Any:
             if ticks is None or np.isnan(ticks).any():
                 return ticks
-            listed = [whole(Fraction(tick) * ratio) for tick in ticks.ravel().tolist()]
+            listed = [whole(Fraction(count) * ratio) for count in ticks.ravel().tolist()]
             return times.clipped(listed).reshape(ticks.shape)
 
         return replace(
@@ -55,7 +56,7 @@ class Bins:
             cuts=scaled(self.cuts, math.ceil),
             values=scaled(self.values),
             ends=scaled(self.ends),
-            special=tuple(tick * ratio for tick in self.special),
+            special=tuple(count * ratio for count in self.special),
             time=type_,
         )
 

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dask_reduce.values import times
+from dask_reduce.core.times import DAY, tick
 
 
 def rounded_ticks(ticks: pa.Array, length: int, type_: pa.DataType) -> pa.Array:
@@ -18,7 +18,7 @@ def rounded_ticks(ticks: pa.Array, length: int, type_: pa.DataType) -> pa.Array:
         return _in_zone(ticks, length, type_)
     rounded = _to_multiple(ticks, length)
     if pa.types.is_time(type_):
-        return pc.if_else(pc.less(rounded, times.DAY // times.tick(type_)), rounded, 0)
+        return pc.if_else(pc.less(rounded, DAY // tick(type_)), rounded, 0)
     return rounded
 
 

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from dask_reduce.core.batch import Batch
 from dask_reduce.core.jit import offset
+from dask_reduce.core.times import tick, unit
 from dask_reduce.errors import DataError
 from dask_reduce.graph.steps import Edit, Step
 from dask_reduce.summaries.base import ColumnSummary
@@ -86,7 +87,7 @@ class CloudBinner(Binner):
         for label in self._labels:
             centres, widths, spreads = self._clouds[str(label)].T
             if time := self._bins[str(label)].time:
-                lengths = np.stack([widths, spreads]).round().astype(f"m8[{times.unit(time)}]")
+                lengths = np.stack([widths, spreads]).round().astype(f"m8[{unit(time)}]")
                 centres, (widths, spreads) = times.as_numpy(centres, time), lengths
             frames[label] = pd.DataFrame({"Ex": centres, "En": widths, "He": spreads})
         return frames
@@ -119,8 +120,8 @@ def _clouds(points: Points, n_bins: Any) -> tuple[np.ndarray, np.ndarray]:
     values, weights = points.values, points.weights
     origin = values[len(values) // 2].item() if needs_integers(values) else 0
     places = np.array([offset(v, origin) for v in values.tolist()]) if origin else values
-    unit = max(float(np.abs(places.astype(np.float64)).max()) * 1e-100, 1.0)
-    places = places / unit
+    scale = max(float(np.abs(places.astype(np.float64)).max()) * 1e-100, 1.0)
+    places = places / scale
 
     hills = [0, *_valleys(places, weights), len(values)]
     if n_bins == "auto":
@@ -135,11 +136,11 @@ def _clouds(points: Points, n_bins: Any) -> tuple[np.ndarray, np.ndarray]:
     room = np.minimum(room[1:], room[:-1]) if len(rows) > 1 else 1.0
     widths = np.where(widths > 0, widths, room / 6)
     crossings = centres[:-1] + np.diff(centres) * widths[:-1] / (widths[:-1] + widths[1:])
-    crossings = np.maximum(crossings, np.nextafter(centres[:-1], np.inf)) * unit
+    crossings = np.maximum(crossings, np.nextafter(centres[:-1], np.inf)) * scale
     cuts = as_cuts(
         [origin + math.ceil(c) for c in crossings] if origin else crossings.tolist(), points
     )
-    clouds = np.column_stack([centres * unit + float(origin), widths * unit, spreads * unit])
+    clouds = np.column_stack([centres * scale + float(origin), widths * scale, spreads * scale])
     return clouds[: len(cuts) + 1], cuts
 
 
@@ -240,7 +241,7 @@ class _Memberships(Step):
             bins, array = self.bins[name], batch.stored(name)
             values, codes, given = batch.shared(name, self, lambda: bins.locate(array))
             if bins.time and array.type != pa.null():
-                values = values * (times.tick(array.type) / times.tick(bins.time))
+                values = values * (tick(array.type) / tick(bins.time))
             centres, widths = (
                 np.r_[-np.inf, self.clouds[name][:, 0], np.inf],
                 self.clouds[name][:, 1],

@@ -10,10 +10,12 @@ from dask_reduce.base import plots
 from dask_reduce.base.targets import MAX_CLASSES, class_slots, with_target
 from dask_reduce.core.columns import label_of
 from dask_reduce.core.numbers import plain_numbers
+from dask_reduce.core.times import family
 from dask_reduce.errors import DataError
 from dask_reduce.graph.dataset import Dataset, Mapped
+from dask_reduce.graph.naming import named_table
 from dask_reduce.graph.scanning import summarize
-from dask_reduce.graph.sources import as_table, is_array, read
+from dask_reduce.graph.sources import read
 from dask_reduce.summaries.base import Groups
 from dask_reduce.summaries.class_points import ClassPoints
 from dask_reduce.summaries.counts import Counts
@@ -26,8 +28,7 @@ _TAIL = 0.002  # of the rows, which may lie beyond each end of a plot
 
 
 def _opened(X: Any, y: Any, labels: Sequence[Any]) -> tuple[Dataset, str | None]:
-    if is_array(X):
-        X = (frame := as_table(X)).rename(columns=dict(zip(frame.columns, labels, strict=False)))
+    X = named_table(X, labels)
     return (read(X), None) if y is None else with_target(X, read(X), y)
 
 
@@ -91,7 +92,7 @@ def plot(X: Any, y: Any, name: str, bins: Bins, labels: Sequence[Any], ax: Any) 
     edges = np.linspace(low - margin, high + margin, _BARS + 1)
 
     def placed(positions: np.ndarray) -> np.ndarray:
-        instants = bins.time and "zone" in times.family(bins.time)
+        instants = bins.time and "zone" in family(bins.time)
         return times.as_numpy(positions, bins.time) if instants else positions
 
     layers = {"": points.weights}

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from dask_reduce.core.checks import whole_number
-from dask_reduce.rules.splitting import ABOVE, Cells, score_threshold, xlogx_table
+from dask_reduce.rules.chance import ORDERED, drop_chance_tests
+from dask_reduce.rules.splitting import ABOVE, RATIO, Cells, score_threshold, xlogx_table
 from dask_reduce.values.recursive import split_recursively
 from dask_reduce.values.supervised import SupervisedBinner
 
@@ -14,7 +15,8 @@ class GainRatioBinner(SupervisedBinner):
     """Cut each column where an unpruned C4.5 tree on that column alone would.
 
     A split must gain more than release 8's penalty for the thresholds tried, and leave `min_cases`
-    rows on each side. All else is as for :class:`MDLPBinner`.
+    rows on each side. In a range of more than 1,000 rows it must also beat chance for the number of
+    classes, as in :class:`C45Classifier`. All else is as for :class:`MDLPBinner`.
 
     Examples
     --------
@@ -47,13 +49,14 @@ class GainRatioBinner(SupervisedBinner):
             cells.searchsorted(np.arange(len(counts) + 1)),
         )
         classes, weights = classes.astype(np.int32), counts[cells, classes].astype(np.float64)
-        rows, table = np.cumsum(np.r_[0.0, weights]), xlogx_table(0)
+        checks, table = np.array([ORDERED]), xlogx_table(0)
 
         def best_split(first: int, stop: int) -> int:
             low, high = bounds[first], bounds[stop]
             part = Cells(keys[low:high], classes, weights, counts.shape[1])
-            return int(
-                score_threshold(part, rows[high] - rows[low], float(self.min_cases), table)[ABOVE]
-            )
+            totals = np.bincount(classes[low:high], weights[low:high])
+            scores = np.array([score_threshold(part, totals.sum(), float(self.min_cases), table)])
+            drop_chance_tests(scores, checks, totals, 1.0)
+            return int(scores[0, ABOVE]) if scores[0, RATIO] else 0
 
         return split_recursively(len(counts), best_split)

@@ -17,10 +17,11 @@ import pyarrow.compute as pc
 from dask_reduce.base import sql
 from dask_reduce.core.columns import ORDERED, Kind, choose, kind_of
 from dask_reduce.core.jit import frozen, kernel
+from dask_reduce.core.times import tick
 from dask_reduce.errors import DataError, LimitError, ParameterError
 from dask_reduce.summaries.base import ColumnSummary
 from dask_reduce.summaries.points import Points
-from dask_reduce.values import clock, times
+from dask_reduce.values import clock
 from dask_reduce.values.bin_step import ColumnStep, float_type, masked
 from dask_reduce.values.binner import MAX_BINS, Binner, Fitting, as_cuts, range_summary
 from dask_reduce.values.bins import Bins, as_stored
@@ -170,7 +171,7 @@ def _multiple(name: str, places: Any, time: pa.DataType | None) -> Fraction:
     else:
         length = pd.NaT if is_number(places) else pd.to_timedelta(places, errors="coerce")
         if isinstance(length, pd.Timedelta) and length.value > 0:
-            ticks = Fraction(length.value, times.tick(time))
+            ticks = Fraction(length.value, tick(time))
             if ticks.denominator == 1 or ticks.numerator == 1:
                 return ticks
         wanted = "a length of time in whole ticks of the column, such as '15min'"

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dask_reduce.values import times
+from dask_reduce.core.times import loaded_type, saved_type
 from dask_reduce.values.bins import Bins
 from dask_reduce.values.settings import is_number
 
@@ -17,7 +17,7 @@ def saved(columns: Sequence[Bins], output: str) -> dict[str, Any]:
         "means" if output == "mean" else "values": [bins.values for bins in columns],
         "ends": [bins.ends for bins in columns],
         "special": [bins.special for bins in columns],
-        "times": [times.saved(bins.time) for bins in columns],
+        "times": [bins.time and saved_type(bins.time) for bins in columns],
     }
 
 
@@ -37,7 +37,8 @@ def loaded(state: Mapping[str, Any]) -> tuple[list[Bins], str]:
         size = len(cuts) + 1
         values = None if values is None else _numbers(values).reshape(size)
         ends = None if ends is None else _numbers(sum(ends, [])).reshape(size, 2)  # noqa: RUF017
-        columns.append(Bins(cuts, values, ends, tuple(special or ()), times.loaded(time)))
+        type_ = None if time is None else loaded_type(time)
+        columns.append(Bins(cuts, values, ends, tuple(special or ()), type_))
     output = state.get("output", "code" if means is None else "mean")
     for bins in columns:
         needed = bins.ends if output == "boundary" and not bins.empty else bins.values

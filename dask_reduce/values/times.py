@@ -11,33 +11,12 @@ import pandas as pd
 import pyarrow as pa
 
 from dask_reduce.core.numbers import as_times
+from dask_reduce.core.times import DAY, NANOSECONDS, tick, unit
 from dask_reduce.errors import ParameterError
-
-#: In nanoseconds.
-DAY = 86_400 * 10**9
-_NANOSECONDS = {"D": DAY, "s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
-
-
-def unit(type_: pa.DataType) -> str:
-    return "D" if pa.types.is_date32(type_) else getattr(type_, "unit", "ms")
-
-
-def tick(type_: pa.DataType) -> int:
-    """One tick, in nanoseconds."""
-    return _NANOSECONDS[unit(type_)]
-
-
-def family(type_: pa.DataType | None) -> str:
-    """Columns of one family can share bins."""
-    if type_ is None or not pa.types.is_temporal(type_):
-        return "numbers"
-    if pa.types.is_duration(type_) or pa.types.is_time(type_):
-        return "durations" if pa.types.is_duration(type_) else "times of day"
-    return "times with a zone" if getattr(type_, "tz", None) else "times without a zone"
 
 
 def clipped(ticks: Sequence[int]) -> np.ndarray:
-    return np.array([min(max(tick, -(2**63)), 2**63 - 1) for tick in ticks], np.int64)
+    return np.array([min(max(count, -(2**63)), 2**63 - 1) for count in ticks], np.int64)
 
 
 def ceiled(positions: Sequence[Any], type_: pa.DataType) -> np.ndarray:
@@ -70,22 +49,6 @@ def position_of(value: Any, type_: pa.DataType) -> Fraction:
             time = time.tz_localize(getattr(type_, "tz", None))
         elif not getattr(type_, "tz", None):
             raise ValueError("the column has no zone")
-        return Fraction(int(time.asm8.view(np.int64)) * _NANOSECONDS[time.unit], tick(type_))
+        return Fraction(int(time.asm8.view(np.int64)) * NANOSECONDS[time.unit], tick(type_))
     except (ValueError, TypeError, AttributeError) as error:
         raise ParameterError(f"{value!r} cannot be read as a {type_} ({error}).") from error
-
-
-def saved(type_: pa.DataType | None) -> list[Any] | None:
-    if type_ is None:
-        return None
-    zone = getattr(type_, "tz", None)
-    return [str(pa.timestamp(type_.unit) if zone else type_), zone]
-
-
-def loaded(listed: list[Any] | None) -> pa.DataType | None:
-    if listed is None:
-        return None
-    type_, zone = pa.type_for_alias(listed[0]), listed[1]
-    if not pa.types.is_temporal(type_):
-        raise ValueError(f"{type_} is not a time")
-    return pa.timestamp(type_.unit, zone) if zone else type_

@@ -116,7 +116,7 @@ PAIRS = {
 
 @pytest.mark.parametrize("name", PAIRS)
 @pytest.mark.parametrize("task_rows", [None, 10])
-def test_values_stay_exact(name, task_rows, tmp_path, ax):
+def test_values_stay_exact(name, task_rows, tmp_path):
     sides = np.arange(5000) % 2
     table = pa.table({'the "x"': PAIRS[name].take(sides), "label": PAIRS[name].take(sides)})
     fit(table, sides, task_rows=task_rows, columns='the "x"').save(tmp_path / "tree.json")
@@ -124,9 +124,27 @@ def test_values_stay_exact(name, task_rows, tmp_path, ax):
     assert tree.predict(table).tolist() == tree.rules_.predict(table).tolist() == sides.tolist()
     assert tree.predict(table[:2]).tolist() == by_sql(tree.rules_, table[:2]) == [0, 1]
     assert [line.isprintable() for line in tree.to_text().split("\n")] == [True, True]
-    tree.plot_tree(ax)
     fit(table, categorical='the "x"', task_rows=task_rows).save(tmp_path / "tree.json")
     assert dr.load(tmp_path / "tree.json").score(table, "label") == 1
+
+
+def test_every_type_can_be_drawn(ax):
+    for pair in PAIRS.values():
+        fit(pa.table({"$x^$": pair.take([0, 1] * 2)}), [0, 1] * 2).plot_tree(ax)
+    assert len(ax.lines) == 2 * len(PAIRS)
+
+
+@pytest.mark.parametrize(
+    "type_", [pa.decimal128(38, 18), pa.decimal128(38, 9), pa.decimal256(40, 2)]
+)
+def test_thresholds_of_wide_decimals_are_values_that_occur(type_):
+    values = [decimal.Decimal(cents) / 100 for cents in range(1, 121)]
+    steps = np.repeat(np.arange(120), 5)
+    table = pa.table({"x": pa.array(values, type_).take(steps), "label": steps})
+    rules = fit(table).rules_
+    assert {c.value for rule in rules for c in rule.conditions} == set(values[:-1])
+    if pa.types.is_decimal128(type_):
+        assert by_sql(rules, table) == rules.predict(table).tolist() == steps.tolist()
 
 
 def test_other_types_at_prediction():
@@ -294,6 +312,13 @@ def test_the_command_bins_first(command, method):
     assert f"{frame['x'][0]:.6g}" in before
     assert [*map(float, after.split("\n")[3].split()[:2])] == binned.iloc[0, :2].tolist()
     assert fit(binned, weights=mixed_frame()["n"]).to_text() in after
+
+
+def test_the_command_blanks_a_dictionary(cli, tmp_path):
+    frame = pd.DataFrame({"k": pd.Categorical(list("aab?b") * 4), "label": list("xxyyy") * 4})
+    frame.to_parquet(tmp_path / "votes.parquet")
+    _, printed = cli("tree votes.parquet --target label --missing ?")
+    assert printed.startswith("k = a: x (10.0/2.0)\nk = b: y (10.0)\n")
 
 
 def test_the_example(tmp_path, monkeypatch, capsys):

@@ -18,11 +18,16 @@ from support import mixed_frame, partitioned, public_data
 
 import dask_reduce as dr
 from dask_reduce.graph.progress import OnProgress
-from dask_reduce.rules.splitting import best_threshold
+from dask_reduce.rules.splitting import ABOVE, GAIN, RATIO, score_counts
 
 
 def fit(data, y="label", weights=None, **options):
     return dr.C45Classifier(**options).fit(data, y, weights)
+
+
+def best_threshold(counts, min_cases):
+    score = score_counts(counts, True, counts.sum(), min_cases)
+    return score[ABOVE], score[GAIN], score[RATIO]
 
 
 def weka(name):
@@ -107,7 +112,7 @@ def test_skipping_runs_misses_no_threshold(classes, signal):
         allowed = np.minimum(left.sum(1), total.sum() - left.sum(1)) >= 25
         first, gain, _ = best_threshold(counts, 2)
         assert first == np.argmax(gains * allowed) + 1
-        assert gain * total.sum() == pytest.approx(gains[first - 1] - np.log2(allowed.sum()))
+        assert gain * total.sum() == pytest.approx(gains[int(first) - 1] - np.log2(allowed.sum()))
 
 
 @pytest.mark.parametrize("task_rows", [None, 500])
@@ -132,6 +137,32 @@ def test_noise_is_not_peeled_off_large_nodes(task_rows, classes, weight):
     tree = fit(X, y, weights, task_rows=task_rows, prune=False)
     assert (tree.n_leaves_ < 6, tree.feature_importances_.argmax()) == (True, 2)
     assert fit(X, y, weights, chance_check=False, prune=False).depth_ > 30
+
+
+@pytest.mark.parametrize("task_rows", [None, 8000])
+def test_large_noisy_tables_are_pruned_harder(task_rows):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(40_000, 6))
+    y = X.sum(axis=1) / 2 + rng.logistic(size=len(X)) > 2
+    tree, classic = (
+        fit(X[:20_000], y[:20_000], confidence=c, task_rows=task_rows) for c in (None, 0.25)
+    )
+    assert tree.n_leaves_ < classic.n_leaves_ / 3
+    held_out = X[20_000:], y[20_000:]
+    assert tree.score(*held_out) > max(classic.score(*held_out), 1 - y[20_000:].mean())
+
+
+def test_harder_pruning_keeps_a_rare_class():
+    x = np.arange(50_000)
+    assert fit(pd.DataFrame({"k": x < 5}), x < 5).n_leaves_ == 2
+
+
+def test_the_binner_cuts_no_more_noise_than_the_tree():
+    rng = np.random.default_rng(0)
+    x = rng.integers(0, 2000, (10_000, 1))
+    y = rng.integers(0, 50, len(x)) + 50 * (x[:, 0] >= 700)
+    assert dr.GainRatioBinner().fit(x, y).cuts_[0].tolist() == [699.5]
+    assert fit(x, y, prune=False).n_leaves_ == 2
 
 
 def test_thresholds_from_counts():
@@ -182,7 +213,10 @@ def test_a_shuffle_and_a_cluster_change_nothing(monkeypatch):
     monkeypatch.setattr("dask_reduce.rules.growth._DIRECT_CELLS", 0)
     assert fit(data, task_rows=700).to_text() == expected
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "threads_per_worker": 1}
-    with LocalCluster(n_workers=2, **options) as cluster, Client(cluster):
+    with (
+        LocalCluster(n_workers=2, processes=False, protocol="tcp://", **options) as cluster,
+        Client(cluster),
+    ):
         tree = fit(data, task_rows=700)
         assert tree.to_text() == expected
         assert (tree.predict(data).compute() == tree.predict(data.compute())).all()

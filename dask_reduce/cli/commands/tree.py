@@ -41,7 +41,10 @@ def tree(
     option: BinnerOptions = None,
     max_depth: Annotated[int | None, typer.Option(min=1, help="The most tests on a path.")] = None,
     min_cases: Annotated[float, typer.Option(help="The least cases in two branches.")] = 2,
-    confidence: Annotated[float, typer.Option(help="Lower values prune more.")] = 0.25,
+    confidence: Annotated[
+        float | None,
+        typer.Option(help="Lower values prune more. By default 0.25, and less beyond 1,000 rows."),
+    ] = None,
     prune: Annotated[bool, typer.Option(help="Whether to prune.")] = True,
     lines: Annotated[int, typer.Option(min=1, help="The most lines of the tree to show.")] = 60,
     rules: Annotated[bool, typer.Option("--rules", help="Show the rules too.")] = False,
