@@ -62,7 +62,7 @@ class C45Classifier(ClassifierMixin, Estimator):
     ----------
     confidence
         Pruning's confidence level, above 0 and up to 0.5. Lower values prune more. By default
-        C4.5's 0.25 for up to 1,000 rows, and less in proportion beyond: 0.025 for 10,000.
+        C4.5's 0.25 for up to 1,000 rows, then falling with their root: 0.025 for 100,000.
     min_cases
         A test needs two branches with at least this weight of cases.
     max_depth
@@ -115,7 +115,7 @@ class C45Classifier(ClassifierMixin, Estimator):
         prune: bool = True,
         subtree_raising: bool = True,
         chance_check: bool = True,
-        max_rules: int = 500,
+        max_rules: int = 10_000,
         categorical: Any = None,
         task_rows: int | None = None,
         columns: Any = None,
@@ -234,7 +234,7 @@ class C45Classifier(ClassifierMixin, Estimator):
     def _settings(self, rows: int) -> Settings:
         # The subtrees that only fit noise grow in number with the rows, and a fixed confidence
         # lets a fixed share of them pass.
-        confidence = self.confidence or _CONFIDENCE * _SMALL_TABLE / max(rows, _SMALL_TABLE)
+        confidence = self.confidence or _CONFIDENCE * math.sqrt(min(_SMALL_TABLE / rows, 1))
         return Settings(
             min_cases=float(self.min_cases),
             max_depth=_depth(self.max_depth),

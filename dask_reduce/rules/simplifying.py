@@ -18,6 +18,8 @@ from dask_reduce.rules.training import CLASS, WEIGHT, Training
 from dask_reduce.rules.tree import LEAF, Tree
 
 AT_MOST, ABOVE, EQUALS = "<=", ">", "="
+#: Each takes a bit for each case.
+_CACHED_TESTS = 4096
 
 
 class Test(NamedTuple):
@@ -64,7 +66,7 @@ def simplified_rules(
     classes, weights = np.array(sample[CLASS], np.int32), np.array(sample[WEIGHT])
     words = -(-sample.num_rows // 64)
 
-    @functools.cache
+    @functools.lru_cache(_CACHED_TESTS)
     def bits(test: Test) -> np.ndarray:
         packed = np.packbits(judge.holds(test, codes), bitorder="little")
         return np.concatenate([packed, np.zeros(8 * words - len(packed), np.uint8)]).view("<u8")

@@ -203,6 +203,12 @@ def test_rules_say_when_they_rest_on_a_sample():
     assert {rule.label for rule in rules} == {0, 1, 2}
 
 
+def test_rules_cover_a_tree_of_many_leaves():
+    shop = np.arange(12_000) % 1200
+    frame = pd.DataFrame({"shop": shop.astype(str), "label": shop % 3})
+    assert fit(frame).rules_.score(frame, "label") == 1
+
+
 def test_a_tree_of_one_leaf(ax, tmp_path):
     frame = pd.DataFrame({"x": 1, "k": None, "label": list("aab") * 3})
     for task_rows in (None, 2):

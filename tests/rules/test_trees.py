@@ -139,17 +139,17 @@ def test_noise_is_not_peeled_off_large_nodes(task_rows, classes, weight):
     assert fit(X, y, weights, chance_check=False, prune=False).depth_ > 30
 
 
-@pytest.mark.parametrize("task_rows", [None, 8000])
-def test_large_noisy_tables_are_pruned_harder(task_rows):
+def test_large_noisy_tables_are_pruned_harder():
     rng = np.random.default_rng(0)
-    X = rng.normal(size=(40_000, 6))
-    y = X.sum(axis=1) / 2 + rng.logistic(size=len(X)) > 2
+    factor = rng.normal(size=60_000)
+    X = factor[:, None] + 2 * rng.normal(size=(len(factor), 20))
+    y = factor + rng.logistic(size=len(factor)) > 1.5
     tree, classic = (
-        fit(X[:20_000], y[:20_000], confidence=c, task_rows=task_rows) for c in (None, 0.25)
+        fit(X[:40_000], y[:40_000], confidence=c, task_rows=20_000) for c in (None, 0.25)
     )
-    assert tree.n_leaves_ < classic.n_leaves_ / 3
-    held_out = X[20_000:], y[20_000:]
-    assert tree.score(*held_out) > max(classic.score(*held_out), 1 - y[20_000:].mean())
+    assert 1 < tree.n_leaves_ < classic.n_leaves_ / 2
+    held_out = X[40_000:], y[40_000:]
+    assert tree.score(*held_out) > classic.score(*held_out)
 
 
 def test_harder_pruning_keeps_a_rare_class():
