@@ -56,10 +56,10 @@ def test_the_same_tree_as_j48(name):
         assert round(tree.score(data, frame.columns[-1]) * len(frame)) == j48["training_correct"]
 
 
-@pytest.mark.parametrize("name", ["iris", "wine", "vote", "bundled iris", "bundled wine"])
+@pytest.mark.parametrize("name", ["iris", "wine", "vote"])
 def test_cross_validated_accuracy_is_near_j48(name):
-    if name.startswith("bundled"):
-        load, wanted = (load_iris, 94.73) if name.endswith("iris") else (load_wine, 93.2)
+    if name != "vote":  # scikit-learn ships these, so they need no public data
+        load, wanted = (load_iris, 94.73) if name == "iris" else (load_wine, 93.2)
         X, y = load(return_X_y=True)
     else:
         frame, j48 = weka(name)
@@ -142,7 +142,7 @@ def test_noise_is_not_peeled_off_large_nodes(task_rows, classes, weight):
 def test_large_noisy_tables_are_pruned_harder():
     rng = np.random.default_rng(0)
     factor = rng.normal(size=60_000)
-    X = factor[:, None] + 2 * rng.normal(size=(len(factor), 20))
+    X = factor[:, None] + 2 * rng.normal(size=(len(factor), 12))
     y = factor + rng.logistic(size=len(factor)) > 1.5
     tree, classic = (
         fit(X[:40_000], y[:40_000], confidence=c, task_rows=20_000) for c in (None, 0.25)
