@@ -136,7 +136,7 @@ class AverageSampler(MetaEstimatorMixin, Estimator):
         self._prediction = examples.target if isinstance(y, str) else "prediction"
         if _classifies(self):
             self.classes_ = self.estimators_[0].classes_
-        self._mark_fitted(read(X).schema, y, examples.features)
+        self._mark_fitted(examples.source.schema, y, examples.features)
         return self
 
     def _votes(self) -> bool:

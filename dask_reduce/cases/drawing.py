@@ -187,8 +187,12 @@ class Drawing:
 
 def census_of(dataset: Dataset, by: By) -> Delayed:
     if not by.columns:
-        return call("census", Census.of_starts, dataset.starts())
+        return one_stratum(dataset.starts())
     return first(summarize(dataset, Census(by), label="count"))
+
+
+def one_stratum(starts: np.ndarray | Delayed) -> Delayed:
+    return call("census", Census.of_starts, starts)
 
 
 def first(results: Delayed) -> Delayed:

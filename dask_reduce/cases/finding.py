@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dask_reduce.cases.keys import Luck
+from dask_reduce.cases.order import checked_rows, placed
 from dask_reduce.core.batch import Batch
 from dask_reduce.core.groups import Lookup, unite
 from dask_reduce.core.jit import frozen, kernel
@@ -12,7 +13,6 @@ from dask_reduce.errors import SourceChangedError
 from dask_reduce.summaries.base import Groups
 
 _FEW_STRATA = 2048
-_ALL_CHECKED, _CHECKED_EVERY = 1 << 14, 61  # the first rows, and after them one in so many
 
 
 class Found(NamedTuple):
@@ -62,11 +62,8 @@ def keys_between(
 
 def _checksum(strata: np.ndarray, codes: np.ndarray, marks: np.ndarray, start: int) -> int:
     """Of some rows' strata and marks: it changes if the rows come in another order."""
-    dense = min(max(_ALL_CHECKED - start, 0), len(marks))
-    sparse = dense + -(start + dense) % _CHECKED_EVERY
-    rows = np.concatenate([np.arange(dense), np.arange(sparse, len(marks), _CHECKED_EVERY)])
-    tops = (marks[rows] >> np.uint64(48)).astype(np.int64)
-    return int((tops * (rows + start) % 65521 * (strata[codes[rows]] + 1)).sum())
+    rows = checked_rows(start, len(marks))
+    return int((placed(marks[rows], rows + start) * (strata[codes[rows]] + 1)).sum())
 
 
 @kernel()

@@ -12,6 +12,7 @@ from sklearn.metrics import check_scoring
 from dask_reduce.base.plots import INK, axes
 from dask_reduce.cases.drawing import Sampling
 from dask_reduce.cases.keys import RandomKeys, seed_of
+from dask_reduce.cases.order import Order
 from dask_reduce.cases.pool import Pool, Trial
 from dask_reduce.cases.splitting import size_of_test
 from dask_reduce.cases.training import Examples, seeded
@@ -20,7 +21,6 @@ from dask_reduce.core.checks import whole_number
 from dask_reduce.errors import ParameterError, first_line
 from dask_reduce.graph.applying import same_kind
 from dask_reduce.graph.dataset import Mapped
-from dask_reduce.graph.sources import read
 from dask_reduce.graph.steps import Edit
 
 
@@ -146,6 +146,7 @@ def incremental_sample(
             break
     chosen = best if best and waited == patience else trial
     picked = _Pick(pool.positions[pool.training(chosen.rows)])
+    sample = Mapped(examples.source, picked, examples.census.starts(), None, chosen.rows)
     return LearningCurve(
         chosen.rows,
         chosen.score,
@@ -153,7 +154,7 @@ def incremental_sample(
         int(pool.held_out.sum()),
         pd.DataFrame(trials).set_index("rows"),
         chosen.model,
-        same_kind(data, Mapped(read(data), picked, examples.census.starts(), None, chosen.rows)),
+        same_kind(data, Order(examples.source).checked(sample)),
     )
 
 

@@ -6,18 +6,21 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from dask.delayed import Delayed
 
 from dask_reduce.cases.allocation import Size, require_enough
 from dask_reduce.cases.arrivals import Arrivals, WeightCensus, as_time, rates_of
-from dask_reduce.cases.drawing import Census, Draw, Drawing, first
+from dask_reduce.cases.drawing import Census, Draw, Drawing, first, one_stratum
 from dask_reduce.cases.finding import Found, Strata
 from dask_reduce.cases.keys import RandomKeys
+from dask_reduce.cases.order import Order
 from dask_reduce.cases.thresholds import Thresholds, Window, likely_ranks
 from dask_reduce.core.batch import Batch
 from dask_reduce.core.columns import NUMBERS, require
 from dask_reduce.core.groups import By
 from dask_reduce.errors import DataError, ParameterError
 from dask_reduce.graph.applying import same_kind
+from dask_reduce.graph.dataset import Dataset, Mapped
 from dask_reduce.graph.scanning import summarize
 from dask_reduce.graph.sources import read
 from dask_reduce.graph.tasks import call
@@ -76,22 +79,36 @@ def random_sample(
     if not (weights is None or isinstance(weights, (str, int, np.integer))):
         raise ParameterError("weights must be a column's name. Add the weights to the table first.")
     size, dataset = Size.of(n, frac, replace), read(data)
-    most_rows = size.known(dataset.num_rows, replace)
     keys = RandomKeys.of(dataset.schema, random_state, "sample", key)
-    if weights is None and not replace:
-        drawing = Drawing(dataset, Draw(By(), keys, output_weight))
-        last = drawing.thresholds(functools.partial(_quota, size), most_rows)
-        return same_kind(data, drawing.sample(last, most_rows))
-    census = None
     if weights is not None:
         (weights,) = require(dataset.schema, weights, NUMBERS)
-        census = first(summarize(dataset, WeightCensus(weights), label="count"))
-    arrivals = Arrivals(keys, weights, bool(replace))
-    drawing = Drawing(dataset, _DrawArrivals(arrivals, output_weight), census)
-    window, finish = (_window_with, _last_with) if replace else (_window_without, _last_without)
-    found = drawing.search(call("allocate", window, arrivals, size, drawing.census), most_rows)
-    last = call("weigh", finish, found, size, drawing.census)
-    return same_kind(data, drawing.sample(last, most_rows))
+    draw = functools.partial(
+        _sample, dataset, size, Arrivals(keys, weights, bool(replace)), output_weight
+    )
+    if weights is not None:
+        sample = draw(first(summarize(dataset, WeightCensus(weights), label="count")))
+    elif keys.columns:
+        sample = draw(one_stratum(dataset.starts()))
+    else:
+        order = Order(dataset)
+        sample = order.checked(draw(one_stratum(order.starts())))
+    return same_kind(data, sample)
+
+
+def _sample(
+    dataset: Dataset, size: Size, arrivals: Arrivals, output_weight: str | None, census: Delayed
+) -> Mapped:
+    replace = arrivals.replace
+    most_rows = size.known(dataset.num_rows, replace)
+    if arrivals.weights is None and not replace:
+        drawing = Drawing(dataset, Draw(By(), arrivals.keys, output_weight), census)
+        last = drawing.thresholds(functools.partial(_quota, size), most_rows)
+    else:
+        drawing = Drawing(dataset, _DrawArrivals(arrivals, output_weight), census)
+        window, finish = (_window_with, _last_with) if replace else (_window_without, _last_without)
+        found = drawing.search(call("allocate", window, arrivals, size, census), most_rows)
+        last = call("weigh", finish, found, size, census)
+    return drawing.sample(last, most_rows)
 
 
 def _quota(size: Size, strata: Groups) -> np.ndarray:

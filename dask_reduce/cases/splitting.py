@@ -9,11 +9,11 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
-from dask_reduce.cases.allocation import Size
-from dask_reduce.cases.drawing import Draw, Drawing, Sampling, first
+from dask_reduce.cases.allocation import Size, allocate
+from dask_reduce.cases.drawing import Draw, Drawing, Sampling, first, one_stratum
 from dask_reduce.cases.keys import RandomKeys, key_at
+from dask_reduce.cases.order import Order
 from dask_reduce.cases.strata import count_strata
-from dask_reduce.cases.stratified import quotas_for
 from dask_reduce.core.batch import Batch
 from dask_reduce.core.checks import require_rows
 from dask_reduce.core.columns import FLAT, require
@@ -85,15 +85,13 @@ def train_test_split(
     keys = RandomKeys.of(dataset.schema, seed, "split", together or identity)
     keys = dataclasses.replace(keys, null_is_value=bool(together))
     if identity:
-        test = Mapped(dataset, _Below(keys), state=key_at(size.frac))
+        train, test = _both(Mapped(dataset, _Below(keys), state=key_at(size.frac)))
     elif together:
         counted = summarize(dataset, _GroupRows(keys), label="count")
-        test = Mapped(
-            dataset, _Below(keys), state=call("threshold", _between_groups, size, counted)
-        )
+        limit = call("threshold", _between_groups, size, counted)
+        train, test = _both(Mapped(dataset, _Below(keys), state=limit))
     else:
-        test = _exact(dataset, size, keys, by, bins)
-    train = Mapped(dataset, _Rest(test.step), test.part_starts, test.state)
+        train, test = _exact(dataset, size, keys, by, bins)
     return same_kind(data, train), same_kind(data, test)
 
 
@@ -118,17 +116,28 @@ def rows_to_test(size: Size, rows: int) -> int:
     return min(max(size.total(rows), 1), rows - 1)
 
 
-def _exact(dataset: Dataset, size: Size, keys: RandomKeys, by: Sequence[str], bins: Any) -> Mapped:
+def _both(test: Mapped) -> list[Mapped]:
+    return [Mapped(test.parent, _Rest(test.step), test.part_starts, test.state), test]
+
+
+def _exact(
+    dataset: Dataset, size: Size, keys: RandomKeys, by: Sequence[str], bins: Any
+) -> list[Mapped]:
     most_rows = size.n if dataset.num_rows is None else rows_to_test(size, dataset.num_rows)
-    census = first(count_strata(dataset, by, bins)[1]) if by else None
+    order = Order(dataset, lasting=True)  # the parts are often computed one after the other
+    census = first(count_strata(dataset, by, bins)[1]) if by else one_stratum(order.starts())
     drawing = Drawing(dataset, Draw(By(tuple(by)), keys), census)
-    return drawing.sample(
-        drawing.thresholds(functools.partial(_quotas, size), most_rows), most_rows
-    )
+    last = drawing.thresholds(functools.partial(_quotas, size, int(keys.salt[0])), most_rows)
+    return [order.checked(part) for part in _both(drawing.sample(last, most_rows))]
 
 
-def _quotas(size: Size, strata: Groups) -> np.ndarray:
-    return quotas_for(strata, strata.rows, rows_to_test(size, strata.rows.sum()), 0)
+def _quotas(size: Size, seed: int, strata: Groups) -> np.ndarray:
+    """Ties are drawn by lot. Else, of many small strata, only the first would be tested."""
+    total = rows_to_test(size, strata.rows.sum())
+    order = strata.order()[np.random.PCG64(seed).random_raw(len(strata)).argsort()]
+    quotas = np.zeros(len(order), np.int64)
+    quotas[order] = allocate(strata.rows[order], strata.rows[order], total, 0)
+    return quotas
 
 
 class _GroupRows(Summary):

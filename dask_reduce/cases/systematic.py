@@ -6,6 +6,7 @@ import numpy as np
 
 from dask_reduce.cases.drawing import Sampling
 from dask_reduce.cases.keys import seed_of
+from dask_reduce.cases.order import Order
 from dask_reduce.core.batch import Batch
 from dask_reduce.core.checks import whole_number
 from dask_reduce.errors import ParameterError
@@ -59,12 +60,13 @@ def systematic_sample(
         start = int(np.random.PCG64(seed_of(random_state)).random_raw()) % step
     start = whole_number("start", 0 if start is None else start, 0, _LARGEST)
     dataset = read(data)
-    starts = dataset.starts()
+    order = Order(dataset)
+    starts = order.starts()
     sample = Mapped(dataset, _Every(step, start, output_weight, weights), starts)
     if isinstance(starts, np.ndarray):
         sample.part_rows = np.diff([len(range(start, end, step)) for end in starts]).tolist()
         sample.most_rows = sample.num_rows
-    return same_kind(data, sample)
+    return same_kind(data, order.checked(sample))
 
 
 class _Every(Sampling):

@@ -43,6 +43,8 @@ class _HasTarget(By):
 class Examples:
     """A table's features and target, counted by class."""
 
+    #: The table as it was given, and with its target as a column of one type.
+    source: Dataset
     dataset: Dataset
     features: list[str]
     target: str
@@ -59,7 +61,8 @@ class Examples:
             )
         if y is None:
             raise ParameterError("Training requires y to be passed, but the target y is None.")
-        dataset, target = with_target(data, read(data), y)
+        source = read(data)
+        dataset, target = with_target(data, source, y)
         require_rows(dataset.num_rows)
         if columns is None:
             columns = _usable(dataset.schema, estimator)
@@ -78,7 +81,7 @@ class Examples:
         sizes = strata.rows * strata.keys[0].is_valid().to_numpy(zero_copy_only=False)
         if not sizes.any():
             require_classes(target, 0)
-        return cls(dataset, features, target, census, sizes)
+        return cls(source, dataset, features, target, census, sizes)
 
     @property
     def labels(self) -> dict[str, Any]:

@@ -100,18 +100,19 @@ def to_pandas(array: pa.Array | pa.ChunkedArray, nullable: bool = False) -> Any:
     that another part of the column may. Types that NumPy lacks stay in Arrow.
     """
     type_, types = array.type, pa.types
-    if types.is_integer(type_) or types.is_boolean(type_):
-        if nullable or array.null_count:
-            masked = pd.array(np.empty(0, type_.to_pandas_dtype())).dtype
-            return masked.__from_arrow__(array)
-    elif types.is_dictionary(type_):
+    whole = types.is_integer(type_) or types.is_boolean(type_)
+    if whole and (nullable or array.null_count):
+        masked = pd.array(np.empty(0, type_.to_pandas_dtype())).dtype
+        return masked.__from_arrow__(array)
+    if whole or types.is_floating(type_):
+        return np.require(array.to_numpy(zero_copy_only=False), requirements="W")
+    if types.is_dictionary(type_):
         array = one_chunk(array)
         codes = array.indices.fill_null(-1).to_numpy()
         categories = pd.Index(to_pandas(array.dictionary))
         return pd.Categorical.from_codes(codes, categories, type_.ordered)
-    elif not (
-        types.is_floating(type_)
-        or types.is_timestamp(type_)
+    if not (
+        types.is_timestamp(type_)
         or types.is_duration(type_)
         or is_text(type_)
         or isinstance(type_, pa.ExtensionType)

@@ -38,6 +38,8 @@ class Dataset(ABC):
     fingerprint: str | None = None
     #: An upper bound on the rows of a sample, if one is known.
     most_rows: int | None = None
+    #: Whether every read is sure to give the rows in the same order.
+    steady = False
 
     @abstractmethod
     def readers(self, graph: Graph, request: Request) -> list[Task]:
@@ -95,6 +97,8 @@ class Dataset(ABC):
 class Stored(Dataset):
     """A dataset whose partitions are read directly."""
 
+    steady = True
+
     def __init__(self, layout: Layout) -> None:
         self.schema, self.origin, self.fingerprint = (
             layout.schema,
@@ -126,6 +130,7 @@ class Mapped(Dataset):
         self.schema, self.origin = step.output(parent.schema), parent.origin
         self.part_rows = parent.part_rows if step.keeps_rows else [None] * parent.npartitions
         self.most_rows = parent.most_rows if most_rows is None else most_rows
+        self.steady = parent.steady
 
     def readers(self, graph: Graph, request: Request) -> list[Task]:
         columns, held = self.step.needs(request.columns)

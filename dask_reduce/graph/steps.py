@@ -58,7 +58,7 @@ class Step(ABC):
 
     def verify(self, part: int, checksum: int, state: Any) -> bool:
         """Whether a partition, now fully edited, was the same as in an earlier pass."""
-        return True
+        return checksum == 0
 
     def needs(self, wanted: Sequence[str]) -> tuple[list[str], int]:
         """The input columns that give the `wanted` output, and how many the step holds."""

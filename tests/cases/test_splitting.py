@@ -44,6 +44,13 @@ def test_sizes_are_exact():
     assert np.bincount(test["row"] // 60).tolist() == [12] * 10
 
 
+def test_many_small_strata_are_all_as_likely_to_be_tested():
+    frame = pd.DataFrame({"row": range(2000), "day": np.arange(2000) // 2})
+    test = split(frame, 0.2, stratify="day")[1]
+    assert len(test) == test["day"].nunique() == 400
+    assert stats.chisquare(np.bincount(test["day"] // 100, minlength=10)).pvalue > 0.01
+
+
 def test_it_is_independent_of_a_sample_with_the_same_seed():
     frame = mixed_frame(4000)
     sample = set(dr.random_sample(frame, 1000, random_state=3)["row"])
