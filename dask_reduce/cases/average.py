@@ -18,7 +18,7 @@ from dask_reduce.cases.finding import Strata
 from dask_reduce.cases.keys import RandomKeys, seed_of
 from dask_reduce.cases.stratified import quotas_for
 from dask_reduce.cases.thresholds import Thresholds, Window
-from dask_reduce.cases.training import Examples, features_of, one_thread, running, seeded, target_of
+from dask_reduce.cases.training import Examples, features_of, flat, one_thread, running, seeded, target_of
 from dask_reduce.core.batch import Batch
 from dask_reduce.core.checks import one_of, whole_number
 from dask_reduce.core.columns import as_names, subset, unused_name
@@ -202,7 +202,7 @@ class AverageSampler(MetaEstimatorMixin, Estimator):
         self._require_fitted()
         if is_array(X) and target_name(y) is None and not hasattr(X, "chunks"):
             X = as_table(X).set_axis(self._array_labels(X), axis=1)
-        dataset, target = with_target(X, read(X), y)
+        dataset, target = with_target(X, read(X), flat(y))
         return scan_one(dataset, Score(self._committee, target)).compute()
 
     def _fitted_state(self) -> NoReturn:
@@ -215,6 +215,8 @@ class AverageSampler(MetaEstimatorMixin, Estimator):
         tags, inner = super().__sklearn_tags__(), get_tags(self.estimator)
         tags.estimator_type, tags.target_tags.required = inner.estimator_type, True
         tags.classifier_tags, tags.regressor_tags = inner.classifier_tags, inner.regressor_tags
+        if tags.classifier_tags:
+            tags.classifier_tags.multi_label = False
         tags.input_tags.allow_nan = inner.input_tags.allow_nan
         return tags
 

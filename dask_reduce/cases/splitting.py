@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Any, Self
 
+import dask
 import numpy as np
 import pyarrow as pa
 
@@ -74,7 +75,10 @@ def train_test_split(
     (80, {'a': 18, 'b': 2})
     """
     size, dataset = size_of_test(test_size), read(data)
-    by, together, identity = (require(dataset.schema, c, FLAT) for c in (stratify, groups, key))
+    by, together, identity = (
+        _columns(dataset.schema, argument, given)
+        for argument, given in {"stratify": stratify, "groups": groups, "key": key}.items()
+    )
     if by and together:
         raise ParameterError("A group may span strata, so give either stratify or groups.")
     if bins is not None and not by:
@@ -95,12 +99,23 @@ def train_test_split(
     return same_kind(data, train), same_kind(data, test)
 
 
+def _columns(schema: pa.Schema, argument: str, given: Any) -> list[str]:
+    """scikit-learn's function takes the values themselves, so users will give those."""
+    if dask.is_dask_collection(given) or (np.ndim(given) and len(given) > len(schema)):
+        raise ParameterError(
+            f"{argument} takes the names of columns, not their values. Add those to the table."
+        )
+    return require(schema, given, FLAT)
+
+
 def size_of_test(test_size: Any) -> Size:
     if isinstance(test_size, Integral):
         if int(test_size) > 0 and not isinstance(test_size, bool):
             return Size(int(test_size))
     elif isinstance(test_size, Real) and 0 < float(test_size) < 1:
         return Size(None, float(test_size))
+    elif hasattr(test_size, "shape") and not isinstance(test_size, Real):
+        raise ParameterError("The second argument is test_size. Make the target a column.")
     raise ParameterError(
         f"test_size must be a share between 0 and 1, or a count of rows, not {test_size!r}."
     )

@@ -16,7 +16,7 @@ from dask.delayed import Delayed
 from dask_reduce.cases.drawing import Census
 from dask_reduce.core.batch import Batch, Request
 from dask_reduce.core.checks import whole_number
-from dask_reduce.core.columns import FLAT, ORDERED, Kind, kind_of, require
+from dask_reduce.core.columns import FLAT, ORDERED, Kind, is_text, kind_of, require
 from dask_reduce.core.groups import By, canonical
 from dask_reduce.core.numbers import axis_of, on_axis
 from dask_reduce.errors import ParameterError
@@ -130,6 +130,8 @@ def typed(name: str, values: Sequence[Any], type_: pa.DataType) -> pa.Array:
     type_ = getattr(type_, "value_type", type_)
     flags = pa.types.is_boolean(type_)
     given = [bool(v) if flags and not pd.isna(v) and v in (0, 1) else v for v in values]
+    if is_text(type_):  # as the categories that `pd.cut` makes are read
+        given = [str(v) if isinstance(v, (pd.Interval, pd.Period)) else v for v in given]
     try:
         array = pa.array(given, type_, from_pandas=True)
         if pa.types.is_integer(type_) and any(v % 1 for v in given if not pd.isna(v)):

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 from sklearn.base import clone, is_classifier
+from sklearn.utils import column_or_1d
 from threadpoolctl import ThreadpoolController
 
 from dask_reduce.base.targets import MAX_CLASSES, class_slots, require_classes, with_target
@@ -24,7 +25,7 @@ from dask_reduce.core.numbers import on_axis
 from dask_reduce.errors import DataError, InputTypeError, LimitError, ParameterError, first_line
 from dask_reduce.graph.dataset import Dataset
 from dask_reduce.graph.settling import settled
-from dask_reduce.graph.sources import read
+from dask_reduce.graph.sources import is_array, read
 
 _ENCODERS = {"ColumnTransformer", "OneHotEncoder", "OrdinalEncoder", "TargetEncoder"}
 _controller = functools.cache(ThreadpoolController)
@@ -62,10 +63,15 @@ class Examples:
         if y is None:
             raise ParameterError("Training requires y to be passed, but the target y is None.")
         source = read(data)
-        dataset, target = with_target(data, source, y)
+        dataset, target = with_target(data, source, flat(y))
         require_rows(dataset.num_rows)
         if columns is None:
             columns = _usable(dataset.schema, estimator)
+            if is_array(data) and {*source.schema.names} - {*columns, target}:
+                raise InputTypeError(
+                    "An array argument must be all numbers: no string, or other object, among the "
+                    "numbers. Give a frame, or choose columns."
+                )
         if not (features := choose(dataset.schema, columns, tuple(Kind), without=[target])):
             raise DataError("There is no number column to learn from. Choose some with columns.")
         dataset = settled(dataset, [target])
@@ -87,6 +93,12 @@ class Examples:
     def labels(self) -> dict[str, Any]:
         """What the user calls each feature."""
         return {name: label_of(self.dataset.schema.field(name)) for name in self.features}
+
+
+def flat(y: Any) -> Any:
+    """A target that is a table of one column, as scikit-learn takes it."""
+    one_column = isinstance(y, (np.ndarray, pd.DataFrame)) and y.shape[1:] == (1,)
+    return column_or_1d(y, warn=True) if one_column else y
 
 
 def _usable(schema: pa.Schema, estimator: Any) -> list[str]:

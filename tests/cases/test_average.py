@@ -15,6 +15,7 @@ from sklearn.linear_model import LinearRegression, RidgeClassifier
 from sklearn.metrics import r2_score
 from sklearn.model_selection import cross_val_score
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
+from sklearn.utils.estimator_checks import parametrize_with_checks
 from support import computed, mixed_frame, no_compute, partitioned, write_lake
 
 import dask_reduce as dr
@@ -41,6 +42,19 @@ def test_every_kind_gives_the_same_answers(as_input):
     found = computed(model.predict(data, keep="row"))
     assert found.to_dict("list") == {"row": list(range(600)), "label": expected.tolist()}
     assert model.score(data, "label") == pytest.approx((expected == frame["label"]).mean())
+
+
+@parametrize_with_checks(
+    [dr.AverageSampler(model, 2) for model in (DecisionTreeClassifier(), DecisionTreeRegressor())]
+)
+def test_scikit_learns_contract(estimator, check):
+    check(estimator)
+
+
+def test_text_in_an_array_is_not_dropped_unseen():
+    frame = mixed_frame()
+    with pytest.raises(dr.InputTypeError, match="all numbers"):
+        trees().fit(frame[["x", "city"]].to_numpy(), frame["label"])
 
 
 def test_the_mean_and_the_vote():

@@ -89,6 +89,13 @@ def test_explicit_counts(as_input):
     assert sample["label"].value_counts().to_dict() == {"late": 9, "fine": 2}
 
 
+def test_the_intervals_of_pandas_name_strata():
+    frame = pd.DataFrame({"band": pd.cut(np.arange(1, 31), [0, 10, 30])})
+    counts = {pd.Interval(0, 10): 10}
+    assert dr.stratified_sample(frame, "band", allocation=counts).index.tolist() == [*range(10)]
+    assert {*range(10)} <= {*dr.inverse_sample(frame, "band", counts).index}
+
+
 @pytest.mark.parametrize("by", [["id"], ["name"], ["city", "tenth"]])
 @pytest.mark.parametrize("key", [None, "thirds"])
 def test_narrowing_finds_each_strata_smallest_keys(by, key, monkeypatch, tmp_path):
