@@ -18,7 +18,15 @@ from dask_reduce.cases.finding import Strata
 from dask_reduce.cases.keys import RandomKeys, seed_of
 from dask_reduce.cases.stratified import quotas_for
 from dask_reduce.cases.thresholds import Thresholds, Window
-from dask_reduce.cases.training import Examples, features_of, flat, one_thread, running, seeded, target_of
+from dask_reduce.cases.training import (
+    Examples,
+    features_of,
+    flat,
+    one_thread,
+    running,
+    seeded,
+    target_of,
+)
 from dask_reduce.core.batch import Batch
 from dask_reduce.core.checks import one_of, whole_number
 from dask_reduce.core.columns import as_names, subset, unused_name

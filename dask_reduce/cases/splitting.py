@@ -45,7 +45,8 @@ def train_test_split(
 
     Partitioning, columns and scheduler change nothing, a larger test part contains a smaller one,
     and the split is independent of a sample with the same seed. Each part takes one pass, after
-    two over `stratify` or one over `groups`. Memory is a batch; the parts stay lazy.
+    two over `stratify` or one over `groups`. Memory is a batch; the parts stay lazy. A Dask frame
+    whose order changes between reads is an error, unless `groups` or `key` is given.
 
     Parameters
     ----------

@@ -1,5 +1,6 @@
 """Each method of the `sample` command: its options as arguments, and its result as text."""
 
+import contextlib
 import csv
 import dataclasses
 import json
@@ -10,6 +11,7 @@ from typing import Any
 
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 import dask_reduce as dr
 from dask_reduce.cli import display
@@ -133,10 +135,9 @@ class Sampler:
         options = self._drawing("combine", n_samples="samples", n_rows="rows", columns="column")
         model = dr.AverageSampler(self._model(), **options).fit(train, target)
         predicted = model.predict(self.lake, self.given.get("keep"))
-        facts = {"samples": len(model.estimators_), "rows_in_each": model.n_rows_}
-        return facts | {"held_out_score": model.score(test, target)} | self._written(
-            predicted
-        ), None
+        facts: dict[str, Any] = {"samples": len(model.estimators_), "rows_in_each": model.n_rows_}
+        facts["held_out_score"] = model.score(test, target)
+        return facts | self._written(predicted), None
 
     def _model(self) -> Any:
         from dask_reduce.cases.models import MODELS, model_for  # slow to import
@@ -156,10 +157,16 @@ class Sampler:
             if not name and len(self.given.get("by", ())) != 1:
                 raise ParameterError("Say which --by column to bin, as --bins COLUMN=N.")
             name = name or self.given["by"][0]
-            type_ = self._type(name) if pa.types.is_temporal(self._type(name)) else pa.float64()
-            cuts = [cut for cut in wanted.split(",") if cut]
-            bins[name] = int(wanted) if wanted.isdecimal() else [_value(c, type_) for c in cuts]
+            cuts = (self._cut(name, cut) for cut in wanted.split(",") if cut)
+            bins[name] = int(wanted) if wanted.isdecimal() else [*cuts]
         return bins or None
+
+    def _cut(self, name: str, text: str) -> Any:
+        """Integers and times stay exact."""
+        type_ = self._type(name)
+        if pa.types.is_temporal(type_):
+            return _value(text, type_)
+        return int(text) if text.removeprefix("-").isdecimal() else _value(text, pa.float64())
 
     def _counts(self, binned: Any = ()) -> dict[Any, int]:
         types = [pa.int64() if name in binned else self._type(name) for name in self.given["by"]]
@@ -193,6 +200,10 @@ class Sampler:
 
 def _value(text: str, type_: pa.DataType) -> Any:
     try:
+        if zone := getattr(type_, "tz", None):
+            with contextlib.suppress(pa.ArrowInvalid):  # the text has an offset of its own
+                local = pa.scalar(text).cast(pa.timestamp(type_.unit))
+                return pc.assume_timezone(local, zone).as_py()
         return pa.scalar(text).cast(type_).as_py()
     except pa.ArrowException as error:
         raise ParameterError(f"{text!r} is not a value of its column's type, {type_}.") from error

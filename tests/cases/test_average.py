@@ -151,9 +151,13 @@ def test_a_cluster_gives_what_threads_give(tmp_path):
 
     expected = everything()
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "threads_per_worker": 1}
-    with LocalCluster(n_workers=1, **options) as cluster, Client(cluster):
+    # Over TCP, tasks and results are pickled as they would be for another process.
+    options |= {"processes": False, "protocol": "tcp"}
+    with LocalCluster(n_workers=2, **options) as cluster, Client(cluster):
         for found, wanted in zip(everything(), expected, strict=True):
             pd.testing.assert_frame_equal(found, wanted)
+        parts = dr.train_test_split(dd.from_pandas(mixed_frame(), npartitions=3).shuffle("n"))
+        assert sorted(row for part in parts for row in part.compute()["row"]) == list(range(600))
 
 
 @pytest.mark.parametrize(

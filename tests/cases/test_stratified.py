@@ -35,8 +35,9 @@ def test_every_kind_gives_the_same_rows(as_input):
 def test_partitioning_and_columns_change_nothing(tmp_path):
     frame = mixed_frame()
     expected = rows_of(frame)
-    for parts in (2, 4, 700):
+    for parts in (2, 4, 70):
         assert rows_of(partitioned(frame, parts)) == expected
+    assert rows_of(partitioned(frame[:12], 15), 5) == rows_of(frame[:12], 5)  # some are empty
     lake = write_lake(tmp_path, frame, 10)
     assert rows_of(dr.read(lake, columns=["row", "label"])) == expected
     assert rows_of(dr.read(lake, filters=[("n", ">", 1)])) == rows_of(frame[frame["n"] > 1])
@@ -158,7 +159,7 @@ def test_impossible_requests(options, message):
 
 
 def test_a_shuffled_or_joined_frame_gives_the_exact_size():
-    lazy = dd.from_pandas(mixed_frame(3000), npartitions=10)
+    lazy = dd.from_pandas(mixed_frame(3000), npartitions=5)
     for data in (lazy.shuffle("n"), lazy.merge(lazy[["row"]], on="row"), lazy.sort_values("n")):
         assert [len(rows_of(data, 100, random_state=seed)) for seed in range(3)] == [100] * 3
 

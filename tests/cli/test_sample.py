@@ -57,6 +57,18 @@ def test_it_writes_what_the_library_gives(sample, options, function, arguments):
     assert (printed["input_rows"], printed["rows"]) == (600, len(expected))
 
 
+@pytest.mark.parametrize(
+    ("column", "cut"),
+    [("id", 2**60 + 10), ("time", "2020-01-01T10:00"), ("time", "2020-01-01T09:00Z")],
+)
+def test_cuts_are_exact_and_times_are_in_the_columns_zone(cli, tmp_path, column, cut):
+    times = pd.date_range("2020-01-01", periods=50, freq="h", tz="Europe/Oslo")
+    write_lake(tmp_path / "events", {"id": range(2**60, 2**60 + 50), "time": times}, 1)
+    options = f"--method stratified --by {column} --bins {cut}, --count 0=10"
+    assert cli(f"sample events -o out {options}")[0] is None
+    assert (pd.read_parquet("out")["id"] - 2**60).tolist() == list(range(10))
+
+
 def test_inverse_prints_the_estimate(sample):
     printed = sample("--method inverse --by label --count late=11 -o out")
     assert f"{10 / (len(pd.read_parquet('out')) - 1):.4g}" in printed
