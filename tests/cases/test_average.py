@@ -34,16 +34,22 @@ class Spy(DummyRegressor):
         return super().fit(X, y)
 
 
+@pytest.fixture(scope="module")
+def expected():
+    return trees().fit(mixed_frame(), "label").predict(mixed_frame())
+
+
 @pytest.mark.usefixtures("small_tasks")
-def test_every_kind_gives_the_same_answers(as_input):
+def test_every_kind_gives_the_same_answers(as_input, expected):
     frame = mixed_frame()
-    data, expected = as_input(frame), trees().fit(frame, "label").predict(frame)
+    data = as_input(frame)
     model = trees().fit(data, "label")
     found = computed(model.predict(data, keep="row"))
     assert found.to_dict("list") == {"row": list(range(600)), "label": expected.tolist()}
     assert model.score(data, "label") == pytest.approx((expected == frame["label"]).mean())
 
 
+@pytest.mark.usefixtures("no_threads")
 @parametrize_with_checks(
     [dr.AverageSampler(model, 2) for model in (DecisionTreeClassifier(), DecisionTreeRegressor())]
 )
@@ -73,7 +79,7 @@ def test_the_mean_and_the_vote():
 def test_a_regressor_skips_rows_without_a_target():
     frame = mixed_frame().assign(y=lambda f: f["y"] + 1e9)
     frame.loc[:9, "y"] = np.inf
-    model = dr.AverageSampler(DecisionTreeRegressor(), 4).fit(frame, "y")
+    model = dr.AverageSampler(DecisionTreeRegressor(), 4, random_state=0).fit(frame, "y")
     known = frame[10:].dropna(subset="y")
     mean = np.mean([m.predict(known[["row", "x", "n"]]) for m in model.estimators_], axis=0)
     np.testing.assert_allclose(model.predict(known), mean, rtol=1e-14)

@@ -68,6 +68,7 @@ def test_it_goes_on_while_rows_help_and_stops_when_they_do_not(ax):
     assert found.plot_curve(ax).lines[0].get_ydata().tolist() == found.curve["score"].tolist()
 
 
+@pytest.mark.usefixtures("no_threads")
 def test_noise_is_not_taken_for_improvement():
     class Guess(DummyRegressor):
         def predict(self, X):

@@ -33,6 +33,7 @@ def test_it_stops_at_the_row_that_completes_the_counts(counts):
     assert lazy.compute()["row"].tolist() == drawn["row"].tolist()
 
 
+@pytest.mark.usefixtures("no_threads")
 def test_the_share_estimate_is_unbiased():
     frame = pd.DataFrame({"fraud": np.arange(2000) < 100})
     sizes = np.array(
@@ -105,6 +106,7 @@ def test_the_interval_inverts_the_negative_binomial():
     assert stats.nbinom.sf(199, 7, high) == pytest.approx(0.05)
 
 
+@pytest.mark.usefixtures("no_threads")
 def test_the_intervals_of_several_values_cover():
     frame = pd.DataFrame({"v": np.repeat([0, 1, 2], [400, 1000, 18_600])})
     counts, truth = {0: 5, 1: 10}, np.array([0.02, 0.05])

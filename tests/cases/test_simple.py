@@ -22,14 +22,19 @@ def rows_of(data, n=60, **options):
     return computed(dr.random_sample(data, n, **options))["row"].tolist()
 
 
+def each_sample(data):
+    options = {"random_state": 1, "output_weight": "w"}
+    return [computed(dr.random_sample(data, 900, **options, **way)) for way in WAYS]
+
+
+@pytest.fixture(scope="module")
+def in_memory():
+    return each_sample(mixed_frame(3000))
+
+
 @pytest.mark.usefixtures("small_tasks")
-def test_every_kind_gives_the_same_rows(as_input):
-    frame = mixed_frame(3000)
-    data = as_input(frame)
-    for way in WAYS:
-        options = {"random_state": 1, "output_weight": "w", **way}
-        expected = dr.random_sample(frame, 900, **options)
-        sample = computed(dr.random_sample(data, 900, **options))
+def test_every_kind_gives_the_same_rows(as_input, in_memory):
+    for sample, expected in zip(each_sample(as_input(mixed_frame(3000))), in_memory, strict=True):
         assert len(sample) == 900
         assert sample["row"].tolist() == expected["row"].tolist() == sorted(expected.index)
         np.testing.assert_allclose(sample["w"], expected["w"], rtol=1e-12)
@@ -72,6 +77,7 @@ def test_draws_with_replacement_are_multinomial(weights):
     assert 0.005 < stats.chisquare(counts, 100_000 * shares).pvalue < 0.995
 
 
+@pytest.mark.usefixtures("no_threads")
 def test_weighted_draws_are_successive_and_their_weights_unbiased():
     w = np.array([1.0, 2, 3, 10])
     frame = pd.DataFrame({"w": w})

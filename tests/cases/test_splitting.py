@@ -18,14 +18,18 @@ def held_out(data, size=0.25, **options):
     return set(split(data, size, **options)[1]["row"])
 
 
+@pytest.fixture(scope="module")
+def expected():
+    return [held_out(mixed_frame(), **way) for way in WAYS]
+
+
 @pytest.mark.usefixtures("small_tasks")
-def test_every_kind_gives_the_same_two_parts(as_input):
-    frame = mixed_frame()
-    data = as_input(frame)
-    for way in WAYS:
+def test_every_kind_gives_the_same_two_parts(as_input, expected):
+    data = as_input(mixed_frame())
+    for way, rows in zip(WAYS, expected, strict=True):
         train, test = split(data, **way)
         assert sorted([*train["row"], *test["row"]]) == list(range(600))
-        assert set(test["row"]) == held_out(frame, **way)
+        assert set(test["row"]) == rows
 
 
 @pytest.mark.parametrize("way", WAYS, ids=str)

@@ -14,17 +14,25 @@ from dask_reduce.cases.thresholds import Buckets
 from dask_reduce.core.batch import Batch
 
 
-@pytest.mark.usefixtures("small_tasks")
-def test_every_kind_gives_the_same_rows(as_input):
-    frame = mixed_frame(2000)
+def binned_neyman(data):
     options = {"bins": {"y": 3}, "variable": "x", "random_state": 0}
+    return dr.stratified_sample(data, ["city", "y"], 99, "neyman", **options)
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return binned_neyman(mixed_frame(2000))["row"].tolist()
+
+
+@pytest.mark.usefixtures("small_tasks")
+def test_every_kind_gives_the_same_rows(as_input, expected):
+    assert computed(binned_neyman(as_input(mixed_frame(2000))))["row"].tolist() == expected
+
+
+def test_bins_and_spreads_are_found_lazily():
     with no_compute():
-        dr.stratified_sample(partitioned(frame, 2), ["city", "y"], 99, "neyman", **options)
-    expected, sample = (
-        computed(dr.stratified_sample(data, ["city", "y"], 99, "neyman", **options))
-        for data in (frame, as_input(frame))
-    )
-    assert sample["row"].tolist() == expected["row"].tolist()
+        lazy = binned_neyman(partitioned(mixed_frame(), 2))
+    assert len(lazy.compute()) == 99
 
 
 @pytest.mark.parametrize(

@@ -68,6 +68,7 @@ def test_samples_are_nested():
     assert all(small < large for small, large in itertools.pairwise(samples))
 
 
+@pytest.mark.usefixtures("no_threads")
 def test_each_row_is_equally_likely():
     frame = pd.DataFrame({"row": range(40), "label": [0] * 30 + [1] * 10})
     drawn = np.bincount(np.concatenate([rows_of(frame, 8, random_state=s) for s in range(300)]))
@@ -161,7 +162,7 @@ def test_impossible_requests(options, message):
 def test_a_shuffled_or_joined_frame_gives_the_exact_size():
     lazy = dd.from_pandas(mixed_frame(3000), npartitions=5)
     for data in (lazy.shuffle("n"), lazy.merge(lazy[["row"]], on="row"), lazy.sort_values("n")):
-        assert [len(rows_of(data, 100, random_state=seed)) for seed in range(3)] == [100] * 3
+        assert len(rows_of(data, 100)) == 100  # in another order, the checksum would raise
 
 
 def test_rows_that_come_in_another_order_are_an_error():

@@ -35,6 +35,7 @@ def test_files_know_their_sample_size_without_a_read(tmp_path):
     assert dr.systematic_sample(half, 3).compute()["row"].tolist() == list(range(0, 600, 6))
 
 
+@pytest.mark.usefixtures("no_threads")
 def test_a_random_start_is_uniform():
     table = np.arange(10).reshape(-1, 1)
     starts = [dr.systematic_sample(table, 5, random_state=seed)[0, 0] for seed in range(100)]
