@@ -1,18 +1,24 @@
 """Any number of summaries from one read."""
 
 import copy
+import math
+import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import dask
 from dask.delayed import Delayed
 from dask.task_spec import TaskRef
 
 from dask_reduce.core.batch import Batch, Request
 from dask_reduce.errors import InputTypeError
+from dask_reduce.graph.checkpoints import counted_apart, kept_tasks
 from dask_reduce.graph.dataset import Dataset
 from dask_reduce.graph.sources import read
 from dask_reduce.graph.tasks import Graph, call
 from dask_reduce.summaries.base import Summary, held_columns, update_together
+
+_PIECES = 16
 
 
 def scan(data: Any, *summaries: Summary) -> Delayed:
@@ -72,17 +78,58 @@ def summarize_later(
     dataset: Dataset, request: Request, empty: Sequence[Summary] | Delayed, label: str
 ) -> Delayed:
     """As `summarize`, for bound summaries that an earlier pass may still have to make."""
+    if not isinstance(empty, Delayed) and any(apart := counted_apart(dataset, empty)):
+        counters = [summary for summary, own in zip(empty, apart, strict=True) if own]
+        others = [summary for summary, own in zip(empty, apart, strict=True) if not own]
+        counted = summarize_later(dataset, Request.whole(()), counters, label)
+        filled = summarize_later(dataset, request, others, label)
+        return call("merge", _rejoined, apart, counted, filled)
     graph = Graph()
-    start, parts = partition_tasks(graph, dataset, request, empty, label)
+    start, parts = _filled(graph, dataset, request, empty, label)
     return graph.delayed(graph.tree("merge", merged, parts, start))
+
+
+def summarize_and_gather(dataset: Dataset, *summaries: Summary, label: str) -> Sequence[Any]:
+    """Compute now. The last summary may be too large for one worker, so it comes in pieces."""
+    graph, (request, empty) = Graph(), bound(dataset, summaries)
+    start, parts = _filled(graph, dataset, request, empty, label)
+
+    def total(which: slice, refs: Sequence[TaskRef]) -> Delayed:
+        first, *rest = (graph.add("split", operator.itemgetter(which), r) for r in (start, *refs))
+        return graph.delayed(graph.tree("merge", merged, rest, first))
+
+    step, last = math.ceil(len(parts) / _PIECES), slice(-1, None)
+    pieces = [total(last, parts[i : i + step]) for i in range(0, len(parts), step)]
+    others, *gathered = dask.compute(total(slice(-1), parts), *pieces)
+    return (*others, *merged(empty[last], *gathered))
+
+
+def _filled(
+    graph: Graph, dataset: Dataset, request: Request, empty: Sequence[Summary] | Delayed, label: str
+) -> tuple[TaskRef, list[TaskRef]]:
+    start = _start(graph, empty)
+    return start, kept_tasks(graph, dataset, request, empty, start, label, _fill) or [
+        graph.add(label, _fill, start, reader) for reader in dataset.readers(graph, request)
+    ]
 
 
 def partition_tasks(
     graph: Graph, dataset: Dataset, request: Request, empty: Sequence[Summary] | Delayed, label: str
 ) -> tuple[TaskRef, list[TaskRef]]:
     """The task that gives the empty summaries, and for each partition one that fills a copy."""
-    start = graph.refer(empty) if isinstance(empty, Delayed) else graph.add("start", tuple, empty)
+    start = _start(graph, empty)
     return start, [graph.add(label, _fill, start, r) for r in dataset.readers(graph, request)]
+
+
+def _start(graph: Graph, empty: Sequence[Summary] | Delayed) -> TaskRef:
+    return graph.refer(empty) if isinstance(empty, Delayed) else graph.add("start", tuple, empty)
+
+
+def _rejoined(
+    apart: Sequence[bool], counted: Sequence[Summary], filled: Sequence[Summary]
+) -> Sequence[Summary]:
+    counters, others = iter(counted), iter(filled)
+    return tuple(next(counters if own else others) for own in apart)
 
 
 def _fill(empty: Sequence[Summary], batches: Iterable[Batch]) -> Sequence[Summary]:
