@@ -6,14 +6,15 @@ from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Any, Self
 
+import dask
 import numpy as np
 import pyarrow as pa
 
-from dask_reduce.cases.allocation import Size
-from dask_reduce.cases.drawing import Draw, Drawing, Sampling, first
+from dask_reduce.cases.allocation import Size, allocate
+from dask_reduce.cases.drawing import Draw, Drawing, Sampling, first, one_stratum
 from dask_reduce.cases.keys import RandomKeys, key_at
+from dask_reduce.cases.order import Order
 from dask_reduce.cases.strata import count_strata
-from dask_reduce.cases.stratified import quotas_for
 from dask_reduce.core.batch import Batch
 from dask_reduce.core.checks import require_rows
 from dask_reduce.core.columns import FLAT, require
@@ -44,7 +45,8 @@ def train_test_split(
 
     Partitioning, columns and scheduler change nothing, a larger test part contains a smaller one,
     and the split is independent of a sample with the same seed. Each part takes one pass, after
-    two over `stratify` or one over `groups`. Memory is a batch; the parts stay lazy.
+    two over `stratify` or one over `groups`. Memory is a batch; the parts stay lazy. A Dask frame
+    whose order changes between reads is an error, unless `groups` or `key` is given.
 
     Parameters
     ----------
@@ -74,7 +76,10 @@ def train_test_split(
     (80, {'a': 18, 'b': 2})
     """
     size, dataset = size_of_test(test_size), read(data)
-    by, together, identity = (require(dataset.schema, c, FLAT) for c in (stratify, groups, key))
+    by, together, identity = (
+        _columns(dataset.schema, argument, given)
+        for argument, given in {"stratify": stratify, "groups": groups, "key": key}.items()
+    )
     if by and together:
         raise ParameterError("A group may span strata, so give either stratify or groups.")
     if bins is not None and not by:
@@ -85,16 +90,23 @@ def train_test_split(
     keys = RandomKeys.of(dataset.schema, seed, "split", together or identity)
     keys = dataclasses.replace(keys, null_is_value=bool(together))
     if identity:
-        test = Mapped(dataset, _Below(keys), state=key_at(size.frac))
+        train, test = _both(Mapped(dataset, _Below(keys), state=key_at(size.frac)))
     elif together:
         counted = summarize(dataset, _GroupRows(keys), label="count")
-        test = Mapped(
-            dataset, _Below(keys), state=call("threshold", _between_groups, size, counted)
-        )
+        limit = call("threshold", _between_groups, size, counted)
+        train, test = _both(Mapped(dataset, _Below(keys), state=limit))
     else:
-        test = _exact(dataset, size, keys, by, bins)
-    train = Mapped(dataset, _Rest(test.step), test.part_starts, test.state)
+        train, test = _exact(dataset, size, keys, by, bins)
     return same_kind(data, train), same_kind(data, test)
+
+
+def _columns(schema: pa.Schema, argument: str, given: Any) -> list[str]:
+    """scikit-learn's function takes the values themselves, so users will give those."""
+    if dask.is_dask_collection(given) or (np.ndim(given) and len(given) > len(schema)):
+        raise ParameterError(
+            f"{argument} takes the names of columns, not their values. Add those to the table."
+        )
+    return require(schema, given, FLAT)
 
 
 def size_of_test(test_size: Any) -> Size:
@@ -103,6 +115,8 @@ def size_of_test(test_size: Any) -> Size:
             return Size(int(test_size))
     elif isinstance(test_size, Real) and 0 < float(test_size) < 1:
         return Size(None, float(test_size))
+    elif hasattr(test_size, "shape") and not isinstance(test_size, Real):
+        raise ParameterError("The second argument is test_size. Make the target a column.")
     raise ParameterError(
         f"test_size must be a share between 0 and 1, or a count of rows, not {test_size!r}."
     )
@@ -118,17 +132,28 @@ def rows_to_test(size: Size, rows: int) -> int:
     return min(max(size.total(rows), 1), rows - 1)
 
 
-def _exact(dataset: Dataset, size: Size, keys: RandomKeys, by: Sequence[str], bins: Any) -> Mapped:
+def _both(test: Mapped) -> list[Mapped]:
+    return [Mapped(test.parent, _Rest(test.step), test.part_starts, test.state), test]
+
+
+def _exact(
+    dataset: Dataset, size: Size, keys: RandomKeys, by: Sequence[str], bins: Any
+) -> list[Mapped]:
     most_rows = size.n if dataset.num_rows is None else rows_to_test(size, dataset.num_rows)
-    census = first(count_strata(dataset, by, bins)[1]) if by else None
+    order = Order(dataset, lasting=True)  # the parts are often computed one after the other
+    census = first(count_strata(dataset, by, bins)[1]) if by else one_stratum(order.starts())
     drawing = Drawing(dataset, Draw(By(tuple(by)), keys), census)
-    return drawing.sample(
-        drawing.thresholds(functools.partial(_quotas, size), most_rows), most_rows
-    )
+    last = drawing.thresholds(functools.partial(_quotas, size, int(keys.salt[0])), most_rows)
+    return [order.checked(part) for part in _both(drawing.sample(last, most_rows))]
 
 
-def _quotas(size: Size, strata: Groups) -> np.ndarray:
-    return quotas_for(strata, strata.rows, rows_to_test(size, strata.rows.sum()), 0)
+def _quotas(size: Size, seed: int, strata: Groups) -> np.ndarray:
+    """Ties are drawn by lot. Else, of many small strata, only the first would be tested."""
+    total = rows_to_test(size, strata.rows.sum())
+    order = strata.order()[np.random.PCG64(seed).random_raw(len(strata)).argsort()]
+    quotas = np.zeros(len(order), np.int64)
+    quotas[order] = allocate(strata.rows[order], strata.rows[order], total, 0)
+    return quotas
 
 
 class _GroupRows(Summary):

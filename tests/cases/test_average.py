@@ -15,6 +15,7 @@ from sklearn.linear_model import LinearRegression, RidgeClassifier
 from sklearn.metrics import r2_score
 from sklearn.model_selection import cross_val_score
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
+from sklearn.utils.estimator_checks import parametrize_with_checks
 from support import computed, mixed_frame, no_compute, partitioned, write_lake
 
 import dask_reduce as dr
@@ -33,14 +34,33 @@ class Spy(DummyRegressor):
         return super().fit(X, y)
 
 
+@pytest.fixture(scope="module")
+def expected():
+    return trees().fit(mixed_frame(), "label").predict(mixed_frame())
+
+
 @pytest.mark.usefixtures("small_tasks")
-def test_every_kind_gives_the_same_answers(as_input):
+def test_every_kind_gives_the_same_answers(as_input, expected):
     frame = mixed_frame()
-    data, expected = as_input(frame), trees().fit(frame, "label").predict(frame)
+    data = as_input(frame)
     model = trees().fit(data, "label")
     found = computed(model.predict(data, keep="row"))
     assert found.to_dict("list") == {"row": list(range(600)), "label": expected.tolist()}
     assert model.score(data, "label") == pytest.approx((expected == frame["label"]).mean())
+
+
+@pytest.mark.usefixtures("no_threads")
+@parametrize_with_checks(
+    [dr.AverageSampler(model, 2) for model in (DecisionTreeClassifier(), DecisionTreeRegressor())]
+)
+def test_scikit_learns_contract(estimator, check):
+    check(estimator)
+
+
+def test_text_in_an_array_is_not_dropped_unseen():
+    frame = mixed_frame()
+    with pytest.raises(dr.InputTypeError, match="all numbers"):
+        trees().fit(frame[["x", "city"]].to_numpy(), frame["label"])
 
 
 def test_the_mean_and_the_vote():
@@ -59,7 +79,7 @@ def test_the_mean_and_the_vote():
 def test_a_regressor_skips_rows_without_a_target():
     frame = mixed_frame().assign(y=lambda f: f["y"] + 1e9)
     frame.loc[:9, "y"] = np.inf
-    model = dr.AverageSampler(DecisionTreeRegressor(), 4).fit(frame, "y")
+    model = dr.AverageSampler(DecisionTreeRegressor(), 4, random_state=0).fit(frame, "y")
     known = frame[10:].dropna(subset="y")
     mean = np.mean([m.predict(known[["row", "x", "n"]]) for m in model.estimators_], axis=0)
     np.testing.assert_allclose(model.predict(known), mean, rtol=1e-14)
@@ -137,9 +157,13 @@ def test_a_cluster_gives_what_threads_give(tmp_path):
 
     expected = everything()
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "threads_per_worker": 1}
-    with LocalCluster(n_workers=1, **options) as cluster, Client(cluster):
+    # Over TCP, tasks and results are pickled as they would be for another process.
+    options |= {"processes": False, "protocol": "tcp"}
+    with LocalCluster(n_workers=2, **options) as cluster, Client(cluster):
         for found, wanted in zip(everything(), expected, strict=True):
             pd.testing.assert_frame_equal(found, wanted)
+        parts = dr.train_test_split(dd.from_pandas(mixed_frame(), npartitions=3).shuffle("n"))
+        assert sorted(row for part in parts for row in part.compute()["row"]) == list(range(600))
 
 
 @pytest.mark.parametrize(

@@ -18,14 +18,18 @@ def held_out(data, size=0.25, **options):
     return set(split(data, size, **options)[1]["row"])
 
 
+@pytest.fixture(scope="module")
+def expected():
+    return [held_out(mixed_frame(), **way) for way in WAYS]
+
+
 @pytest.mark.usefixtures("small_tasks")
-def test_every_kind_gives_the_same_two_parts(as_input):
-    frame = mixed_frame()
-    data = as_input(frame)
-    for way in WAYS:
+def test_every_kind_gives_the_same_two_parts(as_input, expected):
+    data = as_input(mixed_frame())
+    for way, rows in zip(WAYS, expected, strict=True):
         train, test = split(data, **way)
         assert sorted([*train["row"], *test["row"]]) == list(range(600))
-        assert set(test["row"]) == held_out(frame, **way)
+        assert set(test["row"]) == rows
 
 
 @pytest.mark.parametrize("way", WAYS, ids=str)
@@ -42,6 +46,13 @@ def test_sizes_are_exact():
     assert (counts - frame.groupby("city", dropna=False).size() / 4).abs().max() < 1
     test = split(frame, 0.2, stratify="row", bins=10)[1]
     assert np.bincount(test["row"] // 60).tolist() == [12] * 10
+
+
+def test_many_small_strata_are_all_as_likely_to_be_tested():
+    frame = pd.DataFrame({"row": range(2000), "day": np.arange(2000) // 2})
+    test = split(frame, 0.2, stratify="day")[1]
+    assert len(test) == test["day"].nunique() == 400
+    assert stats.chisquare(np.bincount(test["day"] // 100, minlength=10)).pvalue > 0.01
 
 
 def test_it_is_independent_of_a_sample_with_the_same_seed():
@@ -86,6 +97,9 @@ def test_a_rows_fate_survives_appends_and_reordering(way, seed):
         ({"size": 10, "key": "row"}, "give a share"),
         ({"stratify": "label", "groups": "n"}, "either stratify or groups"),
         ({"groups": "same"}, "one group"),
+        ({"stratify": np.arange(600) % 2}, "not their values"),
+        ({"groups": partitioned(mixed_frame(), 2)["n"]}, "not their values"),
+        ({"size": np.zeros(600)}, "Make the target a column"),
         ({"bins": 4}, "only with stratify"),
         ({"key": "city"}, "has nulls"),
         ({"stratify": "lable", "key": "row"}, "Did you mean"),
