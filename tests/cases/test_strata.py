@@ -14,17 +14,25 @@ from dask_reduce.cases.thresholds import Buckets
 from dask_reduce.core.batch import Batch
 
 
-@pytest.mark.usefixtures("small_tasks")
-def test_every_kind_gives_the_same_rows(as_input):
-    frame = mixed_frame(2000)
+def binned_neyman(data):
     options = {"bins": {"y": 3}, "variable": "x", "random_state": 0}
+    return dr.stratified_sample(data, ["city", "y"], 99, "neyman", **options)
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return binned_neyman(mixed_frame(2000))["row"].tolist()
+
+
+@pytest.mark.usefixtures("small_tasks")
+def test_every_kind_gives_the_same_rows(as_input, expected):
+    assert computed(binned_neyman(as_input(mixed_frame(2000))))["row"].tolist() == expected
+
+
+def test_bins_and_spreads_are_found_lazily():
     with no_compute():
-        dr.stratified_sample(partitioned(frame, 2), ["city", "y"], 99, "neyman", **options)
-    expected, sample = (
-        computed(dr.stratified_sample(data, ["city", "y"], 99, "neyman", **options))
-        for data in (frame, as_input(frame))
-    )
-    assert sample["row"].tolist() == expected["row"].tolist()
+        lazy = binned_neyman(partitioned(mixed_frame(), 2))
+    assert len(lazy.compute()) == 99
 
 
 @pytest.mark.parametrize(
@@ -87,6 +95,13 @@ def test_explicit_counts(as_input):
     assert found.to_dict() == {("Oslo", True): 5, ("-", False): 7}
     sample = computed(dr.stratified_sample(data, "label", None, pd.Series({"late": 9}), 2))
     assert sample["label"].value_counts().to_dict() == {"late": 9, "fine": 2}
+
+
+def test_the_intervals_of_pandas_name_strata():
+    frame = pd.DataFrame({"band": pd.cut(np.arange(1, 31), [0, 10, 30])})
+    counts = {pd.Interval(0, 10): 10}
+    assert dr.stratified_sample(frame, "band", allocation=counts).index.tolist() == [*range(10)]
+    assert {*range(10)} <= {*dr.inverse_sample(frame, "band", counts).index}
 
 
 @pytest.mark.parametrize("by", [["id"], ["name"], ["city", "tenth"]])
