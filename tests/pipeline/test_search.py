@@ -297,7 +297,7 @@ def test_a_sample_has_room_for_every_value_of_a_number_target():
 def test_integers_beyond_floats_are_told_apart():
     frame = table(3000)
     frame["a"] = 2**60 + (frame["a"] * 10).astype(int)
-    assert "a" in features(dr.Reducer(max_loss=0.05, learner=LINEAR).fit(frame, "label"))
+    assert dr.Reducer(max_loss=0.05, learner=LINEAR).fit(frame, "label").quality_.baseline > 0.88
 
 
 def test_when_more_rows_do_not_make_up_for_a_narrowing_a_smaller_one_is_taken():
