@@ -73,7 +73,7 @@ class OutlierFilter(Transformer):
     output_score
         A column to add, with each row's score.
     columns
-        By default, every number column; at most 1,000.
+        By default, every number and boolean column; at most 1,000.
 
     Attributes
     ----------
@@ -168,6 +168,14 @@ class OutlierFilter(Transformer):
     def fit_transform(self, X: Any, y: Any = None) -> Any:
         """`fit`, then `transform` of the same rows."""
         return self.fit(X, y).transform(X, y)
+
+    def _choose(self, schema: pa.Schema, target: Sequence[str]) -> list[str]:
+        # Were flags left out, a small group that one explains would be dropped whole.
+        names = super()._choose(schema, target)
+        if self.columns is not None:
+            return names
+        wanted = {*names, *(field.name for field in schema if pa.types.is_boolean(field.type))}
+        return [name for name in schema.names if name in wanted and name not in target]
 
     def _check_parameters(self) -> None:
         one_of("method", self.method, METHODS)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
+import pyarrow as pa
 
 from dask_reduce.core.batch import Batch
 from dask_reduce.core.blas import one_blas_thread
@@ -18,6 +19,8 @@ from dask_reduce.outliers.robust import robust_fit
 _ROWS_PER_TERM = 3
 _AMPLE_ROWS_PER_TERM = 20
 _PLAUSIBLE = (0.001, 0.999)
+#: The rounding of float32 grows with the value, so an exact relation seems to fail in its tails.
+_SINGLE = 2 * float(np.finfo(np.float32).eps)
 
 
 @dataclass(frozen=True)
@@ -70,12 +73,14 @@ class Linear:
         return cls(state["names"], state["origins"], slopes, *fit, plausible)
 
     def scores(self, batch: Batch, target: np.ndarray) -> np.ndarray:
-        """Each residual in units of `scale`, less whatever the row's gaps could explain."""
+        """Each residual in units of `scale`, less whatever gaps and rounding could explain."""
         residuals, slack = target - self.intercept, np.zeros(len(target))
         for name, origin, slope, (low, high) in zip(
             self.names, self.origins, self.slopes, self.plausible, strict=True
         ):
-            _subtract(*numbers_of(batch, name), origin, slope, low, high, residuals, slack)
+            rounding = _SINGLE * (batch.schema.field(name).type == pa.float32())
+            term = origin, slope, low, high, rounding
+            _subtract(*numbers_of(batch, name), *term, residuals, slack)
         with np.errstate(over="ignore"):
             return np.maximum(np.abs(residuals) - slack, 0) / self.scale
 
@@ -98,10 +103,11 @@ def _subtract(
     slope: float,
     low: float,
     high: float,
+    rounding: float,
     residuals: np.ndarray,
     slack: np.ndarray,
 ) -> None:
-    if finite and len(valid) == 0:
+    if finite and len(valid) == 0 and rounding == 0:
         for i in range(len(values)):
             residuals[i] -= slope * offset(values[i], origin)
         return
@@ -109,4 +115,4 @@ def _subtract(
     for i in range(len(values)):
         given = (values[i] - values[i] == 0) & (valid[i] if masked else True)
         residuals[i] -= slope * (offset(values[i], origin) if given else middle)
-        slack[i] += 0.0 if given else doubt
+        slack[i] += abs(rounding * slope * values[i]) if given else doubt

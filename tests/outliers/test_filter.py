@@ -325,3 +325,19 @@ def test_unfit_data():
         dr.OutlierFilter().fit(frame, "label").transform(frame.assign(label=1))
     with pytest.raises(dr.ColumnError, match="label"):
         dr.OutlierFilter().fit(frame, "label").transform(frame.drop(columns="label"))
+
+
+@pytest.mark.parametrize("method", ["regression", "knn_target"])
+def test_a_group_that_a_boolean_explains_stays(method):
+    frame, wrong = planted(method)
+    member = (np.arange(len(frame)) % 50 == 0) & ~wrong
+    found = flags(frame.assign(y=frame["y"] + 40 * member, member=member), method)
+    assert not found[member].any()
+    assert found[wrong].mean() > 0.97
+
+
+def test_the_rounding_of_float32_is_no_outlier():
+    price, tax = np.random.default_rng(0).lognormal(size=(2, 2000)).astype("float32")
+    frame = pd.DataFrame({"price": price, "tax": tax, "y": price + tax})
+    frame.loc[7, "y"] += np.float32(0.01)
+    assert np.flatnonzero(flags(frame)).tolist() == [7]
