@@ -18,7 +18,6 @@ from dask_reduce.core.batch import Request
 from dask_reduce.core.columns import Kind, kind_of
 from dask_reduce.graph.dataset import Dataset, Mapped, Stored
 from dask_reduce.graph.scanning import partition_tasks
-from dask_reduce.graph.steps import Select, Where
 from dask_reduce.graph.tasks import Graph
 from dask_reduce.io.extents import Extents
 from dask_reduce.io.splitting import split
@@ -49,9 +48,10 @@ def finer(dataset: Dataset) -> Dataset:
 
 
 def extents_of(dataset: Dataset, names: Sequence[str]) -> Extents | None:
-    """What footers tell of the number columns among `names`, if no step has changed them."""
+    """What footers tell of the number columns among `names` that no step has changed."""
     names = [name for name in names if kind_of(dataset.schema.field(name)) is Kind.NUMBER]
-    while isinstance(dataset, Mapped) and isinstance(dataset.step, (Select, Where)):
+    while isinstance(dataset, Mapped):
+        names = [name for name in names if name not in dataset.step.writes]
         dataset = dataset.parent
     return Extents(dataset.parts, names) if isinstance(dataset, Stored) else None
 

@@ -12,13 +12,11 @@ from dask_reduce.core.batch import Batch
 from dask_reduce.graph.scanning import merged
 from dask_reduce.io.extents import Extents
 from dask_reduce.stats.intervals import WITH_INTERVALS, interval_table
-from dask_reduce.stats.margins import Design
+from dask_reduce.stats.margins import UNITS, Design
 from dask_reduce.summaries.base import Summary
 from dask_reduce.summaries.covariance import CrossProducts
 from dask_reduce.summaries.profile import Profile
 
-#: Partitions are dealt into this many units, whose differences give the intervals.
-UNITS = 32
 #: These give the same result, within their bounds, in whatever order they merge.
 _ORDER_FREE = (*WITH_INTERVALS, CrossProducts)
 
@@ -161,14 +159,13 @@ class Estimate:
     def _design(self) -> Design | None:
         if self.share == 1:
             return None
-        reading, units, rows = self._reading, None, None
+        reading, shares, rows = self._reading, None, None
         if reading.sizes is not None:
-            sizes = reading.sizes[reading.turns :].astype(float)
-            rows = int(sizes.sum())
-            units = rows**2 / (sizes @ sizes) * len(reading.units) / reading.turns
-        shares = reading.turns / self.partitions, self.share
+            sizes = reading.sizes[reading.turns :]
+            shares, rows = sizes / reading.sizes.sum(), int(sizes.sum())
+        read = reading.turns, reading.turns / self.partitions, self.share
         unread = reading.order[reading.turns :]
-        return Design(self.confidence, *shares, units, rows, reading.extents, unread)
+        return Design(self.confidence, *read, shares, rows, reading.extents, unread)
 
     def __repr__(self) -> str:
         return (

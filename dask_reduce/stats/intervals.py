@@ -101,6 +101,9 @@ def _means(
         least, most = (np.where(sizes > 0, means, fill) for fill in (np.inf, -np.inf))
         under, over = design.strays(name, least.min(axis=0), most.max(axis=0))
         low, high = low + under[1] - under[0] * mean, high + over[1] - over[0] * mean
+        unmet, (floor, ceiling) = design.unmet(np.count_nonzero(sizes, axis=0)), design.reach(name)
+        low -= np.where(unmet > 0, unmet * np.maximum(low - floor, 0), 0)
+        high += np.where(unmet > 0, unmet * np.maximum(ceiling - high, 0), 0)
     # Equal values say nothing of how large the first other one will be.
     known = (whole.marks[:, 1] < whole.marks[:, 2]) & np.isfinite(high - low)
     return np.column_stack([mean, np.where(known, low, -np.inf), np.where(known, high, np.inf)])
@@ -159,7 +162,8 @@ def _rank_interval(
     high = q + np.where((ranks >= q) & (ranks - below <= q), below, 0).max(axis=0)
     middles = np.array([piece.at_ranks(np.array([piece.count // 2])) for piece in pieces], float)
     under, over = design.strays(name, middles.min(axis=0), middles.max(axis=0))[:, 0]
-    low, high = (low - under) / (1 - under), high / (1 - over)
+    unmet = design.unmet(len(pieces))
+    low, high = 1 - (1 - low) / (1 - under) / (1 - unmet), high / (1 - over) / (1 - unmet)
 
     # At best the rows are independent, and at worst each unit is worth one row.
     widest = _binomial(q, independent_units(design, sizes), design)

@@ -14,6 +14,10 @@ from dask_reduce.io.extents import Extents
 
 #: Standard errors by which a mean of independent rows is seldom off.
 _CHANCE = 2
+#: Partitions are dealt into this many units, whose differences give the intervals.
+UNITS = 32
+#: Unmet kinds of partition are allowed for until any as common as this would have been met.
+_COMMON = 0.1
 
 
 @dataclass(frozen=True)
@@ -21,15 +25,36 @@ class Design:
     """What is known of a random sample of partitions, apart from its values."""
 
     confidence: float
+    partitions_read: int
     #: The share of the partitions that was read, and of the rows where that is known.
     partition_share: float
     row_share: float
-    #: How many equal partitions would vary as the unread ones do, if their sizes are known.
-    unread_units: float | None
+    #: Each unread partition's share of the table's rows, if that is known.
+    unread_shares: np.ndarray | None
     unread_rows: int | None
     #: What the footers tell, and the partitions that are still unread.
     extents: Extents | None
     unread: Sequence[int]
+
+    def unmet(self, units: np.ndarray | int) -> np.ndarray:
+        """The share of the rows that may be unlike any in so many `units` with values.
+
+        However well the partitions read agree, they say nothing of a kind that they all missed.
+        """
+        met = np.where(np.less(units, UNITS), units, self.partitions_read)
+        missed = self.missable * self.partition_share / np.maximum(met, 1)
+        largest = 0 if self.unread_shares is None else self.unread_shares.max()
+        room = np.where(missed > _COMMON, -np.expm1(-missed), 0)
+        return np.maximum(room, largest if largest > _COMMON else 0)
+
+    def reach(self, name: str) -> tuple[float, float]:
+        """The least and greatest mean that an unread partition can have."""
+        if self.extents is None:
+            return -np.inf, np.inf
+        ends = self.extents.of(name)[self.unread][self.extents.rows[self.unread] > 0]
+        if ends.size == 0 or np.isnan(ends).any():
+            return -np.inf, np.inf
+        return ends.min(), ends.max()
 
     def strays(self, name: str, least: np.ndarray, most: np.ndarray) -> np.ndarray:
         """The unread partitions that lie wholly below `least`, and those wholly above `most`.
@@ -43,6 +68,18 @@ class Design:
         low, high = self.extents.of(name)[self.unread].T
         sides = (low, high[:, None] < least), (high, low[:, None] > most)
         return np.array([[shares, shares * np.nan_to_num(far)] @ beyond for far, beyond in sides])
+
+    @property
+    def unread_units(self) -> float | None:
+        """How many equal units would vary as the unread partitions do, if their sizes are known."""
+        if (shares := self.unread_shares) is None:
+            return None
+        return float(shares.sum() ** 2 / (shares @ shares) * min(UNITS / self.partitions_read, 1))
+
+    @property
+    def missable(self) -> float:
+        """So many partitions can all have been missed, as often as the confidence allows."""
+        return math.log((1 - self.confidence) / 2) / math.log1p(-self.partition_share)
 
     @property
     def deviations(self) -> float:
@@ -87,9 +124,7 @@ def margins(
         variance = (units - 1) / units * (pulls * pulls).sum(axis=0) * (1 + effective / others)
         student = stdtrit(np.maximum(effective - 1, 1), 1 - tail) * unread * np.sqrt(variance)
 
-        # So many units can all have been missed, as often as the confidence allows.
-        missed = max(math.log(tail) / math.log1p(-design.partition_share), 1)
-        hidden = np.minimum(missed / (units * odds), 1) * unread
+        hidden = np.minimum(max(design.missable, 1) / (units * odds), 1) * unread
         # A small unit has little pull, but shows how far a large one may lie, chance aside.
         chance = np.where(sizes > 0, _CHANCE * spread / np.sqrt(sizes), np.inf)
         down, up = (

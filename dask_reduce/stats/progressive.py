@@ -44,8 +44,9 @@ def progressive(
     partitions. Nulls are treated as each summary treats them.
 
     Means and quantiles have intervals that come from how the partitions differ, so sorted and
-    clustered files widen them. They are infinite until six partitions are read. A rare, unread
-    partition that is unlike all the others is allowed for only if its Parquet footer shows it.
+    clustered files widen them. Until a kind of partition that makes up a tenth of them would have
+    been met, which takes 22 of 32 partitions and at most 37, they allow for one: a mean is then
+    bounded only by Parquet footers. A rarer kind is allowed for only if its footers show it.
 
     Parameters
     ----------
@@ -70,8 +71,8 @@ def progressive(
     >>> frame = pd.DataFrame({"x": np.random.default_rng(0).normal(10, 1, 400_000)})
     >>> run = dr.progressive(frame, dr.Moments(), precision=0.01, random_state=0)
     >>> estimate = run.compute()
-    >>> estimate.stopped, estimate.share < 0.2, estimate.result["mean"].round(1).item()
-    ('precision', True, 10.0)
+    >>> estimate.stopped, estimate.complete, estimate.result["mean"].round(1).item()
+    ('precision', False, 10.0)
     >>> run.resume().compute()
     Estimate(100.0% read: 400,000 rows, 32 of 32 partitions, stopped='complete')
     """

@@ -17,7 +17,7 @@ from support import mixed_frame, no_compute, partitioned, write_files, write_lak
 
 import dask_reduce as dr
 from dask_reduce.cli.main import main
-from dask_reduce.graph.feeding import Feed
+from dask_reduce.graph.feeding import Feed, extents_of
 from dask_reduce.graph.scanning import summarize
 from dask_reduce.io.parquet import ParquetPart
 from dask_reduce.stats.estimates import Estimate, Reading
@@ -154,7 +154,7 @@ def test_intervals_cover_the_truth(parts, unevenness, known):
     # Each partition is summarized once, and then taken in many orders.
     empty, *filled = (summarize(dr.read(p), *summaries).compute() for p in [frame[:0], *pieces])
     truth = np.vstack([frame.mean(), frame.quantile(Q)]).T.ravel()
-    turns, covered, bounded = (parts // 3, parts * 3 // 4), [], []
+    turns, covered, bounded = (parts // 3, parts * 5 // 6), [], []
     for _ in range(40):
         order = rng.permutation(parts)
         reading = Reading(empty, order.tolist(), sizes[order] if known else None)
@@ -164,11 +164,72 @@ def test_intervals_cover_the_truth(parts, unevenness, known):
                 table = Estimate(reading, 0.95).intervals
                 covered.append((table["low"] <= truth) & (truth <= table["high"]))
                 bounded.append(np.isfinite(table["high"] - table["low"]))
+        large_unread = known and sizes[order[turns[-1] :]].max() > sizes.sum() / 10
+        assert (bounded[-1].xs("mean", level=1) != large_unread).all()
     covered, bounded = pd.DataFrame(covered), pd.DataFrame(bounded)
     assert covered.mean().min() >= 0.9
     assert covered.mean().mean() >= 0.97
-    assert bounded.xs("mean", axis=1, level=1).all(axis=None)
     assert bounded.xs("50%", axis=1, level=1).mean().min() > 0.8
+
+
+def shifted(shift):
+    """Fifty partitions, of which a tenth differ."""
+    noise = np.random.default_rng(0).normal(size=10_000)
+    return pd.DataFrame({"x": 10 + noise + shift * (np.arange(10_000) // 200 % 10 == 3)})
+
+
+@pytest.mark.parametrize("footers", [False, True])
+def test_partitions_that_agree_do_not_rule_out_another_kind(tmp_path, footers):
+    frame = shifted(2)  # too little for the least and greatest values to give it away
+    data = dr.read(write_lake(tmp_path, frame, 50) if footers else partitioned(frame, 50))
+    truth = [frame["x"].mean(), frame["x"].median()]
+    for seed in range(10):
+        run = dr.progressive(data, dr.Moments(), dr.Quantiles(0.5), random_state=seed)
+        table = after(run, 8).intervals
+        assert ((table["low"] <= truth) & (truth <= table["high"])).all()
+        assert np.isfinite(table["high"]).tolist() == [footers, True]
+
+
+def test_a_precision_is_not_reached_by_missing_a_tenth_of_the_partitions():
+    frame = shifted(5)
+    data = dr.read(partitioned(frame, 50))
+    for seed in range(8):
+        estimate = dr.progressive(data, dr.Moments("x"), tolerance=0.3, random_state=seed).compute()
+        assert estimate.result["mean"].item() == pytest.approx(frame["x"].mean(), abs=0.3)
+
+
+def test_a_large_unread_partition_is_not_judged_by_small_ones():
+    frame = shifted(0)
+    frame.loc[:2999, "x"] += 1
+    pieces = [frame[:3000], *(frame[i : i + 140] for i in range(3000, 10_000, 140))]
+    empty, *filled = (summarize(dr.read(p), dr.Moments()).compute() for p in [frame[:0], *pieces])
+    order = list(range(50, -1, -1))
+    reading = Reading(empty, order, np.array([len(pieces[part]) for part in order]))
+    for part in order[:40]:
+        reading = reading.plus(filled[part], 140)
+    _, low, high = Estimate(reading, 0.95).intervals.iloc[0]
+    assert low <= frame["x"].mean() <= high
+
+
+def test_a_group_in_few_partitions_has_met_few():
+    frame = shifted(0).assign(group=np.arange(10_000) // 200 % 4 == 0)
+    run = dr.progressive(partitioned(frame, 50), dr.Moments("x", "group"), random_state=0)
+    assert np.isfinite(after(run, 36).intervals["high"]).tolist() == [True, False]
+
+
+def test_filters_and_samples_keep_their_rows_and_their_footers(tmp_path):
+    frame = mixed_frame(4000)
+    lake = write_lake(tmp_path, frame, 3, row_group_size=100)
+    chosen = dr.read(lake, filters=[("row", ">", 777), ("n", "!=", 1)])
+    sample = dr.random_sample(chosen, n=300, random_state=0)
+    for data in (chosen, sample, dr.read(sample, filters=[("n", ">", 2)])):
+        rows = data.compute()["row"].tolist()
+        assert dr.progressive(data, RowNumbers()).compute().result == rows
+        assert data.compute()["row"].tolist() == rows
+    low, high = extents_of(sample, ["row"]).of("row").T
+    assert 0 <= low.min() < high.max() < 4000
+    scored = dr.OutlierFilter(columns=["x"], output_score="s").fit_transform(lake, "y")
+    assert np.isnan(extents_of(scored, ["row", "s"]).of("s")).all()
 
 
 @pytest.mark.parametrize("filters", [None, [("noise", ">", -9)]])
@@ -187,8 +248,8 @@ def test_footers_show_the_rare_files_that_are_unlike_those_read(tmp_path, filter
 
 def test_a_null_group_has_an_interval():
     frame = mixed_frame()
-    run = dr.progressive(partitioned(frame, 12), dr.Moments(["x", "n"], "city"), random_state=0)
-    table = after(run, 8).intervals
+    run = dr.progressive(partitioned(frame, 24), dr.Moments(["x", "n"], "city"), random_state=0)
+    table = after(run, 21).intervals
     _, low, high = table[table.index.get_level_values("group").isna()].iloc[0]
     assert -1 < low < frame["x"][frame["city"].isna()].mean() < high < 1
     assert table.loc[("Oslo", "n")].index.tolist() == ["mean"]
@@ -207,7 +268,8 @@ def test_groupings_with_the_same_values_stay_apart():
 
 def test_intervals_are_narrow_when_rows_are_shuffled():
     frame = pd.DataFrame({"x": np.random.default_rng(0).normal(size=262_144)})
-    estimate = after(dr.progressive(frame, dr.Moments(), dr.Quantiles(0.5), random_state=0), 8)
+    run = dr.progressive(partitioned(frame, 160), dr.Moments(), dr.Quantiles(0.5), random_state=0)
+    estimate = after(run, 40)
     widths = estimate.intervals["high"] - estimate.intervals["low"]
     textbook = 2 * 1.96 * np.sqrt(0.75 / estimate.rows_read) * np.array([1, 1.2533])
     assert ((widths > 0.99 * textbook) & (widths < 3 * textbook)).all()
@@ -221,7 +283,7 @@ def test_intervals_by_group_and_of_times_and_large_integers():
         dr.Profile(["when", "big", "zero", "nothing", "city"]),
     )
     run = dr.progressive(partitioned(frame, 20), *summaries, random_state=0)
-    table = after(run, 10).intervals.to_dict("index")
+    table = after(run, 18).intervals.to_dict("index")
     truths = {(g, "x", "mean"): mean for g, mean in frame.groupby("label")["x"].mean().items()}
     truths |= {((), "when", "50%"): frame["when"].median(), ((), "big", "50%"): 2**62 + 3}
     for key, truth in truths.items():
@@ -243,7 +305,7 @@ def test_stopping_at_a_precision_keeps_it():
         errors.append(abs(middle / frame["x"].mean() - 1))
     assert max(errors) < 0.02
     run = dr.progressive(data, dr.Moments(), tolerance=2, random_state=0)
-    assert run.compute().partitions_read == run.compute().partitions_read < 20
+    assert run.compute().partitions_read == run.compute().partitions_read < 35
     assert run.resume(tolerance=1e-9).compute().complete
 
 
