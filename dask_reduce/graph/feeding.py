@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import threading
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -114,17 +115,20 @@ class Feed:
     def take(self, turn: int, deadline: float) -> Sequence[Summary] | None:
         """The summaries of the `turn`-th partition, or None once `time.monotonic` passes."""
         self._begun.pop(turn - 1, None)
-        while (left := deadline - time.monotonic()) > 0:
-            self._begin(turn)
-            future = self._begun[turn]
-            try:
-                return future.result(min(left, _LONGEST_WAIT))
-            except Exception as error:
-                # A task can raise TimeoutError too.
-                if not isinstance(error, TimeoutError) or (future.done() and future.exception()):
-                    del self._begun[turn]  # so that resuming tries it again
-                    raise
-        return None
+        if time.monotonic() >= deadline:
+            return None
+        self._begin(turn)
+        # A cluster's `result(timeout)` would also cut off the fetch of a finished result.
+        future, done = self._begun[turn], threading.Event()
+        future.add_done_callback(lambda _: done.set())
+        while not done.wait(min(deadline - time.monotonic(), _LONGEST_WAIT)):
+            if time.monotonic() >= deadline:
+                return None
+        try:
+            return future.result()
+        except Exception:
+            del self._begun[turn]  # so that resuming tries it again
+            raise
 
     def pause(self) -> None:
         """Withdraw the tasks that have not begun."""

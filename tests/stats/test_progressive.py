@@ -405,7 +405,8 @@ def test_frames_whose_partitions_share_tasks():
         check_resumed(data, mixed_frame())
 
 
-def test_on_a_cluster(tmp_path):
+def test_on_a_cluster(tmp_path, monkeypatch):
+    monkeypatch.setattr("dask_reduce.graph.feeding._LONGEST_WAIT", 0.001)  # shorter than any fetch
     frame = mixed_frame()
     lake = write_lake(tmp_path / "lake", frame, 12)
 
