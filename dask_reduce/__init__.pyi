@@ -48,6 +48,7 @@ from .graph.sources import read as read
 from .graph.watching import ClusterError as ClusterError
 from .graph.writing import write_parquet as write_parquet
 from .outliers.filter import OutlierFilter as OutlierFilter
+from .pipeline.drift import drift as drift
 from .pipeline.quality import Quality as Quality
 from .pipeline.reducer import Reducer as Reducer
 from .rules.classifier import C45Classifier as C45Classifier

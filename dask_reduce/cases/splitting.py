@@ -10,11 +10,12 @@ import dask
 import numpy as np
 import pyarrow as pa
 
-from dask_reduce.cases.allocation import Size, allocate
+from dask_reduce.cases.allocation import Size
 from dask_reduce.cases.drawing import Draw, Drawing, Sampling, first, one_stratum
 from dask_reduce.cases.keys import RandomKeys, key_at
 from dask_reduce.cases.order import Order
 from dask_reduce.cases.strata import count_strata
+from dask_reduce.cases.stratified import quotas_for
 from dask_reduce.core.batch import Batch
 from dask_reduce.core.checks import require_rows
 from dask_reduce.core.columns import FLAT, require
@@ -148,12 +149,7 @@ def _exact(
 
 
 def _quotas(size: Size, seed: int, strata: Groups) -> np.ndarray:
-    """Ties are drawn by lot. Else, of many small strata, only the first would be tested."""
-    total = rows_to_test(size, strata.rows.sum())
-    order = strata.order()[np.random.PCG64(seed).random_raw(len(strata)).argsort()]
-    quotas = np.zeros(len(order), np.int64)
-    quotas[order] = allocate(strata.rows[order], strata.rows[order], total, 0)
-    return quotas
+    return quotas_for(strata, strata.rows, rows_to_test(size, strata.rows.sum()), 0, lot=seed)
 
 
 class _GroupRows(Summary):

@@ -92,6 +92,7 @@ def stratified_sample(
         raise ParameterError("by must name at least one column.")
     least = whole_number("min_per_stratum", min_per_stratum)
     dataset = read(data)
+    keys = RandomKeys.of(dataset.schema, random_state, "sample", key)
     quotas: Any
     if isinstance(allocation, (Mapping, pd.Series)):
         quotas = _Counts(counts_of("allocation", allocation, 0), least, dataset.schema)
@@ -99,13 +100,12 @@ def stratified_sample(
         method, most_rows = "counts", None if least else sum(quotas.counts.values())
     else:
         method = one_of("allocation", allocation, ("proportional", "equal", "neyman"))
-        quotas = _Shares(Size.of(n, frac), method == "equal", least)
+        quotas = _Shares(Size.of(n, frac), method == "equal", least, int(keys.salt[0]))
         most_rows = quotas.size.known(dataset.num_rows)
     if len(variables := require(dataset.schema, variable, NUMBERS)) != (method == "neyman"):
         raise ParameterError(
             "allocation='neyman' and variable, the one column whose spread decides, go together."
         )
-    keys = RandomKeys.of(dataset.schema, random_state, "sample", key)
     strata, counted = count_strata(dataset, by, bins, *variables)
     drawing = Drawing(dataset, Draw(strata, keys, output_weight, weights), first(counted))
     if variables:
@@ -118,11 +118,14 @@ class _Shares:
     size: Size
     equal: bool
     least: int
+    lot: int
     spreads: np.ndarray | None = None
 
     def __call__(self, strata: Groups) -> np.ndarray:
         total = self.size.total(strata.rows.sum())
-        return quotas_for(strata, strata.rows, total, self.least, self.equal, self.spreads)
+        return quotas_for(
+            strata, strata.rows, total, self.least, self.equal, self.spreads, self.lot
+        )
 
 
 def _neyman(shares: _Shares, counted: Sequence[Any]) -> _Shares:
@@ -190,9 +193,15 @@ def quotas_for(
     least: int,
     equal: bool = False,
     spreads: np.ndarray | None = None,
+    lot: int | None = None,
 ) -> np.ndarray:
-    """Each stratum's quota. Ties follow the strata's values, not the order they were met in."""
+    """Each stratum's quota. Ties follow the strata's values, not the order they were met in.
+
+    Given a seed as `lot`, they are drawn: else, of many small strata, only the first get rows.
+    """
     order = strata.order()
+    if lot is not None:
+        order = order[np.random.PCG64(lot).random_raw(len(order)).argsort()]
     shares = np.ones(len(order)) if equal else sizes[order]
     if spreads is not None:
         shares = shares * spreads[order]

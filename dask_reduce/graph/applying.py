@@ -11,6 +11,7 @@ import pyarrow as pa
 from dask_reduce.core.batch import Request
 from dask_reduce.graph.dataset import Mapped
 from dask_reduce.graph.frame_edits import changed_frame, changes_of
+from dask_reduce.graph.naming import named_table
 from dask_reduce.graph.sources import as_table, is_array, is_instance, read
 from dask_reduce.graph.steps import Step
 from dask_reduce.graph.tasks import Graph
@@ -20,9 +21,7 @@ def apply_step(
     data: Any, step: Step, labels: Sequence[Any] | None = None, state: Any = None
 ) -> Any:
     """`data` after a step. The columns of an array are taken to be `labels`."""
-    table = as_table(data)
-    if labels is not None and is_array(data):
-        table = table.rename(columns=dict(zip(table.columns, labels, strict=True)))
+    table = named_table(data, labels or ())
     return _restored(data, table, Mapped(read(table), step, state=state))
 
 

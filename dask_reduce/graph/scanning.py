@@ -69,9 +69,8 @@ def summarize(dataset: Dataset, *summaries: Summary, label: str = "summarize") -
 
 
 def _compacted(summaries: Sequence[ColumnSummary]) -> ColumnSummary:
-    summary = copy.deepcopy(summaries[0])
-    summary.compact()
-    return summary
+    summaries[0].compact()  # in place: nothing else uses it, and doing so twice changes nothing
+    return summaries[0]
 
 
 def _side_by_side(empty: ColumnSummary, *strips: ColumnSummary) -> tuple[ColumnSummary]:

@@ -48,8 +48,7 @@ class Extents:
 
     def _summed(self, piece: Piece) -> np.ndarray:
         piece.file.check_unchanged()
-        with piece.file.reading("Parquet"), piece.file.open() as source:
-            metadata = pq.read_metadata(source)
+        metadata = piece.file.inspect(pq.read_metadata)
         stored = {metadata.schema.column(i).path: i for i in range(metadata.num_columns)}
         groups = [metadata.row_group(i) for i in piece.groups]
         sums = np.full((len(self._names), 2), np.nan)

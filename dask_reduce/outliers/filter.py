@@ -19,7 +19,8 @@ from dask_reduce.core.columns import NUMBERS, require
 from dask_reduce.errors import DataError, LimitError, ParameterError
 from dask_reduce.graph.applying import same_kind
 from dask_reduce.graph.dataset import Mapped
-from dask_reduce.graph.sources import as_table, is_array, read
+from dask_reduce.graph.naming import named_table
+from dask_reduce.graph.sources import read
 from dask_reduce.graph.steps import Attach
 from dask_reduce.outliers.judging import Judge, Judging
 from dask_reduce.outliers.learning import Settings, class_losses, learn
@@ -156,9 +157,7 @@ class OutlierFilter(Transformer):
         if target_name(y) is not None:
             return self._apply(X, self._judging(str(y)), self._input_labels)
         self._check_width(X, self._input_labels)
-        table = as_table(X)
-        if is_array(X):
-            table = table.rename(columns=dict(zip(table.columns, self._input_labels, strict=True)))
+        table = named_table(X, self._input_labels)
         labelled, target = with_target(X if hasattr(y, "chunks") else table, read(table), y)
         if isinstance(labelled, Mapped) and isinstance(labelled.step, Attach):
             step = self._judging(target, attached=labelled.step.values)

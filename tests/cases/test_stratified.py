@@ -173,3 +173,10 @@ def test_rows_that_come_in_another_order_are_an_error():
     )
     with pytest.raises(dr.SourceChangedError, match="another order"):
         rows_of(data)
+
+
+def test_equal_strata_draw_lots_for_too_few_rows():
+    frame = pd.DataFrame({"day": np.arange(3000) // 3})
+    days = dr.stratified_sample(frame, "day", 100, random_state=0)["day"]
+    assert days.is_unique
+    assert 400 < days.mean() < 600
