@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import threading
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,7 +19,6 @@ from dask_reduce.core.batch import Request
 from dask_reduce.core.columns import Kind, kind_of
 from dask_reduce.graph.dataset import Dataset, Mapped, Stored
 from dask_reduce.graph.scanning import partition_tasks
-from dask_reduce.graph.steps import Select, Where
 from dask_reduce.graph.tasks import Graph
 from dask_reduce.io.extents import Extents
 from dask_reduce.io.splitting import split
@@ -49,9 +49,10 @@ def finer(dataset: Dataset) -> Dataset:
 
 
 def extents_of(dataset: Dataset, names: Sequence[str]) -> Extents | None:
-    """What footers tell of the number columns among `names`, if no step has changed them."""
+    """What footers tell of the number columns among `names` that no step has changed."""
     names = [name for name in names if kind_of(dataset.schema.field(name)) is Kind.NUMBER]
-    while isinstance(dataset, Mapped) and isinstance(dataset.step, (Select, Where)):
+    while isinstance(dataset, Mapped):
+        names = [name for name in names if name not in dataset.step.writes]
         dataset = dataset.parent
     return Extents(dataset.parts, names) if isinstance(dataset, Stored) else None
 
@@ -114,17 +115,20 @@ class Feed:
     def take(self, turn: int, deadline: float) -> Sequence[Summary] | None:
         """The summaries of the `turn`-th partition, or None once `time.monotonic` passes."""
         self._begun.pop(turn - 1, None)
-        while (left := deadline - time.monotonic()) > 0:
-            self._begin(turn)
-            future = self._begun[turn]
-            try:
-                return future.result(min(left, _LONGEST_WAIT))
-            except Exception as error:
-                # A task can raise TimeoutError too.
-                if not isinstance(error, TimeoutError) or (future.done() and future.exception()):
-                    del self._begun[turn]  # so that resuming tries it again
-                    raise
-        return None
+        if time.monotonic() >= deadline:
+            return None
+        self._begin(turn)
+        # A cluster's `result(timeout)` would also cut off the fetch of a finished result.
+        future, done = self._begun[turn], threading.Event()
+        future.add_done_callback(lambda _: done.set())
+        while not done.wait(min(deadline - time.monotonic(), _LONGEST_WAIT)):
+            if time.monotonic() >= deadline:
+                return None
+        try:
+            return future.result()
+        except Exception:
+            del self._begun[turn]  # so that resuming tries it again
+            raise
 
     def pause(self) -> None:
         """Withdraw the tasks that have not begun."""

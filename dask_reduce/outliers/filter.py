@@ -19,7 +19,8 @@ from dask_reduce.core.columns import NUMBERS, require
 from dask_reduce.errors import DataError, LimitError, ParameterError
 from dask_reduce.graph.applying import same_kind
 from dask_reduce.graph.dataset import Mapped
-from dask_reduce.graph.sources import as_table, is_array, read
+from dask_reduce.graph.naming import named_table
+from dask_reduce.graph.sources import read
 from dask_reduce.graph.steps import Attach
 from dask_reduce.outliers.judging import Judge, Judging
 from dask_reduce.outliers.learning import Settings, class_losses, learn
@@ -73,7 +74,7 @@ class OutlierFilter(Transformer):
     output_score
         A column to add, with each row's score.
     columns
-        By default, every number column; at most 1,000.
+        By default, every number and boolean column; at most 1,000.
 
     Attributes
     ----------
@@ -156,9 +157,7 @@ class OutlierFilter(Transformer):
         if target_name(y) is not None:
             return self._apply(X, self._judging(str(y)), self._input_labels)
         self._check_width(X, self._input_labels)
-        table = as_table(X)
-        if is_array(X):
-            table = table.rename(columns=dict(zip(table.columns, self._input_labels, strict=True)))
+        table = named_table(X, self._input_labels)
         labelled, target = with_target(X if hasattr(y, "chunks") else table, read(table), y)
         if isinstance(labelled, Mapped) and isinstance(labelled.step, Attach):
             step = self._judging(target, attached=labelled.step.values)
@@ -168,6 +167,14 @@ class OutlierFilter(Transformer):
     def fit_transform(self, X: Any, y: Any = None) -> Any:
         """`fit`, then `transform` of the same rows."""
         return self.fit(X, y).transform(X, y)
+
+    def _choose(self, schema: pa.Schema, target: Sequence[str]) -> list[str]:
+        # Were flags left out, a small group that one explains would be dropped whole.
+        names = super()._choose(schema, target)
+        if self.columns is not None:
+            return names
+        wanted = {*names, *(field.name for field in schema if pa.types.is_boolean(field.type))}
+        return [name for name in schema.names if name in wanted and name not in target]
 
     def _check_parameters(self) -> None:
         one_of("method", self.method, METHODS)
