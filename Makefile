@@ -11,7 +11,7 @@ demo: $(VENV)/installed-examples
 		--exclude 'arr_*' --exclude 'dep_*' --exclude air_time --output demo/out --overwrite
 
 test: $(VENV)/installed-test
-	$(BIN)/python -m pytest -q -n 2
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal
 
 lint: $(VENV)/installed-test
 	$(BIN)/ruff check .

@@ -15,7 +15,7 @@ from dask_reduce.errors import InputTypeError
 from dask_reduce.graph.checkpoints import counted_apart, kept_tasks
 from dask_reduce.graph.dataset import Dataset, Stored
 from dask_reduce.graph.sources import read
-from dask_reduce.graph.tasks import Graph, call
+from dask_reduce.graph.tasks import FAN_IN, Graph, call
 from dask_reduce.summaries.base import ColumnSummary, Summary, held_columns, update_together
 
 _PIECES = 16
@@ -107,7 +107,7 @@ def summarize_later(
         return call("merge", _rejoined, apart, counted, filled)
     graph = Graph()
     start, parts = _filled(graph, dataset, request, empty, label)
-    return graph.delayed(graph.tree("merge", merged, parts, start))
+    return graph.delayed(graph.tree("merge", merged, parts, start, _fan_in(request)))
 
 
 def summarize_and_gather(dataset: Dataset, *summaries: Summary, label: str) -> Sequence[Any]:
@@ -117,12 +117,17 @@ def summarize_and_gather(dataset: Dataset, *summaries: Summary, label: str) -> S
 
     def total(which: slice, refs: Sequence[TaskRef]) -> Delayed:
         first, *rest = (graph.add("split", operator.itemgetter(which), r) for r in (start, *refs))
-        return graph.delayed(graph.tree("merge", merged, rest, first))
+        return graph.delayed(graph.tree("merge", merged, rest, first, _fan_in(request)))
 
     step, last = math.ceil(len(parts) / _PIECES), slice(-1, None)
     pieces = [total(last, parts[i : i + step]) for i in range(0, len(parts), step)]
     others, *gathered = dask.compute(total(slice(-1), parts), *pieces)
     return (*others, *merged(empty[last], *gathered))
+
+
+def _fan_in(request: Request) -> int:
+    """Summaries of thousands of columns are too large to wait for many others."""
+    return 2 if len(request.columns) > 2 * _STRIP else FAN_IN
 
 
 def _filled(

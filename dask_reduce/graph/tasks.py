@@ -7,7 +7,7 @@ from typing import Any
 from dask.delayed import Delayed
 from dask.task_spec import Task, TaskRef
 
-_FAN_IN = 8
+FAN_IN = 8
 
 
 class Graph:
@@ -34,11 +34,16 @@ class Graph:
         return TaskRef(value.key)
 
     def tree(
-        self, label: str, merge: Callable[..., Any], refs: Sequence[TaskRef], start: TaskRef
+        self,
+        label: str,
+        merge: Callable[..., Any],
+        refs: Sequence[TaskRef],
+        start: TaskRef,
+        fan_in: int = FAN_IN,
     ) -> TaskRef:
         """`merge(start, *neighbours)`, level by level, so that order is kept."""
         while len(refs) > 1:
-            runs = (refs[i : i + _FAN_IN] for i in range(0, len(refs), _FAN_IN))
+            runs = (refs[i : i + fan_in] for i in range(0, len(refs), fan_in))
             refs = [self.add(label, merge, start, *run) for run in runs]
         return refs[0]
 

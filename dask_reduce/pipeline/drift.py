@@ -16,6 +16,7 @@ from dask_reduce.core.columns import FLAT, require
 from dask_reduce.core.groups import canonical, count_codes
 from dask_reduce.core.jit import frozen
 from dask_reduce.core.numbers import on_axis
+from dask_reduce.core.times import tick
 from dask_reduce.errors import InputTypeError, PlanError
 from dask_reduce.graph.scanning import summarize
 from dask_reduce.graph.settling import settled
@@ -26,7 +27,6 @@ from dask_reduce.pipeline.reducer import Reducer
 from dask_reduce.summaries.base import ColumnSummary
 from dask_reduce.summaries.bins import bin_codes
 from dask_reduce.summaries.cells import Cells
-from dask_reduce.values import times
 from dask_reduce.values.bins import Bins, as_stored
 
 _LEAST_PSI, _CHANCE = 0.1, 0.001
@@ -166,7 +166,7 @@ class _Change:
             return (low + float(beyond[0])) / 2, (high + float(beyond[1])) / 2
         if axis.kind == "f":
             return as_stored(float(low), type_), as_stored(float(high), type_)
-        ratio = 1 if time is None else Fraction(times.tick(time), times.tick(type_))
+        ratio = 1 if time is None else Fraction(tick(time), tick(type_))
         return math.ceil(low * ratio), math.floor(high * ratio)
 
     def merge(self, other: Self, slots: np.ndarray) -> None:

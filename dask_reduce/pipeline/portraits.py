@@ -13,11 +13,11 @@ from dask_reduce.core.checks import whole_number
 from dask_reduce.core.columns import Kind, is_bytes, kind_of
 from dask_reduce.core.groups import canonical
 from dask_reduce.core.hashing import hash_in, words_of
+from dask_reduce.core.times import loaded_type, saved_type
 from dask_reduce.summaries.bins import bin_codes
 from dask_reduce.summaries.counts import ColumnCounts
 from dask_reduce.summaries.points import Points
 from dask_reduce.summaries.profile import ColumnProfile
-from dask_reduce.values import times
 from dask_reduce.values.quantile import QuantileBinner
 
 _CELLS, _BARS = 10, 32
@@ -73,14 +73,14 @@ class Portrait:
         saved = {f.name: v for f in fields(self) if (v := getattr(self, f.name)) != f.default}
         if self.marks is not None:
             saved["marks"] = base64.b64encode(self.marks).decode()
-        return saved | ({} if self.time is None else {"time": times.saved(self.time)})
+        return saved | ({} if self.time is None else {"time": saved_type(self.time)})
 
     @classmethod
     def from_plan(cls, saved: Mapping[str, Any]) -> Self:
         given: Any = {name: tuple(v) if isinstance(v, list) else v for name, v in saved.items()}
         if "marks" in saved:
             given["marks"] = base64.b64decode(saved["marks"], validate=True)
-        portrait = cls(**given | {"time": times.loaded(saved.get("time"))})
+        portrait = cls(**given | {"time": loaded_type(saved["time"]) if "time" in saved else None})
         portrait._check()
         return portrait
 

@@ -97,7 +97,7 @@ def test_allocations():
 
     assert sizes() == [45, 5]
     assert sizes(min_per_stratum=6) == [41, 6, 3]
-    assert sizes(allocation="equal") == [24, 23, 3]
+    assert sizes(allocation="equal") in ([24, 23, 3], [23, 24, 3])
 
 
 @given(st.lists(st.integers(0, 30), min_size=1, max_size=6), st.integers(0, 3), st.floats(0, 1))

@@ -1,6 +1,5 @@
 """`apply`: a saved plan on other data."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -18,7 +17,7 @@ from dask_reduce.errors import PlanError
 
 
 def apply(
-    plan: Annotated[Path, typer.Argument(help="A saved plan.")],
+    plan: Annotated[str, typer.Argument(help="A saved plan.")],
     data: Data,
     output: OutputFolder,
     overwrite: Overwrite = False,
