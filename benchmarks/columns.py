@@ -3,11 +3,9 @@
 python benchmarks/columns.py [JOB ...]
 """
 
-import sys
-
 import numpy as np
 import polars as pl
-from harness import Job, decode, verdict
+from harness import Job, decode, run_jobs, verdict
 from lake import NUMERIC, reference
 from sklearn.feature_selection import f_classif, r_regression
 
@@ -88,9 +86,5 @@ def spearman():
     verdict(error <= 0.02, f"the greatest error is {error:.1e}; the bound is 0.02")
 
 
-JOBS = [variance, mutual_info, correlation, forward, spearman]
-
 if __name__ == "__main__":
-    for benchmark in JOBS:
-        if benchmark.__name__ in sys.argv[1:] or len(sys.argv) == 1:
-            benchmark()
+    run_jobs(variance, mutual_info, correlation, forward, spearman)

@@ -10,7 +10,7 @@ import time
 
 import numpy as np
 import polars as pl
-from harness import Job, decode, verdict
+from harness import Job, decode, run_jobs, verdict
 from lake import FILES, NUMERIC, ROWS_PER_FILE, reference
 from sklearn.decomposition import PCA
 from sklearn.linear_model import HuberRegressor
@@ -116,9 +116,5 @@ def progressive():
         job.near(1.2, {"scan": job.seconds["scan"]})
 
 
-JOBS = [whole_lake, floor, regression, pca_regression, knn_class, knn_target, progressive]
-
 if __name__ == "__main__":
-    for benchmark in JOBS:
-        if benchmark.__name__ in sys.argv[1:] or len(sys.argv) == 1:
-            benchmark()
+    run_jobs(whole_lake, floor, regression, pca_regression, knn_class, knn_target, progressive)

@@ -3,7 +3,6 @@
 python benchmarks/rows.py [JOB ...]
 """
 
-import sys
 import tempfile
 from pathlib import Path
 
@@ -11,7 +10,7 @@ import duckdb
 import numpy as np
 import pandas as pd
 import polars as pl
-from harness import Job, verdict
+from harness import Job, run_jobs, verdict
 from lake import reference
 from memory import peak_megabytes
 
@@ -205,10 +204,8 @@ def memory(names=HALVES):
             verdict(peak < 1000, f"{name:20}{peak:6.0f} MB")
 
 
-# Memory comes first: a child's peak counts from its parent's size.
-JOBS = [memory, random, replacement, weighted, systematic, stratified, many_strata, inverse, split]
-
 if __name__ == "__main__":
-    for benchmark in JOBS:
-        if benchmark.__name__ in sys.argv[1:] or len(sys.argv) == 1:
-            benchmark()
+    # Memory comes first: a child's peak counts from its parent's size.
+    run_jobs(
+        memory, random, replacement, weighted, systematic, stratified, many_strata, inverse, split
+    )

@@ -12,7 +12,7 @@ import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 from distributed import Client, LocalCluster
-from harness import Job, verdict
+from harness import Job, run_jobs, verdict
 from lake import NUMERIC, reference, table
 from sklearn.tree import DecisionTreeClassifier
 
@@ -93,6 +93,4 @@ def lake():
 
 
 if __name__ == "__main__":
-    for benchmark in (speed, missing, interfaces, lake):
-        if benchmark.__name__ in sys.argv[1:] or len(sys.argv) == 1:
-            benchmark()
+    run_jobs(speed, missing, interfaces, lake)

@@ -6,7 +6,6 @@ python benchmarks/wide.py [exact] [randomized]
 """
 
 import resource
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -14,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from harness import Job, verdict
+from harness import Job, run_jobs, verdict
 from lake import DATA
 
 import dask_reduce as dr
@@ -103,6 +102,4 @@ def randomized(rows=50_000, width=20_000, files=10):
 
 
 if __name__ == "__main__":
-    for benchmark in (exact, randomized):
-        if benchmark.__name__ in sys.argv[1:] or len(sys.argv) == 1:
-            benchmark()
+    run_jobs(exact, randomized)
