@@ -5,7 +5,7 @@ python benchmarks/columns.py [JOB ...]
 
 import numpy as np
 import polars as pl
-from harness import Job, decode, run_jobs, verdict
+from harness import Job, floors, run_jobs, verdict
 from lake import NUMERIC, reference
 from sklearn.feature_selection import f_classif, r_regression
 
@@ -14,13 +14,6 @@ from dask_reduce.io.parquet import ParquetPart
 
 LAKE = reference()
 FILES = f"{LAKE}/*.parquet"
-
-
-def floors(columns):
-    job = Job(f"Decode floor, {len(columns)} columns")
-    job.run("in batches of rows", lambda: decode(LAKE, columns, False))
-    job.run("one column at a time", lambda: decode(LAKE, columns, True))
-    return job.seconds
 
 
 def in_memory(score, target):
@@ -45,7 +38,7 @@ def variance():
 
 
 def mutual_info():
-    floor, job = floors([*NUMERIC, "city", "label"]), Job("mutual_info")
+    floor, job = floors("city", "label"), Job("mutual_info")
     job.run("dask_reduce", ranked("label", "mutual_info"))
     job.near(3, floor)
 
@@ -60,7 +53,7 @@ def correlation():
 
 
 def forward():
-    floor, reads, read = floors([*NUMERIC, "label"]), [], ParquetPart.read
+    floor, reads, read = floors("label"), [], ParquetPart.read
     job = Job("Forward search for 10 of 30 columns")
     job.run("dask_reduce", lambda: dr.SubsetSelector(10).fit(LAKE, "label"))
     job.near(3, floor)

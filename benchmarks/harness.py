@@ -73,9 +73,9 @@ def verdict(met, text):
 
 
 @functools.cache
-def floors(every_column=False):
-    lake = reference()
-    columns = [*NUMERIC, "city", "label"] if every_column else NUMERIC
+def floors(*others):
+    """The times to decode the reference lake's number columns, and these `others`."""
+    lake, columns = reference(), [*NUMERIC, *others]
     job = Job(f"Decode floor, {len(columns)} columns")
     job.run("in batches of rows", lambda: decode(lake, columns, False))
     job.run("one column at a time", lambda: decode(lake, columns, True))

@@ -110,7 +110,7 @@ def reference_lake():
     raw, unseen = table(0, BASELINE_ROWS).to_pandas(), table(1000, 200_000).to_pandas()
     dr.Reducer(baseline_rows=5000).fit(reference(), "label")  # compiles and imports
     seconds = measure("The reference lake", reference(), raw, unseen, "label", 500)
-    for name, floor in floors(every_column=True).items():
+    for name, floor in floors("city", "label").items():
         ratio = seconds / floor
         verdict(ratio < 100, f"{ratio:.0f}x the floor, {name}; the target is 100x")
 

@@ -10,7 +10,7 @@ import time
 
 import numpy as np
 import polars as pl
-from harness import Job, decode, run_jobs, verdict
+from harness import Job, floors, run_jobs, verdict
 from lake import FILES, NUMERIC, ROWS_PER_FILE, reference
 from sklearn.decomposition import PCA
 from sklearn.linear_model import HuberRegressor
@@ -99,10 +99,6 @@ def whole_lake():
     verdict(peak < 1, f"{time.perf_counter() - start:.1f} s and {peak:.2f} GB; the target is 1 GB")
 
 
-def floor():
-    Job("Decode floor").run("in batches of rows", lambda: decode(LAKE, NUMERIC, False))
-
-
 def progressive():
     for summary in (dr.Moments(), dr.Profile()):
         job = Job(f"progressive {type(summary).__name__}, to the end")
@@ -117,4 +113,4 @@ def progressive():
 
 
 if __name__ == "__main__":
-    run_jobs(whole_lake, floor, regression, pca_regression, knn_class, knn_target, progressive)
+    run_jobs(whole_lake, floors, regression, pca_regression, knn_class, knn_target, progressive)

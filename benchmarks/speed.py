@@ -186,7 +186,7 @@ def kmeans():
 def main_job():
     from dask_reduce.io.parquet import ParquetPart
 
-    floor, reads, read = floors(every_column=True), [], ParquetPart.read
+    floor, reads, read = floors("city", "label"), [], ParquetPart.read
     with tempfile.TemporaryDirectory() as folder:
 
         def work():

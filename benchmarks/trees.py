@@ -93,4 +93,5 @@ def lake():
 
 
 if __name__ == "__main__":
-    run_jobs(speed, missing, interfaces, lake)
+    # The lake comes first: a worker's peak counts from its parent's size.
+    run_jobs(lake, speed, missing, interfaces)

@@ -54,12 +54,22 @@ def whole_table():
 def mdlp():
     from optbinning import MDLP
 
-    # The peer takes seconds for each column, so both get one file's rows, already in memory.
-    frame = pd.read_parquet(min(LAKE.glob("*.parquet")), columns=[*NUMERIC, "label"])
-    job = Job(f"MDLP, {len(frame):,} rows in memory", lambda cuts: f"{sum(map(len, cuts))} cuts")
+    def peer(frame):
+        label = frame["label"].to_numpy()
+        return [MDLP().fit(frame[name], label).splits for name in NUMERIC]
+
+    def cuts(found):
+        return f"{sum(map(len, found))} cuts"
+
+    columns = [*NUMERIC, "label"]
+    job = Job("MDLP of the lake", cuts)
+    job.run("dask_reduce", lambda: dr.MDLPBinner().fit(LAKE, "label").cuts_.values())
+    job.run("optbinning", lambda: peer(pd.read_parquet(LAKE, columns=columns)), warm=False)
+    job.faster(20, "optbinning")
+    frame = pd.read_parquet(min(LAKE.glob("*.parquet")), columns=columns)
+    job = Job(f"MDLP of {len(frame):,} rows in memory", cuts)
     job.run("dask_reduce", lambda: dr.MDLPBinner().fit(frame, "label").cuts_.values())
-    label = frame["label"].to_numpy()
-    job.run("optbinning", lambda: [MDLP().fit(frame[n], label).splits for n in NUMERIC], warm=False)
+    job.run("optbinning", lambda: peer(frame))
     job.faster(20, "optbinning")
 
 

@@ -18,6 +18,8 @@ CONFIDENCE = 0.99
 #: The share of the allowed loss that is kept back besides: the best of many trials was lucky, and
 #: the output's rows are not quite those that were trained on.
 _RESERVE = 0.15
+#: With more than this share of the loss left once the rows are settled, narrowing goes on.
+_WORTH_SPENDING = 0.15
 #: A sample of more than this share of a table saves less than its weights cost.
 _NEARLY_ALL = 0.8
 #: The loss from having few rows falls about as rows to the power of minus this.
@@ -71,9 +73,12 @@ class Search:
             if self.passes(fewest := self._fewest_rows(recipe, 2)):
                 passing.append(fewest)
                 break
-        if len(accepted) > 1 and all(recipe.levels == narrow.levels for recipe in passing):
-            passing += self._narrowed(narrow, more_rows=False)
-        return min(passing, key=lambda recipe: recipe.rows * self.row_bytes(recipe))
+        best = min(passing, key=lambda recipe: recipe.rows * self.row_bytes(recipe))
+        unspent = 1 - (self.loss(best).value + self.margin(best)) / self.max_loss
+        taken_back = len(accepted) > 1 and best.levels == narrow.levels
+        if self.free.rows and (taken_back or unspent > _WORTH_SPENDING):
+            *_, best = best, *self._narrowed(best, more_rows=False)
+        return best
 
     def _fewest_rows(self, recipe: Recipe, refinements: int) -> Recipe:
         """Halve or double the rows until passing changes, and then bisect."""

@@ -89,7 +89,7 @@ def room_for(size):
 
 @pytest.mark.parametrize("full_at", ["plan", "rows", "footer", "report"])
 def test_a_full_disk_leaves_the_old_output_whole(tmp_path, full_at):
-    lake, out = dr.read(mixed_frame(5000)), tmp_path / "out"
+    lake, out = dr.read(mixed_frame(50_000)), tmp_path / "out"
 
     def job(reporter=None):
         return run_job(
