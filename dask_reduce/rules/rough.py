@@ -101,7 +101,7 @@ def _measure(dataset: Dataset, target: str, views: Sequence[View]) -> Sequence[C
     else:
         from dask_reduce.graph.shuffling import shuffle  # slow to import
 
-        buckets = shuffle(graph, senders, each * len(views))
+        buckets = shuffle(graph, senders, each * len(views), slices=1)
     judged = [graph.add("measure", _judged, bucket) for bucket in buckets]
     return graph.delayed(graph.add("finish", _totals, each, *judged)).compute()
 

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from support import by_groups, mixed_frame, partitioned, public_data
 
 import dask_reduce as dr
+from dask_reduce.graph import shuffling
 
 tables = st.lists(st.tuples(*[st.sampled_from([0, 1, 2, None])] * 4, st.integers(0, 2)), min_size=1)
 
@@ -31,10 +32,14 @@ def test_consistency_equals_a_group_by(rows):
 @pytest.mark.parametrize("columns", [["n"], ["x", "y", "n", "city"]])
 def test_counts_that_outgrow_a_task_are_shuffled(columns, monkeypatch, small_tasks):
     monkeypatch.setattr("dask_reduce.rules.rough.BUCKET_ROWS", 700)
+    stores, spill = [], shuffling._spilling_early
+    monkeypatch.setattr(shuffling, "_BUFFERED_BYTES", 0)
+    monkeypatch.setattr(shuffling, "_spilling_early", lambda s: stores.append(s) or spill(s))
     frame = coarse(3000)
     frame.loc[::7, "label"] = None
     expected = by_groups(frame[[*columns, "label"]], "label")
     assert dr.consistency(frame, "label", columns) == expected
+    assert [store.partd.memory_usage for store in stores] == [0]
 
 
 def test_which_values_are_equal():
