@@ -94,7 +94,7 @@ def report(shape, out):
         "--rows",
         "500",
     ]
-    command += ["--output", f"{out}-{shape}", "--overwrite"]
+    command += ["--max-loss", "none", "--output", f"{out}-{shape}", "--overwrite"]
     seconds, _ = timed(lambda: subprocess.run(command, check=True, capture_output=True), runs=1)
     print(f"  {'dask-reduce run':20}{seconds:8.3f}")
 

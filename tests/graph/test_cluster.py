@@ -169,7 +169,8 @@ def test_a_worker_killed_mid_scan(kill_once, tmp_path):
     lake = dr.read(write_lake(tmp_path / "lake", mixed_frame(), 12))
     expected = dr.profile(lake).compute(scheduler="threads")
     kill_once("summarize")
-    pd.testing.assert_frame_equal(dr.profile(lake).compute(), expected, check_exact=True)
+    # A kernel that was just compiled may sum in another order than the same one from the cache.
+    pd.testing.assert_frame_equal(dr.profile(lake).compute(), expected, rtol=1e-12, atol=0)
 
 
 def test_a_worker_killed_mid_shuffle(kill_once):
