@@ -222,6 +222,8 @@ def _walk(url: Url, matches: list[Entry]) -> list[Entry]:
         for entry, above in level:
             if entry.get("islink"):
                 entry = fs.info(entry["name"])  # of what the link points to
+                if _is_folder(entry):
+                    refuse_table_formats([Url(fs, entry["name"])], set())
             if not _is_folder(entry):
                 files.append(entry)
             elif (identity := entry.get("ino", entry["name"])) not in above:

@@ -1,6 +1,8 @@
 """An output folder that appears whole or not at all, and replaces only what we wrote."""
 
 import json
+import os
+import re
 import tempfile
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -125,7 +127,8 @@ class Output:
                 if folder.is_web:
                     raise OutputError(f"{folder} can only be read. Write to a URL such as s3://.")
                 # Arrow's datasets name their files without the protocol.
-                urls = (s if "://" in s else folder.fs.unstrip_protocol(s) for s in inputs)
+                names = (re.sub("^s3a://", "s3://", s) for s in inputs)
+                urls = (s if "://" in s else folder.fs.unstrip_protocol(s) for s in names)
                 self._refuse_inputs(map(PurePath, urls))
                 self._run = commits.Run(folder)
             else:
@@ -133,7 +136,8 @@ class Output:
                     raise OutputError(
                         "The output replaces its folder, so it cannot be the current one."
                     )
-                self._refuse_inputs(Path(s).resolve() for s in inputs if "://" not in s)
+                names = (os.path.expanduser(s.removeprefix("file://")) for s in inputs)
+                self._refuse_inputs(Path(s).resolve() for s in names if "://" not in s)
                 swapping.recover(folder)
             self._check()
 

@@ -11,7 +11,8 @@ from fsspec.implementations.local import LocalFileSystem
 
 from dask_reduce.errors import ReduceError, first_line
 
-_USER = r"(?<=://)(?:[^/]*|[^/:@]*:(?!\d+/)[^@]*)@"  # a secret key may hold a slash
+#: A secret key may hold a slash. Digits before one are a port, but a bucket has none.
+_USER = r"(?<=://)(?:[^/]*|[^/:@]*:(?!\d+/)[^@]*|(?:(?<=s3://)|(?<=s3a://))[^/:@]*:[^@]*)@"
 _QUERY = r"(?<=[^/])\?[^/]*=.*"  # elsewhere than on the web, a bare ? is a wildcard
 _URL = re.compile(r"\w+://\S+")
 _SECRET_OPTION = re.compile(r"key|secret|token|pass|user|credential|auth|header|sas|connection_str")

@@ -1,7 +1,10 @@
 """Folders whose log, not their files, says what the table holds."""
 
+import os
 from collections.abc import Iterable
 from contextlib import suppress
+
+from fsspec.implementations.local import LocalFileSystem
 
 from dask_reduce.errors import SourceError
 from dask_reduce.io.stores import Url, for_each
@@ -17,7 +20,10 @@ TABLE_MARKERS = {
 def refuse_table_formats(folders: Iterable[Url], checked: set[str]) -> None:
     """Look above `folders` too: a partition of such a table is no safer to read than the whole."""
     unchecked = []
-    for folder in folders:
+    given = dict.fromkeys(folders)
+    local = (folder for folder in given if isinstance(folder.fs, LocalFileSystem))
+    # A link hides the folders above its target.
+    for folder in (*given, *(Url(f.fs, os.path.realpath(f.location)) for f in local)):
         while folder.location.strip("/") and not folder.is_web and str(folder) not in checked:
             checked.add(str(folder))
             unchecked.append(folder)

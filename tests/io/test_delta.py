@@ -52,3 +52,11 @@ def test_the_folder_is_refused_with_what_to_pass(table):
 def test_a_table_without_files(tmp_path):
     DeltaTable.create(tmp_path, pa.schema({"x": pa.int64()}))
     assert dr.read(DeltaTable(tmp_path).to_pyarrow_dataset()).compute().shape == (0, 1)
+
+
+def test_a_link_to_a_partition_is_refused(table, tmp_path):
+    (tmp_path / "lake").mkdir()
+    (tmp_path / "lake/late").symlink_to(table[0] / "label=late")
+    for data in ("lake", "lake/late", "lake/late/*.parquet"):
+        with pytest.raises(dr.SourceError, match="a Delta table"):
+            dr.read(tmp_path / data)

@@ -11,6 +11,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -206,3 +207,11 @@ def test_rival_runs_cannot_mix(tmp_path, monkeypatch, overwrite, exchange):
     assert pq.read_table(tmp_path / "out")["x"].to_pylist() in [[number] * 6 for number in winners]
     assert overwrite or len(winners) == 1
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
+def test_the_input_is_known_by_its_other_names(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    dr.write_parquet(pd.DataFrame({"x": [1, 2]}), tmp_path / "out")
+    for data in (dd.read_parquet("~/out"), f"simplecache::{tmp_path}/out"):
+        with pytest.raises(dr.OutputExistsError, match="holds the input"):
+            dr.write_parquet(data, tmp_path / "out", overwrite=True)

@@ -11,6 +11,7 @@ import traceback
 import uuid
 from pathlib import Path
 
+import dask.dataframe as dd
 import fsspec
 import numpy as np
 import pandas as pd
@@ -456,3 +457,16 @@ def test_secrets_in_a_web_url_reach_no_record(fs, bucket, server, caplog, name, 
     texts.append(failure(lambda: dr.read(url)))
     assert all(plain in text and "dummy" not in text for text in texts)
     assert "dummy" not in caplog.text
+
+
+def test_the_input_is_known_by_its_other_name(bucket):
+    dr.write_parquet(pd.DataFrame({"x": [1, 2]}), f"{bucket}/out")
+    frame = dd.read_parquet(f"{bucket}/out".replace("s3:", "s3a:"))
+    with pytest.raises(dr.OutputExistsError, match="holds the input"):
+        dr.write_parquet(frame[frame["x"] > 1], f"{bucket}/out", overwrite=True)
+
+
+def test_a_secret_that_begins_like_a_port_is_not_shown(bucket):
+    with pytest.raises(dr.ParameterError, match="credentials") as caught:
+        dr.read(bucket.replace("://", f"://{KEY}:7/{SECRET}@"))
+    assert SECRET not in str(caught.value)
