@@ -1,6 +1,6 @@
 """One plain type for each column whose values must compare alike in every partition."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import pyarrow as pa
@@ -24,6 +24,12 @@ def settled(dataset: Dataset, names: Sequence[str]) -> Dataset:
         schemas += summarize(dataset, _Types(objects), label="count").compute()[0].schemas
     unified = unify(["a partition"] * len(schemas), schemas)
     return Mapped(dataset, _Cast(unified)) if unified.schema.names else dataset
+
+
+def retyped(dataset: Dataset, types: Mapping[str, pa.DataType], source: str) -> Dataset:
+    """Some columns cast to the types that `source` calls for."""
+    unified = Unified(pa.schema(types), dict.fromkeys(types, source))
+    return Mapped(dataset, _Cast(unified)) if types else dataset
 
 
 class _Types(Summary):

@@ -6,6 +6,8 @@ import pandas as pd
 import pyarrow as pa
 
 from dask_reduce.errors import InputTypeError
+from dask_reduce.graph.dataset import Dataset
+from dask_reduce.graph.settling import retyped
 
 #: A plan keeps each type as Arrow prints it. The first pattern that matches its start decides.
 _SORTS = {
@@ -31,6 +33,16 @@ def require_compatible(fates: pd.DataFrame, schema: pa.Schema) -> None:
                     f"Column {name!r} holds {given}, but held {before} in fit. "
                     "Convert it, or fit again."
                 )
+
+
+def with_fitted_keys(fates: pd.DataFrame, lake: Dataset) -> Dataset:
+    """Folder names have no type: month=09 alone is read as text, and month=10 as a number."""
+    types = {}
+    for name in set(lake.origin.hive_keys) & set(fates.index[fates["action"] != "dropped"]):
+        fitted, given = fates["type"][name], str(lake.schema.field(name).type)
+        if {fitted, given} in ({"int64", "string"}, {"int64", "large_string"}):
+            types[name] = pa.type_for_alias(fitted)
+    return retyped(lake, types, "the plan")
 
 
 def _sort(type_: str) -> str | None:

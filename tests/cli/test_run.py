@@ -63,3 +63,12 @@ def test_a_config_file_gives_defaults(cli, tmp_path):
 def test_a_bad_config_file(cli, tmp_path, text, message):
     (tmp_path / "plan.toml").write_text(text)
     assert message in cli("run lake --output out --config plan.toml")[0]
+
+
+@pytest.mark.parametrize(("before", "after", "value"), [("09", "10", "10"), ("12", "01", 1)])
+def test_the_next_months_folder_gets_the_plans_type(cli, tmp_path, before, after, value):
+    for lake, month in (("old", before), ("new", after)):
+        write_lake(tmp_path / lake / f"month={month}", pd.read_parquet("lake"), 1)
+    assert cli("run old --target label --max-loss none --output out")[0] is None
+    assert cli("apply out/plan.json new --output next")[0] is None
+    assert set(pd.read_parquet("next")["month"]) == {value}

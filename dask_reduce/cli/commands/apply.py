@@ -29,7 +29,7 @@ def apply(
     With a plan from `run`, also reports drift, unseen categories and out-of-range values.
     """
     from dask_reduce.cli import applied, display
-    from dask_reduce.pipeline.compatibility import require_compatible
+    from dask_reduce.pipeline.compatibility import require_compatible, with_fitted_keys
     from dask_reduce.pipeline.drift import drift, has_portraits
     from dask_reduce.pipeline.jobs import apply_job
 
@@ -37,6 +37,7 @@ def apply(
     if not hasattr(fitted, "transform"):
         raise PlanError(f"{plan} holds a {type(fitted).__name__}, which does not transform data.")
     if isinstance(fitted, dr.Reducer):
+        lake = with_fitted_keys(fitted.fates_, lake)
         require_compatible(fitted.fates_, lake.schema)
     with display.progress():
         written = apply_job(fitted, lake, output, overwrite)
