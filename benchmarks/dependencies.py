@@ -8,7 +8,6 @@ The Metanome tables (adult.csv and so on) are used if FD_TABLES names a folder t
 import os
 import resource
 import runpy
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -18,6 +17,7 @@ from dask.system import CPU_COUNT
 from distributed import Client, LocalCluster
 from harness import Job, verdict
 from lake import DATA
+from tables import lineitem
 
 import dask_reduce as dr
 
@@ -30,14 +30,6 @@ TARGETS = {
     "horse": 3,
     "flight_1k": 3,
 }
-
-
-def lineitem(scale, format_):
-    folder = DATA / f"tpch-{scale}"
-    if not (folder / f"lineitem.{format_}").exists():
-        command = [Path(sys.executable).with_name("tpchgen-cli"), format_, "-s", str(scale)]
-        subprocess.run([*command, "--tables=lineitem", "--output-dir", folder], check=True)
-    return folder / f"lineitem.{format_}"
 
 
 def csv_of(name):
