@@ -12,6 +12,7 @@ import functools
 import gc
 import json
 import multiprocessing
+import os
 import re
 import subprocess
 import sys
@@ -36,7 +37,7 @@ PATIENCE = 5
 
 
 def runs(work, cold):
-    """The times of as many runs as are worth making. A first one that may be `cold` is not enough."""
+    """The times of as many runs as are worth making: at least two, if the first may be `cold`."""
     times = []
     while not times or (sum(times) < 0.3 and len(times) < 7) or (cold and sum(times) < SLOW):
         gc.collect(1)
@@ -152,7 +153,9 @@ def main():
     parser.add_argument("--full", action="store_true", help="every interface on every shape")
     parser.add_argument("--save", type=Path, help="add the times to this file, for gaps.py")
     given = parser.parse_args()
-    multiprocessing.set_forkserver_preload(["__main__"])
+    # The fork server finds what to import only by the environment's path.
+    os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
+    multiprocessing.set_forkserver_preload(["matrix"])
     operations = [each for each in OPERATIONS if re.search(given.only, each.name)]
     rows = []
     print(" " * 37 + "".join(f"{key:>9}" for key in ("floor", *INTERFACES)))
