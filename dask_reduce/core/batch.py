@@ -14,6 +14,8 @@ T = TypeVar("T")
 #: A batch holds at most this many rows, and at most this many values in memory at once.
 MAX_ROWS = 1 << 20
 MAX_CELLS = 1 << 24
+#: Up to this share of a column's rows, decoding only those is faster than decoding all.
+_FEW = 1 / 10
 
 
 @dataclass(frozen=True)
@@ -52,12 +54,20 @@ class Batch:
     faster than decoding whole rows. A batch is valid until the next one is read.
     """
 
-    def __init__(self, schema: pa.Schema, num_rows: int, load: Callable[[str], pa.Array]) -> None:
+    def __init__(
+        self,
+        schema: pa.Schema,
+        num_rows: int,
+        load: Callable[[str], pa.Array],
+        pick: Callable[[str, np.ndarray], pa.Array | None] | None = None,
+    ) -> None:
+        """`pick` gives a few ascending rows of a column, or None if `load` is as cheap."""
         self.schema = schema
         self.num_rows = num_rows
         #: The first row's position in the whole table, where the reader was given it.
         self.start = 0
-        self._load = load
+        self._load, self._pick = load, pick
+        self._picked: set[str] = set()
         self._derived: dict[str | None, dict[Hashable, Any]] = {}
 
     @classmethod
@@ -96,10 +106,22 @@ class Batch:
     def take(self, rows: np.ndarray) -> "Batch":
         """The given rows. With none, no column is decoded."""
         indices = pa.array(rows)
+        pick = self._pick if self._pick and self._are_few_and_ascending(rows) else None
 
         def load(name: str) -> pa.Array:
             if len(rows) == 0:
                 return pa.nulls(0, self.schema.field(name).type)
+            # Whoever comes back for other rows is better served by the whole column.
+            if pick and name not in self._derived and name not in self._picked:
+                self._picked.add(name)
+                if (picked := pick(name, rows)) is not None:
+                    return picked
             return self.stored(name).take(indices)
 
         return Batch(self.schema, len(rows), load)
+
+    def _are_few_and_ascending(self, rows: np.ndarray) -> bool:
+        few = 0 < len(rows) <= _FEW * self.num_rows
+        return (
+            few and rows[0] >= 0 and rows[-1] < self.num_rows and not (rows[1:] < rows[:-1]).any()
+        )

@@ -11,7 +11,7 @@ import pyarrow as pa
 from dask_reduce.core.batch import Batch, one_chunk
 from dask_reduce.core.columns import NUMBERED, UNTYPED, is_text, is_untyped, label_of
 from dask_reduce.core.jit import frozen
-from dask_reduce.core.numbers import all_finite
+from dask_reduce.core.numbers import buffer_of, valid_rows
 from dask_reduce.errors import DataError, InputTypeError, first_line
 
 _NOT_ARROW = (pa.ArrowException, TypeError, OverflowError)
@@ -42,7 +42,7 @@ def schema_of(frame: pd.DataFrame, has_rows: bool = True) -> pa.Schema:
     fields = []
     for position, (label, dtype) in enumerate(frame.dtypes.items()):
         metadata = {NUMBERED: b""} if isinstance(label, (int, np.integer)) else {}
-        if isinstance(dtype, np.dtype) and dtype.kind in "biuf" and dtype.itemsize <= 8:
+        if _is_numpy_number(dtype):
             type_ = pa.from_numpy_dtype(dtype)
         else:
             type_ = _type_of(frame.iloc[:, position])
@@ -51,6 +51,19 @@ def schema_of(frame: pd.DataFrame, has_rows: bool = True) -> pa.Schema:
             metadata[UNTYPED] = b""
         fields.append(pa.field(str(label), type_ or pa.null(), metadata=metadata or None))
     return pa.schema(fields)
+
+
+def _is_numpy_number(dtype: Any) -> bool:
+    return isinstance(dtype, np.dtype) and dtype.kind in "biuf" and dtype.itemsize <= 8
+
+
+def _from_numpy(values: np.ndarray) -> pa.Array:
+    """NaN becomes null. Arrow would look for it a value at a time."""
+    array = pa.array(values)
+    if values.dtype.kind != "f" or (given := values == values).all():
+        return array
+    mask = pa.py_buffer(np.packbits(given, bitorder="little"))
+    return pa.Array.from_buffers(array.type, len(array), [mask, array.buffers()[1]])
 
 
 def _type_of(column: pd.Series) -> pa.DataType | None:
@@ -74,16 +87,17 @@ def _labelled(column: pd.Series) -> pd.Series:
 
 def frame_batch(frame: pd.DataFrame, schema: pa.Schema) -> Batch:
     """A frame as a batch. Only the columns that are used get converted."""
-    positions = {str(label): position for position, label in enumerate(frame.columns)}
+    labels = {str(label): label for label in frame.columns.tolist()}
 
     def load(name: str) -> pa.Array:
-        column, field = frame.iloc[:, positions[name]], schema.field(name)
+        column, field = frame[labels[name]], schema.field(name)
         try:
-            if column.dtype == np.float64 and all_finite(values := frozen(column.to_numpy())):
-                array = pa.array(values)  # spares Arrow's slower search for NaN
+            if _is_numpy_number(column.dtype):
+                array = _from_numpy(frozen(column.to_numpy()))
             else:
                 array = one_chunk(pa.array(_labelled(column)))
-            return array.cast(plain_type(array.type) if is_untyped(field) else field.type)
+            wanted = plain_type(array.type) if is_untyped(field) else field.type
+            return array if array.type == wanted else array.cast(wanted)
         except _NOT_ARROW as error:
             raise InputTypeError(
                 f"Column {name!r} cannot be read ({first_line(error)}). "
@@ -104,6 +118,8 @@ def to_pandas(array: pa.Array | pa.ChunkedArray, nullable: bool = False) -> Any:
     if whole and (nullable or array.null_count):
         masked = pd.array(np.empty(0, type_.to_pandas_dtype())).dtype
         return masked.__from_arrow__(array)
+    if types.is_floating(type_) and array.null_count:
+        return _with_nan(array)
     if whole or types.is_floating(type_):
         return np.require(array.to_numpy(zero_copy_only=False), requirements="W")
     if types.is_dictionary(type_):
@@ -122,6 +138,23 @@ def to_pandas(array: pa.Array | pa.ChunkedArray, nullable: bool = False) -> Any:
     if isinstance(column.dtype, np.dtype):
         return np.require(column.to_numpy(), requirements="W")
     return column.array
+
+
+def _with_nan(array: pa.Array | pa.ChunkedArray) -> np.ndarray:
+    """Floats with NaN for null. Arrow would branch at each value."""
+    out, start = np.empty(len(array), array.type.to_pandas_dtype()), 0
+    bits = np.dtype(f"u{out.itemsize}")
+    nan = np.array(np.nan, out.dtype).view(bits)
+    for chunk in filter(len, getattr(array, "chunks", [array])):
+        own, values = out[start : start + len(chunk)], buffer_of(chunk, out.dtype)
+        start += len(chunk)
+        if chunk.null_count:
+            words = np.bitwise_xor(values.view(bits), nan, out=own.view(bits))
+            words *= valid_rows(chunk)
+            words ^= nan
+        else:
+            own[:] = values
+    return out
 
 
 def to_frame(table: pa.Table, schema: pa.Schema, nullable: bool = False) -> pd.DataFrame:

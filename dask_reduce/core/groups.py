@@ -12,12 +12,15 @@ import pyarrow.compute as pc
 from dask_reduce.core.batch import Batch, one_chunk
 from dask_reduce.core.columns import is_bytes, is_text
 from dask_reduce.core.jit import frozen, kernel
+from dask_reduce.core.numbers import stored_numbers, valid_rows
 
 #: Distinct combinations of values: one array for each column, one element for each group.
 Keys = tuple[pa.Array, ...]
 
 _NARROW_RANGE = 1 << 12
-_TABLE_PER_VALUE = 4  # a table this much longer than its input is still faster than hashing
+#: Fewer values than this are left to Arrow, whose table grows, but needs no compiling.
+_MANY = 1 << 12
+_GOLDEN = 0x9E3779B97F4A7C15
 
 
 @dataclass(frozen=True)
@@ -172,7 +175,7 @@ def _encode(array: pa.Array) -> tuple[np.ndarray, pa.Array]:
     if len(array) and not array.null_count:
         if pa.types.is_boolean(array.type):
             return array.cast(pa.int32()).to_numpy(), pa.array([False, True])
-        if pa.types.is_signed_integer(array.type):
+        if pa.types.is_integer(array.type) and array.type != pa.uint64():
             numbers = array.to_numpy()
             low, high = int(numbers.min()), int(numbers.max())
             if high - low < _NARROW_RANGE:
@@ -187,28 +190,57 @@ def _hash_encode(array: pa.Array) -> tuple[np.ndarray, pa.Array]:
     array = canonical(array)
     if array.null_count == len(array):
         return np.zeros(len(array), np.int32), array[:1]
-    if len(array) > _NARROW_RANGE and array.type == pa.int64() and not array.null_count:
-        numbers = frozen(array.to_numpy())
-        low, high = int(numbers.min()), int(numbers.max())
-        if high - low < _TABLE_PER_VALUE * len(numbers):
-            codes, values = _table_encode(numbers, low, high - low + 1)
-            return codes, pa.array(values)
+    if len(array) > _MANY and (numbers := stored_numbers(array)) is not None:
+        words = numbers.view(np.int64) if numbers.itemsize == 8 else numbers.astype(np.int64)
+        codes, firsts = _encode_words(frozen(words), valid_rows(array))
+        return codes, array.take(firsts)
     encoded = array.dictionary_encode(null_encoding="encode")
     return encoded.indices.to_numpy(), encoded.dictionary
 
 
+def _encode_words(words: np.ndarray, valid: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Codes in order of appearance, and the first row of each."""
+    bits, span = len(words).bit_length() + 1, int(words.max()) - int(words.min())
+    factor, shift = _GOLDEN, 64 - bits
+    if span < 1 << bits:  # the low bits alone tell the words apart, and keep neighbours together
+        bits, factor, shift = span.bit_length(), 1, 0
+    table, seen = np.zeros(1 << bits, np.uint32), np.empty(len(words) + 1, np.int64)
+    codes, firsts = np.empty(len(words), np.int32), np.empty(len(words), np.int32)
+    used = _probe(words, valid, np.uint64(factor), np.uint64(shift), table, seen, codes, firsts)
+    return codes, firsts[:used]
+
+
 @kernel()
-def _table_encode(numbers: np.ndarray, low: int, size: int) -> tuple[np.ndarray, np.ndarray]:
-    """Codes in order of appearance, and their values, for integers in a known range."""
-    table, used = np.full(size, -1, np.int32), 0
-    codes, values = np.empty(len(numbers), np.int32), np.empty(len(numbers), np.int64)
-    for i in range(len(numbers)):
-        place = np.uint64(numbers[i] - low)
-        new = table[place] < 0
-        codes[i] = table[place] = used if new else table[place]
-        values[used] = numbers[i]
-        used += new
-    return codes, values[:used].copy()
+def _probe(
+    words: np.ndarray,
+    valid: np.ndarray,
+    factor: np.uint64,
+    shift: np.uint64,
+    table: np.ndarray,
+    seen: np.ndarray,
+    codes: np.ndarray,
+    firsts: np.ndarray,
+) -> int:
+    """Open addressing. `table` holds codes counted from 1, and `seen` the word of each."""
+    last, one = np.uint64(len(table) - 1), np.uint64(1)
+    used = null = np.uint64(0)
+    for i in range(len(words)):
+        if len(valid) and not valid[i]:
+            if not null:
+                firsts[used] = i
+                null = used = used + one
+            codes[i] = null - one
+            continue
+        word = np.uint64(words[i])
+        place = ((word ^ word >> shift if shift else word) * factor) >> shift & last
+        while table[place] and seen[table[place]] != words[i]:
+            place = (place + one) & last
+        if not table[place]:
+            firsts[used] = i
+            table[place] = used = used + one
+            seen[used] = words[i]
+        codes[i] = table[place] - one
+    return np.int64(used)
 
 
 @kernel()

@@ -4,6 +4,7 @@ Each ordered column has an *axis*: int64 or uint64 for integers and times, so th
 exactly, and float64 for everything else.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from fractions import Fraction
@@ -11,7 +12,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from dask_reduce.core.batch import Batch
 from dask_reduce.core.jit import REORDER, frozen, kernel
@@ -21,6 +21,7 @@ EXACT_IN_FLOAT = 2**53
 ALL_VALID = frozen(np.empty(0, np.bool_))
 
 
+@functools.lru_cache(256)
 def axis_of(type_: pa.DataType) -> np.dtype:
     if pa.types.is_uint64(type_):
         return np.dtype(np.uint64)
@@ -34,27 +35,92 @@ def _storage(type_: pa.DataType) -> pa.DataType:
     return pa.int32() if type_.bit_width == 32 else pa.int64()
 
 
+@functools.lru_cache(256)
+def _buffer_dtype(type_: pa.DataType) -> np.dtype | None:
+    """How NumPy sees the values' buffer, if it can."""
+    if pa.types.is_temporal(type_):
+        type_ = _storage(type_)
+    is_number = pa.types.is_integer(type_) or pa.types.is_floating(type_)
+    return np.dtype(type_.to_pandas_dtype()) if is_number else None
+
+
+def buffer_of(array: pa.Array, dtype: Any, words: int = 1) -> np.ndarray:
+    """The memory of an array of fixed width, nulls included, as `words` numbers for each row."""
+    stop = array.offset + len(array)
+    return np.frombuffer(array.buffers()[1], dtype, words * stop)[words * array.offset :]
+
+
+def valid_rows(array: pa.Array) -> np.ndarray:
+    """Which rows of a flat array are not null; empty if all of them are."""
+    if not array.null_count:
+        return ALL_VALID
+    start, stop = array.offset, array.offset + len(array)
+    bits = np.frombuffer(array.buffers()[0], np.uint8)[start // 8 : (stop + 7) // 8]
+    return frozen(np.unpackbits(bits, bitorder="little")[start % 8 :][: len(array)].view(np.bool_))
+
+
+def stored_numbers(array: pa.Array) -> np.ndarray | None:
+    """The numbers in an array's own memory, if it has such: of a decimal, without the point."""
+    if (dtype := _buffer_dtype(type_ := array.type)) is not None:
+        return buffer_of(array, dtype)
+    if pa.types.is_decimal128(type_) and type_.precision <= 18:
+        return buffer_of(array, np.int64, 2)[::2]
+    return None
+
+
 def on_axis(array: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     """The values, and which are not null. The mask is empty if all are; nulls hold anything."""
-    axis = axis_of(array.type)
+    axis = axis_of(type_ := array.type)
     if len(array) == 0:
         return frozen(np.empty(0, axis)), ALL_VALID
-    if pa.types.is_temporal(array.type):
-        array = array.view(_storage(array.type))
-    elif pa.types.is_decimal128(array.type) and array.type.precision <= 18 and array.type.scale > 0:
-        # Arrow's own cast makes 0.35000000000000003 of 0.35.
-        units = array.view(pa.decimal128(array.type.precision, 0)).cast(pa.int64())
-        array = pc.divide(units.cast(pa.float64(), safe=False), 10.0**array.type.scale)
-    if array.type != (wanted := pa.from_numpy_dtype(axis)):
-        array = array.cast(wanted)
-    validity, data = array.buffers()
-    start, stop = array.offset, array.offset + len(array)
-    values = frozen(np.frombuffer(data, axis, stop)[start:])
-    if not array.null_count:
-        return values, ALL_VALID
-    bits = np.frombuffer(validity, np.uint8)[start // 8 : (stop + 7) // 8]
-    valid = np.unpackbits(bits, bitorder="little")[start % 8 :][: len(array)]
-    return values, frozen(valid.view(np.bool_))
+    if axis.kind == "f" and pa.types.is_decimal(type_):
+        values = _nearest_floats(array)
+    elif (values := stored_numbers(array)) is None:
+        return on_axis(array.cast(pa.from_numpy_dtype(axis)))
+    elif values.dtype != axis:
+        with np.errstate(invalid="ignore"):  # a signalling NaN
+            values = values.astype(axis)
+    return frozen(values), valid_rows(array)
+
+
+def _nearest_floats(decimals: pa.Array) -> np.ndarray:
+    """Arrow's own cast makes 0.35000000000000003 of 0.35. Its cast from text is exact, but slow."""
+    type_ = decimals.type
+    if not pa.types.is_decimal128(type_) or not 0 <= type_.scale <= type_.precision:
+        return on_axis(decimals.cast(pa.large_string()))[0]
+    power = 10**type_.scale
+    if 10**type_.precision <= EXACT_IN_FLOAT:
+        return buffer_of(decimals, np.int64, 2)[::2] / float(power)
+    values = np.empty(len(decimals))
+    rest = float(power - int(float(power)))
+    _divide(frozen(buffer_of(decimals, np.uint32, 4)), float(power), rest, values)
+    if len(unsure := np.flatnonzero(np.isnan(values))):
+        values[unsure] = on_axis(decimals.take(unsure).cast(pa.large_string()))[0]
+    return values
+
+
+@kernel()
+def _divide(limbs: np.ndarray, power: float, power_rest: float, out: np.ndarray) -> None:
+    """128-bit integers over `power + power_rest`, rounded once. NaN if too near a tie to tell.
+
+    Sums and the product keep their rounding errors (Dekker), which gives about 100 bits.
+    """
+    splitter = 2.0**27 + 1
+    power_high = power * splitter - (power * splitter - power)
+    power_low = power - power_high
+    for i in range(len(out)):
+        whole, rest = np.float64(np.int32(limbs[4 * i + 3])), 0.0
+        for j in range(2, -1, -1):
+            above, limb = whole * 2.0**32, np.float64(limbs[4 * i + j])
+            whole = above + limb
+            rest = rest * 2.0**32 + (limb - (whole - above))
+        quotient = whole / power
+        high = quotient * splitter - (quotient * splitter - quotient)
+        low, product = quotient - high, quotient * power
+        error = high * power_high - product + high * power_low + low * power_high + low * power_low
+        more = (whole - product - error + rest - quotient * power_rest) / power
+        nearest = quotient + more * (1 + 1e-9)
+        out[i] = nearest if nearest == quotient + more * (1 - 1e-9) else np.nan
 
 
 def numbers_of(batch: Batch, name: str) -> tuple[np.ndarray, np.ndarray, bool]:

@@ -4,8 +4,9 @@ import functools
 import itertools
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -13,20 +14,26 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from dask_reduce.core.batch import MAX_ROWS, Batch, Request, one_chunk, rows_per_batch
-from dask_reduce.core.columns import is_text
+from dask_reduce.core.columns import is_text, subset
 from dask_reduce.core.frames import require_distinct
+from dask_reduce.io import pages
 from dask_reduce.io.layout import rebatched, rows_per_part
 from dask_reduce.io.listing import File
 from dask_reduce.io.ranges import RemoteFile
 from dask_reduce.io.retrying import resumed, retried
 from dask_reduce.io.schemas import Unified
 
+T = TypeVar("T")
+
 _FILES_PER_PART = 128
 _SMALL_ROWS = 1 << 15
 _COLUMNS_AT_ONCE = 128
+#: From this share of nulls, and of values, Arrow is slower than `pages` on a whole column.
+_GAPPY = 0.05
 _BUFFER_BYTES, _ALL_BUFFERS_BYTES = 1 << 20, 1 << 27
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
 
+_TIMESTAMP = pa.timestamp("us").id
 _DAY = 86_400_000_000
 _JULIAN_START = -2_440_588 * _DAY
 _UNSIGNED_EXCESS = (2**32 * _DAY + 2**64 // 1000 + 2**63) % 2**64 - 2**63
@@ -112,17 +119,22 @@ class ParquetPart:
 
     def read(self, request: Request) -> Iterator[Batch]:
         for small, pieces in itertools.groupby(self.pieces, lambda p: p.rows < _SMALL_ROWS):
-            batches = (batch for piece in pieces for batch in self._batches(piece, request))
             if small and len(self.pieces) > 1 and request.columns:
-                tables = (batch.to_arrow(request.columns) for batch in batches)
-                batches = (batch for batch in rebatched(tables, self.unified.schema, request))
-            yield from batches
+                wanted = subset(self.unified.schema, request.columns)
+                read = functools.partial(_Reader.tables, wanted=wanted)
+                tables = (table for piece in pieces for table in self._read(piece, request, read))
+                yield from rebatched(tables, self.unified.schema, request)
+            else:
+                for piece in pieces:
+                    yield from self._read(piece, request, _Reader.batches)
 
-    def _batches(self, piece: Piece, request: Request) -> Iterator[Batch]:
-        def start() -> Iterator[Batch]:
+    def _read(
+        self, piece: Piece, request: Request, read: Callable[["_Reader"], Iterator[T]]
+    ) -> Iterator[T]:
+        def start() -> Iterator[T]:
             piece.file.check_unchanged()
             with piece.file.open() as source:
-                yield from _Reader(source, piece, self.unified, request).batches()
+                yield from read(_Reader(source, piece, self.unified, request))
 
         with piece.file.reading("Parquet"):
             yield from resumed(start)
@@ -135,7 +147,8 @@ class _Reader:
         self.source = source
         self.parquet = _open(source)
         self.metadata = self.parquet.metadata
-        stored = set(self.parquet.schema_arrow.names)
+        self.stored = self.parquet.schema_arrow
+        stored = set(self.stored.names)
         self.names = [name for name in request.columns if name in stored]
         if isinstance(source, RemoteFile):
             source.expect(self._byte_ranges())
@@ -144,9 +157,7 @@ class _Reader:
         names, paths = set(self.names), self.parquet.reader.column_paths
         leaves = [i for i, path in enumerate(paths) if path[0] in names]
         for group in map(self.metadata.row_group, self.piece.groups):
-            for chunk in map(group.column, leaves):
-                start = chunk.dictionary_page_offset or chunk.data_page_offset
-                yield start, start + chunk.total_compressed_size
+            yield from map(pages.span_of, map(group.column, leaves))
 
     def _reopen(self, streaming: bool) -> None:
         encoded = self._repetitive_text() if self.piece.rows >= _SMALL_ROWS else []
@@ -171,6 +182,18 @@ class _Reader:
         ]
 
     def batches(self) -> Iterator[Batch]:
+        return itertools.starmap(self._batch, self._runs())
+
+    def tables(self, wanted: pa.Schema) -> Iterator[pa.Table | pa.RecordBatch]:
+        """The same rows, all decoded. A file that needs no mending skips the work on each column."""
+        for start, num_rows, decoded in self._runs():
+            if decoded is not None and decoded.schema.equals(wanted) and not self._int96:
+                yield decoded
+            else:
+                yield self._batch(start, num_rows, decoded).to_arrow(wanted.names)
+
+    def _runs(self) -> Iterator[tuple[int, int, pa.RecordBatch | None]]:
+        """Each batch's first row and size, and its columns unless they are decoded on demand."""
         rows, groups = self.piece.rows, list(self.piece.groups)
         # Long text makes a value weigh more than the eight bytes that batch sizes assume.
         stored = sum(self.metadata.row_group(i).total_byte_size for i in groups)
@@ -178,10 +201,10 @@ class _Reader:
         at_once = rows_per_batch(weight * max(len(self.names), self.request.held))
         if not self.names:
             for start in range(0, rows, MAX_ROWS):
-                yield self._batch(start, min(MAX_ROWS, rows - start), None)
+                yield start, min(MAX_ROWS, rows - start), None
         elif min(_SMALL_ROWS, at_once) <= rows <= rows_per_batch(weight * self.request.held):
             self._reopen(streaming=False)
-            yield self._batch(0, rows, None)
+            yield 0, rows, None
         else:
             start, size = 0, math.ceil(rows / math.ceil(rows / at_once))
             # A stream holds a page of every column twice over, and here a page is the whole chunk.
@@ -191,7 +214,7 @@ class _Reader:
                 self._reopen(streaming=rows > at_once)
                 stream = self.parquet.iter_batches(size, groups, self.names, use_threads=False)
             for decoded in stream:
-                yield self._batch(start, decoded.num_rows, decoded)
+                yield start, decoded.num_rows, decoded
                 start += decoded.num_rows
 
     def _by_columns(self) -> pa.Table:
@@ -212,19 +235,63 @@ class _Reader:
                     index = self._index(self._ranges[name], start, num_rows)
                     return self.unified.conform(index, name, piece.file.path)
                 return constant_column(piece.keys, self.unified.schema.field(name), num_rows)
-            rows = decoded
-            if rows is None:
+            if decoded is not None:
+                array = decoded.column(name)
+            elif (array := self._from_pages(name)) is None:
                 with piece.file.reading("Parquet"):
                     read = self.parquet.read_row_groups
-                    rows = retried(lambda: read(piece.groups, [name], use_threads=False))
-            array = self._repaired(one_chunk(rows.column(name)), name)
-            return self.unified.conform(array, name, piece.file.path)
+                    table = retried(lambda: read(piece.groups, [name], use_threads=False))
+                array = one_chunk(table.column(name))
+            return self.unified.conform(self._repaired(array, name), name, piece.file.path)
 
-        return Batch(self.unified.schema, num_rows, load)
+        def pick(name: str, rows: np.ndarray) -> pa.Array | None:
+            array = self._from_pages(name, rows) if name in stored else None
+            return None if array is None else self.unified.conform(array, name, piece.file.path)
+
+        return Batch(self.unified.schema, num_rows, load, pick if decoded is None else None)
+
+    @functools.cached_property
+    def _leaves(self) -> dict[str, int]:
+        """The place among the file's leaves of each column that is not nested."""
+        paths = self.parquet.reader.column_paths
+        return {path[0]: leaf for leaf, path in enumerate(paths) if len(path) == 1}
+
+    @functools.cached_property
+    def _groups(self) -> list[pq.RowGroupMetaData]:
+        return [self.metadata.row_group(i) for i in self.piece.groups]
+
+    def _from_pages(self, name: str, rows: np.ndarray | None = None) -> pa.Array | None:
+        """Some rows of the piece, or all; or None where Arrow's reader is the better one."""
+        large = self.piece.rows >= _SMALL_ROWS * len(self.piece.groups)
+        # From a store, fetching the bytes is the cost.
+        if not large or isinstance(self.source, RemoteFile) or name not in self._leaves:
+            return None
+        chunks = [group.column(self._leaves[name]) for group in self._groups]
+        if rows is None:
+            nulls = sum((chunk.statistics and chunk.statistics.null_count) or 0 for chunk in chunks)
+            if not _GAPPY <= nulls / self.piece.rows <= 1 - _GAPPY:
+                return None
+        column, type_ = (
+            self.metadata.schema.column(self._leaves[name]),
+            self.stored.field(name).type,
+        )
+        if not pages.can_decode(column, type_):
+            return None
+        arrays, first = [], 0
+        for group, chunk in zip(self._groups, chunks, strict=True):
+            ends = (first, first + group.num_rows)
+            own = None if rows is None else rows[slice(*rows.searchsorted(ends))] - first
+            first += group.num_rows
+            if own is None or len(own):
+                array = pages.decode(self.source, column, chunk, type_, own)
+                if array is None or chunk.num_values != group.num_rows:
+                    return None
+                arrays.append(array)
+        return one_chunk(pa.chunked_array(arrays))
 
     @functools.cached_property
     def _ranges(self) -> dict[str, range]:
-        return _ranges(self.parquet.schema_arrow, self.metadata.num_rows)
+        return _ranges(self.stored, self.metadata.num_rows)
 
     def _index(self, values: range, start: int, num_rows: int) -> pa.Array:
         sizes = np.array(
@@ -235,18 +302,18 @@ class _Reader:
         rows += np.cumsum(skipped)[np.cumsum(sizes - skipped).searchsorted(rows, "right")]
         return pa.array(values.start + values.step * rows)
 
+    @functools.cached_property
+    def _int96(self) -> set[str]:
+        times = (field.name for field in self.stored if field.type.id == _TIMESTAMP)
+        column = self.metadata.schema.column
+        return {name for name in times if column(self._leaves[name]).physical_type == "INT96"}
+
     def _repaired(self, array: pa.Array, name: str) -> pa.Array:
         """Arrow reads int96 days as unsigned, but Spark's wrap around after the year 287,000."""
-        if not pa.types.is_timestamp(array.type) or array.type.unit != "us":
+        if array.type.id != _TIMESTAMP or name not in self._int96:
             return array
         ticks = array.view(pa.int64())
         wrapped = pc.less(ticks, _JULIAN_START)
-        leaves = self.metadata.schema
-        if not wrapped.true_count or not any(
-            leaves.column(i).path == name and leaves.column(i).physical_type == "INT96"
-            for i in range(len(leaves))
-        ):
-            return array
         return pc.if_else(wrapped, pc.subtract(ticks, _UNSIGNED_EXCESS), ticks).view(array.type)
 
 

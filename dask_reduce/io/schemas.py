@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
+from dask_reduce.core.columns import is_text
 from dask_reduce.core.frames import plain_type
 from dask_reduce.errors import DataError, first_line
 
@@ -22,9 +23,10 @@ class Unified:
         wanted = self.schema.field(name).type
         if array.type == wanted:
             return array
-        if pa.types.is_dictionary(array.type) and array.type.value_type == wanted:
-            return array
         try:
+            if pa.types.is_dictionary(array.type) and is_text(wanted):
+                values = array.dictionary.cast(wanted)
+                return pa.DictionaryArray.from_arrays(array.indices, values, safe=False)
             if array.null_count == len(array):
                 return pa.nulls(len(array), wanted)
             return array.cast(wanted)
@@ -92,9 +94,9 @@ def repairs(unified: Unified, schemas: Sequence[pa.Schema]) -> tuple[str, ...]:
 
 
 def _widened(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
-    pair = [first, second]
-    if pa.null() not in pair:
-        pair = [t.value_type if pa.types.is_dictionary(t) else t for t in pair]
+    if pa.types.is_null(first) or pa.types.is_null(second):
+        return second if pa.types.is_null(first) else first
+    pair = [t.value_type if pa.types.is_dictionary(t) else t for t in (first, second)]
     decimal, floating = (
         [bool(re.search(rf"(^|: ){name}", str(t))) for t in pair]
         for name in ("decimal", "(halffloat|float|double)")
