@@ -51,7 +51,12 @@ class CsvOptions:
             whole_number("skip_rows", options.skip_rows)
         if options.decimal is not None:
             one_of("decimal", options.decimal, (".", ","))
-        if options.delimiter is not None and len(options.delimiter.encode()) != 1:
+        if isinstance(options.names, str):
+            raise ParameterError(f"names must be a list of names, not {options.names!r}.")
+        if not isinstance(options.as_text, bool):
+            raise ParameterError(f"as_text must be True or False, not {options.as_text!r}.")
+        delimiter = "," if options.delimiter is None else options.delimiter
+        if not isinstance(delimiter, str) or len(delimiter.encode()) != 1:
             raise ParameterError(f"delimiter must be one character, not {options.delimiter!r}.")
         return options
 

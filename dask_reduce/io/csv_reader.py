@@ -53,9 +53,12 @@ class CsvPart:
             return constant_column(self.keys, field, cells.num_rows)
         if spelling := self.sheet.spelling.get(name):
             with self.sheet.file.reading("CSV"):
-                return spelling.parse(cleaned(cells.column(name)))
+                return spelling.read(cells.column(name))
         text = cells.column(name)
-        return pc.utf8_ltrim(text, " ") if self.sheet.dialect.padded else text
+        if not self.sheet.dialect.padded:
+            return text
+        text = pc.utf8_ltrim(text, " ")
+        return pc.if_else(pc.equal(text, ""), None, text)
 
 
 def survey(files: Sequence[File], options: CsvOptions) -> tuple[list[Sheet], Unified]:
@@ -66,6 +69,7 @@ def survey(files: Sequence[File], options: CsvOptions) -> tuple[list[Sheet], Uni
     fitting: dict[str, list[Spelling]] = {}
     examples: dict[str, str] = {}
     filled: set[str] = set()
+    marked: set[str] = set()
     rows, size = [0] * len(files), 0
     held: list[list[pa.RecordBatch]] = [[] for _ in files]
     for i, (file, dialect) in enumerate(zip(files, dialects, strict=True)):
@@ -78,12 +82,14 @@ def survey(files: Sequence[File], options: CsvOptions) -> tuple[list[Sheet], Uni
                 if column.null_count == len(column) or fitting.get(name) == []:
                     continue
                 filled.add(name)
-                if not options.as_text and len(values := cleaned(column).drop_null()):
+                if not options.as_text and len(values := cleaned(column.unique()).drop_null()):
                     known = fitting.get(name) or spellings(options.date_format)
                     fitting[name] = _still_fitting(known, values)
+                    if name not in marked and pc.match_substring_regex(values, "[.,]").true_count:
+                        marked.add(name)
                     examples.setdefault(name, f"{values[0].as_py()!r} in {file.path}")
         refuse_open_end(file, dialect, last_cell)
-    chosen = _choose(fitting, examples, options, dialects[0].delimiter)
+    chosen = _choose(fitting, marked, examples, options, dialects[0].delimiter)
     schema = pa.schema(
         (
             name,
@@ -100,7 +106,6 @@ def survey(files: Sequence[File], options: CsvOptions) -> tuple[list[Sheet], Uni
 
 
 def _still_fitting(known: list[Spelling], values: pa.Array) -> list[Spelling]:
-    values = values.unique()
     first = values[0].as_py()
     # Trying dozens of date formats on each column of a wide file would take seconds.
     like_a_date = sum(first.count(mark) for mark in "/.- ") >= 2 or len(known) < 20
@@ -109,12 +114,13 @@ def _still_fitting(known: list[Spelling], values: pa.Array) -> list[Spelling]:
 
 def _choose(
     fitting: Mapping[str, list[Spelling]],
+    marked: set[str],
     examples: Mapping[str, str],
     options: CsvOptions,
     delimiter: str,
 ) -> dict[str, Spelling]:
     """One spelling for each column. Where 1,234 or 01/02/2024 is unclear, clear columns decide."""
-    readings = {name: _readings(known) for name, known in fitting.items() if known}
+    readings = {name: _readings(known, name in marked) for name, known in fitting.items() if known}
     clear = {reading for rivals in readings.values() if len(rivals) == 1 for reading in rivals}
     if options.decimal or (delimiter == "," and "," not in clear):
         clear = clear - {".", ","} | {options.decimal or "."}
@@ -131,11 +137,14 @@ def _choose(
     return chosen
 
 
-def _readings(known: Sequence[Spelling]) -> dict[str, Spelling]:
-    """The spellings that would give different values, by their decimal mark or date format."""
+def _readings(known: Sequence[Spelling], marked: bool) -> dict[str, Spelling]:
+    """The spellings that would give different values, by their decimal mark or date format.
+
+    Unless some cell is `marked` with a point or a comma, both marks give the same numbers.
+    """
     readings: dict[str, Spelling] = {}
     for spelling in known:
-        if isinstance(spelling, Number) and isinstance(known[0], Number):
+        if marked and isinstance(spelling, Number) and isinstance(known[0], Number):
             readings.setdefault(spelling.mark, spelling)
         elif isinstance(spelling, Dated) and isinstance(known[0], Dated):
             # May is both a short and a long month name.

@@ -1,6 +1,8 @@
 """The ways that a CSV column can spell its values. A column takes the first that fits all."""
 
+import re
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from dataclasses import dataclass
 
 import pandas as pd
@@ -28,6 +30,22 @@ class Spelling(ABC):
     def parse(self, cells: pa.Array) -> pa.Array:
         """The values of cleaned cells. Raises ValueError if one does not fit."""
 
+    @property
+    def is_arrows(self) -> bool:
+        """Whether a cell that fits, and that Arrow's own cast takes too, has the same value."""
+        return False
+
+    def read(self, cells: pa.Array) -> pa.Array:
+        """The values of cells, as they stand in the file, that are known to fit."""
+        if self.is_arrows:
+            with suppress(pa.ArrowInvalid):
+                cells[:100].cast(self.type)  # a cast does not stop at its first error
+                values = cells.cast(self.type)
+                if not pa.types.is_floating(self.type) or not pc.is_nan(values).true_count:
+                    return values
+        encoded = cells.dictionary_encode()
+        return self.parse(cleaned(encoded.dictionary)).take(encoded.indices)
+
     def fits(self, cells: pa.Array) -> bool:
         try:
             self.parse(cells[:1])  # most spellings fail at once
@@ -43,6 +61,7 @@ class Standard(Spelling):
 
     type: pa.DataType
     pattern: str
+    is_arrows = True
 
     def parse(self, cells: pa.Array) -> pa.Array:
         _require(cells, self.pattern)
@@ -56,6 +75,10 @@ class Number(Spelling):
     type: pa.DataType
     mark: str
 
+    @property
+    def is_arrows(self) -> bool:
+        return self.mark == "."
+
     def parse(self, cells: pa.Array) -> pa.Array:
         between = "[%s ']" % ("," if self.mark == "." else ".")
         # Leading zeros mark a code. Whole numbers that a float would round are codes too.
@@ -65,6 +88,7 @@ class Number(Spelling):
             digits = rf"({digits}|{fraction})(e[-+]?\d+)?|inf|infinity"
         plain = rf"-?({digits})"
         if not _match(cells, plain):
+            _require(cells, r"\PN*(\p{Nd}\PN*)*")  # the next step would make 102 of 10²
             cells = pc.replace_substring(pc.utf8_normalize(cells, "NFKC"), "\u2212", "-")
             cells = pc.replace_substring_regex(cells, r"^\((.*)\)$|^(.*)-$", r"-\1\2")
             cells = pc.replace_substring_regex(cells, r"^\+", "")
@@ -86,15 +110,15 @@ class Dated(Spelling):
     def type(self) -> pa.DataType:
         if "%z" in self.format:
             return pa.timestamp("us", "UTC")
-        return pa.timestamp("us") if "%M" in self.format or "%H" in self.format else pa.date32()
+        return pa.timestamp("us") if re.search("%[HIMSfXc]", self.format) else pa.date32()
 
     def parse(self, cells: pa.Array) -> pa.Array:
+        # pandas would take "today" for a date in any format, and 2020111 for one in this.
+        _require(cells, r"\d{8}" if self.format == "%Y%m%d" else r".*\d.*")
         # Arrow's strptime would turn 31 February into March.
         times = pa.array(
             pd.to_datetime(cells.to_pandas(), format=self.format, utc="%z" in self.format)
         )
-        if self.format == "%Y%m%d":
-            _require(cells, r"\d{8}")  # pandas would take 2020111 for a date too
         return times.cast(self.type)
 
 

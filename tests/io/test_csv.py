@@ -157,3 +157,31 @@ def test_a_quote_left_open_far_down_is_refused(tmp_path):
     with pytest.raises(dr.SourceError, match="never closed"):
         read(tmp_path, content)
     assert read(tmp_path, content + '"\n')["y"][-1] == "open\n3,b\n4,c\n"
+
+
+@pytest.mark.parametrize(
+    ("cells", "options", "expected"),
+    [
+        (["12", "10\u00b2"], {}, ["12", "10\u00b2"]),
+        (["13/01/2024", "today"], {}, ["13/01/2024", "today"]),
+        (["now", "today"], {"date_format": "%d/%m/%Y"}, ["now", "today"]),
+        (["1/2/24 3PM"], {"date_format": "%d/%m/%y %I%p"}, [datetime.datetime(2024, 2, 1, 15)]),
+        (["1e5", "(12)", "1 200"], {}, [1e5, -12, 1200]),
+        (["0.25"] * 200 + ["nan"], {}, [0.25] * 200 + [None]),
+        (["0.25"] * 200 + ["1,000.5", "NA"], {}, [0.25] * 200 + [1000.5, None]),
+        (["1.250"] * 200, {"decimal": ","}, [1250] * 200),
+    ],
+)
+def test_cells_that_look_like_something_else(tmp_path, cells, options, expected):
+    content = "x;y\n" + "".join(f"{cell};1\n" for cell in cells)
+    assert read(tmp_path, content, **options)["x"] == expected
+
+
+def test_an_empty_cell_after_a_padded_separator_is_null(tmp_path):
+    assert read(tmp_path, "x, y, z\n1, a, 2\n3, , 4\n")["y"] == ["a", None]
+
+
+@pytest.mark.parametrize("options", [{"names": "xy"}, {"as_text": "no"}, {"delimiter": 1}])
+def test_options_of_the_wrong_type(tmp_path, options):
+    with pytest.raises(dr.ParameterError, match=next(iter(options))):
+        read(tmp_path, CLEAN, **options)
