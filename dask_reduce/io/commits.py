@@ -6,14 +6,15 @@ creates `_dask_reduce/N.json`, which lists its files. A store lets only one run 
 so it is the moment of the commit. Only then is the earlier output deleted.
 
 Every other run numbered N or less can no longer commit, so anyone may delete its files. Commits
-are never deleted: a slow run could otherwise take a number for a second time.
+are never deleted: a slow run could otherwise take a number for a second time. A run's hidden folder
+outlasts its parts in view, so a part with neither such a folder nor a commit came from elsewhere.
 """
 
 import json
 import posixpath
 import re
 import uuid
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 
@@ -49,17 +50,36 @@ def is_part(name: str) -> bool:
 def newest(folder: Url) -> Commit | None:
     names = [entry.name for entry in (folder / LOG).iterdir()]
     numbers = [int(name[:-5]) for name in names if re.fullmatch(r"[0-9]+\.json", name)]
-    if not numbers:
-        return None
-    record = folder / LOG / f"{max(numbers)}.json"
+    return _numbered(folder, max(numbers)) if numbers else None
+
+
+def _numbered(folder: Url, number: int) -> Commit:
+    record = folder / LOG / f"{number}.json"
     content = record.read_bytes()
     try:
         fields = json.loads(content)
-        if _number(fields["run"]) == max(numbers):
+        if _number(fields["run"]) == number:
             return Commit(fields["run"], tuple(fields["files"]), tuple(fields["dropped"]))
     except (ValueError, LookupError, TypeError, AttributeError):
         pass
     raise SourceError(f"{record} is damaged. Delete {folder}, and write it again.")
+
+
+def first_stray(folder: Url, names: Iterable[str]) -> str | None:
+    """Of some files in the output `folder`, one that looks like a part, but no run here wrote."""
+    runs: dict[str, set[str]] = {}
+    for name in names:
+        if (part := _PART.search(name)) and not name.startswith(f"{LOG}/"):
+            runs.setdefault(part[1], set()).add(name)
+    # Each look is at something that changes later than the one before, so a live run is no stray.
+    for run, parts in sorted(runs.items()):
+        if not (folder / LOG / run).is_dir():
+            with suppress(FileNotFoundError):
+                parts -= set(_numbered(folder, _number(run)).files)
+            for name in sorted(parts):
+                if (folder / name).is_file():
+                    return name
+    return None
 
 
 class Run:
@@ -124,7 +144,10 @@ def _settle(folder: Url, failed: str | None = None) -> None:
         n for n, run in runs.items() if run != kept and (run == failed or _number(run) <= number)
     }
     # First, so that a slow earlier run has no plan left to copy over ours.
-    _remove(folder, dead)
+    hidden = set(filter(_STAGED.match, dead))
+    begun = {name for name in hidden if name.endswith(_BEGUN)}
+    for names in (hidden - begun, dead - hidden, begun):
+        _remove(folder, names)
     if commit is None:
         return
     staging = f"{LOG}/{commit.run}"
@@ -179,6 +202,12 @@ def uncommitted(root: Url, names: Collection[str], is_wanted: Callable[[str], bo
             raise SourceError(
                 f"{Url(root.fs, missing[0])} is part of {output}, but was not there. If the output "
                 "was just replaced, read it again; otherwise write it again."
+            )
+        here = (name for name in parts - listed if posixpath.dirname(name) == location)
+        if stray := first_stray(output, (n.removeprefix(f"{output.location}/") for n in here)):
+            raise SourceError(
+                f"{output / stray} looks like a part of {output}, but no run there wrote it. Move "
+                "it out. To read several outputs as one, give each a subfolder of one folder."
             )
         parts -= listed
     return parts

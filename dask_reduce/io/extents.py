@@ -3,7 +3,6 @@
 import functools
 import itertools
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 from typing import Any
 
@@ -12,10 +11,10 @@ import pyarrow.parquet as pq
 
 from dask_reduce.io.layout import Part
 from dask_reduce.io.parquet import ParquetPart, Piece
+from dask_reduce.io.stores import for_each
 
 #: Past either of these, the footers would take longer than a quick answer should.
 _MOST_FILES, _MOST_CHUNKS = 2000, 100_000
-_THREADS = 16
 
 
 class Extents:
@@ -39,11 +38,9 @@ class Extents:
         pieces = list(itertools.chain(*self._parts))
         chunks = len(self._names) * sum(len(piece.groups) for piece in pieces)
         if 0 < len(pieces) <= _MOST_FILES and chunks <= _MOST_CHUNKS:
-            local = getattr(pieces[0].file.fs, "local_file", False)
-            with ThreadPoolExecutor(1 if local else _THREADS) as pool:
-                sums = pool.map(self._summed, pieces)
-                for i, own in enumerate(self._parts):
-                    table[i] = sum(itertools.islice(sums, len(own))) / self.rows[i]
+            sums = iter(for_each(pieces[0].file.fs, self._summed, pieces))
+            for i, own in enumerate(self._parts):
+                table[i] = sum(itertools.islice(sums, len(own))) / self.rows[i]
         return table
 
     def _summed(self, piece: Piece) -> np.ndarray:

@@ -2,8 +2,8 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import pyarrow as pa
 
@@ -17,8 +17,6 @@ from dask_reduce.io.layout import Layout, Origin, Part
 from dask_reduce.io.listing import File, list_files
 from dask_reduce.io.schemas import Unified, repairs, unify
 from dask_reduce.io.stores import PathLike, for_each
-
-T = TypeVar("T")
 
 
 def open_files(
@@ -41,7 +39,7 @@ def open_files(
     elif csv:
         raise ParameterError("CSV options were given, but the input is Parquet. Leave them out.")
     else:
-        footers = _for_each(parquet.Footer.of, files)
+        footers = for_each(files[0].fs, parquet.Footer.of, files)
         unified = _unify_footers(files, footers)
         repaired = repairs(unified, [footer.schema for footer in footers])
 
@@ -74,16 +72,12 @@ def open_files(
     return Layout(unified.schema, parts, origin, fingerprint), wanted
 
 
-def _for_each(read: Callable[[File], T], files: Sequence[File]) -> list[T]:
-    return for_each(files[0].fs, read, files)
-
-
 def _unify_footers(files: Sequence[File], footers: Sequence[parquet.Footer]) -> Unified:
     paths, schemas = [file.path for file in files], [footer.schema for footer in footers]
     if all(schema.equals(schemas[0]) for schema in schemas):
         return unify(paths, schemas)
     # Writers make up a type for a column that has no values, so that type must not count.
-    return unify(paths, schemas, _for_each(parquet.empty_columns, files))
+    return unify(paths, schemas, for_each(files[0].fs, parquet.empty_columns, files))
 
 
 def _with_keys(files: Sequence[File], unified: Unified) -> tuple[dict[str, pa.Array], Unified]:

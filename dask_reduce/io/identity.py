@@ -7,8 +7,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from fsspec.implementations.local import LocalFileSystem
-
 from dask_reduce.core.batch import Batch, Request, rows_per_batch
 from dask_reduce.io.csv_reader import CsvPart
 from dask_reduce.io.layout import Part
@@ -85,7 +83,7 @@ def by_file(stretches: Sequence[Stretch]) -> list[Stretch]:
 def stamp(file: File) -> str | None:
     """What any rewrite of the file changes, or None if its store has no such thing."""
     file.check_unchanged()
-    if not isinstance(file.fs, LocalFileSystem):
+    if not file.url.is_local:
         # A web server's ETag may be no more than the size and the time, to the second.
         weak = file.version.endswith(_UNMARKED) or "http" in file.fs.protocol
         return None if weak else repr([file.fs.protocol, file.version])

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 import posixpath
 import re
 import zipfile
@@ -15,7 +16,6 @@ from typing import Any, TypeVar
 import fsspec
 import pyarrow as pa
 from fsspec.compression import compr
-from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import glob_translate, infer_compression
 
 from dask_reduce.errors import (
@@ -93,20 +93,24 @@ class File:
         )
 
     def open(self, block_size: int | None = None) -> Any:
-        if isinstance(self.fs, LocalFileSystem):
+        if self.url.is_local:
             return pa.OSFile(self.path)  # reads without the GIL
         return RemoteFile(self.url, self.size, block_size)
 
     @contextmanager
     def unpacked(self) -> Iterator[Any]:
         """The content as a stream, without the compression that the name shows."""
-        local = isinstance(self.fs, LocalFileSystem)
-        with open(self.path, "rb") if local else self.open(_STREAM_BYTES) as stored:
+        with open(self.path, "rb") if self.url.is_local else self.open(_STREAM_BYTES) as stored:
             compression = infer_compression(self.path.lower())
             with compr[compression](stored, mode="r") as stream:
                 yield stream
 
     def check_unchanged(self) -> None:
+        if self.url.is_local:
+            with suppress(OSError):  # ten times as fast as fsspec, which explains any trouble below
+                status = os.stat(self.path)
+                if _version({"size": status.st_size, "mtime": status.st_mtime}) == self.version:
+                    return
         try:
             entry = self.url.info()
         except OSError as error:
@@ -157,7 +161,7 @@ def list_files(
 
 
 def _advice(missing: Url) -> str:
-    if isinstance(missing.fs, LocalFileSystem):
+    if missing.is_local:
         for folder in (Path(missing.location), Path(missing.location).parent):
             for old in set_aside(folder):
                 return f"A run was killed as it replaced {folder}. Rename {old} back to it."

@@ -1,6 +1,7 @@
 """An output folder that appears whole or not at all, and replaces only what we wrote."""
 
 import json
+import math
 import os
 import re
 import tempfile
@@ -10,15 +11,19 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path, PurePath
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dask_reduce.core.batch import rows_per_batch
+from dask_reduce.core.columns import ORDERED, is_text, kind_of
 from dask_reduce.errors import DataError, OutputError, OutputExistsError, ReduceError, first_line
 from dask_reduce.io import commits, swapping
-from dask_reduce.io.stores import PathLike, Place, Url, name_of, place_of
+from dask_reduce.io.stores import PathLike, Place, Url, name_of, place_of, url_of
+from dask_reduce.io.table_formats import refuse_output_in_table
 
 _MARK = b"dask_reduce.file"
+_LEAST_PROBED, _REPEATS = 1 << 11, 8
 
 
 @contextmanager
@@ -52,9 +57,15 @@ def _write_file(path: Path, tables: Iterable[pa.Table]) -> int:
     try:
         for table in _row_groups(tables):
             writer = writer or pq.ParquetWriter(
-                attempt, table.schema, compression="zstd", write_page_checksum=True
+                attempt,
+                table.schema,
+                compression="zstd",
+                use_dictionary=_worth_a_dictionary(table),
+                write_page_checksum=True,
             )
-            writer.write_table(table.cast(writer.schema))
+            writer.write_table(
+                table if table.schema == writer.schema else table.cast(writer.schema)
+            )
             rows += table.num_rows
         if writer:
             writer.add_key_value_metadata({_MARK: _mark(path, rows)})
@@ -70,6 +81,24 @@ def _write_file(path: Path, tables: Iterable[pa.Table]) -> int:
             with suppress(OSError):
                 writer.writer.close()
     return rows
+
+
+def _worth_a_dictionary(table: pa.Table) -> list[str] | bool:
+    """The columns whose values repeat. For the others a dictionary costs both time and space."""
+    if table.num_rows < _LEAST_PROBED or any(type_.num_fields for type_ in table.schema.types):
+        return True  # Arrow would want the path of each leaf of a nested column
+    # Among 4 sqrt(n) rows, 8 repeats are expected if each value occurs twice in the n.
+    size = 4 * math.isqrt(table.num_rows)
+    rows = np.sort(np.random.default_rng(0).choice(table.num_rows, size, replace=False))
+    probe = table.take(rows)
+
+    def repeats(column: pa.ChunkedArray) -> bool:
+        if kind_of(pa.field("", column.type)) not in ORDERED and not is_text(column.type):
+            return True
+        given = 1 - column.null_count / size
+        return size - column.null_count - len(column.unique().drop_null()) >= _REPEATS * given
+
+    return [name for name, c in zip(probe.column_names, probe.columns, strict=True) if repeats(c)]
 
 
 def part_sizes(folder: Place) -> list[int]:
@@ -139,6 +168,7 @@ class Output:
                 names = (os.path.expanduser(s.removeprefix("file://")) for s in inputs)
                 self._refuse_inputs(Path(s).resolve() for s in names if "://" not in s)
                 swapping.recover(folder)
+            refuse_output_in_table(url_of(folder, None))
             self._check()
 
     def _refuse_inputs(self, sources: Iterable[PurePath]) -> None:
@@ -166,13 +196,20 @@ class Output:
             raise OutputExistsError(
                 f"{folder} already exists. Write to another folder, or ask to overwrite it."
             )
-        for entry in entries:
-            foreign = entry.is_symlink() if isinstance(entry, Path) else not logged
-            if foreign or not self.is_ours(entry):
-                raise OutputExistsError(
-                    f"{folder} holds {entry.name}, which this job did not write, so it is not "
-                    "replaced. Write to another folder."
-                )
+        strangers = (
+            entry.name
+            for entry in entries
+            if (entry.is_symlink() if isinstance(entry, Path) else not logged)
+            or not self.is_ours(entry)
+        )
+        stranger = next(strangers, None)
+        if isinstance(folder, Url) and entries and not stranger:
+            stranger = commits.first_stray(folder, folder.sizes())
+        if stranger:
+            raise OutputExistsError(
+                f"{folder} holds {stranger}, which this job did not write, so it is not "
+                "replaced. Write to another folder."
+            )
         return bool(entries)
 
     @contextmanager

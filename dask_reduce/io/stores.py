@@ -30,8 +30,7 @@ class Url:
     location: str
 
     def __str__(self) -> str:
-        local = isinstance(self.fs, LocalFileSystem)
-        return self.location if local else shown(self.fs.unstrip_protocol(self.location))
+        return self.location if self.is_local else shown(self.fs.unstrip_protocol(self.location))
 
     __repr__ = __str__
 
@@ -45,6 +44,10 @@ class Url:
     @property
     def parent(self) -> Self:
         return replace(self, location=posixpath.dirname(self.location))
+
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self.fs, LocalFileSystem)
 
     @property
     def is_web(self) -> bool:
@@ -135,7 +138,7 @@ def place_of(path: PathLike, storage_options: Mapping[str, Any] | None) -> Place
     if "://" not in given:
         return Path(os.path.expanduser(given)).resolve()
     url = url_of(given, storage_options)
-    return Path(url.location).resolve() if isinstance(url.fs, LocalFileSystem) else url
+    return Path(url.location).resolve() if url.is_local else url
 
 
 def name_of(path: PathLike) -> str:

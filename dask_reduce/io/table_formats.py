@@ -4,9 +4,7 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 
-from fsspec.implementations.local import LocalFileSystem
-
-from dask_reduce.errors import SourceError
+from dask_reduce.errors import OutputError, SourceError
 from dask_reduce.io.stores import Url, for_each
 
 _OWN_LIBRARY = "Open it with its own library, and pass that as an Arrow dataset or table."
@@ -19,28 +17,48 @@ TABLE_MARKERS = {
 
 def refuse_table_formats(folders: Iterable[Url], checked: set[str]) -> None:
     """Look above `folders` too: a partition of such a table is no safer to read than the whole."""
+    if unchecked := _with_parents(folders, checked):
+        for_each(unchecked[0].fs, refuse_table_format, unchecked)
+
+
+def refuse_table_format(folder: Url) -> None:
+    if marker := _marker_in(folder):
+        name, advice = TABLE_MARKERS[marker]
+        raise SourceError(
+            f"{folder} is {name} table; read as plain Parquet, it would bring back deleted "
+            f"rows. {advice}"
+        )
+
+
+def refuse_output_in_table(output: Url) -> None:
+    folders = _with_parents([output.parent], set())
+    for folder, marker in zip(folders, for_each(output.fs, _marker_in, folders), strict=True):
+        if marker:
+            raise OutputError(
+                f"{output} is inside {folder}, {TABLE_MARKERS[marker][0]} table, whose cleaning "
+                "deletes the files that its log does not list. Write to another folder."
+            )
+
+
+def _with_parents(folders: Iterable[Url], checked: set[str]) -> list[Url]:
+    """The folders and all above them that are not yet in `checked`, which gains them."""
     unchecked = []
     given = dict.fromkeys(folders)
-    local = (folder for folder in given if isinstance(folder.fs, LocalFileSystem))
+    local = (folder for folder in given if folder.is_local)
     # A link hides the folders above its target.
     for folder in (*given, *(Url(f.fs, os.path.realpath(f.location)) for f in local)):
         while folder.location.strip("/") and not folder.is_web and str(folder) not in checked:
             checked.add(str(folder))
             unchecked.append(folder)
             folder = folder.parent
-    if unchecked:
-        for_each(unchecked[0].fs, refuse_table_format, unchecked)
+    return unchecked
 
 
-def refuse_table_format(folder: Url) -> None:
-    for marker, (name, advice) in TABLE_MARKERS.items():
-        found = False
+def _marker_in(folder: Url) -> str | None:
+    for marker in TABLE_MARKERS:
         with suppress(PermissionError):
-            found = (folder / marker).is_dir()
-            if found and marker == "metadata":
-                found = any(".metadata.json" in e.name for e in (folder / marker).iterdir())
-        if found:
-            raise SourceError(
-                f"{folder} is {name} table; read as plain Parquet, it would bring back deleted "
-                f"rows. {advice}"
-            )
+            if (log := folder / marker).is_dir() and (
+                marker != "metadata" or any(".metadata.json" in e.name for e in log.iterdir())
+            ):
+                return marker
+    return None

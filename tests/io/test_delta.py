@@ -60,3 +60,12 @@ def test_a_link_to_a_partition_is_refused(table, tmp_path):
     for data in ("lake", "lake/late", "lake/late/*.parquet"):
         with pytest.raises(dr.SourceError, match="a Delta table"):
             dr.read(tmp_path / data)
+
+
+def test_other_data_is_not_written_into_a_table(table, tmp_path):
+    (tmp_path / "link").symlink_to(table[0])
+    before = sorted(table[0].rglob("*"))
+    for out in (table[0] / "small", table[0] / "label=late/a/b", tmp_path / "link/small"):
+        with pytest.raises(dr.OutputError, match="a Delta table"):
+            dr.write_parquet(mixed_frame(), out)
+    assert sorted(table[0].rglob("*")) == before

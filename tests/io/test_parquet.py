@@ -282,3 +282,13 @@ def test_a_wide_row_group_comes_in_batches_that_fit(tmp_path, monkeypatch):
     read = dr.read(write_files(tmp_path, table)).to_arrow()
     assert read.to_pydict() == table.to_pydict()
     assert [len(batch) for batch in read.to_batches()] == [334, 334, 332]
+
+
+def test_only_columns_that_repeat_are_written_with_a_dictionary(tmp_path):
+    rng = np.random.default_rng(0)
+    few, many = rng.integers(16, size=9000) / 7, rng.random(9000)
+    table = pa.table({"few": few, "many": many, "half": few.astype("f2"), "id": many.astype(str)})
+    dr.write_parquet(table, tmp_path / "out")
+    group = pq.read_metadata(tmp_path / "out/part-00000.parquet").row_group(0)
+    assert [group.column(i).has_dictionary_page for i in range(4)] == [True, False, True, False]
+    assert pq.read_table(tmp_path / "out").equals(table)

@@ -215,6 +215,8 @@ def test_damaged_changed_and_delta_input(fs, bucket):
     fs.pipe_file(f"{bucket}/lake/_delta_log/0.json", b"{}")
     with pytest.raises(dr.SourceError, match="Delta"):
         dr.read(f"{bucket}/lake/a.parquet")
+    with pytest.raises(dr.OutputError, match="Delta"):
+        dr.write_parquet(pa.table({"x": [1]}), f"{bucket}/lake/small")
 
 
 def test_other_tools_read_the_output_and_see_no_stale_part(fs, bucket, server):
@@ -259,6 +261,18 @@ def test_a_missing_part_is_noticed_and_a_copy_is_read(fs, bucket):
     for url in (f"{bucket}/out", f"{bucket}/out/*.parquet", bucket):
         with pytest.raises(dr.SourceError, match=f"{second} is part of"):
             dr.read(url)
+
+
+def test_a_part_of_another_output_is_neither_skipped_nor_deleted(fs, bucket):
+    for name in "ab":
+        dr.write_parquet(pa.table({"x": [1]}), f"{bucket}/{name}")
+    [part] = fs.glob(f"{bucket}/a/*.parquet")
+    fs.mv(part, stray := part.replace("/a/", "/b/"))
+    with pytest.raises(dr.SourceError, match=f"{stray} looks like a part"):
+        dr.read(f"{bucket}/b")
+    with pytest.raises(dr.OutputExistsError, match="did not write"):
+        dr.write_parquet(pa.table({"x": [2]}), f"{bucket}/b", overwrite=True)
+    assert fs.exists(stray)
 
 
 def job(out, top, overwrite=True):
