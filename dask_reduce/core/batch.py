@@ -67,6 +67,7 @@ class Batch:
         #: The first row's position in the whole table, where the reader was given it.
         self.start = 0
         self._load, self._pick = load, pick
+        self._stored: dict[str, pa.Array] = {}
         self._picked: set[str] = set()
         self._derived: dict[str | None, dict[Hashable, Any]] = {}
 
@@ -84,17 +85,20 @@ class Batch:
 
     def stored(self, name: str) -> pa.Array:
         """The column as it was read: text may still be dictionary-encoded."""
-        return self.shared(name, "stored", lambda: self._load(name))
+        if (array := self._stored.get(name)) is None:
+            array = self._stored[name] = self._load(name)
+        return array
 
     def shared(self, name: str | None, key: Hashable, compute: Callable[[], T]) -> T:
         """A value derived from one column (or from none), computed once for all who ask."""
         known = self._derived.setdefault(name, {})
-        if key not in known:
-            known[key] = compute()
-        return known[key]
+        if (value := known.get(key, known)) is known:
+            value = known[key] = compute()
+        return value
 
     def release(self, name: str) -> None:
         """Forget a column, and whatever was derived from it."""
+        self._stored.pop(name, None)
         self._derived.pop(name, None)
 
     def pop(self, name: str) -> pa.Array:
@@ -112,7 +116,7 @@ class Batch:
             if len(rows) == 0:
                 return pa.nulls(0, self.schema.field(name).type)
             # Whoever comes back for other rows is better served by the whole column.
-            if pick and name not in self._derived and name not in self._picked:
+            if pick and name not in self._stored and name not in self._picked:
                 self._picked.add(name)
                 if (picked := pick(name, rows)) is not None:
                     return picked

@@ -1,6 +1,7 @@
 """Rows grouped by the values of some columns. Groups match on values, never on codes."""
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -11,6 +12,7 @@ import pyarrow.compute as pc
 
 from dask_reduce.core.batch import Batch, one_chunk
 from dask_reduce.core.columns import is_bytes, is_text
+from dask_reduce.core.hashing import words_of
 from dask_reduce.core.jit import frozen, kernel
 from dask_reduce.core.numbers import stored_numbers, valid_rows
 
@@ -51,7 +53,9 @@ class Tally:
         """Row numbers, group by group. Empty if there is one group."""
         if len(self.counts) <= 1:
             return np.empty(0, np.uint32)
-        return _order_by_code(self.codes, self.bounds)
+        order = np.empty(len(self.codes), np.uint32)
+        _order_by_code(self.codes, self.bounds.copy(), order)
+        return order
 
 
 @dataclass(frozen=True)
@@ -89,6 +93,19 @@ def canonical(array: pa.Array) -> pa.Array:
     if is_text(array.type):
         return array.cast(pa.large_string())
     return array.cast(pa.large_binary()) if is_bytes(array.type) else array
+
+
+def repeats(array: pa.Array | pa.ChunkedArray) -> bool:
+    """Whether, going by a sample, the values occur more than about twice each."""
+    size = min(len(array), 4 * math.isqrt(len(array)))
+    sample = array.take(_scattered(len(array), size)).drop_null()
+    # If each occurs twice, 4 sqrt(n) of n rows hold 8 repeats.
+    return (len(sample) - len(sample.unique())) * size >= 8 * len(sample)
+
+
+@functools.lru_cache(8)
+def _scattered(rows: int, size: int) -> pa.Array:
+    return pa.array(np.sort(np.random.default_rng(0).choice(rows, size, replace=False)))
 
 
 def unite(known: Keys, new: Keys) -> tuple[Keys, np.ndarray]:
@@ -194,6 +211,11 @@ def _hash_encode(array: pa.Array) -> tuple[np.ndarray, pa.Array]:
         words = numbers.view(np.int64) if numbers.itemsize == 8 else numbers.astype(np.int64)
         codes, firsts = _encode_words(frozen(words), valid_rows(array))
         return codes, array.take(firsts)
+    if len(array) > _MANY and is_text(array.type) and not repeats(array):
+        codes, firsts = _encode_words(words_of(array).view(np.int64), valid_rows(array))
+        again = np.flatnonzero(firsts.take(codes) != np.arange(len(codes), dtype=np.int32))
+        if array.take(again).equals(array.take(firsts.take(codes.take(again)))):  # no collision
+            return codes, array.take(firsts) if len(again) else array
     encoded = array.dictionary_encode(null_encoding="encode")
     return encoded.indices.to_numpy(), encoded.dictionary
 
@@ -243,13 +265,22 @@ def _probe(
     return np.int64(used)
 
 
-@kernel()
 def count_codes(codes: np.ndarray, size: int, first: int) -> np.ndarray:
     """How often each of `size` consecutive integers, from `first` on, occurs."""
     # With few codes, four tables in turn keep one count from waiting for the last.
-    lanes = 4 if size < 1024 else 1
-    tables = np.zeros((lanes, size), np.int64)
-    a, b, c, d = tables[0], tables[1 % lanes], tables[2 % lanes], tables[3 % lanes]
+    if size >= 1024:
+        counts = np.zeros(size, np.int64)
+        _count_in_turn(codes, first, counts, counts, counts, counts)
+        return counts
+    tables = np.zeros((4, size), np.int64)
+    _count_in_turn(codes, first, *tables)
+    return tables.sum(axis=0)
+
+
+@kernel()
+def _count_in_turn(
+    codes: np.ndarray, first: int, a: np.ndarray, b: np.ndarray, c: np.ndarray, d: np.ndarray
+) -> None:
     for quarter in range(len(codes) // 4):
         i = np.uint64(4 * quarter)
         a[np.uint64(codes[i] - first)] += 1
@@ -258,19 +289,11 @@ def count_codes(codes: np.ndarray, size: int, first: int) -> np.ndarray:
         d[np.uint64(codes[i + np.uint64(3)] - first)] += 1
     for rest in range(len(codes) // 4 * 4, len(codes)):
         a[codes[rest] - first] += 1
-    counts = np.zeros(size, np.int64)
-    for lane in range(lanes):
-        for code in range(size):
-            counts[code] += tables[lane, code]
-    return counts
 
 
 @kernel()
-def _order_by_code(codes: np.ndarray, bounds: np.ndarray) -> np.ndarray:
-    order = np.empty(len(codes), np.uint32)
-    free = bounds.copy()
+def _order_by_code(codes: np.ndarray, free: np.ndarray, order: np.ndarray) -> None:
     for i in range(len(codes)):
         code = np.uint32(codes[i])
         order[free[code]] = i
         free[code] += 1
-    return order

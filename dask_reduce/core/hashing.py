@@ -6,6 +6,7 @@ import pyarrow as pa
 from dask_reduce.core.columns import is_bytes, is_text
 from dask_reduce.core.jit import frozen, kernel
 from dask_reduce.core.numbers import on_axis
+from dask_reduce.core.unaligned import load_big_endian
 
 
 @kernel()
@@ -18,17 +19,19 @@ def mix(word: np.uint64) -> np.uint64:
 
 
 @kernel()
-def _fold_bytes(ends: np.ndarray, data: np.ndarray) -> np.ndarray:
-    words = np.empty(len(ends) - 1, np.uint64)
+def _fold_bytes(ends: np.ndarray, data: np.ndarray, words: np.ndarray) -> None:
     for i in range(len(words)):
-        state = np.uint64(ends[i + 1] - ends[i])
-        for start in range(ends[i], ends[i + 1], 8):
-            word = np.uint64(0)
-            for j in range(start, min(start + 8, ends[i + 1])):
-                word = (word << np.uint64(8)) | np.uint64(data[j])
-            state = mix(state) ^ word
+        start, end = ends[i], ends[i + 1]
+        state = np.uint64(end - start)
+        while start < end:
+            size, word = 8 if end - start > 8 else end - start, np.uint64(0)
+            if start + 8 <= len(data):
+                word = np.uint64(load_big_endian(data, start)) >> np.uint64(64 - 8 * size)
+            else:
+                for j in range(start, start + size):
+                    word = (word << np.uint64(8)) | np.uint64(data[j])
+            state, start = mix(state) ^ word, start + 8
         words[i] = state
-    return words
 
 
 def number_words(values: np.ndarray) -> np.ndarray:
@@ -47,7 +50,9 @@ def words_of(array: pa.Array) -> np.ndarray:
     array = array.cast(pa.large_binary())
     _, ends, data = array.buffers()
     ends = np.frombuffer(ends, np.int64)[array.offset : array.offset + len(array) + 1]
-    return frozen(_fold_bytes(frozen(ends), frozen(np.frombuffer(data or b"", np.uint8))))
+    words = np.empty(len(array), np.uint64)
+    _fold_bytes(frozen(ends), frozen(np.frombuffer(data or b"", np.uint8)), words)
+    return frozen(words)
 
 
 @kernel()

@@ -1,7 +1,6 @@
 """An output folder that appears whole or not at all, and replaces only what we wrote."""
 
 import json
-import math
 import os
 import re
 import tempfile
@@ -11,19 +10,19 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path, PurePath
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dask_reduce.core.batch import rows_per_batch
 from dask_reduce.core.columns import ORDERED, is_text, kind_of
+from dask_reduce.core.groups import repeats
 from dask_reduce.errors import DataError, OutputError, OutputExistsError, ReduceError, first_line
 from dask_reduce.io import commits, swapping
 from dask_reduce.io.stores import PathLike, Place, Url, name_of, place_of, url_of
 from dask_reduce.io.table_formats import refuse_output_in_table
 
 _MARK = b"dask_reduce.file"
-_LEAST_PROBED, _REPEATS = 1 << 11, 8
+_LEAST_PROBED = 1 << 11
 
 
 @contextmanager
@@ -87,18 +86,11 @@ def _worth_a_dictionary(table: pa.Table) -> list[str] | bool:
     """The columns whose values repeat. For the others a dictionary costs both time and space."""
     if table.num_rows < _LEAST_PROBED or any(type_.num_fields for type_ in table.schema.types):
         return True  # Arrow would want the path of each leaf of a nested column
-    # Among 4 sqrt(n) rows, 8 repeats are expected if each value occurs twice in the n.
-    size = 4 * math.isqrt(table.num_rows)
-    rows = np.sort(np.random.default_rng(0).choice(table.num_rows, size, replace=False))
-    probe = table.take(rows)
-
-    def repeats(column: pa.ChunkedArray) -> bool:
-        if kind_of(pa.field("", column.type)) not in ORDERED and not is_text(column.type):
-            return True
-        given = 1 - column.null_count / size
-        return size - column.null_count - len(column.unique().drop_null()) >= _REPEATS * given
-
-    return [name for name, c in zip(probe.column_names, probe.columns, strict=True) if repeats(c)]
+    return [
+        field.name
+        for field, column in zip(table.schema, table.columns, strict=True)
+        if not (kind_of(field) in ORDERED or is_text(field.type)) or repeats(column)
+    ]
 
 
 def part_sizes(folder: Place) -> list[int]:

@@ -7,16 +7,13 @@ to report. The kernels check every position that comes from the file before they
 """
 
 import zlib
-from typing import Any
 
-import numba
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from llvmlite.ir import IntType
-from numba.extending import intrinsic
 
 from dask_reduce.core.jit import count_ones, frozen, kernel
+from dask_reduce.core.unaligned import load, store
 
 _PHYSICAL = {
     "INT32": pa.int32(),
@@ -110,30 +107,6 @@ def _unpacked(stored: np.ndarray, pages: np.ndarray, chunk: pq.ColumnChunkMetaDa
     return np.frombuffer(b"".join([*bodies, bytes(_SLACK)]), np.uint8)
 
 
-def _address(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-    data = context.make_array(signature.args[0])(context, builder, values[0]).data
-    return builder.bitcast(builder.gep(data, [values[1]]), IntType(64).as_pointer())
-
-
-@intrinsic
-def _load(context: Any, data: Any, at: Any) -> Any:
-    """The eight bytes from `data[at]` on."""
-
-    def generate(context: Any, builder: Any, *call: Any) -> Any:
-        return builder.load(_address(context, builder, *call), align=1, typ=IntType(64))
-
-    return numba.int64(data, numba.int64), generate
-
-
-@intrinsic
-def _store(context: Any, data: Any, at: Any, word: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        builder.store(values[2], _address(context, builder, signature, values), align=1)
-        return context.get_dummy_value()
-
-    return numba.void(data, numba.int64, numba.int64), generate
-
-
 @kernel()
 def _varint(word: int) -> tuple[int, int]:
     """The number of at most five bytes that `word` starts with, and its length."""
@@ -166,9 +139,9 @@ def _list_pages(
         while depth >= 0:
             if at >= size or depth > 3:
                 return 0
-            mark = _load(stored, at) & 255
+            mark = load(stored, at) & 255
             at, kind, fields = at + 1, mark & 15, fields + (mark >> 4)
-            number, length = _varint(_load(stored, at))
+            number, length = _varint(load(stored, at))
             if mark == 0:
                 depth, fields = depth - 1, fields >> 8
             elif mark < 16 or fields & 255 > 15:
@@ -212,20 +185,20 @@ def _read_flags(data: np.ndarray, at: int, end: int, count: int, flags: np.ndarr
     while done < count:
         if at >= end:
             return -1
-        header, length = _varint(_load(data, at))
+        header, length = _varint(load(data, at))
         at, run = at + length, header >> 1
         step = header & 1  # 1 for packed bits, 0 for a run of one level
         size, run = (run, 8 * run) if step else (1, run)
         if at + size > end:
             return -1
-        run, level = run if run < count - done else count - done, _load(data, at) & 1
+        run, level = run if run < count - done else count - done, load(data, at) & 1
         if run == count and level and not step:
             return count
         for i in range((run + 7) // 8):
-            bits = _load(data, at + i) if step else -level
+            bits = load(data, at + i) if step else -level
             bits &= 255 if run - 8 * i >= 8 else (1 << run - 8 * i) - 1
             spread = (bits & 127) * 0x0002040810204081 | bits >> 7 << 56
-            _store(flags, done + 8 * i, spread & 0x0101010101010101)
+            store(flags, done + 8 * i, spread & 0x0101010101010101)
             present += count_ones(np.uint64(bits))
         at, done = at + size, done + run
     return present
@@ -233,20 +206,20 @@ def _read_flags(data: np.ndarray, at: int, end: int, count: int, flags: np.ndarr
 
 @kernel()
 def _read_codes(data: np.ndarray, at: int, end: int, places: np.ndarray, count: int) -> int:
-    """Replace `count` ascending places by the dictionary codes there. Returns their bound, or -1."""
-    width = _load(data, at) & 255
+    """Replace `count` ascending places by the codes there. Returns their bound, or -1."""
+    width = load(data, at) & 255
     at, mask, k, first, greatest = at + 1, (1 << (width & 63)) - 1, 0, 0, -1
     while k < count:
         if at >= end or width > 32:
             return -1
-        header, length = _varint(_load(data, at))
+        header, length = _varint(load(data, at))
         at, run, step = at + length, header >> 1, width * (header & 1)
         size, run = (run * width, 8 * run) if header & 1 else ((width + 7) // 8, run)
         if at + size > end:
             return -1
         while k < count and places[np.uint64(k)] < first + run:
             bit = (places[np.uint64(k)] - first) * step
-            code = _load(data, at + (bit >> 3)) >> (bit & 7) & mask
+            code = load(data, at + (bit >> 3)) >> (bit & 7) & mask
             places[np.uint64(k)], k = code, k + 1
             greatest = code if code > greatest else greatest
         at, first = at + size, first + run
@@ -286,7 +259,7 @@ def _decode(
             levels, start, stop = stored, page[_START], page[_BODY]
             if page[_TYPE] == _DATA:
                 levels, start = data, at + 4
-                at = stop = start + (_load(data, at) & 0xFFFFFFFF)
+                at = stop = start + (load(data, at) & 0xFFFFFFFF)
             if at > end or page[_LEVEL_ENCODING] != _RLE:
                 break
             present = _read_flags(levels, start, stop, count, flags)
@@ -309,7 +282,7 @@ def _decode(
             for i in range(count):
                 valid[np.uint64(done + i)] = flags[i] if present < count else 1
                 places[i] = i
-        if encoding == _RLE_DICTIONARY or encoding == _PLAIN_DICTIONARY:
+        if encoding in (_RLE_DICTIONARY, _PLAIN_DICTIONARY):
             bound = _read_codes(data, at, end, places, kept)
             if bound < 0 or bound > entries:
                 break
@@ -319,7 +292,7 @@ def _decode(
         places[kept] = k = 0
         for j in range(done, taken):
             given = np.int64(valid[np.uint64(j)])
-            _store(out, j * width, _load(data, at + places[np.uint64(k)] * width) & -given)
+            store(out, j * width, load(data, at + places[np.uint64(k)] * width) & -given)
             k += given
         done = taken
     return done

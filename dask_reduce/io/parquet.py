@@ -185,7 +185,7 @@ class _Reader:
         return itertools.starmap(self._batch, self._runs())
 
     def tables(self, wanted: pa.Schema) -> Iterator[pa.Table | pa.RecordBatch]:
-        """The same rows, all decoded. A file that needs no mending skips the work on each column."""
+        """The same rows, all decoded. A file that needs no mending is passed on whole."""
         for start, num_rows, decoded in self._runs():
             if decoded is not None and decoded.schema.equals(wanted) and not self._int96:
                 yield decoded
