@@ -19,6 +19,8 @@ _NOT_ARROW = (pa.ArrowException, TypeError, OverflowError)
 
 def plain_type(type_: pa.DataType) -> pa.DataType:
     """The one spelling that we use for types that Arrow can spell in several ways."""
+    if pa.types.is_primitive(type_):
+        return type_
     if pa.types.is_string_view(type_):
         return pa.large_string()
     if pa.types.is_binary_view(type_):

@@ -242,7 +242,7 @@ def _probe(
     seen: np.ndarray,
     codes: np.ndarray,
     firsts: np.ndarray,
-) -> int:
+) -> np.uint64:
     """Open addressing. `table` holds codes counted from 1, and `seen` the word of each."""
     last, one = np.uint64(len(table) - 1), np.uint64(1)
     used = null = np.uint64(0)
@@ -262,7 +262,7 @@ def _probe(
             table[place] = used = used + one
             seen[used] = words[i]
         codes[i] = table[place] - one
-    return np.int64(used)
+    return used
 
 
 def count_codes(codes: np.ndarray, size: int, first: int) -> np.ndarray:

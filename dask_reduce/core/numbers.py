@@ -74,10 +74,10 @@ def on_axis(array: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     if len(array) == 0:
         return frozen(np.empty(0, axis)), ALL_VALID
     if axis.kind == "f" and pa.types.is_decimal(type_):
-        values = _nearest_floats(array)
-    elif (values := stored_numbers(array)) is None:
+        return frozen(_nearest_floats(array)), valid_rows(array)
+    if (values := stored_numbers(array)) is None:
         return on_axis(array.cast(pa.from_numpy_dtype(axis)))
-    elif values.dtype != axis:
+    if values.dtype != axis:
         with np.errstate(invalid="ignore"):  # a signalling NaN
             values = values.astype(axis)
     return frozen(values), valid_rows(array)

@@ -53,7 +53,7 @@ class CsvOptions:
             one_of("decimal", options.decimal, (".", ","))
         if isinstance(options.names, str):
             raise ParameterError(f"names must be a list of names, not {options.names!r}.")
-        if not isinstance(options.as_text, bool):
+        if isinstance(options.as_text, str):
             raise ParameterError(f"as_text must be True or False, not {options.as_text!r}.")
         delimiter = "," if options.delimiter is None else options.delimiter
         if not isinstance(delimiter, str) or len(delimiter.encode()) != 1:

@@ -56,11 +56,16 @@ def rows_per_part(rows: int, columns: int) -> int:
     return max(-(-cells // columns), min(_LEAST_PART_ROWS, MAX_CELLS // columns))
 
 
+def enough_rows(request: Request) -> int:
+    """From this size on, a batch gains little from being joined to others."""
+    return rows_per_batch(len(request.columns)) // 4
+
+
 def rebatched(
     tables: Iterable[pa.Table | pa.RecordBatch], schema: pa.Schema, request: Request
 ) -> Iterator[Batch]:
     """Join small tables into full batches, which spreads the fixed costs of a batch."""
-    enough = rows_per_batch(len(request.columns)) // 4
+    enough = enough_rows(request)
     waiting: list[pa.Table] = []
     rows = size = 0
 

@@ -7,6 +7,7 @@ to report. The kernels check every position that comes from the file before they
 """
 
 import zlib
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -291,7 +292,7 @@ def _decode(
             break
         places[kept] = k = 0
         for j in range(done, taken):
-            given = np.int64(valid[np.uint64(j)])
+            given: Any = np.int64(valid[np.uint64(j)])
             store(out, j * width, load(data, at + places[np.uint64(k)] * width) & -given)
             k += given
         done = taken

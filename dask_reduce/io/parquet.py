@@ -17,7 +17,7 @@ from dask_reduce.core.batch import MAX_ROWS, Batch, Request, one_chunk, rows_per
 from dask_reduce.core.columns import is_text, subset
 from dask_reduce.core.frames import require_distinct
 from dask_reduce.io import pages
-from dask_reduce.io.layout import rebatched, rows_per_part
+from dask_reduce.io.layout import enough_rows, rebatched, rows_per_part
 from dask_reduce.io.listing import File
 from dask_reduce.io.ranges import RemoteFile
 from dask_reduce.io.retrying import resumed, retried
@@ -27,7 +27,8 @@ T = TypeVar("T")
 
 _FILES_PER_PART = 128
 _SMALL_ROWS = 1 << 15
-_COLUMNS_AT_ONCE = 128
+#: More readers than this at once do not fit in the processor's cache.
+_COLUMNS_AT_ONCE = 32
 #: From this share of nulls, and of values, Arrow is slower than `pages` on a whole column.
 _GAPPY = 0.05
 _BUFFER_BYTES, _ALL_BUFFERS_BYTES = 1 << 20, 1 << 27
@@ -118,7 +119,8 @@ class ParquetPart:
         return sum(piece.rows for piece in self.pieces)
 
     def read(self, request: Request) -> Iterator[Batch]:
-        for small, pieces in itertools.groupby(self.pieces, lambda p: p.rows < _SMALL_ROWS):
+        enough = min(_SMALL_ROWS, enough_rows(request))
+        for small, pieces in itertools.groupby(self.pieces, lambda piece: piece.rows < enough):
             if small and len(self.pieces) > 1 and request.columns:
                 wanted = subset(self.unified.schema, request.columns)
                 read = functools.partial(_Reader.tables, wanted=wanted)
@@ -208,22 +210,23 @@ class _Reader:
         else:
             start, size = 0, math.ceil(rows / math.ceil(rows / at_once))
             # A stream holds a page of every column twice over, and here a page is the whole chunk.
-            if at_once < rows < _SMALL_ROWS and weight == len(groups) == 1:
-                stream = self._by_columns().to_batches(size)
+            if rows <= at_once or (rows < _SMALL_ROWS and weight == len(groups) == 1):
+                whole = self._by_columns()
+                stream = (whole.slice(first, size) for first in range(0, rows, size))
             else:
-                self._reopen(streaming=rows > at_once)
+                self._reopen(streaming=True)
                 stream = self.parquet.iter_batches(size, groups, self.names, use_threads=False)
             for decoded in stream:
                 yield start, decoded.num_rows, decoded
                 start += decoded.num_rows
 
-    def _by_columns(self) -> pa.Table:
+    def _by_columns(self) -> pa.RecordBatch:
         columns = []
         for first in range(0, len(self.names), _COLUMNS_AT_ONCE):
             names = self.names[first : first + _COLUMNS_AT_ONCE]
             table = self.parquet.read_row_groups(self.piece.groups, names, use_threads=False)
             columns += [one_chunk(table.column(name)) for name in names]
-        return pa.table(columns, self.names)
+        return pa.RecordBatch.from_arrays(columns, self.names)
 
     def _batch(self, start: int, num_rows: int, decoded: pa.RecordBatch | None) -> Batch:
         """A batch of rows already decoded or, if none are, of the whole piece on demand."""
