@@ -1,6 +1,7 @@
 """Rows grouped by the values of some columns. Groups match on values, never on codes."""
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -11,13 +12,17 @@ import pyarrow.compute as pc
 
 from dask_reduce.core.batch import Batch, one_chunk
 from dask_reduce.core.columns import is_bytes, is_text
+from dask_reduce.core.hashing import words_of
 from dask_reduce.core.jit import frozen, kernel
+from dask_reduce.core.numbers import stored_numbers, valid_rows
 
 #: Distinct combinations of values: one array for each column, one element for each group.
 Keys = tuple[pa.Array, ...]
 
 _NARROW_RANGE = 1 << 12
-_TABLE_PER_VALUE = 4  # a table this much longer than its input is still faster than hashing
+#: Fewer values than this are left to Arrow, whose table grows, but needs no compiling.
+_MANY = 1 << 12
+_GOLDEN = 0x9E3779B97F4A7C15
 
 
 @dataclass(frozen=True)
@@ -48,7 +53,9 @@ class Tally:
         """Row numbers, group by group. Empty if there is one group."""
         if len(self.counts) <= 1:
             return np.empty(0, np.uint32)
-        return _order_by_code(self.codes, self.bounds)
+        order = np.empty(len(self.codes), np.uint32)
+        _order_by_code(self.codes, self.bounds.copy(), order)
+        return order
 
 
 @dataclass(frozen=True)
@@ -86,6 +93,19 @@ def canonical(array: pa.Array) -> pa.Array:
     if is_text(array.type):
         return array.cast(pa.large_string())
     return array.cast(pa.large_binary()) if is_bytes(array.type) else array
+
+
+def repeats(array: pa.Array | pa.ChunkedArray) -> bool:
+    """Whether, going by a sample, the values occur more than about twice each."""
+    size = min(len(array), 4 * math.isqrt(len(array)))
+    sample = array.take(_scattered(len(array), size)).drop_null()
+    # If each occurs twice, 4 sqrt(n) of n rows hold 8 repeats.
+    return (len(sample) - len(sample.unique())) * size >= 8 * len(sample)
+
+
+@functools.lru_cache(8)
+def _scattered(rows: int, size: int) -> pa.Array:
+    return pa.array(np.sort(np.random.default_rng(0).choice(rows, size, replace=False)))
 
 
 def unite(known: Keys, new: Keys) -> tuple[Keys, np.ndarray]:
@@ -172,7 +192,7 @@ def _encode(array: pa.Array) -> tuple[np.ndarray, pa.Array]:
     if len(array) and not array.null_count:
         if pa.types.is_boolean(array.type):
             return array.cast(pa.int32()).to_numpy(), pa.array([False, True])
-        if pa.types.is_signed_integer(array.type):
+        if pa.types.is_integer(array.type) and array.type != pa.uint64():
             numbers = array.to_numpy()
             low, high = int(numbers.min()), int(numbers.max())
             if high - low < _NARROW_RANGE:
@@ -187,37 +207,80 @@ def _hash_encode(array: pa.Array) -> tuple[np.ndarray, pa.Array]:
     array = canonical(array)
     if array.null_count == len(array):
         return np.zeros(len(array), np.int32), array[:1]
-    if len(array) > _NARROW_RANGE and array.type == pa.int64() and not array.null_count:
-        numbers = frozen(array.to_numpy())
-        low, high = int(numbers.min()), int(numbers.max())
-        if high - low < _TABLE_PER_VALUE * len(numbers):
-            codes, values = _table_encode(numbers, low, high - low + 1)
-            return codes, pa.array(values)
+    if len(array) > _MANY and (numbers := stored_numbers(array)) is not None:
+        words = numbers.view(np.int64) if numbers.itemsize == 8 else numbers.astype(np.int64)
+        codes, firsts = _encode_words(frozen(words), valid_rows(array))
+        return codes, array.take(firsts)
+    if len(array) > _MANY and is_text(array.type) and not repeats(array):
+        codes, firsts = _encode_words(words_of(array).view(np.int64), valid_rows(array))
+        again = np.flatnonzero(firsts.take(codes) != np.arange(len(codes), dtype=np.int32))
+        if array.take(again).equals(array.take(firsts.take(codes.take(again)))):  # no collision
+            return codes, array.take(firsts) if len(again) else array
     encoded = array.dictionary_encode(null_encoding="encode")
     return encoded.indices.to_numpy(), encoded.dictionary
 
 
-@kernel()
-def _table_encode(numbers: np.ndarray, low: int, size: int) -> tuple[np.ndarray, np.ndarray]:
-    """Codes in order of appearance, and their values, for integers in a known range."""
-    table, used = np.full(size, -1, np.int32), 0
-    codes, values = np.empty(len(numbers), np.int32), np.empty(len(numbers), np.int64)
-    for i in range(len(numbers)):
-        place = np.uint64(numbers[i] - low)
-        new = table[place] < 0
-        codes[i] = table[place] = used if new else table[place]
-        values[used] = numbers[i]
-        used += new
-    return codes, values[:used].copy()
+def _encode_words(words: np.ndarray, valid: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Codes in order of appearance, and the first row of each."""
+    bits, span = len(words).bit_length() + 1, int(words.max()) - int(words.min())
+    factor, shift = _GOLDEN, 64 - bits
+    if span < 1 << bits:  # the low bits alone tell the words apart, and keep neighbours together
+        bits, factor, shift = span.bit_length(), 1, 0
+    table, seen = np.zeros(1 << bits, np.uint32), np.empty(len(words) + 1, np.int64)
+    codes, firsts = np.empty(len(words), np.int32), np.empty(len(words), np.int32)
+    used = _probe(words, valid, np.uint64(factor), np.uint64(shift), table, seen, codes, firsts)
+    return codes, firsts[:used]
 
 
 @kernel()
+def _probe(
+    words: np.ndarray,
+    valid: np.ndarray,
+    factor: np.uint64,
+    shift: np.uint64,
+    table: np.ndarray,
+    seen: np.ndarray,
+    codes: np.ndarray,
+    firsts: np.ndarray,
+) -> np.uint64:
+    """Open addressing. `table` holds codes counted from 1, and `seen` the word of each."""
+    last, one = np.uint64(len(table) - 1), np.uint64(1)
+    used = null = np.uint64(0)
+    for i in range(len(words)):
+        if len(valid) and not valid[i]:
+            if not null:
+                firsts[used] = i
+                null = used = used + one
+            codes[i] = null - one
+            continue
+        word = np.uint64(words[i])
+        place = ((word ^ word >> shift if shift else word) * factor) >> shift & last
+        while table[place] and seen[table[place]] != words[i]:
+            place = (place + one) & last
+        if not table[place]:
+            firsts[used] = i
+            table[place] = used = used + one
+            seen[used] = words[i]
+        codes[i] = table[place] - one
+    return used
+
+
 def count_codes(codes: np.ndarray, size: int, first: int) -> np.ndarray:
     """How often each of `size` consecutive integers, from `first` on, occurs."""
     # With few codes, four tables in turn keep one count from waiting for the last.
-    lanes = 4 if size < 1024 else 1
-    tables = np.zeros((lanes, size), np.int64)
-    a, b, c, d = tables[0], tables[1 % lanes], tables[2 % lanes], tables[3 % lanes]
+    if size >= 1024:
+        counts = np.zeros(size, np.int64)
+        _count_in_turn(codes, first, counts, counts, counts, counts)
+        return counts
+    tables = np.zeros((4, size), np.int64)
+    _count_in_turn(codes, first, *tables)
+    return tables.sum(axis=0)
+
+
+@kernel()
+def _count_in_turn(
+    codes: np.ndarray, first: int, a: np.ndarray, b: np.ndarray, c: np.ndarray, d: np.ndarray
+) -> None:
     for quarter in range(len(codes) // 4):
         i = np.uint64(4 * quarter)
         a[np.uint64(codes[i] - first)] += 1
@@ -226,19 +289,11 @@ def count_codes(codes: np.ndarray, size: int, first: int) -> np.ndarray:
         d[np.uint64(codes[i + np.uint64(3)] - first)] += 1
     for rest in range(len(codes) // 4 * 4, len(codes)):
         a[codes[rest] - first] += 1
-    counts = np.zeros(size, np.int64)
-    for lane in range(lanes):
-        for code in range(size):
-            counts[code] += tables[lane, code]
-    return counts
 
 
 @kernel()
-def _order_by_code(codes: np.ndarray, bounds: np.ndarray) -> np.ndarray:
-    order = np.empty(len(codes), np.uint32)
-    free = bounds.copy()
+def _order_by_code(codes: np.ndarray, free: np.ndarray, order: np.ndarray) -> None:
     for i in range(len(codes)):
         code = np.uint32(codes[i])
         order[free[code]] = i
         free[code] += 1
-    return order
