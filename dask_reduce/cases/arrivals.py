@@ -24,6 +24,7 @@ from dask_reduce.errors import DataError, LimitError
 _NEVER = int(np.float64(np.inf).view(np.uint64))
 _DROPPED_BITS = 47  # leaves the exponent and five bits, so a bucket's weights differ by 3% at most
 _MOST_DRAWS = 1 << 26
+_MARGIN = 1 + 1e-9  # for rounding
 _EQUAL = frozen(np.empty(0))
 
 
@@ -67,22 +68,30 @@ class Arrivals:
     def tickets(self, batch: Batch, limit: np.uint64) -> Tickets:
         words = self.keys.of_rows(batch)
         rates = _EQUAL if self.weights is None else rates_of(batch, self.weights)
-        until, total = float(as_time(limit)), float(rates.sum()) if len(rates) else batch.num_rows
-        expected = until * total if total else 0
-        if self.replace and expected > _MOST_DRAWS:
+        until, expected = float(as_time(limit)), 0.0
+        if self.replace and (total := float(rates.sum()) if len(rates) else batch.num_rows):
+            expected = until * total
+        if expected > _MOST_DRAWS:
             raise LimitError(
                 f"About {expected:,.0f} draws would fall on {batch.num_rows:,} neighbouring rows, "
                 f"but at most {_MOST_DRAWS:,} can. Ask for fewer, or draw several samples."
             )
-        room = int(1.1 * (expected if self.replace else min(expected, batch.num_rows))) + 256
+        # A wait is longer than the uniform number that it comes from, which rules most rows out.
+        possible = np.empty(len(words), np.bool_)
+        _may_arrive(words, rates, until, possible)
+        candidates = np.flatnonzero(possible)
+        room = int(1.1 * expected) + 256 if self.replace else len(candidates)
         while True:
             rows, times = np.empty(room, np.int64), np.empty(room)
-            count = _arrive(words, rates, until, self.replace, rows, times)
+            count = _arrive(words, rates, candidates, until, self.replace, rows, times)
             if count <= room:
-                break
+                return Tickets(times[:count].view(np.uint64), rows[:count])
             room = count
-        marks = rates.view(np.uint64) if len(rates) and not self.identity else words
-        return Tickets(times[:count].view(np.uint64), marks, rows[:count])
+
+    def marks(self, batch: Batch) -> list[np.ndarray]:
+        if self.weights is None or self.identity:
+            return self.keys.marks(batch)
+        return [rates_of(batch, self.weights).view(np.uint64)]
 
 
 @kernel()
@@ -91,31 +100,26 @@ def _uniform(word: np.uint64) -> float:
 
 
 @kernel()
+def _may_arrive(words: np.ndarray, rates: np.ndarray, until: float, out: np.ndarray) -> None:
+    for i in range(len(words)):
+        out[i] = _uniform(words[i]) <= until * _MARGIN * (rates[i] if len(rates) else 1.0)
+
+
+@kernel()
 def _arrive(
     words: np.ndarray,
     rates: np.ndarray,
+    candidates: np.ndarray,
     until: float,
     repeat: bool,
     rows: np.ndarray,
     times: np.ndarray,
 ) -> int:
     """Write the events up to a time, as far as there is room, and count them."""
-    # A wait is longer than the uniform number that it comes from, which rules most rows out.
-    possible, reach = np.empty(len(words), np.bool_), until * (1 + 1e-9)
-    if len(rates):
-        for i in range(len(words)):
-            possible[i] = _uniform(words[i]) <= reach * rates[i]
-    else:
-        for i in range(len(words)):
-            possible[i] = _uniform(words[i]) <= reach
-    candidates, found = np.empty(len(words), np.uint32), 0
-    for i in range(len(words)):
-        candidates[found] = i
-        found += possible[i]
     count = 0
-    for row in candidates[:found]:
+    for row in candidates:
         rate, word, waited = rates[row] if len(rates) else 1.0, words[row], 0.0
-        while waited + _uniform(word) <= reach * rate:
+        while waited + _uniform(word) <= until * _MARGIN * rate:
             waited -= math.log1p(-_uniform(word))
             if waited / rate > until:
                 break
@@ -129,13 +133,11 @@ def _arrive(
 
 
 @kernel()
-def _histogram(bits: np.ndarray) -> np.ndarray:
-    """The positive floats, counted by their first bits."""
-    counts = np.zeros(1 << (63 - _DROPPED_BITS), np.int32)
+def _histogram(bits: np.ndarray, counts: np.ndarray) -> None:
+    """Count the positive floats by their first bits."""
     for word in bits:
         if word > 0:
             counts[np.uint64(word >> _DROPPED_BITS)] += 1
-    return counts
 
 
 class WeightCensus(Census):
@@ -152,8 +154,10 @@ class WeightCensus(Census):
         rates = rates_of(batch, self.columns[0])
         with np.errstate(over="ignore"):
             self.total += float(rates.sum())
-        counts = _histogram(rates.view(np.int64))
-        self._include(np.flatnonzero(counts), counts[counts > 0])
+        counts = np.zeros(1 << (63 - _DROPPED_BITS), np.int32)
+        _histogram(rates.view(np.int64), counts)
+        buckets = np.flatnonzero(counts > 0)
+        self._include(buckets, counts[buckets])
 
     def merge(self, other: Self) -> None:
         super().merge(other)

@@ -242,12 +242,12 @@ class _DrawAll(Step):
         return subset(schema, self.columns).append(pa.field(self.number, pa.int16()))
 
     def edit(self, batch: Batch, last: Sequence[Thresholds]) -> Edit:
-        drawn = [draw.drawn(batch, own) for draw, own in zip(self.draws, last, strict=True)]
-        each = [found.rows for found, _ in drawn]
+        each = [draw.drawn(batch, own).rows for draw, own in zip(self.draws, last, strict=True)]
         rows = np.concatenate(each)
         order = np.argsort(rows, kind="stable")
         numbers = np.repeat(np.arange(len(each), dtype=np.int16), [*map(len, each)])
-        return Edit(rows[order], lambda name: pa.array(numbers[order]), checksum=drawn[0][1])
+        checksum = self.draws[0].checksum(batch, last[0])
+        return Edit(rows[order], lambda name: pa.array(numbers[order]), checksum)
 
     def verify(self, part: int, checksum: int, last: Sequence[Thresholds]) -> bool:
         return self.draws[0].verify(part, checksum, last[0])

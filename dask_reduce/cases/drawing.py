@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 from dask.delayed import Delayed
 
-from dask_reduce.cases.finding import Found, Strata, keys_between
+from dask_reduce.cases.finding import Found, Strata, checksum_of, keys_between
 from dask_reduce.cases.keys import Luck
 from dask_reduce.cases.thresholds import (
     MOST_HELD,
@@ -113,28 +113,28 @@ class Draw(Sampling):
         super().__init__([*by.columns, *keys.columns], output_weight, weights)
         self.by, self.keys = by, keys
 
-    def drawn(self, batch: Batch, last: Thresholds) -> tuple[Found, int]:
-        """The keys that are drawn from a batch, and its checksum."""
-        found, _, checksum = keys_between(
-            batch, last.strata, self.keys, np.zeros_like(last.keys), last.keys
-        )
+    def drawn(self, batch: Batch, last: Thresholds) -> Found:
+        found, _ = keys_between(batch, last.strata, self.keys, np.zeros_like(last.keys), last.keys)
         tied = np.flatnonzero(found.keys == last.keys[found.slots])
         late = tied[found.rows[tied] + batch.start > last.positions[found.slots[tied]]]
-        return Found(*(np.delete(array, late) for array in found)) if len(late) else found, checksum
+        return Found(*(np.delete(array, late) for array in found)) if len(late) else found
+
+    def checksum(self, batch: Batch, last: Thresholds) -> int:
+        return checksum_of(batch, last.strata, self.keys) if last.checksums else 0
 
     def factors(self, batch: Batch, found: Found, last: Thresholds) -> np.ndarray:
         return last.weights[found.slots]
 
     def edit(self, batch: Batch, last: Thresholds) -> Edit:
-        found, checksum = self.drawn(batch, last)
+        found = self.drawn(batch, last)
 
         def weight(name: str) -> pa.Array:
             return self.weight(batch, found.rows, self.factors(batch, found, last))
 
-        return Edit(found.rows, weight, checksum)
+        return Edit(found.rows, weight, self.checksum(batch, last))
 
     def verify(self, part: int, checksum: int, last: Thresholds) -> bool:
-        return not last.checksums or last.checksums[part] == checksum
+        return checksum == (last.checksums[part] if last.checksums else 0)
 
 
 def check_weight_column(schema: pa.Schema, output_weight: str, weights: str | None) -> None:
@@ -178,7 +178,8 @@ class Drawing:
             for _ in range(_NARROWING_ROUNDS * (most_rows is None or 2 * most_rows > MOST_HELD)):
                 counted = summarize_later(rows, request, _for_each(Buckets, windows), "narrow")
                 windows = _for_each(Buckets.narrowed, counted)
-        filled = summarize_later(rows, request, _for_each(Candidates, windows), "rank")
+        empty = functools.partial(Candidates, checked=bool(request.columns) and not rows.steady)
+        filled = summarize_later(rows, request, _for_each(empty, windows), "rank")
         return _for_each(Candidates.thresholds, filled)
 
     def sample(self, thresholds: Delayed, most_rows: int | None = None) -> Mapped:

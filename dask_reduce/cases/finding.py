@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dask_reduce.cases.keys import Luck
-from dask_reduce.cases.order import checked_rows, placed
+from dask_reduce.cases.keys import FEW_ROWS, Luck
+from dask_reduce.cases.order import checksum
 from dask_reduce.core.batch import Batch
 from dask_reduce.core.groups import Lookup, unite
 from dask_reduce.core.jit import frozen, kernel
@@ -30,9 +30,15 @@ class Strata:
         self.by, self.keys, self.rows = groups.by, groups.keys, groups.rows
         self._lookup = Lookup(groups.keys) if len(groups) > _FEW_STRATA else None
 
-    def of_rows(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's code, and each code's stratum."""
-        return batch.shared(None, self, lambda: self._of_rows(batch))
+    def of_rows(self, batch: Batch, rows: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+        """A code for each of the `rows`, or else for every row; and each code's stratum."""
+        count = batch.num_rows if rows is None else len(rows)
+        if count == 0 or not self.by.columns:
+            return frozen(np.zeros(count, np.int32)), np.zeros(1, np.int64)
+        if rows is not None and count < FEW_ROWS * batch.num_rows:
+            return self._of_rows(batch.take(rows))
+        codes, slots = batch.shared(None, self, lambda: self._of_rows(batch))
+        return codes if rows is None else frozen(codes[rows]), slots
 
     def _of_rows(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
         if self._lookup:
@@ -49,21 +55,26 @@ class Strata:
 
 def keys_between(
     batch: Batch, strata: Strata, luck: Luck, low: np.ndarray, high: np.ndarray
-) -> tuple[Found, np.ndarray, int]:
-    """The keys within their stratum's limits, each stratum's count below them, and a checksum."""
-    codes, slots = strata.of_rows(batch)
-    keys, marks, rows = luck.tickets(batch, high.max())
-    held = codes if rows is None else frozen(codes[rows])
-    inside, below = _between(keys, held, slots, low[slots], high[slots], len(low))
-    found = Found(slots[held[inside]], keys[inside], inside if rows is None else rows[inside])
-    by_position = not (strata.by.columns or luck.columns)
-    return found, below, 0 if by_position else _checksum(slots, codes, marks, batch.start)
+) -> tuple[Found, np.ndarray]:
+    """The keys within their stratum's limits, and each stratum's count below them."""
+    keys, rows = luck.tickets(batch, high.max())
+    codes, slots = strata.of_rows(batch, rows)
+    places, below = np.empty(len(keys), np.int64), np.zeros(len(low), np.int64)
+    inside = places[: _between(keys, codes, slots, low[slots], high[slots], places, below)]
+    found = Found(
+        slots.take(codes[inside]), keys[inside], inside.copy() if rows is None else rows[inside]
+    )
+    return found, below
 
 
-def _checksum(strata: np.ndarray, codes: np.ndarray, marks: np.ndarray, start: int) -> int:
-    """Of some rows' strata and marks: it changes if the rows come in another order."""
-    rows = checked_rows(start, len(marks))
-    return int((placed(marks[rows], rows + start) * (strata[codes[rows]] + 1)).sum())
+def checksum_of(batch: Batch, strata: Strata, luck: Luck) -> int:
+    """It changes if the rows that are chosen by their values come in another order."""
+
+    def marks(some: Batch) -> list[np.ndarray]:
+        codes, slots = strata.of_rows(some, None)
+        return [slots.take(codes).view(np.uint64), *luck.marks(some)]
+
+    return checksum(batch, batch.start, marks)
 
 
 @kernel()
@@ -73,20 +84,20 @@ def _between(
     slots: np.ndarray,
     low: np.ndarray,
     high: np.ndarray,
-    strata: int,
-) -> tuple[np.ndarray, np.ndarray]:
-    """Which keys are in their code's window, and for each stratum the count below it."""
-    rows, below = np.empty(len(keys), np.uint32), np.zeros(strata, np.int64)
-    found = 0
+    places: np.ndarray,
+    below: np.ndarray,
+) -> int:
+    """Write the places of the keys in their code's window, and count them; add up those below."""
+    found = kept = 0
     for i in range(len(keys)):
-        rows[found] = i
+        places[np.uint64(found)] = i
         found += keys[i] <= high[np.uint32(codes[i])]
-    kept = 0
-    for row in rows[:found]:
-        code = np.uint32(codes[row])
-        inside = keys[row] >= low[code]
-        rows[kept] = row
+    for i in range(found):
+        place = np.uint64(places[i])
+        code = np.uint32(codes[place])
+        inside = keys[place] >= low[code]
+        places[np.uint64(kept)] = place
         kept += inside
         if not inside:
-            below[slots[code]] += 1
-    return rows[:kept].astype(np.int64), below
+            below[np.uint64(slots[code])] += 1
+    return kept

@@ -12,15 +12,19 @@ from dask_reduce.core.batch import Batch
 from dask_reduce.core.checks import whole_number
 from dask_reduce.core.columns import FLAT, require
 from dask_reduce.core.groups import canonical
-from dask_reduce.core.hashing import hash_in, mix, words_of
+from dask_reduce.core.hashing import mix, words_of
 from dask_reduce.core.jit import frozen, kernel
 from dask_reduce.errors import DataError
+
+LAST_KEY = np.uint64(2**64 - 1)
+#: Below this share of a batch, it is cheaper to pick rows out before working on them.
+FEW_ROWS = 0.2
 
 
 def key_at(share: Any) -> np.ndarray:
     """The key that this share of all keys lies below."""
     keys = (np.clip(share, 0, np.nextafter(1, 0)) * 2.0**64).astype(np.uint64)
-    return np.where(share >= 1, np.uint64(np.iinfo(np.uint64).max), keys)
+    return np.where(share >= 1, LAST_KEY, keys)
 
 
 def seed_of(random_state: Any) -> int:
@@ -34,8 +38,6 @@ class Tickets(NamedTuple):
     """A batch's entries in the draw."""
 
     keys: np.ndarray
-    #: A word for each row, which changes if another row takes its place.
-    marks: np.ndarray
     #: The row that holds each key, ascending; None if each row holds one.
     rows: np.ndarray | None = None
 
@@ -54,6 +56,9 @@ class Luck(Protocol):
     def tickets(self, batch: Batch, limit: np.uint64) -> Tickets:
         """At least the keys up to `limit`."""
 
+    def marks(self, batch: Batch) -> list[np.ndarray]:
+        """What `columns` add to the keys, as arrays of a word for each row."""
+
 
 @dataclass(frozen=True)
 class RandomKeys:
@@ -64,10 +69,17 @@ class RandomKeys:
     null_is_value: bool = False
 
     @classmethod
-    def of(cls, schema: pa.Schema, random_state: Any, purpose: str, key: Any = None) -> Self:
+    def of(
+        cls,
+        schema: pa.Schema,
+        random_state: Any,
+        purpose: str,
+        key: Any = None,
+        null_is_value: bool = False,
+    ) -> Self:
         digest = hashlib.sha256(f"{seed_of(random_state)}/{purpose}".encode()).digest()
         first, second = np.frombuffer(digest, "<u8")[:2]
-        return cls((first, second), tuple(require(schema, key, FLAT)))
+        return cls((first, second), tuple(require(schema, key, FLAT)), null_is_value)
 
     @property
     def identity(self) -> tuple[str, ...]:
@@ -75,7 +87,13 @@ class RandomKeys:
 
     def tickets(self, batch: Batch, limit: np.uint64) -> Tickets:
         keys = self.of_rows(batch)
-        return Tickets(keys, keys)
+        if limit > FEW_ROWS * 2.0**64:
+            return Tickets(keys)
+        rows = np.flatnonzero(keys <= limit)
+        return Tickets(keys[rows], rows)
+
+    def marks(self, batch: Batch) -> list[np.ndarray]:
+        return [self._words(name, canonical(batch.stored(name))) for name in self.columns]
 
     def of_rows(self, batch: Batch) -> np.ndarray:
         keys = np.empty(batch.num_rows, np.uint64)
@@ -83,9 +101,8 @@ class RandomKeys:
             _hash_positions(batch.start, *self.salt, keys)
             return keys
         keys[:] = self.salt[0]
-        for name in self.columns:
-            hash_in(keys, self._words(name, canonical(batch.stored(name))))
-            hash_in(keys, frozen(np.full_like(keys, self.salt[1])))
+        for words in self.marks(batch):
+            _hash_words(words, self.salt[1], keys)
         return keys
 
     def _words(self, name: str, values: pa.Array) -> np.ndarray:
@@ -102,3 +119,9 @@ class RandomKeys:
 def _hash_positions(start: int, first: np.uint64, second: np.uint64, keys: np.ndarray) -> None:
     for i in range(len(keys)):
         keys[i] = mix(mix(np.uint64(start + i) + first) ^ second)
+
+
+@kernel()
+def _hash_words(words: np.ndarray, salt: np.uint64, keys: np.ndarray) -> None:
+    for i in range(len(keys)):
+        keys[i] = mix(mix(keys[i] ^ words[i]) ^ salt)

@@ -1,9 +1,8 @@
 """Noticing that rows chosen by their position came in another order when they were fetched."""
 
-import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,24 +12,26 @@ from dask.delayed import Delayed
 from dask_reduce.cases.keys import RandomKeys
 from dask_reduce.core.batch import Batch, Request
 from dask_reduce.core.columns import FLAT, kind_of
+from dask_reduce.core.hashing import hash_in
+from dask_reduce.core.jit import frozen
 from dask_reduce.graph.dataset import Dataset, Mapped, running_total
 from dask_reduce.graph.steps import Edit, Step
 from dask_reduce.graph.tasks import Graph, call
 
 _ALL_CHECKED, _CHECKED_EVERY = 1 << 14, 61  # the first rows, and after them one in so many
 _WITNESSES = 4
+_SPREAD = np.uint64(0x9E3779B97F4A7C15)  # so that a small mark cannot stand in for a position
 
 
-def checked_rows(start: int, count: int) -> np.ndarray:
-    """Which of `count` rows, from position `start` on, go into a checksum."""
-    dense = min(max(_ALL_CHECKED - start, 0), count)
+def checksum(batch: Batch, start: int, marks: Callable[[Batch], Iterable[np.ndarray]]) -> int:
+    """Of the `marks` of some rows, and their positions from `start` on. Those of batches add up."""
+    dense = min(max(_ALL_CHECKED - start, 0), batch.num_rows)
     sparse = dense + -(start + dense) % _CHECKED_EVERY
-    return np.concatenate([np.arange(dense), np.arange(sparse, count, _CHECKED_EVERY)])
-
-
-def placed(marks: np.ndarray, positions: np.ndarray) -> np.ndarray:
-    """Each row's term of a checksum, which changes if another row's mark takes its place."""
-    return (marks >> np.uint64(48)).astype(np.int64) * positions % 65521
+    rows = np.concatenate([np.arange(dense), np.arange(sparse, batch.num_rows, _CHECKED_EVERY)])
+    terms = (rows + start).view(np.uint64) * _SPREAD
+    for words in marks(batch.take(rows)) if len(rows) else ():
+        hash_in(terms, frozen(words))
+    return int((terms >> np.uint64(32)).sum())
 
 
 class _Reading(NamedTuple):
@@ -48,14 +49,13 @@ class Order:
 
     def __init__(self, dataset: Dataset, lasting: bool = False) -> None:
         names = [] if dataset.steady else _witnesses(dataset.schema)
-        marks = RandomKeys.of(dataset.schema, 0, "order", names)
-        self._marks = dataclasses.replace(marks, null_is_value=True)
+        self._keys = RandomKeys.of(dataset.schema, 0, "order", names, null_is_value=True)
         self._dataset, self._reading = dataset, self._read(dataset, lasting) if names else None
 
     def _read(self, dataset: Dataset, lasting: bool) -> Delayed:
-        graph, names = Graph(), self._marks.columns
+        graph, names = Graph(), self._keys.columns
         readers = dataset.readers(graph, Request(names, len(names), ordered=True))
-        parts = [graph.add("count", _noted, self._marks, reader) for reader in readers]
+        parts = [graph.add("count", _noted, self._keys, reader) for reader in readers]
         joined = functools.partial(_first_reading, {}) if lasting else _reading
         return graph.delayed(graph.add("order", joined, *parts))
 
@@ -68,7 +68,7 @@ class Order:
         """A step on the dataset, made to raise if the rows come in another order."""
         if self._reading is None:
             return sample
-        step = _Checked(sample.step, self._marks)
+        step = _Checked(sample.step, self._keys)
         state = call("order", _pair, self._reading, sample.state)
         return Mapped(sample.parent, step, sample.part_starts, state, sample.most_rows)
 
@@ -84,17 +84,11 @@ def _witnesses(schema: pa.Schema) -> list[str]:
     return sorted(turns, key=turns.__getitem__)[:_WITNESSES]
 
 
-def _checksum(marks: RandomKeys, batch: Batch, start: int) -> int:
-    """`start` is the batch's position in its partition."""
-    rows = checked_rows(start, batch.num_rows)
-    return int(placed(marks.of_rows(batch.take(rows)), rows + start).sum())
-
-
-def _noted(marks: RandomKeys, batches: Iterable[Batch]) -> tuple[int, int]:
-    count = checksum = 0
+def _noted(keys: RandomKeys, batches: Iterable[Batch]) -> tuple[int, int]:
+    count = total = 0
     for batch in batches:
-        count, checksum = count + batch.num_rows, checksum + _checksum(marks, batch, count)
-    return count, checksum
+        count, total = count + batch.num_rows, total + checksum(batch, count, keys.marks)
+    return count, total
 
 
 def _reading(*parts: tuple[int, int]) -> _Reading:
@@ -115,9 +109,9 @@ class _Checked(Step):
 
     keeps_rows = False
 
-    def __init__(self, step: Step, marks: RandomKeys) -> None:
-        self.step, self.marks = step, marks
-        self.reads, self.writes = [*dict.fromkeys([*step.reads, *marks.columns])], step.writes
+    def __init__(self, step: Step, keys: RandomKeys) -> None:
+        self.step, self.keys = step, keys
+        self.reads, self.writes = [*dict.fromkeys([*step.reads, *keys.columns])], step.writes
 
     def output(self, schema: pa.Schema) -> pa.Schema:
         return self.step.output(schema)
@@ -125,7 +119,7 @@ class _Checked(Step):
     def edit(self, batch: Batch, state: tuple[_Reading, Any]) -> Edit:
         starts, edit = state[0].starts, self.step.edit(batch, state[1])
         start = batch.start - int(starts[starts.searchsorted(batch.start, "right") - 1])
-        return edit._replace(checksum=edit.checksum + _checksum(self.marks, batch, start))
+        return edit._replace(checksum=edit.checksum + checksum(batch, start, self.keys.marks))
 
     def verify(self, part: int, checksum: int, state: tuple[_Reading, Any]) -> bool:
         return self.step.verify(part, checksum - state[0].checksums[part], state[1])

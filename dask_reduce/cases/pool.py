@@ -147,6 +147,6 @@ class _DrawRanked(Draw):
         return pa.schema([*subset(schema, self.columns), *self.added])
 
     def edit(self, batch: Batch, last: Thresholds) -> Edit:
-        (slots, keys, rows), checksum = self.drawn(batch, last)
+        slots, keys, rows = self.drawn(batch, last)
         added = dict(zip(self.writes, (slots, keys, rows + batch.start), strict=True))
-        return Edit(rows, lambda name: pa.array(added[name]), checksum)
+        return Edit(rows, lambda name: pa.array(added[name]), self.checksum(batch, last))

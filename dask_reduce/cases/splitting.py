@@ -1,6 +1,5 @@
 """Splitting a table into a part to train on and a part to test on."""
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 from numbers import Integral, Real
@@ -88,8 +87,7 @@ def train_test_split(
     if identity and size.n is not None:
         raise ParameterError("A count of rows cannot survive appends. With key, give a share.")
     seed = 0 if identity and random_state is None else random_state
-    keys = RandomKeys.of(dataset.schema, seed, "split", together or identity)
-    keys = dataclasses.replace(keys, null_is_value=bool(together))
+    keys = RandomKeys.of(dataset.schema, seed, "split", together or identity, bool(together))
     if identity:
         train, test = _both(Mapped(dataset, _Below(keys), state=key_at(size.frac)))
     elif together:

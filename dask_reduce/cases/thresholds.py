@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from dask_reduce.cases.finding import Found, Strata, keys_between
+from dask_reduce.cases.finding import Found, Strata, checksum_of, keys_between
 from dask_reduce.cases.keys import Luck, key_at
 from dask_reduce.core.batch import Batch
 from dask_reduce.errors import DataError, SourceChangedError
@@ -33,6 +33,7 @@ class Thresholds:
     keys: np.ndarray
     positions: np.ndarray
     weights: np.ndarray
+    #: For each partition, or empty if the order of the rows need not be checked.
     checksums: Sequence[int]
 
 
@@ -63,10 +64,14 @@ class Window:
         low = np.where(wanted, key_at(first / rows), np.uint64(1))
         return cls(strata, luck, quotas, low, key_at(last / rows), (last - first).sum())
 
+    @property
+    def columns(self) -> list[str]:
+        return [*self.strata.by.columns, *self.luck.columns]
+
     def __deepcopy__(self, memo: Any) -> Self:
         return self  # every task copies its summaries, but a window never changes
 
-    def search(self, batch: Batch) -> tuple[Found, np.ndarray, int]:
+    def search(self, batch: Batch) -> tuple[Found, np.ndarray]:
         return keys_between(batch, self.strata, self.luck, self.low, self.high)
 
     def require(self, hit: np.ndarray) -> None:
@@ -85,8 +90,7 @@ class Buckets(Summary):
     """For each stratum, the count of keys below its window, then in each equal part of it."""
 
     def __init__(self, window: Window) -> None:
-        self.window = window
-        self.columns = [*window.strata.by.columns, *window.luck.columns]
+        self.window, self.columns = window, window.columns
         self.size = int(np.clip(MOST_HELD // max(1, len(window.quotas)), 8, 1024))
         self.counts: Any = 0
 
@@ -98,7 +102,7 @@ class Buckets(Summary):
         return (self.window.high - self.window.low) // np.uint64(self.size) + np.uint64(1)
 
     def update(self, batch: Batch) -> None:
-        (slots, keys, _), below, _ = self.window.search(batch)
+        (slots, keys, _), below = self.window.search(batch)
         buckets = ((keys - self.window.low[slots]) // self._widths()[slots]).astype(np.int64)
         largest = max(self.window.strata.rows.max(), 2 * self.window.quotas.max())
         counts = np.zeros((len(below), 1 + self.size), np.min_scalar_type(largest))
@@ -126,9 +130,8 @@ class Buckets(Summary):
 class Candidates(Summary):
     """For each stratum, how many keys lie below its window, and the keys inside."""
 
-    def __init__(self, window: Window) -> None:
-        self.window = window
-        self.columns = [*window.strata.by.columns, *window.luck.columns]
+    def __init__(self, window: Window, checked: bool) -> None:
+        self.window, self.columns, self.checked = window, window.columns, checked
         self.below = np.zeros(len(window.quotas), np.int64)
         #: The window's upper limits, once they are lowered for strata whose quota is held.
         self.high: Any = None
@@ -144,9 +147,10 @@ class Candidates(Summary):
         return not self.window.quotas.any()
 
     def update(self, batch: Batch) -> None:
-        (slots, keys, rows), below, checksum = self.window.search(batch)
+        (slots, keys, rows), below = self.window.search(batch)
         self.below += below
-        self.checksum += checksum
+        if self.checked:
+            self.checksum += checksum_of(batch, self.window.strata, self.window.luck)
         self._include([(slots, keys, rows + batch.start)])
 
     def merge(self, other: Self) -> None:
@@ -201,7 +205,9 @@ class Candidates(Summary):
         # A stratum without a quota finds the entry appended here, which no row is at or below.
         keys, positions = np.append(keys, np.uint64(0))[last], np.append(positions, -1)[last]
         weights = window.strata.rows / np.maximum(window.quotas, 1)
-        checksums = [] if self.finished else self.checksums or [self.checksum]
+        checksums = (
+            (self.checksums or [self.checksum]) if self.checked and not self.finished else []
+        )
         return Thresholds(window.strata, keys, positions, weights, checksums)
 
 
