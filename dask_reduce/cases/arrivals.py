@@ -22,6 +22,7 @@ from dask_reduce.errors import DataError, LimitError
 
 # The bits of floats that are not negative are ordered as their values, so they serve as keys.
 _NEVER = int(np.float64(np.inf).view(np.uint64))
+_NO_SIGN = 2**63 - 1
 _DROPPED_BITS = 47  # leaves the exponent and five bits, so a bucket's weights differ by 3% at most
 _MOST_DRAWS = 1 << 26
 _MARGIN = 1 + 1e-9  # for rounding
@@ -38,8 +39,10 @@ def rates_of(batch: Batch, name: str) -> np.ndarray:
     def compute() -> np.ndarray:
         values, valid, finite = numbers_of(batch, name)
         rates = values.astype(np.float64, copy=False)
-        if len(valid) or not finite:
-            rates = np.where((rates == rates) & (valid if len(valid) else True), rates, 0.0)
+        if len(valid):  # many times faster than choosing, where nulls are scattered
+            rates = (rates.view(np.int64) * valid).view(np.float64)
+        if not finite:
+            rates = np.where(rates == rates, rates, 0.0)
         if (bad := rates.min()) < 0 or (not finite and (bad := rates.max()) == np.inf):
             raise DataError(
                 f"The weights in {name!r} include {bad:g}. They must be finite and not negative."
@@ -136,8 +139,7 @@ def _arrive(
 def _histogram(bits: np.ndarray, counts: np.ndarray) -> None:
     """Count the positive floats by their first bits."""
     for word in bits:
-        if word > 0:
-            counts[np.uint64(word >> _DROPPED_BITS)] += 1
+        counts[np.uint64((word & _NO_SIGN) >> _DROPPED_BITS)] += word > 0
 
 
 class WeightCensus(Census):

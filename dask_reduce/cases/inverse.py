@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -160,6 +160,9 @@ class _Meeting(By):
     """Stratum 0 for the rows that meet a condition, and -1 for the others."""
 
     condition: Any = dataclasses.field(default=None, hash=False)
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self  # every task copies its summaries, and an expression is slow to copy
 
     def arrays(self, batch: Batch) -> list[pa.Array]:
         indices = np.full(batch.num_rows, -1, np.int32)

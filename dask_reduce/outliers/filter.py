@@ -39,9 +39,10 @@ _ROWS_PER_COLUMN = 10
 class OutlierFilter(Transformer):
     """Drop or flag the rows whose target does not fit their number columns.
 
-    `fit` draws a seeded reference sample in one pass (and counts the rows first, if only reading
-    can tell) and learns from that alone. `transform` then judges every row, lazily. Memory is
-    that of the sample. The same seed gives the same verdicts for any partitioning.
+    `fit` draws a seeded reference sample and learns from that alone. That takes one pass, after
+    a count of the rows if only reading can tell; or two, if the rows with a target all lie in
+    under half of the table. `transform` then judges every row, lazily. Memory is that of the
+    sample. The same seed gives the same verdicts for any partitioning.
 
     A row without a target is kept, and an infinite target is an outlier. A null, NaN or infinite
     feature never counts against its row: neighbours are found by the other columns, and a

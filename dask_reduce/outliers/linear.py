@@ -112,7 +112,10 @@ def _subtract(
             residuals[i] -= slope * offset(values[i], origin)
         return
     masked, middle, doubt = len(valid) > 0, (low + high) / 2, abs(slope) * (high - low) / 2
+    # Both outcomes are computed for every row, so that the loop has no branch to mispredict.
     for i in range(len(values)):
-        given = (values[i] - values[i] == 0) & (valid[i] if masked else True)
-        residuals[i] -= slope * (offset(values[i], origin) if given else middle)
-        slack[i] += abs(rounding * slope * values[i]) if given else doubt
+        value = values[i]
+        term, error = offset(value, origin), abs(rounding * slope * value)
+        given = (value - value == 0) & (not masked or valid[i])
+        residuals[i] -= slope * (term if given else middle)
+        slack[i] += error if given else doubt

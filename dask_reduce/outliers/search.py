@@ -63,7 +63,8 @@ def _aligned(size: int) -> np.ndarray:
 def _rank(weights: np.ndarray, terms: np.ndarray, rough: np.ndarray, least: np.ndarray) -> None:
     """`rough = weights.T @ terms`, and the least of it at each position within the blocks."""
     size = rough.shape[1]
-    least[:] = np.inf
+    for start in range(0, _TILE * _BLOCK, LANES):
+        store(least, start, repeat(np.inf))
     for block in range(len(terms)):
         for lane in range(0, _BLOCK, LANES):
             a = b = c = d = e = f = repeat(0)
@@ -136,6 +137,15 @@ def _measure(
 
 
 @kernel()
+def _first_from(ordered: np.ndarray, start: int, stop: int, value: float) -> int:
+    """`np.searchsorted` within a run, which compiles in a fraction of the time."""
+    while start < stop:
+        middle = (start + stop) >> 1
+        start, stop = (middle + 1, stop) if ordered[middle] < value else (start, middle)
+    return start
+
+
+@kernel()
 def _gather(
     own: float,
     nearest: np.ndarray,
@@ -150,7 +160,7 @@ def _gather(
         start, stop = bounds[nearest[i]], bounds[nearest[i] + 1]
         rows, itself = stop - start, stop
         if distances[i] == 0:
-            at = start + np.searchsorted(targets[start:stop], own)
+            at = _first_from(targets, start, stop, own)
             if at < stop and targets[at] == own:
                 rows, itself, own = rows - 1, at, np.nan
         taken = min(rows, len(out) - filled)
@@ -187,8 +197,8 @@ def _search(
                 norm += value * value if given else 0.0
                 gaps |= not given
             norms[i] = norm
-        # With gaps, the squares of the given columns take the place of the norm.
-        weights[width] = not gaps
+        for i in range(rows):  # with gaps, the given columns' squares take the place of the norm
+            weights[width, i] = not gaps
         _rank(weights if gaps else weights[: width + 1], terms, rough, least)
         for i in range(rows):
             count = _shortlist(rough[i], least[i], wanted, norms[i], width, listed)
