@@ -49,7 +49,7 @@ class Sample(Summary):
     def bind(self, schema: pa.Schema) -> None:
         self.schema = subset(schema, require(schema, self.columns))
 
-    def drawn(self, dataset: Dataset, held: int | None = None) -> Self:
+    def drawn(self, dataset: Dataset, held: int | None = None) -> "Sample":
         """This sample of a dataset, now, in a read of its own.
 
         It takes a second read only if the sample lies in under half of the table, as when the
@@ -61,7 +61,7 @@ class Sample(Summary):
         placed = Mapped(dataset, Select(self.columns), starts)
         request = Request(tuple(self.columns), held or len(self.columns))
 
-        def read(share: float, limit: np.uint64) -> Self:
+        def read(share: float, limit: np.uint64) -> Sample:
             empty = copy.copy(self)
             empty._share, empty._limit, empty._alone = share, limit, True
             (found,) = summarize_later(placed, request, (empty,), "sample").compute()

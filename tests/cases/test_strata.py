@@ -127,6 +127,18 @@ def test_narrowing_finds_each_strata_smallest_keys(by, key, monkeypatch, tmp_pat
     assert rounds == [False, False]
 
 
+@pytest.mark.parametrize("key", [None, "row"])
+def test_few_rows_of_large_strata_are_their_smallest_keys(key, tmp_path):
+    frame, by = mixed_frame(60_000), ["city", "label"]
+    batch = Batch.of(table := arrow(frame), table.schema)
+    keys = pd.Series(RandomKeys.of(batch.schema, 1, "sample", key).of_rows(batch))
+    groups = frame.groupby(by, dropna=False).ngroup()
+    expected = sorted(keys.sort_values().groupby(groups).head(4).index)
+    for data in (frame, partitioned(frame, 7), write_lake(tmp_path, frame, 3)):
+        sample = dr.stratified_sample(data, by, len(expected), "equal", random_state=1, key=key)
+        assert computed(sample)["row"].tolist() == expected
+
+
 @pytest.mark.parametrize("replace", [False, True])
 def test_narrowing_changes_no_weighted_sample(replace, monkeypatch):
     options = {"weights": "n", "replace": replace, "random_state": 0}
