@@ -14,8 +14,6 @@ T = TypeVar("T")
 #: A batch holds at most this many rows, and at most this many values in memory at once.
 MAX_ROWS = 1 << 20
 MAX_CELLS = 1 << 24
-#: Up to this share of a column's rows, decoding only those is faster than decoding all.
-_FEW = 1 / 10
 
 
 @dataclass(frozen=True)
@@ -54,21 +52,13 @@ class Batch:
     faster than decoding whole rows. A batch is valid until the next one is read.
     """
 
-    def __init__(
-        self,
-        schema: pa.Schema,
-        num_rows: int,
-        load: Callable[[str], pa.Array],
-        pick: Callable[[str, np.ndarray], pa.Array | None] | None = None,
-    ) -> None:
-        """`pick` gives a few ascending rows of a column, or None if `load` is as cheap."""
+    def __init__(self, schema: pa.Schema, num_rows: int, load: Callable[[str], pa.Array]) -> None:
         self.schema = schema
         self.num_rows = num_rows
         #: The first row's position in the whole table, where the reader was given it.
         self.start = 0
-        self._load, self._pick = load, pick
+        self._load = load
         self._stored: dict[str, pa.Array] = {}
-        self._picked: set[str] = set()
         self._derived: dict[str | None, dict[Hashable, Any]] = {}
 
     @classmethod
@@ -110,22 +100,22 @@ class Batch:
     def take(self, rows: np.ndarray) -> "Batch":
         """The given rows. With none, no column is decoded."""
         indices = pa.array(rows)
-        pick = self._pick if self._pick and self._are_few_and_ascending(rows) else None
 
         def load(name: str) -> pa.Array:
             if len(rows) == 0:
                 return pa.nulls(0, self.schema.field(name).type)
-            # Whoever comes back for other rows is better served by the whole column.
-            if pick and name not in self._stored and name not in self._picked:
-                self._picked.add(name)
-                if (picked := pick(name, rows)) is not None:
-                    return picked
-            return self.stored(name).take(indices)
+            return _taken(self.stored(name), rows, indices)
 
         return Batch(self.schema, len(rows), load)
 
-    def _are_few_and_ascending(self, rows: np.ndarray) -> bool:
-        few = 0 < len(rows) <= _FEW * self.num_rows
-        return (
-            few and rows[0] >= 0 and rows[-1] < self.num_rows and not (rows[1:] < rows[:-1]).any()
-        )
+
+def _taken(array: pa.Array, rows: np.ndarray, indices: pa.Array) -> pa.Array:
+    """Arrow branches on each null, which for many rows of numbers is several times slower."""
+    numbers = pa.types.is_integer(array.type) or pa.types.is_floating(array.type)
+    if not (numbers and array.null_count and len(rows) > max(4096, len(array) // 16)):
+        return array.take(indices)
+    (bits, data), end = array.buffers(), array.offset + len(array)
+    values = np.frombuffer(data, f"u{array.type.byte_width}", end)[array.offset :].take(rows)
+    valid = np.unpackbits(np.frombuffer(bits, np.uint8), count=end, bitorder="little")
+    bits = np.packbits(valid[array.offset :].take(rows), bitorder="little")
+    return pa.Array.from_buffers(array.type, len(rows), [pa.py_buffer(bits), pa.py_buffer(values)])

@@ -7,31 +7,13 @@ from llvmlite.ir import IntType
 from numba.extending import intrinsic
 
 
-def _address(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-    data = context.make_array(signature.args[0])(context, builder, values[0]).data
-    return builder.bitcast(builder.gep(data, [values[1]]), IntType(64).as_pointer())
-
-
-def _loader(finish: Any) -> Any:
-    @intrinsic
-    def load(context: Any, data: Any, at: Any) -> Any:
-        def generate(context: Any, builder: Any, *call: Any) -> Any:
-            word = builder.load(_address(context, builder, *call), align=1, typ=IntType(64))
-            return finish(builder, word)
-
-        return numba.int64(data, numba.int64), generate
-
-    return load
-
-
-def _store(context: Any, data: Any, at: Any, word: Any) -> Any:
+def _load_big_endian(context: Any, data: Any, at: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        builder.store(values[2], _address(context, builder, signature, values), align=1)
-        return context.get_dummy_value()
+        start = context.make_array(signature.args[0])(context, builder, values[0]).data
+        address = builder.bitcast(builder.gep(start, [values[1]]), IntType(64).as_pointer())
+        return builder.bswap(builder.load(address, align=1, typ=IntType(64)))
 
-    return numba.void(data, numba.int64, numba.int64), generate
+    return numba.int64(data, numba.int64), generate
 
 
-load = _loader(lambda builder, word: word)
-load_big_endian = _loader(lambda builder, word: builder.bswap(word))
-store: Any = intrinsic(_store)
+load_big_endian: Any = intrinsic(_load_big_endian)

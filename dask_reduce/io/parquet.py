@@ -16,7 +16,6 @@ import pyarrow.parquet as pq
 from dask_reduce.core.batch import MAX_ROWS, Batch, Request, one_chunk, rows_per_batch
 from dask_reduce.core.columns import is_text, subset
 from dask_reduce.core.frames import require_distinct
-from dask_reduce.io import pages
 from dask_reduce.io.layout import enough_rows, rebatched, rows_per_part
 from dask_reduce.io.listing import File
 from dask_reduce.io.ranges import RemoteFile
@@ -29,8 +28,6 @@ _FILES_PER_PART = 128
 _SMALL_ROWS = 1 << 15
 #: More readers than this at once do not fit in the processor's cache.
 _COLUMNS_AT_ONCE = 32
-#: From this share of nulls, and of values, Arrow is slower than `pages` on a whole column.
-_GAPPY = 0.05
 _BUFFER_BYTES, _ALL_BUFFERS_BYTES = 1 << 20, 1 << 27
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
 
@@ -159,7 +156,9 @@ class _Reader:
         names, paths = set(self.names), self.parquet.reader.column_paths
         leaves = [i for i, path in enumerate(paths) if path[0] in names]
         for group in map(self.metadata.row_group, self.piece.groups):
-            yield from map(pages.span_of, map(group.column, leaves))
+            for chunk in map(group.column, leaves):
+                start = chunk.dictionary_page_offset or chunk.data_page_offset
+                yield start, start + chunk.total_compressed_size
 
     def _reopen(self, streaming: bool) -> None:
         encoded = self._repetitive_text() if self.piece.rows >= _SMALL_ROWS else []
@@ -240,57 +239,14 @@ class _Reader:
                 return constant_column(piece.keys, self.unified.schema.field(name), num_rows)
             if decoded is not None:
                 array = decoded.column(name)
-            elif (array := self._from_pages(name)) is None:
+            else:
                 with piece.file.reading("Parquet"):
                     read = self.parquet.read_row_groups
                     table = retried(lambda: read(piece.groups, [name], use_threads=False))
                 array = one_chunk(table.column(name))
             return self.unified.conform(self._repaired(array, name), name, piece.file.path)
 
-        def pick(name: str, rows: np.ndarray) -> pa.Array | None:
-            array = self._from_pages(name, rows) if name in stored else None
-            return None if array is None else self.unified.conform(array, name, piece.file.path)
-
-        return Batch(self.unified.schema, num_rows, load, pick if decoded is None else None)
-
-    @functools.cached_property
-    def _leaves(self) -> dict[str, int]:
-        """The place among the file's leaves of each column that is not nested."""
-        paths = self.parquet.reader.column_paths
-        return {path[0]: leaf for leaf, path in enumerate(paths) if len(path) == 1}
-
-    @functools.cached_property
-    def _groups(self) -> list[pq.RowGroupMetaData]:
-        return [self.metadata.row_group(i) for i in self.piece.groups]
-
-    def _from_pages(self, name: str, rows: np.ndarray | None = None) -> pa.Array | None:
-        """Some rows of the piece, or all; or None where Arrow's reader is the better one."""
-        large = self.piece.rows >= _SMALL_ROWS * len(self.piece.groups)
-        # From a store, fetching the bytes is the cost.
-        if not large or isinstance(self.source, RemoteFile) or name not in self._leaves:
-            return None
-        chunks = [group.column(self._leaves[name]) for group in self._groups]
-        if rows is None:
-            nulls = sum((chunk.statistics and chunk.statistics.null_count) or 0 for chunk in chunks)
-            if not _GAPPY <= nulls / self.piece.rows <= 1 - _GAPPY:
-                return None
-        column, type_ = (
-            self.metadata.schema.column(self._leaves[name]),
-            self.stored.field(name).type,
-        )
-        if not pages.can_decode(column, type_):
-            return None
-        arrays, first = [], 0
-        for group, chunk in zip(self._groups, chunks, strict=True):
-            ends = (first, first + group.num_rows)
-            own = None if rows is None else rows[slice(*rows.searchsorted(ends))] - first
-            first += group.num_rows
-            if own is None or len(own):
-                array = pages.decode(self.source, column, chunk, type_, own)
-                if array is None or chunk.num_values != group.num_rows:
-                    return None
-                arrays.append(array)
-        return one_chunk(pa.chunked_array(arrays))
+        return Batch(self.unified.schema, num_rows, load)
 
     @functools.cached_property
     def _ranges(self) -> dict[str, range]:
@@ -307,9 +263,10 @@ class _Reader:
 
     @functools.cached_property
     def _int96(self) -> set[str]:
-        times = (field.name for field in self.stored if field.type.id == _TIMESTAMP)
-        column = self.metadata.schema.column
-        return {name for name in times if column(self._leaves[name]).physical_type == "INT96"}
+        if all(type_.id != _TIMESTAMP for type_ in self.stored.types):
+            return set()
+        leaves = map(self.metadata.schema.column, range(self.metadata.num_columns))
+        return {leaf.path for leaf in leaves if leaf.physical_type == "INT96"}
 
     def _repaired(self, array: pa.Array, name: str) -> pa.Array:
         """Arrow reads int96 days as unsigned, but Spark's wrap around after the year 287,000."""
