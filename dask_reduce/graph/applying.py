@@ -40,14 +40,14 @@ def _restored(data: Any, table: Any, mapped: Mapped) -> Any:
     if isinstance(table, pd.DataFrame):
         result = _mapped_frame(table, mapped)
     elif is_instance(table, "dask.dataframe", "DataFrame"):
-        from dask_reduce.graph.dask_frames import mapped_dask_frame  # slow to import
+        from dask_reduce.graph.frame_results import mapped_dask_frame  # slow to import
 
-        result = mapped_dask_frame(mapped)
+        result = mapped_dask_frame(table, mapped)
     else:
         return mapped
     if is_array(data):
         return _as_array(result, data, mapped.step.keeps_rows)
-    return result[result.columns[0]] if data.ndim == result.shape[1] == 1 else result
+    return result[result.columns[0]] if data.ndim == len(result.columns) == 1 else result
 
 
 def _as_array(frame: Any, like: Any, same_rows: bool) -> Any:

@@ -14,7 +14,7 @@ from dask.delayed import Delayed
 from dask.task_spec import TaskRef
 
 from dask_reduce.core.batch import Batch, Request
-from dask_reduce.graph.dataset import Dataset, Mapped, Stored
+from dask_reduce.graph.dataset import Dataset, Mapped, Stored, unwrapped, with_source
 from dask_reduce.graph.encoding import NotEncodableError, encode
 from dask_reduce.graph.shelf import Shelf, logger
 from dask_reduce.graph.tasks import Graph
@@ -90,7 +90,9 @@ def kept_tasks(
         runs = _runs(stretches, len(source.schema))
     steps = tuple(layer.step for layer in layers)
     scan = graph.add("start", _Scan.of, shelf, fill, start, source.schema, steps, request, *told)
-    readers = _with_parts(dataset, stretches).readers(graph, request)
+    stretched: Any = copy.copy(source)
+    stretched.parts = stretches
+    readers = with_source(dataset, stretched).readers(graph, request)
     return [
         graph.add(
             label,
@@ -119,11 +121,8 @@ def counted_apart(dataset: Dataset, empty: Sequence[Summary]) -> list[bool]:
 
 def _unwrapped(dataset: Dataset) -> tuple[Dataset, list[Mapped], list[Stretch]]:
     """The source, the steps on it, and its partitions if those are read from files."""
-    layers = []
-    while type(dataset) is Mapped:
-        layers.append(dataset)
-        dataset = dataset.parent
-    return dataset, layers, by_part(dataset.parts) if type(dataset) is Stored else []
+    source, layers = unwrapped(dataset)
+    return source, layers, by_part(source.parts) if isinstance(source, Stored) else []
 
 
 def _is_placed(layers: Sequence[Mapped]) -> bool:
@@ -156,15 +155,6 @@ def _runs(stretches: Sequence[Stretch], columns: int) -> list[range]:
             first, filled = i, 0
         filled += size
     return [*runs, range(first, len(sizes))]
-
-
-def _with_parts(dataset: Any, parts: Sequence[Stretch]) -> Dataset:
-    twin = copy.copy(dataset)
-    if isinstance(twin, Mapped):
-        twin.parent = _with_parts(twin.parent, parts)
-    else:
-        twin.parts = parts
-    return twin
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Dask DataFrames as sources and as results."""
+"""Dask DataFrames as sources, and our own tasks as Dask DataFrames."""
 
 import dataclasses
 import functools
@@ -18,9 +18,7 @@ from dask.task_spec import Alias, DataNode, Task, TaskRef
 
 from dask_reduce.core.batch import Batch, Request
 from dask_reduce.core.frames import schema_of, to_frame
-from dask_reduce.graph.dataset import Dataset, Mapped, collect
-from dask_reduce.graph.frame_edits import changed_frame, changes_of
-from dask_reduce.graph.steps import Step
+from dask_reduce.graph.dataset import Dataset, collect
 from dask_reduce.graph.tasks import Graph
 from dask_reduce.io.layout import Origin
 from dask_reduce.io.memory import FramePart
@@ -34,7 +32,10 @@ class FrameSource(Dataset):
         self.schema = schema_of(self.meta, has_rows=False)
         self.origin = _origin_of(frame)
         self.fingerprint = dask.base.tokenize(frame)
-        self.part_rows = [None] * _optimized(frame).npartitions
+
+    @functools.cached_property
+    def part_rows(self) -> list[None]:  # type: ignore[override]
+        return [None] * _optimized(self.frame).npartitions
 
     def readers(self, graph: Graph, request: Request) -> list[Task]:
         wanted = set(request.columns or self.schema.names[:1])
@@ -55,7 +56,7 @@ class FrameSource(Dataset):
         uses = Counter(keys)
         for node in nodes.values() if plain else ():
             uses.update(node.dependencies)
-        recipes = []
+        recipes, renamed = [], {}
         for key in keys:
             own, pending = [], [key]
             while plain and pending:
@@ -66,8 +67,16 @@ class FrameSource(Dataset):
                     own.append(Alias(step, node.target) if type(node) is Alias else node)
                     pending.extend(own[-1].dependencies)
             recipes.append(Recipe(Task.fuse(*own) if own else Alias(key)))
+        for key in [key for key, node in nodes.items() if type(getattr(node, "func", 0)) is Rows]:
+            renamed[key] = graph.add("apply", nodes[key].func, *nodes[key].args)
+        for recipe in recipes:
+            recipe.references = [renamed.get(ref.key, ref) for ref in recipe.references]
         graph.tasks.update(nodes)
         return recipes
+
+
+class Rows(functools.partial):
+    """Marks a task of ours that makes the rows of several partitions. Each pass runs its own."""
 
 
 class Recipe:
@@ -80,10 +89,7 @@ class Recipe:
     def __init__(self, node: Any) -> None:
         self.node = node
         self.keys = list(node.dependencies)
-
-    @property
-    def references(self) -> list[TaskRef]:
-        return [TaskRef(key) for key in self.keys]
+        self.references = [TaskRef(key) for key in self.keys]
 
     def __call__(self, *inputs: Any) -> pd.DataFrame:
         return self.node(dict(zip(self.keys, inputs, strict=True)))
@@ -109,13 +115,22 @@ class _Layer(UserDict):
     It is no real dict, or Dask would pickle every task to name the frame.
     """
 
-    def __init__(self, tasks: Mapping[Any, Any], origin: Origin) -> None:
+    def __init__(self, tasks: Mapping[Any, Any], origin: Origin, dataset: Dataset | None) -> None:
         super().__init__(tasks)
-        self.origin = origin
+        self.origin, self.dataset = origin, dataset
         self.token = uuid.uuid4().hex
 
     def __dask_tokenize__(self) -> str:
         return self.token
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"dataset": None}  # a scheduler needs only the tasks
+
+
+def dataset_behind(expression: Any) -> Dataset | None:
+    """The dataset with the same rows, if the expression is that of a frame that we made of one."""
+    layers = (operand for operand in expression.operands if isinstance(operand, _Layer))
+    return next((layer.dataset for layer in layers), None)
 
 
 def _origin_of(frame: dd.DataFrame) -> Origin:
@@ -138,10 +153,15 @@ def _origin_of(frame: dd.DataFrame) -> Origin:
 
 
 def frame_from_tasks(
-    graph: Graph, parts: Sequence[TaskRef], meta: pd.DataFrame, divisions: Any, origin: Origin
+    graph: Graph,
+    parts: Sequence[TaskRef],
+    meta: pd.DataFrame,
+    origin: Origin,
+    divisions: Any = None,
+    dataset: Dataset | None = None,
 ) -> dd.DataFrame:
-    keys = [part.key for part in parts]
-    return dd.from_graph(_Layer(graph.tasks, origin), meta, divisions, keys, "reduced")
+    layer, keys = _Layer(graph.tasks, origin, dataset), [part.key for part in parts]
+    return dd.from_graph(layer, meta, divisions or (None,) * (len(keys) + 1), keys, "reduced")
 
 
 def as_dask_frame(dataset: Dataset) -> dd.DataFrame:
@@ -149,45 +169,8 @@ def as_dask_frame(dataset: Dataset) -> dd.DataFrame:
     readers = dataset.readers(graph, Request.whole(schema.names))
     parts = [graph.add("read", _as_frame, schema, reader) for reader in readers]
     meta = clear_known_categories(_as_frame(schema, ()))
-    return frame_from_tasks(graph, parts, meta, (None,) * (len(parts) + 1), dataset.origin)
+    return frame_from_tasks(graph, parts, meta, dataset.origin)
 
 
 def _as_frame(schema: pa.Schema, batches: Iterable[Batch]) -> pd.DataFrame:
     return to_frame(collect(schema, batches), schema, nullable=True)
-
-
-def mapped_dask_frame(mapped: Mapped) -> dd.DataFrame:
-    """A Dask frame with one step applied, lazily."""
-    graph, source = Graph(), mapped.parent
-    assert isinstance(source, FrameSource)
-    place = graph.refer(mapped.part_starts), graph.refer(mapped.state)
-    needed = set(mapped.step.needs(mapped.schema.names)[0])
-    labels = [label for label in source.frame.columns if str(label) in needed]
-    change = functools.partial(_changed_partition, mapped.step, source.schema, mapped.schema)
-    parts = [
-        graph.add("apply", change, part, *place, recipe, *recipe.references)
-        for part, recipe in enumerate(source.recipes(graph, labels, mapped.part_starts is not None))
-    ]
-    meta = changed_frame(source.meta, mapped.step, mapped.schema, [], nullable=True)
-    made = [label for label in meta.select_dtypes("category") if str(label) in mapped.step.writes]
-    meta = clear_known_categories(meta, made, index=False)
-    divisions = source.frame.divisions
-    if len(divisions) != len(parts) + 1:
-        divisions = (None,) * (len(parts) + 1)
-    return frame_from_tasks(graph, parts, meta, divisions, source.origin)
-
-
-def _changed_partition(
-    step: Step,
-    before: pa.Schema,
-    after: pa.Schema,
-    part: int,
-    starts: Any,
-    state: Any,
-    recipe: Recipe,
-    *inputs: Any,
-) -> pd.DataFrame:
-    frame = recipe(*inputs)
-    batches = FramePart(frame, before).read(Request.whole(step.reads))
-    changes = changes_of(step, batches, part, starts, state)
-    return changed_frame(frame, step, after, changes, nullable=True)

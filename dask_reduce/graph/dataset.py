@@ -1,5 +1,6 @@
 """The lazy Arrow table that every input becomes."""
 
+import copy
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
@@ -156,6 +157,24 @@ class Positions(Dataset):
     def readers(self, graph: Graph, request: Request) -> list[Task]:
         starts = graph.refer(self.part_starts)
         return [Task(None, _positions, part, starts) for part in range(self.npartitions)]
+
+
+def unwrapped(dataset: Dataset) -> tuple[Dataset, list[Mapped]]:
+    """The dataset below all steps, and those with a step, the last applied first."""
+    layers = []
+    while isinstance(dataset, Mapped):
+        layers.append(dataset)
+        dataset = dataset.parent
+    return dataset, layers
+
+
+def with_source(dataset: Dataset, source: Dataset) -> Dataset:
+    """The same steps on another source, which must have the same rows."""
+    if not isinstance(dataset, Mapped):
+        return source
+    twin = copy.copy(dataset)
+    twin.parent = with_source(dataset.parent, source)
+    return twin
 
 
 def _positions(part: int, starts: np.ndarray) -> Iterator[Batch]:

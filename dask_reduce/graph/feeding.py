@@ -17,7 +17,7 @@ from dask.task_spec import DataNode
 
 from dask_reduce.core.batch import Request
 from dask_reduce.core.columns import Kind, kind_of
-from dask_reduce.graph.dataset import Dataset, Mapped, Stored
+from dask_reduce.graph.dataset import Dataset, Mapped, Stored, unwrapped
 from dask_reduce.graph.scanning import partition_tasks
 from dask_reduce.graph.tasks import Graph
 from dask_reduce.io.extents import Extents
@@ -51,10 +51,9 @@ def finer(dataset: Dataset) -> Dataset:
 def extents_of(dataset: Dataset, names: Sequence[str]) -> Extents | None:
     """What footers tell of the number columns among `names` that no step has changed."""
     names = [name for name in names if kind_of(dataset.schema.field(name)) is Kind.NUMBER]
-    while isinstance(dataset, Mapped):
-        names = [name for name in names if name not in dataset.step.writes]
-        dataset = dataset.parent
-    return Extents(dataset.parts, names) if isinstance(dataset, Stored) else None
+    source, layers = unwrapped(dataset)
+    names = [name for name in names if not any(name in layer.step.writes for layer in layers)]
+    return Extents(source.parts, names) if isinstance(source, Stored) else None
 
 
 class _Threads:

@@ -13,7 +13,7 @@ from dask.task_spec import TaskRef
 from dask_reduce.core.batch import Batch, Request
 from dask_reduce.errors import InputTypeError
 from dask_reduce.graph.checkpoints import counted_apart, kept_tasks
-from dask_reduce.graph.dataset import Dataset, Stored
+from dask_reduce.graph.dataset import Dataset, Stored, unwrapped
 from dask_reduce.graph.sources import read
 from dask_reduce.graph.tasks import FAN_IN, Graph, call
 from dask_reduce.summaries.base import ColumnSummary, Summary, held_columns, update_together
@@ -60,12 +60,21 @@ def summarize(dataset: Dataset, *summaries: Summary, label: str = "summarize") -
     """The merged summaries themselves, as a tuple."""
     request, empty = bound(dataset, summaries)
     wide = empty[0] if len(empty) == 1 else None
-    if isinstance(wide, ColumnSummary) and len(wide.names) > 2 * _STRIP and type(dataset) is Stored:
+    if isinstance(wide, ColumnSummary) and len(wide.names) > 2 * _STRIP and _splits(dataset):
         # Each column has a state in each task, so thousands at once would fill a worker.
         strips = (wide.only(wide.names[i : i + _STRIP]) for i in range(0, len(wide.names), _STRIP))
         parts = (summarize(dataset, strip, label=label) for strip in strips)
         return call("merge", _side_by_side, wide, *(call("merge", _compacted, p) for p in parts))
     return summarize_later(dataset, request, empty, label)
+
+
+def _splits(dataset: Dataset) -> bool:
+    """Whether reading the columns a few at a time is no more work than reading all at once."""
+    source, layers = unwrapped(dataset)
+    return isinstance(source, Stored) and all(
+        layer.step.keeps_rows and not layer.step.reads and layer.part_starts is None
+        for layer in layers
+    )
 
 
 def _compacted(summaries: Sequence[ColumnSummary]) -> ColumnSummary:

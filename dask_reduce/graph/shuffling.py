@@ -30,7 +30,7 @@ def shuffle(
     parts = [
         graph.add("slice", _slice, whole, i, slices) for whole in packed for i in range(slices)
     ]
-    frame = frame_from_tasks(graph, parts, _packed(()), (None,) * (len(parts) + 1), Origin())
+    frame = frame_from_tasks(graph, parts, _packed(()), Origin())
     # Explicit divisions give each bucket a partition of its own, which hashing would not.
     shuffled = frame.set_index("bucket", divisions=list(range(buckets + 1))).optimize()
     graph.tasks = dict(shuffled.__dask_graph__())

@@ -145,6 +145,6 @@ def _from_object(data: Any) -> Dataset:
         return Stored(table_layout(pa.table(data)))
     if is_instance(data, "pyarrow.dataset", "Dataset"):
         return Stored(arrow_dataset_layout(data))
-    from dask_reduce.graph.dask_frames import FrameSource  # slow to import
+    from dask_reduce.graph.frame_columns import frame_dataset  # slow to import
 
-    return FrameSource(data)
+    return frame_dataset(data)
