@@ -16,6 +16,7 @@ from dask.task_spec import TaskRef
 from dask_reduce.core.batch import Batch, Request
 from dask_reduce.graph.dataset import Dataset, Mapped, Stored, unwrapped, with_source
 from dask_reduce.graph.encoding import NotEncodableError, encode
+from dask_reduce.graph.parcels import Parcel, folded
 from dask_reduce.graph.shelf import Shelf, logger
 from dask_reduce.graph.tasks import Graph
 from dask_reduce.io.identity import Stretch, by_file, by_part, stamp
@@ -178,13 +179,8 @@ class _Scan:
     def summarize(
         self, place: int | None, stretches: Sequence[Stretch], *readers: Iterable[Batch]
     ) -> Sequence[Summary]:
-        if len(stretches) == 1:
-            return self._one(place, stretches[0], readers[0])
-        total = copy.deepcopy(self.empty)
-        for stretch, batches in zip(stretches, readers, strict=True):
-            for summary, other in zip(total, self._one(place, stretch, batches), strict=True):
-                summary.merge(other)
-        return total
+        parts = (self._one(place, *pair) for pair in zip(stretches, readers, strict=True))
+        return Parcel(next(parts)) if len(stretches) == 1 else folded(self.empty, parts)
 
     def _one(
         self, place: int | None, stretch: Stretch, batches: Iterable[Batch]

@@ -33,6 +33,7 @@ _LOCAL_SETTINGS = {
     for name, value in {"http.routes": [], "preload": [no_http.__name__]}.items()
 } | {
     "distributed.worker.profile.enabled": False,  # only the dashboard shows it
+    "distributed.admin.tick.interval": "500ms",  # every 20 ms, it takes 4% of a core
     # Dask's setting makes glibc map and clear new pages for every array, a third of a profile.
     "distributed.nanny.pre-spawn-environ.MALLOC_MMAP_THRESHOLD_": 16 << 20,
     "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": 64 << 20,

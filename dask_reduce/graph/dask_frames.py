@@ -24,6 +24,13 @@ from dask_reduce.io.layout import Origin
 from dask_reduce.io.memory import FramePart
 from dask_reduce.io.secrets import shown
 
+#: Expressions that give the same rows in the same order each time. Files can be rewritten.
+_STEADY = {
+    *("FromPandas", "FromArray", "Partitions", "Filter", "Projection", "Drop", "Assign"),
+    *("RenameFrame", "ToFrame", "AsType", "ArrowStringConversion", "Add", "Sub", "Mul", "Div"),
+    *("LT", "LE", "GT", "GE", "EQ", "NE", "And", "Or", "Invert", "IsNa", "NotNull"),
+}
+
 
 class FrameSource(Dataset):
     def __init__(self, frame: dd.DataFrame) -> None:
@@ -32,6 +39,7 @@ class FrameSource(Dataset):
         self.schema = schema_of(self.meta, has_rows=False)
         self.origin = _origin_of(frame)
         self.fingerprint = dask.base.tokenize(frame)
+        self.steady = all(type(step).__name__ in _STEADY for step in frame.expr.walk())
 
     @functools.cached_property
     def part_rows(self) -> list[None]:  # type: ignore[override]

@@ -16,6 +16,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dask_reduce.graph.parcels import Parcel
+
 _PACKAGE = "dask_reduce."
 _PLAIN = (type(None), bool, int, float, str)
 _SEQUENCES = {"list": list, "tuple": tuple}
@@ -35,7 +37,7 @@ def encode(value: Any, on_object: Callable[[Any], None] = lambda value: None) ->
         return [start, len(buffers)]
 
     def node(value: Any) -> Any:
-        kind: Any = type(value)
+        kind: Any = tuple if isinstance(value, Parcel) else type(value)
         if kind in _PLAIN:
             return value
         if kind in (list, tuple):

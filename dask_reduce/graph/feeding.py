@@ -12,14 +12,13 @@ import dask
 import dask.threaded
 from dask.core import get_dependencies
 from dask.local import get_sync
-from dask.system import CPU_COUNT
 from dask.task_spec import DataNode
 
 from dask_reduce.core.batch import Request
 from dask_reduce.core.columns import Kind, kind_of
 from dask_reduce.graph.dataset import Dataset, Mapped, Stored, unwrapped
-from dask_reduce.graph.scanning import partition_tasks
-from dask_reduce.graph.tasks import Graph
+from dask_reduce.graph.scanning import fill
+from dask_reduce.graph.tasks import Graph, active_client, thread_count
 from dask_reduce.io.extents import Extents
 from dask_reduce.io.splitting import split
 from dask_reduce.summaries.base import Summary
@@ -59,8 +58,8 @@ def extents_of(dataset: Dataset, names: Sequence[str]) -> Extents | None:
 class _Threads:
     """Stands in for every local scheduler, which can only run a graph to its end."""
 
-    def __init__(self, serial: bool) -> None:
-        self.threads = 1 if serial else dask.config.get("num_workers", None) or CPU_COUNT
+    def __init__(self) -> None:
+        self.threads = thread_count()
         self._pool = ThreadPoolExecutor(self.threads)
 
     def submit(self, tasks: Mapping[Any, Any], key: Any) -> Any:
@@ -102,14 +101,12 @@ class Feed:
         self, dataset: Dataset, request: Request, empty: Sequence[Summary], order: Sequence[int]
     ) -> None:
         graph = Graph()
-        _, parts = partition_tasks(graph, dataset, request, empty, "summarize")
+        start, readers = graph.add("start", tuple, empty), dataset.readers(graph, request)
+        parts = [graph.add("summarize", fill, start, reader) for reader in readers]
         self._tasks, self._keys = graph.tasks, [parts[i].key for i in order]
         self._begun: dict[int, Any] = {}
-        get = dask.base.get_scheduler()
-        client = getattr(get, "__self__", None)
-        self._runner = (
-            _Cluster(client) if hasattr(client, "nthreads") else _Threads(get is get_sync)
-        )
+        client = active_client()
+        self._runner = _Threads() if client is None else _Cluster(client)
 
     def take(self, turn: int, deadline: float) -> Sequence[Summary] | None:
         """The summaries of the `turn`-th partition, or None once `time.monotonic` passes."""

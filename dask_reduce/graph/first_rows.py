@@ -11,13 +11,11 @@ from dask_reduce.graph.tasks import Graph
 
 
 def first_rows(dataset: Dataset, rows: int) -> pa.Table:
-    schema = dataset.schema
+    graph, schema = Graph(), dataset.schema
     table = schema.empty_table()
-    for part in range(dataset.npartitions):
+    for reader in dataset.readers(graph, Request.whole(schema.names)):
         if table.num_rows == rows:
             break
-        graph = Graph()
-        reader = dataset.readers(graph, Request.whole(schema.names))[part]
         more = graph.add("read", _first, schema, reader, rows - table.num_rows)
         table = concatenate(schema, table, graph.delayed(more).compute())
     return table

@@ -64,7 +64,9 @@ def _is_plain(expression: Any) -> bool:
 def _pieces(fs: Any, partition: Any) -> list[_Piece]:
     parts = partition if isinstance(partition, list) else [partition]
     pieces = [part["piece"] for part in parts]
-    return [(str(Url(fs, path)), None if groups == [None] else groups) for path, groups, _ in pieces]
+    return [
+        (str(Url(fs, path)), None if groups == [None] else groups) for path, groups, _ in pieces
+    ]
 
 
 def _partition_rows(layout: Layout, partitions: Sequence[Sequence[_Piece]]) -> list[int] | None:
@@ -89,7 +91,8 @@ def _partition_rows(layout: Layout, partitions: Sequence[Sequence[_Piece]]) -> l
             counts.append(sum(piece.rows for piece in own[path]))
         else:
             metadata = own[path][0].file.inspect(pq.read_metadata)
-            if None in cuts or sum(cuts, []) != list(range(metadata.num_row_groups)):
+            groups = [group for cut in cuts for group in cut or [None]]
+            if groups != list(range(metadata.num_row_groups)):
                 return None
             counts += [sum(metadata.row_group(i).num_rows for i in cut) for cut in cuts]
     remaining = iter(counts)

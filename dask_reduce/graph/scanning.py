@@ -14,12 +14,15 @@ from dask_reduce.core.batch import Batch, Request
 from dask_reduce.errors import InputTypeError
 from dask_reduce.graph.checkpoints import counted_apart, kept_tasks
 from dask_reduce.graph.dataset import Dataset, Stored, unwrapped
+from dask_reduce.graph.parcels import Parcel, folded
 from dask_reduce.graph.sources import read
-from dask_reduce.graph.tasks import FAN_IN, Graph, call
+from dask_reduce.graph.tasks import FAN_IN, Graph, call, thread_count
 from dask_reduce.summaries.base import ColumnSummary, Summary, held_columns, update_together
 
 _PIECES = 16
 _STRIP = 500  # columns
+#: With fewer, threads would idle for long while the last tasks end.
+_TASKS_PER_THREAD = 8
 
 
 def scan(data: Any, *summaries: Summary) -> Delayed:
@@ -77,17 +80,17 @@ def _splits(dataset: Dataset) -> bool:
     )
 
 
-def _compacted(summaries: Sequence[ColumnSummary]) -> ColumnSummary:
+def _compacted(summaries: Parcel) -> Parcel:
     summaries[0].compact()  # in place: nothing else uses it, and doing so twice changes nothing
-    return summaries[0]
+    return summaries
 
 
-def _side_by_side(empty: ColumnSummary, *strips: ColumnSummary) -> tuple[ColumnSummary]:
+def _side_by_side(empty: ColumnSummary, *parcels: Parcel) -> Parcel:
     """The strips met the same groups in the same order, so their slots agree."""
-    whole = copy.copy(empty)
+    whole, strips = copy.copy(empty), [strip for (strip,) in parcels]
     whole.groups = strips[0].groups
     whole.states = {name: state for strip in strips for name, state in strip.states.items()}
-    return (whole,)
+    return Parcel([whole])
 
 
 def bound(dataset: Dataset, summaries: Sequence[Summary]) -> tuple[Request, tuple[Summary, ...]]:
@@ -115,14 +118,14 @@ def summarize_later(
         filled = summarize_later(dataset, request, others, label)
         return call("merge", _rejoined, apart, counted, filled)
     graph = Graph()
-    start, parts = _filled(graph, dataset, request, empty, label)
+    start, parts = _filled(graph, dataset, request, empty, label, _fan_in(request))
     return graph.delayed(graph.tree("merge", merged, parts, start, _fan_in(request)))
 
 
 def summarize_and_gather(dataset: Dataset, *summaries: Summary, label: str) -> Sequence[Any]:
     """Compute now. The last summary may be too large for one worker, so it comes in pieces."""
     graph, (request, empty) = Graph(), bound(dataset, summaries)
-    start, parts = _filled(graph, dataset, request, empty, label)
+    start, parts = _filled(graph, dataset, request, empty, label, 1)
 
     def total(which: slice, refs: Sequence[TaskRef]) -> Delayed:
         first, *rest = (graph.add("split", operator.itemgetter(which), r) for r in (start, *refs))
@@ -140,48 +143,54 @@ def _fan_in(request: Request) -> int:
 
 
 def _filled(
-    graph: Graph, dataset: Dataset, request: Request, empty: Sequence[Summary] | Delayed, label: str
+    graph: Graph,
+    dataset: Dataset,
+    request: Request,
+    empty: Sequence[Summary] | Delayed,
+    label: str,
+    size: int,
 ) -> tuple[TaskRef, list[TaskRef]]:
-    start = _start(graph, empty)
-    return start, kept_tasks(graph, dataset, request, empty, start, label, _fill) or [
-        graph.add(label, _fill, start, reader) for reader in dataset.readers(graph, request)
-    ]
+    """The task that gives the empty summaries, and tasks that each fill a copy.
+
+    Where there are plenty of partitions, a task takes `size` of them.
+    """
+    start = graph.refer(empty) if isinstance(empty, Delayed) else graph.add("start", Parcel, empty)
+    if kept := kept_tasks(graph, dataset, request, empty, start, label, fill):
+        return start, kept
+    readers, streamed = dataset.readers(graph, request), isinstance(unwrapped(dataset)[0], Stored)
+    if not (size > 1 and streamed and _is_plenty(len(readers) // size)):
+        return start, [graph.add(label, fill, start, reader) for reader in readers]
+    # The tree's first merges are done as the rows are read, which changes no result.
+    runs = (readers[i : i + size] for i in range(0, len(readers), size))
+    return start, [graph.add(label, _fill_and_merge, start, *run) for run in runs]
 
 
-def partition_tasks(
-    graph: Graph, dataset: Dataset, request: Request, empty: Sequence[Summary] | Delayed, label: str
-) -> tuple[TaskRef, list[TaskRef]]:
-    """The task that gives the empty summaries, and for each partition one that fills a copy."""
-    start = _start(graph, empty)
-    return start, [graph.add(label, _fill, start, r) for r in dataset.readers(graph, request)]
-
-
-def _start(graph: Graph, empty: Sequence[Summary] | Delayed) -> TaskRef:
-    return graph.refer(empty) if isinstance(empty, Delayed) else graph.add("start", tuple, empty)
+def _is_plenty(tasks: int) -> bool:
+    return tasks >= _TASKS_PER_THREAD and tasks >= _TASKS_PER_THREAD * thread_count()
 
 
 def _rejoined(
     apart: Sequence[bool], counted: Sequence[Summary], filled: Sequence[Summary]
 ) -> Sequence[Summary]:
     counters, others = iter(counted), iter(filled)
-    return tuple(next(counters if own else others) for own in apart)
+    return Parcel(next(counters if own else others) for own in apart)
 
 
-def _fill(empty: Sequence[Summary], batches: Iterable[Batch]) -> Sequence[Summary]:
-    summaries = copy.deepcopy(empty)
+def fill(empty: Sequence[Summary], batches: Iterable[Batch]) -> Parcel:
+    """Copies of the summaries that have taken in the batches."""
+    summaries = copy.deepcopy(Parcel(empty))
     if not all(summary.finished for summary in summaries):
         for batch in batches:
             update_together(summaries, batch)
     return summaries
 
 
-def merged(empty: Sequence[Summary], *parts: Sequence[Summary]) -> Sequence[Summary]:
-    """New summaries of all the parts, which are in row order."""
-    total = copy.deepcopy(empty)  # a task may be run again, so its inputs must not change
-    for part in parts:
-        for summary, other in zip(total, part, strict=True):
-            summary.merge(other)
-    return total
+def _fill_and_merge(empty: Sequence[Summary], *readers: Iterable[Batch]) -> Parcel:
+    return folded(empty, (fill(empty, batches) for batches in readers))
+
+
+def merged(empty: Sequence[Summary], *parts: Sequence[Summary]) -> Parcel:
+    return folded(empty, parts)
 
 
 def _results(summaries: Sequence[Summary]) -> tuple[Any, ...]:

@@ -4,7 +4,10 @@ import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import dask
 from dask.delayed import Delayed
+from dask.local import get_sync
+from dask.system import CPU_COUNT
 from dask.task_spec import Task, TaskRef
 
 FAN_IN = 8
@@ -49,6 +52,20 @@ class Graph:
 
     def delayed(self, ref: TaskRef) -> Delayed:
         return Delayed(ref.key, self.tasks)
+
+
+def active_client() -> Any:
+    """The client that would run a graph now, or None if this process would."""
+    client = getattr(dask.base.get_scheduler(), "__self__", None)
+    return client if hasattr(client, "nthreads") else None
+
+
+def thread_count() -> int:
+    """How many tasks would run at once."""
+    if client := active_client():
+        return max(sum(client.nthreads().values()), 1)
+    serial = dask.base.get_scheduler() is get_sync
+    return 1 if serial else dask.config.get("num_workers", None) or CPU_COUNT
 
 
 def call(label: str, function: Callable[..., Any], *args: Any) -> Delayed:

@@ -1,4 +1,5 @@
 import gc
+import pickle
 import weakref
 
 import dask
@@ -10,6 +11,7 @@ import pytest
 from support import mixed_frame, no_compute, rank_error, write_lake
 
 import dask_reduce as dr
+from dask_reduce.graph.parcels import Parcel
 
 
 class RowsInOrder(dr.Summary):
@@ -111,3 +113,36 @@ def test_wide_tables_go_in_strips_or_are_compacted(limit, monkeypatch, small_tas
     pd.testing.assert_frame_equal(dr.moments(frame, by="g").compute(), moments)
     for name, found in dr.quantiles(frame.drop(columns="g"), [0.1, 0.5]).compute().items():
         assert rank_error(frame[name], found, [0.1, 0.5]).max() <= 0.001
+
+
+@pytest.mark.usefixtures("small_tasks")
+def test_many_partitions_share_tasks_and_give_the_same(monkeypatch):
+    frame, tasks, results = mixed_frame(6000), [], []
+    monkeypatch.setattr("dask_reduce.io.layout._PARTS_WANTED", 75)
+    for threads in (1, 2):
+        with dask.config.set(num_workers=threads):
+            graph = dr.scan(frame, RowsInOrder(), dr.Moments(["x", "y"], by="label"))
+        tasks.append(len(graph.dask))
+        results.append(graph.compute())
+    assert 5 * tasks[0] < tasks[1]
+    assert results[0][0] == list(range(6000))
+    pd.testing.assert_frame_equal(results[0][1], results[1][1], check_exact=True)
+
+
+@pytest.mark.parametrize("protocol", [4, 5])
+def test_summaries_travel_in_few_pieces(protocol):
+    arrays, pieces = [*np.arange(600.0).reshape(200, 3), np.arange(1e5)], []
+    data = pickle.dumps(
+        Parcel(arrays), protocol, buffer_callback=pieces.append if protocol > 4 else None
+    )
+    assert len(pieces) == protocol - 4
+    for copied, array in zip(pickle.loads(data, buffers=pieces), arrays, strict=True):
+        assert copied.flags.writeable
+        np.testing.assert_array_equal(copied, array)
+
+
+def test_only_frames_whose_order_can_change_are_checked():
+    frame = dd.from_pandas(mixed_frame(), npartitions=3)
+    assert dr.read(frame[frame["x"] > 0][["x", "n"]]).steady
+    assert not dr.read(frame.shuffle("n")).steady
+    assert not dr.read(frame.map_partitions(lambda part: part)).steady
