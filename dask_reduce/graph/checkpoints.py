@@ -41,7 +41,7 @@ def checkpoint(folder: str | os.PathLike[str]) -> Iterator[None]:
     This holds for every scan that is built inside the ``with`` block. A killed job resumes, and
     after files are added only those are read. A checkpoint is used only if the file, the schema,
     the filters and steps, the summary and the package's code are all the same; otherwise the file
-    is read. Frames, arrays and your own summaries are always read.
+    is read. Tables in memory, frames that Dask computes and your own summaries are always read.
 
     Results have the same null rules and error bounds as without checkpoints, and a task needs
     memory for one more summary. What the last 20 runs did not use is removed.

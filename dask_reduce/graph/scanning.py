@@ -65,7 +65,8 @@ def summarize(dataset: Dataset, *summaries: Summary, label: str = "summarize") -
     wide = empty[0] if len(empty) == 1 else None
     if isinstance(wide, ColumnSummary) and len(wide.names) > 2 * _STRIP and _splits(dataset):
         # Each column has a state in each task, so thousands at once would fill a worker.
-        strips = (wide.only(wide.names[i : i + _STRIP]) for i in range(0, len(wide.names), _STRIP))
+        size = math.ceil(len(wide.names) / round(len(wide.names) / _STRIP))
+        strips = (wide.only(wide.names[i : i + size]) for i in range(0, len(wide.names), size))
         parts = (summarize(dataset, strip, label=label) for strip in strips)
         return call("merge", _side_by_side, wide, *(call("merge", _compacted, p) for p in parts))
     return summarize_later(dataset, request, empty, label)

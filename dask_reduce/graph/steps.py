@@ -86,7 +86,9 @@ def edits(
 
 def edited(step: Step, schema: pa.Schema, batch: Batch, edit: Edit) -> Batch:
     """The batch that results from an edit. Its columns are still made on demand."""
-    kept = batch if edit.rows is None else batch.take(edit.rows)
+    if edit.rows is None:
+        return _SameRows(step, schema, batch, edit)
+    kept = batch.take(edit.rows)
 
     def load(name: str) -> pa.Array:
         if edit.column and name in step.writes:
@@ -99,6 +101,33 @@ def edited(step: Step, schema: pa.Schema, batch: Batch, edit: Edit) -> Batch:
     result = Batch(schema, kept.num_rows, load)
     result.start = batch.start
     return result
+
+
+class _SameRows(Batch):
+    """Rows of untouched columns are taken from the source, which may decode only those."""
+
+    def __init__(self, step: Step, schema: pa.Schema, source: Batch, edit: Edit) -> None:
+        self._source = source
+        self._writes = writes = step.writes if edit.column else ()
+
+        def load(name: str) -> pa.Array:
+            return edit.column(name) if edit.column and name in writes else source.stored(name)
+
+        super().__init__(schema, source.num_rows, load)
+        self.start = source.start
+
+    def release(self, name: str) -> None:
+        super().release(name)
+        if name not in self._writes:
+            self._source.release(name)
+
+    def take(self, rows: np.ndarray) -> Batch:
+        written, passed = super().take(rows), self._source.take(rows)
+        return Batch(
+            self.schema,
+            len(rows),
+            lambda name: (written if name in self._writes else passed).pop(name),
+        )
 
 
 class Select(Step):

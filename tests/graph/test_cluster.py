@@ -53,6 +53,16 @@ def test_a_cluster_gives_what_threads_give(as_input):
         pd.testing.assert_frame_equal(result, wanted)
 
 
+@pytest.mark.usefixtures("small_tasks", "client")
+def test_a_frame_of_files_keeps_its_index(tmp_path):
+    frame = mixed_frame().set_index("row")
+    dd.from_pandas(frame, npartitions=3).to_parquet(tmp_path, compute_kwargs={"scheduler": "sync"})
+    sample = dr.systematic_sample(dd.read_parquet(tmp_path, ["x", "n"]), 7)
+    for data in (sample, sample.persist()):
+        pd.testing.assert_frame_equal(data.compute(), frame[["x", "n"]].iloc[::7])
+        assert dr.moments(data).compute().loc["n", "max"] == frame["n"].iloc[::7].max()
+
+
 @pytest.mark.usefixtures("client")
 def test_persisted_and_shuffled_frames():
     frame = mixed_frame()

@@ -166,6 +166,17 @@ def test_a_target_from_the_same_files(tmp_path, dask_reads):
     assert dask_reads == []
 
 
+def test_checkpoints_tell_apart_frames_of_the_same_files(tmp_path, monkeypatch):
+    rows = mixed_frame(ROWS)
+    frame = dd.read_parquet(write_lake(tmp_path / "lake", rows, 2))
+    with dr.checkpoint(tmp_path / "kept"):
+        for _ in range(2):
+            for name in ("n", "row"):
+                found = dr.moments(frame.assign(z=frame[name]), ["z"]).compute()
+                assert found["max"].item() == rows[name].max()
+            monkeypatch.setattr("dask_reduce.graph.scanning.update_together", None)
+
+
 def test_large_integers_beside_nulls_are_not_rounded(tmp_path):
     ids = [2**53 + 1, None, 2**53 + 3]
     frame = dd.read_parquet(write_files(tmp_path, {"id": ids}))
