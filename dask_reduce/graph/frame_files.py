@@ -91,9 +91,10 @@ def _partition_rows(layout: Layout, partitions: Sequence[Sequence[_Piece]]) -> l
             counts.append(sum(piece.rows for piece in own[path]))
         else:
             metadata = own[path][0].file.inspect(pq.read_metadata)
-            groups = [group for cut in cuts for group in cut or [None]]
-            if groups != list(range(metadata.num_row_groups)):
+            chosen = [cut for cut in cuts if cut is not None]
+            every = list(range(metadata.num_row_groups))
+            if len(chosen) < len(cuts) or list(itertools.chain(*chosen)) != every:
                 return None
-            counts += [sum(metadata.row_group(i).num_rows for i in cut) for cut in cuts]
+            counts += [sum(metadata.row_group(i).num_rows for i in cut) for cut in chosen]
     remaining = iter(counts)
     return [sum(itertools.islice(remaining, len(pieces))) for pieces in partitions]
