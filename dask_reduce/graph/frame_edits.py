@@ -34,7 +34,7 @@ def changed_frame(
     """`frame` after the changes, which cover its rows in order. `schema` is the output's."""
     labels = {field.name: label_of(field) for field in schema}
     labels |= {str(label): label for label in frame.columns}
-    frame = frame[[labels[name] for name in schema.names if name not in step.writes]]
+    frame = with_columns(frame, [labels[name] for name in schema.names if name not in step.writes])
     if not step.keeps_rows:
         starts = np.cumsum([0, *(change.num_rows for change in changes)])
         rows = [
@@ -52,4 +52,9 @@ def changed_frame(
         for name in step.writes
     }
     joined = pd.concat([frame, pd.DataFrame(written, frame.index, copy=False)], axis=1)
-    return joined[[labels[name] for name in schema.names]]
+    return with_columns(joined, [labels[name] for name in schema.names])
+
+
+def with_columns(frame: pd.DataFrame, labels: list[Any]) -> pd.DataFrame:
+    """A new frame of the given columns. Looking them up is slow, and seldom needed."""
+    return frame.copy(deep=False) if list(frame.columns) == labels else frame[labels]

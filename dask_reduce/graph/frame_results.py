@@ -18,7 +18,7 @@ from dask_reduce.core.frames import to_pandas
 from dask_reduce.errors import SourceChangedError
 from dask_reduce.graph.dask_frames import FrameSource, Recipe, Rows, frame_from_tasks
 from dask_reduce.graph.dataset import Mapped, concatenate, running_total, unwrapped, with_source
-from dask_reduce.graph.frame_edits import changed_frame, changes_of
+from dask_reduce.graph.frame_edits import changed_frame, changes_of, with_columns
 from dask_reduce.graph.frame_files import FrameFiles
 from dask_reduce.graph.steps import Edit, Step
 from dask_reduce.graph.tasks import Graph
@@ -32,8 +32,9 @@ def mapped_dask_frame(frame: dd.DataFrame, mapped: Mapped) -> dd.DataFrame:
     """`mapped`, which is one step on `read(frame)`."""
     graph, (source, _) = Graph(), unwrapped(mapped)
     meta = changed_frame(dd.utils.make_meta(frame), mapped.step, mapped.schema, [], nullable=True)
-    made = [label for label in meta.select_dtypes("category") if str(label) in mapped.step.writes]
-    meta = clear_known_categories(meta, made, index=False)
+    categories = (label for label, dtype in meta.dtypes.items() if dtype.name == "category")
+    if made := [label for label in categories if str(label) in mapped.step.writes]:
+        meta = clear_known_categories(meta, made, index=False)
     if isinstance(source, FrameFiles):
         parts, behind = _from_files(graph, source, mapped, meta), mapped
     else:
@@ -125,8 +126,8 @@ def _positioned_frame(
     frame = pd.DataFrame(special, index, copy=False)
     if plain := [name for name in schema.names if name not in special]:
         blocks = table.select(plain).to_pandas(use_threads=False).set_axis(index)
-        frame = pd.concat([blocks, frame], axis=1)[schema.names] if special else blocks
-    return frame.set_axis(meta.columns, axis=1)
+        frame = pd.concat([blocks, frame], axis=1) if special else blocks
+    return with_columns(frame, schema.names).set_axis(meta.columns, axis=1)
 
 
 def _extension_array(column: pa.ChunkedArray, dtype: Any) -> Any:
