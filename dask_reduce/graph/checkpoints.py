@@ -14,8 +14,9 @@ from dask.delayed import Delayed
 from dask.task_spec import TaskRef
 
 from dask_reduce.core.batch import Batch, Request
-from dask_reduce.graph.dataset import Dataset, Mapped, Stored
+from dask_reduce.graph.dataset import Dataset, Mapped, Stored, unwrapped, with_source
 from dask_reduce.graph.encoding import NotEncodableError, encode
+from dask_reduce.graph.parcels import Parcel, folded
 from dask_reduce.graph.shelf import Shelf, logger
 from dask_reduce.graph.tasks import Graph
 from dask_reduce.io.identity import Stretch, by_file, by_part, stamp
@@ -40,7 +41,7 @@ def checkpoint(folder: str | os.PathLike[str]) -> Iterator[None]:
     This holds for every scan that is built inside the ``with`` block. A killed job resumes, and
     after files are added only those are read. A checkpoint is used only if the file, the schema,
     the filters and steps, the summary and the package's code are all the same; otherwise the file
-    is read. Frames, arrays and your own summaries are always read.
+    is read. Tables in memory, frames that Dask computes and your own summaries are always read.
 
     Results have the same null rules and error bounds as without checkpoints, and a task needs
     memory for one more summary. What the last 20 runs did not use is removed.
@@ -90,7 +91,9 @@ def kept_tasks(
         runs = _runs(stretches, len(source.schema))
     steps = tuple(layer.step for layer in layers)
     scan = graph.add("start", _Scan.of, shelf, fill, start, source.schema, steps, request, *told)
-    readers = _with_parts(dataset, stretches).readers(graph, request)
+    stretched: Any = copy.copy(source)
+    stretched.parts = stretches
+    readers = with_source(dataset, stretched).readers(graph, request)
     return [
         graph.add(
             label,
@@ -119,11 +122,8 @@ def counted_apart(dataset: Dataset, empty: Sequence[Summary]) -> list[bool]:
 
 def _unwrapped(dataset: Dataset) -> tuple[Dataset, list[Mapped], list[Stretch]]:
     """The source, the steps on it, and its partitions if those are read from files."""
-    layers = []
-    while type(dataset) is Mapped:
-        layers.append(dataset)
-        dataset = dataset.parent
-    return dataset, layers, by_part(dataset.parts) if type(dataset) is Stored else []
+    source, layers = unwrapped(dataset)
+    return source, layers, by_part(source.parts) if isinstance(source, Stored) else []
 
 
 def _is_placed(layers: Sequence[Mapped]) -> bool:
@@ -158,15 +158,6 @@ def _runs(stretches: Sequence[Stretch], columns: int) -> list[range]:
     return [*runs, range(first, len(sizes))]
 
 
-def _with_parts(dataset: Any, parts: Sequence[Stretch]) -> Dataset:
-    twin = copy.copy(dataset)
-    if isinstance(twin, Mapped):
-        twin.parent = _with_parts(twin.parent, parts)
-    else:
-        twin.parts = parts
-    return twin
-
-
 @dataclass(frozen=True)
 class _Scan:
     shelf: Shelf
@@ -188,13 +179,8 @@ class _Scan:
     def summarize(
         self, place: int | None, stretches: Sequence[Stretch], *readers: Iterable[Batch]
     ) -> Sequence[Summary]:
-        if len(stretches) == 1:
-            return self._one(place, stretches[0], readers[0])
-        total = copy.deepcopy(self.empty)
-        for stretch, batches in zip(stretches, readers, strict=True):
-            for summary, other in zip(total, self._one(place, stretch, batches), strict=True):
-                summary.merge(other)
-        return total
+        parts = (self._one(place, *pair) for pair in zip(stretches, readers, strict=True))
+        return Parcel(next(parts)) if len(stretches) == 1 else folded(self.empty, parts)
 
     def _one(
         self, place: int | None, stretch: Stretch, batches: Iterable[Batch]
