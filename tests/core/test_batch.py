@@ -12,5 +12,6 @@ def test_many_rows_with_nulls_are_taken_as_arrow_takes_them(type_, offset):
     values = rng.integers(0, 100, 20_000).astype(type_)
     column = pa.array(values, mask=rng.random(len(values)) < 0.3)[offset:]
     rows = rng.integers(0, len(column), 9001)
-    taken = dr.Batch.of(pa.record_batch({"x": column})).take(rows)["x"]
+    table = pa.table({"x": column})
+    taken = dr.Batch.of(table, table.schema).take(rows)["x"]
     assert taken.equals(column.take(rows))
