@@ -19,25 +19,27 @@ def adopt_columns(
     job: Job, choice: Choice, features: Features, recipe: Recipe, given: Binner | None
 ) -> None:
     """Drop and bin as `recipe` does. `given` is the user's binner, fitted."""
-    for name in set(choice.features) - set(recipe.names):
-        choice.fates[name] = _dropped(job, name, recipe)
-    if choice.pca is not None and not set(choice.pca._names()) & set(recipe.names):
+    stays = set(recipe.names)
+    for name in set(choice.features) - stays:
+        choice.fates[name] = _dropped(job, name, stays)
+    if choice.pca is not None and not set(choice.pca._names()) & stays:
         block = [name for name, fate in choice.fates.items() if fate.action == "compressed"]
-        choice.fates |= {name: _dropped(job, name, recipe) for name in block}
+        choice.fates |= {name: _dropped(job, name, stays) for name in block}
         choice.pca = None
     choice.bin(given or _binner(job, choice, features, recipe))
 
 
-def _dropped(job: Job, name: str, recipe: Recipe) -> Fate:
-    found, stays = job.found, set(recipe.names)
+def _dropped(job: Job, name: str, stays: set[str]) -> Fate:
+    found = job.found
     if name not in found.features:
         return Fate("dropped", "unused component")
     if name in found.redundant and found.redundant[name].substitute in stays:
         return found.redundant[name]
     reason = "rebuildable" if job.target is None else "not needed"
     if name in found.correlation:
-        others = found.correlation[name].dropna()
-        others = others[others.index.isin(stays) & (others.abs() >= _LEAST_CORRELATION)]
+        others = found.correlation[name]
+        others = others[others.abs() >= _LEAST_CORRELATION]
+        others = others[[other in stays for other in others.index.tolist()]]
         if len(others):
             other = others.abs().idxmax()
             return Fate("dropped", reason, f"correlation {others[other]:.2f} with {other}", other)

@@ -1,13 +1,19 @@
 """Whether other data holds the same sorts of value as the data that a reducer was fitted to."""
 
+import functools
 import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import cast
 
 import pandas as pd
 import pyarrow as pa
 
 from dask_reduce.errors import InputTypeError
-from dask_reduce.graph.dataset import Dataset
+from dask_reduce.graph.dataset import Dataset, Stored
 from dask_reduce.graph.settling import retyped
+from dask_reduce.io.csv_reader import CsvPart
+from dask_reduce.io.layout import Layout
 
 #: A plan keeps each type as Arrow prints it. The first pattern that matches its start decides.
 _SORTS = {
@@ -21,30 +27,61 @@ _SORTS = {
 }
 
 
+def used_types(fates: pd.DataFrame) -> dict[str, str]:
+    """The fitted type of each input column that the plan needs."""
+    listed = (fates[part].tolist() for part in ("type", "action", "reason"))
+    return {
+        name: type_
+        for name, type_, action, reason in zip(fates.index.tolist(), *listed, strict=True)
+        if action != "dropped" and reason not in ("target", "component")
+    }
+
+
 def require_compatible(fates: pd.DataFrame, schema: pa.Schema) -> None:
-    """Refuse a column that the plan uses and that has changed its sort. Absent ones pass."""
-    used = (fates["action"] != "dropped") & ~fates["reason"].isin(["target", "component"])
-    for name, fitted in fates["type"][used].items():
-        if schema.get_field_index(name) >= 0:
-            given = schema.field(name).type
-            before, now = _sort(fitted), _sort(str(given))
+    require_sorts(used_types(fates), schema)
+
+
+def require_sorts(types: Mapping[str, str], schema: pa.Schema) -> None:
+    """Refuse a column that has changed its sort. Absent ones pass."""
+    for field in schema:
+        if field.name in types:
+            before, now = _sort(types[field.name]), _sort(str(field.type))
             if before and now and before != now:
                 raise InputTypeError(
-                    f"Column {name!r} holds {given}, but held {before} in fit. "
+                    f"Column {field.name!r} holds {field.type}, but held {before} in fit. "
                     "Convert it, or fit again."
                 )
 
 
 def with_fitted_keys(fates: pd.DataFrame, lake: Dataset) -> Dataset:
-    """Folder names have no type: month=09 alone is read as text, and month=10 as a number."""
-    types = {}
-    for name in set(lake.origin.hive_keys) & set(fates.index[fates["action"] != "dropped"]):
-        fitted, given = fates["type"][name], str(lake.schema.field(name).type)
-        if {fitted, given} in ({"int64", "string"}, {"int64", "large_string"}):
-            types[name] = pa.type_for_alias(fitted)
+    """Folder names and CSV cells have no type: 09 or A is read as text, and 10 as a number."""
+    fitted = dict(fates["type"][fates["action"] != "dropped"].items())
+    lake = _as_text(lake, {name for name, type_ in fitted.items() if _sort(type_) == "text"})
+    types = {
+        name: pa.type_for_alias(fitted[name])
+        for name in fitted.keys() & lake.origin.hive_keys & {*lake.schema.names}
+        if {fitted[name], str(lake.schema.field(name).type)}
+        in ({"int64", "string"}, {"int64", "large_string"})
+    }
     return retyped(lake, types, "the plan")
 
 
+def _as_text(lake: Dataset, names: set[str]) -> Dataset:
+    """CSV columns as they were written, since a cast would turn 1.50 into 1.5."""
+    if not (isinstance(lake, Stored) and isinstance(first := lake.parts[0], CsvPart)):
+        return lake
+    if not (names := names & first.sheet.spelling.keys()):
+        return lake
+    schema = pa.schema(f.with_type(pa.string()) if f.name in names else f for f in lake.schema)
+    spelling = {name: how for name, how in first.sheet.spelling.items() if name not in names}
+    parts = [
+        replace(part, sheet=replace(part.sheet, spelling=spelling), schema=schema)
+        for part in cast(list[CsvPart], lake.parts)
+    ]
+    return Stored(Layout(schema, parts, lake.origin))
+
+
+@functools.lru_cache(1024)
 def _sort(type_: str) -> str | None:
     """None for a column of nulls, which may be anything."""
     values = type_.removeprefix("dictionary<values=")

@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
-from scipy.special import chdtrc, xlogy
 
 from dask_reduce.core.checks import require_rows
 from dask_reduce.core.columns import FLAT, require
@@ -21,7 +20,7 @@ from dask_reduce.errors import InputTypeError, PlanError
 from dask_reduce.graph.scanning import summarize
 from dask_reduce.graph.settling import settled
 from dask_reduce.graph.sources import read
-from dask_reduce.pipeline.compatibility import require_compatible
+from dask_reduce.pipeline.compatibility import require_compatible, with_fitted_keys
 from dask_reduce.pipeline.portraits import Portrait, marks_of, names_of, spelled
 from dask_reduce.pipeline.reducer import Reducer
 from dask_reduce.summaries.base import ColumnSummary
@@ -88,7 +87,7 @@ def drift(reducer: Reducer, data: Any) -> pd.DataFrame:
     reducer._require_fitted()
     if not has_portraits(reducer):
         raise PlanError("This plan does not say how its columns looked. Fit and save again.")
-    dataset, portraits = read(data), reducer.portraits_
+    dataset, portraits = with_fitted_keys(reducer.fates_, read(data)), reducer.portraits_
     dataset = settled(dataset, require(dataset.schema, list(portraits)))
     require_compatible(reducer.fates_, dataset.schema)
     require_rows(dataset.num_rows)
@@ -200,6 +199,8 @@ def _first_names(values: pa.Array) -> list[str]:
 
 def _chance(table: np.ndarray) -> float:
     """The G-test's p-value for the two rows of counts having one distribution."""
+    from scipy.special import chdtrc, xlogy  # slow to import
+
     table = table[:, table.any(axis=0)]
     expected = np.outer(table.sum(axis=1), table.sum(axis=0)) / table.sum()
     return float(chdtrc(table.shape[1] - 1, 2 * xlogy(table, table / expected).sum()))

@@ -1,7 +1,7 @@
 """What the main job does with each column, and why."""
 
 import fnmatch
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -73,13 +73,11 @@ def may_be_an_amount(points: Points | None) -> bool:
     return int(points.values[-1]) - int(points.values[0]) > _SERIAL_GAP * points.count
 
 
-def redundant(
-    products: CrossProducts, names: Sequence[str], points: Mapping[str, Points]
-) -> dict[str, Fate]:
-    """Those of `names` that an earlier or more complete one of them predicts almost exactly."""
+def redundant(products: CrossProducts, points: Mapping[str, Points]) -> dict[str, Fate]:
+    """The columns in `points` that an earlier or more complete one predicts almost exactly."""
     position = {name: i for i, name in enumerate(products.columns)}
     counts = products.expanded().counts.diagonal()
-    order = sorted(filter(position.__contains__, names), key=lambda n: -counts[position[n]])
+    order = sorted(filter(position.__contains__, points), key=lambda n: -counts[position[n]])
     # Where only one of the two is null, that gap may itself tell something.
     found = stand_ins(products, order, points, _LEAST_CORRELATION, _LEAST_EVIDENCE, same_gaps=True)
     return {

@@ -1,6 +1,6 @@
 """The two passes that fit the main job."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,15 +11,16 @@ import pyarrow as pa
 from dask_reduce.base.labelled import Labelled
 from dask_reduce.cases.drawing import Census
 from dask_reduce.core.checks import require_rows
-from dask_reduce.core.columns import Kind, kind_of
 from dask_reduce.core.groups import By
 from dask_reduce.features import information
 from dask_reduce.graph.dataset import Dataset, Mapped
 from dask_reduce.graph.scanning import summarize, summarize_and_gather
+from dask_reduce.graph.sources import read
 from dask_reduce.graph.steps import Select
 from dask_reduce.pipeline.fates import Fate, may_be_an_amount, redundant, uninformative
 from dask_reduce.pipeline.strata import strata_of
-from dask_reduce.pipeline.survey import Survey
+from dask_reduce.pipeline.survey import Surveyed, numbers_among, survey
+from dask_reduce.pipeline.suspects import suspects
 from dask_reduce.pipeline.twins import Twins, possible_twins
 from dask_reduce.summaries.base import Summary
 from dask_reduce.summaries.bins import BinTotals, ByBins
@@ -49,7 +50,9 @@ class Screening:
     dropped: dict[str, Fate] = field(default_factory=dict)
     #: The candidates that remain, with points for the ordered ones.
     features: dict[str, Points | None] = field(default_factory=dict)
-    #: Pairs of those that may determine each other.
+    #: Those among them that look like serial numbers, and go unless a model has use for them.
+    serials: dict[str, Fate] = field(default_factory=dict)
+    #: Pairs of features that may determine each other.
     pairs: list[tuple[str, str]] = field(default_factory=list)
 
 
@@ -72,38 +75,46 @@ def screen(
 
     A search is left to judge those of which only a model can tell.
     """
-    numbers = [name for name in candidates if kind_of(dataset.schema.field(name)) is Kind.NUMBER]
-    summaries: list[Summary] = [Survey([*candidates] if target is None else [*candidates, target])]
-    summaries += [CrossProducts(numbers)] * (len(numbers) > 1)
-    seen, census = summarize(
-        dataset, Labelled(target, *summaries), Census(By()), label="survey"
-    ).compute()
-    require_rows(seen.rows)
-    survey, *products = seen.summaries
-    labelled = int(survey.groups.rows.sum())
-    strata, classes = (By(), 1) if target is None else strata_of(survey.state(target), labelled)
-    result = Screening(seen.rows, labelled, strata, classes, census.starts(), survey.states)
+    seen = survey(dataset, target, candidates)
+    require_rows(rows := int(seen.starts[-1]))
+    labelled, profiles = seen.labelled, seen.profiles
+    strata, classes = (By(), 1) if target is None else strata_of(profiles[target], labelled)
+    result = Screening(rows, labelled, strata, classes, seen.starts, profiles)
     if target is not None and not isinstance(strata, ByBins):
-        result.target_counts = _value_counts(survey.state(target))
+        result.target_counts = _value_counts(profiles[target])
     for name in candidates:
-        column = survey.state(name)
+        column = profiles[name]
         points = column.distribution.points() if column.distribution else None
         fate = uninformative(column, points, labelled)
-        if fate and not (searching and may_be_an_amount(points)):
-            result.dropped[name] = fate
-        else:
+        if not fate or (searching and may_be_an_amount(points)):
             result.features[name] = points
-    if products:
-        ordered = {name: points for name, points in result.features.items() if points}
-        result.redundant = redundant(products[0], list(ordered), ordered)
+        elif searching and target is not None and points and fate.reason == "identifier":
+            result.features[name], result.serials[name] = points, fate
+        else:
+            result.dropped[name] = fate
+    ordered = {n: p for n, p in result.features.items() if p and n not in result.serials}
+    if products := seen.products or _suspects_products(dataset, target, seen, ordered, searching):
+        result.redundant = redundant(products, ordered)
         if searching:
-            result.correlation = pd.DataFrame(products[0].correlation(), numbers, numbers)
+            result.correlation = pd.DataFrame(products.correlation(), *[products.columns] * 2)
         else:
             result.dropped |= result.redundant
     result.features = {n: p for n, p in result.features.items() if n not in result.dropped}
-    columns = [(survey.state(name), points) for name, points in result.features.items()]
-    result.pairs = possible_twins(columns, labelled)
+    result.pairs = possible_twins([(profiles[n], p) for n, p in result.features.items()], labelled)
     return result
+
+
+def _suspects_products(
+    dataset: Dataset, target: str | None, seen: Surveyed, names: Iterable[str], searching: bool
+) -> CrossProducts | None:
+    """A search takes redundancy only as a hint, so it needs no pass to confirm it."""
+    if seen.glance is None:
+        return None
+    if len(chosen := suspects(seen.glance, numbers_among(dataset.schema, [*names]))) < 2:
+        return None
+    rows = read(seen.glance) if searching else dataset
+    (found,) = summarize(rows, Labelled(target, CrossProducts(chosen)), label="refine").compute()
+    return found.summaries[0]
 
 
 def _value_counts(column: ColumnProfile) -> dict[Any, int]:
@@ -140,11 +151,14 @@ def measure(
     apart = {n: c for n, c in cuts.items() if not np.array_equal(c, ranking.get(n, [np.nan]))}
     by = found.strata
     categories = [name for name in ranked if name not in ordered]
-    summaries = Labelled(target, BinTotals(ranking, by), BinTotals(apart), Counts(categories, by))
-    census, twins, seen, *drawn = summarize_and_gather(
-        dataset, Census(by), Twins(found.pairs), summaries, *sampling, label="measure"
+    counting: list[Summary] = [BinTotals(ranking, by), BinTotals(apart), Counts(categories, by)]
+    if partly_labelled := found.labelled < found.rows:  # the wrapper makes a read hold every column
+        counting = [Labelled(target, *counting)]
+    census, twins, *seen = summarize_and_gather(
+        dataset, Census(by), Twins(found.pairs), *counting, *sampling, label="measure"
     )
-    totals, totals_apart, counts = seen.summaries
+    counted, drawn = seen[: len(counting)], seen[len(counting) :]
+    totals, totals_apart, counts = counted[0].summaries if partly_labelled else counted
     means = {
         name: exact_means(
             totals_apart if name in apart else totals, name, bin_means(ordered[name], cuts[name])

@@ -9,9 +9,7 @@ from dask_reduce.features.pca import PCA
 from dask_reduce.graph.sources import read
 from dask_reduce.pipeline.choosing import Choice, Job, fitted_binner, pca_block
 from dask_reduce.pipeline.recipes import GIVEN, RAW, Features
-from dask_reduce.pipeline.working import (
-    Holdout,
-)
+from dask_reduce.pipeline.working import Holdout
 from dask_reduce.summaries.points import Points
 from dask_reduce.values.binner import NAMES, Binner
 

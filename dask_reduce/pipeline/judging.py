@@ -1,6 +1,6 @@
 """From a search to a verdict: the baseline, one look at the test rows, and the evidence."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from dask_reduce.pipeline.quality import Quality
 from dask_reduce.pipeline.recipes import Recipe
 from dask_reduce.pipeline.scores import Score, scored_classes
-from dask_reduce.pipeline.search import Freedom, Search
+from dask_reduce.pipeline.search import CONFIDENCE, RESERVE, Freedom, Search
 from dask_reduce.pipeline.trials import Trial, Trials
 
 _FEW_UNITS = 10
@@ -16,6 +16,25 @@ _NEAR_PERFECT = {"AUC": 0.97, "R2": 0.95}
 _CHANCE = {"AUC": 0.5, "R2": 0.0}
 _MOST_LEAKS, _LEAK_ROWS, _NEARLY = 8, 100_000, 0.015
 _LEVEL = 0.001  # a gain from four times the rows that is not worth a remark
+_SERIAL_ROWS, _SERIAL_COMPANY = 50_000, 50
+
+
+def useful_serials(
+    trials: Trials, serials: Collection[str], best_first: Sequence[str], max_loss: float
+) -> list[str]:
+    """The serial numbers that a model of them and the best features clearly loses by shuffling."""
+    if not serials or _too_small(trials):
+        return []
+    names = dict.fromkeys([*best_first[:_SERIAL_COMPANY], *serials])
+    trial = trials.run(trials.raw(names, min(trials.most_rows, _SERIAL_ROWS)))
+
+    def is_useful(name: str) -> bool:
+        loss = trial.score - trials.score(trial.recipe, trial.model, trials.holdout.validation, name)
+        return loss.value > max(RESERVE * max_loss, loss.reach(CONFIDENCE))
+
+    useful = list(filter(is_useful, serials))
+    del trials.done[trial.recipe]  # it is no step of the search
+    return useful
 
 
 def judge(
@@ -111,32 +130,32 @@ def _unscored(trials: Trials) -> str:
 
 
 def _step_losses(search: Search, recipe: Recipe) -> tuple[tuple[str, float], ...]:
-    steps = {
-        "rows": replace(search.baseline.recipe, rows=recipe.rows),
-        "columns": search.trials.raw(recipe.names, recipe.rows),
-        "values": recipe,
-    }
+    whole, raw = search.baseline.recipe, search.trials.raw(recipe.names, recipe.rows)
+    steps = {"rows": replace(whole, rows=recipe.rows), "columns": raw, "values": recipe}
+    if search.shortlist != whole:
+        steps = {"columns": replace(raw, rows=whole.rows), "rows": raw, "values": recipe}
     return tuple((step, search.loss(so_far).value) for step, so_far in steps.items())
 
 
 def _with_curve(search: Search, quality: Quality) -> Quality:
-    whole = search.baseline.recipe
-    gain = search.loss(replace(whole, rows=whole.rows // 2 // 2))
+    whole = search.shortlist
+    gain = search.loss(replace(whole, rows=whole.rows // 4)) - search.loss(whole)
     done = search.trials.done.values()
     curve = [(t.recipe.rows, t.score.value) for t in done if t.recipe.levels == whole.levels]
-    rising = gain.value > max(gain.reach(0.975), _LEVEL)
-    return replace(quality, rising=bool(rising), curve=tuple(sorted(curve)))
+    rising = bool(gain.value > max(gain.reach(0.975), _LEVEL))
+    # Fewer columns need fewer rows, so their level curve says nothing of the baseline's.
+    known = rising or whole == search.baseline.recipe
+    return replace(quality, rising=rising if known else None, curve=tuple(sorted(curve)))
 
 
 def _leaks(trials: Trials, baseline: Trial) -> tuple[str, ...]:
     """Few columns that nearly reach the baseline's score, of which none can be spared."""
-    names, rows = baseline.recipe.names, min(trials.most_rows, _LEAK_ROWS)
+    rows = min(trials.most_rows, _LEAK_ROWS)
 
     def reach(some: Sequence[str]) -> bool:
         return trials.run(trials.raw(some, rows)).score.value >= baseline.score.value - _NEARLY
 
-    harms = trials.harms(baseline, [(name, None) for name in names])
-    ranked = [names[i] for i in np.argsort(harms)[::-1][:_MOST_LEAKS]]
+    ranked = [*trials.importance(baseline)][:_MOST_LEAKS]
     leaks = next((ranked[:n] for n in range(1, len(ranked) + 1) if reach(ranked[:n])), [])
     for name in leaks[-2::-1]:
         if reach(fewer := [other for other in leaks if other != name]):

@@ -1,7 +1,7 @@
 """The model whose score measures a table: scikit-learn's boosted trees, or the user's."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,12 +12,16 @@ from sklearn.utils.validation import has_fit_parameter
 
 from dask_reduce.cases.training import one_thread, running, seeded
 
-#: The most categories that the boosted trees take as such.
-_NATIVE_CATEGORIES = 255
+#: The most categories, or values, that the boosted trees tell apart.
+_NATIVE_VALUES = 255
 #: The trees cannot split on a column with fewer values, and fail if they are left with none.
 _LEAF_ROWS = 20
 _FOLDS, _PRIOR_ROWS, _ENCODED_CLASSES = 5, 20, 8
+MANY_CLASSES = 20
 _WORTH_THREADS = 200_000  # values
+
+#: Names with their values, made one at a time so that only the matrix holds them all.
+Columns = Iterable[tuple[str, np.ndarray]]
 
 
 @dataclass(frozen=True)
@@ -30,27 +34,33 @@ class Learner:
     seed: int
 
     def fit(
-        self, columns: Mapping[str, np.ndarray], target: np.ndarray, weights: np.ndarray | None
+        self, names: Sequence[str], columns: Columns, target: np.ndarray, weights: np.ndarray | None
     ) -> "Model":
-        native, least = (_NATIVE_CATEGORIES, _LEAF_ROWS) if self.given is None else (0, 1)
-        rates, blocks = {}, []
-        for name, values in columns.items():
-            if self.categories.get(name, 0) > native:
+        native, least = (_NATIVE_VALUES, _LEAF_ROWS) if self.given is None else (0, 1)
+        encoded = {name for name in names if self.categories.get(name, 0) > native}
+        widths = [self._encoded_width if name in encoded else 1 for name in names]
+        places = dict(zip(names, np.cumsum([0, *widths]).tolist(), strict=False))
+        flags = np.repeat([name in self.categories and name not in encoded for name in names], widths)
+        rates, matrix = {}, np.empty((len(target), sum(widths)), order="F")
+        for (name, values), width in zip(columns, widths, strict=True):
+            if name in encoded:
                 rates[name], values = self._rates(values, self.categories[name], target)
             elif np.count_nonzero(~np.isnan(values)) < least:
                 values = np.zeros(len(values))
-            blocks.append(values.reshape(len(target), -1))
-        widths = [block.shape[1] for block in blocks]
-        flags = np.repeat(
-            [name in self.categories and name not in rates for name in columns], widths
-        )
+            matrix[:, places[name] : places[name] + width] = values.reshape(len(target), -1)
+        if self.given is None and weights is not None:
+            for place in np.flatnonzero(~flags):
+                _coarsen(matrix[:, place], weights)
         estimator = self._estimator(flags, target)
         argument = None if weights is None else _weight_argument(estimator)
-        matrix = np.concatenate([block.T for block in blocks]).T
         with running(estimator), _threads(matrix):
             estimator.fit(matrix, target, **{argument: weights} if argument else {})
-        places = dict(zip(columns, np.cumsum([0, *widths]).tolist(), strict=False))
         return Model(estimator, self.classes, rates, places, sum(widths))
+
+    @property
+    def _encoded_width(self) -> int:
+        """The target means that stand for a category."""
+        return min(self.classes - 1, _ENCODED_CLASSES) if self.classes else 1
 
     def _estimator(self, categorical: np.ndarray, target: np.ndarray) -> Any:
         if self.given is not None:
@@ -68,7 +78,7 @@ class Learner:
         goals = target[:, None]
         if self.classes:
             commonest = np.argsort(-np.bincount(target, minlength=self.classes), kind="stable")
-            goals = goals == commonest[: min(self.classes - 1, _ENCODED_CLASSES)]
+            goals = goals == commonest[: self._encoded_width]
         goals, codes = goals - goals.mean(axis=0), np.nan_to_num(codes, nan=size).astype(np.int64)
         folds = np.random.default_rng(self.seed).integers(0, _FOLDS, len(codes))
         cells, shape = folds * (size + 1) + codes, (_FOLDS, size + 1, -1)
@@ -87,9 +97,9 @@ class Model:
     places: Mapping[str, int]
     width: int
 
-    def matrix(self, columns: Mapping[str, np.ndarray]) -> np.ndarray:
-        matrix = np.empty((len(next(iter(columns.values()))), self.width))
-        for name, values in columns.items():
+    def matrix(self, columns: Columns, rows: int) -> np.ndarray:
+        matrix = np.empty((rows, self.width))
+        for name, values in columns:
             self.put(matrix, name, values)
         return matrix
 
@@ -111,6 +121,22 @@ class Model:
         every = np.zeros((len(matrix), self.classes))
         every[:, estimator.classes_] = scores if scores.ndim > 1 else np.outer(scores, [-1, 1])
         return every
+
+
+def _coarsen(values: np.ndarray, weights: np.ndarray) -> None:
+    """Move each value to the nearest of as many weighted quantiles as the trees have bins.
+
+    They then cut midway between those, so the model takes raw values too. Left to itself,
+    scikit-learn sorts a weighted column once for each of its bins.
+    """
+    order = values.argsort()[: np.count_nonzero(~np.isnan(values))]
+    ascending = values[order]
+    if np.count_nonzero(np.diff(ascending)) >= _NATIVE_VALUES:
+        running_weight, shares = weights[order].cumsum(), np.arange(0.5, _NATIVE_VALUES)
+        centres = ascending[running_weight.searchsorted(shares / len(shares) * running_weight[-1])]
+        middles = centres[:-1] / 2 + centres[1:] / 2
+        sizes = np.diff(ascending.searchsorted(middles, "right"), prepend=0, append=len(order))
+        values[order] = centres.repeat(sizes)
 
 
 def described(given: Any) -> str:

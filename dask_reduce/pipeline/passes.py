@@ -6,6 +6,7 @@ import pandas as pd
 
 _PASSES = {
     "survey": ("candidate columns", "distributions, distinct counts and correlations"),
+    "confirm": ("columns that look alike", "their correlations, if there are such columns"),
     "measure": ("surviving columns", "scores, equivalent columns, the strata, and {}"),
     "refine": ("binned columns", "exact bin means, if any column has many values"),
     "threshold": ("the target", "which rows to take"),
@@ -13,7 +14,7 @@ _PASSES = {
 }
 
 
-def planned_passes(settings: Any, candidates: int, has_target: bool) -> pd.DataFrame:
+def planned_passes(settings: Any, candidates: int, has_target: bool, wide: bool) -> pd.DataFrame:
     searching, passes = settings.max_loss is not None, dict(_PASSES)
     reads, finds = passes["measure"]
     passes["measure"] = reads, finds.format("the search's sample" if searching else "bin means")
@@ -22,6 +23,8 @@ def planned_passes(settings: Any, candidates: int, has_target: bool) -> pd.DataF
         passes["refine"] = "features", "the components and the bins, in passes of their own"
     elif not searching or settings.binner is not None:
         del passes["refine"]
+    if searching or not wide:
+        del passes["confirm"]
     if settings.n_rows is None and not (searching and has_target):
         del passes["threshold"]
     index = pd.RangeIndex(1, len(passes) + 1, name="pass")

@@ -52,8 +52,7 @@ class Portrait:
     names: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, column: ColumnProfile, rows: int) -> Self:
-        points = column.distribution.points() if column.distribution else None
+    def of(cls, column: ColumnProfile, points: Points | None, rows: int) -> Self:
         sizes = column.sizes(rows, points)
         portrait = cls(rows, sizes["nulls"], sizes["infinite"])
         if points is None:

@@ -32,7 +32,7 @@ class Quality:
     holdout : str
         How those rows were set apart, and how many classes were too rare to score.
     rising : bool or None
-        Whether the baseline scored clearly better than with a quarter of its rows.
+        Whether the baseline scored clearly better than with a quarter of its rows, if known.
     near_perfect, leaks
         Whether the baseline is suspiciously good, and a few columns that nearly reach its score.
     steps, learning_curve : pandas.DataFrame
@@ -67,6 +67,11 @@ class Quality:
     @property
     def learning_curve(self) -> pd.DataFrame:
         return pd.DataFrame(list(self.curve), columns=["rows", "score"]).set_index("rows")
+
+    @property
+    def shortlisted(self) -> bool:
+        """Whether columns went before rows, so that the learning curve is of the best columns."""
+        return bool(self.step_losses) and self.step_losses[0][0] == "columns"
 
     @property
     def warning(self) -> str:

@@ -1,7 +1,7 @@
 """The main job."""
 
+import copy
 import dataclasses
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -11,7 +11,7 @@ from dask_reduce.base.estimator import Transformer
 from dask_reduce.base.labelled import KeepLabelled
 from dask_reduce.base.plans import from_plan
 from dask_reduce.base.targets import target_name, with_target
-from dask_reduce.cases.drawing import Census, Draw, Drawing
+from dask_reduce.cases.drawing import Draw, Drawing
 from dask_reduce.cases.keys import RandomKeys, seed_of
 from dask_reduce.core.checks import require_rows, whole_number
 from dask_reduce.core.columns import require
@@ -20,9 +20,10 @@ from dask_reduce.errors import ParameterError
 from dask_reduce.features.pca import PCA
 from dask_reduce.graph.applying import apply_step, same_kind
 from dask_reduce.graph.dataset import Dataset, Mapped
-from dask_reduce.graph.sources import read
+from dask_reduce.graph.sources import is_files, read
 from dask_reduce.graph.steps import Step
 from dask_reduce.pipeline.choosing import Job, as_given
+from dask_reduce.pipeline.compatibility import used_types, with_fitted_keys
 from dask_reduce.pipeline.fates import Fate, matching
 from dask_reduce.pipeline.fitting import screen
 from dask_reduce.pipeline.passes import planned_passes
@@ -30,9 +31,11 @@ from dask_reduce.pipeline.portraits import Portrait
 from dask_reduce.pipeline.quality import Quality
 from dask_reduce.pipeline.settings import check_settings, settled_fates
 from dask_reduce.pipeline.shrink import Shrink
-from dask_reduce.pipeline.strata import labelled_quotas
+from dask_reduce.pipeline.strata import Strata
+from dask_reduce.pipeline.survey import is_wide
 from dask_reduce.summaries.bins import ByBins
 from dask_reduce.values.binner import Binner, require_binner
+from dask_reduce.values.bins import Bins
 
 WEIGHT = "sample_weight"
 
@@ -65,7 +68,8 @@ class Reducer(Transformer):
     n_bins
         Fixes the bins: this many of equal count for each float column.
     binner
-        Fixes the bins: any unfitted binner, for the float features or those that it names.
+        Fixes the bins: any unfitted binner, for the float features or those that it names. It
+        cannot be given with `n_bins`.
     pca
         Names or glob patterns of number columns to replace by their principal components.
     group, time
@@ -164,12 +168,11 @@ class Reducer(Transformer):
             choice = as_given(job)
 
         self.binner_, self.pca_, self.quality_ = choice.binner, choice.pca, choice.quality
-        self.n_rows_, self._least = choice.n_rows, choice.least_per_stratum
-        self.seed_, self.target_ = seed, target_name(y)
+        self.n_rows_, self.seed_, self.target_ = choice.n_rows, seed, target_name(y)
         self.n_rows_in_, self.n_rows_without_target_ = found.rows, found.rows - found.labelled
         fates = settled | found.dropped | choice.fates
         types = {field.name: str(field.type) for field in source.schema}
-        types |= {name: "double" for name in choice.features if name not in types}
+        types |= {name: "double" for name in choice.fates if name not in types}
         self.fates_ = _table(
             {"column": name, "type": type_}
             | dataclasses.asdict(fates[name])
@@ -177,19 +180,24 @@ class Reducer(Transformer):
             for name, type_ in types.items()
         )
         self.portraits_ = {
-            name: Portrait.of(found.profiles[name], found.labelled)
-            for name in found.features
+            name: Portrait.of(found.profiles[name], points, found.labelled)
+            for name, points in found.features.items()
             if fates[name].action != "dropped"
         }
-        self._strata: By | None = found.strata if y is None or self.target_ is not None else None
-        self._census = source.fingerprint, choice.measured.census
+        self.strata_ = Strata(
+            found.strata if y is None or self.target_ is not None else None,
+            choice.least_per_stratum,
+            choice.measured.census,
+            source.fingerprint,
+        )
         self._mark_fitted(source.schema, y, [n for n in source.schema.names if n != target])
         return self
 
     def passes(self, X: Any, y: Any = None) -> pd.DataFrame:
         """The passes that `fit`, `reduce` and writing take at most. This reads no rows."""
         source, _, _, settled = self._opened(X, y)
-        return planned_passes(self, len(source.schema) - len(settled), y is not None)
+        candidates = [name for name in source.schema.names if name not in settled]
+        return planned_passes(self, len(candidates), y is not None, is_wide(source, candidates))
 
     def _opened(self, X: Any, y: Any) -> tuple[Dataset, Dataset, str | None, dict[str, Fate]]:
         """The data without and with its target, the target's name, and the settled fates."""
@@ -200,45 +208,56 @@ class Reducer(Transformer):
         matching(source.schema, self.pca)
         return source, dataset, target, settled_fates(self, source, target, WEIGHT)
 
+    def transform(self, X: Any) -> Any:
+        """The same columns and values as `reduce` gives, for every row. It needs no target."""
+        self._require_fitted()
+        return super().transform(self._conformed(X))
+
+    def _conformed(self, X: Any) -> Any:
+        stored = is_files(X) or isinstance(X, Dataset)
+        return with_fitted_keys(self.fates_, read(X)) if stored else X
+
     def reduce(self, X: Any) -> Any:
         """Fewer columns, values and rows, as the same kind of thing as `X`. Lazy for lazy input."""
         self._require_fitted()
-        if self._strata is None:
+        if (by := self.strata_.by) is None:
             raise ParameterError(
                 "This reducer was fitted to a target array, so it cannot tell the target of a row. "
                 "Fit it with a column's name, or use transform."
             )
-        dataset = read(X)
-        require(dataset.schema, self._strata.columns)
+        dataset = read(X := self._conformed(X))
+        require(dataset.schema, by.columns)
         shrink = self._step(added=[WEIGHT] * (self.n_rows_ is not None))
         shrink.output(dataset.schema)
         if self.n_rows_ is not None:
-            X = same_kind(X, self._sample(dataset, self._strata, self.n_rows_))
+            X = same_kind(X, self._sample(dataset, by, self.n_rows_))
         elif self.target_ is not None:
             X = same_kind(X, Mapped(dataset, KeepLabelled(self.target_)))
         return apply_step(X, shrink)
 
-    def _sample(self, dataset: Dataset, strata: By, n_rows: int) -> Mapped:
-        keys = RandomKeys.of(dataset.schema, self.seed_, "sample")
-        fingerprint, census = self._census
-        same = fingerprint is not None and fingerprint == dataset.fingerprint
-        drawing = Drawing(
-            dataset, Draw(strata, keys, WEIGHT, self.weights), census if same else None
-        )
-        return drawing.sample(
-            drawing.thresholds(functools.partial(labelled_quotas, n_rows, self._least), n_rows),
-            n_rows,
-        )
+    def _sample(self, dataset: Dataset, by: By, n_rows: int) -> Mapped:
+        draw = Draw(by, RandomKeys.of(dataset.schema, self.seed_, "sample"), WEIGHT, self.weights)
+        drawing = Drawing(dataset, draw, self.strata_.census_of(dataset))
+        return drawing.sample(drawing.thresholds(self.strata_.quotas(n_rows), n_rows), n_rows)
+
+    @property
+    def bins_(self) -> dict[str, Bins]:
+        """The bins of the columns that stay. The user's binner may have had more columns."""
+        binned = set(self.fates_.index[self.fates_["action"] == "binned"])
+        return {name: bins for name, bins in self.binner_._bins.items() if name in binned}
 
     def _step(self, added: Sequence[str] = ()) -> Step:
         staying = self.fates_[self.fates_["action"].isin(["kept", "binned"])]
         optional = staying.index[staying["reason"].isin(["target", "weights", "group", "time"])]
-        columns = list(dict.fromkeys([*staying.index, *added]))
-        binning = self.binner_._step()
-        # A binner of the user's was fitted before the search dropped some of its columns.
-        binning.writes = binning.bins = {n: b for n, b in binning.bins.items() if n in columns}
-        binning.reads = list(binning.bins)
-        return Shrink(columns, {*optional, *added}, binning, self.pca_ and self.pca_._step())
+        binner = copy.copy(self.binner_)
+        binner._bins = self.bins_
+        return Shrink(
+            list(dict.fromkeys([*staying.index.tolist(), *added])),
+            {*optional, *added},
+            used_types(self.fates_),
+            binner._step(),
+            self.pca_ and self.pca_._step(),
+        )
 
     def to_plan(self) -> dict[str, Any]:
         plan = super().to_plan()
@@ -252,17 +271,17 @@ class Reducer(Transformer):
         return {"text/plain": repr(self), "text/html": verdict + self.fates_._repr_html_()}
 
     def _fitted_state(self) -> dict[str, Any]:
-        strata = self._strata
+        by = self.strata_.by
         return {
             "target": self.target_,
-            "strata": strata and dataclasses.asdict(strata),
+            "strata": by and dataclasses.asdict(by),
             "seed": self.seed_,
             "rows": self.n_rows_in_,
             "rows_without_target": self.n_rows_without_target_,
             "columns": self.fates_.reset_index().to_dict("records"),
             "binner": self.binner_.to_plan(),
             "pca": self.pca_ and self.pca_.to_plan(),
-            "sample": {"rows": self.n_rows_, "least_per_stratum": self._least},
+            "sample": {"rows": self.n_rows_, "least_per_stratum": self.strata_.least},
             "quality": self.quality_ and self.quality_.to_dict(),
             "portraits": {name: portrait.to_plan() for name, portrait in self.portraits_.items()},
         }
@@ -279,13 +298,11 @@ class Reducer(Transformer):
         self.portraits_ = {n: Portrait.from_plan(p) for n, p in state.get("portraits", {}).items()}
         sample = state.get("sample", {"rows": self.n_rows, "least_per_stratum": 1})
         self.n_rows_ = None if sample["rows"] is None else whole_number("rows", sample["rows"], 1)
-        self._least = whole_number("least_per_stratum", sample["least_per_stratum"], 1)
-        self._strata, self._census = None, (None, Census(By()))
+        by = None
         if strata := state["strata"]:
             columns, cuts = tuple(strata["columns"]), strata.get("cuts")
-            self._strata = (
-                By(columns) if cuts is None else ByBins(columns, tuple(cuts), strata["unit"])
-            )
+            by = By(columns) if cuts is None else ByBins(columns, tuple(cuts), strata["unit"])
+        self.strata_ = Strata(by, whole_number("least_per_stratum", sample["least_per_stratum"], 1))
 
 
 def _table(rows: Any) -> pd.DataFrame:

@@ -7,17 +7,18 @@ import numpy as np
 
 from dask_reduce.pipeline.recipes import RAW, Recipe
 from dask_reduce.pipeline.scores import Score
-from dask_reduce.pipeline.trials import Trial, Trials
+from dask_reduce.pipeline.trials import MANY_COLUMNS, Trial, Trials
 
 _LADDER = (64, 16, 8, 4)
 _MOST_PROBED = 40  # columns whose bins are tried in one round
 _FIRST_ROWS, _LEAST_ROWS = 16_000, 200
 _MOST_PROPOSALS = 12
+_SHORTEST_LIST = 50  # columns
 #: The test rows are as noisy as the validation rows, so a 95% margin is widened by the root of 2.
 CONFIDENCE = 0.99
 #: The share of the allowed loss that is kept back besides: the best of many trials was lucky, and
 #: the output's rows are not quite those that were trained on.
-_RESERVE = 0.15
+RESERVE = 0.15
 #: With more than this share of the loss left once the rows are settled, narrowing goes on.
 _WORTH_SPENDING = 0.15
 #: A sample of more than this share of a table saves less than its weights cost.
@@ -45,12 +46,14 @@ class Freedom:
 class Search:
     def __init__(self, trials: Trials, baseline: Trial, max_loss: float, free: Freedom) -> None:
         self.trials, self.baseline, self.max_loss, self.free = trials, baseline, max_loss, free
+        #: What the search narrows down: the baseline, or some of its columns.
+        self.shortlist = self._shortlisted()
 
     def loss(self, recipe: Recipe) -> Score:
         return self.baseline.score - self.trials.run(recipe).score
 
     def margin(self, recipe: Recipe) -> float:
-        return self.loss(recipe).reach(CONFIDENCE) + _RESERVE * self.max_loss
+        return self.loss(recipe).reach(CONFIDENCE) + RESERVE * self.max_loss
 
     def passes(self, recipe: Recipe) -> bool:
         return self.loss(recipe).value + self.margin(recipe) <= self.max_loss
@@ -63,7 +66,9 @@ class Search:
 
     def best(self, start: Recipe) -> Recipe:
         """The smallest recipe that passes, or else `start`."""
-        narrow = self._fewest_rows(start, 0) if self.free.rows else start
+        left_out = {*self.baseline.recipe.names} - {*self.shortlist.names}
+        narrow = start.with_levels({n: level for n, level in start.levels if n not in left_out})
+        narrow = self._fewest_rows(narrow, 0) if self.free.rows else narrow
         if not self.passes(narrow):
             return start
         accepted = [narrow, *self._narrowed(narrow, self.free.rows)]
@@ -79,6 +84,25 @@ class Search:
         if self.free.rows and (taken_back or unspent > _WORTH_SPENDING):
             *_, best = best, *self._narrowed(best, more_rows=False)
         return best
+
+    def _shortlisted(self) -> Recipe:
+        """Of very many columns, the few that the baseline relies on, if they do as well as all.
+
+        A model's cost grows with its columns however few its rows are, so columns must go first.
+        """
+        whole, droppable = self.baseline.recipe, set(self.free.droppable)
+        if len(droppable.intersection(whole.names)) <= MANY_COLUMNS:
+            return whole
+        ranked = [name for name in self.trials.importance(self.baseline) if name in droppable]
+        size, passing = _SHORTEST_LIST, []
+        while 2 * size <= len(ranked):
+            left_out, size = set(ranked[size:]), 2 * size
+            recipe = self.trials.raw((n for n in whole.names if n not in left_out), whole.rows)
+            if self.passes(recipe):
+                if self.loss(recipe).value <= RESERVE * self.max_loss:
+                    return recipe
+                passing.append(recipe)
+        return passing[0] if passing else whole
 
     def _fewest_rows(self, recipe: Recipe, refinements: int) -> Recipe:
         """Halve or double the rows until passing changes, and then bisect."""
@@ -139,11 +163,10 @@ class Search:
 
     def _offers(self, recipe: Recipe) -> Offers:
         features, trial, levels = self.trials.features, self.trials.run(recipe), dict(recipe.levels)
-        shuffled = self.trials.harms(trial, [(name, None) for name in levels])
-        importance = dict(zip(levels, shuffled, strict=True))
+        importance = self.trials.importance(trial)
         changes = [
             (name, bins)
-            for name in sorted(levels, key=lambda name: -importance[name])[:_MOST_PROBED]
+            for name in [*importance][:_MOST_PROBED]
             if name in self.free.binnable
             for bins in features.coarser(name, _LADDER)
             if levels[name] == RAW or bins < levels[name]
@@ -151,7 +174,7 @@ class Search:
         offers: Offers = {n: {level: (0.0, features.size(n, level))} for n, level in levels.items()}
         for (name, bins), harm in zip(changes, self.trials.harms(trial, changes), strict=True):
             offers[name][bins] = harm, features.size(name, bins)
-        best = max(importance, key=importance.__getitem__)
+        best = next(iter(importance))
         for name in levels.keys() & set(self.free.droppable) - {best}:
             offers[name][None] = importance[name], 0.0
         return offers

@@ -8,25 +8,20 @@ import numpy as np
 
 from dask_reduce.base.targets import target_name
 from dask_reduce.cases.keys import RandomKeys
-from dask_reduce.core.columns import Kind, kind_of
 from dask_reduce.pipeline.adopting import adopt_columns
 from dask_reduce.pipeline.choosing import Choice, Job, ranked
-from dask_reduce.pipeline.fitting import measure
+from dask_reduce.pipeline.fitting import Measurements, measure
 from dask_reduce.pipeline.fixed import fit_fixed, fixed_level
 from dask_reduce.pipeline.goals import goal_of, rows_by_class, weights_of
-from dask_reduce.pipeline.judging import judge
+from dask_reduce.pipeline.judging import judge, useful_serials
 from dask_reduce.pipeline.learner import Learner, described
 from dask_reduce.pipeline.quality import Quality
 from dask_reduce.pipeline.recipes import RAW, Features, Recipe
 from dask_reduce.pipeline.reconstruction import Rebuilder, reconstruct
 from dask_reduce.pipeline.search import Freedom
+from dask_reduce.pipeline.survey import numbers_among
 from dask_reduce.pipeline.trials import Trials
-from dask_reduce.pipeline.working import (
-    Holdout,
-    WorkingSample,
-    baseline_size,
-    least_per_class,
-)
+from dask_reduce.pipeline.working import Holdout, WorkingSample, baseline_size, least_per_class
 from dask_reduce.values.kmeans import KMeansBinner
 from dask_reduce.values.quantile import QuantileBinner
 
@@ -35,14 +30,24 @@ _LOSSY_SETTINGS = ("n_rows", "n_features", "n_bins", "binner", "pca")
 
 def searched(job: Job) -> Choice:
     settings, target, class_rows = job.settings, job.target, rows_by_class(job)
-    choice = ranked(job, measure(job.dataset, target, job.found, None, _drawing(job, class_rows)))
-    sample, rule = choice.measured.sample, KMeansBinner if target is None else QuantileBinner
+    measured = measure(job.dataset, target, job.found, None, _drawing(job, class_rows))
+    sample, rule = measured.sample, KMeansBinner if target is None else QuantileBinner
     features = Features(sample, job.found.features, rule)
     goal = np.zeros(len(sample.keys)) if target is None else goal_of(features, target, class_rows)
     strata = goal if class_rows else np.zeros(len(goal), np.int64)
     holdout = Holdout.of(
         sample, strata, target_name(settings.group), target_name(settings.time), job.seed
     )
+    trials = None
+    if target is not None:
+        names = [*_eligible(job, measured), *job.hive_keys]
+        sizes = {n: features.tally(n)[1] for n in names if not features.is_ordered(n)}
+        learner = Learner(settings.learner, len(class_rows), sizes, job.seed)
+        trials = Trials(features, goal, weights_of(features, settings.weights), holdout, learner)
+        best = sorted(names, key=lambda name: -measured.scores.get(name, np.inf))
+        useful = useful_serials(trials, job.found.serials, best, settings.max_loss)
+        measured.dropped |= {n: fate for n, fate in job.found.serials.items() if n not in useful}
+    choice = ranked(job, measured)
     given = fit_fixed(job, choice, features, holdout)
     rows = _Rows(min(len(holdout.training), sample.baseline_rows), sample.baseline_rows, job)
     levels = {name: fixed_level(job, features, name) for name in choice.features}
@@ -51,14 +56,11 @@ def searched(job: Job) -> Choice:
     blank = _blank(job, holdout, rows.most, len(class_rows))
     if not start.levels:
         recipe, choice.quality = start, replace(blank, why="there is no feature to measure")
-    elif target is None:
+    elif trials is None:
         rebuilder = Rebuilder(features, holdout, _numbers(job, choice, features))
         recipe, choice.quality = reconstruct(rebuilder, start, _free(job, choice, features), blank)
     else:
-        eligible = [*_eligible(job, choice), *job.hive_keys]
-        sizes = {n: features.tally(n)[1] for n in eligible if not features.is_ordered(n)}
-        learner = Learner(settings.learner, len(class_rows), sizes, job.seed)
-        trials = Trials(features, goal, weights_of(features, settings.weights), holdout, learner)
+        eligible = [*_eligible(job, measured), *job.hive_keys]
         recipe, choice.quality = judge(trials, eligible, start, _free(job, choice, features), blank)
         if settings.n_rows is None and recipe != start:
             choice.n_rows = rows.to_hand_over(recipe.rows)
@@ -99,24 +101,25 @@ class _Rows:
 def _drawing(job: Job, class_rows: Mapping[Any, int]) -> WorkingSample:
     settings, found = job.settings, job.found
     beside = job.target, settings.weights, settings.group, settings.time
+    width = len(found.features) - len(found.serials)
     return WorkingSample(
         [*found.features, *job.hive_keys, *(str(name) for name in beside if name is not None)],
         job.target,
         RandomKeys.of(job.dataset.schema, job.seed, "sample"),
-        baseline_size(settings.baseline_rows, len(found.features), len(class_rows)),
+        baseline_size(settings.baseline_rows, width, len(class_rows)),
         found.labelled,
         class_rows,
     )
 
 
-def _eligible(job: Job, choice: Choice) -> list[str]:
+def _eligible(job: Job, measured: Measurements) -> list[str]:
     """The features that the lossless steps leave."""
-    return [name for name in job.found.features if name not in choice.measured.dropped]
+    return [name for name in job.found.features if name not in measured.dropped]
 
 
 def _numbers(job: Job, choice: Choice, features: Features) -> list[str]:
-    names, schema = [*_eligible(job, choice), *choice.features], features.sample.table.schema
-    return [name for name in dict.fromkeys(names) if kind_of(schema.field(name)) is Kind.NUMBER]
+    names = dict.fromkeys([*_eligible(job, choice.measured), *choice.features])
+    return numbers_among(features.sample.table.schema, [*names])
 
 
 def _free(job: Job, choice: Choice, features: Features) -> Freedom:

@@ -31,6 +31,8 @@ def check_settings(settings: Any, y: Any) -> None:
         whole_number("n_bins", settings.n_bins, 1, MAX_BINS)
     if settings.binner is not None:
         require_binner("binner", settings.binner)._check_for(y)
+        if settings.n_bins is not None:
+            raise ParameterError("Give either n_bins or binner, which has its own number of bins.")
     if settings.n_rows is not None:
         whole_number("n_rows", settings.n_rows, 1)
     if settings.n_features is not None:

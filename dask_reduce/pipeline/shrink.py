@@ -1,6 +1,6 @@
 """The main job's step: components, then fewer columns, then fewer values."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -8,19 +8,20 @@ import pyarrow as pa
 from dask_reduce.core.batch import Batch
 from dask_reduce.core.columns import require, subset
 from dask_reduce.graph.steps import Edit, Select, Step, edited
+from dask_reduce.pipeline.compatibility import require_sorts
 
 
 class Shrink(Step):
     """Keeps `columns`, of which the `optional` ones may be absent, and bins some of them.
 
-    Some of the columns may come from an earlier step, `first`.
+    Some of the columns may come from an earlier step, `first`. `types` are those of the fit.
     """
 
     def __init__(
-        self, columns: Sequence[str], optional: set[str], binning: Step, first: Step | None = None
+        self, columns: Sequence[str], optional: set[str], types: Mapping[str, str], binning: Step, first: Step | None
     ) -> None:
         self.columns, self.optional, self.binning = columns, optional, binning
-        self.first = first or Select(())
+        self.types, self.first = types, first or Select(())
         made = [name for name in self.first.writes if name in columns]
         self.writes = dict.fromkeys([*made, *binning.writes])
         self.reads = self.needs(list(self.writes))[0]
@@ -32,6 +33,7 @@ class Shrink(Step):
         return self.first.output(schema) if self.first.writes else schema
 
     def output(self, schema: pa.Schema) -> pa.Schema:
+        require_sorts(self.types, schema)
         schema = self._middle(schema)
         absent = self.optional - set(schema.names)
         names = require(schema, [name for name in self.columns if name not in absent])

@@ -76,9 +76,11 @@ class WorkingSample(Summary):
         self.runs = [*self.runs, *other.runs]
 
     def result(self) -> "Working":
-        tables = [run[0] for run in self.runs]
+        """This empties the summary, so that each column's pieces are freed once they are joined."""
         keys, weights = (np.concatenate([run[i] for run in self.runs] or [[]]) for i in (1, 2))
-        columns = [one_chunk(column) for column in concatenate(self.schema, *tables).columns]
+        pieces = concatenate(self.schema, *(run[0] for run in self.runs)).columns[::-1]
+        self.runs = []
+        columns = [one_chunk(pieces.pop()) for _ in self.columns]
         return Working(pa.table(columns, self.columns), keys, weights, self.baseline_rows)
 
 

@@ -75,7 +75,7 @@ class Histogram:
 
 def distributions(reducer: Reducer) -> dict[str, Any] | None:
     """The best features: binned ones first, since their cuts are to be checked."""
-    fates, bins = best_first(reducer.fates_), reducer.binner_._bins
+    fates, bins = best_first(reducer.fates_), reducer.bins_
     fates = fates[fates.index.isin(list(reducer.portraits_))]
     fates = fates.sort_values("action", key=lambda action: action != "binned", kind="stable")
     cards = []

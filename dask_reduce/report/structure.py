@@ -127,7 +127,7 @@ def _has_few_branches(column: pa.Array) -> bool:
 def _classes(reducer: Reducer, target: pa.Array) -> tuple[np.ndarray, list[str]]:
     """A measurement is split at its median. Classes go by falling count, the rare ones pooled."""
     quality = reducer.quality_
-    if isinstance(reducer._strata, ByBins) or (quality and quality.metric == "R2"):
+    if isinstance(reducer.strata_.by, ByBins) or (quality and quality.metric == "R2"):
         values = on_axis(target)[0]
         middle = int(np.argpartition(values, len(values) // 2)[len(values) // 2])
         value = target[middle].as_py()

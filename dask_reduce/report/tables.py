@@ -12,7 +12,6 @@ from dask_reduce.graph.dataset import Dataset
 from dask_reduce.graph.writing import Written
 from dask_reduce.pipeline.portraits import names_of
 from dask_reduce.pipeline.reducer import Reducer
-from dask_reduce.pipeline.strata import labelled_quotas
 from dask_reduce.summaries.bins import ByBins
 from dask_reduce.values.bins import Bins
 
@@ -95,12 +94,13 @@ def components(pca: PCA | None) -> dict[str, Any] | None:
 
 def strata(reducer: Reducer, lake: Dataset) -> dict[str, Any] | None:
     """Each stratum's exact rows before and after, from the fit's census."""
-    census = reducer._census[1].strata
+    assert reducer.strata_.census is not None
+    census = reducer.strata_.census.strata
     if not census.keys and reducer.n_rows_ is None:
         return None
     before = after = census.rows
     if reducer.n_rows_ is not None:
-        after = labelled_quotas(reducer.n_rows_, reducer._least, census)
+        after = reducer.strata_.quotas(reducer.n_rows_)(census)
     slots, names = census.order(), ["all rows"]
     if census.keys:
         (keys,), by = census.keys, census.by
