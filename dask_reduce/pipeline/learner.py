@@ -18,6 +18,15 @@ _NATIVE_VALUES = 255
 _LEAF_ROWS = 20
 _FOLDS, _PRIOR_ROWS, _ENCODED_CLASSES = 5, 20, 8
 MANY_CLASSES = 20
+#: With many classes the default trees overshoot from the first round, and learn next to nothing.
+_FOR_MANY_CLASSES = {
+    "l2_regularization": 10,
+    "max_leaf_nodes": 4,
+    "max_features": 0.3,
+    "learning_rate": 0.2,
+    "max_iter": 50,
+    "n_iter_no_change": 4,
+}
 _WORTH_THREADS = 200_000  # values
 
 #: Names with their values, made one at a time so that only the matrix holds them all.
@@ -67,6 +76,9 @@ class Learner:
             return seeded(self.given, [self.seed])
         kind = HistGradientBoostingClassifier if self.classes else HistGradientBoostingRegressor
         estimator = kind(categorical_features=categorical if categorical.any() else None)
+        if self.classes > MANY_CLASSES:
+            enough = len(target) >= _LEAF_ROWS * self.classes
+            estimator.set_params(**_FOR_MANY_CLASSES, early_stopping=enough)
         if self.classes and 1 in np.bincount(target):  # its own split would fail
             estimator.set_params(early_stopping=False)
         return seeded(estimator, [self.seed])

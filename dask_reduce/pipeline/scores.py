@@ -5,8 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dask_reduce.core.jit import kernel
-
 LEAST_OF_CLASS = 10
 
 
@@ -57,33 +55,23 @@ def auc(classes: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> tuple[f
     present = present[1:] if len(present) == scores.shape[1] == 2 else present
     value, influence = 0.0, np.zeros(len(classes))
     for k in present:
-        order, inside = scores[:, k].argsort(), classes == k
-        wins = _wins(scores[order, k], inside[order], weights[order])[order.argsort()]
+        inside = classes == k
+        wins = _wins(scores[:, k], inside, weights)
         shares = weights / np.where(inside, weights[inside].sum(), weights[~inside].sum())
         area = shares[inside] @ wins[inside]
         value, influence = value + area, influence + shares * (wins - area)
     return value / len(present), influence / len(present)
 
 
-@kernel()
 def _wins(scores: np.ndarray, inside: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """For ascending scores: the share of the other side that each row is rightly ordered with."""
-    totals, below, wins = np.zeros(2), np.zeros(2), np.empty(len(scores))
-    for i in range(len(scores)):
-        totals[int(inside[i])] += weights[i]
-    first = 0
-    while first < len(scores):
-        stop, others, own = first, 0.0, 0.0
-        while stop == first or (stop < len(scores) and scores[stop] == scores[first]):
-            others, own = others + weights[stop] * ~inside[stop], own + weights[stop] * inside[stop]
-            stop += 1
-        for i in range(first, stop):
-            if inside[i]:
-                wins[i] = (below[0] + others / 2) / totals[0]
-            else:
-                wins[i] = 1 - (below[1] + own / 2) / totals[1]
-        below[0], below[1], first = below[0] + others, below[1] + own, stop
-    return wins
+    """The share of the other side that each row is rightly ordered with. A tie counts half."""
+    places = np.unique(scores, return_inverse=True)[1]
+
+    def share_below(side: np.ndarray) -> np.ndarray:
+        totals = np.bincount(places, weights * side)
+        return ((totals.cumsum() - totals / 2) / totals.sum())[places]
+
+    return np.where(inside, share_below(~inside), 1 - share_below(inside))
 
 
 def r2(truth: np.ndarray, predicted: np.ndarray, weights: np.ndarray) -> tuple[float, np.ndarray]:

@@ -22,6 +22,7 @@ from support import (
 
 import dask_reduce as dr
 from dask_reduce.io.parquet import ParquetPart
+from dask_reduce.pipeline import survey
 
 as_given = functools.partial(dr.Reducer, max_loss=None)
 
@@ -211,6 +212,7 @@ def test_other_data_is_counted_afresh(tmp_path):
         ({"max_loss": 1}, "label", "between 0 and 1"),
         ({"group": "n"}, "label", "max_loss must be set"),
         ({"n_features": 2}, None, "needs a target"),
+        ({"n_bins": 4, "binner": dr.KMeansBinner()}, "label", "either n_bins or binner"),
         ({}, "constant", "only one class"),
         ({}, "empty", "No row has"),
         ({}, "uuid", "too many"),
@@ -271,3 +273,47 @@ def test_a_binner_with_columns_of_its_own():
         as_given(binner=dr.MDLPBinner()).fit(frame)
     with pytest.raises(dr.InputTypeError, match="must be a binner"):
         as_given(binner="mdlp").fit(frame)
+
+
+def test_a_column_of_another_sort_is_refused(as_input):
+    frame = mixed_frame()
+    reducer, other = as_given().fit(frame, "label"), as_input(frame.assign(city=1.5))
+    for method in (reducer.transform, reducer.reduce):
+        with no_compute(), pytest.raises(dr.InputTypeError, match=r"'city' holds double"):
+            method(other)
+
+
+def test_codes_in_a_csv_or_a_folder_name_keep_the_fitted_type(cli, tmp_path):
+    for month, codes in (("09", ["1", "1.50", "A"]), ("10", ["1", "1.50", "2"])):
+        (folder := tmp_path / f"lake{month}/month={month}").mkdir(parents=True)
+        (folder / "a.csv").write_text("\n".join(["code", *codes * 10]))
+    reducer, later = as_given().fit(tmp_path / "lake09"), tmp_path / "lake10"
+    reducer.save(tmp_path / "plan.json")
+    cli("apply plan.json lake10 --output out")
+    expected = {"code": ["1", "1.50", "2"] * 10, "month": ["10"] * 30}
+    for result in (reducer.transform(later), reducer.reduce(later), dr.read(tmp_path / "out")):
+        assert result.to_arrow().to_pydict() == expected
+    assert dr.drift(reducer, later).loc["code", "unseen_examples"] == ("2",)
+
+
+@pytest.mark.usefixtures("small_tasks")
+@pytest.mark.parametrize("files", [1, 3])
+def test_a_wide_table_has_the_fates_that_all_pairs_would_give(files, tmp_path, monkeypatch):
+    frame, rng = planted(6000), np.random.default_rng(1)
+    normal, rare, noise = rng.normal(size=6000), rng.random(6000) < 0.002, rng.normal(size=6000)
+    coded = np.where(rng.random(6000) < 0.005, -1e6, normal)
+    copies = {
+        "coded": np.where(coded < -99, np.nan, coded),
+        "rare": rare * 2.0,
+        "mostly zero": np.maximum(noise - 1.5, 0),
+    }
+    frame = frame.assign(a=coded, b=rare * 1.0, c=copies['mostly zero'] + normal / 1e6, **copies)
+    frame["close"] = frame["single"] + noise / 5
+    frame.loc[::7, "label"] = None
+    lake = write_lake(tmp_path, frame, files)
+    expected = as_given().fit(lake, "label").fates_
+    assert set(expected.query("reason == 'redundant'").index) == {"celsius", *copies}
+    monkeypatch.setattr(survey, "_WIDE", 4)
+    monkeypatch.setattr(survey, "_STRIP", 4)
+    assert len(as_given().passes(lake, "label")) == 4
+    pd.testing.assert_frame_equal(as_given().fit(lake, "label").fates_, expected, atol=0.002)

@@ -20,7 +20,7 @@ from support import ROOT, computed, partitioned, write_lake
 
 import dask_reduce as dr
 from dask_reduce.io.parquet import ParquetPart
-from dask_reduce.pipeline import judging, scores, trials
+from dask_reduce.pipeline import judging, learner, scores, search, survey, trials
 
 #: Quick to train, for tests of what surrounds the learner.
 LINEAR = LogisticRegression()
@@ -140,6 +140,52 @@ def test_thousands_of_categories_and_amounts_are_not_overlooked():
     assert reducer.quality_.baseline > 0.85
 
 
+@pytest.mark.parametrize(("slope", "reason"), [(0, "identifier"), (6, "feature")])
+def test_a_serial_number_stays_only_if_the_model_relies_on_it(slope, reason):
+    frame = table(3000)[["a"]].assign(rank=np.random.default_rng(1).permutation(3000))
+    luck = np.random.default_rng(2).logistic(size=3000)
+    frame["label"] = 2 * frame["a"] + slope * (frame["rank"] / 3000 - 0.5) + luck > 0
+    reducer = dr.Reducer(max_loss=0.05, learner=make_pipeline(StandardScaler(), LINEAR))
+    assert reducer.fit(frame, "label").fates_.loc["rank", "reason"] == reason
+
+
+def test_a_wide_table_is_searched_from_a_shortlist(monkeypatch):
+    frame, widths, fit = table(6000), [], learner.Learner.fit
+    frame = frame.join(pd.DataFrame(np.random.default_rng(1).normal(size=(6000, 30))).add_prefix("n"))
+    frame["copy"] = 2 * frame["a"]
+    monkeypatch.setattr(learner.Learner, "fit", lambda s, *a: widths.append(len(a[0])) or fit(s, *a))
+    monkeypatch.setattr(search, "MANY_COLUMNS", 20)
+    monkeypatch.setattr(search, "_SHORTEST_LIST", 1)
+    monkeypatch.setattr(survey, "_WIDE", 20)
+    reducer = dr.Reducer(max_loss=0.03, learner=LINEAR).fit(frame, "label")
+    quality = reducer.quality_
+    assert (quality.verdict, widths[:4], max(widths[4:])) == ("within", [36, 1, 2, 4], 4)
+    assert (features(reducer), quality.shortlisted) == (["a", "b", "kind"], True)
+    assert reducer.fates_.loc["copy", "substitute"] == "a"
+
+
+def test_many_classes_get_a_baseline_that_learns():
+    rng = np.random.default_rng(0)
+    x, luck = rng.normal(size=(2, 9000))
+    classes = pd.qcut(x + luck, 25, labels=False)
+    model = learner.Learner(None, 25, {}, 0).fit(["x"], [("x", x[:3000])], classes[:3000], None)
+    best = LogisticRegression().fit(x[:, None], classes).predict_proba(x[3000:, None])
+    ours, possible = (
+        roc_auc_score(classes[3000:], shares, multi_class="ovr")
+        for shares in (model.predict(x[3000:, None]), best)
+    )
+    assert ours > possible - 0.025
+
+
+def test_weighted_trees_are_as_good_as_scikit_learns_own():
+    rng = np.random.default_rng(0)
+    x, weights = rng.lognormal(size=4000), rng.choice([0, 0.1, 3], 4000)
+    truth, x[::9] = np.sin(2 * np.log(x)), np.nan
+    ours = learner.Learner(None, 0, {}, 0).fit(["x"], [("x", x)], truth, weights)
+    theirs = HistGradientBoostingRegressor().fit(x[:, None], truth, weights)
+    assert r2_score(theirs.predict(x[:, None]), ours.predict(x[:, None])) > 0.995
+
+
 def test_a_rare_class_gets_a_floor_and_weights():
     frame = table(60_000)
     frame["label"] = frame["a"] + np.random.default_rng(1).normal(size=60_000) / 2 > 2.7
@@ -242,6 +288,7 @@ def test_fixed_bins_are_measured_and_kept(options):
     assert (reducer.quality_.verdict, reducer.quality_.settings) == ("within", (*options,))
     result = reducer.transform(table(6000))
     assert "noise" not in result
+    assert ("noise" in reducer.binner_.cuts_) == ("binner" in options)
     assert result["a"].nunique() == options.get("n_bins", len(reducer.binner_.cuts_["a"]) + 1)
 
 
@@ -335,6 +382,7 @@ def test_a_block_of_no_use_is_not_needed_later():
     frame = table(3000)
     reducer = dr.Reducer(max_loss=0.05, pca="*noise", learner=LINEAR).fit(frame, "label")
     assert (reducer.pca_, reducer.fates_.loc["noise", "reason"]) == (None, "not needed")
+    assert reducer.fates_.loc["pca1", ["action", "reason"]].tolist() == ["dropped", "unused component"]
     assert len(reducer.transform(frame.drop(columns=["noise", "more noise"]))) == 3000
 
 
