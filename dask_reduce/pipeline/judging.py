@@ -29,7 +29,9 @@ def useful_serials(
     trial = trials.run(trials.raw(names, min(trials.most_rows, _SERIAL_ROWS)))
 
     def is_useful(name: str) -> bool:
-        loss = trial.score - trials.score(trial.recipe, trial.model, trials.holdout.validation, name)
+        loss = trial.score - trials.score(
+            trial.recipe, trial.model, trials.holdout.validation, name
+        )
         return loss.value > max(RESERVE * max_loss, loss.reach(CONFIDENCE))
 
     useful = list(filter(is_useful, serials))

@@ -49,7 +49,9 @@ class Learner:
         encoded = {name for name in names if self.categories.get(name, 0) > native}
         widths = [self._encoded_width if name in encoded else 1 for name in names]
         places = dict(zip(names, np.cumsum([0, *widths]).tolist(), strict=False))
-        flags = np.repeat([name in self.categories and name not in encoded for name in names], widths)
+        flags = np.repeat(
+            [name in self.categories and name not in encoded for name in names], widths
+        )
         rates, matrix = {}, np.empty((len(target), sum(widths)), order="F")
         for (name, values), width in zip(columns, widths, strict=True):
             if name in encoded:

@@ -18,7 +18,12 @@ class Shrink(Step):
     """
 
     def __init__(
-        self, columns: Sequence[str], optional: set[str], types: Mapping[str, str], binning: Step, first: Step | None
+        self,
+        columns: Sequence[str],
+        optional: set[str],
+        types: Mapping[str, str],
+        binning: Step,
+        first: Step | None,
     ) -> None:
         self.columns, self.optional, self.binning = columns, optional, binning
         self.types, self.first = types, first or Select(())

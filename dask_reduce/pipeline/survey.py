@@ -88,9 +88,11 @@ def _in_strips(dataset: Dataset, target: str | None, names: Sequence[str]) -> Su
     for first in range(0, len(names), _STRIP):
         strip = names[first : first + _STRIP]
         sample = Sample(numbers_among(dataset.schema, strip), _GLANCED_ROWS, keys, target)
-        seen = summarize(rows, Labelled(target, Survey(strip)), sample, label="survey")
+        # The sample comes first, since the survey lets go of each column that it has seen.
+        seen = summarize(rows, sample, Labelled(target, Survey(strip)), label="survey")
         strips.append(call("merge", _compacted, seen))
-    profiles, columns = {}, {}
+    profiles: dict[str, ColumnProfile] = {}
+    columns: dict[str, pa.ChunkedArray] = {}
     for found, table in dask.compute(*strips):
         profiles |= {name: found.state(name) for name in found.names}
         columns |= dict(zip(table.column_names, table.columns, strict=True))
@@ -98,6 +100,6 @@ def _in_strips(dataset: Dataset, target: str | None, names: Sequence[str]) -> Su
 
 
 def _compacted(summaries: Sequence[Any]) -> tuple[Survey, pa.Table]:
-    seen, sample = summaries
+    sample, seen = summaries
     seen.summaries[0].compact()  # in place: nothing else uses it, and twice changes nothing
     return seen.summaries[0], sample.result()

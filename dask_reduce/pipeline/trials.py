@@ -92,7 +92,9 @@ class Trials:
 
     def _probed(self, recipe: Recipe) -> np.ndarray:
         """Fewer rows for more columns, which are probed one by one; and for more classes."""
-        effort = max(len(recipe.levels) / MANY_COLUMNS, 1) * max(self.learner.classes / MANY_CLASSES, 1)
+        effort = max(len(recipe.levels) / MANY_COLUMNS, 1) * max(
+            self.learner.classes / MANY_CLASSES, 1
+        )
         rows = np.random.default_rng(self.learner.seed).permutation(self.holdout.validation.rows)
         return rows[: max(round(_MOST_PROBED / effort), _LEAST_PROBED)]
 

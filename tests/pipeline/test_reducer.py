@@ -307,7 +307,7 @@ def test_a_wide_table_has_the_fates_that_all_pairs_would_give(files, tmp_path, m
         "rare": rare * 2.0,
         "mostly zero": np.maximum(noise - 1.5, 0),
     }
-    frame = frame.assign(a=coded, b=rare * 1.0, c=copies['mostly zero'] + normal / 1e6, **copies)
+    frame = frame.assign(a=coded, b=rare * 1.0, c=copies["mostly zero"] + normal / 1e6, **copies)
     frame["close"] = frame["single"] + noise / 5
     frame.loc[::7, "label"] = None
     lake = write_lake(tmp_path, frame, files)

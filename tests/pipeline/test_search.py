@@ -151,9 +151,13 @@ def test_a_serial_number_stays_only_if_the_model_relies_on_it(slope, reason):
 
 def test_a_wide_table_is_searched_from_a_shortlist(monkeypatch):
     frame, widths, fit = table(6000), [], learner.Learner.fit
-    frame = frame.join(pd.DataFrame(np.random.default_rng(1).normal(size=(6000, 30))).add_prefix("n"))
+    frame = frame.join(
+        pd.DataFrame(np.random.default_rng(1).normal(size=(6000, 30))).add_prefix("n")
+    )
     frame["copy"] = 2 * frame["a"]
-    monkeypatch.setattr(learner.Learner, "fit", lambda s, *a: widths.append(len(a[0])) or fit(s, *a))
+    monkeypatch.setattr(
+        learner.Learner, "fit", lambda s, *a: widths.append(len(a[0])) or fit(s, *a)
+    )
     monkeypatch.setattr(search, "MANY_COLUMNS", 20)
     monkeypatch.setattr(search, "_SHORTEST_LIST", 1)
     monkeypatch.setattr(survey, "_WIDE", 20)
@@ -382,7 +386,10 @@ def test_a_block_of_no_use_is_not_needed_later():
     frame = table(3000)
     reducer = dr.Reducer(max_loss=0.05, pca="*noise", learner=LINEAR).fit(frame, "label")
     assert (reducer.pca_, reducer.fates_.loc["noise", "reason"]) == (None, "not needed")
-    assert reducer.fates_.loc["pca1", ["action", "reason"]].tolist() == ["dropped", "unused component"]
+    assert reducer.fates_.loc["pca1", ["action", "reason"]].tolist() == [
+        "dropped",
+        "unused component",
+    ]
     assert len(reducer.transform(frame.drop(columns=["noise", "more noise"]))) == 3000
 
 
