@@ -19,7 +19,7 @@ from dask_reduce.values.binner import Binner
 from dask_reduce.values.bins import Bins
 from dask_reduce.values.quantile import QuantileBinner
 
-DEFAULT_BINS = 32
+_DEFAULT_BINS = 32
 _PCA_SHARE = 0.95
 
 
@@ -80,10 +80,11 @@ class Choice:
 
 def as_given(job: Job) -> Choice:
     settings, dataset = job.settings, job.labelled
-    binner = settings.binner or QuantileBinner(settings.n_bins or DEFAULT_BINS, "mean")
+    n_bins = settings.n_bins or _DEFAULT_BINS
+    binner = settings.binner or QuantileBinner(n_bins, "mean")
     shares_passes = settings.binner is None and settings.pca is None
     choice = ranked(
-        job, measure(job.dataset, job.target, job.found, binner if shares_passes else None)
+        job, measure(job.dataset, job.target, job.found, n_bins if shares_passes else None)
     )
     if block := pca_block(job, [*choice.features, *job.found.redundant]):
         pca = PCA(_PCA_SHARE, standardize=True, columns=block, random_state=job.seed).fit(dataset)

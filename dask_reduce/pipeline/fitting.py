@@ -28,7 +28,7 @@ from dask_reduce.summaries.counts import Counts
 from dask_reduce.summaries.covariance import CrossProducts
 from dask_reduce.summaries.points import Points
 from dask_reduce.summaries.profile import ColumnProfile
-from dask_reduce.values.binner import Binner
+from dask_reduce.values.quantile import QuantileBinner
 from dask_reduce.values.representatives import bin_means, exact_means
 
 
@@ -129,18 +129,17 @@ def measure(
     dataset: Dataset,
     target: str | None,
     found: Screening,
-    binner: Binner | None,
+    n_bins: int | None,
     *sampling: Summary,
 ) -> Measurements:
     """With the cuts known, count bins by class, take exact bin means, and check the pairs.
 
-    The same read may draw a sample.
+    Floats get `n_bins` of equal count, if it is given. The same read may draw a sample.
     """
     if sampling:
         dataset = Mapped(dataset, Select(dataset.schema.names), found.starts)
     ordered = {name: points for name, points in found.features.items() if points}
     floats = [name for name in ordered if pa.types.is_floating(dataset.schema.field(name).type)]
-    cuts = {name: binner.cuts_for(ordered[name]) for name in floats} if binner else {}
     ranked = {} if target is None else found.features
     ranking = {
         name: information.ranking_cuts(ordered[name], found.classes)
@@ -148,6 +147,12 @@ def measure(
         if name in ordered
     }
     # Mostly the two sets of cuts are the same, and one count serves both.
+    shared = {n for n, cuts in ranking.items() if len(cuts) + 1 == n_bins == information.BINS}
+    cuts = {
+        name: ranking[name] if name in shared else QuantileBinner(n_bins).cuts_for(ordered[name])
+        for name in floats
+        if n_bins
+    }
     apart = {n: c for n, c in cuts.items() if not np.array_equal(c, ranking.get(n, [np.nan]))}
     by = found.strata
     categories = [name for name in ranked if name not in ordered]
