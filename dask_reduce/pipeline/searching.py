@@ -21,7 +21,7 @@ from dask_reduce.pipeline.reconstruction import Rebuilder, reconstruct
 from dask_reduce.pipeline.search import Freedom
 from dask_reduce.pipeline.survey import numbers_among
 from dask_reduce.pipeline.trials import Trials
-from dask_reduce.pipeline.working import Holdout, WorkingSample, baseline_size, least_per_class
+from dask_reduce.pipeline.working import Holdout, WorkingSample, least_per_class
 from dask_reduce.values.kmeans import KMeansBinner
 from dask_reduce.values.quantile import QuantileBinner
 
@@ -101,12 +101,12 @@ class _Rows:
 def _drawing(job: Job, class_rows: Mapping[Any, int]) -> WorkingSample:
     settings, found = job.settings, job.found
     beside = job.target, settings.weights, settings.group, settings.time
-    width = len(found.features) - len(found.serials)
     return WorkingSample(
         [*found.features, *job.hive_keys, *(str(name) for name in beside if name is not None)],
         job.target,
         RandomKeys.of(job.dataset.schema, job.seed, "sample"),
-        baseline_size(settings.baseline_rows, width, len(class_rows)),
+        settings.baseline_rows,
+        len(found.features) - len(found.serials),
         found.labelled,
         class_rows,
     )

@@ -16,6 +16,7 @@ from dask_reduce.core.groups import By, Tally
 from dask_reduce.core.numbers import on_axis, present
 from dask_reduce.errors import DataError
 from dask_reduce.graph.dataset import concatenate
+from dask_reduce.pipeline.learner import MANY_CLASSES
 from dask_reduce.summaries.base import Summary
 
 #: The most values that the baseline trains on: 400 MB of them.
@@ -35,20 +36,26 @@ def least_per_class(rows: int, classes: int) -> int:
 
 
 class WorkingSample(Summary):
-    """Each row that has a target, with its class's chance. It needs a `numbered` dataset."""
+    """Each row that has a target, with its class's chance. It needs a `numbered` dataset.
+
+    `asked` is the most rows that a model may train on, and `width` counts the features.
+    """
 
     def __init__(
         self,
         columns: Sequence[str],
         target: str | None,
         keys: RandomKeys,
-        baseline_rows: int,
+        asked: int,
+        width: int,
         rows: int,
         class_rows: Mapping[Any, int],
     ) -> None:
         self.columns, self.target, self.keys = list(dict.fromkeys(columns)), target, keys
-        self.baseline_rows = baseline_rows
-        wanted = baseline_rows * _BESIDE
+        self.baseline_rows = _baseline_size(asked, width, len(class_rows))
+        # Very many classes shrink the baseline, but need the held-out rows no less.
+        roomy = _baseline_size(asked, width, min(len(class_rows), MANY_CLASSES))
+        wanted = min(roomy, 4 * self.baseline_rows) * _BESIDE
         least = least_per_class(int(wanted), len(class_rows))
         self.chance = min(wanted / rows, 1.0)
         self.rare = {
@@ -166,6 +173,6 @@ def _places(values: np.ndarray) -> np.ndarray:
     return ((counts.cumsum() - counts / 2) / max(len(values), 1))[codes]
 
 
-def baseline_size(asked: int, columns: int, classes: int) -> int:
+def _baseline_size(asked: int, columns: int, classes: int) -> int:
     """Fewer rows than `asked` for very wide tables; and for many classes, as each has trees."""
     return max(min(asked, MAX_CELLS // max(columns, 1), math.ceil(5 * asked / max(classes, 1))), 1)

@@ -181,6 +181,14 @@ def test_many_classes_get_a_baseline_that_learns():
     assert ours > possible - 0.025
 
 
+def test_many_classes_shrink_the_baseline_but_not_the_held_out_rows():
+    frame = table(12_000)[["a"]].assign(label=np.arange(12_000) % 80)
+    reducer = dr.Reducer(baseline_rows=32_000, learner=RidgeClassifier())
+    quality = reducer.fit(frame, "label").quality_
+    assert quality.baseline_rows == 2000
+    assert quality.test_rows == pytest.approx(0.2 * 1.3 * 8000, rel=0.05)
+
+
 def test_weighted_trees_are_as_good_as_scikit_learns_own():
     rng = np.random.default_rng(0)
     x, weights = rng.lognormal(size=4000), rng.choice([0, 0.1, 3], 4000)
