@@ -100,9 +100,9 @@ def goal(s):
     return {"where": [(s.numbers[3], ">=", 3)], "n": s.n // 2}
 
 
-def reduced(max_loss):
+def reduced(search):
     def run(d, s, out):
-        reducer = dr.Reducer(max_loss=max_loss, n_rows=None if max_loss else s.n)
+        reducer = dr.Reducer(metric="auc") if search else dr.Reducer(max_loss=None, n_rows=s.n)
         return written(reducer.fit(d, s.label).reduce(d), out)
 
     return run
@@ -118,6 +118,7 @@ def small_tree():
 
 COVARIANCE = {"pandas": peers.covariance}
 ANOVA = {"scikit-learn": peers.anova, **polars(peers.class_variances)}
+MODEL = "--target {1.label} --model tree --rows {1.n} {few}"
 RUN = "run {0} --target {1.label} --output {2} --overwrite"
 
 OPERATIONS = [
@@ -394,7 +395,7 @@ OPERATIONS = [
             d, s.label, small_tree(), columns=s.few, max_rows=4 * s.n, random_state=0
         ),
         few,
-        command="sample {0} --method incremental --target {1.label} --model tree --rows {1.n} {few}",
+        command="sample {0} --method incremental " + MODEL,
         quick=False,
     ),
     Operation(
@@ -402,7 +403,7 @@ OPERATIONS = [
         lambda d, s, out: dr.AverageSampler(small_tree(), 4, s.n, columns=s.few).fit(d, s.label),
         few,
         {"scikit-learn": peers.bagging},
-        "sample {0} --method average --target {1.label} --model tree --rows {1.n} --samples 4 {few}",
+        "sample {0} --method average --samples 4 " + MODEL,
         quick=False,
     ),
     Operation(
@@ -453,7 +454,7 @@ OPERATIONS = [
     ),
     Operation(
         "Reducer, no search",
-        reduced(None),
+        reduced(search=False),
         everything,
         command=RUN + " --max-loss none --rows {1.n}",
         quick=False,
@@ -473,5 +474,5 @@ OPERATIONS = [
         prepare=plain_reducer,
         quick=False,
     ),
-    Operation("Reducer", reduced(0.01), everything, command=RUN, quick=False),
+    Operation("Reducer", reduced(search=True), everything, command=RUN, quick=False),
 ]

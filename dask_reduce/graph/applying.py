@@ -46,11 +46,11 @@ def _restored(data: Any, table: Any, mapped: Mapped) -> Any:
     else:
         return mapped
     if is_array(data):
-        return _as_array(result, data, mapped.step.keeps_rows)
+        return as_array(result, data, mapped.step.keeps_rows)
     return result[result.columns[0]] if data.ndim == len(result.columns) == 1 else result
 
 
-def _as_array(frame: Any, like: Any, same_rows: bool) -> Any:
+def as_array(frame: Any, like: Any, same_rows: bool) -> Any:
     """A pandas or Dask frame as an array. Nullable integers become floats, with NaN for null."""
     nullable = {
         label: np.float64

@@ -135,7 +135,10 @@ class Mapped(Dataset):
 
     def readers(self, graph: Graph, request: Request) -> list[Task]:
         columns, held = self.step.needs(request.columns)
-        held = min(max(len(columns), request.held) + len(self.step.writes), request.held + held)
+        # Of a small sample, all columns together weigh no more than one of the parent's.
+        few = self.most_rows is not None and self.most_rows < rows_per_batch(request.held)
+        after = 1 if few and not self.step.keeps_rows else request.held
+        held = min(max(len(columns), after) + len(self.step.writes), after + held)
         ordered = request.ordered or self.part_starts is not None
         starts, state = graph.refer(self.part_starts), graph.refer(self.state)
         apply = functools.partial(_apply, self.step, self.schema)

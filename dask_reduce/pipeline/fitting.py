@@ -50,8 +50,6 @@ class Screening:
     dropped: dict[str, Fate] = field(default_factory=dict)
     #: The candidates that remain, with points for the ordered ones.
     features: dict[str, Points | None] = field(default_factory=dict)
-    #: Those among them that look like serial numbers, and go unless a model has use for them.
-    serials: dict[str, Fate] = field(default_factory=dict)
     #: Pairs of features that may determine each other.
     pairs: list[tuple[str, str]] = field(default_factory=list)
 
@@ -88,11 +86,9 @@ def screen(
         fate = uninformative(column, points, labelled)
         if not fate or (searching and may_be_an_amount(points)):
             result.features[name] = points
-        elif searching and target is not None and points and fate.reason == "identifier":
-            result.features[name], result.serials[name] = points, fate
         else:
             result.dropped[name] = fate
-    ordered = {n: p for n, p in result.features.items() if p and n not in result.serials}
+    ordered = {n: p for n, p in result.features.items() if p}
     if products := seen.products or _suspects_products(dataset, target, seen, ordered, searching):
         result.redundant = redundant(products, ordered)
         if searching:

@@ -1,6 +1,6 @@
 """From a search to a verdict: the baseline, one look at the test rows, and the evidence."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from dask_reduce.pipeline.quality import Quality
 from dask_reduce.pipeline.recipes import Recipe
 from dask_reduce.pipeline.scores import Score, scored_classes
-from dask_reduce.pipeline.search import CONFIDENCE, RESERVE, Freedom, Search
+from dask_reduce.pipeline.search import Freedom, Search
 from dask_reduce.pipeline.trials import Trial, Trials
 
 _FEW_UNITS = 10
@@ -16,27 +16,6 @@ _NEAR_PERFECT = {"AUC": 0.97, "R2": 0.95}
 _CHANCE = {"AUC": 0.5, "R2": 0.0}
 _MOST_LEAKS, _LEAK_ROWS, _NEARLY = 8, 100_000, 0.015
 _LEVEL = 0.001  # a gain from four times the rows that is not worth a remark
-_SERIAL_ROWS, _SERIAL_COMPANY = 50_000, 50
-
-
-def useful_serials(
-    trials: Trials, serials: Collection[str], best_first: Sequence[str], max_loss: float
-) -> list[str]:
-    """The serial numbers that a model of them and the best features clearly loses by shuffling."""
-    if not serials or _too_small(trials):
-        return []
-    names = dict.fromkeys([*best_first[:_SERIAL_COMPANY], *serials])
-    trial = trials.run(trials.raw(names, min(trials.most_rows, _SERIAL_ROWS)))
-
-    def is_useful(name: str) -> bool:
-        loss = trial.score - trials.score(
-            trial.recipe, trial.model, trials.holdout.validation, name
-        )
-        return loss.value > max(RESERVE * max_loss, loss.reach(CONFIDENCE))
-
-    useful = list(filter(is_useful, serials))
-    del trials.done[trial.recipe]  # it is no step of the search
-    return useful
 
 
 def judge(

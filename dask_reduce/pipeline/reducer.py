@@ -18,9 +18,9 @@ from dask_reduce.core.columns import require
 from dask_reduce.core.groups import By
 from dask_reduce.errors import ParameterError
 from dask_reduce.features.pca import PCA
-from dask_reduce.graph.applying import apply_step, same_kind
+from dask_reduce.graph.applying import apply_step, as_array, same_kind
 from dask_reduce.graph.dataset import Dataset, Mapped
-from dask_reduce.graph.sources import is_files, read
+from dask_reduce.graph.sources import as_table, is_array, is_files, read
 from dask_reduce.graph.steps import Step
 from dask_reduce.pipeline.choosing import Job, as_given
 from dask_reduce.pipeline.compatibility import used_types, with_fitted_keys
@@ -229,11 +229,13 @@ class Reducer(Transformer):
         require(dataset.schema, by.columns)
         shrink = self._step(added=[WEIGHT] * (self.n_rows_ is not None))
         shrink.output(dataset.schema)
+        rows = as_table(X)  # between the steps, an array would lose the name of the weights
         if self.n_rows_ is not None:
-            X = same_kind(X, self._sample(dataset, by, self.n_rows_))
+            rows = same_kind(rows, self._sample(dataset, by, self.n_rows_))
         elif self.target_ is not None:
-            X = same_kind(X, Mapped(dataset, KeepLabelled(self.target_)))
-        return apply_step(X, shrink)
+            rows = same_kind(rows, Mapped(dataset, KeepLabelled(self.target_)))
+        rows = apply_step(rows, shrink)
+        return as_array(rows, X, same_rows=False) if is_array(X) else rows
 
     def _sample(self, dataset: Dataset, by: By, n_rows: int) -> Mapped:
         draw = Draw(by, RandomKeys.of(dataset.schema, self.seed_, "sample"), WEIGHT, self.weights)

@@ -18,7 +18,7 @@ _SHORTEST_LIST = 50  # columns
 CONFIDENCE = 0.99
 #: The share of the allowed loss that is kept back besides: the best of many trials was lucky, and
 #: the output's rows are not quite those that were trained on.
-RESERVE = 0.15
+_RESERVE = 0.15
 #: With more than this share of the loss left once the rows are settled, narrowing goes on.
 _WORTH_SPENDING = 0.15
 #: A sample of more than this share of a table saves less than its weights cost.
@@ -53,7 +53,7 @@ class Search:
         return self.baseline.score - self.trials.run(recipe).score
 
     def margin(self, recipe: Recipe) -> float:
-        return self.loss(recipe).reach(CONFIDENCE) + RESERVE * self.max_loss
+        return self.loss(recipe).reach(CONFIDENCE) + _RESERVE * self.max_loss
 
     def passes(self, recipe: Recipe) -> bool:
         return self.loss(recipe).value + self.margin(recipe) <= self.max_loss
@@ -99,7 +99,7 @@ class Search:
             left_out, size = set(ranked[size:]), 2 * size
             recipe = self.trials.raw((n for n in whole.names if n not in left_out), whole.rows)
             if self.passes(recipe):
-                if self.loss(recipe).value <= RESERVE * self.max_loss:
+                if self.loss(recipe).value <= _RESERVE * self.max_loss:
                     return recipe
                 passing.append(recipe)
         return passing[0] if passing else whole

@@ -13,7 +13,7 @@ from dask_reduce.pipeline.choosing import Choice, Job, ranked
 from dask_reduce.pipeline.fitting import Measurements, measure
 from dask_reduce.pipeline.fixed import fit_fixed, fixed_level
 from dask_reduce.pipeline.goals import goal_of, rows_by_class, weights_of
-from dask_reduce.pipeline.judging import judge, useful_serials
+from dask_reduce.pipeline.judging import judge
 from dask_reduce.pipeline.learner import Learner, described
 from dask_reduce.pipeline.quality import Quality
 from dask_reduce.pipeline.recipes import RAW, Features, Recipe
@@ -38,15 +38,6 @@ def searched(job: Job) -> Choice:
     holdout = Holdout.of(
         sample, strata, target_name(settings.group), target_name(settings.time), job.seed
     )
-    trials = None
-    if target is not None:
-        names = [*_eligible(job, measured), *job.hive_keys]
-        sizes = {n: features.tally(n)[1] for n in names if not features.is_ordered(n)}
-        learner = Learner(settings.learner, len(class_rows), sizes, job.seed)
-        trials = Trials(features, goal, weights_of(features, settings.weights), holdout, learner)
-        best = sorted(names, key=lambda name: -measured.scores.get(name, np.inf))
-        useful = useful_serials(trials, job.found.serials, best, settings.max_loss)
-        measured.dropped |= {n: fate for n, fate in job.found.serials.items() if n not in useful}
     choice = ranked(job, measured)
     given = fit_fixed(job, choice, features, holdout)
     rows = _Rows(min(len(holdout.training), sample.baseline_rows), sample.baseline_rows, job)
@@ -56,11 +47,14 @@ def searched(job: Job) -> Choice:
     blank = _blank(job, holdout, rows.most, len(class_rows))
     if not start.levels:
         recipe, choice.quality = start, replace(blank, why="there is no feature to measure")
-    elif trials is None:
+    elif target is None:
         rebuilder = Rebuilder(features, holdout, _numbers(job, choice, features))
         recipe, choice.quality = reconstruct(rebuilder, start, _free(job, choice, features), blank)
     else:
         eligible = [*_eligible(job, measured), *job.hive_keys]
+        sizes = {n: features.tally(n)[1] for n in eligible if not features.is_ordered(n)}
+        learner = Learner(settings.learner, len(class_rows), sizes, job.seed)
+        trials = Trials(features, goal, weights_of(features, settings.weights), holdout, learner)
         recipe, choice.quality = judge(trials, eligible, start, _free(job, choice, features), blank)
         if settings.n_rows is None and recipe != start:
             choice.n_rows = rows.to_hand_over(recipe.rows)
@@ -106,7 +100,7 @@ def _drawing(job: Job, class_rows: Mapping[Any, int]) -> WorkingSample:
         job.target,
         RandomKeys.of(job.dataset.schema, job.seed, "sample"),
         settings.baseline_rows,
-        len(found.features) - len(found.serials),
+        len(found.features),
         found.labelled,
         class_rows,
     )

@@ -70,11 +70,8 @@ class Trials:
             self.done[recipe] = Trial(recipe, model, score)
         return self.done[recipe]
 
-    def score(self, recipe: Recipe, model: Model, held: Held, shuffled: str | None = None) -> Score:
+    def score(self, recipe: Recipe, model: Model, held: Held) -> Score:
         matrix = model.matrix(self._columns(recipe, held.rows), len(held.rows))
-        if shuffled is not None:
-            rows = np.random.default_rng(self.learner.seed).permutation(held.rows)
-            model.put(matrix, shuffled, self.features.numbers(shuffled, RAW, rows))
         predicted = model.predict(matrix)
         truth = self.target[held.rows]
         weights = self.features.sample.weights[held.rows] * self.weights[held.rows]

@@ -140,13 +140,10 @@ def test_thousands_of_categories_and_amounts_are_not_overlooked():
     assert reducer.quality_.baseline > 0.85
 
 
-@pytest.mark.parametrize(("slope", "reason"), [(0, "identifier"), (6, "feature")])
-def test_a_serial_number_stays_only_if_the_model_relies_on_it(slope, reason):
-    frame = table(3000)[["a"]].assign(rank=np.random.default_rng(1).permutation(3000))
-    luck = np.random.default_rng(2).logistic(size=3000)
-    frame["label"] = 2 * frame["a"] + slope * (frame["rank"] / 3000 - 0.5) + luck > 0
-    reducer = dr.Reducer(max_loss=0.05, learner=make_pipeline(StandardScaler(), LINEAR))
-    assert reducer.fit(frame, "label").fates_.loc["rank", "reason"] == reason
+def test_the_row_number_of_a_sorted_table_is_no_feature():
+    frame = table(3000).sort_values("label").assign(number=np.arange(3000))
+    reducer = dr.Reducer(max_loss=0.05, learner=LINEAR).fit(frame, "label")
+    assert reducer.fates_.loc["number", "reason"] == "identifier"
 
 
 def test_a_wide_table_is_searched_from_a_shortlist(monkeypatch):
