@@ -192,15 +192,18 @@ class C45Classifier(ClassifierMixin, Estimator):
 
         A subtree below `max_depth` is shown as a leaf that ends in three dots.
         """
-        return "\n".join(self._view().lines(_depth(max_depth)))
+        return "\n".join(self.view().lines(_depth(max_depth)))
 
     def plot_tree(self, ax: Any = None, max_depth: int | None = None) -> Any:
         """Draw the tree, by default as deep as stays legible, and return the axes."""
-        return self._view().plot(ax, None if max_depth is None else _depth(max_depth))
+        return self.view().plot(ax, None if max_depth is None else _depth(max_depth))
 
-    def _view(self) -> TreeView:
+    def view(self) -> TreeView:
+        """The tree's nodes as arrays, with the text of each one's condition."""
         self._require_fitted()
         return TreeView(self._model.tree, self._model.attributes, self._model.classes)
+
+    _view = view
 
     def _step(self, kind: type[TreeClass]) -> TreeClass:
         self._require_fitted()

@@ -66,7 +66,7 @@ class Granules:
     def __init__(
         self, words: np.ndarray, classes: np.ndarray, weights: np.ndarray | None = None
     ) -> None:
-        self.labels, self.firsts = numbered_words(frozen(words.astype(np.uint64, copy=False)))
+        self.labels, self.firsts = _numbered(frozen(words.astype(np.uint64, copy=False)))
         self.classes, self.weights = classes, weights
 
     @classmethod
@@ -76,8 +76,7 @@ class Granules:
 
     def refined(self, codes: np.ndarray) -> "Granules":
         """The groups of rows that are equal on one more column too."""
-        words = self.labels.astype(np.uint64) << np.uint64(32) | codes.astype(np.uint32)
-        return Granules(words, self.classes, self.weights)
+        return Granules(_paired(self.labels, codes), self.classes, self.weights)
 
     @functools.cached_property
     def cells(self) -> "Granules":
@@ -89,22 +88,23 @@ class Granules:
         return np.bincount(self.labels, self.weights).astype(np.int64, copy=False)
 
     @functools.cached_property
-    def majorities(self) -> np.ndarray:
-        """The rows of each group's commonest class."""
-        most = np.zeros(len(self.firsts), np.int64)
-        np.maximum.at(most, self.labels[self.cells.firsts], self.cells.sizes)
-        return most
-
-    @property
     def undecided(self) -> np.ndarray:
         """Whether each row's group has several classes."""
-        return (self.majorities < self.sizes)[self.labels]
+        mixed = np.zeros(len(self.firsts), np.bool_)
+        mixed[self.labels[self.classes != self.classes.take(self.firsts).take(self.labels)]] = True
+        return mixed.take(self.labels)
 
     @functools.cached_property
     def consistency(self) -> Consistency:
-        sizes, most = self.sizes, self.majorities
-        counts = (sizes, sizes > 0, sizes - most, sizes * (sizes == most), sizes == 1)
-        return Consistency(*(int(count.sum()) for count in counts))
+        # Only the groups of several classes need to be split by class.
+        (rows,) = np.nonzero(self.undecided)
+        groups, weights = self.labels[rows], None if self.weights is None else self.weights[rows]
+        cells = Granules(_paired(groups, self.classes[rows]), self.classes[rows], weights)
+        majorities = np.zeros(len(self.firsts), np.int64)
+        np.maximum.at(majorities, groups[cells.firsts], cells.sizes)
+        total, undecided = int(self.sizes.sum()), int(cells.sizes.sum())
+        outvoted, alone = undecided - int(majorities.sum()), int(np.count_nonzero(self.sizes == 1))
+        return Consistency(total, len(self.firsts), outvoted, total - undecided, alone)
 
     @property
     def inconsistency(self) -> float:
@@ -121,12 +121,17 @@ class Granules:
     @property
     def entropy(self) -> float:
         """The entropy of the class given the group, in nats."""
-        groups, cells = self.sizes, self.cells.sizes
-        return float(groups @ np.log(groups) - cells @ np.log(cells)) / groups.sum()
+        # Not a dot product, which would wake BLAS's threads.
+        groups, cells = ((sizes * np.log(sizes)).sum() for sizes in (self.sizes, self.cells.sizes))
+        return float(groups - cells) / self.sizes.sum()
+
+
+def _paired(labels: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    return labels.astype(np.uint64) << np.uint64(32) | codes.astype(np.uint32)
 
 
 @kernel()
-def numbered_words(words: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _numbered(words: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """A number for each word, from 0 in order of appearance, and where each first occurs."""
     last = np.uint64((2 << (64 - leading_zeros(len(words)))) - 1)
     table = np.zeros(last + np.uint64(1), np.uint32)  # a word's first row, plus one

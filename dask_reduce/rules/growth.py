@@ -13,6 +13,7 @@ from dask_reduce.core.batch import Batch, one_chunk
 from dask_reduce.errors import SourceChangedError
 from dask_reduce.graph.dataset import Dataset
 from dask_reduce.graph.tasks import Graph
+from dask_reduce.rules.buckets import gathered
 from dask_reduce.rules.levels import Open, grow_top
 from dask_reduce.rules.node_rows import Space
 from dask_reduce.rules.pruning import Settings, cut_nodes
@@ -144,8 +145,7 @@ def _finished(dataset: Dataset, finish: _Finish) -> list[tuple[int, Tree]]:
     senders = [Task(None, _Finish.deal, shared, i, reader) for i, reader in enumerate(readers)]
     rows = sum(leaf.rows for leaves in finish.buckets for leaf in leaves)
     if buckets == 1 or rows * len(columns) <= _DIRECT_CELLS:
-        dealt = [graph.add("send", list, sender) for sender in senders]
-        tables = [Task(None, _gathered, bucket, *dealt) for bucket in range(buckets)]
+        tables = gathered(graph, senders, buckets, "send")
     else:
         from dask_reduce.graph.shuffling import shuffle  # slow to import
 
@@ -153,11 +153,6 @@ def _finished(dataset: Dataset, finish: _Finish) -> list[tuple[int, Tree]]:
         shared = graph.add("start", operator.getitem, [finish], 0)
     grown = [graph.add("grow", _Finish.subtrees, shared, *pair) for pair in enumerate(tables)]
     return graph.delayed(graph.add("collect", _chained, *grown)).compute()
-
-
-def _gathered(bucket: int, *dealt: Sequence[tuple[int, pa.Table]]) -> pa.Table | None:
-    tables = [table for pairs in dealt for number, table in pairs if number == bucket]
-    return pa.concat_tables(tables, promote_options="permissive") if tables else None
 
 
 def _chained(*parts: Sequence[tuple[int, Tree]]) -> list[tuple[int, Tree]]:

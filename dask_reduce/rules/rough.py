@@ -25,6 +25,7 @@ from dask_reduce.graph.scanning import summarize
 from dask_reduce.graph.settling import settled
 from dask_reduce.graph.sources import read
 from dask_reduce.graph.tasks import Graph
+from dask_reduce.rules.buckets import gathered
 from dask_reduce.rules.granules import Consistency, Granules
 from dask_reduce.summaries.counts import Counts
 
@@ -96,8 +97,7 @@ def _measure(dataset: Dataset, target: str, views: Sequence[View]) -> Sequence[C
     each = dataset.npartitions if rows is None else max(1, math.ceil(rows / BUCKET_ROWS))
     senders = [Task(None, _dealt, target, views, each, reader) for reader in readers]
     if each == 1:
-        parts = [graph.add("count", list, sender) for sender in senders]
-        buckets = [Task(None, _gathered, i, *parts) for i in range(len(views))]
+        buckets = gathered(graph, senders, len(views), "count")
     else:
         from dask_reduce.graph.shuffling import shuffle  # slow to import
 
@@ -154,11 +154,6 @@ def _dealt(
             bounds = np.cumsum([0, *np.bincount(buckets)])
             for bucket in np.flatnonzero(np.diff(bounds)).tolist():
                 yield i * each + bucket, table[bounds[bucket] : bounds[bucket + 1]]
-
-
-def _gathered(bucket: int, *parts: Sequence[tuple[int, pa.Table]]) -> pa.Table | None:
-    tables = [table for part in parts for number, table in part if number == bucket]
-    return pa.concat_tables(tables) if tables else None
 
 
 def _judged(table: pa.Table | None) -> Consistency:

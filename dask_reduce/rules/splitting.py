@@ -35,19 +35,18 @@ class Cells(NamedTuple):
     weights: np.ndarray
     n_classes: int
 
+    @classmethod
+    def of(cls, counts: np.ndarray) -> "Cells":
+        """Of a histogram, `counts[code, class]`."""
+        codes, classes = np.nonzero(counts)
+        keys, weights = codes << 32 | np.arange(len(codes)), counts[codes, classes]
+        return cls(keys, classes.astype(np.int32), weights.astype(np.float64), counts.shape[1])
+
 
 def score_counts(counts: np.ndarray, ordered: bool, total: float, min_cases: float) -> Score:
     """The score of a histogram, `counts[code, class]`."""
-    codes, classes = np.nonzero(counts)
-    keys, weights = codes << 32 | np.arange(len(codes)), counts[codes, classes].astype(np.float64)
-    given = (
-        Cells(keys, classes.astype(np.int32), weights, counts.shape[1]),
-        float(total),
-        float(min_cases),
-    )
-    if not len(keys):
-        return _NO_TEST
-    return (score_threshold if ordered else score_branches)(*given, _NO_TABLE)
+    cells, score = Cells.of(counts), score_threshold if ordered else score_branches
+    return score(cells, float(total), float(min_cases), _NO_TABLE) if len(cells.keys) else _NO_TEST
 
 
 def xlogx_table(size: int) -> np.ndarray:

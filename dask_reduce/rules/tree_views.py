@@ -45,13 +45,15 @@ class TreeView:
             return [self._outcome(0)]
         lines = []
         for node in np.flatnonzero(depths <= max_depth)[1:]:
-            line = (
-                "|   " * (depths[node] - 1) + f"{self._name(tree.parent[node])} {self._test(node)}"
-            )
+            line = "|   " * (depths[node] - 1) + self.condition(node)
             if tree.column[node] == LEAF or depths[node] == max_depth:
                 line += f": {self._outcome(node)}" + " ..." * int(tree.column[node] != LEAF)
             lines.append(line)
         return lines
+
+    def condition(self, node: int, rounded: bool = False) -> str:
+        """What the rows of a node other than the root have passed last, such as ``wind <= 5``."""
+        return f"{self._name(self.tree.parent[node])} {self._test(node, rounded)}"
 
     def plot(self, ax: Any, max_depth: int | None) -> Any:
         tree, drawn = self.tree, self._drawn(max_depth)

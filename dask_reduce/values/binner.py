@@ -105,12 +105,17 @@ class Binner(Transformer):
         self._fit_summary(fitting, summarize(fitting.ordinary, self._summary(fitting)).compute()[0])
         return self
 
+    @property
+    def _named(self) -> Any:
+        """The columns that the arguments name, or None."""
+        return self.columns
+
     def _choose(self, schema: pa.Schema, target: Sequence[str]) -> list[str]:
-        return choose(schema, self.columns, NUMBERS if self.columns is None else ORDERED, target)
+        return choose(schema, self._named, NUMBERS if self._named is None else ORDERED, target)
 
     @property
     def _names_columns(self) -> bool:
-        return self.columns is not None
+        return self._named is not None
 
     def _check_for(self, y: Any) -> None:
         """Refuse a fit that cannot work, before anything is read."""

@@ -1,7 +1,6 @@
 """BMIC: boundary points' values merging and inconsistency checking."""
 
 import dataclasses
-import heapq
 from collections.abc import Mapping
 from numbers import Integral, Real
 from typing import Any
@@ -13,7 +12,8 @@ from dask_reduce.errors import ParameterError
 from dask_reduce.rules.granules import Consistency
 from dask_reduce.rules.rough import group_sample, measure
 from dask_reduce.values.binner import MAX_BINS, Fitting
-from dask_reduce.values.merging import disorder, loss_of_merging
+from dask_reduce.values.entropy import disorder, loss_of_merging
+from dask_reduce.values.merging import Chain, rank_costs
 from dask_reduce.values.supervised import Histogram, limited
 from dask_reduce.values.whole_table import Rows, Splits, WholeTableBinner, binned_view
 
@@ -93,11 +93,17 @@ class BMICBinner(WholeTableBinner):
             raise ParameterError(f"tolerance must be from 0 to 1, not {self.tolerance!r}.")
 
     def _splits(self, counts: np.ndarray, most_bins: int) -> np.ndarray:
+        """Steps 1 and 2."""
         if len(counts) < 2:
             return np.empty(0, np.int64)
         rows = self.minority * counts.sum() if self.minority < 1 else self.minority
         commonest_first = np.argsort(-counts.sum(axis=0), kind="stable")
-        return limited(counts, _intervals(counts.take(commonest_first, 1), int(rows)), most_bins)
+        counts = counts.take(commonest_first, 1)
+        labels = counts.argmax(axis=1)
+        starts = np.flatnonzero(np.diff(labels, prepend=-1))
+        runs, chain = np.add.reduceat(counts, starts), Chain.of(len(starts))
+        _absorb(runs, runs.sum(axis=1), labels[starts], int(rows), chain)
+        return starts[chain.splits]
 
     def _search(
         self, fitting: Fitting, histograms: Mapping[str, Histogram], rows: Rows, seed: int
@@ -105,7 +111,12 @@ class BMICBinner(WholeTableBinner):
         assert fitting.target is not None
         most = {name: n_bins or MAX_BINS for name, n_bins in fitting.n_bins.items()}
         counts = {name: histogram.counts for name, histogram in histograms.items()}
-        splits = {name: self._splits(counts[name], most[name]) for name in counts}
+        splits = {
+            name: limited(
+                each.counts, each.trusted(self._splits(each.counts, most[name])), most[name]
+            )
+            for name, each in histograms.items()
+        }
         aim = self.tolerance * (1 if rows.whole else _AIM)
         _restore_cuts(rows, counts, splits, most, aim)
         if rows.whole:
@@ -136,24 +147,18 @@ class BMICBinner(WholeTableBinner):
         self.raw_consistency_ = Consistency(**state["raw_consistency"])
 
 
-def _intervals(counts: np.ndarray, minority: int) -> np.ndarray:
-    """Steps 1 and 2."""
-    labels = counts.argmax(axis=1)
-    starts = np.flatnonzero(np.r_[True, labels[1:] != labels[:-1]])
-    return starts[_absorb(np.add.reduceat(counts, starts), minority)]
-
-
 @kernel()
-def _absorb(counts: np.ndarray, minority: int) -> np.ndarray:
-    """The intervals, but the first, that still start one once the minority ones are merged."""
-    size, rows = len(counts), counts.sum(axis=1)
-    before, after = np.arange(-1, size), np.arange(1, size + 1)
-    small = [(rows[i], i) for i in range(size) if rows[i] <= minority]
-    heapq.heapify(small)
-    while small:
-        held, i = heapq.heappop(small)
-        if held != rows[i] or (i == 0 and after[i] == size):
-            continue
+def _absorb(
+    counts: np.ndarray, rows: np.ndarray, labels: np.ndarray, minority: int, chain: Chain
+) -> None:
+    """Merge the minority intervals, the smallest first, and then neighbours of one label."""
+    before, after, costs, tree, left = chain
+    size = len(counts)
+    for i in range(size):
+        costs[i] = rows[i]
+    rank_costs(costs, tree, np.int64(-1))
+    while costs[tree[1]] <= minority and after[0] < size:
+        i = tree[1]
         if i and (
             after[i] == size
             or loss_of_merging(counts[before[i]], counts[i])
@@ -161,18 +166,19 @@ def _absorb(counts: np.ndarray, minority: int) -> np.ndarray:
         ):
             i = before[i]
         while True:
-            gone = after[i]
+            gone, label = after[i], 0
             for k in range(counts.shape[1]):
                 counts[i, k] += counts[gone, k]
-            rows[i], rows[gone] = rows[i] + rows[gone], 0
+                label = k if counts[i, k] > counts[i, label] else label
+            labels[i], left[gone] = label, False
+            costs[i], costs[gone] = costs[i] + costs[gone], np.inf
             after[i], before[after[gone]] = after[gone], i
-            if i and counts[before[i]].argmax() == counts[i].argmax():
+            rank_costs(costs, tree, gone)
+            rank_costs(costs, tree, i)
+            if i and labels[before[i]] == label:
                 i = before[i]
-            elif after[i] == size or counts[after[i]].argmax() != counts[i].argmax():
+            elif after[i] == size or labels[after[i]] != label:
                 break
-        if rows[i] <= minority:
-            heapq.heappush(small, (rows[i], i))
-    return np.flatnonzero(rows)[1:]
 
 
 def _restore_cuts(
@@ -215,21 +221,25 @@ def _information_gains(counts: np.ndarray, splits: np.ndarray) -> np.ndarray:
 
     A cut within a run of one class, or where there is one already, is not.
     """
-    gains = np.full(len(counts), -1.0)
+    gains = np.zeros(len(counts))
     left, right = np.zeros(counts.shape[1], np.int64), np.zeros(counts.shape[1], np.int64)
     for bin_ in range(len(splits) + 1):
         first, stop = splits[bin_ - 1] if bin_ else 0, len(counts)
         stop = splits[bin_] if bin_ < len(splits) else stop
         for k in range(len(left)):
-            left[k], right[k] = 0, counts[first:stop, k].sum()
+            left[k] = right[k] = 0
+        for i in range(first, stop):
+            for k in range(len(left)):
+                right[k] += counts[i, k]
         before = disorder(right)
+        if first < stop:
+            gains[first] = -1
         for i in range(first + 1, stop):
             classes = 0
             for k in range(len(left)):
                 left[k], right[k] = left[k] + counts[i - 1, k], right[k] - counts[i - 1, k]
                 classes += counts[i - 1, k] + counts[i, k] > 0
-            if classes > 1:
-                gains[i] = max(before - disorder(left) - disorder(right), 0.0)
+            gains[i] = max(before - disorder(left) - disorder(right), 0.0) if classes > 1 else -1
     return gains
 
 
@@ -265,6 +275,7 @@ def _best_cut(
     best, saved, parted = (-1, -1.0, 0), 0, 0
     for split in range(1, len(gains)):
         saved, parted = saved + majorities[split], parted + met[split]
-        if parted and gains[split] >= 0 and (saved, gains[split]) > (best[0], best[1]):
+        better = saved > best[0] or (saved == best[0] and gains[split] > best[1])
+        if parted and gains[split] >= 0 and better:
             best = saved, gains[split], split
     return best[0], best[1], best[2], size

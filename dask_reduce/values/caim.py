@@ -3,6 +3,7 @@
 import numpy as np
 
 from dask_reduce.core.jit import kernel
+from dask_reduce.values.entropy import running_counts
 from dask_reduce.values.supervised import SupervisedBinner
 
 
@@ -24,7 +25,7 @@ class CAIMBinner(SupervisedBinner):
     _tests_cuts = False
 
     def _splits(self, counts: np.ndarray, most_bins: int) -> np.ndarray:
-        running = np.cumsum(np.vstack([np.zeros_like(counts[:1]), counts]), axis=0)
+        running = running_counts(counts)
         classes = np.count_nonzero(running[-1])
         total, splits = _score(running, 0, len(counts)), []
         offers = {(0, len(counts)): _best_split(running, 0, len(counts))}

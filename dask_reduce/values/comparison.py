@@ -19,7 +19,7 @@ from dask_reduce.summaries.bins import BinTotals, ColumnBins
 from dask_reduce.summaries.class_points import ClassPoints
 from dask_reduce.summaries.moments import Ranges
 from dask_reduce.values.binner import Binner, Fitting, require_binner
-from dask_reduce.values.merging import disorder
+from dask_reduce.values.entropy import disorder, disorder_within
 from dask_reduce.values.supervised import Histogram
 
 
@@ -66,7 +66,8 @@ def compare_binners(
     MDLPBinner()                        2               0.0           0.00
     """
     named = _copies(binners, columns)
-    dataset, name = (read(data), None) if target is None else with_target(data, read(data), target)
+    source = read(data)
+    dataset, name = (source, None) if target is None else with_target(data, source, target)
     fittings = {label: binner._begin(dataset, name) for label, binner in named.items()}
     first, *others = fittings.values()
     if any(_columns(other) != _columns(first) for other in others):
@@ -96,7 +97,7 @@ def compare_binners(
         table["inconsistency"] = [each.inconsistency for each in found]
         table["singletons"] = [each.singletons for each in found]
     for binner in named.values():
-        binner.adopt(read(data).schema, target, binner._bins)  # without a target that was attached
+        binner.adopt(source.schema, target, binner._bins)  # without a target that was attached
     table |= {"seconds": seconds, "binner": list(named.values())}
     return pd.DataFrame(table, pd.Index(list(named), name="method"))
 
@@ -139,7 +140,7 @@ def _variance_lost(totals: BinTotals, moments: Ranges) -> float:
 
 def _information_lost(totals: Sequence[BinTotals], raw: ClassPoints) -> list[float]:
     def information(counts: np.ndarray) -> float:
-        return disorder(counts.sum(axis=0)) - sum(map(disorder, np.ascontiguousarray(counts)))
+        return disorder(counts.sum(axis=0)) - disorder_within(np.ascontiguousarray(counts))
 
     def binned(bins: ColumnBins, slots: np.ndarray) -> float:
         return information(bins.counts[slots].T)

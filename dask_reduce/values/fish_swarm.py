@@ -9,15 +9,16 @@ import numpy as np
 import pandas as pd
 
 from dask_reduce.core.checks import whole_number
-from dask_reduce.core.hashing import hash_in, mix
-from dask_reduce.core.jit import frozen, kernel
+from dask_reduce.core.hashing import mix
+from dask_reduce.core.jit import kernel
 from dask_reduce.errors import ParameterError
 from dask_reduce.rules.granules import Consistency, Granules
 from dask_reduce.rules.minimal_rules import MinimalRules, minimal_rules
 from dask_reduce.rules.rough import measure
 from dask_reduce.values.bin_step import Bin
 from dask_reduce.values.binner import Fitting
-from dask_reduce.values.merging import disorder
+from dask_reduce.values.entropy import disorder, disorder_between, running_counts
+from dask_reduce.values.merging import chi_threshold, differ
 from dask_reduce.values.quantile import even_splits
 from dask_reduce.values.supervised import Histogram
 from dask_reduce.values.whole_table import Rows, Splits, WholeTableBinner, binned_view
@@ -122,7 +123,7 @@ class FishSwarmBinner(WholeTableBinner):
             if history[-1][1] <= history[-2][1]:
                 break
         for name in sorted(table.open, key=table.information):
-            table.cut(name, _pruned(table.pond(name), table.splits[name]))
+            table.cut(name, _pruned(table.pond(name), table.splits[name], histograms[name]))
         self.history_ = _history(history)
         if rows.whole:
             return table.splits, table.granules().consistency
@@ -170,23 +171,28 @@ class _Table:
     ) -> None:
         self.rows, self.running = rows, {}
         self.splits: Splits = {}
-        for name, (counts, _, _) in histograms.items():
+        for name, (counts, *_) in histograms.items():
             bins, weights = min(n_bins[name], len(counts)), counts.sum(axis=1)
             self.splits[name] = even_splits(weights, bins) if bins else np.empty(0, np.int64)
-            self.running[name] = np.pad(counts.cumsum(axis=0), ((1, 0), (0, 0)))
+            self.running[name] = running_counts(counts)
         self.open = [name for name, splits in self.splits.items() if len(splits)]
-        self.salts = {name: np.uint64(mix(np.uint64(i))) for i, name in enumerate(histograms)}
+        self.salts = {name: i << 32 for i, name in enumerate(histograms)}
         self.words = np.zeros(len(rows.classes), np.uint64)
         for name, splits in self.splits.items():
-            self.words += self._hashes(name, splits)
+            self._add(self.words, name, splits, 1)
 
-    def _hashes(self, name: str, splits: np.ndarray) -> np.ndarray:
-        hashes = np.full_like(self.words, self.salts[name])
-        hash_in(hashes, frozen(self.rows.codes(name, splits).astype(np.int16)))
-        return hashes
+    def _add(self, words: np.ndarray, name: str, splits: np.ndarray, times: int) -> None:
+        cells = len(self.running[name])
+        _add_hashes(words, self.rows.points[name], splits, cells, self.salts[name], times)
+
+    def _words_for(self, name: str, splits: np.ndarray) -> np.ndarray:
+        words = self.words.copy()
+        self._add(words, name, self.splits[name], -1)
+        self._add(words, name, splits, 1)
+        return words
 
     def cut(self, name: str, splits: np.ndarray) -> None:
-        self.words += self._hashes(name, splits) - self._hashes(name, self.splits[name])
+        self.words = self._words_for(name, splits)
         self.splits[name] = splits
 
     def granules(self) -> Granules:
@@ -200,28 +206,52 @@ class _Table:
         return degree + _INFORMATION * sum(map(self.information, self.open)), degree
 
     def pond(self, name: str) -> _Pond:
-        uncut = self._hashes(name, self.splits[name][:0]) - self._hashes(name, self.splits[name])
-        others, points = Granules(self.words + uncut, self.rows.classes), self.rows.points[name]
+        others = Granules(self._words_for(name, self.splits[name][:0]), self.rows.classes)
+        points, running = self.rows.points[name], self.running[name]
         (rows,) = np.nonzero(others.undecided & (points >= 0))
-        places = others.labels[rows].astype(np.int64) * len(self.running[name]) + points[rows]
-        order = places.argsort()
-        labels, classes = others.labels[rows[order]], self.rows.classes[rows[order]]
-        fresh = np.diff(labels, prepend=-1) != 0
-        runs = np.r_[np.flatnonzero(fresh | (np.diff(classes, prepend=-1) != 0)), len(rows)]
-        changes, groups = runs[1:].repeat(np.diff(runs)), np.r_[np.flatnonzero(fresh), len(rows)]
-        return _Pond(self.running[name], points[rows[order]], changes, groups, len(points))
+        rows = rows[(others.labels[rows].astype(np.int64) * len(running) + points[rows]).argsort()]
+        changes, groups = _boundaries(others.labels[rows], self.rows.classes[rows])
+        return _Pond(running, points[rows], changes, groups, len(points))
+
+
+@kernel()
+def _add_hashes(
+    words: np.ndarray, points: np.ndarray, splits: np.ndarray, cells: int, salt: int, times: int
+) -> None:
+    hashes, bin_ = np.empty(cells, np.uint64), 0
+    for cell in range(cells):
+        while bin_ < len(splits) and splits[bin_] <= cell:
+            bin_ += 1
+        hashes[cell] = mix(np.uint64(salt + bin_))
+    for i in range(len(words)):
+        word = hashes[points[i]] if points[i] >= 0 else mix(np.uint64(salt + points[i]))
+        words[i] += word * np.uint64(times)
+
+
+@kernel()
+def _boundaries(groups: np.ndarray, classes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A pond's `changes` and `groups`."""
+    size = change = free = len(groups)
+    changes, starts = np.empty(size, np.int64), np.empty(size + 1, np.int64)
+    starts[size] = size
+    for i in range(size - 1, -1, -1):
+        changes[i] = change
+        if i == 0 or groups[i] != groups[i - 1]:
+            free -= 1
+            change = starts[free] = i
+        elif classes[i] != classes[i - 1]:
+            change = i
+    return changes, starts[free:]
 
 
 @kernel()
 def _explained(running: np.ndarray, splits: np.ndarray) -> float:
     """The share of the class's entropy that the bins explain."""
-    counts, first, left = np.empty(running.shape[1], np.int64), 0, 0.0
+    first, last, left = np.int64(0), len(running) - 1, 0.0
+    whole = disorder_between(running, first, last)
     for i in range(len(splits) + 1):
-        stop = splits[i] if i < len(splits) else len(running) - 1
-        for k in range(len(counts)):
-            counts[k] = running[stop, k] - running[first, k]
-        first, left = stop, left + disorder(counts)
-    whole = disorder(running[-1])
+        stop = splits[i] if i < len(splits) else last
+        first, left = stop, left + disorder_between(running, first, stop)
     return 1 - left / whole if whole > 0 else 0.0
 
 
@@ -292,15 +322,20 @@ def _swim(
     """The richest place that any fish found. One fish starts from the present cuts."""
     last, cuts = len(pond.running) - 2, len(start)
     reach, swarm, foods = sight * last, np.empty((size, cuts), np.int64), np.empty(size)
+    best, richest, goal = np.empty(cuts, np.int64), -np.inf, np.empty(cuts, np.int64)
     for f in range(size):
         for i in range(cuts):
             swarm[f, i] = 1 + int(_random(luck) * last) if f else start[i]
         _settle(swarm[f], last)
         foods[f] = _food(pond, swarm[f])
-    best, richest, goal = swarm[foods.argmax()].copy(), foods.max(), np.empty(cuts, np.int64)
+        if foods[f] > richest:
+            richest = foods[f]
+            _copy(swarm[f], best)
     for move in range(steps * size):
         fish, own = swarm[move % size], foods[move % size]
-        goal[:] = neighbours = 0
+        neighbours = 0
+        for i in range(cuts):
+            goal[i] = 0
         for f in range(size):
             distance = 0
             for i in range(cuts):
@@ -319,8 +354,7 @@ def _swim(
                 _look(fish, goal, reach, luck)
                 _settle(goal, last)
                 food = _food(pond, goal)
-        for i in range(cuts):
-            fish[i] = goal[i]
+        _copy(goal, fish)
         foods[move % size] = food
         # The best place so far is searched too, since the fish that found it swims on.
         if food <= richest:
@@ -328,31 +362,41 @@ def _swim(
             _settle(goal, last)
             food = _food(pond, goal)
         if food > richest:
-            best, richest = goal.copy(), food
-    return _polished(pond, best, richest)
-
-
-@kernel()
-def _polished(pond: _Pond, best: np.ndarray, richest: float) -> np.ndarray:
-    """Move single cuts by halving distances, while that gives more food."""
-    last = distance = len(pond.running) - 2
+            richest = food
+            _copy(goal, best)
+    # Last, single cuts move by halving distances, while that gives more food.
+    distance = last
     while distance:
         before = richest
-        for move in range(2 * len(best)):
-            tried = best.copy()
-            tried[move // 2] += distance if move % 2 else -distance
-            _settle(tried, last)
-            food = _food(pond, tried)
+        for move in range(2 * cuts):
+            _copy(best, goal)
+            goal[move // 2] += distance if move % 2 else -distance
+            _settle(goal, last)
+            food = _food(pond, goal)
             if food > richest:
-                best, richest = tried, food
+                richest = food
+                _copy(goal, best)
         distance = distance if richest > before else distance // 2
     return best
 
 
-def _pruned(pond: _Pond, splits: np.ndarray) -> np.ndarray:
-    """Without the cuts that decide no row, and tell no more of the class than chance would."""
+@kernel()
+def _copy(fish: np.ndarray, into: np.ndarray) -> None:
+    for i in range(len(fish)):
+        into[i] = fish[i]
+
+
+def _pruned(pond: _Pond, splits: np.ndarray, histogram: Histogram) -> np.ndarray:
+    """Without the cuts that decide no row, and tell no more than chance or the rank error would."""
     splits, whole = np.unique(splits), pond.running[-1]
     chance = max(int(np.count_nonzero(whole)) - 1, 1) * math.log(whole.sum())
+
+    def doubtful(i: int) -> bool:
+        if histogram.slack is None:
+            return False
+        bins = np.add.reduceat(histogram.counts, np.r_[0, splits])
+        return not differ(bins[i], bins[i + 1], histogram.slack, chi_threshold(histogram.counts))
+
     while len(splits):
         decided, explained = _decided(pond, splits), _explained(pond.running, splits)
         fewer = [np.delete(splits, i) for i in range(len(splits))]
@@ -361,7 +405,8 @@ def _pruned(pond: _Pond, splits: np.ndarray) -> np.ndarray:
             for i, rest in enumerate(fewer)
             if _decided(pond, rest) == decided
         }
-        if not losses or min(losses.values()) > chance:
+        spare = [i for i, loss in losses.items() if loss <= chance or doubtful(i)]
+        if not spare:
             break
-        splits = fewer[min(losses, key=losses.__getitem__)]
+        splits = fewer[min(spare, key=losses.__getitem__)]
     return splits

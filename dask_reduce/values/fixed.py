@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from dask_reduce.core.columns import ORDERED, Kind, choose, kind_of
+from dask_reduce.core.columns import Kind, kind_of
 from dask_reduce.core.numbers import EXACT_IN_FLOAT, axis_of
 from dask_reduce.errors import ParameterError
 from dask_reduce.summaries.base import ColumnSummary
@@ -16,7 +16,7 @@ from dask_reduce.summaries.points import Points
 from dask_reduce.values import times
 from dask_reduce.values.binner import MAX_BINS, Binner, Fitting, range_summary
 from dask_reduce.values.bins import as_stored
-from dask_reduce.values.settings import for_each, is_number, listed, positions
+from dask_reduce.values.settings import for_each, is_number, listed, named_by, positions
 
 
 class FixedBinner(Binner):
@@ -50,14 +50,11 @@ class FixedBinner(Binner):
         self.special = special
 
     @property
-    def _names_columns(self) -> bool:
-        return self.columns is not None or isinstance(self.cuts, Mapping)
+    def _named(self) -> Any:
+        return named_by(self.cuts, self.columns)
 
     def _choose(self, schema: pa.Schema, target: Sequence[str]) -> list[str]:
-        if self.columns is None and isinstance(self.cuts, Mapping):
-            names = choose(schema, list(self.cuts), ORDERED, target)
-        else:
-            names = super()._choose(schema, target)
+        names = super()._choose(schema, target)
         self._given(schema, names)
         return names
 

@@ -7,8 +7,11 @@ import numpy as np
 from dask_reduce.core.checks import whole_number
 from dask_reduce.rules.chance import ORDERED, drop_chance_tests
 from dask_reduce.rules.splitting import ABOVE, RATIO, Cells, score_threshold, xlogx_table
+from dask_reduce.values.entropy import running_counts
 from dask_reduce.values.recursive import split_recursively
 from dask_reduce.values.supervised import SupervisedBinner
+
+_XLOGX = xlogx_table(4096)
 
 
 class GainRatioBinner(SupervisedBinner):
@@ -43,19 +46,14 @@ class GainRatioBinner(SupervisedBinner):
         whole_number("min_cases", self.min_cases, 1)
 
     def _splits(self, counts: np.ndarray, most_bins: int) -> np.ndarray:
-        cells, classes = np.nonzero(counts)
-        keys, bounds = (
-            cells << 32 | np.arange(len(cells)),
-            cells.searchsorted(np.arange(len(counts) + 1)),
-        )
-        classes, weights = classes.astype(np.int32), counts[cells, classes].astype(np.float64)
-        checks, table = np.array([ORDERED]), xlogx_table(0)
+        cells, running = Cells.of(counts), running_counts(counts)
+        bounds = cells.keys.searchsorted(np.arange(len(counts) + 1) << 32)
+        checks = np.array([ORDERED])
 
         def best_split(first: int, stop: int) -> int:
-            low, high = bounds[first], bounds[stop]
-            part = Cells(keys[low:high], classes, weights, counts.shape[1])
-            totals = np.bincount(classes[low:high], weights[low:high])
-            scores = np.array([score_threshold(part, totals.sum(), float(self.min_cases), table)])
+            part = cells._replace(keys=cells.keys[bounds[first] : bounds[stop]])
+            totals = (running[stop] - running[first]).astype(np.float64)
+            scores = np.array([score_threshold(part, totals.sum(), float(self.min_cases), _XLOGX)])
             drop_chance_tests(scores, checks, totals, 1.0)
             return int(scores[0, ABOVE]) if scores[0, RATIO] else 0
 

@@ -5,7 +5,10 @@ import math
 from typing import Any, Self
 
 import numpy as np
+import pyarrow as pa
 
+from dask_reduce.base.targets import target_name
+from dask_reduce.core.columns import as_names
 from dask_reduce.core.jit import kernel, offset
 from dask_reduce.errors import InputTypeError, ParameterError
 from dask_reduce.graph.dataset import Dataset
@@ -50,11 +53,13 @@ class KMeansBinner(Binner):
     def partial_fit(self, X: Any, y: Any = None) -> Self:
         """Add more rows to those fitted so far, and choose the cuts anew.
 
-        Earlier rows cannot be read again, so bin means come from the weighted points.
+        Earlier rows cannot be read again, so bin means come from the weighted points. A column
+        that has held only None is binned from the call in which it holds numbers.
         """
         if not self.__sklearn_is_fitted__():
             fitting = self._begin(X, y)
             (seen,) = summarize(fitting.ordinary, self._summary(fitting)).compute()
+            self._fit_summary(fitting, seen, refine=False)
         elif not hasattr(self, "_seen"):
             raise ParameterError("A loaded binner has only its cuts, and cannot go on fitting.")
         else:
@@ -63,7 +68,10 @@ class KMeansBinner(Binner):
             fitting, seen = self._continued(read(X), y), copy.deepcopy(self._seen)
             (more,) = summarize(fitting.ordinary, self._summary(fitting)).compute()
             _merge_into(seen, more)
-        self._fit_summary(fitting, seen, refine=False)
+            typed = {field.name for field in fitting.schema} - _typeless(fitting.schema)
+            waiting = self._waiting - typed
+            self._fit_summary(fitting, seen, refine=False)
+            self._waiting = waiting
         return self
 
     def _continued(self, dataset: Dataset, y: Any) -> Fitting:
@@ -72,7 +80,9 @@ class KMeansBinner(Binner):
             type_ = dataset.schema.field(name).type
             if bins.time is not None and type_ != bins.time:
                 raise InputTypeError(f"Column {name!r} holds {type_}, but held {bins.time} so far.")
-        return self._fitting(dataset, list(self._bins), y)
+        arrived = self._waiting.intersection(self._choose(dataset.schema, as_names(target_name(y))))
+        names = [name for name in dataset.schema.names if name in self._bins or name in arrived]
+        return self._fitting(dataset, names if arrived else list(self._bins), y)
 
     def _summary(self, fitting: Fitting) -> Distributions:
         most = max(map(_most_bins, fitting.n_bins.values()), default=1)
@@ -80,7 +90,7 @@ class KMeansBinner(Binner):
 
     def _fit_summary(self, fitting: Fitting, summary: ColumnSummary, refine: bool = True) -> None:
         super()._fit_summary(fitting, summary, refine)
-        self._seen = summary
+        self._seen, self._waiting = summary, _typeless(fitting.schema)
 
     def _positions(self, points: Points, n_bins: Any) -> Positions:
         most = _most_bins(n_bins)
@@ -90,6 +100,10 @@ class KMeansBinner(Binner):
         splits = best.into(_elbow(best.costs, points.count) if n_bins == "auto" else most)
         shares = _shares_of_gaps(points.values, points.weights, splits)
         return [cut_before(points, *each) for each in zip(splits, shares.tolist(), strict=True)]
+
+
+def _typeless(schema: pa.Schema) -> set[str]:
+    return {field.name for field in schema if pa.types.is_null(field.type)}
 
 
 def _most_bins(n_bins: Any) -> int:
@@ -124,8 +138,11 @@ def _elbow(errors: np.ndarray, rows: int) -> int:
 
 def _merge_into(seen: Any, more: Distributions) -> None:
     """Merge summaries of two inputs, in which a column may have had different types."""
+    seen.names, seen.schema = more.names, more.schema
     for name in seen.names:
-        if seen.state(name).axis != more.state(name).axis:
+        if pa.types.is_null(more.schema.field(name).type):
+            more.states.pop(name, None)
+        elif seen.state(name).axis != more.state(name).axis:
             seen.state(name).widen(name)
             more.state(name).widen(name)
     seen.merge(more)

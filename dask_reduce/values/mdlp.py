@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from dask_reduce.core.jit import kernel
-from dask_reduce.values.merging import disorder
+from dask_reduce.values.entropy import disorder, disorder_between, running_counts
 from dask_reduce.values.recursive import split_recursively
 from dask_reduce.values.supervised import SupervisedBinner
 
@@ -37,32 +37,31 @@ class MDLPBinner(SupervisedBinner):
     """
 
     def _splits(self, counts: np.ndarray, most_bins: int) -> np.ndarray:
-        return split_recursively(len(counts), functools.partial(_best_split, counts))
+        return split_recursively(
+            len(counts), functools.partial(_paying_split, running_counts(counts))
+        )
 
 
-@kernel()
-def _best_split(histogram: np.ndarray, first: int, stop: int) -> int:
-    counts = histogram[first:stop]
-    whole, left = np.zeros(counts.shape[1], np.int64), np.zeros(counts.shape[1], np.int64)
-    for row in counts:
-        for k in range(len(row)):
-            whole[k] += row[k]
-    right, before = whole.copy(), disorder(whole)
-    best, least, best_left = 0, before, left.copy()
-    for i in range(len(counts) - 1):
-        for k in range(len(left)):
-            left[k] += counts[i, k]
-            right[k] -= counts[i, k]
-        after = disorder(left) + disorder(right)
-        if after < least - 1e-12 * before:
-            best, least = i + 1, after
-            for k in range(len(left)):
-                best_left[k] = left[k]
+def _paying_split(running: np.ndarray, first: int, stop: int) -> int:
+    best, gain = _best_split(running, first, stop)
     if not best:
         return 0
+    whole, left = running[stop] - running[first], running[best] - running[first]
     rows, classes, price = whole.sum(), np.count_nonzero(whole), 0.0
-    for sign, part in ((-1, whole), (1, best_left), (1, whole - best_left)):
+    for sign, part in ((-1, whole), (1, left), (1, whole - left)):
         price += sign * np.count_nonzero(part) * disorder(part) / part.sum()
     # The second and third terms are log(3**classes - 2).
     price += math.log(rows - 1) + classes * math.log(3) + math.log1p(-2 * 3.0**-classes)
-    return first + best if before - least > price else 0
+    return best if gain > price else 0
+
+
+@kernel()
+def _best_split(running: np.ndarray, first: int, stop: int) -> tuple[int, float]:
+    """The split that lowers the disorder most, or 0; and by how much."""
+    before = least = disorder_between(running, first, stop)
+    best = 0
+    for split in range(first + 1, stop):
+        after = disorder_between(running, first, split) + disorder_between(running, split, stop)
+        if after < least - 1e-12 * before:
+            best, least = split, after
+    return best, before - least

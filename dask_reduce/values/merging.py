@@ -1,10 +1,12 @@
 """Merging neighbouring intervals of a class histogram, the most alike first."""
 
 import math
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from dask_reduce.core.jit import kernel, leading_zeros
+from dask_reduce.core.jit import kernel
+from dask_reduce.values.entropy import loss_of_merging
 
 _LEAST_EXPECTED = 0.5
 _OVERALL_LEVEL = 0.01
@@ -13,7 +15,7 @@ _OVERALL_LEVEL = 0.01
 def least_informative_merged(counts: np.ndarray, splits: np.ndarray, bins: int) -> np.ndarray:
     """The `splits` that remain when merging stops at `bins` bins."""
     intervals = np.add.reduceat(counts, np.r_[0, splits])
-    return splits[_merge(intervals, False, -1.0, bins) - 1]
+    return splits[_merged(intervals, False, -1.0, bins) - 1]
 
 
 def chi_threshold(counts: np.ndarray, alpha: float | None = None) -> float:
@@ -24,17 +26,20 @@ def chi_threshold(counts: np.ndarray, alpha: float | None = None) -> float:
     return float(chdtri(freedom, alpha or _OVERALL_LEVEL / math.comb(len(counts) + 1, 2)))
 
 
+def differ(left: np.ndarray, right: np.ndarray, slack: np.ndarray, threshold: float) -> bool:
+    """Whether two bins pass a chi-square test, though `slack` rows of each class be misplaced."""
+    expected = (left + right) * (left.sum() / (left.sum() + right.sum()))
+    moved = np.clip(left - expected, -slack, slack)
+    return _chi_square(left - moved, right + moved) > threshold
+
+
 def doubtful_merged(counts: np.ndarray, splits: np.ndarray, slack: np.ndarray) -> np.ndarray:
     """The `splits` that chance, and `slack` misplaced rows of each class, do not explain."""
     bins, threshold = np.add.reduceat(counts, np.r_[0, splits]), chi_threshold(counts)
 
     def cost(i: int) -> float:
-        left, right = bins[i], bins[i + 1]
-        rows = left.sum() + right.sum()
-        expected = (left + right) * (left.sum() / rows)
-        moved = np.clip(left - expected, -slack, slack)
-        sure = _chi_square(left - moved, right + moved) > threshold
-        return math.inf if sure else loss_of_merging(left, right)
+        pair = bins[i], bins[i + 1]
+        return math.inf if differ(*pair, slack, threshold) else loss_of_merging(*pair)
 
     costs = [cost(i) for i in range(len(splits))]
     while costs and min(costs) < math.inf:
@@ -49,23 +54,7 @@ def doubtful_merged(counts: np.ndarray, splits: np.ndarray, slack: np.ndarray) -
 
 def chi_merged(counts: np.ndarray, threshold: float, most_bins: int) -> np.ndarray:
     """The splits that remain when all neighbours differ by a chi-square above `threshold`."""
-    return _merge(counts.copy(), True, threshold, most_bins)
-
-
-@kernel()
-def disorder(counts: np.ndarray) -> float:
-    """The class entropy of some rows, in nats, times their number."""
-    rows, total = 0, 0.0
-    for count in counts:
-        if count:
-            rows += count
-            total -= count * math.log(count)
-    return total + rows * math.log(max(rows, 1))
-
-
-@kernel()
-def loss_of_merging(left: np.ndarray, right: np.ndarray) -> float:
-    return disorder(left + right) - disorder(left) - disorder(right)
+    return _merged(counts.copy(), True, threshold, most_bins)
 
 
 @kernel()
@@ -83,28 +72,59 @@ def _chi_square(left: np.ndarray, right: np.ndarray) -> float:
     return total
 
 
-@kernel()
-def _merge(counts: np.ndarray, by_chi: bool, threshold: float, most_bins: int) -> np.ndarray:
-    """`costs[i]` is for merging interval i into the one before it.
+class Chain(NamedTuple):
+    """The intervals that are left, each with a cost, and a tournament tree of those costs."""
 
-    A tournament tree holds the cheapest, and the leftmost of equals.
-    """
-    size = len(counts)
-    leaves = 1 << (64 - leading_zeros(size))
-    costs, tree = np.full(leaves, np.inf), np.zeros(2 * leaves, np.int64)
-    before, after = np.arange(-1, size), np.arange(1, size + 2)
-    for i in range(leaves):
-        tree[leaves + i] = i
-        if 0 < i < size:
-            pair = counts[i - 1], counts[i]
-            costs[i] = _chi_square(*pair) if by_chi else loss_of_merging(*pair)
-    for node in range(leaves - 1, 0, -1):
+    before: np.ndarray
+    after: np.ndarray
+    costs: np.ndarray
+    #: `tree[1]` is the cheapest interval, and the leftmost of equals.
+    tree: np.ndarray
+    left: np.ndarray
+
+    @classmethod
+    def of(cls, size: int) -> Self:
+        leaves = 1 << size.bit_length()
+        places, tree = np.arange(-1, size + 2), np.zeros(2 * leaves, np.int64)
+        tree[leaves:] = np.arange(leaves)
+        costs, left = np.full(leaves, np.inf), np.ones(size, np.bool_)
+        return cls(places[:-2].copy(), places[2:], costs, tree, left)
+
+    @property
+    def splits(self) -> np.ndarray:
+        return np.flatnonzero(self.left)[1:]
+
+
+@kernel()
+def rank_costs(costs: np.ndarray, tree: np.ndarray, changed: int) -> None:
+    """Mend the tree after one cost has `changed`; or given -1, after all have."""
+    node = len(costs) - 1 if changed < 0 else (len(costs) + changed) >> 1
+    while node:
         a, b = tree[2 * node], tree[2 * node + 1]
         tree[node] = a if costs[a] <= costs[b] else b
-    bins = size
+        node = node - 1 if changed < 0 else node >> 1
+
+
+def _merged(counts: np.ndarray, by_chi: bool, threshold: float, most_bins: int) -> np.ndarray:
+    chain = Chain.of(len(counts))
+    _merge(counts, by_chi, threshold, most_bins, chain)
+    return chain.splits
+
+
+@kernel()
+def _merge(
+    counts: np.ndarray, by_chi: bool, threshold: float, most_bins: int, chain: Chain
+) -> None:
+    """An interval's cost is for merging it into the one before it."""
+    before, after, costs, tree, left = chain
+    size = bins = len(counts)
+    for i in range(1, size):
+        pair = counts[i - 1], counts[i]
+        costs[i] = _chi_square(*pair) if by_chi else loss_of_merging(*pair)
+    rank_costs(costs, tree, np.int64(-1))
     while bins > 1 and (bins > most_bins or costs[tree[1]] <= threshold):
         gone = tree[1]
-        kept, bins = before[gone], bins - 1
+        kept, bins, left[gone] = before[gone], bins - 1, False
         for k in range(counts.shape[1]):
             counts[kept, k] += counts[gone, k]
         after[kept], before[after[gone]] = after[gone], kept
@@ -113,12 +133,4 @@ def _merge(counts: np.ndarray, by_chi: bool, threshold: float, most_bins: int) -
             if i != gone and 0 < i < size:
                 pair = counts[before[i]], counts[i]
                 costs[i] = _chi_square(*pair) if by_chi else loss_of_merging(*pair)
-            node = (leaves + i) // 2
-            while node:
-                a, b = tree[2 * node], tree[2 * node + 1]
-                tree[node] = a if costs[a] <= costs[b] else b
-                node //= 2
-    splits, i = np.empty(bins - 1, np.int64), 0
-    for place in range(bins - 1):
-        i = splits[place] = after[i]
-    return splits
+            rank_costs(costs, tree, i)

@@ -43,11 +43,16 @@ def _fill_means(
         first, rows, mean = edges[i], 0, 0.0
         for j in range(first, edges[i + 1]):
             rows += weights[j]
+        if not rows:
+            continue
         # Measured from its first value, a bin of one value has exactly that mean.
+        # A bin too wide to measure is safe to sum from 0, since its values differ in sign.
+        origin = values[first]
+        if offset(values[edges[i + 1] - 1], origin) == np.inf:
+            origin -= origin
         for j in range(first, edges[i + 1]):
-            mean += offset(values[j], values[first]) * (weights[j] / rows)
-        if rows:
-            means[i] = values[first] + mean
+            mean += offset(values[j], origin) * (weights[j] / rows)
+        means[i] = origin + mean
 
 
 def exact_means(totals: BinTotals, name: str, where_empty: np.ndarray) -> np.ndarray:

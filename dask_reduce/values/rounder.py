@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dask_reduce.base import sql
-from dask_reduce.core.columns import ORDERED, Kind, choose, kind_of
+from dask_reduce.core.columns import Kind, kind_of
 from dask_reduce.core.jit import frozen, kernel
 from dask_reduce.core.times import tick
 from dask_reduce.errors import DataError, LimitError, ParameterError
@@ -26,7 +26,7 @@ from dask_reduce.values.bin_step import ColumnStep, float_type, masked
 from dask_reduce.values.binner import MAX_BINS, Binner, Fitting, as_cuts, range_summary
 from dask_reduce.values.bins import Bins, as_stored
 from dask_reduce.values.case_sql import is_special
-from dask_reduce.values.settings import for_each, is_number
+from dask_reduce.values.settings import for_each, is_number, named_by
 
 _MOST_PLACES = 18
 
@@ -69,14 +69,11 @@ class Rounder(Binner):
         self.special = special
 
     @property
-    def _names_columns(self) -> bool:
-        return self.columns is not None or isinstance(self.places, Mapping)
+    def _named(self) -> Any:
+        return named_by(self.places, self.columns)
 
     def _choose(self, schema: pa.Schema, target: Sequence[str]) -> list[str]:
-        if self.columns is None and isinstance(self.places, Mapping):
-            names = choose(schema, list(self.places), ORDERED, target)
-        else:
-            names = super()._choose(schema, target)
+        names = super()._choose(schema, target)
         for name, places in for_each(self.places, schema, names, None).items():
             field = schema.field(name)
             _multiple(name, places, field.type if kind_of(field) is Kind.TIME else None)

@@ -24,6 +24,11 @@ def for_each(value: Any, schema: pa.Schema, names: Sequence[str], default: Any) 
     return {name: given.get(name, default) for name in names}
 
 
+def named_by(value: Any, columns: Any) -> Any:
+    """`columns`; or without any, the keys of a `value` that is a mapping."""
+    return list(value) if columns is None and isinstance(value, Mapping) else columns
+
+
 def listed(values: Any) -> list[Any]:
     if values is None:
         return []

@@ -102,6 +102,15 @@ def _range_sums(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
 
 
 @kernel()
+def _median(running: np.ndarray, first: int, last: int, half: float) -> int:
+    """The first point, from `first` to `last`, that brings the running weight up to `half`."""
+    while first < last:
+        middle = (first + last) >> 1
+        first, last = (middle + 1, last) if running[middle + 1] < half else (first, middle)
+    return first
+
+
+@kernel()
 def _best_splits(
     running: np.ndarray, table: np.ndarray, line: Line, runs: int
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -127,7 +136,7 @@ def _best_splits(
                     if len(line.places):
                         half = running[first] + weight / 2
                         if median < 0:
-                            median = first + np.searchsorted(running[first + 1 : last + 1], half)
+                            median = _median(running, first, last, half)
                         while running[median + 1] < half:
                             median += 1
                         cost = distance_to(line, first, last + 1, median)

@@ -1,6 +1,6 @@
 """What the binners that use a class share."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -12,7 +12,8 @@ from dask_reduce.summaries.base import ColumnSummary
 from dask_reduce.summaries.class_points import ClassPoints
 from dask_reduce.summaries.points import EXACT_VALUES, RANK_ERROR, Points
 from dask_reduce.values.binner import MAX_BINS, Binner, Fitting
-from dask_reduce.values.merging import doubtful_merged, least_informative_merged, loss_of_merging
+from dask_reduce.values.entropy import loss_of_merging
+from dask_reduce.values.merging import doubtful_merged, least_informative_merged
 from dask_reduce.values.splits import midpoints
 
 
@@ -25,6 +26,8 @@ class Histogram(NamedTuple):
     cuts: np.ndarray
     #: How many rows the ranks may be off by.
     error: int
+    #: How many rows of each class that error may have moved, if more than chance moves them.
+    slack: np.ndarray | None = None
 
     @classmethod
     def of(cls, points: Points, classes: np.ndarray) -> Self:
@@ -36,13 +39,35 @@ class Histogram(NamedTuple):
             points = points.coarsened((int(RANK_ERROR * points.count) - points.error) // 2, 0)
             cuts = cuts[fine.cumsum().searchsorted(points.weights.cumsum()[:-1])]
         assert points.classes is not None
-        counts = np.zeros((len(points.values), len(classes)), np.int64)
-        met = classes < points.classes.shape[1]
-        counts[:, met] = points.classes[:, classes[met]]
+        counts = points.classes
+        if unmet := max(classes.max() + 1 - counts.shape[1], 0):
+            counts = np.pad(counts, ((0, 0), (0, unmet)))
+        counts = counts.take(classes, axis=1)
         (kept,) = np.nonzero(counts @ np.ones(len(classes), np.int64))
         if len(kept) < len(counts):  # some values have only rows without a class
             cuts = midpoints(points.values[kept]) if points.exact else cuts[kept[:-1]]
-        return cls(counts[kept], cuts, points.error)
+            counts = counts[kept]
+        return cls(counts, cuts, points.error)
+
+    def trusted(self, splits: np.ndarray) -> np.ndarray:
+        """Without the splits that files of unlike class shares could have made."""
+        if self.slack is None or not len(splits):
+            return splits
+        return doubtful_merged(self.counts, splits, self.slack)
+
+
+def histograms_of(
+    summary: ColumnSummary, points: Mapping[str, Points]
+) -> Iterator[tuple[str, Histogram]]:
+    assert isinstance(summary, ClassPoints)
+    classes = class_slots(summary.groups, allow_one=True)
+    unevenness, rows = summary.unevenness()[classes], summary.groups.rows[classes]
+    for name, column in points.items():
+        histogram = Histogram.of(column, classes)
+        slack = histogram.error * unevenness
+        # Below the chance variation of a cell, the method's own test is enough.
+        doubtful = histogram.error and np.any(slack**2 * len(histogram.counts) > rows)
+        yield name, histogram._replace(slack=slack) if doubtful else histogram
 
 
 class SupervisedBinner(Binner):
@@ -81,18 +106,13 @@ class SupervisedBinner(Binner):
     def _cuts(
         self, fitting: Fitting, summary: ColumnSummary, points: Mapping[str, Points]
     ) -> dict[str, np.ndarray]:
-        assert isinstance(summary, ClassPoints)
-        classes, cuts = class_slots(summary.groups, allow_one=True), {}
-        unevenness, rows = summary.unevenness()[classes], summary.groups.rows[classes]
-        for name, column in points.items():
-            (counts, between, error), most = Histogram.of(column, classes), fitting.n_bins[name]
-            splits = self._splits(counts, most or MAX_BINS) if len(between) else np.empty(0, int)
-            if error and len(splits) and self._tests_cuts:
-                # Below the chance variation of a cell, the method's own test is enough.
-                if np.any((error * unevenness) ** 2 > rows / len(counts)):
-                    splits = doubtful_merged(counts, splits, error * unevenness)
-                splits = _without_blur(counts, splits, 3 * error)
-            cuts[name] = between[limited(counts, splits, most or MAX_BINS) - 1]
+        cuts = {}
+        for name, histogram in histograms_of(summary, points):
+            counts, most = histogram.counts, fitting.n_bins[name] or MAX_BINS
+            splits = self._splits(counts, most) if len(counts) > 1 else np.empty(0, np.int64)
+            if histogram.error and self._tests_cuts:
+                splits = _without_blur(counts, histogram.trusted(splits), 3 * histogram.error)
+            cuts[name] = histogram.cuts[limited(counts, splits, most) - 1]
         return cuts
 
     def __sklearn_tags__(self) -> Any:

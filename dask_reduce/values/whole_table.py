@@ -7,7 +7,6 @@ from typing import Any, Self
 
 import numpy as np
 
-from dask_reduce.base.targets import class_slots
 from dask_reduce.cases.bounded import Sample, bounded_sample
 from dask_reduce.cases.keys import seed_of
 from dask_reduce.core.batch import Batch, one_chunk
@@ -18,7 +17,7 @@ from dask_reduce.rules.rough import View, fingerprints
 from dask_reduce.summaries.base import ColumnSummary
 from dask_reduce.summaries.points import Points
 from dask_reduce.values.binner import Fitting
-from dask_reduce.values.supervised import Histogram, SupervisedBinner
+from dask_reduce.values.supervised import Histogram, SupervisedBinner, histograms_of
 
 #: For each column, the first cell of each bin but the first.
 Splits = dict[str, np.ndarray]
@@ -75,8 +74,7 @@ class WholeTableBinner(SupervisedBinner):
     def _cuts(
         self, fitting: Fitting, summary: ColumnSummary, points: Mapping[str, Points]
     ) -> dict[str, np.ndarray]:
-        classes, seed = class_slots(summary.groups, allow_one=True), seed_of(self.random_state)
-        histograms = {name: Histogram.of(column, classes) for name, column in points.items()}
+        histograms, seed = dict(histograms_of(summary, points)), seed_of(self.random_state)
         sample = bounded_sample(
             fitting.dataset, fitting.names, self.sample_rows, seed, fitting.target
         )

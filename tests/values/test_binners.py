@@ -215,6 +215,22 @@ def test_partial_fit_goes_on_from_fit_and_across_types():
     assert binner.fit(pd.DataFrame({"x": [1, 3]})).means_["x"].tolist() == [1, 3]
 
 
+def test_partial_fit_bins_a_column_that_began_as_none():
+    binner, big = dr.KMeansBinner(2), 2**60
+    for late in ([None, None], [None, None], [big, big + 1], [None, None], [big + 9, big + 10]):
+        frame = pd.DataFrame({"late": late, "x": [1, 2], "never": None, "y": late})
+        binner.partial_fit(frame, "y")
+    assert {name: cuts.tolist() for name, cuts in binner.cuts_.items()} == {
+        "late": [big + 5],
+        "x": [1.5],
+    }
+
+
+def test_the_mean_of_a_bin_wider_than_the_largest_float():
+    frame = pd.DataFrame({"x": [-1.5e308, 1.5e308, 1.2e308]})
+    assert dr.QuantileBinner(1, "mean").fit(frame).means_["x"] == pytest.approx([4e307])
+
+
 def test_kmeans_is_deterministic():
     data = partitioned(mixed_frame(50_000), 11)
     first, second = (dr.KMeansBinner().fit(data).cuts_ for _ in range(2))

@@ -87,6 +87,16 @@ def test_files_of_unlike_class_shares_make_no_cuts_and_hide_none(binner, order):
     assert len(cuts["noise"]) == 0
 
 
+@pytest.mark.parametrize("binner", WHOLE_TABLE, ids=repr)
+def test_files_sorted_by_class_give_whole_table_methods_no_false_cuts(binner):
+    binner = clone(binner).set_params(sample_rows=1)  # so that only the class counts decide
+    x, noise, luck = np.random.default_rng(0).random((3, 1_000_000))
+    frame = pd.DataFrame({"x": x, "noise": noise, "label": luck < np.where(x > 0.8, 0.9, 0.2)})
+    cuts = binner.fit(partitioned(frame.sort_values("label"), 4), "label").cuts_
+    np.testing.assert_allclose(cuts["x"], [0.8], atol=0.002)
+    assert len(cuts["noise"]) == 0
+
+
 def test_caim_has_a_bin_for_each_class_beyond_the_exact_values():
     rng = np.random.default_rng(0)
     cuts = dr.CAIMBinner().fit(rng.random((50_000, 1)), rng.integers(0, 40, 50_000)).cuts_[0]
