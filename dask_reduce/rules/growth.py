@@ -44,8 +44,9 @@ def grow(
     if training.rows > task_rows:
         top, leaves = grow_top(dataset, training, sample, settings, task_rows)
     elif training.rows == sample.num_rows:
-        sample = sample.append_column(_ORDER, [np.arange(sample.num_rows)])
-        return _Finish.of(training, settings, top, [leaves]).subtrees(0, sample)[0][1]
+        ranked, rows = training.ranked(sample), np.arange(training.rows, dtype=np.int32)
+        weights = sample[WEIGHT].to_numpy().copy()
+        return grow_subtree(ranked, rows, weights, settings, Space.of(ranked))
     subtrees = []
     pass_rows = max(training.rows // _PASSES, _DIRECT_CELLS // len(training.columns))
     for buckets in _passes(leaves, task_rows, pass_rows):

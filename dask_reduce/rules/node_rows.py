@@ -45,6 +45,8 @@ class Space(NamedTuple):
     counters: np.ndarray
     classes: np.ndarray
     scores: np.ndarray
+    #: The node's weight by class.
+    tally: np.ndarray
 
     @classmethod
     def of(cls, table: Ranked) -> "Space":
@@ -55,6 +57,7 @@ class Space(NamedTuple):
             np.empty(1 << _MOST_BITS, np.uint32),
             np.empty(rows, np.int32),
             np.empty((columns, 5)),
+            np.empty(table.n_classes),
         )
 
 
@@ -106,7 +109,6 @@ def best_test(
     table: Ranked,
     rows: np.ndarray,
     weights: np.ndarray,
-    counts: np.ndarray,
     total: float,
     settings: Settings,
     space: Space,
@@ -125,21 +127,22 @@ def best_test(
         for i in range(len(score)):
             space.scores[column, i] = score[i]
     if settings.chance_check:
-        drop_chance_tests(space.scores, table.checks, counts, table.row_weight)
+        drop_chance_tests(space.scores, table.checks, space.tally, table.row_weight)
     column = choose_test(space.scores, table.typical, total)
     if column < 0 or table.kinds[column] == CATEGORY:
         return column, -1
     # The threshold is the table's greatest value that is not past the middle of the gap.
     below, above = int(space.scores[column, BELOW]), int(space.scores[column, ABOVE])
-    whole, real = table.values[column], table.values[column].view(np.float64)
+    whole = table.values[column]
     half = np.uint64(whole[above] - whole[below]) >> np.uint64(1)
-    middle = real[below] + (real[above] / 2 - real[below] / 2) * (1 + 1e-9)
+    low, high = np.int64(whole[below]).view(np.float64), np.int64(whole[above]).view(np.float64)
+    middle = low + (high / 2 - low / 2) * (1 + 1e-9)
     first = below
     while above - below > 1:
         rank = (below + above) >> 1
         if table.kinds[column] == WHOLE:
             inside = np.uint64(whole[rank] - whole[first]) <= half
         else:
-            inside = real[rank] <= middle
+            inside = np.int64(whole[rank]).view(np.float64) <= middle
         below, above = (rank, above) if inside else (below, rank)
     return column, below

@@ -5,6 +5,7 @@ value lie after the branch being visited, with their weights scaled, and then mo
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,7 +27,7 @@ def _record(whole: str, real: str) -> np.dtype:
 _NODE = _record("parent branch column cut child sibling rows", "total expected")
 #: One visit to a node. `cursor` to `stop` are the known rows of the branch being visited.
 _VISIT = _record(
-    "node start end purpose stage cursor stop missing previous largest nodes_before",
+    "node start end purpose stage cursor stop missing aside previous largest nodes_before",
     "known most errors made as_leaf as_is as_branch",
 )
 #: Why a node is visited: it is new; it has more rows since a branch was raised; or to find what
@@ -35,35 +36,68 @@ _GROW, _REFILL, _TRY = range(3)
 _ENTER, _BRANCHES, _DECIDE, _LEAVE = range(4)
 
 
+class _Work(NamedTuple):
+    """Growth so far. It stops when an array is full, and goes on with longer ones."""
+
+    nodes: np.ndarray
+    counts: np.ndarray
+    visits: np.ndarray
+    #: The open visits' rows that lack the tested value, and their own weights.
+    aside: np.ndarray
+    aside_weights: np.ndarray
+
+    def with_room(self, size: int, top: int, rows: int) -> "_Work":
+        aside = self.visits["aside"][top] + rows
+        lengths = size + 1, size + 1, top + 2, aside, aside
+        return _Work(*map(_at_least, self, lengths))
+
+
+def _at_least(array: np.ndarray, length: int) -> np.ndarray:
+    if len(array) >= length:
+        return array
+    longer = np.zeros((max(2 * length, 256), *array.shape[1:]), array.dtype)
+    longer[: len(array)] = array
+    return longer
+
+
 def grow_subtree(
     table: Ranked, rows: np.ndarray, weights: np.ndarray, settings: Settings, space: Space
 ) -> Tree:
     """The pruned tree for some rows of a table. `rows` and `weights` are reordered."""
-    nodes, counts = _grow(table, rows, weights, settings, space)
+    root, visit = np.zeros(1, _NODE), np.zeros(1, _VISIT)
+    root["parent"] = root["column"] = root["cut"] = -1
+    visit["end"] = len(rows)
+    work = _Work(root, np.zeros((1, table.n_classes)), visit, rows[:0], weights[:0])
+    size, top = 1, 0
+    while top >= 0:
+        work = work.with_room(size, top, len(rows))
+        size, top = _grow(table, rows, weights, settings, space, work, size, top)
+    nodes = work.nodes[:size]
     column = nodes["column"].copy()
     threshold = np.where(nodes["cut"] >= 0, table.values[column, nodes["cut"]], 0)
-    return Tree(nodes["parent"], nodes["branch"], column, threshold, counts).tidied()
+    return Tree(nodes["parent"], nodes["branch"], column, threshold, work.counts[:size]).tidied()
 
 
 @kernel()
 def _grow(
-    table: Ranked, rows: np.ndarray, weights: np.ndarray, settings: Settings, space: Space
-) -> tuple[np.ndarray, np.ndarray]:
-    width = table.n_classes
-    nodes, visits, counts = np.zeros(64, _NODE), np.zeros(64, _VISIT), np.zeros(64 * width)
-    tally = np.zeros(width)
-    aside = [(rows[:0].copy(), weights[:0].copy())]
-    nodes[0].parent = nodes[0].column = nodes[0].cut = -1
-    visits[0].end = len(rows)
-    size, top = 1, 0
-    while top >= 0:
-        if size == len(nodes):
-            nodes, counts = np.concatenate((nodes, nodes)), np.concatenate((counts, counts))
-        if top + 1 == len(visits):
-            visits = np.concatenate((visits, visits))
+    table: Ranked,
+    rows: np.ndarray,
+    weights: np.ndarray,
+    settings: Settings,
+    space: Space,
+    work: _Work,
+    size: int,
+    top: int,
+) -> tuple[int, int]:
+    """Gives the number of nodes, and the top of the stack, which is -1 once the tree is done."""
+    (nodes, counts, visits, aside, aside_weights), tally = work, space.tally
+    while top >= 0 and size < len(nodes) and top + 1 < len(visits):
+        if visits[top].aside + len(rows) > len(aside):
+            break
         visit = visits[top]
         node = nodes[visit.node]
         own, own_weights = rows[visit.start : visit.end], weights[visit.start : visit.end]
+        spare, spare_weights = aside[visit.aside :], aside_weights[visit.aside :]
         below, start, end, purpose = -1, visit.start, visit.end, visit.purpose
 
         if visit.stage == _ENTER:
@@ -79,19 +113,21 @@ def _grow(
                 continue
             if purpose != _TRY:
                 node.rows, node.total = len(own), total
-                for class_ in range(width):
-                    counts[visit.node * width + class_] = tally[class_]
+                for class_ in range(len(tally)):
+                    counts[visit.node, class_] = tally[class_]
             if purpose == _GROW and may_split(total, errors, top, settings):
-                test = best_test(table, own, own_weights, tally, total, settings, space)
+                test = best_test(table, own, own_weights, total, settings, space)
                 node.column, node.cut = test
             if not exists or node.column == LEAF:
                 visit.as_is = visit.as_leaf
                 visit.made = errors
                 continue
-            known, visit.known = _arrange(
-                table.codes[node.column], node.cut, own, own_weights, space
+            codes = table.codes[node.column]
+            keys = cells_in_order(codes, node.cut, own, space)
+            known, visit.known = (
+                len(keys),
+                _arrange(codes, keys, own, own_weights, spare, spare_weights),
             )
-            aside.append((own[known:].copy(), own_weights[known:].copy()))
             visit.cursor = visit.stop = start + known
             visit.missing, visit.previous, visit.most = len(own) - known, 0, -1.0
             visit.stage = _BRANCHES
@@ -99,11 +135,10 @@ def _grow(
         elif visit.stage == _BRANCHES:
             codes = table.codes[node.column]
             if visit.missing and visit.cursor < visit.stop:
-                span = slice(visit.cursor, visit.stop + visit.missing)
-                _take_back(codes, rows[span], weights[span], *aside[-1])
+                stop = visit.stop + visit.missing
+                _take_back(codes, rows, weights, visit.cursor, stop, spare, spare_weights)
             visit.stop = visit.cursor
             if visit.cursor == start:
-                aside.pop()
                 visit.stage = _LEAVE if purpose == _TRY else _DECIDE
                 if purpose != _TRY and settings.raising and nodes[visit.largest].column != LEAF:
                     below, purpose = visit.largest, _TRY
@@ -164,10 +199,11 @@ def _grow(
 
         if below >= 0:
             top += 1
+            visits[top].aside = visit.aside + visit.missing
             visit = visits[top]
             visit.node, visit.start, visit.end, visit.purpose = below, start, end, purpose
             visit.stage, visit.made = _ENTER, 0.0
-    return nodes[:size], counts[: size * width].reshape(size, width)
+    return size, top
 
 
 @kernel()
@@ -187,21 +223,27 @@ def _tally(
 
 @kernel()
 def _arrange(
-    codes: np.ndarray, cut: int, rows: np.ndarray, weights: np.ndarray, space: Space
-) -> tuple[int, float]:
-    """Order rows by branch, those without a value last. Gives the others' number and weight."""
-    keys = cells_in_order(codes, cut, rows, space)
-    old_rows, old_weights = rows.copy(), weights.copy()
-    known, free = 0.0, len(keys)
+    codes: np.ndarray,
+    keys: np.ndarray,
+    rows: np.ndarray,
+    weights: np.ndarray,
+    aside: np.ndarray,
+    aside_weights: np.ndarray,
+) -> float:
+    """Order rows by their `keys`, and give the weight of those. The rest go last, and `aside`."""
+    for i in range(len(rows)):
+        aside[i], aside_weights[i] = rows[i], weights[i]
+    known, missing = 0.0, 0
     for i in range(len(keys)):
         old = np.uint64(keys[i] & POSITION)
-        rows[i], weights[i] = old_rows[old], old_weights[old]
-        known += old_weights[old]
-    for i in range(len(rows) if free < len(rows) else 0):
-        if codes[old_rows[i]] == MISSING:
-            rows[free], weights[free] = old_rows[i], old_weights[i]
-            free += 1
-    return len(keys), known
+        rows[i], weights[i] = aside[old], aside_weights[old]
+        known += weights[i]
+    for i in range(len(rows) if len(keys) < len(rows) else 0):
+        if codes[aside[i]] == MISSING:
+            rows[len(keys) + missing] = aside[missing] = aside[i]
+            weights[len(keys) + missing] = aside_weights[missing] = aside_weights[i]
+            missing += 1
+    return known
 
 
 @kernel()
@@ -223,14 +265,16 @@ def _take_back(
     codes: np.ndarray,
     rows: np.ndarray,
     weights: np.ndarray,
-    missing: np.ndarray,
-    missing_weights: np.ndarray,
+    start: int,
+    stop: int,
+    aside: np.ndarray,
+    aside_weights: np.ndarray,
 ) -> None:
     """Move the rows without a value to the front of a finished branch, at their former weight."""
-    free = len(rows)
-    for i in range(len(rows) - 1, -1, -1):
+    free = stop
+    for i in range(stop - 1, start - 1, -1):
         if codes[rows[i]] != MISSING:
             free -= 1
             rows[free], weights[free] = rows[i], weights[i]
-    for i in range(len(missing)):
-        rows[i], weights[i] = missing[i], missing_weights[i]
+    for i in range(free - start):
+        rows[start + i], weights[start + i] = aside[i], aside_weights[i]

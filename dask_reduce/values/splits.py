@@ -33,18 +33,19 @@ class Splits(NamedTuple):
 def least_squares_splits(points: Points, runs: int) -> Splits:
     """For the least squared distance to run means."""
     weights = points.weights.astype(np.float64)
-    table = _range_sums(points.values, weights)
-    return Splits(*_best_splits(_running(weights), table, _NO_LINE, runs))
+    table = np.zeros((len(weights).bit_length(), len(weights), 2))
+    _range_sums(points.values, weights, table)
+    return _best_splits(_running(weights), table, _NO_LINE, runs)
 
 
 def least_distance_splits(line: Line, runs: int) -> np.ndarray:
     """For the least distance to run medians."""
-    return Splits(*_best_splits(line.rows, _NO_TABLE, line, runs)).into(runs)
+    return _best_splits(line.rows, _NO_TABLE, line, runs).into(runs)
 
 
 def balanced_splits(weights: np.ndarray, runs: int) -> np.ndarray:
     """For the least sum of squared run weights: runs as equal as they can be."""
-    return Splits(*_best_splits(_running(weights), _NO_TABLE, _NO_LINE, runs)).into(runs)
+    return _best_splits(_running(weights), _NO_TABLE, _NO_LINE, runs).into(runs)
 
 
 def cut_before(points: Points, index: int, share: float = 0.5) -> float | Fraction:
@@ -74,15 +75,13 @@ def _running(weights: np.ndarray) -> np.ndarray:
 
 
 @kernel()
-def _range_sums(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def _range_sums(values: np.ndarray, weights: np.ndarray, table: np.ndarray) -> None:
     """A disjoint sparse table: sums of distance and its square, outward from each block's middle.
 
     Any run is then two entries, measured from a point inside it. Prefix sums would lose a tight
     cluster's spread to rounding when it lies far from the others.
     """
-    size = len(values)
-    levels = 64 - leading_zeros(size)
-    table = np.zeros((levels, size, 2))
+    levels, size, _ = table.shape
     # In this unit, and capped, neither the bulk's squares vanish nor an outlier's overflow.
     unit = min(offset(values[3 * size // 4], values[size // 4]), 1e100)
     for level in range(levels):
@@ -98,7 +97,6 @@ def _range_sums(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
                     total += weights[i] * distance
                     squares += weights[i] * distance * distance
                     table[level, i, 0], table[level, i, 1] = total, squares
-    return table
 
 
 @kernel()
@@ -110,14 +108,24 @@ def _median(running: np.ndarray, first: int, last: int, half: float) -> int:
     return first
 
 
+def _best_splits(running: np.ndarray, table: np.ndarray, line: Line, runs: int) -> Splits:
+    splits = Splits(np.zeros((runs, len(running) - 1), np.int32), np.empty(runs))
+    _solve(running, table, line, *splits, *np.full((2, len(running)), np.inf))
+    return splits
+
+
 @kernel()
-def _best_splits(
-    running: np.ndarray, table: np.ndarray, line: Line, runs: int
-) -> tuple[np.ndarray, np.ndarray]:
+def _solve(
+    running: np.ndarray,
+    table: np.ndarray,
+    line: Line,
+    starts: np.ndarray,
+    costs: np.ndarray,
+    before: np.ndarray,
+    best: np.ndarray,
+) -> None:
     """The best start of the last run never moves left as the end moves right, or runs are added."""
-    size = len(running) - 1
-    starts, costs = np.zeros((runs, size), np.int32), np.empty(runs)
-    before, best = np.full(size + 1, np.inf), np.full(size + 1, np.inf)
+    runs, size = starts.shape
     before[0] = 0.0
     for run in range(runs):
         step = 1 << (63 - leading_zeros(size))
@@ -157,4 +165,3 @@ def _best_splits(
         costs[run] = best[size]
         before, best = best, before
         before[0] = np.inf
-    return starts, costs
