@@ -34,6 +34,8 @@ View = Mapping[str, Callable[[pa.Array], np.ndarray] | None]
 
 #: The most group counts that one task holds.
 BUCKET_ROWS = 1 << 20
+#: This many buckets go straight from task to task, and more through a shuffle.
+_DIRECT_BUCKETS = 4
 _NULL = np.uint64(0x7FF9_1C3A_5B7D_2E4F)  # a NaN, so that no float has this word
 _VIEWS_A_GRAPH = 8  # each puts 24 bytes a group on disk
 _ROW_BITS = np.uint64(24)
@@ -43,7 +45,7 @@ def consistency(data: Any, target: Any, columns: Any = None) -> Consistency:
     """The inconsistency rate and the dependency degree of the class on some columns.
 
     Rows that are equal on the columns form a group; null equals null. Rows without a class are
-    left out. Takes a pass over the target, and one over the columns; the counts of more than a
+    left out. Takes a pass over the target, and one over the columns; the counts of more than four
     million rows go through Dask's shuffle. Rows are compared by a 64-bit hash, so a share is off
     by about rows / 2**64.
 
@@ -96,8 +98,8 @@ def _measure(dataset: Dataset, target: str, views: Sequence[View]) -> Sequence[C
     rows = dataset.num_rows
     each = dataset.npartitions if rows is None else max(1, math.ceil(rows / BUCKET_ROWS))
     senders = [Task(None, _dealt, target, views, each, reader) for reader in readers]
-    if each == 1:
-        buckets = gathered(graph, senders, len(views), "count")
+    if each == 1 or (rows is not None and each * len(views) <= _DIRECT_BUCKETS):
+        buckets = gathered(graph, senders, each * len(views), "count")
     else:
         from dask_reduce.graph.shuffling import shuffle  # slow to import
 
@@ -122,7 +124,12 @@ def fingerprints(batch: Batch, views: Sequence[View], keep: bool = False) -> np.
 
 
 def _words(array: pa.Array) -> np.ndarray:
-    if pa.types.is_floating(array.type):
+    if pa.types.is_dictionary(array.type):
+        known = np.append(_words(array.dictionary), _NULL)
+        codes = array.indices
+        codes = codes.cast(pa.int32()).fill_null(len(known) - 1) if codes.null_count else codes
+        return frozen(known.take(codes.to_numpy()))
+    if pa.types.is_floating(array.type) or pa.types.is_integer(array.type):
         values, valid = on_axis(array)
         words, given = number_words(values), present(values, valid)
     else:

@@ -189,30 +189,73 @@ def _restore_cuts(
     tolerance: float,
 ) -> bool:
     """Step 3, which adds to `splits`. Tells whether the sample came within the tolerance."""
-    granules, points = rows.granules(splits), dict(rows.points)
-    allowed = rows.raw.outvoted + tolerance * rows.raw.rows
-    orders: dict[str, np.ndarray] = {}
-    gains: dict[str, np.ndarray] = {}
-    while granules.consistency.outvoted > allowed:
-        if not orders:
-            orders = {name: np.argsort(points[name], kind="stable") for name in splits}
-            gains = {name: _information_gains(counts[name], splits[name]) for name in splits}
-        undecided, cells, offers = granules.undecided, granules.cells.labels, {}
+    granules, points = rows.granules(splits), rows.points
+    outvoted, allowed = granules.consistency.outvoted, rows.raw.outvoted + tolerance * rows.raw.rows
+    if outvoted <= allowed:
+        return True
+    undecided, groups, cells = granules.undecided, granules.labels, granules.cells.labels
+    waiting, size = np.flatnonzero(undecided), len(granules.cells.firsts)
+    orders = {name: np.argsort(points[name], kind="stable") for name in splits}
+    gains = {name: _information_gains(counts[name], splits[name]) for name in splits}
+    while outvoted > allowed:
+        offers = {}
         for name in splits:
             if len(splits[name]) + 1 < most[name]:
-                saved, gain, split, size = _best_cut(
-                    orders[name], points[name], undecided, granules.labels, cells, gains[name]
+                saved, gain, split, left = _best_cut(
+                    orders[name], points[name], undecided, groups, cells, size, gains[name]
                 )
-                orders[name] = orders[name][:size]
+                orders[name] = orders[name][:left]
                 if split:
                     offers[name, split] = saved, gain
         if not offers:
             return False
         name, split = max(offers, key=offers.__getitem__)
-        splits[name] = np.sort(np.r_[splits[name], split])
-        gains[name] = _information_gains(counts[name], splits[name])
-        granules = granules.refined(points[name] >= split)
+        edges, place = [0, *splits[name].tolist(), None], splits[name].searchsorted(split)
+        splits[name], bin_ = np.insert(splits[name], place, split), slice(*edges[place : place + 2])
+        gains[name][bin_] = _information_gains(counts[name][bin_], np.array([split - bin_.start]))
+        outvoted, size, left = _part(waiting, points[name], split, undecided, groups, cells, size)
+        waiting = waiting[:left]
     return True
+
+
+@kernel()
+def _part(
+    waiting: np.ndarray,
+    points: np.ndarray,
+    split: int,
+    undecided: np.ndarray,
+    groups: np.ndarray,
+    cells: np.ndarray,
+    size: int,
+) -> tuple[int, int, int]:
+    """Number the groups and cells of the `waiting` rows anew after a cut, and drop decided rows.
+
+    All numbers are below `size`. Gives the rows outvoted, the new size, and the rows still waiting.
+    """
+    group_of, cell_of = np.zeros(2 * size, np.int32), np.zeros(2 * size, np.int32)
+    seen, most = np.zeros(2 * size + 1, np.int32), np.zeros(2 * size + 1, np.int32)
+    kinds, n_groups, n_cells, outvoted = np.zeros(2 * size + 1, np.int32), 0, 0, 0
+    for i in range(len(waiting)):
+        row = np.uint32(waiting[i])
+        side = points[row] >= split
+        old_group, old_cell = np.uint32(2 * groups[row] + side), np.uint32(2 * cells[row] + side)
+        new_group, new_cell = group_of[old_group] == 0, cell_of[old_cell] == 0
+        n_groups, n_cells = n_groups + new_group, n_cells + new_cell
+        group_of[old_group] += n_groups * new_group
+        cell_of[old_cell] += n_cells * new_cell
+        group, cell = np.uint32(group_of[old_group] - 1), np.uint32(cell_of[old_cell] - 1)
+        groups[row], cells[row] = group, cell
+        seen[cell] += 1
+        grew = seen[cell] > most[group]
+        most[group] += grew
+        kinds[group] += new_cell
+        outvoted += 1 - grew
+    left = 0
+    for i in range(len(waiting)):
+        row = waiting[np.uint64(left)] = np.uint32(waiting[i])
+        undecided[row] = kinds[np.uint32(groups[row])] > 1
+        left += undecided[row]
+    return outvoted, n_cells, left
 
 
 @kernel()
@@ -250,6 +293,7 @@ def _best_cut(
     undecided: np.ndarray,
     groups: np.ndarray,
     cells: np.ndarray,
+    n_cells: int,
     gains: np.ndarray,
 ) -> tuple[int, float, int, int]:
     """Of the cuts that part an undecided group: the rows saved, the gain, and the cut (or 0).
@@ -263,7 +307,7 @@ def _best_cut(
     # For the rows before each point, and those from it on: their groups' majorities, and groups.
     majorities, met = np.zeros(len(gains) + 1, np.int64), np.zeros(len(gains) + 1, np.int64)
     for backward in (False, True):
-        seen, most = np.zeros(len(cells), np.int32), np.zeros(len(cells), np.int32)
+        seen, most = np.zeros(n_cells, np.int32), np.zeros(n_cells, np.int32)
         for i in range(size):
             row = np.uint32(order[size - 1 - i if backward else i])
             cell, group, point = np.uint32(cells[row]), np.uint32(groups[row]), points[row] + 1

@@ -5,6 +5,7 @@ from fractions import Fraction
 from dask_reduce.summaries.base import ColumnSummary
 from dask_reduce.summaries.points import Points
 from dask_reduce.values.binner import Binner, Fitting, Positions, range_summary
+from dask_reduce.values.splits import evenly, needs_integers
 
 
 class EqualWidthBinner(Binner):
@@ -51,4 +52,5 @@ class EqualWidthBinner(Binner):
     def _positions(self, points: Points, n_bins: int) -> Positions:
         low, high = map(Fraction, points.values[[0, -1]].tolist())
         # Rounded once, so that a cut at 0.3 is the same float as the value 0.3.
-        return [low + (high - low) * i / n_bins for i in range(1, n_bins)]
+        step = (high - low) / n_bins
+        return evenly(low + step, step, n_bins - 1, needs_integers(points.values))

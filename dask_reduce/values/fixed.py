@@ -59,8 +59,13 @@ class FixedBinner(Binner):
         return names
 
     def _given(self, schema: pa.Schema, names: Sequence[str]) -> dict[str, np.ndarray]:
-        each = for_each(self.cuts, schema, names, None)
-        return {name: _checked(cuts, schema.field(name)) for name, cuts in each.items()}
+        given, checked = {}, {}
+        for name, cuts in for_each(self.cuts, schema, names, None).items():
+            field = schema.field(name)
+            if (id(cuts), field.type) not in checked:
+                checked[id(cuts), field.type] = _checked(cuts, field)
+            given[name] = checked[id(cuts), field.type].copy()
+        return given
 
     def _summary(self, fitting: Fitting) -> ColumnSummary:
         return range_summary(fitting, self.output)

@@ -27,6 +27,7 @@ from dask_reduce.values.binner import MAX_BINS, Binner, Fitting, as_cuts, range_
 from dask_reduce.values.bins import Bins, as_stored
 from dask_reduce.values.case_sql import is_special
 from dask_reduce.values.settings import for_each, is_number, named_by
+from dask_reduce.values.splits import evenly
 
 _MOST_PLACES = 18
 
@@ -112,7 +113,7 @@ class Rounder(Binner):
             values = clock.rounded_ticks(firsts, math.ceil(multiple), bins.time).to_numpy()
         else:
             multiple = _on_axis(multiple, points)
-            values = np.array([float((steps[0] + i) * multiple) for i in range(len(bins.cuts) + 1)])
+            values = np.array(evenly(steps[0] * multiple, multiple, len(bins.cuts) + 1))
         return replace(bins, values=values)
 
     def _shown(self, part: str) -> dict[Any, np.ndarray]:
@@ -208,8 +209,9 @@ def _halves(points: Points, multiple: Fraction, type_: pa.DataType) -> list[Any]
         low, high = points.values[[0, -1]].tolist()
         return clock.turning_ticks(low, high, math.ceil(multiple), type_).tolist()
     multiple = _on_axis(multiple, points)
-    halves = [(step + Fraction(1, 2)) * multiple for step in steps[:-1]]
-    if points.values.dtype.kind != "f":
+    whole = points.values.dtype.kind != "f"
+    halves = evenly((steps[0] + Fraction(1, 2)) * multiple, multiple, len(steps) - 1, whole)
+    if whole:
         return [math.ceil(half) if half > 0 else math.floor(half) + 1 for half in halves]
     floats = as_stored(np.array(halves, np.float64), type_)
     return np.where(floats > 0, floats, np.nextafter(floats, np.inf)).tolist()
@@ -237,8 +239,10 @@ class _Round(ColumnStep):
 
     def replaced(self, name: str, array: pa.Array, type_: pa.DataType) -> pa.Array:
         bins = self.bins[name].for_type(array.type)
-        values, codes, given = Bins(special=bins.special).locate(array)
         multiple = _multiple(name, self.places[name], bins.time)
+        if multiple <= 1 and pa.types.is_integer(type_):
+            return array.cast(type_)
+        values, codes, given = Bins(special=bins.special).locate(array)
         ordinary = codes == 0 if bins.special else None
         with _overflow_named(name):
             if pa.types.is_floating(type_):
@@ -267,10 +271,9 @@ def _rounded(values: np.ndarray, above: float, below: float) -> np.ndarray:
     for i in range(len(values)):
         size = abs(np.float64(values[i]))
         steps = np.floor(size * below / above)
-        # Each candidate passes through `out`, to be rounded as the column would store it.
-        out[i] = (2 * steps + 1) * above / (2 * below)
-        up = size >= out[i]
-        out[i] = steps * above / below
-        rounded = (steps + up) * above / below if out[i] != size and steps < 2.0**51 else size
+        # Each candidate is rounded as the column would store it.
+        up = size >= values.dtype.type((2 * steps + 1) * above / (2 * below))
+        kept = (size == values.dtype.type(steps * above / below)) | (not steps < 2.0**51)
+        rounded = size if kept else (steps + up) * above / below
         out[i] = math.copysign(rounded, values[i]) + 0.0
     return out

@@ -1,7 +1,7 @@
 """The best split of ordered points into runs, by dynamic programming."""
 
 from fractions import Fraction
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from dask_reduce.summaries.points import Points
 from dask_reduce.values.distances import Line, distance_to
 
 _NO_TABLE = np.empty((0, 0, 2))
+_NO_BANDS = np.empty((0, 2), np.int64)
 _NO_LINE = Line(np.empty(0), np.empty(0), np.empty(0), np.empty(0, np.int64))
 
 
@@ -45,7 +46,22 @@ def least_distance_splits(line: Line, runs: int) -> np.ndarray:
 
 def balanced_splits(weights: np.ndarray, runs: int) -> np.ndarray:
     """For the least sum of squared run weights: runs as equal as they can be."""
-    return _best_splits(_running(weights), _NO_TABLE, _NO_LINE, runs).into(runs)
+    running = _running(weights)
+    return _best_splits(running, _NO_TABLE, _NO_LINE, runs, _bands(running, runs)).into(runs)
+
+
+def _bands(running: np.ndarray, runs: int) -> np.ndarray:
+    """For each of some balanced runs, the points that can be its last; unless that rules out few.
+
+    An end that is off its even share by d adds at least d**2 * (1 / before + 1 / after) to the sum
+    of squares, for so many runs before and after it. No best split adds more than a rough one.
+    """
+    before, mean = np.arange(1, runs + 1), running[-1] / runs
+    ends = running.searchsorted(before[:-1] * mean)
+    excess = np.square(np.diff(running[ends], prepend=0, append=running[-1]) - mean).sum()
+    reach = np.sqrt(excess * before * (runs - before) / runs) + 1e-6 * running[-1]
+    bands = running[1:].searchsorted(before[:, None] * mean + reach[:, None] * [-1, 1])
+    return bands if 4 * np.diff(bands).sum() < runs * len(running) else _NO_BANDS
 
 
 def cut_before(points: Points, index: int, share: float = 0.5) -> float | Fraction:
@@ -62,6 +78,14 @@ def midpoints(values: np.ndarray) -> np.ndarray:
         return high - ((high.view(np.uint64) - low.view(np.uint64)) >> np.uint64(1)).view(low.dtype)
     middle = low / 2 + high / 2
     return np.where(middle > low, middle, high)
+
+
+def evenly(first: Fraction, step: Fraction, count: int, exact: bool = False) -> list[Any]:
+    """`first`, `first + step`, ...: as fractions if `exact`, or else each as its nearest float."""
+    below = first.denominator * step.denominator
+    start, stride = first.numerator * step.denominator, step.numerator * first.denominator
+    above = range(start, start + count * stride, stride)
+    return [Fraction(n, below) for n in above] if exact else [n / below for n in above]
 
 
 def needs_integers(values: np.ndarray) -> bool:
@@ -108,9 +132,11 @@ def _median(running: np.ndarray, first: int, last: int, half: float) -> int:
     return first
 
 
-def _best_splits(running: np.ndarray, table: np.ndarray, line: Line, runs: int) -> Splits:
+def _best_splits(
+    running: np.ndarray, table: np.ndarray, line: Line, runs: int, bands: np.ndarray = _NO_BANDS
+) -> Splits:
     splits = Splits(np.zeros((runs, len(running) - 1), np.int32), np.empty(runs))
-    _solve(running, table, line, *splits, *np.full((2, len(running)), np.inf))
+    _solve(running, table, line, bands, *splits, *np.full((2, len(running)), np.inf))
     return splits
 
 
@@ -119,6 +145,7 @@ def _solve(
     running: np.ndarray,
     table: np.ndarray,
     line: Line,
+    bands: np.ndarray,
     starts: np.ndarray,
     costs: np.ndarray,
     before: np.ndarray,
@@ -128,18 +155,24 @@ def _solve(
     runs, size = starts.shape
     before[0] = 0.0
     for run in range(runs):
-        step = 1 << (63 - leading_zeros(size))
+        begin, end = (bands[run, 0], bands[run, 1]) if len(bands) else (0, size)
+        # The run before has filled `before` only for its own band.
+        earliest, latest = 0, size if run else 0
+        if run and len(bands):
+            earliest, latest = bands[run - 1, 0] + 1, bands[run - 1, 1]
+        step = 1 << (63 - leading_zeros(end - begin))
         while step:
-            for last in range(step - 1, size, 2 * step):
-                low = max(run, starts[run - 1, last]) if run else 0
-                high = last if run else 0
-                if last >= step:
+            for last in range(begin + step - 1, end, 2 * step):
+                low, high = max(run, earliest), min(last, latest)
+                if run and not len(bands):
+                    low = max(low, starts[run - 1, last])
+                if last - step >= begin:
                     low = max(low, starts[run, last - step])
-                if last + step < size:
+                if last + step < end:
                     high = min(high, starts[run, last + step])
                 least, chosen = np.inf, min(low, high)
                 median = -1
-                for first in range(max(run, chosen), high + 1):
+                for first in range(max(run, earliest, chosen), high + 1):
                     weight = running[last + 1] - running[first]
                     if len(line.places):
                         half = running[first] + weight / 2

@@ -42,6 +42,12 @@ def test_counts_that_outgrow_a_task_are_shuffled(columns, monkeypatch, small_tas
     assert [store.partd.memory_usage for store in stores] == [0]
 
 
+def test_a_few_buckets_of_counts_need_no_shuffle(monkeypatch, small_tasks):
+    monkeypatch.setattr("dask_reduce.rules.rough.BUCKET_ROWS", 200)
+    monkeypatch.delattr(shuffling, "shuffle")
+    assert dr.consistency(coarse(), "label") == by_groups(coarse(), "label")
+
+
 def test_which_values_are_equal():
     label = [0, 1, 0, 1]
     for column, groups in [

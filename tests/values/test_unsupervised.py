@@ -12,6 +12,7 @@ from support import SHAPES, mixed_frame, partitioned
 
 import dask_reduce as dr
 from dask_reduce.summaries.points import Points
+from dask_reduce.values.splits import balanced_splits
 
 
 def distance(values, cuts, centre):
@@ -86,6 +87,22 @@ def test_automatic_bins_without_clusters(rows):
     )
     assert dr.KMeansBinner("auto").fit_transform(frame).nunique().between(3, 5).all()
     assert dr.CloudBinner().fit_transform(frame).nunique().eq(3).all()
+
+
+@pytest.mark.parametrize("tail", [0.7, 2, 20])
+@pytest.mark.parametrize("runs", [1, 2, 7, 40])
+def test_balanced_runs_equal_a_search_of_every_split(tail, runs):
+    for seed in range(10):
+        weights = np.ceil(np.random.default_rng(seed).pareto(tail, 200) * 9).astype(np.int64)
+        running = np.r_[0.0, weights.cumsum()]
+        gaps = running - running[:, None]
+        costs = np.where(gaps > 0, gaps**2, np.inf)
+        best = costs[0]
+        for _ in range(runs - 1):
+            best = (best[:, None] + costs).min(axis=0)
+        sizes = np.diff(running[[0, *balanced_splits(weights, runs), -1]])
+        assert sizes.min() > 0
+        assert (sizes**2).sum() == best[-1]
 
 
 def test_clouds_describe_their_hills():
