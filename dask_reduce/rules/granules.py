@@ -85,7 +85,9 @@ class Granules:
 
     @functools.cached_property
     def sizes(self) -> np.ndarray:
-        return np.bincount(self.labels, self.weights).astype(np.int64, copy=False)
+        sizes = np.zeros(len(self.firsts), np.int64)
+        _add_rows(self.labels, frozen(sizes[:0] if self.weights is None else self.weights), sizes)
+        return sizes
 
     @functools.cached_property
     def undecided(self) -> np.ndarray:
@@ -128,6 +130,13 @@ class Granules:
 
 def _paired(labels: np.ndarray, codes: np.ndarray) -> np.ndarray:
     return labels.astype(np.uint64) << np.uint64(32) | codes.astype(np.uint32)
+
+
+@kernel()
+def _add_rows(labels: np.ndarray, weights: np.ndarray, sizes: np.ndarray) -> None:
+    """Empty `weights` means one row each."""
+    for i in range(len(labels)):
+        sizes[np.uint32(labels[i])] += weights[i] if len(weights) else 1
 
 
 @kernel()

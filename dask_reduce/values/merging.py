@@ -1,6 +1,7 @@
 """Merging neighbouring intervals of a class histogram, the most alike first."""
 
 import math
+import sys
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -12,10 +13,21 @@ _LEAST_EXPECTED = 0.5
 _OVERALL_LEVEL = 0.01
 
 
+class _Rule(NamedTuple):
+    """Which neighbours merge first, and which merge however few bins are left."""
+
+    #: Whether their cost is their chi-square, or else the information lost.
+    by_chi: bool = False
+    most_cost: float = -1.0
+    #: If these are given, neighbours that `differ` stay apart.
+    slack: np.ndarray = np.empty(0)
+    threshold: float = 0.0
+
+
 def least_informative_merged(counts: np.ndarray, splits: np.ndarray, bins: int) -> np.ndarray:
     """The `splits` that remain when merging stops at `bins` bins."""
     intervals = np.add.reduceat(counts, np.r_[0, splits])
-    return splits[_merged(intervals, False, -1.0, bins) - 1]
+    return splits[_merged(intervals, _Rule(), bins) - 1]
 
 
 def chi_threshold(counts: np.ndarray, alpha: float | None = None) -> float:
@@ -26,35 +38,28 @@ def chi_threshold(counts: np.ndarray, alpha: float | None = None) -> float:
     return float(chdtri(freedom, alpha or _OVERALL_LEVEL / math.comb(len(counts) + 1, 2)))
 
 
-def differ(left: np.ndarray, right: np.ndarray, slack: np.ndarray, threshold: float) -> bool:
-    """Whether two bins pass a chi-square test, though `slack` rows of each class be misplaced."""
-    expected = (left + right) * (left.sum() / (left.sum() + right.sum()))
-    moved = np.clip(left - expected, -slack, slack)
-    return _chi_square(left - moved, right + moved) > threshold
-
-
 def doubtful_merged(counts: np.ndarray, splits: np.ndarray, slack: np.ndarray) -> np.ndarray:
     """The `splits` that chance, and `slack` misplaced rows of each class, do not explain."""
-    bins, threshold = np.add.reduceat(counts, np.r_[0, splits]), chi_threshold(counts)
-
-    def cost(i: int) -> float:
-        pair = bins[i], bins[i + 1]
-        return math.inf if differ(*pair, slack, threshold) else loss_of_merging(*pair)
-
-    costs = [cost(i) for i in range(len(splits))]
-    while costs and min(costs) < math.inf:
-        i = costs.index(min(costs))
-        bins[i] += bins[i + 1]
-        bins, splits = np.delete(bins, i + 1, axis=0), np.delete(splits, i)
-        del costs[i]
-        for near in range(max(i - 1, 0), min(i + 1, len(costs))):
-            costs[near] = cost(near)
-    return splits
+    rule = _Rule(False, sys.float_info.max, slack, chi_threshold(counts))
+    return splits[_merged(np.add.reduceat(counts, np.r_[0, splits]), rule, len(counts)) - 1]
 
 
 def chi_merged(counts: np.ndarray, threshold: float, most_bins: int) -> np.ndarray:
     """The splits that remain when all neighbours differ by a chi-square above `threshold`."""
-    return _merged(counts.copy(), True, threshold, most_bins)
+    return _merged(counts.copy(), _Rule(True, threshold), most_bins)
+
+
+@kernel()
+def differ(left: np.ndarray, right: np.ndarray, slack: np.ndarray, threshold: float) -> bool:
+    """Whether two bins pass a chi-square test, though `slack` rows of each class be misplaced."""
+    above = rows = 0.0
+    for k in range(len(left)):
+        above, rows = above + left[k], rows + left[k] + right[k]
+    nearer_left, nearer_right = np.empty(len(left)), np.empty(len(left))
+    for k in range(len(left)):
+        moved = min(max(left[k] - (left[k] + right[k]) * (above / rows), -slack[k]), slack[k])
+        nearer_left[k], nearer_right[k] = left[k] - moved, right[k] + moved
+    return _chi_square(nearer_left, nearer_right) > threshold
 
 
 @kernel()
@@ -105,24 +110,30 @@ def rank_costs(costs: np.ndarray, tree: np.ndarray, changed: int) -> None:
         node = node - 1 if changed < 0 else node >> 1
 
 
-def _merged(counts: np.ndarray, by_chi: bool, threshold: float, most_bins: int) -> np.ndarray:
+def _merged(counts: np.ndarray, rule: _Rule, most_bins: int) -> np.ndarray:
     chain = Chain.of(len(counts))
-    _merge(counts, by_chi, threshold, most_bins, chain)
+    _merge(counts, rule, most_bins, chain)
     return chain.splits
 
 
 @kernel()
-def _merge(
-    counts: np.ndarray, by_chi: bool, threshold: float, most_bins: int, chain: Chain
-) -> None:
+def _cost(left: np.ndarray, right: np.ndarray, rule: _Rule) -> float:
+    if rule.by_chi:
+        return _chi_square(left, right)
+    if len(rule.slack) and differ(left, right, rule.slack, rule.threshold):
+        return np.inf
+    return loss_of_merging(left, right)
+
+
+@kernel()
+def _merge(counts: np.ndarray, rule: _Rule, most_bins: int, chain: Chain) -> None:
     """An interval's cost is for merging it into the one before it."""
     before, after, costs, tree, left = chain
     size = bins = len(counts)
     for i in range(1, size):
-        pair = counts[i - 1], counts[i]
-        costs[i] = _chi_square(*pair) if by_chi else loss_of_merging(*pair)
+        costs[i] = _cost(counts[i - 1], counts[i], rule)
     rank_costs(costs, tree, np.int64(-1))
-    while bins > 1 and (bins > most_bins or costs[tree[1]] <= threshold):
+    while bins > 1 and (bins > most_bins or costs[tree[1]] <= rule.most_cost):
         gone = tree[1]
         kept, bins, left[gone] = before[gone], bins - 1, False
         for k in range(counts.shape[1]):
@@ -131,6 +142,5 @@ def _merge(
         for i in (gone, kept, after[gone]):
             costs[i] = np.inf
             if i != gone and 0 < i < size:
-                pair = counts[before[i]], counts[i]
-                costs[i] = _chi_square(*pair) if by_chi else loss_of_merging(*pair)
+                costs[i] = _cost(counts[before[i]], counts[i], rule)
             rank_costs(costs, tree, i)
