@@ -247,7 +247,8 @@ def _boundaries(groups: np.ndarray, classes: np.ndarray) -> tuple[np.ndarray, np
 @kernel()
 def _explained(running: np.ndarray, splits: np.ndarray) -> float:
     """The share of the class's entropy that the bins explain."""
-    first, last, left = np.int64(0), len(running) - 1, 0.0
+    first: Any = np.int64(0)
+    last, left = len(running) - 1, 0.0
     whole = disorder_between(running, first, last)
     for i in range(len(splits) + 1):
         stop = splits[i] if i < len(splits) else last

@@ -49,6 +49,8 @@ class KMeansBinner(Binner):
     """
 
     _other_bins = ("auto",)
+    #: The columns that have held only None.
+    _waiting: set[str]
 
     def partial_fit(self, X: Any, y: Any = None) -> Self:
         """Add more rows to those fitted so far, and choose the cuts anew.
