@@ -1,7 +1,6 @@
 """BMIC: boundary points' values merging and inconsistency checking."""
 
 import dataclasses
-import heapq
 from collections.abc import Mapping
 from numbers import Integral, Real
 from typing import Any
@@ -13,7 +12,8 @@ from dask_reduce.errors import ParameterError
 from dask_reduce.rules.granules import Consistency
 from dask_reduce.rules.rough import group_sample, measure
 from dask_reduce.values.binner import MAX_BINS, Fitting
-from dask_reduce.values.merging import disorder, loss_of_merging
+from dask_reduce.values.entropy import disorder, loss_of_merging
+from dask_reduce.values.merging import Chain, rank_costs
 from dask_reduce.values.supervised import Histogram, limited
 from dask_reduce.values.whole_table import Rows, Splits, WholeTableBinner, binned_view
 
@@ -93,11 +93,17 @@ class BMICBinner(WholeTableBinner):
             raise ParameterError(f"tolerance must be from 0 to 1, not {self.tolerance!r}.")
 
     def _splits(self, counts: np.ndarray, most_bins: int) -> np.ndarray:
+        """Steps 1 and 2."""
         if len(counts) < 2:
             return np.empty(0, np.int64)
         rows = self.minority * counts.sum() if self.minority < 1 else self.minority
         commonest_first = np.argsort(-counts.sum(axis=0), kind="stable")
-        return limited(counts, _intervals(counts.take(commonest_first, 1), int(rows)), most_bins)
+        counts = counts.take(commonest_first, 1)
+        labels = counts.argmax(axis=1)
+        starts = np.flatnonzero(np.diff(labels, prepend=-1))
+        runs, chain = np.add.reduceat(counts, starts), Chain.of(len(starts))
+        _absorb(runs, runs.sum(axis=1), labels[starts], int(rows), chain)
+        return starts[chain.splits]
 
     def _search(
         self, fitting: Fitting, histograms: Mapping[str, Histogram], rows: Rows, seed: int
@@ -105,7 +111,12 @@ class BMICBinner(WholeTableBinner):
         assert fitting.target is not None
         most = {name: n_bins or MAX_BINS for name, n_bins in fitting.n_bins.items()}
         counts = {name: histogram.counts for name, histogram in histograms.items()}
-        splits = {name: self._splits(counts[name], most[name]) for name in counts}
+        splits = {
+            name: limited(
+                each.counts, each.trusted(self._splits(each.counts, most[name])), most[name]
+            )
+            for name, each in histograms.items()
+        }
         aim = self.tolerance * (1 if rows.whole else _AIM)
         _restore_cuts(rows, counts, splits, most, aim)
         if rows.whole:
@@ -136,24 +147,18 @@ class BMICBinner(WholeTableBinner):
         self.raw_consistency_ = Consistency(**state["raw_consistency"])
 
 
-def _intervals(counts: np.ndarray, minority: int) -> np.ndarray:
-    """Steps 1 and 2."""
-    labels = counts.argmax(axis=1)
-    starts = np.flatnonzero(np.r_[True, labels[1:] != labels[:-1]])
-    return starts[_absorb(np.add.reduceat(counts, starts), minority)]
-
-
 @kernel()
-def _absorb(counts: np.ndarray, minority: int) -> np.ndarray:
-    """The intervals, but the first, that still start one once the minority ones are merged."""
-    size, rows = len(counts), counts.sum(axis=1)
-    before, after = np.arange(-1, size), np.arange(1, size + 1)
-    small = [(rows[i], i) for i in range(size) if rows[i] <= minority]
-    heapq.heapify(small)
-    while small:
-        held, i = heapq.heappop(small)
-        if held != rows[i] or (i == 0 and after[i] == size):
-            continue
+def _absorb(
+    counts: np.ndarray, rows: np.ndarray, labels: np.ndarray, minority: int, chain: Chain
+) -> None:
+    """Merge the minority intervals, the smallest first, and then neighbours of one label."""
+    before, after, costs, tree, left = chain
+    size = len(counts)
+    for i in range(size):
+        costs[i] = rows[i]
+    rank_costs(costs, tree, np.int64(-1))
+    while costs[tree[1]] <= minority and after[0] < size:
+        i = tree[1]
         if i and (
             after[i] == size
             or loss_of_merging(counts[before[i]], counts[i])
@@ -161,18 +166,19 @@ def _absorb(counts: np.ndarray, minority: int) -> np.ndarray:
         ):
             i = before[i]
         while True:
-            gone = after[i]
+            gone, label = after[i], 0
             for k in range(counts.shape[1]):
                 counts[i, k] += counts[gone, k]
-            rows[i], rows[gone] = rows[i] + rows[gone], 0
+                label = k if counts[i, k] > counts[i, label] else label
+            labels[i], left[gone] = label, False
+            costs[i], costs[gone] = costs[i] + costs[gone], np.inf
             after[i], before[after[gone]] = after[gone], i
-            if i and counts[before[i]].argmax() == counts[i].argmax():
+            rank_costs(costs, tree, gone)
+            rank_costs(costs, tree, i)
+            if i and labels[before[i]] == label:
                 i = before[i]
-            elif after[i] == size or counts[after[i]].argmax() != counts[i].argmax():
+            elif after[i] == size or labels[after[i]] != label:
                 break
-        if rows[i] <= minority:
-            heapq.heappush(small, (rows[i], i))
-    return np.flatnonzero(rows)[1:]
 
 
 def _restore_cuts(
@@ -183,30 +189,73 @@ def _restore_cuts(
     tolerance: float,
 ) -> bool:
     """Step 3, which adds to `splits`. Tells whether the sample came within the tolerance."""
-    granules, points = rows.granules(splits), dict(rows.points)
-    allowed = rows.raw.outvoted + tolerance * rows.raw.rows
-    orders: dict[str, np.ndarray] = {}
-    gains: dict[str, np.ndarray] = {}
-    while granules.consistency.outvoted > allowed:
-        if not orders:
-            orders = {name: np.argsort(points[name], kind="stable") for name in splits}
-            gains = {name: _information_gains(counts[name], splits[name]) for name in splits}
-        undecided, cells, offers = granules.undecided, granules.cells.labels, {}
+    granules, points = rows.granules(splits), rows.points
+    outvoted, allowed = granules.consistency.outvoted, rows.raw.outvoted + tolerance * rows.raw.rows
+    if outvoted <= allowed:
+        return True
+    undecided, groups, cells = granules.undecided, granules.labels, granules.cells.labels
+    waiting, size = np.flatnonzero(undecided), len(granules.cells.firsts)
+    orders = {name: np.argsort(points[name], kind="stable") for name in splits}
+    gains = {name: _information_gains(counts[name], splits[name]) for name in splits}
+    while outvoted > allowed:
+        offers = {}
         for name in splits:
             if len(splits[name]) + 1 < most[name]:
-                saved, gain, split, size = _best_cut(
-                    orders[name], points[name], undecided, granules.labels, cells, gains[name]
+                saved, gain, split, left = _best_cut(
+                    orders[name], points[name], undecided, groups, cells, size, gains[name]
                 )
-                orders[name] = orders[name][:size]
+                orders[name] = orders[name][:left]
                 if split:
                     offers[name, split] = saved, gain
         if not offers:
             return False
         name, split = max(offers, key=offers.__getitem__)
-        splits[name] = np.sort(np.r_[splits[name], split])
-        gains[name] = _information_gains(counts[name], splits[name])
-        granules = granules.refined(points[name] >= split)
+        edges, place = [0, *splits[name].tolist(), None], splits[name].searchsorted(split)
+        splits[name], bin_ = np.insert(splits[name], place, split), slice(*edges[place : place + 2])
+        gains[name][bin_] = _information_gains(counts[name][bin_], np.array([split - bin_.start]))
+        outvoted, size, left = _part(waiting, points[name], split, undecided, groups, cells, size)
+        waiting = waiting[:left]
     return True
+
+
+@kernel()
+def _part(
+    waiting: np.ndarray,
+    points: np.ndarray,
+    split: int,
+    undecided: np.ndarray,
+    groups: np.ndarray,
+    cells: np.ndarray,
+    size: int,
+) -> tuple[int, int, int]:
+    """Number the groups and cells of the `waiting` rows anew after a cut, and drop decided rows.
+
+    All numbers are below `size`. Gives the rows outvoted, the new size, and the rows still waiting.
+    """
+    group_of, cell_of = np.zeros(2 * size, np.int32), np.zeros(2 * size, np.int32)
+    seen, most = np.zeros(2 * size + 1, np.int32), np.zeros(2 * size + 1, np.int32)
+    kinds, n_groups, n_cells, outvoted = np.zeros(2 * size + 1, np.int32), 0, 0, 0
+    for i in range(len(waiting)):
+        row = np.uint32(waiting[i])
+        side = points[row] >= split
+        old_group, old_cell = np.uint32(2 * groups[row] + side), np.uint32(2 * cells[row] + side)
+        new_group, new_cell = group_of[old_group] == 0, cell_of[old_cell] == 0
+        n_groups, n_cells = n_groups + new_group, n_cells + new_cell
+        group_of[old_group] += n_groups * new_group
+        cell_of[old_cell] += n_cells * new_cell
+        group, cell = np.uint32(group_of[old_group] - 1), np.uint32(cell_of[old_cell] - 1)
+        groups[row], cells[row] = group, cell
+        seen[cell] += 1
+        grew = seen[cell] > most[group]
+        most[group] += grew
+        kinds[group] += new_cell
+        outvoted += 1 - grew
+    left = 0
+    for i in range(len(waiting)):
+        row = waiting[np.uint64(left)] = np.uint32(waiting[i])
+        undecided[row] = kinds[np.uint32(groups[row])] > 1
+        left += undecided[row]
+    return outvoted, n_cells, left
 
 
 @kernel()
@@ -215,21 +264,25 @@ def _information_gains(counts: np.ndarray, splits: np.ndarray) -> np.ndarray:
 
     A cut within a run of one class, or where there is one already, is not.
     """
-    gains = np.full(len(counts), -1.0)
+    gains = np.zeros(len(counts))
     left, right = np.zeros(counts.shape[1], np.int64), np.zeros(counts.shape[1], np.int64)
     for bin_ in range(len(splits) + 1):
         first, stop = splits[bin_ - 1] if bin_ else 0, len(counts)
         stop = splits[bin_] if bin_ < len(splits) else stop
         for k in range(len(left)):
-            left[k], right[k] = 0, counts[first:stop, k].sum()
+            left[k] = right[k] = 0
+        for i in range(first, stop):
+            for k in range(len(left)):
+                right[k] += counts[i, k]
         before = disorder(right)
+        if first < stop:
+            gains[first] = -1
         for i in range(first + 1, stop):
             classes = 0
             for k in range(len(left)):
                 left[k], right[k] = left[k] + counts[i - 1, k], right[k] - counts[i - 1, k]
                 classes += counts[i - 1, k] + counts[i, k] > 0
-            if classes > 1:
-                gains[i] = max(before - disorder(left) - disorder(right), 0.0)
+            gains[i] = max(before - disorder(left) - disorder(right), 0.0) if classes > 1 else -1
     return gains
 
 
@@ -240,6 +293,7 @@ def _best_cut(
     undecided: np.ndarray,
     groups: np.ndarray,
     cells: np.ndarray,
+    n_cells: int,
     gains: np.ndarray,
 ) -> tuple[int, float, int, int]:
     """Of the cuts that part an undecided group: the rows saved, the gain, and the cut (or 0).
@@ -253,7 +307,7 @@ def _best_cut(
     # For the rows before each point, and those from it on: their groups' majorities, and groups.
     majorities, met = np.zeros(len(gains) + 1, np.int64), np.zeros(len(gains) + 1, np.int64)
     for backward in (False, True):
-        seen, most = np.zeros(len(cells), np.int32), np.zeros(len(cells), np.int32)
+        seen, most = np.zeros(n_cells, np.int32), np.zeros(n_cells, np.int32)
         for i in range(size):
             row = np.uint32(order[size - 1 - i if backward else i])
             cell, group, point = np.uint32(cells[row]), np.uint32(groups[row]), points[row] + 1
@@ -265,6 +319,7 @@ def _best_cut(
     best, saved, parted = (-1, -1.0, 0), 0, 0
     for split in range(1, len(gains)):
         saved, parted = saved + majorities[split], parted + met[split]
-        if parted and gains[split] >= 0 and (saved, gains[split]) > (best[0], best[1]):
+        better = saved > best[0] or (saved == best[0] and gains[split] > best[1])
+        if parted and gains[split] >= 0 and better:
             best = saved, gains[split], split
     return best[0], best[1], best[2], size
