@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -58,6 +59,12 @@ def _execution(
             from dask_reduce.graph.clusters import local_cluster
 
             stack.enter_context(local_cluster(workers, memory_limit))
+        elif "distributed" not in sys.modules:
+            import dask.threaded
+
+            # Dask would import distributed to look for a client, where there can be none.
+            chosen = dask.config.get("scheduler", None) or dask.threaded.get
+            stack.enter_context(dask.config.set(scheduler=chosen))
         yield
 
 

@@ -9,6 +9,7 @@ from typing import cast
 
 import typer
 
+from dask_reduce.cli.collector import sparing_modules
 from dask_reduce.cli.commands import (
     apply,
     binning,
@@ -52,7 +53,8 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit the locale
     try:
-        app(prog_name="dask-reduce")
+        with sparing_modules():
+            app(prog_name="dask-reduce")
     except ReduceError as error:
         sys.exit(f"Error: {printable(str(error))}")
     except SystemExit as stop:
