@@ -21,9 +21,10 @@ def sparing_modules() -> Iterator[None]:
             modules = len(sys.modules)
             gc.freeze()
 
-    atexit.register(gc.freeze)
     gc.callbacks.append(spare)
     try:
         yield
     finally:
         gc.callbacks.remove(spare)
+        gc.unfreeze()
+        atexit.register(gc.freeze)

@@ -1,5 +1,6 @@
-"""What the commands print. Results go to standard output, and progress to standard error."""
+"""What all commands print with. Results go to standard output, and progress to standard error."""
 
+import dataclasses
 import json
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -62,7 +63,12 @@ def print_table(
     (console if console.is_terminal else Console(width=1000)).print(table)
 
 
-def sizes(lake: Dataset, written: Written, output: str) -> None:
+def print_rest(rows: int, shown: int, where: str = "which --json lists") -> None:
+    if rows > shown:
+        print(f"and {rows - shown:,} more, {where}")
+
+
+def print_sizes(lake: Dataset, written: Written, output: str) -> None:
     rows = [
         ("Rows", f"{lake.num_rows:,}", f"{written.rows:,}"),
         ("Columns", f"{len(lake.schema):,}", f"{written.columns:,}"),
@@ -72,44 +78,29 @@ def sizes(lake: Dataset, written: Written, output: str) -> None:
     print(f"\nWrote {printable(output)}")
 
 
-def profile(table: pd.DataFrame) -> None:
-    def cells(name: str, row: pd.Series) -> list[str]:
-        if not row["analysed"]:
-            return [name, brief(row["type"]), f"{row['nulls']:,}", *[""] * 5, "not analysed"]
-        distinct = f"{'' if row['exact'] else '~'}{row['distinct']:,}"
-        numbers = [brief(row[statistic]) for statistic in ("mean", "min", "50%", "max")]
-        top = "".join(f"{brief(value)} ({count:,})" for value, count in row["top"][:1])
-        return [name, brief(row["type"]), f"{row['nulls']:,}", distinct, *numbers, top]
-
-    header = ["Column", "Type", "Nulls", "Distinct", "Mean", "Min", "Median", "Max", "Commonest"]
-    print_table(header, (cells(*pair) for pair in table.iterrows()), range(2, 8))
-    print(f"\n{table[['count', 'nulls', 'infinite']].head(1).to_numpy().sum():,} rows")
+def sizes(lake: Dataset, written: Written, output: str) -> dict[str, Any]:
+    """What `print_sizes` prints, for JSON."""
+    before = {"rows": lake.num_rows, "columns": len(lake.schema), "bytes": lake.origin.stored_bytes}
+    return {"output": output, "before": before, "after": dataclasses.asdict(written)}
 
 
 def brief(value: Any) -> str:
     if isinstance(value, float):
-        return (
-            ""
-            if math.isnan(value)
-            else f"{value:.0f}"
-            if value.is_integer() and abs(value) < 1e15
-            else f"{value:.6g}"
-        )
+        if math.isnan(value):
+            return ""
+        return f"{value:.0f}" if value.is_integer() and abs(value) < 1e15 else f"{value:.6g}"
     text = str(value)
     return text if len(text) <= _LONGEST_VALUE + 1 else text[:_LONGEST_VALUE] + "~"
 
 
-def as_json(table: pd.DataFrame) -> None:
-    """One object for each row."""
-    print_json(table.reset_index().to_dict("records"))
-
-
 def print_json(value: Any) -> None:
-    """Strict JSON, with null for what is missing or infinite."""
+    """Strict JSON, with null for what is missing or infinite, and an object for a frame's row."""
     print(json.dumps(_plain(value), indent=1, default=str))
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, pd.DataFrame):
+        return _plain(value.reset_index().to_dict("records"))
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):

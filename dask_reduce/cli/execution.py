@@ -8,36 +8,32 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
-
+from dask_reduce.cli.options import described
 from dask_reduce.errors import ParameterError
-
-
-def _option(metavar: str, help_: str, **limits: Any) -> Any:
-    return typer.Option(metavar=metavar, help=help_, **limits)
 
 
 @contextmanager
 def _execution(
     *,
     workers: Annotated[
-        int | None, _option("N", "Run on this many local processes, not on threads.", min=1)
+        int | None, described("N", "Run on this many local processes, not on threads.", min=1)
     ] = None,
     memory_limit: Annotated[
-        str | None, _option("SIZE", "For each of --workers, such as 2GiB.")
+        str | None, described("SIZE", "For each of --workers, such as 2GiB.")
     ] = None,
     scheduler: Annotated[
-        str | None, _option("ADDRESS", "Run on this Dask cluster, such as tls://host:8786.")
+        str | None, described("ADDRESS", "Run on this Dask cluster, such as tls://host:8786.")
     ] = None,
     tls: Annotated[
-        Path | None, _option("FOLDER", "Holds ca.pem, client.pem and client.key, for --scheduler.")
+        Path | None,
+        described("FOLDER", "Holds ca.pem, client.pem and client.key, for --scheduler."),
     ] = None,
     wait: Annotated[
         float | None,
-        _option("SECONDS", "How long to wait for --scheduler, and for a worker. By default, 10."),
+        described("SECONDS", "How long to wait for --scheduler, and for a worker. By default, 10."),
     ] = None,
     checkpoint: Annotated[
-        str | None, _option("FOLDER", "Keep each file's summaries here, and reuse them.")
+        str | None, described("FOLDER", "Keep each file's summaries here, and reuse them.")
     ] = None,
 ) -> Iterator[None]:
     if scheduler is not None and workers is not None:

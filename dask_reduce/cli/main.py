@@ -4,15 +4,13 @@ import io
 import os
 import signal
 import sys
-from collections.abc import Callable
-from typing import cast
 
 import typer
 
 from dask_reduce.cli.collector import sparing_modules
 from dask_reduce.cli.commands import (
     apply,
-    binning,
+    bin,
     dependencies,
     pca,
     profile,
@@ -33,18 +31,18 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-app.command()(run.run)
-app.command()(apply.apply)
-app.command()(profile.profile)
-app.command()(rank.rank)
-app.command()(tree.tree)
-app.command("bin")(binning.bin_command)
-app.command()(pca.pca)
-app.command()(sample.sample)
-app.command()(dependencies.dependencies)
-
-for registered in app.registered_commands:
-    registered.callback = with_execution_options(cast(Callable[..., None], registered.callback))
+for command in (
+    run.run,
+    apply.apply,
+    profile.profile,
+    rank.rank,
+    tree.tree,
+    bin.bin,
+    pca.pca,
+    sample.sample,
+    dependencies.dependencies,
+):
+    app.command()(with_execution_options(command))
 
 
 def main() -> None:

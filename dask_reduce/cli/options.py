@@ -3,6 +3,7 @@
 import inspect
 import json
 from collections.abc import Iterator
+from itertools import chain
 from typing import Annotated, Any
 
 import typer
@@ -28,16 +29,34 @@ BINNERS = {
 }
 _METHODS = {**BINNERS, "fixed": "FixedBinner"}
 
+
+def described(metavar: str, help_: str, **limits: Any) -> Any:
+    return typer.Option(metavar=metavar, help=help_, **limits)
+
+
+def repeated(metavar: str, help_: str) -> Any:
+    return described(metavar, f"{help_} May be repeated.")
+
+
+def output_option(help_: str = "Where to write.") -> Any:
+    return typer.Option("--output", "-o", metavar="FOLDER", help=help_)
+
+
+def method_option(more: str) -> Any:
+    return described("METHOD", f"One of {', '.join(_METHODS)}. {more}")
+
+
 Data = Annotated[
     list[str],
     typer.Argument(metavar="DATA...", help="Parquet or CSV files, folders, globs or URLs."),
 ]
-OutputFolder = Annotated[
-    str, typer.Option("--output", "-o", metavar="FOLDER", help="Where to write.")
+Output = Annotated[str | None, output_option()]
+OutputWithPlan = Annotated[
+    str | None, output_option("Write FOLDER/data/*.parquet and FOLDER/plan.json.")
 ]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier output.")]
 Bins = Annotated[int | None, typer.Option(min=1, help="Bins for each float column.")]
-Columns = Annotated[list[str] | None, typer.Option(help="Only this column. May be repeated.")]
+Columns = Annotated[list[str] | None, repeated("COLUMN", "Only this column.")]
 Csv = Annotated[
     list[str] | None,
     typer.Option(
@@ -57,30 +76,35 @@ BinnerOptions = Annotated[
 ]
 
 
-def method_option(more: str) -> Any:
-    return typer.Option(metavar="METHOD", help=f"One of {', '.join(_METHODS)}. {more}")
+def binner_named(option: str, method: str, bins: Any = None, given: list[str] | None = None) -> Any:
+    """The binner that the command line calls `method`, with the `given` NAME=VALUE arguments."""
+    return binners_named(option, [method], bins, given)[method]
 
 
-def binner_named(
-    option: str,
-    method: str,
-    bins: Any = None,
-    given: list[str] | None = None,
-    lenient: bool = False,
-) -> Any:
-    """The binner that the command line calls `method`, with the `given` NAME=VALUE arguments.
+def optional_binner(option: str, method: str | None, bins: Any, given: list[str] | None) -> Any:
+    if method is None and (bins is not None or given):
+        raise ParameterError(f"--bins and --option need {option}, which names the method.")
+    return None if method is None else binner_named(option, method, bins, given)
 
-    If `lenient`, those that it does not take are taken to be for another.
-    """
-    kind = getattr(dr, _METHODS[one_of(option, method, _METHODS)])
-    taken = inspect.signature(kind).parameters
+
+def binners_named(
+    option: str, methods: list[str], bins: Any, given: list[str] | None
+) -> dict[str, Any]:
+    """Each binner gets the arguments that it takes. One that none takes is an error."""
+    kinds = {name: getattr(dr, _METHODS[one_of(option, name, _METHODS)]) for name in methods}
+    taken = {name: inspect.signature(kind).parameters.keys() for name, kind in kinds.items()}
     arguments = {name: parsed(value) for name, value in _pairs("--option", given)}
     arguments |= {} if bins is None else {"n_bins": bins}
-    if not lenient and (unknown := arguments.keys() - taken.keys()):
-        raise ParameterError(f"{method} takes no {min(unknown)}. It takes {', '.join(taken)}.")
-    if "cuts" in taken.keys() - arguments.keys():
-        raise ParameterError(f"{method} needs its cuts, as in --option 'cuts=[18,65]'.")
-    return kind(**{name: value for name, value in arguments.items() if name in taken})
+    known = dict.fromkeys(chain(*taken.values()))
+    if unknown := arguments.keys() - known:
+        subject = " or ".join(kinds)
+        raise ParameterError(f"{subject} takes no {min(unknown)}. It takes {', '.join(known)}.")
+    if "fixed" in kinds and "cuts" not in arguments:
+        raise ParameterError("fixed needs its cuts, as in --option 'cuts=[18,65]'.")
+    return {
+        name: kind(**{key: arguments[key] for key in taken[name] & arguments.keys()})
+        for name, kind in kinds.items()
+    }
 
 
 def parsed(text: str) -> Any:

@@ -1,9 +1,8 @@
-"""Each method of the `sample` command: its options as arguments, and its result as text."""
+"""Each method of the `sample` command, with its options as the library's arguments."""
 
 import contextlib
 import csv
 import dataclasses
-import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,8 +13,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 import dask_reduce as dr
-from dask_reduce.cli import display
-from dask_reduce.cli.text import printable
 from dask_reduce.core.checks import one_of
 from dask_reduce.core.columns import require
 from dask_reduce.errors import ParameterError
@@ -34,28 +31,14 @@ class Sampler:
     given: dict[str, Any]
     seed: int
     overwrite: bool
-    as_json: bool
 
-    def run(self, method: str) -> None:
+    def run(self, method: str) -> tuple[dict[str, Any], pd.DataFrame | None]:
+        """Facts about the sample, and a table if the method has one."""
         if "output" in self.given and "target" in self.given:
             # A folder that cannot be used is better refused before the training than after.
             Output(self.given["output"], self.overwrite, self.lake.origin.paths)
-        with display.progress():
-            facts, table = getattr(self, f"_{method}")()
-        facts = {"method": method, "input_rows": self.lake.num_rows, **facts}
-        if self.as_json:
-            if table is not None:
-                records = table.reset_index().astype(object)
-                facts["table"] = records.where(records.notna(), None).to_dict("records")
-            print(json.dumps(facts, indent=1, default=str))
-            return
-        if table is not None:
-            header = [printable(str(name)) for name in (table.index.name, *table.columns)]
-            rows = ([*map(_cell, row)] for row in table.itertuples())
-            display.print_table(header, rows, range(1, len(header)))
-            print()
-        for name, value in facts.items():
-            print(f"{name.replace('_', ' ').capitalize():15}{printable(_cell(value))}")
+        facts, table = getattr(self, f"_{method}")()
+        return {"method": method, "input_rows": self.lake.num_rows, **facts}, table
 
     def _options(self, *names: str, **renamed: str) -> dict[str, Any]:
         """The given ones among some options, under the library's names."""
@@ -207,11 +190,3 @@ def _value(text: str, type_: pa.DataType) -> Any:
         return pa.scalar(text).cast(type_).as_py()
     except pa.ArrowException as error:
         raise ParameterError(f"{text!r} is not a value of its column's type, {type_}.") from error
-
-
-def _cell(value: Any) -> str:
-    if isinstance(value, bool):
-        return "yes" if value else "no"
-    if isinstance(value, float):
-        return "" if value != value else f"{value:.4g}"
-    return f"{value:,}" if isinstance(value, int) else "null" if value is None else str(value)

@@ -35,6 +35,8 @@ def test_comparing_methods(cli):
     rows = json.loads(cli(f"{command} --json")[1])
     assert [row["method"] for row in rows] == ["kmeans", "mdlp", "round"]
     assert rows[0]["intervals"] == 12
+    assert cli(f"{command} --option places=0")[0] is None
+    assert "takes no plaices" in cli(f"{command} --option plaices=0")[0]
 
 
 def test_a_numeric_target_is_left_alone(cli):

@@ -96,6 +96,16 @@ def test_help_imports_nothing_heavy():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 
+def test_a_warm_command_on_threads_imports_no_cluster_and_no_compiler(cli):
+    assert cli("profile lake")[0] is None
+    command = [sys.executable, "-X", "importtime", "-m", "dask_reduce", "profile", "lake"]
+    imported = set(
+        subprocess.run(command, capture_output=True, text=True, check=True).stderr.split()
+    )
+    assert "dask_reduce.core.jit" in imported
+    assert not {"distributed", "sklearn", "scipy.linalg", "numba.np.linalg"} & imported
+
+
 def test_dependencies(cli, tmp_path):
     (tmp_path / "a.csv").write_text("id,zip,city,x\n1,1,a,0.1\n2,1,a,0.2\n3,2,a,5.0\n4,3,b,9.9\n")
     error, printed = cli("dependencies a.csv --top 1")
@@ -112,3 +122,4 @@ def test_dependencies(cli, tmp_path):
         "redundancy": 2,
     } in found["dependencies"]
     assert "max_lhs" in cli("dependencies a.csv --max-dependencies 2")[0]
+    assert "need --discretize" in cli("dependencies a.csv --bins 3")[0]

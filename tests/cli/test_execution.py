@@ -1,5 +1,6 @@
 """Commands on a cluster from cluster/start.sh, on SLURM's workers, and under Ctrl-C."""
 
+import gc
 import json
 import os
 import shutil
@@ -75,6 +76,8 @@ def test_every_command_takes_the_options(cli):
 def test_bad_options(cli, options, message):
     error, _ = cli(f"profile lake {options.format(port=free_port())}")
     assert message in error
+    if "bird" in options:
+        gc.collect()  # Dask's half-made client must not close in the middle of another test
 
 
 def test_a_scheduler_that_never_answers(cli):

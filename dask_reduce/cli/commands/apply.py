@@ -5,21 +5,14 @@ from typing import Annotated
 import typer
 
 import dask_reduce as dr
-from dask_reduce.cli.options import (
-    AsJson,
-    Csv,
-    Data,
-    OutputFolder,
-    Overwrite,
-    read_data,
-)
+from dask_reduce.cli.options import AsJson, Csv, Data, Overwrite, output_option, read_data
 from dask_reduce.errors import PlanError
 
 
 def apply(
     plan: Annotated[str, typer.Argument(help="A saved plan.")],
     data: Data,
-    output: OutputFolder,
+    output: Annotated[str, output_option()],
     overwrite: Overwrite = False,
     as_json: AsJson = False,
     csv: Csv = None,
@@ -28,7 +21,8 @@ def apply(
 
     With a plan from `run`, also reports drift, unseen categories and out-of-range values.
     """
-    from dask_reduce.cli import applied, display
+    from dask_reduce.cli import display
+    from dask_reduce.cli.results import apply as results
     from dask_reduce.pipeline.compatibility import require_compatible, with_fitted_keys
     from dask_reduce.pipeline.drift import drift, has_portraits
     from dask_reduce.pipeline.jobs import apply_job
@@ -42,4 +36,4 @@ def apply(
     with display.progress():
         written = apply_job(fitted, lake, output, overwrite)
         changes = drift(fitted, lake) if has_portraits(fitted) else None
-    (applied.as_json if as_json else applied.show)(changes, lake, written, output)
+    (results.show_json if as_json else results.show)(changes, lake, written, output)

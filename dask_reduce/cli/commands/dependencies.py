@@ -11,8 +11,8 @@ from dask_reduce.cli.options import (
     Columns,
     Csv,
     Data,
-    binner_named,
     method_option,
+    optional_binner,
     read_data,
 )
 
@@ -35,11 +35,10 @@ def dependencies(
 ) -> None:
     """Find the minimal functional dependencies and keys. The most telling come first."""
     from dask_reduce.cli import display
-    from dask_reduce.cli.dependencies import show
+    from dask_reduce.cli.results import dependencies as results
 
-    lake, binner = read_data(data, csv), None
-    if discretize is not None:
-        binner = binner_named("--discretize", discretize, bins, option)
+    binner = optional_binner("--discretize", discretize, bins, option)
+    lake = read_data(data, csv)
     with display.progress():
         found = dr.discover_dependencies(
             lake, column, binner, max_lhs, max_error, nulls_equal, max_dependencies=max_dependencies
@@ -47,4 +46,4 @@ def dependencies(
     if as_json:
         print(found.to_json())
     else:
-        show(found, top)
+        results.show(found, top)

@@ -1,15 +1,21 @@
 """`pca`."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 import dask_reduce as dr
-from dask_reduce.cli.options import AsJson, Columns, Csv, Data, Overwrite, Seed, read_data
+from dask_reduce.cli.options import (
+    AsJson,
+    Columns,
+    Csv,
+    Data,
+    OutputWithPlan,
+    Overwrite,
+    Seed,
+    read_data,
+)
 from dask_reduce.errors import ParameterError
-
-_MOST_LISTED = 30
-_HEAVIEST = 3
 
 
 def pca(
@@ -30,21 +36,14 @@ def pca(
     ] = None,
     solver: Annotated[str, typer.Option(help="auto, exact or randomized.")] = "auto",
     seed: Seed = 0,
-    output: Annotated[
-        str | None,
-        typer.Option(
-            "--output",
-            "-o",
-            metavar="FOLDER",
-            help="Write FOLDER/data/*.parquet and FOLDER/plan.json.",
-        ),
-    ] = None,
+    output: OutputWithPlan = None,
     overwrite: Overwrite = False,
     as_json: AsJson = False,
     csv: Csv = None,
 ) -> None:
     """Find the principal components of the number columns."""
     from dask_reduce.cli import display
+    from dask_reduce.cli.results import pca as results
 
     wanted, lake = _count_or_share(components), read_data(data, csv)
     fitted = dr.PCA(wanted, standardize, whiten, columns=column, solver=solver, random_state=seed)
@@ -55,14 +54,10 @@ def pca(
             from dask_reduce.pipeline.jobs import transform_job
 
             written = transform_job(fitted, lake, target, output, overwrite)
-    if as_json:
-        table = fitted.variances_.assign(solver=fitted.solver_)
-        display.as_json(table.assign(loadings=fitted.loadings_.T.to_dict("records")))
-        return
-    _show(fitted)
-    if output is not None:
+    (results.show_json if as_json else results.show)(fitted)
+    if output is not None and not as_json:
         print()
-        display.sizes(lake, written, output)
+        display.print_sizes(lake, written, output)
 
 
 def _count_or_share(text: str | None) -> float | None:
@@ -72,27 +67,3 @@ def _count_or_share(text: str | None) -> float | None:
         raise ParameterError(
             f"--components takes a count, or a share such as 0.95, not {text!r}."
         ) from None
-
-
-def _show(fitted: Any) -> None:
-    from dask_reduce.cli import display
-
-    table, loadings = fitted.variances_, fitted.loadings_
-
-    def cells(name: str, variance: float, share: float, total: float, _: float) -> list[str]:
-        heaviest = loadings[name].abs().nlargest(_HEAVIEST).index
-        weights = ", ".join(f"{label} {loadings.at[label, name]:+.2f}" for label in heaviest)
-        return [name, f"{variance:.6g}", f"{share:.1%}", f"{total:.1%}", weights]
-
-    rows = (cells(*row) for row in table.head(_MOST_LISTED).itertuples())
-    header = ["Component", "Variance", "Share", "Total", "Heaviest columns"]
-    display.print_table(header, rows, (1, 2, 3))
-    if len(table) > _MOST_LISTED:
-        print(f"and {len(table) - _MOST_LISTED:,} more, which --json lists")
-    how = "Exact."
-    if fitted.solver_ != "exact":
-        worst = max((table["error_bound"] / table["variance"])[table["variance"] > 0], default=0)
-        how = f"Randomized, in {1 + fitted.n_iter_} passes; relative error at most {worst:.0e}."
-    print(f"\n{fitted.n_samples_:,} rows, {fitted.n_features_in_:,} columns. {how}")
-    if fitted.missing_share_.any():
-        print(f"Missing values filled with their column's mean: {fitted.missing_share_.mean():.2%}")

@@ -31,6 +31,7 @@ def rank(
 ) -> None:
     """Rank the features, best first. Several methods share one pass."""
     from dask_reduce.cli import display
+    from dask_reduce.cli.results import rank as results
 
     methods = method or ["mutual_info"]
     graph = dr.rank_features(
@@ -46,11 +47,4 @@ def rank(
         table = graph.compute().iloc[:top]
     if len(methods) > 1:
         table.columns = [name if part == "score" else f"{name}_{part}" for name, part in table]
-    if as_json:
-        display.as_json(table)
-        return
-    rows = (
-        [str(name), *("" if value != value else f"{value:.6g}" for value in values)]
-        for name, *values in table.itertuples()
-    )
-    display.print_table(["feature", *table], rows, range(1, table.shape[1] + 1))
+    (display.print_json if as_json else results.show)(table)

@@ -2,7 +2,7 @@
 
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -13,26 +13,21 @@ from dask_reduce.cli.options import (
     Bins,
     Csv,
     Data,
+    Output,
     Overwrite,
     Seed,
     Target,
     binner_named,
+    described,
     method_option,
     read_data,
+    repeated,
 )
 from dask_reduce.core.checks import one_of
 from dask_reduce.errors import ParameterError, first_line
 
 #: The exit status when settings that were fixed miss a loss that was asked for.
-MISSED = 3
-
-
-def _patterns(help_: str) -> Any:
-    return typer.Option(metavar="GLOB", help=f"{help_} May be repeated.")
-
-
-def _column(help_: str) -> Any:
-    return typer.Option(metavar="COLUMN", help=help_)
+_MISSED = 3
 
 
 def _configure(context: typer.Context, path: Path | None) -> None:
@@ -56,9 +51,7 @@ def _configure(context: typer.Context, path: Path | None) -> None:
 
 def run(
     data: Data,
-    output: Annotated[
-        str | None, typer.Option("--output", "-o", metavar="FOLDER", help="Where to write.")
-    ] = None,
+    output: Output = None,
     target: Target = None,
     max_loss: Annotated[
         str | None,
@@ -67,11 +60,11 @@ def run(
             help="How far the AUC or R2 may fall: 0.01 by default. none skips the search.",
         ),
     ] = None,
-    exclude: Annotated[list[str] | None, _patterns("Columns to remove.")] = None,
-    keep: Annotated[list[str] | None, _patterns("Columns to leave untouched.")] = None,
-    pca: Annotated[list[str] | None, _patterns("Columns to replace by components.")] = None,
-    group: Annotated[str | None, _column("Hold out whole groups of this.")] = None,
-    time: Annotated[str | None, _column("Hold out the latest rows by this.")] = None,
+    exclude: Annotated[list[str] | None, repeated("GLOB", "Columns to remove.")] = None,
+    keep: Annotated[list[str] | None, repeated("GLOB", "Columns to leave untouched.")] = None,
+    pca: Annotated[list[str] | None, repeated("GLOB", "Columns to replace by components.")] = None,
+    group: Annotated[str | None, described("COLUMN", "Hold out whole groups of this.")] = None,
+    time: Annotated[str | None, described("COLUMN", "Hold out the latest rows by this.")] = None,
     rows: Annotated[int | None, typer.Option(min=1, help="Fix the sample's size.")] = None,
     features: Annotated[
         int | None, typer.Option(min=1, help="Fix the features: so many of the best.")
@@ -85,7 +78,7 @@ def run(
     baseline_rows: Annotated[
         int, typer.Option(help="The most rows that a model trains on.")
     ] = 500_000,
-    weights: Annotated[str | None, _column("Existing row weights.")] = None,
+    weights: Annotated[str | None, described("COLUMN", "Existing row weights.")] = None,
     seed: Seed = 0,
     overwrite: Overwrite = False,
     config: Annotated[
@@ -101,7 +94,8 @@ def run(
     csv: Csv = None,
 ) -> None:
     """Reduce a lake within a loss. Writes FOLDER/data, FOLDER/plan.json and FOLDER/report.html."""
-    from dask_reduce.cli import display, outcome
+    from dask_reduce.cli import display
+    from dask_reduce.cli.results import run as results
     from dask_reduce.pipeline.jobs import run_job
     from dask_reduce.report.page import reporter
 
@@ -119,14 +113,14 @@ def run(
         raise ParameterError("--option is for the binner. Give --binner too.")
     lake = read_data(data, csv)
     if output is None or dry_run:
-        (display.as_json if as_json else outcome.show_passes)(reducer.passes(lake, target))
+        (display.print_json if as_json else results.show_passes)(reducer.passes(lake, target))
         return
     with display.progress():
         written = run_job(reducer, lake, target, output, overwrite, reporter(reducer, lake))
-    (outcome.as_json if as_json else outcome.show)(reducer, lake, written, output)
+    (results.show_json if as_json else results.show)(reducer, lake, written, output)
     quality = reducer.quality_
     if max_loss is not None and quality and quality.verdict == "missed" and quality.settings:
-        raise typer.Exit(MISSED)
+        raise typer.Exit(_MISSED)
 
 
 def _number(text: str) -> float:

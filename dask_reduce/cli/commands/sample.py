@@ -1,10 +1,22 @@
 """`sample`."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from dask_reduce.cli.options import AsJson, Columns, Csv, Data, Overwrite, Seed, Target, read_data
+from dask_reduce.cli.options import (
+    AsJson,
+    Columns,
+    Csv,
+    Data,
+    Output,
+    Overwrite,
+    Seed,
+    Target,
+    described,
+    read_data,
+    repeated,
+)
 from dask_reduce.core.checks import one_of
 from dask_reduce.errors import ParameterError
 
@@ -24,19 +36,9 @@ _METHODS = {
 _COMMON = ("data", "method", "seed", "overwrite", "as_json", "csv")
 
 
-def _column(help_: str) -> Any:
-    return typer.Option(metavar="COLUMN", help=help_)
-
-
-def _repeated(metavar: str, help_: str) -> Any:
-    return typer.Option(metavar=metavar, help=f"{help_} May be repeated.")
-
-
 def sample(
     data: Data,
-    output: Annotated[
-        str | None, typer.Option("--output", "-o", metavar="FOLDER", help="Where to write.")
-    ] = None,
+    output: Output = None,
     method: Annotated[
         str | None,
         typer.Option(help=f"{', '.join(_METHODS)}. By default, the first that fits the options."),
@@ -54,31 +56,34 @@ def sample(
     frac: Annotated[float | None, typer.Option(help="The size, as a share of the rows.")] = None,
     replace: Annotated[bool, typer.Option("--replace", help="Draw with replacement.")] = False,
     weights: Annotated[
-        str | None, _column("Random: each row's chance. Otherwise, existing row weights.")
+        str | None,
+        described("COLUMN", "Random: each row's chance. Otherwise, existing row weights."),
     ] = None,
     step: Annotated[int | None, typer.Option(help="Systematic: every so many rows.")] = None,
     start: Annotated[
         int | None, typer.Option(help="Systematic: the first row. Incremental: the first size.")
     ] = None,
-    by: Annotated[list[str] | None, _repeated("COLUMN", "The strata, or the values.")] = None,
+    by: Annotated[list[str] | None, repeated("COLUMN", "The strata, or the values.")] = None,
     bins: Annotated[
         list[str] | None,
-        _repeated("[COLUMN=]N|CUT,...", "Bins of a --by column: how many, or where to cut."),
+        repeated("[COLUMN=]N|CUT,...", "Bins of a --by column: how many, or where to cut."),
     ] = None,
     allocation: Annotated[str | None, typer.Option(help="proportional, equal or neyman.")] = None,
-    variable: Annotated[str | None, _column("For neyman: whose spread decides.")] = None,
+    variable: Annotated[
+        str | None, described("COLUMN", "For neyman: whose spread decides.")
+    ] = None,
     min_per_stratum: Annotated[int | None, typer.Option(help="A floor for each stratum.")] = None,
     count: Annotated[
         list[str] | None,
-        _repeated("VALUE=N", "Rows of a stratum or value; commas join values, and empty is null."),
+        repeated("VALUE=N", "Rows of a stratum or value; commas join values, and empty is null."),
     ] = None,
     where: Annotated[
-        list[str] | None, _repeated("CONDITION", "Inverse: such as 'amount>=1000'.")
+        list[str] | None, repeated("CONDITION", "Inverse: such as 'amount>=1000'.")
     ] = None,
     test_size: Annotated[
         float | None, typer.Option(help="The share, or count, of rows to hold out.")
     ] = None,
-    group: Annotated[list[str] | None, _repeated("COLUMN", "Split: keep together.")] = None,
+    group: Annotated[list[str] | None, repeated("COLUMN", "Split: keep together.")] = None,
     target: Target = None,
     model: Annotated[
         str | None, typer.Option(help="boosting (the default), forest, tree or linear.")
@@ -88,10 +93,12 @@ def sample(
     samples: Annotated[int | None, typer.Option(help="Average: how many models.")] = None,
     combine: Annotated[str | None, typer.Option(help="Average: mean or vote.")] = None,
     keep: Annotated[
-        list[str] | None, _repeated("COLUMN", "Average: write it beside the predictions.")
+        list[str] | None, repeated("COLUMN", "Average: write it beside the predictions.")
     ] = None,
-    key: Annotated[list[str] | None, _repeated("COLUMN", "What identifies a row.")] = None,
-    output_weight: Annotated[str | None, _column("Add how many rows each stands for.")] = None,
+    key: Annotated[list[str] | None, repeated("COLUMN", "What identifies a row.")] = None,
+    output_weight: Annotated[
+        str | None, described("COLUMN", "Add how many rows each stands for.")
+    ] = None,
     seed: Seed = 0,
     overwrite: Overwrite = False,
     as_json: AsJson = False,
@@ -109,9 +116,14 @@ def sample(
     }
     method = _method_for(method, set(given))
 
+    from dask_reduce.cli import display
+    from dask_reduce.cli.results import sample as results
     from dask_reduce.cli.sampling import Sampler
 
-    Sampler(read_data(data, csv), given, seed, overwrite, as_json).run(method)
+    sampler = Sampler(read_data(data, csv), given, seed, overwrite)
+    with display.progress():
+        facts, table = sampler.run(method)
+    (results.show_json if as_json else results.show)(facts, table)
 
 
 def _method_for(method: str | None, given: set[str]) -> str:

@@ -1,5 +1,6 @@
 """`tree`."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -12,10 +13,13 @@ from dask_reduce.cli.options import (
     Columns,
     Csv,
     Data,
-    binner_named,
+    optional_binner,
     read_data,
+    repeated,
 )
-from dask_reduce.errors import ParameterError
+from dask_reduce.errors import OutputError, ParameterError
+
+_PICTURES = (".png", ".svg", ".pdf")
 
 
 def tree(
@@ -23,12 +27,10 @@ def tree(
     target: Annotated[str, typer.Option(metavar="COLUMN", help="The class to predict.")],
     column: Columns = None,
     categorical: Annotated[
-        list[str] | None,
-        typer.Option(metavar="COLUMN", help="Treat these numbers as categories. May be repeated."),
+        list[str] | None, repeated("COLUMN", "Treat these numbers as categories.")
     ] = None,
     missing: Annotated[
-        list[str] | None,
-        typer.Option(metavar="TEXT", help="Text that means no value, such as ?. May be repeated."),
+        list[str] | None, repeated("TEXT", "Text that means no value, such as ?.")
     ] = None,
     weights: Annotated[
         str | None, typer.Option(metavar="COLUMN", help="How many cases each row stands for.")
@@ -55,37 +57,52 @@ def tree(
     csv: Csv = None,
 ) -> None:
     """Build a C4.5 decision tree and its rules."""
-    from dask_reduce.cli import display, trees
+    from dask_reduce.cli import display
+    from dask_reduce.cli.results import tree as results
+    from dask_reduce.core.columns import NUMBERS, Kind, choose, kind_of
+    from dask_reduce.graph.blanking import Blank
+    from dask_reduce.graph.dataset import Mapped
 
     if sql and as_json:
         raise ParameterError("--sql and --json each take the whole output. Give one of them.")
-    if method is None and (bins is not None or option):
-        raise ParameterError("--bins and --option need --bin, which names the method.")
     if method is not None and (sql or save):
         raise ParameterError(
             "With --bin the tree tests bin numbers, so --sql and --save would give a model that is "
             "wrong for the raw data. Write the binned data first, and build the tree on that."
         )
-    binner = None if method is None else binner_named("--bin", method, bins, option)
-    trees.check_outputs(plot, save)
-    lake = binned = trees.without(read_data(data, csv), missing)
+    binner = optional_binner("--bin", method, bins, option)
+    _check_outputs(plot, save)
+    lake = binned = read_data(data, csv)
+    if missing:
+        lake = binned = Mapped(lake, Blank(lake.schema, missing))
     model = dr.C45Classifier(
         confidence, min_cases, max_depth, prune=prune, categorical=categorical, columns=column
     )
     with display.progress():
         if binner is not None:
-            binner.set_params(columns=trees.to_bin(lake, column, target, weights, categorical))
+            others = [target, weights or target, *(categorical or ())]
+            names = choose(lake.schema, column, tuple(Kind), without=others)
+            binner.columns = [name for name in names if kind_of(lake.schema.field(name)) in NUMBERS]
             binned = binner.fit(lake, target).transform(lake)
         accuracy = model.fit(binned, target, weights).score(binned, target, weights)
     if save is not None:
         model.save(save)
     if plot is not None:
-        trees.draw(model, plot)
+        results.draw(model, plot)
     if sql:
-        trees.show_sql(model)
+        results.show_sql(model)
     elif as_json:
-        trees.show_json(model, accuracy, binner)
+        results.show_json(model, accuracy, binner)
     else:
         if binner is not None:
-            trees.show_binning(lake, binner, column and [*column, target])
-        trees.show(model, accuracy, lines, rules)
+            results.show_binning(lake, binner, column and [*column, target])
+        results.show(model, accuracy, lines, rules)
+
+
+def _check_outputs(plot: str | None, save: str | None) -> None:
+    """Before a long fit, rather than after it."""
+    if plot is not None and Path(plot).suffix.lower() not in _PICTURES:
+        raise ParameterError(f"--plot must end in {', '.join(_PICTURES)}, not {plot!r}.")
+    for path in (plot, save):
+        if path is not None and (Path(path).is_dir() or not Path(path).parent.is_dir()):
+            raise OutputError(f"{path} cannot be written. Name a file in a folder that exists.")

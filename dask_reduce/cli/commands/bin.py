@@ -11,17 +11,19 @@ from dask_reduce.cli.options import (
     Columns,
     Csv,
     Data,
+    OutputWithPlan,
     Overwrite,
     Target,
-    binner_named,
+    binners_named,
     method_option,
     parsed,
     read_data,
+    repeated,
 )
 from dask_reduce.errors import ParameterError
 
 
-def bin_command(
+def bin(
     data: Data,
     method: Annotated[list[str], method_option("Give several to compare them.")] = ["quantile"],  # noqa: B006
     target: Target = None,
@@ -35,36 +37,25 @@ def bin_command(
         ),
     ] = None,
     column: Columns = None,
-    special: Annotated[
-        list[str] | None,
-        typer.Option(metavar="VALUE", help="A value to keep apart. May be repeated."),
-    ] = None,
+    special: Annotated[list[str] | None, repeated("VALUE", "A value to keep apart.")] = None,
     option: BinnerOptions = None,
-    output: Annotated[
-        str | None,
-        typer.Option(
-            "--output", "-o", metavar="FOLDER", help="Write FOLDER/data and FOLDER/plan.json."
-        ),
-    ] = None,
+    output: OutputWithPlan = None,
     overwrite: Overwrite = False,
     sql: Annotated[bool, typer.Option("--sql", help="Print the bins as SQL.")] = False,
     as_json: AsJson = False,
     csv: Csv = None,
 ) -> None:
     """Bin the number columns, and show the bins."""
-    from dask_reduce.cli import binning, display
-    from dask_reduce.pipeline.jobs import transform_job
+    from dask_reduce.cli import display
+    from dask_reduce.cli.results import bin as results
 
     if (len(method) > 1 and (output or sql)) or (sql and as_json):
         raise ParameterError("--output and --sql need a single --method, and --sql is not JSON.")
     shared: dict[str, Any] = {"output": values, "columns": column}
     shared["special"] = special and [parsed(value) for value in special]
-    binners = {
-        name: binner_named(
-            "--method", name, bins and parsed(bins), option, len(method) > 1
-        ).set_params(**{key: value for key, value in shared.items() if value is not None})
-        for name in method
-    }
+    binners = binners_named("--method", method, bins and parsed(bins), option)
+    for binner in binners.values():
+        binner.set_params(**{key: value for key, value in shared.items() if value is not None})
     lake, binner, written = read_data(data, csv), binners[method[0]], None
     with display.progress():
         if len(method) > 1:
@@ -73,15 +64,17 @@ def bin_command(
             if output is None:
                 binner.fit(lake, target)
             else:
+                from dask_reduce.pipeline.jobs import transform_job
+
                 written = transform_job(binner, lake, target, output, overwrite)
-            table = None if sql else binning.table_of(binner, lake, target)
+            table = None if sql else results.table_of(binner, lake, target)
     if sql:
         print(binner.to_sql())
     elif as_json:
-        display.as_json(table)
+        display.print_json(table)
     elif len(method) > 1:
-        binning.show_comparison(table)
+        results.show_comparison(table)
     else:
-        binning.show_bins(binner, table)
+        results.show(binner, table)
         if written and output:
-            display.sizes(lake, written, output)
+            display.print_sizes(lake, written, output)

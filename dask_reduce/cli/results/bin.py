@@ -1,4 +1,4 @@
-"""How bins are printed."""
+"""What `bin` prints."""
 
 from typing import Any
 
@@ -24,7 +24,7 @@ def table_of(binner: Binner, lake: Dataset, target: str | None) -> pd.DataFrame:
         return describing.table(lake, None, bins, ())
 
 
-def show_bins(binner: Any, table: pd.DataFrame) -> None:
+def show(binner: Any, table: pd.DataFrame) -> None:
     shares = list(table.columns[table.columns.get_loc("count") + 1 :])
     shown = shares if len(shares) <= _MOST_CLASSES else []
     rows, previous = [], None

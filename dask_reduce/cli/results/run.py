@@ -1,11 +1,10 @@
-"""What the main job prints."""
+"""What `run` prints."""
 
-import dataclasses
 from collections.abc import Sequence
 
 import pandas as pd
 
-from dask_reduce.cli.display import print_json, print_table, sizes
+from dask_reduce.cli.display import print_json, print_rest, print_sizes, print_table, sizes
 from dask_reduce.cli.text import printable
 from dask_reduce.graph.dataset import Dataset
 from dask_reduce.graph.writing import Written
@@ -22,8 +21,7 @@ def show(reducer: Reducer, lake: Dataset, written: Written, output: str) -> None
     if len(dropped):
         listed = dropped[["reason", "detail"]].head(_MOST_LISTED).itertuples()
         print_table(["Dropped column", "Reason", ""], listed, ())
-        if len(dropped) > _MOST_LISTED:
-            print(f"and {len(dropped) - _MOST_LISTED:,} more, listed in the report")
+        print_rest(len(dropped), _MOST_LISTED, "listed in the report")
         print()
     best = table[table["action"] != "dropped"]["score"].dropna().nlargest(5)
     _print_names("Best features, each alone", best.index)
@@ -34,7 +32,7 @@ def show(reducer: Reducer, lake: Dataset, written: Written, output: str) -> None
     print()
     for line in [quality.headline, *quality.notes, ""] if quality else ():
         print(printable(line))
-    sizes(lake, written, output)
+    print_sizes(lake, written, output)
 
 
 def _print_names(heading: str, names: Sequence[str]) -> None:
@@ -42,18 +40,10 @@ def _print_names(heading: str, names: Sequence[str]) -> None:
         print(f"{heading}: {printable(', '.join(names))}")
 
 
-def as_json(reducer: Reducer, lake: Dataset, written: Written, output: str) -> None:
+def show_json(reducer: Reducer, lake: Dataset, written: Written, output: str) -> None:
     quality = reducer.quality_
-    before = {"rows": lake.num_rows, "columns": len(lake.schema), "bytes": lake.origin.stored_bytes}
-    print_json(
-        {
-            "output": output,
-            "before": before,
-            "after": dataclasses.asdict(written),
-            "quality": quality and quality.to_dict() | {"headline": quality.headline},
-            "columns": reducer.fates_.reset_index().to_dict("records"),
-        }
-    )
+    checked = quality and quality.to_dict() | {"headline": quality.headline}
+    print_json(sizes(lake, written, output) | {"quality": checked, "columns": reducer.fates_})
 
 
 def show_passes(passes: pd.DataFrame) -> None:

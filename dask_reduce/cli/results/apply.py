@@ -1,11 +1,10 @@
 """What `apply` prints. `changes` is the frame of `drift`, if the plan allows one."""
 
-import dataclasses
 from typing import Any
 
 import pandas as pd
 
-from dask_reduce.cli.display import print_json, print_table, sizes
+from dask_reduce.cli.display import print_json, print_rest, print_sizes, print_table, sizes
 from dask_reduce.graph.dataset import Dataset
 from dask_reduce.graph.writing import Written
 
@@ -20,15 +19,14 @@ def show(changes: pd.DataFrame | None, lake: Dataset, written: Written, output: 
         notable = changes[changes["drifted"] | outside | unseen]
         if len(notable):
             print_table(_HEADER, map(_cells, notable.head(_MOST_LISTED).itertuples()), range(2, 8))
-            if len(notable) > _MOST_LISTED:
-                print(f"and {len(notable) - _MOST_LISTED:,} more, which --json lists")
+            print_rest(len(notable), _MOST_LISTED)
             print()
         print(
             f"Features compared with the fit: {len(changes):,}. "
             f"Drifted: {changes['drifted'].sum():,}. With values out of range: {outside.sum():,}. "
             f"With unseen categories: {unseen.sum():,}.\n"
         )
-    sizes(lake, written, output)
+    print_sizes(lake, written, output)
 
 
 def _cells(row: Any) -> list[str]:
@@ -44,9 +42,5 @@ def _cells(row: Any) -> list[str]:
     ]
 
 
-def as_json(changes: pd.DataFrame | None, lake: Dataset, written: Written, output: str) -> None:
-    before = {"rows": written.rows, "columns": len(lake.schema), "bytes": lake.origin.stored_bytes}
-    drift = None if changes is None else changes.reset_index().to_dict("records")
-    print_json(
-        {"output": output, "before": before, "after": dataclasses.asdict(written), "drift": drift}
-    )
+def show_json(changes: pd.DataFrame | None, lake: Dataset, written: Written, output: str) -> None:
+    print_json(sizes(lake, written, output) | {"drift": changes})

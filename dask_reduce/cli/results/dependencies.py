@@ -1,4 +1,4 @@
-"""How found dependencies are printed."""
+"""What `dependencies` prints."""
 
 from dask_reduce.cli.display import print_table
 from dask_reduce.cli.text import printable

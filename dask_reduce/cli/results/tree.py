@@ -1,48 +1,20 @@
-"""What the `tree` command checks, prints and draws."""
+"""What `tree` prints and draws."""
 
 import bisect
-import json
 import sys
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from dask_reduce.cli.display import brief, print_table
+from dask_reduce.cli.display import brief, print_json, print_table
 from dask_reduce.cli.text import printable
-from dask_reduce.core.columns import NUMBERS, Kind, choose, kind_of
-from dask_reduce.errors import OutputError, ParameterError, first_line
-from dask_reduce.graph.blanking import Blank
-from dask_reduce.graph.dataset import Dataset, Mapped
+from dask_reduce.errors import OutputError, first_line
+from dask_reduce.graph.dataset import Dataset
 from dask_reduce.graph.first_rows import first_rows
 from dask_reduce.graph.sources import read
-
-if TYPE_CHECKING:
-    from dask_reduce.rules.classifier import C45Classifier
+from dask_reduce.rules.classifier import C45Classifier
 
 _FIRST_ROWS = 5
 _MOST_COLUMNS = 16
 _MOST_CUTS = 15
-_PICTURES = (".png", ".svg", ".pdf")
-
-
-def check_outputs(plot: str | None, save: str | None) -> None:
-    """Before a long fit, rather than after it."""
-    if plot is not None and Path(plot).suffix.lower() not in _PICTURES:
-        raise ParameterError(f"--plot must end in {', '.join(_PICTURES)}, not {plot!r}.")
-    for path in (plot, save):
-        if path is not None and (Path(path).is_dir() or not Path(path).parent.is_dir()):
-            raise OutputError(f"{path} cannot be written. Name a file in a folder that exists.")
-
-
-def without(lake: Dataset, missing: list[str] | None) -> Dataset:
-    return Mapped(lake, Blank(lake.schema, missing)) if missing else lake
-
-
-def to_bin(
-    lake: Dataset, columns: Any, target: str, weights: str | None, categorical: list[str] | None
-) -> list[str]:
-    others = [target, weights or target, *(categorical or ())]
-    names = choose(lake.schema, columns, tuple(Kind), without=others)
-    return [name for name in names if kind_of(lake.schema.field(name)) in NUMBERS]
 
 
 def show_binning(lake: Dataset, binner: Any, columns: list[str] | None) -> None:
@@ -55,7 +27,7 @@ def show_binning(lake: Dataset, binner: Any, columns: list[str] | None) -> None:
             ["" if value is None else brief(value) for value in row.values()]
             for row in table.select(names).to_pylist()
         ]
-        print_table([*map(printable, names)], rows, range(len(names)))
+        print_table(names, rows, range(len(names)))
         print()
     rows = [[name, f"{len(cuts) + 1}", _listed(cuts)] for name, cuts in _cuts(binner).items()]
     if rows:
@@ -74,7 +46,7 @@ def _cuts(binner: Any) -> dict[str, list[Any]]:
     return {name: cuts.tolist() for name, cuts in binner.cuts_.items()} if coded else {}
 
 
-def show(model: "C45Classifier", accuracy: float, most: int, rules: bool) -> None:
+def show(model: C45Classifier, accuracy: float, most: int, rules: bool) -> None:
     depths = range(1, min(model.depth_, most) + 1)
     depth = bisect.bisect(depths, most - 1, key=lambda depth: model.to_text(depth).count("\n"))
     lines = model.to_text(max(depth, 1)).split("\n")[:most]
@@ -89,13 +61,13 @@ def show(model: "C45Classifier", accuracy: float, most: int, rules: bool) -> Non
         print(f"\n{model.rules_}")
 
 
-def show_sql(model: "C45Classifier") -> None:
+def show_sql(model: C45Classifier) -> None:
     text = model.rules_.to_sql()
     # Escaping would change a value, so it is only for a terminal.
     print("\n".join(map(printable, text.split("\n"))) if sys.stdout.isatty() else text)
 
 
-def show_json(model: "C45Classifier", accuracy: float, binner: Any) -> None:
+def show_json(model: C45Classifier, accuracy: float, binner: Any) -> None:
     importances = zip(model.feature_names_in_, model.feature_importances_, strict=True)
     result = {
         "leaves": model.n_leaves_,
@@ -108,10 +80,10 @@ def show_json(model: "C45Classifier", accuracy: float, binner: Any) -> None:
         "tree": model.to_text().split("\n"),
         "rules": str(model.rules_).split("\n"),
     }
-    print(json.dumps(result, indent=1))
+    print_json(result)
 
 
-def draw(model: "C45Classifier", path: str) -> None:
+def draw(model: C45Classifier, path: str) -> None:
     from matplotlib import pyplot  # slow to import
 
     figure = model.plot_tree().figure

@@ -1,0 +1,1 @@
+"""What each command prints, in a module of the same name."""
