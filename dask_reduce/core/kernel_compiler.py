@@ -84,7 +84,7 @@ class Kernel(CPUDispatcher):
 
     @property
     def _numba_type_(self) -> Any:
-        return self._inner._numba_type_
+        return types.Dispatcher(self._inner)
 
     def _compilation_chain_init_hook(self) -> None:
         """Kernels use no other package's extension, and some are slow to import."""
