@@ -1,14 +1,17 @@
 """Dependencies that hold after removing a few rows. No pair refutes one, so go level by level."""
 
+import functools
 import itertools
 import math
+from collections.abc import Callable
 
 import numpy as np
+import pyarrow as pa
 
 from dask_reduce.dependencies import bitsets
 from dask_reduce.dependencies.hitting import Candidates
-from dask_reduce.dependencies.measuring import removals
-from dask_reduce.dependencies.relation import Relation
+from dask_reduce.dependencies.measuring import removals, removals_in
+from dask_reduce.dependencies.relation import Coding, Relation
 from dask_reduce.dependencies.search import Bounds
 
 
@@ -21,7 +24,23 @@ def approximate_dependencies(
     relation: Relation, max_error: float, bounds: Bounds
 ) -> tuple[Candidates, np.ndarray]:
     """The minimal dependencies within `max_error`, and how many rows each must lose."""
-    width, allowed = relation.width, allowed_removals(max_error, relation.rows)
+    allowed = allowed_removals(max_error, relation.rows)
+    if relation.fits:
+        return relation.on_all_rows(_in_memory, relation.coding, allowed, bounds)
+    lost_by = functools.partial(removals, relation, allowed)
+    return _by_levels(lost_by, relation.width, allowed, bounds)
+
+
+def _in_memory(
+    table: pa.Table, coding: Coding, allowed: int, bounds: Bounds
+) -> tuple[Candidates, np.ndarray]:
+    lost_by = functools.partial(removals_in, coding.of(table), allowed)
+    return _by_levels(lost_by, coding.width, allowed, bounds)
+
+
+def _by_levels(
+    lost_by: Callable[[Candidates], np.ndarray], width: int, allowed: int, bounds: Bounds
+) -> tuple[Candidates, np.ndarray]:
     #: For each left side of this level, the right sides that no subset of it determines.
     level: dict[tuple[int, ...], set[int]] = {(): set(range(width))}
     found = []
@@ -29,7 +48,7 @@ def approximate_dependencies(
         pairs = [(lhs, rhs) for lhs, open_ in level.items() for rhs in open_]
         left = bitsets.from_members(list(level), width).repeat([*map(len, level.values())], axis=0)
         candidates = Candidates(left, np.array([rhs for _, rhs in pairs], np.int32))
-        lost = removals(relation, candidates, allowed)
+        lost = lost_by(candidates)
         found.append((*candidates.where(lost <= allowed), lost[lost <= allowed]))
         if sum(len(rhs) for _, rhs, _ in found) > bounds.max_dependencies:
             raise bounds.exceeded()

@@ -166,7 +166,7 @@ def check_dependency(
     candidate = Candidates(
         bitsets.from_members([range(last)], len(names)), np.array([last], np.int32)
     )
-    counts, pairs = measure(relation, candidate, whole_number("examples", examples))
+    counts, pairs = measure(relation, candidate, relation.rows, whole_number("examples", examples))
     labels = [label_of(dataset.schema.field(name)) for name in names]
     shown = pd.DataFrame(columns=labels, index=pd.Index([], np.int64, name="rows"))
     if pairs:
@@ -220,7 +220,7 @@ def _against_raw(
     # Unbinning a left side only splits its groups, so only a binned right side can fail.
     unsure, holds = np.isin(found.rhs, binned), np.ones(len(involved), np.bool_)
     allowed = allowed_removals(max_error, raw.rows)
-    holds[unsure] = removals(raw, found.where(unsure), allowed) <= allowed
+    holds[unsure] = removals(raw, allowed, found.where(unsure)) <= allowed
     return {"binned": involved, "holds_on_raw": holds}
 
 

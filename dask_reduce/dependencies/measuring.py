@@ -16,23 +16,30 @@ from dask_reduce.graph.tasks import Graph
 
 #: Columns of condensed rows: how many rows each stands for, and how many rarer ones it replaced.
 _COUNT, _RARER = "rows", "rarer"
+_UNWEIGHTED = np.empty(0, np.int64)
+#: The first look at a candidate takes this many rows for each that may go, and each later look
+#: as many times more.
+_FIRST_LOOK = 4
+_LEAST_LOOK = 1000
 
 
 class Measured(NamedTuple):
-    #: For each candidate: the fewest rows to remove for it to hold, and the rows whose left side
-    #: occurs more than once.
+    #: For each candidate: the fewest rows to remove for it to hold, or else a lower bound above
+    #: those allowed; and the rows whose left side occurs more than once.
     counts: np.ndarray
     #: If asked for, condensed rows that violate the first candidate.
     examples: Sequence[pa.Table] = ()
 
 
-def measure(relation: Relation, candidates: Candidates, examples: int = 0) -> Measured:
+def measure(
+    relation: Relation, candidates: Candidates, allowed: int, examples: int = 0
+) -> Measured:
     counts = np.zeros((len(candidates.rhs), 2), np.int64)
     shown: list[pa.Table] = []
     if not len(counts):
         return Measured(counts)
     if relation.fits:
-        return relation.on_all_rows(_measure, relation.coding, candidates, examples)
+        return relation.on_all_rows(_measure, relation.coding, candidates, allowed, examples)
     jobs = []
     for pivot, served in relation.pivots(candidates.lhs).items():
         jobs += [(pivot, chosen) for chosen in (served[:, None] if pivot.skewed else [served])]
@@ -40,14 +47,14 @@ def measure(relation: Relation, candidates: Candidates, examples: int = 0) -> Me
         alike = [job for job in jobs if job[0].skewed == skewed]
         for start in range(0, len(alike), ROUTES_A_GRAPH):
             some = alike[start : start + ROUTES_A_GRAPH]
-            results = _run(relation, [(p, candidates.where(c)) for p, c in some], examples)
+            results = _run(relation, [(p, candidates.where(c)) for p, c in some], allowed, examples)
             for (_, chosen), result in zip(some, results, strict=True):
                 counts[chosen] = result.counts
                 shown += result.examples
     return Measured(counts, shown)
 
 
-def removals(relation: Relation, candidates: Candidates, allowed: float) -> np.ndarray:
+def removals(relation: Relation, allowed: int, candidates: Candidates) -> np.ndarray:
     """The fewest rows to remove for each to hold: exact, or else a lower bound above `allowed`."""
     least = np.zeros(len(candidates.rhs), np.int64)
     if not relation.fits and len(least):
@@ -55,16 +62,43 @@ def removals(relation: Relation, candidates: Candidates, allowed: float) -> np.n
         graph = Graph()
         shared = graph.add("start", Candidates, *candidates)
         parts = [
-            graph.add("bound", _apart, p, relation.coding, shared) for p in relation.tables(graph)
+            graph.add("bound", _apart, p, relation.coding, shared, allowed) for p in relation.tables(graph)
         ]
         least = graph.delayed(graph.tree("merge", _added, parts, shared)).compute().counts[:, 0]
     open_ = least <= allowed
-    least[open_] = measure(relation, candidates.where(open_)).counts[:, 0]
+    least[open_] = measure(relation, candidates.where(open_), allowed).counts[:, 0]
     return least
 
 
+def removals_in(codes: np.ndarray, allowed: int, candidates: Candidates) -> np.ndarray:
+    """`removals` of rows that are in memory. Most candidates fail on a few of their groups."""
+    least, kept = np.zeros(len(candidates.rhs), np.int64), _FIRST_LOOK * allowed + _LEAST_LOOK
+    while (open_ := least <= allowed).any():
+        whole = 2 * kept > codes.shape[1]
+        least[open_] = _counts(codes, candidates.where(open_), allowed, None if whole else kept)[:, 0]
+        if whole:
+            break
+        kept *= _FIRST_LOOK
+    return least
+
+
+def _counts(
+    codes: np.ndarray,
+    candidates: Candidates,
+    allowed: int,
+    kept: int | None = None,
+    weights: np.ndarray = _UNWEIGHTED,
+) -> np.ndarray:
+    path = Path.of(codes, bitsets.sizes(candidates.lhs).max())
+    path = path._replace(kept=kept or path.kept)
+    order = path.visiting_order(candidates.lhs)
+    counts = np.empty((len(order), 2), np.int64)
+    counts[order] = measures(path, *candidates.where(order), weights, allowed)
+    return counts
+
+
 def _run(
-    relation: Relation, jobs: Sequence[tuple[Pivot, Candidates]], examples: int
+    relation: Relation, jobs: Sequence[tuple[Pivot, Candidates]], allowed: int, examples: int
 ) -> Sequence[Measured]:
     """One graph for several pivots, which are all skewed or all not.
 
@@ -94,7 +128,7 @@ def _run(
     for number, (_, candidates) in enumerate(jobs):
         shared = graph.add("start", Candidates, *candidates)
         own = buckets[number * each : (number + 1) * each]
-        parts = [graph.add("measure", _measure, rows, coding, shared, examples) for rows in own]
+        parts = [graph.add("measure", _measure, rows, coding, shared, allowed, examples) for rows in own]
         totals.append(graph.tree("merge", functools.partial(_added, most=examples), parts, shared))
     return graph.delayed(graph.add("finish", _listed, *totals)).compute()
 
@@ -108,8 +142,10 @@ def _added(candidates: Candidates, *parts: Measured, most: int = 0) -> Measured:
     return Measured(counts, [table for part in parts for table in part.examples][:most])
 
 
-def _apart(tables: Iterable[pa.Table], coding: Coding, candidates: Candidates) -> Measured:
-    return _added(candidates, *(_measure(table, coding, candidates, 0) for table in tables))
+def _apart(
+    tables: Iterable[pa.Table], coding: Coding, candidates: Candidates, allowed: int
+) -> Measured:
+    return _added(candidates, *(_measure(t, coding, candidates, allowed, 0) for t in tables))
 
 
 def _column(table: pa.Table, name: str, default: int) -> np.ndarray:
@@ -119,16 +155,12 @@ def _column(table: pa.Table, name: str, default: int) -> np.ndarray:
 
 
 def _measure(
-    table: pa.Table | None, coding: Coding, candidates: Candidates, examples: int
+    table: pa.Table | None, coding: Coding, candidates: Candidates, allowed: int, examples: int
 ) -> Measured:
     if table is None:
         return _added(candidates)
-    path = Path.of(coding.of(table), bitsets.sizes(candidates.lhs).max())
-    order, counts = (
-        path.visiting_order(candidates.lhs),
-        np.empty((len(candidates.rhs), 2), np.int64),
-    )
-    counts[order] = measures(path, *candidates.where(order), _column(table, _COUNT, 1))
+    weights = _column(table, _COUNT, 1) if _COUNT in table.column_names else _UNWEIGHTED
+    counts = _counts(coding.of(table), candidates, allowed, weights=weights)
     counts += _column(table, _RARER, 0).sum()
     if not examples or not counts[0, 0]:
         return Measured(counts)

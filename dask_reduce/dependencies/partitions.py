@@ -3,6 +3,7 @@
 A lone row is dropped for good, so these are used only on rows whose groups are complete.
 """
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -43,6 +44,8 @@ class Path(NamedTuple):
     #: Working space: a zero for each code, and two entries for each row.
     slots: np.ndarray
     spare: np.ndarray
+    #: Groups that start beyond this many rows are forgotten. Such a path can only refute.
+    kept: int
 
     @classmethod
     def of(cls, codes: np.ndarray, deepest: int, first: Iterable[int] = ()) -> "Path":
@@ -57,7 +60,7 @@ class Path(NamedTuple):
         rows[0, :size], starts[0, :2], groups[0] = np.arange(size), (0, size), size > 1
         order, columns = np.argsort(-spread, kind="stable"), np.full(deepest + 1, -1)
         slots, spare = np.zeros(highest.max() + 1, np.uint32), np.empty((2, size + 1), np.uint32)
-        return cls(codes, order, columns, rows, starts, groups, slots, spare)
+        return cls(codes, order, columns, rows, starts, groups, slots, spare, size)
 
     def visiting_order(self, sets: np.ndarray) -> np.ndarray:
         return np.lexsort(bitsets.prefix_keys(sets, self.order))
@@ -92,13 +95,16 @@ def descend(path: Path, columns: np.ndarray) -> int:
         if columns[column >> 6] & bit(column):
             if path.columns[depth] != column:
                 path.columns[depth], path.columns[depth + 1] = column, -1
-                path.groups[depth + 1] = _refine(path, depth, column)
+                groups = _refine(path, depth, column)
+                while groups > 1 and path.starts[depth + 1, groups - 1] > path.kept:
+                    groups -= 1
+                path.groups[depth + 1] = groups
             depth += 1
     return depth
 
 
 @kernel()
-def _refine(path: Path, depth: int, column: int) -> int:
+def _refine(path: Path, depth: int, column: int) -> np.int64:
     """Split each group at one depth by one more column, into the next depth.
 
     Whether a value repeats is unpredictable, so no step branches on it.
@@ -137,14 +143,19 @@ def _refine(path: Path, depth: int, column: int) -> int:
         for i in range(values):
             slots[seen[i]] = 0
     new_starts[groups] = filled
-    return int(groups)
+    return np.int64(groups)
+
+
+def all_agree_sets(codes: np.ndarray) -> np.ndarray:
+    """For every two rows, the columns on which they agree."""
+    agreed = np.zeros((len(codes) // 64 + 1, math.comb(codes.shape[1], 2)), np.uint64)
+    _mark_agreements(codes, agreed)
+    return np.ascontiguousarray(agreed.T)
 
 
 @kernel()
-def all_agree_sets(codes: np.ndarray) -> np.ndarray:
-    """For every two rows, the columns on which they agree."""
+def _mark_agreements(codes: np.ndarray, agreed: np.ndarray) -> None:
     width, size = codes.shape
-    agreed = np.zeros((width // 64 + 1, size * (size - 1) // 2), np.uint64)
     done = 0
     for row in range(size):
         for column in range(width):
@@ -153,20 +164,23 @@ def all_agree_sets(codes: np.ndarray) -> np.ndarray:
             for other in range(row):
                 out[other] |= flag if others[other] == mine else np.uint64(0)
         done += row
-    return np.ascontiguousarray(agreed.T)
+
+
+def violations(path: Path, lhs: np.ndarray, rhs: np.ndarray, tries: int) -> np.ndarray:
+    """Agree sets that refute each false candidate: one, and up to `tries` from its groups."""
+    found = np.zeros((len(lhs) * (tries + 1), lhs.shape[1]), np.uint64)
+    return found[: _find_violations(path, lhs, rhs, tries, found)]
 
 
 @kernel()
-def violations(path: Path, lhs: np.ndarray, rhs: np.ndarray, tries: int) -> np.ndarray:
-    """Agree sets that refute each false candidate: one, and up to `tries` from its groups."""
-    codes, width = path.codes, len(path.codes)
-    found, count = np.zeros((1024, lhs.shape[1]), np.uint64), 0
+def _find_violations(
+    path: Path, lhs: np.ndarray, rhs: np.ndarray, tries: int, found: np.ndarray
+) -> int:
+    codes, width, count = path.codes, len(path.codes), 0
     for candidate in range(len(lhs)):
         depth = descend(path, lhs[candidate])
         rows, starts, groups = path.rows[depth], path.starts[depth], path.groups[depth]
         is_key, values = rhs[candidate] == width, codes[min(rhs[candidate], width - 1)]
-        if count + tries + 2 > len(found):
-            found = np.concatenate((found, np.zeros((len(found) + tries, lhs.shape[1]), np.uint64)))
         end = np.int64(starts[groups]) if groups else 0
         # Look at every neighbouring pair until one violates; from there on, only at a few.
         place, step, group = 1, 1, 0
@@ -184,30 +198,41 @@ def violations(path: Path, lhs: np.ndarray, rhs: np.ndarray, tries: int) -> np.n
                 if not refuted:
                     refuted, step = True, (end - place) // tries + 1
             place += step
-    return found[:count].copy()
+    return count
 
 
 @kernel()
-def measures(path: Path, lhs: np.ndarray, rhs: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """For each candidate: the least weight to remove for it to hold, and the weight of the rows
-    whose left side occurs more than once."""
+def measures(
+    path: Path, lhs: np.ndarray, rhs: np.ndarray, weights: np.ndarray, allowed: int
+) -> np.ndarray:
+    """For each candidate: the least weight to remove for it to hold, counted only until that
+    passes `allowed`; and the weight of the rows whose left side occurs more than once.
+
+    With no `weights`, each row weighs 1.
+    """
     result, totals = np.zeros((len(lhs), 2), np.int64), np.zeros(len(path.slots), np.int64)
-    repeated = 0
+    weighted, repeated = len(weights) > 0, 0
     for weight in weights:
         repeated += weight if weight > 1 else 0
     for candidate in range(len(lhs)):
         depth = descend(path, lhs[candidate])
         rows, starts, values = path.rows[depth], path.starts[depth], path.codes[rhs[candidate]]
-        removed, shared = 0, repeated
-        for group in range(path.groups[depth]):
-            inside, commonest = rows[starts[group] : starts[group + 1]], 0
-            for row in inside:
-                totals[np.uint32(values[row])] += weights[row]
-                commonest = max(commonest, totals[np.uint32(values[row])])
-                removed += weights[row]
-                shared += weights[row] == 1
+        groups, removed = path.groups[depth], 0
+        for group in range(groups):
+            start = stop = np.uint64(starts[group])
+            end, commonest = np.uint64(starts[group + 1]), 0
+            while stop < end and removed - commonest <= allowed:
+                code, weight = np.uint32(values[rows[stop]]), weights[rows[stop]] if weighted else 1
+                totals[code] += weight
+                commonest, removed = max(commonest, totals[code]), removed + weight
+                stop += np.uint64(1)
             removed -= commonest
-            for row in inside:
-                totals[np.uint32(values[row])] = 0
-        result[candidate, 0], result[candidate, 1] = removed, shared
+            for i in range(start, stop):
+                totals[np.uint32(values[rows[i]])] = 0
+            if removed > allowed:
+                break
+        shared = np.int64(starts[groups]) if groups else 0
+        for i in range(shared if weighted else 0):
+            shared -= weights[rows[i]] > 1
+        result[candidate, 0], result[candidate, 1] = removed, shared + repeated
     return result

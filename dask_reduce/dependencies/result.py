@@ -91,7 +91,7 @@ class Dependencies:
 
         A near-key determines everything but explains no repeated value, so it comes last.
         """
-        redundancy = measure(self._relation, self._found).counts[:, 1]
+        redundancy = measure(self._relation, self._found, allowed=-1).counts[:, 1]
         measured = dataclasses.replace(self, _fields=self._fields | {"redundancy": redundancy})
         return measured[np.argsort(-redundancy, kind="stable")]
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dask_reduce.dependencies import bitsets
+from dask_reduce.dependencies.explosion import surely_more_than
 from dask_reduce.dependencies.hitting import Candidates, Refutations
 from dask_reduce.dependencies.neighbours import neighbour_agree_sets
 from dask_reduce.dependencies.partitions import Partition, Path, all_agree_sets, violations
@@ -53,6 +54,8 @@ def complete(
             return np.concatenate([refutations.agree_sets(), every])
 
     if not given:  # a bucket starts from what a sample has shown instead
+        if surely_more_than(codes, bounds.max_lhs, bounds.max_candidates):
+            raise bounds.exceeded()
         refutations.add(neighbour_agree_sets(codes))
     path = Path.of(codes, min(bounds.max_lhs, width), given)
     valid = dict.fromkeys(refutations.differences, known[:0])

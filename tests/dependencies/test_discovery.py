@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from support import ROOT, mixed_frame, partitioned, public_data
 
 import dask_reduce as dr
+from dask_reduce.dependencies.explosion import surely_more_than
 
 BENCHMARKS = """abalone adult balance-scale breast-cancer-wisconsin bridges chess echocardiogram
 flight_1k hepatitis horse iris letter nursery wdbc"""
@@ -274,6 +275,30 @@ def test_a_search_that_explodes_is_stopped(rows):
     with pytest.raises(dr.LimitError, match="max_lhs"):
         dr.discover_dependencies(values, max_dependencies=20_000)
     assert len(dr.discover_dependencies(values, max_lhs=2, max_dependencies=20_000)) == 0
+
+
+def test_an_explosion_is_seen_before_any_candidate_is_listed(monkeypatch):
+    monkeypatch.delattr("dask_reduce.dependencies.hitting._hitting_sets")
+    with pytest.raises(dr.LimitError, match="max_lhs"):
+        dr.discover_dependencies(np.random.default_rng(0).integers(0, 4, (50_000, 40)))
+
+
+@pytest.mark.parametrize(("values", "max_lhs"), [(3, 99), (5, 99), (20, 3)])
+def test_only_a_true_explosion_is_foreseen(values, max_lhs):
+    codes = np.random.default_rng(0).integers(0, values, (14, 60), np.int32)
+    codes[0], codes[1] = 0, codes[2] // 2
+    count = len(dr.discover_dependencies(codes.T, max_lhs=max_lhs))
+    assert not surely_more_than(codes, max_lhs, count)
+    assert surely_more_than(codes, max_lhs, count // 20)
+
+
+@pytest.mark.parametrize("max_error", [0.02, 0.1])
+def test_errors_are_exact_after_a_look_at_a_few_groups(max_error, monkeypatch):
+    monkeypatch.setattr("dask_reduce.dependencies.measuring._LEAST_LOOK", 1)
+    for seed in range(4):
+        frame = random_frame(seed, 300, 6)
+        found = dr.discover_dependencies(partitioned(frame, 1 + seed), max_error=max_error)
+        assert listed(found) == Oracle(frame).dependencies(3, max_error)
 
 
 def test_the_result():
