@@ -6,12 +6,11 @@ import math
 from collections.abc import Callable
 
 import numpy as np
-import pyarrow as pa
 
 from dask_reduce.dependencies import bitsets
 from dask_reduce.dependencies.hitting import Candidates
 from dask_reduce.dependencies.measuring import removals, removals_in
-from dask_reduce.dependencies.relation import Coding, Relation
+from dask_reduce.dependencies.relation import Relation
 from dask_reduce.dependencies.search import Bounds
 
 
@@ -26,16 +25,13 @@ def approximate_dependencies(
     """The minimal dependencies within `max_error`, and how many rows each must lose."""
     allowed = allowed_removals(max_error, relation.rows)
     if relation.fits:
-        return relation.on_all_rows(_in_memory, relation.coding, allowed, bounds)
+        return relation.on_all_rows(_in_memory, allowed, bounds)
     lost_by = functools.partial(removals, relation, allowed)
     return _by_levels(lost_by, relation.width, allowed, bounds)
 
 
-def _in_memory(
-    table: pa.Table, coding: Coding, allowed: int, bounds: Bounds
-) -> tuple[Candidates, np.ndarray]:
-    lost_by = functools.partial(removals_in, coding.of(table), allowed)
-    return _by_levels(lost_by, coding.width, allowed, bounds)
+def _in_memory(codes: np.ndarray, allowed: int, bounds: Bounds) -> tuple[Candidates, np.ndarray]:
+    return _by_levels(functools.partial(removals_in, codes, allowed), len(codes), allowed, bounds)
 
 
 def _by_levels(

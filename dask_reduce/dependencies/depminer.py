@@ -42,7 +42,7 @@ def depminer(
             f"algorithm='depminer' compares every two rows, and takes at most {MAX_ROWS:,}; "
             f"this table has {relation.rows:,}. Use the default algorithm."
         )
-    codes = relation.on_all_rows(relation.coding.of)
+    codes = relation.on_all_rows(np.asarray)
     # Rows that share no maximal class agree on nothing, so all pairs give the same agree sets.
     agree_sets = bitsets.distinct(all_agree_sets(codes))
     refutations = Refutations(relation.width, bounds.max_lhs, compared=len(agree_sets))

@@ -20,10 +20,11 @@ from dask_reduce.core.columns import (
 from dask_reduce.core.frames import to_pandas
 from dask_reduce.dependencies import bitsets
 from dask_reduce.dependencies.approximate import allowed_removals, approximate_dependencies
+from dask_reduce.dependencies.condensing import measure_one
 from dask_reduce.dependencies.depminer import depminer
 from dask_reduce.dependencies.exact import exact_dependencies
 from dask_reduce.dependencies.hitting import Candidates
-from dask_reduce.dependencies.measuring import measure, removals
+from dask_reduce.dependencies.measuring import removals
 from dask_reduce.dependencies.relation import Relation
 from dask_reduce.dependencies.result import Dependencies
 from dask_reduce.dependencies.search import Bounds
@@ -142,7 +143,8 @@ def check_dependency(
 ) -> DependencyCheck:
     """Measure `lhs` -> `rhs` exactly, and give up to `examples` pairs of rows that violate it.
 
-    Reads only those columns. Memory and the other arguments are as in
+    Reads only those columns, and once if their distinct rows fit in a bucket. Memory and
+    the other arguments are as in
     :func:`discover_dependencies`.
 
     Examples
@@ -166,7 +168,7 @@ def check_dependency(
     candidate = Candidates(
         bitsets.from_members([range(last)], len(names)), np.array([last], np.int32)
     )
-    counts, pairs = measure(relation, candidate, relation.rows, whole_number("examples", examples))
+    counts, pairs = measure_one(relation, candidate, whole_number("examples", examples))
     labels = [label_of(dataset.schema.field(name)) for name in names]
     shown = pd.DataFrame(columns=labels, index=pd.Index([], np.int64, name="rows"))
     if pairs:
@@ -208,7 +210,7 @@ def _discretized(raw: Dataset, names: Sequence[str], binner: Any) -> tuple[Datas
             if not binner.columns:
                 return raw, []
         binner.fit(raw)
-    binned = binner._bins
+    binned = set(map(str, binner.cuts_))
     return binner.transform(raw), [i for i, name in enumerate(names) if name in binned]
 
 

@@ -25,7 +25,7 @@ def exact_dependencies(relation: Relation, bounds: Bounds) -> Candidates:
     refutations = Refutations(relation.width, bounds.max_lhs)
     nothing = refutations.agree_sets()
     if relation.fits:
-        refutations.add(relation.on_all_rows(_search, relation.coding, (), nothing, bounds))
+        refutations.add(relation.on_all_rows(complete, (), nothing, bounds))
         return unrefuted(refutations, bounds)
     refutations.add(complete(relation.sample, (), nothing, bounds))
     finished: list[Pivot] = []

@@ -2,8 +2,9 @@
 
 A random order of the columns starts with any one set of k columns with chance 1 / C(width, k). So
 the minimal dependencies whose left side is one of its prefixes, each counted C(width, k) times,
-average at most the number of all. Evidence is wealth from betting that they average more than the
-limit. If they do not, it reaches `_CERTAIN` with a chance below 1 / `_CERTAIN` (Ville's inequality).
+average at most the number of all. The evidence is the wealth from betting that they average more
+than the limit. If they do not, it reaches `_CERTAIN` with a chance of at most 1 / `_CERTAIN`
+(Ville's inequality).
 """
 
 import math
@@ -36,7 +37,7 @@ def surely_more_than(codes: np.ndarray, max_lhs: int, most: int) -> bool:
 
 
 def _counted(path: Path, longest: int) -> int:
-    """The minimal dependencies with a prefix of `path.order` on the left, each as for all orders."""
+    """The minimal dependencies with a prefix of `path.order` on the left, over their chance."""
     order, total = path.order, 0
     size = descend(path, bitsets.from_members([order[:longest]], len(path.codes))[0])
     determined = _determined(path, order[:size], order[size:].astype(np.int32))

@@ -15,7 +15,7 @@ from dask_reduce.dependencies.relation import ROUTES_A_GRAPH, Coding, Pivot, Rel
 from dask_reduce.graph.tasks import Graph
 
 #: Columns of condensed rows: how many rows each stands for, and how many rarer ones it replaced.
-_COUNT, _RARER = "rows", "rarer"
+COUNT, _RARER = "rows", "rarer"
 _UNWEIGHTED = np.empty(0, np.int64)
 #: The first look at a candidate takes this many rows for each that may go, and each later look
 #: as many times more.
@@ -34,12 +34,13 @@ class Measured(NamedTuple):
 def measure(
     relation: Relation, candidates: Candidates, allowed: int, examples: int = 0
 ) -> Measured:
+    """Only a table that does not fit gives `examples`."""
     counts = np.zeros((len(candidates.rhs), 2), np.int64)
     shown: list[pa.Table] = []
     if not len(counts):
         return Measured(counts)
     if relation.fits:
-        return relation.on_all_rows(_measure, relation.coding, candidates, allowed, examples)
+        return Measured(relation.on_all_rows(_counts, candidates, allowed))
     jobs = []
     for pivot, served in relation.pivots(candidates.lhs).items():
         jobs += [(pivot, chosen) for chosen in (served[:, None] if pivot.skewed else [served])]
@@ -62,7 +63,8 @@ def removals(relation: Relation, allowed: int, candidates: Candidates) -> np.nda
         graph = Graph()
         shared = graph.add("start", Candidates, *candidates)
         parts = [
-            graph.add("bound", _apart, p, relation.coding, shared, allowed) for p in relation.tables(graph)
+            graph.add("bound", _apart, p, relation.coding, shared, allowed)
+            for p in relation.tables(graph)
         ]
         least = graph.delayed(graph.tree("merge", _added, parts, shared)).compute().counts[:, 0]
     open_ = least <= allowed
@@ -75,7 +77,9 @@ def removals_in(codes: np.ndarray, allowed: int, candidates: Candidates) -> np.n
     least, kept = np.zeros(len(candidates.rhs), np.int64), _FIRST_LOOK * allowed + _LEAST_LOOK
     while (open_ := least <= allowed).any():
         whole = 2 * kept > codes.shape[1]
-        least[open_] = _counts(codes, candidates.where(open_), allowed, None if whole else kept)[:, 0]
+        least[open_] = _counts(codes, candidates.where(open_), allowed, None if whole else kept)[
+            :, 0
+        ]
         if whole:
             break
         kept *= _FIRST_LOOK
@@ -128,7 +132,10 @@ def _run(
     for number, (_, candidates) in enumerate(jobs):
         shared = graph.add("start", Candidates, *candidates)
         own = buckets[number * each : (number + 1) * each]
-        parts = [graph.add("measure", _measure, rows, coding, shared, allowed, examples) for rows in own]
+        parts = [
+            graph.add("measure", measure_table, rows, coding, shared, allowed, examples)
+            for rows in own
+        ]
         totals.append(graph.tree("merge", functools.partial(_added, most=examples), parts, shared))
     return graph.delayed(graph.add("finish", _listed, *totals)).compute()
 
@@ -145,7 +152,7 @@ def _added(candidates: Candidates, *parts: Measured, most: int = 0) -> Measured:
 def _apart(
     tables: Iterable[pa.Table], coding: Coding, candidates: Candidates, allowed: int
 ) -> Measured:
-    return _added(candidates, *(_measure(t, coding, candidates, allowed, 0) for t in tables))
+    return _added(candidates, *(measure_table(t, coding, candidates, allowed, 0) for t in tables))
 
 
 def _column(table: pa.Table, name: str, default: int) -> np.ndarray:
@@ -154,18 +161,22 @@ def _column(table: pa.Table, name: str, default: int) -> np.ndarray:
     return np.full(table.num_rows, default, np.int64)
 
 
-def _measure(
+def measure_table(
     table: pa.Table | None, coding: Coding, candidates: Candidates, allowed: int, examples: int
 ) -> Measured:
     if table is None:
         return _added(candidates)
-    weights = _column(table, _COUNT, 1) if _COUNT in table.column_names else _UNWEIGHTED
-    counts = _counts(coding.of(table), candidates, allowed, weights=weights)
+    weights = _column(table, COUNT, 1) if COUNT in table.column_names else _UNWEIGHTED
+    counts = _counts(codes := coding.of(table), candidates, allowed, weights=weights)
     counts += _column(table, _RARER, 0).sum()
     if not examples or not counts[0, 0]:
         return Measured(counts)
     lhs = bitsets.members(candidates.lhs[0])
-    (top,) = _commonest(table, lhs, coding)
+    firsts, values = Partition.of(codes, lhs).labels(table.num_rows), codes[candidates.rhs[0]]
+    broken, shown = np.zeros((2, table.num_rows), np.bool_)
+    broken[firsts[values != values[firsts]]] = True
+    shown[np.flatnonzero(broken)[:examples]] = True
+    (top,) = _commonest(table.filter(shown[firsts]), lhs, coding)
     groups = Partition.of(coding.of(top), lhs)
     pairs = groups.rows[: 2 * examples].reshape(-1, 2)
     return Measured(counts, [top.take(pair).drop_columns(_RARER) for pair in pairs])
@@ -176,8 +187,8 @@ def _counted(coding: Coding, table: pa.Table) -> pa.Table:
     columns = [name for name in table.column_names if name.isdigit()]
     firsts = Partition.of(coding.of(table), map(int, columns)).labels(table.num_rows)
     counts = np.zeros(table.num_rows, np.int64)
-    np.add.at(counts, firsts, _column(table, _COUNT, 1))
-    return table.select(columns).append_column(_COUNT, [counts]).filter(counts > 0)
+    np.add.at(counts, firsts, _column(table, COUNT, 1))
+    return table.select(columns).append_column(COUNT, [counts]).filter(counts > 0)
 
 
 def _commonest(table: pa.Table | None, lhs: Sequence[int], coding: Coding) -> Iterator[pa.Table]:
@@ -187,7 +198,7 @@ def _commonest(table: pa.Table | None, lhs: Sequence[int], coding: Coding) -> It
     table = _counted(coding, table)
     firsts, counts = (
         Partition.of(coding.of(table), lhs).labels(table.num_rows),
-        _column(table, _COUNT, 1),
+        _column(table, COUNT, 1),
     )
     order = np.lexsort((-counts, firsts))
     places = np.arange(len(order)) - firsts[order].searchsorted(firsts[order])

@@ -21,12 +21,17 @@ def encode(table: pa.Table, width: int, nulls_equal: bool) -> np.ndarray:
     """Exact codes, by (column, row). Column i is named str(i)."""
     codes = np.zeros((width, table.num_rows), np.int32)
     for name in filter(str.isdigit, table.column_names if table.num_rows else ()):
-        values, row = one_chunk(table.column(name)), codes[int(name)]
-        row[:] = Tally.of([values]).codes
-        if values.null_count and not nulls_equal:
-            nulls = np.flatnonzero(values.is_null().to_numpy(zero_copy_only=False))
-            row[nulls] = table.num_rows + nulls
+        codes[int(name)] = column_codes(table.column(name), nulls_equal)
     return codes
+
+
+def column_codes(column: pa.ChunkedArray, nulls_equal: bool) -> np.ndarray:
+    values = one_chunk(column)
+    codes = Tally.of([values]).codes
+    if nulls_equal or not values.null_count:
+        return codes
+    apart = np.arange(len(codes), 2 * len(codes), dtype=np.int32)
+    return np.where(values.is_null().to_numpy(zero_copy_only=False), apart, codes)
 
 
 class Path(NamedTuple):

@@ -19,7 +19,7 @@ from dask_reduce.core.groups import By, canonical
 from dask_reduce.core.hashing import hash_in, words_of
 from dask_reduce.core.jit import frozen
 from dask_reduce.dependencies import bitsets
-from dask_reduce.dependencies.partitions import Partition, encode
+from dask_reduce.dependencies.partitions import Partition, column_codes, encode
 from dask_reduce.graph.dataset import Dataset
 from dask_reduce.graph.tasks import Graph
 
@@ -29,6 +29,7 @@ ROUTES_A_GRAPH = 8
 _SHARE = 8
 _LEAST_SAMPLE = 64
 _SAMPLE_ROWS = 1 << 17
+_CELLS_A_TASK = 1 << 20  # values to code
 
 
 @dataclass(frozen=True)
@@ -66,27 +67,39 @@ class Relation:
         self.bucket_rows = bucket_rows or MAX_CELLS // _SHARE // self.width
         self.buckets = math.ceil(self.rows / self.bucket_rows)
 
-    def tables(self, graph: Graph, columns: Iterable[int] | None = None) -> list[Task]:
-        """For each partition, a task to nest that gives its rows as some tables."""
-        return self._tables(self.dataset, graph, columns)
+    def readers(
+        self, graph: Graph, names: Sequence[str], dataset: Dataset | None = None
+    ) -> Sequence[Task]:
+        held = len(names) * (1 if self.fits else _SHARE)
+        return (self.dataset if dataset is None else dataset).readers(
+            graph, Request(tuple(names), held)
+        )
 
-    def _tables(self, dataset: Dataset, graph: Graph, columns: Iterable[int] | None) -> list[Task]:
+    def tables(
+        self, graph: Graph, columns: Iterable[int] | None = None, dataset: Dataset | None = None
+    ) -> list[Task]:
+        """For each partition, a task to nest that gives its rows as some tables."""
         chosen = range(self.width) if columns is None else columns
         names = {str(i): self.names[i] for i in chosen}
-        held = len(names) * (1 if self.fits else _SHARE)
-        readers = dataset.readers(graph, Request(tuple(names.values()), held))
+        readers = self.readers(graph, [*names.values()], dataset)
         return [Task(None, _tables, names, reader) for reader in readers]
 
     def on_all_rows(self, function: Callable[..., Any], *args: Any) -> Any:
-        """`function(table, *args)` in one task: the case of a single bucket."""
-        return self._in_one_task(self.dataset, function, *args)
+        """`function(codes, *args)` in one task: the case of a single bucket."""
+        return self._in_one_task(self.dataset, self.rows, function, *args)
 
-    def _in_one_task(self, dataset: Dataset, function: Callable[..., Any], *args: Any) -> Any:
+    def _in_one_task(
+        self, dataset: Dataset, rows: int, function: Callable[..., Any], *args: Any
+    ) -> Any:
         graph = Graph()
-        parts = [graph.add("read", list, part) for part in self._tables(dataset, graph, None)]
-        return graph.delayed(
-            graph.add("search", function, Task(None, _joined, *parts), *args)
-        ).compute()
+        parts = [graph.add("read", list, part) for part in self.tables(graph, dataset=dataset)]
+        step, nulls_equal = max(_CELLS_A_TASK // rows, 1), self.coding.nulls_equal
+        strips = [
+            graph.add("code", _coded, range(self.width)[i : i + step], nulls_equal, *parts)
+            for i in range(0, self.width, step)
+        ]
+        codes = Task(None, _stacked, *strips)
+        return graph.delayed(graph.add("search", function, codes, *args)).compute()
 
     @functools.cached_property
     def sample(self) -> np.ndarray:
@@ -94,7 +107,7 @@ class Relation:
         size = min(self.rows, max(_LEAST_SAMPLE, min(self.bucket_rows, _SAMPLE_ROWS)))
         drawing = Drawing(self.dataset, Draw(By(), RandomKeys.of(self.dataset.schema, 0, "guide")))
         thresholds = drawing.thresholds(functools.partial(_one_quota, size))
-        return self._in_one_task(drawing.sample(thresholds), self.coding.of)
+        return self._in_one_task(drawing.sample(thresholds), size, np.asarray)
 
     def pivots(self, sets: np.ndarray) -> dict[Pivot, np.ndarray]:
         """A few pivots, each with the numbers of the sets that it serves, most useful first.
@@ -136,8 +149,17 @@ def _tables(names: dict[str, str], batches: Iterable[Batch]) -> Iterator[pa.Tabl
         yield pa.table({number: canonical(batch.pop(name)) for number, name in names.items()})
 
 
-def _joined(*parts: list[pa.Table]) -> pa.Table:
-    return pa.concat_tables([t for part in parts for t in part], promote_options="permissive")
+def joined(tables: Sequence[pa.Table]) -> pa.Table:
+    return pa.concat_tables(tables, promote_options="permissive")
+
+
+def _coded(columns: range, nulls_equal: bool, *parts: Sequence[pa.Table]) -> list[np.ndarray]:
+    table = joined([table.select(columns) for part in parts for table in part])
+    return [column_codes(column, nulls_equal) for column in table.columns]
+
+
+def _stacked(*strips: list[np.ndarray]) -> np.ndarray:
+    return np.stack([codes for strip in strips for codes in strip], dtype=np.int32)
 
 
 def dealt(

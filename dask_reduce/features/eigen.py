@@ -1,5 +1,6 @@
 """The eigenvalues and eigenvectors of a covariance matrix that is held in memory."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,7 @@ from dask_reduce.core.blas import one_blas_thread
 NOISE = 1e-12
 #: An eigenvalue above this share of the largest keeps about nine digits in a plain solution.
 _CLEAR = 1e-7
-#: Up to this many columns, the careful solution takes no time worth saving.
+#: Up to this many columns, the careful solution takes no time worth saving, and threads only wait.
 _FEW_COLUMNS = 200
 
 
@@ -38,7 +39,8 @@ def exact_spectrum(covariance: np.ndarray, scale: np.ndarray, rows: int, wanted:
     """At least the `wanted` components (a count, a share or None) of the columns over `scale`."""
     if len(scale) > _FEW_COLUMNS and (plain := _plain(covariance, scale, rows, wanted)):
         return plain
-    variances, axes = _careful(covariance, scale)
+    with one_blas_thread() if len(scale) <= _FEW_COLUMNS else nullcontext():
+        variances, axes = _careful(covariance, scale)
     return Spectrum(variances[:rows], axes[:rows], np.zeros(min(rows, len(scale))))
 
 

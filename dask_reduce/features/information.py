@@ -1,7 +1,8 @@
 """What a column tells of the class, from their table of counts."""
 
+import functools
 import math
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -32,14 +33,15 @@ def entropy_of(counts: np.ndarray) -> float:
     return float(counts @ np.log(counts.sum() / counts) / counts.sum())
 
 
-class Table(NamedTuple):
+@dataclass(frozen=True)
+class Table:
     """Counts by (value, class), without empty rows."""
 
     counts: np.ndarray
     #: The variance of the counts, over what it would be if they were exact.
     inflation: float = 1.0
 
-    @property
+    @functools.cached_property
     def rows(self) -> float:
         return float(self.counts.sum())
 
@@ -50,7 +52,7 @@ class Table(NamedTuple):
     def _expected(self) -> np.ndarray:
         return np.outer(self.counts.sum(axis=1) / self.rows, self.counts.sum(axis=0))
 
-    @property
+    @functools.cached_property
     def information(self) -> float:
         seen = self.counts > 0
         ratios = self.counts[seen] / self._expected()[seen]
@@ -181,4 +183,4 @@ def of_histogram(column: ColumnHistogram, class_rows: np.ndarray, classes: np.nd
     others = 1 - rows / rows.sum()
     variances = variances * others + moved * column.shared.unevenness(class_rows)[classes] ** 2
     added = (variances * len(table.counts) / rows).sum() / (len(rows) - 1)
-    return table._replace(inflation=1 + float(added))
+    return Table(table.counts, 1 + float(added))

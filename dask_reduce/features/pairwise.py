@@ -197,14 +197,21 @@ def _some_pairs(rows: int) -> tuple[np.ndarray, np.ndarray]:
     return first, (first + rng.integers(1, rows, _PAIRS)) % rows
 
 
-def _entropy(sums: np.ndarray, counts: np.ndarray) -> float:
-    """Given each pair's summed squares over the categories and over the numbers, and how many."""
-    similarity = counts[0] - sums[0]
-    if counts[1]:
-        distances = np.sqrt(np.maximum(sums[1], 0))
-        similarity = similarity + counts[1] * np.exp2(distances / -(distances.mean() or 1))
-    share = np.clip(similarity / counts.sum(), 1e-300, 1)
-    return -float(share @ np.log(share) + (1 - share) @ np.log(np.maximum(1 - share, 1e-300)))
+def _entropy(mismatches: Any, squares: Any, categories: int, numbers: int) -> float:
+    """Given how much each pair differs in the categories and in the numbers, and how many each are.
+
+    `squares` is overwritten. Fresh arrays of this size cost more than the logarithms do.
+    """
+    share = np.sqrt(np.maximum(squares, 0, out=squares), out=squares)
+    share *= -1 / (share.mean() or 1)
+    np.exp2(share, out=share)
+    if categories:
+        share *= numbers
+        share += categories - mismatches
+        share /= categories + numbers
+    total = np.clip(share, 1e-300, 1, out=share) @ np.log(share)
+    np.maximum(np.subtract(1, share, out=share), 1e-300, out=share)
+    return -float(total + share @ np.log(share))
 
 
 def entropy(sample: pa.Table, names: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
@@ -213,26 +220,26 @@ def entropy(sample: pa.Table, names: Sequence[str]) -> tuple[np.ndarray, np.ndar
         raise DataError("The entropy ranking needs at least 2 rows, but there is only 1 sample.")
     rows, pairs = Differences(sample, names), _some_pairs(len(sample))
     squares = [np.square(rows.between(i, *pairs)) for i in range(len(names))]
-    kinds = np.eye(2)[rows.ordered.astype(int)]
     # A constant tells no rows apart, and a column of very many categories tells all apart.
     idle = [not s.any() or s.mean() > 1 - 1 / BINS for s in squares]
     gone, left = np.flatnonzero(idle).tolist(), np.flatnonzero(np.logical_not(idle)).tolist()
     changes = np.where(idle, 0.0, np.nan)
-    with one_blas_thread():
-        while len(left) > 1:
-            sums, counts = np.zeros((2, len(squares[0]))), kinds[left].sum(axis=0)
-            for i in left:
-                sums[int(rows.ordered[i])] += squares[i]
-            without = [
-                _entropy(sums - np.outer(kinds[i], squares[i]), counts - kinds[i]) for i in left
-            ]
-            change = np.abs(np.array(without) - _entropy(sums, counts)) / len(squares[0])
-            least = change.argsort(kind="stable")[
-                : len(left) // 10 if len(left) > _ONE_BY_ONE else 1
-            ]
-            changes[np.take(left, least)] = change[least]
-            gone += np.take(left, least).tolist()
-            left = np.delete(left, least).tolist()
+    while len(left) > 1:
+        sums, numbers = np.zeros((2, len(squares[0]))), int(rows.ordered[left].sum())
+        for i in left:
+            sums[int(rows.ordered[i])] += squares[i]
+        categories = len(left) - numbers
+        without = [
+            _entropy(sums[0], sums[1] - squares[i], categories, numbers - 1)
+            if rows.ordered[i]
+            else _entropy(sums[0] - squares[i], sums[1].copy(), categories - 1, numbers)
+            for i in left
+        ]
+        change = np.abs(np.array(without) - _entropy(*sums, categories, numbers)) / sums.shape[1]
+        least = change.argsort(kind="stable")[: len(left) // 10 if len(left) > _ONE_BY_ONE else 1]
+        changes[np.take(left, least)] = change[least]
+        gone += np.take(left, least).tolist()
+        left = np.delete(left, least).tolist()
     return np.argsort(gone + left) + 1.0, changes
 
 

@@ -13,6 +13,7 @@ from dask.delayed import Delayed
 from dask_reduce.base.targets import MAX_CLASSES, class_slots, require_classes, with_target
 from dask_reduce.cases.bounded import Sample, numbered
 from dask_reduce.core.batch import Request
+from dask_reduce.core.blas import one_blas_thread
 from dask_reduce.core.checks import one_of, require_rows
 from dask_reduce.core.columns import FLAT, NUMBERS, ORDERED, choose, kind_of, label_of
 from dask_reduce.errors import DataError, LimitError, ParameterError
@@ -125,7 +126,6 @@ def rank_features(
 
 class _OrderedMoments(Moments):
     kinds = ORDERED
-    needs_columns = False
 
 
 class _Ranking:
@@ -213,6 +213,7 @@ class _Ranking:
             summary.bind(self.schema)
         return tuple(summaries.values())
 
+    @one_blas_thread()
     def result(self, several: bool, first: Sequence[Any], second: Sequence[Any]) -> pd.DataFrame:
         (seen,), tables = first, {}
         if self.counted:
@@ -237,27 +238,24 @@ class _Ranking:
         if method == "correlation":
             return self._correlations(seen)
         test = variance.t_test if method == "t_test" else variance.anova
-        classes, moments = class_slots(seen.groups), seen.classes["moments"]
-        rows = seen.groups.rows[classes].sum()
-        return [test(variance.class_moments(moments, name, classes), rows) for name in names]
+        return test(_class_moments(seen, names))
 
-    def _correlations(self, seen: Any) -> list[dict[str, float]]:
+    def _correlations(self, seen: Any) -> pd.DataFrame:
         if seen.is_measured(ordered=True):
             paired = seen.numbers["paired"]
-            target, numbers = paired.state(self.target), [self.target, *self.ordered]
-            variance.require_finite([paired.state(n).products[0, 0] for n in numbers], numbers)
+            target, *pairs = (paired.state(name) for name in [self.target, *self.ordered])
+            squares = [pair.products[0, 0] for pair in [target, *pairs]]
+            variance.require_finite(squares, [self.target, *self.ordered])
             require_classes(self.target, bool(target.count) + bool(target.products[1, 1]))
-            scores = {n: variance.pearson(paired.state(n), target.count) for n in self.ordered}
-            scores |= {n: variance.category_ratio(paired.state(n), target) for n in self.categories}
+            numbers = variance.pearson(pairs, target.count)
+            others = [variance.category_ratio(paired.state(n), target) for n in self.categories]
         else:
-            classes = class_slots(seen.groups)
-            rows = seen.groups.rows[classes].sum()
-            tables = _tables({"counts": seen.classes["counts"]})
-            scores = {name: table.cramers_v() for name, table in tables.items()}
-            for name in self.ordered:
-                moments = variance.class_moments(seen.classes["moments"], name, classes)
-                scores[name] = variance.correlation_ratio(moments, rows)
-        return [scores[name] for name in self.names]
+            others = [t.cramers_v() for t in _tables({"counts": seen.classes["counts"]}).values()]
+            if not self.ordered:
+                return pd.DataFrame(others)
+            numbers = variance.correlation_ratio(_class_moments(seen, self.ordered))
+        scores = {key: np.r_[numbers[key], [other[key] for other in others]] for key in numbers}
+        return pd.DataFrame(scores, self.ordered + self.categories).loc[self.names]
 
     def _on_sample(self, method: str, seen: Any) -> dict[str, Any]:
         if method == "entropy":
@@ -273,6 +271,10 @@ class _Ranking:
         else:
             rows, relief = seen.classes["sample"].result(), pairwise.relief
         return {"score": relief(rows, self.names, self.target), "sample_rows": len(rows)}
+
+
+def _class_moments(seen: Any, names: Sequence[str]) -> variance.ClassMoments:
+    return variance.ClassMoments.of(seen.classes["moments"], names, class_slots(seen.groups))
 
 
 def _tables(summaries: Mapping[str, Any]) -> dict[str, information.Table]:

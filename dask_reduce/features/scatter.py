@@ -13,7 +13,7 @@ from dask_reduce.core.columns import NUMBERS
 from dask_reduce.core.jit import offset
 from dask_reduce.errors import DataError, LimitError
 from dask_reduce.features.target import FEW_CLASSES, MOST_GROUPS, ByTarget, possible_types
-from dask_reduce.features.variance import class_moments, require_finite
+from dask_reduce.features.variance import ClassMoments, require_finite
 from dask_reduce.summaries.base import MAX_BYTES
 from dask_reduce.summaries.covariance import CrossProducts
 from dask_reduce.summaries.grouped import PerGroup
@@ -131,9 +131,9 @@ def kurtoses_of(seen: Moments) -> np.ndarray:
     """Each column's kurtosis within a class, with gaps at the mean, averaged over the rows."""
     classes = class_slots(seen.groups)
     rows = seen.groups.rows[classes]
-    squares, fourths = np.stack([class_moments(seen, n, classes)[2:] for n in seen.names], 1)
     with np.errstate(all="ignore"):
-        kurtoses = rows * fourths / squares**2
+        moments = ClassMoments.of(seen, seen.names, classes)
+        kurtoses = rows * moments.fourths / moments.squares**2
     known = np.isfinite(kurtoses)
     return np.where(known, kurtoses, 0) @ rows / np.maximum(known @ rows, 1)
 

@@ -12,6 +12,7 @@ from dask_reduce.core.batch import Request
 from dask_reduce.core.checks import require_rows
 from dask_reduce.core.matrix import STRIP_HELD, WIDE, Centres
 from dask_reduce.errors import DataError, SourceChangedError
+from dask_reduce.features.variance import require_finite
 from dask_reduce.graph.dataset import Dataset
 from dask_reduce.graph.scanning import summarize, summarize_later
 from dask_reduce.summaries.covariance import CrossProducts
@@ -32,9 +33,7 @@ class Spreads:
     std: np.ndarray
 
     def __post_init__(self) -> None:
-        if not np.isfinite(self.std).all():
-            name = self.names[np.isfinite(self.std).argmin()]
-            raise DataError(f"The variance of column {name!r} overflows a float. Scale it down.")
+        require_finite(self.std, self.names)
 
     def scale(self, standardize: bool) -> np.ndarray:
         return np.where((self.std > 0) & bool(standardize), self.std, 1.0)

@@ -1,7 +1,11 @@
-"""Scores that come from sums of squares: Welch's test, the analysis of variance, correlation."""
+"""Scores that come from sums of squares: Welch's test, the analysis of variance, correlation.
+
+Each works on all columns at once, and leaves NumPy's warnings to the caller.
+"""
 
 import math
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,100 +19,129 @@ from dask_reduce.summaries.paired import CategoryPair, NumberPair
 _FEWEST_VALUES = 20  # in a column that is mostly null; fewer can part the classes by chance
 _VALUES_PER_KURTOSIS = 10  # so many give a variance to within about a third
 
+Scores = dict[str, np.ndarray]
+
 
 def require_finite(squares: ArrayLike, names: Sequence[str]) -> None:
-    """`squares` has a sum of squares for each of the named columns."""
+    """`squares` has a sum of squares, or a spread, for each of the named columns."""
     if not (finite := np.isfinite(squares)).all():
         name = names[int(finite.argmin())]
         raise DataError(f"The variance of column {name!r} overflows a float. Scale it down.")
 
 
-def class_moments(summary: Moments, name: str, classes: np.ndarray) -> np.ndarray:
-    """Each class's count, mean from a shared origin, and sums of squares and of fourth powers."""
-    column = summary.state(name)
-    column.reserve(classes.max() + 1)
-    moments, origins = column.sums[classes].T[[0, 1, 2, 4]], column.marks[classes, 0]
-    seen = np.flatnonzero(moments[0])
-    moments[1, seen] += [offset(origins[i], origins[seen[0]]) for i in seen]
-    require_finite(moments[2].sum() + _between(*moments[:2]), [name])
-    return moments
+class ClassMoments(NamedTuple):
+    """By (column, class): counts, means from the column's origin, and sums of central powers."""
+
+    counts: np.ndarray
+    means: np.ndarray
+    squares: np.ndarray
+    fourths: np.ndarray
+    #: Those that have a class.
+    rows: int
+
+    @classmethod
+    def of(cls, summary: Moments, names: Sequence[str], classes: np.ndarray) -> "ClassMoments":
+        states = [summary.state(name) for name in names]
+        for state in states:
+            state.reserve(len(summary.groups))
+        sums = np.array([state.sums[classes] for state in states])
+        counts, means, squares, _, fourths = np.moveaxis(sums, 2, 0)
+        # As Python's numbers, large integers are subtracted exactly.
+        origins = np.array([state.marks[classes, 0].tolist() for state in states], object)
+        shared = np.take_along_axis(origins, counts.argmax(axis=1)[:, None], axis=1)
+        means = np.where(counts > 0, means + (origins - shared).astype(float), 0)
+        require_finite(squares.sum(axis=1) + _between(counts, means), names)
+        return cls(counts, means, squares, fourths, int(summary.groups.rows[classes].sum()))
+
+    @property
+    def testable(self) -> np.ndarray:
+        return self.counts.sum(axis=1) >= min(_FEWEST_VALUES, self.rows / 2)
+
+    def parts(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """The squares between and within the classes, the classes with values, and the values."""
+        between, groups = _between(self.counts, self.means), np.count_nonzero(self.counts, axis=1)
+        return between, self.squares.sum(axis=1), groups, self.counts.sum(axis=1)
 
 
-def _testable(moments: np.ndarray, rows: float) -> bool:
-    return bool(moments[0].sum() >= min(_FEWEST_VALUES, rows / 2))
+def _total(values: np.ndarray) -> np.ndarray:
+    return values.sum(axis=-1, keepdims=True)
 
 
-def _variances(counts: np.ndarray, squares: np.ndarray, fourths: np.ndarray) -> np.ndarray:
-    """Each class's own; but at least the pooled one for a small class that cannot show its own.
+def _between(counts: np.ndarray, means: np.ndarray) -> Any:
+    mean = _total(counts * means) / np.maximum(_total(counts), 1)
+    return (counts * np.square(means - mean)).sum(axis=-1)
+
+
+def _squared_errors(moments: ClassMoments) -> np.ndarray:
+    """Of each class's mean. A small class that cannot show its variance has at least the pooled.
 
     A rare class often has none of a column's rare values, and would then seem to have no error.
     """
-    variances, pooled = squares / (counts - 1), squares.sum() / (counts - 1).sum()
-    kurtosis = counts.sum() * fourths.sum() / squares.sum() ** 2
-    unsure = (counts < _VALUES_PER_KURTOSIS * kurtosis) & (2 * counts < counts.max())
-    return np.maximum(variances, pooled * unsure)
+    counts, squares = moments.counts * (moments.counts > 1), moments.squares
+    pooled = _total(squares) / _total(np.maximum(counts - 1, 0))
+    kurtosis = _total(counts) * _total(moments.fourths) / _total(squares) ** 2
+    small = 2 * counts < counts.max(axis=1, keepdims=True)
+    unsure = small & (counts < _VALUES_PER_KURTOSIS * kurtosis)
+    variances = np.maximum(squares / (counts - 1), pooled * unsure)
+    return np.where(counts > 0, variances / counts, np.inf)
 
 
-def t_test(moments: np.ndarray, rows: float) -> dict[str, float]:
+def t_test(moments: ClassMoments) -> Scores:
     """The greatest Welch statistic of any two classes."""
     from scipy.special import stdtr  # slow to import
 
-    counts, means, squares, fourths = moments[:, moments[0] > 1]
-    if len(counts) < 2 or not _testable(moments, rows):
-        return {"score": 0.0, "p_value": 1.0}
-    errors = _variances(counts, squares, fourths) / counts
-    gaps = np.abs(means - means[:, None])
-    scores = np.where(gaps > 0, gaps / np.sqrt(errors + errors[:, None]), 0.0)
-    pair = list(np.unravel_index(scores.argmax(), scores.shape))
-    shares = errors[pair] / errors[pair].sum()
-    freedom = np.nan_to_num(1 / (shares**2 / (counts[pair] - 1)).sum(), nan=1.0)
-    return {"score": scores.max(), "p_value": 2 * stdtr(freedom, -scores.max())}
+    errors, means, testable = _squared_errors(moments), moments.means, moments.testable
+    best, pairs = np.zeros(len(means)), np.zeros((len(means), 2), np.intp)
+    for first in range(means.shape[1] - 1):
+        gaps = np.abs(means[:, first + 1 :] - means[:, [first]])
+        scores = np.where(gaps > 0, gaps / np.sqrt(errors[:, first + 1 :] + errors[:, [first]]), 0)
+        better = testable & (scores.max(axis=1) > best)
+        best[better] = scores[better].max(axis=1)
+        pairs[better, 0], pairs[better, 1] = first, first + 1 + scores[better].argmax(axis=1)
+    errors, counts = (np.take_along_axis(a, pairs, axis=1) for a in (errors, moments.counts))
+    freedom = 1 / (np.square(errors / _total(errors)) / (counts - 1)).sum(axis=1)
+    p_values = 2 * stdtr(np.nan_to_num(freedom, nan=1.0), -best)
+    return {"score": best, "p_value": np.where(best > 0, p_values, 1.0)}
 
 
-def f_test(between: float, within: float, groups: float, rows: float) -> tuple[float, float]:
+def _f_test(between: Any, within: Any, groups: Any, rows: Any) -> tuple[np.ndarray, np.ndarray]:
     """The F statistic and its p-value."""
     from scipy.special import fdtrc  # slow to import
 
-    if between == 0 or not 1 < groups < rows:
-        return 0.0, 1.0
-    statistic = np.float64(between) / (groups - 1) / (max(within, 0) / (rows - groups))
-    return statistic, fdtrc(groups - 1, rows - groups, statistic)
+    defined = (between != 0) & (groups > 1) & (groups < rows)
+    statistic = np.divide(between, groups - 1) / (np.maximum(within, 0) / (rows - groups))
+    p_value = fdtrc(groups - 1, rows - groups, statistic)
+    return np.where(defined, statistic, 0.0), np.where(defined, p_value, 1.0)
 
 
-def _between(counts: np.ndarray, means: np.ndarray) -> float:
-    return counts @ np.square(means - counts @ means / max(counts.sum(), 1))
-
-
-def _parts(moments: np.ndarray) -> tuple[float, float, float, float]:
-    counts, means, squares = moments[:3, moments[0] > 0]
-    return _between(counts, means), squares.sum(), len(counts), counts.sum()
-
-
-def anova(moments: np.ndarray, rows: float) -> dict[str, float]:
-    score, p_value = f_test(*_parts(moments)) if _testable(moments, rows) else (0.0, 1.0)
+def anova(moments: ClassMoments) -> Scores:
+    between, *others = moments.parts()
+    score, p_value = _f_test(between * moments.testable, *others)
     return {"score": score, "p_value": p_value}
 
 
-def _correlation(r: float, p_value: float, coverage: float) -> dict[str, float]:
+def _correlation(r: np.ndarray, p_value: np.ndarray, coverage: np.ndarray) -> Scores:
     """Chance gives few values a high correlation, so those of under half of the rows count less."""
-    score = abs(r) * math.sqrt(min(2 * coverage, 1))
+    score = np.abs(r) * np.sqrt(np.minimum(2 * coverage, 1))
     return {"score": score, "correlation": r, "p_value": p_value}
 
 
-def correlation_ratio(moments: np.ndarray, rows: float) -> dict[str, float]:
+def correlation_ratio(moments: ClassMoments) -> Scores:
     """Numbers against classes. With two classes it is Pearson's, and has a sign."""
-    between, within, groups, values = _parts(moments)
-    ratio = math.sqrt(between / (between + within)) if between and groups < values else 0.0
-    falls = moments.shape[1] == 2 and moments[1, 1] < moments[1, 0]
-    p_value = f_test(between, within, groups, values)[1]
-    return _correlation(-ratio if falls else ratio, p_value, values / rows)
+    between, within, groups, values = parts = moments.parts()
+    ratio = np.sqrt(between / (between + within))
+    if moments.means.shape[1] == 2:
+        ratio *= np.sign(moments.means[:, 1] - moments.means[:, 0])
+    ratio = np.where((between > 0) & (groups < values), ratio, 0.0)
+    return _correlation(ratio, _f_test(*parts)[1], values / moments.rows)
 
 
-def pearson(pair: NumberPair, rows: float) -> dict[str, float]:
-    spreads = np.sqrt(np.maximum(pair.products.diagonal(), 0))
-    defined = spreads.all() and pair.count > 2  # any two points lie on a line
-    r = np.clip(pair.products[0, 1] / spreads[0] / spreads[1], -1, 1) if defined else 0.0
-    return _correlation(r, f_test(r * r, 1 - r * r, 2, pair.count)[1], pair.count / rows)
+def pearson(pairs: Sequence[NumberPair], rows: float) -> Scores:
+    counts = np.array([pair.count for pair in pairs])
+    own, shared, _, target = np.array([pair.products for pair in pairs]).reshape(-1, 4).T
+    defined = (own > 0) & (target > 0) & (counts > 2)  # any two points lie on a line
+    r = np.where(defined, np.clip(shared / np.sqrt(own) / np.sqrt(target), -1, 1), 0.0)
+    return _correlation(r, _f_test(r * r, 1 - r * r, 2, counts)[1], counts / rows)
 
 
 def category_ratio(column: CategoryPair, target: NumberPair) -> dict[str, float]:
@@ -124,5 +157,5 @@ def category_ratio(column: CategoryPair, target: NumberPair) -> dict[str, float]
     return {
         "score": math.sqrt(max(share - lucky, 0)),
         "correlation": math.sqrt(share),
-        "p_value": f_test(share, 1 - share, len(rows), target.count)[1],
+        "p_value": float(_f_test(share, 1 - share, len(rows), target.count)[1]),
     }

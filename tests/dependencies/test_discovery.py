@@ -146,6 +146,22 @@ def test_check_dependency(bucket_rows):
     check()
 
 
+@pytest.mark.parametrize("glance", [1, 10_000])
+@pytest.mark.parametrize("parts", [1, 3, 20])
+def test_a_check_counts_repeated_rows_without_a_shuffle(parts, glance, monkeypatch):
+    monkeypatch.setattr("dask_reduce.dependencies.condensing._GLANCE", glance)
+    monkeypatch.delattr("dask_reduce.dependencies.condensing.measure")
+    frame = mixed_frame(2000)[["city", "n", "label"]].assign(zero=[0.0, -0.0] * 1000)
+    lhs, options = ["city", "n", "zero"], {"bucket_rows": 200} if glance > 1 else {}
+    check = dr.check_dependency(partitioned(frame, parts), lhs, "label", **options)
+    assert check.error == Oracle(frame).error(lhs, "label")
+    counts = frame.value_counts(dropna=False)
+    assert [counts[row] for row in check.examples[[*frame]].dropna().itertuples(index=False)] == [
+        *check.examples.dropna().index
+    ]
+    pd.testing.assert_frame_equal(check.examples, dr.check_dependency(frame, lhs, "label").examples)
+
+
 def test_every_kind_of_input(as_input):
     frame = mixed_frame(200)
     assert listed(dr.discover_dependencies(as_input(frame))) == Oracle(frame).dependencies()
