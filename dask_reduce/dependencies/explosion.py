@@ -40,9 +40,9 @@ def _counted(path: Path, longest: int) -> int:
     """The minimal dependencies with a prefix of `path.order` on the left, over their chance."""
     order, total = path.order, 0
     size = descend(path, bitsets.from_members([order[:longest]], len(path.codes))[0])
-    determined = _determined(path, order[:size], order[size:].astype(np.int32))
-    while size and len(determined):
-        shorter = _determined(path, order[: size - 1], determined)
+    determined = _determined(path, order[:size], order[size:])
+    while size:
+        shorter = _determined(path, order[: size - 1], np.append(determined, order[size - 1]))
         minimal = np.setdiff1d(determined, shorter)
         for left_out in reversed(range(size - 1)):  # in this order, most of the path is kept
             if len(minimal):
@@ -56,5 +56,5 @@ def _counted(path: Path, longest: int) -> int:
 def _determined(path: Path, lhs: np.ndarray, rhs: np.ndarray) -> np.ndarray:
     """Those of the columns `rhs` that `lhs` determines."""
     width = len(path.codes)
-    agreed = violations(path, bitsets.from_members([lhs], width).repeat(len(rhs), axis=0), rhs, 1)
+    agreed = violations(path, bitsets.from_members([lhs], width).repeat(len(rhs), axis=0), rhs.astype(np.int32), 1)
     return rhs[bitsets.to_flags(agreed, width).all(axis=0)[rhs]]

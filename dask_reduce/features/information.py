@@ -9,7 +9,6 @@ import numpy as np
 from dask_reduce.summaries.counts import ColumnCounts
 from dask_reduce.summaries.histograms import ColumnHistogram
 from dask_reduce.summaries.points import Points
-from dask_reduce.values.quantile import QuantileBinner
 
 BINS = 32
 _ROWS_PER_BIN = 20
@@ -128,11 +127,17 @@ def few_repeated(points: Points) -> bool:
     return len(points.values) <= min(BINS, points.count // 2)
 
 
+def equal_count_cuts(points: Points, bins: int) -> np.ndarray:
+    from dask_reduce.values.quantile import QuantileBinner  # slow to import
+
+    return QuantileBinner(bins).cuts_for(points)
+
+
 def ranking_cuts(points: Points, classes: int) -> np.ndarray:
     """Equal-count bins: one for each of a few repeated values, else as many as the rows fill."""
     filled = points.count // max(_ROWS_PER_BIN, _ROWS_PER_CELL * classes)
     bins = BINS if few_repeated(points) else min(max(filled, 2), BINS)
-    return QuantileBinner(bins).cuts_for(points)
+    return equal_count_cuts(points, bins)
 
 
 def of_bins(counts: np.ndarray, class_rows: np.ndarray) -> Table:

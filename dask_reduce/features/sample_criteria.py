@@ -20,7 +20,6 @@ from dask_reduce.rules.granules import Granules
 from dask_reduce.summaries.bins import bin_codes
 from dask_reduce.summaries.paired import from_origin
 from dask_reduce.summaries.points import Points
-from dask_reduce.values.quantile import QuantileBinner
 
 _FOLDS = 3
 
@@ -36,7 +35,7 @@ def _codes(sample: pa.Table, name: str, bins: int) -> np.ndarray:
     if information.few_repeated(points):
         bins = information.BINS
     return np.where(
-        values == values, 1 + bin_codes(values, QuantileBinner(bins).cuts_for(points)), 0
+        values == values, 1 + bin_codes(values, information.equal_count_cuts(points, bins)), 0
     )
 
 
