@@ -56,5 +56,7 @@ def _counted(path: Path, longest: int) -> int:
 def _determined(path: Path, lhs: np.ndarray, rhs: np.ndarray) -> np.ndarray:
     """Those of the columns `rhs` that `lhs` determines."""
     width = len(path.codes)
-    agreed = violations(path, bitsets.from_members([lhs], width).repeat(len(rhs), axis=0), rhs.astype(np.int32), 1)
-    return rhs[bitsets.to_flags(agreed, width).all(axis=0)[rhs]]
+    agreed = violations(
+        path, bitsets.from_members([lhs], width).repeat(len(rhs), axis=0), rhs.astype(np.int32), 1
+    )
+    return rhs[bitsets.to_flags(agreed, width)[:, rhs].all(axis=0)]

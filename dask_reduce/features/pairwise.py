@@ -28,6 +28,7 @@ _TIE = 1e-9
 _PAIRS = 1 << 15
 _ONE_BY_ONE = 64  # columns; of more, a tenth goes in each round
 _BLOCK_CELLS = 1 << 20
+_TILE_ROWS, _TILE_COLUMNS = 512, 32
 _TAIL_PARTS, _REACH = 20, 1.5
 
 
@@ -96,24 +97,48 @@ class Differences:
 
     def between(self, column: int, first: np.ndarray, second: np.ndarray) -> np.ndarray:
         """One column's differences, for some pairs of rows."""
-        gaps = np.minimum(np.abs(self.values[column, first] - self.values[column, second]), 1)
-        return np.where(gaps == gaps, gaps, self.usual[column])
+        gaps = np.empty(len(first))
+        _fill_gaps(self.values[column], self.usual[column], first, second, gaps)
+        return gaps
+
+    def from_each(self, anchors: np.ndarray, columns: slice = slice(None)) -> np.ndarray:
+        """The summed differences of each anchor from every row."""
+        distances = np.zeros((len(anchors), self.values.shape[1]))
+        _add_gaps(self.values[columns], self.usual[columns], anchors, distances)
+        return distances
 
 
 @kernel()
-def _distances(values: np.ndarray, usual: np.ndarray, anchors: np.ndarray) -> np.ndarray:
-    """The summed differences of each anchor from every row."""
-    distances = np.zeros((len(anchors), values.shape[1]))
-    for start in range(0, values.shape[1], 512):
-        for a in range(len(anchors)):
-            total = distances[a, start : start + 512]
-            for column in range(len(values)):
-                run, own = values[column, start : start + 512], values[column, anchors[a]]
-                unknown = usual[column]
-                for i in range(len(total)):
-                    gap = abs(run[i] - own)
-                    total[i] += unknown if gap != gap else (gap if gap < 1.0 else 1.0)
-    return distances
+def _gap(first: float, second: float, unknown: float) -> float:
+    gap = abs(first - second)
+    return unknown if gap != gap else (gap if gap < 1.0 else 1.0)
+
+
+@kernel()
+def _fill_gaps(
+    values: np.ndarray, unknown: float, first: np.ndarray, second: np.ndarray, gaps: np.ndarray
+) -> None:
+    for i in range(len(gaps)):
+        gaps[i] = _gap(values[np.uint64(first[i])], values[np.uint64(second[i])], unknown)
+
+
+@kernel()
+def _add_gaps(
+    values: np.ndarray, usual: np.ndarray, anchors: np.ndarray, distances: np.ndarray
+) -> None:
+    """A tile of rows and columns stays in the processor's cache while all anchors use it."""
+    for start in range(0, values.shape[1], _TILE_ROWS):
+        for strip in range(0, len(values), _TILE_COLUMNS):
+            for a in range(len(anchors)):
+                total = distances[a, start : start + _TILE_ROWS]
+                for column in range(strip, min(strip + _TILE_COLUMNS, len(values))):
+                    run, own = (
+                        values[column, start : start + _TILE_ROWS],
+                        values[column, anchors[a]],
+                    )
+                    unknown = usual[column]
+                    for i in range(len(total)):
+                        total[i] += _gap(run[i], own, unknown)
 
 
 def _blocks(rows: np.ndarray, width: int) -> list[np.ndarray]:
@@ -140,10 +165,10 @@ def _relief(
     pairs: list[list[np.ndarray]] = [[] for _ in range(1 + len(apart))]
     rng = np.random.default_rng(0)
     for block in _blocks(anchors, len(groups)):
-        distances = _distances(rows.values, rows.usual, block)
+        distances = rows.from_each(block)
         distances += _TIE * rng.random(distances.shape)  # or all would pick the same of equal rows
         distances[np.arange(len(block)), block] = np.inf
-        own = (_distances(rows.values[[i]], rows.usual[[i]], block) for i in apart)
+        own = (rows.from_each(block, slice(i, i + 1)) for i in apart)
         for found, left_out in zip(pairs, itertools.chain([0], own), strict=True):
             rest = distances - left_out
             near = np.hstack([m[_nearest(rest.take(m, axis=1), _NEIGHBOURS)] for m in members])
@@ -151,7 +176,7 @@ def _relief(
             found.append(np.stack([first, near])[:, first != near])
     scores = np.empty(len(rows.values))
     for found, columns in zip(pairs, [range(len(scores)), *apart[:, None]], strict=True):
-        first, second = np.hstack(found)
+        first, second = np.ascontiguousarray(np.hstack(found))
         weights = weigh(first, second)
         scores[columns] = [weights @ rows.between(i, first, second) for i in columns]
     # Or any category, by differing in full, would outweigh every number.
@@ -235,7 +260,8 @@ def entropy(sample: pa.Table, names: Sequence[str]) -> tuple[np.ndarray, np.ndar
             else _entropy(sums[0] - squares[i], sums[1].copy(), categories - 1, numbers)
             for i in left
         ]
-        change = np.abs(np.array(without) - _entropy(*sums, categories, numbers)) / sums.shape[1]
+        whole = _entropy(sums[0], sums[1], categories, numbers)
+        change = np.abs(np.array(without) - whole) / sums.shape[1]
         least = change.argsort(kind="stable")[: len(left) // 10 if len(left) > _ONE_BY_ONE else 1]
         changes[np.take(left, least)] = change[least]
         gone += np.take(left, least).tolist()

@@ -293,11 +293,11 @@ def differences(frame):
     return np.abs(scaled[:, None] - scaled)
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_relief_equals_its_definition(seed):
+@pytest.mark.parametrize(("seed", "width"), [(0, 3), (1, 3), (2, 3), (3, 70)])
+def test_relief_equals_its_definition(seed, width):
     rng = np.random.default_rng(seed)
-    frame, label = pd.DataFrame(rng.normal(size=(60, 3))), rng.permutation(60) // 23
-    gaps, weights = differences(frame), np.zeros(3)
+    frame, label = pd.DataFrame(rng.normal(size=(60, width))), rng.permutation(60) // 23
+    gaps, weights = differences(frame), np.zeros(width)
     for i, other in itertools.product(range(60), range(3)):
         rows = [j for j in gaps[i].sum(axis=1).argsort() if j != i and label[j] == other][:10]
         share = -1 if other == label[i] else (label == other).sum() / (label != label[i]).sum()
