@@ -1,14 +1,14 @@
 """What a column tells of the class, from their table of counts."""
 
+import functools
 import math
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
 from dask_reduce.summaries.counts import ColumnCounts
 from dask_reduce.summaries.histograms import ColumnHistogram
 from dask_reduce.summaries.points import Points
-from dask_reduce.values.quantile import QuantileBinner
 
 BINS = 32
 _ROWS_PER_BIN = 20
@@ -32,14 +32,15 @@ def entropy_of(counts: np.ndarray) -> float:
     return float(counts @ np.log(counts.sum() / counts) / counts.sum())
 
 
-class Table(NamedTuple):
+@dataclass(frozen=True)
+class Table:
     """Counts by (value, class), without empty rows."""
 
     counts: np.ndarray
     #: The variance of the counts, over what it would be if they were exact.
     inflation: float = 1.0
 
-    @property
+    @functools.cached_property
     def rows(self) -> float:
         return float(self.counts.sum())
 
@@ -50,7 +51,7 @@ class Table(NamedTuple):
     def _expected(self) -> np.ndarray:
         return np.outer(self.counts.sum(axis=1) / self.rows, self.counts.sum(axis=0))
 
-    @property
+    @functools.cached_property
     def information(self) -> float:
         seen = self.counts > 0
         ratios = self.counts[seen] / self._expected()[seen]
@@ -126,11 +127,17 @@ def few_repeated(points: Points) -> bool:
     return len(points.values) <= min(BINS, points.count // 2)
 
 
+def equal_count_cuts(points: Points, bins: int) -> np.ndarray:
+    from dask_reduce.values.quantile import QuantileBinner  # slow to import
+
+    return QuantileBinner(bins).cuts_for(points)
+
+
 def ranking_cuts(points: Points, classes: int) -> np.ndarray:
     """Equal-count bins: one for each of a few repeated values, else as many as the rows fill."""
     filled = points.count // max(_ROWS_PER_BIN, _ROWS_PER_CELL * classes)
     bins = BINS if few_repeated(points) else min(max(filled, 2), BINS)
-    return QuantileBinner(bins).cuts_for(points)
+    return equal_count_cuts(points, bins)
 
 
 def of_bins(counts: np.ndarray, class_rows: np.ndarray) -> Table:
@@ -181,4 +188,4 @@ def of_histogram(column: ColumnHistogram, class_rows: np.ndarray, classes: np.nd
     others = 1 - rows / rows.sum()
     variances = variances * others + moved * column.shared.unevenness(class_rows)[classes] ** 2
     added = (variances * len(table.counts) / rows).sum() / (len(rows) - 1)
-    return table._replace(inflation=1 + float(added))
+    return Table(table.counts, 1 + float(added))

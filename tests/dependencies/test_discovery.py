@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from support import ROOT, mixed_frame, partitioned, public_data
 
 import dask_reduce as dr
+from dask_reduce.dependencies.explosion import surely_more_than
 
 BENCHMARKS = """abalone adult balance-scale breast-cancer-wisconsin bridges chess echocardiogram
 flight_1k hepatitis horse iris letter nursery wdbc"""
@@ -143,6 +144,22 @@ def test_check_dependency(bucket_rows):
             )
 
     check()
+
+
+@pytest.mark.parametrize("glance", [1, 10_000])
+@pytest.mark.parametrize("parts", [1, 3, 20])
+def test_a_check_counts_repeated_rows_without_a_shuffle(parts, glance, monkeypatch):
+    monkeypatch.setattr("dask_reduce.dependencies.condensing._GLANCE", glance)
+    monkeypatch.delattr("dask_reduce.dependencies.condensing.measure")
+    frame = mixed_frame(2000)[["city", "n", "label"]].assign(zero=[0.0, -0.0] * 1000)
+    lhs, options = ["city", "n", "zero"], {"bucket_rows": 200} if glance > 1 else {}
+    check = dr.check_dependency(partitioned(frame, parts), lhs, "label", **options)
+    assert check.error == Oracle(frame).error(lhs, "label")
+    counts = frame.value_counts(dropna=False)
+    assert [counts[row] for row in check.examples[[*frame]].dropna().itertuples(index=False)] == [
+        *check.examples.dropna().index
+    ]
+    pd.testing.assert_frame_equal(check.examples, dr.check_dependency(frame, lhs, "label").examples)
 
 
 def test_every_kind_of_input(as_input):
@@ -274,6 +291,30 @@ def test_a_search_that_explodes_is_stopped(rows):
     with pytest.raises(dr.LimitError, match="max_lhs"):
         dr.discover_dependencies(values, max_dependencies=20_000)
     assert len(dr.discover_dependencies(values, max_lhs=2, max_dependencies=20_000)) == 0
+
+
+def test_an_explosion_is_seen_before_any_candidate_is_listed(monkeypatch):
+    monkeypatch.delattr("dask_reduce.dependencies.hitting._hitting_sets")
+    with pytest.raises(dr.LimitError, match="max_lhs"):
+        dr.discover_dependencies(np.random.default_rng(0).integers(0, 4, (50_000, 40)))
+
+
+@pytest.mark.parametrize(("values", "max_lhs"), [(3, 99), (5, 99), (20, 3)])
+def test_only_a_true_explosion_is_foreseen(values, max_lhs):
+    codes = np.random.default_rng(0).integers(0, values, (14, 60), np.int32)
+    codes[0], codes[1] = 0, codes[2] // 2
+    count = len(dr.discover_dependencies(codes.T, max_lhs=max_lhs))
+    assert not surely_more_than(codes, max_lhs, count)
+    assert surely_more_than(codes, max_lhs, count // 20)
+
+
+@pytest.mark.parametrize("max_error", [0.02, 0.1])
+def test_errors_are_exact_after_a_look_at_a_few_groups(max_error, monkeypatch):
+    monkeypatch.setattr("dask_reduce.dependencies.measuring._LEAST_LOOK", 1)
+    for seed in range(4):
+        frame = random_frame(seed, 300, 6)
+        found = dr.discover_dependencies(partitioned(frame, 1 + seed), max_error=max_error)
+        assert listed(found) == Oracle(frame).dependencies(3, max_error)
 
 
 def test_the_result():
