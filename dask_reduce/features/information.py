@@ -9,6 +9,7 @@ import numpy as np
 from dask_reduce.summaries.counts import ColumnCounts
 from dask_reduce.summaries.histograms import ColumnHistogram
 from dask_reduce.summaries.points import Points
+from dask_reduce.values.equal_counts import equal_count_cuts
 
 BINS = 32
 _ROWS_PER_BIN = 20
@@ -125,12 +126,6 @@ class Table:
 
 def few_repeated(points: Points) -> bool:
     return len(points.values) <= min(BINS, points.count // 2)
-
-
-def equal_count_cuts(points: Points, bins: int) -> np.ndarray:
-    from dask_reduce.values.quantile import QuantileBinner  # slow to import
-
-    return QuantileBinner(bins).cuts_for(points)
 
 
 def ranking_cuts(points: Points, classes: int) -> np.ndarray:

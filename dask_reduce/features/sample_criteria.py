@@ -20,6 +20,7 @@ from dask_reduce.rules.granules import Granules
 from dask_reduce.summaries.bins import bin_codes
 from dask_reduce.summaries.paired import from_origin
 from dask_reduce.summaries.points import Points
+from dask_reduce.values.equal_counts import equal_count_cuts
 
 _FOLDS = 3
 
@@ -34,9 +35,7 @@ def _codes(sample: pa.Table, name: str, bins: int) -> np.ndarray:
     points = Points.of(values[values == values])
     if information.few_repeated(points):
         bins = information.BINS
-    return np.where(
-        values == values, 1 + bin_codes(values, information.equal_count_cuts(points, bins)), 0
-    )
+    return np.where(values == values, 1 + bin_codes(values, equal_count_cuts(points, bins)), 0)
 
 
 class _OnSample(Criterion):

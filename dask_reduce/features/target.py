@@ -11,12 +11,12 @@ from dask_reduce.core.batch import Batch, Request
 from dask_reduce.core.checks import one_of, require_rows
 from dask_reduce.core.columns import ORDERED, Kind, kind_of, require
 from dask_reduce.core.groups import By, Keys, Tally
-from dask_reduce.features.information import equal_count_cuts
 from dask_reduce.graph.dataset import Dataset
 from dask_reduce.graph.scanning import summarize_later
 from dask_reduce.summaries.base import Groups, Summary, held_columns, update_together
 from dask_reduce.summaries.bins import ByBins
 from dask_reduce.summaries.points import Points
+from dask_reduce.values.equal_counts import equal_count_cuts
 
 TARGET_BINS = 10
 #: To a correlation, a number target with more distinct values than this is a measurement.

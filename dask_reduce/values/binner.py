@@ -1,9 +1,7 @@
 """What all binners share. A method is only its rule for choosing cuts."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from fractions import Fraction
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -34,12 +32,11 @@ from dask_reduce.values.bin_step import Bin, ColumnStep, Unbin, Unspecial
 from dask_reduce.values.bins import Bins
 from dask_reduce.values.case_sql import case
 from dask_reduce.values.settings import for_each, special_values
-from dask_reduce.values.splits import needs_integers
+from dask_reduce.values.splits import Positions, as_cuts
 
 MAX_BINS = 1024
 #: The outputs that name a bin, and those that are values.
 NAMES, SMOOTHING = ("code", "interval"), ("mean", "median", "mode", "boundary")
-Positions = Sequence[float | Fraction]
 
 
 @dataclass(frozen=True)
@@ -298,15 +295,3 @@ def range_summary(fitting: Fitting, output: str) -> ColumnSummary:
     if output in ("median", "mode"):
         return Distributions(fitting.names, detail=MAX_BINS)
     return Ranges(fitting.names)
-
-
-def as_cuts(positions: Positions, points: Points) -> np.ndarray:
-    """Ascending cuts above the least value: floats, or integers where floats cannot be exact."""
-    values = points.values
-    if not len(positions):
-        return np.empty(0)
-    if needs_integers(values):
-        cuts = np.array([math.ceil(position) for position in positions], values.dtype)
-    else:
-        cuts = np.array(positions, np.float64)
-    return np.unique(cuts[cuts > values[0]])

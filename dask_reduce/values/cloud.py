@@ -20,7 +20,7 @@ from dask_reduce.values import times
 from dask_reduce.values.bin_step import Bin, masked
 from dask_reduce.values.binner import Binner, Fitting, as_cuts
 from dask_reduce.values.bins import Bins
-from dask_reduce.values.quantile import even_splits
+from dask_reduce.values.equal_counts import even_splits
 from dask_reduce.values.splits import needs_integers
 
 _MOST_CELLS = 128

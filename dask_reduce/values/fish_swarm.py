@@ -18,8 +18,8 @@ from dask_reduce.rules.rough import measure
 from dask_reduce.values.bin_step import Bin
 from dask_reduce.values.binner import Fitting
 from dask_reduce.values.entropy import disorder, disorder_between, running_counts
+from dask_reduce.values.equal_counts import even_splits
 from dask_reduce.values.merging import chi_threshold, differ
-from dask_reduce.values.quantile import even_splits
 from dask_reduce.values.supervised import Histogram
 from dask_reduce.values.whole_table import Rows, Splits, WholeTableBinner, binned_view
 

@@ -9,8 +9,8 @@ from dask_reduce.core.jit import FINITE, kernel, least
 from dask_reduce.summaries.points import Points
 from dask_reduce.values.binner import Binner, Positions
 from dask_reduce.values.distances import Line, distance_to, mode_of
+from dask_reduce.values.equal_counts import even_splits
 from dask_reduce.values.kmeans import condensed, detail_for
-from dask_reduce.values.quantile import even_splits
 from dask_reduce.values.splits import cut_before, least_distance_splits
 
 

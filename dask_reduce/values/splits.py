@@ -1,5 +1,7 @@
 """The best split of ordered points into runs, by dynamic programming."""
 
+import math
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -13,6 +15,7 @@ from dask_reduce.values.distances import Line, distance_to
 _NO_TABLE = np.empty((0, 0, 2))
 _NO_BANDS = np.empty((0, 2), np.int64)
 _NO_LINE = Line(np.empty(0), np.empty(0), np.empty(0), np.empty(0, np.int64))
+Positions = Sequence[float | Fraction]
 
 
 class Splits(NamedTuple):
@@ -62,6 +65,18 @@ def _bands(running: np.ndarray, runs: int) -> np.ndarray:
     reach = np.sqrt(excess * before * (runs - before) / runs) + 1e-6 * running[-1]
     bands = running[1:].searchsorted(before[:, None] * mean + reach[:, None] * [-1, 1])
     return bands if 4 * np.diff(bands).sum() < runs * len(running) else _NO_BANDS
+
+
+def as_cuts(positions: Positions, points: Points) -> np.ndarray:
+    """Ascending cuts above the least value: floats, or integers where floats cannot be exact."""
+    values = points.values
+    if not len(positions):
+        return np.empty(0)
+    if needs_integers(values):
+        cuts = np.array([math.ceil(position) for position in positions], values.dtype)
+    else:
+        cuts = np.array(positions, np.float64)
+    return np.unique(cuts[cuts > values[0]])
 
 
 def cut_before(points: Points, index: int, share: float = 0.5) -> float | Fraction:
