@@ -60,7 +60,10 @@ class Columns:
         typical = []
         for i, values in enumerate(self.values):
             if i in self.gappy:
-                values = values[self.gappy[i]]
+                usable = self.gappy[i]
+                step = len(values) // _PILOT + 1
+                some = values[::step][usable[::step]]
+                values = some if len(some) >= _PILOT // 4 else values[usable]
             pilot = np.sort(values[:: len(values) // _PILOT + 1])
             middle = pilot[len(pilot) // 2] if len(pilot) else values.dtype.type(0)
             typical.append(np.float64(middle) if values.dtype.kind == "f" else middle)

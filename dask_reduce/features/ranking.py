@@ -34,7 +34,7 @@ from dask_reduce.graph.tasks import call
 from dask_reduce.summaries.counts import Counts
 from dask_reduce.summaries.distribution import Distributions
 from dask_reduce.summaries.histograms import Histograms
-from dask_reduce.summaries.moments import Moments
+from dask_reduce.summaries.moments import Ranges
 from dask_reduce.summaries.paired import Paired
 
 #: Each method, and the kinds of column that it takes.
@@ -124,10 +124,6 @@ def rank_features(
     return call("rank", functools.partial(ranking.result, several), first, second)
 
 
-class _OrderedMoments(Moments):
-    kinds = ORDERED
-
-
 class _Ranking:
     """Which summaries some methods need, and their scores once those are filled."""
 
@@ -177,7 +173,7 @@ class _Ranking:
         classes = self._table_summaries(self.target) if self.counted or correlated else {}
         spread = [*self.takes.get("t_test", ()), *self.takes.get("anova", ())]
         if spread := list(dict.fromkeys(spread + self.ordered * correlated)):
-            classes["moments"] = _OrderedMoments(spread, self.target, MOST_GROUPS)
+            classes["moments"] = Ranges(spread, self.target, MOST_GROUPS)
         numbers: dict[str, Any] = {"target": Distributions([self.target])} if self.counted else {}
         if correlated:
             numbers["paired"] = Paired(self.names, self.target)

@@ -1,6 +1,5 @@
 """Applying a step to any input, and giving back the same kind."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -71,9 +70,5 @@ def _mapped_frame(frame: pd.DataFrame, mapped: Mapped) -> pd.DataFrame:
         graph.add("apply", changes_of, step, reader, part, *place)
         for part, reader in enumerate(mapped.parent.readers(graph, Request.whole(step.reads)))
     ]
-    changes = graph.delayed(graph.add("collect", _chained, *parts)).compute()
+    changes = graph.joined(parts).compute()
     return changed_frame(frame, step, mapped.schema, changes, nullable=False)
-
-
-def _chained(*parts: list[Any]) -> list[Any]:
-    return list(itertools.chain(*parts))

@@ -1,7 +1,8 @@
 """Graphs of `dask.task_spec` tasks, which build many times faster than `dask.delayed`."""
 
+import itertools
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import dask
@@ -50,8 +51,16 @@ class Graph:
             refs = [self.add(label, merge, start, *run) for run in runs]
         return refs[0]
 
+    def joined(self, lists: Iterable[TaskRef]) -> Delayed:
+        """The items of several tasks' lists, in order."""
+        return self.delayed(self.add("collect", _chained, *lists))
+
     def delayed(self, ref: TaskRef) -> Delayed:
         return Delayed(ref.key, self.tasks)
+
+
+def _chained(*lists: Iterable[Any]) -> list[Any]:
+    return list(itertools.chain(*lists))
 
 
 def active_client() -> Any:

@@ -46,7 +46,11 @@ class WatchedClient(Client):
     def __init__(self, address: Any, wait: float, **options: Any) -> None:
         self._patience = max(wait, _PATIENCE)
         self._checked: set[str] = set()
-        super().__init__(address, timeout=wait, **options)
+        try:
+            super().__init__(address, timeout=wait, **options)
+        except BaseException:
+            self.close()  # or the half-made client stays Dask's default scheduler
+            raise
 
     async def _ensure_connected(self, timeout: Any = None) -> None:
         # Dask's own limit does not cover a port that takes the connection and says nothing.

@@ -104,7 +104,7 @@ def tree(reducer: Reducer, glimpse: Glimpse) -> dict[str, Any] | None:
     with local_callbacks():
         table = glimpse.table.select(names).filter(kept)
         model.fit(table, codes[kept], weights[kept] / scale[codes[kept]])
-    view, present = model._view(), model.classes_
+    view, present = model.view(), model.classes_
     counts, depths = view.tree.counts * scale[present], view.tree.walk()[1]
     deepest = max(d for d in range(_DEPTH + 1) if np.count_nonzero(depths <= d) <= _MOST_LINES)
     lines = []
@@ -112,7 +112,7 @@ def tree(reducer: Reducer, glimpse: Glimpse) -> dict[str, Any] | None:
         if rows := counts[node].sum():
             shares = counts[node] / rows
             shown = 1 if len(present) == 2 else shares.argmax()
-            test = f"{view._name(view.tree.parent[node])} {view._test(node, True)}" if node else ""
+            test = view.condition(node, True) if node else ""
             label = classes[present[shown]]
             lines.append((depths[node], test, rows / counts[0].sum(), label, shares[shown]))
     return {"glimpse": glimpse, "lines": lines if len(lines) > 1 else []}

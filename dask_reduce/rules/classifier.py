@@ -203,8 +203,6 @@ class C45Classifier(ClassifierMixin, Estimator):
         self._require_fitted()
         return TreeView(self._model.tree, self._model.attributes, self._model.classes)
 
-    _view = view
-
     def _step(self, kind: type[TreeClass]) -> TreeClass:
         self._require_fitted()
         return kind(self._model.tree, self._model.attributes, self._model.classes)

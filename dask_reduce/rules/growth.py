@@ -12,8 +12,8 @@ from dask.task_spec import Task
 from dask_reduce.core.batch import Batch, one_chunk
 from dask_reduce.errors import SourceChangedError
 from dask_reduce.graph.dataset import Dataset
+from dask_reduce.graph.gathering import gathered
 from dask_reduce.graph.tasks import Graph
-from dask_reduce.rules.buckets import gathered
 from dask_reduce.rules.levels import Open, grow_top
 from dask_reduce.rules.node_rows import Space
 from dask_reduce.rules.pruning import Settings, cut_nodes
@@ -153,8 +153,4 @@ def _finished(dataset: Dataset, finish: _Finish) -> list[tuple[int, Tree]]:
         tables = shuffle(graph, senders, buckets)
         shared = graph.add("start", operator.getitem, [finish], 0)
     grown = [graph.add("grow", _Finish.subtrees, shared, *pair) for pair in enumerate(tables)]
-    return graph.delayed(graph.add("collect", _chained, *grown)).compute()
-
-
-def _chained(*parts: Sequence[tuple[int, Tree]]) -> list[tuple[int, Tree]]:
-    return [*itertools.chain(*parts)]
+    return graph.joined(grown).compute()

@@ -11,7 +11,7 @@ from dask.task_spec import Task
 
 from dask_reduce.base.labelled import labelled_rows
 from dask_reduce.base.targets import MAX_CLASSES, class_slots, require_classes, with_target
-from dask_reduce.cases.bounded import Sample, numbered
+from dask_reduce.cases.bounded import Sample
 from dask_reduce.cases.keys import RandomKeys
 from dask_reduce.core.batch import Batch, Request
 from dask_reduce.core.checks import require_rows
@@ -21,11 +21,11 @@ from dask_reduce.core.hashing import hash_in, number_words, words_of
 from dask_reduce.core.jit import frozen
 from dask_reduce.core.numbers import on_axis, present
 from dask_reduce.graph.dataset import Dataset
+from dask_reduce.graph.gathering import gathered
 from dask_reduce.graph.scanning import summarize
 from dask_reduce.graph.settling import settled
 from dask_reduce.graph.sources import read
 from dask_reduce.graph.tasks import Graph
-from dask_reduce.rules.buckets import gathered
 from dask_reduce.rules.granules import Consistency, Granules
 from dask_reduce.summaries.counts import Counts
 
@@ -177,8 +177,7 @@ def _totals(each: int, *buckets: Consistency) -> list[Consistency]:
 def group_sample(dataset: Dataset, target: str, view: View, size: int, seed: int) -> Sample:
     """A sample of whole groups. One of single rows would part the rows that contradict."""
     keys = _GroupKeys(RandomKeys.of(dataset.schema, seed, "groups").salt, (), view=view)
-    sample = Sample(list(view), size, keys, target)
-    return summarize(numbered(dataset), sample, label="sample").compute()[0]
+    return Sample(list(view), size, keys, target).drawn(dataset)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,5 @@
 """Commands on a cluster from cluster/start.sh, on SLURM's workers, and under Ctrl-C."""
 
-import gc
 import json
 import os
 import shutil
@@ -11,6 +10,7 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+import dask
 import pandas as pd
 import psutil
 import pytest
@@ -76,8 +76,7 @@ def test_every_command_takes_the_options(cli):
 def test_bad_options(cli, options, message):
     error, _ = cli(f"profile lake {options.format(port=free_port())}")
     assert message in error
-    if "bird" in options:
-        gc.collect()  # Dask's half-made client must not close in the middle of another test
+    assert dask.config.get("scheduler", None) is None
 
 
 def test_a_scheduler_that_never_answers(cli):

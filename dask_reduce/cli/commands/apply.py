@@ -23,16 +23,12 @@ def apply(
     """
     from dask_reduce.cli import display
     from dask_reduce.cli.results import apply as results
-    from dask_reduce.pipeline.compatibility import require_compatible, with_fitted_keys
     from dask_reduce.pipeline.drift import drift, has_portraits
     from dask_reduce.pipeline.jobs import apply_job
 
     fitted, lake = dr.load(plan), read_data(data, csv)
     if not hasattr(fitted, "transform"):
         raise PlanError(f"{plan} holds a {type(fitted).__name__}, which does not transform data.")
-    if isinstance(fitted, dr.Reducer):
-        lake = with_fitted_keys(fitted.fates_, lake)
-        require_compatible(fitted.fates_, lake.schema)
     with display.progress():
         written = apply_job(fitted, lake, output, overwrite)
         changes = drift(fitted, lake) if has_portraits(fitted) else None
