@@ -469,7 +469,7 @@ OPERATIONS = [
     ),
     Operation(
         "drift",
-        lambda d, s, out, reducer: dr.drift(reducer, d),
+        lambda d, s, out, reducer: dr.drift(d, reducer),
         everything,
         prepare=plain_reducer,
         quick=False,

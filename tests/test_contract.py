@@ -144,7 +144,7 @@ def searched(x, c):
 
 def drifted(x, c):
     reducer = dr.Reducer(max_loss=None, columns=c.features).fit(x, c.label)
-    return dr.drift(reducer, x)
+    return dr.drift(x, reducer)
 
 
 def share(x, c):

@@ -17,7 +17,9 @@ from dask_reduce.io.output import writing
 from dask_reduce.io.stores import PathLike, Url, name_of, place_of
 
 FORMAT = "dask_reduce"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+#: Format 1 had other names for these parameters.
+_RENAMED_IN_2 = {"sample_size": "sample_rows", "reference_size": "sample_rows"}
 _AS_TEXT = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64)
 
 
@@ -97,12 +99,15 @@ def load(path: PathLike, storage_options: Mapping[str, Any] | None = None) -> An
     """
     plan = _read(path, storage_options)
     version = plan.get("format_version")
-    if version != FORMAT_VERSION:
+    if version not in (1, FORMAT_VERSION):
         raise PlanError(
             f"{name_of(path)} has format version {version!r}, but this dask_reduce reads "
-            f"version {FORMAT_VERSION}. Upgrade dask_reduce."
+            f"versions up to {FORMAT_VERSION}. Upgrade dask_reduce."
         )
     try:
+        if version == 1:
+            given = plan["parameters"].items()
+            plan["parameters"] = {_RENAMED_IN_2.get(name, name): value for name, value in given}
         return from_plan(plan)
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
         cause = f"no {error}" if type(error) is KeyError else first_line(error)

@@ -37,7 +37,7 @@ def train_test_split(
     *,
     stratify: Any = None,
     bins: Any = None,
-    groups: Any = None,
+    group: Any = None,
     random_state: int | None = None,
     key: Any = None,
 ) -> tuple[Any, Any]:
@@ -45,25 +45,25 @@ def train_test_split(
 
     Partitioning, columns and scheduler change nothing, a larger test part contains a smaller one,
     and the split is independent of a sample with the same seed. Each part takes one pass, after
-    two over `stratify` or one over `groups`. Memory is a batch; the parts stay lazy. A Dask frame
-    whose order changes between reads is an error, unless `groups` or `key` is given.
+    two over `stratify` or one over `group`. Memory is a batch; the parts stay lazy. A Dask frame
+    whose order changes between reads is an error, unless `group` or `key` is given.
 
     Parameters
     ----------
     data
         Anything that :func:`read` takes. The parts are of the same kind.
     test_size
-        A share of the rows, or their count. It is met exactly, unless `groups` or `key` is given.
+        A share of the rows, or their count. It is met exactly, unless `group` or `key` is given.
     stratify, bins
         Columns whose strata are each split in that proportion: `by` and `bins` of
         :func:`stratified_sample`.
-    groups
+    group
         Columns whose equal rows stay together, however many groups there are. Null is a group.
         The size is met to within about half a group, or 0.001% of the rows.
     random_state
         The seed. By default one is drawn now; with `key`, it is 0.
     key
-        Columns that identify a row. Its part then depends on nothing but them (or its `groups`),
+        Columns that identify a row. Its part then depends on nothing but them (or its `group`),
         the seed and `test_size`, so it survives appends, deletions and reordering. No exact size
         can survive those: the table, and each stratum, get `test_size` only on average.
 
@@ -78,10 +78,10 @@ def train_test_split(
     size, dataset = size_of_test(test_size), read(data)
     by, together, identity = (
         _columns(dataset.schema, argument, given)
-        for argument, given in {"stratify": stratify, "groups": groups, "key": key}.items()
+        for argument, given in {"stratify": stratify, "group": group, "key": key}.items()
     )
     if by and together:
-        raise ParameterError("A group may span strata, so give either stratify or groups.")
+        raise ParameterError("A group may span strata, so give either stratify or group.")
     if bins is not None and not by:
         raise ParameterError("bins is used only with stratify. Give that too.")
     if identity and size.n is not None:
@@ -170,7 +170,7 @@ def _between_groups(size: Size, counted: Sequence[_GroupRows]) -> np.uint64:
     wanted, used = rows_to_test(size, np.sum(summary.counts)), np.flatnonzero(summary.counts)
     if len(used) < 2:
         raise DataError(
-            f"groups={summary.columns} puts all rows in one group, which cannot be split. "
+            f"group={summary.columns} puts all rows in one group, which cannot be split. "
             "Choose other columns."
         )
     nearest = np.abs(np.cumsum(summary.counts[used[:-1]]) - wanted).argmin()

@@ -94,7 +94,7 @@ class Sampler:
         return self._written(drawn), dr.estimate_share(drawn, **goal)
 
     def _split(self) -> tuple[dict[str, Any], None]:
-        options = self._drawing(stratify="by", groups="group") | self._test_size()
+        options = self._drawing("group", stratify="by") | self._test_size()
         train, test = dr.train_test_split(self.lake, bins=self._bins(), **options)
         output = self.given["output"]
         written = write_folders({"train": train, "test": test}, output, self.overwrite)

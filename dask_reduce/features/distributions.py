@@ -39,7 +39,7 @@ def fit_distributions(
     *,
     families: Any = None,
     confidence: float = 0.95,
-    intervals: int | None = None,
+    n_bins: int | None = None,
 ) -> Delayed:
     """Fit distributions by maximum likelihood, and test each with Pearson's chi-square.
 
@@ -63,8 +63,8 @@ def fit_distributions(
         ``"multivariate_normal"``. By default all, the last only for 2 to 1,000 columns.
     confidence
         The level of the confidence intervals.
-    intervals
-        How many the test uses; by default 2 n**0.4, up to 64. There are fewer where one would
+    n_bins
+        The intervals that the test uses; by default 2 n**0.4, up to 64. There are fewer where one would
         expect under five rows.
 
     Returns
@@ -87,8 +87,7 @@ def fit_distributions(
         raise ParameterError("families is empty. Name at least one.")
     if not (isinstance(confidence, Real) and 0 < confidence < 1):
         raise ParameterError(f"confidence must be between 0 and 1, not {confidence!r}.")
-    if intervals is not None:
-        intervals = whole_number("intervals", intervals, 4, _MOST_INTERVALS)
+    intervals = None if n_bins is None else whole_number("n_bins", n_bins, 4, _MOST_INTERVALS)
     dataset, sums = read(data), Likelihoods(columns, by, MAX_CLASSES)
     require_rows(dataset.num_rows)
     sums.bind(dataset.schema)

@@ -26,7 +26,7 @@ class FeatureFilter(Selector):
         Keep at most this many.
     threshold
         Drop those that score below this. With neither limit, the better half is kept.
-    columns, target_type, sample_size, random_state
+    columns, target_type, sample_rows, random_state
         As in :func:`rank_features`.
 
     Attributes
@@ -53,7 +53,7 @@ class FeatureFilter(Selector):
         *,
         columns: Any = None,
         target_type: str = "auto",
-        sample_size: int = 10_000,
+        sample_rows: int = 10_000,
         random_state: int | None = 0,
     ) -> None:
         self.method = method
@@ -61,7 +61,7 @@ class FeatureFilter(Selector):
         self.threshold = threshold
         self.columns = columns
         self.target_type = target_type
-        self.sample_size = sample_size
+        self.sample_rows = sample_rows
         self.random_state = random_state
 
     @property
@@ -88,7 +88,7 @@ class FeatureFilter(Selector):
             self.method,
             names,
             target_type=self.target_type,
-            sample_size=self.sample_size,
+            sample_rows=self.sample_rows,
             random_state=self.random_state,
         ).compute()
         best = scores["score"][:count]

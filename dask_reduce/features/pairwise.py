@@ -35,10 +35,10 @@ _TAIL_PARTS, _REACH = 20, 1.5
 def sample_of(
     schema: pa.Schema, names: Sequence[str], target: str | None, size: Any, random_state: Any
 ) -> Sample:
-    if whole_number("sample_size", size, 2) * len(names) > _MOST_CELLS:
+    if whole_number("sample_rows", size, 2) * len(names) > _MOST_CELLS:
         raise LimitError(
             f"A sample of {size:,} rows and {len(names):,} columns is too large to hold. "
-            f"Give a sample_size of at most {_MOST_CELLS // len(names):,}."
+            f"Give a sample_rows of at most {_MOST_CELLS // len(names):,}."
         )
     return Sample(names, size, RandomKeys.of(schema, random_state, "bounded"), target)
 
@@ -54,7 +54,7 @@ def require_variety(target: str, values: np.ndarray) -> None:
     if len(np.unique(values)) < 2:
         raise DataError(
             f"The target {target!r} has only one value in a sample of {len(values):,} rows. "
-            "Raise sample_size, or draw a stratified sample first."
+            "Raise sample_rows, or draw a stratified sample first."
         )
 
 

@@ -54,7 +54,7 @@ def rank_features(
     columns: Any = None,
     *,
     target_type: str = "auto",
-    sample_size: int = 10_000,
+    sample_rows: int = 10_000,
     random_state: int | None = 0,
 ) -> Delayed:
     """Score each feature against a target, by one method or several, in one pass.
@@ -88,7 +88,7 @@ def rank_features(
         By default, every column that the method takes.
     target_type
         "classes" or "numbers", where the values would mislead "auto".
-    sample_size, random_state
+    sample_rows, random_state
         The most rows, and the seed, of the sample.
 
     Returns
@@ -118,7 +118,7 @@ def rank_features(
     ranking = _Ranking(dataset.schema, name, methods, columns)
     sample = None
     if _OF_SAMPLES.intersection(methods):
-        sample = pairwise.sample_of(dataset.schema, ranking.names, name, sample_size, random_state)
+        sample = pairwise.sample_of(dataset.schema, ranking.names, name, sample_rows, random_state)
     first = ranking.first_pass(dataset, target_type, sample)
     second = ranking.second_pass(dataset, first, target_type)
     return call("rank", functools.partial(ranking.result, several), first, second)

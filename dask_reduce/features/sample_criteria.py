@@ -149,7 +149,7 @@ class CrossValidation(_OnSample):
         if not np.isfinite(score):
             raise DataError(
                 f"The estimator's score is {score} on a sample of {len(self.target):,} rows. "
-                "Raise sample_size, or choose another scoring."
+                "Raise sample_rows, or choose another scoring."
             )
         return float(score)
 

@@ -84,7 +84,7 @@ def separability(
     columns: Any = None,
     *,
     n_neighbors: int = 5,
-    sample_size: int = 5000,
+    sample_rows: int = 5000,
     random_state: int | None = 0,
 ) -> Delayed:
     """Scatter matrices, the criteria that come from them, and neighbour agreement, in one pass.
@@ -105,7 +105,7 @@ def separability(
         By default, every number column.
     n_neighbors
         How many neighbours vote. They are the nearest in standard scores, within the sample.
-    sample_size, random_state
+    sample_rows, random_state
         The most rows, and the seed, of that sample.
 
     Returns
@@ -126,7 +126,7 @@ def separability(
     schema = dataset.schema
     if not (names := choose(schema, columns, NUMBERS, without=[name])):
         raise DataError("There is no number column to work on.")
-    sample = pairwise.sample_of(schema, names, name, sample_size, random_state)
+    sample = pairwise.sample_of(schema, names, name, sample_rows, random_state)
     filled = summarize(numbered(dataset), ClassProducts(names, name), sample)
     return call("separate", functools.partial(_analysis, schema, names, name, n_neighbors), filled)
 

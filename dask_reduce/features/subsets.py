@@ -39,7 +39,7 @@ _CRITERIA: dict[str, Any] = {
     **criteria.OF_DENSITIES,
     "inconsistency": Inconsistency,
 }
-_SAMPLE_SIZES = {Inconsistency: 50_000, CrossValidation: 5000}
+_SAMPLE_ROWS = {Inconsistency: 50_000, CrossValidation: 5000}
 
 
 class SubsetSelector(Selector):
@@ -74,7 +74,7 @@ class SubsetSelector(Selector):
         For an estimator, as in scikit-learn.
     n_bins
         On a sample, the equal-count bins for each number column.
-    sample_size, random_state
+    sample_rows, random_state
         The sample's most rows, by default 50,000 or for an estimator 5,000; and its seed.
 
     Attributes
@@ -109,7 +109,7 @@ class SubsetSelector(Selector):
         target_type: str = "auto",
         scoring: Any = None,
         n_bins: int = 5,
-        sample_size: int | None = None,
+        sample_rows: int | None = None,
         random_state: int | None = 0,
     ) -> None:
         self.n_features = n_features
@@ -120,7 +120,7 @@ class SubsetSelector(Selector):
         self.target_type = target_type
         self.scoring = scoring
         self.n_bins = n_bins
-        self.sample_size = sample_size
+        self.sample_rows = sample_rows
         self.random_state = random_state
 
     @property
@@ -169,7 +169,7 @@ class SubsetSelector(Selector):
 
     def _measure(self, dataset: Dataset, target: str, names: Sequence[str]) -> criteria.Criterion:
         judge, schema = self._judge(), dataset.schema
-        if judge in _SAMPLE_SIZES:
+        if judge in _SAMPLE_ROWS:
             return self._on_sample(dataset, target, names)
         if self.criterion in criteria.OF_DENSITIES:
             if not possible_types(schema, target, self.target_type)[0]:
@@ -188,7 +188,7 @@ class SubsetSelector(Selector):
             target_type = "classes"
         elif judge is CrossValidation and is_regressor(self.criterion):
             target_type = "numbers"
-        size = _SAMPLE_SIZES[judge] if self.sample_size is None else self.sample_size
+        size = _SAMPLE_ROWS[judge] if self.sample_rows is None else self.sample_rows
         bins = whole_number("n_bins", self.n_bins, 2, BINS)
         types = possible_types(dataset.schema, target, target_type)
         sample = {"sample": sample_of(dataset.schema, names, target, size, seed)}

@@ -64,7 +64,7 @@ class OutlierFilter(Transformer):
         the reference sample is not its own neighbour.
     n_components
         For ``"pca_regression"``: a count, or the share of the variance to reach.
-    reference_size
+    sample_rows
         The most rows to learn from; by default 5,000, or 10 for each column if that is more.
         The time to judge by neighbours grows in proportion.
     max_class_loss
@@ -106,7 +106,7 @@ class OutlierFilter(Transformer):
         *,
         n_neighbors: int = 9,
         n_components: float = 0.95,
-        reference_size: int | None = None,
+        sample_rows: int | None = None,
         max_class_loss: float = 0.5,
         flag: str | bool = False,
         output_score: str | None = None,
@@ -117,7 +117,7 @@ class OutlierFilter(Transformer):
         self.threshold = threshold
         self.n_neighbors = n_neighbors
         self.n_components = n_components
-        self.reference_size = reference_size
+        self.sample_rows = sample_rows
         self.max_class_loss = max_class_loss
         self.flag = flag
         self.output_score = output_score
@@ -203,9 +203,9 @@ class OutlierFilter(Transformer):
                 f"{len(names):,} columns are more than the {_MAX_COLUMNS:,} that rows can be "
                 "judged by. Choose columns, or reduce them with PCA first."
             )
-        if self.reference_size is None:
+        if self.sample_rows is None:
             return max(_REFERENCE_ROWS, _ROWS_PER_COLUMN * len(names))
-        return whole_number("reference_size", self.reference_size, 2, _MAX_CELLS // len(names))
+        return whole_number("sample_rows", self.sample_rows, 2, _MAX_CELLS // len(names))
 
     def _protect(self, reference: Batch, target: str) -> None:
         """Judge the reference sample, and expose only the classes that would mostly survive."""

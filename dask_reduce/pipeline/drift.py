@@ -43,7 +43,7 @@ _TYPES = {
 }
 
 
-def drift(reducer: Reducer, data: Any) -> pd.DataFrame:
+def drift(data: Any, reducer: Reducer) -> pd.DataFrame:
     """Compare each feature that a reducer uses with how it looked in `fit`.
 
     One pass over those columns, now; memory does not grow with the rows. The counts are exact.
@@ -51,10 +51,10 @@ def drift(reducer: Reducer, data: Any) -> pd.DataFrame:
 
     Parameters
     ----------
-    reducer
-        A fitted or loaded :class:`Reducer`.
     data
         Anything that :func:`read` takes, as it is before `transform`.
+    reducer
+        A fitted or loaded :class:`Reducer`.
 
     Returns
     -------
@@ -76,14 +76,16 @@ def drift(reducer: Reducer, data: Any) -> pd.DataFrame:
     >>> old = pd.DataFrame({"x": [0.5, 1.5, 2.5, 3.5] * 50, "city": ["Oslo"] * 199 + ["Rome"]})
     >>> new = old.assign(x=old["x"] + 2, city=["Oslo"] * 199 + ["Kyiv"])
     >>> reducer = dr.Reducer(max_loss=None).fit(old)
-    >>> dr.drift(reducer, new)[["drifted", "above", "unseen", "unseen_examples"]]
+    >>> dr.drift(new, reducer)[["drifted", "above", "unseen", "unseen_examples"]]
             drifted  above  unseen unseen_examples
     column
     x          True    100    <NA>              ()
     city      False   <NA>       1         (Kyiv,)
     """
     if not isinstance(reducer, Reducer):
-        raise InputTypeError(f"drift needs a fitted Reducer, not {type(reducer).__name__}.")
+        raise InputTypeError(
+            f"drift needs the data and then a fitted Reducer, not {type(reducer).__name__}."
+        )
     reducer._require_fitted()
     if not has_portraits(reducer):
         raise PlanError("This plan does not say how its columns looked. Fit and save again.")

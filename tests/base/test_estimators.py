@@ -58,6 +58,16 @@ def test_plans_of_format_1_still_load(estimator):
     pd.testing.assert_frame_equal(loaded.transform(frame), expected)
 
 
+@pytest.mark.parametrize(
+    "path", sorted((ROOT / "tests/base/format_2").iterdir()), ids=lambda path: path.stem
+)
+def test_format_1_migrates_to_format_2(path, tmp_path):
+    """The plans of other estimators differ only in their version."""
+    for folder in ("format_1", "format_2"):
+        dr.load(ROOT / "tests/base" / folder / path.name).save(tmp_path / folder)
+        assert json.loads((tmp_path / folder).read_text()) == json.loads(path.read_text())
+
+
 @each_estimator
 def test_use_before_fit_and_no_rows(estimator):
     with pytest.raises(NotFittedError):
@@ -78,7 +88,7 @@ def test_in_a_pipeline(estimator):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda plan: plan.update(format_version=2), "Upgrade"),
+        (lambda plan: plan.update(format_version=3), "Upgrade"),
         (lambda plan: plan.update(estimator="write_parquet"), "unknown estimator"),
         (lambda plan: plan.pop("fitted"), "damaged"),
         (lambda plan: plan["fitted"]["cuts"][0].reverse(), "ascending"),

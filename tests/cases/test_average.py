@@ -150,7 +150,7 @@ def test_a_cluster_gives_what_threads_give(tmp_path):
             dr.stratified_sample(lake, "y", 50, "neyman", bins=3, variable="x", random_state=0),
             dr.inverse_sample(lake, where=[("x", ">", 1)], n=5, random_state=0),
             dr.systematic_sample(lake, 7),
-            *dr.train_test_split(lake, groups="n", random_state=0),
+            *dr.train_test_split(lake, group="n", random_state=0),
             dr.incremental_sample(lake, "y", LinearRegression(), random_state=0).sample,
         ]
         return [result.compute() for result in lazy]

@@ -6,7 +6,7 @@ from support import computed, mixed_frame, no_compute, partitioned
 
 import dask_reduce as dr
 
-WAYS = [{}, {"stratify": ["label", "city"]}, {"groups": ["n", "city"]}, {"key": "row"}]
+WAYS = [{}, {"stratify": ["label", "city"]}, {"group": ["n", "city"]}, {"key": "row"}]
 
 
 def split(data, size=0.25, **options):
@@ -65,17 +65,17 @@ def test_it_is_independent_of_a_sample_with_the_same_seed():
 def test_groups_stay_together_and_the_size_is_near(groups):
     group = np.random.default_rng(0).integers(0, groups, 400_000).astype(float)
     frame = pd.DataFrame({"group": np.where(group == 0, np.nan, group)})
-    train, test = split(frame, groups="group")
+    train, test = split(frame, group="group")
     assert not test["group"].isin(train["group"]).any()
     assert abs(len(test) - 100_000) <= max(frame.value_counts(dropna=False).max() / 2 + 1, 10)
 
 
 def test_neither_part_is_left_without_a_group():
     for size in (0.001, 0.999):
-        assert [p["label"].nunique() for p in split(mixed_frame(), size, groups="label")] == [1, 1]
+        assert [p["label"].nunique() for p in split(mixed_frame(), size, group="label")] == [1, 1]
 
 
-@pytest.mark.parametrize("way", [{}, {"stratify": "label"}, {"groups": "customer"}], ids=str)
+@pytest.mark.parametrize("way", [{}, {"stratify": "label"}, {"group": "customer"}], ids=str)
 @pytest.mark.parametrize("seed", [None, 5])
 def test_a_rows_fate_survives_appends_and_reordering(way, seed):
     later = mixed_frame(6000).assign(customer=lambda f: (f["row"] % 1500).astype(str))
@@ -84,7 +84,7 @@ def test_a_rows_fate_survives_appends_and_reordering(way, seed):
     train, test = split(partitioned(later.sample(frac=1, random_state=0), 3), **options)
     assert {row for row in test["row"] if row < 2000} == before
     assert len(test) == pytest.approx(1500, rel=0.12)
-    assert "groups" not in way or not set(train["customer"]) & set(test["customer"])
+    assert "group" not in way or not set(train["customer"]) & set(test["customer"])
 
 
 @pytest.mark.parametrize(
@@ -95,10 +95,10 @@ def test_a_rows_fate_survives_appends_and_reordering(way, seed):
         ({"size": -3}, "test_size must"),
         ({"size": 600}, "none to train on"),
         ({"size": 10, "key": "row"}, "give a share"),
-        ({"stratify": "label", "groups": "n"}, "either stratify or groups"),
-        ({"groups": "same"}, "one group"),
+        ({"stratify": "label", "group": "n"}, "either stratify or group"),
+        ({"group": "same"}, "one group"),
         ({"stratify": np.arange(600) % 2}, "not their values"),
-        ({"groups": partitioned(mixed_frame(), 2)["n"]}, "not their values"),
+        ({"group": partitioned(mixed_frame(), 2)["n"]}, "not their values"),
         ({"size": np.zeros(600)}, "Make the target a column"),
         ({"bins": 4}, "only with stratify"),
         ({"key": "city"}, "has nulls"),

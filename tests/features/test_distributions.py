@@ -42,7 +42,7 @@ def test_equals_scipy_in_each_class(as_input):
     frame = mixed_frame().assign(y=lambda f: f["y"].abs())
     data = as_input(frame)
     with no_compute():
-        graph = dr.fit_distributions(data, ["x", "y"], "label", intervals=10, confidence=0.9)
+        graph = dr.fit_distributions(data, ["x", "y"], "label", n_bins=10, confidence=0.9)
     found = graph.compute()
     for label, rows in frame.groupby("label"):
         y, limits = rows["y"].dropna(), found.moments.loc[label, "y"]
@@ -70,7 +70,7 @@ def test_equals_scipy_in_each_class(as_input):
 @given(st.integers(0, 999), st.floats(-1.3, 4), st.floats(-20, 5), st.integers(1, 4))
 def test_any_shape_and_scale(seed, log_shape, log_scale, parts):
     values = np.random.default_rng(seed).gamma(10**log_shape, size=200) * 10**log_scale
-    fits = fitted(partitioned({"x": values}, parts), intervals=8).fits
+    fits = fitted(partitioned({"x": values}, parts), n_bins=8).fits
     for family in LAWS:
         assert_like_scipy(fits.loc["x", family], values, family, 8)
 
@@ -228,7 +228,7 @@ def test_the_plot_shows_the_data(ax):
         ({"families": "weibull"}, "'gamma'"),
         ({"families": []}, "empty"),
         ({"confidence": 95}, "confidence"),
-        ({"intervals": 3}, "intervals"),
+        ({"n_bins": 3}, "n_bins"),
         ({"columns": "city"}, "'city'"),
         ({"by": "row"}, "more than 1,000"),
     ],

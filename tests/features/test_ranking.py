@@ -313,7 +313,7 @@ def test_relief_finds_features_that_matter_together(measured):
     frame = frame.assign(y=target if measured else target > 0)
     frame.loc[::9, "x"] = np.nan
     a, b, c = (
-        dr.rank_features(partitioned(frame, n), "y", "relief", sample_size=900, random_state=seed)
+        dr.rank_features(partitioned(frame, n), "y", "relief", sample_rows=900, random_state=seed)
         for n, seed in ((1, 0), (5, 0), (1, 1))
     )
     assert set(a.compute().index[:2]) == {"x", "other"}
@@ -359,7 +359,7 @@ def test_entropy_puts_constants_and_identifiers_last():
         ({"target": "label", "target_type": "text"}, "target_type must be"),
         ({"target": "label", "target_type": "numbers"}, "column is needed"),
         ({"target": "n", "method": "chi2", "target_type": "numbers"}, "needs classes"),
-        ({"method": "entropy", "sample_size": 10**9}, "too large"),
+        ({"method": "entropy", "sample_rows": 10**9}, "too large"),
     ],
 )
 def test_bad_arguments(options, message):
@@ -422,7 +422,7 @@ def test_relief_sees_a_rare_class_and_gives_noise_little(members):
     frame = rare_class(30_000, members)
     frame["y"] = frame["y"].astype("boolean").mask(~frame["y"] & (frame.index % 3 == 0))
     whole, split = (
-        dr.rank_features(partitioned(frame, n), "y", "relief", sample_size=500).compute()
+        dr.rank_features(partitioned(frame, n), "y", "relief", sample_rows=500).compute()
         for n in (1, 9)
     )
     pd.testing.assert_frame_equal(whole, split)

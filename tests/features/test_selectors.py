@@ -203,7 +203,7 @@ def test_inconsistency_finds_an_interaction_and_no_identifier():
     rng = np.random.default_rng(0)
     frame = pd.DataFrame(rng.choice(["u", "v"], (2000, 4)), columns=list("abcd"))
     frame = frame.assign(id=frame.index.astype(str), many=(frame.index // 6).astype(str))
-    selector = dr.SubsetSelector(None, "exhaustive", "inconsistency", sample_size=1500)
+    selector = dr.SubsetSelector(None, "exhaustive", "inconsistency", sample_rows=1500)
     selector.fit(partitioned(frame, 3), frame["b"] == frame["d"])
     assert selector.path_.loc[2].tolist() == [1, ("b", "d"), 0, 0, 1500]
     assert selector.selected_ == ["b", "d"]
@@ -222,7 +222,7 @@ def test_inconsistency_with_a_rare_class_takes_no_noise():
 def test_an_estimator_as_the_criterion(tmp_path, ax):
     frame, amount = planted(900)
     frame.loc[::50, "b"] = np.nan
-    selector = dr.SubsetSelector(3, criterion=GaussianNB(), scoring="roc_auc", sample_size=600)
+    selector = dr.SubsetSelector(3, criterion=GaussianNB(), scoring="roc_auc", sample_rows=600)
     assert selector.fit(frame, amount > 0).selected_ == ["a", "b", "c"]
     assert set(selector.path_["sample_rows"]) == {600}
     assert selector.plot_path(ax).lines[1].get_xydata().tolist() == [[3, selector.score_]]

@@ -40,7 +40,7 @@ def flags(frame, method="auto", **options):
 @pytest.mark.parametrize("method", METHODS)
 def test_planted_outliers_are_found_in_and_beyond_the_reference(method, size):
     frame, wrong = planted(method, 4000)
-    found = flags(frame, method, reference_size=size)
+    found = flags(frame, method, sample_rows=size)
     assert found[wrong].mean() > 0.97
     assert found[~wrong].mean() < 0.005
 
@@ -50,9 +50,9 @@ def test_planted_outliers_are_found_in_and_beyond_the_reference(method, size):
 def test_every_kind_of_input_gives_the_same_rows(as_input, method):
     frame, _ = planted(method, 600)
     frame["note"] = "kept"
-    expected = frame[~flags(frame, method, reference_size=200)].reset_index(drop=True)
+    expected = frame[~flags(frame, method, sample_rows=200)].reset_index(drop=True)
     data = as_input(frame)
-    fitted = dr.OutlierFilter(method, reference_size=200).fit(data, "y")
+    fitted = dr.OutlierFilter(method, sample_rows=200).fit(data, "y")
     result = computed(fitted.transform(data)).reset_index(drop=True)
     assert len(result) < len(frame)
     pd.testing.assert_frame_equal(result, expected, check_dtype=False)
@@ -174,13 +174,13 @@ def test_a_rare_class_is_never_wiped_out(method, size):
     y = 1 * (x > 0)
     y[:15], y[15] = 50, 90
     frame = pd.DataFrame({"x": x, "y": y})
-    fitted = dr.OutlierFilter(method, reference_size=size).fit(frame, "y")
+    fitted = dr.OutlierFilter(method, sample_rows=size).fit(frame, "y")
     assert (fitted.transform(frame)["y"] > 1).sum() == 16
     assert (
         fitted.class_loss_["protected"].to_dict().items()
         <= {0: False, 1: False, 50: True, 90: True}.items()
     )
-    assert flags(frame, method, reference_size=size, max_class_loss=1)[:16].mean() > 0.8
+    assert flags(frame, method, sample_rows=size, max_class_loss=1)[:16].mean() > 0.8
 
 
 def test_the_reported_share_is_what_goes():
@@ -297,8 +297,8 @@ def test_a_plan_of_format_1_loads_and_a_damaged_one_does_not(tmp_path):
         ({"threshold": 3}, "label", "share of the neighbours"),
         ({"threshold": -1}, "y", "positive"),
         ({"n_neighbors": 51}, "label", "from 1 to 50"),
-        ({"reference_size": 5}, "label", "Lower n_neighbors"),
-        ({"reference_size": 10**9}, "label", "reference_size"),
+        ({"sample_rows": 5}, "label", "Lower n_neighbors"),
+        ({"sample_rows": 10**9}, "label", "sample_rows"),
         ({"max_class_loss": 2}, "label", "at most 1"),
         ({"n_components": 2.5}, "y", "n_components"),
         ({"flag": "city"}, "label", "already a column"),

@@ -42,7 +42,7 @@ def new():
 
 
 def test_against_pandas(reducer, old, new, as_input):
-    found = drift(reducer, as_input(new))
+    found = drift(as_input(new), reducer)
     assert found["psi"].is_monotonic_decreasing
     assert found["drifted"].to_dict() == {"x": True, "n": True, "city": True, "y": False}
     for name in ("x", "y", "n"):
@@ -65,11 +65,11 @@ def test_the_same_for_any_partitioning_and_from_a_plan(reducer, new, tmp_path):
     loaded = dr.load(tmp_path / "plan.json")
     assert loaded.portraits_ == reducer.portraits_
     for data in (partitioned(new, 7), partitioned(new.astype({"city": object}), 3)):
-        pd.testing.assert_frame_equal(drift(loaded, data), drift(reducer, new))
+        pd.testing.assert_frame_equal(drift(data, loaded), drift(new, reducer))
 
 
 def test_few_rows_are_not_drift(reducer):
-    tables = [drift(reducer, mixed_frame(15, seed)) for seed in range(1, 30)]
+    tables = [drift(mixed_frame(15, seed), reducer) for seed in range(1, 30)]
     assert pd.concat(tables)["psi"].median() > 0.1
     assert not pd.concat(tables)["drifted"].any()
 
@@ -78,7 +78,7 @@ def test_few_rows_are_not_drift(reducer):
 def test_any_floats(before, now):
     before, now = np.array([*before, 0.0, 1.0]), np.array(now)
     reducer = fitted(pd.DataFrame({"x": before}), binner=dr.FixedBinner([0.5]))
-    same, found = (drift(reducer, pd.DataFrame({"x": v})).loc["x"] for v in (before, now))
+    same, found = (drift(pd.DataFrame({"x": v}), reducer).loc["x"] for v in (before, now))
     assert (same["psi"], same["below"], same["above"]) == (0, 0, 0)
     finite = before[np.isfinite(before)]
     now = now[np.isfinite(now)] if np.isinf(before).any() else now
@@ -112,7 +112,7 @@ BIG = 2**62
 )
 def test_ranges_across_types(before, now, outside, tmp_path):
     fitted(pa.table({"x": before})).save(tmp_path / "plan.json")
-    found = drift(dr.load(tmp_path / "plan.json"), pa.table({"x": now}))
+    found = drift(pa.table({"x": now}), dr.load(tmp_path / "plan.json"))
     assert tuple(found.loc["x", ["below", "above"]]) == outside
 
 
@@ -128,7 +128,7 @@ def test_ranges_across_types(before, now, outside, tmp_path):
     ],
 )
 def test_categories_across_types(before, now, unseen):
-    found = drift(fitted(pa.table({"x": before})), pa.table({"x": now})).loc["x"]
+    found = drift(pa.table({"x": now}), fitted(pa.table({"x": before}))).loc["x"]
     assert (found["unseen"], found["unseen_examples"]) == (len(unseen), unseen)
 
 
@@ -139,23 +139,23 @@ def test_many_categories_keep_the_plan_small(tmp_path):
     reducer = fitted(frame(8000))
     reducer.save(tmp_path / "plan.json")
     assert (tmp_path / "plan.json").stat().st_size < 50_000
-    assert drift(reducer, frame(8100)).loc["x", "unseen"] == 200
-    found = drift(fitted(frame(9000)), frame(9000)).loc["x"]
+    assert drift(frame(8100), reducer).loc["x", "unseen"] == 200
+    found = drift(frame(9000), fitted(frame(9000))).loc["x"]
     assert pd.isna(found["unseen"])
     assert not found["drifted"]
 
 
 def test_what_cannot_be_compared(reducer, new):
     with pytest.raises(dr.ColumnError, match="no column 'city'"):
-        drift(reducer, new.drop(columns="city"))
+        drift(new.drop(columns="city"), reducer)
     with pytest.raises(dr.InputTypeError, match="held text in fit"):
-        drift(reducer, new.assign(city=1))
+        drift(new.assign(city=1), reducer)
     with pytest.raises(dr.DataError, match="no rows"):
-        drift(reducer, partitioned(new[:0], 1))
+        drift(partitioned(new[:0], 1), reducer)
     with pytest.raises(dr.InputTypeError, match="needs a fitted Reducer"):
-        drift(dr.PCA(), new)
+        drift(new, dr.PCA())
     with pytest.raises(dr.PlanError, match="Fit and save again"):
-        drift(dr.load(ROOT / "tests/base/format_1/Reducer.json"), new)
+        drift(new, dr.load(ROOT / "tests/base/format_1/Reducer.json"))
 
 
 @pytest.fixture
@@ -224,5 +224,5 @@ def test_a_damaged_portrait(cli, plan, column, damage):
 
 
 def test_a_newer_plan(cli, plan):
-    plan.write_text(json.dumps(json.loads(plan.read_text()) | {"format_version": 2}))
+    plan.write_text(json.dumps(json.loads(plan.read_text()) | {"format_version": 3}))
     assert "Upgrade dask_reduce" in cli("apply plan.json lake --output out")[0]

@@ -293,7 +293,7 @@ def test_codes_in_a_csv_or_a_folder_name_keep_the_fitted_type(cli, tmp_path):
     expected = {"code": ["1", "1.50", "2"] * 10, "month": ["10"] * 30}
     for result in (reducer.transform(later), reducer.reduce(later), dr.read(tmp_path / "out")):
         assert result.to_arrow().to_pydict() == expected
-    assert dr.drift(reducer, later).loc["code", "unseen_examples"] == ("2",)
+    assert dr.drift(later, reducer).loc["code", "unseen_examples"] == ("2",)
 
 
 @pytest.mark.usefixtures("small_tasks")

@@ -31,5 +31,5 @@ def apply(
         raise PlanError(f"{plan} holds a {type(fitted).__name__}, which does not transform data.")
     with display.progress():
         written = apply_job(fitted, lake, output, overwrite)
-        changes = drift(fitted, lake) if has_portraits(fitted) else None
+        changes = drift(lake, fitted) if has_portraits(fitted) else None
     (results.show_json if as_json else results.show)(changes, lake, written, output)

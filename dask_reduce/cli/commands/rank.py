@@ -24,7 +24,7 @@ def rank(
     target_type: Annotated[
         str, typer.Option(metavar="auto|classes|numbers", help="What the target holds.")
     ] = "auto",
-    sample_size: Annotated[int, typer.Option(min=2, help="Rows for relief and entropy.")] = 10_000,
+    sample_rows: Annotated[int, typer.Option(min=2, help="Rows for relief and entropy.")] = 10_000,
     seed: Seed = 0,
     as_json: AsJson = False,
     csv: Csv = None,
@@ -40,7 +40,7 @@ def rank(
         methods if len(methods) > 1 else methods[0],
         column,
         target_type=target_type,
-        sample_size=sample_size,
+        sample_rows=sample_rows,
         random_state=seed,
     )
     with display.progress():
