@@ -12,7 +12,7 @@ from dask_reduce.core.batch import Batch
 from dask_reduce.graph.scanning import merged
 from dask_reduce.io.extents import Extents
 from dask_reduce.stats.intervals import WITH_INTERVALS, interval_table
-from dask_reduce.stats.margins import UNITS, Design
+from dask_reduce.stats.margins import COMMON, UNITS, Design
 from dask_reduce.summaries.base import Summary
 from dask_reduce.summaries.covariance import CrossProducts
 from dask_reduce.summaries.profile import Profile
@@ -53,6 +53,24 @@ class Reading:
     @property
     def complete(self) -> bool:
         return self.turns == len(self.order)
+
+    @property
+    def share(self) -> float:
+        if self.sizes is not None and (total := int(self.sizes.sum())):
+            return self.rows / total
+        return self.turns / len(self.order)
+
+    def intervals(self, confidence: float, common: float = COMMON) -> pd.DataFrame:
+        """They allow for unmet kinds of partition, until one that `common` would have been met."""
+        design, shares, rows = None, None, None
+        if self.share < 1:
+            if self.sizes is not None:
+                sizes = self.sizes[self.turns :]
+                shares, rows = sizes / self.sizes.sum(), int(sizes.sum())
+            read = self.turns, self.turns / len(self.order), self.share
+            unread = self.order[self.turns :]
+            design = Design(confidence, common, *read, shares, rows, self.extents, unread)
+        return interval_table(self.pooled, self.units, design)
 
     def _parted(self, summaries: Sequence[Summary]) -> tuple[list[Summary], list[Summary]]:
         free: list[Summary] = [summary for summary in summaries if isinstance(summary, _ORDER_FREE)]
@@ -96,45 +114,43 @@ class Estimate:
     confidence : float
     """
 
-    _reading: Reading
+    reading: Reading
     confidence: float
     stopped: str | None = None
 
     @property
     def complete(self) -> bool:
         """Whether everything was read, so that this is the full result."""
-        return self._reading.complete
+        return self.reading.complete
 
     @property
     def rows_read(self) -> int:
-        return self._reading.rows
+        return self.reading.rows
 
     @property
     def partitions_read(self) -> int:
-        return self._reading.turns
+        return self.reading.turns
 
     @property
     def partitions(self) -> int:
-        return len(self._reading.order)
+        return len(self.reading.order)
 
     @property
     def total_rows(self) -> int | None:
         """The rows of the whole table, or None while only reading can tell."""
-        if self._reading.sizes is None:
+        if self.reading.sizes is None:
             return self.rows_read if self.complete else None
-        return int(self._reading.sizes.sum())
+        return int(self.reading.sizes.sum())
 
     @property
     def share(self) -> float:
         """The share of the rows that was read; or of the partitions, if rows are not known."""
-        if total := self.total_rows:
-            return self.rows_read / total
-        return self.partitions_read / self.partitions
+        return self.reading.share
 
     @functools.cached_property
     def results(self) -> tuple[Any, ...]:
         """What :func:`scan` would give for the rows that were read. Counts are not scaled up."""
-        return tuple(map(self._result_of, self._reading.totals()))
+        return tuple(map(self._result_of, self.reading.totals()))
 
     @property
     def result(self) -> Any:
@@ -148,24 +164,13 @@ class Estimate:
         The index is (column, statistic), after ``group`` if a summary has groups, and after
         ``by`` if summaries group in different ways.
         """
-        return interval_table(self._reading.pooled, self._reading.units, self._design())
+        return self.reading.intervals(self.confidence)
 
     def _result_of(self, summary: Summary) -> Any:
         result = summary.result()
         if type(summary) is Profile and not self.complete:
             result["exact"] = False
         return result
-
-    def _design(self) -> Design | None:
-        if self.share == 1:
-            return None
-        reading, shares, rows = self._reading, None, None
-        if reading.sizes is not None:
-            sizes = reading.sizes[reading.turns :]
-            shares, rows = sizes / reading.sizes.sum(), int(sizes.sum())
-        read = reading.turns, reading.turns / self.partitions, self.share
-        unread = reading.order[reading.turns :]
-        return Design(self.confidence, *read, shares, rows, reading.extents, unread)
 
     def __repr__(self) -> str:
         return (

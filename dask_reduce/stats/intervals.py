@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.special import bdtrik
 
 from dask_reduce.core.columns import Kind, kind_of
 from dask_reduce.core.groups import unite
@@ -180,6 +179,8 @@ def _rank_interval(
 
 def _binomial(q: np.ndarray, draws: float, design: Design) -> tuple[np.ndarray, np.ndarray]:
     """Between which shares of so many independent draws each quantile lies. 0 and 1 are open."""
+    from scipy.special import bdtrik
+
     tail = (1 - design.confidence) / 2
 
     def lowest(share: np.ndarray) -> np.ndarray:

@@ -6,9 +6,9 @@ Rows of one partition may be alike, so the partitions are the sample, never the 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import NormalDist
 
 import numpy as np
-from scipy.special import ndtri, stdtrit
 
 from dask_reduce.io.extents import Extents
 
@@ -17,7 +17,9 @@ _CHANCE = 2
 #: Partitions are dealt into this many units, whose differences give the intervals.
 UNITS = 32
 #: Unmet kinds of partition are allowed for until any as common as this would have been met.
-_COMMON = 0.1
+COMMON = 0.1
+#: The same, for the intervals that end a reading: nothing later can correct those.
+COMMON_TO_STOP = 0.05
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Design:
     """What is known of a random sample of partitions, apart from its values."""
 
     confidence: float
+    common: float
     partitions_read: int
     #: The share of the partitions that was read, and of the rows where that is known.
     partition_share: float
@@ -44,8 +47,8 @@ class Design:
         met = np.where(np.less(units, UNITS), units, self.partitions_read)
         missed = self.missable * self.partition_share / np.maximum(met, 1)
         largest = 0 if self.unread_shares is None else self.unread_shares.max()
-        room = np.where(missed > _COMMON, -np.expm1(-missed), 0)
-        return np.maximum(room, largest if largest > _COMMON else 0)
+        room = np.where(missed > self.common, -np.expm1(-missed), 0)
+        return np.maximum(room, largest if largest > self.common else 0)
 
     def reach(self, name: str) -> tuple[float, float]:
         """The least and greatest mean that an unread partition can have."""
@@ -84,7 +87,7 @@ class Design:
     @property
     def deviations(self) -> float:
         """The margin of a normal estimate, in standard errors."""
-        return float(ndtri((1 + self.confidence) / 2))
+        return NormalDist().inv_cdf((1 + self.confidence) / 2)
 
 
 def least_units(confidence: float) -> int:
@@ -112,6 +115,8 @@ def margins(
     unread partitions that lie beyond all that were read. Without that room, sorted or skewed data
     falls outside a 95% interval one time in six.
     """
+    from scipy.special import stdtrit
+
     tail, unread = (1 - design.confidence) / 2, 1 - design.row_share
     units, total = np.count_nonzero(sizes, axis=0), sizes.sum(axis=0)
     with np.errstate(all="ignore"):

@@ -19,12 +19,12 @@ from dask_reduce.graph.scanning import bound
 from dask_reduce.graph.sources import read
 from dask_reduce.stats.estimates import Estimate, Reading, RowCount
 from dask_reduce.stats.intervals import WITH_INTERVALS
-from dask_reduce.stats.margins import least_units
+from dask_reduce.stats.margins import COMMON_TO_STOP, least_units
 from dask_reduce.summaries.base import Summary
 
 _SECONDS = {"ms": 0.001, "": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
 #: The precision is tested each time that the partitions read have grown by this factor.
-_GROWTH = 1.2
+_GROWTH = 1.1
 
 
 def progressive(
@@ -46,7 +46,8 @@ def progressive(
     Means and quantiles have intervals that come from how the partitions differ, so sorted and
     clustered files widen them. Until a kind of partition that makes up a tenth of them would have
     been met, which takes 22 of 32 partitions and at most 37, they allow for one: a mean is then
-    bounded only by Parquet footers. A rarer kind is allowed for only if its footers show it.
+    bounded only by Parquet footers. A stop at a precision waits likewise for a twentieth, which
+    takes 29 of 32 and at most 74. A rarer kind is allowed for only if its footers show it.
 
     Parameters
     ----------
@@ -148,7 +149,7 @@ class Progressive:
         deadline, next_test = time.monotonic() + limits.seconds, 0.0
         try:
             stopped = "complete" if self._latest.complete else None
-            if not stopped and self.estimate and _precise(self._latest, limits):
+            if not stopped and self.estimate and self._precise(limits):
                 stopped = "precision"
             while not stopped:
                 if not self._advance(
@@ -160,7 +161,7 @@ class Progressive:
                 elif self.estimate:
                     if self._latest.partitions_read >= next_test:
                         next_test = _GROWTH * self._latest.partitions_read
-                        stopped = "precision" if _precise(self._latest, limits) else None
+                        stopped = "precision" if self._precise(limits) else None
                     if not stopped:
                         yield self._latest
             self._latest = replace(self._latest, stopped=stopped)
@@ -175,7 +176,7 @@ class Progressive:
         yield self._latest
 
     def _advance(self, deadline: float) -> bool:
-        reading = self._latest._reading
+        reading = self._latest.reading
         if self._feed is None:
             self._feed = Feed(self._dataset, self._request, self._empty, reading.order)
         taken: Any = self._feed.take(reading.turns, deadline)
@@ -184,6 +185,16 @@ class Progressive:
                 reading.plus(taken[:-1], taken[-1].rows), self._latest.confidence
             )
         return taken is not None
+
+    def _precise(self, limits: _Limits) -> bool:
+        too_few = self._latest.reading.turns < least_units(self._latest.confidence)
+        if too_few or not (limits.precision or limits.tolerance):
+            return False
+        table = self._latest.reading.intervals(self._latest.confidence, COMMON_TO_STOP)
+        numbers = table[[isinstance(value, Real) for value in table["estimate"]]].astype(float)
+        middle, low, high = numbers.to_numpy().T
+        allowed = limits.precision * np.abs(middle) + limits.tolerance
+        return len(numbers) > 0 and bool(np.all(np.maximum(middle - low, high - middle) <= allowed))
 
     def _keep_answer(self) -> bool:
         """After Ctrl-C: whether there is an answer to stop with."""
@@ -197,17 +208,6 @@ class Progressive:
 
     def __repr__(self) -> str:
         return f"Progressive({self.estimate or 'nothing read yet'})"
-
-
-def _precise(estimate: Estimate, limits: _Limits) -> bool:
-    too_few = estimate.partitions_read < least_units(estimate.confidence)
-    if too_few or not (limits.precision or limits.tolerance):
-        return False
-    table = estimate.intervals
-    numbers = table[[isinstance(value, Real) for value in table["estimate"]]].astype(float)
-    middle, low, high = numbers.to_numpy().T
-    allowed = limits.precision * np.abs(middle) + limits.tolerance
-    return len(numbers) > 0 and bool(np.all(np.maximum(middle - low, high - middle) <= allowed))
 
 
 def _is_number(value: Any) -> bool:

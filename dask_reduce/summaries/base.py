@@ -100,6 +100,12 @@ class Groups:
         np.add.at(self.rows, slots, rows)
         return slots.astype(np.int64)
 
+    def emptied(self) -> "Groups":
+        """The same groups in the same slots, with no rows: what a second read starts from."""
+        groups = copy.copy(self)
+        groups.rows = np.zeros_like(self.rows)
+        return groups
+
     def order(self) -> np.ndarray:
         """The slots by ascending key, nulls last."""
         return sort_order(self.keys) if len(self) else np.empty(0, np.int64)
@@ -141,6 +147,8 @@ class ColumnSummary(Summary, Generic[State]):
     kinds: ClassVar[Collection[Kind]] = NUMBERS
     #: Whether a table without a column of these kinds is an error.
     needs_columns = True
+    #: Every task copies its summaries, but for these attributes, which never change.
+    shared: ClassVar[tuple[str, ...]] = ("schema", "names", "columns")
 
     def __init__(self, columns: Any = None, by: Any = None, max_groups: int = MAX_GROUPS) -> None:
         self.names = columns
@@ -163,10 +171,9 @@ class ColumnSummary(Summary, Generic[State]):
         self.columns = list(dict.fromkeys([*by, *self.names]))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        # Every task copies its summaries. A schema never changes, and is slow to copy.
         twin = copy.copy(self)
         for name, value in vars(self).items():
-            if name not in ("schema", "names", "columns"):
+            if name not in self.shared:
                 setattr(twin, name, copy.deepcopy(value, memo))
         return twin
 
@@ -204,8 +211,9 @@ class ColumnSummary(Summary, Generic[State]):
         return twin
 
     def check_size(self) -> None:
-        if self._too_large:
-            self.compact()
+        if not self._too_large:
+            return
+        self.compact()
         if self._too_large:
             raise LimitError(
                 f"Summarizing {len(self.names):,} columns for {len(self.groups):,} groups takes "
@@ -249,4 +257,6 @@ def grown(array: np.ndarray, size: int) -> np.ndarray:
     """`array` with zeros appended along its first axis, up to `size`."""
     if len(array) >= size:
         return array
-    return np.concatenate([array, np.zeros((size - len(array), *array.shape[1:]), array.dtype)])
+    longer = np.zeros((size, *array.shape[1:]), array.dtype)
+    longer[: len(array)] = array
+    return longer

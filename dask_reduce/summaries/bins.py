@@ -15,13 +15,14 @@ from dask_reduce.core.jit import frozen, kernel, offset
 from dask_reduce.core.numbers import axis_of, on_axis, present
 from dask_reduce.summaries.base import ColumnSummary, grown
 from dask_reduce.summaries.cells import Cells
-from dask_reduce.summaries.grid import BLOCK, Grid, centre_and_scale, key_of, locate
+from dask_reduce.summaries.grid import Grid
 
-_BUCKETS_PER_CUT = 256
+_BLOCK = 1024  # values; they stay in the first-level cache
+_FEW_VALUES = 2048  # for these, a plain search costs less than laying out a grid
 _UNITS = ("s", "ms", "us", "ns")
 
 
-def _cuts_on_axis(cuts: np.ndarray, axis: np.dtype) -> np.ndarray:
+def cuts_on_axis(cuts: np.ndarray, axis: np.dtype) -> np.ndarray:
     """Cuts that split values of type `axis` alike. Those above its range are left out."""
     if axis.kind == "f" or cuts.dtype == axis:
         return frozen(cuts.astype(axis))
@@ -32,47 +33,45 @@ def _cuts_on_axis(cuts: np.ndarray, axis: np.dtype) -> np.ndarray:
 
 def bin_codes(values: np.ndarray, cuts: np.ndarray) -> np.ndarray:
     """How many cuts are at or below each value: bins are closed on the left."""
-    cuts = _cuts_on_axis(cuts, values.dtype)
+    cuts = cuts_on_axis(cuts, values.dtype)
     if len(cuts) == 0:
         return np.zeros(len(values), np.int16)
-    centre, scale = centre_and_scale(cuts)
-    first, last = (key_of(cuts[end], centre, scale) for end in (0, -1))
-    shift = max(2, ((last - first) // (_BUCKETS_PER_CUT * len(cuts))).bit_length())
-    first, last = (first >> shift) - 1, (last >> shift) + 1
-    return _count_cuts(frozen(values), cuts, Grid(centre, scale, shift, first, last - first + 1))
+    if len(values) <= _FEW_VALUES:
+        return cuts.searchsorted(values, "right").astype(np.int16)
+    values, grid = frozen(values), Grid.around(cuts)
+    inside = np.bincount(grid.buckets(cuts), minlength=grid.size)
+    earlier = (inside.cumsum() - inside).astype(np.uint32)
+    step = 1 << int(inside.max()).bit_length() - 1
+    # The search may look past the last cut, and finds that cut again there.
+    padded = np.full(len(cuts) + 2 * step, cuts[-1])
+    padded[1 : len(cuts) + 1] = cuts
+    codes = grid.buckets(values)
+    _count_cuts(values, earlier, padded, step, np.empty(_BLOCK, np.uint32), codes)
+    return codes.view(np.int16)
 
 
 @kernel()
-def _count_cuts(values: np.ndarray, cuts: np.ndarray, grid: Grid) -> np.ndarray:
-    """A table gives the cuts in earlier buckets; a binary search, mostly of one step, the rest."""
-    buckets = np.empty(max(BLOCK, len(cuts)), np.uint32)
-    locate(cuts, grid, buckets)
-    earlier = np.zeros(grid.size + 1, np.uint16)
-    for i in range(len(cuts)):
-        earlier[buckets[i] + 1] += 1
-    first_step = 1
-    for bucket in range(grid.size):
-        while earlier[bucket + 1] >= 2 * first_step:
-            first_step *= 2
-        earlier[bucket + 1] += earlier[bucket]
-    # The search may look past the last cut, and finds that cut again there.
-    padded = np.full(len(cuts) + 2 * first_step, cuts[-1])
-    for i in range(len(cuts)):
-        padded[i + 1] = cuts[i]
-    codes = np.empty(len(values), np.int16)
-    for start in range(0, len(values), BLOCK):
-        block, out = values[start : start + BLOCK], codes[start : start + BLOCK]
-        locate(block, grid, buckets)
+def _count_cuts(
+    values: np.ndarray,
+    earlier: np.ndarray,
+    padded: np.ndarray,
+    first_step: int,
+    found: np.ndarray,
+    codes: np.ndarray,
+) -> None:
+    """Turn buckets into bins: the cuts in earlier buckets, then a search, mostly of one step."""
+    cuts = np.int32(len(padded) - 2 * first_step)
+    for start in range(0, len(values), _BLOCK):
+        block, out = values[start : start + _BLOCK], codes[start : start + _BLOCK]
         for i in range(len(block)):
-            buckets[i] = earlier[buckets[i]]
+            found[i] = earlier[out[i]]
         step = np.uint32(first_step)
         while step:
             for i in range(len(block)):
-                buckets[i] += step * np.uint32(block[i] >= padded[buckets[i] + step])
+                found[i] += step * np.uint32(block[i] >= padded[found[i] + step])
             step = np.uint32(step >> 1)
         for i in range(len(block)):
-            out[i] = min(np.int32(buckets[i]), np.int32(len(cuts)))
-    return codes
+            out[i] = np.int32(found[i]) if np.int32(found[i]) < cuts else cuts
 
 
 @dataclass(frozen=True)
@@ -110,8 +109,10 @@ class ColumnBins:
     def add(self, cells: Cells, slots: np.ndarray) -> None:
         values, valid = on_axis(cells.array)
         counts = np.zeros((len(slots), len(self.means)), np.int64)
-        means = _total(values, valid, bin_codes(values, self.cuts), cells.groups.codes, counts)
-        self._include(counts, means, slots)
+        origins, sums = np.zeros(len(self.means), values.dtype), np.zeros(len(self.means))
+        bins, seen = bin_codes(values, self.cuts), np.zeros(len(sums), np.bool_)
+        _total(values, valid, bins, cells.groups.codes, counts, seen, origins, sums)
+        self._include(counts, origins + sums / np.maximum(counts.sum(axis=0), 1), slots)
 
     def merge(self, other: Self, slots: np.ndarray) -> None:
         self._include(other.counts, other.means, slots[: len(other.counts)])
@@ -130,6 +131,7 @@ class BinTotals(ColumnSummary[ColumnBins]):
 
     kinds = ORDERED
     needs_columns = False
+    shared = (*ColumnSummary.shared, "cuts")
 
     def __init__(self, cuts: Mapping[str, np.ndarray], by: Any = None) -> None:
         super().__init__(list(cuts), by)
@@ -141,10 +143,16 @@ class BinTotals(ColumnSummary[ColumnBins]):
 
 @kernel()
 def _total(
-    values: np.ndarray, valid: np.ndarray, bins: np.ndarray, groups: np.ndarray, counts: np.ndarray
-) -> np.ndarray:
-    size = counts.shape[1]
-    origins, seen, sums = np.zeros(size, values.dtype), np.zeros(size, np.bool_), np.zeros(size)
+    values: np.ndarray,
+    valid: np.ndarray,
+    bins: np.ndarray,
+    groups: np.ndarray,
+    counts: np.ndarray,
+    seen: np.ndarray,
+    origins: np.ndarray,
+    sums: np.ndarray,
+) -> None:
+    """Each bin's sum is measured from its first value."""
     masked = len(valid) > 0
     for i in range(len(values)):
         value, bin_ = values[i], np.uint16(bins[i])
@@ -154,12 +162,6 @@ def _total(
             origins[bin_], seen[bin_] = value, True
         counts[np.uint32(groups[i]), bin_] += 1
         sums[bin_] += offset(value, origins[bin_])
-    for i in range(size):
-        rows = 0
-        for group in range(len(counts)):
-            rows += counts[group, i]
-        sums[i] = origins[i] + sums[i] / max(rows, 1)
-    return sums
 
 
 class ColumnEnds:
@@ -188,6 +190,7 @@ class ColumnEnds:
 
 class BinEnds(ColumnSummary[ColumnEnds]):
     kinds = ORDERED
+    shared = BinTotals.shared
 
     def __init__(self, cuts: Mapping[str, np.ndarray]) -> None:
         super().__init__(list(cuts))

@@ -1,23 +1,24 @@
 """Exact order statistics: each further read narrows a bracket around the wanted ranks."""
 
-from dataclasses import dataclass
+import functools
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 
 from dask_reduce.core.jit import frozen, kernel
-from dask_reduce.core.numbers import between
 from dask_reduce.errors import SourceChangedError
-from dask_reduce.summaries.base import ColumnSummary, Groups
-from dask_reduce.summaries.bins import bin_codes
+from dask_reduce.summaries.base import ColumnSummary
 from dask_reduce.summaries.cells import Cells
 from dask_reduce.summaries.distribution import Sketch
-from dask_reduce.summaries.points import RANK_ERROR, Points, quantile_ranks
+from dask_reduce.summaries.grid import Grid
+from dask_reduce.summaries.points import RANK_ERROR, Points, interpolated, quantile_ranks
 from dask_reduce.summaries.quantiles import Quantiles
 
 _EXACT_VALUES = 1 << 15
-_MOST_CUTS = 1 << 14
+_MOST_PIECES = 64
+_SORT_BELOW = 1 << 13  # values; under this, sorting all is cheaper than picking some
 
 
 def rounds_needed(rows: int | None) -> int:
@@ -30,99 +31,178 @@ def rounds_needed(rows: int | None) -> int:
 
 @dataclass(frozen=True)
 class Search:
-    """One quantile of one group: it lies `share` of the way from `rank` to the next rank."""
+    """One group's quantiles. Each lies its share of the way from its rank to the next.
 
-    rank: int
-    share: float
-    low: Any
-    high: Any
-    found: bool
+    Both those ranks' values are within `lows` and `highs`, and equal them unless still `open`.
+    """
+
+    ranks: np.ndarray
+    shares: np.ndarray
+    lows: np.ndarray
+    highs: np.ndarray
+    open: np.ndarray
 
     @classmethod
-    def within(cls, points: Points, below: int, rank: int, share: float) -> Self:
-        """The search, given points for the values that follow the `below` smallest."""
-        ranks = np.array([rank - below - points.error, rank + 1 - below + points.error])
-        low, high = points.at_ranks(ranks)
-        return cls(rank, share, low, high, found=points.error == 0 or low == high)
+    def within(cls, points: Points, q: np.ndarray) -> Self:
+        ranks, shares = quantile_ranks(points.count, q if points.count else q[:0])
+        lows, highs = _ends(points, ranks)
+        return cls(ranks, shares, lows, highs, np.flatnonzero((lows < highs) & (points.error > 0)))
+
+    @functools.cached_property
+    def brackets(self) -> np.ndarray:
+        """The lows of the open quantiles, and below them their highs."""
+        return frozen(np.array([self.lows[self.open], self.highs[self.open]]))
 
 
-class Bracket:
-    """What one read learns of a search's bracket.
+def _ends(points: Points, ranks: Any) -> np.ndarray:
+    return points.at_ranks(np.array([ranks - points.error, ranks + 1 + points.error]))
 
-    The ends are counted apart, or a heavy tie at one of them would keep the bracket wide.
+
+class Findings:
+    """What one read learns of a search's brackets.
+
+    Their ends are counted apart, or a heavy tie at one of them would keep it wide. The values
+    between are held as they are while they are few, and then in a sketch for each bracket.
     """
 
     def __init__(self, search: Search) -> None:
         self.search = search
-        self.counts = np.zeros(3, np.int64)  # below the bracket, at its low end, at its high end
-        self.inside = Sketch(search.low.dtype, exact_values=_EXACT_VALUES)
-
-    def add(self, nearby: np.ndarray, skipped_below: int) -> None:
-        ends = [self.search.low, self.search.high]
-        (a, c), (b, d) = nearby.searchsorted(ends, "left"), nearby.searchsorted(ends, "right")
-        self.counts += (skipped_below + a, b - a, d - c)
-        self.inside.add(frozen(nearby[b:c]))
-
-    def narrowed(self) -> Search:
-        search, at_ends = self.search, self.counts[1:]
-        ends = Points(np.array([search.low, search.high]), at_ends, int(at_ends.sum()))
-        points = Points.merged([ends, self.inside.points()])
-        return Search.within(points, int(self.counts[0]), search.rank, search.share)
-
-
-class ColumnBrackets:
-    def __init__(self, searches: list[list[Search]]) -> None:
-        self.brackets = [
-            {i: Bracket(search) for i, search in enumerate(group) if not search.found}
-            for group in searches
-        ]
+        #: The rows below, and then those at or below, each low and high.
+        self.counts = np.zeros((2, 2, len(search.open)), np.int64)
+        self.held: list[np.ndarray] = []
+        self.sketches: dict[int, Sketch] = {}
 
     @property
     def nbytes(self) -> int:
-        return sum(bracket.inside.nbytes for group in self.brackets for bracket in group.values())
+        return sum(part.nbytes for part in (*self.held, *self.sketches.values()))
+
+    def add(self, values: np.ndarray) -> None:
+        ends = self.search.brackets
+        nearby, skipped = _near(values, ends) if len(values) > _SORT_BELOW else (values, 0)
+        nearby = np.sort(nearby)
+        places = np.array([nearby.searchsorted(ends, side) for side in ("left", "right")])
+        self.counts += places + skipped
+        self._hold(nearby[_covered(places[1, 0], places[0, 1], len(nearby))])
+
+    def merge(self, other: Self) -> None:
+        self.counts += other.counts
+        for i, sketch in other.sketches.items():
+            self._sketch(i).merge(sketch)
+        for values in other.held:
+            self._hold(values)
+
+    def _sketch(self, i: int) -> Sketch:
+        return self.sketches.setdefault(i, Sketch(self.search.lows.dtype, 0, _EXACT_VALUES))
+
+    def _hold(self, values: np.ndarray) -> None:
+        self.held.append(values)
+        if sum(map(len, self.held)) > _EXACT_VALUES * len(self.search.open):
+            held, starts, stops = self._sorted()
+            self.held = []
+            for i, (start, stop) in enumerate(zip(starts, stops, strict=True)):
+                self._sketch(i).add(held[start:stop])
+        elif len(self.held) > _MOST_PIECES:
+            self.held = [np.concatenate(self.held)]
+
+    def _sorted(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The values held, and where those inside each bracket start and stop."""
+        lows, highs = self.search.brackets
+        held = np.concatenate([lows[:0], *self.held])
+        held.sort()
+        return held, held.searchsorted(lows, "right"), held.searchsorted(highs, "left")
+
+    def narrowed(self) -> Search:
+        search, (held, starts, stops) = self.search, self._sorted()
+        (below, _), at_ends = self.counts[0], self.counts[1] - self.counts[0]
+        ranks, ends = search.ranks[search.open] - below, search.brackets
+        exact = np.ones(len(ranks), np.bool_)
+        if self.sketches:
+            found = np.empty_like(ends)
+            for i, sketch in self.sketches.items():
+                own = Points(ends[:, i].copy(), at_ends[:, i].copy(), int(at_ends[:, i].sum()))
+                runs = [own, Points.of_sorted(held[starts[i] : stops[i]]), *sketch.runs]
+                points = Points.merged(runs)
+                found[:, i], exact[i] = _ends(points, ranks[i]), points.error == 0
+        else:
+            places = starts + np.array([ranks, ranks + 1]) - at_ends[0]
+            inside = held.take(places, mode="clip") + 0 if len(held) else ends[0]  # not -0.0
+            found = np.where(places < starts, ends[0], np.where(places < stops, inside, ends[1]))
+        lows, highs = search.lows.copy(), search.highs.copy()
+        lows[search.open], highs[search.open] = found
+        still = search.open[~exact & (found[0] < found[1])]
+        return replace(search, lows=lows, highs=highs, open=still)
+
+
+def _near(values: np.ndarray, brackets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The values in the buckets that the brackets touch, and how many others are below each."""
+    grid = Grid.around(np.sort(brackets, axis=None))
+    firsts, lasts = grid.buckets(brackets.ravel()).reshape(2, -1).astype(np.int64)
+    wanted, counts = _covered(firsts, lasts + 1, grid.size), np.zeros(grid.size, np.uint32)
+    nearby = np.empty_like(values)
+    size = _split(values, grid.buckets(values), wanted, counts, nearby)
+    counts[wanted] = 0
+    return nearby[:size], counts.cumsum(dtype=np.int64)[firsts]
+
+
+def _covered(starts: np.ndarray, stops: np.ndarray, size: int) -> np.ndarray:
+    """Which of `size` places lie in any of some spans."""
+    covered = np.zeros(size, np.bool_)
+    for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
+        covered[start:stop] = True
+    return covered
+
+
+@kernel()
+def _split(
+    values: np.ndarray, buckets: np.ndarray, wanted: np.ndarray, counts: np.ndarray, out: np.ndarray
+) -> int:
+    kept = np.uint64(0)
+    for i in range(len(values)):
+        bucket = buckets[i]
+        counts[bucket] += 1
+        out[kept] = values[i]
+        kept += np.uint64(wanted[bucket])
+    return np.int64(kept)
+
+
+class ColumnBrackets:
+    def __init__(self, searches: list[Search]) -> None:
+        self.findings = {slot: Findings(s) for slot, s in enumerate(searches) if len(s.open)}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(findings.nbytes for findings in self.findings.values())
 
     def add(self, cells: Cells, slots: np.ndarray) -> None:
         for group, slot in enumerate(slots.tolist()):
-            if slot < len(self.brackets) and self.brackets[slot]:
-                _fill(list(self.brackets[slot].values()), cells.finite.of_group(group))
+            if slot in self.findings:
+                self.findings[slot].add(cells.finite.of_group(group))
 
     def merge(self, other: Self, slots: np.ndarray) -> None:
-        for mine, theirs in zip(self.brackets, other.brackets, strict=True):
-            for i, bracket in theirs.items():
-                mine[i].counts += bracket.counts
-                mine[i].inside.merge(bracket.inside)
+        for slot, findings in other.findings.items():
+            self.findings[slot].merge(findings)
 
 
 class Brackets(ColumnSummary[ColumnBrackets]):
     """One narrowing read for every quantile that is not yet exact."""
 
-    def __init__(self, first: Quantiles, searches: dict[str, list[list[Search]]]) -> None:
-        unsolved = [
-            name
-            for name, groups in searches.items()
-            if not all(search.found for group in groups for search in group)
-        ]
+    shared = (*ColumnSummary.shared, "searches")
+
+    def __init__(self, first: Quantiles, searches: dict[str, list[Search]]) -> None:
+        unsolved = [name for name, own in searches.items() if any(len(s.open) for s in own)]
         super().__init__(unsolved)
-        # Every task starts from the first read's groups, so all agree on the slots.
-        self.groups = Groups(first.groups.by)
-        self.groups.add(first.groups.keys, np.zeros_like(first.groups.rows))
-        self.schema = first.schema
+        self.groups, self.schema = first.groups.emptied(), first.schema
         self.columns = [*first.groups.by.columns, *unsolved] if unsolved else []
         self.searches = searches
         self.wanted = len(first.q)
 
     @classmethod
     def after(cls, first: Quantiles) -> Self:
-        def searches(points: Points) -> list[Search]:
-            ranks, shares = quantile_ranks(points.count, first.q)
-            wanted = zip(ranks, shares, strict=True) if points.count else []
-            return [Search.within(points, 0, rank, share) for rank, share in wanted]
+        def searches(name: str) -> list[Search]:
+            points = map(first.state(name).points, range(len(first.groups)))
+            return [Search.within(own, first.q) for own in points]
 
-        slots = range(len(first.groups))
-        return cls(
-            first,
-            {name: [searches(first.state(name).points(s)) for s in slots] for name in first.names},
-        )
+        return cls(first, {name: searches(name) for name in first.names})
 
     @property
     def finished(self) -> bool:
@@ -134,48 +214,13 @@ class Brackets(ColumnSummary[ColumnBrackets]):
     def narrowed(self, first: Quantiles) -> "Brackets":
         if self.names and not np.array_equal(self.groups.rows, first.groups.rows):
             raise SourceChangedError.on_second_read()
-        searches = dict(self.searches)
+        searches = {name: list(own) for name, own in self.searches.items()}
         for name in self.names:
-            searches[name] = [
-                [open_[i].narrowed() if i in open_ else old for i, old in enumerate(group)]
-                for group, open_ in zip(searches[name], self.state(name).brackets, strict=True)
-            ]
+            for slot, findings in self.state(name).findings.items():
+                searches[name][slot] = findings.narrowed()
         return Brackets(first, searches)
 
     def quantiles(self, name: str, slot: int) -> list[Any]:
-        searches = self.searches[name][slot]
-        assert all(search.found for search in searches), "rounds_needed is an upper bound"
-        return [between(s.low, s.high, s.share) for s in searches] or [None] * self.wanted
-
-
-def _fill(brackets: list[Bracket], values: np.ndarray) -> None:
-    """Sort only the values near some bracket, and count the rest."""
-    lows = np.array([bracket.search.low for bracket in brackets])
-    highs = np.array([bracket.search.high for bracket in brackets])
-    # A cut just above a high end keeps that end with its bracket. It wraps at the axis' limit.
-    with np.errstate(over="ignore"):
-        above = np.nextafter(highs, np.inf) if highs.dtype.kind == "f" else highs + 1
-    cuts = np.unique(np.concatenate([lows, above]))[:_MOST_CUTS]
-    firsts, lasts = cuts.searchsorted(lows, "right"), cuts.searchsorted(highs, "right")
-    wanted = np.zeros(len(cuts) + 1, np.bool_)
-    for first, last in zip(firsts, lasts, strict=True):
-        wanted[first : last + 1] = True
-    nearby, counts = _split(values, bin_codes(values, cuts), wanted)
-    nearby = np.sort(nearby)
-    skipped = np.cumsum(np.where(wanted, 0, counts))
-    for bracket, first in zip(brackets, firsts, strict=True):
-        bracket.add(nearby, skipped[first])
-
-
-@kernel()
-def _split(
-    values: np.ndarray, codes: np.ndarray, wanted: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    out, counts = np.empty(len(values), values.dtype), np.zeros(len(wanted), np.int64)
-    kept = np.uint64(0)
-    for i in range(len(values)):
-        code = np.uint16(codes[i])
-        counts[code] += 1
-        out[kept] = values[i]
-        kept += np.uint64(wanted[code])
-    return out[:kept], counts
+        search = self.searches[name][slot]
+        assert len(search.open) == 0, "rounds_needed is an upper bound"
+        return interpolated(search.lows, search.highs, search.shares) or [None] * self.wanted

@@ -5,6 +5,8 @@ greatest value, each with half the rows. Buckets for which that is too coarse ar
 so a poor grid costs only time.
 """
 
+import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -12,17 +14,16 @@ import numpy as np
 
 from dask_reduce.core.groups import count_codes
 from dask_reduce.core.jit import frozen, kernel, offset
-from dask_reduce.summaries.grid import BLOCK, Grid, centre_and_scale, key_of, locate
-from dask_reduce.summaries.points import Points, allowed_error, spread_limit
+from dask_reduce.summaries.counts import cross_count
+from dask_reduce.summaries.grid import MAX_BUCKETS, Grid, centre_and_scale, key_of
+from dask_reduce.summaries.points import Points, allowed_error, spread_limit, thinned_sorted
 
 _SORT_BELOW = 1 << 14  # values; under this, sorting is cheaper than preparing buckets
 _NARROW = 4096
-_FEW_CLASSES = 16  # with more, sorting is cheaper than a count for each bucket and class
 _PILOT = 1024
 _WINDOW = 32  # pilot values over which density is measured
 _BUCKET_SHARE = 0.0005  # of the rows, aimed at for the fullest bucket
 _MARGIN = 2 << 52  # two doublings of distance beyond the pilot's ends
-_MAX_BUCKETS = 1 << 16
 _LIMITS = {
     "f": (-np.inf, np.inf),
     "i": (-(2**63), 2**63 - 1),
@@ -36,94 +37,112 @@ class Classes(NamedTuple):
     codes: np.ndarray
     size: int
 
+    @classmethod
+    def joined(cls, pieces: Sequence["Classes"]) -> "Classes | None":
+        if not pieces:
+            return None
+        return cls(np.concatenate([p.codes for p in pieces]), max(p.size for p in pieces))
+
+    def at(self, slots: np.ndarray) -> "Classes":
+        """With class i renumbered as `slots[i]`."""
+        slots = slots[: self.size].astype(np.int32)
+        return Classes(slots.take(self.codes), int(slots.max()) + 1)
+
+    def by(self, keys: np.ndarray, row_of: np.ndarray, rows: int, first: int = 0) -> np.ndarray:
+        """Counts by (`row_of[key - first]`, class)."""
+        table = np.zeros((rows, self.size), np.int64)
+        cross_count(frozen(keys), first, row_of, frozen(self.codes), table)
+        return table
+
 
 def summarize(
     values: np.ndarray, detail: int, exact_values: int, classes: Classes | None = None
 ) -> Points:
     """Points for some finite values: exact if at most `exact_values` are distinct."""
+    values = frozen(values)
     narrow = values.dtype.kind == "i" and len(values) > _NARROW
     if narrow and (counted := _count_each(values, classes)):
         return counted.thinned(detail, exact_values)
-    few = classes is None or classes.size <= _FEW_CLASSES
-    grid = _choose_grid(values) if few and len(values) >= _SORT_BELOW else None
-    if grid is None:
-        return _classified(Points.of(values).thinned(detail, exact_values), values, classes)
-    by_class, ends = _count(values, grid, *_LIMITS[values.dtype.kind], classes)
-    counts = _row_sums(by_class)
-    coarse = np.zeros(grid.size, np.bool_)
-    # Of two rows in a bucket the values are known, but not which has which class.
-    known = 2 if classes is None else 1
-    most_moved = int(0.8 * allowed_error(len(values)))
-    many = np.count_nonzero(counts) > exact_values or _exceeds(values, exact_values)
-    if many and not detail:
-        _join_light(by_class, counts, ends, len(values), 2 * most_moved)
-    points, weights, error = _ends(counts, ends, coarse, known)
-    if many or len(points) > exact_values:
-        limit = spread_limit(points, weights, detail)
-    else:
-        most_moved, limit = -1, 0.0
-    runs = []
-    if _mark_coarse(counts, ends, known, most_moved, limit, coarse):
-        rows = _rows_in(values, grid, coarse)
-        taken, among = values.take(rows), classes and classes._replace(codes=classes.codes[rows])
-        runs.append(_classified(Points.of(taken), taken, among))
-        points, weights, error = _ends(counts, ends, coarse, known)
-    halves = classes and _halves(by_class, counts, ends, coarse, len(points))
-    runs.append(Points(points, weights, int(weights.sum()), max(error, 0), error < 0, halves))
-    return Points.merged(runs).thinned(detail, exact_values)
+    if len(values) >= _SORT_BELOW and (grid := _choose_grid(values)):
+        return _on_grid(values, grid, detail, exact_values, classes)
+    if classes:
+        return _by_sorting(values, classes, detail, exact_values)
+    return thinned_sorted(np.sort(values), detail, exact_values)
 
 
-def _classified(points: Points, values: np.ndarray, classes: Classes | None) -> Points:
-    """`points`, which stand for runs of the sorted `values`, with their class counts."""
-    if classes is None:
-        return points
-    owners = frozen(np.repeat(np.arange(len(points.values)), points.weights))
-    codes = frozen(classes.codes.take(values.argsort()))
-    return replace(points, classes=_cross(owners, 0, len(points.values), codes, classes.size))
+def _by_sorting(values: np.ndarray, classes: Classes, detail: int, exact_values: int) -> Points:
+    """Points that stand for runs of the sorted values, with their class counts."""
+    order = values.argsort()
+    points = thinned_sorted(values.take(order), detail, exact_values)
+    owners = np.repeat(np.arange(len(points.values)), points.weights)
+    ordered = Classes(classes.codes.take(order), classes.size)
+    size = len(points.values)
+    return replace(points, classes=ordered.by(owners, np.arange(size), size))
 
 
 def _count_each(values: np.ndarray, classes: Classes | None) -> Points | None:
     """Integers in a narrow range need no grid: each has a bucket of its own."""
-    low, high = _extremes(values)
-    if high - low >= _NARROW:
+    low = int(values.min())
+    if (size := int(values.max()) - low + 1) > _NARROW:
         return None
-    table = classes and _cross(values, low, high - low + 1, *classes)
-    counts = count_codes(values, high - low + 1, low) if table is None else table.sum(axis=1)
-    seen = np.flatnonzero(counts)
+    table = classes and classes.by(values, np.arange(size), size, low)
+    counts = count_codes(values, size, low) if table is None else table.sum(axis=1)
+    (seen,) = counts.nonzero()
     return Points(
         seen + low, counts[seen], len(values), classes=None if table is None else table[seen]
     )
 
 
-@kernel()
-def _cross(values: np.ndarray, low: int, size: int, codes: np.ndarray, classes: int) -> np.ndarray:
-    """Counts by (value - low, class)."""
-    table = np.zeros(size * classes, np.int64)
-    for i in range(len(values)):
-        table[np.uint64((values[i] - low) * classes + codes[i])] += 1
-    return table.reshape(size, classes)
+def _on_grid(
+    values: np.ndarray, grid: Grid, detail: int, exact_values: int, classes: Classes | None
+) -> Points:
+    """A cell is a bucket with rows, or a run of light ones."""
+    buckets, cell_of = grid.buckets(values), np.empty(grid.size, np.int64)
+    counts, ends = np.zeros(grid.size, np.uint32), np.empty(2 * grid.size, values.dtype)
+    _count(values, buckets, *_LIMITS[values.dtype.kind], counts, ends)
+    most_moved = int(0.8 * allowed_error(len(values)))
+    many = np.count_nonzero(counts) > exact_values or _exceeds(values, exact_values)
+    sparing = many and not detail
+    counts = counts[: _join_light(counts, ends, len(values), 2 * most_moved * sparing, cell_of)]
+    # Of two rows in a cell the values are known, but not which has which class.
+    known, limit = 2 if classes is None else 1, np.inf
+    coarse = np.zeros(len(counts), np.bool_)
+    if not sparing:
+        points = _points(counts, ends, coarse, known, False)[0]
+        if many or len(points.values) > exact_values:
+            limit = spread_limit(points.values, points.weights, detail)
+        else:
+            most_moved = -1
+    runs = []
+    if _mark_coarse(counts, ends, known, most_moved, limit, coarse):
+        rows = np.empty(len(values) + 1, np.int64)
+        rows = rows[: _rows_in(buckets, coarse.take(cell_of), rows)]
+        taken, among = values.take(rows), classes and Classes(classes.codes[rows], classes.size)
+        runs.append(_by_sorting(taken, among, 0, len(rows)) if among else Points.of(taken))
+    points, lower = _points(counts, ends, coarse, known, sparing)
+    if classes:
+        halves = np.zeros((len(points.values) + 1, classes.size), np.int64)
+        _halve(classes.by(buckets, cell_of, len(counts)), ends, coarse, lower, halves)
+        points = replace(points, classes=halves[:-1])
+    if sparing and not runs:
+        return points
+    return Points.merged([*runs, points]).thinned(detail, exact_values)
 
 
-@kernel()
-def _row_sums(table: np.ndarray) -> np.ndarray:
-    sums = np.zeros(len(table), table.dtype)
-    for k in range(table.shape[1]):
-        for row in range(len(table)):
-            sums[row] += table[row, k]
-    return sums
-
-
-@kernel()
-def _extremes(values: np.ndarray) -> tuple[int, int]:
-    low = high = values[0]
-    for i in range(len(values)):
-        low, high = min(low, values[i]), max(high, values[i])
-    return low, high
+def _points(
+    counts: np.ndarray, ends: np.ndarray, coarse: np.ndarray, known: int, sparing: bool
+) -> tuple[Points, np.ndarray]:
+    """Points for the cells that are not coarse, and the place of each cell's lower point."""
+    values, weights = np.empty(2 * len(counts), ends.dtype), np.empty(2 * len(counts), np.int64)
+    lower = np.empty(len(counts), np.int64)
+    size, rows, error = _ends(counts, ends, coarse, known, sparing, values, weights, lower)
+    return Points(values[:size] + 0, weights[:size].copy(), rows, error, error == 0), lower
 
 
 def _exceeds(values: np.ndarray, distinct: int) -> bool:
     """Whether the first values already prove that there are more than `distinct`."""
-    return len(Points.of(values[: distinct * 5 // 4]).values) > distinct
+    first = np.sort(values[: distinct * 5 // 4])
+    return bool(np.count_nonzero(first[1:] != first[:-1]) >= distinct)
 
 
 def _choose_grid(values: np.ndarray) -> Grid | None:
@@ -131,106 +150,114 @@ def _choose_grid(values: np.ndarray) -> Grid | None:
     centre, scale = centre_and_scale(pilot.values)
     # Where values repeat, finer buckets cost little and keep them apart.
     share = _BUCKET_SHARE if len(pilot.values) > 0.8 * pilot.count else _BUCKET_SHARE / 3
-    grid = Grid(centre, scale, *_fit_grid(pilot.values, centre, scale, share))
-    return grid if grid.size <= min(_MAX_BUCKETS, len(values)) else None
+    first, last, narrowest = _key_spans(pilot.values, centre, scale)
+    shift = max(2, round(math.log2(max(narrowest * share * _PILOT / _WINDOW, 1))))
+    first, last = (first >> shift) - (_MARGIN >> shift), (last >> shift) + (_MARGIN >> shift)
+    size = last - first + 1
+    return Grid(centre, scale, shift, first, size) if size <= min(MAX_BUCKETS, len(values)) else None
 
 
 @kernel()
-def _fit_grid(pilot: np.ndarray, centre: Any, scale: float, share: float) -> tuple[int, int, int]:
+def _key_spans(pilot: np.ndarray, centre: Any, scale: float) -> tuple[int, int, float]:
+    """The first and last key, and the least distance between the keys of a window's ends."""
     narrowest = float(1 << 51)
     for i in range(len(pilot) - _WINDOW):
         span = float(key_of(pilot[i + _WINDOW], centre, scale)) - key_of(pilot[i], centre, scale)
         narrowest = min(narrowest, span)
-    shift = max(2, int(np.log2(max(narrowest * share * _PILOT / _WINDOW, 1.0)) + 0.5))
-    first = (key_of(pilot[0], centre, scale) >> shift) - (_MARGIN >> shift)
-    last = (key_of(pilot[-1], centre, scale) >> shift) + (_MARGIN >> shift)
-    return shift, first, last - first + 1
+    return key_of(pilot[0], centre, scale), key_of(pilot[-1], centre, scale), narrowest
 
 
 @kernel()
 def _count(
-    values: np.ndarray, grid: Grid, least: Any, most: Any, classes: Classes | None
-) -> tuple[np.ndarray, np.ndarray]:
-    """For each bucket: its rows of each class, and its least and greatest value."""
-    width = 1 if classes is None else classes.size
-    rows, ends = np.zeros(grid.size * width, np.uint32), np.empty((grid.size, 2), values.dtype)
-    for bucket in range(grid.size):
-        ends[bucket, 0], ends[bucket, 1] = most, least
-    buckets, flat = np.empty(BLOCK, np.uint32), ends.ravel()
-    for start in range(0, len(values), BLOCK):
-        block = values[start : start + BLOCK]
-        locate(block, grid, buckets)
-        for i in range(len(block)):
-            at, value = np.uint64(buckets[i]), block[i]
-            lower, upper = at + at, at + at + np.uint64(1)
-            if classes is None:
-                rows[at] += 1
-            else:
-                rows[at * np.uint64(width) + np.uint64(classes.codes[np.uint64(start + i)])] += 1
-            low, high = flat[lower], flat[upper]
-            flat[lower] = value if value < low else low
-            flat[upper] = value if value > high else high
-    return rows.reshape(grid.size, width), ends
+    values: np.ndarray,
+    buckets: np.ndarray,
+    least: Any,
+    most: Any,
+    counts: np.ndarray,
+    ends: np.ndarray,
+) -> None:
+    """For each bucket: its rows, and in `ends` its least and then its greatest value."""
+    for bucket in range(len(counts)):
+        ends[2 * bucket], ends[2 * bucket + 1] = most, least
+    for i in range(len(values)):
+        at, value = np.uint64(buckets[i]), values[i]
+        lower, upper = at + at, at + at + np.uint64(1)
+        counts[at] += 1
+        low, high = ends[lower], ends[upper]
+        ends[lower] = value if value < low else low
+        ends[upper] = value if value > high else high
 
 
 @kernel()
 def _join_light(
-    by_class: np.ndarray, counts: np.ndarray, ends: np.ndarray, rows: int, most: int
-) -> None:
-    """Empty light buckets into the one before, up to `most` rows, and fewer toward the tails.
+    counts: np.ndarray, ends: np.ndarray, rows: int, most: int, cell_of: np.ndarray
+) -> int:
+    """Turn buckets into cells, in place. Light ones join up to `most` rows, fewer in the tails.
 
     This costs no rank error beyond that of the fullest bucket, and spares thinning the points.
     """
-    into = room = before = 0
+    cell, room, before = -1, 0, 0
     for bucket in range(len(counts)):
-        count = int(counts[bucket])
-        if count > max(room, 0):
-            into, room = bucket, min(most, before // 16, (rows - before) // 32) - count
-        elif count:
-            counts[into], counts[bucket] = counts[into] + count, 0
-            ends[into, 1], room = ends[bucket, 1], room - count
-            for k in range(by_class.shape[1]):
-                by_class[into, k] += by_class[bucket, k]
-        before += count
+        count = np.int64(counts[bucket])
+        if count:
+            if count > room:
+                cell, room = cell + 1, min(most, min(before >> 4, (rows - before) >> 5))
+                counts[cell], ends[2 * cell] = 0, ends[2 * bucket]
+            counts[cell] += count
+            ends[2 * cell + 1] = ends[2 * bucket + 1]
+            room, before = room - count, before + count
+        cell_of[bucket] = max(cell, 0)
+    return cell + 1
 
 
 @kernel()
 def _ends(
-    counts: np.ndarray, ends: np.ndarray, coarse: np.ndarray, known: int
-) -> tuple[np.ndarray, np.ndarray, int]:
-    """Points for the buckets that are not coarse, and their rank error (-1 if they are exact)."""
-    points = np.empty(2 * len(counts), ends.dtype)
-    weights = np.empty(2 * len(counts), np.int64)
-    used, error = 0, -1
-    for bucket in range(len(counts)):
-        rows, low, high = int(counts[bucket]), ends[bucket, 0], ends[bucket, 1]
-        if rows == 0 or coarse[bucket]:
+    counts: np.ndarray,
+    ends: np.ndarray,
+    coarse: np.ndarray,
+    known: int,
+    sparing: bool,
+    values: np.ndarray,
+    weights: np.ndarray,
+    lower: np.ndarray,
+) -> tuple[int, int, int]:
+    """Returns the number of points, their rows, and their rank error.
+
+    If `sparing`, a cell's upper half goes to the next cell's least value, which is no further
+    off in rank. A tie takes none, so that it keeps its own count and its neighbour.
+    """
+    used = total = error = carried = 0
+    for cell in range(len(counts)):
+        if coarse[cell]:
             continue
-        upper = rows // 2 if low < high else 0
-        points[used], weights[used] = low - low if low == 0 else low, rows - upper
-        points[used + 1], weights[used + 1] = high - high if high == 0 else high, upper
-        used += 1 + int(upper > 0)
+        rows, low, high = np.int64(counts[cell]), ends[2 * cell], ends[2 * cell + 1]
+        upper = rows >> 1 if low < high else 0
+        values[used], weights[used], lower[cell] = low, carried + rows - upper, used
+        used, total, carried, after = used + 1, total + rows, 0, cell + 1
         if upper and rows > known:
             error = max(error, upper)
-    return points[:used].copy(), weights[:used].copy(), error
+            if sparing and after < len(counts) and not coarse[after]:
+                carried = upper if ends[2 * after] < ends[2 * after + 1] else 0
+        if upper > carried:
+            values[used], weights[used] = high, upper
+            used += 1
+    return used, total, error
 
 
 @kernel()
-def _halves(
-    by_class: np.ndarray, counts: np.ndarray, ends: np.ndarray, coarse: np.ndarray, size: int
-) -> np.ndarray:
-    """The class counts of the `size` points that `_ends` gives."""
-    table, used = np.empty((size + 1, by_class.shape[1]), np.int64), 0
-    for bucket in range(len(counts)):
-        if counts[bucket] and not coarse[bucket]:
-            split, rows = ends[bucket, 0] < ends[bucket, 1], 0
-            for k in range(by_class.shape[1]):
-                count = int(by_class[bucket, k])
-                upper = ((rows + count) // 2 - rows // 2) * split
-                table[used, k], table[used + 1, k] = count - upper, upper
+def _halve(
+    by_cell: np.ndarray, ends: np.ndarray, coarse: np.ndarray, lower: np.ndarray, table: np.ndarray
+) -> None:
+    """Share each cell's class counts between the two points that `_ends` gave its rows to."""
+    for cell in range(len(by_cell)):
+        if not coarse[cell]:
+            split, point, rows = ends[2 * cell] < ends[2 * cell + 1], np.uint64(lower[cell]), 0
+            for k in range(by_cell.shape[1]):
+                count = by_cell[cell, k]
+                upper = (((rows + count) >> 1) - (rows >> 1)) * split
+                table[point, k] += count - upper
+                table[point + np.uint64(1), k] += upper
                 rows += count
-            used += 1 + split
-    return table[:size]
 
 
 @kernel()
@@ -243,23 +270,19 @@ def _mark_coarse(
     coarse: np.ndarray,
 ) -> bool:
     found = False
-    for bucket in range(len(counts)):
-        rows, low, high = int(counts[bucket]), ends[bucket, 0], ends[bucket, 1]
+    for cell in range(len(counts)):
+        rows, low, high = np.int64(counts[cell]), ends[2 * cell], ends[2 * cell + 1]
         if rows > known and low < high:
-            coarse[bucket] = rows // 2 > most_moved or rows * offset(high, low) ** 2 > 8 * limit
-            found |= coarse[bucket]
+            width = offset(high, low)
+            coarse[cell] = rows >> 1 > most_moved or rows * width * width > 8 * limit
+            found |= coarse[cell]
     return found
 
 
 @kernel()
-def _rows_in(values: np.ndarray, grid: Grid, wanted: np.ndarray) -> np.ndarray:
-    out = np.empty(len(values), np.int64)
-    buckets = np.empty(BLOCK, np.uint32)
+def _rows_in(buckets: np.ndarray, wanted: np.ndarray, out: np.ndarray) -> int:
     kept = np.uint64(0)
-    for start in range(0, len(values), BLOCK):
-        block = values[start : start + BLOCK]
-        locate(block, grid, buckets)
-        for i in range(len(block)):
-            out[kept] = start + i
-            kept += np.uint64(wanted[buckets[i]])
-    return out[:kept]
+    for i in range(len(buckets)):
+        out[kept] = i
+        kept += np.uint64(wanted[buckets[i]])
+    return np.int64(kept)

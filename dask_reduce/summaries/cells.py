@@ -44,8 +44,9 @@ class Cells:
         order, bounds = self.groups.order, self.groups.bounds
         if len(order) == 0 and len(valid) == 0 and all_finite:
             return Finite(values, bounds, np.zeros(1, np.int64))
-        out = np.empty_like(values)
-        ends, infinite = _gather_finite(values, valid, order, bounds, out)
+        out, ends = np.empty_like(values), np.zeros(len(bounds), np.int64)
+        infinite = np.zeros(len(bounds) - 1, np.int64)
+        _gather_finite(values, valid, all_finite, order, bounds, out, ends, infinite)
         return Finite(frozen(out[: ends[-1]]), ends, infinite)
 
     @functools.cached_property
@@ -55,22 +56,35 @@ class Cells:
 
 @kernel()
 def _gather_finite(
-    values: np.ndarray, valid: np.ndarray, order: np.ndarray, bounds: np.ndarray, out: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    ends = np.zeros(len(bounds), np.int64)
-    infinite = np.zeros(len(bounds) - 1, np.int64)
+    values: np.ndarray,
+    valid: np.ndarray,
+    all_finite: bool,
+    order: np.ndarray,
+    bounds: np.ndarray,
+    out: np.ndarray,
+    ends: np.ndarray,
+    infinite: np.ndarray,
+) -> None:
     masked, ordered = len(valid) > 0, len(order) > 0
     kept = np.uint64(0)
     for group in range(len(infinite)):
-        numbers = np.uint64(0)
-        before = kept
-        for place in range(np.uint64(bounds[group]), np.uint64(bounds[group + 1])):
-            row = np.uint64(order[place]) if ordered else place
-            value = values[row]
-            given = valid[row] if masked else True
-            out[kept] = value
-            kept += np.uint64(given & (value - value == 0))
-            numbers += np.uint64(given & (value == value))
+        start, stop = np.uint64(bounds[group]), np.uint64(bounds[group + 1])
+        if all_finite and not masked:
+            for place in range(start, stop):
+                out[place] = values[order[place]]
+            kept = stop
+        elif all_finite and not ordered:
+            for place in range(start, stop):
+                out[kept] = values[place]
+                kept += np.uint64(valid[place])
+        else:
+            endless = 0
+            for place in range(start, stop):
+                row = np.uint64(order[place]) if ordered else place
+                value = values[row]
+                given = valid[row] if masked else True
+                out[kept] = value
+                kept += np.uint64(given & (value - value == 0))
+                endless += given & (abs(value) == np.inf)
+            infinite[group] = endless
         ends[group + 1] = kept
-        infinite[group] = numbers - (kept - before)
-    return ends, infinite

@@ -5,20 +5,19 @@ classes apart by its rank error, and a test of significance takes that for a sig
 Batches that differ in their class shares do the same, and `ClassPoints.unevenness` says how much.
 """
 
-from dataclasses import replace
 from typing import Self
 
 import numpy as np
 import pyarrow as pa
 
 from dask_reduce.core.columns import ORDERED
-from dask_reduce.core.jit import frozen, kernel
+from dask_reduce.core.jit import kernel
 from dask_reduce.core.numbers import axis_of
 from dask_reduce.summaries.base import ColumnSummary, grown
-from dask_reduce.summaries.buckets import Classes, summarize
+from dask_reduce.summaries.buckets import Classes
 from dask_reduce.summaries.cells import Cells
 from dask_reduce.summaries.distribution import Sketch
-from dask_reduce.summaries.points import EXACT_VALUES, Points
+from dask_reduce.summaries.points import Points
 
 
 class ColumnClassPoints:
@@ -34,23 +33,16 @@ class ColumnClassPoints:
     def add(self, cells: Cells, slots: np.ndarray) -> None:
         (values, valid, all_finite), codes = cells.numbers, cells.groups.codes
         if len(valid) or not all_finite:
-            values, codes = map(frozen, _finite(values, valid, codes))
-        if len(values):
-            self._place(summarize(values, 0, EXACT_VALUES, Classes(codes, len(slots))), slots)
+            kept_values, kept_codes = np.empty_like(values), np.empty_like(codes)
+            size = _keep_finite(values, valid, codes, kept_values, kept_codes)
+            values, codes = kept_values[:size], kept_codes[:size]
+        # The batch numbers the classes in its own way.
+        own = Sketch(self.sketch.axis)
+        own.add(values, Classes(codes, len(slots)))
+        self.sketch.merge(own, slots)
 
     def merge(self, other: Self, slots: np.ndarray) -> None:
-        for run in other.sketch.runs:
-            self._place(run, slots)
-
-    def _place(self, run: Points, slots: np.ndarray) -> None:
-        assert run.classes is not None
-        slots = slots[: run.classes.shape[1]]
-        if slots.tolist() != list(range(len(slots))):
-            moved = np.zeros((len(run.values), slots.max() + 1), np.int64)
-            for slot, counts in zip(slots.tolist(), run.classes.T, strict=True):
-                moved[:, slot] += counts
-            run = replace(run, classes=moved)
-        self.sketch.place(run)
+        self.sketch.merge(other.sketch, slots)
 
     def compact(self) -> None:
         self.sketch.compact()
@@ -103,12 +95,15 @@ class ClassPoints(ColumnSummary[ColumnClassPoints]):
 
 
 @kernel()
-def _finite(
-    values: np.ndarray, valid: np.ndarray, codes: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    kept_values, kept_codes = np.empty(len(values), values.dtype), np.empty(len(codes), np.int32)
+def _keep_finite(
+    values: np.ndarray,
+    valid: np.ndarray,
+    codes: np.ndarray,
+    kept_values: np.ndarray,
+    kept_codes: np.ndarray,
+) -> int:
     kept, masked = np.uint64(0), len(valid) > 0
     for i in range(len(values)):
         kept_values[kept], kept_codes[kept] = values[i], codes[i]
         kept += np.uint64((valid[i] if masked else True) & (values[i] - values[i] == 0))
-    return kept_values[:kept], kept_codes[:kept]
+    return np.int64(kept)

@@ -43,7 +43,7 @@ class ColumnCounts:
             row_of = np.where(null, len(kept), len(kept) + 1)
             row_of[kept] = np.arange(len(kept))
             counts = np.zeros((len(kept) + 2, len(slots)), np.int64)
-            _cross_count(tally.codes, row_of, cells.groups.codes, counts)
+            cross_count(tally.codes, 0, row_of, cells.groups.codes, counts)
         keys = (tally.keys[0].take(kept),)
         self._include(keys, counts[: len(kept)], credit[kept], counts[len(kept)], slots)
 
@@ -82,7 +82,7 @@ class ColumnCounts:
         if np.count_nonzero(credit) <= EXACT_VALUES:
             return credit
         self.exact = False
-        return credit - np.partition(credit, -EXACT_VALUES - 1)[-EXACT_VALUES - 1]
+        return credit - np.sort(credit)[-EXACT_VALUES - 1]
 
 
 class Counts(ColumnSummary[ColumnCounts]):
@@ -94,8 +94,9 @@ class Counts(ColumnSummary[ColumnCounts]):
 
 
 @kernel()
-def _cross_count(
-    codes: np.ndarray, row_of: np.ndarray, groups: np.ndarray, counts: np.ndarray
+def cross_count(
+    keys: np.ndarray, first: int, row_of: np.ndarray, groups: np.ndarray, counts: np.ndarray
 ) -> None:
-    for i in range(len(codes)):
-        counts[np.uint64(row_of[np.uint32(codes[i])]), np.uint32(groups[i])] += 1
+    """Count each row at `counts[row_of[key - first], group]`."""
+    for i in range(len(keys)):
+        counts[np.uint64(row_of[np.uint64(keys[i] - first)]), np.uint32(groups[i])] += 1

@@ -1,6 +1,7 @@
 """The distribution of each ordered column, in one read and bounded memory."""
 
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -10,62 +11,101 @@ from dask_reduce.core.columns import ORDERED
 from dask_reduce.core.numbers import EXACT_IN_FLOAT, axis_of
 from dask_reduce.errors import DataError
 from dask_reduce.summaries.base import MAX_GROUPS, ColumnSummary
-from dask_reduce.summaries.buckets import summarize
+from dask_reduce.summaries.buckets import Classes, summarize
 from dask_reduce.summaries.cells import Cells
 from dask_reduce.summaries.points import EXACT_VALUES, Points
 
 _FAN_IN = 8
 _RUN_OVERHEAD = 400  # bytes of Python objects
+_LOOSE_VALUES, _LOOSE_PIECES = 1 << 14, 32
+_PILOT = 32
 
 
 class Sketch:
     """Runs of points, merged only with runs of a like row count.
 
     So a row is thinned a logarithmic number of times, in whatever order sketches are merged.
+    A few values that seldom repeat would each stay a point, so they wait loose for more.
     """
 
     def __init__(self, axis: np.dtype, detail: int = 0, exact_values: int = EXACT_VALUES) -> None:
         self.axis = axis
         self.detail = detail
         self.exact_values = exact_values
-        self.levels: dict[int, list[Points]] = {}
+        self.nbytes = 0
+        self._levels: dict[int, list[Points]] = {}
+        self._loose: list[tuple[np.ndarray, Classes | None]] = []
+        self._loose_count = 0
+        self._loose_run: Points | None = None
 
     @property
     def runs(self) -> list[Points]:
-        return [run for level in self.levels.values() for run in level]
+        """Asking changes nothing, so what follows does not depend on who has looked."""
+        runs = [run for level in self._levels.values() for run in level]
+        return [*runs, self._gathered()] if self._loose else runs
 
-    @property
-    def nbytes(self) -> int:
-        return sum(run.nbytes + _RUN_OVERHEAD for run in self.runs)
-
-    def add(self, values: np.ndarray) -> Points:
-        """Take in some finite values, and return the points made of them."""
-        run = summarize(values, self.detail, self.exact_values)
-        if run.count:
-            self.place(run)
+    def add(self, values: np.ndarray, classes: Classes | None = None) -> Points | None:
+        """Take in some finite values. Returns the points made of them, if that was done now."""
+        if len(values) == 0:
+            return None
+        if len(values) <= EXACT_VALUES and len(set(pilot := values[:_PILOT].tolist())) == len(pilot):
+            self._keep(values.copy(), classes and Classes(classes.codes.copy(), classes.size))
+            return None
+        self.place(run := summarize(values, self.detail, self.exact_values, classes))
         return run
 
-    def merge(self, other: Self) -> None:
-        for run in other.runs:
-            self.place(run)
+    def merge(self, other: Self, slots: np.ndarray | None = None) -> None:
+        """The other's i-th class, if it has classes, is our `slots[i]`."""
+        for level in other._levels.values():
+            for run in level:
+                self.place(run if slots is None else run.relabelled(slots))
+        for values, classes in other._loose:
+            self._keep(values, classes if classes is None or slots is None else classes.at(slots))
 
     def place(self, run: Points) -> None:
-        level = self.levels.setdefault(run.count.bit_length() // 3, [])
+        level = self._levels.setdefault(run.count.bit_length() // 3, [])
         level.append(run)
+        self.nbytes += run.nbytes + _RUN_OVERHEAD
         if len(level) == _FAN_IN:
             joined = Points.merged(level).thinned(self.detail, self.exact_values)
+            self.nbytes -= sum(run.nbytes + _RUN_OVERHEAD for run in level)
             level.clear()
             self.place(joined)
 
     def compact(self) -> None:
         """Merge all runs now. It saves memory, and spends some of the allowed error early."""
-        if len(self.runs) > 1:
-            joined = self.points().thinned(self.detail, self.exact_values)
-            self.levels.clear()
-            self.place(joined)
+        if runs := self.runs:
+            joined = Points.merged(runs)
+            self._drop_loose()
+            self._levels, self.nbytes = {}, 0
+            self.place(joined.thinned(self.detail, self.exact_values) if runs[1:] else joined)
 
     def points(self) -> Points:
         return Points.merged(self.runs or [Points.of(np.empty(0, self.axis))])
+
+    def _keep(self, values: np.ndarray, classes: Classes | None) -> None:
+        self._loose.append((values, classes))
+        self._loose_count, self._loose_run = self._loose_count + len(values), None
+        self.nbytes += _loose_bytes(values, classes)
+        if self._loose_count >= _LOOSE_VALUES or len(self._loose) >= _LOOSE_PIECES:
+            run = self._gathered()
+            self._drop_loose()
+            self.place(run)
+
+    def _gathered(self) -> Points:
+        if self._loose_run is None:
+            values = np.concatenate([values for values, _ in self._loose])
+            classes = Classes.joined([classes for _, classes in self._loose if classes])
+            self._loose_run = summarize(values, self.detail, self.exact_values, classes)
+        return self._loose_run
+
+    def _drop_loose(self) -> None:
+        self.nbytes -= sum(_loose_bytes(*piece) for piece in self._loose)
+        self._loose, self._loose_count, self._loose_run = [], 0, None
+
+
+def _loose_bytes(values: np.ndarray, classes: Classes | None) -> int:
+    return values.nbytes + (classes.codes.nbytes if classes else 0) + _RUN_OVERHEAD // 2
 
 
 class ColumnDistribution:
@@ -86,10 +126,11 @@ class ColumnDistribution:
             self.sketches[slot] = Sketch(self.axis, self.detail)
         return self.sketches[slot]
 
-    def add(self, cells: Cells, slots: np.ndarray) -> list[Points]:
+    def add(self, cells: Cells, slots: np.ndarray) -> list[Points | None]:
         finite = cells.finite
-        self.infinite += int(finite.infinite.sum())
-        return [self.sketch(slot).add(finite.of_group(i)) for i, slot in enumerate(slots.tolist())]
+        self.infinite += sum(finite.infinite.tolist())
+        spans = zip(slots.tolist(), pairwise(finite.bounds.tolist()), strict=True)
+        return [self.sketch(slot).add(finite.values[start:stop]) for slot, (start, stop) in spans]
 
     def merge(self, other: Self, slots: np.ndarray) -> None:
         self.infinite += other.infinite

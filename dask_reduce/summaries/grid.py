@@ -4,14 +4,15 @@ Finding a value's bucket takes a few vector instructions, and never puts a large
 earlier bucket.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from dask_reduce.core.jit import kernel, offset
 
-#: Values to locate at a time, so that their bucket numbers stay in the first-level cache.
-BLOCK = 1024
+#: A bucket's number takes 16 bits.
+MAX_BUCKETS = 1 << 16
+_BUCKETS_PER_MARK = 256
 
 
 class Grid(NamedTuple):
@@ -22,6 +23,22 @@ class Grid(NamedTuple):
     shift: int
     first: int
     size: int
+
+    @classmethod
+    def around(cls, marks: np.ndarray) -> Self:
+        """A grid on which few buckets hold any of some ascending `marks`."""
+        centre, scale = centre_and_scale(marks)
+        first, last = key_of(marks[0], centre, scale), key_of(marks[-1], centre, scale)
+        most = min(_BUCKETS_PER_MARK * len(marks), MAX_BUCKETS - 4)
+        shift = max(2, ((last - first) // most).bit_length())
+        first, last = (first >> shift) - 1, (last >> shift) + 1
+        return cls(centre, scale, shift, first, last - first + 1)
+
+    def buckets(self, values: np.ndarray) -> np.ndarray:
+        """The bucket of each of some frozen values."""
+        out = np.empty(len(values), np.uint16)
+        locate(values, self, out)
+        return out
 
 
 def centre_and_scale(ascending: np.ndarray) -> tuple[Any, float]:

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from dask_reduce.core.columns import ORDERED
 from dask_reduce.summaries.base import ColumnSummary
-from dask_reduce.summaries.bins import bin_codes
+from dask_reduce.summaries.bins import cuts_on_axis
 from dask_reduce.summaries.cells import Cells
 from dask_reduce.summaries.class_points import WatchedClassPoints
 from dask_reduce.summaries.distribution import ColumnDistribution
@@ -51,21 +51,28 @@ class ColumnHistogram:
         """Counts by (bin, slot)."""
         counts = np.zeros((len(cuts) + 1, slots))
         for slot, sketch in self.apart.sketches.items():
-            if runs := sketch.runs:
-                codes = bin_codes(np.concatenate([run.values for run in runs]), cuts)
-                weights = np.concatenate([run.weights for run in runs])
-                counts[:, slot] = np.bincount(codes, weights, len(counts))
+            for run in sketch.runs:
+                counts[:, slot] += _binned(run.values, run.weights, cuts)
         for run in self.shared.sketch.runs:
             assert run.classes is not None
-            codes = bin_codes(run.values, cuts)
-            for slot, weights in enumerate(run.classes.T):
-                counts[:, slot] += np.bincount(codes, weights, len(counts))
+            counts[:, : run.classes.shape[1]] += _binned(run.values, run.classes, cuts)
         return counts
+
+
+def _binned(ascending: np.ndarray, weights: np.ndarray, cuts: np.ndarray) -> np.ndarray:
+    """The sum of `weights`, along their first axis, in each bin."""
+    places = ascending.searchsorted(cuts_on_axis(cuts, ascending.dtype))
+    starts = np.full(len(cuts) + 2, len(ascending))
+    starts[0], starts[1 : len(places) + 1] = 0, places
+    sums = np.zeros((len(cuts) + 1, *weights.shape[1:]), np.int64)
+    filled = starts[:-1] < starts[1:]
+    sums[filled] = np.add.reduceat(weights, starts[:-1][filled])
+    return sums
 
 
 def _weighted(run: Points, classes: np.ndarray) -> Points:
     """Only the rows that some columns of the run's class counts hold."""
-    weights = classes.sum(axis=1)
+    weights = classes @ np.ones(classes.shape[1], np.int64)
     seen, count = weights > 0, int(weights.sum())
     return Points(run.values[seen], weights[seen], count, run.error * count // run.count, run.exact)
 

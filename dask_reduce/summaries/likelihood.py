@@ -1,6 +1,5 @@
 """What fitting distributions needs of a table: sums for the fits, then counts to test them."""
 
-import copy
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -72,14 +71,7 @@ def _counted(values: np.ndarray, cuts: np.ndarray) -> np.ndarray:
     return count_codes(frozen(bin_codes(values, cuts)), len(cuts) + 1, 0)
 
 
-def _emptied(groups: Groups) -> Groups:
-    """The same groups in the same slots, with no rows."""
-    groups = copy.copy(groups)
-    groups.rows = np.zeros_like(groups.rows)
-    return groups
-
-
-class ColumnCounts:
+class ColumnIntervals:
     """For each group, how many finite values fall between its own cuts."""
 
     def __init__(self, cuts: Sequence[np.ndarray]) -> None:
@@ -99,19 +91,17 @@ class ColumnCounts:
         self.counts += other.counts
 
 
-class IntervalCounts(ColumnSummary[ColumnCounts]):
+class IntervalCounts(ColumnSummary[ColumnIntervals]):
     """A second look at `groups`, which keep their slots."""
+
+    shared = (*ColumnSummary.shared, "cuts")
 
     def __init__(self, cuts: Mapping[str, Sequence[np.ndarray]], groups: Groups) -> None:
         super().__init__(list(cuts))
-        self.cuts, self.groups = cuts, _emptied(groups)
+        self.cuts, self.groups = cuts, groups.emptied()
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        memo[id(self.cuts)] = self.cuts  # which never change, and are many
-        return super().__deepcopy__(memo)
-
-    def new_state(self, field: pa.Field) -> ColumnCounts:
-        return ColumnCounts(self.cuts[field.name])
+    def new_state(self, field: pa.Field) -> ColumnIntervals:
+        return ColumnIntervals(self.cuts[field.name])
 
 
 def _known(slots: np.ndarray, groups: int) -> list[int]:
@@ -193,7 +183,7 @@ class ShellCounts(_CompleteRows):
     """A second look at `groups`: how many rows fall in each of their shells."""
 
     def __init__(self, names: Sequence[str], groups: Groups, shells: Mapping[int, Shells]) -> None:
-        super().__init__(names, _emptied(groups))
+        super().__init__(names, groups.emptied())
         self.shells = shells
         self.counts = {slot: np.zeros(len(s.cuts) + 1, np.int64) for slot, s in shells.items()}
 

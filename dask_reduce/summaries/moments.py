@@ -1,5 +1,6 @@
 """Counts, extremes and the first four moments."""
 
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -33,20 +34,25 @@ class ColumnMoments:
         return self.marks.nbytes + self.sums.nbytes + self.infinite.nbytes
 
     def reserve(self, groups: int) -> None:
-        self.marks, self.sums = grown(self.marks, groups), grown(self.sums, groups)
-        self.infinite = grown(self.infinite, groups)
+        if groups > len(self.sums):
+            self.marks, self.sums = grown(self.marks, groups), grown(self.sums, groups)
+            self.infinite = grown(self.infinite, groups)
 
     def add(self, cells: Cells, slots: np.ndarray) -> None:
         values, bounds, infinite = cells.finite
-        self.reserve(slots.max() + 1)
-        _add_groups(values, bounds, slots, self.marks, self.sums)
+        self.reserve(max(slots.tolist()) + 1)
+        most = len(slots) + len(values) // _BLOCK
+        marks, sums = np.empty((most, 3), values.dtype), np.empty((most, 5))
+        owners = np.empty(most, np.int64)
+        blocks = _measure(values, bounds, slots, np.empty(_BLOCK), owners, marks, sums)
+        _combine(marks, sums, owners[:blocks], self.marks, self.sums)
         if len(values) < len(cells.array):
             np.add.at(self.infinite, slots, infinite)
 
     def merge(self, other: Self, slots: np.ndarray) -> None:
         slots = slots[: len(other.sums)]
-        self.reserve(slots.max(initial=-1) + 1)
-        _merge_groups(other.marks, other.sums, slots, self.marks, self.sums)
+        self.reserve(max(slots.tolist(), default=-1) + 1)
+        _combine(other.marks, other.sums, slots, self.marks, self.sums)
         np.add.at(self.infinite, slots, other.infinite)
 
     def points(self) -> Points:
@@ -58,27 +64,37 @@ class ColumnMoments:
 
     def statistics(self, rows: np.ndarray) -> dict[str, np.ndarray]:
         """Each statistic for each group, given the groups' row counts."""
-        self.reserve(len(rows))
-        n, mean, m2, m3, m4 = self.sums.T
-        count = n.astype(np.int64)
-        extremes = self.marks[:, 1:].astype(object)
-        extremes[n == 0] = None
-        with np.errstate(all="ignore"):
-            var = np.where(n > 1, m2 / (n - 1), np.nan)
-            skew = n * np.sqrt(n - 1) / (n - 2) * m3 / m2**1.5
-            kurtosis = (n - 1) / ((n - 2) * (n - 3)) * (n * (n + 1) * m4 / m2 / m2 - 3 * (n - 1))
-        return {
-            "count": count,
-            "nulls": rows - count - self.infinite,
-            "infinite": self.infinite,
-            "mean": np.where(n > 0, self.marks[:, 0] + mean, np.nan),
-            "var": var,
-            "std": np.sqrt(var),
-            "skew": np.where(n > 2, skew, np.nan),
-            "kurtosis": np.where(n > 3, kurtosis, np.nan),
-            "min": extremes[:, 0],
-            "max": extremes[:, 1],
-        }
+        return {name: table[:, 0] for name, table in _statistics([self], rows).items()}
+
+
+def _statistics(columns: Sequence[ColumnMoments], rows: np.ndarray) -> dict[str, np.ndarray]:
+    """Each statistic by (group, column), given the groups' row counts."""
+    shape = len(rows), len(columns)
+    origins, extremes = np.empty(shape), np.empty((*shape, 2), object)
+    sums, infinite = np.empty((*shape, 5)), np.empty(shape, np.int64)
+    for i, column in enumerate(columns):
+        column.reserve(len(rows))
+        origins[:, i], extremes[:, i] = column.marks[:, 0], column.marks[:, 1:]
+        sums[:, i], infinite[:, i] = column.sums, column.infinite
+    n, mean, m2, m3, m4 = sums.transpose(2, 0, 1)
+    count = n.astype(np.int64)
+    extremes[n == 0] = None
+    with np.errstate(all="ignore"):
+        var = np.where(n > 1, m2 / (n - 1), np.nan)
+        skew = n * np.sqrt(n - 1) / (n - 2) * m3 / m2**1.5
+        kurtosis = (n - 1) / ((n - 2) * (n - 3)) * (n * (n + 1) * m4 / m2 / m2 - 3 * (n - 1))
+    return {
+        "count": count,
+        "nulls": rows[:, None] - count - infinite,
+        "infinite": infinite,
+        "mean": np.where(n > 0, origins + mean, np.nan),
+        "var": var,
+        "std": np.sqrt(var),
+        "skew": np.where(n > 2, skew, np.nan),
+        "kurtosis": np.where(n > 3, kurtosis, np.nan),
+        "min": extremes[..., 0],
+        "max": extremes[..., 1],
+    }
 
 
 class Moments(ColumnSummary[ColumnMoments]):
@@ -89,11 +105,8 @@ class Moments(ColumnSummary[ColumnMoments]):
 
     def result(self) -> Any:
         order = self.groups.order()
-        columns = [self.state(name).statistics(self.groups.rows) for name in self.names]
-        table = {
-            statistic: np.stack([column[statistic][order] for column in columns], axis=1).ravel()
-            for statistic in columns[0]
-        }
+        found = _statistics([*map(self.state, self.names)], self.groups.rows)
+        table = {statistic: values[order].ravel() for statistic, values in found.items()}
         for extreme in ("min", "max"):
             table[extreme] = plain_numbers(table[extreme].tolist())
         return pd.DataFrame(table, self.groups.index(self.schema, self.labels().rename("column")))
@@ -107,79 +120,69 @@ class Ranges(Moments):
 
 @kernel()
 def _combine(
-    marks: np.ndarray, sums: np.ndarray, more_marks: np.ndarray, more_sums: np.ndarray
+    more_marks: np.ndarray, more: np.ndarray, slots: np.ndarray, marks: np.ndarray, sums: np.ndarray
 ) -> None:
-    """Pébay's pairwise update of one group."""
-    a, b = sums[0], more_sums[0]
-    if b == 0:
-        return
-    if a == 0:
-        for i in range(3):
-            marks[i] = more_marks[i]
-        for i in range(5):
-            sums[i] = more_sums[i]
-        return
-    marks[1] = min(marks[1], more_marks[1])
-    marks[2] = max(marks[2], more_marks[2])
-    n = a + b
-    step = (offset(more_marks[0], marks[0]) + more_sums[1] - sums[1]) / n
-    spread = step * step * n * a * b
-    sums[4] += (
-        more_sums[4]
-        + spread * step * step * (a * a - a * b + b * b)
-        + 6 * step * step * (a * a * more_sums[2] + b * b * sums[2])
-        + 4 * step * (a * more_sums[3] - b * sums[3])
-    )
-    sums[3] += more_sums[3] + spread * step * (a - b) + 3 * step * (a * more_sums[2] - b * sums[2])
-    sums[2] += more_sums[2] + spread
-    sums[1] += step * b
-    sums[0] = n
+    """Pébay's pairwise update of each of `slots` with a row of `more`."""
+    for i in range(len(slots)):
+        at = np.uint64(slots[i])
+        a, b = sums[at, 0], more[i, 0]
+        if a == 0:
+            for k in range(3):
+                marks[at, k] = more_marks[i, k]
+            for k in range(5):
+                sums[at, k] = more[i, k]
+        elif b:
+            marks[at, 1] = min(marks[at, 1], more_marks[i, 1])
+            marks[at, 2] = max(marks[at, 2], more_marks[i, 2])
+            a2, a3, b2, b3, n = sums[at, 2], sums[at, 3], more[i, 2], more[i, 3], a + b
+            step = (offset(more_marks[i, 0], marks[at, 0]) + more[i, 1] - sums[at, 1]) / n
+            spread = step * step * n * a * b
+            sums[at, 4] += (
+                more[i, 4]
+                + spread * step * step * (a * a - a * b + b * b)
+                + 6 * step * step * (a * a * b2 + b * b * a2)
+                + 4 * step * (a * b3 - b * a3)
+            )
+            sums[at, 3] += b3 + spread * step * (a - b) + 3 * step * (a * b2 - b * a2)
+            sums[at, 2] += b2 + spread
+            sums[at, 1] += step * b
+            sums[at, 0] = n
 
 
 @kernel(FINITE)
-def _measure(values: np.ndarray, marks: np.ndarray, sums: np.ndarray, shifted: np.ndarray) -> None:
-    origin = low = high = values[0]
-    total = 0.0
-    for i in range(len(values)):
-        value = values[i]
-        shifted[i] = offset(value, origin)
-        total += shifted[i]
-        low, high = least(low, value), greatest(high, value)
-    mean = total / len(values)
-    if abs(mean) > 1e300:  # the sum may have overflowed, which a running mean does not
-        mean = 0.0
-        for i in range(len(values)):
-            mean += (shifted[i] - mean) / (i + 1)
-    m2 = m3 = m4 = 0.0
-    for i in range(len(values)):
-        deviation = shifted[i] - mean
-        square = deviation * deviation
-        m2 += square
-        m3 += square * deviation
-        m4 += square * square
-    marks[0], marks[1], marks[2] = origin, low, high
-    sums[0], sums[1], sums[2], sums[3], sums[4] = len(values), mean, m2, m3, m4
-
-
-@kernel()
-def _add_groups(
-    values: np.ndarray, bounds: np.ndarray, slots: np.ndarray, marks: np.ndarray, sums: np.ndarray
-) -> None:
-    block_marks, block_sums, scratch = np.empty(3, marks.dtype), np.empty(5), np.empty(_BLOCK)
-    for group in range(len(slots)):
-        for start in range(bounds[group], bounds[group + 1], _BLOCK):
-            block = values[start : min(start + _BLOCK, bounds[group + 1])]
-            _measure(block, block_marks, block_sums, scratch)
-            _combine(marks[slots[group]], sums[slots[group]], block_marks, block_sums)
-
-
-@kernel()
-def _merge_groups(
-    more_marks: np.ndarray,
-    more_sums: np.ndarray,
+def _measure(
+    values: np.ndarray,
+    bounds: np.ndarray,
     slots: np.ndarray,
+    shifted: np.ndarray,
+    owners: np.ndarray,
     marks: np.ndarray,
     sums: np.ndarray,
-) -> None:
+) -> int:
+    """A row of `owners`, `marks` and `sums` for each block of each group. Returns how many."""
+    at = 0
     for group in range(len(slots)):
-        _combine(marks[slots[group]], sums[slots[group]], more_marks[group], more_sums[group])
+        for start in range(bounds[group], bounds[group + 1], _BLOCK):
+            size, total = min(_BLOCK, bounds[group + 1] - start), 0.0
+            origin = low = high = values[start]
+            for i in range(size):
+                value = values[np.uint64(start + i)]
+                shifted[i] = offset(value, origin)
+                total += shifted[i]
+                low, high = least(low, value), greatest(high, value)
+            mean = total / size
+            if abs(mean) > 1e300:  # the sum may have overflowed, which a running mean does not
+                mean = 0.0
+                for i in range(size):
+                    mean += (shifted[i] - mean) / (i + 1)
+            m2 = m3 = m4 = 0.0
+            for i in range(size):
+                deviation = shifted[i] - mean
+                square = deviation * deviation
+                m2 += square
+                m3 += square * deviation
+                m4 += square * square
+            owners[at], marks[at, 0], marks[at, 1], marks[at, 2] = slots[group], origin, low, high
+            sums[at, 0], sums[at, 1], sums[at, 2], sums[at, 3], sums[at, 4] = size, mean, m2, m3, m4
+            at += 1
+    return at

@@ -1,8 +1,9 @@
 """Weighted points that stand for a set of values, with a proven bound on their ranks."""
 
+import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -14,6 +15,7 @@ from dask_reduce.core.numbers import between
 EXACT_VALUES = 8192
 #: No rank is ever off by more than this share of the values.
 RANK_ERROR = 0.001
+_ONE_EACH = np.empty(0, np.int64)
 
 
 def allowed_error(count: int) -> float:
@@ -43,8 +45,11 @@ class Points:
     @classmethod
     def of(cls, values: np.ndarray) -> Self:
         """Every distinct one of some finite values."""
-        distinct, counts = _collapse(np.sort(values), np.empty(0, np.int64))
-        return cls(distinct, counts, len(values))
+        return cls.of_sorted(np.sort(values))
+
+    @classmethod
+    def of_sorted(cls, ascending: np.ndarray) -> Self:
+        return cls(*_collapsed(ascending, _ONE_EACH), len(ascending))
 
     @classmethod
     def merged(cls, runs: Sequence["Points"]) -> "Points":
@@ -53,7 +58,7 @@ class Points:
         values = np.concatenate([run.values for run in runs])
         weights = np.concatenate([run.weights for run in runs])
         order = values.argsort(kind="stable")  # merges the sorted runs
-        values, weights = _collapse(values[order], weights[order])
+        values, weights = _collapsed(values.take(order), weights.take(order))
         tables = [run.classes for run in runs if run.classes is not None]
         return cls(
             values,
@@ -68,6 +73,16 @@ class Points:
     def nbytes(self) -> int:
         return 2 * self.values.nbytes + (0 if self.classes is None else self.classes.nbytes)
 
+    def relabelled(self, slots: np.ndarray) -> "Points":
+        """With class i renumbered as `slots[i]`. Several may become one."""
+        assert self.classes is not None
+        places = slots[: self.classes.shape[1]].tolist()
+        if places == list(range(len(places))):
+            return self
+        moved = np.zeros((len(self.values), max(places) + 1), np.int64)
+        _add_columns(self.classes, slots, moved)
+        return replace(self, classes=moved)
+
     def thinned(self, detail: int, exact_values: int = EXACT_VALUES) -> "Points":
         """Fewer points, within the allowed error. See `spread_limit` for `detail`."""
         if self.exact and len(self.values) <= exact_values:
@@ -77,7 +92,11 @@ class Points:
     def coarsened(self, most_moved: int, detail: int) -> "Points":
         """Move light points onto a neighbour, at most `most_moved` rows from either side."""
         limit = spread_limit(self.values, self.weights, detail)
-        values, weights, moved = _thin(self.values, self.weights, self.count, most_moved, limit)
+        values, weights = np.empty_like(self.values), np.empty_like(self.weights)
+        size, moved = _thin(
+            self.values, self.weights, self.count, most_moved, limit, values, weights
+        )
+        values, weights = values[:size].copy(), weights[:size].copy()
         classes = self.classes
         if classes is not None:
             classes = _pooled(classes, np.arange(len(classes)), weights)
@@ -86,16 +105,15 @@ class Points:
 
     def at_ranks(self, ranks: np.ndarray) -> np.ndarray:
         """The values at 0-based ranks, which are clipped to those that exist."""
-        ranks = np.clip(ranks, 0, self.count - 1)
-        return self.values[np.cumsum(self.weights).searchsorted(ranks, side="right")]
+        return self.values[self.weights[:-1].cumsum().searchsorted(ranks, side="right")]
 
     def quantiles(self, q: np.ndarray) -> list[Any]:
-        """NumPy's linear quantiles: floats on a float axis, else fractions; None if empty."""
+        """NumPy's linear quantiles: floats on a float axis, else exact; None if empty."""
         if not self.count:
             return [None] * len(q)
         ranks, shares = quantile_ranks(self.count, q)
-        lows, highs = self.at_ranks(np.stack([ranks, ranks + 1]))
-        return list(map(between, lows, highs, shares))
+        lows, highs = self.at_ranks(np.array([ranks, ranks + 1]))
+        return interpolated(lows, highs, shares)
 
 
 def quantile_ranks(count: int, q: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -104,19 +122,53 @@ def quantile_ranks(count: int, q: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return ranks.astype(np.int64), shares
 
 
+def interpolated(lows: np.ndarray, highs: np.ndarray, shares: np.ndarray) -> list[Any]:
+    ends = zip(lows.tolist(), highs.tolist(), shares.tolist(), strict=True)
+    return [low if low == high else between(low, high, share) for low, high, share in ends]
+
+
+def thinned_sorted(ascending: np.ndarray, detail: int, exact_values: int) -> Points:
+    """Thinned points for sorted values. Without ties, their ranks depend only on the count."""
+    count = len(ascending)
+    if count > exact_values and not detail:
+        ranks = _thinned_ranks(count, int(allowed_error(count)))
+        values = ascending.take(ranks.values) + 0  # not -0.0
+        distinct = 1 + np.count_nonzero(ascending[1:] != ascending[:-1])
+        if distinct > max(exact_values, 0.9 * count) and (values[1:] != values[:-1]).all():
+            return Points(values, ranks.weights, count, ranks.error, ranks.exact)
+    return Points.of_sorted(ascending).thinned(detail, exact_values)
+
+
+@functools.lru_cache(16)
+def _thinned_ranks(count: int, most_moved: int) -> Points:
+    """The columns of a batch mostly have the same count, and so share these."""
+    ranks = Points(np.arange(count, dtype=np.float64), np.ones(count, np.int64), count)
+    ranks = ranks.coarsened(most_moved, 0)
+    return replace(ranks, values=ranks.values.astype(np.intp))
+
+
+def _collapsed(values: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    distinct, totals = np.empty_like(values), np.empty(len(values), np.int64)
+    size = _collapse(values, weights, distinct, totals)
+    if size == len(values):
+        return distinct, totals
+    return distinct[:size].copy(), totals[:size].copy()
+
+
 @kernel()
-def _collapse(values: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _collapse(
+    values: np.ndarray, weights: np.ndarray, distinct: np.ndarray, totals: np.ndarray
+) -> int:
     """Join equal neighbours. Empty `weights` means one row each."""
-    distinct = np.empty(len(values), values.dtype)
-    totals = np.empty(len(values), np.int64)
     last, total = -1, 0
     for i in range(len(values)):
-        fresh = i == 0 or values[i] != values[i - 1]
+        value = values[i]
+        fresh = i == 0 or value != values[np.uint64(i - 1)]
         last += fresh
         total = (0 if fresh else total) + (weights[i] if len(weights) else 1)
-        distinct[last] = values[i] - values[i] if values[i] == 0 else values[i]  # not -0.0
-        totals[last] = total
-    return distinct[: last + 1].copy(), totals[: last + 1].copy()
+        distinct[np.uint64(last)] = value - value if value == 0 else value  # not -0.0
+        totals[np.uint64(last)] = total
+    return last + 1
 
 
 def _stacked(tables: Sequence[np.ndarray]) -> np.ndarray:
@@ -128,17 +180,29 @@ def _stacked(tables: Sequence[np.ndarray]) -> np.ndarray:
 
 
 @kernel()
+def _add_columns(table: np.ndarray, places: np.ndarray, out: np.ndarray) -> None:
+    for row in range(len(table)):
+        for k in range(table.shape[1]):
+            out[row, np.uint64(places[k])] += table[row, k]
+
+
 def _pooled(classes: np.ndarray, order: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """Add up consecutive rows of `classes[order]` until they make each of `weights`."""
     pooled = np.zeros((len(weights), classes.shape[1]), np.int64)
-    point = filled = 0
-    for row in order:
-        for k in range(classes.shape[1]):
-            pooled[point, k] += classes[row, k]
-            filled += classes[row, k]
-        full = filled == weights[point]
-        point, filled = point + full, 0 if full else filled
+    _pool(classes, order, weights, pooled)
     return pooled
+
+
+@kernel()
+def _pool(classes: np.ndarray, order: np.ndarray, weights: np.ndarray, pooled: np.ndarray) -> None:
+    point = filled = 0
+    for i in range(len(order)):
+        for k in range(classes.shape[1]):
+            rows = classes[np.uint64(order[i]), k]
+            pooled[np.uint64(point), k] += rows
+            filled += rows
+        full = filled == weights[np.uint64(point)]
+        point, filled = point + full, 0 if full else filled
 
 
 def spread_limit(values: np.ndarray, weights: np.ndarray, detail: int) -> float:
@@ -151,18 +215,19 @@ def spread_limit(values: np.ndarray, weights: np.ndarray, detail: int) -> float:
         return math.inf
     if len(values) <= detail:
         return 0.0
-    return _cube_of_level(frozen(values), frozen(weights), detail)
+    sizes = np.empty(len(values) - 1)
+    _cube_roots(frozen(values), frozen(weights), sizes)
+    return water_level(sizes, detail) ** 3
 
 
 @kernel()
-def _cube_of_level(values: np.ndarray, weights: np.ndarray, detail: int) -> float:
+def _cube_roots(values: np.ndarray, weights: np.ndarray, sizes: np.ndarray) -> None:
     """A third of a float's bits is its cube root within 4%, at a tenth of the cost."""
-    sizes = np.empty(len(values) - 1)
     for i in range(len(sizes)):
-        size = min(offset(values[i + 1], values[i]) ** 2 * min(weights[i], weights[i + 1]), 1e300)
+        gap = offset(values[i + 1], values[i])
+        size = min(gap * gap * min(weights[i], weights[i + 1]), 1e300)
         root = np.int64(np.float64(size).view(np.int64) * (1 / 3)) + 0x2A9F_7893_782D_A1CE
         sizes[i] = np.int64(root).view(np.float64) if size > 0 else 0.0
-    return water_level(sizes, detail) ** 3
 
 
 @kernel()
@@ -182,20 +247,26 @@ def water_level(sizes: np.ndarray, parts: int) -> float:
 
 @kernel()
 def _thin(
-    values: np.ndarray, weights: np.ndarray, count: int, most_moved: int, limit: float
-) -> tuple[np.ndarray, np.ndarray, int]:
-    kept_values = np.empty(len(values), values.dtype)
-    kept_weights = np.empty(len(values), np.int64)
+    values: np.ndarray,
+    weights: np.ndarray,
+    count: int,
+    most_moved: int,
+    limit: float,
+    kept_values: np.ndarray,
+    kept_weights: np.ndarray,
+) -> tuple[int, int]:
+    """How many points are kept, and the most rows that moved."""
     kept = before = worst = i = 0
     tie = max(count // 512, 4 * most_moved)
     while i < len(values):
         # Cells shrink toward both ends, which keeps the extremes and sharpens tail quantiles.
-        cap = min(most_moved, before // 16, (count - before) // 32)
+        cap = min(most_moved, min(before >> 4, (count - before) >> 5))
         first, left, right = i, 0, 0
         # The neighbours of a large tie stay too, so that a cut beside it can part it from them.
         after_tie = i > 0 and weights[i - 1] > tie
         while not after_tie and left + weights[i] <= cap and weights[i + 1] <= cap:
-            if (left + weights[i]) * offset(values[i + 1], values[first]) ** 2 > limit:
+            gap = offset(values[i + 1], values[first])
+            if (left + weights[i]) * gap * gap > limit:
                 break
             left += weights[i]
             i += 1
@@ -203,7 +274,8 @@ def _thin(
         i += 1
         # A value heavier than the cap takes on no neighbours.
         while weights[centre] <= cap and right + weights[i] <= cap and weights[i + 1] <= tie:
-            if (right + weights[i]) * offset(values[i], values[centre]) ** 2 > limit:
+            gap = offset(values[i], values[centre])
+            if (right + weights[i]) * gap * gap > limit:
                 break
             right += weights[i]
             i += 1
@@ -211,5 +283,5 @@ def _thin(
         kept_weights[kept] = left + weights[centre] + right
         before += kept_weights[kept]
         kept += 1
-        worst = max(worst, left, right)
-    return kept_values[:kept].copy(), kept_weights[:kept].copy(), worst
+        worst = max(worst, max(left, right))
+    return kept, worst

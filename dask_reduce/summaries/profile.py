@@ -10,7 +10,7 @@ from dask_reduce.core.batch import one_chunk
 from dask_reduce.core.columns import ORDERED, Kind, kind_of
 from dask_reduce.core.frames import to_pandas
 from dask_reduce.core.groups import sort_order
-from dask_reduce.core.hashing import number_words, words_of
+from dask_reduce.core.hashing import words_of
 from dask_reduce.core.numbers import EXACT_IN_FLOAT, plain_numbers
 from dask_reduce.summaries.base import ColumnSummary
 from dask_reduce.summaries.cells import Cells
@@ -56,7 +56,7 @@ class ColumnProfile:
             self.sketch.add(words_of(cells.tally.keys[0].drop_null()))
         elif self.sketch:
             (run,) = added[self.distribution]
-            self.sketch.add(number_words(run.values if run.exact else cells.finite.values))
+            self.sketch.add(run.values if run and run.exact else cells.finite.values)
 
     def merge(self, other: Self, slots: np.ndarray) -> None:
         self.nulls += other.nulls
@@ -117,11 +117,16 @@ class ColumnProfile:
 
 
 def _commonest(counts: np.ndarray, above: float) -> np.ndarray:
-    candidates = np.flatnonzero(counts > above)
+    least = np.sort(counts)[-_TOP:][:1].sum()
+    candidates = np.flatnonzero(counts > max(above, least))
+    if least > above:
+        candidates = np.append(candidates, np.flatnonzero(counts == least)[:_TOP])
     return candidates[np.argsort(-counts[candidates], kind="stable")[:_TOP]]
 
 
 def _listed(values: Any) -> list[Any]:
+    if isinstance(values, np.ndarray) and values.dtype == np.float64:
+        return [None if value != value else value for value in values.tolist()]
     try:
         listed = [None if pd.isna(value) else value for value in pd.Series(values).tolist()]
         repr(listed)

@@ -20,10 +20,12 @@ def as_column(positions: list[Any], field: pa.Field) -> Any:
     if kind_of(field) is Kind.TIME:
         ticks = [None if position is None else round(position) for position in positions]
         return to_pandas(as_times(ticks, field.type))
+    if pa.types.is_floating(field.type):
+        return np.array(positions, np.float64)
     return plain_numbers(
         [
             (float(position) if abs(position) <= EXACT_IN_FLOAT else round(position))
-            if isinstance(position, Fraction)
+            if type(position) is Fraction
             else position
             for position in positions
         ]
