@@ -5,6 +5,7 @@ greatest value, each with half the rows. Buckets for which that is too coarse ar
 so a poor grid costs only time.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,10 +17,11 @@ from dask_reduce.core.groups import count_codes
 from dask_reduce.core.jit import frozen, kernel, offset
 from dask_reduce.summaries.counts import cross_count
 from dask_reduce.summaries.grid import MAX_BUCKETS, Grid, centre_and_scale, key_of
-from dask_reduce.summaries.points import Points, allowed_error, spread_limit, thinned_sorted
+from dask_reduce.summaries.points import Points, allowed_error, pooled, spread_limit, thinned_sorted
 
 _SORT_BELOW = 1 << 14  # values; under this, sorting is cheaper than preparing buckets
 _NARROW = 4096
+_FEW_CLASSES = 8  # more are counted in a second sweep, once the buckets are joined
 _PILOT = 1024
 _WINDOW = 32  # pilot values over which density is measured
 _BUCKET_SHARE = 0.0005  # of the rows, aimed at for the fullest bucket
@@ -48,10 +50,10 @@ class Classes(NamedTuple):
         slots = slots[: self.size].astype(np.int32)
         return Classes(slots.take(self.codes), int(slots.max()) + 1)
 
-    def by(self, keys: np.ndarray, row_of: np.ndarray, rows: int, first: int = 0) -> np.ndarray:
-        """Counts by (`row_of[key - first]`, class)."""
-        table = np.zeros((rows, self.size), np.int64)
-        cross_count(frozen(keys), first, row_of, frozen(self.codes), table)
+    def by(self, keys: np.ndarray, first: int, size: int) -> np.ndarray:
+        """Counts by (key - first, class)."""
+        table = np.zeros((size, self.size), np.int64)
+        _cross(frozen(keys), first, frozen(self.codes), self.size, table.ravel())
         return table
 
 
@@ -76,16 +78,15 @@ def _by_sorting(values: np.ndarray, classes: Classes, detail: int, exact_values:
     points = thinned_sorted(values.take(order), detail, exact_values)
     owners = np.repeat(np.arange(len(points.values)), points.weights)
     ordered = Classes(classes.codes.take(order), classes.size)
-    size = len(points.values)
-    return replace(points, classes=ordered.by(owners, np.arange(size), size))
+    return replace(points, classes=ordered.by(owners, 0, len(points.values)))
 
 
 def _count_each(values: np.ndarray, classes: Classes | None) -> Points | None:
     """Integers in a narrow range need no grid: each has a bucket of its own."""
-    low = int(values.min())
-    if (size := int(values.max()) - low + 1) > _NARROW:
+    low, high = _extremes(values)
+    if (size := high - low + 1) > _NARROW:
         return None
-    table = classes and classes.by(values, np.arange(size), size, low)
+    table = classes and classes.by(values, low, size)
     counts = count_codes(values, size, low) if table is None else table.sum(axis=1)
     (seen,) = counts.nonzero()
     return Points(
@@ -98,8 +99,11 @@ def _on_grid(
 ) -> Points:
     """A cell is a bucket with rows, or a run of light ones."""
     buckets, cell_of = grid.buckets(values), np.empty(grid.size, np.int64)
-    counts, ends = np.zeros(grid.size, np.uint32), np.empty(2 * grid.size, values.dtype)
-    _count(values, buckets, *_LIMITS[values.dtype.kind], counts, ends)
+    few = classes if classes and classes.size <= _FEW_CLASSES else None
+    by_bucket = np.zeros((grid.size, few.size if few else 1), np.uint32)
+    ends, codes = np.empty(2 * grid.size, values.dtype), few and frozen(few.codes)
+    _count(values, buckets, codes, *_LIMITS[values.dtype.kind], by_bucket.ravel(), ends)
+    counts = functools.reduce(np.add, by_bucket.T[1:], by_bucket[:, 0].copy())
     most_moved = int(0.8 * allowed_error(len(values)))
     many = np.count_nonzero(counts) > exact_values or _exceeds(values, exact_values)
     sparing = many and not detail
@@ -121,8 +125,13 @@ def _on_grid(
         runs.append(_by_sorting(taken, among, 0, len(rows)) if among else Points.of(taken))
     points, lower = _points(counts, ends, coarse, known, sparing)
     if classes:
+        if few:
+            by_cell = pooled(by_bucket, np.arange(grid.size), counts)
+        else:
+            by_cell = np.zeros((len(counts), classes.size), np.int64)
+            cross_count(buckets, cell_of, frozen(classes.codes), by_cell)
         halves = np.zeros((len(points.values) + 1, classes.size), np.int64)
-        _halve(classes.by(buckets, cell_of, len(counts)), ends, coarse, lower, halves)
+        _halve(by_cell, ends, coarse, lower, halves)
         points = replace(points, classes=halves[:-1])
     if sparing and not runs:
         return points
@@ -158,6 +167,20 @@ def _choose_grid(values: np.ndarray) -> Grid | None:
 
 
 @kernel()
+def _extremes(values: np.ndarray) -> tuple[int, int]:
+    low = high = values[0]
+    for i in range(len(values)):
+        low, high = min(low, values[i]), max(high, values[i])
+    return low, high
+
+
+@kernel()
+def _cross(keys: np.ndarray, first: int, codes: np.ndarray, width: int, table: np.ndarray) -> None:
+    for i in range(len(keys)):
+        table[np.uint64((keys[i] - first) * width + codes[i])] += 1
+
+
+@kernel()
 def _key_spans(pilot: np.ndarray, centre: Any, scale: float) -> tuple[int, int, float]:
     """The first and last key, and the least distance between the keys of a window's ends."""
     narrowest = float(1 << 51)
@@ -171,18 +194,23 @@ def _key_spans(pilot: np.ndarray, centre: Any, scale: float) -> tuple[int, int, 
 def _count(
     values: np.ndarray,
     buckets: np.ndarray,
+    codes: np.ndarray | None,
     least: Any,
     most: Any,
     counts: np.ndarray,
     ends: np.ndarray,
 ) -> None:
-    """For each bucket: its rows, and in `ends` its least and then its greatest value."""
-    for bucket in range(len(counts)):
+    """For each bucket: its rows of each class, and its least and then its greatest value."""
+    width = np.uint64(2 * len(counts) // len(ends))
+    for bucket in range(len(ends) >> 1):
         ends[2 * bucket], ends[2 * bucket + 1] = most, least
     for i in range(len(values)):
         at, value = np.uint64(buckets[i]), values[i]
         lower, upper = at + at, at + at + np.uint64(1)
-        counts[at] += 1
+        if codes is None:
+            counts[at] += 1
+        else:
+            counts[at * width + np.uint64(codes[i])] += 1
         low, high = ends[lower], ends[upper]
         ends[lower] = value if value < low else low
         ends[upper] = value if value > high else high

@@ -43,7 +43,7 @@ class ColumnCounts:
             row_of = np.where(null, len(kept), len(kept) + 1)
             row_of[kept] = np.arange(len(kept))
             counts = np.zeros((len(kept) + 2, len(slots)), np.int64)
-            cross_count(tally.codes, 0, row_of, cells.groups.codes, counts)
+            cross_count(tally.codes, row_of, cells.groups.codes, counts)
         keys = (tally.keys[0].take(kept),)
         self._include(keys, counts[: len(kept)], credit[kept], counts[len(kept)], slots)
 
@@ -95,8 +95,8 @@ class Counts(ColumnSummary[ColumnCounts]):
 
 @kernel()
 def cross_count(
-    keys: np.ndarray, first: int, row_of: np.ndarray, groups: np.ndarray, counts: np.ndarray
+    keys: np.ndarray, row_of: np.ndarray, groups: np.ndarray, counts: np.ndarray
 ) -> None:
-    """Count each row at `counts[row_of[key - first], group]`."""
+    """Count each row at `counts[row_of[key], group]`."""
     for i in range(len(keys)):
-        counts[np.uint64(row_of[np.uint64(keys[i] - first)]), np.uint32(groups[i])] += 1
+        counts[np.uint64(row_of[np.uint32(keys[i])]), np.uint32(groups[i])] += 1

@@ -24,10 +24,10 @@ class ColumnMoments:
     The origin is a value of the group, so nothing is lost to a large common offset.
     """
 
-    def __init__(self, type_: pa.DataType) -> None:
-        self.marks = np.zeros((0, 3), axis_of(type_))
-        self.sums = np.zeros((0, 5))
-        self.infinite = np.zeros(0, np.int64)
+    def __init__(self, type_: pa.DataType, groups: int = 0) -> None:
+        self.marks = np.zeros((groups, 3), axis_of(type_))
+        self.sums = np.zeros((groups, 5))
+        self.infinite = np.zeros(groups, np.int64)
 
     @property
     def nbytes(self) -> int:
@@ -46,14 +46,15 @@ class ColumnMoments:
         owners = np.empty(most, np.int64)
         blocks = _measure(values, bounds, slots, np.empty(_BLOCK), owners, marks, sums)
         _combine(marks, sums, owners[:blocks], self.marks, self.sums)
-        if len(values) < len(cells.array):
+        if np.count_nonzero(infinite):
             np.add.at(self.infinite, slots, infinite)
 
     def merge(self, other: Self, slots: np.ndarray) -> None:
         slots = slots[: len(other.sums)]
         self.reserve(max(slots.tolist(), default=-1) + 1)
         _combine(other.marks, other.sums, slots, self.marks, self.sums)
-        np.add.at(self.infinite, slots, other.infinite)
+        if np.count_nonzero(other.infinite):
+            np.add.at(self.infinite, slots, other.infinite)
 
     def points(self) -> Points:
         """The first group as just its least and greatest value."""
@@ -101,7 +102,7 @@ class Moments(ColumnSummary[ColumnMoments]):
     """The summary behind :func:`moments`, for use in :func:`scan`."""
 
     def new_state(self, field: pa.Field) -> ColumnMoments:
-        return ColumnMoments(field.type)
+        return ColumnMoments(field.type, len(self.groups))
 
     def result(self) -> Any:
         order = self.groups.order()

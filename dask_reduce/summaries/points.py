@@ -66,7 +66,7 @@ class Points:
             sum(run.count for run in runs),
             sum(run.error for run in runs),
             all(run.exact for run in runs),
-            _pooled(_stacked(tables), order, weights) if tables else None,
+            pooled(_stacked(tables), order, weights) if tables else None,
         )
 
     @property
@@ -99,7 +99,7 @@ class Points:
         values, weights = values[:size].copy(), weights[:size].copy()
         classes = self.classes
         if classes is not None:
-            classes = _pooled(classes, np.arange(len(classes)), weights)
+            classes = pooled(classes, np.arange(len(classes)), weights)
         exact = self.exact and not moved
         return Points(values, weights, self.count, self.error + moved, exact, classes)
 
@@ -186,20 +186,22 @@ def _add_columns(table: np.ndarray, places: np.ndarray, out: np.ndarray) -> None
             out[row, np.uint64(places[k])] += table[row, k]
 
 
-def _pooled(classes: np.ndarray, order: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def pooled(classes: np.ndarray, order: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """Add up consecutive rows of `classes[order]` until they make each of `weights`."""
-    pooled = np.zeros((len(weights), classes.shape[1]), np.int64)
-    _pool(classes, order, weights, pooled)
-    return pooled
+    table = np.zeros((len(weights), classes.shape[1]), np.int64)
+    _pool(classes, order, weights, table)
+    return table
 
 
 @kernel()
-def _pool(classes: np.ndarray, order: np.ndarray, weights: np.ndarray, pooled: np.ndarray) -> None:
+def _pool(classes: np.ndarray, order: np.ndarray, weights: np.ndarray, table: np.ndarray) -> None:
     point = filled = 0
     for i in range(len(order)):
+        if point == len(weights):  # only empty rows are left
+            break
         for k in range(classes.shape[1]):
             rows = classes[np.uint64(order[i]), k]
-            pooled[np.uint64(point), k] += rows
+            table[np.uint64(point), k] += rows
             filled += rows
         full = filled == weights[np.uint64(point)]
         point, filled = point + full, 0 if full else filled

@@ -34,7 +34,7 @@ class ColumnProfile:
         kind = kind_of(field)
         self.field = field
         self.nulls = 0
-        self.moments = ColumnMoments(field.type) if moments and kind is Kind.NUMBER else None
+        self.moments = ColumnMoments(field.type, 1) if moments and kind is Kind.NUMBER else None
         self.distribution = ColumnDistribution(field.type) if kind in ORDERED else None
         # Decimals may differ only in digits that a float lacks.
         by_value = kind is Kind.CATEGORY or pa.types.is_decimal(field.type)

@@ -55,7 +55,9 @@ class Ranks:
         if not finite:
             valid = np.isfinite(values) & (valid if len(valid) else True)
         batch.release(self.name)
-        return frozen(np.where(valid, cells, len(self.cuts) + 1) if len(valid) else cells)
+        if len(valid):  # without a branch for each row, as `np.where` has
+            np.maximum(cells, ~valid * np.int16(len(self.cuts) + 1), out=cells)
+        return frozen(cells)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
@@ -87,7 +89,7 @@ class RankProducts(Summary):
         if self.gappy:
             gaps = [np.flatnonzero(cells[j] > len(self.ranks[j].cuts)) for j in self.gappy]
             for own, counts in zip(cells, self.counts, strict=True):
-                for row, some in zip(counts, [*(own[rows] for rows in gaps), own], strict=True):
+                for row, some in zip(counts, [*map(own.take, gaps), own], strict=True):
                     row += count_codes(frozen(some), len(row), 0)
 
     def merge(self, other: Self) -> None:

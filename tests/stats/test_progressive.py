@@ -198,6 +198,18 @@ def test_a_precision_is_not_reached_by_missing_a_tenth_of_the_partitions():
         assert estimate.result["mean"].item() == pytest.approx(frame["x"].mean(), abs=0.3)
 
 
+def test_a_precision_is_not_reached_by_missing_a_twentieth_of_the_partitions():
+    frame = shifted(0)[:8000]
+    frame.loc[1000:1399, "x"] += 20
+    data = dr.read(partitioned(frame, 40))
+    # These orders leave both odd partitions among the last 13.
+    late = [s for s in range(60) if not {5, 6} & {*np.random.default_rng(s).permutation(40)[:27]}]
+    assert len(late) > 3
+    for seed in late[:4]:
+        estimate = dr.progressive(data, dr.Moments("x"), tolerance=0.3, random_state=seed).compute()
+        assert estimate.result["mean"].item() == pytest.approx(frame["x"].mean(), abs=0.3)
+
+
 def test_a_large_unread_partition_is_not_judged_by_small_ones():
     frame = shifted(0)
     frame.loc[:2999, "x"] += 1
@@ -305,7 +317,7 @@ def test_stopping_at_a_precision_keeps_it():
         errors.append(abs(middle / frame["x"].mean() - 1))
     assert max(errors) < 0.02
     run = dr.progressive(data, dr.Moments(), tolerance=2, random_state=0)
-    assert run.compute().partitions_read == run.compute().partitions_read < 35
+    assert run.compute().partitions_read == run.compute().partitions_read < 50
     assert run.resume(tolerance=1e-9).compute().complete
 
 

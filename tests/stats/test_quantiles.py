@@ -43,7 +43,7 @@ def test_rank_error_on_hard_shapes(shapes, parts):
         assert (result[name].iloc[0], result[name].iloc[-1]) == (values.min(), values.max())
 
 
-@pytest.mark.parametrize("parts", [1, 12])
+@pytest.mark.parametrize("parts", [1, 12, 80])
 def test_exact_equals_numpy(shapes, parts):
     result = dr.quantiles(partitioned(shapes, parts), Q, exact=True).compute()
     np.testing.assert_array_equal(result, np.quantile(shapes, Q, axis=0))

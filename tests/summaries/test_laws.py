@@ -13,6 +13,7 @@ from dask_reduce.core.groups import By, sort_order
 from dask_reduce.core.matrix import Centres
 from dask_reduce.summaries.base import Groups
 from dask_reduce.summaries.bins import BinEnds, BinTotals, bin_codes
+from dask_reduce.summaries.buckets import Classes, summarize
 from dask_reduce.summaries.class_points import ClassPoints
 from dask_reduce.summaries.covariance import CrossProducts
 from dask_reduce.summaries.distinct import Distinct
@@ -232,6 +233,32 @@ def test_a_sketchs_stated_error_is_true_and_small(shape, detail):
     assert np.abs(running - at_or_below).max() <= points.error
     assert np.abs(running - points.weights - below).max() <= points.error
     assert points.error <= RANK_ERROR * len(values)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize(("size", "classes"), [(12_000, 3), (60_000, 3), (60_000, 40)])
+def test_each_class_is_counted_within_the_error(shape, size, classes):
+    rng = np.random.default_rng(2)
+    values = SHAPES[shape](rng, size)
+    codes = np.where(values > np.median(values), 0, rng.integers(0, classes, size)).astype("i4")
+    points = summarize(values, 0, EXACT_VALUES, Classes(codes, classes))
+    np.testing.assert_array_equal(points.classes.sum(axis=1), points.weights)
+    np.testing.assert_array_equal(points.classes.sum(axis=0), np.bincount(codes))
+    for k in range(classes):
+        true = np.sort(values[codes == k]).searchsorted(points.values, "right")
+        assert np.abs(points.classes[:, k].cumsum() - true).max() <= points.error
+
+
+def test_looking_at_a_sketch_does_not_change_it():
+    rng = np.random.default_rng(0)
+    watched, unseen = Sketch(np.dtype(float)), Sketch(np.dtype(float))
+    for batch in rng.normal(size=(25, 3000)):
+        watched.add(batch)
+        watched.points()
+        unseen.add(batch)
+        batch[:] = 0  # a batch's memory may be used again
+    np.testing.assert_array_equal(watched.points().values, unseen.points().values)
+    assert 0 not in unseen.points().values
 
 
 def test_a_sketch_stays_small():
