@@ -17,11 +17,18 @@ from dask_reduce.core.groups import count_codes
 from dask_reduce.core.jit import frozen, kernel, offset
 from dask_reduce.summaries.counts import cross_count
 from dask_reduce.summaries.grid import MAX_BUCKETS, Grid, centre_and_scale, key_of
-from dask_reduce.summaries.points import Points, allowed_error, pooled, spread_limit, thinned_sorted
+from dask_reduce.summaries.points import (
+    Points,
+    allowed_error,
+    count_distinct,
+    pooled,
+    spread_limit,
+    thinned_sorted,
+)
 
 _SORT_BELOW = 1 << 14  # values; under this, sorting is cheaper than preparing buckets
 _NARROW = 4096
-_FEW_CLASSES = 8  # more are counted in a second sweep, once the buckets are joined
+_FEW_CLASSES = 16  # more are counted in a second sweep, once the buckets are joined
 _PILOT = 1024
 _WINDOW = 32  # pilot values over which density is measured
 _BUCKET_SHARE = 0.0005  # of the rows, aimed at for the fullest bucket
@@ -123,6 +130,8 @@ def _on_grid(
         rows = rows[: _rows_in(buckets, coarse.take(cell_of), rows)]
         taken, among = values.take(rows), classes and Classes(classes.codes[rows], classes.size)
         runs.append(_by_sorting(taken, among, 0, len(rows)) if among else Points.of(taken))
+    # Both ends place a class's edge better. With many classes they take too much memory.
+    sparing = sparing and not few
     points, lower = _points(counts, ends, coarse, known, sparing)
     if classes:
         if few:
@@ -150,8 +159,7 @@ def _points(
 
 def _exceeds(values: np.ndarray, distinct: int) -> bool:
     """Whether the first values already prove that there are more than `distinct`."""
-    first = np.sort(values[: distinct * 5 // 4])
-    return bool(np.count_nonzero(first[1:] != first[:-1]) >= distinct)
+    return count_distinct(np.sort(values[: distinct * 5 // 4])) > distinct
 
 
 def _choose_grid(values: np.ndarray) -> Grid | None:
@@ -163,7 +171,9 @@ def _choose_grid(values: np.ndarray) -> Grid | None:
     shift = max(2, round(math.log2(max(narrowest * share * _PILOT / _WINDOW, 1))))
     first, last = (first >> shift) - (_MARGIN >> shift), (last >> shift) + (_MARGIN >> shift)
     size = last - first + 1
-    return Grid(centre, scale, shift, first, size) if size <= min(MAX_BUCKETS, len(values)) else None
+    return (
+        Grid(centre, scale, shift, first, size) if size <= min(MAX_BUCKETS, len(values)) else None
+    )
 
 
 @kernel()

@@ -7,9 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from dask_reduce.core.batch import Batch
+from dask_reduce.core.columns import is_bytes, is_text
 from dask_reduce.core.groups import By, Tally
+from dask_reduce.core.hashing import words_of
 from dask_reduce.core.jit import frozen, kernel
 from dask_reduce.core.numbers import numbers_of
+from dask_reduce.summaries.points import EXACT_VALUES, count_distinct
 
 
 class Finite(NamedTuple):
@@ -52,6 +55,17 @@ class Cells:
     @functools.cached_property
     def tally(self) -> Tally:
         return Tally.of([self.array])
+
+    @functools.cached_property
+    def words(self) -> np.ndarray | None:
+        """A hash of each value that is not null, for text too varied to be worth a tally."""
+        type_ = self.array.type
+        if len(self.array) < 4 * EXACT_VALUES or not (is_text(type_) or is_bytes(type_)):
+            return None
+        pilot = words_of(self.array[: 2 * EXACT_VALUES].drop_null())
+        if count_distinct(np.sort(pilot)) <= EXACT_VALUES:
+            return None
+        return words_of(self.array.drop_null())
 
 
 @kernel()

@@ -6,11 +6,13 @@ import numpy as np
 import pyarrow as pa
 
 from dask_reduce.core.columns import FLAT
-from dask_reduce.core.groups import Keys, unite
-from dask_reduce.core.jit import kernel
+from dask_reduce.core.groups import Keys, Tally, unite
+from dask_reduce.core.jit import frozen, kernel
 from dask_reduce.summaries.base import ColumnSummary, grown
 from dask_reduce.summaries.cells import Cells
-from dask_reduce.summaries.points import EXACT_VALUES
+from dask_reduce.summaries.points import EXACT_VALUES, Points
+
+_SIEVE_BITS = 18
 
 
 class ColumnCounts:
@@ -32,9 +34,14 @@ class ColumnCounts:
         return self.counts.nbytes + self.credit.nbytes + sum(key.nbytes for key in self.keys)
 
     def add(self, cells: Cells, slots: np.ndarray) -> None:
-        tally = cells.tally
+        if cells.words is None:
+            tally, groups, charge = cells.tally, cells.groups.codes, 0
+        else:
+            rows, charge = _candidates(cells.array, cells.words)
+            tally, groups = Tally.of([cells.array.take(rows)]), frozen(cells.groups.codes[rows])
+            self.exact = False
         null = tally.keys[0].is_null().to_numpy(zero_copy_only=False)
-        credit = self._charged(np.where(null, 0, tally.counts))
+        credit = self._charged(np.where(null, 0, np.maximum(tally.counts - charge, 0)))
         kept = np.flatnonzero(credit > 0)
         if len(slots) == 1:
             counts = np.concatenate([tally.counts[kept], [tally.counts[null].sum()]])[:, None]
@@ -43,7 +50,7 @@ class ColumnCounts:
             row_of = np.where(null, len(kept), len(kept) + 1)
             row_of[kept] = np.arange(len(kept))
             counts = np.zeros((len(kept) + 2, len(slots)), np.int64)
-            cross_count(tally.codes, row_of, cells.groups.codes, counts)
+            cross_count(tally.codes, row_of, groups, counts)
         keys = (tally.keys[0].take(kept),)
         self._include(keys, counts[: len(kept)], credit[kept], counts[len(kept)], slots)
 
@@ -83,6 +90,26 @@ class ColumnCounts:
             return credit
         self.exact = False
         return credit - np.sort(credit)[-EXACT_VALUES - 1]
+
+
+def _candidates(array: pa.Array, words: np.ndarray) -> tuple[np.ndarray, int]:
+    """Rows that include all nulls and all values that outlast the charge; and that charge.
+
+    Hashes only rule values out. One that two values share counts too many rows, never too few.
+    """
+    seen = Points.of(words.view(np.int64))
+    charge = int(np.sort(seen.weights)[-EXACT_VALUES - 1])
+    sieve = np.zeros(1 << _SIEVE_BITS, np.bool_)
+    sieve[_top_bits(seen.values[seen.weights > charge].view(np.uint64))] = True
+    kept = passed = sieve.take(_top_bits(words))
+    if array.null_count:
+        kept = array.is_null().to_numpy(zero_copy_only=False).copy()
+        kept[~kept] = passed
+    return np.flatnonzero(kept), charge
+
+
+def _top_bits(words: np.ndarray) -> np.ndarray:
+    return (words * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(64 - _SIEVE_BITS)).view(np.int64)
 
 
 class Counts(ColumnSummary[ColumnCounts]):

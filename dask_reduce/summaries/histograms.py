@@ -14,12 +14,14 @@ from dask_reduce.summaries.distribution import ColumnDistribution
 from dask_reduce.summaries.points import Points
 
 _FEW_CLASSES = 16
+_SHARED_COUNTS = 4096  # classes times columns
 
 
 class ColumnHistogram:
     """The rows of a few classes share their points. Many would make each point too large."""
 
-    def __init__(self, type_: pa.DataType) -> None:
+    def __init__(self, type_: pa.DataType, few: int) -> None:
+        self.few = few
         self.shared, self.apart = WatchedClassPoints(type_), ColumnDistribution(type_)
 
     @property
@@ -27,17 +29,21 @@ class ColumnHistogram:
         return self.shared.nbytes + self.apart.nbytes
 
     def add(self, cells: Cells, slots: np.ndarray) -> None:
-        (self.shared if slots.max() < _FEW_CLASSES else self.apart).add(cells, slots)
+        (self.shared if slots.max() < self.few else self.apart).add(cells, slots)
 
     def merge(self, other: Self, slots: np.ndarray) -> None:
         self.apart.merge(other.apart, slots)
-        if slots.max(initial=0) < _FEW_CLASSES:
+        if slots.max(initial=0) < self.few:
             self.shared.merge(other.shared, slots)
             return
         for run in other.shared.sketch.runs:
             for slot, own in zip(slots.tolist(), _by_class(run), strict=False):
                 if own.count:
                     self.apart.sketch(slot).place(own)
+
+    def compact(self) -> None:
+        self.shared.compact()
+        self.apart.compact()
 
     def runs(self, classes: np.ndarray) -> list[Points]:
         """The points of these slots, without their classes."""
@@ -84,6 +90,9 @@ def _by_class(run: Points) -> list[Points]:
 
 class Histograms(ColumnSummary[ColumnHistogram]):
     kinds = ORDERED
+    #: The most classes that share their points, in a table of few columns.
+    most_shared = 128
 
     def new_state(self, field: pa.Field) -> ColumnHistogram:
-        return ColumnHistogram(field.type)
+        few = max(_FEW_CLASSES, _SHARED_COUNTS // len(self.names))
+        return ColumnHistogram(field.type, min(few, self.most_shared))

@@ -127,14 +127,18 @@ def interpolated(lows: np.ndarray, highs: np.ndarray, shares: np.ndarray) -> lis
     return [low if low == high else between(low, high, share) for low, high, share in ends]
 
 
+def count_distinct(ascending: np.ndarray) -> int:
+    return int(np.count_nonzero(ascending[1:] != ascending[:-1])) + min(len(ascending), 1)
+
+
 def thinned_sorted(ascending: np.ndarray, detail: int, exact_values: int) -> Points:
     """Thinned points for sorted values. Without ties, their ranks depend only on the count."""
     count = len(ascending)
     if count > exact_values and not detail:
         ranks = _thinned_ranks(count, int(allowed_error(count)))
         values = ascending.take(ranks.values) + 0  # not -0.0
-        distinct = 1 + np.count_nonzero(ascending[1:] != ascending[:-1])
-        if distinct > max(exact_values, 0.9 * count) and (values[1:] != values[:-1]).all():
+        varied = count_distinct(ascending) > max(exact_values, 0.9 * count)
+        if varied and count_distinct(values) == len(values):
             return Points(values, ranks.weights, count, ranks.error, ranks.exact)
     return Points.of_sorted(ascending).thinned(detail, exact_values)
 
@@ -174,9 +178,11 @@ def _collapse(
 def _stacked(tables: Sequence[np.ndarray]) -> np.ndarray:
     """Tables one below the other. One that is narrower has not met the later classes."""
     width = max(table.shape[1] for table in tables)
-    return np.concatenate(
-        [np.pad(t, ((0, 0), (0, width - t.shape[1]))) if t.shape[1] < width else t for t in tables]
-    )
+    stacked, start = np.zeros((sum(map(len, tables)), width), np.int64), 0
+    for table in tables:
+        stacked[start : start + len(table), : table.shape[1]] = table
+        start += len(table)
+    return stacked
 
 
 @kernel()
@@ -199,9 +205,10 @@ def _pool(classes: np.ndarray, order: np.ndarray, weights: np.ndarray, table: np
     for i in range(len(order)):
         if point == len(weights):  # only empty rows are left
             break
+        source, target = np.uint64(order[i]), np.uint64(point)
         for k in range(classes.shape[1]):
-            rows = classes[np.uint64(order[i]), k]
-            table[np.uint64(point), k] += rows
+            rows = classes[source, k]
+            table[target, k] += rows
             filled += rows
         full = filled == weights[np.uint64(point)]
         point, filled = point + full, 0 if full else filled

@@ -53,7 +53,8 @@ class ColumnProfile:
         self.nulls += cells.array.null_count
         added = {part: part.add(cells, slots) for part in self._parts}
         if self.sketch and self.counts:
-            self.sketch.add(words_of(cells.tally.keys[0].drop_null()))
+            words = cells.words
+            self.sketch.add(words_of(cells.tally.keys[0].drop_null()) if words is None else words)
         elif self.sketch:
             (run,) = added[self.distribution]
             self.sketch.add(run.values if run and run.exact else cells.finite.values)

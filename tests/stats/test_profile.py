@@ -106,3 +106,16 @@ def test_awkward_types():
     assert result["exact"].tolist() == [True, True, True, False]
     intervals = pd.DataFrame({"bin": pd.cut([1, 2, 9], [0, 5, 10])})
     assert dr.profile(intervals).compute().loc["bin", "top"] == [("(0, 5]", 2), ("(5, 10]", 1)]
+
+
+@pytest.mark.parametrize("parts", [1, 2, 9])
+@pytest.mark.parametrize("common", [0, 0.3])
+def test_varied_text_keeps_its_common_values_and_nulls(parts, common):
+    rng = np.random.default_rng(0)
+    codes = np.where(rng.random(80_000) < common, rng.zipf(1.5, 80_000), -np.arange(80_000))
+    text = pd.Series(codes).astype(str).mask(rng.random(80_000) < common / 3)
+    row = dr.profile(partitioned({"t": text}, parts)).compute().iloc[0]
+    assert (row["nulls"], row["count"], row["exact"]) == (text.isna().sum(), text.count(), False)
+    assert row["distinct"] == pytest.approx(text.nunique(), rel=0.03)
+    counts = text.value_counts()
+    assert [top for top in row["top"] if top[1] > 1] == list(counts[counts > 1][:5].items())
