@@ -74,7 +74,7 @@ class Findings:
 
     @property
     def nbytes(self) -> int:
-        return sum(part.nbytes for part in (*self.held, *self.sketches.values()))
+        return sum(v.nbytes for v in self.held) + sum(s.nbytes for s in self.sketches.values())
 
     def add(self, values: np.ndarray) -> None:
         ends = self.search.brackets
@@ -104,7 +104,7 @@ class Findings:
         elif len(self.held) > _MOST_PIECES:
             self.held = [np.concatenate(self.held)]
 
-    def _sorted(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _sorted(self) -> tuple[np.ndarray, Any, Any]:
         """The values held, and where those inside each bracket start and stop."""
         lows, highs = self.search.brackets
         held = np.concatenate([lows[:0], *self.held])
@@ -162,7 +162,7 @@ def _split(
         counts[bucket] += 1
         out[kept] = values[i]
         kept += np.uint64(wanted[bucket])
-    return np.int64(kept)
+    return int(kept)
 
 
 class ColumnBrackets:

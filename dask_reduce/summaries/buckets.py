@@ -236,7 +236,7 @@ def _join_light(
     """
     cell, room, before = -1, 0, 0
     for bucket in range(len(counts)):
-        count = np.int64(counts[bucket])
+        count: Any = np.int64(counts[bucket])
         if count:
             if count > room:
                 cell, room = cell + 1, min(most, min(before >> 4, (rows - before) >> 5))
@@ -268,7 +268,8 @@ def _ends(
     for cell in range(len(counts)):
         if coarse[cell]:
             continue
-        rows, low, high = np.int64(counts[cell]), ends[2 * cell], ends[2 * cell + 1]
+        rows: Any = np.int64(counts[cell])
+        low, high = ends[2 * cell], ends[2 * cell + 1]
         upper = rows >> 1 if low < high else 0
         values[used], weights[used], lower[cell] = low, carried + rows - upper, used
         used, total, carried, after = used + 1, total + rows, 0, cell + 1
@@ -323,4 +324,4 @@ def _rows_in(buckets: np.ndarray, wanted: np.ndarray, out: np.ndarray) -> int:
     for i in range(len(buckets)):
         out[kept] = i
         kept += np.uint64(wanted[buckets[i]])
-    return np.int64(kept)
+    return int(kept)

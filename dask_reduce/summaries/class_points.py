@@ -106,4 +106,4 @@ def _keep_finite(
     for i in range(len(values)):
         kept_values[kept], kept_codes[kept] = values[i], codes[i]
         kept += np.uint64((valid[i] if masked else True) & (values[i] - values[i] == 0))
-    return np.int64(kept)
+    return int(kept)

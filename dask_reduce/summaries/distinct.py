@@ -35,7 +35,7 @@ class Distinct:
             power *= power
             empty += power * 2.0**term
         total = size * empty + histogram[1:] @ 0.5 ** np.arange(1, len(histogram))
-        return round(size * size / (2 * math.log(2)) / total)
+        return round(size * size / (2 * math.log(2)) / float(total))
 
 
 @kernel()

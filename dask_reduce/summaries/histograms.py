@@ -28,12 +28,17 @@ class ColumnHistogram:
     def nbytes(self) -> int:
         return self.shared.nbytes + self.apart.nbytes
 
+    def _shares(self, slots: np.ndarray) -> bool:
+        """Rows sorted by many classes stay apart, where each class has a far smaller error."""
+        last = int(slots.max(initial=0))
+        return last < _FEW_CLASSES or last < min(self.few, 4 * len(slots) / 3)
+
     def add(self, cells: Cells, slots: np.ndarray) -> None:
-        (self.shared if slots.max() < self.few else self.apart).add(cells, slots)
+        (self.shared if self._shares(slots) else self.apart).add(cells, slots)
 
     def merge(self, other: Self, slots: np.ndarray) -> None:
         self.apart.merge(other.apart, slots)
-        if slots.max(initial=0) < self.few:
+        if self._shares(slots):
             self.shared.merge(other.shared, slots)
             return
         for run in other.shared.sketch.runs:
