@@ -14,31 +14,24 @@ from dask_reduce.summaries.distribution import ColumnDistribution
 from dask_reduce.summaries.points import Points
 
 _FEW_CLASSES = 16
-_SHARED_COUNTS = 4096  # classes times columns
 
 
 class ColumnHistogram:
     """The rows of a few classes share their points. Many would make each point too large."""
 
-    def __init__(self, type_: pa.DataType, few: int) -> None:
-        self.few = few
+    def __init__(self, type_: pa.DataType) -> None:
         self.shared, self.apart = WatchedClassPoints(type_), ColumnDistribution(type_)
 
     @property
     def nbytes(self) -> int:
         return self.shared.nbytes + self.apart.nbytes
 
-    def _shares(self, slots: np.ndarray) -> bool:
-        """Rows sorted by many classes stay apart, where each class has a far smaller error."""
-        last = int(slots.max(initial=0))
-        return last < _FEW_CLASSES or last < min(self.few, 4 * len(slots) / 3)
-
     def add(self, cells: Cells, slots: np.ndarray) -> None:
-        (self.shared if self._shares(slots) else self.apart).add(cells, slots)
+        (self.shared if slots.max() < _FEW_CLASSES else self.apart).add(cells, slots)
 
     def merge(self, other: Self, slots: np.ndarray) -> None:
         self.apart.merge(other.apart, slots)
-        if self._shares(slots):
+        if slots.max(initial=0) < _FEW_CLASSES:
             self.shared.merge(other.shared, slots)
             return
         for run in other.shared.sketch.runs:
@@ -95,9 +88,6 @@ def _by_class(run: Points) -> list[Points]:
 
 class Histograms(ColumnSummary[ColumnHistogram]):
     kinds = ORDERED
-    #: The most classes that share their points, in a table of few columns.
-    most_shared = 128
 
     def new_state(self, field: pa.Field) -> ColumnHistogram:
-        few = max(_FEW_CLASSES, _SHARED_COUNTS // len(self.names))
-        return ColumnHistogram(field.type, min(few, self.most_shared))
+        return ColumnHistogram(field.type)

@@ -114,10 +114,6 @@ class Binned(Histograms):
         return pd.DataFrame(counts[:, self.groups.order()])
 
 
-class BinnedApart(Binned):
-    most_shared = 16
-
-
 class OfRanks(RankProducts):
     def result(self):
         counts = np.hstack(self.counts).ravel()
@@ -161,7 +157,6 @@ SLOTS = range(len(LABELS))
         Sums(["y"], "city"),
         Binned(["y"], "city"),
         Binned(["y"], ["city", "label", "n"]),
-        BinnedApart(["y"], ["city", "label", "n"]),
         rank_products(["x", "y"]),
         dr.Moments(),
         dr.Moments(by=["city", "label"]),
