@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from dask_reduce.core.batch import MAX_CELLS, Batch, Request, rows_per_batch
 
-_LEAST_PART_CELLS = 1 << 20
+_LEAST_PART_CELLS = 1 << 22
 _LEAST_PART_ROWS = 1 << 15
 _PARTS_WANTED = 16
 

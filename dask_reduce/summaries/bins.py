@@ -112,7 +112,13 @@ class ColumnBins:
         origins, sums = np.zeros(len(self.means), values.dtype), np.zeros(len(self.means))
         bins, seen = bin_codes(values, self.cuts), np.zeros(len(sums), np.bool_)
         _total(values, valid, bins, cells.groups.codes, counts, seen, origins, sums)
-        self._include(counts, origins + sums / np.maximum(counts.sum(axis=0), 1), slots)
+        rows = np.maximum(counts.sum(axis=0), 1)
+        means = origins + sums / rows
+        if not np.isfinite(means).all():  # a sum overflowed, which one of shares cannot
+            used = np.isfinite(values) & (valid if len(valid) else True)
+            shares = np.bincount(bins[used], values[used] / rows[bins[used]], len(rows))
+            means = np.where(np.isfinite(means), means, shares)
+        self._include(counts, means, slots)
 
     def merge(self, other: Self, slots: np.ndarray) -> None:
         self._include(other.counts, other.means, slots[: len(other.counts)])
@@ -121,7 +127,10 @@ class ColumnBins:
         before, added = self.counts.sum(axis=0), counts.sum(axis=0)
         share = added / np.maximum(before + added, 1)
         # In this form, a bin of one value keeps exactly that value as its mean.
-        self.means = self.means + (means - self.means) * share
+        with np.errstate(over="ignore", invalid="ignore"):
+            moved = self.means + (means - self.means) * share
+            mixed = self.means * (1 - share) + means * share
+        self.means = np.where(np.isfinite(moved), moved, mixed)
         self.counts = grown(self.counts, slots.max(initial=-1) + 1)
         np.add.at(self.counts, slots, counts)
 

@@ -231,6 +231,14 @@ def test_the_mean_of_a_bin_wider_than_the_largest_float():
     assert dr.QuantileBinner(1, "mean").fit(frame).means_["x"] == pytest.approx([4e307])
 
 
+@pytest.mark.parametrize("parts", [1, 4])
+@pytest.mark.parametrize("bins", [1, 2])
+def test_exact_means_near_the_largest_float(bins, parts):
+    x = np.linspace(-1.7, 1.2, 1000)
+    binner = dr.EqualWidthBinner(bins, "mean").fit(partitioned({"x": x * 1e308}, parts))
+    np.testing.assert_allclose(binner.means_["x"] / 1e308, x.reshape(bins, -1).mean(axis=1))
+
+
 def test_kmeans_is_deterministic():
     data = partitioned(mixed_frame(50_000), 11)
     first, second = (dr.KMeansBinner().fit(data).cuts_ for _ in range(2))
