@@ -1,6 +1,7 @@
 """The one way that kernels are compiled, and the scalar helpers that they share."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numba
@@ -8,7 +9,7 @@ import numpy as np
 from llvmlite.ir import FunctionType, IntType, VectorType
 from numba.extending import intrinsic, overload
 
-from dask_reduce.core.kernel_compiler import Kernel
+from dask_reduce.core.kernel_cache import KernelCache
 
 #: Lets sums vectorize, and keeps NaN checks.
 REORDER = frozenset({"reassoc", "contract"})
@@ -18,8 +19,15 @@ FINITE = REORDER | {"nnan", "nsz"}
 
 def kernel(fastmath: frozenset[str] = frozenset()) -> Callable[[Callable[..., Any]], Any]:
     """Compile a serial function that releases the GIL, cached on disk where that is possible."""
-    options = {"nopython": True, "nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
-    return lambda function: Kernel(function, {}, options | {"fastmath": set(fastmath) or False})
+    options: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+
+    def compile_lazily(function: Callable[..., Any]) -> Any:
+        compiled = numba.njit(fastmath=set(fastmath) or False, **options)(function)
+        with suppress(RuntimeError):  # no cache folder is writable
+            compiled._cache = KernelCache(function)
+        return compiled
+
+    return compile_lazily
 
 
 def frozen(array: np.ndarray) -> np.ndarray:
