@@ -64,8 +64,8 @@ def fit_distributions(
     confidence
         The level of the confidence intervals.
     n_bins
-        The intervals that the test uses; by default 2 n**0.4, up to 64. There are fewer where one would
-        expect under five rows.
+        The intervals that the test uses; by default 2 n**0.4, up to 64. There are fewer where
+        one would expect under five rows.
 
     Returns
     -------

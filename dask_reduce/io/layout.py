@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from dask_reduce.core.batch import MAX_CELLS, Batch, Request, rows_per_batch
 
-_LEAST_PART_CELLS = 1 << 22
+_LEAST_PART_CELLS = 1 << 20
 _LEAST_PART_ROWS = 1 << 15
 _PARTS_WANTED = 16
 
@@ -52,7 +52,8 @@ def rows_per_part(rows: int, columns: int) -> int:
     This depends on the data alone, so that no result depends on the machine that computes it.
     """
     columns = max(columns, 1)
-    cells = min(max(rows * columns // _PARTS_WANTED, _LEAST_PART_CELLS), MAX_CELLS)
+    least = _LEAST_PART_CELLS * min(-(-columns // 8), 4)  # each column has a fixed cost in a task
+    cells = min(max(rows * columns // _PARTS_WANTED, least), MAX_CELLS)
     return max(-(-cells // columns), min(_LEAST_PART_ROWS, MAX_CELLS // columns))
 
 

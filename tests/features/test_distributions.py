@@ -34,7 +34,7 @@ def assert_like_scipy(row, values, family, intervals):
     test = stats.chisquare(np.bincount(np.digitize(values, cuts), minlength=intervals), ddof=free)
     df = intervals - free - 1
     np.testing.assert_allclose(row[TEST].tolist(), [test.statistic, df, test.pvalue], 1e-7)
-    assert row["effect_size"] == pytest.approx((max(test.statistic - df, 0) / len(values)) ** 0.5)
+    assert row["effect_size"] ** 2 == pytest.approx(max(test.statistic - df, 0) / len(values))
 
 
 @pytest.mark.usefixtures("small_tasks")

@@ -44,17 +44,17 @@ def lake(tmp_path):
 def kept(tmp_path, monkeypatch):
     """Runs a job with checkpoints, and gives its result and the files whose columns it read."""
     names = set()
-    parquet, csv = ParquetPart._batches, CsvPart.read
+    parquet, csv = ParquetPart._read, CsvPart.read
 
-    def read_parquet(part, piece, request):
+    def read_parquet(part, piece, request, read):
         names.update([Path(piece.file.path).stem] * bool(request.columns))
-        yield from parquet(part, piece, request)
+        yield from parquet(part, piece, request, read)
 
     def read_csv(part, request):
         names.add(Path(part.sheet.file.path).stem)
         yield from csv(part, request)
 
-    monkeypatch.setattr(ParquetPart, "_batches", read_parquet)
+    monkeypatch.setattr(ParquetPart, "_read", read_parquet)
     monkeypatch.setattr(CsvPart, "read", read_csv)
 
     def run(job, *args, **options):

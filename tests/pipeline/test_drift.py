@@ -152,7 +152,7 @@ def test_what_cannot_be_compared(reducer, new):
         drift(new.assign(city=1), reducer)
     with pytest.raises(dr.DataError, match="no rows"):
         drift(partitioned(new[:0], 1), reducer)
-    with pytest.raises(dr.InputTypeError, match="needs a fitted Reducer"):
+    with pytest.raises(dr.InputTypeError, match="then a fitted Reducer"):
         drift(new, dr.PCA())
     with pytest.raises(dr.PlanError, match="Fit and save again"):
         drift(new, dr.load(ROOT / "tests/base/format_1/Reducer.json"))
