@@ -1,6 +1,6 @@
 """Ranks the matrix's gaps, and judges its targets.
 
-python benchmarks/gaps.py TIMES.jsonl   # also prints the table of docs/performance.md
+python benchmarks/gaps.py TIMES.jsonl   # also prints the tables of docs/performance.md
 """
 
 import json
@@ -44,6 +44,44 @@ def summarize(rows):
         print(f"         {alone[key]:8.0f}x  {', '.join(key)}")
 
 
+def table(header, lines):
+    print()
+    for cells in (header, ["---"] * len(header), *lines):
+        print(f"| {' | '.join(cells)} |")
+
+
+def figure(value):
+    return f"{float(f'{value:.2g}'):g}"
+
+
+def tables(rows):
+    found = {(row["name"], row["shape"]): row for row in rows}
+    names = dict.fromkeys(row["name"] for row in rows)
+    shapes = [shape for shape in dict.fromkeys(row["shape"] for row in rows) if shape != "small"]
+
+    def against_peers(name):
+        cells = [found[name, shape] for shape in shapes]
+        tools = ", ".join(dict.fromkeys(cell["by"].split()[0] for cell in cells))
+        return [name, tools, *(f"{'>' * c['stopped']}{c['peer'] / c['path']:.1f}" for c in cells)]
+
+    def through_interfaces(name):
+        row, keys = found[name, shapes[0]], ("floor", "path", "dask", "pandas", "cluster", "command")
+        slowest = max((found[name, shape] for shape in shapes), key=lambda row: row["path"])
+        return [
+            name,
+            *(figure(row[key]) if key in row else "" for key in keys),
+            f"{figure(slowest['path'])} {slowest['shape']}",
+            figure(1000 * found[name, "small"]["path"]),
+        ]
+
+    with_peer = [name for name in names if "peer" in found[name, shapes[0]]]
+    table(["Operation", "Fastest peer", *shapes], map(against_peers, with_peer))
+    header = ["Floor", "Path", "Dask", "pandas", "Cluster", "Command", "Slowest shape", "Small, ms"]
+    table(["Operation", *header], map(through_interfaces, names))
+
+
 if __name__ == "__main__":
     with open(sys.argv[1]) as file:
-        summarize([json.loads(line) for line in file])
+        saved = [json.loads(line) for line in file]
+    summarize(saved)
+    tables(saved)

@@ -1,8 +1,12 @@
 import re
 import runpy
+import shlex
 
 import pytest
 from support import ROOT
+from typer.main import get_command
+
+from dask_reduce.cli.main import app
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -26,7 +30,43 @@ def test_the_code_runs(page, demo, monkeypatch):
     assert "dr" in names
 
 
+COMMANDS = [
+    " ".join(shlex.split(re.sub(r"[\[\]]", "", line), comments=True))
+    for page in PAGES
+    for line in re.findall(r"^(?:\w+=\w+ )?dask-reduce ([a-z].*)", page.read_text("utf-8"), re.M)
+]
+
+
+@pytest.mark.parametrize("line", COMMANDS)
+def test_the_commands_run(line, demo, cli):
+    """Those that name other data than the flights, or a cluster, are only parsed."""
+    name, *words = line.split()
+    if words[0] in ("demo/flights", "DATA"):
+        error, printed = cli(" ".join([name, str(demo / "demo/flights"), *words[1:]]))
+        assert (error, bool(printed)) == (None, True)
+    else:
+        assert get_command(app).commands[name].make_context(name, words).params
+
+
+@pytest.mark.parametrize("script", sorted((ROOT / "examples").glob("*.py")), ids=lambda p: p.name)
+def test_some_test_runs_each_example(script):
+    tests = (path.read_text("utf-8") for path in (ROOT / "tests").rglob("test_*.py"))
+    assert any(f"examples/{script.name}" in test for test in tests)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\(([^)#]+)", page.read_text("utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for name, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / (name or page.name)
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text("utf-8")
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
