@@ -48,9 +48,8 @@ class Sketch:
         """Take in some finite values. Returns the points made of them, if that was done now."""
         if len(values) == 0:
             return None
-        if len(values) <= EXACT_VALUES and len(set(pilot := values[:_PILOT].tolist())) == len(
-            pilot
-        ):
+        pilot = values[:_PILOT].tolist()
+        if len(values) <= EXACT_VALUES and len(set(pilot)) == len(pilot):
             self._keep(values.copy(), classes and Classes(classes.codes.copy(), classes.size))
             return None
         self.place(run := summarize(values, self.detail, self.exact_values, classes))

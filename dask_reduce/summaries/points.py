@@ -226,7 +226,8 @@ def spread_limit(values: np.ndarray, weights: np.ndarray, detail: int) -> float:
         return 0.0
     sizes = np.empty(len(values) - 1)
     _cube_roots(frozen(values), frozen(weights), sizes)
-    return water_level(sizes, detail) ** 3
+    level = water_level(sizes, detail)
+    return level * level * level  # overflows to infinity, where Python's power would raise
 
 
 @kernel()

@@ -69,7 +69,7 @@ class KMeansBinner(Binner):
             self._check_width(X, self._input_labels)
             fitting, seen = self._continued(read(X), y), copy.deepcopy(self._seen)
             (more,) = summarize(fitting.ordinary, self._summary(fitting)).compute()
-            _merge_into(seen, more)
+            _merge_into(seen, more, self._waiting)
             typed = {field.name for field in fitting.schema} - _typeless(fitting.schema)
             waiting = self._waiting - typed
             self._fit_summary(fitting, seen, refine=False)
@@ -138,9 +138,10 @@ def _elbow(errors: np.ndarray, rows: int) -> int:
     return int((np.linspace(1, shares[-1], len(bins)) - shares).argmax()) + 1
 
 
-def _merge_into(seen: Any, more: Distributions) -> None:
+def _merge_into(seen: Any, more: Distributions, waiting: set[str]) -> None:
     """Merge summaries of two inputs, in which a column may have had different types."""
     seen.names, seen.schema = more.names, more.schema
+    seen.states = {name: state for name, state in seen.states.items() if name not in waiting}
     for name in seen.names:
         if pa.types.is_null(more.schema.field(name).type):
             more.states.pop(name, None)

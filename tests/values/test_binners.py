@@ -215,6 +215,19 @@ def test_partial_fit_goes_on_from_fit_and_across_types():
     assert binner.fit(pd.DataFrame({"x": [1, 3]})).means_["x"].tolist() == [1, 3]
 
 
+def test_a_named_column_that_began_as_none_keeps_large_integers():
+    binner, large = dr.KMeansBinner(2, columns=["x"]), 2**62 + np.array([0, 1, 8, 9])
+    for x in ([None], large[:2], [None], large[2:]):
+        binner.partial_fit(pd.DataFrame({"x": x}))
+    assert binner.transform(pd.DataFrame({"x": large}))["x"].tolist() == [0, 0, 1, 1]
+
+
+def test_many_values_whose_squares_overflow_are_binned():
+    x = np.random.default_rng(0).normal(size=700_000) * 1e200
+    (cut,) = dr.KMeansBinner(2).fit(pd.DataFrame({"x": x})).cuts_["x"]
+    assert abs(cut) < 0.02e200
+
+
 def test_partial_fit_bins_a_column_that_began_as_none():
     binner, big = dr.KMeansBinner(2), 2**60
     for late in ([None, None], [None, None], [big, big + 1], [None, None], [big + 9, big + 10]):
