@@ -9,7 +9,8 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -40,7 +41,8 @@ _LIMITS = {
 }
 
 
-class Classes(NamedTuple):
+@dataclass(frozen=True)
+class Classes:
     """Each value's class, from 0 to `size`."""
 
     codes: np.ndarray

@@ -209,10 +209,10 @@ def _halves(points: Points, multiple: Fraction, type_: pa.DataType) -> list[Any]
         low, high = points.values[[0, -1]].tolist()
         return clock.turning_ticks(low, high, math.ceil(multiple), type_).tolist()
     multiple = _on_axis(multiple, points)
-    whole = points.values.dtype.kind != "f"
-    halves = evenly((steps[0] + Fraction(1, 2)) * multiple, multiple, len(steps) - 1, whole)
-    if whole:
-        return [math.ceil(half) if half > 0 else math.floor(half) + 1 for half in halves]
+    if points.values.dtype.kind != "f":
+        doubled = ((2 * step + 1) * int(multiple) for step in steps[:-1])
+        return [(twice + 1) // 2 if twice > 0 else twice // 2 + 1 for twice in doubled]
+    halves = evenly((steps[0] + Fraction(1, 2)) * multiple, multiple, len(steps) - 1)
     floats = as_stored(np.array(halves, np.float64), type_)
     return np.where(floats > 0, floats, np.nextafter(floats, np.inf)).tolist()
 
