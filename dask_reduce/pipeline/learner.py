@@ -148,9 +148,21 @@ def _coarsen(values: np.ndarray, weights: np.ndarray) -> None:
     if np.count_nonzero(np.diff(ascending)) >= _NATIVE_VALUES:
         running_weight, shares = weights[order].cumsum(), np.arange(0.5, _NATIVE_VALUES)
         centres = ascending[running_weight.searchsorted(shares / len(shares) * running_weight[-1])]
+        centres = _with_neighbours(centres, ascending)
         middles = centres[:-1] / 2 + centres[1:] / 2
         sizes = np.diff(ascending.searchsorted(middles, "right"), prepend=0, append=len(order))
         values[order] = centres.repeat(sizes)
+
+
+def _with_neighbours(centres: np.ndarray, ascending: np.ndarray) -> np.ndarray:
+    """A value that takes several centres gives its spare ones to the values next to it.
+
+    Otherwise the zeros of a sparse column would swallow its other values.
+    """
+    centres, repeats = np.unique(centres, return_counts=True)
+    above = ascending.searchsorted(centres[repeats > 1], "right")
+    below = ascending.searchsorted(centres[repeats > 2]) - 1
+    return np.union1d(centres, ascending.take(np.r_[above, below], mode="clip"))
 
 
 def described(given: Any) -> str:

@@ -195,6 +195,14 @@ def test_weighted_trees_are_as_good_as_scikit_learns_own():
     assert r2_score(theirs.predict(x[:, None]), ours.predict(x[:, None])) > 0.995
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+def test_weighted_trees_see_the_few_values_of_a_sparse_column(sign):
+    rare = (np.arange(3000) < 400).astype(np.int64)
+    x, weights = sign * rare * np.random.default_rng(0).lognormal(size=3000), 1 - 0.99 * rare
+    model = learner.Learner(None, 2, {}, 0).fit(["x"], [("x", x)], rare, weights)
+    assert roc_auc_score(rare, model.predict(x[:, None])[:, 1]) == 1
+
+
 def test_a_rare_class_gets_a_floor_and_weights():
     frame = table(60_000)
     frame["label"] = frame["a"] + np.random.default_rng(1).normal(size=60_000) / 2 > 2.7
