@@ -4,8 +4,9 @@ import functools
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 
@@ -35,6 +36,14 @@ def used_types(fates: pd.DataFrame) -> dict[str, str]:
         for name, type_, action, reason in zip(fates.index.tolist(), *listed, strict=True)
         if action != "dropped" and reason not in ("target", "component")
     }
+
+
+def blank_columns(data: Any) -> set[str]:
+    """Those of a pandas frame that hold no value, since pandas takes any such column for floats."""
+    if not isinstance(data, pd.DataFrame):
+        return set()
+    maybe = np.flatnonzero(data.head(1).isna().to_numpy().all(axis=0))
+    return {str(data.columns[i]) for i in maybe if data.iloc[:, i].isna().all()}
 
 
 def require_compatible(fates: pd.DataFrame, schema: pa.Schema) -> None:

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Self
 
 import pandas as pd
@@ -23,7 +23,7 @@ from dask_reduce.graph.dataset import Dataset, Mapped
 from dask_reduce.graph.sources import as_table, is_array, is_files, read
 from dask_reduce.graph.steps import Step
 from dask_reduce.pipeline.choosing import Job, as_given
-from dask_reduce.pipeline.compatibility import used_types, with_fitted_keys
+from dask_reduce.pipeline.compatibility import blank_columns, used_types, with_fitted_keys
 from dask_reduce.pipeline.fates import Fate, matching
 from dask_reduce.pipeline.fitting import screen
 from dask_reduce.pipeline.passes import planned_passes
@@ -211,7 +211,8 @@ class Reducer(Transformer):
     def transform(self, X: Any) -> Any:
         """The same columns and values as `reduce` gives, for every row. It needs no target."""
         self._require_fitted()
-        return super().transform(self._conformed(X))
+        step = self._step(blank=blank_columns(X))
+        return self._apply(self._conformed(X), step, self._input_labels)
 
     def _conformed(self, X: Any) -> Any:
         stored = is_files(X) or isinstance(X, Dataset)
@@ -227,7 +228,7 @@ class Reducer(Transformer):
             )
         dataset = read(X := self._conformed(X))
         require(dataset.schema, by.columns)
-        shrink = self._step(added=[WEIGHT] * (self.n_rows_ is not None))
+        shrink = self._step([WEIGHT] * (self.n_rows_ is not None), blank_columns(X))
         shrink.output(dataset.schema)
         rows = as_table(X)  # between the steps, an array would lose the name of the weights
         if self.n_rows_ is not None:
@@ -248,7 +249,7 @@ class Reducer(Transformer):
         binned = set(self.fates_.index[self.fates_["action"] == "binned"])
         return {name: bins for name, bins in self.binner_._bins.items() if name in binned}
 
-    def _step(self, added: Sequence[str] = ()) -> Step:
+    def _step(self, added: Sequence[str] = (), blank: Collection[str] = ()) -> Step:
         staying = self.fates_[self.fates_["action"].isin(["kept", "binned"])]
         optional = staying.index[staying["reason"].isin(["target", "weights", "group", "time"])]
         binner = copy.copy(self.binner_)
@@ -256,7 +257,7 @@ class Reducer(Transformer):
         return Shrink(
             list(dict.fromkeys([*staying.index.tolist(), *added])),
             {*optional, *added},
-            used_types(self.fates_),
+            {name: type_ for name, type_ in used_types(self.fates_).items() if name not in blank},
             binner._step(),
             self.pca_ and self.pca_._step(),
         )

@@ -283,6 +283,17 @@ def test_a_column_of_another_sort_is_refused(as_input):
             method(other)
 
 
+@pytest.mark.parametrize("rows", [1, 50])
+def test_a_text_column_that_pandas_holds_as_nan_passes(rows):
+    frame = mixed_frame()
+    reducer, blank = as_given(n_rows=20).fit(frame, "label"), frame[:rows].assign(city=np.nan)
+    expected = reducer.transform(frame[:rows]).assign(city=np.nan)
+    pd.testing.assert_frame_equal(reducer.transform(blank), expected)
+    assert reducer.reduce(blank)["city"].isna().tolist() == [True] * min(rows, 20)
+    with pytest.raises(dr.InputTypeError, match="'city' holds double"):
+        reducer.transform(frame[:2].assign(city=[np.nan, 1.5]))
+
+
 def test_codes_in_a_csv_or_a_folder_name_keep_the_fitted_type(cli, tmp_path):
     for month, codes in (("09", ["1", "1.50", "A"]), ("10", ["1", "1.50", "2"])):
         (folder := tmp_path / f"lake{month}/month={month}").mkdir(parents=True)
