@@ -22,7 +22,7 @@ def adopt_columns(
     stays = set(recipe.names)
     for name in set(choice.features) - stays:
         choice.fates[name] = _dropped(job, name, stays)
-    if choice.pca is not None and not set(choice.pca._names()) & stays:
+    if choice.pca is not None and stays.isdisjoint(choice.pca.variances_.index):
         block = [name for name, fate in choice.fates.items() if fate.action == "compressed"]
         choice.fates |= {name: _dropped(job, name, stays) for name in block}
         choice.pca = None

@@ -66,11 +66,11 @@ class Choice:
         ]
 
     def compress(self, pca: PCA) -> None:
-        self.pca, block = pca, [str(label) for label in pca._labels]
+        self.pca, (block, components) = pca, pca.loadings_.axes
         self.fates |= dict.fromkeys(
-            block, Fate("compressed", "pca", f"one of {len(block)} columns")
+            map(str, block), Fate("compressed", "pca", f"one of {len(block)} columns")
         )
-        self.fates |= dict.fromkeys(pca._names(), Fate("kept", "component"))
+        self.fates |= dict.fromkeys(components, Fate("kept", "component"))
 
     def bin(self, binner: Binner) -> None:
         self.binner = binner

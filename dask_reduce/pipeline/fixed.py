@@ -21,7 +21,7 @@ def fit_fixed(job: Job, choice: Choice, features: Features, holdout: Holdout) ->
         share = 1 - min(settings.max_loss, 0.04) / 4
         pca = PCA(share, standardize=True, columns=block, random_state=job.seed)
         choice.compress(pca.fit(table.select(block).take(holdout.training)))
-        pca._step().output(job.dataset.schema)
+        pca.transform(job.dataset)  # lazy: it only refuses a column with a component's name
         made = pca.transform(table.select(block))
         for name, column in zip(made.column_names, map(one_chunk, made.columns), strict=True):
             table = table.append_column(name, column)
