@@ -17,6 +17,7 @@ from dask_reduce.dependencies.hitting import Candidates, Refutations
 from dask_reduce.dependencies.partitions import Partition
 from dask_reduce.dependencies.relation import ROUTES_A_GRAPH, Coding, Pivot, Relation, dealt
 from dask_reduce.dependencies.search import Bounds, complete, unrefuted
+from dask_reduce.errors import LimitError
 from dask_reduce.graph.tasks import Graph
 
 
@@ -27,10 +28,17 @@ def exact_dependencies(relation: Relation, bounds: Bounds) -> Candidates:
     if relation.fits:
         refutations.add(relation.on_all_rows(complete, (), nothing, bounds))
         return unrefuted(refutations, bounds)
-    refutations.add(complete(relation.sample, (), nothing, bounds))
+    sample = relation.sample
+    try:
+        refutations.add(complete(sample, (), nothing, bounds))
+        candidates = unrefuted(refutations, bounds)
+    except LimitError as error:
+        raise LimitError(
+            f"{error} That was on a sample of {sample.shape[1]:,} rows, and all rows may have "
+            f"fewer dependencies. If they fit in memory, set bucket_rows={relation.rows}."
+        ) from None
     finished: list[Pivot] = []
     while True:
-        candidates = unrefuted(refutations, bounds)
         unchecked = bitsets.distinct(candidates.lhs)
         for pivot in finished:
             unchecked = unchecked[~relation.serves(pivot, unchecked)]
@@ -39,6 +47,7 @@ def exact_dependencies(relation: Relation, bounds: Bounds) -> Candidates:
         pivots = list(itertools.islice(relation.pivots(unchecked), ROUTES_A_GRAPH))
         refutations.add(_round(relation, pivots, refutations.agree_sets(), bounds))
         finished += pivots
+        candidates = unrefuted(refutations, bounds)
 
 
 def _round(

@@ -1,4 +1,5 @@
 import collections
+import functools
 import hashlib
 import itertools
 import json
@@ -365,3 +366,11 @@ def test_object_columns_get_one_type_across_partitions(bucket_rows):
 def test_the_limit_counts_approximate_results():
     with pytest.raises(dr.LimitError):
         dr.discover_dependencies(np.eye(100)[:, :6], max_error=0.02, max_dependencies=2)
+
+
+def test_a_refusal_by_the_sample_says_how_to_search_all_rows():
+    frame = pd.DataFrame(np.random.default_rng(0).integers(0, 30, (2000, 15)))
+    search = functools.partial(dr.discover_dependencies, frame, max_lhs=3, max_dependencies=1000)
+    with pytest.raises(dr.LimitError, match=r"sample of 100 rows.*bucket_rows=2000"):
+        search(bucket_rows=100)
+    assert len(search(bucket_rows=2000)) == 0
