@@ -34,7 +34,7 @@ _STEADY = {
 
 class FrameSource(Dataset):
     def __init__(self, frame: dd.DataFrame) -> None:
-        self.frame = frame
+        self.frame = frame.copy()  # assigning a column changes a frame in place
         self.meta = dd.utils.make_meta(frame)
         self.schema = schema_of(self.meta, has_rows=False)
         self.origin = _origin_of(frame)

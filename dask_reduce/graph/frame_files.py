@@ -21,13 +21,22 @@ _Piece = tuple[str, Sequence[int] | None]
 class FrameFiles(Stored):
     """The frame's rows in the frame's order, though in other partitions and the files' types."""
 
-    def __init__(self, layout: Layout, frame: dd.DataFrame, partition_rows: Sequence[int]) -> None:
+    def __init__(
+        self, layout: Layout, frame: dd.DataFrame, partition_rows: Sequence[int], joined: bool
+    ) -> None:
         super().__init__(layout)
         self.frame = frame
         #: Where each partition of the frame starts, then the row count.
         self.edges = running_total(*partition_rows)
         #: Otherwise each partition's rows are numbered from 0.
         self.has_index = bool(frame.expr._dataset_info["index"])
+        #: What Dask must read beside the index. Without the hive keys it guesses their types anew
+        #: for each file, and it loses the rows of pieces that are `joined` with no column.
+        self.index_companions = [
+            label
+            for i, label in enumerate(frame.columns)
+            if label in layout.origin.hive_keys or (joined and i == 0)
+        ]
 
 
 def files_of(expression: Any) -> FrameFiles | None:
@@ -48,7 +57,8 @@ def files_of(expression: Any) -> FrameFiles | None:
         return None
     if rows is None:
         return None
-    return FrameFiles(layout, dd.dask_expr.new_collection(expression), rows)
+    joined = any(len(pieces) > 1 for pieces in partitions)
+    return FrameFiles(layout, dd.dask_expr.new_collection(expression), rows, joined)
 
 
 def _is_plain(expression: Any) -> bool:

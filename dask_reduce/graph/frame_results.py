@@ -1,7 +1,7 @@
 """A step's result as a lazy Dask frame, with the partitions and the index of its input."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import dask.dataframe as dd
@@ -15,6 +15,7 @@ from dask.task_spec import Task, TaskRef
 
 from dask_reduce.core.batch import Batch, Request
 from dask_reduce.core.frames import to_pandas
+from dask_reduce.core.numbers import EXACT_IN_FLOAT
 from dask_reduce.errors import SourceChangedError
 from dask_reduce.graph.dask_frames import FrameSource, Recipe, Rows, frame_from_tasks
 from dask_reduce.graph.dataset import Mapped, concatenate, running_total, unwrapped, with_source
@@ -25,7 +26,6 @@ from dask_reduce.graph.tasks import Graph
 from dask_reduce.io.memory import FramePart
 
 _POSITION = "\0position"
-_EXACT_AS_FLOAT = 2**53
 
 
 def mapped_dask_frame(frame: dd.DataFrame, mapped: Mapped) -> dd.DataFrame:
@@ -84,12 +84,13 @@ def _from_files(
     parts = [graph.add("apply", convert, reader) for reader in readers]
     indexes: Sequence[Any] = [None] * (len(edges) - 1)
     if files.has_index:
-        recipes = FrameSource(files.frame).recipes(graph, [], ordered=False)
+        recipes = FrameSource(files.frame).recipes(graph, files.index_companions, ordered=False)
         indexes = [Task(None, recipe, *recipe.references) for recipe in recipes]
     firsts = starts[:-1].searchsorted(edges[:-1], "right") - 1
     stops = np.maximum(starts.searchsorted(edges[1:]), firsts + 1)
+    cut = functools.partial(_partition, _without_nulls(meta))
     return [
-        graph.add("cut", _partition, edges[i], edges[i + 1], index, *parts[first:stop])
+        graph.add("cut", cut, edges[i], edges[i + 1], index, *parts[first:stop])
         for i, (index, first, stop) in enumerate(zip(indexes, firsts, stops, strict=True))
     ]
 
@@ -138,18 +139,38 @@ def _extension_array(column: pa.ChunkedArray, dtype: Any) -> Any:
         return dtype.__from_arrow__(column)
     if dtype.kind in "iu" and 0 < column.null_count < len(column):
         ends = pc.min_max(column).as_py().values()
-        return to_pandas(column) if max(map(abs, ends)) > _EXACT_AS_FLOAT else None
+        return to_pandas(column) if max(map(abs, ends)) > EXACT_IN_FLOAT else None
     return None
 
 
+def _without_nulls(meta: pd.DataFrame) -> dict[Any, np.dtype]:
+    """The columns whose types cannot hold a null."""
+    return {
+        label: dtype
+        for label, dtype in meta.dtypes.items()
+        if isinstance(dtype, np.dtype) and dtype.kind in "biu"
+    }
+
+
+def _narrowed(frame: pd.DataFrame, dtypes: Mapping[Any, np.dtype]) -> pd.DataFrame:
+    """Columns that were widened for the nulls of other rows get their `dtypes` back."""
+    widened = (label for label, own in frame.dtypes.items() if dtypes.get(label, own) != own)
+    whole = {label: dtypes[label] for label in widened if not frame[label].hasnans}
+    return frame.astype(whole) if whole else frame
+
+
 def _partition(
-    start: int, stop: int, indexed: pd.DataFrame | None, *frames: pd.DataFrame
+    dtypes: Mapping[Any, np.dtype],
+    start: int,
+    stop: int,
+    indexed: pd.DataFrame | None,
+    *frames: pd.DataFrame,
 ) -> pd.DataFrame:
     index = pd.RangeIndex(stop - start) if indexed is None else indexed.index
     if len(index) != stop - start:
         raise SourceChangedError.on_second_read()
     runs = [frame.iloc[slice(*frame.index.searchsorted([start, stop]))] for frame in frames]
-    runs = [run for run in runs if len(run)] or runs[:1]
+    runs = [_narrowed(run, dtypes) for run in [run for run in runs if len(run)] or runs[:1]]
     frame = runs[0] if len(runs) == 1 else concat(runs)
     rows = frame.index.to_numpy() - start
     unchanged = len(rows) == len(index) and (rows == np.arange(len(rows))).all()

@@ -184,6 +184,40 @@ def test_large_integers_beside_nulls_are_not_rounded(tmp_path):
     assert dr.systematic_sample(frame, 1).compute()["id"].dropna().tolist() == ids[::2]
 
 
+def test_a_null_changes_the_types_of_its_own_partition_only(tmp_path):
+    files = [
+        {"n": [1, n], "id": [2**53 + 1, n], "flag": [True, None if n is None else False]}
+        for n in [2, None, *range(38)]
+    ]
+    frame = dd.read_parquet(write_files(tmp_path, *files))
+    assert dr.read(frame).npartitions < frame.npartitions
+    found, expected = partitions(dr.systematic_sample(frame, 1)), partitions(frame)
+    for part, own in zip(found, expected, strict=True):
+        if own["n"].notna().all():
+            pd.testing.assert_frame_equal(part, own, check_exact=True)
+
+
+def test_the_index_of_joined_files_and_of_mixed_hive_keys(tmp_path):
+    rows = mixed_frame(ROWS)
+    for folder in ("plain", "hive/shop=1", "hive/shop=a"):
+        (tmp_path / folder).mkdir(parents=True)
+        by_pandas(tmp_path / folder, rows)
+    for frame in (
+        dd.read_parquet(tmp_path / "plain", aggregate_files=True, split_row_groups=2),
+        dd.read_parquet(tmp_path / "hive"),
+    ):
+        pd.testing.assert_frame_equal(
+            dr.systematic_sample(frame, 2).compute(), frame.compute()[::2]
+        )
+
+
+def test_a_later_assignment_does_not_reach_what_was_read():
+    frame = dd.from_pandas(pd.DataFrame({"x": [1, 2]}), npartitions=2)
+    dataset = dr.read(frame)
+    frame["x"] = 5
+    assert dataset.compute()["x"].tolist() == [1, 2]
+
+
 def test_other_frames_are_computed_by_dask(tmp_path):
     rows = mixed_frame(ROWS)
     lake = write_lake(tmp_path / "lake", rows, 3)
