@@ -65,7 +65,10 @@ def tables(rows):
         return [name, tools, *(f"{'>' * c['stopped']}{c['peer'] / c['path']:.1f}" for c in cells)]
 
     def through_interfaces(name):
-        row, keys = found[name, shapes[0]], ("floor", "path", "dask", "pandas", "cluster", "command")
+        row, keys = (
+            found[name, shapes[0]],
+            ("floor", "path", "dask", "pandas", "cluster", "command"),
+        )
         slowest = max((found[name, shape] for shape in shapes), key=lambda row: row["path"])
         return [
             name,

@@ -474,5 +474,7 @@ OPERATIONS = [
         prepare=plain_reducer,
         quick=False,
     ),
-    Operation("Reducer", reduced(search=True), everything, command=RUN + " --metric auc", quick=False),
+    Operation(
+        "Reducer", reduced(search=True), everything, command=RUN + " --metric auc", quick=False
+    ),
 ]

@@ -18,6 +18,7 @@ from dask_reduce.graph.parcels import Parcel, folded
 from dask_reduce.graph.sources import read
 from dask_reduce.graph.tasks import FAN_IN, Graph, call, thread_count
 from dask_reduce.summaries.base import ColumnSummary, Summary, held_columns, update_together
+from dask_reduce.summaries.moments import Moments
 
 _PIECES = 16
 _STRIP = 500  # columns
@@ -63,13 +64,19 @@ def summarize(dataset: Dataset, *summaries: Summary, label: str = "summarize") -
     """The merged summaries themselves, as a tuple."""
     request, empty = bound(dataset, summaries)
     wide = empty[0] if len(empty) == 1 else None
-    if isinstance(wide, ColumnSummary) and len(wide.names) > 2 * _STRIP and _splits(dataset):
+    if isinstance(wide, ColumnSummary) and _is_bulky(wide) and _splits(dataset):
         # Each column has a state in each task, so thousands at once would fill a worker.
         size = math.ceil(len(wide.names) / round(len(wide.names) / _STRIP))
         strips = (wide.only(wide.names[i : i + size]) for i in range(0, len(wide.names), size))
         parts = (summarize(dataset, strip, label=label) for strip in strips)
         return call("merge", _side_by_side, wide, *(call("merge", _compacted, p) for p in parts))
     return summarize_later(dataset, request, empty, label)
+
+
+def _is_bulky(summary: ColumnSummary) -> bool:
+    """Each strip parses every footer again, which is not worth it for a few numbers a column."""
+    light = isinstance(summary, Moments) and not summary.groups.by.columns
+    return len(summary.names) > 2 * _STRIP and not light
 
 
 def _splits(dataset: Dataset) -> bool:

@@ -1,16 +1,9 @@
 """From the recipe that a search chose to the fates and bins of the whole table."""
 
-from dataclasses import replace
-
-import numpy as np
-
-from dask_reduce.graph.scanning import summarize
 from dask_reduce.pipeline.choosing import Choice, Job
 from dask_reduce.pipeline.fates import Fate
 from dask_reduce.pipeline.recipes import Features, Recipe
-from dask_reduce.summaries.bins import BinTotals
-from dask_reduce.values.binner import Binner
-from dask_reduce.values.representatives import exact_means
+from dask_reduce.values.binner import Binner, with_exact_means
 
 _LEAST_CORRELATION = 0.7
 
@@ -52,11 +45,8 @@ def _binner(job: Job, choice: Choice, features: Features, recipe: Recipe) -> Bin
     bins = {name: features.bins(name, level) for name, level in levels.items()}
     dataset = job.labelled if choice.pca is None else choice.pca.transform(job.labelled)
     exact = {name for name, points in features.points.items() if points and points.exact}
-    if rough := {name: bins[name].cuts for name in bins if name not in exact}:
-        (totals,) = summarize(dataset, BinTotals(rough), label="refine").compute()
-        for name in rough:
-            means = exact_means(totals, name, np.asarray(bins[name].values))
-            bins[name] = replace(bins[name], values=means)
+    if rough := {name: bins[name] for name in bins if name not in exact}:
+        bins |= with_exact_means(dataset, rough)
     binner = features.rule(levels, "mean", columns=list(levels))
     binner.adopt(dataset.schema, job.target, bins)
     return binner

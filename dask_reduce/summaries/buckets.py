@@ -8,8 +8,7 @@ so a poor grid costs only time.
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import replace
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np

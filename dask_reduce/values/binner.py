@@ -148,10 +148,7 @@ class Binner(Transformer):
         }
         rough = {name: bins[name].cuts for name in bins if not points[name].exact}
         if refine and rough and self.output == "mean":
-            (totals,) = summarize(fitting.ordinary, BinTotals(rough), label="refine").compute()
-            for name in rough:
-                means = representatives.exact_means(totals, name, np.asarray(bins[name].values))
-                bins[name] = replace(bins[name], values=means)
+            bins |= with_exact_means(fitting.ordinary, {name: bins[name] for name in rough})
         elif refine and rough and self.output == "boundary":
             (ends,) = summarize(fitting.ordinary, BinEnds(rough), label="refine").compute()
             for name in rough:
@@ -280,6 +277,18 @@ class Binner(Transformer):
         tags = super().__sklearn_tags__()
         tags.transformer_tags.preserves_dtype = ["float64", "float32"] * (self.output not in NAMES)
         return tags
+
+
+def with_exact_means(dataset: Dataset, bins: Mapping[str, Bins]) -> dict[str, Bins]:
+    """One pass. An empty bin keeps its value."""
+    cuts = {name: each.cuts for name, each in bins.items()}
+    (totals,) = summarize(dataset, BinTotals(cuts), label="refine").compute()
+    return {
+        name: replace(
+            each, values=representatives.exact_means(totals, name, np.asarray(each.values))
+        )
+        for name, each in bins.items()
+    }
 
 
 def require_binner(argument: str, value: Any) -> Binner:
