@@ -51,8 +51,6 @@ def encode(value: Any, on_object: Callable[[Any], None] = lambda value: None) ->
             on_object(value)
             attributes = {name: node(item) for name, item in vars(value).items()}
             return ["object", kind.__module__, kind.__qualname__, attributes]
-        if _is_record(kind):
-            return ["record", kind.__module__, kind.__qualname__, *map(node, value)]
         if isinstance(value, np.dtype):
             return ["dtype", _dtype_name(value)]
         tag, data = _arrow_bytes(value)
@@ -78,12 +76,12 @@ def decode(data: bytes) -> Any:
             return _SEQUENCES[tag](map(value, rest))
         if tag == "dict":
             return {value(key): value(item) for key, item in rest}
-        if tag == "record":
-            module, name, *items = rest
-            return tuple.__new__(_class_named(module, name, _is_record), map(value, items))
         if tag == "object":
             module, name, attributes = rest
-            blank: Any = object.__new__(_class_named(module, name, _is_own))
+            kind = vars(sys.modules[module])[name]
+            if not (isinstance(kind, type) and _is_own(kind)):
+                raise ValueError(f"{module}.{name} is not a class of this package.")
+            blank: Any = object.__new__(kind)
             vars(blank).update({name: value(item) for name, item in attributes.items()})
             return blank
         if tag == "dtype":
@@ -104,19 +102,6 @@ def _is_own(kind: type) -> bool:
         base.__module__.startswith(_PACKAGE) or base in (object, ABC, Generic)
         for base in kind.__mro__
     )
-
-
-def _is_record(kind: type) -> bool:
-    """Whether the class is a named tuple of this package's."""
-    named = kind.__bases__ == (tuple,) and hasattr(kind, "_fields")
-    return named and kind.__module__.startswith(_PACKAGE)
-
-
-def _class_named(module: str, name: str, is_allowed: Callable[[type], bool]) -> Any:
-    kind = vars(sys.modules[module])[name]
-    if not (isinstance(kind, type) and is_allowed(kind)):
-        raise ValueError(f"{module}.{name} is not a class of this package.")
-    return kind
 
 
 def _dtype_name(dtype: np.dtype) -> str:
