@@ -1,7 +1,5 @@
 """Rows that are chosen by position, from a frame whose order may change between reads."""
 
-import itertools
-
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
@@ -34,7 +32,7 @@ def dated(rows=300):
 
 @each_way
 def test_another_order_is_an_error(way):
-    seeds, data = itertools.count(), partitioned(dated(), 2)
+    seeds, data = iter(range(10**6)), partitioned(dated(), 2)
     data = data.map_partitions(lambda p: p.sample(frac=1, random_state=next(seeds)), meta=data)
     for source in (data, dr.read(data, filters=[("n", ">", 0)])):
         with pytest.raises(dr.SourceChangedError, match="another order"):

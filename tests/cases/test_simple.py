@@ -167,7 +167,7 @@ def test_impossible_requests(options, message):
 
 
 def test_weights_that_come_in_another_order_are_an_error():
-    seeds, data = itertools.count(), partitioned(mixed_frame(), 2)
+    seeds, data = iter(range(10**6)), partitioned(mixed_frame(), 2)
     data = data.map_partitions(lambda p: p.sample(frac=1, random_state=next(seeds)), meta=data)
     with pytest.raises(dr.SourceChangedError):
         rows_of(data, weights="n")

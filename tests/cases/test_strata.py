@@ -1,6 +1,5 @@
 """Bins, Neyman allocation, explicit counts, and very many strata."""
 
-import itertools
 from decimal import Decimal
 
 import numpy as np
@@ -156,7 +155,7 @@ def test_a_hundred_thousand_strata():
 
 @pytest.mark.parametrize("strata", [3, 3000])
 def test_a_stratum_that_appears_later_is_an_error(strata):
-    shifts, data = itertools.count(), partitioned({"id": np.arange(6000) % strata}, 1)
+    shifts, data = iter(range(10**6)), partitioned({"id": np.arange(6000) % strata}, 1)
     data = data.map_partitions(lambda part: part + next(shifts), meta=data)
     with pytest.raises(dr.SourceChangedError):
         dr.stratified_sample(data, "id", 100).compute()
