@@ -38,7 +38,7 @@ BUCKET_ROWS = 1 << 20
 _DIRECT_BUCKETS = 4
 _NULL = np.uint64(0x7FF9_1C3A_5B7D_2E4F)  # a NaN, so that no float has this word
 _VIEWS_A_GRAPH = 8  # each puts 24 bytes a group on disk
-_ROW_BITS = np.uint64(24)
+_ROW_BITS = 24
 
 
 def consistency(data: Any, target: Any, columns: Any = None) -> Consistency:

@@ -94,7 +94,7 @@ def _count_each(values: np.ndarray, classes: Classes | None) -> Points | None:
     low, high = _extremes(values)
     if (size := high - low + 1) > _NARROW:
         return None
-    table = classes and classes.by(values, low, size)
+    table = None if classes is None else classes.by(values, low, size)
     counts = count_codes(values, size, low) if table is None else table.sum(axis=1)
     (seen,) = counts.nonzero()
     return Points(

@@ -97,8 +97,8 @@ def test_help_imports_nothing_heavy():
 
 
 def test_a_warm_command_on_threads_imports_no_cluster_and_no_compiler(cli):
-    assert cli("profile lake")[0] is None
     command = [sys.executable, "-X", "importtime", "-m", "dask_reduce", "profile", "lake"]
+    subprocess.run(command, capture_output=True, check=True)
     imported = set(
         subprocess.run(command, capture_output=True, text=True, check=True).stderr.split()
     )

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.base import clone
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.ensemble import (
     HistGradientBoostingClassifier,
     HistGradientBoostingRegressor,
@@ -125,9 +126,9 @@ def test_columns_that_matter_only_together_stay():
 def test_a_near_copy_whose_difference_matters_stays():
     frame = table()[["a", "b", "label"]]
     frame = frame.assign(b=frame["a"] + frame["b"] / 20, label=frame["b"] > 0, c=frame["a"] * 2)
-    reducer = dr.Reducer(learner=LogisticRegression(C=1e4)).fit(frame, "label")
+    reducer = dr.Reducer(learner=LinearDiscriminantAnalysis()).fit(frame, "label")
     assert "b" in features(reducer)
-    assert reducer.quality_.learner == "LogisticRegression"
+    assert reducer.quality_.learner == "LinearDiscriminantAnalysis"
 
 
 def test_thousands_of_categories_and_amounts_are_not_overlooked():
