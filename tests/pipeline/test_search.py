@@ -6,7 +6,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.base import clone
-from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.ensemble import (
     HistGradientBoostingClassifier,
     HistGradientBoostingRegressor,
@@ -126,9 +125,9 @@ def test_columns_that_matter_only_together_stay():
 def test_a_near_copy_whose_difference_matters_stays():
     frame = table()[["a", "b", "label"]]
     frame = frame.assign(b=frame["a"] + frame["b"] / 20, label=frame["b"] > 0, c=frame["a"] * 2)
-    reducer = dr.Reducer(learner=LinearDiscriminantAnalysis()).fit(frame, "label")
+    reducer = dr.Reducer(learner=RidgeClassifier(alpha=1e-4)).fit(frame, "label")
     assert "b" in features(reducer)
-    assert reducer.quality_.learner == "LinearDiscriminantAnalysis"
+    assert reducer.quality_.learner == "RidgeClassifier"
 
 
 def test_thousands_of_categories_and_amounts_are_not_overlooked():
