@@ -12,7 +12,6 @@ import functools
 import gc
 import json
 import multiprocessing
-import os
 import re
 import subprocess
 import sys
@@ -36,54 +35,64 @@ SLOW = 2  # seconds
 PATIENCE = 5
 
 
-def runs(work, cold):
-    """The times of as many runs as are worth making: at least two, if the first may be `cold`."""
+def runs(work):
+    """The times of as many runs as are worth making. Memory that is new to a process is slow."""
     times = []
-    while not times or (sum(times) < 0.3 and len(times) < 7) or (cold and sum(times) < SLOW):
+    while len(times) < 7 and sum(times) < (0.3 if len(times) >= 3 else SLOW):
         gc.collect(1)
         start = time.perf_counter()
         work()
         times.append(time.perf_counter() - start)
-        cold = cold and len(times) < 2
         yield times[-1]
 
 
-def best(work, cold=False):
-    return min(runs(work, cold))
+def best(work):
+    return min(runs(work))
 
 
-def _send_times(peer, shape, out, pipe):
+def _serve(pipe):
     warnings.simplefilter("ignore")
-    shape = SHAPES[shape]
-    pipe.send(shape.rows + len(shape.numbers))  # its footers are read before the clock starts
-    for seconds in runs(lambda: peer(shape, out), cold=True):
-        pipe.send(seconds)
-    pipe.send(None)
+    while True:
+        peer, shape, out = pipe.recv()
+        shape = SHAPES[shape]
+        pipe.send(shape.rows + len(shape.numbers))  # its footers are read before the clock starts
+        for seconds in runs(functools.partial(peer, shape, out)):
+            pipe.send(seconds)
+        pipe.send(None)
+
+
+@functools.cache
+def _peer_process():
+    """One that can be stopped. It is not forked, which makes Polars half as slow again."""
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    child = context.Process(target=_serve, args=(theirs,), daemon=True)
+    child.start()
+    theirs.close()
+    return child, ours
 
 
 def time_peer(peer, shape, out, limit):
-    """In a process of its own, so that it can be stopped. Gives `limit` if it is."""
-    context = multiprocessing.get_context("forkserver")
-    ours, theirs = context.Pipe()
-    child = context.Process(target=_send_times, args=(peer, shape.name, out, theirs))
-    child.start()
-    theirs.close()
-    ours.recv()
+    """Gives `limit` if it takes longer."""
+    child, pipe = _peer_process()
+    pipe.send((peer, shape.name, out))
+    pipe.recv()
     times = [limit]
-    while ours.poll(limit) and (seconds := ours.recv()) is not None:
+    while pipe.poll(limit):
+        if (seconds := pipe.recv()) is None:
+            return min(times)
         times.append(seconds)
     child.kill()
     child.join()
+    _peer_process.cache_clear()
     return min(times)
 
 
 def fastest_peer(operation, shape, out, ours):
-    limit = max(1.0, PATIENCE * ours)
+    limit = max(1.5, PATIENCE * ours)
     found = {"peer": limit, "by": next(iter(operation.peers)), "stopped": True}
     for name, peer in operation.peers.items():
-        # Twice the best so far, since a first run is slower than a later one.
-        patience = min(limit, 2 * found["peer"] + 0.2)
-        if (seconds := time_peer(peer, shape, f"{out}.peer", patience)) < found["peer"]:
+        if (seconds := time_peer(peer, shape, f"{out}.peer", limit)) < found["peer"]:
             found = {"peer": seconds, "by": name, "stopped": False}
     return found
 
@@ -115,9 +124,9 @@ def measure(operation, shape, via, out, frame, row):
         return lambda: operation.run(data, shape, out, *prepared)
 
     if "cluster" in via:
-        row["cluster"] = best(work(shape.path), cold=True)
+        row["cluster"] = best(work(shape.path))
         return
-    row["path"] = best(work(shape.path), cold=True)
+    row["path"] = best(work(shape.path))
     row["floor"] = floor(shape.name, tuple(operation.reads(shape)))
     if "peer" in via and operation.peers:
         row |= fastest_peer(operation, shape, out, row["path"])
@@ -153,9 +162,6 @@ def main():
     parser.add_argument("--full", action="store_true", help="every interface on every shape")
     parser.add_argument("--save", type=Path, help="add the times to this file, for gaps.py")
     given = parser.parse_args()
-    # The fork server finds what to import only by the environment's path.
-    os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
-    multiprocessing.set_forkserver_preload(["matrix"])
     operations = [each for each in OPERATIONS if re.search(given.only, each.name)]
     rows = []
     print(" " * 37 + "".join(f"{key:>9}" for key in ("floor", *INTERFACES)))
