@@ -309,12 +309,12 @@ def _mark_coarse(
     limit: float,
     coarse: np.ndarray,
 ) -> bool:
-    found = False
+    found, scale = False, 1 / limit
     for cell in range(len(counts)):
         rows, low, high = np.int64(counts[cell]), ends[2 * cell], ends[2 * cell + 1]
         if rows > known and low < high:
-            width = offset(high, low)
-            coarse[cell] = rows >> 1 > most_moved or rows * width * width > 8 * limit
+            width = offset(high, low) * scale
+            coarse[cell] = rows >> 1 > most_moved or rows * width * width > 8
             found |= coarse[cell]
     return found
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from dask_reduce.core.jit import frozen, kernel, offset
 from dask_reduce.core.numbers import between
+from dask_reduce.summaries.units import unit_between
 
 #: Up to this many distinct values, every one is kept with its count.
 EXACT_VALUES = 8192
@@ -215,7 +216,7 @@ def _pool(classes: np.ndarray, order: np.ndarray, weights: np.ndarray, table: np
 
 
 def spread_limit(values: np.ndarray, weights: np.ndarray, detail: int) -> float:
-    """The most that rows moved * distance**2 may be, so that gaps and tails survive thinning.
+    """The most that sqrt(rows moved) * distance may be, so that gaps and tails survive thinning.
 
     The quantizer of least squared error gives each cell an equal share of the summed
     (weight * width**2) ** (1/3). This is the limit at which there would be `detail` such cells.
@@ -225,16 +226,18 @@ def spread_limit(values: np.ndarray, weights: np.ndarray, detail: int) -> float:
     if len(values) <= detail:
         return 0.0
     sizes = np.empty(len(values) - 1)
-    _cube_roots(frozen(values), frozen(weights), sizes)
+    spread = offset(values[3 * len(values) // 4], values[len(values) // 4])
+    unit = unit_between(0.0, min(spread, 1e308))
+    _cube_roots(frozen(values), frozen(weights), 1 / unit, sizes)
     level = water_level(sizes, detail)
-    return level * level * level  # overflows to infinity, where Python's power would raise
+    return level * math.sqrt(level) * unit
 
 
 @kernel()
-def _cube_roots(values: np.ndarray, weights: np.ndarray, sizes: np.ndarray) -> None:
+def _cube_roots(values: np.ndarray, weights: np.ndarray, scale: float, sizes: np.ndarray) -> None:
     """A third of a float's bits is its cube root within 4%, at a tenth of the cost."""
     for i in range(len(sizes)):
-        gap = offset(values[i + 1], values[i])
+        gap = offset(values[i + 1], values[i]) * scale
         size = min(gap * gap * min(weights[i], weights[i + 1]), 1e300)
         root = np.int64(np.float64(size).view(np.int64) * (1 / 3)) + 0x2A9F_7893_782D_A1CE
         sizes[i] = np.int64(root).view(np.float64) if size > 0 else 0.0
@@ -267,6 +270,7 @@ def _thin(
 ) -> tuple[int, int]:
     """How many points are kept, and the most rows that moved."""
     kept = before = worst = i = 0
+    scale = 1 / limit
     tie = max(count // 512, 4 * most_moved)
     while i < len(values):
         # Cells shrink toward both ends, which keeps the extremes and sharpens tail quantiles.
@@ -275,8 +279,8 @@ def _thin(
         # The neighbours of a large tie stay too, so that a cut beside it can part it from them.
         after_tie = i > 0 and weights[i - 1] > tie
         while not after_tie and left + weights[i] <= cap and weights[i + 1] <= cap:
-            gap = offset(values[i + 1], values[first])
-            if (left + weights[i]) * gap * gap > limit:
+            gap = offset(values[i + 1], values[first]) * scale
+            if (left + weights[i]) * gap * gap > 1:
                 break
             left += weights[i]
             i += 1
@@ -284,8 +288,8 @@ def _thin(
         i += 1
         # A value heavier than the cap takes on no neighbours.
         while weights[centre] <= cap and right + weights[i] <= cap and weights[i + 1] <= tie:
-            gap = offset(values[i], values[centre])
-            if (right + weights[i]) * gap * gap > limit:
+            gap = offset(values[i], values[centre]) * scale
+            if (right + weights[i]) * gap * gap > 1:
                 break
             right += weights[i]
             i += 1
