@@ -7,6 +7,9 @@ import numpy as np
 from dask_reduce.core.jit import kernel, offset
 from dask_reduce.summaries.points import Points
 
+#: This leaves room for 2**63 rows below the largest float.
+_LARGEST_SUMMED = 2.0**950
+
 
 class Line(NamedTuple):
     """Points, measured from the middle one, with running totals up to each."""
@@ -21,8 +24,14 @@ class Line(NamedTuple):
     def of(cls, points: Points, by_mode: bool) -> Self:
         # A pooled point's weight proves a repeated value only beyond the error.
         known = by_mode & (points.weights > 2 * points.error)
-        places, rows, sums = _totals(points.values, points.weights)
+        places, rows, sums = _totals(summable(points.values), points.weights)
         return cls(places, rows, sums, points.weights * known)
+
+
+def summable(ascending: np.ndarray) -> np.ndarray:
+    """The values, scaled by a power of two if their distances could overflow in a sum over rows."""
+    huge = np.abs(ascending[[0, -1]]).max() > _LARGEST_SUMMED if len(ascending) else False
+    return ascending * (_LARGEST_SUMMED / 2.0**1023) if huge else ascending
 
 
 @kernel()
@@ -31,7 +40,7 @@ def _totals(values: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.nda
     size, middle = len(values), len(values) // 2
     places, rows, sums = np.empty(size), np.zeros(size + 1), np.zeros(size + 1)
     for i in range(size):
-        places[i] = min(max(offset(values[i], values[middle]), -1e280), 1e280)
+        places[i] = offset(values[i], values[middle])
         rows[i + 1] = rows[i] + weights[i]
     for i in range(middle, size):
         sums[i + 1] = sums[i] + weights[i] * places[i]

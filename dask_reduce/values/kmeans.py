@@ -19,6 +19,7 @@ from dask_reduce.summaries.distribution import Distributions
 from dask_reduce.summaries.points import EXACT_VALUES, Points
 from dask_reduce.values.bin_step import Bin
 from dask_reduce.values.binner import Binner, Fitting, Positions
+from dask_reduce.values.distances import summable
 from dask_reduce.values.splits import cut_before, least_squares_splits
 
 _DETAIL_PER_BIN = 24
@@ -100,8 +101,11 @@ class KMeansBinner(Binner):
         points = condensed(points, detail_for(most))
         most = min(most, len(points.values))
         best = least_squares_splits(points, most)
-        splits = best.into(_elbow(best.costs, points.count) if n_bins == "auto" else most)
-        shares = _shares_of_gaps(points.values, points.weights, splits)
+        if n_bins == "auto":
+            most = _elbow(best.costs, points.count)
+            best = least_squares_splits(points, most)  # its unit depends on the number of bins
+        splits = best.into(most)
+        shares = _shares_of_gaps(summable(points.values), points.weights, splits)
         return [cut_before(points, *each) for each in zip(splits, shares.tolist(), strict=True)]
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from dask_reduce.core.jit import kernel, leading_zeros, offset
 from dask_reduce.core.numbers import EXACT_IN_FLOAT, between
 from dask_reduce.summaries.points import Points
-from dask_reduce.values.distances import Line, distance_to
+from dask_reduce.values.distances import Line, distance_to, summable
 
 _NO_TABLE = np.empty((0, 0, 2))
 _NO_BANDS = np.empty((0, 2), np.int64)
@@ -35,10 +35,16 @@ class Splits(NamedTuple):
 
 
 def least_squares_splits(points: Points, runs: int) -> Splits:
-    """For the least squared distance to run means."""
-    weights = points.weights.astype(np.float64)
+    """For the least squared distance to run means.
+
+    Some run must span one of the `runs` widest gaps, and none need span a wider one. With the
+    narrowest of them as the unit, the best split's squares neither overflow nor vanish.
+    """
+    values, weights = summable(points.values), points.weights.astype(np.float64)
+    gaps = np.diff(values if values.dtype.kind == "f" else values.view(np.uint64))
+    unit = max(float(np.sort(gaps)[-runs:][0]), math.ulp(0))
     table = np.zeros((len(weights).bit_length(), len(weights), 2))
-    _range_sums(points.values, weights, table)
+    _range_sums(values, weights, unit, table)
     return _best_splits(_running(weights), table, _NO_LINE, runs)
 
 
@@ -114,15 +120,13 @@ def _running(weights: np.ndarray) -> np.ndarray:
 
 
 @kernel()
-def _range_sums(values: np.ndarray, weights: np.ndarray, table: np.ndarray) -> None:
+def _range_sums(values: np.ndarray, weights: np.ndarray, unit: float, table: np.ndarray) -> None:
     """A disjoint sparse table: sums of distance and its square, outward from each block's middle.
 
     Any run is then two entries, measured from a point inside it. Prefix sums would lose a tight
     cluster's spread to rounding when it lies far from the others.
     """
     levels, size, _ = table.shape
-    # In this unit, and capped, neither the bulk's squares vanish nor an outlier's overflow.
-    unit = min(offset(values[3 * size // 4], values[size // 4]), 1e100)
     for level in range(levels):
         half = 1 << level
         for middle in range(half, size, 2 * half):
