@@ -26,6 +26,7 @@ from dask_reduce.core.times import NANOSECONDS, infinity, tick
 _INFINITY = re.compile(r"[+-]?inf(inity)?", re.IGNORECASE)
 #: No type tells apart numbers whose exponents are beyond this, and 1e999999999 would fill memory.
 _MOST_DIGITS = 400
+_UNREADABLE = (ArithmeticError, LookupError, TypeError, ValueError)
 _FLAGS = {"true": True, "false": False, "1": True, "0": False}
 
 
@@ -65,9 +66,18 @@ def neighbours(value: Any, type_: pa.DataType) -> tuple[pa.Scalar | None, pa.Sca
         if types.is_temporal(type_):
             return _among_times(value, type_)
         scalar = pa.scalar(_category(value, type_), compared_type(type_))
-    except (ArithmeticError, LookupError, TypeError, ValueError) as error:
-        raise ValueError(f"{value!r} is not a value of type {type_}{_advice(type_)}") from error
+    except _UNREADABLE as error:
+        raise _wrong_kind(value, type_) from error
     return scalar, scalar
+
+
+def ticks_of(value: Any, type_: pa.DataType) -> Fraction:
+    """A finite time's exact position on a column's axis. Raises `ValueError` for all else."""
+    try:
+        value = _from_arrow(value) if isinstance(value, pa.Scalar) else value
+        return Fraction(_nanoseconds(value, type_), tick(type_))
+    except _UNREADABLE as error:
+        raise _wrong_kind(value, type_) from error
 
 
 def exactly(value: Any, type_: pa.DataType) -> pa.Scalar | None:
@@ -101,6 +111,10 @@ def array_of(values: Iterable[Any], type_: pa.DataType) -> pa.Array:
     if pa.types.is_dictionary(type_):
         return array.cast(type_.value_type).dictionary_encode().cast(type_)
     return array.cast(type_)
+
+
+def _wrong_kind(value: Any, type_: pa.DataType) -> ValueError:
+    return ValueError(f"{value!r} is not a value of type {type_}{_advice(type_)}")
 
 
 def _advice(type_: pa.DataType) -> str:
@@ -184,7 +198,7 @@ def _among_times(value: Any, type_: pa.DataType) -> Any:
     if infinity(type_) and _INFINITY.fullmatch(str(value)):
         found = [int(math.copysign(1, float(value))) * most] * 2
     else:
-        position = Fraction(_nanoseconds(value, type_), tick(type_))
+        position = ticks_of(value, type_)
         if infinity(type_) and abs(position) > most:  # beyond every time, but short of infinity
             position = Fraction(2 * most - 1, 2) * (1 if position > 0 else -1)
         found = _whole_neighbours(position, -most, most)

@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 from dask_reduce.core.columns import Kind, kind_of, require
+from dask_reduce.core.literals import ticks_of
 from dask_reduce.errors import ParameterError
-from dask_reduce.values import times
 
 MAX_SPECIAL = 100
 
@@ -51,7 +51,10 @@ def positions(argument: str, values: Any, field: pa.Field) -> list[Any]:
                 f"{'times' if timed else 'finite numbers'}, not {value!r}."
             )
     if timed:
-        return [times.position_of(value, field.type) for value in listed(values)]
+        try:
+            return [ticks_of(value, field.type) for value in listed(values)]
+        except ValueError as error:
+            raise ParameterError(f"In {argument} for column {field.name!r}, {error}.") from error
     return [int(value) if isinstance(value, Integral) else float(value) for value in listed(values)]
 
 

@@ -1,18 +1,14 @@
 """Time columns for binners, which count them in ticks of their own unit."""
 
-import datetime
 import math
 from collections.abc import Sequence
-from fractions import Fraction
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 
 from dask_reduce.core.numbers import as_times
-from dask_reduce.core.times import DAY, NANOSECONDS, tick, unit
-from dask_reduce.errors import ParameterError
+from dask_reduce.core.times import DAY, tick, unit
 
 
 def clipped(ticks: Sequence[int]) -> np.ndarray:
@@ -36,19 +32,3 @@ def as_numpy(ticks: np.ndarray, type_: pa.DataType) -> np.ndarray:
         return (ticks.round() if ticks.dtype.kind == "f" else ticks).astype(
             f"{kind}8[{unit(type_)}]"
         )
-
-
-def position_of(value: Any, type_: pa.DataType) -> Fraction:
-    """A time, or its text, in ticks. One without a zone is taken to be in the column's."""
-    try:
-        if pa.types.is_time(type_):
-            value = datetime.time.fromisoformat(str(value)).isoformat()
-        if pa.types.is_time(type_) or pa.types.is_duration(type_):
-            time = pd.Timedelta(value)
-        elif (time := pd.Timestamp(value)).tz is None:
-            time = time.tz_localize(getattr(type_, "tz", None))
-        elif not getattr(type_, "tz", None):
-            raise ValueError("the column has no zone")
-        return Fraction(int(time.asm8.view(np.int64)) * NANOSECONDS[time.unit], tick(type_))
-    except (ValueError, TypeError, AttributeError) as error:
-        raise ParameterError(f"{value!r} cannot be read as a {type_} ({error}).") from error
