@@ -69,7 +69,8 @@ def read(
         raise ParameterError("storage_options and csv apply only to paths and URLs.")
     else:
         dataset = _from_object(data)
-        wanted = None if filters is None else Filter.of(filters, dataset.schema)
+        keys = dataset.origin.ordered_keys
+        wanted = None if filters is None else Filter.of(filters, dataset.schema, keys)
     if wanted:
         dataset = Mapped(dataset, Where(wanted))
     if columns is not None:

@@ -55,8 +55,8 @@ def open_files(
     only_keys = {name: column for name, column in columns.items() if name not in stored}
     literal_types |= {n: pa.string() for n, key in only_keys.items() if key.type == pa.date32()}
     texts = {name: key for name, key in only_keys.items() if key.type == pa.string()}
-    numerals = [name for name, key in texts.items() if hive.is_numeral(key)]
-    wanted = None if filters is None else Filter.of(filters, unified.schema, numerals)
+    ordered_keys = {name: order for name, key in texts.items() if (order := hive.in_order(key))}
+    wanted = None if filters is None else Filter.of(filters, unified.schema, ordered_keys)
     kept: Sequence[int] = range(len(files))
     if wanted and set(wanted.columns) <= only_keys.keys():
         kept, wanted = wanted.rows(columns, len(files)).tolist(), None
@@ -75,7 +75,7 @@ def open_files(
         hive_keys=tuple(columns),
         stored_bytes=sum(files[i].size for i in kept),
         repairs=repaired,
-        ordered_keys={name: order for name, key in texts.items() if (order := hive.in_order(key))},
+        ordered_keys=ordered_keys,
         literal_types=literal_types,
     )
     identity = repr([[(file.path, file.version, file.keys) for file in files], csv])

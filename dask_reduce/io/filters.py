@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Number
 from typing import Any, Self
@@ -11,13 +11,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dask_reduce.core.columns import FLAT, is_untyped, kind_of, require, subset
+from dask_reduce.core.columns import FLAT, is_text, is_untyped, kind_of, require, subset
 from dask_reduce.core.groups import canonical
 from dask_reduce.core.literals import compared_type, exactly, is_missing, neighbours, those_held
 from dask_reduce.errors import ParameterError, ReduceError, first_line
 from dask_reduce.io.expressions import columns_of, with_comparisons
-from dask_reduce.io.hive import NUMERAL_TYPE
+from dask_reduce.io.hive import NUMERAL_TYPE, check_comparison, is_numeral
 
+_Keys = Mapping[str, Sequence[str]]
 _OPERATORS = {
     "=": operator.eq,
     "==": operator.eq,
@@ -38,10 +39,10 @@ class Filter:
     untyped: Any = None
 
     @classmethod
-    def of(cls, filters: Any, schema: pa.Schema, numerals: Collection[str] = ()) -> Self:
-        """`numerals` are text columns such as `month=01`, which numbers may be compared with."""
+    def of(cls, filters: Any, schema: pa.Schema, ordered_keys: _Keys) -> Self:
+        """`ordered_keys` has the values of the text columns from folders such as `month=01`."""
         try:
-            compare = functools.partial(_comparison, schema, numerals)
+            compare = functools.partial(_comparison, schema, ordered_keys)
             if isinstance(filters, pc.Expression):
                 names = require(schema, columns_of(filters))
                 expression = with_comparisons(filters, compare)
@@ -67,7 +68,7 @@ class Filter:
         """The numbers of the rows that pass. NaN counts as null."""
         if self.untyped is not None:
             schema = pa.schema((name, columns[name].type) for name in self.columns)
-            return self.of(self.untyped, schema).rows(columns, num_rows)
+            return self.of(self.untyped, schema, {}).rows(columns, num_rows)
         arrays = [_comparable(columns[name]) for name in self.columns]
         table = pa.table([*arrays, np.arange(num_rows)], names=[*self.columns, "\0row"])
         return np.sort(table.filter(self.expression).column("\0row").to_numpy())
@@ -80,11 +81,11 @@ def _comparable(array: pa.Array) -> pa.Array:
 
 
 def _comparison(
-    schema: pa.Schema, numerals: Collection[str], path: tuple[str, ...], how: str, value: Any
+    schema: pa.Schema, ordered_keys: _Keys, path: tuple[str, ...], how: str, value: Any
 ) -> pc.Expression:
     """One term, with its value in the column's own type. It is null where the column is null."""
     if how == "not in":
-        return ~_comparison(schema, numerals, path, "in", value)
+        return ~_comparison(schema, ordered_keys, path, "in", value)
     if how != "in" and how not in _OPERATORS:
         raise ValueError(f"{how!r} is not one of {', '.join(_OPERATORS)}, in and not in")
     if how == "in" and (isinstance(value, (str, bytes)) or not isinstance(value, Iterable)):
@@ -93,8 +94,13 @@ def _comparison(
     column, type_ = pc.field(*path), schema.field(path[0]).type
     for step in path[1:]:
         type_ = type_.field(step).type
-    if path[0] in numerals and any(map(_is_number, values)):
-        column, type_ = column.cast(NUMERAL_TYPE), NUMERAL_TYPE
+    if (keys := ordered_keys.get(path[0])) and is_text(type_):
+        plain = [each.as_py() if isinstance(each, pa.Scalar) else each for each in values]
+        if any(map(_is_number, plain)) and all(map(is_numeral, keys)):
+            column, type_ = column.cast(NUMERAL_TYPE), NUMERAL_TYPE
+        else:
+            compare = operator.eq if how in ("in", "!=") else _OPERATORS[how]
+            check_comparison(path[0], keys, compare, {v for v in plain if isinstance(v, str)})
     if pa.types.is_null(type_):
         if how == "in":
             return column.is_null() if any(map(is_missing, values)) else column.is_valid()
@@ -115,5 +121,4 @@ def _comparison(
 
 
 def _is_number(value: Any) -> bool:
-    value = value.as_py() if isinstance(value, pa.Scalar) else value
     return isinstance(value, Number) and not is_missing(value)

@@ -1,14 +1,17 @@
 """Columns that are stored in `key=value` folder names."""
 
+import operator
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
+from typing import Any
 from urllib.parse import unquote
 
 import pyarrow as pa
 
 from dask_reduce.core.literals import array_of
+from dask_reduce.errors import ParameterError
 
 #: Holds every key that `is_numeral` accepts.
 NUMERAL_TYPE = pa.decimal128(38, 18)
@@ -53,19 +56,47 @@ def inferred(texts: pa.Array) -> pa.Array:
     return texts
 
 
-def is_numeral(texts: pa.Array) -> bool:
-    return all(map(_NUMERAL.fullmatch, _distinct(texts)))
+def is_numeral(text: str) -> bool:
+    return bool(_NUMERAL.fullmatch(text))
 
 
 def in_order(texts: pa.Array) -> tuple[str, ...] | None:
     """A text key's values from first to last, if they are numbers or periods of one form."""
     values = _distinct(texts)
-    if is_numeral(texts):
+    if all(map(is_numeral, values)):
         return tuple(sorted(values, key=Decimal))
     forms = {re.sub("[0-9]+", "0", value) for value in values}
     if len(forms) > 1 or not all(map(_PERIOD.fullmatch, values)):
         return None
-    return tuple(sorted(values, key=lambda value: [*map(int, re.findall("[0-9]+", value))]))
+    return tuple(sorted(values, key=_numbers_in))
+
+
+def check_comparison(
+    name: str, keys: Sequence[str], compare: Callable[[Any, Any], bool], texts: set[str]
+) -> None:
+    """Raise if a text picks other folders as text than as the number or period that it spells.
+
+    `keys` come from `in_order`. Either reading may be meant: "2" is above "10" as the start of a
+    postcode, but not as a month. A text that is one of the keys equals only that key.
+    """
+    numerals = all(map(is_numeral, keys))
+    meaning: Callable[[str], Any] = Decimal if numerals else _numbers_in
+    meanings = {key: meaning(key) for key in keys}
+    if compare is operator.eq:
+        texts = texts - set(keys)
+    for text in sorted(filter((_NUMERAL if numerals else _PERIOD).fullmatch, texts)):
+        meant = meaning(text)
+        for key in (k for k in keys if compare(k, text) != compare(meanings[k], meant)):
+            remedy = f"the number {meant}" if numerals else "text as the folders write it"
+            raise ParameterError(
+                f"The folder key {name!r} is text, and {key!r} compares with {text!r} one way as "
+                f"text and another as a {'number' if numerals else 'period'}. "
+                f"Filter with {remedy}, or list the folders' own values with 'in'."
+            )
+
+
+def _numbers_in(period: str) -> list[int]:
+    return [*map(int, re.findall("[0-9]+", period))]
 
 
 def _distinct(texts: pa.Array) -> list[str]:
