@@ -111,7 +111,7 @@ def incremental_sample(
     tolerance
         The least gain that matters, as a share of the score.
     patience
-        Stop after this many sizes in a row without an improvement.
+        Stop after this many sizes in a row without an improvement, once the model beats chance.
 
     Examples
     --------
@@ -142,15 +142,16 @@ def incremental_sample(
         trial = pool.trial(rows, seeded(estimator, (seed,)), scorer)
         trials.append(trial.against(best, tolerance))
         best, waited = (trial, 0) if trials[-1]["improved"] else (best, waited + 1)
-        if waited == patience:
+        # A curve can be flat because the model has yet to learn anything.
+        if waited >= patience and pool.beats_chance(trial, scorer):
             break
-    chosen = best if best and waited == patience else trial
+    chosen = best if best and waited >= patience else trial
     picked = _Pick(pool.positions[pool.training(chosen.rows)])
     sample = Mapped(examples.source, picked, examples.census.starts(), None, chosen.rows)
     return LearningCurve(
         chosen.rows,
         chosen.score,
-        waited == patience,
+        waited >= patience,
         int(pool.held_out.sum()),
         pd.DataFrame(trials).set_index("rows"),
         chosen.model,

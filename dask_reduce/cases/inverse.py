@@ -11,7 +11,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dask_reduce.cases.drawing import Draw, Drawing, census_of
+from dask_reduce.cases.drawing import Census, Draw, Drawing, census_of
 from dask_reduce.cases.keys import RandomKeys
 from dask_reduce.cases.strata import counts_of, typed
 from dask_reduce.cases.thresholds import Thresholds
@@ -21,6 +21,7 @@ from dask_reduce.core.columns import FLAT, is_untyped, require
 from dask_reduce.core.groups import By
 from dask_reduce.errors import DataError, ParameterError
 from dask_reduce.graph.applying import same_kind
+from dask_reduce.graph.dataset import Dataset
 from dask_reduce.graph.sources import read
 from dask_reduce.graph.tasks import call
 from dask_reduce.io.filters import Filter
@@ -58,7 +59,8 @@ def inverse_sample(
         In place of those two: a condition, written as the `filters` of :func:`read`, and how many
         rows must meet it.
     output_weight
-        A column to add, holding the table's rows divided by the sample's.
+        A column to add, holding how many rows each stands for. A value's weights add up to its
+        share by :func:`estimate_share`, times the table's rows.
 
     Examples
     --------
@@ -69,12 +71,13 @@ def inverse_sample(
     5
     """
     dataset = read(data)
-    goal = _goal(dataset.schema, by, counts, where, n)
+    goal = _goal(dataset, by, counts, where, n)
     keys = RandomKeys.of(dataset.schema, random_state, "sample", key)
     drawing = Drawing(dataset, Draw(goal.by, keys, output_weight, weights))
     last = call("threshold", _last, drawing.thresholds(goal.quotas, sum(goal.counts)))
     if output_weight is not None:
-        last = call("weigh", _weighted, last, drawing.starts, drawing.sample(last).starts())
+        drawn = census_of(drawing.sample(last), goal.by)
+        last = call("weigh", goal.weighted, last, drawing.census, drawn)
     return same_kind(data, drawing.sample(last))
 
 
@@ -123,16 +126,15 @@ def estimate_share(
     if not (isinstance(confidence, Real) and 0 < float(confidence) < 1):
         raise ParameterError(f"confidence must be between 0 and 1, not {confidence!r}.")
     dataset = read(sample)
-    goal = _goal(dataset.schema, by, counts, where, n)
+    goal = _goal(dataset, by, counts, where, n)
     strata = census_of(dataset, goal.by).compute().strata
     found, rows = goal.found(strata), int(strata.rows.sum())
-    maybe_last = found * (found == goal.counts)
-    if (found < goal.counts).any() or not maybe_last.any():
+    if (found < goal.counts).any() or not (found == goal.counts).any():
         raise DataError(
             f"This is not an inverse sample for the counts {list(goal.counts)}: it has "
             f"{found.tolist()} such rows. Give what inverse_sample returned, and its arguments."
         )
-    share = (found - maybe_last / maybe_last.sum()) / (rows - 1) if rows > 1 else found / rows
+    share = goal.shares(found, rows)
     tail = (1 - confidence) / 2
     low = betaincinv(found, rows - found + 1, tail)
     high = np.where(found < rows, betaincinv(found + (len(found) > 1), rows - found, 1 - tail), 1)
@@ -184,6 +186,17 @@ class _Goal:
             rows[strata.keys[0].to_numpy()] = strata.rows
         return rows[:-1]
 
+    def shares(self, found: np.ndarray, rows: int) -> np.ndarray:
+        """Each value's share of the rows drawn before the last one, which has no bias (Haldane)."""
+        maybe_last = found * (found == self.counts)
+        return (found - maybe_last / maybe_last.sum()) / (rows - 1) if rows > 1 else found / rows
+
+    def weighted(self, last: Thresholds, table: Census, sample: Census) -> Thresholds:
+        found, rows = self.found(sample.strata), int(sample.strata.rows.sum())
+        each = np.append(self.shares(found, rows) / found, 1 / max(rows - 1, 1))
+        weights = table.strata.rows.sum() * each[table.strata.keys[0].to_numpy()]
+        return dataclasses.replace(last, weights=weights)
+
     def quotas(self, strata: Groups) -> np.ndarray:
         for label, count, exist in zip(self.labels, self.counts, self.found(strata), strict=True):
             if count > exist:
@@ -194,11 +207,12 @@ class _Goal:
         return np.array([*self.counts, 0])[strata.keys[0].to_numpy()]
 
 
-def _goal(schema: pa.Schema, by: Any, counts: Any, where: Any, n: Any) -> _Goal:
+def _goal(dataset: Dataset, by: Any, counts: Any, where: Any, n: Any) -> _Goal:
+    schema, keys = dataset.schema, dataset.origin.ordered_keys
     if (by is None and counts is None) == (where is None and n is None):
         raise ParameterError("Give either by and counts, or where and n.")
     if by is None and counts is None:
-        if where is None or not (condition := Filter.of(where, schema)).columns:
+        if where is None or not (condition := Filter.of(where, schema, keys)).columns:
             raise ParameterError("where must be a condition on at least one column.")
         label = pd.Index([str(condition.expression)], name="where")
         return _Goal(_Meeting(condition.columns, condition), (whole_number("n", n, 1),), label)
@@ -217,7 +231,3 @@ def _last(each: Thresholds) -> Thresholds:
     return dataclasses.replace(
         each, keys=np.full_like(each.keys, key), positions=np.full_like(each.positions, position)
     )
-
-
-def _weighted(last: Thresholds, table: np.ndarray, sample: np.ndarray) -> Thresholds:
-    return dataclasses.replace(last, weights=np.full_like(last.weights, table[-1] / sample[-1]))

@@ -31,6 +31,8 @@ _MOST_HELD_OUT, _HELD_OUT_SHARE = 50_000, 0.2
 _START, _LEAST_START, _START_SHARE = 1000, 50, 32
 _FOLDS, _LEAST_FOLD = 20, 5
 _CONFIDENCE = 0.95
+#: In standard errors. The test is repeated at each size, so it is stricter than `_CONFIDENCE`.
+_CLEAR_ERRORS = 4
 
 
 @dataclass(frozen=True)
@@ -132,6 +134,13 @@ class Pool:
         if not math.isfinite(score):
             raise DataError(f"The score after {rows:,} rows is {score}. Choose another scoring.")
         return Trial(rows, model, score, np.array(folds))
+
+    def beats_chance(self, trial: Trial, scorer: Any) -> bool:
+        """Whether a model clearly scores better on the folds than with their targets shuffled."""
+        shuffled = np.random.default_rng(0).permutation
+        with running(trial.model):
+            gains = trial.folds - [scorer(trial.model, X, shuffled(y)) for X, y in self.folds]
+        return bool(gains.mean() > _CLEAR_ERRORS * np.nan_to_num(_standard_error(gains)))
 
 
 class _DrawRanked(Draw):

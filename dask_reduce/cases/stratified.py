@@ -28,7 +28,7 @@ def stratified_sample(
     by: Any,
     n: int | None = None,
     allocation: str | Mapping[Any, int] = "proportional",
-    min_per_stratum: int = 0,
+    min_per_stratum: int | None = None,
     *,
     frac: float | None = None,
     bins: Any = None,
@@ -60,7 +60,8 @@ def stratified_sample(
         or a mapping from strata to counts. There a stratum is a value, None, a bin's number or a
         tuple of those, and one that is left out gets no rows.
     min_per_stratum
-        Take at least this many rows of each stratum, or all of a smaller one.
+        Take at least this many rows of each stratum, or all of a smaller one. By default 0; but 1
+        with `output_weight` and no mapping, since no weight can stand for a stratum without rows.
     bins
         For a number or time column of `by`: how many bins of equal count to use in place of its
         values, which takes two more passes over it, or their ascending inner cut points. For
@@ -90,7 +91,7 @@ def stratified_sample(
     """
     if not as_names(by):
         raise ParameterError("by must name at least one column.")
-    least = whole_number("min_per_stratum", min_per_stratum)
+    least = 0 if min_per_stratum is None else whole_number("min_per_stratum", min_per_stratum)
     dataset = read(data)
     keys = RandomKeys.of(dataset.schema, random_state, "sample", key)
     quotas: Any
@@ -100,7 +101,8 @@ def stratified_sample(
         method, most_rows = "counts", None if least else sum(quotas.counts.values())
     else:
         method = one_of("allocation", allocation, ("proportional", "equal", "neyman"))
-        quotas = _Shares(Size.of(n, frac), method == "equal", least, int(keys.salt[0]))
+        weighted = output_weight is not None and min_per_stratum is None
+        quotas = _Shares(Size.of(n, frac), method == "equal", least, int(keys.salt[0]), weighted)
         most_rows = quotas.size.known(dataset.num_rows)
     if len(variables := require(dataset.schema, variable, NUMBERS)) != (method == "neyman"):
         raise ParameterError(
@@ -119,13 +121,19 @@ class _Shares:
     equal: bool
     least: int
     lot: int
+    #: Whether weights are to stand for every stratum, so that each needs a row.
+    weighted: bool
     spreads: np.ndarray | None = None
 
     def __call__(self, strata: Groups) -> np.ndarray:
         total = self.size.total(strata.rows.sum())
-        return quotas_for(
-            strata, strata.rows, total, self.least, self.equal, self.spreads, self.lot
-        )
+        least = max(self.least, int(self.weighted and total > 0))
+        if self.weighted and 0 < total < (count := np.count_nonzero(strata.rows)):
+            raise DataError(
+                f"A sample of {total:,} rows cannot have weights that stand for all {count:,} "
+                "strata. Ask for more rows, or give min_per_stratum=0 to leave some strata out."
+            )
+        return quotas_for(strata, strata.rows, total, least, self.equal, self.spreads, self.lot)
 
 
 def _neyman(shares: _Shares, counted: Sequence[Any]) -> _Shares:
