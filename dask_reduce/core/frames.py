@@ -1,5 +1,6 @@
 """Lossless conversion between Arrow and pandas."""
 
+import datetime
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -16,6 +17,8 @@ from dask_reduce.core.numbers import buffer_of, cast_times, valid_rows
 from dask_reduce.errors import DataError, InputTypeError, first_line
 
 _NOT_ARROW = (pa.ArrowException, TypeError, OverflowError)
+#: The type for dates of which some are infinite, or outside the years 1 to 9999.
+FAR_DATES = pa.timestamp("ms")
 
 
 def plain_type(type_: pa.DataType) -> pa.DataType:
@@ -130,8 +133,8 @@ def to_pandas(array: pa.Array | pa.ChunkedArray, nullable: bool = False) -> Any:
         codes = array.indices.fill_null(-1).to_numpy()
         categories = pd.Index(to_pandas(array.dictionary))
         return pd.Categorical.from_codes(codes, categories, type_.ordered)
-    if types.is_date(type_) and not nullable and not _fits_python(array):
-        return _as_datetimes(one_chunk(array))
+    if types.is_date(type_) and not nullable and not is_printable(array):
+        return to_pandas(printable(array))
     if not (
         types.is_timestamp(type_)
         or types.is_duration(type_)
@@ -142,20 +145,28 @@ def to_pandas(array: pa.Array | pa.ChunkedArray, nullable: bool = False) -> Any:
     column = array.to_pandas()
     if isinstance(column.dtype, np.dtype):
         return np.require(column.to_numpy(), requirements="W")
+    if getattr(type_, "tz", None) == "UTC":
+        return column.array.tz_convert(datetime.UTC)  # `ZoneInfo("UTC")` ends at the year 9999
     return column.array
 
 
-def _fits_python(dates: pa.Array | pa.ChunkedArray) -> bool:
-    """pandas cannot print a column of Arrow dates with one outside the years 1 to 9999."""
+def is_printable(array: pa.Array | pa.ChunkedArray) -> bool:
+    """pandas cannot print a date, or a time in a zone but UTC, outside the years 1 to 9999."""
+    if not pa.types.is_date(array.type) and getattr(array.type, "tz", None) in (None, "UTC"):
+        return True
     try:
-        pc.min_max(dates).as_py()
-    except (OverflowError, ValueError):
+        str(pc.min_max(array).as_py())
+    except (OverflowError, ValueError, NotImplementedError):
         return False
     return True
 
 
-def _as_datetimes(dates: pa.Array) -> np.ndarray:
-    return np.array(cast_times(dates, pa.timestamp("ms")).to_numpy(zero_copy_only=False))
+def printable(array: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+    """The same values; if pandas could not print them, as timestamps without a zone or in UTC."""
+    if is_printable(array):
+        return array
+    wanted = FAR_DATES if pa.types.is_date(array.type) else pa.timestamp(array.type.unit, "UTC")
+    return cast_times(one_chunk(array), wanted)
 
 
 def _with_nan(array: pa.Array | pa.ChunkedArray) -> np.ndarray:
@@ -177,6 +188,14 @@ def _with_nan(array: pa.Array | pa.ChunkedArray) -> np.ndarray:
 
 def to_frame(table: pa.Table, schema: pa.Schema, nullable: bool = False) -> pd.DataFrame:
     """A table as a frame, under the labels that `schema` gives its columns."""
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        # A change of zone would change every row's hour, and a Dask partition's types are fixed.
+        if (nullable or pa.types.is_timestamp(column.type)) and not is_printable(column):
+            raise DataError(
+                f"Column {name!r} has a {column.type} that is infinite or outside the years 1 to "
+                "9999, which pandas cannot show. Leave out the column or those rows, or use "
+                "to_arrow() or write_parquet()."
+            )
     columns = {
         label_of(schema.field(name)): to_pandas(table.column(name), nullable)
         for name in table.column_names

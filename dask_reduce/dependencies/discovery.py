@@ -17,7 +17,7 @@ from dask_reduce.core.columns import (
     choose,
     label_of,
 )
-from dask_reduce.core.frames import to_pandas
+from dask_reduce.core.frames import printable, to_pandas
 from dask_reduce.dependencies import bitsets
 from dask_reduce.dependencies.approximate import allowed_removals, approximate_dependencies
 from dask_reduce.dependencies.condensing import measure_one
@@ -175,9 +175,8 @@ def check_dependency(
     labels = [label_of(dataset.schema.field(name)) for name in names]
     shown = pd.DataFrame(columns=labels, index=pd.Index([], np.int64, name="rows"))
     if pairs:
-        *columns, rows = map(
-            to_pandas, pa.concat_tables(pairs, promote_options="permissive").columns
-        )
+        table = pa.concat_tables(pairs, promote_options="permissive")
+        *columns, rows = (to_pandas(printable(column)) for column in table.columns)
         shown = pd.DataFrame(dict(zip(labels, columns, strict=True)), pd.Index(rows, name="rows"))
     return DependencyCheck(int(counts[0, 0]) / relation.rows, int(counts[0, 0]), shown)
 

@@ -16,10 +16,12 @@ import pyarrow as pa
 from dask.dataframe.utils import clear_known_categories
 from dask.task_spec import Alias, DataNode, Task, TaskRef
 
-from dask_reduce.core.batch import Batch, Request
-from dask_reduce.core.frames import schema_of, to_frame
-from dask_reduce.graph.dataset import Dataset, collect
+from dask_reduce.core.batch import Batch, Request, one_chunk
+from dask_reduce.core.frames import FAR_DATES, schema_of, to_frame
+from dask_reduce.core.numbers import cast_times
+from dask_reduce.graph.dataset import Dataset, Stored, collect, unwrapped
 from dask_reduce.graph.tasks import Graph
+from dask_reduce.io.extents import far_dates
 from dask_reduce.io.layout import Origin
 from dask_reduce.io.memory import FramePart
 from dask_reduce.io.secrets import shown
@@ -175,10 +177,18 @@ def frame_from_tasks(
 def as_dask_frame(dataset: Dataset) -> dd.DataFrame:
     graph, schema = Graph(), dataset.schema
     readers = dataset.readers(graph, Request.whole(schema.names))
-    parts = [graph.add("read", _as_frame, schema, reader) for reader in readers]
-    meta = clear_known_categories(_as_frame(schema, ()))
-    return frame_from_tasks(graph, parts, meta, dataset.origin)
+    # Every partition must have the same types, so only the footers can call for `FAR_DATES`.
+    source, _ = unwrapped(dataset)
+    dates = [field.name for field in schema if pa.types.is_date(field.type)]
+    far = far_dates(source.parts if isinstance(source, Stored) else (), dates)
+    convert = functools.partial(_as_frame, schema, far)
+    parts = [graph.add("read", convert, reader) for reader in readers]
+    return frame_from_tasks(graph, parts, clear_known_categories(convert(())), dataset.origin)
 
 
-def _as_frame(schema: pa.Schema, batches: Iterable[Batch]) -> pd.DataFrame:
-    return to_frame(collect(schema, batches), schema, nullable=True)
+def _as_frame(schema: pa.Schema, far: set[str], batches: Iterable[Batch]) -> pd.DataFrame:
+    table = collect(schema, batches)
+    for name in far:
+        times = cast_times(one_chunk(table[name]), FAR_DATES)
+        table = table.set_column(schema.get_field_index(name), name, times)
+    return to_frame(table, schema, nullable=True)

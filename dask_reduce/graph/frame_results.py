@@ -133,7 +133,7 @@ def _positioned_frame(
 
 def _extension_array(column: pa.ChunkedArray, dtype: Any) -> Any:
     """None where Arrow's own conversion serves, which makes floats of integers with nulls."""
-    if isinstance(dtype, pd.CategoricalDtype):
+    if isinstance(dtype, (pd.CategoricalDtype, pd.DatetimeTZDtype)):
         return to_pandas(column)
     if not isinstance(dtype, np.dtype):
         return dtype.__from_arrow__(column)

@@ -15,6 +15,7 @@ from dask_reduce.io.stores import for_each
 
 #: Past either of these, the footers would take longer than a quick answer should.
 _MOST_FILES, _MOST_CHUNKS = 2000, 100_000
+_FIRST_DAY, _LAST_DAY = np.array(["0001-01-01", "9999-12-31"], "M8[D]").astype(int)
 
 
 class Extents:
@@ -56,6 +57,27 @@ class Extents:
             elif name in piece.keys:
                 sums[at] = piece.rows * _number(piece.keys[name].as_py())
         return sums
+
+
+def far_dates(parts: Sequence[Part], names: Sequence[str]) -> set[str]:
+    """The date columns among `names` whose footers show a date outside the years 1 to 9999."""
+
+    def in_file(piece: Piece) -> set[str]:
+        metadata = piece.file.inspect(pq.read_metadata)
+        stored = {metadata.schema.column(i).path: i for i in range(metadata.num_columns)}
+        return {
+            name
+            for name, group in itertools.product(stored.keys() & set(names), piece.groups)
+            if (days := metadata.row_group(group).column(stored[name]).statistics) is not None
+            and days.logical_type.type == "DATE"
+            and days.has_min_max
+            and (days.min_raw < _FIRST_DAY or days.max_raw > _LAST_DAY)
+        }
+
+    pieces = [piece for part in parts if isinstance(part, ParquetPart) for piece in part.pieces]
+    if not (names and pieces):
+        return set()
+    return set().union(*for_each(pieces[0].file.fs, in_file, pieces))
 
 
 def _ends(statistics: Any) -> tuple[float, float]:

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from dask_reduce.core.batch import Batch
 from dask_reduce.core.columns import FLAT, NUMBERS, Kind, as_names, choose, label_of, require
-from dask_reduce.core.frames import to_pandas
+from dask_reduce.core.frames import printable, to_pandas
 from dask_reduce.core.groups import By, Keys, sort_order, unite
 from dask_reduce.errors import DataError, LimitError
 from dask_reduce.summaries.cells import Cells
@@ -124,7 +124,7 @@ class Groups:
             return pd.RangeIndex(1) if inner is None else inner
         slots = np.repeat(self.order(), 1 if inner is None else len(inner))
         names = [label_of(schema.field(name)) for name in self.by.columns]
-        levels = [to_pandas(key.take(slots)) for key in self.keys] or [[] for _ in names]
+        levels = [to_pandas(printable(key.take(slots))) for key in self.keys] or [[] for _ in names]
         if inner is not None:
             levels.append(np.tile(inner, len(self)))
             names.append(inner.name)

@@ -9,7 +9,7 @@ import pandas as pd
 import pyarrow as pa
 
 from dask_reduce.core.columns import Kind, kind_of
-from dask_reduce.core.frames import to_pandas
+from dask_reduce.core.frames import printable, to_pandas
 from dask_reduce.core.numbers import EXACT_IN_FLOAT, as_times, plain_numbers
 from dask_reduce.errors import ParameterError
 from dask_reduce.summaries.distribution import Distributions
@@ -19,7 +19,7 @@ def as_column(positions: list[Any], field: pa.Field) -> Any:
     """Positions on a column's axis, as the values that a user would expect to see."""
     if kind_of(field) is Kind.TIME:
         ticks = [None if position is None else round(position) for position in positions]
-        return to_pandas(as_times(ticks, field.type))
+        return to_pandas(printable(as_times(ticks, field.type)))
     if pa.types.is_floating(field.type):
         return np.array(positions, np.float64)
     return plain_numbers(

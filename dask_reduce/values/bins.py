@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from dask_reduce.core.numbers import axis_of, on_axis, present
 from dask_reduce.core.times import tick
+from dask_reduce.errors import DataError
 from dask_reduce.summaries.bins import bin_codes
 from dask_reduce.values import times
 
@@ -84,7 +85,13 @@ class Bins:
     def plain(self, positions: Sequence[Any]) -> list[Any]:
         """Positions as Python's numbers or times, with None for NaN."""
         given = [None if position != position else position for position in positions]
-        return given if self.time is None else times.array(given, self.time).to_pylist()
+        try:
+            return given if self.time is None else times.array(given, self.time).to_pylist()
+        except OverflowError as error:
+            raise DataError(
+                f"A bin of a {self.time} column reaches outside the years 1 to 9999, and cannot "
+                "be shown. Filter out those rows, or give cuts within those years."
+            ) from error
 
     def labels(self) -> list[str]:
         """A name for each of `codes`."""
