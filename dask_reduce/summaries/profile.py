@@ -95,7 +95,8 @@ class ColumnProfile:
             statistics = self.moments.statistics(np.array([rows]))
             row |= {name: statistics[name][0] for name in _MOMENTS}
         if points:
-            positions = as_column(points.quantiles(np.array([*POSITIONS.values()])), self.field)
+            found = points.quantiles(np.array([*POSITIONS.values()]))
+            positions = as_column(found, self.field, keep_zone=True)
             row |= dict(zip(POSITIONS, _listed(positions), strict=True))
             if pa.types.is_decimal(self.field.type) and points.values.dtype.kind == "f":
                 digits = np.abs(points.values).max(initial=0) * 10.0**self.field.type.scale
@@ -114,7 +115,7 @@ class ColumnProfile:
             best = _commonest(counts, 0 if points.exact else 2 * RANK_ERROR * points.count)
             values = points.values[best].tolist()
             if kind_of(self.field) is Kind.TIME:
-                values = _listed(as_column(values, self.field))
+                values = _listed(as_column(values, self.field, keep_zone=True))
         else:
             return []
         return list(zip(values, counts[best].tolist(), strict=True))

@@ -15,11 +15,15 @@ from dask_reduce.errors import ParameterError
 from dask_reduce.summaries.distribution import Distributions
 
 
-def as_column(positions: list[Any], field: pa.Field) -> Any:
-    """Positions on a column's axis, as the values that a user would expect to see."""
+def as_column(positions: list[Any], field: pa.Field, keep_zone: bool = False) -> Any:
+    """Positions on a column's axis, as the values that a user would expect to see.
+
+    Times that pandas cannot print in their own zone are in UTC, unless `keep_zone`.
+    """
     if kind_of(field) is Kind.TIME:
         ticks = [None if position is None else round(position) for position in positions]
-        return to_pandas(printable(as_times(ticks, field.type)))
+        times = as_times(ticks, field.type)
+        return to_pandas(times if keep_zone else printable(times))
     if pa.types.is_floating(field.type):
         return np.array(positions, np.float64)
     return plain_numbers(
