@@ -1,6 +1,7 @@
 """Noticing that rows chosen by their position came in another order when they were fetched."""
 
 import functools
+import uuid
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from dask_reduce.core.hashing import hash_in
 from dask_reduce.core.jit import frozen
 from dask_reduce.graph.dataset import Dataset, Mapped, running_total
 from dask_reduce.graph.steps import Edit, Step
-from dask_reduce.graph.tasks import Graph, call
+from dask_reduce.graph.tasks import Graph, call, client_of_task
 
 _ALL_CHECKED, _CHECKED_EVERY = 1 << 14, 61  # the first rows, and after them one in so many
 _WITNESSES = 4
@@ -43,8 +44,7 @@ class Order:
     """The order of a dataset's rows: where each partition starts, and a check on later reads.
 
     Where the order is not sure to stay, the pass that counts the rows also notes how a few columns
-    are arranged. With `lasting`, later computations are held to what the first one noted, as far
-    as they run in this process.
+    are arranged. With `lasting`, later computations are held to what the first one noted.
     """
 
     def __init__(self, dataset: Dataset, lasting: bool = False) -> None:
@@ -56,7 +56,7 @@ class Order:
         graph, names = Graph(), self._keys.columns
         readers = dataset.readers(graph, Request(names, len(names), ordered=True))
         parts = [graph.add("count", _noted, self._keys, reader) for reader in readers]
-        joined = functools.partial(_first_reading, {}) if lasting else _reading
+        joined = functools.partial(_first_reading, uuid.uuid4().hex, {}) if lasting else _reading
         return graph.delayed(graph.add("order", joined, *parts))
 
     def starts(self) -> np.ndarray | Delayed:
@@ -96,8 +96,13 @@ def _reading(*parts: tuple[int, int]) -> _Reading:
     return _Reading(running_total(*counts), checksums)
 
 
-def _first_reading(memory: dict[None, _Reading], *parts: tuple[int, int]) -> _Reading:
-    return memory.setdefault(None, _reading(*parts))
+def _first_reading(name: str, memory: dict[str, Any], *parts: tuple[int, int]) -> _Reading:
+    """A cluster gives each computation its own copy of `memory`, so its scheduler remembers."""
+    if client := client_of_task():
+        if (first := client.get_metadata([name], None)) is None:
+            client.set_metadata([name], first := parts)
+        return _reading(*first)
+    return memory.setdefault(name, _reading(*parts))
 
 
 def _pair(reading: _Reading, state: Any) -> tuple[_Reading, Any]:

@@ -2,8 +2,10 @@
 
 import gc
 import itertools
+import sys
 import uuid
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import dask
@@ -69,6 +71,15 @@ def active_client() -> Any:
     """The client that would run a graph now, or None if this process would."""
     client = getattr(dask.base.get_scheduler(), "__self__", None)
     return client if hasattr(client, "nthreads") else None
+
+
+def client_of_task() -> Any:
+    """The client of the worker that is running this task, or None outside a cluster."""
+    if distributed := sys.modules.get("distributed"):
+        with suppress(ValueError):  # this is no worker
+            distributed.get_worker()
+            return distributed.get_client()
+    return None
 
 
 def temporary_directory() -> str | None:

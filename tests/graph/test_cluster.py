@@ -5,6 +5,7 @@ import signal
 
 import dask
 import dask.dataframe as dd
+import numpy as np
 import pandas as pd
 import pyarrow.parquet as pq
 import pytest
@@ -61,6 +62,24 @@ def test_a_frame_of_files_keeps_its_index(tmp_path):
     for data in (sample, sample.persist()):
         pd.testing.assert_frame_equal(data.compute(), frame[["x", "n"]].iloc[::7])
         assert dr.moments(data).compute().loc["n", "max"] == frame["n"].iloc[::7].max()
+
+
+def test_a_split_notices_another_order_in_a_later_computation(client, tmp_path):
+    def rolled(rows):
+        return rows.iloc[np.roll(range(len(rows)), int((tmp_path / "shift").read_text()))]
+
+    (tmp_path / "shift").write_text("0")
+    lazy = dd.from_pandas(mixed_frame(), npartitions=2)
+    lazy = lazy.map_partitions(rolled, meta=lazy)
+    train, test = dr.train_test_split(lazy, random_state=0)
+    assert sorted([*train.compute()["row"], *test.compute()["row"]]) == [*range(600)]
+    train, test = dr.train_test_split(lazy, random_state=1)
+    train.compute()
+    while client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks)):
+        pass  # until the cluster has forgotten that computation
+    (tmp_path / "shift").write_text("1")
+    with pytest.raises(dr.SourceChangedError, match="another order"):
+        test.compute()
 
 
 @pytest.mark.usefixtures("client")
