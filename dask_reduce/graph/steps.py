@@ -47,6 +47,8 @@ class Step(ABC):
     #: The input columns that it needs, all at once.
     reads: Sequence[str] = ()
     keeps_rows = True
+    #: Whether this is a storage job's step, whose output may replace the input files.
+    is_storage = False
 
     @abstractmethod
     def output(self, schema: pa.Schema) -> pa.Schema:
@@ -150,6 +152,7 @@ class InColumnOrder(Step):
     def __init__(self, step: Step, order: Sequence[str]) -> None:
         self.step, self.order = step, order
         self.writes, self.reads, self.keeps_rows = step.writes, step.reads, step.keeps_rows
+        self.is_storage = step.is_storage
 
     def output(self, schema: pa.Schema) -> pa.Schema:
         fields, named = {field.name: field for field in schema}, set(self.order)

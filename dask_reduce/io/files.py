@@ -37,6 +37,7 @@ def open_files(
         )
     repaired: tuple[str, ...] = ()
     literal_types: dict[str, pa.DataType] = {}
+    int96: frozenset[str] = frozenset()
     if files[0].is_csv:
         sheets, unified = survey(files, CsvOptions.of(csv), fitted_formats or {})
     elif csv:
@@ -47,6 +48,7 @@ def open_files(
         literal_types = {
             name: with_zone(unified.schema.field(name).type, None) for name in instants
         }
+        int96 = int96.union(*(footer.int96 for footer in footers if not footer.by_spark))
         repaired = repairs(unified, [footer.schema for footer in footers])
 
     stored = set(unified.schema.names)
@@ -77,6 +79,7 @@ def open_files(
         repairs=repaired,
         ordered_keys={name: order for name, key in texts.items() if (order := hive.in_order(key))},
         literal_types=literal_types,
+        int96=int96,
     )
     identity = repr([[(file.path, file.version, file.keys) for file in files], csv])
     fingerprint = None if filters is not None else hashlib.sha256(os.fsencode(identity)).hexdigest()

@@ -40,6 +40,8 @@ class Origin:
     ordered_keys: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     #: Date keys as text, and int96 times without a zone: the types in plans of formats 1 and 2.
     literal_types: Mapping[str, pa.DataType] = field(default_factory=dict)
+    #: The int96 columns that may hold nanoseconds, which only writing keeps.
+    int96: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +17,7 @@ from dask_reduce.core.batch import MAX_ROWS, Batch, Request, one_chunk, rows_per
 from dask_reduce.core.columns import is_text, subset
 from dask_reduce.core.frames import require_distinct
 from dask_reduce.core.sizes import is_wide, regrouped, rows_within, wide_bytes
+from dask_reduce.core.times import tick
 from dask_reduce.io.layout import enough_rows, rebatched, rows_per_part
 from dask_reduce.io.listing import File
 from dask_reduce.io.ranges import RemoteFile
@@ -42,7 +43,8 @@ _LONG, _STEPS = 64, 16
 #: One long text in a dictionary does not make the steps shorter than this.
 _LEAST_STEP = 256
 _BUFFER_BYTES, _ALL_BUFFERS_BYTES = 1 << 20, 1 << 27
-_UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
+UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
+SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"
 
 _TIMESTAMP = pa.timestamp("us").id
 _DAY = 86_400_000_000
@@ -50,11 +52,11 @@ _JULIAN_START = -2_440_588 * _DAY
 _UNSIGNED_EXCESS = (2**32 * _DAY + 2**64 // 1000 + 2**63) % 2**64 - 2**63
 
 
-def _open(source: object, **options: object) -> pq.ParquetFile:
-    # Nanoseconds cannot hold the years that Spark writes as int96.
+def open_parquet(source: object, unit: str = "us", **options: Any) -> pq.ParquetFile:
+    """`unit` is that of int96 times. Nanoseconds cannot hold the years that Spark writes."""
     return pq.ParquetFile(
         source,
-        coerce_int96_timestamp_unit="us",
+        coerce_int96_timestamp_unit=unit,
         pre_buffer=False,
         page_checksum_verification=True,
         **options,
@@ -62,16 +64,19 @@ def _open(source: object, **options: object) -> pq.ParquetFile:
 
 
 def _footer(source: object) -> tuple[pa.Schema, pq.FileMetaData]:
-    parquet = _open(source)
+    parquet = open_parquet(source)
     return parquet.schema_arrow, parquet.metadata
 
 
 def _ranges(schema: pa.Schema, rows: int) -> dict[str, range]:
-    """pandas stores a named index of evenly spaced integers only in its own metadata."""
+    """pandas stores an index of evenly spaced integers only in its own metadata."""
     if b'"range"' not in (schema.metadata or {}).get(b"pandas", b""):
         return {}
     indexes = [i for i in schema.pandas_metadata["index_columns"] if isinstance(i, dict)]
-    named = {str(i["name"]): range(i["start"], i["stop"], i["step"]) for i in indexes if i["name"]}
+    named = {
+        str(i["name"] or "__index_level_0__"): range(i["start"], i["stop"], i["step"])
+        for i in indexes
+    }
     return {n: span for n, span in named.items() if len(span) == rows and n not in schema.names}
 
 
@@ -81,19 +86,22 @@ class Footer:
     group_rows: list[int]
     #: The columns that hold int96 timestamps, at any depth.
     int96: frozenset[str]
+    #: Whether Spark, whose times are whole microseconds, wrote the file.
+    by_spark: bool
 
     @classmethod
     def of(cls, file: File) -> "Footer":
         schema, metadata = file.inspect(_footer)
         for name in _ranges(schema, metadata.num_rows):
             schema = schema.append(pa.field(name, pa.int64()))
+        by_spark = SPARK_SCHEMA in (schema.metadata or ()) and "parquet-mr" in metadata.created_by
         schema = schema.remove_metadata()
         require_distinct(schema.names, file.path)
-        for name in filter(_UNNAMED_INDEX.fullmatch, schema.names):
+        for name in filter(UNNAMED_INDEX.fullmatch, schema.names):
             if pa.types.is_integer(schema.field(name).type):  # pandas' row numbers are not data
                 schema = schema.remove(schema.get_field_index(name))
         rows = [metadata.row_group(i).num_rows for i in range(metadata.num_row_groups)]
-        return cls(schema, rows, _int96_columns(schema, metadata))
+        return cls(schema, rows, _int96_columns(schema, metadata), by_spark)
 
 
 def _int96_columns(schema: pa.Schema, metadata: pq.FileMetaData) -> frozenset[str]:
@@ -159,6 +167,17 @@ class ParquetPart:
         estimates = (self._read(piece, request, _Reader.width) for piece in self.pieces[:1])
         return sum(itertools.chain(*estimates))
 
+    def time_extents(self, names: Sequence[str]) -> tuple[set[str], set[str]]:
+        """The columns with digits below a microsecond, and those that nanoseconds cannot hold."""
+        fine, far = set(), set()
+        for piece in self.pieces:
+            for name, is_fine, is_far in self._read(piece, Request.whole(names), _Reader.extents):
+                if is_fine:
+                    fine.add(name)
+                if is_far:
+                    far.add(name)
+        return fine, far
+
     def _read(
         self, piece: Piece, request: Request, read: Callable[["_Reader"], Iterator[T]]
     ) -> Iterator[T]:
@@ -176,11 +195,13 @@ class _Reader:
     def __init__(self, source: object, piece: Piece, unified: Unified, request: Request) -> None:
         self.piece, self.unified, self.request = piece, unified, request
         self.source = source
-        self.parquet = _open(source)
+        self.parquet = open_parquet(source)
         self.metadata = self.parquet.metadata
         self.stored = self.parquet.schema_arrow
         stored = set(self.stored.names)
         self.names = [name for name in request.columns if name in stored]
+        #: For each column that is read in nanoseconds: its stream, a row, and the rows from there.
+        self._cursors: dict[str, tuple[Iterator[pa.Array], int, list[pa.Array]]] = {}
         if isinstance(source, RemoteFile):
             source.expect(self._byte_ranges())
 
@@ -192,8 +213,8 @@ class _Reader:
                 start = chunk.dictionary_page_offset or chunk.data_page_offset
                 yield start, start + chunk.total_compressed_size
 
-    def _opened(self, **options: object) -> pq.ParquetFile:
-        return _open(self.source, metadata=self.metadata, **options)
+    def _opened(self, **options: Any) -> pq.ParquetFile:
+        return open_parquet(self.source, metadata=self.metadata, **options)
 
     def _reopen(self, streaming: bool) -> None:
         if self._encoded or streaming:
@@ -244,6 +265,38 @@ class _Reader:
             first = next(self._stream(self._step(_LEAST_STEP)))
             stored = sum(width.stored for width in self._widths.values())
             yield max(stored, wide_bytes(first) / first.num_rows)
+
+    def _column_stream(self, name: str, unit: str) -> Iterator[pa.Array]:
+        parquet = self._opened(unit=unit, buffer_size=_BUFFER_BYTES)
+        step = _LEAST_STEP if self.stored.field(name).type.num_fields else _SMALL_ROWS
+        batches = parquet.iter_batches(step, self.piece.groups, [name], use_threads=False)
+        return (batch.column(name) for batch in batches)
+
+    def extents(self) -> Iterator[tuple[str, bool, bool]]:
+        """For runs of each column: whether they need nanoseconds, and whether they exceed them."""
+        for name in self.names:
+            streams = self._column_stream(name, "us"), self._column_stream(name, "ns")
+            for runs in zip(*streams, strict=True):
+                for coarse, fine in zip(*map(_timestamps, runs), strict=True):
+                    ticks, exact = (times.view(pa.int64()).to_numpy() for times in (coarse, fine))
+                    most = (2**63 - 1) // tick(coarse.type) - 1
+                    # Out of range, both sides wrap around alike.
+                    differs = ticks * (tick(coarse.type) // tick(fine.type)) != exact
+                    yield name, differs.any(), ((ticks > most) | (ticks < -most)).any()
+
+    def _in_nanoseconds(self, name: str, start: int, num_rows: int) -> pa.Array:
+        """Some rows of a column. Arrow takes one int96 unit for a file, so this opens it again."""
+        stream, first, held = self._cursors.get(name) or (self._column_stream(name, "ns"), 0, [])
+        end = first + sum(map(len, held))
+        with self.piece.file.reading("Parquet"):
+            while end < start + num_rows:
+                if end <= start:
+                    first, held = end, []
+                held.append(next(stream))
+                end += len(held[-1])
+        rest = pa.chunked_array(held)[start - first :]
+        self._cursors[name] = stream, start, rest.chunks
+        return one_chunk(rest[:num_rows])
 
     def batches(self) -> Iterator[Batch]:
         return itertools.starmap(self._batch, self._runs())
@@ -297,6 +350,9 @@ class _Reader:
 
         def load(name: str) -> pa.Array:
             if name not in stored:
+                if (twin := self.unified.twins.get(name)) and twin in self.stored.names:
+                    times = self._in_nanoseconds(twin, start, num_rows)
+                    return self.unified.conform(times, name, piece.file.path)
                 if name in self._ranges:
                     index = self._index(self._ranges[name], start, num_rows)
                     return self.unified.conform(index, name, piece.file.path)
@@ -314,7 +370,10 @@ class _Reader:
 
     @functools.cached_property
     def _ranges(self) -> dict[str, range]:
-        return _ranges(self.stored, self.metadata.num_rows)
+        """Row numbers do not stand in for another file's index of times or text."""
+        numbers = {field.name for field in self.unified.schema if pa.types.is_integer(field.type)}
+        found = _ranges(self.stored, self.metadata.num_rows).items()
+        return {n: span for n, span in found if n in numbers or not UNNAMED_INDEX.fullmatch(n)}
 
     def _index(self, values: range, start: int, num_rows: int) -> pa.Array:
         sizes = np.array(
@@ -339,6 +398,18 @@ class _Reader:
         ticks = array.view(pa.int64())
         wrapped = pc.less(ticks, _JULIAN_START)
         return pc.if_else(wrapped, pc.subtract(ticks, _UNSIGNED_EXCESS), ticks).view(array.type)
+
+
+def _timestamps(array: pa.Array) -> Iterator[pa.Array]:
+    """The timestamps of a column, at any depth, without the nulls."""
+    type_ = array.type
+    if pa.types.is_timestamp(type_):
+        yield array.drop_null()
+    elif pa.types.is_struct(type_):
+        for child in array.flatten():
+            yield from _timestamps(child)
+    elif type_.num_fields:
+        yield from _timestamps(array.values)
 
 
 def _evenly(rows: int, most: int) -> int:

@@ -3,8 +3,9 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from dataclasses import field as dataclass_field
 
 import pyarrow as pa
 
@@ -21,6 +22,8 @@ class Unified:
     schema: pa.Schema
     #: For each column, the file that gave it its type.
     sources: Mapping[str, str]
+    #: Columns that no file has, each with the int96 column that it gives in nanoseconds.
+    twins: Mapping[str, str] = dataclass_field(default_factory=dict)
 
     def conform(self, array: pa.Array, name: str, path: str) -> pa.Array:
         """A file's column in the common type. Text may stay dictionary-encoded."""
@@ -52,12 +55,22 @@ def with_zone(type_: pa.DataType, zone: str | None) -> pa.DataType:
 
     A `zone` of None takes the zones away.
     """
+    return _with_times(type_, lambda t: t if zone and t.tz else pa.timestamp(t.unit, zone))
 
+
+def in_nanoseconds(type_: pa.DataType) -> pa.DataType:
+    """The type with each of its timestamps, at any depth, in nanoseconds."""
+    return _with_times(type_, lambda t: pa.timestamp("ns", t.tz))
+
+
+def _with_times(type_: pa.DataType, change: Callable[[pa.DataType], pa.DataType]) -> pa.DataType:
     def inner(field: pa.Field) -> pa.Field:
-        return field.with_type(with_zone(field.type, zone))
+        return field.with_type(_with_times(field.type, change))
 
     if pa.types.is_timestamp(type_):
-        return type_ if zone and type_.tz else pa.timestamp(type_.unit, zone)
+        return change(type_)
+    if pa.types.is_fixed_size_list(type_):
+        return pa.list_(inner(type_.value_field), type_.list_size)
     if pa.types.is_struct(type_):
         return pa.struct(map(inner, type_))
     if pa.types.is_map(type_):

@@ -28,7 +28,7 @@ def refuse_hive_transactions(folder: Url, subfolders: Iterable[str]) -> None:
 
 def refuse_table_formats(folders: Iterable[Url], checked: set[str]) -> None:
     """Look above `folders` too: a partition of such a table is no safer to read than the whole."""
-    if unchecked := _with_parents(folders, checked):
+    if unchecked := with_parents(folders, checked):
         for_each(unchecked[0].fs, refuse_table_format, unchecked)
 
 
@@ -42,7 +42,7 @@ def refuse_table_format(folder: Url) -> None:
 
 
 def refuse_output_in_table(output: Url) -> None:
-    folders = _with_parents([output.parent], set())
+    folders = with_parents([output.parent], set())
     for folder, marker in zip(folders, for_each(output.fs, _marker_in, folders), strict=True):
         if marker:
             raise OutputError(
@@ -51,7 +51,7 @@ def refuse_output_in_table(output: Url) -> None:
             )
 
 
-def _with_parents(folders: Iterable[Url], checked: set[str]) -> list[Url]:
+def with_parents(folders: Iterable[Url], checked: set[str]) -> list[Url]:
     """The folders and all above them that are not yet in `checked`, which gains them."""
     unchecked = []
     given = dict.fromkeys(folders)
