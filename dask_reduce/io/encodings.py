@@ -17,7 +17,7 @@ _HIGH_LEVEL = 9
 
 def quick_options(table: pa.Table) -> dict[str, Any]:
     """A dictionary for the columns whose values repeat. For others it costs both time and space."""
-    if table.num_rows < _LEAST_PROBED or _is_nested(table):
+    if table.num_rows < _LEAST_PROBED or any(map(_is_nested, table.schema.types)):
         return {"use_dictionary": True}
     names = [
         field.name
@@ -28,10 +28,14 @@ def quick_options(table: pa.Table) -> dict[str, Any]:
 
 
 def smallest_options(table: pa.Table) -> dict[str, Any]:
-    """For each column, the encoding that makes its first rows smallest."""
-    if _is_nested(table):
-        return {"use_dictionary": True, "compression_level": _HIGH_LEVEL}
-    best = {name: _smallest(table[name]) for name in table.column_names}
+    """The encoding that makes each column's first rows smallest; a dictionary if nested."""
+    nested = pa.schema(field for field in table.schema if _is_nested(field.type))
+    best = {
+        field.name: _smallest(table[field.name])
+        for field in table.schema
+        if not _is_nested(field.type)
+    }
+    best |= dict.fromkeys(_leaf_paths(nested))
     return {
         "use_dictionary": [name for name, encoding in best.items() if encoding is None],
         "column_encoding": {name: encoding for name, encoding in best.items() if encoding},
@@ -39,9 +43,14 @@ def smallest_options(table: pa.Table) -> dict[str, Any]:
     }
 
 
-def _is_nested(table: pa.Table) -> bool:
-    """Arrow would want the path of each leaf of a nested column."""
-    return any(type_.num_fields for type_ in table.schema.types)
+def _is_nested(type_: pa.DataType) -> bool:
+    return getattr(type_, "storage_type", type_).num_fields > 0
+
+
+def _leaf_paths(schema: pa.Schema) -> list[str]:
+    """The names by which Arrow's writer knows the leaves of nested columns."""
+    pq.write_metadata(schema, sink := pa.BufferOutputStream())
+    return [leaf.path for leaf in pq.read_metadata(pa.BufferReader(sink.getvalue())).schema]
 
 
 def _smallest(column: pa.ChunkedArray) -> str | None:
