@@ -15,7 +15,7 @@ from dask_reduce.reducer.choice import Choice, Job
 from dask_reduce.reducer.config import Config
 from dask_reduce.reducer.fates import Fate
 from dask_reduce.reducer.screen.screening import measure, screen
-from dask_reduce.reducer.storage import round_floats
+from dask_reduce.reducer.storage import is_measurement, round_floats
 from dask_reduce.values.binner import Binner
 from dask_reduce.values.bins import Bins
 from dask_reduce.values.quantile import QuantileBinner
@@ -42,7 +42,9 @@ def fit(dataset: Dataset, config: Config) -> tuple[Job, Choice]:
     _compress(job, choice)
     if in_same_pass:
         cuts, means = measured.cuts, measured.means
-        bins = {name: Bins(cuts[name], means[name]) for name in choice.features if name in cuts}
+        bins = {
+            name: Bins(cuts[name], means[name]) for name in _binnable(job, choice) if name in cuts
+        }
         binner = QuantileBinner(n_bins or _DEFAULT_BINS, "mean")
         binner.adopt(dataset.schema, config.target, bins)
         choice.bin(binner)
@@ -75,6 +77,14 @@ def _ranked(job: Job, unusable: Collection[str]) -> Choice:
     return choice
 
 
+def _binnable(job: Job, choice: Choice) -> list[str]:
+    """Without a target, the bins that nobody asked for are only for measurements."""
+    config = job.config
+    if config.target is not None or config.n_bins is not None or config.binner is not None:
+        return choice.features
+    return [n for n in choice.features if n not in job.found.features or is_measurement(job, n)]
+
+
 def _compress(job: Job, choice: Choice) -> None:
     config, found = job.config, job.found
     if not config.pca:
@@ -103,7 +113,9 @@ def _fitted_binner(job: Job, choice: Choice, n_bins: int | None, setup: "Setup |
     if binner._names_columns:
         names = [name for name in binner._choose(dataset.schema, ()) if name in choice.features]
     elif config.binner or n_bins:
-        names = [n for n in choice.features if pa.types.is_floating(dataset.schema.field(n).type)]
+        names = [
+            n for n in _binnable(job, choice) if pa.types.is_floating(dataset.schema.field(n).type)
+        ]
     if names := list(filter(config.may_bin, names)):
         return binner.set_params(columns=names).fit(dataset, config.target)
     binner.adopt(dataset.schema, config.target, {})

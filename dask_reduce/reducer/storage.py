@@ -15,6 +15,7 @@ from dask_reduce.core.batch import Batch
 from dask_reduce.core.numbers import on_axis
 from dask_reduce.graph.scanning import summarize
 from dask_reduce.graph.steps import Step, edited
+from dask_reduce.io.parquet import UNNAMED_INDEX
 from dask_reduce.reducer.choice import Choice, Job
 from dask_reduce.reducer.judge.features import is_clock
 from dask_reduce.reducer.quality import Quality
@@ -74,7 +75,7 @@ def _places(job: Job, name: str) -> int | None:
         return None
     if name in config.tolerance:
         step = 2 * config.tolerance[name]
-    elif job.dataset.schema.field(name).type in _WIDE_FLOATS and _is_measurement(name, points):
+    elif is_measurement(job, name):
         # The squared error of rounding averages a twelfth of the step's square.
         step = math.sqrt(12 * (config.max_loss or 0)) * _robust_deviation(points)
     else:
@@ -84,8 +85,14 @@ def _places(job: Job, name: str) -> int | None:
     return min(math.floor(math.log10(step)), MOST_PLACES)
 
 
-def _is_measurement(name: str, points: Points) -> bool:
-    """Whole floats are often keys or counts, and the spread of times says nothing of their use."""
+def is_measurement(job: Job, name: str) -> bool:
+    """Whether a storage job may change this column without being told to.
+
+    Whole floats are often keys or counts, and the spread of times says nothing of their use.
+    """
+    points, type_ = job.found.features.get(name), job.dataset.schema.field(name).type
+    if not points or type_ not in _WIDE_FLOATS or UNNAMED_INDEX.fullmatch(name):
+        return False
     is_fractional = bool((points.values % 1).any())
     return points.count >= _LEAST_VALUES and is_fractional and not is_clock(name, points.values)
 
