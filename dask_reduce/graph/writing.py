@@ -12,6 +12,7 @@ import pyarrow as pa
 from dask_reduce.core.batch import Batch, Request, rows_per_batch
 from dask_reduce.core.sizes import rows_within
 from dask_reduce.errors import DataError
+from dask_reduce.graph.copying import as_stored
 from dask_reduce.graph.dataset import Dataset, collect, estimated_width
 from dask_reduce.graph.sources import as_table, is_instance, read
 from dask_reduce.graph.tasks import Graph, temporary_directory
@@ -101,9 +102,10 @@ def _with_index(table: Any) -> Any:
 
 def write_into(dataset: Dataset, folder: Place, style: PartStyle = _PLAIN) -> Written:
     """Fill a staging folder, or a subfolder of one."""
-    schema, graph = dataset.schema, Graph()
-    if not schema.names:
+    if not dataset.schema.names:
         raise DataError("There are no columns to write.")
+    dataset, style = as_stored(dataset, style)
+    schema, graph = dataset.schema, Graph()
     readers = dataset.readers(graph, Request.whole(schema.names))
     # A sample takes a few rows from each partition; a file for each would be mostly overhead.
     files = len(readers)

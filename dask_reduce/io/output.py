@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -20,10 +21,15 @@ from dask_reduce.io import commits, swapping
 from dask_reduce.io.encodings import quick_options, smallest_options
 from dask_reduce.io.output_names import STAGED, is_fixture, is_guard, is_litter
 from dask_reduce.io.stores import PathLike, Place, Url, name_of, place_of, url_of
-from dask_reduce.io.table_formats import refuse_output_in_table
+from dask_reduce.io.table_formats import refuse_output_in_table, with_parents
 from dask_reduce.io.temporary import temporary_folder
 
 _MARK = b"dask_reduce.file"
+#: The tables and the other files of each kind of output that has subfolders.
+_LAYOUTS = (
+    (("data",), ("plan.json", "plan.models.json", "report.html")),
+    (("train", "test"), ()),
+)
 
 
 @contextmanager
@@ -43,6 +49,10 @@ class PartStyle:
     nested: bool = False
     #: Whether to spend time on finding each column's smallest encoding.
     smallest: bool = False
+    #: The schema with the metadata to store, if there is any.
+    schema: pa.Schema | None = None
+    #: Whether times of day are marked as UTC.
+    utc_times: bool = False
 
 
 def write_part(
@@ -70,9 +80,10 @@ def _write_file(path: Path, tables: Iterable[pa.Table], style: PartStyle) -> int
         for table in _row_groups(tables):
             writer = writer or pq.ParquetWriter(
                 attempt,
-                table.schema,
+                style.schema or table.schema,
                 compression="zstd",
                 write_page_checksum=True,
+                write_time_adjusted_to_utc=style.utc_times,
                 **(smallest_options if style.smallest else quick_options)(table),
             )
             writer.write_table(
@@ -155,6 +166,36 @@ def _contents(folder: Place) -> list[Any]:
     ]
 
 
+def _refuse_output_in_output(folder: Place) -> None:
+    inner = folder
+    for above in with_parents([url_of(folder, None).parent], set()):
+        parent = Path(above.location) if above.is_local else above
+        with suppress(PermissionError):  # rights may end at `folder`
+            if (parent / commits.LOG).is_dir() or (
+                isinstance(parent, Path) and _is_local_output(parent, inner.name)
+            ):
+                raise OutputError(
+                    f"{folder} is inside the earlier output {parent}, and would be read as part "
+                    "of it. Write to another folder."
+                )
+        inner = parent
+
+
+def _is_local_output(folder: Path, entered: str) -> bool:
+    """Whether this is a table of ours, or holds just what a job wrote and the entry `entered`."""
+
+    def has_part(table: Path, nested: bool) -> bool:
+        return any(_is_our_part(part, nested) for part in islice(table.glob("part-*.parquet"), 3))
+
+    if has_part(folder, False) or has_part(folder, True):
+        return True
+    return any(
+        all(has_part(folder / table, True) for table in tables)
+        and {entry.name for entry in _contents(folder)} <= {entered, *tables, *files}
+        for tables, files in _LAYOUTS
+    )
+
+
 class Output:
     """A folder to write, checked when this is made and again just before it is replaced.
 
@@ -191,6 +232,7 @@ class Output:
                 swapping.recover(folder)
             refuse_output_in_table(url_of(folder, None))
             self._check()
+            _refuse_output_in_output(folder)
 
     def _refuse_inputs(self, sources: Iterable[PurePath]) -> None:
         folder = PurePath(str(self.folder))

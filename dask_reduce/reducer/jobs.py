@@ -6,6 +6,7 @@ from typing import Any
 
 from dask_reduce.base.estimator import Transformer
 from dask_reduce.base.plans import is_plan
+from dask_reduce.graph.copying import require_copyable
 from dask_reduce.graph.dataset import Dataset
 from dask_reduce.graph.sources import read
 from dask_reduce.graph.writing import Written, write_into
@@ -28,6 +29,10 @@ def run_job(
     reporter: Reporter | None = None,
 ) -> Written:
     """Fit and reduce. The data, the plan and the report appear together or not at all."""
+    if target is None:
+        settled = reducer._opened(lake, None)[2].settled
+        excluded = {name for name, fate in settled.items() if fate.action == "dropped"}
+        require_copyable(lake, set(lake.schema.names) - excluded)
     return _fit_and_write(reducer, reducer.reduce, lake, target, output, overwrite, reporter)
 
 

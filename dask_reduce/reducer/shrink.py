@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from dask_reduce.core.batch import Batch
 from dask_reduce.core.columns import require, subset
@@ -15,7 +16,7 @@ class Shrink(Step):
     """Keeps `columns`, of which the `optional` ones may be absent, and bins some of them.
 
     Some of the columns may come from an earlier step, `first`. `types` are those of the fit. If
-    `known` is given, columns that are not in it pass through.
+    `known` is given, this is a storage job, and columns that are not in it pass through.
     """
 
     def __init__(
@@ -27,7 +28,7 @@ class Shrink(Step):
         first: Step | None,
         known: Collection[str] | None,
     ) -> None:
-        self.known = known
+        self.known, self.is_storage = known, known is not None
         self.columns, self.optional, self.binning = columns, optional, binning
         self.types, self.first = types, first or Select(())
         made = [name for name in self.first.writes if name in columns]
@@ -56,6 +57,18 @@ class Shrink(Step):
             )
         binned = self.binning.edit(batch, None).column
         assert binned is not None
-        return Edit(
-            column=lambda name: binned(name) if name in self.binning.writes else batch[name]
-        )
+
+        def column(name: str) -> pa.Array:
+            if name not in self.binning.writes:
+                return batch[name]
+            return _with_nan(batch[name], binned(name)) if self.is_storage else binned(name)
+
+        return Edit(column=column)
+
+
+def _with_nan(before: pa.Array, after: pa.Array) -> pa.Array:
+    """Binning makes a null of NaN, but SQL engines tell the two apart."""
+    floats = pa.types.is_floating(before.type) and pa.types.is_floating(after.type)
+    if not floats or after.null_count == before.null_count:
+        return after
+    return pc.if_else(pc.is_nan(before), before.cast(after.type), after)
