@@ -250,7 +250,7 @@ class Quality:
     @property
     def _storage_headline(self) -> str:
         if not self.column_errors:
-            return "No column was rounded or binned."
+            return "No value was changed: what is kept is an exact copy."
         within = (
             "Within" if self.verdict == "within" else f"Your {' and '.join(self.settings)} missed"
         )

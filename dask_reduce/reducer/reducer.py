@@ -79,8 +79,9 @@ class Reducer(Transformer):
     max_loss : float or None, default=0.01
         How much worse the `metric` may get. Without a target, only floats change: each is rounded
         so that it loses at most this share of its variance, and 0 gives an exact copy. None skips
-        the search and the check: floats get 32 bins, the other settings are applied as given, and
-        with a target, identifiers and redundant columns go.
+        the search and the check: floats get 32 bins (without a target, only those that would be
+        rounded), the other settings are applied as given, and with a target, identifiers and
+        redundant columns go.
     n_rows : int, default=None
         Fixes the size of the sample, which gets a ``sample_weight`` column.
     random_state : int or None, default=0

@@ -99,7 +99,7 @@ def test_the_command(cli, tmp_path):
     write_lake(tmp_path / "orders", orders(), 1)
     error, printed = cli("run orders --tolerance ms=0.06 --output out")
     assert (error, "ms: the worst error is 0.0" in printed) == (None, True)
-    assert "No column was rounded" in cli("run orders --max-loss 0 --output copy")[1]
+    assert "exact copy" in cli("run orders --max-loss 0 --output copy")[1]
     (part,), whole = (tmp_path / "copy/data").glob("*.parquet"), pq.read_table("orders")
     assert pq.read_table(part).equals(whole)
     assert pl.read_parquet(part).equals(pl.from_arrow(whole))
