@@ -42,7 +42,7 @@ def with_formats(
     settled = {**old.formats, **old.fitted}
     if all(settled.get(name) == formats[name] for name in formats.keys() & source.schema.names):
         return data
-    sheets, unified = survey([part.sheet.file for part in parts], old.options, formats)
+    sheets, unified = survey([part.sheet.file for part in parts], old.dialect.options, formats)
     new = sheets[0]
     changed = {
         name: new.formats[name]

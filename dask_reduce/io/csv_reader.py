@@ -1,8 +1,14 @@
-"""CSV files as batches. Types are settled by one read of every cell, not by the first rows."""
+"""Reading CSV files as Arrow batches, in two passes.
+
+`survey` reads every cell as text, to count the rows and infer each column's type. A `CsvPart` then
+converts one file's cells to those types. Blank rows and rows of totals are handled in both passes.
+"""
 
 import functools
+import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -12,11 +18,9 @@ import pyarrow.csv
 from dask_reduce.core.batch import Batch, Request
 from dask_reduce.core.columns import require
 from dask_reduce.errors import SourceError
-from dask_reduce.io.csv_columns import ColumnSurvey, Place
-from dask_reduce.io.csv_format import Dialect, refuse_open_end
-from dask_reduce.io.csv_header import UNNAMED
+from dask_reduce.io.csv_dialect import Dialect, refuse_open_end
 from dask_reduce.io.csv_options import CsvOptions
-from dask_reduce.io.csv_values import Spelling
+from dask_reduce.io.csv_types import UNNAMED, ColumnSurvey, Place, Spelling
 from dask_reduce.io.listing import File
 from dask_reduce.io.parquet import constant_column
 from dask_reduce.io.retrying import resumed
@@ -41,7 +45,6 @@ class Sheet:
     spelling: Mapping[str, Spelling]
     #: For each column that shows it, the value that the option `formats` would have.
     formats: Mapping[str, str]
-    options: CsvOptions
     #: The formats of a plan, if the files were opened for one.
     fitted: Mapping[str, str]
     #: The cells of a small input, which need not be parsed again.
@@ -69,12 +72,9 @@ class CsvPart:
             return constant_column(self.keys, field, cells.num_rows)
         if spelling := self.sheet.spelling.get(name):
             with self.sheet.file.reading("CSV"):
-                return spelling.read(cells.column(name), self.sheet.dialect.missing)
+                return spelling.read(cells.column(name), self.sheet.dialect.options.missing)
         text = cells.column(name)
-        if not self.sheet.dialect.padded:
-            return text
-        text = pc.utf8_ltrim(text, " ")
-        return pc.if_else(pc.equal(text, ""), None, text)
+        return _empty_as_null(pc.utf8_ltrim(text, " ")) if self.sheet.dialect.padded else text
 
 
 def survey(
@@ -90,14 +90,19 @@ def survey(
     require(unified.schema, options.formats)
     columns = {name: ColumnSurvey(name, options, fitted.get(name)) for name in unified.schema.names}
     rows, size = [0] * len(files), 0
-    held: list[list[pa.RecordBatch]] = [[] for _ in files]
+    held: dict[int, list[pa.RecordBatch]] = defaultdict(list)
     for i, (file, dialect) in enumerate(zip(files, dialects, strict=True)):
-        for cells in _cells(file, dialect, check_end=True):
+        last_cell = None
+        for cells in _cells(file, dialect):
+            last_cell = cells.columns[-1][-1].as_py()
+            place = Place(file.path, rows[i], dialect.delimiter, dialect.worded_row)
             for name, column in zip(dialect.names, cells.columns, strict=True):
-                columns[name].add(column, Place(file.path, dialect, rows[i]))
+                columns[name].add(column, place)
             rows[i], size = rows[i] + cells.num_rows, size + cells.get_total_buffer_size()
-            if size <= _HELD_BYTES:
-                held[i].append(cells)
+            held[i].append(cells)
+            if size > _HELD_BYTES:
+                held.clear()
+        refuse_open_end(file, dialect, last_cell)
     spelling, formats, types = {}, {}, {}
     for name, found in columns.items():
         chosen, format_ = found.reading()
@@ -107,105 +112,84 @@ def survey(
             spelling[name], types[name] = chosen, chosen.type
         elif found.filled or not name.startswith(UNNAMED):
             types[name] = pa.string() if found.filled else pa.null()
-    if size > _HELD_BYTES:
-        held = [[] for _ in files]
     sheets = [
-        Sheet(file, dialects[i], rows[i], spelling, formats, options, fitted, held[i])
+        Sheet(file, dialects[i], rows[i], spelling, formats, fitted, held[i])
         for i, file in enumerate(files)
     ]
     return sheets, Unified(pa.schema(types), unified.sources)
 
 
-def _cells(file: File, dialect: Dialect, check_end: bool = False) -> Iterator[pa.RecordBatch]:
+def _cells(file: File, dialect: Dialect) -> Iterator[pa.RecordBatch]:
     """The file's rows of data, as text."""
     if not dialect.has_rows:
         return
-    rows: Iterable[pa.RecordBatch] = resumed(lambda: _parsed(file, dialect))
-    last_cell = None
+    batches: Iterable[pa.RecordBatch] = resumed(lambda: _parsed(file, dialect))
     if len(dialect.names) == 1:
-        rows = _one_column(file, dialect, rows)
-    elif dialect.totals != "keep":
-        rows = _without_end(rows, _total_rows, lambda end: _refuse_totals(file, dialect, end))
+        batches = _without_blank_lines(file, dialect, batches)
+    elif dialect.options.totals != "keep":
+        batches = _without_totals(file, dialect, batches)
     with file.reading("CSV"):
-        for cells in rows:
-            last_cell = cells.columns[-1][-1].as_py()
-            yield cells
-    if check_end:
-        refuse_open_end(file, dialect, last_cell)
+        yield from (cells for cells in batches if cells.num_rows)
     file.check_unchanged()
 
 
-def _without_end(
-    batches: Iterable[pa.RecordBatch],
-    trailing: Callable[[pa.RecordBatch], int],
-    left_out: Callable[[pa.RecordBatch], None],
-) -> Iterator[pa.RecordBatch]:
-    """Leave out the last rows of a file, which `trailing` counts at the end of a batch."""
-    waiting: list[pa.RecordBatch] = []
-    for cells in batches:
-        if kept := cells.num_rows - trailing(cells):
-            yield from waiting
-            yield cells[:kept]
-            waiting = []
-        if kept < cells.num_rows:
-            waiting.append(cells[kept:])
-    if waiting:
-        left_out(waiting[0])
-
-
-def _one_column(
+def _without_blank_lines(
     file: File, dialect: Dialect, batches: Iterable[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
-    """pandas writes a null as "". Arrow writes a blank line, which may also be no row at all."""
-    if dialect.blank_rows is None:
-        batches = _without_end(batches, _blank_end, lambda end: None)
+    """In one column, pandas writes a null as "". Arrow writes a blank line, which may be no row."""
+    blank_rows, seen_blank = dialect.options.blank_rows, False
     for cells in batches:
-        text, blank = cells.column(0), _is_blank(cells)
-        if dialect.blank_rows is None and blank.true_count:
+        text = cells.column(0)
+        blank = pc.utf8_is_space(text).fill_null(True)
+        rows = blank.false_count
+        if blank_rows is None and rows and (seen_blank or blank[:rows].true_count):
             raise SourceError(
                 f"{file.path} has one column, and blank lines among its rows. Set the CSV option "
                 "blank_rows=keep if they are nulls, or blank_rows=skip to leave them out."
             )
-        if dialect.blank_rows == "skip":
+        seen_blank |= blank.true_count > 0
+        if blank_rows != "keep":
             text = text.filter(pc.invert(blank))
-        if len(text):
-            yield pa.record_batch([pc.if_else(pc.equal(text, ""), None, text)], cells.schema)
+        yield pa.record_batch([_empty_as_null(text)], cells.schema)
 
 
-def _is_blank(cells: pa.RecordBatch) -> pa.BooleanArray:
-    return pc.utf8_is_space(cells.column(0)).fill_null(True)
-
-
-def _blank_end(cells: pa.RecordBatch) -> int:
-    filled = pc.indices_nonzero(pc.invert(_is_blank(cells)))
-    return cells.num_rows - (filled[-1].as_py() + 1 if len(filled) else 0)
-
-
-def _total_rows(cells: pa.RecordBatch) -> int:
-    for count in range(min(cells.num_rows, _MOST_TOTALS + 1)):
-        label, *others = _filled(cells, -1 - count) or [""]
-        if not (_TOTAL.fullmatch(label.strip()) and re.search(r"\d", "".join(others))):
-            return count
-    return cells.num_rows if cells.num_rows <= _MOST_TOTALS else 0
-
-
-def _filled(cells: pa.RecordBatch, row: int) -> list[str]:
-    return [cell for column in cells.columns if (cell := column[row].as_py()) is not None]
-
-
-def _refuse_totals(file: File, dialect: Dialect, totals: pa.RecordBatch) -> None:
-    if dialect.totals is None:
+def _without_totals(
+    file: File, dialect: Dialect, batches: Iterable[pa.RecordBatch]
+) -> Iterator[pa.RecordBatch]:
+    """Rows with a label such as Total are held back, until a row of data follows them."""
+    waiting: list[pa.RecordBatch] = []
+    for cells in batches:
+        labels = (_total_label(cells, row) for row in reversed(range(cells.num_rows)))
+        totals = len([*itertools.takewhile(bool, itertools.islice(labels, _MOST_TOTALS + 1))])
+        kept = cells.num_rows - (totals if totals <= _MOST_TOTALS else 0)
+        if kept:
+            yield from [*waiting, cells[:kept]]
+            waiting = []
+        if kept < cells.num_rows:
+            waiting.append(cells[kept:])
+    if waiting and dialect.options.totals is None:
         raise SourceError(
-            f"{file.path} ends with a row {_filled(totals, 0)[0][:60]!r}, which looks like a "
+            f"{file.path} ends with a row {_total_label(waiting[0], 0)[:60]!r}, which looks like a "
             "total. Set the CSV option totals=skip to leave it out, or totals=keep if it is data."
         )
+
+
+def _total_label(cells: pa.RecordBatch, row: int) -> str:
+    """The row's first cell if it names a total and digits follow. Otherwise empty."""
+    filled = filter(None, (column[row].as_py() for column in cells.columns))
+    label = next(filled, "")
+    return label if _TOTAL.fullmatch(label.strip()) and re.search(r"\d", "".join(filled)) else ""
+
+
+def _empty_as_null(text: pa.Array) -> pa.Array:
+    return pc.if_else(pc.equal(text, ""), None, text)
 
 
 def _parsed(file: File, dialect: Dialect) -> Iterator[pa.RecordBatch]:
     """With one column, a blank line is given as null and a quoted empty cell as empty text."""
     file.check_unchanged()
     several = len(dialect.names) > 1
-    skips_blank = several and dialect.blank_rows != "keep"
+    skips_blank = several and dialect.options.blank_rows != "keep"
     with file.unpacked() as source:
         reader = pyarrow.csv.open_csv(
             source,
@@ -214,7 +198,7 @@ def _parsed(file: File, dialect: Dialect) -> Iterator[pa.RecordBatch]:
                 block_size=_BLOCK_BYTES,
                 skip_rows=dialect.lines_before_data,
                 column_names=dialect.names,
-                encoding=dialect.encoding,
+                encoding=dialect.options.encoding,
             ),
             pyarrow.csv.ParseOptions(
                 delimiter=dialect.delimiter,

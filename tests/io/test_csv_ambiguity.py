@@ -95,7 +95,7 @@ def test_a_title_above_text_is_asked_about(read, refusal, title):
     content = f"{title}city,land\nBonn,DE\nLyon,FR\nRome,IT\n"
     expected = {"city": ["Bonn", "Lyon", "Rome"], "land": ["DE", "FR", "IT"]}
     assert read(content, skip_rows=advised_skips(refusal(content))[-1]) == expected
-    assert read(f"{title}city,n\nBonn,1\nLyon,2\n") == {"city": ["Bonn", "Lyon"], "n": [1, 2]}
+    assert read(f"{title}city,n\n" + "Bonn,1\n" * 5) == {"city": ["Bonn"] * 5, "n": [1] * 5}
 
 
 @pytest.mark.parametrize(
@@ -283,3 +283,97 @@ def test_one_file_does_not_decide_the_mark_of_another(tmp_path):
 def test_a_telephone_number_keeps_its_plus(tmp_path):
     (tmp_path / "a.csv").write_text("phone,change\n+491701234567,+5\n+12025550123,-3\n")
     assert dr.read(tmp_path).compute().iloc[0].tolist() == ["+491701234567", 5]
+
+
+@pytest.mark.parametrize(
+    ("above", "rows"),
+    [
+        *(("name,,\n", 1), ("Name,,\n", 3), ("full name,,\n", 1), ("name\n", 1)),
+        *(("name,,\ncy,,\n", 9), ("name\ncy\ndi\n", 9), ("full name\ncy lee\ndi ray\n", 9)),
+        ("name\ncy\n\n", 9),
+    ],
+)
+def test_lines_of_one_cell_that_may_be_no_titles(read, refusal, above, rows):
+    content = f"{above}ann,x,y\n" + "bob,1,2\n" * rows
+    skip = advised_skips(refusal(content))[-1]
+    assert read(content, skip_rows=skip) == {
+        "ann": ["bob"] * rows,
+        "x": [1] * rows,
+        "y": [2] * rows,
+    }
+
+
+@pytest.mark.parametrize(
+    "title", ["Sales,\n,\n", "Sales by town\nSource: tills\n", "Sales\nAll our shops\n\n"]
+)
+def test_lines_that_are_clearly_titles(read, title):
+    assert read(f"{title}city,n\nBonn,1\nLyon,2\n") == {"city": ["Bonn", "Lyon"], "n": [1, 2]}
+
+
+def test_a_title_that_is_set_apart_from_a_table_of_text(read):
+    assert read("Our shops,\n,\ncity,land\nBonn,DE\n") == {"city": ["Bonn"], "land": ["DE"]}
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ("ann@a.org", "b.ray@mail.example.com", "c@d.de"),
+        ("https://a.org", "http://b.com/x?y=1", "www.c.de"),
+        ("AB-12", "XY-345", "CD-6"),
+        ("u1", "u22", "u3"),
+        ("10.0.0.1", "192.168.1.20", "8.8.8.8"),
+        ("(555) 123-4567", "(555) 987-6543", "(212) 555-0100"),
+        ("12 Main St", "7 Old Mill Road", "221 Broadway"),
+        ("9f86d081884c7d65", "a665a45920422f9d", "2c26b46b68ffc68f"),
+        ("2024-Q1", "2024-Q2", "2023-Q4"),
+        ("DE", "FR", "IT"),
+        ("true", "false", "false"),
+    ],
+)
+def test_a_first_row_with_the_pattern_of_its_column_is_data(read, refusal, cells):
+    content = "".join(f"{name},{cell}\n" for name, cell in zip("abc", cells, strict=True))
+    assert re.search("Line 1 .* data.* names", refusal(content))
+    assert read(content, names=["k", "x"], as_text=True)["x"] == [*cells]
+    assert read(f"k,x\n{content}", as_text=True)["x"] == [*cells]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        *("col1,col2\nval1,val2\nval3,val4\n", "Q1,Q2\nA1,B2\nC3,D4\n", "ID,ISO\nAB,DEU\nCD,FRA\n"),
+        *("word,n\nthe,9\nword,1\n", "name,ICD10\nflu,J11\ncold,J00\n", "a,0-14\nb,5\nc,6\n"),
+    ],
+)
+def test_headers_that_resemble_their_columns(read, content):
+    assert ",".join(read(content)) == content.split()[0]
+
+
+@pytest.mark.parametrize("separator", ",;")
+@pytest.mark.parametrize("options", [{}, {"decimal": ","}])
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["192.168.100.200", "172.217.160.142"],
+        ["192.168.100.200"] * 9 + ["10.0.0.1", "unknown"],
+        ["1.100.200"] * 9 + ["1.2.3"],
+        ["612.345.678", "698.765.432"],
+        ["+34 612 345 678", "698 765 432"],
+        ["555.123.4567", "212.555.0100"],
+    ],
+)
+def test_addresses_versions_and_phones_stay_text(read, blocks, cells, options, separator):
+    assert read(column(cells).replace(";", separator), **options)["x"] == cells
+
+
+def test_versions_or_millions(read, refusal):
+    cells = ["1.100.200", "12.345.678"]
+    assert read(column(cells).replace(";", ","))["x"] == cells
+    assert read(column(cells), **advised_formats(refusal(column(cells)))[0])["x"] == cells
+    assert read(column(cells), decimal=",")["x"] == [1100200, 12345678]
+    assert "two ways" in refusal(column([*cells, "1.100"]).replace(";", ","))
+    assert read(column([*cells, "950"]))["x"] == [1100200, 12345678, 950]
+    assert read(column(["612.345.678"]), formats={"x": ","})["x"] == [612345678]
+
+
+def test_rows_below_more_than_a_megabyte_of_skipped_lines(read):
+    assert read(f"{'-' * 999}\n" * 1100 + "1,2\n", names=["x", "y"], skip_rows=1100)["x"] == [1]
