@@ -1,4 +1,4 @@
-"""What a user can say about CSV files."""
+"""The options that a user can give for CSV files, and their validation."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -46,13 +46,12 @@ class CsvOptions:
             _require_texts("names", options.names)
             require_distinct(options.names, "The CSV option names")
         _require_texts("missing", options.missing)
-        checked_formats(options.formats)
         if isinstance(options.as_text, str):
             raise ParameterError(f"as_text must be True or False, not {options.as_text!r}.")
         delimiter = "," if options.delimiter is None else options.delimiter
         if not isinstance(delimiter, str) or len(delimiter.encode()) != 1:
             raise ParameterError(f"delimiter must be one character, not {options.delimiter!r}.")
-        return options
+        return dataclasses.replace(options, formats=checked_formats(options.formats))
 
 
 def checked_formats(formats: Any) -> dict[str, str]:
