@@ -1,8 +1,6 @@
 """The `dask-reduce` command."""
 
 import io
-import os
-import signal
 import sys
 
 import typer
@@ -21,9 +19,9 @@ from dask_reduce.cli.commands import (
     verify,
 )
 from dask_reduce.cli.execution import with_execution_options
+from dask_reduce.cli.interrupts import stopping_on_signals
 from dask_reduce.cli.text import printable
 from dask_reduce.errors import ReduceError
-from dask_reduce.io.temporary import remove_temporary_folders
 
 app = typer.Typer(
     help="Shrink datasets larger than memory: fewer columns, fewer values, fewer rows.",
@@ -49,19 +47,10 @@ for command in (
 
 
 def main() -> None:
-    # A scheduler's SIGTERM must clean up as Ctrl-C does.
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit the locale
     try:
-        with sparing_modules():
+        with stopping_on_signals(), sparing_modules():
             app(prog_name="dask-reduce")
     except ReduceError as error:
         sys.exit(f"Error: {printable(str(error))}")
-    except SystemExit as stop:
-        if stop.code in (128 + signal.SIGINT, 128 + signal.SIGTERM):
-            # Python would wait for the tasks that threads have begun.
-            remove_temporary_folders()
-            sys.stdout.flush()
-            os._exit(stop.code)
-        raise
