@@ -54,8 +54,13 @@ _NOT_DATA = re.compile(
     r".*\.(md|rst|html?|pdf|docx?|png|jpe?g|gif|svg|py|ipynb|r|sh|sql|ya?ml|toml|ini|cfg|avsc"
     r"|log|lock|crc|md5|sha(1|256|512))"
     r"|(readme|licen[cs]e|notice|changelog|notes?)(\.txt)?|citation\.(cff|bib)|thumbs\.db"
-    r"|(md5|sha(1|256|512))sums(\.txt)?|.*manifest(\.json)?"
+    r"|Icon\r|.*:Zone\.Identifier|(md5|sha(1|256|512))sums(\.txt)?|.*manifest(\.json)?"
     r"|(plan|.*\.models|schema|metadata|dataset[-_](infos?|metadata)|datapackage)\.json",
+    re.IGNORECASE,
+)
+#: Endings of a backup, or of a file that its writer has not yet renamed.
+_SPARE = re.compile(
+    r"(~|\.(bak|backup|old|orig|te?mp|part|partial|filepart|crdownload|inprogress))$",
     re.IGNORECASE,
 )
 #: Hadoop's names for a file that is still being copied, and for a folder on S3.
@@ -252,6 +257,12 @@ def _data_files(
     names = [entry["name"] for entry in (*data, *unknown)]
     stale = set() if url.is_web else _uncommitted(url, named, names, contents)
     if stranger := next((entry for entry in unknown if entry["name"] not in stale), None):
+        if _SPARE.search(stranger["name"]):
+            raise SourceError(
+                f"{Url(url.fs, stranger['name'])} is named as a backup or an unfinished file, so "
+                "its rows may be there twice. Rename it, move it out of the input, or choose the "
+                "files with a pattern such as '**/*.parquet'."
+            )
         what = "is neither Parquet nor named as CSV" if stranger["size"] else "is empty"
         raise SourceError(
             f"{Url(url.fs, stranger['name'])} {what}, so rows may be missing. Repair it, move it "
@@ -351,6 +362,8 @@ def _walk(url: Url, matches: list[Entry], contents: dict[str, Collection[str]]) 
 
 
 def _is_hidden(name: str) -> bool:
+    if name == "lost+found":  # at the top of a volume, and closed to all but root
+        return True
     underscored = name.startswith("_") and "=" not in name
     return underscored or name.startswith(".") or name.endswith(_HIDDEN_ENDINGS)
 
@@ -361,13 +374,15 @@ def _suffix(path: str) -> str:
 
 
 def _is_data(url: Url, entry: Entry) -> bool | None:
-    """None for a file that may hold rows, but cannot be read."""
+    """None for a file that may hold rows, but cannot be read or may repeat another's."""
     name = posixpath.basename(shown(entry["name"]))
     suffix = _suffix(name)
     if suffix in _PARQUET + _CSV or suffix == ".txt" == _suffix(url.location):
         return True
     if entry["name"].endswith("/"):  # an object that stands for a folder
         return False
+    if _SPARE.search(name) and not (_WILDCARD.search(url.name) and _SPARE.search(url.name)):
+        return False if _NOT_DATA.fullmatch(_SPARE.sub("", name)) else None
     # Writers use many other suffixes, and Hive none at all.
     start = functools.partial(url.fs.cat_file, entry["name"], start=0, end=4)
     if entry["size"] != 0 and url.ask(start) == b"PAR1":

@@ -171,3 +171,22 @@ def test_a_rewritten_file_is_noticed_behind_a_cached_listing(tmp_path):
     fs.pipe(f"{folder}/a.parquet", put(tmp_path / "a.parquet", "longer").read_bytes())
     with pytest.raises(dr.SourceChangedError):
         lake.compute()
+
+
+@pytest.mark.parametrize("ending", [".bak", "~", ".tmp", ".inprogress", ".OLD"])
+def test_a_backup_is_not_read_beside_its_original(tmp_path, ending):
+    put(tmp_path / "a.parquet", 1)
+    spare = put(tmp_path / f"a.parquet{ending}", 2)
+    for data in (tmp_path, f"{tmp_path}/*"):
+        with pytest.raises(dr.SourceError, match="may be there twice"):
+            dr.read(data)
+    assert values(f"{tmp_path}/*.parquet") == [1]
+    assert values(spare) == values(f"{tmp_path}/*{ending}") == [2]
+
+
+def test_what_a_volume_or_a_desktop_adds_is_skipped(tmp_path):
+    put(tmp_path / "a.parquet", 1)
+    put(tmp_path / "lost+found/#12", 2)
+    for name in ("Icon\r", "a.parquet:Zone.Identifier", "README.md~"):
+        (tmp_path / name).touch()
+    assert values(tmp_path) == values(f"{tmp_path}/**") == [1]
