@@ -3,11 +3,14 @@
 import datetime
 import decimal
 import math
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from dask_reduce.core.checks import one_of
+from dask_reduce.core.numbers import axis_of
 from dask_reduce.errors import DataError, ParameterError
 
 _DATES = (datetime.date,)
@@ -69,6 +72,24 @@ class Dialect:
             return f"{column} {operator} CAST({self.literal(value)} AS BINARY)"
         return f"{column} {operator} {self.literal(value)}"
 
+    def threshold(self, value: Any, type_: pa.DataType) -> Any:
+        """What a column is to be at most, or above, where its values were compared with `value`.
+
+        Several wide decimals share one float. The database compares them exactly, so it is given
+        the greatest of those.
+        """
+        if not is_wide_decimal(type_) or self.dialect == "sqlite":  # SQLite stores them as floats
+            return value
+        number, step = float(value), Fraction(10) ** -type_.scale
+        steps = (Fraction(number) + Fraction(math.nextafter(number, math.inf))) / 2 // step
+        if float(steps * step) > number:  # a tie, which rounds up
+            steps -= 1
+        return decimal.Decimal(f"{steps}e{-type_.scale}")
+
+    def as_float(self, column: str) -> str:
+        """PostgreSQL compares a decimal with `1e0` exactly. Other databases compare floats."""
+        return f"CAST({column} AS DOUBLE PRECISION)" if self.dialect == "postgres" else column
+
     def is_number(self, column: str) -> str:
         """A test that null and NaN fail. Most databases that have NaN put it above infinity."""
         if self.dialect in ("sqlite", "mysql"):
@@ -126,6 +147,11 @@ class Dialect:
         from sqlglot import transpile  # slow to import
 
         return standard if self._standard else transpile(standard, "duckdb", self.dialect)[0]
+
+
+def is_wide_decimal(type_: pa.DataType) -> bool:
+    """Whether values of this type are compared as floats, and have more digits than those keep."""
+    return pa.types.is_decimal(type_) and type_.precision > 15 and axis_of(type_).kind == "f"
 
 
 def _checked(text: str) -> str:

@@ -84,8 +84,8 @@ class Attribute:
 
 
 def _as_decimal(number: float) -> decimal.Decimal:
-    """A wide decimal's float can be off in its last bits, to either side, so those are dropped."""
-    return decimal.Decimal(number if isinstance(number, int) else f"{number:.15g}")
+    """The shortest decimal that has this float."""
+    return decimal.Decimal(repr(number).removesuffix(".0"))
 
 
 def positions_in(known: pa.Array, array: pa.Array, name: str) -> pa.Array:

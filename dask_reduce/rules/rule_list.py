@@ -53,7 +53,8 @@ class TreeRule:
         bounded = {c.column for c in self.conditions if c.operator == AT_MOST}
         parts = []
         for c in self.conditions:
-            parts.append(sql.comparison(sql.name(c.column), c.operator, c.value))
+            value = sql.threshold(c.value, c.type) if c.operator in (AT_MOST, ABOVE) else c.value
+            parts.append(sql.comparison(sql.name(c.column), c.operator, value))
             if c.operator == ABOVE and pa.types.is_floating(c.type) and c.column not in bounded:
                 parts.append(sql.is_number(sql.name(c.column)))
         return f"WHEN {' AND '.join(parts)} THEN {sql.literal(self.label)}"

@@ -9,7 +9,7 @@ import pandas as pd
 import pyarrow as pa
 
 from dask_reduce.base.estimator import Transformer
-from dask_reduce.base.sql import Dialect
+from dask_reduce.base.sql import Dialect, is_wide_decimal
 from dask_reduce.core.checks import one_of, require_rows, whole_number
 from dask_reduce.core.columns import (
     NUMBERS,
@@ -183,6 +183,8 @@ class Binner(Transformer):
         self._float32 = [
             name for name in bins if bins[name].special and schema.field(name).type == pa.float32()
         ]
+        #: The decimal columns that SQL must compare as floats, as `transform` does.
+        self._wide_decimals = [name for name in bins if is_wide_decimal(schema.field(name).type)]
         self._mark_fitted(schema, y, list(bins))
 
     @property
@@ -268,7 +270,8 @@ class Binner(Transformer):
         return ",\n".join(f"{self._sql(sql, str(c))} AS {sql.name(c)}" for c in self._labels)
 
     def _sql(self, sql: Dialect, name: str) -> str:
-        return case(sql, name, self._step().bins[name], self.output, name in self._float32)
+        column = sql.as_float(sql.name(name)) if name in self._wide_decimals else sql.name(name)
+        return case(sql, column, self._step().bins[name], self.output, name in self._float32)
 
     def _binned(self, column: Any) -> str:
         self._require_fitted()
@@ -279,12 +282,14 @@ class Binner(Transformer):
     def _fitted_state(self) -> dict[str, Any]:
         bins = [self._bins[str(label)] for label in self._labels]
         state = saving.saved(bins, self._fitted_output)
-        return state | {"float32": self._float32} if self._float32 else state
+        for_sql = {"float32": self._float32, "wide_decimals": self._wide_decimals}
+        return state | {key: names for key, names in for_sql.items() if names}
 
     def _restore(self, state: Mapping[str, Any]) -> None:
         bins, self._fitted_output = saving.loaded(state)
         self._bins = dict(zip(map(str, self._labels), bins, strict=True))
         self._float32 = list(state.get("float32", ()))
+        self._wide_decimals = list(state.get("wide_decimals", ()))
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -12,9 +12,8 @@ from dask_reduce.base.sql import Dialect
 from dask_reduce.values.bins import Bins, as_stored
 
 
-def case(sql: Dialect, name: str, bins: Bins, output: str, float32: bool) -> str:
-    """Null, and NaN, pass none of the tests, and so give null."""
-    column = sql.name(name)
+def case(sql: Dialect, column: str, bins: Bins, output: str, float32: bool) -> str:
+    """`column` is SQL. Null, and NaN, pass none of the tests, and so give null."""
     results = _results(sql, column, bins, output)
     tests = [is_special(sql, column, bins, value, float32) for value in bins.special[::-1]]
     tests += [f"{column} < {cut}" for cut in _literals(sql, bins, bins.cuts.tolist())]

@@ -1,12 +1,14 @@
 """The SQL of bins and rules, in each dialect."""
 
 import datetime
+import decimal
 import sqlite3
 from contextlib import closing
 
 import duckdb
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import sqlglot
 from sqlglot import exp
@@ -87,3 +89,21 @@ def test_the_command_line_takes_a_dialect(cli):
     assert cli("bin lake --column x --sql --dialect spark")[1].startswith("CASE WHEN `x` <")
     assert "`x`" in cli("tree lake --target label --column x --sql --dialect mysql")[1]
     assert "needs --sql" in cli("bin lake --dialect spark")[0]
+
+
+@pytest.mark.parametrize("dialect", [None, "duckdb"])
+@pytest.mark.parametrize(("start", "scale"), [(1234, 18), (-2, 30), (10**20, 0)])
+def test_decimals_with_more_digits_than_a_float(dialect, start, scale, tmp_path):
+    step = np.arange(240) % 12
+    unit = 10**scale if scale else 10**9
+    digits = [decimal.Decimal(f"{start * 10**scale + int(i) * unit // 7}e-{scale}") for i in step]
+    table = pa.table({"x": pa.array(digits, pa.decimal128(38, scale))})
+    labels = (step // 2 % 3).tolist()
+    rules = dr.C45Classifier().fit(table, np.array(labels)).rules_
+    found = duckdb.from_arrow(table).query("t", f"SELECT {rules.to_sql(dialect)} FROM t").fetchall()
+    assert [label for (label,) in found] == rules.predict(table).tolist() == labels
+
+    # PostgreSQL reads a cut as a decimal, and would put a value below its own float.
+    dr.QuantileBinner(3).fit(table).save(tmp_path / "plan.json")
+    parsed = sqlglot.parse_one(dr.load(tmp_path / "plan.json").to_sql("x", "postgres"), "postgres")
+    assert all(column.parent.is_type("double") for column in parsed.find_all(exp.Column))
