@@ -54,7 +54,7 @@ def require_sorts(types: Mapping[str, str], schema: pa.Schema) -> None:
     """Refuse a column that has changed its sort. Absent ones pass."""
     for field in schema:
         if field.name in types:
-            before, now = _sort(types[field.name]), _sort(str(field.type))
+            before, now = sort_of(types[field.name]), sort_of(str(field.type))
             if before and now and before != now:
                 raise InputTypeError(
                     f"Column {field.name!r} holds {field.type}, but held {before} in fit. "
@@ -87,11 +87,11 @@ def _type_named(name: str) -> pa.DataType:
 
 def text_formats(fates: pd.DataFrame) -> dict[str, str]:
     """The CSV formats of the columns that were text, whatever kind of input the fit had."""
-    return {str(name): TEXT for name, type_ in fates["type"].items() if _sort(type_) == "text"}
+    return {str(name): TEXT for name, type_ in fates["type"].items() if sort_of(type_) == "text"}
 
 
 @functools.lru_cache(1024)
-def _sort(type_: str) -> str | None:
+def sort_of(type_: str) -> str | None:
     """None for a column of nulls, which may be anything."""
     values = type_.removeprefix("dictionary<values=")
     return next((sort for pattern, sort in _SORTS.items() if re.match(pattern, values)), None)

@@ -1,6 +1,8 @@
 """Whether the reasons for which a fit dropped some columns still hold in other data."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Self
 
 import numpy as np
@@ -14,6 +16,8 @@ from dask_reduce.core.numbers import is_infinite, on_axis
 from dask_reduce.core.times import tick
 from dask_reduce.graph.dataset import Dataset
 from dask_reduce.graph.scanning import summarize
+from dask_reduce.models.inputs import spelled
+from dask_reduce.reducer.compatibility import sort_of
 from dask_reduce.reducer.portraits import names_of
 from dask_reduce.reducer.screen.twins import Twins
 from dask_reduce.summaries.base import Summary
@@ -22,8 +26,9 @@ from dask_reduce.summaries.profile import ColumnProfile
 
 #: The reasons that rest on the values. Only plans of format 2 have "rebuildable".
 ASSUMED = ("constant", "equivalent", "redundant", "rebuildable")
-#: The share of a column's variance that what stands in for it must still explain.
+#: The share of a column's variance, and of its rows, that what stands in for it must still explain.
 _LEAST_EXPLAINED = 0.97
+_DIGEST_LENGTH = 16
 
 
 def constant_value(column: ColumnProfile) -> str | None:
@@ -58,22 +63,59 @@ def lapses(
         Twins(classes),
     ]
     checks += [CrossProducts(related)] if related else []
+    found = _retyped(fates, dataset.schema)
     if not any(check.columns for check in checks):
-        return {}
+        return found
     values, still, *products = summarize(dataset, *checks, label="measure").compute()
 
-    found = {
-        name: "was constant, and now varies" if len(seen) > 1 else "was another constant"
-        for name, seen in values.seen.items()
-        if len(seen) > 1 or (name in constants and seen - {constants[name]})
-    }
+    for name, seen in values.seen.items():
+        types = (fates.at[name, "type"], str(dataset.schema.field(name).type))
+        if len(seen) > 1:
+            found[name] = "was constant, and now varies"
+        elif name in constants and not all(_is_same(constants[name], s, types) for s in seen):
+            found[name] = "was another constant"
     holding = {name: fate.substitute for name, fate in still.fates().items()}
     found |= {n: f"no longer one to one with {s}" for n, s in twins.items() if holding.get(n) != s}
     for name, others in stand_ins.items():
         matrix = pd.DataFrame(products[0].correlation(), related, related)
-        if _explained(matrix, name, others) < _LEAST_EXPLAINED:
+        orphaned = reasons[name] == "redundant" and _outlasts(products[0], name, others[0])
+        if orphaned or _explained(matrix, name, others) < _LEAST_EXPLAINED:
             found[name] = f"no longer follows from {substitutes.get(name, 'the other columns')}"
     return found
+
+
+def _retyped(fates: pd.DataFrame, schema: pa.Schema) -> dict[str, str]:
+    """The dropped columns that now hold a sort of value for which their reason cannot hold."""
+    assumed, found = fates[fates["reason"].isin(ASSUMED)], {}
+    for field in schema:
+        if field.name in assumed.index:
+            before, now = sort_of(assumed.at[field.name, "type"]), sort_of(str(field.type))
+            linear = assumed.at[field.name, "reason"] in ("redundant", "rebuildable")
+            if now and now != before and (linear or pa.types.is_nested(field.type)):
+                found[field.name] = f"now holds {now}"
+    return found
+
+
+def _is_same(saved: str | None, seen: str | None, types: Sequence[str]) -> bool:
+    """Whether a constant is the plan's. `types` are its column's, in the fit and now.
+
+    Older plans hold only six digits of a fraction, and only the start of a long text.
+    """
+    if saved is None or seen is None or saved == seen:
+        return saved == seen
+    if sort_of(types[1]) != "numbers":
+        return saved.endswith("~") and saved == seen[:-_DIGEST_LENGTH]
+    with suppress(ValueError), np.errstate(over="ignore"):
+        narrow = "float" in types and np.float32(saved) == np.float32(seen)
+        return bool(narrow) or saved == f"{float(seen):.6g}"
+    return False
+
+
+def _outlasts(products: CrossProducts, name: str, substitute: str) -> bool:
+    """Whether a column has many values where its substitute has none, which a correlation skips."""
+    own, other = map(products.columns.index, (name, substitute))
+    counts = products.expanded().counts
+    return bool(counts[own, other] < _LEAST_EXPLAINED * counts[own, own])
 
 
 def _explained(correlation: pd.DataFrame, name: str, others: Sequence[str]) -> float:
@@ -89,7 +131,10 @@ def _some_values(array: pa.Array) -> set[str | None]:
     values = canonical(array).unique()[:2]
     known = values.drop_null()
     if kind_of(pa.field("", known.type)) not in ORDERED:
-        texts = names_of(known)
+        texts = [  # a name that was cut short ends in a tilde
+            name + hashlib.sha256(whole).hexdigest()[:_DIGEST_LENGTH] if name[-1:] == "~" else name
+            for name, whole in zip(names_of(known), spelled(known).to_pylist(), strict=True)
+        ]
     else:
         numbers = on_axis(known)[0]
         texts = [_number_text(n, known.type) for n in numbers[~is_infinite(numbers, known.type)]]
@@ -97,10 +142,10 @@ def _some_values(array: pa.Array) -> set[str | None]:
 
 
 def _number_text(position: Any, type_: pa.DataType) -> str:
-    """The same for any width of a number, and for any unit of a time."""
+    """The same for any type of a number, and for any unit of a time."""
     if pa.types.is_temporal(type_):
         return str(int(position) * tick(type_))
-    return str(int(position)) if position == int(position) else f"{position:.6g}"
+    return str(int(position)) if position == int(position) else repr(float(position))
 
 
 class _Values(Summary):
