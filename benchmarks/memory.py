@@ -34,6 +34,7 @@ JOBS = {
 WRITE = "dr.write_parquet({}, out, True)".format
 TEXT_JOBS = {
     "write_parquet": WRITE("lake"),
+    "write_parquet from Arrow": "import pyarrow.dataset as ds; " + WRITE("ds.dataset(lake)"),
     "profile": JOBS["profile"],
     "progressive": "dr.progressive(lake, dr.Profile()).compute()",
     "moments by text": "dr.moments(lake, by='template').compute()",
