@@ -21,7 +21,7 @@ from dask_reduce.io.temporary import using_temporary_disk
 
 #: The shuffle copies each input several times, in threads that keep the memory. So they are small.
 _SLICES = 6
-_BUFFERED_BYTES = 1 << 27
+_BUFFERED_BYTES = 1 << 24
 
 
 def shuffle(
