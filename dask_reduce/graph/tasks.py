@@ -1,7 +1,9 @@
 """Graphs of `dask.task_spec` tasks, which build many times faster than `dask.delayed`."""
 
+import ctypes
 import gc
 import itertools
+import sys
 import uuid
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -96,10 +98,21 @@ def largest_task() -> tuple[int, int]:
 
 
 def release_memory() -> None:
-    """Give the system back what allocators keep, since a worker pauses by its resident size."""
+    """Free all that is unused, since a worker pauses by its resident size."""
     gc.collect()
+    trim_heaps()
+
+
+def trim_heaps() -> None:
+    """Give the system back the freed memory that allocators keep. It takes a few milliseconds.
+
+    Arrow's pool and each thread's arena keep their own, so one phase of a job cannot reuse what
+    another has freed.
+    """
     pa.default_memory_pool().release_unused()
-    pa.system_memory_pool().release_unused()  # this trims the C library's heap
+    # Arrow's system pool leaves glibc's arenas as they are. Other C libraries have no such call.
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(ctypes.c_size_t(0))
 
 
 def computed_and_shared(value: Delayed) -> tuple[Any, Any]:
