@@ -15,6 +15,7 @@ from dask_reduce.core.batch import Batch
 from dask_reduce.core.numbers import on_axis
 from dask_reduce.errors import DataError
 from dask_reduce.graph.steps import Edit, Step, edited
+from dask_reduce.graph.tasks import trim_heaps
 from dask_reduce.models.examples import Examples, LazyColumns
 from dask_reduce.models.inputs import Input
 from dask_reduce.reducer.judge.holdout import Holdout, Range, inside
@@ -184,6 +185,8 @@ class Spool(Sequence[Examples]):
         for chunk in _rechunked(pieces):
             self._offsets.append(file.tell())
             pickle.dump(chunk, file, pickle.HIGHEST_PROTOCOL)
+            del chunk  # or it would be held while the next one fills
+            trim_heaps()
 
     def __len__(self) -> int:
         return len(self._offsets)
@@ -200,9 +203,9 @@ def _rechunked(pieces: Iterable[Examples]) -> Iterator[Examples]:
         waiting.append(piece.materialized())
         size = _CHUNK_CELLS // (len(piece.columns) + 4)
         while sum(map(len, waiting)) >= 1.5 * size:
-            rows = Examples.joined(waiting).materialized()
-            yield rows.take(slice(size)).materialized()
-            waiting = [rows.take(slice(size, None)).materialized()]
+            waiting = [Examples.joined(waiting).materialized()]
+            yield waiting[0].take(slice(size)).materialized()
+            waiting = [waiting[0].take(np.arange(size, len(waiting[0]))).materialized()]
     yield Examples.joined(waiting).materialized()
 
 

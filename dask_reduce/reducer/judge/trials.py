@@ -24,6 +24,7 @@ from dask_reduce.graph.tasks import (
     largest_task,
     release_memory,
     temporary_directory,
+    trim_heaps,
 )
 from dask_reduce.io.temporary import temporary_folder
 from dask_reduce.models.examples import Examples
@@ -85,8 +86,8 @@ class View:
 class Trial:
     model: Model
     seconds: float
-    #: For the rows of each fold that it may be scored on.
-    predictions: dict[Fold, np.ndarray]
+    #: For the rows of each fold that it has been scored on, or None if the fold has no rows.
+    predictions: dict[Fold, np.ndarray | None]
 
 
 @dataclass(frozen=True)
@@ -96,12 +97,13 @@ class _Job:
     learner: Learner
     view: View
     chances: np.ndarray
-    folds: tuple[Fold, ...]
+    #: The first of the folds that withhold the same rows.
+    fold: Fold
     training: Training
 
     @property
     def withheld(self) -> Range:
-        return self.folds[0].withheld
+        return self.fold.withheld
 
     def in_memory(self, cache: Rows) -> Trial:
         with one_thread(), xgboost.config_context(nthread=1):
@@ -120,6 +122,7 @@ class _Job:
             xgboost.config_context(nthread=self.training.threads),
         ):
             chunks = Spool(file, map(self._examples, itertools.chain(*parts)))
+            trim_heaps()
             model = self.learner.fit(chunks, replace(self.training, folder=folder))
         release_memory()
         return model, time.perf_counter() - start
@@ -129,11 +132,11 @@ class _Job:
         return self.view.of(rows.training(self.withheld, self.chances))
 
     def scored(self, cache: Rows, model: Model, seconds: float) -> Trial:
-        held = {fold: _scored_rows(cache, fold, np.ones(len(self.chances))) for fold in self.folds}
-        predictions = {
-            fold: model.predict(self.view.of(rows)) for fold, rows in held.items() if rows
-        }
-        return Trial(model, seconds, predictions)
+        return Trial(model, seconds, {self.fold: self.predicted(cache, model, self.fold)})
+
+    def predicted(self, cache: Rows, model: Model, fold: Fold) -> np.ndarray | None:
+        rows = _scored_rows(cache, fold, np.ones(len(self.chances)))
+        return model.predict(self.view.of(rows)) if rows else None
 
 
 def _scored_rows(cache: Rows, fold: Fold, chances: np.ndarray) -> Examples:
@@ -172,7 +175,8 @@ class Trials:
         self.most_rows: dict[Learner, int] = {}
         self._done: dict[tuple[Recipe, Learner, Range], Trial] = {}
         self._table = functools.cache(_bin_table)
-        self.truth, self.held = functools.cache(self._truth), functools.cache(self._held)
+        self._held: dict[tuple[Fold, ...], Examples] = {}
+        self._truths: dict[tuple[Fold, ...], Truth] = {}
 
         rows, room = sampling.rows, rows_that_fit(len(reader.inputs))
         #: The largest recipe that the kept rows can serve.
@@ -185,6 +189,7 @@ class Trials:
             least = max(size // (3 * len(sampling.counts)), sampling.least(size))
             self._scored_chances = sampling.chances(size, least)
         chances = sampling.chances(self.cached_rows)
+        trim_heaps()
         graph, selection = (
             Graph(),
             Selection(folds.validation[0].withheld, chances, self._scored_chances),
@@ -244,15 +249,18 @@ class Trials:
             for key, job in jobs.items()
             if key[0].rows <= self.cached_rows
         }
-        self._done.update(zip(small, dask.compute(*small.values()), strict=True))
+        if small:
+            trim_heaps()
+            self._done.update(zip(small, dask.compute(*small.values()), strict=True))
+            trim_heaps()
         for key in [key for key in jobs if key not in small]:
             self._done[key] = self._out_of_core(jobs[key])
 
     def _job(self, recipe: Recipe, learner: Learner, withheld: Range) -> _Job:
         every = (*self.folds.validation, *self.folds.test)
-        folds = tuple(fold for fold in every if fold.withheld == withheld)
+        fold = next(fold for fold in every if fold.withheld == withheld)
         chances = self.sampling.chances(recipe.rows)
-        return _Job(learner, self.view(recipe), chances, folds, self.training)
+        return _Job(learner, self.view(recipe), chances, fold, self.training)
 
     def _out_of_core(self, job: _Job) -> Trial:
         job = replace(job, training=replace(job.training, threads=largest_task()[0]))
@@ -265,8 +273,16 @@ class Trials:
         model, seconds = graph.delayed(graph.add("trial", _Job.out_of_core, job, *parts)).compute()
         return job.scored(self.cache, model, seconds)
 
-    def _held(self, folds: tuple[Fold, ...]) -> Examples:
-        return Examples.joined([_scored_rows(self.cache, f, self._scored_chances) for f in folds])
+    def held(self, folds: tuple[Fold, ...]) -> Examples:
+        if folds not in self._held:
+            parts = [_scored_rows(self.cache, fold, self._scored_chances) for fold in folds]
+            self._held[folds] = Examples.joined(parts)
+        return self._held[folds]
+
+    def truth(self, folds: tuple[Fold, ...]) -> Truth:
+        if folds not in self._truths:
+            self._truths[folds] = self._truth(folds)
+        return self._truths[folds]
 
     def _truth(self, folds: tuple[Fold, ...]) -> Truth:
         rows, cache = self.held(folds), self.cache
@@ -276,8 +292,16 @@ class Trials:
 
     def predictions(self, recipe: Recipe, learner: Learner, folds: Sequence[Fold]) -> np.ndarray:
         """For the `held` rows of these folds, each by a model that did not train on it."""
-        made = [self.trial(recipe, learner, fold).predictions.get(fold) for fold in folds]
+        made = [self._predictions(recipe, learner, fold) for fold in folds]
         return np.concatenate([part for part in made if part is not None])
+
+    def _predictions(self, recipe: Recipe, learner: Learner, fold: Fold) -> np.ndarray | None:
+        """Few of the models that are validated are also tested, so that is done on request."""
+        trial = self._done[key := self._key(recipe, learner, fold)]
+        if fold not in trial.predictions:
+            with one_thread(), xgboost.config_context(nthread=1):
+                trial.predictions[fold] = self._job(*key).predicted(self.cache, trial.model, fold)
+        return trial.predictions[fold]
 
 
 def rows_that_fit(inputs: int) -> int:

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from dask_reduce.core.batch import one_chunk
 from dask_reduce.graph.stopping import StopFlag, StoppedError, stop_flag
+from dask_reduce.graph.tasks import trim_heaps
 from dask_reduce.reducer.choice import Choice, Job
 from dask_reduce.reducer.fates import Fate
 from dask_reduce.reducer.judge import protection
@@ -35,6 +36,12 @@ _LEVEL = 0.1
 
 def search_and_test(setup: Setup, choice: Choice) -> None:
     """Complete `choice`, which holds what the user fixed."""
+    if saved := _searched(setup, choice):
+        trim_heaps()  # the trials are freed by now, and models take much memory as JSON
+        choice.models = saved.to_json()
+
+
+def _searched(setup: Setup, choice: Choice) -> SavedJudge | None:
     run = _Run(setup, choice)
     with run.stoppable() as flag:
         run.search(flag)
@@ -43,15 +50,11 @@ def search_and_test(setup: Setup, choice: Choice) -> None:
         cause = "the search was interrupted" if run.stopped == "interrupt" else "the time ran out"
         outcome = Outcome("undecided", run.start, f"{cause} before a smaller table was proven")
     choice.quality = run.quality(outcome)
-    if (
-        run.judge
-        and run.climb
-        and (saved := SavedJudge.of(run.judge, outcome.recipe, outcome.folds))
-    ):
-        choice.models = saved.to_json()
+    saved = run.judge and run.climb and SavedJudge.of(run.judge, outcome.recipe, outcome.folds)
     spared = dict.fromkeys(run.missed, "tells more than the baseline learnt")
     spared |= dict.fromkeys(run.telling, "may tell a class too rare to score")
     _adopt(setup, choice, outcome.recipe, {each.name: why for each, why in spared.items()})
+    return saved or None
 
 
 class _Run:
