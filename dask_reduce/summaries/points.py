@@ -16,6 +16,8 @@ EXACT_VALUES = 8192
 #: No rank is ever off by more than this share of the values.
 RANK_ERROR = 0.001
 _ONE_EACH = np.empty(0, np.int64)
+#: Short runs without ties share these weights, which halves their size. Nothing writes to weights.
+_ONES = np.ones(EXACT_VALUES, np.int64)
 
 
 def allowed_error(count: int) -> float:
@@ -49,7 +51,10 @@ class Points:
 
     @classmethod
     def of_sorted(cls, ascending: np.ndarray) -> Self:
-        return cls(*_collapsed(ascending, _ONE_EACH), len(ascending))
+        values, weights = _collapsed(ascending, _ONE_EACH)
+        if len(values) == len(ascending) <= len(_ONES):
+            weights = _ONES[: len(values)]
+        return cls(values, weights, len(ascending))
 
     @classmethod
     def merged(cls, runs: Sequence["Points"]) -> "Points":
