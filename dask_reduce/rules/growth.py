@@ -13,7 +13,7 @@ from dask_reduce.core.batch import Batch, one_chunk
 from dask_reduce.errors import SourceChangedError
 from dask_reduce.graph.dataset import Dataset
 from dask_reduce.graph.gathering import gathered
-from dask_reduce.graph.tasks import Graph
+from dask_reduce.graph.tasks import Graph, trim_heaps
 from dask_reduce.rules.levels import Open, grow_top
 from dask_reduce.rules.node_rows import Space
 from dask_reduce.rules.pruning import Settings, cut_nodes
@@ -54,7 +54,9 @@ def grow(
         training.rows // _PASSES, _DIRECT_CELLS // max(len(training.columns), _LEAST_WIDTH)
     )
     for buckets in _passes(leaves, task_rows, pass_rows):
+        trim_heaps()
         subtrees += _finished(dataset, _Finish.of(training, settings, top, buckets))
+    trim_heaps()
     if top.size == 1 and subtrees:
         return subtrees[0][1]
     tree = top.grafted(subtrees)
@@ -120,16 +122,9 @@ class _Finish:
     def subtrees(self, bucket: int, table: pa.Table | None) -> list[tuple[int, Tree]]:
         if table is None:
             raise SourceChangedError.on_second_read()
-        pieces = []
-        for piece in self._route(table):
-            own = self.bucket_of[piece[1]] == bucket
-            pieces.append([array[own] for array in piece])
-        rows, nodes, shares = map(np.concatenate, zip(*pieces, strict=True))
-        # A shuffle keeps no order, and sums of weights must round alike in every run.
-        order = np.lexsort((table[_ORDER].to_numpy()[rows], nodes))
-        rows, nodes = rows[order], nodes[order]
-        weights = table[WEIGHT].to_numpy()[rows] * shares[order]
+        rows, nodes, weights = self._by_leaf(bucket, table)
         ranked = self.training.ranked(table)
+        trim_heaps()
         space, subtrees = Space.of(ranked), []
         for node, depth, size in self.buckets[bucket]:
             own = slice(*nodes.searchsorted(np.array([node, node + 1], nodes.dtype)))
@@ -138,6 +133,18 @@ class _Finish:
             settings = self.settings._replace(max_depth=self.settings.max_depth - depth)
             subtrees.append((node, grow_subtree(ranked, rows[own], weights[own], settings, space)))
         return subtrees
+
+    def _by_leaf(self, bucket: int, table: pa.Table) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The rows that reach each of a bucket's leaves, with that leaf and their weight there."""
+        pieces = []
+        for piece in self._route(table):
+            own = self.bucket_of[piece[1]] == bucket
+            pieces.append([array[own] for array in piece])
+        rows, nodes, shares = map(np.concatenate, zip(*pieces, strict=True))
+        # A shuffle keeps no order, and sums of weights must round alike in every run.
+        order = np.lexsort((table[_ORDER].to_numpy()[rows], nodes))
+        rows, nodes = rows[order], nodes[order]
+        return rows, nodes, table[WEIGHT].to_numpy()[rows] * shares[order]
 
     def _route(self, table: pa.Table) -> Iterator[Sequence[np.ndarray]]:
         return self.router.route(lambda column: one_chunk(table.column(column)), table.num_rows)

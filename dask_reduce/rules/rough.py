@@ -34,6 +34,8 @@ View = Mapping[str, Callable[[pa.Array], np.ndarray] | None]
 
 #: The most group counts that one task holds.
 BUCKET_ROWS = 1 << 20
+#: A task measures about this many at a time, since that takes several copies of them.
+_JUDGED_ROWS = 1 << 17
 #: This many buckets go straight from task to task, and more through a shuffle.
 _DIRECT_BUCKETS = 4
 _NULL = np.uint64(0x7FF9_1C3A_5B7D_2E4F)  # a NaN, so that no float has this word
@@ -166,8 +168,16 @@ def _dealt(
 def _judged(table: pa.Table | None) -> Consistency:
     if table is None:
         return Consistency()
-    groups, classes, rows = (column.to_numpy() for column in table.columns)
-    return Granules(groups, Granules(classes, classes).labels, rows).consistency
+    parts = max(1, math.ceil(table.num_rows / _JUDGED_ROWS))
+    hashes = (chunk.to_numpy() for chunk in table["group"].chunks)
+    part_of = np.concatenate(
+        [(each.astype(np.uint32) % parts).astype(np.uint16) for each in hashes]
+    )
+    total = Consistency()
+    for part in range(parts):
+        groups, classes, rows = (c.to_numpy() for c in table.filter(part_of == part).columns)
+        total += Granules(groups, Granules(classes, classes).labels, rows).consistency
+    return total
 
 
 def _totals(each: int, *buckets: Consistency) -> list[Consistency]:

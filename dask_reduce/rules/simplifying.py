@@ -4,7 +4,7 @@ import functools
 import heapq
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -100,7 +100,7 @@ def simplified_rules(
     If a class would lose too much, the paths to the leaves at stake come first, unsimplified.
     """
     leaves = _largest_leaves(tree, most) if tree.size > 1 else np.empty(0, np.intp)
-    paths = [_path(tree, training, leaf) for leaf in leaves.tolist()]
+    paths = list(_paths(tree, training, leaves.tolist()))
     cases = _Cases(training, sample, paths)
     simplified = []
     for path in paths:
@@ -184,6 +184,14 @@ def _largest_leaves(tree: Tree, most: int | None) -> np.ndarray:
     order = np.lexsort((-tree.totals[leaves], classes))
     turns = np.arange(len(order)) - classes[order].searchsorted(classes[order])
     return np.sort(leaves[order[np.argsort(turns, kind="stable")[:most]]])
+
+
+def _paths(tree: Tree, training: Training, leaves: Iterable[int]) -> Iterator[Clause]:
+    """Equal tests are one object, since most of them lie on many paths."""
+    known: dict[Test, Test] = {}
+    for leaf in leaves:
+        path = _path(tree, training, leaf)
+        yield path._replace(tests=tuple(known.setdefault(test, test) for test in path.tests))
 
 
 def _path(tree: Tree, training: Training, leaf: int) -> Clause:
