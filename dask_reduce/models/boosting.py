@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import xgboost as xgb
 
+from dask_reduce.graph.tasks import trim_heaps
 from dask_reduce.io.temporary import require_room
 from dask_reduce.models.examples import Examples
 from dask_reduce.models.learner import Learner, Standardized, Training, mean_loss
@@ -117,6 +118,8 @@ class Boosting(Learner):
             booster = xgb.train(first, matrices[0], _FIXED_ROUNDS)
             return _model(codings, booster, _FIXED_ROUNDS, training.outputs, standard)
         matrices.append(_quantized(codings, [stopping], training, in_memory=True))
+        if training.folder is not None:
+            trim_heaps()
         booster, losses = xgb.Booster(first, matrices), list[float]()
         tolerance = min(_TOLERANCE * max(training.outputs / 2, 1), _MOST_TOLERANCE)
 

@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 import xgboost as xgb
 
+from dask_reduce.graph.tasks import trim_heaps
 from dask_reduce.models.encoding import FOLDS, Levels, LevelTotals, quantile_codes, quantile_cuts
 from dask_reduce.models.examples import Columns, Examples
 from dask_reduce.models.inputs import Input
@@ -85,6 +86,9 @@ def fit_codings(chunks: Standardized) -> tuple[list[Coding], list[Coding]]:
                 both = np.append(values, ends[key])
                 ends[key] = np.array([np.fmin.reduce(both), np.fmax.reduce(both)])
         start = (start - len(chunk)) % stride
+        del chunk, values  # or they would be held beside the next chunk
+    if len(chunks) > 1:
+        trim_heaps()
     for_training, for_others = [], []
     for key in inputs:
         sample = np.concatenate(samples.pop(key))

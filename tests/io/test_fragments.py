@@ -2,6 +2,7 @@
 
 import datetime
 
+import deltalake
 import numpy as np
 import pyarrow as pa
 import pyarrow.dataset as ds
@@ -100,3 +101,11 @@ def test_a_row_group_is_not_held_whole(tmp_path, monkeypatch):
     before = pa.total_allocated_bytes()
     held = [pa.total_allocated_bytes() for _ in batches_of(ds.dataset(tmp_path), ["text"])]
     assert max(held) - before < table.nbytes / 10
+
+
+def test_a_delta_table_with_statistics_and_a_new_column(tmp_path):
+    table = TABLE.select(["row", "text", "nested"]).append_column("day", [[1, None] * (ROWS // 2)])
+    deltalake.write_deltalake(tmp_path, table, partition_by=["day"])
+    table = table.append_column("same", [["a"] * ROWS])
+    deltalake.write_deltalake(tmp_path, table, mode="append", schema_mode="merge")
+    assert_as_scanned(deltalake.DeltaTable(tmp_path).to_pyarrow_dataset())

@@ -139,3 +139,10 @@ def test_many_classes_in_a_small_sample_are_still_classes():
     frame = pd.DataFrame({"a": np.arange(3000) % 100, "b": 0, "label": np.arange(3000) % 100})
     assert dr.find_reduct(frame, "label", sample_rows=80).columns == ("a",)
     assert set(dr.minimal_rules(frame, "label", sample_rows=80).rules["rows"]) == {30}
+
+
+@pytest.mark.parametrize("columns", [["city"], ["x", "y", "n", "city"]])
+def test_a_bucket_is_measured_in_parts(columns, monkeypatch, small_tasks):
+    monkeypatch.setattr("dask_reduce.rules.rough._JUDGED_ROWS", 5)
+    expected = by_groups(coarse()[[*columns, "label"]], "label")
+    assert dr.consistency(coarse(), "label", columns) == expected

@@ -203,10 +203,19 @@ def _rechunked(pieces: Iterable[Examples]) -> Iterator[Examples]:
         waiting.append(piece.materialized())
         size = _CHUNK_CELLS // (len(piece.columns) + 4)
         while sum(map(len, waiting)) >= 1.5 * size:
-            waiting = [Examples.joined(waiting).materialized()]
-            yield waiting[0].take(slice(size)).materialized()
-            waiting = [waiting[0].take(np.arange(size, len(waiting[0]))).materialized()]
+            yield Examples.joined(_popped(waiting, size)).materialized()
     yield Examples.joined(waiting).materialized()
+
+
+def _popped(pieces: list[Examples], rows: int) -> list[Examples]:
+    """Take the first `rows` rows out of `pieces`, without a copy."""
+    taken = []
+    while len(pieces[0]) < rows:
+        taken.append(pieces.pop(0))
+        rows -= len(taken[-1])
+    taken.append(pieces[0].take(slice(rows)))
+    pieces[0] = pieces[0].take(slice(rows, None)).materialized()
+    return taken
 
 
 def binned(rows: Examples, tables: dict[Input, tuple[np.ndarray, np.ndarray]]) -> Examples:

@@ -115,6 +115,7 @@ class _Run:
         if evidence.may_leak(judge):
             raw = self.harms if probed.levels == whole.levels else probe(judge, judge.baseline, ())
             self.leaks = evidence.leaks(judge, raw.ranking)
+        trim_heaps()  # the probes ran in other threads
         self.missed = blind_spots(judge, probed, self.harms.of_dropping, self.max_loss / 2)
         free = [feature for feature in free if feature not in self.missed]
         self.searching = Search(judge, self.climb, start, self._freedom(free))
