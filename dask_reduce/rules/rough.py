@@ -25,7 +25,7 @@ from dask_reduce.graph.gathering import gathered
 from dask_reduce.graph.scanning import summarize
 from dask_reduce.graph.settling import settled
 from dask_reduce.graph.sources import read
-from dask_reduce.graph.tasks import Graph
+from dask_reduce.graph.tasks import Graph, trim_heaps
 from dask_reduce.rules.granules import Consistency, Granules
 from dask_reduce.summaries.counts import Counts
 
@@ -39,7 +39,7 @@ _JUDGED_ROWS = 1 << 17
 #: This many buckets go straight from task to task, and more through a shuffle.
 _DIRECT_BUCKETS = 4
 _NULL = np.uint64(0x7FF9_1C3A_5B7D_2E4F)  # a NaN, so that no float has this word
-_VIEWS_A_GRAPH = 8  # each puts 24 bytes a group on disk
+_VIEWS_A_GRAPH = 8  # each puts 20 bytes a group on disk
 _ROW_BITS = 24
 
 
@@ -157,9 +157,8 @@ def _dealt(
             buckets = ((groups[cells.firsts] >> np.uint64(32)) % np.uint64(each)).astype(np.uint16)
             order = buckets.argsort(kind="stable")
             firsts = cells.firsts[order]
-            table = pa.table(
-                {"group": groups[firsts], "class": classes[firsts], "rows": cells.sizes[order]}
-            )
+            sizes = cells.sizes[order].astype(np.uint32)
+            table = pa.table({"group": groups[firsts], "class": classes[firsts], "rows": sizes})
             bounds = np.cumsum([0, *np.bincount(buckets)])
             for bucket in np.flatnonzero(np.diff(bounds)).tolist():
                 yield i * each + bucket, table[bounds[bucket] : bounds[bucket + 1]]
@@ -168,6 +167,8 @@ def _dealt(
 def _judged(table: pa.Table | None) -> Consistency:
     if table is None:
         return Consistency()
+    if table.num_rows > _JUDGED_ROWS:
+        trim_heaps()
     parts = max(1, math.ceil(table.num_rows / _JUDGED_ROWS))
     hashes = (chunk.to_numpy() for chunk in table["group"].chunks)
     part_of = np.concatenate(
@@ -176,7 +177,8 @@ def _judged(table: pa.Table | None) -> Consistency:
     total = Consistency()
     for part in range(parts):
         groups, classes, rows = (c.to_numpy() for c in table.filter(part_of == part).columns)
-        total += Granules(groups, Granules(classes, classes).labels, rows).consistency
+        labels = Granules(classes, classes).labels
+        total += Granules(groups, labels, rows.astype(np.int64)).consistency
     return total
 
 
