@@ -20,8 +20,8 @@ from harness import verdict
 from lake import reference
 
 import dask_reduce as dr
-from dask_reduce.graph.clusters import local_cluster
-from dask_reduce.graph.watching import ClusterError
+from dask_reduce.cluster.connect import local_cluster
+from dask_reduce.cluster.watchdog import ClusterError
 
 GIB = 1 << 30
 #: Files in each lake.

@@ -4,10 +4,10 @@ distributed:
     require-encryption: true
   scheduler:
     http: {routes: []}
-    preload: [dask_reduce.graph.no_http]
+    preload: [dask_reduce.cluster.no_http]
   worker:
     http: {routes: []}
-    preload: [dask_reduce.graph.no_http]
+    preload: [dask_reduce.cluster.no_http]
     profile: {enabled: false}
   nanny:
     # Dask's setting makes glibc map and clear new pages for every array.

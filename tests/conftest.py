@@ -1,6 +1,7 @@
 import signal
 import sys
 
+import dask
 import pytest
 from hypothesis import settings
 from matplotlib.figure import Figure
@@ -48,3 +49,10 @@ def cli(tmp_path, monkeypatch, capsys):
         return stopped.value.code or None, capsys.readouterr().out
 
     return run
+
+
+@pytest.fixture
+def no_threads():
+    """For loops over many seeds, where handing tiny tasks to threads takes most of the time."""
+    with dask.config.set(scheduler="sync"):
+        yield

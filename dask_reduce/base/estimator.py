@@ -10,19 +10,25 @@ import pyarrow as pa
 import sklearn.exceptions
 from sklearn.base import BaseEstimator, TransformerMixin
 
-from dask_reduce.base.plans import save_plan
+from dask_reduce.base.plan import save_plan
 from dask_reduce.base.target import target_name
-from dask_reduce.core.checks import one_of, require_rows
-from dask_reduce.core.columns import NUMBERS, Kind, as_names, choose, label_of, require
+from dask_reduce.core.dtypes import NUMBERS, Kind, as_names, choose, label_of, require
+from dask_reduce.core.params import one_of, require_rows
+from dask_reduce.engine.apply import apply_step
+from dask_reduce.engine.casts import with_literal_types
+from dask_reduce.engine.dataset import Dataset
+from dask_reduce.engine.sources import (
+    as_table,
+    csv_formats,
+    is_array,
+    is_files,
+    named_table,
+    read,
+    with_formats,
+)
+from dask_reduce.engine.step import InColumnOrder, Step
 from dask_reduce.errors import DataError, InputTypeError, ParameterError, ReduceError
-from dask_reduce.graph.applying import apply_step
-from dask_reduce.graph.csv_formats import csv_formats, with_formats
-from dask_reduce.graph.dataset import Dataset
-from dask_reduce.graph.naming import named_table
-from dask_reduce.graph.settling import with_literal_types
-from dask_reduce.graph.sources import as_table, is_array, is_files, read
-from dask_reduce.graph.steps import InColumnOrder, Step
-from dask_reduce.io.csv_options import checked_formats
+from dask_reduce.io.csv.options import checked_formats
 from dask_reduce.io.stores import PathLike
 
 _CONTAINERS = ("default", "pandas", "polars")

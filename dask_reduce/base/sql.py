@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from dask_reduce.core.checks import one_of
-from dask_reduce.core.numbers import axis_of
+from dask_reduce.core.arrays import axis_of
+from dask_reduce.core.params import one_of
 from dask_reduce.errors import DataError, ParameterError
 
 _DATES = (datetime.date,)

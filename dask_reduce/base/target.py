@@ -1,5 +1,9 @@
-"""The target: a column's name or an array, and whether it holds classes or numbers."""
+"""The target: a column's name or an array, and whether it holds classes or numbers.
 
+Leaving out the rows that have no target, or no weight.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -7,20 +11,21 @@ import dask
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 from dask.delayed import Delayed
 
-from dask_reduce.core.batch import one_chunk
-from dask_reduce.core.checks import require_rows
-from dask_reduce.core.columns import FLAT, ORDERED, kind_of, require, unused_name
+from dask_reduce.core.arrays import on_axis
+from dask_reduce.core.batch import Batch, one_chunk
+from dask_reduce.core.dtypes import FLAT, ORDERED, kind_of, require, unused_name
 from dask_reduce.core.frames import plain_type
-from dask_reduce.core.groups import Tally, sort_order
-from dask_reduce.core.numbers import on_axis
+from dask_reduce.core.grouping import Tally, canonical, sort_order
+from dask_reduce.core.params import require_rows
+from dask_reduce.engine.dataset import Dataset, Mapped
+from dask_reduce.engine.graph import call
+from dask_reduce.engine.sources import as_table, is_instance, read
+from dask_reduce.engine.step import Attach, Edit, Step
 from dask_reduce.errors import DataError, InputTypeError, LimitError
-from dask_reduce.graph.dataset import Dataset, Mapped
-from dask_reduce.graph.sources import as_table, is_instance, read
-from dask_reduce.graph.steps import Attach
-from dask_reduce.graph.tasks import call
-from dask_reduce.summaries.base import Groups
+from dask_reduce.summaries.summary import Groups, Summary, update_together
 
 MAX_CLASSES = 1000
 #: Up to this many whole numbers are taken for the names of classes.
@@ -166,3 +171,77 @@ def class_slots(groups: Groups, allow_one: bool = False) -> np.ndarray:
         target.require_variation()
     target.require_discrete()
     return groups.order()[: len(target.values)]
+
+
+def labelled_rows(batch: Batch, target: str | None) -> np.ndarray | None:
+    """The rows that have a target, or None if all do."""
+    if target is None:
+        return None
+    values = batch.stored(target)
+    if pa.types.is_floating(values.type):
+        values = canonical(values)
+    missing = pc.is_null(values)
+    return np.flatnonzero(~missing.to_numpy(zero_copy_only=False)) if missing.true_count else None
+
+
+class Labelled(Summary):
+    """Other summaries, of only the rows that have a target."""
+
+    def __init__(self, target: str | None, *summaries: Summary) -> None:
+        self.target = target
+        self.summaries: Sequence[Any] = summaries
+        self.rows = 0
+
+    def bind(self, schema: pa.Schema) -> None:
+        for summary in self.summaries:
+            summary.bind(schema)
+        names = [name for summary in self.summaries for name in summary.columns]
+        self.columns = list(dict.fromkeys(names if self.target is None else [self.target, *names]))
+
+    def update(self, batch: Batch) -> None:
+        self.rows += batch.num_rows
+        rows = labelled_rows(batch, self.target)
+        batch = batch if rows is None else batch.take(rows)
+        if batch.num_rows:
+            update_together(self.summaries, batch)
+
+    def merge(self, other: Self) -> None:
+        self.rows += other.rows
+        for mine, theirs in zip(self.summaries, other.summaries, strict=True):
+            mine.merge(theirs)
+
+
+class KeepWeighted(Step):
+    """Leaves out the rows of weight 0, which no model learns from."""
+
+    keeps_rows = False
+
+    def __init__(self, weights: str, target: str) -> None:
+        self.reads = [weights, target]
+
+    def output(self, schema: pa.Schema) -> pa.Schema:
+        require(schema, self.reads)
+        return schema
+
+    def edit(self, batch: Batch, state: Any) -> Edit:
+        name, target = self.reads
+        weights, valid = on_axis(batch[name])
+        weights = np.where(valid, weights, np.nan) if len(valid) else weights
+        labelled = labelled_rows(batch, target)
+        checked = weights if labelled is None else weights[labelled]
+        if not np.all((checked >= 0) & np.isfinite(checked)):
+            raise DataError(f"The weights {name!r} must not be null, negative or infinite.")
+        return Edit(np.flatnonzero(weights != 0) if (weights == 0).any() else None)
+
+
+class KeepLabelled(Step):
+    keeps_rows = False
+
+    def __init__(self, target: str) -> None:
+        self.reads = [target]
+
+    def output(self, schema: pa.Schema) -> pa.Schema:
+        return schema
+
+    def edit(self, batch: Batch, state: Any) -> Edit:
+        return Edit(labelled_rows(batch, self.reads[0]))

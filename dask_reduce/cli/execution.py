@@ -44,15 +44,15 @@ def _execution(
         raise ParameterError("--tls and --wait are for a running cluster. Give --scheduler too.")
     with ExitStack() as stack:
         if checkpoint is not None:
-            from dask_reduce.graph import checkpoints
+            from dask_reduce.engine import checkpoint as checkpoints
 
             stack.enter_context(checkpoints.checkpoint(checkpoint))
         if scheduler is not None:
-            from dask_reduce.graph.clusters import connect
+            from dask_reduce.cluster.connect import connect
 
             stack.enter_context(connect(scheduler, tls, wait))
         elif workers is not None:
-            from dask_reduce.graph.clusters import local_cluster
+            from dask_reduce.cluster.connect import local_cluster
 
             stack.enter_context(local_cluster(workers, memory_limit))
         elif "distributed" not in sys.modules:

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 import dask_reduce as dr
-from dask_reduce.core.checks import one_of
+from dask_reduce.core.params import one_of
 from dask_reduce.errors import ParameterError
 
 #: The exit status when the work was done, but a check that was asked for failed.

@@ -11,12 +11,12 @@ import pandas as pd
 import pyarrow as pa
 
 import dask_reduce as dr
-from dask_reduce.core.checks import one_of
-from dask_reduce.core.columns import require
+from dask_reduce.core.dtypes import require
 from dask_reduce.core.literals import array_of
+from dask_reduce.core.params import one_of
+from dask_reduce.engine.dataset import Dataset
+from dask_reduce.engine.write import write_folders
 from dask_reduce.errors import ParameterError
-from dask_reduce.graph.dataset import Dataset
-from dask_reduce.graph.writing import write_folders
 from dask_reduce.io.output import Output
 
 _CONDITION = re.compile(r"\s*(.+?)\s*(==|!=|<=|>=|=|<|>)\s*(.*?)\s*")
@@ -122,7 +122,10 @@ class Sampler:
         return facts | self._written(predicted), None
 
     def _model(self) -> Any:
-        from dask_reduce.models.presets import MODELS, model_for  # slow to import
+        from dask_reduce.models.scikit_learn import (
+            MODELS,
+            model_for,  # slow to import
+        )
 
         name = one_of("--model", self.given.get("model", "boosting"), MODELS)
         return model_for(name, self.lake, self.given["target"])

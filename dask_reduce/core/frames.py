@@ -10,10 +10,10 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dask_reduce.core.arrays import buffer_of, cast_times, valid_rows
 from dask_reduce.core.batch import Batch, one_chunk
-from dask_reduce.core.columns import NUMBERED, UNTYPED, is_text, is_untyped, label_of
+from dask_reduce.core.dtypes import NUMBERED, UNTYPED, is_text, is_untyped, label_of
 from dask_reduce.core.jit import frozen
-from dask_reduce.core.numbers import buffer_of, cast_times, valid_rows
 from dask_reduce.errors import DataError, InputTypeError, first_line
 
 _NOT_ARROW = (pa.ArrowException, TypeError, OverflowError)

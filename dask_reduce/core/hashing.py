@@ -5,12 +5,9 @@ from decimal import Decimal
 import numpy as np
 import pyarrow as pa
 
-from dask_reduce.core.columns import is_bytes, is_text, is_uuid
-from dask_reduce.core.jit import frozen, kernel
-from dask_reduce.core.numbers import buffer_of, is_infinite, on_axis
-from dask_reduce.core.times import NANOSECONDS, tick
-from dask_reduce.core.unaligned import load_big_endian
-from dask_reduce.core.uuids import uuid_text
+from dask_reduce.core.arrays import buffer_of, is_infinite, on_axis, uuid_text
+from dask_reduce.core.dtypes import NANOSECONDS, is_bytes, is_text, is_uuid, tick
+from dask_reduce.core.jit import frozen, kernel, load_big_endian
 
 
 @kernel()

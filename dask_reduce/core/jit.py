@@ -1,4 +1,7 @@
-"""The one way that kernels are compiled, and the scalar helpers that they share."""
+"""The one way that kernels are compiled, and the scalar helpers that they share.
+
+Words of eight bytes at any position in an array of bytes, for kernels.
+"""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,7 +12,7 @@ import numpy as np
 from llvmlite.ir import FunctionType, IntType, VectorType
 from numba.extending import intrinsic, overload
 
-from dask_reduce.core.kernel_cache import KernelCache
+from dask_reduce._compat.numba_cache import KernelCache
 
 #: Lets sums vectorize, and keeps NaN checks.
 REORDER = frozenset({"reassoc", "contract"})
@@ -112,3 +115,15 @@ def _equal_sixteen(context: Any, array: Any, first: Any, second: Any) -> Any:
 
 
 equal_sixteen: Any = intrinsic(_equal_sixteen)
+
+
+def _load_big_endian(context: Any, data: Any, at: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        start = context.make_array(signature.args[0])(context, builder, values[0]).data
+        address = builder.bitcast(builder.gep(start, [values[1]]), IntType(64).as_pointer())
+        return builder.bswap(builder.load(address, align=1, typ=IntType(64)))
+
+    return numba.int64(data, numba.int64), generate
+
+
+load_big_endian: Any = intrinsic(_load_big_endian)

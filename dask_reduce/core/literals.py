@@ -19,9 +19,8 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from dask_reduce.core.columns import is_bytes, is_text, is_uuid
-from dask_reduce.core.numbers import as_times, on_axis
-from dask_reduce.core.times import NANOSECONDS, infinity, tick
+from dask_reduce.core.arrays import as_times, on_axis
+from dask_reduce.core.dtypes import NANOSECONDS, infinity, is_bytes, is_text, is_uuid, tick
 
 _INFINITY = re.compile(r"[+-]?inf(inity)?", re.IGNORECASE)
 #: No type tells apart numbers whose exponents are beyond this, and 1e999999999 would fill memory.

@@ -1,15 +1,22 @@
-"""Several numeric columns of a batch as centred blocks, ready for BLAS."""
+"""Several numeric columns of a batch as centred blocks, ready for BLAS.
 
+Dask supplies the parallelism, so BLAS gets one thread while a task uses it.
+"""
+
+import functools
+import threading
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
+from threadpoolctl import ThreadpoolController
 
+from dask_reduce.core.arrays import ALL_VALID, all_finite, numbers_of
 from dask_reduce.core.batch import Batch
 from dask_reduce.core.jit import REORDER, frozen, kernel, offset
-from dask_reduce.core.numbers import ALL_VALID, all_finite, numbers_of
 
 _BLOCK_CELLS = 1 << 19
 _LEAST_BLOCK_ROWS = 2048
@@ -175,3 +182,26 @@ def _add_gram(block: np.ndarray, total: np.ndarray) -> None:
                     total[i + k // 4, j + k % 4] += tile[k]
                     if j < i:
                         total[j + k % 4, i + k // 4] += tile[k]
+
+
+_controller = functools.cache(ThreadpoolController)
+_lock = threading.Lock()
+_limit = ExitStack()
+_users = 0
+
+
+@contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """The limit is process-wide: the first task in sets it, and the last one out lifts it."""
+    global _users
+    with _lock:
+        if _users == 0:
+            _limit.enter_context(_controller().limit(limits=1, user_api="blas"))
+        _users += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _users -= 1
+            if _users == 0:
+                _limit.close()

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from dask_reduce.dependencies import bitsets
-from dask_reduce.dependencies.hitting import Candidates, Refutations
+from dask_reduce.dependencies.hitting_sets import Candidates, Refutations
+from dask_reduce.dependencies.lattice import Bounds, unrefuted
 from dask_reduce.dependencies.partitions import Partition, all_agree_sets
 from dask_reduce.dependencies.relation import Relation
-from dask_reduce.dependencies.search import Bounds, unrefuted
 from dask_reduce.errors import LimitError
 
 MAX_ROWS = 5000

@@ -11,17 +11,17 @@ import numpy as np
 import pyarrow as pa
 from dask.task_spec import Task
 
-from dask_reduce.cases.drawing import Draw, Drawing
-from dask_reduce.cases.keys import RandomKeys
 from dask_reduce.core.batch import MAX_CELLS, Batch, Request, one_chunk
-from dask_reduce.core.checks import require_rows
-from dask_reduce.core.groups import By, canonical
+from dask_reduce.core.grouping import By, canonical
 from dask_reduce.core.hashing import hash_in, words_of
 from dask_reduce.core.jit import frozen
+from dask_reduce.core.params import require_rows
 from dask_reduce.dependencies import bitsets
 from dask_reduce.dependencies.partitions import Partition, column_codes, encode
-from dask_reduce.graph.dataset import Dataset
-from dask_reduce.graph.tasks import Graph
+from dask_reduce.engine.dataset import Dataset
+from dask_reduce.engine.graph import Graph
+from dask_reduce.sampling.bottom_k import Draw, Drawing
+from dask_reduce.sampling.random_keys import RandomKeys
 
 #: How many ways of dealing the rows one graph takes on. Each puts a copy of them on disk.
 ROUTES_A_GRAPH = 8

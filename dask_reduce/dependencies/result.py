@@ -11,9 +11,9 @@ import numpy as np
 import pandas as pd
 
 from dask_reduce.dependencies import bitsets
+from dask_reduce.dependencies.check import measure
 from dask_reduce.dependencies.depminer import DepMinerSteps
-from dask_reduce.dependencies.hitting import Candidates
-from dask_reduce.dependencies.measuring import measure
+from dask_reduce.dependencies.hitting_sets import Candidates
 from dask_reduce.dependencies.relation import Relation
 from dask_reduce.terminal import printable
 

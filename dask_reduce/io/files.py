@@ -8,15 +8,24 @@ from typing import Any
 
 import pyarrow as pa
 
-from dask_reduce.core.columns import conflict_of
+from dask_reduce.core.dtypes import conflict_of
 from dask_reduce.errors import DataError, ParameterError, SourceError, first_line
-from dask_reduce.io import hive, parquet
-from dask_reduce.io.csv_options import CsvOptions
-from dask_reduce.io.csv_reader import CsvPart, survey
+from dask_reduce.io import parquet
+from dask_reduce.io.csv.options import CsvOptions
+from dask_reduce.io.csv.reader import CsvPart, survey
 from dask_reduce.io.filters import Filter
 from dask_reduce.io.layout import Layout, Origin, Part
 from dask_reduce.io.listing import File, list_files
-from dask_reduce.io.schemas import Unified, repairs, unify, with_zone
+from dask_reduce.io.schema import (
+    Unified,
+    converted,
+    in_order,
+    inferred,
+    key_texts,
+    repairs,
+    unify,
+    with_zone,
+)
 from dask_reduce.io.stores import PathLike, for_each
 
 
@@ -57,7 +66,7 @@ def open_files(
     only_keys = {name: column for name, column in columns.items() if name not in stored}
     literal_types |= {n: pa.string() for n, key in only_keys.items() if key.type == pa.date32()}
     texts = {name: key for name, key in only_keys.items() if key.type == pa.string()}
-    ordered_keys = {name: order for name, key in texts.items() if (order := hive.in_order(key))}
+    ordered_keys = {name: order for name, key in texts.items() if (order := in_order(key))}
     wanted = None if filters is None else Filter.of(filters, unified.schema, ordered_keys)
     kept: Sequence[int] = range(len(files))
     if wanted and set(wanted.columns) <= only_keys.keys():
@@ -126,10 +135,10 @@ def _unify_footers(files: Sequence[File], footers: Sequence[parquet.Footer]) -> 
 
 def _with_keys(files: Sequence[File], unified: Unified) -> tuple[dict[str, pa.Array], Unified]:
     """Each hive key's value for each file, and the schema with the keys that it lacked."""
-    columns, schema = hive.key_texts([file.keys for file in files]), unified.schema
+    columns, schema = key_texts([file.keys for file in files]), unified.schema
     for name, texts in columns.items():
         if name not in schema.names:
-            columns[name] = hive.inferred(texts)
+            columns[name] = inferred(texts)
             schema = schema.append(pa.field(name, columns[name].type))
             continue
         # Some file stores the key as a column too. Its values and type take precedence.
@@ -137,7 +146,7 @@ def _with_keys(files: Sequence[File], unified: Unified) -> tuple[dict[str, pa.Ar
             continue
         type_ = schema.field(name).type
         try:
-            columns[name] = hive.converted(texts, type_)
+            columns[name] = converted(texts, type_)
         except (ValueError, pa.ArrowException) as error:
             raise DataError(
                 f"The folder key {name!r} does not fit the {type_} column of that name in "
@@ -155,7 +164,7 @@ def _row_groups(
 ) -> list[tuple[int, int]]:
     possible = None
     if wanted:
-        from dask_reduce.io.pruning import possible_groups  # pyarrow.dataset is slow to import
+        from dask_reduce.io.filters import possible_groups  # pyarrow.dataset is slow to import
 
         possible = possible_groups(file, footer.schema, keys, unified.schema, wanted)
     return [

@@ -6,8 +6,15 @@ from typing import Protocol
 
 import pyarrow as pa
 
-from dask_reduce.core.batch import MAX_CELLS, Batch, Request, rows_per_batch
-from dask_reduce.core.sizes import WIDE_BYTES, wide_bytes, wide_names
+from dask_reduce.core.batch import (
+    MAX_CELLS,
+    WIDE_BYTES,
+    Batch,
+    Request,
+    rows_per_batch,
+    wide_bytes,
+    wide_names,
+)
 
 _LEAST_PART_CELLS = 1 << 20
 _LEAST_PART_ROWS = 1 << 15

@@ -26,22 +26,27 @@ from dask_reduce.errors import (
     SourceNotFoundError,
     first_line,
 )
-from dask_reduce.io.commits import uncommitted
-from dask_reduce.io.hive import split_keys
-from dask_reduce.io.ranges import RemoteFile
-from dask_reduce.io.retrying import is_transient, retried
-from dask_reduce.io.secrets import shown
-from dask_reduce.io.spark_commits import (
+from dask_reduce.io.commit_local import set_aside
+from dask_reduce.io.commit_store import uncommitted
+from dask_reduce.io.schema import split_keys
+from dask_reduce.io.stores import (
+    PathLike,
+    RemoteFile,
+    Url,
+    for_each,
+    is_transient,
+    name_of,
+    retried,
+    shown,
+    url_of,
+)
+from dask_reduce.io.tables import (
     STREAM_LOG,
+    TABLE_MARKERS,
     TRANSACTION_IN_NAME,
     TRANSACTION_MARKER,
     outside_stream_log,
     outside_transactions,
-)
-from dask_reduce.io.stores import PathLike, Url, for_each, name_of, url_of
-from dask_reduce.io.swapping import set_aside
-from dask_reduce.io.table_formats import (
-    TABLE_MARKERS,
     refuse_hive_transactions,
     refuse_table_format,
     refuse_table_formats,

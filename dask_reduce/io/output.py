@@ -1,4 +1,7 @@
-"""An output folder that appears whole or not at all, and replaces only what we wrote."""
+"""An output folder that appears whole or not at all, and replaces only what we wrote.
+
+How each column of a Parquet file is encoded.
+"""
 
 import json
 import os
@@ -14,15 +17,80 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from dask_reduce.core.batch import rows_per_batch
-from dask_reduce.core.sizes import WIDE_BYTES, wide_bytes
+from dask_reduce.core.batch import WIDE_BYTES, rows_per_batch, wide_bytes
+from dask_reduce.core.dtypes import ORDERED, is_text, kind_of
+from dask_reduce.core.grouping import repeats
 from dask_reduce.errors import DataError, OutputError, OutputExistsError, ReduceError, first_line
-from dask_reduce.io import commits, swapping
-from dask_reduce.io.encodings import quick_options, smallest_options
-from dask_reduce.io.output_names import STAGED, is_fixture, is_guard, is_litter
+from dask_reduce.io import commit_local, commit_store
+from dask_reduce.io.commit_store import STAGED, is_fixture, is_guard, is_litter
 from dask_reduce.io.stores import PathLike, Place, Url, name_of, place_of, url_of
-from dask_reduce.io.table_formats import refuse_output_in_table, with_parents
+from dask_reduce.io.tables import refuse_output_in_table, with_parents
 from dask_reduce.io.temporary import temporary_folder
+
+_LEAST_PROBED = 1 << 11
+_TRIAL_ROWS, _TRIAL_BYTES = 100_000, 4 << 20
+#: Spark reads these from version 3.3 on. Before 2026 it could not read BYTE_STREAM_SPLIT.
+_FOR_WHOLE_NUMBERS, _FOR_TEXT = "DELTA_BINARY_PACKED", "DELTA_BYTE_ARRAY"
+_HIGH_LEVEL = 9
+
+
+def quick_options(table: pa.Table) -> dict[str, Any]:
+    """A dictionary for the columns whose values repeat. For others it costs both time and space."""
+    if table.num_rows < _LEAST_PROBED or any(map(_is_nested, table.schema.types)):
+        return {"use_dictionary": True}
+    names = [
+        field.name
+        for field, column in zip(table.schema, table.columns, strict=True)
+        if not (kind_of(field) in ORDERED or is_text(field.type)) or repeats(column)
+    ]
+    return {"use_dictionary": names}
+
+
+def smallest_options(table: pa.Table) -> dict[str, Any]:
+    """The encoding that makes each column's first rows smallest; a dictionary if nested."""
+    nested = pa.schema(field for field in table.schema if _is_nested(field.type))
+    best = {
+        field.name: _smallest(table[field.name])
+        for field in table.schema
+        if not _is_nested(field.type)
+    }
+    best |= dict.fromkeys(_leaf_paths(nested))
+    return {
+        "use_dictionary": [name for name, encoding in best.items() if encoding is None],
+        "column_encoding": {name: encoding for name, encoding in best.items() if encoding},
+        "compression_level": _HIGH_LEVEL,
+    }
+
+
+def _is_nested(type_: pa.DataType) -> bool:
+    return getattr(type_, "storage_type", type_).num_fields > 0
+
+
+def _leaf_paths(schema: pa.Schema) -> list[str]:
+    """The names by which Arrow's writer knows the leaves of nested columns."""
+    pq.write_metadata(schema, sink := pa.BufferOutputStream())
+    return [leaf.path for leaf in pq.read_metadata(pa.BufferReader(sink.getvalue())).schema]
+
+
+def _smallest(column: pa.ChunkedArray) -> str | None:
+    """None stands for a dictionary."""
+    type_, encodings = column.type, [None, "PLAIN"]
+    if pa.types.is_integer(type_) or pa.types.is_timestamp(type_) or pa.types.is_date(type_):
+        encodings.append(_FOR_WHOLE_NUMBERS)
+    elif pa.types.is_string(type_) or pa.types.is_large_string(type_):
+        encodings.append(_FOR_TEXT)
+    elif pa.types.is_dictionary(type_):
+        return None
+    rows = min(_TRIAL_ROWS, _TRIAL_BYTES * len(column) // max(column.nbytes, 1) + 1)
+    trial = pa.table({"values": column[:rows]})
+
+    def size(encoding: str | None) -> int:
+        options = {"use_dictionary": encoding is None, "column_encoding": encoding}
+        pq.write_table(trial, sink := pa.MockOutputStream(), compression="zstd", **options)
+        return sink.size()
+
+    return min(encodings, key=size)
+
 
 _MARK = b"dask_reduce.file"
 #: The tables and the other files of each kind of output that has subfolders.
@@ -134,7 +202,7 @@ def _mark(path: Path, rows: int, **more: bool) -> bytes:
 def _is_our_part(path: Place, nested: bool = False) -> bool:
     """Whether we wrote this file: into a subfolder of an output if `nested`, or else at its top."""
     if isinstance(path, Url):
-        return commits.is_part(path.name) or is_guard(path.name)
+        return commit_store.is_part(path.name) or is_guard(path.name)
     with suppress(OSError, pa.ArrowException):
         footer = pq.read_metadata(path)
         mark = (footer.metadata or {}).get(_MARK)
@@ -161,7 +229,7 @@ def _contents(folder: Place) -> list[Any]:
     return [
         entry
         for entry in entries
-        if not (is_fixture(entry.name) or swapping.is_working_folder(entry.name))
+        if not (is_fixture(entry.name) or commit_local.is_working_folder(entry.name))
         and not _is_litter(entry)
     ]
 
@@ -171,7 +239,7 @@ def _refuse_output_in_output(folder: Place) -> None:
     for above in with_parents([url_of(folder, None).parent], set()):
         parent = Path(above.location) if above.is_local else above
         with suppress(PermissionError):  # rights may end at `folder`
-            if (parent / commits.LOG).is_dir() or (
+            if (parent / commit_store.LOG).is_dir() or (
                 isinstance(parent, Path) and _is_local_output(parent, inner.name)
             ):
                 raise OutputError(
@@ -221,7 +289,7 @@ class Output:
                 names = (re.sub("^s3a://", "s3://", s) for s in inputs)
                 urls = (s if "://" in s else folder.fs.unstrip_protocol(s) for s in names)
                 self._refuse_inputs(map(PurePath, urls))
-                self._run = commits.Run(folder, is_table=is_ours is None)
+                self._run = commit_store.Run(folder, is_table=is_ours is None)
             else:
                 if folder == Path.cwd():
                     raise OutputError(
@@ -229,7 +297,7 @@ class Output:
                     )
                 names = (os.path.expanduser(s.removeprefix("file://")) for s in inputs)
                 self._refuse_inputs(Path(s).resolve() for s in names if "://" not in s)
-                swapping.recover(folder)
+                commit_local.recover(folder)
             refuse_output_in_table(url_of(folder, None))
             self._check()
             _refuse_output_in_output(folder)
@@ -252,9 +320,9 @@ class Output:
             if folder.is_file():
                 raise OutputExistsError(f"{folder} is a file. The output must be a folder.")
         entries = _contents(folder)
-        logged = isinstance(folder, Url) and folder / commits.LOG in entries
+        logged = isinstance(folder, Url) and folder / commit_store.LOG in entries
         if logged:
-            entries.remove(folder / commits.LOG)
+            entries.remove(folder / commit_store.LOG)
         unfinished = logged and not self._run.replaces
         if entries and not (self.overwrite or unfinished):
             raise OutputExistsError(
@@ -268,7 +336,7 @@ class Output:
         )
         stranger = next(strangers, None)
         if isinstance(folder, Url) and entries and not stranger:
-            stranger = commits.first_stray(folder, folder.sizes())
+            stranger = commit_store.first_stray(folder, folder.sizes())
         if stranger:
             raise OutputExistsError(
                 f"{folder} holds {stranger}, which this kind of job did not write, so it is "
@@ -283,12 +351,12 @@ class Output:
         with ExitStack() as stack:
             with writing(folder):
                 staging: Any = stack.enter_context(
-                    swapping.staged(folder) if isinstance(folder, Path) else self._run.staged()
+                    commit_local.staged(folder) if isinstance(folder, Path) else self._run.staged()
                 )
             yield staging
             with writing(folder):
                 if isinstance(folder, Path):
-                    swapping.swap(staging, folder, self._check)
+                    commit_local.swap(staging, folder, self._check)
                 else:
                     self._check()
                 stack.close()

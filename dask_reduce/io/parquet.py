@@ -13,16 +13,23 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from dask_reduce.core.batch import MAX_ROWS, Batch, Request, one_chunk, rows_per_batch
-from dask_reduce.core.columns import is_text, subset
+from dask_reduce.core.batch import (
+    MAX_ROWS,
+    Batch,
+    Request,
+    is_wide,
+    one_chunk,
+    regrouped,
+    rows_per_batch,
+    rows_within,
+    wide_bytes,
+)
+from dask_reduce.core.dtypes import is_text, subset, tick
 from dask_reduce.core.frames import require_distinct
-from dask_reduce.core.sizes import is_wide, regrouped, rows_within, wide_bytes
-from dask_reduce.core.times import tick
 from dask_reduce.io.layout import enough_rows, rebatched, rows_per_part
 from dask_reduce.io.listing import File
-from dask_reduce.io.ranges import RemoteFile
-from dask_reduce.io.retrying import resumed, retried
-from dask_reduce.io.schemas import Unified
+from dask_reduce.io.schema import Unified
+from dask_reduce.io.stores import RemoteFile, resumed, retried
 from dask_reduce.io.widths import Width, is_repetitive, widths_of
 
 T = TypeVar("T")

@@ -1,10 +1,23 @@
-"""Places on a local disk or in a store that fsspec reaches."""
+"""Places on a local disk or in a store that fsspec reaches.
 
+Trying again after an error that may pass.
+
+Keeping credentials out of names and errors.
+
+A file in a store, read by byte ranges.
+"""
+
+import bisect
+import errno
+import io
+import itertools
 import os
 import posixpath
 import re
-from collections.abc import Callable, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -12,12 +25,106 @@ from typing import Any, Self, TypeVar
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from dask_reduce.errors import ParameterError, first_line
-from dask_reduce.io.retrying import retried
-from dask_reduce.io.secrets import guarded, scrubbed, shown
+from dask_reduce.errors import ParameterError, ReduceError, first_line
+
+T = TypeVar("T")
+
+#: Seconds before each further try.
+_WAITS = (0.2, 1.0, 4.0)
+_PASSING = (errno.EIO, errno.EAGAIN, errno.EBUSY, errno.ESTALE)  # as network disks give them
+
+
+def is_transient(error: BaseException) -> bool:
+    if isinstance(error, ReduceError) or not isinstance(error, OSError):
+        return False
+    return isinstance(error, (ConnectionError, TimeoutError)) or error.errno in _PASSING
+
+
+def resumed(start: Callable[[], Iterable[T]]) -> Iterator[T]:
+    """Each item of `start()` once. After a transient error it starts again, and skips ahead."""
+    given, waits = 0, iter(_WAITS)
+    while True:
+        try:
+            for item in itertools.islice(start(), given, None):
+                given, waits = given + 1, iter(_WAITS)
+                yield item
+            return
+        except OSError as error:
+            if not is_transient(error) or (wait := next(waits, None)) is None:
+                raise
+        time.sleep(wait)
+
+
+def retried(work: Callable[[], T]) -> T:
+    [result] = resumed(lambda: [work()])
+    return result
+
+
+#: A secret key may hold a slash. Digits before one are a port, but a bucket has none.
+_USER = r"(?<=://)(?:[^/]*|[^/:@]*:(?!\d+/)[^@]*|(?:(?<=s3://)|(?<=s3a://))[^/:@]*:[^@]*)@"
+_QUERY = r"(?<=[^/])\?[^/]*=.*"  # elsewhere than on the web, a bare ? is a wildcard
+_URL = re.compile(r"\w+://\S+")
+_SECRET_OPTION = re.compile(r"key|secret|token|pass|user|credential|auth|header|sas|connection_str")
+_LASTING = (ValueError, TypeError, LookupError, ImportError, NotImplementedError, IsADirectoryError)
+
+
+def shown(url: str) -> str:
+    """A URL without the parts that may hold a secret. A local path is left as it is."""
+    if url.startswith(("http://", "https://")):
+        url = url.partition("?")[0]
+    return re.sub(_USER, "", re.sub(_QUERY, "", url)) if "://" in url else url
+
+
+def scrubbed(text: str, url: str, options: Mapping[str, Any]) -> str:
+    """Another library's words, without the secrets of a URL and its storage options."""
+    secrets = [*_secret_values(options, False)]
+    if "://" in url:
+        secrets += [found.strip("?@") for found in re.findall(f"{_USER}|{_QUERY}", url)]
+    for secret in sorted(filter(None, secrets), key=len, reverse=True):
+        for spelling in (secret, repr(secret)[1:-1]):
+            text = text.replace(spelling, "***")
+    return _URL.sub(lambda found: shown(found[0]), text)
+
+
+def _secret_values(value: Any, secret: bool) -> Iterator[str]:
+    if isinstance(value, Mapping):
+        for name, item in value.items():
+            yield from _secret_values(
+                item, secret or bool(_SECRET_OPTION.search(f"{name}".lower()))
+            )
+    elif secret and isinstance(value, str):
+        yield value.strip()
+
+
+@contextmanager
+def guarded(fs: fsspec.AbstractFileSystem, url: str) -> Iterator[None]:
+    """Whatever a store's client raises becomes a built-in `OSError` that holds no secret.
+
+    It is a `ConnectionError` if another try may work. The original is left out of the traceback.
+    """
+    try:
+        yield
+    except Exception as error:
+        if isinstance(fs, LocalFileSystem) or isinstance(error, ReduceError):
+            raise
+        text = scrubbed(str(error), url, fs.storage_options) or type(error).__name__
+        raise _kind_of(error)(first_line(Exception(text))) from None
+
+
+def _kind_of(error: Exception) -> type[OSError]:
+    for kind in (FileNotFoundError, FileExistsError, PermissionError):
+        if isinstance(error, kind):
+            return kind
+    # gcsfs reports a 403 as a plain OSError. Azure's and aiohttp's errors carry the status.
+    statuses = (getattr(error, name, None) for name in ("status_code", "status"))
+    forbidden = str(error).startswith("Forbidden") or 403 in statuses
+    if forbidden or "Credential" in type(error).__name__:
+        return PermissionError
+    lasting = isinstance(error, _LASTING) or getattr(error, "errno", None) == errno.EINVAL
+    return OSError if lasting else ConnectionError
+
 
 S = TypeVar("S")
-T = TypeVar("T")
 _PARALLEL_REQUESTS = 16
 #: One of fsspec's chained URLs: a protocol follows a `::`, or an archive or a cache comes first.
 _CHAIN = re.compile(r".*::\w+://|(zip|tar|libarchive|(simple|file|block)cache|cached)(://.*)?::")
@@ -170,3 +277,100 @@ def for_each(fs: fsspec.AbstractFileSystem, work: Callable[[S], T], items: Seque
         return [work(item) for item in items]
     with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
         return list(pool.map(work, items))
+
+
+#: Fetching a gap this small is quicker than another request.
+_GAP_BYTES = 1 << 13
+_REQUEST_BYTES = 1 << 23
+_HELD_BYTES = 1 << 27
+
+
+class RemoteFile(io.RawIOBase):
+    """Fetches what is asked for and no more, unless `block_size` allows reading ahead."""
+
+    def __init__(self, url: Url, size: int, block_size: int | None = None) -> None:
+        self._url, self._size = url, size
+        self._options: dict[str, Any] = (
+            {"block_size": block_size} if block_size else {"cache_type": "none"}
+        )
+        if url.fs.async_impl:
+            self._options["size"] = size  # saves a request
+        self._file: Any = None
+        self._position = 0
+        self._expected: list[list[int]] = []
+        self._held: list[tuple[int, bytes]] = []
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = (0, self._position, self._size)[whence] + offset
+        return self._position
+
+    def expect(self, ranges: Iterable[tuple[int, int]]) -> None:
+        """At the next read, fetch all these at once, near ones joined, if they fit in memory."""
+        joined: list[list[int]] = []
+        for start, end in sorted(ranges):
+            if self._find(start, end) is not None:
+                continue
+            first, last = joined[-1] if joined else (0, 0)
+            if joined and start - last <= _GAP_BYTES and end - first <= _REQUEST_BYTES:
+                joined[-1][1] = end
+            else:
+                joined.append([start, end])
+        # Other clients may share one connection, or one position, between their open files.
+        if self._url.fs.async_impl and sum(end - start for start, end in joined) <= _HELD_BYTES:
+            self._expected = joined
+
+    def read(self, size: int = -1) -> bytes:
+        start = self._position
+        end = self._size if size < 0 else min(start + size, self._size)
+        if start >= end:
+            return b""
+        if self._expected:
+            fetched = for_each(self._url.fs, self._fetch_apart, self._expected)
+            self._held, self._expected = sorted(self._held + fetched), []
+        if (content := self._find(start, end)) is None:
+            self._file = self._file or self._open()
+            content = self._fetch(self._file, start, end)
+            if not self._held and end == self._size:
+                self._held = [(start, content)]  # with its footer comes all of a small file
+        self._position = end
+        return content
+
+    def readinto(self, buffer: Any) -> int:
+        content = self.read(len(buffer))
+        buffer[: len(content)] = content
+        return len(content)
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+        self._held = []
+        super().close()
+
+    def _find(self, start: int, end: int) -> bytes | None:
+        if at := bisect.bisect_right(self._held, start, key=lambda held: held[0]):
+            for first, content in self._held[max(at - 2, 0) : at]:  # the tail may overlap another
+                if end <= first + len(content):
+                    return content[start - first : end - first]
+        return None
+
+    def _open(self) -> Any:
+        with guarded(self._url.fs, self._url.location):
+            return self._url.fs.open(self._url.location, "rb", **self._options)
+
+    def _fetch_apart(self, span: list[int]) -> tuple[int, bytes]:
+        with self._open() as file:
+            return span[0], self._fetch(file, *span)
+
+    def _fetch(self, file: Any, start: int, end: int) -> bytes:
+        with guarded(self._url.fs, self._url.location):
+            file.seek(start)
+            content = file.read(end - start)
+        if len(content) != end - start:
+            raise ConnectionError(f"{len(content):,} bytes came instead of {end - start:,}")
+        return content

@@ -9,8 +9,7 @@ from typing import Any, Self
 import numpy as np
 from scipy.special import expit, softmax
 
-from dask_reduce.models.examples import Columns, Examples
-from dask_reduce.models.inputs import Input
+from dask_reduce.models.inputs import Columns, Examples, Input
 
 _CELLS_AT_ONCE = 1_000_000
 

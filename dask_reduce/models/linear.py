@@ -10,10 +10,14 @@ from scipy.optimize import minimize
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import has_fit_parameter
 
-from dask_reduce.cases.training import running, seeded
-from dask_reduce.models.encoding import Levels, LevelTotals, quantile_codes, quantile_cuts
-from dask_reduce.models.examples import Examples
-from dask_reduce.models.inputs import Input
+from dask_reduce.models.inputs import (
+    Examples,
+    Input,
+    Levels,
+    LevelTotals,
+    quantile_codes,
+    quantile_cuts,
+)
 from dask_reduce.models.learner import (
     Learner,
     Model,
@@ -22,6 +26,7 @@ from dask_reduce.models.learner import (
     from_margins,
     mean_loss,
 )
+from dask_reduce.models.scikit_learn import running, seeded
 
 #: A category with up to this many levels gets an indicator for each, and a larger one target means.
 _INDICATED_LEVELS = 16

@@ -13,7 +13,7 @@ import numpy as np
 from scipy.special import stdtrit
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 
-from dask_reduce.cases.training import running
+from dask_reduce.models.scikit_learn import running
 
 #: A class with fewer rows is not scored: its luck would rule the mean, unseen by the interval.
 LEAST_OF_CLASS = 10

@@ -7,18 +7,18 @@ from typing import Any
 
 import pyarrow as pa
 
-from dask_reduce.base.labelled import KeepLabelled
-from dask_reduce.cases.bounded import SAMPLE_BYTES, bounded_sample
-from dask_reduce.features.pca import PCA
-from dask_reduce.graph.dataset import Dataset, Mapped
-from dask_reduce.graph.steps import Select, Step
+from dask_reduce.base.target import KeepLabelled
+from dask_reduce.binning.base import Binner, with_exact_means
+from dask_reduce.binning.bins import Bins
+from dask_reduce.binning.methods.quantile import QuantileBinner
+from dask_reduce.engine.dataset import Dataset, Mapped
+from dask_reduce.engine.step import Select, Step
+from dask_reduce.extraction.pca import PCA
 from dask_reduce.reducer.config import Config
-from dask_reduce.reducer.fates import Fate
+from dask_reduce.reducer.decisions import Fate
 from dask_reduce.reducer.quality import Quality
-from dask_reduce.reducer.screen.screening import Measurements, Screening
-from dask_reduce.values.binner import Binner, with_exact_means
-from dask_reduce.values.bins import Bins
-from dask_reduce.values.quantile import QuantileBinner
+from dask_reduce.reducer.screen import Measurements, Screening
+from dask_reduce.sampling.bounded import SAMPLE_BYTES, bounded_sample
 
 _PILOT_CELLS, _LEAST_PILOT_ROWS, _MOST_PILOT_ROWS = 4_000_000, 2000, 50_000
 

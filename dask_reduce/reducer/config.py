@@ -11,16 +11,16 @@ import pyarrow as pa
 from sklearn.base import BaseEstimator, is_classifier, is_regressor
 from sklearn.metrics import check_scoring
 
-from dask_reduce.cases.drawing import check_weight_column
-from dask_reduce.cases.keys import seed_of
-from dask_reduce.core.checks import one_of, whole_number
-from dask_reduce.core.columns import FLAT, NUMBERS, ORDERED, Kind, kind_of, require
+from dask_reduce.binning.base import MAX_BINS, Binner, require_binner
+from dask_reduce.core.dtypes import FLAT, NUMBERS, ORDERED, Kind, kind_of, require
+from dask_reduce.core.params import one_of, whole_number
+from dask_reduce.engine.dataset import Dataset
 from dask_reduce.errors import ParameterError
-from dask_reduce.graph.dataset import Dataset
 from dask_reduce.models.metrics import METRICS
-from dask_reduce.reducer.fates import Fate, matching
+from dask_reduce.reducer.decisions import Fate, matching
+from dask_reduce.sampling.bottom_k import check_weight_column
+from dask_reduce.sampling.random_keys import seed_of
 from dask_reduce.stats.progressive import seconds_of
-from dask_reduce.values.binner import MAX_BINS, Binner, require_binner
 
 WEIGHT = "sample_weight"
 LEARNERS = ("boosting", "forest", "linear")

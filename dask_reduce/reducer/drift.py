@@ -10,25 +10,22 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dask_reduce.core.checks import require_rows
-from dask_reduce.core.columns import FLAT, label_of, require
-from dask_reduce.core.groups import canonical, count_codes
+from dask_reduce.binning.bins import Bins, as_stored
+from dask_reduce.core.arrays import is_infinite, on_axis
+from dask_reduce.core.dtypes import FLAT, label_of, require, tick
+from dask_reduce.core.grouping import canonical, count_codes
 from dask_reduce.core.jit import frozen
-from dask_reduce.core.numbers import is_infinite, on_axis
-from dask_reduce.core.times import tick
+from dask_reduce.core.params import require_rows
+from dask_reduce.engine.casts import settled
+from dask_reduce.engine.scan import summarize
+from dask_reduce.engine.sources import read
 from dask_reduce.errors import InputTypeError, PlanError
-from dask_reduce.graph.scanning import summarize
-from dask_reduce.graph.settling import settled
-from dask_reduce.graph.sources import read
 from dask_reduce.models.inputs import category_hashes, spelled
-from dask_reduce.reducer.compatibility import require_compatible, with_fitted_keys
-from dask_reduce.reducer.lapses import lapses
-from dask_reduce.reducer.portraits import Portrait, names_of
+from dask_reduce.reducer.drift_baseline import Portrait, lapses, names_of
 from dask_reduce.reducer.reducer import Reducer
-from dask_reduce.summaries.base import ColumnSummary
-from dask_reduce.summaries.bins import bin_codes
-from dask_reduce.summaries.cells import Cells
-from dask_reduce.values.bins import Bins, as_stored
+from dask_reduce.reducer.shrink import require_compatible, with_fitted_keys
+from dask_reduce.summaries.bin_totals import bin_codes
+from dask_reduce.summaries.summary import Cells, ColumnSummary
 
 _LEAST_PSI, _CHANCE = 0.1, 0.001
 _LEAST_SHARE = 1e-4  # what an empty cell counts as, since its logarithm would be infinite

@@ -7,21 +7,21 @@ from typing import TYPE_CHECKING
 import pyarrow as pa
 from sklearn.base import clone
 
-from dask_reduce.core.columns import Kind, kind_of
+from dask_reduce.binning.base import Binner
+from dask_reduce.binning.bins import Bins
+from dask_reduce.binning.methods.quantile import QuantileBinner
+from dask_reduce.core.dtypes import Kind, kind_of
+from dask_reduce.engine.dataset import Dataset
 from dask_reduce.errors import ParameterError
-from dask_reduce.features.pca import PCA
-from dask_reduce.graph.dataset import Dataset
+from dask_reduce.extraction.pca import PCA
 from dask_reduce.reducer.choice import Choice, Job
 from dask_reduce.reducer.config import Config
-from dask_reduce.reducer.fates import Fate
-from dask_reduce.reducer.screen.screening import measure, screen
+from dask_reduce.reducer.decisions import Fate
+from dask_reduce.reducer.screen import measure, screen
 from dask_reduce.reducer.storage import is_measurement, round_floats
-from dask_reduce.values.binner import Binner
-from dask_reduce.values.bins import Bins
-from dask_reduce.values.quantile import QuantileBinner
 
 if TYPE_CHECKING:
-    from dask_reduce.reducer.judge.setup import Setup
+    from dask_reduce.reducer.evaluation.setup import Setup
 
 #: What is done where no loss is measured.
 _DEFAULT_BINS, _PCA_SHARE = 32, 0.95
@@ -35,7 +35,7 @@ def fit(dataset: Dataset, config: Config) -> tuple[Job, Choice]:
     measured = measure(dataset, config, found, n_bins if in_same_pass else None)
     job, setup = Job(config, dataset, found, measured, started), None
     if config.trains:
-        from dask_reduce.reducer.judge.setup import Setup  # slow to import
+        from dask_reduce.reducer.evaluation.setup import Setup  # slow to import
 
         setup = Setup(job)
     choice = _ranked(job, setup.unusable if setup else ())

@@ -5,11 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 from dask_reduce.base.estimator import Transformer
-from dask_reduce.base.plans import is_plan
-from dask_reduce.graph.copying import require_copyable
-from dask_reduce.graph.dataset import Dataset
-from dask_reduce.graph.sources import read
-from dask_reduce.graph.writing import Written, write_into
+from dask_reduce.base.plan import is_plan
+from dask_reduce.engine.dataset import Dataset
+from dask_reduce.engine.sources import read
+from dask_reduce.engine.write import Written, require_copyable, write_into
 from dask_reduce.io.output import Output, PartStyle, is_our_subfolder, writing
 from dask_reduce.io.stores import Place
 from dask_reduce.reducer.reducer import Reducer

@@ -12,43 +12,40 @@ import pyarrow as pa
 from sklearn.base import BaseEstimator
 
 from dask_reduce.base.estimator import Transformer
-from dask_reduce.base.labelled import KeepLabelled, KeepWeighted
-from dask_reduce.base.plans import from_plan
-from dask_reduce.base.target import target_name, with_target
-from dask_reduce.cases.drawing import Census, Draw, Drawing
-from dask_reduce.cases.keys import RandomKeys
-from dask_reduce.core.checks import require_rows, whole_number
-from dask_reduce.core.columns import require
-from dask_reduce.core.groups import By
+from dask_reduce.base.plan import from_plan
+from dask_reduce.base.target import KeepLabelled, KeepWeighted, target_name, with_target
+from dask_reduce.binning.base import Binner, require_binner
+from dask_reduce.binning.bins import Bins
+from dask_reduce.binning.methods.rounder import Rounder
+from dask_reduce.core.dtypes import require
+from dask_reduce.core.grouping import By
+from dask_reduce.core.params import require_rows, whole_number
+from dask_reduce.engine.apply import apply_step, as_array, same_kind
+from dask_reduce.engine.dataset import Dataset, Mapped
+from dask_reduce.engine.sources import as_table, csv_formats, is_array, is_files, read
+from dask_reduce.engine.step import Step
 from dask_reduce.errors import ParameterError
-from dask_reduce.features.pca import PCA
-from dask_reduce.graph.applying import apply_step, as_array, same_kind
-from dask_reduce.graph.csv_formats import csv_formats
-from dask_reduce.graph.dataset import Dataset, Mapped
-from dask_reduce.graph.sources import as_table, is_array, is_files, read
-from dask_reduce.graph.steps import Step
+from dask_reduce.extraction.pca import PCA
 from dask_reduce.io.stores import PathLike
-from dask_reduce.reducer.compatibility import (
+from dask_reduce.reducer.config import WEIGHT, Config, listed
+from dask_reduce.reducer.decisions import require_consistent
+from dask_reduce.reducer.drift_baseline import ASSUMED, Portrait, constant_value, lapses
+from dask_reduce.reducer.evaluation.saved import ModelFile
+from dask_reduce.reducer.fit import fit
+from dask_reduce.reducer.quality import Quality
+from dask_reduce.reducer.shrink import (
+    Shrink,
     blank_columns,
     text_formats,
     used_types,
     with_fitted_keys,
 )
-from dask_reduce.reducer.config import WEIGHT, Config, listed
-from dask_reduce.reducer.fates import require_consistent
-from dask_reduce.reducer.fit import fit
-from dask_reduce.reducer.lapses import ASSUMED, constant_value, lapses
-from dask_reduce.reducer.model_file import ModelFile
-from dask_reduce.reducer.portraits import Portrait
-from dask_reduce.reducer.quality import Quality
-from dask_reduce.reducer.screen.survey import is_wide
-from dask_reduce.reducer.shrink import Shrink
 from dask_reduce.reducer.strata import Strata
+from dask_reduce.reducer.survey import is_wide
+from dask_reduce.sampling.bottom_k import Census, Draw, Drawing
+from dask_reduce.sampling.random_keys import RandomKeys
 from dask_reduce.stats.progressive import seconds_of
-from dask_reduce.summaries.bins import ByBins
-from dask_reduce.values.binner import Binner, require_binner
-from dask_reduce.values.bins import Bins
-from dask_reduce.values.rounder import Rounder
+from dask_reduce.summaries.bin_totals import ByBins
 
 #: A column's label, or several. Where the docs say so, also glob patterns.
 Names = str | int | Sequence[str | int] | None

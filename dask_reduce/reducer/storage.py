@@ -11,20 +11,20 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 
+from dask_reduce.binning.base import NAMES
+from dask_reduce.binning.bins import Bins
+from dask_reduce.binning.methods.rounder import MOST_PLACES, Rounder
+from dask_reduce.binning.transform import Unbin
+from dask_reduce.core.arrays import on_axis
 from dask_reduce.core.batch import Batch
-from dask_reduce.core.numbers import on_axis
-from dask_reduce.graph.scanning import summarize
-from dask_reduce.graph.steps import Step, edited
+from dask_reduce.engine.scan import summarize
+from dask_reduce.engine.step import Step, edited
 from dask_reduce.io.parquet import UNNAMED_INDEX
 from dask_reduce.reducer.choice import Choice, Job
-from dask_reduce.reducer.judge.features import is_clock
+from dask_reduce.reducer.evaluation.features import is_clock
 from dask_reduce.reducer.quality import Quality
-from dask_reduce.summaries.base import Summary
-from dask_reduce.summaries.points import Points
-from dask_reduce.values.bin_step import Unbin
-from dask_reduce.values.binner import NAMES
-from dask_reduce.values.bins import Bins
-from dask_reduce.values.rounder import MOST_PLACES, Rounder
+from dask_reduce.summaries.summary import Summary
+from dask_reduce.summaries.weighted_points import Points
 
 _LEAST_VALUES = 100
 _WIDE_FLOATS = pa.float32(), pa.float64()

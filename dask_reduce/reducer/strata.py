@@ -8,16 +8,16 @@ import numpy as np
 import pyarrow as pa
 
 from dask_reduce.base.target import Target
-from dask_reduce.cases.allocation import allocate
-from dask_reduce.cases.drawing import Census
-from dask_reduce.cases.stratified import quotas_for
-from dask_reduce.core.columns import Kind, kind_of
-from dask_reduce.core.groups import By
-from dask_reduce.core.numbers import as_times
-from dask_reduce.features.by_target import target_bins
-from dask_reduce.graph.dataset import Dataset
-from dask_reduce.summaries.base import Groups
+from dask_reduce.core.arrays import as_times
+from dask_reduce.core.dtypes import Kind, kind_of
+from dask_reduce.core.grouping import By
+from dask_reduce.engine.dataset import Dataset
+from dask_reduce.sampling.allocation import allocate
+from dask_reduce.sampling.bottom_k import Census
+from dask_reduce.sampling.stratified import quotas_for
+from dask_reduce.selection.by_target import target_bins
 from dask_reduce.summaries.profile import ColumnProfile
+from dask_reduce.summaries.summary import Groups
 
 _MOST_NUMBERED_STRATA = 256
 _RARE_SHARE = 0.05

@@ -10,23 +10,23 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from dask_reduce.base.labelled import KeepWeighted
-from dask_reduce.base.plans import damage_named, load
-from dask_reduce.cases.bounded import SAMPLE_BYTES, bounded_sample
+from dask_reduce.base.plan import damage_named, load
+from dask_reduce.base.target import KeepWeighted
 from dask_reduce.core.batch import Batch
-from dask_reduce.core.checks import require_rows
-from dask_reduce.core.columns import require
+from dask_reduce.core.dtypes import require
+from dask_reduce.core.params import require_rows
+from dask_reduce.engine.dataset import Mapped
+from dask_reduce.engine.sources import read
 from dask_reduce.errors import DataError, InputTypeError, ParameterError
-from dask_reduce.graph.dataset import Mapped
-from dask_reduce.graph.sources import read
-from dask_reduce.models.examples import Examples
+from dask_reduce.models.inputs import Examples
 from dask_reduce.models.metrics import METRICS, Score, Truth
-from dask_reduce.reducer.compatibility import require_sorts, with_fitted_keys
-from dask_reduce.reducer.judge.holdout import row_hashes
-from dask_reduce.reducer.judge.limits import can_score, score_of
-from dask_reduce.reducer.judge.saving import SavedJudge
+from dask_reduce.reducer.evaluation.baseline import can_score, score_of
+from dask_reduce.reducer.evaluation.holdout import row_hashes
+from dask_reduce.reducer.evaluation.saved import SavedJudge
 from dask_reduce.reducer.quality import Check
 from dask_reduce.reducer.reducer import Reducer
+from dask_reduce.reducer.shrink import require_sorts, with_fitted_keys
+from dask_reduce.sampling.bounded import SAMPLE_BYTES, bounded_sample
 from dask_reduce.terminal import printable
 
 _MOST_ROWS, _MOST_CELLS = 500_000, 20_000_000

@@ -7,13 +7,11 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from dask_reduce.core.columns import ORDERED
+from dask_reduce.core.arrays import axis_of, plain_numbers, unit_between, units_of
+from dask_reduce.core.dtypes import ORDERED
 from dask_reduce.core.jit import FINITE, greatest, kernel, least, offset
-from dask_reduce.core.numbers import axis_of, plain_numbers
-from dask_reduce.summaries.base import ColumnSummary, grown
-from dask_reduce.summaries.cells import Cells
-from dask_reduce.summaries.points import Points
-from dask_reduce.summaries.units import unit_between, units_of
+from dask_reduce.summaries.summary import Cells, ColumnSummary, grown
+from dask_reduce.summaries.weighted_points import Points
 
 _BLOCK = 2048  # values; both passes over a block stay in the first-level cache
 

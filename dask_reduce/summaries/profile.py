@@ -6,20 +6,17 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from dask_reduce.core.arrays import EXACT_IN_FLOAT, plain_numbers
 from dask_reduce.core.batch import one_chunk
-from dask_reduce.core.columns import ORDERED, Kind, conflict_of, kind_of
+from dask_reduce.core.dtypes import ORDERED, Kind, conflict_of, kind_of
 from dask_reduce.core.frames import to_pandas
-from dask_reduce.core.groups import sort_order
+from dask_reduce.core.grouping import sort_order
 from dask_reduce.core.hashing import words_of
-from dask_reduce.core.numbers import EXACT_IN_FLOAT, plain_numbers
-from dask_reduce.summaries.base import ColumnSummary
-from dask_reduce.summaries.cells import Cells
-from dask_reduce.summaries.counts import ColumnCounts
-from dask_reduce.summaries.distinct import Distinct
-from dask_reduce.summaries.distribution import ColumnDistribution
+from dask_reduce.summaries.counts import ColumnCounts, Distinct
 from dask_reduce.summaries.moments import ColumnMoments
-from dask_reduce.summaries.points import EXACT_VALUES, RANK_ERROR, Points
-from dask_reduce.summaries.quantiles import as_column
+from dask_reduce.summaries.quantile_sketch import ColumnDistribution, as_column
+from dask_reduce.summaries.summary import Cells, ColumnSummary
+from dask_reduce.summaries.weighted_points import EXACT_VALUES, RANK_ERROR, Points
 
 POSITIONS = {"min": 0, "1%": 0.01, "25%": 0.25, "50%": 0.5, "75%": 0.75, "99%": 0.99, "max": 1}
 _COUNTS = ("count", "nulls", "infinite", "distinct")

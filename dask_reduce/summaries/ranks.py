@@ -8,15 +8,15 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
+from dask_reduce.core.arrays import numbers_of
 from dask_reduce.core.batch import Batch
-from dask_reduce.core.groups import count_codes
+from dask_reduce.core.grouping import count_codes
 from dask_reduce.core.jit import REORDER, frozen, kernel
-from dask_reduce.core.numbers import numbers_of
 from dask_reduce.errors import LimitError
-from dask_reduce.summaries.base import MAX_BYTES, Summary
-from dask_reduce.summaries.bins import bin_codes
+from dask_reduce.summaries.bin_totals import bin_codes
 from dask_reduce.summaries.covariance import CrossProducts
-from dask_reduce.summaries.points import EXACT_VALUES, Points
+from dask_reduce.summaries.summary import MAX_BYTES, Summary
+from dask_reduce.summaries.weighted_points import EXACT_VALUES, Points
 
 _CELLS = 2048
 _BLOCK = 1 << 16  # rows

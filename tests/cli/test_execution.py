@@ -21,9 +21,8 @@ from processes import SECONDS, deadline, free_port, listening, running, until
 from support import ROOT, mixed_frame, write_lake
 
 from dask_reduce.cli.main import app
-from dask_reduce.graph.clusters import connect
-from dask_reduce.graph.progress import OnProgress
-from dask_reduce.graph.watching import ClusterError, WatchedClient
+from dask_reduce.cluster.connect import connect
+from dask_reduce.cluster.watchdog import ClusterError, OnProgress, WatchedClient
 
 CLUSTER = ROOT / "cluster"
 
@@ -121,7 +120,7 @@ def test_the_main_job_and_dependencies_from_another_folder(cli, secured, tmp_pat
 def test_threads_use_the_checkpoints_of_a_cluster(cli, secured, monkeypatch):
     first = cli(f"profile lake --json --checkpoint kept {secured.options}")
     assert first[0] is None
-    monkeypatch.delattr("dask_reduce.graph.scanning.update_together")  # so no row can be read
+    monkeypatch.delattr("dask_reduce.engine.scan.update_together")  # so no row can be read
     assert cli("profile lake --json --checkpoint kept") == first
 
 

@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 import dask_reduce as dr
 from dask_reduce.cli.main import app
-from dask_reduce.models.presets import model_for
+from dask_reduce.models.scikit_learn import model_for
 
 FRAME = mixed_frame()
 

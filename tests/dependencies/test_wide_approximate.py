@@ -8,7 +8,7 @@ import dask_reduce as dr
 
 
 def test_a_wide_table_is_refused_before_any_exact_search(monkeypatch):
-    monkeypatch.delattr("dask_reduce.dependencies.discovery.exact_dependencies")
+    monkeypatch.delattr("dask_reduce.dependencies.discover.exact_dependencies")
     frame = pd.DataFrame(np.random.default_rng(0).integers(5, size=(2000, 100)))
     with pytest.raises(dr.LimitError, match="smaller max_lhs"):
         dr.discover_dependencies(frame, max_error=0.01, max_dependencies=100_000)

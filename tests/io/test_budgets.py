@@ -8,11 +8,10 @@ import pyarrow.parquet as pq
 import pytest
 
 import dask_reduce as dr
-from dask_reduce.cases.bounded import bounded_sample
-from dask_reduce.core.batch import Request
-from dask_reduce.core.sizes import value_bytes
+from dask_reduce.core.batch import Request, value_bytes
 from dask_reduce.reducer.config import Config
 from dask_reduce.reducer.fit import fit
+from dask_reduce.sampling.bounded import bounded_sample
 
 BUDGET = 100_000
 ROWS = 2000
@@ -21,7 +20,7 @@ LONG = "long text " * 50
 
 @pytest.fixture(autouse=True)
 def small_budget(monkeypatch):
-    for module in ("core.sizes", "io.layout", "io.output"):
+    for module in ("core.batch", "io.layout", "io.output"):
         monkeypatch.setattr(f"dask_reduce.{module}.WIDE_BYTES", BUDGET)
     monkeypatch.setattr("dask_reduce.io.parquet._SMALL_ROWS", 500)
     monkeypatch.setattr("dask_reduce.io.parquet._LEAST_STEP", 16)
@@ -85,7 +84,7 @@ def test_shared_prefixes_are_read_within_the_budget(text, tmp_path):
 
 
 def test_other_sources_come_in_batches_that_fit(tmp_path, monkeypatch):
-    monkeypatch.setattr("dask_reduce.io.memory._SCANNED_ROWS", 50)
+    monkeypatch.setattr("dask_reduce.io.in_memory._SCANNED_ROWS", 50)
     table = pa.table({"x": COLUMNS["repeated"]})
     ds.write_dataset(
         table, tmp_path, format="parquet", max_rows_per_file=400, max_rows_per_group=400
@@ -140,7 +139,7 @@ def test_the_reducers_pilot_sample_fits(monkeypatch):
 
 @pytest.mark.parametrize("dtype", ["str", "category"])
 def test_long_texts_give_the_results_of_short_ones(dtype, monkeypatch):
-    monkeypatch.setattr("dask_reduce.rules.classifier.SAMPLE_ROWS", 100)
+    monkeypatch.setattr("dask_reduce.tree.c45.SAMPLE_ROWS", 100)
     rng = np.random.default_rng(0)
     short = pd.DataFrame({name: rng.choice([*"abc", None], 300) for name in "uvw"}, dtype="str")
     long = (LONG + short).astype(dtype)
@@ -166,7 +165,7 @@ def test_counts_of_long_texts_forget_the_rare(monkeypatch, small_tasks):
 
 
 def test_groups_with_too_much_text_are_refused(monkeypatch):
-    monkeypatch.setattr("dask_reduce.summaries.base.MAX_KEY_BYTES", BUDGET)
+    monkeypatch.setattr("dask_reduce.summaries.summary.MAX_KEY_BYTES", BUDGET)
     with pytest.raises(dr.LimitError, match="distinct values of 'x' take more"):
         dr.moments(pa.table({"x": COLUMNS["distinct"], "y": range(ROWS)}), by="x").compute()
 

@@ -34,8 +34,8 @@ def refusal(read):
 
 @pytest.fixture(params=[64, 1 << 24], ids=["small blocks", "one block"])
 def blocks(request, monkeypatch):
-    monkeypatch.setattr("dask_reduce.io.csv_reader._BLOCK_BYTES", request.param)
-    monkeypatch.setattr("dask_reduce.io.csv_reader._HELD_BYTES", request.param)
+    monkeypatch.setattr("dask_reduce.io.csv.reader._BLOCK_BYTES", request.param)
+    monkeypatch.setattr("dask_reduce.io.csv.reader._HELD_BYTES", request.param)
 
 
 def advised_skips(message):

@@ -18,7 +18,7 @@ from processes import room_for
 from support import mixed_frame, partitioned, write_files
 
 import dask_reduce as dr
-from dask_reduce.io import listing, swapping
+from dask_reduce.io import commit_local, listing
 from dask_reduce.reducer.jobs import run_job
 
 #: Overwrites once for each rename or deletion, in a child that is killed just before that one.
@@ -93,7 +93,7 @@ def test_a_full_disk_leaves_the_old_output_whole(tmp_path, full_at):
 @pytest.fixture
 def flaky(monkeypatch):
     """Makes the reads that `fails` picks, by their number, end in an I/O error."""
-    monkeypatch.setattr("dask_reduce.io.retrying._WAITS", (0, 0, 0))
+    monkeypatch.setattr("dask_reduce.io.stores._WAITS", (0, 0, 0))
 
     def install(fails):
         reads = itertools.count()
@@ -170,7 +170,7 @@ def test_damage_to_our_own_output_is_noticed(tmp_path):
 @pytest.mark.parametrize("overwrite", [False, True])
 def test_rival_runs_cannot_mix(tmp_path, monkeypatch, overwrite, exchange):
     """All have passed the last check before any of them swaps."""
-    together, swap = threading.Barrier(4, timeout=60), swapping.swap
+    together, swap = threading.Barrier(4, timeout=60), commit_local.swap
 
     def swap_together(staging, folder, check):
         first = [check()]
@@ -184,9 +184,9 @@ def test_rival_runs_cannot_mix(tmp_path, monkeypatch, overwrite, exchange):
             return None
         return number
 
-    monkeypatch.setattr(swapping, "swap", swap_together)
+    monkeypatch.setattr(commit_local, "swap", swap_together)
     if not exchange:
-        monkeypatch.setattr(swapping, "_exchange", lambda *folders: False)
+        monkeypatch.setattr(commit_local, "_exchange", lambda *folders: False)
     with ThreadPoolExecutor(4) as pool:
         winners = set(pool.map(run, range(1, 5))) - {None}
     assert pq.read_table(tmp_path / "out")["x"].to_pylist() in [[number] * 6 for number in winners]

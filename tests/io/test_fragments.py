@@ -30,7 +30,7 @@ TABLE = pa.table(
 def small_budget(monkeypatch):
     for module in ("core.sizes", "io.layout"):
         monkeypatch.setattr(f"dask_reduce.{module}.WIDE_BYTES", 1000)
-    monkeypatch.setattr("dask_reduce.io.memory._STREAMED_BATCHES", 3)
+    monkeypatch.setattr("dask_reduce.io.in_memory._STREAMED_BATCHES", 3)
 
 
 def batches_of(dataset, names):
@@ -95,7 +95,7 @@ def test_encrypted_files(plaintext_footer, tmp_path):
 
 
 def test_a_row_group_is_not_held_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr("dask_reduce.core.sizes.WIDE_BYTES", 100_000)
+    monkeypatch.setattr("dask_reduce.core.batch.WIDE_BYTES", 100_000)
     table = pa.table({"text": pa.repeat("a" * 10_000, 2000)})
     pq.write_table(table, tmp_path / "a.parquet")
     before = pa.total_allocated_bytes()

@@ -10,8 +10,7 @@ from sklearn.metrics import r2_score, roc_auc_score
 
 from dask_reduce.core.batch import Batch
 from dask_reduce.models.boosting import Boosting, Forest
-from dask_reduce.models.examples import Examples
-from dask_reduce.models.inputs import Input
+from dask_reduce.models.inputs import Examples, Input
 from dask_reduce.models.learner import Training
 from dask_reduce.models.linear import BestColumn, Linear
 

@@ -10,7 +10,7 @@ from processes import deadline
 from support import computed, write_lake
 
 import dask_reduce as dr
-from dask_reduce.reducer.judge import trials
+from dask_reduce.reducer.evaluation import trials
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ from sklearn.metrics import f1_score, make_scorer
 from support import arrow, write_lake
 
 import dask_reduce as dr
-from dask_reduce.reducer.judge import baseline, trials
+from dask_reduce.reducer.evaluation import baseline, trials
 
 
 def labelled(signal, seed=1, **columns):
@@ -213,7 +213,7 @@ def rising(rows, seed=0):
 def small_memory(monkeypatch):
     """Makes a table of 40,000 rows a lake, whose larger trainings are out of core."""
     monkeypatch.setattr(trials, "CACHED_CELLS", 1)
-    monkeypatch.setattr("dask_reduce.reducer.judge.rows._CHUNK_CELLS", 50_000)
+    monkeypatch.setattr("dask_reduce.reducer.evaluation.rows._CHUNK_CELLS", 50_000)
 
 
 @pytest.mark.usefixtures("small_memory")

@@ -22,7 +22,7 @@ from support import (
 
 import dask_reduce as dr
 from dask_reduce.io.parquet import ParquetPart
-from dask_reduce.reducer.screen import survey
+from dask_reduce.reducer import survey
 
 as_given = functools.partial(dr.Reducer, max_loss=None)
 

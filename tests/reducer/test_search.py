@@ -16,8 +16,8 @@ from support import ROOT, computed, partitioned, write_lake
 
 import dask_reduce as dr
 from dask_reduce.io.parquet import ParquetPart
-from dask_reduce.reducer.judge import trials
-from dask_reduce.reducer.screen import survey
+from dask_reduce.reducer import survey
+from dask_reduce.reducer.evaluation import trials
 
 #: Quick to train, for tests of what surrounds the learner.
 LINEAR = LogisticRegression()

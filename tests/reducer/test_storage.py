@@ -12,7 +12,7 @@ import pytest
 from support import computed, write_lake
 
 import dask_reduce as dr
-from dask_reduce.base.plans import from_plan
+from dask_reduce.base.plan import from_plan
 
 ROWS = 5000
 MEASURED = ["ms", "skewed", "mostly zero", "gappy", "far", "tiny"]

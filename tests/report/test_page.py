@@ -9,7 +9,7 @@ import pytest
 from support import mixed_frame, write_files, write_lake
 
 import dask_reduce as dr
-from dask_reduce.graph.writing import Written
+from dask_reduce.engine.write import Written
 from dask_reduce.reducer.jobs import REPORT_MARK, run_job
 from dask_reduce.report.page import reporter
 
@@ -159,8 +159,8 @@ def test_the_tree_gives_the_real_shares_of_a_rare_class(report):
 
 
 def test_dependencies_come_from_a_bounded_sample(report, small_tasks, monkeypatch):
-    monkeypatch.setattr("dask_reduce.report.structure._ROWS", 300)
-    monkeypatch.setattr("dask_reduce.report.structure._MOST_READ", 5000)
+    monkeypatch.setattr("dask_reduce.report.page._ROWS", 300)
+    monkeypatch.setattr("dask_reduce.report.page._MOST_READ", 5000)
     frame = mixed_frame(2000)
     page = report(frame.assign(many=frame["n"] > 3), "label")
     assert ["n", "many"] in [row[:2] for row in page.rows["dependencies"]]

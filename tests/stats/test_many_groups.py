@@ -6,15 +6,15 @@ from support import write_lake
 
 import dask_reduce as dr
 from dask_reduce.io.parquet import ParquetPart
-from dask_reduce.summaries.distribution import ColumnDistribution
+from dask_reduce.summaries.quantile_sketch import ColumnDistribution
 
 Q = [0, 0.3, 0.5, 1]
 
 
 @pytest.fixture(autouse=True)
 def small_limits(monkeypatch):
-    monkeypatch.setattr("dask_reduce.stats.many_groups._BUCKET_VALUES", 10_000)
-    monkeypatch.setattr("dask_reduce.stats.many_groups._MOST_SKETCHES", 20)
+    monkeypatch.setattr("dask_reduce.stats.quantiles._BUCKET_VALUES", 10_000)
+    monkeypatch.setattr("dask_reduce.stats.quantiles._MOST_SKETCHES", 20)
     monkeypatch.setattr("dask_reduce.io.parquet._FILES_PER_PART", 1)
 
 

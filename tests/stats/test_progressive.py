@@ -17,10 +17,9 @@ from support import mixed_frame, no_compute, partitioned, write_files, write_lak
 
 import dask_reduce as dr
 from dask_reduce.cli.main import main
-from dask_reduce.graph.feeding import Feed, extents_of
-from dask_reduce.graph.scanning import summarize
+from dask_reduce.engine.scan import Feed, extents_of, summarize
 from dask_reduce.io.parquet import ParquetPart
-from dask_reduce.stats.estimates import Estimate, Reading
+from dask_reduce.stats.progressive import Estimate, Reading
 
 Q = [0.1, 0.5, 0.9]
 
@@ -418,7 +417,7 @@ def test_frames_whose_partitions_share_tasks():
 
 
 def test_on_a_cluster(tmp_path, monkeypatch):
-    monkeypatch.setattr("dask_reduce.graph.feeding._LONGEST_WAIT", 0.001)  # shorter than any fetch
+    monkeypatch.setattr("dask_reduce.engine.scan._LONGEST_WAIT", 0.001)  # shorter than any fetch
     frame = mixed_frame()
     lake = write_lake(tmp_path / "lake", frame, 12)
 

@@ -50,9 +50,9 @@ def test_exact_equals_numpy(shapes, parts):
 
 
 def test_exact_narrows_more_than_once(shapes, monkeypatch):
-    monkeypatch.setattr("dask_reduce.summaries.brackets._EXACT_VALUES", 4)
-    monkeypatch.setattr("dask_reduce.summaries.points.RANK_ERROR", 0.03)
-    monkeypatch.setattr("dask_reduce.summaries.brackets.RANK_ERROR", 0.03)
+    monkeypatch.setattr("dask_reduce.summaries.exact_quantiles._EXACT_VALUES", 4)
+    monkeypatch.setattr("dask_reduce.summaries.weighted_points.RANK_ERROR", 0.03)
+    monkeypatch.setattr("dask_reduce.summaries.exact_quantiles.RANK_ERROR", 0.03)
     result = dr.quantiles(shapes, Q[::20], exact=True).compute()
     np.testing.assert_array_equal(result, np.quantile(shapes, Q[::20], axis=0))
 

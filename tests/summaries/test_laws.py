@@ -9,17 +9,13 @@ import pytest
 from support import SHAPES, arrow, mixed_frame
 
 import dask_reduce as dr
-from dask_reduce.core.groups import By, sort_order
+from dask_reduce.core.grouping import By, sort_order
 from dask_reduce.core.matrix import Centres
-from dask_reduce.summaries.base import Groups
-from dask_reduce.summaries.bins import BinEnds, BinTotals, bin_codes
-from dask_reduce.summaries.buckets import Classes, summarize
-from dask_reduce.summaries.class_points import ClassPoints
-from dask_reduce.summaries.covariance import CrossProducts
-from dask_reduce.summaries.distinct import Distinct
-from dask_reduce.summaries.distribution import Sketch
-from dask_reduce.summaries.grouped import PerGroup
-from dask_reduce.summaries.histograms import Histograms
+from dask_reduce.summaries.bin_totals import BinEnds, BinTotals, bin_codes
+from dask_reduce.summaries.bucketing import Classes, summarize
+from dask_reduce.summaries.counts import Distinct
+from dask_reduce.summaries.covariance import CrossProducts, ScatterBlock, ScatterTimes
+from dask_reduce.summaries.histograms import ClassPoints, Histograms
 from dask_reduce.summaries.likelihood import (
     IntervalCounts,
     JointProducts,
@@ -27,10 +23,11 @@ from dask_reduce.summaries.likelihood import (
     ShellCounts,
     Shells,
 )
-from dask_reduce.summaries.paired import GroupSums, Paired
-from dask_reduce.summaries.points import EXACT_VALUES, RANK_ERROR, Points
+from dask_reduce.summaries.quantile_sketch import Sketch
 from dask_reduce.summaries.ranks import RankProducts, Ranks
-from dask_reduce.summaries.scatter import ScatterBlock, ScatterTimes
+from dask_reduce.summaries.summary import Groups, PerGroup
+from dask_reduce.summaries.target_sums import GroupSums, Paired
+from dask_reduce.summaries.weighted_points import EXACT_VALUES, RANK_ERROR, Points
 
 TABLE = arrow(mixed_frame())
 CENTRES = Centres(["x", "y", "n"], [0.5, 1.0, 2], np.array([0.1, 0.0, 0.5]))

@@ -17,7 +17,7 @@ from dask_reduce.cli.options import (
     read_data,
     repeated,
 )
-from dask_reduce.core.checks import one_of
+from dask_reduce.core.params import one_of
 from dask_reduce.errors import ParameterError
 
 #: For each method, the options that it needs, then the others that it takes.

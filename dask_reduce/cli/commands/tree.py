@@ -63,9 +63,9 @@ def tree(
     """Build a C4.5 decision tree and its rules."""
     from dask_reduce.cli import display
     from dask_reduce.cli.results import tree as results
-    from dask_reduce.core.columns import NUMBERS, Kind, choose, kind_of
-    from dask_reduce.graph.blanking import Blank
-    from dask_reduce.graph.dataset import Mapped
+    from dask_reduce.core.dtypes import NUMBERS, Kind, choose, kind_of
+    from dask_reduce.engine.dataset import Mapped
+    from dask_reduce.engine.step import Blank
 
     if sql and as_json:
         raise ParameterError("--sql and --json each take the whole output. Give one of them.")

@@ -5,8 +5,8 @@ from typing import Any
 import pandas as pd
 
 from dask_reduce.cli.display import print_json, print_rest, print_sizes, print_table, sizes
-from dask_reduce.graph.dataset import Dataset
-from dask_reduce.graph.writing import Written
+from dask_reduce.engine.dataset import Dataset
+from dask_reduce.engine.write import Written
 
 _MOST_LISTED = 20
 _HEADER = ["Column", "Drift", "PSI", "Nulls in fit", "Nulls", "Below", "Above", "Unseen", ""]

@@ -4,11 +4,11 @@ from typing import Any
 
 import pandas as pd
 
+from dask_reduce.binning import describing
+from dask_reduce.binning.base import MAX_BINS, Binner
 from dask_reduce.cli.display import brief, print_table
+from dask_reduce.engine.dataset import Dataset
 from dask_reduce.errors import DataError
-from dask_reduce.graph.dataset import Dataset
-from dask_reduce.values import describing
-from dask_reduce.values.binner import MAX_BINS, Binner
 
 _MOST_CLASSES = 8
 

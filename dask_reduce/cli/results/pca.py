@@ -1,7 +1,7 @@
 """What `pca` prints."""
 
 from dask_reduce.cli.display import print_json, print_rest, print_table
-from dask_reduce.features.pca import PCA
+from dask_reduce.extraction.pca import PCA
 
 _MOST_LISTED = 30
 _HEAVIEST = 3

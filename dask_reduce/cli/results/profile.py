@@ -8,7 +8,7 @@ import pandas as pd
 from dask_reduce.cli.display import brief, print_table
 
 if TYPE_CHECKING:
-    from dask_reduce.stats.estimates import Estimate
+    from dask_reduce.stats.progressive import Estimate
 
 _BOUNDED = ("mean", "1%", "25%", "50%", "75%", "99%")
 

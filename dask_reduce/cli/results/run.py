@@ -6,8 +6,8 @@ import pandas as pd
 
 from dask_reduce.cli.display import print_json, print_rest, print_sizes, print_table, sizes
 from dask_reduce.cli.text import printable
-from dask_reduce.graph.dataset import Dataset
-from dask_reduce.graph.writing import Written
+from dask_reduce.engine.dataset import Dataset
+from dask_reduce.engine.write import Written
 from dask_reduce.reducer.reducer import Reducer
 
 _MOST_LISTED = 20

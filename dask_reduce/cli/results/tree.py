@@ -4,12 +4,11 @@ import bisect
 from typing import Any
 
 from dask_reduce.cli.display import brief, print_json, print_table
+from dask_reduce.engine.dataset import Dataset, first_rows
+from dask_reduce.engine.sources import read
 from dask_reduce.errors import OutputError, first_line
-from dask_reduce.graph.dataset import Dataset
-from dask_reduce.graph.first_rows import first_rows
-from dask_reduce.graph.sources import read
-from dask_reduce.rules.classifier import C45Classifier
 from dask_reduce.terminal import printable
+from dask_reduce.tree.c45 import C45Classifier
 
 _FIRST_ROWS = 5
 _MOST_COLUMNS = 16

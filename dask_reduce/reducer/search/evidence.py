@@ -6,11 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from dask_reduce.models.metrics import METRICS, Score, calibration_error, default_metric
-from dask_reduce.reducer.judge.baseline import Climb, linear_of
-from dask_reduce.reducer.judge.features import Feature
-from dask_reduce.reducer.judge.holdout import Fold
-from dask_reduce.reducer.judge.limits import Judge, Limit, Subgroup
-from dask_reduce.reducer.judge.trials import Recipe
+from dask_reduce.reducer.evaluation.baseline import Climb, Judge, Limit, Subgroup, linear_of
+from dask_reduce.reducer.evaluation.features import Feature
+from dask_reduce.reducer.evaluation.holdout import Fold
+from dask_reduce.reducer.evaluation.trials import Recipe
 from dask_reduce.reducer.quality import Check
 from dask_reduce.reducer.search.proposals import Harms
 

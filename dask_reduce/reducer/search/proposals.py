@@ -13,16 +13,14 @@ import dask
 import numpy as np
 import xgboost
 
-from dask_reduce.cases.training import one_thread
-from dask_reduce.graph.tasks import Graph
-from dask_reduce.models.encoding import quantile_codes, quantile_cuts
-from dask_reduce.models.examples import Examples
-from dask_reduce.models.inputs import Input
+from dask_reduce.binning.methods.quantile import QuantileBinner
+from dask_reduce.engine.graph import Graph
+from dask_reduce.models.inputs import Examples, Input, quantile_codes, quantile_cuts
 from dask_reduce.models.learner import Model
-from dask_reduce.reducer.judge.features import Feature
-from dask_reduce.reducer.judge.limits import Judge
-from dask_reduce.reducer.judge.trials import Recipe, Trials
-from dask_reduce.values.quantile import QuantileBinner
+from dask_reduce.models.scikit_learn import one_thread
+from dask_reduce.reducer.evaluation.baseline import Judge
+from dask_reduce.reducer.evaluation.features import Feature
+from dask_reduce.reducer.evaluation.trials import Recipe, Trials
 
 _LADDER = (64, 16, 8, 4)
 _MOST_BINNED, _MOST_COMPARED = 60, 300  # features

@@ -12,11 +12,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.special import ndtr
 
-from dask_reduce.reducer.judge.baseline import LEAST_ROWS, Climb
-from dask_reduce.reducer.judge.features import Feature
-from dask_reduce.reducer.judge.holdout import share_of
-from dask_reduce.reducer.judge.limits import Judge, score_of
-from dask_reduce.reducer.judge.trials import Recipe, logger
+from dask_reduce.reducer.evaluation.baseline import LEAST_ROWS, Climb, Judge, score_of
+from dask_reduce.reducer.evaluation.features import Feature
+from dask_reduce.reducer.evaluation.holdout import share_of
+from dask_reduce.reducer.evaluation.trials import Recipe, logger
 from dask_reduce.reducer.search.proposals import Harms, Path
 
 #: The share of each limit that is kept back: a second training would not give the same model.

@@ -7,26 +7,34 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
+from dask_reduce.binning.methods.quantile import QuantileBinner
 from dask_reduce.core.batch import one_chunk
-from dask_reduce.graph.stopping import StopFlag, StoppedError, stop_flag
-from dask_reduce.graph.tasks import trim_heaps
+from dask_reduce.engine.graph import StopFlag, StoppedError, stop_flag, trim_heaps
 from dask_reduce.reducer.choice import Choice, Job
-from dask_reduce.reducer.fates import Fate
-from dask_reduce.reducer.judge import protection
-from dask_reduce.reducer.judge.baseline import Climb, climb
-from dask_reduce.reducer.judge.features import Feature, parquet_bytes
-from dask_reduce.reducer.judge.limits import Judge
-from dask_reduce.reducer.judge.saving import SavedJudge
-from dask_reduce.reducer.judge.setup import Setup
-from dask_reduce.reducer.judge.trials import RAW, Recipe, logger
+from dask_reduce.reducer.decisions import Fate
+from dask_reduce.reducer.evaluation.baseline import Climb, Judge, climb
+from dask_reduce.reducer.evaluation.features import Feature, parquet_bytes
+from dask_reduce.reducer.evaluation.saved import SavedJudge
+from dask_reduce.reducer.evaluation.setup import Setup
+from dask_reduce.reducer.evaluation.trials import RAW, Recipe, logger
 from dask_reduce.reducer.quality import Quality
 from dask_reduce.reducer.search import evidence
-from dask_reduce.reducer.search.blind_spots import blind_spots
+from dask_reduce.reducer.search.blind_spots import (
+    blind_spots,
+    describing_categories,
+    telling_rare_classes,
+)
 from dask_reduce.reducer.search.proposals import Harms, probe
-from dask_reduce.reducer.search.remarks import kept_unread, remarks
 from dask_reduce.reducer.search.rounds import Freedom, Search
-from dask_reduce.reducer.search.verdict import Outcome, decide, proven_so_far, shortage, weakness
-from dask_reduce.values.quantile import QuantileBinner
+from dask_reduce.reducer.search.verdict import (
+    Outcome,
+    decide,
+    kept_unread,
+    proven_so_far,
+    remarks,
+    shortage,
+    weakness,
+)
 
 _LEAST_CORRELATION = 0.7
 _MOST_SUBGROUPED = 20  # columns
@@ -104,9 +112,9 @@ class _Run:
         if why := weakness(judge, self.max_loss):
             self.outcome = Outcome("undecided", start, why)
             return
-        self.telling = protection.telling_rare_classes(trials.cache, whole.features)
+        self.telling = telling_rare_classes(trials.cache, whole.features)
         if not {*start.features} <= {*whole.features}:
-            self.telling |= protection.telling_rare_classes(trials.cache, start.features)
+            self.telling |= telling_rare_classes(trials.cache, start.features)
         free = [f for f in start.features if f not in self.telling and f.name in self.choice.fates]
         binnable = () if {"n_bins", "binner"} & {*self.config.fixed} else free
         probed = replace(start, rows=setup.target.rows)
@@ -144,9 +152,7 @@ class _Run:
         return Freedom(
             rows=config.n_rows is None and not self.missed,
             droppable=set(free) if config.n_features is None else (),
-            dropped_after=protection.describing_categories(
-                self.judge.trials.cache, self.start.features
-            ),
+            dropped_after=describing_categories(self.judge.trials.cache, self.start.features),
             fixed_bytes=fixed_bytes + sum(setup.unusable.values()),
         )
 

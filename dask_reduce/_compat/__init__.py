@@ -1,0 +1,1 @@
+"""Every use of another library's private parts, each with a fallback."""

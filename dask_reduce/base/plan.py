@@ -1,0 +1,137 @@
+"""Fitted estimators as JSON. Loading one runs no code from the file."""
+
+import datetime
+import importlib
+import json
+import math
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+
+from dask_reduce.errors import PlanError, ReduceError, SourceNotFoundError, first_line
+from dask_reduce.io.commit_store import read_committed
+from dask_reduce.io.output import writing
+from dask_reduce.io.stores import PathLike, Url, name_of, place_of
+
+FORMAT = "dask_reduce"
+FORMAT_VERSION = 3
+#: Format 1 had other names for these parameters.
+_RENAMED_IN_2 = {"sample_size": "sample_rows", "reference_size": "sample_rows"}
+_AS_TEXT = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64)
+
+
+def save_plan(
+    plan: Mapping[str, Any], path: PathLike, storage_options: Mapping[str, Any] | None = None
+) -> None:
+    """Write a plan. An earlier file of that name stays whole if this fails."""
+    document = {"format": FORMAT, "format_version": FORMAT_VERSION, **plan}
+    save_text(json.dumps(_plain(document), indent=1, allow_nan=False), path, storage_options)
+
+
+def save_text(text: str, path: PathLike, storage_options: Mapping[str, Any] | None = None) -> None:
+    """Write a file whole or not at all."""
+    with writing(path):
+        place = place_of(path, storage_options)
+        if isinstance(place, Url):
+            place.write_text(text + "\n")  # a store shows an object whole or not at all
+            return
+        attempt = place.with_name(f".{uuid.uuid4().hex}")
+        try:
+            attempt.write_text(text + "\n", encoding="utf-8")
+            attempt.replace(place)
+        finally:
+            if attempt.exists():
+                attempt.unlink()
+
+
+def _plain(value: Any) -> Any:
+    """Strict JSON has no NaN, so that is written as null."""
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if value is None or isinstance(value, (str, int)):
+        return value
+    if isinstance(value, _AS_TEXT):
+        return str(value)
+    if isinstance(value, Decimal):
+        return int(value) if value == int(value) else float(value)
+    return _plain(value.item()) if isinstance(value, np.generic) else [*map(_plain, value)]
+
+
+def read_document(
+    path: PathLike, storage_options: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    try:
+        place = place_of(path, storage_options)
+        plan = json.loads(read_committed(place) if isinstance(place, Url) else place.read_bytes())
+    except ReduceError:
+        raise
+    except FileNotFoundError as error:
+        raise SourceNotFoundError(f"{name_of(path)} does not exist. Check the path.") from error
+    except (ConnectionError, PermissionError) as error:
+        raise PlanError(f"{name_of(path)} cannot be read ({first_line(error)}).") from error
+    except (OSError, ValueError, RecursionError) as error:
+        raise PlanError(f"{name_of(path)} is not a plan ({first_line(error)}).") from error
+    if not isinstance(plan, dict) or plan.get("format") != FORMAT:
+        raise PlanError(f"{name_of(path)} is not a plan that dask_reduce saved.")
+    return plan
+
+
+def is_plan(path: PathLike) -> bool:
+    try:
+        read_document(path)
+    except ReduceError:
+        return False
+    return True
+
+
+def load(path: PathLike, storage_options: Mapping[str, Any] | None = None) -> Any:
+    """Load an estimator that was saved with its ``save`` method.
+
+    `path` may be a URL, whose fsspec file system is given `storage_options`.
+
+    Examples
+    --------
+    >>> import tempfile, pandas as pd, dask_reduce as dr
+    >>> binner = dr.EqualWidthBinner(n_bins=2).fit(pd.DataFrame({"x": [0.0, 10.0]}))
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     binner.save(f"{folder}/plan.json")
+    ...     dr.load(f"{folder}/plan.json").cuts_
+    {'x': array([5.])}
+    """
+    plan = read_document(path, storage_options)
+    version = plan.get("format_version")
+    if version not in (1, 2, FORMAT_VERSION):
+        raise PlanError(
+            f"{name_of(path)} has format version {version!r}, but this dask_reduce reads "
+            f"versions up to {FORMAT_VERSION}. Upgrade dask_reduce."
+        )
+    with damage_named(name_of(path)):
+        if version == 1:
+            given = plan["parameters"].items()
+            plan["parameters"] = {_RENAMED_IN_2.get(name, name): value for name, value in given}
+        estimator = from_plan(plan)
+    estimator._loaded_from(path, storage_options)
+    return estimator
+
+
+@contextmanager
+def damage_named(name: str) -> Iterator[None]:
+    """What goes wrong in reading a saved document is blamed on that document."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        cause = f"no {error}" if type(error) is KeyError else first_line(error)
+        raise PlanError(f"{name} is damaged ({cause}). Fit and save again.") from error
+
+
+def from_plan(plan: Mapping[str, Any]) -> Any:
+    package, name = importlib.import_module(FORMAT), plan["estimator"]
+    if name not in package.__all__ or not hasattr(getattr(package, name), "from_plan"):
+        raise ValueError(f"unknown estimator {name!r}")
+    return getattr(package, name).from_plan(plan)

@@ -1,0 +1,1 @@
+"""Discretization: replacing the values of a column by a few bins."""

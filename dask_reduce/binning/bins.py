@@ -1,0 +1,183 @@
+"""The fitted bins of one column.
+
+Bins as a SQL CASE expression.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from decimal import Decimal
+from fractions import Fraction
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+
+from dask_reduce.base.sql import Dialect
+from dask_reduce.binning import times
+from dask_reduce.core.arrays import axis_of, on_axis, present
+from dask_reduce.core.dtypes import tick
+from dask_reduce.errors import DataError
+from dask_reduce.summaries.bin_totals import bin_codes
+
+_NULL_CODE = np.iinfo(np.int16).min
+_LABEL_DIGITS = 6
+
+
+@dataclass(frozen=True, eq=False)
+class Bins:
+    """Everything is a position on the column's axis; for a time, in ticks of the type `time`."""
+
+    cuts: np.ndarray = field(default_factory=lambda: np.empty(0))
+    #: The value that stands for each bin. It is NaN if the fit saw no value.
+    values: np.ndarray | None = None
+    #: Each bin's least and greatest value.
+    ends: np.ndarray | None = None
+    #: Values that belong to no bin. The first has the code -1, the next -2, and so on.
+    special: tuple[Any, ...] = ()
+    time: pa.DataType | None = None
+
+    @property
+    def empty(self) -> bool:
+        return self.values is not None and bool(np.isnan(self.values[0]))
+
+    @property
+    def codes(self) -> range:
+        return range(-len(self.special), len(self.cuts) + 1)
+
+    def for_type(self, type_: pa.DataType) -> Self:
+        """The same bins for a time column that counts in another unit."""
+        if self.time is None or pa.types.is_null(type_) or type_ == self.time:
+            return self
+        ratio = Fraction(tick(self.time), tick(type_))
+
+        def scaled(ticks: Any, whole: Any = round) -> Any:
+            if ticks is None or np.isnan(ticks).any():
+                return ticks
+            listed = [whole(Fraction(count) * ratio) for count in ticks.ravel().tolist()]
+            return times.clipped(listed).reshape(ticks.shape)
+
+        return replace(
+            self,
+            cuts=scaled(self.cuts, math.ceil),
+            values=scaled(self.values),
+            ends=scaled(self.ends),
+            special=tuple(count * ratio for count in self.special),
+            time=type_,
+        )
+
+    def special_codes(self, type_: pa.DataType) -> dict[int, Any]:
+        """The special values that a column of this type can hold, as it holds them."""
+        codes = dict(zip(range(-1, -len(self.special) - 1, -1), self.special, strict=True))
+        if (axis := axis_of(type_)).kind != "f":
+            span = range(np.iinfo(axis).min, np.iinfo(axis).max + 1)
+            return {code: int(v) for code, v in codes.items() if v == int(v) and int(v) in span}
+        return {code: float(as_stored(float(v), type_)) for code, v in codes.items()}
+
+    def locate(self, array: pa.Array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The values, their codes, and which are not missing (an empty array if none is)."""
+        bins, (values, valid) = self.for_type(array.type), on_axis(array)
+        codes = bin_codes(values, bins.cuts)
+        for code, special in bins.special_codes(array.type).items():
+            codes[values == special] = code
+        return values, codes, present(values, valid)
+
+    def keys(self, array: pa.Array) -> np.ndarray:
+        """Codes, with a negative one for what is missing."""
+        _, codes, given = self.locate(array)
+        return np.where(given, codes, _NULL_CODE) if len(given) else codes
+
+    def plain(self, positions: Sequence[Any]) -> list[Any]:
+        """Positions as Python's numbers or times, with None for NaN."""
+        given = [None if position != position else position for position in positions]
+        try:
+            return given if self.time is None else times.array(given, self.time).to_pylist()
+        except OverflowError as error:
+            raise DataError(
+                f"A bin of a {self.time} column reaches outside the years 1 to 9999, and cannot "
+                "be shown. Filter out those rows, or give cuts within those years."
+            ) from error
+
+    def labels(self) -> list[str]:
+        """A name for each of `codes`."""
+        cuts = self.plain(self.cuts.tolist())
+        edges = ["-inf", *_distinct_texts(cuts), "inf"]
+        intervals = [f"[{edges[i]}, {edges[i + 1]})" for i in range(len(cuts) + 1)]
+        intervals[0] = "(" + intervals[0][1:]
+        return [*(_text(value, 15) for value in self.plain(self.special[::-1])), *intervals]
+
+
+def as_stored(values: Any, type_: pa.DataType) -> Any:
+    """Floats, rounded as a column of this type rounds them: its 99.9 is not the float64 99.9."""
+    if not pa.types.is_floating(type_):
+        return values
+    with np.errstate(over="ignore"):
+        return np.asarray(values, np.float64).astype(type_.to_pandas_dtype()).astype(np.float64)
+
+
+def _distinct_texts(cuts: Sequence[Any]) -> list[str]:
+    """With no more digits than it takes to place each cut well between its neighbours."""
+    if not cuts or not isinstance(cuts[0], float):
+        return list(map(str, cuts))
+    gaps = np.diff(np.r_[-np.inf, np.divide(cuts, 2), np.inf])
+    texts = []
+    for cut, room in zip(cuts, np.minimum(gaps[1:], gaps[:-1]) / 500, strict=True):
+        # Every digit before the point is shown, so that no whole number seems to change bins.
+        digits = max(_LABEL_DIGITS, len(str(int(abs(cut)))) + 1 if abs(cut) < 1e16 else 0)
+        while abs(float(_text(cut, digits)) - cut) > room:
+            digits += 1
+        texts.append(_text(cut, digits))
+    return texts
+
+
+def _text(value: Any, digits: int) -> str:
+    return f"{value:.{digits}g}" if isinstance(value, float) else str(value)
+
+
+def case(sql: Dialect, column: str, bins: Bins, output: str, float32: bool) -> str:
+    """`column` is SQL. Null, and NaN, pass none of the tests, and so give null."""
+    results = _results(sql, column, bins, output)
+    tests = [is_special(sql, column, bins, value, float32) for value in bins.special[::-1]]
+    tests += [f"{column} < {cut}" for cut in _literals(sql, bins, bins.cuts.tolist())]
+    tests.append(f"{column} IS NOT NULL" if bins.time else sql.is_number(column))
+    branches = (f"WHEN {test} THEN {result}" for test, result in zip(tests, results, strict=True))
+    return f"CASE {' '.join(branches)} END"
+
+
+def is_special(sql: Dialect, column: str, bins: Bins, value: Any, float32: bool) -> str:
+    """`float32` is whether the column had that type in the fit. Its 99.9 is 99.90000152587891."""
+    (plain,) = bins.plain([value])
+    test = sql.comparison(column, "=", plain)
+    narrow = plain if bins.time else float(as_stored(float(plain), pa.float32()))
+    if narrow == plain:
+        return test
+    if float32:
+        return f"({test} OR {sql.comparison(column, '=', narrow)})"
+    if sql.dialect in ("duckdb", "postgres") and 0 < abs(narrow) < math.inf:
+        # COALESCE casts a decimal to the column's type, which may be `real` in the database.
+        return f"{column} = COALESCE({sql.literal(Decimal(str(plain)))}, {column})"
+    return test
+
+
+def _results(sql: Dialect, column: str, bins: Bins, output: str) -> list[str]:
+    if output == "code":
+        return list(map(str, bins.codes))
+    if output == "interval":
+        return list(map(sql.literal, bins.labels()))
+    assert bins.values is not None
+    unchanged = [column] * len(bins.special)
+    if bins.empty:
+        return unchanged + [column] * len(bins.values)
+    if output != "boundary":
+        return unchanged + _literals(sql, bins, bins.values.tolist())
+    assert bins.ends is not None
+    whole, results = bins.ends.dtype.kind != "f", unchanged
+    for low, high in bins.ends.tolist():
+        middle = math.floor(Fraction(low + high, 2)) if whole else low / 2 + high / 2
+        above, upper, lower = _literals(sql, bins, [middle, high, low])
+        results.append(f"CASE WHEN {column} > {above} THEN {upper} ELSE {lower} END")
+    return results
+
+
+def _literals(sql: Dialect, bins: Bins, positions: Sequence[Any]) -> list[str]:
+    return list(map(sql.literal, bins.plain(positions)))

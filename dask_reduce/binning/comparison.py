@@ -1,0 +1,158 @@
+"""Several binners side by side."""
+
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.base import clone
+
+from dask_reduce.base.target import MAX_CLASSES, class_slots, with_target
+from dask_reduce.binning.base import Binner, Fitting, require_binner
+from dask_reduce.binning.supervised import Histogram
+from dask_reduce.core.grouping import By
+from dask_reduce.engine.scan import summarize
+from dask_reduce.engine.sources import read
+from dask_reduce.errors import ParameterError
+from dask_reduce.roughsets.consistency import measure
+from dask_reduce.stats.entropy import disorder, disorder_within
+from dask_reduce.summaries.bin_totals import BinTotals, ColumnBins
+from dask_reduce.summaries.histograms import ClassPoints
+from dask_reduce.summaries.moments import Ranges
+from dask_reduce.summaries.summary import ColumnSummary
+
+
+def compare_binners(
+    data: Any, binners: Any, target: Any = None, columns: Any = None
+) -> pd.DataFrame:
+    """Fit several binners in one shared pass, and measure what each one keeps, on all rows.
+
+    A second pass counts the bins. With a target, a third measures inconsistency, for eight
+    binners at a time. BMIC and the fish swarm also take their own further passes.
+
+    Parameters
+    ----------
+    data
+        Anything that :func:`read` takes.
+    binners
+        A list of binners, or a mapping from names to them. They are copied, not changed, and
+        must agree on the columns and the special values.
+    target
+        The class: a column's name, or an array.
+    columns
+        For the binners that choose none themselves.
+
+    Returns
+    -------
+    pandas.DataFrame
+        A row for each binner. ``intervals`` counts the bins of all columns. ``variance_lost`` is
+        the share of a column's variance that lies within its bins, averaged over the columns.
+        ``information_lost`` is the share lost of the columns' summed mutual information with the
+        class. In a small table distinct values always tell the class, so this is then high for
+        every method. ``inconsistency`` and ``singletons`` are those of :func:`consistency`.
+        ``seconds`` is the method's own work, besides the shared pass. ``binner`` is the fitted
+        copy.
+
+    Examples
+    --------
+    >>> import pandas as pd, dask_reduce as dr
+    >>> frame = pd.DataFrame({"x": range(60), "label": ["a"] * 20 + ["b"] * 40})
+    >>> table = dr.compare_binners(frame, [dr.EqualWidthBinner(2), dr.MDLPBinner()], "label")
+    >>> table[["intervals", "information_lost", "inconsistency"]].round(2)
+                                intervals  information_lost  inconsistency
+    method
+    EqualWidthBinner(n_bins=2)          2               0.5           0.17
+    MDLPBinner()                        2               0.0           0.00
+    """
+    named = _copies(binners, columns)
+    source = read(data)
+    dataset, name = (source, None) if target is None else with_target(data, source, target)
+    fittings = {label: binner._begin(dataset, name) for label, binner in named.items()}
+    first, *others = fittings.values()
+    if any(_columns(other) != _columns(first) for other in others):
+        raise ParameterError("The binners must agree on their columns and special values.")
+
+    wanted = {label: binner._summary(fittings[label]) for label, binner in named.items()}
+    ranges, classes = Ranges(first.names), ClassPoints(first.names, name, MAX_CLASSES + 1)
+    shared = {_kind(s): s for s in [ranges, *wanted.values(), *[classes] * (name is not None)]}
+    seen = dict(zip(shared, summarize(first.ordinary, *shared.values()).compute(), strict=True))
+    seconds = []
+    for label, binner in named.items():
+        start = time.perf_counter()
+        binner._fit_summary(fittings[label], seen[_kind(wanted[label])])
+        seconds.append(time.perf_counter() - start)
+
+    bins = [binner._every_bin() for binner in named.values()]
+    by = By(() if name is None else (name,))
+    counting = (BinTotals({n: b.cuts for n, b in each.items()}, by) for each in bins)
+    totals = summarize(first.ordinary, *counting, label="measure").compute()
+    table: dict[str, Any] = {
+        "intervals": [sum(len(b.cuts) + 1 for b in each.values()) for each in bins],
+        "variance_lost": [_variance_lost(each, seen[_kind(ranges)]) for each in totals],
+    }
+    if name is not None:
+        table["information_lost"] = _information_lost(totals, seen[_kind(classes)])
+        found = measure(dataset, name, [{n: b.keys for n, b in each.items()} for each in bins])
+        table["inconsistency"] = [each.inconsistency for each in found]
+        table["singletons"] = [each.singletons for each in found]
+    for binner in named.values():
+        binner.adopt(source.schema, target, binner._bins)  # without a target that was attached
+    table |= {"seconds": seconds, "binner": list(named.values())}
+    return pd.DataFrame(table, pd.Index(list(named), name="method"))
+
+
+def _copies(binners: Any, columns: Any) -> dict[Any, Binner]:
+    if not isinstance(binners, (Mapping, list, tuple)) or not binners:
+        raise ParameterError(f"binners must be a list or a mapping of binners, not {binners!r}.")
+    if not isinstance(binners, Mapping):
+        texts = [" ".join(repr(binner).split()) for binner in binners]
+        # Long arguments are cut short, so that different binners can print alike.
+        names = (t if texts.count(t) == 1 else f"{t} #{i + 1}" for i, t in enumerate(texts))
+        binners = dict(zip(names, binners, strict=True))
+    copies = {name: clone(require_binner("Each", binner)) for name, binner in binners.items()}
+    for binner in copies.values():
+        if not binner._names_columns:
+            binner.set_params(columns=columns)
+    return copies
+
+
+def _columns(fitting: Fitting) -> dict[str, set[Any]]:
+    return {name: set(bins.special) for name, bins in fitting.blank.items()}
+
+
+def _kind(summary: ColumnSummary) -> tuple[type, int]:
+    """Summaries of the same columns that are of one kind can stand in for each other."""
+    return type(summary), getattr(summary, "detail", 0)
+
+
+def _variance_lost(totals: BinTotals, moments: Ranges) -> float:
+    def lost(name: str) -> float:
+        bins, column = totals.state(name), moments.state(name)
+        squares = column.scaled[:1, 2].sum()
+        if not 0 < squares < np.inf:
+            return 0.0
+        rows = bins.counts.sum(axis=0)
+        means = bins.means / column.units[0]
+        gaps = means - np.average(means, weights=rows)
+        return min(max(1 - rows[rows > 0] @ gaps[rows > 0] ** 2 / squares, 0.0), 1.0)
+
+    return float(np.mean([lost(name) for name in totals.names]))
+
+
+def _information_lost(totals: Sequence[BinTotals], raw: ClassPoints) -> list[float]:
+    def information(counts: np.ndarray) -> float:
+        return disorder(counts.sum(axis=0)) - disorder_within(np.ascontiguousarray(counts))
+
+    def binned(bins: ColumnBins, slots: np.ndarray) -> float:
+        return information(bins.counts[slots].T)
+
+    classes = class_slots(raw.groups, allow_one=True)
+    before = sum(
+        information(Histogram.of(raw.state(name).points(), classes).counts) for name in raw.names
+    )
+    after = [
+        sum(binned(each.state(n), class_slots(each.groups, allow_one=True)) for n in each.names)
+        for each in totals
+    ]
+    return [min(max(1 - kept / before, 0.0), 1.0) if before > 1e-9 else 0.0 for kept in after]

@@ -1,0 +1,257 @@
+"""Bins with soft edges: the cloud model."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from dask_reduce.binning import times
+from dask_reduce.binning.base import Binner, Fitting, as_cuts
+from dask_reduce.binning.bins import Bins
+from dask_reduce.binning.representatives import even_splits
+from dask_reduce.binning.splits import needs_integers
+from dask_reduce.binning.transform import Bin, masked
+from dask_reduce.core.batch import Batch
+from dask_reduce.core.dtypes import tick, unit
+from dask_reduce.core.jit import offset
+from dask_reduce.engine.step import Edit, Step
+from dask_reduce.errors import DataError
+from dask_reduce.summaries.summary import ColumnSummary
+from dask_reduce.summaries.weighted_points import Points
+
+_MOST_CELLS = 128
+_PIECES = 3  # of each hill, at least: its low flank, its top and its high flank
+_MOST_AUTOMATIC = 16
+_DETAIL = 1024
+
+
+class CloudBinner(Binner):
+    """Describe each column by normal clouds, and give each value to that of highest membership.
+
+    The valleys of the frequency curve part it into hills, and each hill is cut into three or more
+    pieces of equal count. A piece is a fuzzy number, with its mean Ex and its standard deviation
+    En. The closest neighbours merge, within a hill before across a valley, and a cloud's He is the
+    spread of its pieces' En. Membership is exp(-(x - Ex)**2 / (2 En**2)), and 0 beyond the centre
+    of a neighbouring cloud, which keeps the bins in order. One pass.
+
+    With ``n_bins="auto"`` there is a cloud for each hill, up to 16; a single hill keeps its three
+    pieces. The other parameters, attributes and rules for nulls are those of
+    :class:`EqualWidthBinner`.
+
+    Attributes
+    ----------
+    clouds_ : dict
+        For each column, a frame with a row for each bin: ``Ex``, ``En`` and ``He``.
+
+    Examples
+    --------
+    >>> import numpy as np, pandas as pd, dask_reduce as dr
+    >>> x = np.random.default_rng(0).normal([0, 10], 1, (5000, 2)).ravel()
+    >>> binner = dr.CloudBinner().fit(pd.DataFrame({"x": x}))
+    >>> binner.clouds_["x"][["Ex", "En"]].round(1).to_numpy().tolist()
+    [[0.0, 1.0], [10.0, 1.0]]
+    >>> binner.memberships(pd.DataFrame({"x": [1.0]})).round(1)
+       x_0  x_1
+    0  0.6  0.0
+    """
+
+    _default_bins = "auto"
+    _other_bins = ("auto",)
+
+    def __init__(
+        self,
+        n_bins: Any = "auto",
+        output: str = "code",
+        *,
+        columns: Any = None,
+        special: Any = None,
+    ) -> None:
+        super().__init__(n_bins, output, columns=columns, special=special)
+
+    def _cuts(
+        self, fitting: Fitting, summary: ColumnSummary, points: Mapping[str, Points]
+    ) -> dict[str, np.ndarray]:
+        self._clouds, cuts = {}, {}
+        for name, column in points.items():
+            self._clouds[name], cuts[name] = _clouds(column, fitting.n_bins[name])
+        return cuts
+
+    @property
+    def clouds_(self) -> dict[Any, pd.DataFrame]:
+        self._require_fitted()
+        frames = {}
+        for label in self._labels:
+            centres, widths, spreads = self._clouds[str(label)].T
+            if time := self._bins[str(label)].time:
+                lengths = np.stack([widths, spreads]).round().astype(f"m8[{unit(time)}]")
+                centres, (widths, spreads) = times.as_numpy(centres, time), lengths
+            frames[label] = pd.DataFrame({"Ex": centres, "En": widths, "He": spreads})
+        return frames
+
+    def memberships(self, X: Any) -> Any:
+        """Replace each binned column `x` by its memberships `x_0`, `x_1`, ... Lazy for lazy input.
+
+        A null or special value has null memberships.
+        """
+        return self._apply(X, _Memberships(self._every_bin(), self._clouds), self._input_labels)
+
+    def _fitted_state(self) -> dict[str, Any]:
+        return super()._fitted_state() | {"clouds": list(self._clouds.values())}
+
+    def _restore(self, state: Mapping[str, Any]) -> None:
+        super()._restore(state)
+        self._clouds = {
+            name: np.array(clouds, np.float64).reshape(len(bins.cuts) + 1, 3)
+            for (name, bins), clouds in zip(self._bins.items(), state["clouds"], strict=True)
+        }
+
+
+def _clouds(points: Points, n_bins: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Ex, En and He of each cloud, and the cuts at which neighbours' memberships are equal."""
+    if len(points.values) < 2:
+        return np.array([[next(iter(points.values), np.nan), 0.0, 0.0]]), np.empty(0)
+    if not points.exact:
+        points = points.coarsened(points.count // _DETAIL, _DETAIL)
+    # Measured from the middle, and in a unit that keeps squares from overflowing or underflowing.
+    values, weights = points.values, points.weights
+    origin = values[len(values) // 2].item() if needs_integers(values) else 0
+    places = np.array([offset(v, origin) for v in values.tolist()]) if origin else values
+    size = float(np.abs(places.astype(np.float64)).max())
+    scale = size if size < 1e-100 else max(size * 1e-100, 1.0)
+    places = places / scale
+
+    hills = [0, *_valleys(places, weights), len(values)]
+    if n_bins == "auto":
+        n_bins = min(len(hills) - 1, _MOST_AUTOMATIC) if len(hills) > 2 else _PIECES
+    starts = _pieces(weights, hills, n_bins)
+    pieces = _fuzzy_numbers(places, weights, starts)
+    firsts = _merged(places, weights, starts, set(hills), n_bins)
+    rows, centres, widths = _fuzzy_numbers(places, weights, firsts)
+    spreads = _fuzzy_numbers(pieces[2], pieces[0], starts.searchsorted(firsts))[2]
+    # A cloud of one value still needs a width.
+    room = np.diff(np.r_[-np.inf, centres, np.inf])
+    room = np.minimum(room[1:], room[:-1]) if len(rows) > 1 else 1.0
+    widths = np.where(widths > 0, widths, room / 6)
+    crossings = centres[:-1] + np.diff(centres) * widths[:-1] / (widths[:-1] + widths[1:])
+    crossings = np.maximum(crossings, np.nextafter(centres[:-1], np.inf)) * scale
+    cuts = as_cuts(
+        [origin + math.ceil(c) for c in crossings] if origin else crossings.tolist(), points
+    )
+    clouds = np.column_stack([centres * scale + float(origin), widths * scale, spreads * scale])
+    return clouds[: len(cuts) + 1], cuts
+
+
+def _valleys(places: np.ndarray, weights: np.ndarray) -> list[int]:
+    """The first point after each dip in the density that chance would not explain.
+
+    The density is measured on cells of equal count, so that it suits every scale alike.
+    """
+    count = int(weights.sum())
+    cells = min(math.isqrt(count), _MOST_CELLS, len(weights) - 1)
+    if cells < 3:
+        return []
+    bounds = np.r_[0, even_splits(weights[:-1], cells), len(weights) - 1]
+    rows = np.add.reduceat(weights[:-1], bounds[:-1])
+    with np.errstate(divide="ignore"):
+        levels = np.log(rows) - np.log(np.diff(places[bounds]))
+    doubts = np.maximum(2.5 / np.sqrt(rows), 0.15)
+    # The last value has no width to spread over, and is given its neighbour's.
+    levels = np.r_[levels, np.log(weights[-1]) - np.log(places[-1] - places[-2] or 1)]
+    doubts = np.r_[doubts, max(2.5 / math.sqrt(weights[-1]), 0.15) if weights[-1] > 9 else np.inf]
+    valleys, peak, dip = [], -np.inf, None
+    for cell, (level, doubt) in enumerate(zip(levels, doubts, strict=True)):
+        if dip is not None and level - doubt > levels[dip] + doubts[dip]:
+            valleys.append(_break_in(places, bounds[dip], bounds[dip + 1]))
+            peak, dip = -np.inf, None
+        if level + doubt < peak and (dip is None or level < levels[dip]):
+            dip = cell
+        peak = max(peak, level - doubt)
+    return valleys
+
+
+def _break_in(places: np.ndarray, first: int, last: int) -> int:
+    """The point after a cell's emptiest place: the widest half of its widest half, and so on."""
+    while (gaps := (last - first + 1) // 2) < last - first:
+        spans = places[first + gaps : last + 1] - places[first : last + 1 - gaps]
+        first += int(spans.argmax())
+        last = first + gaps
+    return last
+
+
+def _pieces(weights: np.ndarray, hills: Sequence[int], n_bins: int) -> np.ndarray:
+    each = max(_PIECES, math.ceil(n_bins / (len(hills) - 1)))
+    sizes = np.diff(hills)
+    while np.minimum(sizes, each).sum() < min(n_bins, len(weights)):
+        each *= 2
+    return np.concatenate(
+        [
+            first + np.r_[0, even_splits(weights[first:stop], min(each, stop - first))]
+            for first, stop in itertools.pairwise(hills)
+        ]
+    )
+
+
+def _fuzzy_numbers(places: np.ndarray, weights: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """The weight, mean and standard deviation of each run."""
+    sizes, rows = np.diff(np.r_[starts, len(places)]), np.add.reduceat(weights, starts)
+    shifted = places - places[starts].repeat(sizes)
+    means = np.add.reduceat(weights * shifted, starts) / rows
+    squares = np.add.reduceat(weights * (shifted - means.repeat(sizes)) ** 2, starts)
+    return np.array([rows, places[starts] + means, np.sqrt(squares / rows)])
+
+
+def _merged(
+    places: np.ndarray, weights: np.ndarray, starts: np.ndarray, valleys: set[int], n_bins: int
+) -> np.ndarray:
+    while len(starts) > n_bins:
+        _, centres, widths = _fuzzy_numbers(places, weights, starts)
+        with np.errstate(divide="ignore"):
+            apart = np.diff(centres) / (widths[1:] + widths[:-1])
+        across = [start in valleys for start in starts[1:].tolist()]
+        starts = np.delete(starts, np.lexsort((np.diff(centres), apart, across))[0] + 1)
+    return starts
+
+
+class _Memberships(Step):
+    def __init__(self, bins: Mapping[str, Bins], clouds: Mapping[str, np.ndarray]) -> None:
+        self.bins, self.clouds, self.reads = bins, clouds, list(bins)
+        self.writes: dict[str, tuple[str, int]] = {
+            f"{name}_{i}": (name, i) for name in bins for i in range(len(clouds[name]))
+        }
+
+    def output(self, schema: pa.Schema) -> pa.Schema:
+        Bin(self.bins, "code").check(schema)
+        fields = []
+        for field in schema:
+            if field.name in self.bins:
+                made = range(len(self.clouds[field.name]))
+                fields += [pa.field(f"{field.name}_{i}", pa.float64()) for i in made]
+            elif field.name in self.writes:
+                raise DataError(f"The input already has a column {field.name!r}. Rename it.")
+            else:
+                fields.append(field)
+        return pa.schema(fields)
+
+    def edit(self, batch: Batch, state: Any) -> Edit:
+        def membership(label: str) -> pa.Array:
+            name, i = self.writes[label]
+            bins, array = self.bins[name], batch.stored(name)
+            values, codes, given = batch.shared(name, self, lambda: bins.locate(array))
+            if bins.time and array.type != pa.null():
+                values = values * (tick(array.type) / tick(bins.time))
+            centres, widths = (
+                np.r_[-np.inf, self.clouds[name][:, 0], np.inf],
+                self.clouds[name][:, 1],
+            )
+            with np.errstate(all="ignore"):
+                gaps = values - centres[i + 1]
+                degree = np.exp(-np.square(np.where(gaps == 0, 0, gaps / widths[i])) / 2)
+            degree[(values < centres[i]) | (values > centres[i + 2])] = 0
+            known = (codes >= 0) & (given if len(given) else True) & (degree == degree)
+            return masked(degree, known, pa.float64())
+
+        return Edit(column=membership)

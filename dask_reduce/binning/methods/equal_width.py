@@ -1,0 +1,56 @@
+"""Bins of equal width."""
+
+from fractions import Fraction
+
+from dask_reduce.binning.base import Binner, Fitting, Positions, range_summary
+from dask_reduce.binning.splits import evenly, needs_integers
+from dask_reduce.summaries.summary import ColumnSummary
+from dask_reduce.summaries.weighted_points import Points
+
+
+class EqualWidthBinner(Binner):
+    """Cut the range of each number column into `n_bins` equal intervals.
+
+    One pass with constant memory, and exact; means and boundaries take a second. Bins are closed
+    on the left, and the end bins are unbounded. Nulls stay null. Infinities are left out of the
+    fit and go to the end bins. A constant column has one bin.
+
+    Parameters
+    ----------
+    n_bins
+        From 1 to 1,024, or a mapping from columns to that. Those left out get the default.
+    output
+        "code" is the bin's number from 0, and "interval" its label. "mean", "median" and "mode"
+        are those of its fitted values; "boundary" is the nearer of their least and greatest.
+    columns
+        By default, every number column. Time columns are binned when named. Others pass through.
+    special
+        Values, such as -999, that belong to no bin; or a mapping from columns to such values.
+        They are left out of the fit, get the codes -1, -2, ..., and are never smoothed.
+
+    Attributes
+    ----------
+    cuts_ : dict
+        Each column's ascending inner cut points.
+    representatives_ : dict
+        The value that stands for each bin: the mean, median or mode that `output` names.
+        Otherwise it is the mean as far as the first pass tells; for this binner, the middle.
+    means_ : dict or None
+        The same, if `output` is "mean".
+
+    Examples
+    --------
+    >>> import pandas as pd, dask_reduce as dr
+    >>> frame = pd.DataFrame({"x": [0.0, 2.5, 9.0, 10.0]})
+    >>> dr.EqualWidthBinner(n_bins=4).fit_transform(frame)["x"].tolist()
+    [0, 1, 3, 3]
+    """
+
+    def _summary(self, fitting: Fitting) -> ColumnSummary:
+        return range_summary(fitting, self.output)
+
+    def _positions(self, points: Points, n_bins: int) -> Positions:
+        low, high = map(Fraction, points.values[[0, -1]].tolist())
+        # Rounded once, so that a cut at 0.3 is the same float as the value 0.3.
+        step = (high - low) / n_bins
+        return evenly(low + step, step, n_bins - 1, needs_integers(points.values))

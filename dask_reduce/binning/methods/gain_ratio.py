@@ -1,0 +1,66 @@
+"""Bins at C4.5's thresholds."""
+
+from typing import Any
+
+import numpy as np
+
+from dask_reduce.binning.supervised import SupervisedBinner, split_recursively
+from dask_reduce.core.params import whole_number
+from dask_reduce.stats.entropy import running_counts
+from dask_reduce.tree.split import (
+    ABOVE,
+    ORDERED,
+    RATIO,
+    Cells,
+    drop_chance_tests,
+    score_threshold,
+    xlogx_table,
+)
+
+_XLOGX = xlogx_table(4096)
+
+
+class GainRatioBinner(SupervisedBinner):
+    """Cut each column where an unpruned C4.5 tree on that column alone would.
+
+    A split must gain more than release 8's penalty for the thresholds tried, and leave `min_cases`
+    rows on each side. In a range of more than 1,000 rows it must also beat chance for the number of
+    classes, as in :class:`C45Classifier`. All else is as for :class:`MDLPBinner`.
+
+    Examples
+    --------
+    >>> import pandas as pd, dask_reduce as dr
+    >>> frame = pd.DataFrame({"x": range(60), "label": ["a"] * 20 + ["b"] * 25 + ["a"] * 15})
+    >>> dr.GainRatioBinner().fit(frame, "label").cuts_
+    {'x': array([19.5, 44.5])}
+    """
+
+    def __init__(
+        self,
+        n_bins: Any = None,
+        output: str = "code",
+        *,
+        min_cases: int = 2,
+        columns: Any = None,
+        special: Any = None,
+    ) -> None:
+        super().__init__(n_bins, output, columns=columns, special=special)
+        self.min_cases = min_cases
+
+    def _check_parameters(self) -> None:
+        super()._check_parameters()
+        whole_number("min_cases", self.min_cases, 1)
+
+    def _splits(self, counts: np.ndarray, most_bins: int) -> np.ndarray:
+        cells, running = Cells.of(counts), running_counts(counts)
+        bounds = cells.keys.searchsorted(np.arange(len(counts) + 1) << 32)
+        checks = np.array([ORDERED])
+
+        def best_split(first: int, stop: int) -> int:
+            part = cells._replace(keys=cells.keys[bounds[first] : bounds[stop]])
+            totals = (running[stop] - running[first]).astype(np.float64)
+            scores = np.array([score_threshold(part, totals.sum(), float(self.min_cases), _XLOGX)])
+            drop_chance_tests(scores, checks, totals, 1.0)
+            return int(scores[0, ABOVE]) if scores[0, RATIO] else 0
+
+        return split_recursively(len(counts), best_split)

@@ -1,0 +1,173 @@
+"""Bins of least squared error."""
+
+import copy
+import math
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+
+from dask_reduce.base.target import target_name
+from dask_reduce.binning.base import Binner, Fitting, Positions
+from dask_reduce.binning.splits import cut_before, least_squares_splits, summable
+from dask_reduce.binning.transform import Bin
+from dask_reduce.core.dtypes import as_names
+from dask_reduce.core.jit import kernel, offset
+from dask_reduce.engine.dataset import Dataset
+from dask_reduce.engine.scan import summarize
+from dask_reduce.engine.sources import read
+from dask_reduce.errors import InputTypeError, ParameterError
+from dask_reduce.summaries.quantile_sketch import Distributions
+from dask_reduce.summaries.summary import ColumnSummary
+from dask_reduce.summaries.weighted_points import EXACT_VALUES, Points
+
+_DETAIL_PER_BIN = 24
+_LEAST_DETAIL = 512
+_MOST_AUTOMATIC = 16
+_CLUSTERED = 0.5
+
+
+class KMeansBinner(Binner):
+    """Cut each number column into the `n_bins` bins of least squared error.
+
+    One pass gathers weighted points that keep the column's gaps and tails, and dynamic
+    programming finds their best split, so nothing is random. With at most 8,192 distinct values
+    that is the exact optimum. Beyond that the error is within 1% of it on every distribution in
+    the tests. Each cut lies midway between two bin means. Memory is about 1 MB a column.
+
+    Parameters, attributes and the rules for nulls are those of :class:`EqualWidthBinner`.
+    With ``n_bins="auto"`` each column gets up to 16 bins, by the elbow of its error curve.
+
+    Examples
+    --------
+    >>> import pandas as pd, dask_reduce as dr
+    >>> binner = dr.KMeansBinner(n_bins=2)
+    >>> for values in ([1.0, 2.0, 3.0], [11.0, 13.0]):
+    ...     binner = binner.partial_fit(pd.DataFrame({"x": values}))
+    >>> binner.cuts_
+    {'x': array([7.])}
+    """
+
+    _other_bins = ("auto",)
+    #: The columns that have held only None.
+    _waiting: set[str]
+
+    def partial_fit(self, X: Any, y: Any = None) -> Self:
+        """Add more rows to those fitted so far, and choose the cuts anew.
+
+        Earlier rows cannot be read again, so bin means come from the weighted points. A column
+        that has held only None is binned from the call in which it holds numbers.
+        """
+        if not self.__sklearn_is_fitted__():
+            fitting = self._begin(X, y)
+            (seen,) = summarize(fitting.ordinary, self._summary(fitting)).compute()
+            self._fit_summary(fitting, seen, refine=False)
+        elif not hasattr(self, "_seen"):
+            raise ParameterError("A loaded binner has only its cuts, and cannot go on fitting.")
+        else:
+            self._check_parameters()
+            self._check_width(X, self._input_labels)
+            X = self._as_in_fit(X)
+            fitting, seen = self._continued(read(X), y), copy.deepcopy(self._seen)
+            (more,) = summarize(fitting.ordinary, self._summary(fitting)).compute()
+            _merge_into(seen, more, self._waiting)
+            typed = {field.name for field in fitting.schema} - _typeless(fitting.schema)
+            waiting = self._waiting - typed
+            self._fit_summary(fitting, seen, refine=False)
+            self._waiting = waiting
+        return self
+
+    def _continued(self, dataset: Dataset, y: Any) -> Fitting:
+        Bin(self._bins, "code").check(dataset.schema)
+        for name, bins in self._bins.items():
+            type_ = dataset.schema.field(name).type
+            if bins.time is not None and type_ != bins.time:
+                raise InputTypeError(f"Column {name!r} holds {type_}, but held {bins.time} so far.")
+        arrived = self._waiting.intersection(self._choose(dataset.schema, as_names(target_name(y))))
+        names = [name for name in dataset.schema.names if name in self._bins or name in arrived]
+        return self._fitting(dataset, names if arrived else list(self._bins), y)
+
+    def _summary(self, fitting: Fitting) -> Distributions:
+        most = max(map(_most_bins, fitting.n_bins.values()), default=1)
+        return Distributions(fitting.names, detail=detail_for(most))
+
+    def _fit_summary(self, fitting: Fitting, summary: ColumnSummary, refine: bool = True) -> None:
+        super()._fit_summary(fitting, summary, refine)
+        self._seen, self._waiting = summary, _typeless(fitting.schema)
+
+    def _positions(self, points: Points, n_bins: Any) -> Positions:
+        most = _most_bins(n_bins)
+        points = condensed(points, detail_for(most))
+        most = min(most, len(points.values))
+        best = least_squares_splits(points, most)
+        if n_bins == "auto":
+            most = _elbow(best.costs, points.count)
+            best = least_squares_splits(points, most)  # its unit depends on the number of bins
+        splits = best.into(most)
+        shares = _shares_of_gaps(summable(points.values), points.weights, splits)
+        return [cut_before(points, *each) for each in zip(splits, shares.tolist(), strict=True)]
+
+
+def _typeless(schema: pa.Schema) -> set[str]:
+    return {field.name for field in schema if pa.types.is_null(field.type)}
+
+
+def _most_bins(n_bins: Any) -> int:
+    return _MOST_AUTOMATIC if n_bins == "auto" else n_bins
+
+
+def detail_for(n_bins: int) -> int:
+    return max(_LEAST_DETAIL, _DETAIL_PER_BIN * n_bins)
+
+
+def condensed(points: Points, detail: int) -> Points:
+    """Few enough points for dynamic programming. Exact ones stay, if they fit a summary."""
+    if points.exact and len(points.values) <= EXACT_VALUES:
+        return points
+    return points.coarsened(points.count // detail, detail)
+
+
+def _elbow(errors: np.ndarray, rows: int) -> int:
+    """The number of bins at the elbow of the errors for 1, 2, ... bins.
+
+    A smooth distribution's error falls as 1 / bins**2, so a fall well below that marks clusters.
+    Few rows always look clustered, which limits the bins to the rows' square root.
+    """
+    bins = np.arange(1, len(errors) + 1)
+    shares = np.maximum(errors / errors[0], 0)
+    excess = (shares * bins**2)[: max(2, math.isqrt(rows))]
+    if excess.min() < _CLUSTERED:
+        return int(excess.argmin()) + 1
+    # Otherwise, it is the point of the curve that lies farthest below its chord.
+    return int((np.linspace(1, shares[-1], len(bins)) - shares).argmax()) + 1
+
+
+def _merge_into(seen: Any, more: Distributions, waiting: set[str]) -> None:
+    """Merge summaries of two inputs, in which a column may have had different types."""
+    seen.names, seen.schema = more.names, more.schema
+    seen.states = {name: state for name, state in seen.states.items() if name not in waiting}
+    for name in seen.names:
+        if pa.types.is_null(more.schema.field(name).type):
+            more.states.pop(name, None)
+        elif seen.state(name).axis != more.state(name).axis:
+            seen.state(name).widen(name)
+            more.state(name).widen(name)
+    seen.merge(more)
+
+
+@kernel()
+def _shares_of_gaps(values: np.ndarray, weights: np.ndarray, splits: np.ndarray) -> np.ndarray:
+    """How far across the gap at each split the midpoint of the two runs' means lies."""
+    shares = np.empty(len(splits))
+    for i, split in enumerate(splits):
+        first = splits[i - 1] if i else 0
+        stop = splits[i + 1] if i + 1 < len(splits) else len(values)
+        midpoint = 0.0
+        for start, end in ((first, split), (split, stop)):
+            total = rows = 0.0
+            for j in range(start, end):
+                total += weights[j] * offset(values[j], values[split - 1])
+                rows += weights[j]
+            midpoint += total / rows / 2
+        shares[i] = midpoint / offset(values[split], values[split - 1])
+    return shares

@@ -1,0 +1,142 @@
+"""Bins of least distance to their medians or modes."""
+
+from typing import Any
+
+import numpy as np
+
+from dask_reduce.binning.base import Binner, Positions
+from dask_reduce.binning.methods.kmeans import condensed, detail_for
+from dask_reduce.binning.representatives import even_splits
+from dask_reduce.binning.splits import Line, cut_before, distance_to, least_distance_splits, mode_of
+from dask_reduce.core.jit import FINITE, kernel, least
+from dask_reduce.core.params import one_of
+from dask_reduce.summaries.weighted_points import Points
+
+
+class OptimalBinner(Binner):
+    """Choose the bins with the least summed distance from each value to its bin's centre.
+
+    One pass. With at most 8,192 distinct values the "exact" algorithm finds the optimum; beyond
+    that it works on some hundreds of weighted points. Equal values stay together, and each cut
+    lies midway between two values.
+
+    Parameters
+    ----------
+    centre
+        "median" or "mode". Of equally common values, the mode is the one nearest to the rest, so
+        a bin without repeats has its median as its mode. For means, see :class:`KMeansBinner`.
+    algorithm
+        "exact" is dynamic programming. "greedy" starts from near-equal counts, and makes the best
+        move of a value across a boundary while the sum falls.
+
+    The other parameters, attributes and rules for nulls are those of :class:`EqualWidthBinner`.
+
+    Examples
+    --------
+    >>> import pandas as pd, dask_reduce as dr
+    >>> frame = pd.DataFrame({"x": [5, 1, 8, 2, 2, 9, 2, 1, 8, 6]})
+    >>> dr.OptimalBinner(3, "mode", centre="mode").fit_transform(frame)["x"].tolist()
+    [5, 2, 8, 2, 2, 8, 2, 2, 8, 5]
+    """
+
+    def __init__(
+        self,
+        n_bins: Any = 16,
+        output: str = "code",
+        *,
+        centre: str = "median",
+        algorithm: str = "exact",
+        columns: Any = None,
+        special: Any = None,
+    ) -> None:
+        super().__init__(n_bins, output, columns=columns, special=special)
+        self.centre = centre
+        self.algorithm = algorithm
+
+    def _check_parameters(self) -> None:
+        super()._check_parameters()
+        one_of("centre", self.centre, ("median", "mode"))
+        one_of("algorithm", self.algorithm, ("exact", "greedy"))
+
+    def _positions(self, points: Points, n_bins: int) -> Positions:
+        points = condensed(points, detail_for(n_bins))
+        line, runs = Line.of(points, self.centre == "mode"), min(n_bins, len(points.values))
+        if self.algorithm == "greedy":
+            bounds = np.r_[0, even_splits(points.weights, runs), len(points.values)]
+            splits = _improved(line, bounds)[1:-1]
+        elif np.ptp(line.repeats):
+            splits = _best_by_mode(line, runs)
+        else:
+            splits = least_distance_splits(line, runs)
+        return [cut_before(points, index) for index in splits]
+
+
+@kernel()
+def _improved(line: Line, bounds: np.ndarray) -> np.ndarray:
+    """`gains[b]` holds what moving boundary b one point down, and one point up, would save."""
+    gains, low, high = np.zeros((len(bounds), 2)), 1, len(bounds) - 1
+    while True:
+        for b in range(max(low, 1), min(high, len(bounds) - 1)):
+            first, stop = bounds[b - 1], bounds[b + 1]
+            now = mode_of(line, first, bounds[b])[1] + mode_of(line, bounds[b], stop)[1]
+            for side, split in enumerate((bounds[b] - 1, bounds[b] + 1)):
+                gains[b, side] = 0.0
+                if first < split < stop:
+                    then = mode_of(line, first, split)[1] + mode_of(line, split, stop)[1]
+                    gains[b, side] = now - then if then < now * (1 - 1e-12) else 0.0
+        b, side = divmod(int(gains.argmax()), 2)
+        if gains[b, side] <= 0:
+            return bounds
+        bounds[b] += 2 * side - 1
+        low, high = b - 1, b + 2
+
+
+@kernel()
+def _costs_up_to(line: Line, stop: int, costs: np.ndarray, modes: np.ndarray) -> None:
+    """The cost of every run that ends at `stop`.
+
+    `modes` lists the run's commonest points, descending. As the run grows to the left, the best
+    of them only moves left.
+    """
+    size = best = 0
+    for first in range(stop - 1, -1, -1):
+        if size and line.repeats[first] > line.repeats[modes[0]]:
+            size = best = 0
+        if not size or line.repeats[first] == line.repeats[modes[0]]:
+            modes[size] = first
+            size += 1
+        costs[first] = distance_to(line, first, stop, modes[best])
+        while best + 1 < size:
+            cost = distance_to(line, first, stop, modes[best + 1])
+            if cost > costs[first]:
+                break
+            costs[first], best = cost, best + 1
+
+
+@kernel(FINITE)
+def _least_sum(first: np.ndarray, second: np.ndarray) -> float:
+    total = np.inf
+    for i in range(len(first)):
+        total = least(total, first[i] + second[i])
+    return total
+
+
+@kernel()
+def _best_by_mode(line: Line, runs: int) -> np.ndarray:
+    """A mode can jump as its run grows, so unlike for medians every start must be tried."""
+    size = len(line.places)
+    best, costs, modes = np.full((runs, size + 1), np.inf), np.empty(size), np.empty(size, np.int64)
+    for stop in range(1, size + 1):
+        _costs_up_to(line, stop, costs, modes)
+        best[0, stop] = costs[0]
+        for run in range(1, min(runs, stop)):
+            best[run, stop] = _least_sum(best[run - 1, :stop], costs[:stop])
+    splits, stop = np.empty(runs - 1, np.int64), size
+    for run in range(runs - 1, 0, -1):
+        _costs_up_to(line, stop, costs, modes)
+        chosen = run
+        for first in range(run, stop):
+            if best[run - 1, first] + costs[first] < best[run - 1, chosen] + costs[chosen]:
+                chosen = first
+        stop = splits[run - 1] = chosen
+    return splits

@@ -1,0 +1,1 @@
+"""Joining or starting a Dask cluster, and watching it."""

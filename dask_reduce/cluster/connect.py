@@ -1,0 +1,200 @@
+"""Joining a cluster, or starting one on this machine."""
+
+import asyncio
+import logging
+import math
+import os
+import signal
+import ssl
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from multiprocessing import resource_tracker
+from pathlib import Path
+from typing import Any
+
+import dask
+from dask.system import CPU_COUNT
+from dask.utils import format_bytes, parse_bytes
+from distributed import Client, LocalCluster, Security
+from distributed.system import MEMORY_LIMIT
+
+from dask_reduce.cluster import no_http
+from dask_reduce.cluster.watchdog import PATIENCE, ClusterError, WatchedClient
+from dask_reduce.engine.graph import temporary_directory
+from dask_reduce.errors import ParameterError, first_line
+from dask_reduce.io.temporary import using_temporary_disk
+
+WAIT = 10.0
+#: A worker's imports and compiler take one share, and each of its threads another.
+_MEMORY_SHARE = 384 << 20
+_LOCAL_START = 120.0
+_LOCAL_SETTINGS = {
+    f"distributed.{role}.{name}": value
+    for role in ("scheduler", "worker")
+    for name, value in {"http.routes": [], "preload": [no_http.__name__]}.items()
+} | {
+    "distributed.worker.profile.enabled": False,  # only the dashboard shows it
+    "distributed.admin.tick.interval": "500ms",  # every 20 ms, it takes 4% of a core
+    # Dask's setting makes glibc map and clear new pages for every array, a third of a profile.
+    "distributed.nanny.pre-spawn-environ.MALLOC_MMAP_THRESHOLD_": 16 << 20,
+    "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": 64 << 20,
+}
+
+
+@contextmanager
+def connect(
+    address: str, tls: str | os.PathLike[str] | None = None, wait: float | None = None
+) -> Iterator[Client]:
+    """In this context, run every graph on a cluster that is checked and watched.
+
+    Unlike a plain ``distributed.Client``, this refuses a scheduler or worker with other code, and
+    raises :class:`ClusterError` once no worker has been usable for two minutes.
+
+    Parameters
+    ----------
+    address
+        The scheduler's, such as ``tls://host:8786``.
+    tls
+        A folder with ``ca.pem``, ``client.pem`` and ``client.key``. By default, Dask's own
+        settings name the certificates.
+    wait
+        Seconds to wait for the scheduler, and then for its first worker. By default these are 10
+        and 120, since an adaptive cluster starts a worker only once this client asks for one.
+    """
+    if wait is not None and not 0 < wait < math.inf:
+        raise ParameterError(f"wait must be a number of seconds above 0, not {wait!r}.")
+    if tls is not None and "://" not in address:
+        address = f"tls://{address}"
+    security = _security(address, tls)
+    try:
+        client = WatchedClient(address, wait or WAIT, security=security)
+    except (OSError, ValueError, RuntimeError, AssertionError) as error:
+        raise ClusterError(
+            f"The scheduler at {address} did not let this client in "
+            f"({first_line(error.__cause__ or error)}). Check that it is running, that the address "
+            "is its own, and that a tls:// cluster's certificates are given with --tls."
+        ) from error
+    with client:
+        # An adaptive cluster starts a worker for a waiting task, and keeps it for a held result.
+        demand, wait = client.submit(int, pure=False), wait or PATIENCE
+        try:
+            client.wait_for_workers(1, wait)
+        except TimeoutError as error:
+            raise ClusterError(
+                f"The scheduler at {address} has no worker after {wait:g} s. "
+                "Start one, or wait longer with --wait."
+            ) from error
+        client.check_versions()
+        yield client
+        demand.release()
+
+
+def _security(address: str, tls: str | os.PathLike[str] | None) -> Security:
+    encrypted = address.startswith("tls://")
+    if tls is None:
+        security = Security()
+        files = security.get_tls_config_for_role("client")
+        if encrypted and not (files["ca_file"] and files["cert"]):
+            raise ClusterError(f"{address} needs a certificate. Give its folder with --tls.")
+        return security
+    if not encrypted:
+        raise ParameterError(f"Certificates are for a tls:// address, and {address} is not one.")
+    ca, cert, key = (str(Path(tls, name)) for name in ("ca.pem", "client.pem", "client.key"))
+    security = Security(True, tls_ca_file=ca, tls_client_cert=cert, tls_client_key=key)
+    try:
+        security.get_connection_args("client")
+    except (OSError, ssl.SSLError) as error:
+        raise ClusterError(
+            f"{os.fspath(tls)} must hold ca.pem, client.pem and its client.key "
+            f"({first_line(error)}). cluster/certificates.sh makes them."
+        ) from error
+    return security
+
+
+@contextmanager
+def local_cluster(
+    workers: int, memory_limit: str | int | None = None, threads: int | None = None
+) -> Iterator[Client]:
+    """In this context, run every graph on new worker processes, watched as by :func:`connect`.
+
+    They listen on 127.0.0.1 only, with a certificate made for this run and no HTTP port, so other
+    users of the machine cannot use them. A worker that dies is replaced.
+
+    Parameters
+    ----------
+    workers
+        How many processes.
+    memory_limit
+        For each, such as ``"2GiB"``. By default they share the machine's.
+    threads
+        For each. By default they share the cores, as far as their memory allows.
+    """
+    if workers < 1:
+        raise ParameterError(f"workers must be at least 1, not {workers!r}.")
+    memory = _bytes(MEMORY_LIMIT // workers if memory_limit is None else memory_limit)
+    threads = threads or max(1, min(CPU_COUNT // workers, memory // _MEMORY_SHARE - 1))
+    with ExitStack() as stack:
+        stack.enter_context(dask.config.set(_LOCAL_SETTINGS))
+        with using_temporary_disk(parent := temporary_directory()):
+            scratch = stack.enter_context(
+                tempfile.TemporaryDirectory(
+                    prefix="dask-reduce-", dir=parent, ignore_cleanup_errors=True
+                )
+            )
+        stack.enter_context(dask.config.set({"temporary-directory": scratch}))
+        with _interrupts_held():
+            cluster = LocalCluster(
+                n_workers=workers,
+                threads_per_worker=threads,
+                memory_limit=memory,
+                host="127.0.0.1",
+                protocol="tls://",
+                security=Security.temporary(),
+                dashboard_address=None,
+                scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
+                silence_logs=logging.CRITICAL,
+            )
+            stack.enter_context(cluster)
+            stack.callback(cluster.sync, _stop_workers, cluster)
+        yield stack.enter_context(WatchedClient(cluster, _LOCAL_START))
+
+
+def _bytes(limit: str | int) -> int:
+    try:
+        memory = parse_bytes(limit)
+    except (ValueError, OverflowError) as error:
+        raise ParameterError(f"The memory limit is a size such as 2GiB, not {limit!r}.") from error
+    if memory < 2 * _MEMORY_SHARE:
+        raise ParameterError(
+            f"Each worker needs at least {format_bytes(2 * _MEMORY_SHARE)}, and would have "
+            f"{format_bytes(memory)}. Raise the memory limit, or start fewer workers."
+        )
+    return memory
+
+
+@contextmanager
+def _interrupts_held() -> Iterator[None]:
+    """Processes started here never get the terminal's Ctrl-C, so the client alone acts on it."""
+    if os.name != "posix":
+        yield
+        return
+    resource_tracker.ensure_running()  # starting it later would let Ctrl-C through again
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+async def _stop_workers(cluster: Any) -> None:
+    """Without waiting for their tasks, since nobody wants the results any more."""
+
+    async def stop(nanny: Any) -> None:
+        process = nanny.process
+        with suppress(TimeoutError):  # it has been killed, and a busy machine is slow to end it
+            await nanny.close(timeout=0.25)
+        if process is not None:
+            await asyncio.wait_for(process.stopped.wait(), WAIT)
+
+    await asyncio.gather(*map(stop, cluster.workers.values()), return_exceptions=True)

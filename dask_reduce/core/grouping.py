@@ -1,0 +1,301 @@
+"""Rows grouped by the values of some columns. Groups match on values, never on codes."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dask_reduce.core.arrays import stored_numbers, uuid_text, valid_rows
+from dask_reduce.core.batch import Batch, one_chunk
+from dask_reduce.core.dtypes import is_bytes, is_text, is_uuid
+from dask_reduce.core.hashing import words_of
+from dask_reduce.core.jit import frozen, kernel
+
+#: Distinct combinations of values: one array for each column, one element for each group.
+Keys = tuple[pa.Array, ...]
+
+_NARROW_RANGE = 1 << 12
+#: Fewer values than this are left to Arrow, whose table grows, but needs no compiling.
+_MANY = 1 << 12
+_GOLDEN = 0x9E3779B97F4A7C15
+
+
+@dataclass(frozen=True)
+class Tally:
+    """The groups that occur in some rows."""
+
+    keys: Keys
+    codes: np.ndarray
+    counts: np.ndarray
+
+    @classmethod
+    def of(cls, arrays: Sequence[pa.Array]) -> Self:
+        codes, keys = _factorize(arrays)
+        counts = count_codes(frozen(codes), len(keys[0]), 0)
+        if not counts.all():
+            used = counts > 0
+            keys = tuple(key.filter(used) for key in keys)
+            codes, counts = (np.cumsum(used, dtype=np.int32) - 1).take(codes), counts[used]
+        return cls(keys, frozen(codes), counts)
+
+    @functools.cached_property
+    def bounds(self) -> np.ndarray:
+        """Where each group starts and ends in `order`."""
+        return np.concatenate([[0], np.cumsum(self.counts)])
+
+    @functools.cached_property
+    def order(self) -> np.ndarray:
+        """Row numbers, group by group. Empty if there is one group."""
+        if len(self.counts) <= 1:
+            return np.empty(0, np.uint32)
+        order = np.empty(len(self.codes), np.uint32)
+        _order_by_code(self.codes, self.bounds.copy(), order)
+        return order
+
+
+@dataclass(frozen=True)
+class By:
+    """A way to group rows. With no columns, all rows are one group."""
+
+    columns: tuple[str, ...] = ()
+
+    def arrays(self, batch: Batch) -> list[pa.Array]:
+        return [batch.stored(name) for name in self.columns]
+
+    def tally(self, batch: Batch) -> Tally:
+        return batch.shared(None, self, lambda: self._tally(batch))
+
+    def codes(self, batch: Batch) -> tuple[np.ndarray, Keys]:
+        """Less work than a tally: each row's code, and each code's key. Some may be unused."""
+        if not self.columns:
+            return self.tally(batch).codes, ()
+        codes, keys = _factorize(self.arrays(batch))
+        return frozen(codes), keys
+
+    def _tally(self, batch: Batch) -> Tally:
+        if self.columns:
+            return Tally.of(self.arrays(batch))
+        return Tally((), frozen(np.zeros(batch.num_rows, np.int32)), np.array([batch.num_rows]))
+
+
+def canonical(array: pa.Array) -> pa.Array:
+    """Equal values spelled alike: NaN is null, -0.0 is 0.0, and text and UUIDs are wide text."""
+    if is_uuid(array.type):
+        return uuid_text(array)
+    if pa.types.is_dictionary(array.type):
+        array = array.dictionary_decode()
+    if pa.types.is_floating(array.type):
+        array = pc.add(array.cast(pa.float64()), 0.0)
+        return pc.if_else(pc.is_nan(array), None, array)
+    if is_text(array.type):
+        return array.cast(pa.large_string())
+    return array.cast(pa.large_binary()) if is_bytes(array.type) else array
+
+
+def repeats(array: pa.Array | pa.ChunkedArray) -> bool:
+    """Whether, going by a sample, the values occur more than about twice each."""
+    size = min(len(array), 4 * math.isqrt(len(array)))
+    sample = array.take(_scattered(len(array), size)).drop_null()
+    # If each occurs twice, 4 sqrt(n) of n rows hold 8 repeats.
+    return (len(sample) - len(sample.unique())) * size >= 8 * len(sample)
+
+
+@functools.lru_cache(8)
+def _scattered(rows: int, size: int) -> pa.Array:
+    return pa.array(np.sort(np.random.default_rng(0).choice(rows, size, replace=False)))
+
+
+def unite(known: Keys, new: Keys) -> tuple[Keys, np.ndarray]:
+    """`known` followed by the keys that it lacks, and where each of `new` is among those."""
+    if not new:
+        return (), np.zeros(1, np.int32)
+    if not known:
+        known = tuple(key[:0] for key in new)
+    joined = [_concatenate(a, b) for a, b in zip(known, new, strict=True)]
+    codes, keys = _factorize(joined, in_order=True)
+    return keys, codes[len(known[0]) :]
+
+
+class Lookup:
+    """Finds rows among many known groups, without hashing the groups anew for each batch."""
+
+    def __init__(self, known: Keys) -> None:
+        codes, values = _hash_encode(known[0])
+        self.values, self.pairs = [values], []
+        for key in known[1:]:
+            more, values = _hash_encode(key)
+            codes, pairs = _hash_encode(pa.array(codes.astype(np.int64) * len(values) + more))
+            self.values.append(values)
+            self.pairs.append(pairs)
+
+    def slots(self, arrays: Sequence[pa.Array]) -> np.ndarray | None:
+        """Each row's place among the known groups, or None if some row is in none of them."""
+        slots = _places(arrays[0], self.values[0])
+        for array, values, pairs in zip(arrays[1:], self.values[1:], self.pairs, strict=True):
+            if slots is None or (more := _places(array, values)) is None:
+                return None
+            slots = _places(pa.array(slots.astype(np.int64) * len(values) + more), pairs)
+        return slots
+
+
+def _places(array: pa.Array, known: pa.Array) -> np.ndarray | None:
+    if pa.types.is_dictionary(array.type):
+        codes, values = _encode(array)
+        places = pc.index_in(values.cast(known.type), known).fill_null(-1).to_numpy().take(codes)
+    else:
+        both = _concatenate(known, canonical(array))
+        places = _hash_encode(both)[0][len(known) :]
+    return places if places.min() >= 0 and places.max() < len(known) else None
+
+
+def sort_order(keys: Keys) -> np.ndarray:
+    """The order of ascending keys, nulls last."""
+    if not keys:
+        return np.zeros(1, np.int64)
+    table = pa.table(list(keys), names=[str(i) for i in range(len(keys))])
+    order = pc.sort_indices(table, [(name, "ascending") for name in table.column_names])
+    return order.to_numpy().astype(np.int64)
+
+
+def _concatenate(first: pa.Array, second: pa.Array) -> pa.Array:
+    if first.type == second.type:
+        return pa.concat_arrays([first, second])
+    # An untyped column's type is inferred anew in each partition.
+    tables = [pa.table({"": first}), pa.table({"": second})]
+    return one_chunk(pa.concat_tables(tables, promote_options="permissive").column(0))
+
+
+def _factorize(arrays: Sequence[pa.Array], in_order: bool = False) -> tuple[np.ndarray, Keys]:
+    """A code for each row, and the key of each code; `in_order` numbers them as they appear."""
+    encode = _hash_encode if in_order else _encode
+    codes, values = encode(arrays[0])
+    keys: Keys = (values,)
+    for array in arrays[1:]:
+        more, values = encode(array)
+        codes, pairs = encode(pa.array(codes.astype(np.int64) * len(values) + more))
+        left, right = np.divmod(pairs.to_numpy(), max(1, len(values)))
+        keys = (*(key.take(left) for key in keys), values.take(right))
+    return codes, keys
+
+
+def _encode(array: pa.Array) -> tuple[np.ndarray, pa.Array]:
+    """Codes and their values, without hashing where possible. Some values may be unused."""
+    if pa.types.is_dictionary(array.type):
+        values, indices = canonical(array.dictionary), array.indices.cast(pa.int32())
+        if indices.null_count:
+            indices = indices.fill_null(len(values))
+            values = pa.concat_arrays([values, pa.nulls(1, values.type)])
+        return indices.to_numpy(), values
+    if len(array) and not array.null_count:
+        if pa.types.is_boolean(array.type):
+            return array.cast(pa.int32()).to_numpy(), pa.array([False, True])
+        if pa.types.is_integer(array.type) and array.type != pa.uint64():
+            numbers = array.to_numpy()
+            low, high = int(numbers.min()), int(numbers.max())
+            if high - low < _NARROW_RANGE:
+                codes = numbers.astype(np.int32)  # both terms wrap around alike
+                if low:
+                    codes -= np.int64(low).astype(np.int32)
+                return codes, pa.array(np.arange(high - low + 1) + low, array.type)
+    return _hash_encode(array)
+
+
+def _hash_encode(array: pa.Array) -> tuple[np.ndarray, pa.Array]:
+    array = canonical(array)
+    if array.null_count == len(array):
+        return np.zeros(len(array), np.int32), array[:1]
+    if len(array) > _MANY and (numbers := stored_numbers(array)) is not None:
+        words = numbers.view(np.int64) if numbers.itemsize == 8 else numbers.astype(np.int64)
+        codes, firsts = _encode_words(frozen(words), valid_rows(array))
+        return codes, array.take(firsts)
+    if len(array) > _MANY and is_text(array.type) and not repeats(array):
+        codes, firsts = _encode_words(words_of(array).view(np.int64), valid_rows(array))
+        again = np.flatnonzero(firsts.take(codes) != np.arange(len(codes), dtype=np.int32))
+        if array.take(again).equals(array.take(firsts.take(codes.take(again)))):  # no collision
+            return codes, array.take(firsts) if len(again) else array
+    encoded = array.dictionary_encode(null_encoding="encode")
+    return encoded.indices.to_numpy(), encoded.dictionary
+
+
+def _encode_words(words: np.ndarray, valid: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Codes in order of appearance, and the first row of each."""
+    bits, span = len(words).bit_length() + 1, int(words.max()) - int(words.min())
+    factor, shift = _GOLDEN, 64 - bits
+    if span < 1 << bits:  # the low bits alone tell the words apart, and keep neighbours together
+        bits, factor, shift = span.bit_length(), 1, 0
+    table, seen = np.zeros(1 << bits, np.uint32), np.empty(len(words) + 1, np.int64)
+    codes, firsts = np.empty(len(words), np.int32), np.empty(len(words), np.int32)
+    used = _probe(words, valid, np.uint64(factor), np.uint64(shift), table, seen, codes, firsts)
+    return codes, firsts[:used]
+
+
+@kernel()
+def _probe(
+    words: np.ndarray,
+    valid: np.ndarray,
+    factor: np.uint64,
+    shift: np.uint64,
+    table: np.ndarray,
+    seen: np.ndarray,
+    codes: np.ndarray,
+    firsts: np.ndarray,
+) -> np.uint64:
+    """Open addressing. `table` holds codes counted from 1, and `seen` the word of each."""
+    last, one = np.uint64(len(table) - 1), np.uint64(1)
+    used = null = np.uint64(0)
+    for i in range(len(words)):
+        if len(valid) and not valid[i]:
+            if not null:
+                firsts[used] = i
+                null = used = used + one
+            codes[i] = null - one
+            continue
+        word = np.uint64(words[i])
+        place = ((word ^ word >> shift if shift else word) * factor) >> shift & last
+        while table[place] and seen[table[place]] != words[i]:
+            place = (place + one) & last
+        if not table[place]:
+            firsts[used] = i
+            table[place] = used = used + one
+            seen[used] = words[i]
+        codes[i] = table[place] - one
+    return used
+
+
+def count_codes(codes: np.ndarray, size: int, first: int) -> np.ndarray:
+    """How often each of `size` consecutive integers, from `first` on, occurs."""
+    # With few codes, four tables in turn keep one count from waiting for the last.
+    if size >= 1024:
+        counts = np.zeros(size, np.int64)
+        _count_in_turn(codes, first, counts, counts, counts, counts)
+        return counts
+    tables = np.zeros((4, size), np.int64)
+    _count_in_turn(codes, first, *tables)
+    return tables.sum(axis=0)
+
+
+@kernel()
+def _count_in_turn(
+    codes: np.ndarray, first: int, a: np.ndarray, b: np.ndarray, c: np.ndarray, d: np.ndarray
+) -> None:
+    for quarter in range(len(codes) // 4):
+        i = np.uint64(4 * quarter)
+        a[np.uint64(codes[i] - first)] += 1
+        b[np.uint64(codes[i + np.uint64(1)] - first)] += 1
+        c[np.uint64(codes[i + np.uint64(2)] - first)] += 1
+        d[np.uint64(codes[i + np.uint64(3)] - first)] += 1
+    for rest in range(len(codes) // 4 * 4, len(codes)):
+        a[codes[rest] - first] += 1
+
+
+@kernel()
+def _order_by_code(codes: np.ndarray, free: np.ndarray, order: np.ndarray) -> None:
+    for i in range(len(codes)):
+        code = np.uint32(codes[i])
+        order[free[code]] = i
+        free[code] += 1

@@ -1,0 +1,228 @@
+"""Finding functional dependencies, and checking one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from dask_reduce.core.dtypes import FLAT, Kind, as_names, choose, label_of
+from dask_reduce.core.frames import printable, to_pandas
+from dask_reduce.core.params import one_of, whole_number
+from dask_reduce.dependencies import bitsets
+from dask_reduce.dependencies.check import measure_one, removals
+from dask_reduce.dependencies.depminer import depminer
+from dask_reduce.dependencies.hitting_sets import Candidates
+from dask_reduce.dependencies.lattice import (
+    Bounds,
+    allowed_removals,
+    approximate_dependencies,
+    exact_dependencies,
+)
+from dask_reduce.dependencies.relation import Relation
+from dask_reduce.dependencies.result import Dependencies
+from dask_reduce.engine.casts import settled
+from dask_reduce.engine.dataset import Dataset
+from dask_reduce.engine.sources import read
+from dask_reduce.errors import DataError, LimitError, ParameterError
+
+MAX_COLUMNS = 1000
+_APPROXIMATE_LHS = 3
+
+
+def discover_dependencies(
+    data: Any,
+    columns: Any = None,
+    discretize: Any = None,
+    max_lhs: int | None = None,
+    max_error: float = 0.0,
+    nulls_equal: bool = True,
+    *,
+    algorithm: str = "hybrid",
+    max_dependencies: int = 2_000_000,
+    bucket_rows: int | None = None,
+) -> Dependencies:
+    """Find every minimal functional dependency, exactly, and the minimal keys.
+
+    A table of up to 16 million values is searched in one task, in one pass. A larger one is
+    shuffled into buckets, once for each of a few columns, and no process holds more than a bucket.
+
+    Parameters
+    ----------
+    data
+        Anything that :func:`read` takes.
+    columns
+        By default, all but nested ones. At most 1,000.
+    discretize
+        A binner to apply first. An unfitted one without `columns` bins the float columns.
+    max_lhs
+        The most columns on a left side. By default any number, or 3 if `max_error` is set.
+    max_error
+        The share of the rows that may be removed to make a dependency hold (g3).
+    nulls_equal
+        Whether null equals null. If not, a null equals nothing, on either side.
+    algorithm
+        "depminer" compares all pairs of at most 5,000 rows, and keeps its ``steps``.
+    max_dependencies
+        The search stops with an error, never a partial list, when it passes this many.
+    bucket_rows
+        The rows that one task may hold. A larger table is shuffled.
+
+    Examples
+    --------
+    >>> import pandas as pd, dask_reduce as dr
+    >>> frame = pd.DataFrame({"zip": [1, 1, 2, 3], "city": list("aaab"), "n": [1, 2, 1, 1]})
+    >>> found = dr.discover_dependencies(frame)
+    >>> [(d.lhs, d.rhs) for d in found], found.keys
+    ([(('zip',), 'city')], [('zip', 'n')])
+    """
+    one_of("algorithm", algorithm, ("hybrid", "depminer"))
+    if not (isinstance(max_error, Real) and 0 <= max_error < 1):
+        raise ParameterError(f"max_error must be at least 0 and below 1, not {max_error!r}.")
+    if max_error and algorithm == "depminer":
+        raise ParameterError("algorithm='depminer' finds exact dependencies only.")
+    raw, names = _comparable(read(data), columns)
+    width, labels = len(names), tuple(label_of(raw.schema.field(name)) for name in names)
+    if max_lhs is None:
+        max_lhs = _APPROXIMATE_LHS if max_error else width
+    bounds = Bounds(
+        whole_number("max_lhs", max_lhs), whole_number("max_dependencies", max_dependencies, 1)
+    )
+    dataset, binned = (raw, []) if discretize is None else _discretized(raw, names, discretize)
+    relation = _relation(dataset, names, nulls_equal, bucket_rows)
+
+    steps, fields = None, {}
+    if algorithm == "depminer":
+        exact, steps = depminer(relation, labels, bounds)
+        found = exact.where(exact.rhs < width)
+    elif max_error:
+        found, lost = approximate_dependencies(relation, max_error, bounds)
+        fields["error"] = lost / relation.rows
+        exact = exact_dependencies(relation, replace(bounds, keys_only=True))
+    else:
+        exact = exact_dependencies(relation, bounds)
+        found = exact.where(exact.rhs < width)
+    keys = exact.lhs[exact.rhs == width]
+    if binned:
+        unbinned = _relation(raw, names, nulls_equal, bucket_rows)
+        fields |= _against_raw(unbinned, found, binned, max_error)
+    limit = bounds.max_lhs if max_lhs < width else None
+    result = Dependencies(
+        labels, limit, steps, relation, found, keys[_shortest_first(keys, width)], fields
+    )
+    return result[_shortest_first(found.lhs, width)]
+
+
+@dataclass(frozen=True)
+class DependencyCheck:
+    """How far one dependency is from holding."""
+
+    #: The least share of the rows to remove for it to hold (g3), and their number.
+    error: float
+    violating_rows: int
+    #: Pairs of rows that agree on the left side but not on the right, and how often each occurs.
+    examples: pd.DataFrame
+
+    @property
+    def holds(self) -> bool:
+        return self.violating_rows == 0
+
+
+def check_dependency(
+    data: Any,
+    lhs: Any,
+    rhs: Any,
+    nulls_equal: bool = True,
+    *,
+    examples: int = 5,
+    bucket_rows: int | None = None,
+) -> DependencyCheck:
+    """Measure `lhs` -> `rhs` exactly, and give up to `examples` pairs of rows that violate it.
+
+    Reads only those columns, and once if their distinct rows fit in a bucket. Memory and
+    the other arguments are as in
+    :func:`discover_dependencies`.
+
+    Examples
+    --------
+    >>> import pandas as pd, dask_reduce as dr
+    >>> frame = pd.DataFrame({"zip": [1, 1, 1, 2], "city": ["Oslo", "Oslo", "Olso", "Rome"]})
+    >>> check = dr.check_dependency(frame, "zip", "city")
+    >>> check.error
+    0.25
+    >>> check.examples
+          zip  city
+    rows
+    2       1  Oslo
+    1       1  Olso
+    """
+    dataset = read(data)
+    if len(as_names(rhs)) != 1:
+        raise ParameterError(f"rhs must name one column, not {rhs!r}.")
+    dataset, names = _comparable(dataset, [*as_names(lhs), *as_names(rhs)])
+    relation, last = _relation(dataset, names, nulls_equal, bucket_rows), len(names) - 1
+    candidate = Candidates(
+        bitsets.from_members([range(last)], len(names)), np.array([last], np.int32)
+    )
+    counts, pairs = measure_one(relation, candidate, whole_number("examples", examples))
+    labels = [label_of(dataset.schema.field(name)) for name in names]
+    shown = pd.DataFrame(columns=labels, index=pd.Index([], np.int64, name="rows"))
+    if pairs:
+        table = pa.concat_tables(pairs, promote_options="permissive")
+        *columns, rows = (to_pandas(printable(column)) for column in table.columns)
+        shown = pd.DataFrame(dict(zip(labels, columns, strict=True)), pd.Index(rows, name="rows"))
+    return DependencyCheck(int(counts[0, 0]) / relation.rows, int(counts[0, 0]), shown)
+
+
+def _comparable(dataset: Dataset, columns: Any) -> tuple[Dataset, list[str]]:
+    dataset = settled(dataset, choose(dataset.schema, columns, tuple(Kind)))
+    names = choose(dataset.schema, columns, FLAT)
+    if not names:
+        raise DataError("There is no column whose values can be compared.")
+    if len(names) > MAX_COLUMNS:
+        raise LimitError(f"At most {MAX_COLUMNS:,} columns can be searched. Choose fewer.")
+    return dataset, names
+
+
+def _relation(
+    dataset: Dataset, names: Sequence[str], nulls_equal: bool, bucket_rows: int | None
+) -> Relation:
+    rows = None if bucket_rows is None else whole_number("bucket_rows", bucket_rows, 1)
+    return Relation(dataset, names, nulls_equal, rows)
+
+
+def _discretized(raw: Dataset, names: Sequence[str], binner: Any) -> tuple[Dataset, list[int]]:
+    """The binned data, and which of `names` are binned."""
+    from sklearn.base import clone  # slow to import
+
+    from dask_reduce.binning.base import require_binner
+
+    binner = require_binner("discretize", binner)
+    if not binner.__sklearn_is_fitted__():
+        binner = clone(binner)
+        if not binner._names_columns:
+            binner.columns = [n for n in names if pa.types.is_floating(raw.schema.field(n).type)]
+            if not binner.columns:
+                return raw, []
+        binner.fit(raw)
+    binned = set(map(str, binner.cuts_))
+    return binner.transform(raw), [i for i, name in enumerate(names) if name in binned]
+
+
+def _against_raw(
+    raw: Relation, found: Candidates, binned: Sequence[int], max_error: float
+) -> dict[str, np.ndarray]:
+    (mask,) = bitsets.from_members([binned], raw.width)
+    involved = (found.lhs & mask).any(axis=1) | np.isin(found.rhs, binned)
+    # Unbinning a left side only splits its groups, so only a binned right side can fail.
+    unsure, holds = np.isin(found.rhs, binned), np.ones(len(involved), np.bool_)
+    allowed = allowed_removals(max_error, raw.rows)
+    holds[unsure] = removals(raw, allowed, found.where(unsure)) <= allowed
+    return {"binned": involved, "holds_on_raw": holds}
+
+
+def _shortest_first(sets: np.ndarray, width: int) -> np.ndarray:
+    return np.lexsort((*bitsets.prefix_keys(sets, np.arange(width)), bitsets.sizes(sets)))

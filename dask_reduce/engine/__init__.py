@@ -1,0 +1,1 @@
+"""Dask graphs: datasets, steps, scans, shuffles, writing and checkpoints."""

@@ -1,0 +1,292 @@
+"""The lazy Arrow table that every input becomes.
+
+The start of a dataset, without reading the rest.
+"""
+
+import copy
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from dask.delayed import Delayed
+from dask.task_spec import Task
+
+from dask_reduce.core.batch import (
+    MAX_ROWS,
+    Batch,
+    Request,
+    rows_per_batch,
+    rows_within,
+    wide_bytes,
+    wide_names,
+)
+from dask_reduce.core.dtypes import label_of
+from dask_reduce.core.frames import to_frame
+from dask_reduce.engine.graph import Graph
+from dask_reduce.engine.step import Step, edited, edits
+from dask_reduce.io.layout import Layout, Origin, Part
+from dask_reduce.io.parts import split
+
+if TYPE_CHECKING:
+    import dask.dataframe as dd
+
+
+_MEASURED_PARTS = 4
+#: A Dask partition is held whole, so its wide columns get the budget of this many batches.
+_BATCHES_A_PARTITION = 8
+
+
+class Dataset(ABC):
+    """A lazy Arrow table, from :func:`read` or from a step applied to files.
+
+    Attributes
+    ----------
+    schema : pyarrow.Schema
+    """
+
+    schema: pa.Schema
+    origin: Origin
+    #: Each partition's row count, or None where only reading can tell.
+    part_rows: Sequence[int | None]
+    #: Equal for two datasets only if they have the same rows in the same partitions.
+    fingerprint: str | None = None
+    #: An upper bound on the rows of a sample, if one is known.
+    most_rows: int | None = None
+    #: Whether every read is sure to give the rows in the same order.
+    steady = False
+
+    @abstractmethod
+    def readers(self, graph: Graph, request: Request) -> list[Task]:
+        """For each partition, a task to nest in another, which gives an iterator of batches."""
+
+    @property
+    def columns(self) -> list[Any]:
+        """The column names."""
+        return [label_of(field) for field in self.schema]
+
+    @property
+    def npartitions(self) -> int:
+        """How many tasks one read takes."""
+        return len(self.part_rows)
+
+    @property
+    def num_rows(self) -> int | None:
+        """The row count, or None if only reading can tell."""
+        known = [rows for rows in self.part_rows if rows is not None]
+        return sum(known) if len(known) == self.npartitions else None
+
+    def __repr__(self) -> str:
+        rows = "unknown" if self.num_rows is None else f"{self.num_rows:,}"
+        return f"Dataset({rows} rows, {len(self.schema)} columns, {self.npartitions} partitions)"
+
+    def to_arrow(self) -> pa.Table:
+        """Read everything into one ``pyarrow.Table``, which must fit in memory."""
+        graph = Graph()
+        readers = self.readers(graph, Request.whole(self.schema.names))
+        parts = [graph.add("read", collect, self.schema, reader) for reader in readers]
+        return graph.delayed(graph.add("collect", concatenate, self.schema, *parts)).compute()
+
+    def compute(self) -> pd.DataFrame:
+        """Read everything into one pandas frame, which must fit in memory.
+
+        Integers and flags with nulls get pandas' nullable types, so no value changes.
+        """
+        return to_frame(self.to_arrow(), self.schema)
+
+    def to_dask(self) -> "dd.DataFrame":
+        """The same table as a lazy Dask DataFrame. Integers and flags get nullable types."""
+        from dask_reduce.engine.dask_frames import as_dask_frame  # slow to import
+
+        rows = rows_within(estimated_width(self, self.schema.names), _BATCHES_A_PARTITION)
+        if all((part or 0) <= rows for part in unwrapped(self)[0].part_rows):
+            return as_dask_frame(self)
+        return as_dask_frame(divided(self, lambda part: -(-(part.rows or 1) // rows)))
+
+    def starts(self) -> np.ndarray | Delayed:
+        """Where each partition starts, then the row count. Unknown counts take a read."""
+        if self.num_rows is not None:
+            return running_total(*self.part_rows)
+        graph = Graph()
+        counts = [graph.add("count", _count, r) for r in self.readers(graph, Request.whole(()))]
+        return graph.delayed(graph.add("starts", running_total, *counts))
+
+
+class Stored(Dataset):
+    """A dataset whose partitions are read directly."""
+
+    steady = True
+
+    def __init__(self, layout: Layout) -> None:
+        self.schema, self.origin, self.fingerprint = (
+            layout.schema,
+            layout.origin,
+            layout.fingerprint,
+        )
+        self.parts = layout.parts
+        self.part_rows = [part.rows for part in layout.parts]
+
+    def readers(self, graph: Graph, request: Request) -> list[Task]:
+        return [Task(None, _read, part, request) for part in self.parts]
+
+
+class Mapped(Dataset):
+    """A dataset with a step applied.
+
+    Given `starts`, each batch knows its position. `starts` and the step's `state` may be Delayed.
+    """
+
+    def __init__(
+        self,
+        parent: Dataset,
+        step: Step,
+        starts: np.ndarray | Delayed | None = None,
+        state: Any = None,
+        most_rows: int | None = None,
+    ) -> None:
+        self.parent, self.step, self.part_starts, self.state = parent, step, starts, state
+        self.schema, self.origin = step.output(parent.schema), parent.origin
+        self.part_rows = parent.part_rows if step.keeps_rows else [None] * parent.npartitions
+        self.most_rows = parent.most_rows if most_rows is None else most_rows
+        self.steady = parent.steady
+
+    def readers(self, graph: Graph, request: Request) -> list[Task]:
+        columns, held = self.step.needs(request.columns)
+        # Of a small sample, all columns together weigh no more than one of the parent's.
+        few = self.most_rows is not None and self.most_rows < rows_per_batch(request.held)
+        after = 1 if few and not self.step.keeps_rows else request.held
+        held = min(max(len(columns), after) + len(self.step.writes), after + held)
+        ordered = request.ordered or self.part_starts is not None
+        starts, state = graph.refer(self.part_starts), graph.refer(self.state)
+        apply = functools.partial(_apply, self.step, self.schema, columns)
+        return [
+            Task(None, apply, reader, part, starts, state)
+            for part, reader in enumerate(
+                self.parent.readers(graph, Request(tuple(columns), held, ordered))
+            )
+        ]
+
+
+class Positions(Dataset):
+    """The rows of another dataset without their columns, so that nothing is read."""
+
+    def __init__(self, like: Dataset, starts: np.ndarray | Delayed) -> None:
+        self.schema, self.origin, self.part_rows = pa.schema([]), like.origin, like.part_rows
+        self.part_starts = starts
+
+    def readers(self, graph: Graph, request: Request) -> list[Task]:
+        starts = graph.refer(self.part_starts)
+        return [Task(None, _positions, part, starts) for part in range(self.npartitions)]
+
+
+def unwrapped(dataset: Dataset) -> tuple[Dataset, list[Mapped]]:
+    """The dataset below all steps, and those with a step, the last applied first."""
+    layers = []
+    while isinstance(dataset, Mapped):
+        layers.append(dataset)
+        dataset = dataset.parent
+    return dataset, layers
+
+
+def with_source(dataset: Dataset, source: Dataset) -> Dataset:
+    """The same steps on another source, which must have the same rows."""
+    if not isinstance(dataset, Mapped):
+        return source
+    twin = copy.copy(dataset)
+    twin.parent = with_source(dataset.parent, source)
+    return twin
+
+
+def divided(dataset: Dataset, most: Callable[[Part], int]) -> Dataset:
+    """The same rows, with each partition in at most so many, if they can be read apart."""
+    twin = copy.copy(dataset)
+    twin.fingerprint = None
+    if isinstance(twin, Stored):
+        twin.parts = [piece for part in twin.parts for piece in split(part, most(part))]
+        twin.part_rows = [part.rows for part in twin.parts]
+    # A step that uses row offsets, or an earlier pass's result, needs the same partitioning.
+    elif isinstance(twin, Mapped) and twin.part_starts is None and twin.state is None:
+        parent = twin.parent = divided(twin.parent, most)
+        twin.part_rows = parent.part_rows if twin.step.keeps_rows else [None] * parent.npartitions
+    return twin
+
+
+def estimated_width(dataset: Dataset, names: Sequence[str]) -> float:
+    """The decoded bytes a row in the wide columns among `names`, from a few of the source's rows.
+
+    A source that cannot be looked into, such as CSV, gives its stored bytes a row, or else 0.
+    """
+    source, _ = unwrapped(dataset)
+    stored = set(source.schema.names)
+    if not (wide := wide_names(source.schema, (name for name in names if name in stored))):
+        return 0.0
+    parts: Sequence[Any] = source.parts if isinstance(source, Stored) else ()
+    if not (parts and hasattr(parts[0], "width")):
+        return (source.origin.stored_bytes or 0) / source.num_rows if source.num_rows else 0.0
+    places = np.linspace(0, len(parts) - 1, min(len(parts), _MEASURED_PARTS)).astype(int)
+    return max(parts[place].width(wide) for place in places)
+
+
+def _positions(part: int, starts: np.ndarray) -> Iterator[Batch]:
+    for start in range(starts[part], starts[part + 1], MAX_ROWS):
+        rows = min(MAX_ROWS, int(starts[part + 1]) - start)
+        batch = Batch.of(pa.table({"": pa.nulls(rows)}), pa.schema([]))
+        batch.start = start
+        yield batch
+
+
+def _read(part: Part, request: Request) -> Iterator[Batch]:
+    return part.read(request)
+
+
+def _apply(step: Step, schema: pa.Schema, columns: Sequence[str], *source: Any) -> Iterator[Batch]:
+    for batch, edit in edits(step, *source):
+        most = batch.num_rows
+        # A step that repeats rows must not make a batch too large to hold.
+        if edit.rows is not None and len(edit.rows) > most:
+            wide = {name: batch.stored(name) for name in wide_names(batch.schema, columns)}
+            fitting = rows_within(wide_bytes(pa.table(wide)) / batch.num_rows)
+            most = max(most, min(rows_per_batch(len(schema)), fitting))
+        for piece in edit.pieces(most):
+            yield edited(step, schema, batch, piece)
+
+
+def _count(batches: Iterable[Batch]) -> int:
+    return sum(batch.num_rows for batch in batches)
+
+
+def running_total(*counts: Any) -> np.ndarray:
+    return np.cumsum([0, *counts])
+
+
+def collect(schema: pa.Schema, batches: Iterable[Batch]) -> pa.Table:
+    return concatenate(schema, *(batch.to_arrow(schema.names) for batch in batches))
+
+
+def concatenate(schema: pa.Schema, *tables: pa.Table) -> pa.Table:
+    filled = [table for table in tables if table.num_rows] or [schema.empty_table()]
+    return pa.concat_tables(filled, promote_options="permissive").replace_schema_metadata()
+
+
+def first_rows(dataset: Dataset, rows: int) -> pa.Table:
+    graph, schema = Graph(), dataset.schema
+    table = schema.empty_table()
+    for reader in dataset.readers(graph, Request.whole(schema.names)):
+        if table.num_rows == rows:
+            break
+        more = graph.add("read", _first, schema, reader, rows - table.num_rows)
+        table = concatenate(schema, table, graph.delayed(more).compute())
+    return table
+
+
+def _first(schema: pa.Schema, batches: Iterable[Batch], rows: int) -> pa.Table:
+    table = schema.empty_table()
+    for batch in batches:
+        wanted = np.arange(min(rows - table.num_rows, batch.num_rows))
+        table = concatenate(schema, table, collect(schema, [batch.take(wanted)]))
+        if table.num_rows == rows:
+            break
+    return table

@@ -1,0 +1,237 @@
+"""Every kind of input as a `Dataset`.
+
+Giving an array's columns the names that a fit saw.
+
+Reading CSV files with the formats that their columns had in a fit.
+
+One day's file may not show what the fit's files did: whether 1,250 has a decimal comma, whether
+01/02/2024 starts with the day, or that a column of digits holds codes.
+"""
+
+import copy
+import json
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from dask_reduce.core.dtypes import require
+from dask_reduce.engine.dataset import Dataset, Mapped, Stored, unwrapped
+from dask_reduce.engine.step import Select, Where
+from dask_reduce.errors import DataError, InputTypeError, ParameterError
+from dask_reduce.io.csv.reader import CsvPart, survey
+from dask_reduce.io.files import open_files
+from dask_reduce.io.filters import Filter
+from dask_reduce.io.in_memory import arrow_dataset_layout, frame_layout, table_layout
+from dask_reduce.io.layout import Layout
+from dask_reduce.io.stores import Url
+
+
+def read(
+    data: Any,
+    columns: Any = None,
+    filters: Any = None,
+    storage_options: Mapping[str, Any] | None = None,
+    *,
+    csv: Mapping[str, Any] | None = None,
+) -> Dataset:
+    """Open a table lazily.
+
+    Of Parquet, only the footers are read. CSV has no footer, so it is read once here, as a
+    stream, to settle the type of each column.
+
+    Parameters
+    ----------
+    data
+        A path, glob or URL, or a list of them; a Dask DataFrame or array; a pandas frame; an
+        Arrow table or dataset; or a NumPy array.
+    columns
+        The columns to keep. By default, all.
+    filters
+        Rows to keep: ``[("month", ">", 6), ...]`` joined by and, a list of such lists joined by
+        or, or an Arrow expression. Each value is read in its column's type, so ``0.35`` matches a
+        decimal and ``"2024-01-31"`` a date. Files and row groups that cannot match are not read.
+    storage_options
+        Passed to the fsspec file system of a URL.
+    csv
+        Any of ``delimiter``, ``encoding``, ``skip_rows``, ``names``, ``totals``, ``blank_rows``,
+        ``decimal``, ``date_format``, ``formats``, ``missing`` and ``as_text``. Needed only when an
+        error asks for one.
+
+    Examples
+    --------
+    >>> import pandas as pd, dask_reduce as dr
+    >>> frame = pd.DataFrame({"x": [1, 2, 3], "y": [4, 5, 6]})
+    >>> dr.read(frame, columns=["y"], filters=[("x", ">", 1)]).compute()
+       y
+    0  5
+    1  6
+    """
+    if isinstance(filters, (list, tuple)) and not filters:
+        filters = None
+    if is_files(data):
+        paths = data if isinstance(data, (list, tuple)) else [data]
+        layout, wanted = open_files(paths, filters, storage_options, csv)
+        dataset: Dataset = Stored(layout)
+    elif storage_options or csv:
+        raise ParameterError("storage_options and csv apply only to paths and URLs.")
+    else:
+        dataset = _from_object(data)
+        keys = dataset.origin.ordered_keys
+        wanted = None if filters is None else Filter.of(filters, dataset.schema, keys)
+    if wanted:
+        dataset = Mapped(dataset, Where(wanted))
+    if columns is not None:
+        dataset = Mapped(dataset, Select(require(dataset.schema, columns)))
+    return dataset
+
+
+def is_files(data: Any) -> bool:
+    items = data if isinstance(data, (list, tuple)) else [data]
+    return bool(items) and all(isinstance(item, (str, os.PathLike, Url)) for item in items)
+
+
+def is_instance(data: Any, module: str, name: str) -> bool:
+    """`isinstance`, without importing a slow module that the user has not."""
+    return module in sys.modules and isinstance(data, getattr(sys.modules[module], name, ()))
+
+
+def is_array(data: Any) -> bool:
+    """Whether `data` has no column names of its own."""
+    tables = (Dataset, pd.DataFrame, pd.Series, pa.Table, pa.RecordBatch)
+    return not (
+        isinstance(data, tables)
+        or is_files(data)
+        or is_instance(data, "pyarrow.dataset", "Dataset")
+        or is_instance(data, "dask.dataframe", "DataFrame")
+        or is_instance(data, "dask.dataframe", "Series")
+    )
+
+
+def as_table(data: Any) -> Any:
+    """Arrays and series as frames, in memory or lazy as they were. Tables pass."""
+    if isinstance(data, pd.Series) or is_instance(data, "dask.dataframe", "Series"):
+        return data.to_frame()
+    if not is_array(data):
+        return data
+    if is_instance(data, "dask.array", "Array"):
+        _check_shape(data)
+        return data.to_dask_dataframe()
+    if hasattr(data, "toarray"):
+        raise InputTypeError("A sparse matrix is not supported as a table. Make it dense first.")
+    if hasattr(data, "columns") or not (
+        isinstance(data, (list, tuple)) or hasattr(data, "__array__")
+    ):
+        raise InputTypeError(
+            f"A {type(data).__module__}.{type(data).__name__} is not a table that can be read. "
+            "Give paths, a pandas or Dask frame, an Arrow table or dataset, or an array."
+        )
+    array = np.asanyarray(data)
+    _check_shape(array)
+    return pd.DataFrame(array, copy=False)
+
+
+def _check_shape(array: Any) -> None:
+    # scikit-learn's users, and its checks, know these phrases.
+    if array.ndim != 2:
+        raise DataError(
+            f"An array must have rows and columns, but this one has shape {array.shape}. "
+            "Reshape your data, with array.reshape(-1, 1) if it is one column."
+        )
+    if array.shape[1] == 0:
+        raise DataError(
+            f"The array has 0 feature(s) (shape={array.shape}) while a minimum of 1 is required."
+        )
+    if array.dtype.kind == "c":
+        raise InputTypeError("Complex data not supported. Give the real and imaginary parts.")
+
+
+def _from_object(data: Any) -> Dataset:
+    data = as_table(data)
+    if isinstance(data, Dataset):
+        return data
+    if isinstance(data, pd.DataFrame):
+        return Stored(frame_layout(data))
+    if isinstance(data, (pa.Table, pa.RecordBatch)):
+        return Stored(table_layout(pa.table(data)))
+    if is_instance(data, "pyarrow.dataset", "Dataset"):
+        return Stored(arrow_dataset_layout(data))
+    from dask_reduce.engine.frame_pushdown import frame_dataset  # slow to import
+
+    return frame_dataset(data)
+
+
+def named_table(data: Any, labels: Sequence[Any]) -> Any:
+    """`data` as a table. The first columns of an array are taken to be `labels`."""
+    table = as_table(data)
+    if is_array(data):
+        return table.rename(columns=dict(zip(table.columns, labels, strict=False)))
+    return table
+
+
+def csv_formats(dataset: Dataset) -> dict[str, str]:
+    """Each column's format, as the CSV option `formats` has it. Empty for other input."""
+    parts = _csv_parts(unwrapped(dataset)[0])
+    return dict(parts[0].sheet.formats) if parts else {}
+
+
+def with_formats(
+    data: Any, formats: Mapping[str, str], csv: Mapping[str, Any] | None = None
+) -> Any:
+    """Paths and datasets as a dataset whose CSV files are read with `formats`. Other data passes.
+
+    `csv` has the options for paths. What a user's options say overrides `formats`.
+    """
+    if is_files(data):
+        paths = data if isinstance(data, (list, tuple)) else [data]
+        return Stored(open_files(paths, None, None, csv, formats)[0])
+    if not isinstance(data, Dataset) or not (parts := _csv_parts(source := unwrapped(data)[0])):
+        return data
+    old = parts[0].sheet
+    settled = {**old.formats, **old.fitted}
+    if all(settled.get(name) == formats[name] for name in formats.keys() & source.schema.names):
+        return data
+    sheets, unified = survey([part.sheet.file for part in parts], old.dialect.options, formats)
+    new = sheets[0]
+    changed = {
+        name: new.formats[name]
+        for name in formats.keys() & new.formats.keys() & set(source.schema.names)
+        if new.spelling.get(name) != old.spelling.get(name)
+    }
+    if not changed:
+        return data
+    schema = pa.schema(
+        unified.schema.field(f.name) if f.name in changed else f for f in source.schema
+    )
+    spelling = {name: how for name, how in old.spelling.items() if name not in changed}
+    spelling |= {name: how for name, how in new.spelling.items() if name in changed}
+    parts = [
+        replace(part, sheet=replace(sheet, spelling=spelling), schema=schema)
+        for part, sheet in zip(parts, sheets, strict=True)
+    ]
+    return _on_source(data, Stored(Layout(schema, parts, source.origin)), changed)
+
+
+def _csv_parts(source: Dataset) -> list[CsvPart]:
+    parts = source.parts if isinstance(source, Stored) else ()
+    return [part for part in parts if isinstance(part, CsvPart)]
+
+
+def _on_source(dataset: Dataset, source: Dataset, changed: Mapping[str, str]) -> Dataset:
+    """The same steps on a source in which the `changed` columns are read in another way."""
+    if not isinstance(dataset, Mapped):
+        return source
+    if used := {name: changed[name] for name in dataset.step.reads if name in changed}:
+        raise DataError(
+            f"Column {min(used)!r} had another format in fit, and a filter or step already uses "
+            f"it. Open the files with the CSV option formats={json.dumps(used)}."
+        )
+    twin = copy.copy(dataset)
+    twin.parent = _on_source(dataset.parent, source, changed)
+    twin.schema = twin.step.output(twin.parent.schema)
+    return twin

@@ -1,0 +1,1 @@
+"""Feature extraction: new columns made from the given ones."""

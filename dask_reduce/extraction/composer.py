@@ -1,0 +1,376 @@
+"""New features from arithmetic on columns.
+
+The value of a parsed expression: exact int64 where it can be, and otherwise float64.
+
+An operand is an Arrow array or scalar of integers, or NumPy floats in which NaN is missing.
+
+Arithmetic on columns, parsed by a grammar of its own. No text is ever run as Python.
+"""
+
+import functools
+import re
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple, NoReturn, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dask_reduce.base.estimator import Transformer
+from dask_reduce.base.target import target_name
+from dask_reduce.core.arrays import all_finite, axis_of, on_axis
+from dask_reduce.core.batch import Batch
+from dask_reduce.core.dtypes import NUMBERS, is_untyped, require
+from dask_reduce.core.jit import frozen
+from dask_reduce.engine.step import Edit, Step
+from dask_reduce.errors import DataError, ParameterError
+from dask_reduce.extraction.new_columns import with_new_columns
+
+#: The functions of one argument, and those of two or more.
+UNARY = (
+    *("abs", "sqrt", "exp", "log", "log1p", "log2", "log10"),
+    *("sin", "cos", "floor", "ceil", "float"),
+)
+FOLDED = ("min", "max")
+
+_MOST_NESTED = 50
+_LONGEST_SHOWN = 200
+_TOKEN = re.compile(
+    r"(?P<number>(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)"
+    r"|(?P<name>[^\W\d]\w*)|(?P<quoted>`(?:[^`]|``)*`)|(?P<sign>\*\*|//|\S)"
+)
+_HINTS = {
+    "^": "Write a power as **.",
+    "`": "Close the backtick.",
+    **dict.fromkeys("'\"[", "Put a column's name in backticks: `unit price`."),
+}
+_GENERAL_HINT = (
+    "Only numbers, columns, + - * / // % ** and a few functions are allowed. "
+    "A name with spaces goes in backticks."
+)
+
+
+class Term(NamedTuple):
+    """A "column" or a "number"; or else an operation on the `arity` values before it."""
+
+    kind: str
+    value: Any = None
+    arity: int = 0
+
+
+def parse(feature: str, text: str) -> list[Term]:
+    """The terms in postfix order. Operators bind as they do in Python."""
+    parser = _Parser(feature, text)
+    parser.sum()
+    parser.expect("")
+    return parser.terms
+
+
+def columns_of(terms: list[Term]) -> list[str]:
+    return list(dict.fromkeys(term.value for term in terms if term.kind == "column"))
+
+
+class _Parser:
+    def __init__(self, feature: str, text: str) -> None:
+        self.feature, self.text = feature, text
+        self.tokens = [(found.lastgroup, found.group()) for found in _TOKEN.finditer(text)]
+        self.tokens = [("sign", ""), *reversed(self.tokens)]
+        self.terms: list[Term] = []
+        self.depth = 0
+
+    def refuse(self, cause: str) -> NoReturn:
+        shown = self.text[:_LONGEST_SHOWN] + "..." * (len(self.text) > _LONGEST_SHOWN)
+        raise ParameterError(f"The expression for {self.feature!r}, {shown!r}, {cause}")
+
+    def unexpected(self) -> NoReturn:
+        token = self.tokens[-1][1]
+        if not token:
+            self.refuse("ends too early.")
+        self.refuse(f"cannot have {token!r} there. {_HINTS.get(token, _GENERAL_HINT)}")
+
+    def take(self, signs: Collection[str]) -> str | None:
+        return self.tokens.pop()[1] if self.tokens[-1][1] in signs else None
+
+    def expect(self, sign: str) -> None:
+        if self.take([sign]) is None:
+            self.unexpected()
+
+    def sum(self) -> None:
+        self.product()
+        while sign := self.take(("+", "-")):
+            self.product()
+            self.terms.append(Term(sign, arity=2))
+
+    def product(self) -> None:
+        self.factor()
+        while sign := self.take(("*", "/", "//", "%")):
+            self.factor()
+            self.terms.append(Term(sign, arity=2))
+
+    def factor(self) -> None:
+        self.depth += 1
+        if self.depth > _MOST_NESTED:
+            self.refuse(f"is nested more than {_MOST_NESTED} deep. Split it into several features.")
+        if sign := self.take(("+", "-")):
+            self.factor()
+            self.terms += [Term("negate", arity=1)] * (sign == "-")
+        else:
+            self.atom()
+            if self.take(["**"]):
+                self.factor()
+                self.terms.append(Term("**", arity=2))
+        self.depth -= 1
+
+    def atom(self) -> None:
+        if self.tokens[-1][0] == "sign":
+            self.expect("(")
+            self.sum()
+            self.expect(")")
+            return
+        kind, token = self.tokens.pop()
+        if kind == "number":
+            # A whole number that int64 cannot hold is taken as a float.
+            whole = token.isdigit() and len(token) < 20 and int(token) < 2**63
+            self.terms.append(Term("number", int(token) if whole else float(token)))
+        elif kind == "quoted":
+            self.terms.append(Term("column", token[1:-1].replace("``", "`")))
+        elif self.take(["("]):
+            self.call(token)
+        else:
+            self.terms.append(Term("column", token))
+
+    def call(self, function: str) -> None:
+        if function not in UNARY + FOLDED:
+            self.refuse(f"calls {function!r}, but the functions are {', '.join(UNARY + FOLDED)}.")
+        self.sum()
+        given = 1
+        while self.take([","]):
+            self.sum()
+            self.terms.append(Term(function, arity=2))
+            given += 1
+        self.expect(")")
+        if (given == 1) != (function in UNARY):
+            wanted = "one argument" if function in UNARY else "two or more arguments"
+            self.refuse(f"must give {function} {wanted}, not {given}.")
+        self.terms += [Term(function, arity=1)] * (given == 1)
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    if np.ndim(exponent) == 0 and exponent != 0:
+        return base ** float(exponent)  # NumPy has fast paths for a plain 2 or 0.5
+    # IEEE 754 makes 1 of NaN ** 0 and of 1 ** NaN.
+    return np.where(np.isnan(base) | np.isnan(exponent), np.nan, np.power(base, exponent))
+
+
+def _without_zeros(divisor: Any) -> Any:
+    return pc.if_else(pc.equal(divisor, 0), None, divisor)
+
+
+def _remainder(dividend: Any, divisor: Any) -> Any:
+    """With the sign of the divisor, as in Python."""
+    divisor = _without_zeros(divisor)
+    divisor = pc.if_else(pc.equal(divisor, -1), 1, divisor)  # the least int64 over -1 overflows
+    rest = pc.subtract(dividend, pc.multiply(pc.divide(dividend, divisor), divisor))
+    return pc.if_else(_rounded_up(rest, divisor), pc.add(rest, divisor), rest)
+
+
+def _floor_divide(dividend: Any, divisor: Any) -> Any:
+    quotient = pc.divide_checked(dividend, _without_zeros(divisor))
+    rest = pc.subtract(dividend, pc.multiply(quotient, divisor))
+    return pc.subtract(quotient, _rounded_up(rest, divisor).cast(pa.int64()))
+
+
+def _rounded_up(rest: Any, divisor: Any) -> Any:
+    """Arrow's division rounds toward zero, which is up where the rest has the other sign."""
+    return pc.less(pc.multiply(pc.sign(rest), pc.sign(divisor)), 0)
+
+
+_OF_FLOATS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(np, name) for name in UNARY if name != "float"},
+    "float": np.asarray,
+    "negate": np.negative,
+    "+": np.add,
+    "-": np.subtract,
+    "*": np.multiply,
+    "/": np.divide,
+    "//": np.floor_divide,
+    "%": np.remainder,
+    "**": _power,
+    "min": np.minimum,
+    "max": np.maximum,
+}
+_OF_INTEGERS: dict[str, Callable[..., Any]] = {
+    "abs": pc.abs_checked,
+    "floor": lambda values: values,
+    "ceil": lambda values: values,
+    "negate": pc.negate_checked,
+    "+": pc.add_checked,
+    "-": pc.subtract_checked,
+    "*": pc.multiply_checked,
+    "//": _floor_divide,
+    "%": _remainder,
+    "min": lambda a, b: pc.min_element_wise(a, b, skip_nulls=False),
+    "max": lambda a, b: pc.max_element_wise(a, b, skip_nulls=False),
+}
+
+
+def evaluate(terms: list[Term], columns: Mapping[str, pa.Array]) -> pa.Array:
+    """Null where an input is missing or the result undefined. Raises OverflowError."""
+    operands = {name: _operand(array) for name, array in columns.items()}
+    stack: list[Any] = []
+    for kind, value, arity in terms:
+        if kind == "column":
+            stack.append(operands[value])
+        elif kind == "number":
+            stack.append(pa.scalar(value) if isinstance(value, int) else np.float64(value))
+        else:
+            stack[-arity:] = [_apply(kind, stack[-arity:])]
+    (result,) = stack
+    if _is_whole(result):
+        return _apply("floor", [result])
+    return pa.array(result, from_pandas=not all_finite(frozen(result)))
+
+
+def _apply(operation: str, operands: list[Any]) -> Any:
+    if operation in _OF_INTEGERS and all(map(_is_whole, operands)):
+        try:
+            return _OF_INTEGERS[operation](*(operand.cast(pa.int64()) for operand in operands))
+        except pa.ArrowInvalid as error:
+            raise OverflowError from error
+    with np.errstate(all="ignore"):
+        return _OF_FLOATS[operation](*map(_floats, operands))
+
+
+def _is_whole(operand: Any) -> bool:
+    return isinstance(operand, (pa.Array, pa.Scalar))
+
+
+def _operand(array: pa.Array) -> Any:
+    if pa.types.is_integer(array.type):
+        return array
+    whole_decimal = pa.types.is_decimal(array.type) and axis_of(array.type).kind == "i"
+    return array.cast(pa.int64()) if whole_decimal or array.type == pa.bool_() else _floats(array)
+
+
+def _floats(operand: Any) -> Any:
+    if isinstance(operand, pa.Scalar):
+        return np.float64(operand.as_py() if operand.is_valid else np.nan)
+    if not isinstance(operand, pa.Array):
+        return operand
+    values, valid = on_axis(operand)
+    return np.where(valid, values, np.nan) if len(valid) else values.astype(np.float64, copy=False)
+
+
+class FeatureComposer(Transformer):
+    """Add columns that are computed from others, such as ``{"bmi": "weight / height**2"}``.
+
+    An expression has numbers, columns, earlier features, brackets, ``+ - * / // % **``, and the
+    functions abs, sqrt, exp, log, log1p, log2, log10, sin, cos, floor, ceil, float, min and max.
+    A name that is not one word goes in backticks. Nothing else is allowed, and no text is run
+    as Python, so a saved plan is safe to load.
+
+    `fit` reads no rows, and `transform` holds one batch. Integers and flags give exact int64
+    under ``+ - * // %``, abs, floor, ceil, min and max, where an overflow is an error; all else
+    is float64. The result is null where an input is missing or it is undefined, as 0 / 0 is.
+
+    Parameters
+    ----------
+    expressions
+        Each new column's name, and its expression.
+    drop
+        Remove the columns that the expressions read.
+    columns
+        The columns that they may read. By default, every number and flag but the target.
+
+    Examples
+    --------
+    >>> import pandas as pd, dask_reduce as dr
+    >>> frame = pd.DataFrame({"weight": [81, 64], "height in m": [1.8, 1.6]})
+    >>> composer = dr.FeatureComposer({"bmi": "weight / `height in m`**2"})
+    >>> composer.fit_transform(frame).round(6)
+       weight  height in m   bmi
+    0      81          1.8  25.0
+    1      64          1.6  25.0
+    """
+
+    def __init__(
+        self, expressions: Mapping[str, str], drop: bool = False, *, columns: Any = None
+    ) -> None:
+        self.expressions = expressions
+        self.drop = drop
+        self.columns = columns
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Check the expressions against the columns. One named as `y` may not be read."""
+        step = Compose(self.expressions, self.drop)
+        dataset, names = self._open(X, y)
+        step.output(dataset.schema)
+        for name in step.reads:
+            if name == target_name(y):
+                raise ParameterError(f"An expression reads the target {name!r}, and would leak it.")
+            if self.columns is not None and name not in names:
+                raise ParameterError(f"An expression reads {name!r}, which is not in columns.")
+        self._expressions = dict(self.expressions)
+        self._mark_fitted(dataset.schema, y, list(dict.fromkeys([*names, *step.reads])))
+        return self
+
+    def _step(self) -> Step:
+        return Compose(self._expressions, self.drop)
+
+    def _fitted_state(self) -> dict[str, Any]:
+        return {"expressions": self._expressions}
+
+    def _restore(self, state: Mapping[str, Any]) -> None:
+        self._expressions = state["expressions"]
+        self._step()  # refuses what is not arithmetic
+
+
+class Compose(Step):
+    def __init__(self, expressions: Any, drop: bool) -> None:
+        pairs = expressions.items() if isinstance(expressions, Mapping) else ()
+        if not pairs or not all(isinstance(text, str) for pair in pairs for text in pair):
+            raise ParameterError(
+                "expressions must map each new name to its text, as in "
+                f"{{'bmi': 'weight / height**2'}}, not {expressions!r}."
+            )
+        self.terms = {name: parse(name, text) for name, text in pairs}
+        self.writes, self.drop = set(self.terms), drop
+        reads: list[str] = []
+        earlier: set[str] = set()
+        for feature, terms in self.terms.items():
+            if not (names := columns_of(terms)):
+                raise ParameterError(
+                    f"The expression for {feature!r} reads no column. "
+                    "A column that is known by a number goes in backticks: `0`."
+                )
+            reads += [name for name in names if name not in earlier]
+            earlier.add(feature)
+        self.reads = list(dict.fromkeys(reads))
+
+    def output(self, schema: pa.Schema) -> pa.Schema:
+        names = require(schema, self.reads, NUMBERS)
+        empty = {name: pa.nulls(0, schema.field(name).type) for name in names}
+        made = [pa.field(name, array.type) for name, array in self._features(empty).items()]
+        return pa.schema(with_new_columns(schema, made, set(names) if self.drop else ()))
+
+    def edit(self, batch: Batch, state: Any) -> Edit:
+        def column(name: str) -> pa.Array:
+            # `output` had to take a column of unknown type for floats.
+            return (
+                batch[name].cast("double") if is_untyped(batch.schema.field(name)) else batch[name]
+            )
+
+        features = functools.cache(lambda: self._features({n: column(n) for n in self.reads}))
+        return Edit(column=lambda name: features()[name])
+
+    def _features(self, columns: Mapping[str, pa.Array]) -> dict[str, pa.Array]:
+        known = dict(columns)
+        for feature, terms in self.terms.items():
+            try:
+                known[feature] = evaluate(terms, {name: known[name] for name in columns_of(terms)})
+            except OverflowError:
+                raise DataError(
+                    f"The feature {feature!r} overflows a 64-bit integer. "
+                    "Put a column in float(...) to compute it in floating point."
+                ) from None
+        return {feature: known[feature] for feature in self.terms}

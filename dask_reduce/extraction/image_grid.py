@@ -1,0 +1,197 @@
+"""A bitmap as the ink in each cell of a coarse grid."""
+
+import math
+from collections.abc import Mapping, Sequence
+from numbers import Integral, Real
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+
+from dask_reduce.base.estimator import Transformer
+from dask_reduce.core.batch import Batch
+from dask_reduce.core.matrix import Centres
+from dask_reduce.core.params import one_of, require_rows, whole_number
+from dask_reduce.engine.scan import scan_one
+from dask_reduce.engine.step import Step
+from dask_reduce.errors import DataError, ParameterError
+from dask_reduce.extraction.new_columns import Replace
+from dask_reduce.summaries.moments import Moments
+
+_MOST_CELLS = 100
+_IMAGE_CELLS = 1 << 18  # pixels worked on at once, which stay in the processor's cache
+
+
+class GridFeatures(Transformer):
+    """Replace a bitmap, stored as a column for each pixel, by the ink in each cell of a grid.
+
+    Each image is cropped to its ink and divided into equal cells, named grid0_0, grid0_1, ...
+    by row and column. A pixel that lies in several cells is split by area, so the features are
+    exact. A missing or infinite pixel has no ink, and a blank image gives zeros. `fit` takes one
+    pass to find `full_ink`, or none if that is given; `transform` holds one batch.
+
+    Parameters
+    ----------
+    shape
+        The image's height and width, of which one may be -1. By default it is square.
+    grid
+        The cells down and across, or one number for both.
+    crop
+        Lay the grid on the smallest box that holds the ink, and not on the whole image.
+    share_of
+        ``"cell"`` gives the share of each cell that ink covers; ``"image"``, each cell's share
+        of all the ink.
+    threshold
+        Values up to this are blank paper. It may not be negative.
+    full_ink
+        The value of a fully inked pixel; greater ones count as this. By default, the greatest
+        value in `fit`.
+    columns
+        The pixels, row by row. By default, every number column but the one named as `y`; or
+        every flag, if there are more of those.
+
+    Attributes
+    ----------
+    shape_ : tuple of int
+    full_ink_ : float
+
+    Examples
+    --------
+    >>> import numpy as np, dask_reduce as dr
+    >>> image = np.array([[0, 0, 0, 0], [0, 1, 0, 0], [0, 1, 0, 0], [0, 1, 1, 0]])
+    >>> dr.GridFeatures(grid=2).fit_transform(image.reshape(1, 16)).reshape(2, 2).round(3)
+    array([[1.   , 0.   ],
+           [1.   , 0.667]])
+    """
+
+    def __init__(
+        self,
+        shape: Sequence[int] | None = None,
+        grid: int | Sequence[int] = 5,
+        *,
+        crop: bool = True,
+        share_of: str = "cell",
+        threshold: float = 0,
+        full_ink: float | None = None,
+        columns: Any = None,
+    ) -> None:
+        self.shape = shape
+        self.grid = grid
+        self.crop = crop
+        self.share_of = share_of
+        self.threshold = threshold
+        self.full_ink = full_ink
+        self.columns = columns
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Settle the image's shape, and the value of full ink."""
+        dataset, names = self._open(X, y)
+        self._check()
+        shape, full_ink = _shape_of(self.shape, len(names)), self.full_ink
+        if full_ink is None:
+            moments = scan_one(dataset, Moments(names)).compute()
+            require_rows(moments[["count", "nulls", "infinite"]].to_numpy().sum())
+            full_ink = moments["max"].astype(float).max()
+            if not full_ink > self.threshold:
+                raise DataError(
+                    f"No pixel is above the threshold, {self.threshold}, so there is no ink. "
+                    "Check the columns, or give full_ink."
+                )
+        self.shape_, self.full_ink_ = shape, float(full_ink)
+        self._mark_fitted(dataset.schema, y, names)
+        return self
+
+    def _choose(self, schema: pa.Schema, target: Sequence[str]) -> list[str]:
+        numbers = super()._choose(schema, target)
+        flags = [f.name for f in schema if f.type == pa.bool_() and f.name not in target]
+        return flags if self.columns is None and len(flags) > len(numbers) else numbers
+
+    def _check(self) -> None:
+        self._cells()
+        one_of("share_of", self.share_of, ("cell", "image"))
+        if not _is_above(self.threshold, 0) and self.threshold != 0:
+            raise ParameterError(f"threshold must be a number from 0 up, not {self.threshold!r}.")
+        if self.full_ink is not None and not _is_above(self.full_ink, self.threshold):
+            raise ParameterError(
+                f"full_ink must be a number above the threshold, not {self.full_ink!r}."
+            )
+
+    def _cells(self) -> list[int]:
+        sides = _pair("grid", [self.grid] * 2 if np.ndim(self.grid) == 0 else self.grid)
+        return [whole_number("grid", side, 1, _MOST_CELLS) for side in sides]
+
+    def _step(self) -> Step:
+        return InkGrid([str(label) for label in self._labels], self)
+
+    def _fitted_state(self) -> dict[str, Any]:
+        return {"shape": self.shape_, "full_ink": self.full_ink_}
+
+    def _restore(self, state: Mapping[str, Any]) -> None:
+        self._check()
+        self.shape_ = _shape_of(state["shape"], len(self._labels))
+        self.full_ink_ = float(state["full_ink"])
+        if not _is_above(self.full_ink_, self.threshold):
+            raise ValueError("full ink is not above the threshold")
+
+
+def _is_above(value: Any, least: float) -> bool:
+    return isinstance(value, Real) and least < float(value) < math.inf
+
+
+def _pair(name: str, value: Any) -> list[int]:
+    if np.shape(value) != (2,) or not all(isinstance(side, Integral) for side in value):
+        raise ParameterError(f"{name} must be two whole numbers, down and across, not {value!r}.")
+    return [int(side) for side in value]
+
+
+def _shape_of(shape: Any, pixels: int) -> tuple[int, int]:
+    height, width = [math.isqrt(pixels)] * 2 if shape is None else _pair("shape", shape)
+    if height == -1 and width > 0:
+        height = pixels // width
+    if width == -1 and height > 0:
+        width = pixels // height
+    if height < 1 or height * width != pixels:
+        image = "a square image" if shape is None else f"an image of shape {tuple(shape)}"
+        raise DataError(
+            f"{pixels:,} number columns do not make {image}. Give its shape; name any label "
+            "as y; or choose the pixels with columns."
+        )
+    return height, width
+
+
+class InkGrid(Replace):
+    def __init__(self, pixels: Sequence[str], fitted: GridFeatures) -> None:
+        self.down, self.across = fitted._cells()
+        super().__init__(pixels, [f"grid{i}_{j}" for i, j in np.ndindex(self.down, self.across)])
+        self.pixels = Centres(pixels, [0.0] * len(pixels), np.zeros(len(pixels)))
+        self.shape, self.crop, self.share_of = fitted.shape_, fitted.crop, fitted.share_of
+        self.threshold, self.full_ink = fitted.threshold, fitted.full_ink_
+
+    def fill(self, batch: Batch, out: np.ndarray) -> None:
+        step = max(_IMAGE_CELLS // max(len(self.reads), len(self.labels)), 1)
+        for rows, block in self.pixels.blocks(batch):
+            for start in range(0, block.shape[1], step):
+                images = block[:, start : start + step].reshape(*self.shape, -1)
+                out[:, rows][:, start : start + step] = self._features(images)
+
+    def _features(self, images: np.ndarray) -> np.ndarray:
+        """From (height, width, image) to (cell, image)."""
+        inked = images > self.threshold
+        ink = np.minimum(images, self.full_ink) * inked
+        down = _overlaps(inked.any(axis=1) | (not self.crop), self.down)
+        across = _overlaps(inked.any(axis=0) | (not self.crop), self.across)
+        bands = np.einsum("iyn,yxn->ixn", down, ink)
+        cells = np.einsum("ixn,jxn->ijn", bands, across).reshape(len(self.labels), -1)
+        if self.share_of == "cell":
+            return np.minimum(cells / self.full_ink, 1)  # rounding must not pass 1
+        total = cells.sum(axis=0)
+        return cells / np.where(total > 0, total, 1)
+
+
+def _overlaps(inked: Any, cells: int) -> np.ndarray:
+    """The share of each cell's side that each line of pixels takes: (cell, line, image)."""
+    first = inked.argmax(axis=0)
+    length = len(inked) - inked[::-1].argmax(axis=0) - first
+    # Measured in cells from the start of the ink, cell i is from i to i + 1.
+    edges = (np.arange(len(inked) + 1)[:, None] - first) * cells / length
+    return np.diff(np.clip(edges - np.arange(cells)[:, None, None], 0, 1), axis=1)

@@ -1,0 +1,389 @@
+"""Principal component analysis.
+
+The passes that PCA makes over a table: for its means, and for its covariance or a product.
+"""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any, Self
+
+import dask
+import numpy as np
+import pandas as pd
+
+from dask_reduce.base.estimator import Transformer
+from dask_reduce.base.plots import COLOURS, INK, axes, plain
+from dask_reduce.core.arrays import units_of
+from dask_reduce.core.batch import Request
+from dask_reduce.core.matrix import STRIP_HELD, WIDE, Centres
+from dask_reduce.core.params import one_of, require_rows, whole_number
+from dask_reduce.engine.dataset import Dataset
+from dask_reduce.engine.scan import summarize, summarize_later
+from dask_reduce.engine.step import Step
+from dask_reduce.errors import DataError, LimitError, ParameterError, SourceChangedError
+from dask_reduce.extraction.krylov import most_components, randomized_spectrum
+from dask_reduce.extraction.new_columns import Affine
+from dask_reduce.sampling.random_keys import seed_of
+from dask_reduce.stats.eigen import Spectrum, count_for_share, exact_spectrum
+from dask_reduce.summaries.covariance import (
+    MAX_COLUMNS,
+    CrossProducts,
+    Scatter,
+    ScatterBlock,
+    ScatterTimes,
+)
+from dask_reduce.summaries.moments import Moments
+
+_BLOCK_COLUMNS = 1536
+#: Standard deviations whose squares, and sums of those, fit a float.
+_SMALLEST, _LARGEST = 1e-150, 1e150
+
+
+@dataclass(frozen=True)
+class Spreads:
+    """Each column's count of finite values, mean, and spread once its gaps hold that mean."""
+
+    names: Sequence[str]
+    rows: int
+    counts: np.ndarray
+    mean: np.ndarray
+    std: np.ndarray
+    #: What each column is divided by in the covariance.
+    units: np.ndarray
+
+    def scale(self, standardize: bool) -> np.ndarray:
+        widest = int(self.std.argmax())
+        if not standardize and self.std.any() and not _SMALLEST < self.std[widest] < _LARGEST:
+            raise DataError(
+                f"The variance of column {self.names[widest]!r} overflows or underflows "
+                "a float. Standardize the columns, or rescale them."
+            )
+        return np.where((self.std > 0) & bool(standardize), self.std, 1.0)
+
+
+def spreads_of(dataset: Dataset, names: Sequence[str]) -> tuple[Spreads, Centres]:
+    """One pass, which holds one column at a time."""
+    (moments,) = summarize(dataset, Moments(names)).compute()
+    rows = _enough(int(moments.groups.rows.sum()))
+    states = [moments.state(name) for name in names]
+    origins = [state.marks[0, 0] for state in states]
+    counts, shifts, squares = np.array([state.scaled[0, :3] for state in states]).T
+    units = units_of(np.array([np.abs(state.marks[0], dtype=float).max() for state in states]))
+    shifts, std = shifts * units, np.sqrt(squares / (rows - 1)) * units
+    mean = np.array(origins, np.float64) + shifts
+    return Spreads(names, rows, counts, mean, std, units), Centres(names, origins, shifts)
+
+
+def covariance_of(dataset: Dataset, names: Sequence[str]) -> tuple[Spreads, np.ndarray]:
+    """The covariance in the units of the spreads, with each gap holding its column's mean."""
+    if len(names) > WIDE:
+        spreads, centres = spreads_of(dataset, names)
+        return spreads, _in_blocks(dataset, centres, spreads.units, spreads.rows)
+    (products,) = summarize(dataset, CrossProducts(names)).compute()
+    rows = _enough(products.rows)
+    mean, covariance = products.mean_filled()
+    std = np.sqrt(np.maximum(covariance.diagonal(), 0)) * products.units
+    counts = products.expanded().counts.diagonal()
+    return Spreads(names, rows, counts, mean, std, products.units), covariance
+
+
+def _in_blocks(dataset: Dataset, centres: Centres, units: np.ndarray, rows: int) -> np.ndarray:
+    """Each block on or above the diagonal has its own tasks, which read only its columns."""
+    width = len(centres.names)
+    runs = np.array_split(np.arange(width), math.ceil(width / _BLOCK_COLUMNS))
+    pairs = list(itertools.combinations_with_replacement(runs, 2))
+    blocks = []
+    for a, b in pairs:
+        both = np.union1d(a, b)
+        blocks.append(ScatterBlock(centres.at(both.tolist()), units[both], len(a)))
+    results = dask.compute(*(summarize(dataset, block) for block in blocks))
+    covariance = np.empty((width, width))
+    for (a, b), (block,) in zip(pairs, results, strict=True):
+        down, across = slice(a[0], a[-1] + 1), slice(b[0], b[-1] + 1)
+        covariance[down, across] = _averaged(block, rows)
+        covariance[across, down] = covariance[down, across].T
+    return covariance
+
+
+def covariance_times(
+    dataset: Dataset, centres: Centres, rows: int, scale: np.ndarray, vectors: np.ndarray
+) -> np.ndarray:
+    """`vectors` times the covariance of the columns divided by `scale`, in one pass."""
+    empty = ScatterTimes(centres, vectors / scale)
+    empty.bind(dataset.schema)
+    request = Request(tuple(centres.names), STRIP_HELD + len(vectors))
+    # The vectors are in the graph once and must be, so a cluster's advice about its size is moot.
+    with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1GB"}):
+        (product,) = summarize_later(dataset, request, [empty], "summarize").compute()
+    return _averaged(product, rows) / scale
+
+
+def _averaged(scatter: Scatter, rows: int) -> np.ndarray:
+    if scatter.rows != rows:
+        raise SourceChangedError.on_second_read()
+    return scatter.total / (rows - 1)
+
+
+def _enough(rows: int) -> int:
+    require_rows(rows)
+    if rows == 1:
+        raise DataError("PCA needs at least 2 rows, but the input has only 1 sample.")
+    return rows
+
+
+_ARRAYS = ("components", "explained_variance", "explained_variance_ratio", "mean", "scale")
+_MOST_SHOWN = 40
+
+
+class PCA(Transformer):
+    """Replace number columns by their leading principal components, named pca0, pca1, ...
+
+    Up to 6,000 columns it is exact up to rounding, however far the data lies from zero, and
+    memory grows with the square of the columns. That takes one pass; beyond 2,048 columns, one
+    for the means and then separate tasks for each block of the covariance. Wider tables get a
+    randomized solver, which takes a few passes, and memory for columns times components.
+    Variances divide by n - 1. A null, NaN or infinite value is filled with its column's mean,
+    in `fit` and in `transform`.
+
+    Parameters
+    ----------
+    n_components
+        How many to keep; or, from 0 to 1, the share of the variance to reach. By default, all.
+    standardize
+        Scale each column to unit variance first.
+    whiten
+        Scale each component to unit variance. Components without variance are dropped.
+    columns
+        By default, every number column. Other columns pass through.
+    solver
+        ``"exact"``, ``"randomized"``, or ``"auto"``: exact wherever that is possible.
+    tol
+        The randomized solver stops when each `error_bound_` is within this share of its
+        variance. If 100 passes do not bring it there, that is an error.
+    random_state
+        The seed of the randomized solver.
+
+    Attributes
+    ----------
+    components_, explained_variance_, explained_variance_ratio_, singular_values_, mean_, \
+noise_variance_, n_components_, n_samples_
+        As in scikit-learn, over `columns_`.
+    columns_ : list
+        The columns that were used. `feature_names_in_` also has those that pass through.
+    scale_ : numpy.ndarray
+        What each column is divided by: its standard deviation, or 1.
+    missing_share_ : numpy.ndarray
+        The share of each column that was filled with its mean.
+    solver_ : str
+        ``"exact"`` or ``"randomized"``.
+    error_bound_ : numpy.ndarray
+        An exact eigenvalue lies this close to each `explained_variance_`, rounding aside.
+    n_iter_ : int
+        The passes that the randomized solver took after the one for the means; 0 if exact.
+
+    Examples
+    --------
+    >>> import pandas as pd, dask_reduce as dr
+    >>> frame = pd.DataFrame({"id": list("abc"), "x": [0.0, 3, 6], "y": [0.0, 4, 8]})
+    >>> dr.PCA(n_components=0.99).fit_transform(frame).round(6)
+      id  pca0
+    0  a  -5.0
+    1  b   0.0
+    2  c   5.0
+    """
+
+    def __init__(
+        self,
+        n_components: float | None = None,
+        standardize: bool = False,
+        whiten: bool = False,
+        *,
+        columns: Any = None,
+        solver: str = "auto",
+        tol: float = 1e-3,
+        random_state: int | None = 0,
+    ) -> None:
+        self.n_components = n_components
+        self.standardize = standardize
+        self.whiten = whiten
+        self.columns = columns
+        self.solver = solver
+        self.tol = tol
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Find the components. A column named as `y` is left alone."""
+        dataset, names = self._open(X, y)
+        wanted, solver = self._checked(len(names))
+        if solver == "exact":
+            spreads, covariance = covariance_of(dataset, names)
+            scale = spreads.scale(self.standardize)
+            with np.errstate(over="ignore"):  # such a column has no share of the variance
+                in_units = scale / spreads.units
+            spectrum = exact_spectrum(covariance, in_units, spreads.rows, wanted)
+        else:
+            random = np.random.default_rng(seed_of(self.random_state))
+            spreads, centres = spreads_of(dataset, names)
+            scale = spreads.scale(self.standardize)
+            spectrum = randomized_spectrum(
+                lambda vectors: covariance_times(dataset, centres, spreads.rows, scale, vectors),
+                np.square(spreads.std / scale),
+                spreads.rows,
+                wanted,
+                self.tol,
+                random,
+            )
+        self._keep(spectrum, min(spreads.rows, len(names)))
+        self.mean_, self.scale_, self.solver_ = spreads.mean, scale, solver
+        self.missing_share_, self.n_samples_ = 1 - spreads.counts / spreads.rows, spreads.rows
+        self._mark_fitted(dataset.schema, y, names)
+        return self
+
+    def _checked(self, width: int) -> tuple[Any, str]:
+        """The components wanted and the solver, refused before any row is read."""
+        wanted = self.n_components
+        solver = one_of("solver", self.solver, ("auto", "exact", "randomized"))
+        if width == 0:
+            raise DataError("There is no number column to work on.")
+        if isinstance(wanted, Integral):
+            wanted = whole_number("n_components", wanted, 1, width)
+        elif wanted is not None and not (isinstance(wanted, Real) and 0 < wanted <= 1):
+            raise ParameterError(
+                f"n_components must be a count, or a share from 0 to 1, not {wanted!r}."
+            )
+        if not (isinstance(self.tol, Real) and 0 < float(self.tol) < 1):
+            raise ParameterError(f"tol must be a share between 0 and 1, not {self.tol!r}.")
+        if solver != "randomized" and width <= MAX_COLUMNS:
+            return wanted, "exact"
+        if solver == "exact":
+            raise LimitError(
+                f"The covariance of {width:,} columns is too large to hold; the limit is "
+                f"{MAX_COLUMNS:,}. Use the randomized solver, or choose fewer columns."
+            )
+        if (width if wanted is None else wanted) > most_components(width):
+            raise LimitError(
+                f"The randomized solver finds at most {most_components(width):,} components of "
+                f"{width:,} columns. Set n_components to that or fewer."
+            )
+        return wanted, "randomized"
+
+    def _keep(self, spectrum: Spectrum, possible: int) -> None:
+        variances = spectrum.variances
+        shares = variances / (variances.sum() + spectrum.rest or 1)
+        kept = self._how_many(shares)
+        # scikit-learn's sign: the largest entry of each axis is positive.
+        found = spectrum.axes[:kept]
+        largest = np.take_along_axis(found, np.abs(found).argmax(axis=1)[:, None], axis=1)
+        self.components_ = found * np.sign(largest)
+        self.explained_variance_, self.explained_variance_ratio_ = variances[:kept], shares[:kept]
+        left = variances[kept:].sum() + spectrum.rest
+        self.noise_variance_ = float(left / (possible - kept)) if kept < possible else 0.0
+        self.error_bound_, self.n_iter_ = spectrum.errors[:kept], spectrum.passes
+
+    def _how_many(self, shares: np.ndarray) -> int:
+        wanted, real = self.n_components, int(np.count_nonzero(shares))
+        if real == 0 and self.whiten:
+            raise DataError("Every column is constant, so there is no component to whiten.")
+        if wanted is None:
+            kept = len(shares)
+        elif isinstance(wanted, Integral):
+            if wanted > len(shares):
+                raise DataError(f"{len(shares)} rows cannot give {wanted} components.")
+            kept = int(wanted)
+        else:
+            kept = min(count_for_share(shares, wanted), max(real, 1))
+        return min(kept, real) if self.whiten else kept
+
+    @property
+    def n_components_(self) -> int:
+        return len(self.components_)
+
+    @property
+    def singular_values_(self) -> np.ndarray:
+        return np.sqrt(self.explained_variance_ * (self.n_samples_ - 1))
+
+    @property
+    def variances_(self) -> pd.DataFrame:
+        """A row for each component: its variance, share, running total and error bound."""
+        shares = self.explained_variance_ratio_
+        table = {"variance": self.explained_variance_, "share": shares, "total": shares.cumsum()}
+        index = pd.Index(self._names(), name="component")
+        return pd.DataFrame(table | {"error_bound": self.error_bound_}, index)
+
+    @property
+    def loadings_(self) -> pd.DataFrame:
+        """`components_` with labels: a row for each column, and a column for each component."""
+        return pd.DataFrame(self.components_.T, self._labels, self._names())
+
+    def inverse_transform(self, X: Any) -> Any:
+        """Replace the components by the columns that they stand for. Lazy for lazy input."""
+        self._require_fitted()
+        return self._apply(X, self._inverse_step(), list(self.get_feature_names_out()))
+
+    def _inverse_step(self) -> Affine:
+        matrix = (self.components_ * self._spreads()[:, None] * self.scale_).T
+        zeros = np.zeros(self.n_components_)
+        return Affine(self._names(), zeros, matrix, self.mean_, self._labels, self._input_labels)
+
+    def plot_scree(self, ax: Any = None) -> Any:
+        """Each kept component's share of the variance, and the running total. Returns the axes."""
+        self._require_fitted()
+        title = "Explained variance" + " (randomized solver)" * (self.solver_ != "exact")
+        ax = axes(ax, title, "Component", "Share of the variance")
+        places, shares = np.arange(self.n_components_), self.explained_variance_ratio_
+        ax.bar(places, shares, color=COLOURS[0], label="each")
+        marker = "o" if len(shares) <= _MOST_SHOWN else None
+        ax.plot(places, shares.cumsum(), color=COLOURS[1], marker=marker, label="running total")
+        ax.locator_params(axis="x", integer=True, min_n_ticks=1)
+        ax.yaxis.set_major_formatter("{x:.0%}")
+        ax.legend(frameon=False)
+        return ax
+
+    def plot_loadings(self, ax: Any = None, n_components: int = 3, n_columns: int = 15) -> Any:
+        """The first components' weights, for the columns that weigh most. Returns the axes."""
+        self._require_fitted()
+        weights = self.components_[: whole_number("n_components", n_components, 1, len(COLOURS))]
+        heaviest = np.argsort(-np.abs(weights).max(axis=0), kind="stable")
+        shown = np.sort(heaviest[: whole_number("n_columns", n_columns, 1)])
+        part = f": {len(shown)} of {len(heaviest):,} columns" * (len(shown) < len(heaviest))
+        ax = axes(ax, f"Loadings{part}", "Weight", size=(7, 1.5 + 0.35 * len(shown)))
+        places, height = np.arange(len(shown)), 0.8 / len(weights)
+        for i, (name, row) in enumerate(zip(self._names(), weights, strict=False)):
+            ax.barh(places - 0.4 + i * height, row[shown], height, align="edge", label=name)
+        ax.axvline(0, color=INK, linewidth=0.8)
+        ax.set_yticks(places, [plain(self._labels[i]) for i in shown])
+        ax.yaxis.set_inverted(True)
+        ax.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
+        return ax
+
+    def _names(self) -> list[str]:
+        return [f"pca{i}" for i in range(self.n_components_)]
+
+    def _spreads(self) -> np.ndarray:
+        whitened = self.explained_variance_ * bool(self.whiten)
+        return np.sqrt(np.where(whitened > 0, whitened, 1))
+
+    def _step(self) -> Step:
+        matrix = self.components_ / self._spreads()[:, None] / self.scale_
+        names, zeros = [str(label) for label in self._labels], np.zeros(self.n_components_)
+        return Affine(names, self.mean_, matrix, zeros, self._names())
+
+    def _fitted_state(self) -> dict[str, Any]:
+        names = [*_ARRAYS, "missing_share", "noise_variance", "n_samples"]
+        names += ["solver", "error_bound", "n_iter"]
+        return {name: getattr(self, f"{name}_") for name in names}
+
+    def _restore(self, state: Mapping[str, Any]) -> None:
+        kept, used = len(state["components"]), len(self._labels)
+        shapes = ((kept, used), kept, kept, used, used, used)
+        for name, shape in zip((*_ARRAYS, "missing_share"), shapes, strict=True):
+            values = np.asarray_chkfinite(state[name], np.float64)
+            setattr(self, f"{name}_", values.reshape(shape))
+        self.noise_variance_ = float(state["noise_variance"])
+        self.n_samples_ = int(state["n_samples"])
+        # Plans from before there was a choice of solver lack these.
+        self.solver_, self.n_iter_ = str(state.get("solver", "exact")), int(state.get("n_iter", 0))
+        self.error_bound_ = np.array(state.get("error_bound", [0] * kept), float).reshape(kept)

@@ -1,1 +1,0 @@
-"""Fewer columns: ranking, selection, analysis and PCA."""

@@ -1,0 +1,239 @@
+"""Frames, Arrow tables and Arrow datasets as sources."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import unquote
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from dask_reduce.core.batch import (
+    Batch,
+    Request,
+    one_chunk,
+    row_bytes,
+    rows_per_batch,
+    rows_within,
+    runs_within,
+    wide_bytes,
+    wide_names,
+)
+from dask_reduce.core.frames import frame_batch, plain_type, require_distinct, schema_of
+from dask_reduce.errors import SourceError, first_line
+from dask_reduce.io.layout import Layout, Origin, rebatched, rows_per_part
+from dask_reduce.io.stores import resumed, scrubbed, shown
+from dask_reduce.io.widths import widths_of
+
+#: A frame's text is measured on this many rows, since converting all of it may not fit.
+_MEASURED_ROWS = 1024
+#: Arrow's scanner cannot be given a size in bytes, so wide columns come in few rows at a time.
+_SCANNED_ROWS = 1 << 12
+#: The scanner is given Parquet rows up to the bytes of this many batches. A larger row group is
+#: streamed, in steps of the smaller share.
+_SCANNED_BATCHES, _STREAMED_BATCHES = 4, 0.25
+#: The read buffers of all streamed columns together. Large reads suit an object store.
+_BUFFERS_BYTES = 1 << 24
+
+
+@dataclass(frozen=True, eq=False)
+class FramePart:
+    frame: pd.DataFrame
+    schema: pa.Schema
+
+    @property
+    def rows(self) -> int:
+        return len(self.frame)
+
+    def read(self, request: Request) -> Iterator[Batch]:
+        step = rows_per_batch(request.held)
+        if self.rows > _MEASURED_ROWS and (wide := wide_names(self.schema, request.columns)):
+            step = min(step, rows_within(self.width(wide)))
+        for start in range(0, self.rows, step):
+            yield frame_batch(self.frame.iloc[start : start + step], self.schema)
+
+    def width(self, names: Sequence[str]) -> float:
+        """An estimate of the decoded bytes a row in these wide columns."""
+        rows = np.random.default_rng(0).choice(self.rows, min(self.rows, _MEASURED_ROWS), False)
+        wanted = set(names)
+        places = [i for i, label in enumerate(self.frame.columns) if str(label) in wanted]
+        sample = frame_batch(self.frame.iloc[:, places].iloc[rows], self.schema)
+        return wide_bytes(sample.to_arrow(names)) / max(len(rows), 1)
+
+
+@dataclass(frozen=True, eq=False)
+class TablePart:
+    table: pa.Table
+    schema: pa.Schema
+
+    @property
+    def rows(self) -> int:
+        return self.table.num_rows
+
+    def read(self, request: Request) -> Iterator[Batch]:
+        wide = self.table.select(wide_names(self.schema, request.columns))
+        if self.rows > rows_within(self.width(wide.column_names)):
+            for run in runs_within(row_bytes(wide)):
+                yield self._batch(self.table[run])
+        elif self.rows:
+            yield self._batch(self.table)
+
+    def width(self, names: Sequence[str]) -> float:
+        """The decoded bytes a row in these wide columns."""
+        return wide_bytes(self.table.select(names)) / max(self.rows, 1)
+
+    def _batch(self, rows: pa.Table) -> Batch:
+        def load(name: str) -> pa.Array:
+            return one_chunk(rows.column(name).cast(self.schema.field(name).type))
+
+        return Batch(self.schema, rows.num_rows, load)
+
+    def __reduce__(self) -> Any:
+        # A pickled slice would carry the buffers of the whole table.
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, self.table.schema) as writer:
+            writer.write_table(self.table)
+        return _unpickle_table, (sink.getvalue(), self.schema)
+
+
+def _unpickle_table(stream: pa.Buffer, schema: pa.Schema) -> TablePart:
+    return TablePart(pa.ipc.open_stream(stream).read_all(), schema)
+
+
+@dataclass(frozen=True, eq=False)
+class FragmentPart:
+    """A fragment of an Arrow dataset, or all of one, with the rows that Arrow's scanner gives."""
+
+    fragment: Any = field(repr=False)  # its path may be a signed URL
+    options: dict[str, Any]
+    schema: pa.Schema
+    rows = None
+
+    def read(self, request: Request) -> Iterator[Batch]:
+        wanted = pa.schema([self.schema.field(name) for name in request.columns])
+        try:
+            batches = resumed(lambda: self._batches(wanted))
+            cast = (batch.cast(wanted) if len(wanted) else batch for batch in batches)
+            yield from rebatched(cast, self.schema, request)
+        except (OSError, pa.ArrowException) as error:
+            name = getattr(self.fragment, "path", "The Arrow dataset")
+            cause = scrubbed(first_line(error), name, {})
+            raise SourceError(f"{shown(name)} cannot be read ({cause}).") from None
+
+    def _batches(self, wanted: pa.Schema) -> Iterator[pa.RecordBatch]:
+        """The scanner does not wait for its consumer, so it may hold all the rows it is given."""
+        fragment = self.fragment
+        if not (hasattr(fragment, "split_by_row_group") and wanted and fragment.num_row_groups):
+            yield from self._scanned(fragment, wanted)
+            return
+        width = _decoded_width(fragment, wanted.names)
+        most = rows_within(width, _SCANNED_BATCHES)
+        for piece in fragment.split_by_row_group() if _row_count(fragment) > most else [fragment]:
+            if _row_count(piece) > most:
+                yield from self._streamed(piece, wanted, rows_within(width, _STREAMED_BATCHES))
+            else:
+                yield from self._scanned(piece, wanted)
+
+    def _scanned(self, fragment: Any, wanted: pa.Schema) -> Iterator[pa.RecordBatch]:
+        options = {"columns": wanted.names, "use_threads": False, "batch_readahead": 1}
+        if wide_names(wanted, wanted.names):
+            options["batch_size"] = _SCANNED_ROWS
+        return fragment.to_batches(**options, **self.options)
+
+    def _streamed(self, fragment: Any, wanted: pa.Schema, step: int) -> Iterator[pa.RecordBatch]:
+        """The scanner's rows of a Parquet fragment, decoded only as they are asked for."""
+        from pyarrow.dataset import get_partition_keys  # slow to import
+
+        stored = set(fragment.physical_schema.names)
+        stored.difference_update(get_partition_keys(fragment.partition_expression))
+        # Partition keys and absent columns have one value, so the scanner's first row gives them.
+        others = [name for name in wanted.names if name not in stored]
+        first = fragment.scanner(columns=others, use_threads=False, **self.options).head(1)
+        names = [name for name in wanted.names if name in stored]
+        groups, buffer = [group.id for group in fragment.row_groups], _BUFFERS_BYTES // len(wanted)
+        with fragment.open() as source:
+            parquet = _reader(fragment, source, buffer_size=buffer)
+            for batch in parquet.iter_batches(step, groups, names, use_threads=False):
+                repeats = np.zeros(batch.num_rows, np.int32)
+                columns = [
+                    batch[name] if name in stored else one_chunk(first[name].take(repeats))
+                    for name in wanted.names
+                ]
+                yield pa.record_batch(columns, wanted.names)
+
+
+def _row_count(fragment: Any) -> int:
+    return sum(group.num_rows for group in fragment.row_groups)
+
+
+def _reader(fragment: Any, source: pa.NativeFile, **options: Any) -> pq.ParquetFile:
+    """A reader that decodes a Parquet fragment's file with the settings of its dataset."""
+    scan_options = fragment.format.default_fragment_scan_options
+    return pq.ParquetFile(
+        source,
+        metadata=fragment.metadata,
+        pre_buffer=False,
+        coerce_int96_timestamp_unit=fragment.format.read_options.coerce_int96_timestamp_unit,
+        page_checksum_verification=scan_options.page_checksum_verification,
+        arrow_extensions_enabled=scan_options.arrow_extensions_enabled,
+        **options,
+    )
+
+
+def _decoded_width(fragment: Any, names: Sequence[str]) -> float:
+    """About the most bytes that a row of a Parquet fragment takes in these columns, decoded."""
+    stored = fragment.physical_schema
+    wide = wide_names(stored, set(names).intersection(stored.names))
+    groups = [group.id for group in fragment.row_groups if group.num_rows]
+    if not (wide and groups):
+        return 8 * len(names)
+    with fragment.open() as source:
+        reopen = functools.partial(_reader, fragment, source)
+        widths = widths_of(reopen(), groups, wide, reopen)
+    return 8 * len(names) + sum(width.most for width in widths.values())
+
+
+def _slices(rows: int, columns: int) -> list[slice]:
+    step = rows_per_part(rows, columns)
+    return [slice(start, start + step) for start in range(0, max(rows, 1), step)]
+
+
+def _plain_schema(schema: pa.Schema) -> pa.Schema:
+    require_distinct(schema.names, "The table")
+    return pa.schema(zip(schema.names, map(plain_type, schema.types), strict=True))
+
+
+def frame_layout(frame: pd.DataFrame) -> Layout:
+    schema = schema_of(frame)
+    return Layout(schema, [FramePart(frame.iloc[rows], schema) for rows in _slices(*frame.shape)])
+
+
+def table_layout(table: pa.Table) -> Layout:
+    schema = _plain_schema(table.schema)
+    return Layout(schema, [TablePart(table[rows], schema) for rows in _slices(*table.shape)])
+
+
+def _paths_of(dataset: Any) -> tuple[str, ...]:
+    """A Delta table names its files from its root, which only its pickled form tells."""
+    store: Any = getattr(getattr(dataset.filesystem, "handler", None), "_handler", None)
+    if type(store).__name__ != "DeltaFileSystemHandler":
+        return tuple(map(shown, dataset.files))
+    root = store.__getnewargs__()[0]
+    return (unquote(shown(root)).removeprefix("file://"),)
+
+
+def arrow_dataset_layout(dataset: Any) -> Layout:
+    schema = _plain_schema(dataset.schema)
+    if not hasattr(dataset, "files"):
+        return Layout(schema, [FragmentPart(dataset, {}, schema)])
+    try:
+        parts = [
+            FragmentPart(f, {"schema": dataset.schema}, schema) for f in dataset.get_fragments()
+        ]
+    except ValueError:  # a filtered dataset does not give out its fragments
+        parts = []
+    origin = Origin(paths=_paths_of(dataset))
+    return Layout(schema, parts or [FragmentPart(dataset, {}, schema)], origin)

@@ -1,0 +1,247 @@
+"""What a copy of Parquet files keeps beside their values: metadata, and the meaning of types."""
+
+import json
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from dask_reduce.core.frames import plain_type
+from dask_reduce.errors import DataError
+from dask_reduce.io.listing import File
+from dask_reduce.io.parquet import SPARK_SCHEMA, UNNAMED_INDEX, open_parquet
+from dask_reduce.io.schema import in_nanoseconds, unify, with_zone
+from dask_reduce.io.stores import for_each
+
+#: The logical types that Arrow writes back as it read them.
+_WRITABLE = re.compile("None|Null|String|Int|Decimal|Date|Time|Timestamp|JSON|UUID|Float16")
+_UTC_TIME = "Time with a zone"
+#: Keys that describe how one file was written.
+_OF_THE_FILE = re.compile(
+    rb"ARROW:schema|dask_reduce\.file|content_defined_chunking|duckdb\..*bloom_filter"
+)
+#: Keys that describe all columns, in a form that is not edited here.
+_OF_THE_COLUMNS = re.compile(rb"(parquet\.)?avro\.schema|iceberg\.schema|huggingface|r")
+#: Spark's names for the types of hive keys and weights.
+_SPARK_TYPES = {"int64": "long", "double": "double", "string": "string", "date32[day]": "date"}
+
+
+@dataclass(frozen=True)
+class _Original:
+    """One file's footer."""
+
+    path: str
+    schema: pa.Schema
+    metadata: Mapping[bytes, bytes]
+    #: Pairs of a column and a logical type that it holds, at any depth.
+    logical_types: frozenset[tuple[str, str]]
+
+    @classmethod
+    def of(cls, file: File) -> "_Original":
+        def inspect(source: object) -> "_Original":
+            parquet = open_parquet(source)
+            schema = parquet.schema_arrow
+            metadata = (schema.metadata or {}) | (parquet.metadata.metadata or {})
+            types = frozenset(_logical_types(parquet))
+            return cls(file.path, schema.remove_metadata(), metadata, types)
+
+        return file.inspect(inspect)
+
+
+def _logical_types(parquet: pq.ParquetFile) -> Iterator[tuple[str, str]]:
+    for path, leaf in zip(parquet.reader.column_paths, parquet.schema, strict=True):
+        name = str(leaf.logical_type).partition("(")[0]
+        is_utc = name == "Time" and json.loads(leaf.logical_type.to_json())["isAdjustedToUTC"]
+        yield path[0], _UTC_TIME if is_utc else name
+    # Only the printed schema shows a group's logical type. A column is indented by two spaces.
+    _, *columns = re.split(r"\n  (?=required|optional|repeated)", str(parquet.schema))
+    for name, text in zip(parquet.schema_arrow.names, columns, strict=False):
+        if re.search(r" \(Variant\(\d+\)\) \{", text):
+            yield name, "Variant"
+
+
+class Originals:
+    """The footers of the files that are copied."""
+
+    def __init__(self, files: Sequence[File]) -> None:
+        self._files = for_each(files[0].fs, _Original.of, files)
+        self._fields: dict[str, list[pa.Field]] = {}
+        for file in self._files:
+            for field in file.schema:
+                self._fields.setdefault(field.name, []).append(field)
+
+    def require_writable(self, names: Collection[str]) -> None:
+        """Refuse a column whose type would mean something else in the copy."""
+        types = self._logical_types(names)
+        # Arrow's writer marks either all times of day in a file as UTC, or none.
+        has_local_times = any(type_ == "Time" for _, type_ in types)
+        refused = {
+            name: f"{type_}, beside one without" if type_ == _UTC_TIME else type_
+            for name, type_ in types
+            if (has_local_times if type_ == _UTC_TIME else not _WRITABLE.fullmatch(type_))
+        }
+        if refused:
+            listed = ", ".join(f"{name!r} ({type_})" for name, type_ in refused.items())
+            raise DataError(
+                f"A copy would change the meaning of {listed}, since Arrow cannot write that "
+                "Parquet type. Exclude each such column and keep the original, or first convert "
+                "it to text or numbers."
+            )
+
+    def has_utc_times(self, names: Collection[str]) -> bool:
+        """Whether the times of day in these columns have a zone, as DuckDB's TIMETZ does."""
+        return any(type_ == _UTC_TIME for _, type_ in self._logical_types(names))
+
+    def _logical_types(self, names: Collection[str]) -> list[tuple[str, str]]:
+        wanted = set(names)
+        return sorted({pair for f in self._files for pair in f.logical_types if pair[0] in wanted})
+
+    def unread_indexes(self, read: pa.Schema) -> list[pa.Field]:
+        """The levels of pandas' unnamed index that the reader leaves out."""
+        names = [n for n in filter(UNNAMED_INDEX.fullmatch, self._fields) if n not in read.names]
+        schemas = [pa.schema(f for f in file.schema if f.name in names) for file in self._files]
+        return list(unify([file.path for file in self._files], schemas).schema)
+
+    def with_indexes(self, names: Sequence[str], indexes: Sequence[str]) -> list[str]:
+        """`names` with each index level at the place that it has in the files."""
+        result, stored = list(names), list(self._fields)
+        for index in indexes:
+            later = set(stored[stored.index(index) :])
+            result.insert(next((i for i, n in enumerate(result) if n in later), len(result)), index)
+        return result
+
+    def described(self, schema: pa.Schema, written: Collection[str]) -> pa.Schema:
+        """`schema` with all the metadata that holds true of it. `written` have new values."""
+        fields = [self._field(field, field.name in written) for field in schema]
+        same = {f.name for f in schema if any(_is_like(o, f) for o in self._fields.get(f.name, ()))}
+        metadata = {
+            key: value
+            for key, value in self._files[0].metadata.items()
+            if all(file.metadata.get(key) == value for file in self._files)
+            and not _OF_THE_FILE.fullmatch(key)
+            and (same == {*schema.names} == {*self._fields} or not _OF_THE_COLUMNS.fullmatch(key))
+        }
+        for key, merge in ((b"pandas", _pandas), (b"geo", _geo), (SPARK_SCHEMA, _spark)):
+            try:
+                found = [
+                    (json.loads(file.metadata[key]), _alike(file.schema, schema))
+                    for file in self._files
+                    if key in file.metadata
+                ]
+                merged = merge(found, schema) if found else None
+            except DataError:
+                raise
+            except (ValueError, LookupError, TypeError, AttributeError):
+                continue  # the key holds something else, and is treated as any unknown key
+            metadata.pop(key, None)
+            if merged:
+                metadata[key] = json.dumps(merged).encode()
+        return pa.schema(fields, metadata)
+
+    def _field(self, field: pa.Field, written: bool) -> pa.Field:
+        stored = self._fields.get(field.name, [])
+        alike = [other for other in stored if _is_like(other, field)]
+        if not alike:
+            return pa.field(field.name, field.type)
+        agreed = {
+            key: value
+            for key, value in (alike[0].metadata or {}).items()
+            if all((other.metadata or {}).get(key) == value for other in alike)
+        }
+        nullable = written or len(stored) < len(self._files) or any(f.nullable for f in stored)
+        return pa.field(field.name, field.type, nullable, agreed or None)
+
+
+def _is_like(stored: pa.Field, field: pa.Field) -> bool:
+    """Whether a column has its file's type, but for the zone and unit given to int96 times."""
+    type_ = plain_type(stored.type)
+    return field.type in (type_, zoned := with_zone(type_, "UTC"), in_nanoseconds(zoned))
+
+
+def _alike(stored: pa.Schema, schema: pa.Schema) -> set[str]:
+    fields = {field.name: field for field in schema}
+    return {f.name for f in stored if f.name in fields and _is_like(f, fields[f.name])}
+
+
+#: For each file that has a key: its parsed value, and the columns that keep that file's type.
+_Found = Sequence[tuple[Any, set[str]]]
+
+
+def _pandas(found: _Found, schema: pa.Schema) -> dict[str, Any]:
+    names, entries, labels = set(schema.names), dict[str, Any](), dict[str, Any]()
+    for described, alike in found:
+        for entry in described["columns"]:
+            name = entry.get("field_name", entry["name"])
+            labels[name] = entry["name"]
+            if name in alike:
+                entries.setdefault(name, entry)
+    # The reader makes a column of a named range, and of an unnamed one beside a stored index.
+    indexes = [
+        [
+            level if isinstance(level, str) else str(level["name"] or "__index_level_0__")
+            for level in described["index_columns"]
+        ]
+        for described, _ in found
+    ]
+    levels: list[Any] = [
+        name for name in indexes[0] if name in names and all(name in i for i in indexes)
+    ]
+    for name in levels:
+        untyped = {"pandas_type": "object", "numpy_type": "object", "metadata": None}
+        entries.setdefault(name, {"name": labels.get(name, name), "field_name": name} | untyped)
+    first = found[0][0]
+    if not levels and all(d["index_columns"] == first["index_columns"] for d, _ in found):
+        levels = [i for i in first["index_columns"] if isinstance(i, dict) and not i["name"]]
+    merged = first | {"index_columns": levels, "columns": list(entries.values())}
+    if not names <= {*labels, *entries}:
+        # The labels of the other columns may be numbers or tuples, which an added name is not.
+        merged["column_indexes"] = []
+    return merged
+
+
+def _geo(found: _Found, schema: pa.Schema) -> dict[str, Any] | None:
+    """GeoParquet's metadata. A bounding box stays only if all files have the same one."""
+    columns: dict[str, Any] = {}
+    for described, alike in found:
+        for name in filter(alike.__contains__, described["columns"]):
+            new = described["columns"][name]
+            old = columns.get(name, new)
+            if any(old.get(k, "") != new.get(k, "") for k in ("crs", "encoding", "edges", "epoch")):
+                raise DataError(
+                    f"The files give the geometries of {name!r} different coordinate systems or "
+                    "encodings. Copy them apart, or exclude the column."
+                )
+            columns[name] = {key: value for key, value in old.items() if new.get(key) == value}
+            kinds = [old.get("geometry_types"), new.get("geometry_types")]
+            if kinds[0] != kinds[1]:  # an empty list means any kind
+                united = sorted({*kinds[0], *kinds[1]}) if all(kinds) else []
+                columns[name]["geometry_types"] = united
+    for column in columns.values():
+        with suppress(KeyError):
+            if column["covering"]["bbox"]["xmin"][0] not in schema.names:
+                del column["covering"]
+    if not columns:
+        return None
+    first = found[0][0]
+    primary = first["primary_column"] if first["primary_column"] in columns else next(iter(columns))
+    return first | {"primary_column": primary, "columns": columns}
+
+
+def _spark(found: _Found, schema: pa.Schema) -> dict[str, Any] | None:
+    """Spark reads only the columns that this lists, so it must list all or be left out."""
+    known = {f["name"]: f for d, alike in found for f in d["fields"] if f["name"] in alike}
+    for field in schema:
+        if field.name not in known:
+            if not (type_ := _SPARK_TYPES.get(str(field.type))):
+                return None
+            known[field.name] = {
+                "name": field.name,
+                "type": type_,
+                "nullable": True,
+                "metadata": {},
+            }
+    return found[0][0] | {"fields": [known[name] for name in schema.names]}

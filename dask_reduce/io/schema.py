@@ -1,0 +1,274 @@
+"""One schema for many files: the union of their columns, with types widened without loss.
+
+Columns that are stored in `key=value` folder names.
+"""
+
+import operator
+import os
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from dataclasses import field as dataclass_field
+from decimal import Decimal
+from typing import Any
+from urllib.parse import unquote
+
+import pyarrow as pa
+
+from dask_reduce.core.arrays import cast_times, uuid_text
+from dask_reduce.core.dtypes import CONFLICT, conflict_of, infinity, is_text, is_uuid
+from dask_reduce.core.frames import plain_type
+from dask_reduce.core.literals import array_of
+from dask_reduce.errors import DataError, ParameterError, first_line
+
+
+@dataclass(frozen=True)
+class Unified:
+    schema: pa.Schema
+    #: For each column, the file that gave it its type.
+    sources: Mapping[str, str]
+    #: Columns that no file has, each with the int96 column that it gives in nanoseconds.
+    twins: Mapping[str, str] = dataclass_field(default_factory=dict)
+
+    def conform(self, array: pa.Array, name: str, path: str) -> pa.Array:
+        """A file's column in the common type. Text may stay dictionary-encoded."""
+        wanted = self.schema.field(name).type
+        if array.type == wanted:
+            return array
+        if conflict := conflict_of(self.schema.field(name)):
+            raise DataError(conflict)
+        try:
+            if is_uuid(array.type) and is_text(wanted):
+                array = uuid_text(array)
+            if pa.types.is_dictionary(array.type) and is_text(wanted):
+                values = array.dictionary.cast(wanted)
+                return pa.DictionaryArray.from_arrays(array.indices, values, safe=False)
+            if array.null_count == len(array):
+                return pa.nulls(len(array), wanted)
+            if infinity(wanted) and infinity(array.type):
+                return cast_times(array, wanted)
+            return array.cast(wanted)
+        except pa.ArrowException as error:
+            raise DataError(
+                f"Column {name!r} is {array.type} in {path}, and does not fit the {wanted} that "
+                f"{self.sources[name]} calls for ({first_line(error)}). Rewrite one of them."
+            ) from error
+
+
+def with_zone(type_: pa.DataType, zone: str | None) -> pa.DataType:
+    """The type with each of its timestamps, at any depth, given `zone` if it has none.
+
+    A `zone` of None takes the zones away.
+    """
+    return _with_times(type_, lambda t: t if zone and t.tz else pa.timestamp(t.unit, zone))
+
+
+def in_nanoseconds(type_: pa.DataType) -> pa.DataType:
+    """The type with each of its timestamps, at any depth, in nanoseconds."""
+    return _with_times(type_, lambda t: pa.timestamp("ns", t.tz))
+
+
+def _with_times(type_: pa.DataType, change: Callable[[pa.DataType], pa.DataType]) -> pa.DataType:
+    def inner(field: pa.Field) -> pa.Field:
+        return field.with_type(_with_times(field.type, change))
+
+    if pa.types.is_timestamp(type_):
+        return change(type_)
+    if pa.types.is_fixed_size_list(type_):
+        return pa.list_(inner(type_.value_field), type_.list_size)
+    if pa.types.is_struct(type_):
+        return pa.struct(map(inner, type_))
+    if pa.types.is_map(type_):
+        return pa.map_(inner(type_.key_field), inner(type_.item_field), type_.keys_sorted)
+    if pa.types.is_large_list(type_):
+        return pa.large_list(inner(type_.value_field))
+    return pa.list_(inner(type_.value_field)) if pa.types.is_list(type_) else type_
+
+
+def unify(
+    paths: Sequence[str],
+    schemas: Sequence[pa.Schema],
+    empty: Sequence[set[str]] = (),
+    defer_conflicts: bool = False,
+) -> Unified:
+    """`empty` lists, for each file, the columns whose type need not count as they hold no value.
+
+    With `defer_conflicts`, a column that no one type can hold is an error only once it is used.
+    """
+    conflicts: dict[str, str] = {}
+    types: dict[str, pa.DataType] = {}
+    sources: dict[str, str] = {}
+    fallbacks: dict[str, pa.DataType] = {}
+    spellings: dict[str, str] = {}
+    previous = None
+    for i, (path, schema) in enumerate(zip(paths, schemas, strict=True)):
+        if previous is not None and not empty and schema.equals(previous):
+            continue
+        previous = schema
+        for name, type_ in zip(schema.names, map(plain_type, schema.types), strict=True):
+            other = spellings.setdefault(name.casefold(), name)
+            if other != name and name not in types and other not in schema.names:
+                raise DataError(
+                    f"Column {other!r} in {sources[other]} is spelled {name!r} in {path}. "
+                    "Rewrite one of them."
+                )
+            if empty and name in empty[i]:
+                fallbacks.setdefault(name, type_)
+                type_ = pa.null()
+            known = types.get(name, pa.null())
+            wider = known if known == type_ else _widened(known, type_)
+            if wider is None:
+                conflicts.setdefault(
+                    name,
+                    f"Column {name!r} is {known} in {sources[name]} but {type_} in {path}, and "
+                    "no type holds both without loss. Rewrite one of them, or read only the "
+                    "other columns.",
+                )
+                if not defer_conflicts:
+                    raise DataError(conflicts[name])
+            elif name not in types or wider != known:
+                types[name], sources[name] = wider, path
+    types |= {name: type_ for name, type_ in fallbacks.items() if types[name] == pa.null()}
+    fields = (
+        pa.field(name, pa.null(), metadata={CONFLICT: os.fsencode(conflicts[name])})
+        if name in conflicts
+        else pa.field(name, type_)
+        for name, type_ in types.items()
+    )
+    return Unified(pa.schema(fields), sources)
+
+
+def repairs(unified: Unified, schemas: Sequence[pa.Schema]) -> tuple[str, ...]:
+    """What it took to give the files one schema, in words."""
+    if all(schema.equals(schemas[0]) for schema in schemas):
+        return ()
+    conflicts = {f.name: conflict for f in unified.schema if (conflict := conflict_of(f))}
+    seen = Counter((field.name, plain_type(field.type)) for schema in schemas for field in schema)
+    present, made = Counter[str](), [*conflicts.values()]
+    for (name, type_), files in seen.items():
+        present[name] += files
+        if type_ != (wanted := unified.schema.field(name).type) and name not in conflicts:
+            made.append(f"{name!r} is {type_} in {files:,} of the files, and is read as {wanted}.")
+    return (
+        *made,
+        *(
+            f"{name!r} is absent from {len(schemas) - files:,} of the files, and is null there."
+            for name, files in present.items()
+            if files < len(schemas)
+        ),
+    )
+
+
+def _widened(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
+    if pa.types.is_null(first) or pa.types.is_null(second):
+        return second if pa.types.is_null(first) else first
+    pair = [t.value_type if pa.types.is_dictionary(t) else t for t in (first, second)]
+    if any(map(is_uuid, pair)) and any(map(is_text, pair)):
+        return pa.large_string()
+    decimal, floating = (
+        [bool(re.search(rf"(^|: ){name}", str(t))) for t in pair]
+        for name in ("decimal", "(halffloat|float|double)")
+    )
+    if sum(decimal) == 1 and any(floating):
+        return None  # Arrow would round the decimals
+    if all(pa.types.is_timestamp(t) and t.tz for t in pair) and first.tz != second.tz:
+        pair = [pa.timestamp(t.unit, "UTC") for t in pair]
+    if any(map(pa.types.is_integer, pair)) and any(map(pa.types.is_floating, pair)):
+        return pa.float64()
+    try:
+        schemas = [pa.schema({"": type_}) for type_ in pair]
+        return pa.unify_schemas(schemas, promote_options="permissive").types[0]
+    except pa.ArrowException:
+        return None
+
+
+#: Holds every key that `is_numeral` accepts.
+NUMERAL_TYPE = pa.decimal128(38, 18)
+_NULL = "__HIVE_DEFAULT_PARTITION__"
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+_DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")
+_NUMERAL = re.compile(r"-?[0-9]{1,20}(\.[0-9]{1,18})?")
+#: A year and then smaller units, as in 2024-01, 2024-W05, 2024Q1 and 2024-01-31 23:00:00.
+_PERIOD = re.compile(r"[0-9]{4}([-_/.:T ]?[HMQW]?[0-9])+Z?")
+
+
+def split_keys(path: str, root: str) -> tuple[str, dict[str, str | None]]:
+    """The folder above a file's keys; and the keys below `root`, or that `root` ends with."""
+    folders = path.split("/")[:-1]
+    start = min(len(root.rstrip("/").split("/")), len(folders))
+    while start and "=" in folders[start - 1]:
+        start -= 1
+    keyed = [i for i in range(start, len(folders)) if "=" in folders[i]]
+    pairs = (folders[i].split("=", 1) for i in keyed)
+    keys = {unquote(key): None if value == _NULL else unquote(value) for key, value in pairs}
+    return "/".join(folders[: min(keyed, default=len(folders))]), keys
+
+
+def key_texts(keys: Sequence[Mapping[str, str | None]]) -> dict[str, pa.Array]:
+    """Each key's text for each file."""
+    names = dict.fromkeys(name for of_file in keys for name in of_file)
+    return {name: pa.array([of_file.get(name) for of_file in keys], pa.string()) for name in names}
+
+
+def converted(texts: pa.Array, type_: pa.DataType) -> pa.Array:
+    """A key in the given type. Raises `ValueError` if that cannot hold one of its values."""
+    encoded = texts.dictionary_encode()
+    return array_of(encoded.dictionary.to_pylist(), type_).take(encoded.indices)
+
+
+def inferred(texts: pa.Array) -> pa.Array:
+    """A key as integers or dates if all of its values read back the same, so 007 stays text."""
+    for pattern, type_ in ((_INTEGER, pa.int64()), (_DATE, pa.date32())):
+        if all(map(pattern.fullmatch, _distinct(texts))):
+            with suppress(ValueError):  # 2024-02-30
+                return converted(texts, type_)
+    return texts
+
+
+def is_numeral(text: str) -> bool:
+    return bool(_NUMERAL.fullmatch(text))
+
+
+def in_order(texts: pa.Array) -> tuple[str, ...] | None:
+    """A text key's values from first to last, if they are numbers or periods of one form."""
+    values = _distinct(texts)
+    if all(map(is_numeral, values)):
+        return tuple(sorted(values, key=Decimal))
+    forms = {re.sub("[0-9]+", "0", value) for value in values}
+    if len(forms) > 1 or not all(map(_PERIOD.fullmatch, values)):
+        return None
+    return tuple(sorted(values, key=_numbers_in))
+
+
+def check_comparison(
+    name: str, keys: Sequence[str], compare: Callable[[Any, Any], bool], texts: set[str]
+) -> None:
+    """Raise if a text picks other folders as text than as the number or period that it spells.
+
+    `keys` come from `in_order`. Either reading may be meant: "2" is above "10" as the start of a
+    postcode, but not as a month. A text that is one of the keys equals only that key.
+    """
+    numerals = all(map(is_numeral, keys))
+    meaning: Callable[[str], Any] = Decimal if numerals else _numbers_in
+    meanings = {key: meaning(key) for key in keys}
+    if compare is operator.eq:
+        texts = texts - set(keys)
+    for text in sorted(filter((_NUMERAL if numerals else _PERIOD).fullmatch, texts)):
+        meant = meaning(text)
+        for key in (k for k in keys if compare(k, text) != compare(meanings[k], meant)):
+            remedy = f"the number {meant}" if numerals else "text as the folders write it"
+            raise ParameterError(
+                f"The folder key {name!r} is text, and {key!r} compares with {text!r} one way as "
+                f"text and another as a {'number' if numerals else 'period'}. "
+                f"Filter with {remedy}, or list the folders' own values with 'in'."
+            )
+
+
+def _numbers_in(period: str) -> list[int]:
+    return [*map(int, re.findall("[0-9]+", period))]
+
+
+def _distinct(texts: pa.Array) -> list[str]:
+    return texts.drop_null().unique().to_pylist()

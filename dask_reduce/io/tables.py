@@ -1,0 +1,186 @@
+"""Folders whose log, not their files, says what the table holds.
+
+Which files Spark's streaming sink, or Databricks' transactional writer, has committed.
+
+Both write their files in view and record the finished ones apart. A failed or retried task leaves
+files whose rows are incomplete or are there twice.
+"""
+
+import json
+import os
+import posixpath
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from urllib.parse import unquote
+
+from dask_reduce.errors import OutputError, SourceError, first_line
+from dask_reduce.io.stores import Url, for_each
+
+_OWN_LIBRARY = "Open it with its own library, and pass that as an Arrow dataset or table."
+TABLE_MARKERS = {
+    "_delta_log": ("a Delta", "Pass deltalake.DeltaTable(path).to_pyarrow_dataset() instead."),
+    "metadata": ("an Iceberg", _OWN_LIBRARY),
+    ".hoodie": ("a Hudi", _OWN_LIBRARY),
+}
+#: The folders of a transactional Hive table, which are numbered by write.
+_HIVE_WRITE = re.compile(r"(base|(delete_)?delta_[0-9]{7,})_[0-9]{7,}(_[0-9]{4})?(_v[0-9]+)?")
+
+
+def refuse_hive_transactions(folder: Url, subfolders: Iterable[str]) -> None:
+    if any(map(_HIVE_WRITE.fullmatch, subfolders)):
+        raise SourceError(
+            f"{folder} is a transactional Hive table; read as plain files, it would bring back "
+            "replaced and aborted rows. Export it with Hive or Spark."
+        )
+
+
+def refuse_table_formats(folders: Iterable[Url], checked: set[str]) -> None:
+    """Look above `folders` too: a partition of such a table is no safer to read than the whole."""
+    if unchecked := with_parents(folders, checked):
+        for_each(unchecked[0].fs, refuse_table_format, unchecked)
+
+
+def refuse_table_format(folder: Url) -> None:
+    if marker := _marker_in(folder):
+        name, advice = TABLE_MARKERS[marker]
+        raise SourceError(
+            f"{folder} is {name} table; read as plain Parquet, it would bring back deleted "
+            f"rows. {advice}"
+        )
+
+
+def refuse_output_in_table(output: Url) -> None:
+    folders = with_parents([output.parent], set())
+    for folder, marker in zip(folders, for_each(output.fs, _marker_in, folders), strict=True):
+        if marker:
+            raise OutputError(
+                f"{output} is inside {folder}, {TABLE_MARKERS[marker][0]} table, whose cleaning "
+                "deletes the files that its log does not list. Write to another folder."
+            )
+
+
+def with_parents(folders: Iterable[Url], checked: set[str]) -> list[Url]:
+    """The folders and all above them that are not yet in `checked`, which gains them."""
+    unchecked = []
+    given = dict.fromkeys(folders)
+    local = (folder for folder in given if folder.is_local)
+    # A link hides the folders above its target.
+    for folder in (*given, *(Url(f.fs, os.path.realpath(f.location)) for f in local)):
+        while folder.location.strip("/") and not folder.is_web and str(folder) not in checked:
+            checked.add(str(folder))
+            unchecked.append(folder)
+            folder = folder.parent
+    return unchecked
+
+
+def _marker_in(folder: Url) -> str | None:
+    for marker in TABLE_MARKERS:
+        with suppress(PermissionError):
+            if (log := folder / marker).is_dir() and (
+                marker != "metadata" or any(".metadata.json" in e.name for e in log.iterdir())
+            ):
+                return marker
+    return None
+
+
+STREAM_LOG = "_spark_metadata"
+TRANSACTION_MARKER = re.compile(r"_(started|committed)_(.+)")
+TRANSACTION_IN_NAME = re.compile(r"-tid-([0-9]+)-")
+_BATCH = re.compile(r"([0-9]+)(\.compact)?")
+
+
+def outside_stream_log(
+    table: Url, names: Collection[str], is_wanted: Callable[[str], bool]
+) -> set[str]:
+    """Those of the files below `table` that its `_spark_metadata` does not list."""
+    log = table / STREAM_LOG
+    batches = sorted(
+        (int(batch[1]), bool(batch[2]), entry.name)
+        for entry in log.iterdir()
+        if (batch := _BATCH.fullmatch(entry.name))
+    )
+    # A compacted batch repeats all that came before it.
+    first = max((number for number, compact, _ in batches if compact), default=0)
+    current = {number: log / name for number, _, name in batches if number >= first}
+    if gap := set(range(first, first + len(current))) - current.keys():
+        raise SourceError(
+            f"{log} lacks batch {min(gap)}, so it cannot tell which files were committed. "
+            "Restore it, or delete that folder to read every file."
+        )
+    logged = [path for paths in for_each(log.fs, _added, list(current.values())) for path in paths]
+    below = {name for name in names if name.startswith(f"{table.location}/")}
+    committed = {_moved_to(table, path, below) for path in logged}
+    _require_present(table, set(filter(is_wanted, committed - below)))
+    return below - committed
+
+
+def _added(batch: Url) -> list[str]:
+    content = batch.read_bytes()
+    with _parsing(batch):
+        version, *lines = content.decode().splitlines()
+        if version != "v1":
+            raise ValueError("only version v1 is known")
+        entries = map(json.loads, filter(None, lines))
+        return [unquote(entry["path"]) for entry in entries if entry.get("action") != "delete"]
+
+
+def _moved_to(table: Url, path: str, present: Collection[str]) -> str:
+    """The log holds the URL that a file was written to, and the table may have moved since."""
+    parts = path.split("/")
+    start = len(parts) - 1
+    while start and "=" in parts[start - 1]:
+        start -= 1
+    # The table's own folder may be named like a partition.
+    places = [(table / "/".join(parts[i:])).location for i in range(start, len(parts))]
+    likely = places[min("=" in table.name, len(places) - 1)]
+    return next((place for place in places if place in present), likely)
+
+
+def outside_transactions(
+    folder: Url, markers: Collection[str], names: Collection[str], is_wanted: Callable[[str], bool]
+) -> set[str]:
+    """Those of the files in `folder` that its `_committed_*` files removed or never added."""
+    commits = [folder / marker for marker in markers if marker.startswith("_committed_")]
+    changes = for_each(folder.fs, _changes, commits)
+    added, removed = ({name for change in changes for name in change[i]} for i in (0, 1))
+    transactions = {marker.split("_", 2)[2] for marker in markers}
+    stale = removed & set(names)
+    for name in sorted(set(names) - added - removed):
+        if not (writer := TRANSACTION_IN_NAME.search(posixpath.basename(name))):
+            raise SourceError(
+                f"{Url(folder.fs, name)} is in no _committed_ file of its folder, so it may be "
+                "left from a failed job. Move it out, or delete the _started_ and _committed_ "
+                "files to read every file."
+            )
+        if writer[1] in transactions:  # VACUUM deletes the markers of old, finished transactions
+            stale.add(name)
+    if not any(marker.startswith("_committed_vacuum") for marker in markers):
+        _require_present(folder, set(filter(is_wanted, added - removed - set(names))))
+    return stale
+
+
+def _changes(commit: Url) -> list[list[str]]:
+    content = commit.read_bytes()
+    with _parsing(commit):
+        record = json.loads(content)
+        return [[(commit.parent / n).location for n in record[k]] for k in ("added", "removed")]
+
+
+def _require_present(table: Url, missing: Collection[str]) -> None:
+    if missing:
+        raise SourceError(
+            f"{Url(table.fs, min(missing))} was committed to {table}, but is not there. Restore "
+            "it, or read the folders that are complete."
+        )
+
+
+@contextmanager
+def _parsing(record: Url) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise SourceError(
+            f"{record} cannot be read ({first_line(error)}), so it cannot tell which files were "
+            "committed. Wait for the job that writes it, or repair it."
+        ) from error

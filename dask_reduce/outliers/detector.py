@@ -1,0 +1,237 @@
+"""A verdict on every row of a batch, and the step that drops or flags by it.
+
+From the reference sample to a judge: the method, its threshold, and the classes to spare.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from scipy.special import betaincinv
+
+from dask_reduce.base.target import Target
+from dask_reduce.core.arrays import numbers_of
+from dask_reduce.core.batch import Batch, one_chunk
+from dask_reduce.core.dtypes import FLAT, NUMBERS, Kind, is_text, kind_of, require
+from dask_reduce.engine.step import Edit, Step
+from dask_reduce.errors import DataError, InputTypeError, ParameterError
+from dask_reduce.outliers.knn import Neighbours
+from dask_reduce.outliers.reference import Numbers, Residuals, class_codes, classes_of, offsets
+from dask_reduce.outliers.regression import Linear
+from dask_reduce.outliers.subgroups import MISSING, VALUE, Groups
+
+
+@dataclass(frozen=True)
+class Judge:
+    model: Linear | Neighbours
+    threshold: float
+    #: What a numeric target is measured from. None if the model compares classes.
+    origin: Any
+    #: The target's classes, if it has any.
+    classes: Sequence[Any]
+    #: Where given, only rows of the classes with these codes may be outliers.
+    exposed: Sequence[int] | None = None
+    groups: Groups = field(default_factory=Groups)
+
+    def target_values(self, batch: Batch, target: str) -> np.ndarray:
+        """Class codes, or offsets from `origin`; NaN where there is none."""
+        if self.origin is None:
+            return class_codes(batch.stored(target), self.classes)
+        return offsets(batch, [target], [self.origin])[0]
+
+    def residuals(self, batch: Batch, target: str) -> Residuals:
+        values = self.target_values(batch, target)
+        residuals = self.model.residuals(batch, values)
+        residuals.values[np.isnan(values)] = np.nan
+        return residuals
+
+    def verdict(self, batch: Batch, target: str) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's score, NaN where it cannot be judged, and whether it is an outlier."""
+        residuals = self.residuals(batch, target)
+        scores = residuals.scores()
+        if self.groups.groups and len(rows := np.flatnonzero(scores >= self.threshold)):
+            scores[rows] = self.groups.scores(batch.take(rows), residuals.take(rows))
+        if self.origin is not None:
+            numbers, valid, finite = numbers_of(batch, target)
+            if not finite:
+                scores[np.isinf(numbers) & (valid if len(valid) else True)] = np.inf
+        outliers = scores >= self.threshold
+        if self.exposed is not None and len(rows := np.flatnonzero(outliers)):
+            codes = class_codes(batch.stored(target).take(rows), self.classes)
+            outliers[rows] = np.isin(codes, self.exposed)
+        return scores, outliers
+
+
+@dataclass
+class Judging(Step):
+    """Drops the outliers, or marks them in the column `flag`; and writes the column `score`."""
+
+    judge: Judge
+    target: str
+    flag: str | None
+    score: str | None
+    #: Whether the target column was added only for this step.
+    borrowed: bool = False
+    #: The target of the whole table, if it is no column.
+    attached: pa.Array | None = None
+
+    def __post_init__(self) -> None:
+        names = [*self.judge.model.names, *(c.column for c in self.judge.groups.conditions)]
+        self.reads = list(dict.fromkeys([*names, *[self.target] * (self.attached is None)]))
+        self.writes = [name for name in (self.flag, self.score) if name is not None]
+        self.keeps_rows = self.flag is not None
+
+    def output(self, schema: pa.Schema) -> pa.Schema:
+        require(schema, self.judge.model.names, NUMBERS)
+        for column, part, _ in self.judge.groups.conditions:
+            require(schema, column, tuple(Kind) if part in (VALUE, MISSING) else (Kind.TIME,))
+        labelled = schema
+        if self.attached is not None:
+            labelled = pa.schema([(self.target, self.attached.type)])
+        require(labelled, self.target, FLAT if self.judge.origin is None else NUMBERS)
+        self._check_classes(labelled.field(self.target))
+        if self.borrowed:
+            schema = schema.remove(schema.get_field_index(self.target))
+        for name, type_ in ((self.flag, pa.bool_()), (self.score, pa.float64())):
+            if name in schema.names:
+                raise DataError(f"There is already a column {name!r}. Choose another name.")
+            schema = schema if name is None else schema.append(pa.field(name, type_))
+        return schema
+
+    def _check_classes(self, field: pa.Field) -> None:
+        """Classes of another type would all count as unseen, and so all be kept."""
+        texts = {isinstance(label, str) for label in self.judge.classes}
+        number = kind_of(field) is Kind.NUMBER
+        if (is_text(field.type) and texts == {False}) or (number and texts == {True}):
+            raise InputTypeError(
+                f"The target holds {field.type}, but in fit it had classes such as "
+                f"{self.judge.classes[0]!r}. Give it the same type."
+            )
+
+    def edit(self, batch: Batch, state: Any) -> Edit:
+        verdict = functools.cache(lambda: self.judge.verdict(self._labelled(batch), self.target))
+        kept = None if self.keeps_rows else np.flatnonzero(~verdict()[1])
+        return Edit(kept, functools.partial(self._column, verdict, kept))
+
+    def _labelled(self, batch: Batch) -> Batch:
+        if self.attached is None:
+            return batch
+        values = self.attached.slice(batch.start, batch.num_rows)
+        return Batch(
+            batch.schema,
+            batch.num_rows,
+            lambda name: values if name == self.target else batch.stored(name),
+        )
+
+    def _column(self, verdict: Callable[[], Any], kept: np.ndarray | None, name: str) -> pa.Array:
+        scores, outliers = verdict()
+        if name == self.flag:
+            return pa.array(outliers)
+        return pa.array(scores if kept is None else scores[kept], from_pandas=True)
+
+
+_DEVIATIONS = 4.0
+_CERTAINTY = 0.95
+#: Scores that neither clean nor wrong rows often have, in deviations and in shares of neighbours.
+_DOUBTFUL_DEVIATIONS, _DOUBTFUL_SHARES = (3, 6), (0.4, 0.6)
+
+
+class Settings(NamedTuple):
+    method: str
+    threshold: float | None
+    n_neighbors: int
+    n_components: float
+
+
+def learn(
+    rows: pa.Table, names: Sequence[str], target: str, settings: Settings
+) -> tuple[str, Judge]:
+    """The method that suits `settings` and the rows, and its judge."""
+    column, method = one_chunk(rows[target]), settings.method
+    seen = Target.of_column(target, column)
+    discrete = method == "knn_class" or seen.has_classes
+    if method == "auto" and not discrete and seen.is_discrete:
+        discrete = _unordered(Numbers.of(rows, names).varying(), column, settings.n_neighbors)
+    classes = classes_of(seen) if discrete else []
+    if discrete and method in ("auto", "knn_class"):
+        return "knn_class", _of_classes(rows, names, target, classes, settings)
+    numbers = Numbers.of(rows, [target])
+    finite = ~np.isnan(numbers.values[:, 0])
+    if not finite.any():
+        raise DataError(f"The target {target!r} has no finite value. Choose another target.")
+    rows, values = rows.filter(finite), numbers.values[finite, 0]
+    features = Numbers.of(rows, names).varying()
+    model: Linear | Neighbours
+    if method == "auto":
+        model = _better(features, values, Batch.of(rows, rows.schema), settings.n_neighbors)
+        method = "regression" if isinstance(model, Linear) else "knn_target"
+    elif method == "knn_target":
+        model = Neighbours.fit(features, values, settings.n_neighbors, classes=False)
+    else:
+        kept = settings.n_components if method == "pca_regression" else None
+        model = Linear.fit(features, values, kept)
+    threshold = float(settings.threshold or _DEVIATIONS)
+    return method, Judge(model, threshold, numbers.origins[0], classes)
+
+
+def _unordered(features: Numbers, target: pa.Array, count: int) -> bool:
+    """Whether neighbours often have the same target, but otherwise hardly a closer one."""
+    ranks = pc.rank(target, tiebreaker="dense").to_numpy().astype(float)
+    model = Neighbours.fit(features, ranks, count, classes=True)
+    near = np.abs(model.search.targets_near(model.places.T, ranks, count) - ranks[:, None])
+    chance = np.abs(ranks - np.random.default_rng(0).permutation(ranks))
+    if np.mean(near == 0) < max(2 * np.mean(chance == 0), 0.25):
+        return False
+    return not near.any() or np.median(near[near > 0]) > np.median(chance[chance > 0]) / 2
+
+
+def _of_classes(
+    rows: pa.Table, names: Sequence[str], target: str, classes: list[Any], settings: Settings
+) -> Judge:
+    threshold = settings.threshold
+    if threshold is not None and threshold > 1:
+        raise ParameterError(
+            f"For classes, threshold is a share of the neighbours, at most 1, not {threshold!r}."
+        )
+    codes = class_codes(one_chunk(rows[target]), classes)
+    features = Numbers.of(rows, names).varying()
+    model = Neighbours.fit(features, codes, settings.n_neighbors, classes=True)
+    if threshold is None:
+        # Where classes overlap, sound rows too lie among others, so more must disagree.
+        scores = model.residuals(Batch.of(rows, rows.schema), codes).scores()
+        low, high = _DOUBTFUL_SHARES
+        sizes = np.bincount(codes.astype(int))
+        torn = np.bincount(codes.astype(int), (scores >= low) & (scores <= high)) / sizes
+        overlap = np.average(torn, weights=np.minimum(sizes, 10 * model.count))
+        threshold = min(round(0.65 + 2.5 * overlap, 2), 1)
+    return Judge(model, float(threshold), None, classes)
+
+
+def _better(features: Numbers, target: np.ndarray, rows: Batch, count: int) -> Linear | Neighbours:
+    """The regression, unless neighbours predict better or its noise has long tails."""
+    if len(target) <= count:
+        return Linear.fit(features, target, None)
+    neighbours = Neighbours.fit(features, target, count, classes=False)
+    try:
+        linear = Linear.fit(features, target, None)
+    except DataError:  # too few rows for the columns
+        return neighbours
+    scores, (low, high) = linear.residuals(rows, target).scores(), _DOUBTFUL_DEVIATIONS
+    doubtful = np.count_nonzero((scores >= low) & (scores < high))
+    close = neighbours.scale is not None and linear.scale <= 1.2 * neighbours.scale
+    return linear if close and doubtful <= 2 + 0.02 * len(target) else neighbours
+
+
+def class_losses(
+    codes: np.ndarray, outliers: np.ndarray, most: float, sampled: bool
+) -> dict[str, np.ndarray]:
+    """Each class's rows, its share of outliers, and whether it might lose more than `most`."""
+    rows = np.bincount(codes)
+    worst = share = np.bincount(codes, outliers) / rows
+    if sampled:  # Clopper and Pearson's upper bound
+        worst = np.nan_to_num(betaincinv(share * rows + 1, (1 - share) * rows, _CERTAINTY), nan=1)
+    return {"rows": rows, "share": share, "protected": worst > most}

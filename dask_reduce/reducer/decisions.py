@@ -1,0 +1,94 @@
+"""What the main job does with each column, and why."""
+
+import fnmatch
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+
+from dask_reduce.core.dtypes import as_names, unknown_column
+from dask_reduce.reducer.survey import may_identify
+from dask_reduce.selection.redundancy import stand_ins
+from dask_reduce.summaries.covariance import CrossProducts
+from dask_reduce.summaries.profile import ColumnProfile
+from dask_reduce.summaries.weighted_points import Points
+
+_IDENTIFIER_SHARE = 0.95
+_LEAST_EVIDENCE = 20  # rows; fewer can be all distinct, or in line, by chance
+_LEAST_CORRELATION = 0.995
+_ACTIONS = ("kept", "binned", "compressed", "dropped")
+
+
+@dataclass(frozen=True)
+class Fate:
+    #: One of `_ACTIONS`.
+    action: str
+    #: A fixed word or two, for programs.
+    reason: str
+    #: The evidence, for people.
+    detail: str = ""
+    #: The column that stands in for a redundant one.
+    substitute: str | None = None
+
+
+def require_consistent(
+    fates: pd.DataFrame, binned: Collection[str], compressed: Collection[Any] | None
+) -> None:
+    """Refuse a loaded plan's fates, if applying them would silently lose a column."""
+    possible = {"binned": binned, "compressed": {*map(str, compressed or ())}}
+    for name, action in fates["action"].items():
+        if action not in _ACTIONS:
+            raise ValueError(f"the action of {name!r} is {action!r}, not one of {_ACTIONS}")
+        if action in possible and name not in possible[action]:
+            raise ValueError(f"{name!r} is {action}, but nothing says how")
+    if fates.index.has_duplicates:
+        raise ValueError("a column is listed twice")
+
+
+def matching(schema: pa.Schema, patterns: Any) -> set[str]:
+    """The columns that names or glob patterns stand for. One that matches nothing is a typo."""
+    found = set()
+    for pattern in as_names(patterns):
+        names = (
+            [pattern]
+            if pattern in schema.names
+            else [name for name in schema.names if fnmatch.fnmatchcase(name, pattern)]
+        )
+        if not names:
+            raise unknown_column(pattern, schema.names)
+        found.update(names)
+    return found
+
+
+def uninformative(column: ColumnProfile, points: Points | None, rows: int) -> Fate | None:
+    """The fate of a constant or identifier-like column."""
+    sizes = column.sizes(rows, points)
+    count, distinct = sizes["count"], sizes["distinct"]
+    if sizes["nulls"] == rows:
+        return Fate("dropped", "constant", "all null")
+    # One value beside nulls is a flag, and so not constant.
+    if distinct == 1 and count == rows:
+        return Fate("dropped", "constant", "one value")
+    if (
+        may_identify(column.field)
+        and count >= _LEAST_EVIDENCE
+        and distinct >= _IDENTIFIER_SHARE * count
+    ):
+        about = "" if sizes["exact"] else "about "
+        return Fate("dropped", "identifier", f"{about}{distinct:,} distinct in {count:,} values")
+    return None
+
+
+def redundant(products: CrossProducts, points: Mapping[str, Points]) -> dict[str, Fate]:
+    """The columns in `points` that an earlier or more complete one predicts almost exactly."""
+    position = {name: i for i, name in enumerate(products.columns)}
+    counts = products.expanded().counts.diagonal()
+    order = sorted(filter(position.__contains__, points), key=lambda n: -counts[position[n]])
+    # Where only one of the two is null, that gap may itself tell something.
+    found = stand_ins(products, order, points, _LEAST_CORRELATION, _LEAST_EVIDENCE, same_gaps=True)
+    return {
+        name: Fate("dropped", "redundant", f"correlation {correlation:.4f} with {other}", other)
+        for name, (other, correlation) in found.items()
+    }

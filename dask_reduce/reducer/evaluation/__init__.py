@@ -1,0 +1,1 @@
+"""Training models on reduced rows, and scoring them on held-out rows."""

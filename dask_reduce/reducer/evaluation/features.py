@@ -1,0 +1,225 @@
+"""How the judge reads each column, and which columns may be binned."""
+
+import io
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from dask_reduce.binning.base import Binner
+from dask_reduce.binning.bins import Bins
+from dask_reduce.binning.representatives import bin_means
+from dask_reduce.core.arrays import is_infinite, on_axis
+from dask_reduce.core.dtypes import Kind, is_bytes, is_text, kind_of, tick
+from dask_reduce.core.grouping import canonical
+from dask_reduce.models.inputs import FROM_TEXT, Form, Input, spelled
+from dask_reduce.summaries.weighted_points import Points
+
+_LEAST_EVIDENCE, _FEW_TEXTS = 20, 16  # values
+#: Shares of a column's values that are distinct: from these on, most or nearly all never repeat.
+_MOSTLY_DISTINCT, _ALL_DISTINCT = 0.5, 0.95
+_AMOUNT = r"^\s*[^\w\s]{0,3}\s*\d[\d,.]*([eE][-+]?\d+)?\s*[^\d\s]{0,4}\s*$"
+_TOKEN = r"^[\w.:#+=-]{1,64}$"
+_SENTENCE = r"\S+\s+\S+\s+\S+\s+\S+"
+_ISO_DATE = r"^\d{4}[-/]\d\d[-/]\d\d($|[T ])"
+_DATE = r"^(\d{4}[-/]\d\d($|[-/]\d)|\d\d?[-/.]\d\d?[-/.]\d{4})"
+_LONGEST_KEY = 32  # bytes
+_CODE_NAME = re.compile(r"(?i:(^|[\W_])(id|code|key|zip|nbr))$|[a-z](Id|ID|Code)$")
+_CLOCK_NAME = re.compile(r"(?i:(^|[\W_])(date|timestamp|epoch|ts|at))$|[a-z](Date|At)$")
+#: Numbers that are likely times: 2024, 202401, 20240131, 20240131235959, and Unix times.
+_CLOCKS = [
+    *((1990 * unit, 2100 * unit) for unit in (1, 1e2, 1e4, 1e10)),
+    (1900e4, 2100e4),
+    *((1e9 * unit, 2.2e9 * unit) for unit in (1, 1e3, 1e6, 1e9)),
+]
+_WEIGHED_ROWS = 30_000
+
+
+@dataclass(frozen=True, eq=False)
+class Feature:
+    name: str
+    #: Empty if the judge cannot use the column.
+    inputs: tuple[Input, ...]
+    #: What a row of it takes in Parquet.
+    row_bytes: float
+    #: Its distribution, if it may be binned.
+    points: Points | None = None
+    #: Whether nearly every row has a value of its own, which says nothing of copies.
+    unique: bool = False
+    #: Whether it holds times, so that later rows will lie beyond all of today's values.
+    clock: bool = False
+    #: Whether it holds whole numbers that repeat.
+    may_be_codes: bool = False
+
+    def bins(self, count: int, rule: type[Binner]) -> Bins:
+        assert self.points is not None
+        cuts = rule(count).cuts_for(self.points)
+        return Bins(cuts, bin_means(self.points, cuts))
+
+
+@dataclass(frozen=True)
+class Column:
+    """What is known of a column: a sample of it, and figures from all rows."""
+
+    name: str
+    sample: pa.Array
+    points: Points | None
+    #: The share of its values that are distinct.
+    variety: float
+    derived: bool = False
+
+    def input(self, form: Form, origin: float = 0, unit: float = 1) -> Input:
+        ticks = tick(self.sample.type) if pa.types.is_temporal(self.sample.type) else None
+        return Input(self.name, form, origin, unit, ticks, self.derived)
+
+
+def feature_of(column: Column, categorical: bool, exact: bool) -> Feature:
+    size, kind = parquet_bytes(column.sample), kind_of(pa.field("", column.sample.type))
+    values = canonical(column.sample).drop_null()
+    unique = column.variety >= _ALL_DISTINCT and len(values) >= _LEAST_EVIDENCE
+    if categorical or not len(values):
+        form: Form = "category" if categorical or kind is Kind.CATEGORY else "number"
+        return Feature(column.name, (column.input(form),), size, unique=unique)
+    if kind is Kind.CATEGORY:
+        clock = _share(values, _DATE) >= 0.5
+        return Feature(column.name, _category_inputs(column, values), size, None, unique, clock)
+    numbers = on_axis(values)[0]
+    numbers = numbers[~is_infinite(numbers, values.type)]
+    inputs = (column.input("number", *_origin_and_unit(numbers, kind is Kind.TIME)),)
+    if kind is Kind.TIME:
+        type_ = column.sample.type
+        clock = pa.types.is_timestamp(type_) or pa.types.is_date(type_)
+        return Feature(column.name, inputs, size, None, unique, clock)
+    whole = len(numbers) > 0 and not (numbers % 1).any()
+    clock = is_clock(column.name, numbers)
+    # A counter, such as a serial number, goes on growing, and bins would give later rows one value.
+    serial = whole and unique and float(numbers.max()) - float(numbers.min()) < 10 * _count(column)
+    binnable = not (exact or clock or serial or _follows_position(numbers))
+    points = column.points if binnable else None
+    return Feature(column.name, inputs, size, points, unique and whole, clock, whole and not unique)
+
+
+def is_clock(name: str, numbers: np.ndarray) -> bool:
+    """Whether a number column is likely to hold times, by its name or its range."""
+    low, high = (numbers.min(), numbers.max()) if len(numbers) else (0, 0)
+    return bool(_CLOCK_NAME.search(name)) or any(a <= low and high <= b for a, b in _CLOCKS)
+
+
+def with_codes(feature: Feature, column: Column, goal: np.ndarray) -> Feature:
+    """Whole numbers that name categories are also read as such, and are never binned.
+
+    `goal` has a number for each sampled row that stands for its target, or NaN to ignore the row.
+    """
+    if feature.may_be_codes and (_CODE_NAME.search(column.name) or _acts_as_codes(column, goal)):
+        return replace(feature, inputs=(*feature.inputs, column.input("category")), points=None)
+    return feature
+
+
+def _count(column: Column) -> int:
+    return column.points.count if column.points else len(column.sample)
+
+
+def parquet_bytes(values: pa.Array | pa.ChunkedArray) -> float:
+    """For each row, in a Zstandard file."""
+    some, sink = values[:_WEIGHED_ROWS], io.BytesIO()
+    pq.write_table(pa.table({"": some}), sink, compression="zstd", store_schema=False)
+    return sink.tell() / max(len(some), 1)
+
+
+def _origin_and_unit(numbers: np.ndarray, is_time: bool) -> tuple[float, float]:
+    """Numbers stay as they are, unless a float32 would blur them. Times run from 0 to 1."""
+    if not len(numbers):
+        return 0, 1
+    low, high = numbers.min().item(), numbers.max().item()
+    if is_time:
+        return low, float(high - low) or 1
+    first, middle, third = np.sort(numbers)[len(numbers) * np.arange(1, 4) // 4].tolist()
+    spread = float(third - first) or float(high - low)
+    origin = middle if abs(middle) > 1000 * spread else 0
+    extreme = 0 < spread < 1e-15 or 1e15 < spread < math.inf
+    return origin, spread if extreme else 1
+
+
+def _follows_position(numbers: np.ndarray) -> bool:
+    """Whether the table's last rows lie beyond nearly all earlier ones, in either direction."""
+    if len(numbers) < 10 * _LEAST_EVIDENCE:
+        return False
+    thirds = np.array_split(numbers.astype(np.float64), 3)
+    low, high = np.transpose([np.quantile(third, [0.1, 0.9]) for third in thirds])
+    return bool((high[:-1] < low[1:]).all() or (low[:-1] > high[1:]).all())
+
+
+def _acts_as_codes(column: Column, goal: np.ndarray) -> bool:
+    """Whether neighbouring whole numbers have targets about as unlike as distant ones have.
+
+    This is von Neumann's ratio of successive differences, on the mean target of each value.
+    """
+    values = on_axis(column.sample)[0]
+    known = canonical(column.sample).is_valid().to_numpy(zero_copy_only=False) & ~np.isnan(goal)
+    _, codes, counts = np.unique(values[known], return_inverse=True, return_counts=True)
+    if len(counts) < 8 or 2 * len(counts) > len(codes):
+        return False
+    means, noise = np.bincount(codes, goal[known]) / counts, goal[known].var()
+    # Pairs share no value, so without any effect their squared differences are chi-square.
+    pairs = len(counts) // 2
+    precision = 1 / (1 / counts[: 2 * pairs]).reshape(-1, 2).sum(axis=1)
+    paired = means[: 2 * pairs].reshape(-1, 2)
+    rough = precision @ (paired[:, 0] - paired[:, 1]) ** 2 - pairs * noise
+    overall = precision @ ((paired - goal[known].mean()) ** 2).sum(axis=1) - pairs * noise
+    return bool(rough > 5 * math.sqrt(2 * pairs) * noise and rough > 0.3 * overall)
+
+
+def _category_inputs(column: Column, values: pa.Array) -> tuple[Input, ...]:
+    """The readings of a column of categories or text. There are none for free text."""
+    category = column.input("category")
+    if not (is_text(values.type) or is_bytes(values.type)):
+        return (category,)
+    distinct = values.unique()
+    repeated = (category,) if column.variety < _ALL_DISTINCT else ()
+    if len(distinct) > _FEW_TEXTS and _share(distinct, _ISO_DATE) >= 0.5:
+        ticks = _read("all digits", distinct).drop_null().to_numpy()
+        return (column.input("all digits", *_origin_and_unit(ticks, True)), *repeated)
+    if len(distinct) > _FEW_TEXTS and _share(distinct, _AMOUNT) >= 0.5:
+        return (*_parts(column, distinct, "first number"), *repeated)
+    if len(values) < _LEAST_EVIDENCE or column.variety < _MOSTLY_DISTINCT:
+        is_prose = column.variety >= 0.1 and _share(distinct, _SENTENCE) >= 0.5
+        return () if is_prose and len(distinct) > 255 else (category,)
+    # What remains is mostly distinct: a binary key, an identifier such as INV-317, or free text.
+    order = column.input("order", _shared_prefix(distinct))
+    if is_bytes(values.type):
+        is_key = pc.max(pc.binary_length(distinct)).as_py() <= _LONGEST_KEY
+        return (order, *repeated) if is_key else ()
+    if min(_share(distinct, _TOKEN), _share(distinct, r"\d")) >= _ALL_DISTINCT:
+        return (order, *_parts(column, distinct, "first number", "last number"), *repeated)
+    return ()
+
+
+def _parts(column: Column, distinct: pa.Array, *numbers: Form) -> list[Input]:
+    """Those of these numbers that differ, and the text around them if it has a few forms."""
+    first = _read(numbers[0], distinct)
+    forms = [numbers[0], *(form for form in numbers[1:] if not _read(form, distinct).equals(first))]
+    if 1 < len(_read("shape", distinct).unique()) <= len(distinct) / 10:
+        forms.append("shape")
+    return [column.input(form) for form in forms]
+
+
+def _read(form: Form, text: pa.Array) -> pa.Array:
+    return FROM_TEXT[form](text.cast(pa.large_string()))
+
+
+def _share(values: pa.Array, pattern: str) -> float:
+    """Of the values that match. Only text does."""
+    if not is_text(values.type):
+        return 0
+    return pc.match_substring_regex(values, pattern).true_count / len(values)
+
+
+def _shared_prefix(values: pa.Array) -> int:
+    ends: Mapping[str, bytes] = pc.min_max(spelled(values)).as_py()
+    pairs = enumerate(zip(ends["min"], ends["max"], strict=False))
+    return next((i for i, (low, high) in pairs if low != high), len(ends["min"]))

@@ -1,0 +1,217 @@
+"""Which rows train and which are scored. Each row gets a place from 0 to 1, and a fold is a range.
+
+Rows that are not independent share a place: those of one group or time, and copies of one row.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import numpy as np
+
+from dask_reduce.core.hashing import hash_in
+from dask_reduce.core.jit import frozen
+from dask_reduce.errors import DataError
+from dask_reduce.models.inputs import Columns, Examples, Input
+
+FOLDS = 5
+#: The search takes as many folds as give it so many rows, and so many outside the largest class.
+_SEARCH_ROWS, _SEARCH_MINORITY = 18_000, 500
+#: A mean over many classes is steadier, so that fewer rows will do, if each class has so many.
+_FEW_CLASSES, _SEARCH_CLASS_ROWS = 4, 100
+#: Of a table too large to cross-validate, each of the two scored parts has about so many rows.
+SCORED_ROWS = 200_000
+_LEAST_SHARE, _MOST_SHARE = 0.05, 0.15
+_TIME_BLOCKS, _TIME_STEPS = 20, 4000
+#: Equal rows beyond this share of a table are a common combination of values, and not copies.
+_COMMON_SHARE, _LEAST_COMMON = 0.005, 30
+_LEAST_PAIRS = 30
+#: Copies may differ in so many inputs. If more than this share of rows repeat, they are no copies.
+_MOST_BOOKKEEPING, _MOST_COPIED = 3, 0.95
+
+Range = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Fold:
+    #: The places of the rows that are scored, and of those that its models must not train on.
+    scored: Range
+    withheld: Range
+
+
+def inside(places: np.ndarray, limits: Range) -> np.ndarray:
+    return (places >= limits[0]) & (places < limits[1])
+
+
+@dataclass(frozen=True)
+class Folds:
+    #: The search sees only these.
+    validation: tuple[Fold, ...]
+    #: The choice is then tested on as many of these as it takes. A small table has none to spare.
+    test: tuple[Fold, ...]
+
+    @classmethod
+    def crossed(cls, counts: np.ndarray) -> Self:
+        """`counts` has the rows of each class, or those of the table for a number target."""
+        rows, classes = counts.sum(), len(counts)
+        ranges = [(i / FOLDS, (i + 1) / FOLDS) for i in range(FOLDS)]
+        folds = tuple(Fold(each, each) for each in ranges)
+        needed = max(_SEARCH_ROWS / max(classes / _FEW_CLASSES, 1), _SEARCH_CLASS_ROWS * classes)
+        minority = rows - counts.max() if classes > 1 else rows
+        wanted = FOLDS * max(needed / rows, _SEARCH_MINORITY / minority)
+        searched = int(np.ceil(wanted)) if wanted <= 2 else FOLDS
+        return cls(folds[:searched], folds[searched:])
+
+    @classmethod
+    def fixed(cls, rows: int) -> Self:
+        """The last places test, and those before them validate. One model serves both."""
+        share = float(np.clip(SCORED_ROWS / rows, _LEAST_SHARE, _MOST_SHARE))
+        first, second = 1 - 2 * share, 1 - share
+        return cls((Fold((first, second), (first, 1)),), (Fold((second, 1), (first, 1)),))
+
+    @property
+    def are_crossed(self) -> bool:
+        return self.validation[0].scored == self.validation[0].withheld
+
+    @property
+    def training_share(self) -> float:
+        low, high = self.validation[0].withheld
+        return 1 - (high - low)
+
+
+def share_of(folds: Sequence[Fold]) -> float:
+    return sum(fold.scored[1] - fold.scored[0] for fold in folds)
+
+
+@dataclass(frozen=True)
+class Holdout:
+    #: Rows that are equal on these are one unit. With none, each row is its own.
+    identity: tuple[Input, ...]
+    seed: int
+    #: The hashes of combinations so common that their rows are units of their own.
+    common: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
+    #: With a time column: that input, some ascending values, and the share of rows before each.
+    time: tuple[Input, np.ndarray, np.ndarray] | None = None
+
+    #: The column whose groups are the units.
+    group: str | None = None
+
+    @classmethod
+    def by_group(cls, group: Input, sample: Examples, seed: int) -> Self:
+        _require_values(group, len(np.unique(sample.columns[group])))
+        return cls((group,), seed, group=group.column)
+
+    @classmethod
+    def by_rows(cls, identity: Sequence[Input], sample: Examples, rows: int, seed: int) -> Self:
+        """Equal rows stay together, unless the table is so coarse that unrelated rows are equal.
+
+        In such a table, holding out whole combinations would test on what no user's model meets.
+        `sample` is a uniform sample of the table's `rows`.
+        """
+        alone = cls((), seed)
+        if not identity:
+            return alone
+        identity = _without_bookkeeping(identity, sample, seed)
+        hashes = row_hashes(identity, sample.columns, seed)
+        distinct, counts = np.unique(hashes, return_counts=True)
+        common = distinct[counts >= max(_COMMON_SHARE * len(sample), _LEAST_COMMON)]
+        rest = np.flatnonzero(~np.isin(hashes, common))
+        first, second = _equal_pairs(hashes[rest])
+        # If every row of the table had one copy, the sample would hold so many pairs.
+        many = len(rest) * len(sample) / rows / 2
+        if len(first) >= max(_LEAST_PAIRS, many) and not _agree(sample.target[rest], first, second):
+            return alone
+        return cls(tuple(identity), seed, common)
+
+    def by_time(self, time: Input, sample: Examples) -> Self:
+        """The same units, placed by their time. Rows without one always train."""
+        values = sample.columns[time]
+        values, counts = np.unique(values[~np.isnan(values)], return_counts=True)
+        _require_values(time, len(values))
+        every = slice(None, None, len(values) // _TIME_STEPS + 1)
+        before = (counts.cumsum() - counts / 2) / counts.sum()
+        return replace(self, time=(time, values[every], before[every]))
+
+    @property
+    def described(self) -> str:
+        if self.time is not None:
+            return f"the latest rows by {self.time[0].column}"
+        if self.group is not None:
+            return f"whole groups of {self.group}, at random"
+        return "rows at random, each with its copies" if self.identity else "rows at random"
+
+    @property
+    def inputs(self) -> tuple[Input, ...]:
+        return (*self.identity, self.time[0]) if self.time else self.identity
+
+    def locate(self, columns: Columns, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's unit and place. `keys` are random words, a different one for each row."""
+        hashes = np.full(len(keys), self.seed, np.uint64)
+        hash_in(hashes, frozen(keys))
+        if self.identity:
+            shared = row_hashes(self.identity, columns, self.seed)
+            hashes = np.where(np.isin(shared, self.common), hashes, shared)
+        units = hashes.astype(np.uint32)
+        if self.time is None:
+            return units, (hashes >> np.uint64(40)).astype(np.float32) / 2**24
+        time, values, before = self.time
+        steps = np.maximum(values.searchsorted(columns[time], "right") - 1, 0)
+        return units, np.where(np.isnan(columns[time]), 0, before[steps]).astype(np.float32)
+
+    def independent_groups(self, units: np.ndarray, places: np.ndarray) -> np.ndarray:
+        """What an interval treats as independent: blocks of time if enough, or the units."""
+        if self.time is None or len(np.unique(places)) < _TIME_BLOCKS:
+            return units
+        return ((places - places.min()) / (np.ptp(places) or 1) * (_TIME_BLOCKS - 0.01)).astype(int)
+
+
+def _equal_pairs(hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The rows whose hash comes again, and the rows where it next does."""
+    order = hashes.argsort(kind="stable")
+    equal = np.flatnonzero(hashes[order[1:]] == hashes[order[:-1]])
+    return order[equal], order[equal + 1]
+
+
+def _agree(target: np.ndarray, first: np.ndarray, second: np.ndarray) -> bool:
+    """Copies share their label. Unrelated rows that happen to be equal often do not."""
+    by_chance = np.mean(target != np.random.default_rng(0).permutation(target))
+    return bool(np.mean(target[first] != target[second]) <= by_chance / 4)
+
+
+def _without_bookkeeping(inputs: Sequence[Input], sample: Examples, seed: int) -> Sequence[Input]:
+    """Without the few inputs in which copies of a row differ, such as the time of loading.
+
+    Of several disjoint subsets of the inputs, one must be free of those. The rows that are equal on
+    it then show which they are.
+    """
+    subsets = _MOST_BOOKKEEPING + 1
+    most = min(_MOST_BOOKKEEPING, (len(inputs) - 1) // 2)
+    for start in range(subsets) if most else ():
+        if not (subset := inputs[start::subsets]):
+            break
+        first, second = _equal_pairs(row_hashes(subset, sample.columns, seed))
+        if not _LEAST_PAIRS <= len(first) <= _MOST_COPIED * len(sample):
+            continue
+        words = (sample.columns[key].view(np.uint32) for key in inputs)
+        differs = np.array([each[first] != each[second] for each in words])
+        near = differs.sum(axis=0) <= most
+        varying = differs[:, near].sum(axis=1) > near.sum() / 10
+        are_copies = near.mean() > 0.5 and _agree(sample.target, first[near], second[near])
+        if are_copies and 0 < varying.sum() <= most:
+            return [key for key, varies in zip(inputs, varying, strict=True) if not varies]
+    return inputs
+
+
+def row_hashes(inputs: Sequence[Input], columns: Columns, seed: int) -> np.ndarray:
+    hashes = np.full(len(columns[inputs[0]]), seed, np.uint64)
+    for key in inputs:
+        values = columns[key]
+        hash_in(hashes, frozen((values + values.dtype.type(0)).view(np.uint32)))  # -0.0 is 0.0
+    return hashes
+
+
+def _require_values(key: Input, distinct: int) -> None:
+    if distinct < 3:
+        raise DataError(
+            f"Column {key.column!r} has too few values to hold some out. Choose another."
+        )

@@ -1,0 +1,230 @@
+"""Reading a table's rows for the judge: which ones, as what arrays, and where they are kept."""
+
+import pickle
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import IO, Any, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dask_reduce.base.target import labelled_rows
+from dask_reduce.core.arrays import on_axis
+from dask_reduce.core.batch import Batch
+from dask_reduce.engine.graph import trim_heaps
+from dask_reduce.engine.step import Edit, Step, edited
+from dask_reduce.errors import DataError
+from dask_reduce.models.inputs import Examples, Input, LazyColumns
+from dask_reduce.reducer.evaluation.holdout import Holdout, Range, inside
+from dask_reduce.sampling.random_keys import RandomKeys
+from dask_reduce.summaries.bin_totals import bin_codes
+
+_CHUNK_CELLS = 8_000_000
+
+
+@dataclass(frozen=True)
+class Labels:
+    """Reads the target and the user's weights."""
+
+    name: str
+    weights: str | None
+    #: The `category_hashes` of the classes, in their order. Empty for a number target.
+    hashes: tuple[int, ...] = ()
+    #: For each class, its number for the models; or -1 if it is too rare to learn and to score.
+    numbers: tuple[int, ...] = ()
+
+    @property
+    def columns(self) -> list[str]:
+        return [self.name] if self.weights is None else [self.name, self.weights]
+
+    @property
+    def classes(self) -> int:
+        """How many the models tell apart, or 0 for a number target."""
+        return max(self.numbers, default=-1) + 1
+
+    def strata(self, batch: Batch) -> np.ndarray:
+        """Each row's class, counting the rare ones; or -1 for a class that the fit never saw."""
+        if not self.hashes:
+            return np.zeros(batch.num_rows, np.int16)
+        found = pc.index_in(
+            pa.array(Input(self.name, "category").read(batch)), pa.array(self.hashes, pa.uint32())
+        )
+        return found.fill_null(-1).to_numpy().astype(np.int16)
+
+    def read(self, batch: Batch, strata: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The target and the weight of each row. All of them must have a label."""
+        weights = np.ones(batch.num_rows, np.float32)
+        if self.weights is not None:
+            weights = on_axis(batch[self.weights])[0].astype(np.float64)
+        if self.hashes:
+            return np.array([*self.numbers, -1], np.int16)[strata], weights
+        target = on_axis(batch[self.name])[0].astype(np.float64)
+        if not np.isfinite(target).all():
+            raise DataError(f"The target {self.name!r} has infinite values. Filter them out.")
+        return target, weights
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Examples, with what decides whether each is in a sample or a fold."""
+
+    examples: Examples
+    strata: np.ndarray
+    #: Uniform from 0 to 1. A sample, like the output, has the rows with the smallest in each class.
+    draws: np.ndarray
+    places: np.ndarray
+
+    @classmethod
+    def joined(cls, *pieces: Self) -> Self:
+        names = ("strata", "draws", "places")
+        arrays = (np.concatenate([getattr(piece, name) for piece in pieces]) for name in names)
+        return cls(Examples.joined([piece.examples for piece in pieces]).materialized(), *arrays)
+
+    @property
+    def usable(self) -> np.ndarray:
+        """All rows but those of a class that is too rare for the models."""
+        target = self.examples.target
+        return target >= 0 if target.dtype.kind == "i" else np.ones(len(target), np.bool_)
+
+    def weighted(self, chosen: np.ndarray, chances: np.ndarray) -> Examples:
+        """The chosen rows that a model can use, each standing for those of its class left out."""
+        rows = np.flatnonzero(chosen & self.usable)
+        examples = self.examples.take(rows)
+        return replace(
+            examples, weights=(examples.weights / chances[self.strata[rows]]).astype("f4")
+        )
+
+    def training(self, withheld: Range, chances: np.ndarray) -> Examples:
+        chosen = ~inside(self.places, withheld) & (self.draws < chances[self.strata])
+        return self.weighted(chosen, chances)
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which rows to read: each class's chance, outside the withheld places and inside them."""
+
+    withheld: Range
+    training: np.ndarray
+    scored: np.ndarray
+
+
+@dataclass(frozen=True)
+class Reader:
+    inputs: tuple[Input, ...]
+    labels: Labels
+    holdout: Holdout
+    keys: RandomKeys
+    #: The input columns that it needs.
+    columns: tuple[str, ...]
+    #: The user's PCA and binner, which give the derived inputs.
+    steps: tuple[Step, ...] = ()
+    #: The user's weights are divided by this, so that a float32 holds them.
+    weight_unit: float = 1.0
+
+    def arrays(self, batch: Batch, inputs: Iterable[Input]) -> dict[Input, np.ndarray]:
+        inputs = list(dict.fromkeys(inputs))
+        arrays = {key: key.read(batch) for key in inputs if not key.derived}
+        if len(arrays) < len(inputs):
+            for step in self.steps:
+                batch = edited(step, step.output(batch.schema), batch, step.edit(batch, None))
+            arrays |= {key: key.read(batch) for key in inputs if key.derived}
+        return arrays
+
+    def read(self, batch: Batch, selection: Selection | None = None) -> Rows:
+        """The batch's labelled rows that are in the selection. It must know its position."""
+        keys, rows = self.keys.of_rows(batch), labelled_rows(batch, self.labels.name)
+        rows = np.arange(batch.num_rows) if rows is None else rows
+        strata, draws = self.labels.strata(batch)[rows], keys[rows] / 2.0**64
+        if selection is not None:
+            possible = draws < np.maximum(selection.training, selection.scored)[strata]
+            rows, strata, draws = rows[possible], strata[possible], draws[possible]
+        taken = batch if len(rows) == batch.num_rows else batch.take(rows)
+        held = {name: taken.stored(name) for name in self.columns}  # a step may release its own
+        schema = pa.schema(batch.schema.field(name) for name in self.columns)
+        taken = Batch(schema, len(rows), held.__getitem__)
+        arrays = self.arrays(taken, [*self.inputs, *self.holdout.inputs])
+        units, places = self.holdout.locate(arrays, keys[rows])
+        target, weights = self.labels.read(taken, strata)
+        weights = (weights / self.weight_unit).astype(np.float32)
+        examples = Examples(arrays, target, weights, units).only(self.inputs)
+        chosen: Any = slice(None)
+        if selection is not None:
+            withheld = inside(places, selection.withheld)
+            chosen = draws < np.where(
+                withheld, selection.scored[strata], selection.training[strata]
+            )
+        rest = strata[chosen], draws[chosen], places[chosen]
+        return Rows(examples.take(chosen).materialized(), *rest)
+
+
+class OutsidePlaces(Step):
+    """Leaves out the rows whose places are withheld. It must know the rows' positions."""
+
+    keeps_rows = False
+
+    def __init__(self, reader: Reader, withheld: Range) -> None:
+        self.reader, self.withheld = reader, withheld
+        self.reads = list(dict.fromkeys(key.column for key in reader.holdout.inputs))
+
+    def output(self, schema: pa.Schema) -> pa.Schema:
+        return schema
+
+    def edit(self, batch: Batch, state: Any) -> Edit:
+        holdout, keys = self.reader.holdout, self.reader.keys.of_rows(batch)
+        places = holdout.locate(self.reader.arrays(batch, holdout.inputs), keys)[1]
+        return Edit(np.flatnonzero(~inside(places, self.withheld)))
+
+
+class Spool(Sequence[Examples]):
+    """Chunks of examples in a temporary file, which only this object ever reads."""
+
+    def __init__(self, file: IO[bytes], pieces: Iterable[Examples]) -> None:
+        self._file, self._offsets = file, []
+        for chunk in _rechunked(pieces):
+            self._offsets.append(file.tell())
+            pickle.dump(chunk, file, pickle.HIGHEST_PROTOCOL)
+            del chunk  # or it would be held while the next one fills
+            trim_heaps()
+
+    def __len__(self) -> int:
+        return len(self._offsets)
+
+    def __getitem__(self, index: Any) -> Any:
+        self._file.seek(self._offsets[index])
+        return pickle.load(self._file)
+
+
+def _rechunked(pieces: Iterable[Examples]) -> Iterator[Examples]:
+    """Chunks of about equal size, whatever the partitions were. The last takes the remainder."""
+    waiting: list[Examples] = []
+    for piece in pieces:
+        waiting.append(piece.materialized())
+        size = _CHUNK_CELLS // (len(piece.columns) + 4)
+        while sum(map(len, waiting)) >= 1.5 * size:
+            yield Examples.joined(_popped(waiting, size)).materialized()
+    yield Examples.joined(waiting).materialized()
+
+
+def _popped(pieces: list[Examples], rows: int) -> list[Examples]:
+    """Take the first `rows` rows out of `pieces`, without a copy."""
+    taken = []
+    while len(pieces[0]) < rows:
+        taken.append(pieces.pop(0))
+        rows -= len(taken[-1])
+    taken.append(pieces[0].take(slice(rows)))
+    pieces[0] = pieces[0].take(slice(rows, None)).materialized()
+    return taken
+
+
+def binned(rows: Examples, tables: dict[Input, tuple[np.ndarray, np.ndarray]]) -> Examples:
+    """Each input in `tables` has cuts, and a value for each bin."""
+
+    def column(key: Input) -> np.ndarray:
+        values = rows.columns[key]
+        if key not in tables:
+            return values
+        cuts, means = tables[key]
+        return np.where(np.isnan(values), values, means[bin_codes(values.astype(np.float64), cuts)])
+
+    return replace(rows, columns=LazyColumns(rows.columns, column))

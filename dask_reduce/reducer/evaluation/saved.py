@@ -1,0 +1,162 @@
+"""The judge of a finished fit, in a form that can be saved and can score new rows.
+
+The models that `verify` needs. They are far larger than a plan, so they lie beside it.
+"""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Self
+
+from dask_reduce.base.plan import FORMAT, FORMAT_VERSION, read_document, save_text
+from dask_reduce.errors import PlanError, SourceNotFoundError
+from dask_reduce.io.stores import PathLike, Place, name_of, place_of
+from dask_reduce.models.boosting import Trees
+from dask_reduce.models.inputs import Input
+from dask_reduce.models.learner import Model
+from dask_reduce.models.linear import Coefficients
+from dask_reduce.models.metrics import METRICS, default_metric
+from dask_reduce.reducer.evaluation.baseline import Judge, Limit, Subgroup
+from dask_reduce.reducer.evaluation.holdout import Fold
+from dask_reduce.reducer.evaluation.rows import Labels
+from dask_reduce.reducer.evaluation.trials import Recipe
+
+_FURTHER_LOSS = 0.01
+
+
+@dataclass(frozen=True)
+class SavedLimit:
+    learner: str
+    #: A key of `METRICS`.
+    metric: str
+    allowed: float
+    subgroup: Subgroup | None
+
+
+@dataclass(frozen=True)
+class SavedJudge:
+    labels: Labels
+    #: Rows that are equal on these are not independent.
+    identity: Sequence[Input]
+    #: By learner: the model of the whole input, then that of the output if it is another.
+    models: Mapping[str, Sequence[Model]]
+    limits: Sequence[SavedLimit]
+    #: By the first limit: the score of the output's model at the fit, and its standard error.
+    score: tuple[float, float]
+
+    @classmethod
+    def of(cls, judge: Judge, recipe: Recipe, folds: tuple[Fold, ...]) -> Self | None:
+        """None if no learner's models can be saved. `folds` are those of the verdict, if any."""
+        trials, models = judge.trials, {}
+        if not folds or not trials.has_run(recipe, judge.limits[0].learner, folds[0]):
+            folds = trials.folds.validation
+        for learner in judge.learners:
+            if all(trials.has_run(recipe, learner, fold) for fold in folds):
+                whole, small = (
+                    trials.trial(each, learner, folds[0]).model for each in (judge.baseline, recipe)
+                )
+                if all(isinstance(model, (Trees, Coefficients)) for model in (whole, small)):
+                    models[learner.name] = [whole] if small is whole else [whole, small]
+        keys = {metric: key for key, metric in METRICS.items()}
+        limits = [
+            limit if limit.metric in keys else _in_place_of_scorer(judge, recipe, limit, folds)
+            for limit in judge.limits
+            if limit.learner.name in models
+        ]
+        if not limits or (score := judge.score(recipe, limits[0], folds)) is None:
+            return None
+        saved = [SavedLimit(x.learner.name, keys[x.metric], x.allowed, x.subgroup) for x in limits]
+        reader = trials.reader
+        return cls(
+            reader.labels, reader.holdout.identity, models, saved, (score.value, score.error)
+        )
+
+    @property
+    def raw_inputs(self) -> list[Input]:
+        of_models = (key for whole, *_ in self.models.values() for key in whole.inputs)
+        subgroups = (limit.subgroup.key for limit in self.limits if limit.subgroup)
+        return list(dict.fromkeys([*of_models, *self.identity, *subgroups]))
+
+    def to_json(self) -> dict[str, Any]:
+        models = {name: [each.to_json() for each in pair] for name, pair in self.models.items()}
+        return dataclasses.asdict(dataclasses.replace(self, models={})) | {"models": models}
+
+    @classmethod
+    def from_json(cls, saved: Mapping[str, Any]) -> Self:
+        def model(state: Mapping[str, Any]) -> Model:
+            return (Trees if "xgboost" in state else Coefficients).from_json(state)
+
+        def limit(state: dict[str, Any]) -> SavedLimit:
+            if subgroup := state["subgroup"]:
+                subgroup = Subgroup(**subgroup | {"key": Input(**subgroup["key"])})
+            return SavedLimit(**state | {"subgroup": subgroup})
+
+        return cls(
+            Labels(**saved["labels"]),
+            [Input(**key) for key in saved["identity"]],
+            {name: [*map(model, pair)] for name, pair in saved["models"].items()},
+            [*map(limit, saved["limits"])],
+            tuple(saved["score"]),
+        )
+
+
+def _in_place_of_scorer(
+    judge: Judge, recipe: Recipe, limit: Limit, folds: tuple[Fold, ...]
+) -> Limit:
+    """A scorer cannot be saved. The AUC or R2 may lose a little more than it did at the fit."""
+    plain = dataclasses.replace(limit, metric=default_metric(judge.trials.training.classes))
+    loss = judge.loss(recipe, dataclasses.replace(plain, allowed=_FURTHER_LOSS), folds)
+    lost = max(loss.value, 0) if loss else 0
+    return dataclasses.replace(plain, allowed=round(lost + _FURTHER_LOSS, 3))
+
+
+class ModelFile:
+    """A fit's models as JSON text. A plan holds only the text's digest."""
+
+    def __init__(self, models: Mapping[str, Any] | None = None, digest: str | None = None) -> None:
+        document = models and {"format": FORMAT, "format_version": FORMAT_VERSION, **models}
+        self._text = _text_of(document) if document else None
+        self._place: Place | None = None
+        self.digest = digest if self._text is None else _digest_of(self._text)
+
+    def lies_beside(self, plan: PathLike, storage_options: Mapping[str, Any] | None) -> None:
+        """Where to read the models from, if they are ever needed."""
+        if self.digest is not None:
+            self._place = _beside(plan, storage_options)
+
+    def save_beside(self, plan: PathLike, storage_options: Mapping[str, Any] | None) -> None:
+        """A loaded plan whose models are gone is saved without them."""
+        with suppress(SourceNotFoundError, PlanError):
+            self.document()
+        if self._text is not None:
+            save_text(self._text, _beside(plan, storage_options))
+
+    def document(self) -> dict[str, Any]:
+        if self._text is not None:
+            return json.loads(self._text)
+        if self._place is None:
+            raise PlanError(
+                "This plan has no models to verify with. Fit again with a target, a max_loss, "
+                "enough rows, and boosting, forest or linear among the learners."
+            )
+        document = read_document(self._place)
+        if _digest_of(text := _text_of(document)) != self.digest:
+            raise PlanError(f"{name_of(self._place)} is damaged, or belongs to another plan.")
+        self._text = text
+        return document
+
+
+def _beside(plan: PathLike, storage_options: Mapping[str, Any] | None) -> Place:
+    place = place_of(plan, storage_options)
+    return place.parent / f"{place.name.removesuffix('.json')}.models.json"
+
+
+def _text_of(document: Mapping[str, Any]) -> str:
+    return json.dumps(document, separators=(",", ":"))
+
+
+def _digest_of(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()

@@ -1,0 +1,313 @@
+"""Training models under recipes, and predicting the held-out rows."""
+
+import functools
+import itertools
+import logging
+import tempfile
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import dask
+import numpy as np
+import xgboost
+from dask.task_spec import Task
+
+from dask_reduce.binning.methods.quantile import QuantileBinner
+from dask_reduce.core.batch import Batch, Request
+from dask_reduce.engine.dataset import Dataset
+from dask_reduce.engine.graph import (
+    Graph,
+    StopFlag,
+    computed_and_shared,
+    largest_task,
+    release_memory,
+    temporary_directory,
+    trim_heaps,
+)
+from dask_reduce.io.temporary import temporary_folder
+from dask_reduce.models.inputs import Examples, Input
+from dask_reduce.models.learner import Constant, Learner, Model, Training
+from dask_reduce.models.metrics import Truth
+from dask_reduce.models.scikit_learn import one_thread
+from dask_reduce.reducer.evaluation.features import Feature
+from dask_reduce.reducer.evaluation.holdout import SCORED_ROWS, Fold, Folds, Range, inside, share_of
+from dask_reduce.reducer.evaluation.rows import Reader, Rows, Selection, Spool, binned
+from dask_reduce.reducer.strata import ClassSampling
+
+logger = logging.getLogger("dask_reduce.search")
+
+#: The values that are kept in memory for trials, at four bytes each.
+CACHED_CELLS = 32_000_000
+#: A narrower row counts as so many values, since training takes memory for each row too.
+_LEAST_WIDTH = 25
+_LEAST_CACHED_ROWS, _MOST_PREDICTIONS = 10_000, 4_000_000
+#: A Dask worker pauses above this share of its memory. Imports and a chunk take the bytes below.
+_USABLE_SHARE, _FIXED_BYTES = 0.8, 512 << 20
+#: A feature's number of bins, if it is not binned.
+RAW = 0
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A way to reduce the table: the features that stay, each with its bins, and the rows."""
+
+    levels: tuple[tuple[Feature, int], ...]
+    #: The size of the output. A model trains on those of its rows that are not withheld.
+    rows: int
+
+    @classmethod
+    def of(cls, features: Iterable[Feature], rows: int) -> "Recipe":
+        return cls(tuple((feature, RAW) for feature in features), rows)
+
+    @property
+    def features(self) -> list[Feature]:
+        return [feature for feature, _ in self.levels]
+
+    @property
+    def inputs(self) -> tuple[Input, ...]:
+        return tuple(key for feature in self.features for key in feature.inputs)
+
+
+@dataclass(frozen=True)
+class View:
+    """What a model sees of the rows under a recipe. Unlike a recipe, it is small to send."""
+
+    inputs: tuple[Input, ...]
+    tables: dict[Input, tuple[np.ndarray, np.ndarray]]
+
+    def of(self, rows: Examples) -> Examples:
+        return binned(rows.only(self.inputs), self.tables)
+
+
+@dataclass(frozen=True)
+class Trial:
+    model: Model
+    seconds: float
+    #: For the rows of each fold that it has been scored on, or None if the fold has no rows.
+    predictions: dict[Fold, np.ndarray | None]
+
+
+@dataclass(frozen=True)
+class _Job:
+    """One training, as a task gets it."""
+
+    learner: Learner
+    view: View
+    chances: np.ndarray
+    #: The first of the folds that withhold the same rows.
+    fold: Fold
+    training: Training
+
+    @property
+    def withheld(self) -> Range:
+        return self.fold.withheld
+
+    def in_memory(self, cache: Rows) -> Trial:
+        with one_thread(), xgboost.config_context(nthread=1):
+            rows, start = cache.training(self.withheld, self.chances), time.perf_counter()
+            model: Model = Constant(max(self.training.classes, 1))
+            if len(rows) and np.ptp(rows.target):
+                model = self.learner.fit([self.view.of(rows).materialized()], self.training)
+            return self.scored(cache, model, time.perf_counter() - start)
+
+    def out_of_core(self, *parts: Iterable[Rows]) -> tuple[Model, float]:
+        """Spool the rows to this machine's disk, and train from there."""
+        start = time.perf_counter()
+        with (
+            temporary_folder(temporary_directory()) as folder,
+            tempfile.TemporaryFile(dir=folder) as file,
+            xgboost.config_context(nthread=self.training.threads),
+        ):
+            chunks = Spool(file, map(self._examples, itertools.chain(*parts)))
+            trim_heaps()
+            model = self.learner.fit(chunks, replace(self.training, folder=folder))
+        release_memory()
+        return model, time.perf_counter() - start
+
+    def _examples(self, rows: Rows) -> Examples:
+        self.training.check()
+        return self.view.of(rows.training(self.withheld, self.chances))
+
+    def scored(self, cache: Rows, model: Model, seconds: float) -> Trial:
+        return Trial(model, seconds, {self.fold: self.predicted(cache, model, self.fold)})
+
+    def predicted(self, cache: Rows, model: Model, fold: Fold) -> np.ndarray | None:
+        rows = _scored_rows(cache, fold, np.ones(len(self.chances)))
+        return model.predict(self.view.of(rows)) if rows else None
+
+
+def _scored_rows(cache: Rows, fold: Fold, chances: np.ndarray) -> Examples:
+    return cache.weighted(inside(cache.places, fold.scored), chances)
+
+
+def _stream(reader: Reader, selection: Selection, batches: Iterable[Batch]) -> Iterator[Rows]:
+    return (reader.read(batch, selection) for batch in batches)
+
+
+def _joined(*parts: Sequence[Rows]) -> Rows:
+    return Rows.joined(*itertools.chain(*parts))
+
+
+class Trials:
+    """Runs each training once, and remembers it.
+
+    The held-out rows and a sample of the others are read once and kept. Trainings that fit in that
+    sample are single-threaded tasks, which run side by side. Larger ones run one at a time: each is
+    one task, which reads the input again and uses all of its machine's threads.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        reader: Reader,
+        sampling: ClassSampling,
+        folds: Folds,
+        seed: int,
+        flag: StopFlag,
+    ) -> None:
+        """The batches of `dataset` must know their positions."""
+        self.dataset, self.reader, self.sampling, self.folds = dataset, reader, sampling, folds
+        self.training = Training(reader.labels.classes, seed % 2**31, check=flag.check)
+        #: The most rows that each learner trains on, where that is fewer than all.
+        self.most_rows: dict[Learner, int] = {}
+        self._done: dict[tuple[Recipe, Learner, Range], Trial] = {}
+        self._table = functools.cache(_bin_table)
+        self._held: dict[tuple[Fold, ...], Examples] = {}
+        self._truths: dict[tuple[Fold, ...], Truth] = {}
+
+        rows, room = sampling.rows, rows_that_fit(len(reader.inputs))
+        #: The largest recipe that the kept rows can serve.
+        self.cached_rows, self._scored_chances = rows, sampling.chances(rows)
+        if rows > room and not folds.are_crossed:
+            self.cached_rows = room // 2
+            scored = min(room // 4, SCORED_ROWS, _MOST_PREDICTIONS // self.training.outputs)
+            size = min(round(max(scored, _LEAST_CACHED_ROWS) / share_of(folds.test)), rows)
+            # Rare classes decide how precise a score is, so they are kept more often.
+            least = max(size // (3 * len(sampling.counts)), sampling.least(size))
+            self._scored_chances = sampling.chances(size, least)
+        chances = sampling.chances(self.cached_rows)
+        trim_heaps()
+        graph, selection = (
+            Graph(),
+            Selection(folds.validation[0].withheld, chances, self._scored_chances),
+        )
+        parts = [
+            graph.add("gather", list, Task(None, _stream, reader, selection, batches))
+            for batches in dataset.readers(graph, Request.whole(reader.columns))
+        ]
+        self.cache: Rows
+        self.cache, self._shared = computed_and_shared(
+            graph.delayed(graph.add("collect", _joined, *parts))
+        )
+
+    def rows_in_memory(self, learner: Learner, inputs: int) -> int:
+        """The largest recipe that one machine has the memory to train this learner on."""
+        if self.cached_rows == self.sampling.rows:
+            return self.cached_rows
+        each = learner.row_bytes(inputs, self.training.classes)
+        if self._readers(Graph())[1]:
+            each += 4 * inputs + 32
+        room = (_USABLE_SHARE * largest_task()[1] - _FIXED_BYTES) / each
+        return max(int(room / self.folds.training_share), self.cached_rows)
+
+    def _readers(self, graph: Graph) -> tuple[list[Task], bool]:
+        """The partitions' readers, and whether they need tables that other tasks hold."""
+        readers = self.dataset.readers(graph, Request.whole(self.reader.columns))
+        return readers, len({key for reader in readers for key in reader.dependencies}) > 1
+
+    def view(self, recipe: Recipe) -> View:
+        tables = {f.inputs[0]: self._table(f, level) for f, level in recipe.levels if level != RAW}
+        return View(recipe.inputs, tables)
+
+    def _key(self, recipe: Recipe, learner: Learner, fold: Fold) -> tuple[Recipe, Learner, Range]:
+        rows = min(recipe.rows, self.most_rows.get(learner, recipe.rows))
+        return replace(recipe, rows=rows), learner, fold.withheld
+
+    def trial(self, recipe: Recipe, learner: Learner, fold: Fold) -> Trial:
+        """One that has been run."""
+        return self._done[self._key(recipe, learner, fold)]
+
+    def has_run(self, recipe: Recipe, learner: Learner, fold: Fold) -> bool:
+        return self._key(recipe, learner, fold) in self._done
+
+    def run(
+        self, recipes: Iterable[Recipe], learners: Iterable[Learner], folds: Iterable[Fold]
+    ) -> None:
+        """Train each learner under each recipe for each fold, unless that has been done."""
+        self.training.check()
+        keys = dict.fromkeys(
+            itertools.starmap(self._key, itertools.product(recipes, learners, folds))
+        )
+        jobs = {key: self._job(*key) for key in keys if key not in self._done}
+        graph = Graph()
+        cache = graph.refer(self._shared)
+        small = {
+            key: graph.delayed(graph.add("trial", _Job.in_memory, job, cache))
+            for key, job in jobs.items()
+            if key[0].rows <= self.cached_rows
+        }
+        if small:
+            trim_heaps()
+            self._done.update(zip(small, dask.compute(*small.values()), strict=True))
+            trim_heaps()
+        for key in [key for key in jobs if key not in small]:
+            self._done[key] = self._out_of_core(jobs[key])
+
+    def _job(self, recipe: Recipe, learner: Learner, withheld: Range) -> _Job:
+        every = (*self.folds.validation, *self.folds.test)
+        fold = next(fold for fold in every if fold.withheld == withheld)
+        chances = self.sampling.chances(recipe.rows)
+        return _Job(learner, self.view(recipe), chances, fold, self.training)
+
+    def _out_of_core(self, job: _Job) -> Trial:
+        job = replace(job, training=replace(job.training, threads=largest_task()[0]))
+        reader = replace(self.reader, inputs=job.view.inputs)
+        graph, selection = Graph(), Selection(job.withheld, job.chances, 0 * job.chances)
+        readers, are_shared = self._readers(graph)
+        parts: list[Any] = [Task(None, _stream, reader, selection, each) for each in readers]
+        if are_shared:  # only the chosen rows travel, and not the whole of a persisted frame
+            parts = [graph.add("trial", list, part) for part in parts]
+        model, seconds = graph.delayed(graph.add("trial", _Job.out_of_core, job, *parts)).compute()
+        return job.scored(self.cache, model, seconds)
+
+    def held(self, folds: tuple[Fold, ...]) -> Examples:
+        if folds not in self._held:
+            parts = [_scored_rows(self.cache, fold, self._scored_chances) for fold in folds]
+            self._held[folds] = Examples.joined(parts)
+        return self._held[folds]
+
+    def truth(self, folds: tuple[Fold, ...]) -> Truth:
+        if folds not in self._truths:
+            self._truths[folds] = self._truth(folds)
+        return self._truths[folds]
+
+    def _truth(self, folds: tuple[Fold, ...]) -> Truth:
+        rows, cache = self.held(folds), self.cache
+        places = [cache.places[cache.usable & inside(cache.places, f.scored)] for f in folds]
+        groups = self.reader.holdout.independent_groups(rows.units, np.concatenate(places))
+        return Truth.of(rows.target, rows.weights, groups)
+
+    def predictions(self, recipe: Recipe, learner: Learner, folds: Sequence[Fold]) -> np.ndarray:
+        """For the `held` rows of these folds, each by a model that did not train on it."""
+        made = [self._predictions(recipe, learner, fold) for fold in folds]
+        return np.concatenate([part for part in made if part is not None])
+
+    def _predictions(self, recipe: Recipe, learner: Learner, fold: Fold) -> np.ndarray | None:
+        """Few of the models that are validated are also tested, so that is done on request."""
+        trial = self._done[key := self._key(recipe, learner, fold)]
+        if fold not in trial.predictions:
+            with one_thread(), xgboost.config_context(nthread=1):
+                trial.predictions[fold] = self._job(*key).predicted(self.cache, trial.model, fold)
+        return trial.predictions[fold]
+
+
+def rows_that_fit(inputs: int) -> int:
+    """How many rows may be kept in memory. Each has five numbers beside its inputs."""
+    return max(CACHED_CELLS // max(inputs + 5, _LEAST_WIDTH), _LEAST_CACHED_ROWS)
+
+
+def _bin_table(feature: Feature, count: int) -> tuple[np.ndarray, np.ndarray]:
+    bins, (key,) = feature.bins(count, QuantileBinner), feature.inputs
+    return key.scaled(bins.cuts).astype(np.float64), key.scaled(np.asarray(bins.values))

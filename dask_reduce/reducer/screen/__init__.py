@@ -1,1 +1,0 @@
-"""The two passes over all rows that describe each column."""

@@ -1,0 +1,237 @@
+"""The report's tables that need only the fitted reducer.
+
+The geometry of the report's pictures. Places are in percent, from the left and from the top.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from rich import filesize
+
+from dask_reduce.binning import times
+from dask_reduce.binning.bins import Bins
+from dask_reduce.engine.dataset import Dataset
+from dask_reduce.engine.write import Written
+from dask_reduce.extraction.pca import PCA
+from dask_reduce.reducer.drift_baseline import Portrait, names_of
+from dask_reduce.reducer.quality import Quality
+from dask_reduce.reducer.reducer import Reducer
+from dask_reduce.summaries.bin_totals import ByBins
+
+_MOST_COMPONENTS, _MOST_LOADINGS = 8, 12
+_MOST_STRATA = 20
+_REASONS = {
+    "not needed": "the model does nearly as well without",
+    "excluded": "as you asked",
+    "constant": "no variation",
+    "identifier": "nearly every value is different",
+    "redundant": "another column is nearly the same",
+    "equivalent": "another column says the same",
+    "low rank": "beyond the number of features asked for",
+    "pca": "replaced by principal components",
+    "unused component": "the model does nearly as well without",
+}
+
+
+def share(part: float) -> str:
+    """A percentage that is 0 or 100 only if it is so exactly."""
+    if 0 < part < 0.001 or 0.999 < part < 1:
+        return "<0.1%" if part < 0.5 else ">99.9%"
+    return f"{part:.1%}"
+
+
+def sizes(reducer: Reducer, lake: Dataset, written: Written) -> list[tuple[str, str, str, str]]:
+    """For rows, columns and bytes: the name, before, after, and the ratio in words."""
+
+    def ratio(before: int, after: int, word: str) -> str:
+        if after >= before or not after:
+            return "no change" if after == before else f"no {word}"
+        times = before / after
+        if times < 1.5:
+            return f"{share(1 - 1 / times)} {word}"
+        return f"{times:,.{int(times < 100)}f}\N{MULTIPLICATION SIGN} {word}"
+
+    counts = (
+        ("Rows", reducer.n_rows_in_, written.rows),
+        ("Columns", len(lake.schema), written.columns),
+    )
+    rows = [(name, f"{a:,}", f"{b:,}", ratio(a, b, "fewer")) for name, a, b in counts]
+    stored, after = lake.origin.stored_bytes, filesize.decimal(written.bytes)
+    if stored is None:
+        return [*rows, ("Size", "unknown", after, "")]
+    return [
+        *rows,
+        ("Size", filesize.decimal(stored), after, ratio(stored, written.bytes, "smaller")),
+    ]
+
+
+def comparison(quality: Quality | None) -> dict[str, Any] | None:
+    def shown(value: float) -> str:
+        return f"{value:,.0f}" if abs(value) >= 1000 or value % 1 == 0 else f"{value:.4g}"
+
+    if quality is None or not quality.limits:
+        return None
+    rows = [(name, shown(a), shown(b)) for name, a, b in quality.comparison.itertuples()]
+    return {"limits": quality.limits, "rows": rows}
+
+
+def best_first(fates: pd.DataFrame) -> pd.DataFrame:
+    return fates.sort_values("score", ascending=False, kind="stable")
+
+
+def columns(reducer: Reducer) -> dict[str, Any]:
+    """The columns that stay, and the others by their reason."""
+    fates = best_first(reducer.fates_).fillna({"substitute": "", "detail": ""})
+    quality, stays = reducer.quality_, fates["action"].isin(["kept", "binned"])
+    gone = sorted(fates[~stays].groupby("reason"), key=lambda group: -len(group[1]))
+    return {
+        "staying": list(fates[stays].itertuples()),
+        "gone": [(why, _REASONS.get(why, ""), list(rows.itertuples())) for why, rows in gone],
+        "costs": dict(quality.column_costs) if quality and not quality.fell_back else {},
+        "best": fates["score"].max() if fates["score"].notna().any() else None,
+    }
+
+
+def components(pca: PCA | None) -> dict[str, Any] | None:
+    """The first components' loadings, for the columns that weigh most."""
+    if pca is None:
+        return None
+    loadings = pca.loadings_.iloc[:, :_MOST_COMPONENTS]
+    heaviest = np.argsort(-loadings.abs().max(axis=1).to_numpy(), kind="stable")[:_MOST_LOADINGS]
+    return {
+        "pca": pca,
+        "shares": dict(zip(loadings.columns, pca.explained_variance_ratio_, strict=False)),
+        "rows": list(loadings.iloc[np.sort(heaviest)].itertuples(name=None)),
+    }
+
+
+def strata(reducer: Reducer, lake: Dataset) -> dict[str, Any] | None:
+    """Each stratum's exact rows before and after, from the fit's census."""
+    assert reducer.strata_.census is not None
+    census = reducer.strata_.census.strata
+    if not census.keys and reducer.n_rows_ is None:
+        return None
+    before = after = census.rows
+    if reducer.n_rows_ is not None:
+        after = reducer.strata_.quotas(reducer.n_rows_)(census)
+    slots, names = census.order(), ["all rows"]
+    if census.keys:
+        (keys,), by = census.keys, census.by
+        slots = slots[keys.is_valid().to_numpy(zero_copy_only=False)[slots]]
+        total = len(slots)
+        if total > _MOST_STRATA:  # the commonest and the rarest
+            ranked, half = slots[np.argsort(-before[slots], kind="stable")], _MOST_STRATA // 2
+            slots = np.r_[ranked[:half], ranked[-half:]]
+        names = names_of(keys.take(slots))
+        if isinstance(by, ByBins):
+            type_ = lake.schema.field(by.columns[0]).type
+            time = type_ if pa.types.is_temporal(type_) else None
+            labels = Bins(np.array(by.cuts), time=time).labels()
+            names = [labels[code] for code in keys.take(slots).to_pylist()]
+    return {
+        "rows": list(zip(names, before[slots].tolist(), after[slots].tolist(), strict=True)),
+        "total": total if census.keys else 1,
+    }
+
+
+_MOST_DRAWN = 48
+_MOST_CUTS = 64  # more would be a smear
+_STEPS = {"rows": "Fewer rows", "columns": "Fewer columns", "values": "Fewer values"}
+
+
+def _places(values: Any, low: float, high: float) -> np.ndarray:
+    """In halves, since the distance between two floats can overflow."""
+    span = high / 2 - low / 2
+    with np.errstate(over="ignore"):
+        shares = (np.asarray(values, float) / 2 - low / 2) / (span or 1) + 0.5 * (not span)
+        return (100 * shares).round(1)
+
+
+def gauge(quality: Quality | None) -> dict[str, float] | None:
+    """The loss and its interval on a line, beside zero and the allowed loss."""
+    if quality is None or quality.why or not np.isfinite([quality.loss, *quality.interval]).all():
+        return None
+    values = [0, quality.max_loss, quality.loss, *quality.interval]
+    margin = np.ptp(values) * 0.12
+    places = _places(values, min(values) - margin, max(values) + margin).tolist()
+    return dict(zip(("zero", "allowed", "loss", "low", "high"), places, strict=True))
+
+
+def losses(quality: Quality | None) -> dict[str, Any] | None:
+    """Each step's loss as a bar that starts where the last one ended, and the learning curve."""
+    if quality is None or not (quality.step_losses or quality.curve):
+        return None
+    steps = quality.steps.dropna()
+    totals = np.r_[0, steps["total"]]
+    low, high = totals.min(), max(totals.max(), quality.max_loss) * 1.02
+    places = _places(totals, low, high).tolist()
+    bars = [
+        (_STEPS.get(step, step), loss, total, min(start, end), max(round(abs(end - start), 1), 0.6))
+        for (step, loss, total), start, end in zip(
+            steps.itertuples(), places, places[1:], strict=False
+        )
+    ]
+    allowed = float(_places(quality.max_loss, low, high))
+    return {"steps": bars, "allowed": allowed, "curve": _curve(quality)}
+
+
+def _curve(quality: Quality) -> list[tuple[float, float, int, float]]:
+    points = [(rows, score) for rows, score in quality.curve if math.isfinite(score)]
+    if len(points) < 2:
+        return []
+    rows, scores = zip(*points, strict=True)
+    across = _places(np.log(rows), math.log(rows[0]), math.log(rows[-1]))
+    # At least the allowed loss is in view, so that noise does not look like a slope.
+    allowed = quality.max_loss * (max(scores) if quality.relative else 1)
+    down = _places(scores, max(scores), min(*scores, max(scores) - allowed))
+    return list(zip(across.tolist(), down.tolist(), rows, scores, strict=True))
+
+
+@dataclass(frozen=True)
+class Histogram:
+    #: SVG paths.
+    bars: str
+    cuts: str
+    #: The labels of the two ends.
+    ends: tuple[str, ...]
+
+
+def distributions(reducer: Reducer) -> dict[str, Any] | None:
+    """The best features: binned ones first, since their cuts are to be checked."""
+    fates, bins = best_first(reducer.fates_), reducer.bins_
+    fates = fates[fates.index.isin(list(reducer.portraits_))]
+    fates = fates.sort_values("action", key=lambda action: action != "binned", kind="stable")
+    cards = []
+    for fate in fates.head(_MOST_DRAWN).itertuples():
+        portrait = reducer.portraits_[fate.Index]
+        cuts = bins[fate.Index].cuts if fate.action == "binned" else np.empty(0)
+        cards.append((fate, portrait, _histogram(portrait, cuts) if portrait.bars else None))
+    return {"cards": cards, "total": len(fates)} if cards else None
+
+
+def _histogram(portrait: Portrait, cuts: np.ndarray) -> Histogram:
+    heights = np.array(portrait.bars) / (max(portrait.bars) or 1)
+    tops = np.where(heights > 0, np.minimum(100 - 94 * heights, 98), 100)
+    rights = np.linspace(0, 100, len(tops) + 1)[1:]
+    outline = "".join(f"V{top:.0f}H{right:.3g}" for top, right in zip(tops, rights, strict=True))
+    places = _places(cuts[:: math.ceil(len(cuts) / _MOST_CUTS) or 1], *portrait.span)
+    lines = "".join(f"M{place:g} 0V110" for place in places if 0 <= place <= 100)
+    return Histogram(f"M0 100{outline}V100Z", lines, _end_labels(portrait))
+
+
+def _end_labels(portrait: Portrait) -> tuple[str, ...]:
+    if portrait.time is not None:
+        ends = times.as_numpy(np.array(portrait.span), portrait.time)
+        if ends.dtype.kind == "m":
+            return tuple(f"{end / np.timedelta64(1, 's'):.6g} s" for end in ends)
+        days = ends[1] - ends[0] >= np.timedelta64(2, "D")
+        return tuple(np.datetime_as_string(ends, "D" if days else "s").tolist())
+    low, high = portrait.span
+    if low % 1 == high % 1 == 0.5 and portrait.ends[0] % 1 == 0:  # bars of whole numbers
+        return f"{low + 0.5:,.0f}", f"{min(high - 0.5, portrait.ends[1]):,.0f}"
+    digits = next((d for d in range(4, 17) if f"{low:.{d - 1}g}" != f"{high:.{d - 1}g}"), 17)
+    return f"{low:.{digits}g}", f"{high:.{digits}g}"

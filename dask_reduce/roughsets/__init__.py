@@ -1,0 +1,1 @@
+"""Rough sets: consistency, reducts and minimal rules."""

@@ -1,0 +1,360 @@
+"""How well columns determine the class, measured on every row of a table of any size.
+
+Groups of rows that are equal on some columns, and how well they tell the classes.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+from dask.task_spec import Task
+
+from dask_reduce.base.target import (
+    MAX_CLASSES,
+    class_slots,
+    labelled_rows,
+    require_classes,
+    with_target,
+)
+from dask_reduce.core.arrays import on_axis, present
+from dask_reduce.core.batch import Batch, Request
+from dask_reduce.core.dtypes import FLAT, Kind, choose
+from dask_reduce.core.grouping import canonical
+from dask_reduce.core.hashing import hash_in, mix, number_words, words_of
+from dask_reduce.core.jit import frozen, kernel, leading_zeros
+from dask_reduce.core.params import require_rows
+from dask_reduce.engine.casts import settled
+from dask_reduce.engine.dataset import Dataset
+from dask_reduce.engine.graph import Graph, trim_heaps
+from dask_reduce.engine.scan import summarize
+from dask_reduce.engine.shuffle import gathered
+from dask_reduce.engine.sources import read
+from dask_reduce.sampling.bounded import Sample
+from dask_reduce.sampling.random_keys import RandomKeys
+from dask_reduce.summaries.counts import Counts
+
+
+@dataclass(frozen=True, repr=False)
+class Consistency:
+    """How well groups of equal rows determine the class.
+
+    Attributes
+    ----------
+    rows, groups
+        The rows that have a class, and the groups that they form.
+    outvoted, decided, alone
+        The rows outside their group's majority class; in a group of one class; in a group of
+        one row.
+    """
+
+    rows: int = 0
+    groups: int = 0
+    outvoted: int = 0
+    decided: int = 0
+    alone: int = 0
+
+    @property
+    def inconsistency(self) -> float:
+        """The share of the rows that are outside their group's majority class."""
+        return self.outvoted / self.rows
+
+    @property
+    def dependency(self) -> float:
+        """The dependency degree: the share of the rows whose group has a single class."""
+        return self.decided / self.rows
+
+    @property
+    def singletons(self) -> float:
+        """The share of the rows that equal no other. These look consistent even if all is noise."""
+        return self.alone / self.rows
+
+    def __add__(self, other: Self) -> "Consistency":
+        """The totals of two sets of rows that share no group."""
+        return Consistency(*map(int.__add__, vars(self).values(), vars(other).values()))
+
+    def __repr__(self) -> str:
+        return (
+            f"Consistency(inconsistency={self.inconsistency:.4g}, "
+            f"dependency={self.dependency:.4g}, singletons={self.singletons:.4g}, "
+            f"groups={self.groups}, rows={self.rows})"
+        )
+
+
+class Granules:
+    """Rows in memory, by group. `labels` numbers the groups from 0, and `firsts` has a row of each.
+
+    Rows are equal if their `words` are. A row may stand for several: its weight.
+    """
+
+    def __init__(
+        self, words: np.ndarray, classes: np.ndarray, weights: np.ndarray | None = None
+    ) -> None:
+        self.labels, self.firsts = _numbered(frozen(words.astype(np.uint64, copy=False)))
+        self.classes, self.weights = classes, weights
+
+    @classmethod
+    def of(cls, codes: Iterable[np.ndarray], classes: np.ndarray) -> "Granules":
+        """Codes and classes are 32-bit integers."""
+        return functools.reduce(cls.refined, codes, cls(np.zeros(len(classes), np.uint64), classes))
+
+    def refined(self, codes: np.ndarray) -> "Granules":
+        """The groups of rows that are equal on one more column too."""
+        return Granules(_paired(self.labels, codes), self.classes, self.weights)
+
+    @functools.cached_property
+    def cells(self) -> "Granules":
+        """The groups, split by class."""
+        return self.refined(self.classes)
+
+    @functools.cached_property
+    def sizes(self) -> np.ndarray:
+        sizes = np.zeros(len(self.firsts), np.int64)
+        _add_rows(self.labels, frozen(sizes[:0] if self.weights is None else self.weights), sizes)
+        return sizes
+
+    @functools.cached_property
+    def undecided(self) -> np.ndarray:
+        """Whether each row's group has several classes."""
+        mixed = np.zeros(len(self.firsts), np.bool_)
+        mixed[self.labels[self.classes != self.classes.take(self.firsts).take(self.labels)]] = True
+        return mixed.take(self.labels)
+
+    @functools.cached_property
+    def consistency(self) -> Consistency:
+        # Only the groups of several classes need to be split by class.
+        (rows,) = np.nonzero(self.undecided)
+        groups, weights = self.labels[rows], None if self.weights is None else self.weights[rows]
+        cells = Granules(_paired(groups, self.classes[rows]), self.classes[rows], weights)
+        majorities = np.zeros(len(self.firsts), np.int64)
+        np.maximum.at(majorities, groups[cells.firsts], cells.sizes)
+        total, undecided = int(self.sizes.sum()), int(cells.sizes.sum())
+        outvoted, alone = undecided - int(majorities.sum()), int(np.count_nonzero(self.sizes == 1))
+        return Consistency(total, len(self.firsts), outvoted, total - undecided, alone)
+
+    @property
+    def inconsistency(self) -> float:
+        return self.consistency.inconsistency
+
+    @property
+    def dependency(self) -> float:
+        return self.consistency.dependency
+
+    @property
+    def singletons(self) -> float:
+        return self.consistency.singletons
+
+    @property
+    def entropy(self) -> float:
+        """The entropy of the class given the group, in nats."""
+        # Not a dot product, which would wake BLAS's threads.
+        groups, cells = ((sizes * np.log(sizes)).sum() for sizes in (self.sizes, self.cells.sizes))
+        return float(groups - cells) / self.sizes.sum()
+
+
+def _paired(labels: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    return labels.astype(np.uint64) << np.uint64(32) | codes.astype(np.uint32)
+
+
+@kernel()
+def _add_rows(labels: np.ndarray, weights: np.ndarray, sizes: np.ndarray) -> None:
+    """Empty `weights` means one row each."""
+    for i in range(len(labels)):
+        sizes[np.uint32(labels[i])] += weights[i] if len(weights) else 1
+
+
+@kernel()
+def _numbered(words: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A number for each word, from 0 in order of appearance, and where each first occurs."""
+    last = np.uint64((2 << (64 - leading_zeros(len(words)))) - 1)
+    table = np.zeros(last + np.uint64(1), np.uint32)  # a word's first row, plus one
+    labels, firsts = np.empty(len(words), np.int32), np.empty(len(words), np.int32)
+    found = 0
+    for i in range(len(words)):
+        slot = mix(words[i]) & last
+        while table[slot] and words[table[slot] - np.uint32(1)] != words[i]:
+            slot = (slot + np.uint64(1)) & last
+        if table[slot]:
+            labels[i] = labels[table[slot] - np.uint32(1)]
+        else:
+            table[slot], labels[i], firsts[found] = i + 1, found, i
+            found += 1
+    return labels, firsts[:found]
+
+
+#: Columns to compare rows by, each with what turns it into integer codes, or None for its values.
+View = Mapping[str, Callable[[pa.Array], np.ndarray] | None]
+
+#: The most group counts that one task holds.
+BUCKET_ROWS = 1 << 20
+#: A task measures about this many at a time, since that takes several copies of them.
+_JUDGED_ROWS = 1 << 17
+#: This many buckets go straight from task to task, and more through a shuffle.
+_DIRECT_BUCKETS = 4
+_NULL = np.uint64(0x7FF9_1C3A_5B7D_2E4F)  # a NaN, so that no float has this word
+_VIEWS_A_GRAPH = 8  # each puts 20 bytes a group on disk
+_ROW_BITS = 24
+
+
+def consistency(data: Any, target: Any, columns: Any = None) -> Consistency:
+    """The inconsistency rate and the dependency degree of the class on some columns.
+
+    Rows that are equal on the columns form a group; null equals null. Rows without a class are
+    left out. Takes a pass over the target, and one over the columns; the counts of more than four
+    million rows go through Dask's shuffle. Rows are compared by a 64-bit hash, so a share is off
+    by about rows / 2**64.
+
+    Parameters
+    ----------
+    data
+        Anything that :func:`read` takes. Bin measurements first, or each row is its own group.
+    target
+        A column's name, or an array.
+    columns
+        By default, all but the target and nested ones.
+
+    Examples
+    --------
+    >>> import pandas as pd, dask_reduce as dr
+    >>> frame = pd.DataFrame({"sky": list("aaabc"), "play": ["no", "no", "yes", "no", "yes"]})
+    >>> dr.consistency(frame, "play")
+    Consistency(inconsistency=0.2, dependency=0.4, singletons=0.4, groups=3, rows=5)
+    """
+    dataset, name, names = decision_table(data, target, columns)
+    return measure(dataset, name, [dict.fromkeys(names)])[0]
+
+
+def decision_table(data: Any, target: Any, columns: Any) -> tuple[Dataset, str, list[str]]:
+    """The data with its target, the target's name, and the names of the conditions.
+
+    A pass over the target proves that it holds classes. In a sample, many classes look continuous.
+    """
+    dataset, name = with_target(data, read(data), target)
+    require_rows(dataset.num_rows)
+    dataset = settled(dataset, [*choose(dataset.schema, columns, tuple(Kind), [name]), name])
+    (census,) = summarize(dataset, Counts([], name, MAX_CLASSES + 1), label="count").compute()
+    class_slots(census.groups, allow_one=True)
+    return dataset, name, choose(dataset.schema, columns, FLAT, without=[name])
+
+
+def measure(dataset: Dataset, target: str, views: Sequence[View]) -> list[Consistency]:
+    """The consistency of each view. Several share a read."""
+    found: list[Consistency] = []
+    for start in range(0, len(views), _VIEWS_A_GRAPH):
+        found += _measure(dataset, target, views[start : start + _VIEWS_A_GRAPH])
+    if found and not found[0].rows:
+        require_classes(target, 0)
+    return found
+
+
+def _measure(dataset: Dataset, target: str, views: Sequence[View]) -> Sequence[Consistency]:
+    graph, names = Graph(), dict.fromkeys([target, *(name for view in views for name in view)])
+    readers = dataset.readers(graph, Request(tuple(names), 2))
+    rows = dataset.num_rows
+    each = dataset.npartitions if rows is None else max(1, math.ceil(rows / BUCKET_ROWS))
+    senders = [Task(None, _dealt, target, views, each, reader) for reader in readers]
+    if each == 1 or (rows is not None and each * len(views) <= _DIRECT_BUCKETS):
+        buckets = gathered(graph, senders, each * len(views), "count")
+    else:
+        from dask_reduce.engine.shuffle import shuffle  # slow to import
+
+        buckets = shuffle(graph, senders, each * len(views), slices=1)
+    judged = [graph.add("measure", _judged, bucket) for bucket in buckets]
+    return graph.delayed(graph.add("finish", _totals, each, *judged)).compute()
+
+
+def fingerprints(batch: Batch, views: Sequence[View], keep: bool = False) -> np.ndarray:
+    """For each view, a hash of each row. Unless told to `keep` them, columns are let go."""
+    hashes = np.zeros((len(views), batch.num_rows), np.uint64)
+    for name in dict.fromkeys(name for view in views for name in view):
+        array = batch.stored(name) if keep else batch.pop(name)
+        words = {
+            coder: _words(array) if coder is None else frozen(coder(array))
+            for coder in {view[name] for view in views if name in view}
+        }
+        for view, row_hashes in zip(views, hashes, strict=True):
+            if name in view:
+                hash_in(row_hashes, words[view[name]])
+    return hashes
+
+
+def _words(array: pa.Array) -> np.ndarray:
+    if pa.types.is_dictionary(array.type):
+        known = np.append(_words(array.dictionary), _NULL)
+        codes = array.indices
+        codes = codes.cast(pa.int32()).fill_null(len(known) - 1) if codes.null_count else codes
+        return frozen(known.take(codes.to_numpy()))
+    if pa.types.is_floating(array.type) or pa.types.is_integer(array.type):
+        values, valid = on_axis(array)
+        words, given = number_words(values), present(values, valid)
+    else:
+        array = canonical(array)
+        words = words_of(array)
+        given = array.is_valid().to_numpy(zero_copy_only=False) if array.null_count else words[:0]
+    return frozen(np.where(given, words, _NULL)) if len(given) else words
+
+
+def _dealt(
+    target: str, views: Sequence[View], each: int, batches: Iterable[Batch]
+) -> Iterator[tuple[int, pa.Table]]:
+    """Counts by (group, class), for each view's buckets."""
+    for batch in batches:
+        labelled = labelled_rows(batch, target)
+        rows = slice(None) if labelled is None else labelled
+        classes = frozen(_words(batch.stored(target))[rows])
+        for i, hashes in enumerate(fingerprints(batch, views)):
+            groups = hashes[rows]
+            pairs = groups.copy()
+            hash_in(pairs, classes)
+            cells = Granules(pairs, classes)
+            buckets = ((groups[cells.firsts] >> np.uint64(32)) % np.uint64(each)).astype(np.uint16)
+            order = buckets.argsort(kind="stable")
+            firsts = cells.firsts[order]
+            sizes = cells.sizes[order].astype(np.uint32)
+            table = pa.table({"group": groups[firsts], "class": classes[firsts], "rows": sizes})
+            bounds = np.cumsum([0, *np.bincount(buckets)])
+            for bucket in np.flatnonzero(np.diff(bounds)).tolist():
+                yield i * each + bucket, table[bounds[bucket] : bounds[bucket + 1]]
+
+
+def _judged(table: pa.Table | None) -> Consistency:
+    if table is None:
+        return Consistency()
+    if table.num_rows > _JUDGED_ROWS:
+        trim_heaps()
+    parts = max(1, math.ceil(table.num_rows / _JUDGED_ROWS))
+    hashes = (chunk.to_numpy() for chunk in table["group"].chunks)
+    part_of = np.concatenate(
+        [(each.astype(np.uint32) % parts).astype(np.uint16) for each in hashes]
+    )
+    total = Consistency()
+    for part in range(parts):
+        groups, classes, rows = (c.to_numpy() for c in table.filter(part_of == part).columns)
+        labels = Granules(classes, classes).labels
+        total += Granules(groups, labels, rows.astype(np.int64)).consistency
+    return total
+
+
+def _totals(each: int, *buckets: Consistency) -> list[Consistency]:
+    return [sum(buckets[i : i + each], Consistency()) for i in range(0, len(buckets), each)]
+
+
+def group_sample(dataset: Dataset, target: str, view: View, size: int, seed: int) -> Sample:
+    """A sample of whole groups. One of single rows would part the rows that contradict."""
+    keys = _GroupKeys(RandomKeys.of(dataset.schema, seed, "groups").salt, (), view=view)
+    return Sample(list(view), size, keys, target).drawn(dataset)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _GroupKeys(RandomKeys):
+    """The group's luck, and in the last bits the row's own."""
+
+    view: View
+
+    def of_rows(self, batch: Batch) -> np.ndarray:
+        (groups,) = fingerprints(batch, [self.view], keep=True)
+        hash_in(groups, frozen(np.full_like(groups, self.salt[0])))
+        return groups >> _ROW_BITS << _ROW_BITS | super().of_rows(batch) >> (64 - _ROW_BITS)

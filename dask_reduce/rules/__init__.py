@@ -1,1 +1,0 @@
-"""Rules: C4.5 and rough sets."""

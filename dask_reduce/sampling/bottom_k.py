@@ -1,0 +1,215 @@
+"""Drawing exactly so many rows from each stratum, without holding the sample.
+
+1. A `Census` counts each stratum's rows, and each partition's.
+2. `Drawing.search` finds each stratum's k-th smallest key.
+3. `Draw` keeps the rows at or below their stratum's threshold.
+
+The first two read only the columns that define the strata and the keys.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+from dask.delayed import Delayed
+
+from dask_reduce.core.batch import Batch, Request
+from dask_reduce.core.dtypes import FLAT, NUMBERS, require
+from dask_reduce.core.grouping import By
+from dask_reduce.engine.dataset import Dataset, Mapped, Positions, running_total
+from dask_reduce.engine.graph import call
+from dask_reduce.engine.scan import summarize, summarize_later
+from dask_reduce.engine.step import Edit, Select, Step
+from dask_reduce.errors import ParameterError
+from dask_reduce.sampling.random_keys import Luck
+from dask_reduce.sampling.thresholds import (
+    MOST_HELD,
+    Buckets,
+    Candidates,
+    Found,
+    Strata,
+    Thresholds,
+    Window,
+    checksum_of,
+    keys_between,
+)
+from dask_reduce.summaries.summary import Groups, Summary
+
+_NARROWING_ROUNDS = 2
+
+
+class Census(Summary):
+    """The rows in each stratum, and in each partition."""
+
+    def __init__(self, by: By) -> None:
+        self.columns = list(by.columns)
+        self.strata = Groups(by)
+        self._merged: list[int] = []
+
+    @classmethod
+    def of_starts(cls, starts: np.ndarray) -> Self:
+        """The census of a single stratum."""
+        census = cls(By())
+        census.strata.rows[0], census._merged = starts[-1], np.diff(starts).tolist()
+        return census
+
+    def bind(self, schema: pa.Schema) -> None:
+        require(schema, self.columns, FLAT)
+
+    def update(self, batch: Batch) -> None:
+        tally = self.strata.by.tally(batch)
+        self.strata.add(tally.keys, tally.counts)
+
+    def merge(self, other: Self) -> None:
+        self.strata.add(other.strata.keys, other.strata.rows)
+        self._merged += other.part_rows
+
+    @property
+    def part_rows(self) -> list[int]:
+        return self._merged or [int(self.strata.rows.sum())]
+
+    def starts(self) -> np.ndarray:
+        return running_total(*self.part_rows)
+
+
+class Sampling(Step):
+    """A step that keeps some rows, and may add how many rows each stands for."""
+
+    keeps_rows = False
+
+    def __init__(
+        self, reads: Sequence[str], output_weight: str | None = None, weights: Any = None
+    ) -> None:
+        self.output_weight = output_weight
+        self.weights = None if weights is None else str(weights)
+        self.writes = () if output_weight is None else (output_weight,)
+        self.reads = [*dict.fromkeys(reads if self.weights is None else [*reads, self.weights])]
+
+    def output(self, schema: pa.Schema) -> pa.Schema:
+        require(schema, self.weights, NUMBERS)
+        if self.output_weight is None:
+            if self.weights is not None:
+                raise ParameterError("weights is used only with output_weight. Give that too.")
+            return schema
+        check_weight_column(schema, self.output_weight, self.weights)
+        field = pa.field(self.output_weight, pa.float64())
+        index = schema.get_field_index(self.output_weight)
+        return schema.append(field) if index < 0 else schema.set(index, field)
+
+    def weight(self, batch: Batch, rows: np.ndarray, factors: np.ndarray) -> pa.Array:
+        """The output's weights: the sample's own `factors`, times any that the rows had."""
+        if self.weights is not None:
+            given = batch[self.weights].take(rows).cast(pa.float64(), safe=False)
+            factors = factors * given.to_numpy(zero_copy_only=False)
+        return pa.array(factors, from_pandas=True)
+
+
+class Draw(Sampling):
+    """Keeps the rows up to their stratum's threshold. Its state is `Thresholds`."""
+
+    def __init__(
+        self, by: By, keys: Luck, output_weight: str | None = None, weights: Any = None
+    ) -> None:
+        super().__init__([*by.columns, *keys.columns], output_weight, weights)
+        self.by, self.keys = by, keys
+
+    def drawn(self, batch: Batch, last: Thresholds) -> Found:
+        found, _ = keys_between(batch, last.strata, self.keys, np.zeros_like(last.keys), last.keys)
+        tied = np.flatnonzero(found.keys == last.keys[found.slots])
+        late = tied[found.rows[tied] + batch.start > last.positions[found.slots[tied]]]
+        return Found(*(np.delete(array, late) for array in found)) if len(late) else found
+
+    def checksum(self, batch: Batch, last: Thresholds) -> int:
+        return checksum_of(batch, last.strata, self.keys) if last.checksums else 0
+
+    def factors(self, batch: Batch, found: Found, last: Thresholds) -> np.ndarray:
+        return last.weights[found.slots]
+
+    def edit(self, batch: Batch, last: Thresholds) -> Edit:
+        found = self.drawn(batch, last)
+
+        def weight(name: str) -> pa.Array:
+            return self.weight(batch, found.rows, self.factors(batch, found, last))
+
+        return Edit(found.rows, weight, self.checksum(batch, last))
+
+    def verify(self, part: int, checksum: int, last: Thresholds) -> bool:
+        return checksum == (last.checksums[part] if last.checksums else 0)
+
+
+def check_weight_column(schema: pa.Schema, output_weight: str, weights: str | None) -> None:
+    if not isinstance(output_weight, str):
+        raise ParameterError(f"output_weight must be a column's name, not {output_weight!r}.")
+    if output_weight in schema.names and weights != output_weight:
+        raise ParameterError(
+            f"The input already has a column {output_weight!r}. Declare it as the weights "
+            f"(weights={output_weight!r}), and the sample's weights will multiply it."
+        )
+
+
+class Drawing:
+    """The graph of one sample. `census` spares the first pass, if it was taken already."""
+
+    def __init__(
+        self, dataset: Dataset, step: Draw, census: Census | Delayed | None = None
+    ) -> None:
+        step.output(dataset.schema)
+        self.dataset, self.step = dataset, step
+        self.census = census_of(dataset, step.by) if census is None else census
+        self.starts = call("starts", Census.starts, self.census)
+
+    def thresholds(
+        self, allocate: Callable[[Groups], np.ndarray] | Delayed, most_rows: int | None = None
+    ) -> Delayed:
+        """The thresholds that give each stratum the number of rows that `allocate` says."""
+        windows = call(
+            "allocate", functools.partial(_window, self.step.keys), allocate, self.census
+        )
+        return first(self.search(windows, most_rows))
+
+    def search(self, windows: Delayed, most_rows: int | None = None) -> Delayed:
+        """The thresholds of several windows, from the same reads."""
+        request = Request.whole(dict.fromkeys([*self.step.by.columns, *self.step.keys.columns]))
+        rows: Dataset = Positions(self.dataset, self.starts)
+        if request.columns:
+            rows = Mapped(self.dataset, Select(request.columns), self.starts)
+            most_rows = self.dataset.num_rows if most_rows is None else most_rows
+            # A round that turns out not to be needed reads nothing.
+            for _ in range(_NARROWING_ROUNDS * (most_rows is None or 2 * most_rows > MOST_HELD)):
+                counted = summarize_later(rows, request, _for_each(Buckets, windows), "narrow")
+                windows = _for_each(Buckets.narrowed, counted)
+        empty = functools.partial(Candidates, checked=bool(request.columns) and not rows.steady)
+        filled = summarize_later(rows, request, _for_each(empty, windows), "rank")
+        return _for_each(Candidates.thresholds, filled)
+
+    def sample(self, thresholds: Delayed, most_rows: int | None = None) -> Mapped:
+        return Mapped(self.dataset, self.step, self.starts, thresholds, most_rows)
+
+
+def census_of(dataset: Dataset, by: By) -> Delayed:
+    if not by.columns:
+        return one_stratum(dataset.starts())
+    return first(summarize(dataset, Census(by), label="count"))
+
+
+def one_stratum(starts: np.ndarray | Delayed) -> Delayed:
+    return call("census", Census.of_starts, starts)
+
+
+def first(results: Delayed) -> Delayed:
+    return call("first", operator.itemgetter(0), results)
+
+
+def _for_each(function: Callable[[Any], Any], items: Delayed) -> Delayed:
+    return call("threshold", _each, function, items)
+
+
+def _each(function: Callable[[Any], Any], items: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(map(function, items))
+
+
+def _window(keys: Luck, allocate: Callable[[Groups], np.ndarray], census: Census) -> tuple[Window]:
+    return (Window.of_uniform(Strata(census.strata), keys, allocate(census.strata)),)

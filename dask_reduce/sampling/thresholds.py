@@ -1,0 +1,310 @@
+"""Finding each stratum's k-th smallest key, while holding few keys.
+
+That key is all but sure to lie in a narrow `Window`, and `Candidates` keeps only the keys there. If
+even those are too many, as with very many strata, a pass of `Buckets` narrows the window first.
+
+The keys of a batch that lie within limits, which differ from stratum to stratum.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from dask_reduce.core.batch import Batch
+from dask_reduce.core.grouping import Lookup, unite
+from dask_reduce.core.jit import frozen, kernel
+from dask_reduce.errors import DataError, SourceChangedError
+from dask_reduce.sampling.random_keys import FEW_ROWS, Luck, checksum, key_at
+from dask_reduce.summaries.summary import MAX_GROUPS, Groups, Summary
+
+_FEW_STRATA = 2048
+
+
+class Found(NamedTuple):
+    """Some keys of a batch, with the stratum and the row of each."""
+
+    slots: np.ndarray
+    keys: np.ndarray
+    rows: np.ndarray
+
+
+class Strata:
+    """The groups of a census, and which of them each row is in."""
+
+    def __init__(self, groups: Groups) -> None:
+        self.by, self.keys, self.rows = groups.by, groups.keys, groups.rows
+        self._lookup = Lookup(groups.keys) if len(groups) > _FEW_STRATA else None
+
+    def of_rows(self, batch: Batch, rows: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+        """A code for each of the `rows`, or else for every row; and each code's stratum."""
+        count = batch.num_rows if rows is None else len(rows)
+        if count == 0 or not self.by.columns:
+            return frozen(np.zeros(count, np.int32)), np.zeros(1, np.int64)
+        if rows is not None and count < FEW_ROWS * batch.num_rows:
+            return self._of_rows(batch.take(rows))
+        codes, slots = batch.shared(None, self, lambda: self._of_rows(batch))
+        return codes if rows is None else frozen(codes[rows]), slots
+
+    def _of_rows(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+        if self._lookup:
+            if (codes := self._lookup.slots(self.by.arrays(batch))) is None:
+                raise SourceChangedError.on_second_read()
+            return frozen(codes), np.arange(len(self.rows))
+        codes, keys = self.by.codes(batch)
+        slots = unite(self.keys, keys)[1]
+        unknown = slots >= len(self.rows)
+        if unknown.any() and unknown.take(codes).any():
+            raise SourceChangedError.on_second_read()
+        return codes, np.where(unknown, 0, slots).astype(np.int64)
+
+
+def keys_between(
+    batch: Batch, strata: Strata, luck: Luck, low: np.ndarray, high: np.ndarray
+) -> tuple[Found, np.ndarray]:
+    """The keys within their stratum's limits, and each stratum's count below them."""
+    keys, rows = luck.tickets(batch, high.max())
+    codes, slots = strata.of_rows(batch, rows)
+    places, below = np.empty(len(keys), np.int64), np.zeros(len(low), np.int64)
+    inside = places[: _between(keys, codes, slots, low[slots], high[slots], places, below)]
+    found = Found(
+        slots.take(codes[inside]), keys[inside], inside.copy() if rows is None else rows[inside]
+    )
+    return found, below
+
+
+def checksum_of(batch: Batch, strata: Strata, luck: Luck) -> int:
+    """It changes if the rows that are chosen by their values come in another order."""
+
+    def marks(some: Batch) -> list[np.ndarray]:
+        codes, slots = strata.of_rows(some, None)
+        return [slots.take(codes).view(np.uint64), *luck.marks(some)]
+
+    return checksum(batch, batch.start, marks)
+
+
+@kernel()
+def _between(
+    keys: np.ndarray,
+    codes: np.ndarray,
+    slots: np.ndarray,
+    low: np.ndarray,
+    high: np.ndarray,
+    places: np.ndarray,
+    below: np.ndarray,
+) -> int:
+    """Write the places of the keys in their code's window, and count them; add up those below."""
+    found = kept = 0
+    for i in range(len(keys)):
+        places[np.uint64(found)] = i
+        found += keys[i] <= high[np.uint32(codes[i])]
+    for i in range(found):
+        place = np.uint64(places[i])
+        code = np.uint32(codes[place])
+        inside = keys[place] >= low[code]
+        places[np.uint64(kept)] = place
+        kept += inside
+        if not inside:
+            below[np.uint64(slots[code])] += 1
+    return kept
+
+
+#: The most keys to hold, or buckets to count.
+MOST_HELD = 1 << 21
+# Half the window, in standard deviations. At 10, a miss has a chance below 1e-20. A key column
+# may repeat its values, which makes the count below a given key vary more.
+_WINDOW, _WINDOW_FOR_KEY_COLUMN = 10.0, 500.0
+_SLOT_BITS = MAX_GROUPS.bit_length()
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    """For each stratum, the last (key, position) that is drawn, and the weight of its rows."""
+
+    strata: Strata
+    keys: np.ndarray
+    positions: np.ndarray
+    weights: np.ndarray
+    #: For each partition, or empty if the order of the rows need not be checked.
+    checksums: Sequence[int]
+
+
+def likely_ranks(quotas: np.ndarray, luck: Luck) -> tuple[np.ndarray, np.ndarray]:
+    """Bounds on how many keys are expected below the one whose rank is the quota."""
+    width = _WINDOW_FOR_KEY_COLUMN if luck.identity else _WINDOW
+    margin = width * np.sqrt(quotas)
+    return quotas - margin, quotas + margin + width**2
+
+
+@dataclass(frozen=True)
+class Window:
+    """For each stratum, limits on the key whose rank is its quota."""
+
+    strata: Strata
+    luck: Luck
+    quotas: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+    #: About how many keys lie within the limits.
+    inside: float
+
+    @classmethod
+    def of_uniform(cls, strata: Strata, luck: Luck, quotas: np.ndarray) -> Self:
+        """Uniform keys put the k-th smallest near k / rows."""
+        rows, wanted = np.maximum(strata.rows, 1), quotas > 0
+        first, last = (np.clip(rank, 0, rows) * wanted for rank in likely_ranks(quotas, luck))
+        low = np.where(wanted, key_at(first / rows), np.uint64(1))
+        return cls(strata, luck, quotas, low, key_at(last / rows), (last - first).sum())
+
+    @property
+    def columns(self) -> list[str]:
+        return [*self.strata.by.columns, *self.luck.columns]
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self  # every task copies its summaries, but a window never changes
+
+    def search(self, batch: Batch) -> tuple[Found, np.ndarray]:
+        return keys_between(batch, self.strata, self.luck, self.low, self.high)
+
+    def require(self, hit: np.ndarray) -> None:
+        """Raise unless the limits held the key of each stratum that needs one."""
+        if hit[self.quotas > 0].all():
+            return
+        if not self.luck.identity:
+            raise SourceChangedError.on_second_read()
+        raise DataError(
+            f"The values of key={list(self.luck.identity)} repeat too often to draw an exact "
+            "sample. Give columns that tell the rows apart."
+        )
+
+
+class Buckets(Summary):
+    """For each stratum, the count of keys below its window, then in each equal part of it."""
+
+    def __init__(self, window: Window) -> None:
+        self.window, self.columns = window, window.columns
+        self.size = int(np.clip(MOST_HELD // max(1, len(window.quotas)), 8, 1024))
+        self.counts: Any = 0
+
+    @property
+    def finished(self) -> bool:
+        return min(self.window.inside, 2 * self.window.quotas.sum()) <= MOST_HELD
+
+    def _widths(self) -> np.ndarray:
+        return (self.window.high - self.window.low) // np.uint64(self.size) + np.uint64(1)
+
+    def update(self, batch: Batch) -> None:
+        (slots, keys, _), below = self.window.search(batch)
+        buckets = ((keys - self.window.low[slots]) // self._widths()[slots]).astype(np.int64)
+        largest = max(self.window.strata.rows.max(), 2 * self.window.quotas.max())
+        counts = np.zeros((len(below), 1 + self.size), np.min_scalar_type(largest))
+        counts[:, 0] = below
+        np.add.at(counts.ravel(), slots * (1 + self.size) + 1 + buckets, counts.dtype.type(1))
+        self.counts = self.counts + counts
+
+    def merge(self, other: Self) -> None:
+        self.counts = self.counts + other.counts
+
+    def narrowed(self) -> Window:
+        window = self.window
+        if self.finished:
+            return window
+        wanted = window.quotas > 0
+        column = (self.counts.cumsum(axis=1, dtype=np.int64) < window.quotas[:, None]).sum(axis=1)
+        window.require((column > 0) & (column <= self.size))
+        widths = self._widths() * wanted
+        low = window.low + widths * np.maximum(column - 1, 0).astype(np.uint64)
+        high = low + np.minimum(widths - np.uint64(1), window.high - low)
+        inside = self.counts[wanted, column[wanted]].sum()
+        return dataclasses.replace(window, low=low, high=high, inside=inside)
+
+
+class Candidates(Summary):
+    """For each stratum, how many keys lie below its window, and the keys inside."""
+
+    def __init__(self, window: Window, checked: bool) -> None:
+        self.window, self.columns, self.checked = window, window.columns, checked
+        self.below = np.zeros(len(window.quotas), np.int64)
+        #: The window's upper limits, once they are lowered for strata whose quota is held.
+        self.high: Any = None
+        self.checksum = 0
+        self.checksums: list[int] = []
+        #: Runs of (strata, keys, positions).
+        self.inside: list[Any] = [
+            (np.empty(0, np.int64), np.empty(0, np.uint64), np.empty(0, np.int64))
+        ]
+
+    @property
+    def finished(self) -> bool:
+        return not self.window.quotas.any()
+
+    def update(self, batch: Batch) -> None:
+        (slots, keys, rows), below = self.window.search(batch)
+        self.below += below
+        if self.checked:
+            self.checksum += checksum_of(batch, self.window.strata, self.window.luck)
+        self._include([(slots, keys, rows + batch.start)])
+
+    def merge(self, other: Self) -> None:
+        self.below += other.below
+        self.checksums += other.checksums or [other.checksum]
+        runs = other.inside
+        if self.high is not None:
+            runs = [_kept(run, run[1] <= self.high[run[0]]) for run in runs]
+        self._include(runs)
+
+    def _include(self, runs: Sequence[Any]) -> None:
+        self.inside += runs
+        if sum(len(run[0]) for run in self.inside) > 3 * self.window.quotas.sum() + MOST_HELD // 4:
+            joined, last = self._last_needed()
+            slots, keys, positions = joined
+            self.high = np.where(last < 0, self.window.high, keys[last])
+            needed = keys <= (limits := self.high[slots])
+            tied = np.flatnonzero(keys == limits)
+            ends = last[slots[tied]]
+            needed[tied] = (ends < 0) | (positions[tied] <= positions[ends])
+            self.inside = [_kept(joined, needed)]
+
+    def _last_needed(self) -> tuple[list[np.ndarray], np.ndarray]:
+        """The runs as one, and where in it each stratum's quota is reached; -1 if it is not."""
+        slots, keys, positions = joined = [*map(np.concatenate, zip(*self.inside, strict=True))]
+        ranks, counts = (
+            self.window.quotas - self.below - 1,
+            np.bincount(slots, None, len(self.below)),
+        )
+        reached = (ranks >= 0) & (ranks < counts)
+        # Sorting one word of stratum and key is many times faster than sorting by three arrays.
+        # Only the entries that share the wanted word then need all three.
+        words = slots.view(np.uint64) << np.uint64(64 - _SLOT_BITS) | keys >> np.uint64(_SLOT_BITS)
+        ordered, places = np.sort(words), (np.cumsum(counts) - counts + ranks)[reached]
+        wanted = np.zeros(len(ranks), np.uint64)
+        wanted[reached] = ordered[places]
+        tied = np.flatnonzero(words == wanted[slots])
+        tied = tied[reached[slots[tied]]]
+        last = np.full(len(ranks), -1)
+        if len(tied) == len(places):
+            last[slots[tied]] = tied
+            return joined, last
+        tied = tied[np.lexsort((positions[tied], keys[tied], slots[tied]))]
+        firsts = words[tied].searchsorted(wanted[reached])
+        last[reached] = tied[firsts + places - ordered.searchsorted(wanted[reached])]
+        return joined, last
+
+    def thresholds(self) -> Thresholds:
+        window = self.window
+        (_, keys, positions), last = self._last_needed()
+        window.require(last >= 0)
+        # A stratum without a quota finds the entry appended here, which no row is at or below.
+        keys, positions = np.append(keys, np.uint64(0))[last], np.append(positions, -1)[last]
+        weights = window.strata.rows / np.maximum(window.quotas, 1)
+        checksums = (
+            (self.checksums or [self.checksum]) if self.checked and not self.finished else []
+        )
+        return Thresholds(window.strata, keys, positions, weights, checksums)
+
+
+def _kept(run: Sequence[np.ndarray], mask: np.ndarray) -> list[np.ndarray]:
+    rows = np.flatnonzero(mask)
+    return [array.take(rows) for array in run]

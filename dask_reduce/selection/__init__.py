@@ -1,0 +1,1 @@
+"""Feature selection: ranking columns, and choosing subsets of them."""

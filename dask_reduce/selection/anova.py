@@ -1,0 +1,172 @@
+"""Scores that come from sums of squares: Welch's test, the analysis of variance, correlation.
+
+Each works on all columns at once, and leaves NumPy's warnings to the caller.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from dask_reduce.core.arrays import conversion, units_of
+from dask_reduce.core.jit import offset
+from dask_reduce.errors import DataError
+from dask_reduce.selection.information import chance, common
+from dask_reduce.summaries.moments import Moments
+from dask_reduce.summaries.target_sums import CategoryPair, NumberPair
+
+_FEWEST_VALUES = 20  # in a column that is mostly null; fewer can part the classes by chance
+_VALUES_PER_KURTOSIS = 10  # so many give a variance to within about a third
+
+Scores = dict[str, np.ndarray]
+
+
+def require_finite(squares: ArrayLike, names: Sequence[str]) -> None:
+    """`squares` has a sum of squares, or a spread, for each of the named columns."""
+    if not (finite := np.isfinite(squares)).all():
+        name = names[int(finite.argmin())]
+        raise DataError(f"The variance of column {name!r} overflows a float. Scale it down.")
+
+
+class ClassMoments(NamedTuple):
+    """By (column, class): counts, means from the column's origin, and sums of central powers.
+
+    Each column is in a unit of its own, which no score depends on.
+    """
+
+    counts: np.ndarray
+    means: np.ndarray
+    squares: np.ndarray
+    fourths: np.ndarray
+    #: Those that have a class.
+    rows: int
+
+    @classmethod
+    def of(cls, summary: Moments, names: Sequence[str], classes: np.ndarray) -> "ClassMoments":
+        states = [summary.state(name) for name in names]
+        for state in states:
+            state.reserve(len(summary.groups))
+        sums = np.array([state.scaled[classes] for state in states])
+        counts, means, squares, _, fourths = np.moveaxis(sums, 2, 0)
+        sizes = np.array([state.sizes[classes] for state in states])
+        units = units_of(sizes.max(axis=1, keepdims=True))
+        factors, varied = conversion(sizes, units), squares > 0
+        means, squares, fourths = means * factors, squares * factors**2, fourths * factors**4
+        # As Python's numbers, large integers are subtracted exactly.
+        origins = np.array([state.marks[classes, 0].tolist() for state in states], object)
+        shared = np.take_along_axis(origins, counts.argmax(axis=1)[:, None], axis=1)
+        means = np.where(counts > 0, means + (origins - shared).astype(float) / units, 0)
+        # Beside a value that is 1e154 times larger, the spread of another class is lost.
+        lost = (varied & (squares == 0) & (units > 1)).any(axis=1)
+        require_finite(np.where(lost, np.inf, _between(counts, means)), names)
+        return cls(counts, means, squares, fourths, int(summary.groups.rows[classes].sum()))
+
+    @property
+    def testable(self) -> np.ndarray:
+        return self.counts.sum(axis=1) >= min(_FEWEST_VALUES, self.rows / 2)
+
+    def parts(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """The squares between and within the classes, the classes with values, and the values."""
+        between, groups = _between(self.counts, self.means), np.count_nonzero(self.counts, axis=1)
+        return between, self.squares.sum(axis=1), groups, self.counts.sum(axis=1)
+
+
+def _total(values: np.ndarray) -> np.ndarray:
+    return values.sum(axis=-1, keepdims=True)
+
+
+def _between(counts: np.ndarray, means: np.ndarray) -> Any:
+    mean = _total(counts * means) / np.maximum(_total(counts), 1)
+    return (counts * np.square(means - mean)).sum(axis=-1)
+
+
+def _squared_errors(moments: ClassMoments) -> np.ndarray:
+    """Of each class's mean. A small class that cannot show its variance has at least the pooled.
+
+    A rare class often has none of a column's rare values, and would then seem to have no error.
+    """
+    counts, squares = moments.counts * (moments.counts > 1), moments.squares
+    pooled = _total(squares) / _total(np.maximum(counts - 1, 0))
+    kurtosis = _total(counts) * _total(moments.fourths) / _total(squares) ** 2
+    small = 2 * counts < counts.max(axis=1, keepdims=True)
+    unsure = small & (counts < _VALUES_PER_KURTOSIS * kurtosis)
+    variances = np.maximum(squares / (counts - 1), pooled * unsure)
+    return np.where(counts > 0, variances / counts, np.inf)
+
+
+def t_test(moments: ClassMoments) -> Scores:
+    """The greatest Welch statistic of any two classes."""
+    from scipy.special import stdtr  # slow to import
+
+    errors, means, testable = _squared_errors(moments), moments.means, moments.testable
+    best, pairs = np.zeros(len(means)), np.zeros((len(means), 2), np.intp)
+    for first in range(means.shape[1] - 1):
+        gaps = np.abs(means[:, first + 1 :] - means[:, [first]])
+        scores = np.where(gaps > 0, gaps / np.sqrt(errors[:, first + 1 :] + errors[:, [first]]), 0)
+        better = testable & (scores.max(axis=1) > best)
+        best[better] = scores[better].max(axis=1)
+        pairs[better, 0], pairs[better, 1] = first, first + 1 + scores[better].argmax(axis=1)
+    errors, counts = (np.take_along_axis(a, pairs, axis=1) for a in (errors, moments.counts))
+    freedom = 1 / (np.square(errors / _total(errors)) / (counts - 1)).sum(axis=1)
+    p_values = 2 * stdtr(np.nan_to_num(freedom, nan=1.0), -best)
+    return {"score": best, "p_value": np.where(best > 0, p_values, 1.0)}
+
+
+def _f_test(between: Any, within: Any, groups: Any, rows: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The F statistic and its p-value."""
+    from scipy.special import fdtrc  # slow to import
+
+    defined = (between != 0) & (groups > 1) & (groups < rows)
+    statistic = np.divide(between, groups - 1) / (np.maximum(within, 0) / (rows - groups))
+    p_value = fdtrc(groups - 1, rows - groups, statistic)
+    return np.where(defined, statistic, 0.0), np.where(defined, p_value, 1.0)
+
+
+def anova(moments: ClassMoments) -> Scores:
+    between, *others = moments.parts()
+    score, p_value = _f_test(between * moments.testable, *others)
+    return {"score": score, "p_value": p_value}
+
+
+def _correlation(r: np.ndarray, p_value: np.ndarray, coverage: np.ndarray) -> Scores:
+    """Chance gives few values a high correlation, so those of under half of the rows count less."""
+    score = np.abs(r) * np.sqrt(np.minimum(2 * coverage, 1))
+    return {"score": score, "correlation": r, "p_value": p_value}
+
+
+def correlation_ratio(moments: ClassMoments) -> Scores:
+    """Numbers against classes. With two classes it is Pearson's, and has a sign."""
+    between, within, groups, values = parts = moments.parts()
+    ratio = np.sqrt(between / (between + within))
+    if moments.means.shape[1] == 2:
+        ratio *= np.sign(moments.means[:, 1] - moments.means[:, 0])
+    ratio = np.where((between > 0) & (groups < values), ratio, 0.0)
+    return _correlation(ratio, _f_test(*parts)[1], values / moments.rows)
+
+
+def pearson(pairs: Sequence[NumberPair], rows: float) -> Scores:
+    counts = np.array([pair.count for pair in pairs])
+    own, shared, _, target = np.array([pair.products for pair in pairs]).reshape(-1, 4).T
+    defined = (own > 0) & (target > 0) & (counts > 2)  # any two points lie on a line
+    r = np.where(defined, np.clip(shared / np.sqrt(own) / np.sqrt(target), -1, 1), 0.0)
+    return _correlation(r, _f_test(r * r, 1 - r * r, 2, counts)[1], counts / rows)
+
+
+def category_ratio(column: CategoryPair, target: NumberPair) -> dict[str, float]:
+    """The correlation ratio of a number target, with the categories as its classes."""
+    totals = np.vstack([column.counts[common(column.counts[:, 0], 2, column.exact)], column.nulls])
+    mean = target.means[1] + offset(target.origins[1], column.origin) / target.units[1]
+    totals[:, 1] /= target.units[1]
+    rest = np.array([1, mean]) * target.count - totals.sum(axis=0)
+    totals = np.vstack([totals, rest])
+    rows, sums = totals[totals[:, 0] > 0].T
+    total = target.products[1, 1]
+    share = min(_between(rows, sums / rows) / total, 1) if 1 < len(rows) < target.count else 0.0
+    lucky = chance(len(rows) - 1) / max(target.count - len(rows), 1) * (1 - share)
+    return {
+        "score": math.sqrt(max(share - lucky, 0)),
+        "correlation": math.sqrt(share),
+        "p_value": float(_f_test(share, 1 - share, len(rows), target.count)[1]),
+    }

@@ -1,0 +1,173 @@
+"""Dropping the columns that another column predicts."""
+
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from dask_reduce.base.target import Labelled, with_target
+from dask_reduce.core.dtypes import label_of
+from dask_reduce.core.jit import frozen
+from dask_reduce.core.params import require_rows
+from dask_reduce.engine.scan import summarize
+from dask_reduce.errors import ParameterError
+from dask_reduce.selection.scatter import scatter_of, scatter_summary
+from dask_reduce.selection.selector import Selector, saved_table, table_from
+from dask_reduce.summaries.covariance import CrossProducts
+from dask_reduce.summaries.quantile_sketch import Distributions
+from dask_reduce.summaries.weighted_points import Points, water_level
+
+_LEAST_COVERAGE = 0.99
+_LEAST_SHARED = 20  # rows, unless the table has fewer; fewer can be in line by chance
+_TIE_PARTS = 50  # no one value counts for more than this part of a column
+_ROUNDING = 1e-12
+
+
+class RedundancyFilter(Selector):
+    """Of number columns that are correlated, keep the most useful.
+
+    The most useful is the one most correlated with the target or, without one, the most complete
+    and then the earliest. A column goes only for a survivor that it is itself correlated with,
+    and that has a value in 99% of its rows. It stays if the correlation rests on a few extreme
+    values, such as a shared code for "unknown".
+
+    One pass. Correlations are exact, over the rows where both columns are finite and there is a
+    target. Memory grows with the square of the columns, of which there may be 6,000.
+
+    Parameters
+    ----------
+    threshold
+        The least Pearson correlation, of either sign, at which a column is redundant.
+    columns
+        By default, every number column. Other columns pass through.
+    target_type
+        As in :func:`rank_features`.
+
+    Attributes
+    ----------
+    selected_ : list
+        The columns that are kept, in the table's order.
+    dropped_ : pandas.DataFrame
+        For each dropped column, its ``survivor`` and their ``correlation``.
+
+    Examples
+    --------
+    >>> import pandas as pd, dask_reduce as dr
+    >>> frame = pd.DataFrame({"c": [0, 10, 25, 30], "f": [32, 50, 77, 86], "wind": [3, 1, 4, 1]})
+    >>> dr.RedundancyFilter().fit(frame).dropped_
+            survivor  correlation
+    feature
+    f              c          1.0
+    """
+
+    dropped_: pd.DataFrame
+
+    def __init__(
+        self, threshold: float = 0.95, *, columns: Any = None, target_type: str = "auto"
+    ) -> None:
+        self.threshold = threshold
+        self.columns = columns
+        self.target_type = target_type
+
+    def _needs_target(self) -> bool:
+        return False
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Find the redundant columns. `y`, a column's name or an array, tells which are useful."""
+        if not (isinstance(self.threshold, Real) and 0 < self.threshold <= 1):
+            raise ParameterError(
+                f"threshold must be above 0 and at most 1, not {self.threshold!r}."
+            )
+        source, names = self._candidates(X, y)
+        if y is None:
+            products, shapes = summarize(
+                source, CrossProducts(names), Distributions(names)
+            ).compute()
+            require_rows(products.rows)
+            usefulness = products.expanded().counts.diagonal()
+        else:
+            dataset, target = with_target(X, source, y)
+            more = {"shapes": Labelled(target, Distributions(names))}
+            summary = scatter_summary(dataset.schema, names, target, self.target_type, True, more)
+            (seen,) = summary.summarize(dataset).compute()
+            # Rounded, so that the earlier of two exact copies stays however the rows are split.
+            usefulness = scatter_of(seen, ordered=True).correlations().round(9)
+            (products,), (shapes,) = (seen.either[key].summaries for key in ("products", "shapes"))
+        found = stand_ins(
+            products,
+            [names[i] for i in np.argsort(-usefulness, kind="stable")],
+            {name: shapes.state(name).points() for name in names},
+            min(float(self.threshold), 1 - _ROUNDING),
+            max(min(_LEAST_SHARED, products.rows), 3),
+        )
+        labels = {name: label_of(source.schema.field(name)) for name in names}
+        rows = [(labels[n], labels[found[n][0]], found[n][1]) for n in names if n in found]
+        table = pd.DataFrame(rows, columns=["feature", "survivor", "correlation"])
+        self.dropped_ = table.astype({"correlation": float}).set_index("feature")
+        self._select(source.schema, y, names, set(names) - set(found))
+        return self
+
+    def _fitted_state(self) -> dict[str, Any]:
+        return super()._fitted_state() | {"dropped": saved_table(self.dropped_)}
+
+    def _restore(self, state: Mapping[str, Any]) -> None:
+        super()._restore(state)
+        self.dropped_ = table_from(state["dropped"], "feature", {"correlation": float})
+
+
+def stand_ins(
+    products: CrossProducts,
+    order: Sequence[str],
+    points: Mapping[str, Points],
+    threshold: float,
+    least_rows: int,
+    same_gaps: bool = False,
+) -> dict[str, tuple[str, float]]:
+    """For each column that an earlier survivor in `order` predicts: that one, and how well.
+
+    The survivor has a value nearly wherever the column does; with `same_gaps`, and nowhere else.
+    """
+    position = {name: i for i, name in enumerate(products.columns)}
+    pairs, correlation = products.expanded(), products.correlation()
+    counts, units = pairs.counts.diagonal(), products.units
+    survivors = np.zeros(len(counts), np.bool_)
+    found = {}
+    for name in order:
+        i = position[name]
+        shared = pairs.counts[i]
+        strength = np.nan_to_num(np.abs(correlation[i]))
+        needed = _LEAST_COVERAGE * np.maximum(counts[i], counts * same_gaps)
+        candidates = (
+            survivors & (shared >= np.maximum(least_rows, needed)) & (strength >= threshold)
+        )
+        if candidates.any():
+            j = np.where(candidates, strength, 0).argmax()
+            unexplained = (1 - strength[j] ** 2) * pairs.squares[i, j] / shared[j]
+            if unexplained <= (1 - threshold**2) * _bulk_spread(points[name], units[i]) ** 2:
+                found[name] = products.columns[j], float(correlation[i, j])
+                continue
+        survivors[i] = True
+    return found
+
+
+def _bulk_spread(points: Points, unit: float) -> float:
+    """A generous spread that extreme values cannot inflate, however often one of them occurs.
+
+    Two unrelated columns that share a code such as 999999 correlate almost perfectly. Beside
+    this spread, what one leaves unexplained of the other is still large.
+    """
+    values, weights = points.values, points.weights.astype(np.float64)
+    if len(values) < 2:
+        return 0.0
+    if values.dtype.kind in "iu":  # measured from the least, since floats lose digits past 2^53
+        values = values.astype(np.uint64) - values[:1].astype(np.uint64)
+    values = values.astype(np.float64) / unit
+    level = water_level(frozen(weights), _TIE_PARTS) if len(values) > _TIE_PARTS else 1
+    running = np.cumsum(np.minimum(weights, level))
+    # The shortest range that holds half of the weight, and at least two values.
+    ends = running.searchsorted(np.r_[0, running[:-1]] + running[-1] / 2)
+    ends = np.maximum(ends, np.arange(len(ends)) + 1)
+    starts = np.flatnonzero(ends < len(values))
+    return 2 * float((values[ends[starts]] - values[starts]).min())

@@ -1,0 +1,205 @@
+"""What the estimators that keep some columns, and drop others, share.
+
+Keeping the features that rank best.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from numbers import Real
+from typing import Any, Self
+
+import dask
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from dask_reduce.base.estimator import Transformer
+from dask_reduce.core.batch import Batch
+from dask_reduce.core.dtypes import require, subset
+from dask_reduce.core.params import one_of, whole_number
+from dask_reduce.engine.dataset import Dataset
+from dask_reduce.engine.step import Edit, Step
+from dask_reduce.errors import DataError, ParameterError
+from dask_reduce.selection.ranking import METHODS, rank_features
+
+
+class Selector(Transformer):
+    """Keeps `selected_` of the columns that it works on. The others pass through."""
+
+    selected_: list[Any]
+
+    def _needs_target(self) -> bool:
+        return True
+
+    def _candidates(self, X: Any, y: Any) -> tuple[Dataset, list[str]]:
+        if y is None and self._needs_target():
+            raise ParameterError(
+                f"{type(self).__name__} requires y to be passed, but the target y is None. "
+                "Give a column's name, or an array."
+            )
+        dataset, names = self._open(X, y)
+        if not names:
+            kinds = " or ".join(kind.value for kind in self._kinds)
+            raise DataError(f"There is no {kinds} column to choose from.")
+        return dataset, names
+
+    def _select(
+        self, schema: pa.Schema, y: Any, names: Sequence[str], kept: Collection[str]
+    ) -> None:
+        self._mark_fitted(schema, y, names)
+        self.selected_ = [label for label in self._labels if str(label) in kept]
+
+    def get_support(self, indices: bool = False) -> np.ndarray:
+        """Which of `feature_names_in_` are in the output: a mask, or their positions."""
+        self._require_fitted()
+        dropped = set(self._labels) - set(self.selected_)
+        mask = np.array([label not in dropped for label in self._input_labels])
+        return np.flatnonzero(mask) if indices else mask
+
+    def _step(self) -> Step:
+        kept = [str(label) for label in self.selected_]
+        return Drop({str(label) for label in self._labels}.difference(kept), kept)
+
+    def _fitted_state(self) -> dict[str, Any]:
+        return {"selected": self.selected_}
+
+    def _restore(self, state: Mapping[str, Any]) -> None:
+        self.selected_ = list(state["selected"])
+        if not set(self.selected_) <= set(self._labels):
+            raise ValueError("a selected column is not among those used")
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.required = self._needs_target()
+        return tags
+
+
+def how_many(n_features: Any, names: Sequence[str]) -> int:
+    if whole_number("n_features", n_features, 1) > len(names):
+        raise ParameterError(
+            f"n_features is {n_features}, but there are only {len(names)} feature(s). Lower it."
+        )
+    return int(n_features)
+
+
+def table_from(saved: Mapping[str, Any], index: str, types: Mapping[str, Any]) -> pd.DataFrame:
+    """A frame that was saved by `saved_table`."""
+    return pd.DataFrame(dict(saved)).astype(dict(types)).set_index(index)
+
+
+def saved_table(table: pd.DataFrame) -> Any:
+    """JSON has no infinity, so that is written as text."""
+    columns = table.reset_index().to_dict("list")
+    return {name: ["inf" if v == np.inf else v for v in column] for name, column in columns.items()}
+
+
+class Drop(Step):
+    """Removes the `dropped` columns, which may be absent already. The `kept` ones may not."""
+
+    def __init__(self, dropped: Collection[str], kept: Sequence[str]) -> None:
+        self.dropped, self.kept = dropped, kept
+
+    def output(self, schema: pa.Schema) -> pa.Schema:
+        require(schema, self.kept)
+        return subset(schema, (name for name in schema.names if name not in self.dropped))
+
+    def edit(self, batch: Batch, state: Any) -> Edit:
+        return Edit()
+
+
+class FeatureFilter(Selector):
+    """Keep the features that :func:`rank_features` scores highest, by count or by threshold.
+
+    Passes, memory, error and the rules for nulls are those of the ranking. Columns that the
+    method does not take pass through.
+
+    Parameters
+    ----------
+    method
+        One method of :func:`rank_features`.
+    n_features
+        Keep at most this many.
+    threshold
+        Drop those that score below this. With neither limit, the better half is kept.
+    columns, target_type, sample_rows, random_state
+        As in :func:`rank_features`.
+
+    Attributes
+    ----------
+    selected_ : list
+        The features that are kept, in the table's order.
+    scores_ : pandas.DataFrame
+        The ranking of all features.
+
+    Examples
+    --------
+    >>> import pandas as pd, dask_reduce as dr
+    >>> frame = pd.DataFrame({"x": [0.3, 0.6, 0.5, 0.2, 0.7, 0.4],
+    ...                       "y": [0.7, 0.6, 0.5, 0.9, 0.7, 0.9], "class": list("AAABBB")})
+    >>> list(dr.FeatureFilter("t_test", threshold=0.5).fit_transform(frame, "class"))
+    ['y', 'class']
+    """
+
+    def __init__(
+        self,
+        method: str = "mutual_info",
+        n_features: int | None = None,
+        threshold: float | None = None,
+        *,
+        columns: Any = None,
+        target_type: str = "auto",
+        sample_rows: int = 10_000,
+        random_state: int | None = 0,
+    ) -> None:
+        self.method = method
+        self.n_features = n_features
+        self.threshold = threshold
+        self.columns = columns
+        self.target_type = target_type
+        self.sample_rows = sample_rows
+        self.random_state = random_state
+
+    @property
+    def _kinds(self) -> Any:  # type: ignore[override]
+        return METHODS[one_of("method", self.method, METHODS)]
+
+    def _needs_target(self) -> bool:
+        return self.method != "entropy"
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Rank the features against `y`, which is a column's name or an array."""
+        dataset, names = self._candidates(X, y)
+        threshold = self.threshold
+        if threshold is not None and not (isinstance(threshold, Real) and threshold == threshold):
+            raise ParameterError(f"threshold must be a number, not {threshold!r}.")
+        count = -(-len(names) // 2) if threshold is None else len(names)
+        if self.n_features is not None:
+            count = how_many(self.n_features, names)
+        # Reading files again would repeat the pass that types a CSV; a Dask target needs its frame.
+        data = X if dask.is_dask_collection(y) else dataset
+        scores = rank_features(
+            data,
+            y,
+            self.method,
+            names,
+            target_type=self.target_type,
+            sample_rows=self.sample_rows,
+            random_state=self.random_state,
+        ).compute()
+        best = scores["score"][:count]
+        if threshold is not None and best.iloc[0] < threshold:
+            raise DataError(
+                f"No feature reaches the threshold {threshold}: the best is {best.index[0]!r}, "
+                f"with {best.iloc[0]:.4g}. Lower the threshold."
+            )
+        kept = best.index if threshold is None else best.index[best >= threshold]
+        self.scores_ = scores
+        self._select(dataset.schema, y, names, set(map(str, kept)))
+        return self
+
+    def _fitted_state(self) -> dict[str, Any]:
+        return super()._fitted_state() | {"scores": saved_table(self.scores_)}
+
+    def _restore(self, state: Mapping[str, Any]) -> None:
+        super()._restore(state)
+        floats = set(state["scores"]) - {"feature", "sample_rows"}
+        self.scores_ = table_from(state["scores"], "feature", dict.fromkeys(floats, float))

@@ -1,0 +1,219 @@
+"""How well the features, all together, part the classes."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from dask.delayed import Delayed
+
+from dask_reduce.base.target import with_target
+from dask_reduce.core.dtypes import NUMBERS, choose, label_of
+from dask_reduce.core.frames import to_pandas
+from dask_reduce.core.matrix import one_blas_thread
+from dask_reduce.core.params import whole_number
+from dask_reduce.engine.graph import call
+from dask_reduce.engine.scan import summarize
+from dask_reduce.engine.sources import read
+from dask_reduce.errors import DataError
+from dask_reduce.sampling.bounded import numbered
+from dask_reduce.selection import criteria, relief
+from dask_reduce.selection.scatter import ClassProducts, ClassScatter, class_scatter_of
+from dask_reduce.summaries.covariance import unscaled
+
+_LEAST_RATIO, _GOOD_RATIO = 3, 10
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Separability:
+    """The result of :func:`separability`.
+
+    Attributes
+    ----------
+    classes
+        Each class's ``rows``, and the ``neighbour_agreement`` of its rows in the sample.
+    means, covariances
+        By class, and by (class, feature). Covariances divide by n - 1.
+    within, between, total
+        The scatter matrices Sw, Sb and St = Sw + Sb, divided by the rows.
+    criteria
+        The trace and the determinant of Sw and of Sb, which depend on the units; ``det_ratio``,
+        which is det Sw / det St; and each exact criterion of :class:`SubsetSelector`, with
+        no allowance for heavy tails.
+    pairs
+        ``bhattacharyya`` and ``divergence`` for each two classes, the closest first.
+    neighbour_agreement, sample_rows
+        The share of a sample's rows whose neighbours are mostly of their own class, and its size.
+    rank
+        Of Sw. It is singular if this is below the number of features.
+    rows_per_feature, advice
+        The ratio of rows to features, and what it means.
+    """
+
+    classes: pd.DataFrame
+    means: pd.DataFrame
+    covariances: pd.DataFrame
+    within: pd.DataFrame
+    between: pd.DataFrame
+    total: pd.DataFrame
+    criteria: pd.Series
+    pairs: pd.DataFrame
+    neighbour_agreement: float
+    sample_rows: int
+    rank: int
+    rows_per_feature: float
+    advice: str
+
+    def __repr__(self) -> str:
+        lines = [
+            f"Separability of {len(self.classes):,} classes by {len(self.total):,} features, "
+            f"in {self.classes['rows'].sum():,} rows",
+            *(f"  {name:20}{value:.6g}" for name, value in self.criteria.items()),
+            f"  {'neighbour_agreement':20}{self.neighbour_agreement:.4g} "
+            f"(on a sample of {self.sample_rows:,} rows)",
+            self.advice,
+        ]
+        return "\n".join(lines)
+
+
+def separability(
+    data: Any,
+    target: Any,
+    columns: Any = None,
+    *,
+    n_neighbors: int = 5,
+    sample_rows: int = 5000,
+    random_state: int | None = 0,
+) -> Delayed:
+    """Scatter matrices, the criteria that come from them, and neighbour agreement, in one pass.
+
+    All but the neighbour agreement is exact up to rounding. Memory grows with the classes, at
+    most 100, times the square of the columns. Rows without a target are left out, and a missing
+    or infinite value takes its column's mean. Singular matrices give finite criteria: a column
+    that others determine adds nothing, and in a direction in which one class does not vary, it
+    takes the pooled variance.
+
+    Parameters
+    ----------
+    data
+        Anything that :func:`read` takes.
+    target
+        A column's name, or an array, of classes.
+    columns
+        By default, every number column.
+    n_neighbors
+        How many neighbours vote. They are the nearest in standard scores, within the sample.
+    sample_rows, random_state
+        The most rows, and the seed, of that sample.
+
+    Returns
+    -------
+    dask.delayed.Delayed
+        Computes to a :class:`Separability`.
+
+    Examples
+    --------
+    >>> import pandas as pd, dask_reduce as dr
+    >>> frame = pd.DataFrame({"x": [0, 1, 2, 10, 11, 12], "class": list("AAABBB")})
+    >>> found = dr.separability(frame, "class", n_neighbors=2).compute()
+    >>> round(float(found.criteria["scatter"]), 4), found.neighbour_agreement
+    (37.5, 1.0)
+    """
+    whole_number("n_neighbors", n_neighbors, 1)
+    dataset, name = with_target(data, read(data), target)
+    schema = dataset.schema
+    if not (names := choose(schema, columns, NUMBERS, without=[name])):
+        raise DataError("There is no number column to work on.")
+    sample = relief.sample_of(schema, names, name, sample_rows, random_state)
+    filled = summarize(numbered(dataset), ClassProducts(names, name), sample)
+    return call("separate", functools.partial(_analysis, schema, names, name, n_neighbors), filled)
+
+
+def _analysis(
+    schema: pa.Schema, names: Sequence[str], target: str, neighbours: int, filled: Sequence[Any]
+) -> Separability:
+    products, sample = filled[0], filled[1].result()
+    scatter = class_scatter_of(products)
+    features = pd.Index([label_of(schema.field(name)) for name in names])
+    classes = products.groups.index(schema)[: len(scatter.counts)]
+    classes = classes.astype(to_pandas(products.groups.keys[0].drop_null()).dtype)
+    within = scatter.squares.sum(axis=0) / scatter.rows
+    between = scatter.factor @ scatter.factor.T
+    with one_blas_thread():
+        scores, pairs, rank = _criteria(scatter, within, between)
+    first, second = (classes[i] for i in np.triu_indices(len(classes), 1))
+    pairs.index = pd.MultiIndex.from_arrays([first, second], names=["first", "second"])
+    codes, sampled = relief.classes_of(sample, target)
+    agree = relief.agreement(sample, names, codes, neighbours)
+    shares = pd.Series(np.bincount(codes, agree) / np.bincount(codes), to_pandas(sampled))
+    freedom = np.where(scatter.counts > 1, scatter.counts - 1, np.nan)[:, None, None]
+    return Separability(
+        pd.DataFrame({"rows": scatter.counts, "neighbour_agreement": shares}, classes),
+        pd.DataFrame(scatter.mean + scatter.means * scatter.units, classes, features),
+        pd.DataFrame(
+            np.vstack([unscaled(each, scatter.units) for each in scatter.squares / freedom]),
+            pd.MultiIndex.from_product([classes, features]),
+            features,
+        ),
+        pd.DataFrame(unscaled(within, scatter.units), features, features),
+        pd.DataFrame(unscaled(between, scatter.units), features, features),
+        pd.DataFrame(unscaled(scatter.total, scatter.units), features, features),
+        scores,
+        pairs.sort_values("bhattacharyya", kind="stable"),
+        float(agree.mean()),
+        len(sample),
+        rank,
+        scatter.rows / len(names),
+        _advice(scatter, rank),
+    )
+
+
+def _criteria(
+    scatter: ClassScatter, within: np.ndarray, between: np.ndarray
+) -> tuple[pd.Series, pd.DataFrame, int]:
+    everything, scale = np.arange(len(within))[None], scatter.scale
+    scores, pairs = {}, {}
+    for name, matrix in (("between", between), ("within", within)):
+        values = np.linalg.eigvalsh(matrix / scale / scale[:, None])
+        rank = int(np.count_nonzero(values > criteria.RIDGE / 100))
+        scores[f"trace_{name}"], scores[f"det_{name}"] = (
+            unscaled(matrix, scatter.units).trace(),
+            0.0,
+        )
+        if rank == len(values):
+            with np.errstate(over="ignore"):
+                logs = np.log(values) + 2 * (np.log(scale) + np.log(scatter.units))
+                scores[f"det_{name}"] = np.exp(logs.sum())
+    for name, judge in criteria.OF_SCATTER.items():
+        scores[name] = judge(scatter).scores(everything)[0]
+    scores["det_ratio"] = np.exp(-scores["wilks"])
+    for name, distance in criteria.OF_DENSITIES.items():
+        criterion = distance(scatter)
+        pairs[name] = criterion.pairs(everything)[:, 0]
+        scores[name] = criterion.weights @ pairs[name]
+    return pd.Series(scores), pd.DataFrame(pairs), rank
+
+
+def _advice(scatter: ClassScatter, rank: int) -> str:
+    features, smallest = len(scatter.total), int(scatter.counts.min())
+    ratio = scatter.rows / features
+    text = f"There are {ratio:,.1f} rows for each feature"
+    if ratio < _LEAST_RATIO:
+        text += f": too few, since under {_LEAST_RATIO} even noise parts the classes."
+    elif ratio < _GOOD_RATIO:
+        text += f": usable, but the criteria flatter, and {_GOOD_RATIO} would be better."
+    else:
+        text += ", which is enough."
+    if ratio < _GOOD_RATIO:
+        text += f" Add rows, or keep at most {max(scatter.rows // _GOOD_RATIO, 1):,} features."
+    if smallest < _LEAST_RATIO * features <= scatter.rows:
+        text += f" The smallest class has only {smallest:,} rows, so its covariance is unsure."
+    if rank < features:
+        text += (
+            f" Sw is singular, with rank {rank:,} of {features:,}: within the classes, some "
+            "features are constant or follow from others."
+        )
+    return text

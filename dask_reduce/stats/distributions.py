@@ -1,0 +1,285 @@
+"""Fitting distributions and testing them, in two passes.
+
+What `fit_distributions` finds.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from dask.delayed import Delayed
+
+from dask_reduce.base.plots import COLOURS, axes
+from dask_reduce.base.target import MAX_CLASSES
+from dask_reduce.core.batch import Request
+from dask_reduce.core.dtypes import as_names, unknown_column
+from dask_reduce.core.matrix import one_blas_thread
+from dask_reduce.core.params import one_of, require_rows, whole_number
+from dask_reduce.engine.graph import call
+from dask_reduce.engine.scan import summarize, summarize_later
+from dask_reduce.engine.sources import read
+from dask_reduce.errors import DataError, LimitError, ParameterError
+from dask_reduce.stats.goodness_of_fit import (
+    FAMILIES,
+    TEST_COLUMNS,
+    ColumnFit,
+    JointFit,
+    confidence_limits,
+)
+from dask_reduce.summaries.covariance import CrossProducts
+from dask_reduce.summaries.likelihood import IntervalCounts, JointProducts, Likelihoods, ShellCounts
+from dask_reduce.summaries.moments import Moments
+from dask_reduce.summaries.summary import Groups, held_columns
+from dask_reduce.terminal import printable_lines
+
+_CURVE_POINTS = 300
+
+
+def levels_of(index: pd.Index) -> pd.DataFrame:
+    """A column for each level, by position. A name may repeat, or be taken for a position."""
+    return index.set_names(list(range(index.nlevels))).to_frame(index=False)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class DistributionFits:
+    """Fitted distributions. With `by`, every table has the groups as its outer index.
+
+    Attributes
+    ----------
+    fits : pandas.DataFrame
+        A row for each column and family: `shape`, `loc` and `scale` as in ``scipy.stats``;
+        `log_likelihood` and `aic`; the test's `chi2`, `df` and `p_value`; `effect_size` and
+        `max_gap`, which do not grow with the rows; `best`, which marks the least AIC; and a
+        `note` that says why anything is missing.
+    moments : pandas.DataFrame
+        What :func:`moments` gives, with confidence limits for the mean and the variance.
+    multivariate : pandas.DataFrame or None
+        The multivariate normal's complete rows, `rank`, likelihood and test.
+    mean, covariance, correlation : pandas.Series and pandas.DataFrames, or None
+        Its parameters. As a maximum-likelihood estimate, the covariance divides by n.
+    """
+
+    fits: pd.DataFrame
+    moments: pd.DataFrame
+    multivariate: pd.DataFrame | None
+    mean: pd.Series | None
+    covariance: pd.DataFrame | None
+    correlation: pd.DataFrame | None
+    #: For each row of `moments`, its fit and its counts.
+    _histograms: list[tuple[ColumnFit, np.ndarray]]
+
+    @property
+    def best(self) -> pd.DataFrame:
+        """The rows of `fits` for each column's best family."""
+        best = self.fits[self.fits["best"]].drop(columns="best")
+        *names, _ = best.index.names
+        best = best.rename_axis([*range(len(names)), "family"]).reset_index("family")
+        return best.rename_axis(names)
+
+    def __repr__(self) -> str:
+        shown = ["family", "shape", "loc", "scale", "p_value", "effect_size"]
+        parts = [f"The best family for each column:\n{self.best[shown]}"] * bool(len(self.fits))
+        if self.multivariate is not None:
+            test = self.multivariate[["count", "rank", "p_value", "effect_size"]]
+            parts.append(f"The multivariate normal:\n{test}")
+        return printable_lines("\n\n".join(parts))
+
+    def plot_fit(self, column: Any = None, group: Any = None, ax: Any = None) -> Any:
+        """A column's histogram under its fitted densities. Returns the axes.
+
+        `column` may be left out if there is one. `group` is a value of `by`, or a tuple of them.
+        """
+        place = self._place(column, group)
+        (fit, counts), key = self._histograms[place], self.moments.index[place]
+        *groups, label = key if isinstance(key, tuple) else (key,)
+        if len(fit.bars) < 2:
+            raise DataError(f"No family was fitted to {label!r}. The notes in fits say why.")
+        names = self.moments.index.names
+        title = ", ".join(f"{name} = {value}" for name, value in zip(names, groups, strict=False))
+        ax = axes(ax, title, label, "Density")
+        heights = np.diff(fit.below(fit.bars, counts)) / fit.count / np.diff(fit.bars)
+        ax.stairs(heights, fit.bars, fill=True, color=COLOURS[-1], alpha=0.45)
+        x = np.unique(np.linspace(fit.bars[0], fit.bars[-1], _CURVE_POINTS))
+        for colour, name in zip(COLOURS, FAMILIES, strict=False):
+            if model := fit.models.get(name):
+                density = np.diff(model.cdf(x)) / np.diff(x)
+                ax.plot(x[1:] - np.diff(x) / 2, density, color=colour, label=name)
+        ax.set_ylim(0, 1.4 * heights.max() or None)  # a density may be infinite at 0
+        ax.legend(frameon=False)
+        return ax
+
+    def _place(self, column: Any, group: Any) -> int:
+        keys, by = levels_of(self.moments.index), list(self.moments.index.names)[:-1]
+        labels = keys.iloc[:, -1].astype(str)
+        if column is None and labels.nunique() > 1:
+            raise ParameterError("Several columns were fitted. Name the one to plot.")
+        chosen = labels == (labels[0] if column is None else str(column))
+        if not chosen.any():
+            raise unknown_column(str(column), labels)
+        values = group if isinstance(group, tuple) else (group,) * (bool(by) or group is not None)
+        for i, value in enumerate(values[: len(by)]):
+            chosen &= keys.iloc[:, i].isna() if pd.isna(value) else keys.iloc[:, i] == value
+        if len(values) != len(by) or not chosen.any():
+            raise ParameterError(f"There is no group {group!r}. The fits are by {by or 'nothing'}.")
+        return int(chosen.fillna(False).argmax())
+
+
+_JOINT = "multivariate_normal"
+_MOST_JOINT_COLUMNS = 1000
+_MOST_INTERVALS = 1000
+_MOST_FITS = 100_000
+_MEASURES = ("log_likelihood", "aic", *TEST_COLUMNS)
+
+
+def fit_distributions(
+    data: Any,
+    columns: Any = None,
+    by: Any = None,
+    *,
+    families: Any = None,
+    confidence: float = 0.95,
+    n_bins: int | None = None,
+) -> Delayed:
+    """Fit distributions by maximum likelihood, and test each with Pearson's chi-square.
+
+    Two passes over all rows, exact up to rounding: one fits, and one counts the values in
+    intervals that each fit makes equally likely. Memory is a few kilobytes for each group and
+    column, and a covariance matrix for each group. Nulls and infinities are left out; the
+    multivariate normal uses the rows that have none. Given enough rows every test rejects, so
+    judge by ``effect_size``: 0.1 is a small departure, and 0.5 a large one.
+
+    Parameters
+    ----------
+    data
+        Anything that :func:`read` takes.
+    columns
+        By default, every number column.
+    by
+        One or more columns to group by, such as the class. Null is a group. At most 1,000
+        groups, and 100,000 groups times columns.
+    families
+        Any of ``"normal"``, ``"lognormal"``, ``"exponential"``, ``"gamma"`` and
+        ``"multivariate_normal"``. By default all, the last only for 2 to 1,000 columns.
+    confidence
+        The level of the confidence intervals.
+    n_bins
+        The intervals that the test uses; by default 2 n**0.4, up to 64. There are fewer where
+        one would expect under five rows.
+
+    Returns
+    -------
+    dask.delayed.Delayed
+        Computes to a :class:`DistributionFits`.
+
+    Examples
+    --------
+    >>> import numpy as np, pandas as pd, dask_reduce as dr
+    >>> frame = pd.DataFrame({"wait": np.random.default_rng(0).gamma(3, 2, 100_000)})
+    >>> found = dr.fit_distributions(frame).compute()
+    >>> found.best[["family", "shape", "scale", "effect_size"]].round(1)
+           family  shape  scale  effect_size
+    column
+    wait    gamma    3.0    2.0          0.0
+    """
+    chosen = [one_of("families", name, [*FAMILIES, _JOINT]) for name in as_names(families)]
+    if families is not None and not chosen:
+        raise ParameterError("families is empty. Name at least one.")
+    if not (isinstance(confidence, Real) and 0 < confidence < 1):
+        raise ParameterError(f"confidence must be between 0 and 1, not {confidence!r}.")
+    intervals = None if n_bins is None else whole_number("n_bins", n_bins, 4, _MOST_INTERVALS)
+    dataset, sums = read(data), Likelihoods(columns, by, MAX_CLASSES)
+    require_rows(dataset.num_rows)
+    sums.bind(dataset.schema)
+    width = len(sums.names)
+    sums.groups.limit = min(MAX_CLASSES, max(_MOST_FITS // width, 1))
+    if _JOINT in chosen and width > _MOST_JOINT_COLUMNS:
+        raise LimitError(
+            f"The multivariate normal takes at most {_MOST_JOINT_COLUMNS:,} columns, not "
+            f"{width:,}. Choose fewer."
+        )
+    summaries: list[Any] = [sums]
+    if _JOINT in chosen or (not chosen and 2 <= width <= _MOST_JOINT_COLUMNS):
+        summaries.append(JointProducts(sums.names, Groups(sums.groups.by, sums.groups.limit)))
+        summaries[-1].bind(dataset.schema)
+    single = [name for name in FAMILIES if name in chosen or not chosen]
+    fitted = call("fit", _Fitted, summarize(dataset, *summaries), single, intervals)
+    request = Request(tuple(sums.columns), min(len(sums.columns), len(held_columns(summaries)) + 1))
+    counts = summarize_later(dataset, request, call("start", _Fitted.counters, fitted), "measure")
+    return call("finish", _Fitted.tested, fitted, counts, confidence)
+
+
+class _Fitted:
+    """What the first pass found. Both passes give a group the same slot in every summary."""
+
+    def __init__(
+        self, summaries: Sequence[Any], families: Sequence[str], intervals: int | None
+    ) -> None:
+        sums, *joint = summaries
+        self.sums, self.families = sums, families
+        require_rows(sums.groups.rows.sum())
+        slots = range(len(sums.groups))
+        self.columns = {
+            name: [ColumnFit(sums.state(name), slot, families, intervals) for slot in slots]
+            for name in sums.names
+        }
+        with one_blas_thread():
+            self.joint = [
+                JointFit(summary.products.get(slot, CrossProducts(sums.names)), intervals)
+                for summary in joint
+                for slot in slots
+            ]
+
+    def counters(self) -> list[Any]:
+        cuts = {name: [fit.cuts for fit in fits] for name, fits in self.columns.items()}
+        counters: list[Any] = [IntervalCounts(cuts, self.sums.groups)]
+        if self.joint:
+            shells = {slot: fit.shells for slot, fit in enumerate(self.joint) if fit.shells}
+            counters.append(ShellCounts(self.sums.names, self.sums.groups, shells))
+        for counter in counters:
+            counter.bind(self.sums.schema)
+        return counters
+
+    def tested(self, counters: Sequence[Any], confidence: float) -> DistributionFits:
+        moments, slots = self._moments(confidence), self.sums.groups.order().tolist()
+        histograms = [
+            (fits[slot], counters[0].state(name).counts[slot])
+            for slot in slots
+            for name, fits in self.columns.items()
+        ]
+        fits = self._table(histograms, moments.index)
+        if not self.joint:
+            return DistributionFits(fits, moments, None, None, None, None, histograms)
+        joint = [self.joint[slot] for slot in slots]
+        records = [self.joint[slot].record(counters[1].counts.get(slot)) for slot in slots]
+        index = self.sums.groups.index(self.sums.schema)
+        tests = pd.DataFrame(records, index, ["count", "rank", *_MEASURES, "note"])
+        mean = pd.Series(np.concatenate([fit.mean for fit in joint]), moments.index, name="mean")
+        covariance, correlation = (
+            pd.DataFrame(np.vstack(matrices), moments.index, self.sums.labels())
+            for matrices in ([fit.covariance for fit in joint], [fit.correlation for fit in joint])
+        )
+        return DistributionFits(fits, moments, tests, mean, covariance, correlation, histograms)
+
+    def _moments(self, confidence: float) -> pd.DataFrame:
+        moments = Moments(self.sums.names)
+        moments.schema, moments.groups = self.sums.schema, self.sums.groups
+        moments.states = {name: state.values for name, state in self.sums.states.items()}
+        table = moments.result()
+        return table.assign(**confidence_limits(table, confidence))
+
+    def _table(
+        self, histograms: Sequence[tuple[ColumnFit, np.ndarray]], outer: pd.Index
+    ) -> pd.DataFrame:
+        records = []
+        for fit, counts in histograms:
+            rows = [fit.record(family, counts) for family in self.families]
+            best = min((row for row in rows if "aic" in row), key=lambda r: r["aic"], default=None)
+            records += [row | {"best": row is best} for row in rows]
+        keys = levels_of(outer.repeat(len(self.families)))
+        keys[outer.nlevels] = list(self.families) * len(outer)
+        index = pd.MultiIndex.from_frame(keys, names=[*outer.names, "family"])
+        names = ["count", "shape", "loc", "scale", *_MEASURES, "best", "note"]
+        return pd.DataFrame(records, index, names).astype({"best": bool})

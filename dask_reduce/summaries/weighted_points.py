@@ -1,0 +1,305 @@
+"""Weighted points that stand for a set of values, with a proven bound on their ranks."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from dask_reduce.core.arrays import between, unit_between
+from dask_reduce.core.jit import frozen, kernel, offset
+
+#: Up to this many distinct values, every one is kept with its count.
+EXACT_VALUES = 8192
+#: No rank is ever off by more than this share of the values.
+RANK_ERROR = 0.001
+_ONE_EACH = np.empty(0, np.int64)
+#: Short runs without ties share these weights, which halves their size. Nothing writes to weights.
+_ONES = np.ones(EXACT_VALUES, np.int64)
+
+
+def allowed_error(count: int) -> float:
+    """How many rows the ranks of `count` values may be off by.
+
+    The share grows with each doubling. Errors add when points are merged, so that growth is
+    what leaves room to thin them again.
+    """
+    return count * min(0.99 * RANK_ERROR, RANK_ERROR * (0.07 + 0.02 * math.log2(max(count, 1))))
+
+
+@dataclass(frozen=True)
+class Points:
+    """Ascending values that all occur in the data, and how many rows each stands for.
+
+    For any x, the weight at or below x is within `error` of the true count. The least and the
+    greatest value are always present. `classes`, if kept, splits each weight by class.
+    """
+
+    values: np.ndarray
+    weights: np.ndarray
+    count: int
+    error: int = 0
+    exact: bool = True
+    classes: np.ndarray | None = None
+
+    @classmethod
+    def of(cls, values: np.ndarray) -> Self:
+        """Every distinct one of some finite values."""
+        return cls.of_sorted(np.sort(values))
+
+    @classmethod
+    def of_sorted(cls, ascending: np.ndarray) -> Self:
+        values, weights = _collapsed(ascending, _ONE_EACH)
+        if len(values) == len(ascending) <= len(_ONES):
+            weights = _ONES[: len(values)]
+        return cls(values, weights, len(ascending))
+
+    @classmethod
+    def merged(cls, runs: Sequence["Points"]) -> "Points":
+        if len(runs) <= 1:
+            return runs[0] if runs else cls.of(np.empty(0))
+        values = np.concatenate([run.values for run in runs])
+        weights = np.concatenate([run.weights for run in runs])
+        order = values.argsort(kind="stable")  # merges the sorted runs
+        values, weights = _collapsed(values.take(order), weights.take(order))
+        tables = [run.classes for run in runs if run.classes is not None]
+        return cls(
+            values,
+            weights,
+            sum(run.count for run in runs),
+            sum(run.error for run in runs),
+            all(run.exact for run in runs),
+            pooled(_stacked(tables), order, weights) if tables else None,
+        )
+
+    @property
+    def nbytes(self) -> int:
+        return 2 * self.values.nbytes + (0 if self.classes is None else self.classes.nbytes)
+
+    def relabelled(self, slots: np.ndarray) -> "Points":
+        """With class i renumbered as `slots[i]`. Several may become one."""
+        assert self.classes is not None
+        places = slots[: self.classes.shape[1]].tolist()
+        if places == list(range(len(places))):
+            return self
+        moved = np.zeros((len(self.values), max(places) + 1), np.int64)
+        _add_columns(self.classes, slots, moved)
+        return replace(self, classes=moved)
+
+    def thinned(self, detail: int, exact_values: int = EXACT_VALUES) -> "Points":
+        """Fewer points, within the allowed error. See `spread_limit` for `detail`."""
+        if self.exact and len(self.values) <= exact_values:
+            return self
+        return self.coarsened(int(allowed_error(self.count)) - self.error, detail)
+
+    def coarsened(self, most_moved: int, detail: int) -> "Points":
+        """Move light points onto a neighbour, at most `most_moved` rows from either side."""
+        limit = spread_limit(self.values, self.weights, detail)
+        values, weights = np.empty_like(self.values), np.empty_like(self.weights)
+        size, moved = _thin(
+            self.values, self.weights, self.count, most_moved, limit, values, weights
+        )
+        values, weights = values[:size].copy(), weights[:size].copy()
+        classes = self.classes
+        if classes is not None:
+            classes = pooled(classes, np.arange(len(classes)), weights)
+        exact = self.exact and not moved
+        return Points(values, weights, self.count, self.error + moved, exact, classes)
+
+    def at_ranks(self, ranks: np.ndarray) -> np.ndarray:
+        """The values at 0-based ranks, which are clipped to those that exist."""
+        return self.values[self.weights[:-1].cumsum().searchsorted(ranks, side="right")]
+
+    def quantiles(self, q: np.ndarray) -> list[Any]:
+        """NumPy's linear quantiles: floats on a float axis, else exact; None if empty."""
+        if not self.count:
+            return [None] * len(q)
+        ranks, shares = quantile_ranks(self.count, q)
+        lows, highs = self.at_ranks(np.array([ranks, ranks + 1]))
+        return interpolated(lows, highs, shares)
+
+
+def quantile_ranks(count: int, q: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each quantile, the rank below it and its share of the way to the next rank."""
+    shares, ranks = np.modf(q * (count - 1))
+    return ranks.astype(np.int64), shares
+
+
+def interpolated(lows: np.ndarray, highs: np.ndarray, shares: np.ndarray) -> list[Any]:
+    ends = zip(lows.tolist(), highs.tolist(), shares.tolist(), strict=True)
+    return [low if low == high else between(low, high, share) for low, high, share in ends]
+
+
+def count_distinct(ascending: np.ndarray) -> int:
+    return int(np.count_nonzero(ascending[1:] != ascending[:-1])) + min(len(ascending), 1)
+
+
+def thinned_sorted(ascending: np.ndarray, detail: int, exact_values: int) -> Points:
+    """Thinned points for sorted values. Without ties, their ranks depend only on the count."""
+    count = len(ascending)
+    if count > exact_values and not detail:
+        ranks = _thinned_ranks(count, int(allowed_error(count)))
+        values = ascending.take(ranks.values) + 0  # not -0.0
+        varied = count_distinct(ascending) > max(exact_values, 0.9 * count)
+        if varied and count_distinct(values) == len(values):
+            return Points(values, ranks.weights, count, ranks.error, ranks.exact)
+    return Points.of_sorted(ascending).thinned(detail, exact_values)
+
+
+@functools.lru_cache(16)
+def _thinned_ranks(count: int, most_moved: int) -> Points:
+    """The columns of a batch mostly have the same count, and so share these."""
+    ranks = Points(np.arange(count, dtype=np.float64), np.ones(count, np.int64), count)
+    ranks = ranks.coarsened(most_moved, 0)
+    return replace(ranks, values=ranks.values.astype(np.intp))
+
+
+def _collapsed(values: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    distinct, totals = np.empty_like(values), np.empty(len(values), np.int64)
+    size = _collapse(values, weights, distinct, totals)
+    if size == len(values):
+        return distinct, totals
+    return distinct[:size].copy(), totals[:size].copy()
+
+
+@kernel()
+def _collapse(
+    values: np.ndarray, weights: np.ndarray, distinct: np.ndarray, totals: np.ndarray
+) -> int:
+    """Join equal neighbours. Empty `weights` means one row each."""
+    last, total = -1, 0
+    for i in range(len(values)):
+        value = values[i]
+        fresh = i == 0 or value != values[np.uint64(i - 1)]
+        last += fresh
+        total = (0 if fresh else total) + (weights[i] if len(weights) else 1)
+        distinct[np.uint64(last)] = value - value if value == 0 else value  # not -0.0
+        totals[np.uint64(last)] = total
+    return last + 1
+
+
+def _stacked(tables: Sequence[np.ndarray]) -> np.ndarray:
+    """Tables one below the other. One that is narrower has not met the later classes."""
+    width = max(table.shape[1] for table in tables)
+    stacked, start = np.zeros((sum(map(len, tables)), width), np.int64), 0
+    for table in tables:
+        stacked[start : start + len(table), : table.shape[1]] = table
+        start += len(table)
+    return stacked
+
+
+@kernel()
+def _add_columns(table: np.ndarray, places: np.ndarray, out: np.ndarray) -> None:
+    for row in range(len(table)):
+        for k in range(table.shape[1]):
+            out[row, np.uint64(places[k])] += table[row, k]
+
+
+def pooled(classes: np.ndarray, order: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Add up consecutive rows of `classes[order]` until they make each of `weights`."""
+    table = np.zeros((len(weights), classes.shape[1]), np.int64)
+    _pool(classes, order, weights, table)
+    return table
+
+
+@kernel()
+def _pool(classes: np.ndarray, order: np.ndarray, weights: np.ndarray, table: np.ndarray) -> None:
+    point = filled = 0
+    for i in range(len(order)):
+        if point == len(weights):  # only empty rows are left
+            break
+        source, target = np.uint64(order[i]), np.uint64(point)
+        for k in range(classes.shape[1]):
+            rows = classes[source, k]
+            table[target, k] += rows
+            filled += rows
+        full = filled == weights[np.uint64(point)]
+        point, filled = point + full, 0 if full else filled
+
+
+def spread_limit(values: np.ndarray, weights: np.ndarray, detail: int) -> float:
+    """The most that sqrt(rows moved) * distance may be, so that gaps and tails survive thinning.
+
+    The quantizer of least squared error gives each cell an equal share of the summed
+    (weight * width**2) ** (1/3). This is the limit at which there would be `detail` such cells.
+    """
+    if detail == 0:
+        return math.inf
+    if len(values) <= detail:
+        return 0.0
+    sizes = np.empty(len(values) - 1)
+    spread = offset(values[3 * len(values) // 4], values[len(values) // 4])
+    unit = unit_between(0.0, min(spread, 1e308))
+    _cube_roots(frozen(values), frozen(weights), 1 / unit, sizes)
+    level = water_level(sizes, detail)
+    return level * math.sqrt(level) * unit
+
+
+@kernel()
+def _cube_roots(values: np.ndarray, weights: np.ndarray, scale: float, sizes: np.ndarray) -> None:
+    """A third of a float's bits is its cube root within 4%, at a tenth of the cost."""
+    for i in range(len(sizes)):
+        gap = offset(values[i + 1], values[i]) * scale
+        size = min(gap * gap * min(weights[i], weights[i + 1]), 1e300)
+        root = np.int64(np.float64(size).view(np.int64) * (1 / 3)) + 0x2A9F_7893_782D_A1CE
+        sizes[i] = np.int64(root).view(np.float64) if size > 0 else 0.0
+
+
+@kernel()
+def water_level(sizes: np.ndarray, parts: int) -> float:
+    """The level at which `sizes`, each cut down to it, add up to `parts` times that level."""
+    level, above = np.inf, -1
+    while True:
+        rest, now_above = 0.0, 0
+        for size in sizes:
+            rest += size if size < level else 0.0
+            now_above += size >= level
+        if now_above <= above or now_above >= parts:
+            return level
+        above = now_above
+        level = rest / (parts - above)
+
+
+@kernel()
+def _thin(
+    values: np.ndarray,
+    weights: np.ndarray,
+    count: int,
+    most_moved: int,
+    limit: float,
+    kept_values: np.ndarray,
+    kept_weights: np.ndarray,
+) -> tuple[int, int]:
+    """How many points are kept, and the most rows that moved."""
+    kept = before = worst = i = 0
+    scale = 1 / limit
+    tie = max(count // 512, 4 * most_moved)
+    while i < len(values):
+        # Cells shrink toward both ends, which keeps the extremes and sharpens tail quantiles.
+        cap = min(most_moved, min(before >> 4, (count - before) >> 5))
+        first, left, right = i, 0, 0
+        # The neighbours of a large tie stay too, so that a cut beside it can part it from them.
+        after_tie = i > 0 and weights[i - 1] > tie
+        while not after_tie and left + weights[i] <= cap and weights[i + 1] <= cap:
+            gap = offset(values[i + 1], values[first]) * scale
+            if (left + weights[i]) * gap * gap > 1:
+                break
+            left += weights[i]
+            i += 1
+        centre = i
+        i += 1
+        # A value heavier than the cap takes on no neighbours.
+        while weights[centre] <= cap and right + weights[i] <= cap and weights[i + 1] <= tie:
+            gap = offset(values[i], values[centre]) * scale
+            if (right + weights[i]) * gap * gap > 1:
+                break
+            right += weights[i]
+            i += 1
+        kept_values[kept] = values[centre]
+        kept_weights[kept] = left + weights[centre] + right
+        before += kept_weights[kept]
+        kept += 1
+        worst = max(worst, max(left, right))
+    return kept, worst

@@ -1,0 +1,308 @@
+"""Quinlan's C4.5, release 8."""
+
+import copy
+import math
+import sys
+import warnings
+from collections.abc import Mapping
+from numbers import Real
+from statistics import NormalDist
+from typing import Any, Self
+
+import dask
+import numpy as np
+import pyarrow as pa
+from sklearn.base import ClassifierMixin
+from sklearn.exceptions import DataConversionWarning
+
+from dask_reduce.base.estimator import Estimator
+from dask_reduce.base.target import target_name, with_target
+from dask_reduce.core.dtypes import FLAT, NUMBERS, Kind, as_names, choose, require
+from dask_reduce.core.params import whole_number
+from dask_reduce.engine.casts import settled
+from dask_reduce.engine.dataset import Dataset
+from dask_reduce.engine.scan import summarize
+from dask_reduce.engine.sources import is_instance, named_table, read
+from dask_reduce.errors import DataError, InputTypeError, ParameterError, first_line
+from dask_reduce.summaries.weighted_points import EXACT_VALUES
+from dask_reduce.tree.classify import Accuracy, Predict, TreeClass, TreeProbabilities, predictions
+from dask_reduce.tree.export import TreeView
+from dask_reduce.tree.grow import grow, rows_per_task
+from dask_reduce.tree.nodes import LEAF
+from dask_reduce.tree.prune import Settings
+from dask_reduce.tree.rules import RuleClass, RuleList, simplified_rules
+from dask_reduce.tree.serialization import Model
+from dask_reduce.tree.training import survey
+
+SAMPLE_ROWS = 20_000
+#: C4.5's own confidence, and the most rows for which it is the default.
+_CONFIDENCE, _SMALL_TABLE = 0.25, 1000
+
+
+class C45Classifier(ClassifierMixin, Estimator):
+    """A C4.5 decision tree and its if-then rules, from data of any size.
+
+    Numbers and times split in two, and categories many ways. A row with a missing value goes down
+    every branch with a share of its weight, in training and in prediction. Rows without a target
+    are left out. A category that a node has not seen gets that node's own class shares.
+
+    Up to `task_rows` rows the tree is exact, and takes two passes at most. Beyond that, each level
+    of larger nodes takes a pass, tries about 1,024 thresholds a column, and raises no subtree; up
+    to about four more bring each smaller node's rows to a task, which holds about 250 MB.
+
+    Parameters
+    ----------
+    confidence
+        Pruning's confidence level, above 0 and up to 0.5. Lower values prune more. By default
+        C4.5's 0.25 for up to 1,000 rows, then falling with their root: 0.025 for 100,000.
+    min_cases
+        A test needs two branches with at least this weight of cases.
+    max_depth
+        The most tests on a path. By default, no limit.
+    prune, subtree_raising
+        Whether to prune, and whether pruning may put a node's largest branch in its place.
+    chance_check
+        Whether to pass over tests that are no better than chance, on columns of more than 20
+        categories and on thresholds in nodes of more than 1,000 rows. C4.5 itself does not.
+    max_rules
+        The most paths to turn into rules; by default all. Each class's largest leaves come first.
+    categorical
+        Number or time columns to treat as categories.
+    task_rows
+        A node of up to this many rows is finished in one task. By default, 8 million values' worth.
+    columns
+        The columns to use. By default, all numbers, times and categories.
+
+    Attributes
+    ----------
+    classes_ : numpy.ndarray
+    n_leaves_, n_nodes_, depth_ : int
+    feature_importances_ : numpy.ndarray
+        For each of `feature_names_in_`, its share of the information that the tree's tests gain.
+    rules_ : RuleList
+        The simplified rules, judged on a sample if there are more than 20,000 rows.
+    skipped_columns_ : list
+        Columns that were not tested, because they have more than 8,192 categories.
+
+    Examples
+    --------
+    >>> import pandas as pd, dask_reduce as dr
+    >>> frame = pd.DataFrame({"wind": [2, 4, 5, 7, 9, 12], "sail": ["yes"] * 3 + ["no"] * 3})
+    >>> tree = dr.C45Classifier().fit(frame, "sail")
+    >>> print(tree.to_text())
+    wind <= 5: yes (3.0)
+    wind > 5: no (3.0)
+    >>> tree.predict(pd.DataFrame({"wind": [1, 20]})).tolist()
+    ['yes', 'no']
+    """
+
+    _kinds = FLAT
+
+    def __init__(
+        self,
+        confidence: float | None = None,
+        min_cases: float = 2,
+        max_depth: int | None = None,
+        *,
+        prune: bool = True,
+        subtree_raising: bool = True,
+        chance_check: bool = True,
+        max_rules: int | None = None,
+        categorical: Any = None,
+        task_rows: int | None = None,
+        columns: Any = None,
+    ) -> None:
+        self.confidence = confidence
+        self.min_cases = min_cases
+        self.max_depth = max_depth
+        self.prune = prune
+        self.subtree_raising = subtree_raising
+        self.chance_check = chance_check
+        self.max_rules = max_rules
+        self.categorical = categorical
+        self.task_rows = task_rows
+        self.columns = columns
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Grow and prune the tree, and draw its rules.
+
+        `y` and `sample_weight` are each a column's name or an array. A weight is a number of
+        cases, but weights that average less than 1 are scaled to average 1.
+        """
+        self._check_parameters()
+        source, _ = self._open(X, y)
+        dataset, target, weight = _with_answers(X, source, y, _in_chunks_of(X, sample_weight))
+        dataset = settled(
+            dataset, [*choose(source.schema, self.columns, tuple(Kind), [target]), target]
+        )
+        others = [name for name in (target, weight) if name is not None]
+        names = choose(dataset.schema, self.columns, FLAT, without=others)
+        categorical = require(source.schema, self.categorical, FLAT)
+        task_rows = rows_per_task(len(names))
+        training, sample = survey(
+            dataset, names, categorical, target, weight, min(SAMPLE_ROWS, task_rows)
+        )
+        if not training.attributes:
+            raise DataError(
+                "There is no column to test. A tree needs numbers, times, or columns of at most "
+                f"{EXACT_VALUES:,} categories, beside the target."
+            )
+        rows = training.rows, sample.num_rows
+        for_tree, for_rules = map(self._settings, rows)
+        tree = grow(dataset, training, sample, for_tree, self.task_rows or task_rows)
+        clauses = simplified_rules(tree, training, sample, for_rules, self.max_rules)
+        self._mark_fitted(source.schema, y, names)
+        self._adopt(Model(training.attributes, training.classes, tree, clauses, *rows))
+        return self
+
+    def predict(self, X: Any) -> Any:
+        """Each row's likeliest class. Only the columns that the tree tests are read.
+
+        Data in memory gives a NumPy array. A Dask frame gives a lazy series, a Dask array a lazy
+        array, and files a lazy :class:`Dataset` with the column ``prediction``.
+        """
+        return self._predict(self._step(TreeClass), X)
+
+    def predict_proba(self, X: Any) -> Any:
+        """Each class's probability, with a column for each of `classes_`. Lazy as `predict` is."""
+        return self._predict(self._step(TreeProbabilities), X)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The accuracy on the rows that have a target, in one pass."""
+        return self._score(self._step(TreeClass), X, y, sample_weight)
+
+    @property
+    def rules_(self) -> RuleList:
+        self._require_fitted()
+        model, twin = self._model, copy.copy(self)  # a later fit must not change these rules
+        step = RuleClass(model.clauses, model.attributes, model.classes)
+        sampled = model.rule_rows < model.rows
+        return RuleList(step, model.rule_rows, sampled, twin._predict, twin._score)
+
+    def to_text(self, max_depth: int | None = None) -> str:
+        """The tree, a line for each branch. A leaf shows its class, then its cases and errors.
+
+        A subtree below `max_depth` is shown as a leaf that ends in three dots.
+        """
+        return "\n".join(self.view().lines(_depth(max_depth)))
+
+    def plot_tree(self, ax: Any = None, max_depth: int | None = None) -> Any:
+        """Draw the tree, by default as deep as stays legible, and return the axes."""
+        return self.view().plot(ax, None if max_depth is None else _depth(max_depth))
+
+    def view(self) -> TreeView:
+        """The tree's nodes as arrays, with the text of each one's condition."""
+        self._require_fitted()
+        return TreeView(self._model.tree, self._model.attributes, self._model.classes)
+
+    def _step(self, kind: type[TreeClass]) -> TreeClass:
+        self._require_fitted()
+        return kind(self._model.tree, self._model.attributes, self._model.classes)
+
+    def _predict(self, step: Predict, X: Any) -> Any:
+        self._check_width(X, self._input_labels)
+        return predictions(self._as_in_fit(X), step, self._input_labels)
+
+    def _score(self, step: Predict, X: Any, y: Any, sample_weight: Any) -> float:
+        self._check_width(X, self._input_labels)
+        table = named_table(self._as_in_fit(X), self._input_labels)
+        y, sample_weight = (_in_chunks_of(X, values) for values in (y, sample_weight))
+        dataset, target, weight = _with_answers(table, read(table), y, sample_weight)
+        (found,) = summarize(dataset, Accuracy(step, target, weight), label="measure").compute()
+        if not found.total:
+            raise DataError("No row has both a target and some weight, so there is no accuracy.")
+        return float(found.right / found.total)
+
+    def _check_parameters(self) -> None:
+        confidence = _CONFIDENCE if self.confidence is None else self.confidence
+        if not (isinstance(confidence, Real) and 0 < float(confidence) <= 0.5):
+            raise ParameterError(f"confidence must be above 0 and at most 0.5, not {confidence!r}.")
+        if not (isinstance(self.min_cases, Real) and 0.001 <= float(self.min_cases) < math.inf):
+            raise ParameterError(f"min_cases must be at least 0.001, not {self.min_cases!r}.")
+        if self.max_rules is not None:
+            whole_number("max_rules", self.max_rules)
+        if self.task_rows is not None:
+            whole_number("task_rows", self.task_rows, 1, 1 << 30)
+        _depth(self.max_depth)
+
+    def _settings(self, rows: int) -> Settings:
+        # The subtrees that only fit noise grow in number with the rows, and a fixed confidence
+        # lets a fixed share of them pass.
+        confidence = self.confidence or _CONFIDENCE * math.sqrt(min(_SMALL_TABLE / rows, 1))
+        return Settings(
+            min_cases=float(self.min_cases),
+            max_depth=_depth(self.max_depth),
+            prune=bool(self.prune),
+            raising=bool(self.prune and self.subtree_raising),
+            chance_check=bool(self.chance_check),
+            confidence=float(confidence),
+            deviate=-NormalDist().inv_cdf(confidence),
+        )
+
+    def _adopt(self, model: Model) -> None:
+        self._model, tree = model, model.tree
+        self.classes_ = np.array(model.classes.to_numpy(zero_copy_only=False))
+        self.n_nodes_, self.n_leaves_ = tree.size, int(np.count_nonzero(tree.column == LEAF))
+        self.depth_ = int(tree.walk()[1].max())
+        names = [attribute.name for attribute in model.attributes]
+        gains = dict(zip(names, tree.gains(len(names)), strict=True))
+        listed = np.array([gains.get(name, 0.0) for name in as_names(self._input_labels)])
+        self.feature_importances_ = listed / (listed.sum() or 1.0)
+        self.skipped_columns_ = [label for label in self._labels if str(label) not in gains]
+
+    def _fitted_state(self) -> dict[str, Any]:
+        return self._model.to_plan()
+
+    def _restore(self, state: Mapping[str, Any]) -> None:
+        self._adopt(Model.from_plan(state))
+
+
+def _depth(max_depth: Any) -> int:
+    return (
+        sys.maxsize
+        if max_depth is None
+        else min(whole_number("max_depth", max_depth, 1), sys.maxsize)
+    )
+
+
+def _with_answers(
+    data: Any, dataset: Dataset, y: Any, sample_weight: Any
+) -> tuple[Dataset, str, str | None]:
+    """The data with the target and any weights as columns, and the names of those."""
+    if y is None:
+        raise ParameterError("A tree requires y to be passed, but the target y is None.")
+    given = {"target": y} | ({} if sample_weight is None else {"sample weight": sample_weight})
+    names = {}
+    # A lazy column joins the Dask frame itself, so it must come before an array does.
+    for role in sorted(given, key=lambda role: not dask.is_dask_collection(given[role])):
+        values = given[role]
+        if target_name(values) is None and not dask.is_dask_collection(values):
+            values = _one_column(values, role)
+        try:
+            dataset, names[role] = with_target(data, dataset, values)
+        except DataError as error:
+            raise DataError(str(error).replace("The target", f"The {role}")) from None
+        except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError) as error:
+            raise InputTypeError(f"The {role} must have one type ({first_line(error)}).") from error
+        data = getattr(dataset, "frame", data)
+    weight = names.get("sample weight")
+    require(dataset.schema, weight, NUMBERS)
+    return dataset, names["target"], weight
+
+
+def _in_chunks_of(data: Any, values: Any) -> Any:
+    """Dask arrays must be cut alike before either becomes a frame."""
+    arrays = all(is_instance(given, "dask.array", "Array") for given in (data, values))
+    return values.rechunk(data.chunks[:1]) if arrays and not np.isnan(data.shape[0]) else values
+
+
+def _one_column(values: Any, role: str) -> Any:
+    if not hasattr(values, "ndim") and not isinstance(values, (list, pa.Array, pa.ChunkedArray)):
+        values = np.asarray(values)
+    if role == "target" and np.ndim(values) == 2 and np.shape(values)[1] == 1:
+        message = "A column-vector y was passed when a 1d array was expected."
+        warnings.warn(message, DataConversionWarning, stacklevel=4)
+        return np.ravel(values)
+    if np.ndim(values) != 1:
+        raise InputTypeError(f"The {role} must be a column's name, or an array of one dimension.")
+    return values

@@ -1,0 +1,130 @@
+"""A tree as text and as a picture."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from dask_reduce.base.plots import COLOURS, INK, axes, plain
+from dask_reduce.tree.nodes import LEAF, Attribute, Tree
+
+_MOST_DRAWN_BRANCHES = 6
+_MOST_DRAWN_LEAVES = 16
+_LONGEST_LABEL = 22
+
+
+def shown(value: Any, type_: pa.DataType | None = None) -> str:
+    """A name or a value on one line, with nothing in it that a terminal would act on."""
+    if isinstance(value, float):
+        narrow = type_ is not None and pa.types.is_float32(type_)
+        return str(np.float32(value) if narrow else value).removesuffix(".0")
+    text = str(value)
+    return text if text.isprintable() and text.strip() else repr(text)
+
+
+def cases(total: float, errors: float) -> str:
+    """As in C4.5: the cases, and after a slash those among them that are of other classes."""
+    return f"({round(total, 2)}/{round(errors, 2)})" if errors > 1e-6 else f"({round(total, 2)})"
+
+
+@dataclass(frozen=True)
+class TreeView:
+    """A tidied tree, with the names of its columns and classes."""
+
+    tree: Tree
+    attributes: Sequence[Attribute]
+    classes: pa.Array
+
+    def lines(self, max_depth: int) -> list[str]:
+        tree, (_, depths) = self.tree, self.tree.walk()
+        if tree.size == 1:
+            return [self._outcome(0)]
+        lines = []
+        for node in np.flatnonzero(depths <= max_depth)[1:]:
+            line = "|   " * (depths[node] - 1) + self.condition(node)
+            if tree.column[node] == LEAF or depths[node] == max_depth:
+                line += f": {self._outcome(node)}" + " ..." * int(tree.column[node] != LEAF)
+            lines.append(line)
+        return lines
+
+    def condition(self, node: int, rounded: bool = False) -> str:
+        """What the rows of a node other than the root have passed last, such as ``wind <= 5``."""
+        return f"{self._name(self.tree.parent[node])} {self._test(node, rounded)}"
+
+    def plot(self, ax: Any, max_depth: int | None) -> Any:
+        tree, drawn = self.tree, self._drawn(max_depth)
+        depths = tree.walk()[1]
+        ends = [node for node in sorted(drawn) if not drawn[node]]
+        x = {node: float(i) for i, node in enumerate(ends)}
+        for node in sorted(drawn, reverse=True):
+            if drawn[node]:
+                x[node] = (x[drawn[node][0]] + x[drawn[node][-1]]) / 2
+        levels = depths[ends].max()
+        ax = axes(ax, size=(min(max(5, 1.45 * len(ends)), 60), min(1.2 + 1.1 * levels, 60)))
+        ax.set(xlim=(-0.6, len(ends) - 0.4), ylim=(levels + 0.4, -0.4))
+        ax.set_axis_off()
+        text = {"ha": "center", "va": "center", "fontsize": 8, "color": INK}
+        for node, children in drawn.items():
+            depth, label, colour = depths[node], self._outcome(node, "\n"), "white"
+            if tree.column[node] == LEAF:
+                colour = COLOURS[tree.counts[node].argmax() % len(COLOURS)] + "55"
+            elif children:
+                hidden = np.count_nonzero(tree.parent == node) - len(children)
+                label = self._name(node) + f"\nand {hidden:,} more branches" * bool(hidden)
+            else:
+                label += "\n..."
+            for fill in ("white", colour):  # the first box hides the lines under the second
+                box = {"boxstyle": "round,pad=0.4", "facecolor": fill, "edgecolor": INK}
+                ax.text(x[node], depth, _brief(label), bbox=box, **text)
+            for child in children:
+                ax.plot([x[node], x[child]], [depth, depth + 1], color=COLOURS[-1], zorder=0)
+                box = {"boxstyle": "square,pad=0.1", "facecolor": "white", "edgecolor": "none"}
+                place = 0.4 * x[node] + 0.6 * x[child], depth + 0.6
+                ax.text(*place, _brief(self._test(child, rounded=True)), bbox=box, **text)
+        return ax
+
+    def _drawn(self, max_depth: int | None) -> dict[int, list[int]]:
+        """The nodes to draw, with their children. Without a depth, as many levels as fit."""
+        (starts, children), totals = self.tree.children(), self.tree.totals
+        drawn: dict[int, list[int]] = {0: []}
+        level, ends = [0], 1
+        for _ in itertools.count() if max_depth is None else range(max_depth):
+            more = {}
+            for node in level:
+                own = children[starts[node] : starts[node + 1]]
+                more[node] = sorted(own[np.argsort(-totals[own])[:_MOST_DRAWN_BRANCHES]].tolist())
+            ends += sum(max(len(own) - 1, 0) for own in more.values())
+            level = [child for own in more.values() for child in own]
+            if not level or (max_depth is None and ends > _MOST_DRAWN_LEAVES):
+                break
+            drawn |= more | {child: [] for child in level}
+        return drawn
+
+    def _name(self, node: int) -> str:
+        return shown(self.attributes[self.tree.column[node]].name)
+
+    def _test(self, node: int, rounded: bool = False) -> str:
+        """The outcome of the parent's test that leads to `node`."""
+        parent, branch = self.tree.parent[node], self.tree.branch[node]
+        attribute = self.attributes[self.tree.column[parent]]
+        if not attribute.ordered:
+            return f"= {shown(attribute.value(branch))}"
+        value = attribute.value(self.tree.threshold[parent])
+        if rounded and isinstance(value, float):
+            value = float(f"{value:.6g}")
+        return f"{'>' if branch else '<='} {shown(value, attribute.type)}"
+
+    def _outcome(self, node: int, gap: str = " ") -> str:
+        counts = self.tree.counts[node]
+        total, label = float(counts.sum()), self.classes[counts.argmax()].as_py()
+        return shown(label) + gap + cases(total, total - float(counts.max()))
+
+
+def _brief(label: str) -> str:
+    lines = label.split("\n")
+    return plain(
+        "\n".join(s if len(s) <= _LONGEST_LABEL else s[:_LONGEST_LABEL] + "~" for s in lines)
+    )

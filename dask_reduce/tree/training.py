@@ -1,0 +1,211 @@
+"""The first pass of a tree's fit, and the labelled, weighted cases that later passes see."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+
+from dask_reduce.base.target import MAX_CLASSES, class_slots, labelled_rows
+from dask_reduce.core.arrays import on_axis, present
+from dask_reduce.core.batch import Batch, Request, one_chunk
+from dask_reduce.core.dtypes import Kind, kind_of
+from dask_reduce.core.grouping import sort_order
+from dask_reduce.core.params import require_rows
+from dask_reduce.engine.dataset import Dataset
+from dask_reduce.engine.scan import summarize
+from dask_reduce.errors import DataError, SourceChangedError
+from dask_reduce.sampling.bounded import Sample, numbered
+from dask_reduce.sampling.random_keys import RandomKeys
+from dask_reduce.summaries.counts import Counts
+from dask_reduce.summaries.summary import Summary
+from dask_reduce.tree.nodes import Attribute, positions_in
+from dask_reduce.tree.split import (
+    FEW_CATEGORIES,
+    MANY_CATEGORIES,
+    MOST_UNCHECKED_CATEGORIES,
+    ORDERED,
+    xlogx_table,
+)
+from dask_reduce.tree.subtree import CATEGORY, FLOAT, WHOLE, Ranked
+
+#: In a table of cases, the attributes are named by their numbers, and these follow.
+CLASS, WEIGHT = "class", "weight"
+#: C4.5 leaves a column out of the average gain if it has this many categories a case.
+_ATYPICAL = 0.3
+_HEAVIEST = 1e100
+
+
+def counted(batch: Batch, target: str, weight: str | None) -> tuple[Batch, np.ndarray]:
+    """The rows that have a class and some weight, and their weights."""
+    rows = labelled_rows(batch, target)
+    batch = batch if rows is None else batch.take(rows)
+    if weight is None:
+        return batch, np.ones(batch.num_rows)
+    values, valid = on_axis(batch.stored(weight))
+    if not (valid.all() and np.isfinite(values).all() and (values >= 0).all()):
+        raise DataError(
+            "A sample weight is missing, negative or infinite. Give each row one of at least 0."
+        )
+    rows = np.flatnonzero(values)
+    return batch if len(rows) == len(values) else batch.take(rows), values[rows].astype(np.float64)
+
+
+class _Survey(Summary):
+    """The classes, the categories, the total weight and a sample."""
+
+    def __init__(self, categories: Counts, sample: Sample, target: str, weight: str | None) -> None:
+        self.categories, self.sample, self.target, self.weight = categories, sample, target, weight
+        self.columns = sample.columns
+        self.rows, self.sums = 0, np.zeros(2)
+
+    def bind(self, schema: pa.Schema) -> None:
+        self.categories.bind(schema)
+        self.sample.bind(schema)
+
+    def update(self, batch: Batch) -> None:
+        self.rows += batch.num_rows
+        self.sample.update(batch)
+        batch, weights = counted(batch, self.target, self.weight)
+        self.sums += weights.sum(), np.square(np.minimum(weights, _HEAVIEST)).sum()
+        if batch.num_rows:
+            self.categories.update(batch)
+
+    def merge(self, other: Self) -> None:
+        self.rows, self.sums = self.rows + other.rows, self.sums + other.sums
+        self.categories.merge(other.categories)
+        self.sample.merge(other.sample)
+
+
+@dataclass(frozen=True, eq=False)
+class Training:
+    """What is known of the data before a tree is grown."""
+
+    attributes: list[Attribute]
+    classes: pa.Array
+    target: str
+    weight: str | None
+    #: The rows that count, and the sums of their given weights and of the squares of those.
+    rows: int
+    total: float
+    squares: float
+
+    @property
+    def columns(self) -> list[str]:
+        names = [attribute.name for attribute in self.attributes]
+        return [*names, self.target, *([] if self.weight is None else [self.weight])]
+
+    @property
+    def request(self) -> Request:
+        """Batches a quarter of the usual size, since their values are coded and copied."""
+        return Request(tuple(self.columns), 4 * len(self.columns))
+
+    @property
+    def typical(self) -> np.ndarray:
+        """The attributes that make the average gain."""
+        many = _ATYPICAL * max(self.total, self.rows) - 1e-6
+        few = np.array([len(a.categories or ()) < many for a in self.attributes], bool)
+        return few if few.any() else ~few
+
+    @property
+    def checks(self) -> np.ndarray:
+        """Which check against chance each attribute gets."""
+        sizes = np.array([len(a.categories or ()) for a in self.attributes])
+        checks = np.where(sizes > MOST_UNCHECKED_CATEGORIES, MANY_CATEGORIES, FEW_CATEGORIES)
+        return np.where([a.ordered for a in self.attributes], ORDERED, checks)
+
+    @property
+    def row_weight(self) -> float:
+        return max(1.0, self.squares / self.total / self._unit)
+
+    @property
+    def _unit(self) -> float:
+        """The given weight of one case. Were it always 1, tiny weights would never split."""
+        return min(1.0, self.total / self.rows)
+
+    def cases(self, batch: Batch) -> Batch:
+        """The rows that count, with each column encoded when it is asked for."""
+        batch, weights = counted(batch, self.target, self.weight)
+
+        def load(name: str) -> pa.Array:
+            if name == WEIGHT:
+                return pa.array(weights / self._unit)
+            if name == CLASS:
+                codes = positions_in(self.classes, batch.stored(self.target), self.target)
+                if (codes.to_numpy() == len(self.classes)).any():
+                    raise SourceChangedError.on_second_read()
+                return codes
+            attribute = self.attributes[int(name)]
+            return attribute.encoded(batch.pop(attribute.name))
+
+        return Batch(batch.schema, batch.num_rows, load)
+
+    def table(self, cases: Batch) -> pa.Table:
+        names = [*map(str, range(len(self.attributes))), CLASS, WEIGHT]
+        return pa.table({name: cases.pop(name) for name in names})
+
+    def ranked(self, table: pa.Table) -> Ranked:
+        shape = len(self.attributes), table.num_rows
+        codes, values = np.empty(shape, np.int32), np.zeros(shape, np.int64)
+        kinds = np.full(shape[0], CATEGORY)
+        for column, attribute in enumerate(self.attributes):
+            array = one_chunk(table.column(column))
+            if not attribute.ordered:
+                codes[column] = attribute.codes(array, np.empty(0))
+                continue
+            numbers, valid = on_axis(array)
+            known = present(numbers, valid)
+            rows = known if len(known) else slice(None)
+            codes[column] = -1
+            distinct, codes[column, rows] = np.unique(numbers[rows], return_inverse=True)
+            values[column, : len(distinct)] = distinct.view(np.int64)
+            kinds[column] = FLOAT if numbers.dtype.kind == "f" else WHOLE
+        classes, xlogx = np.array(table[CLASS], np.int32), xlogx_table(table.num_rows)
+        flags = self.typical, self.checks, self.row_weight
+        return Ranked(codes, values, kinds, *flags, classes, len(self.classes), xlogx)
+
+
+def survey(
+    dataset: Dataset,
+    names: Sequence[str],
+    categorical: Collection[str],
+    target: str,
+    weight: str | None,
+    sample_rows: int,
+) -> tuple[Training, pa.Table]:
+    """One pass. The table is a sample of the cases, which depends only on their order.
+
+    A column with too many categories to count exactly is left out of the attributes.
+    """
+    schema = dataset.schema
+    nominal = [n for n in names if n in categorical or kind_of(schema.field(n)) is Kind.CATEGORY]
+    columns = [*names, *([] if weight is None else [weight])]
+    sample = Sample(columns, sample_rows, RandomKeys.of(schema, 0, "tree"), target, hashed=True)
+    empty = _Survey(Counts(nominal, target, MAX_CLASSES), sample, target, weight)
+    (found,) = summarize(numbered(dataset), empty, label="survey").compute()
+    require_rows(found.rows)
+    if not found.sample.rows:
+        raise DataError(f"No row has a value for the target {target!r}. Choose another target.")
+    if not 0 < found.sums[0] < _HEAVIEST:
+        raise DataError("The sample weights are all zero, or far too large. Give other weights.")
+    groups = found.categories.groups
+    classes = groups.keys[0].take(class_slots(groups))
+    attributes = []
+    for name in names:
+        if name not in nominal:
+            attributes.append(Attribute(name, schema.field(name).type))
+        elif (state := found.categories.state(name)).exact:
+            values = state.keys[0].take(sort_order(state.keys))
+            attributes.append(Attribute(name, values.type, values))
+    training = Training(
+        attributes, classes, target, weight, int(groups.rows.sum()), *found.sums.tolist()
+    )
+    hashed = [
+        a
+        if a.categories is None
+        else replace(a, categories=found.sample.as_kept(a.name, a.categories))
+        for a in attributes
+    ]
+    cases = replace(training, attributes=hashed).cases(Batch.of(found.sample.result(), schema))
+    return training, training.table(cases)
