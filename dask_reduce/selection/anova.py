@@ -15,6 +15,7 @@ from dask_reduce.core.jit import offset
 from dask_reduce.errors import DataError
 from dask_reduce.selection.information import chance, common
 from dask_reduce.summaries.moments import Moments
+from dask_reduce.summaries.pooling import squares_between
 from dask_reduce.summaries.target_sums import CategoryPair, NumberPair
 
 _FEWEST_VALUES = 20  # in a column that is mostly null; fewer can part the classes by chance
@@ -60,7 +61,7 @@ class ClassMoments(NamedTuple):
         means = np.where(counts > 0, means + (origins - shared).astype(float) / units, 0)
         # Beside a value that is 1e154 times larger, the spread of another class is lost.
         lost = (varied & (squares == 0) & (units > 1)).any(axis=1)
-        require_finite(np.where(lost, np.inf, _between(counts, means)), names)
+        require_finite(np.where(lost, np.inf, squares_between(counts, means)), names)
         return cls(counts, means, squares, fourths, int(summary.groups.rows[classes].sum()))
 
     @property
@@ -69,17 +70,15 @@ class ClassMoments(NamedTuple):
 
     def parts(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """The squares between and within the classes, the classes with values, and the values."""
-        between, groups = _between(self.counts, self.means), np.count_nonzero(self.counts, axis=1)
+        between, groups = (
+            squares_between(self.counts, self.means),
+            np.count_nonzero(self.counts, axis=1),
+        )
         return between, self.squares.sum(axis=1), groups, self.counts.sum(axis=1)
 
 
 def _total(values: np.ndarray) -> np.ndarray:
     return values.sum(axis=-1, keepdims=True)
-
-
-def _between(counts: np.ndarray, means: np.ndarray) -> Any:
-    mean = _total(counts * means) / np.maximum(_total(counts), 1)
-    return (counts * np.square(means - mean)).sum(axis=-1)
 
 
 def _squared_errors(moments: ClassMoments) -> np.ndarray:
@@ -163,7 +162,9 @@ def category_ratio(column: CategoryPair, target: NumberPair) -> dict[str, float]
     totals = np.vstack([totals, rest])
     rows, sums = totals[totals[:, 0] > 0].T
     total = target.products[1, 1]
-    share = min(_between(rows, sums / rows) / total, 1) if 1 < len(rows) < target.count else 0.0
+    share = 0.0
+    if 1 < len(rows) < target.count:
+        share = min(float(squares_between(rows, sums / rows) / total), 1)
     lucky = chance(len(rows) - 1) / max(target.count - len(rows), 1) * (1 - share)
     return {
         "score": math.sqrt(max(share - lucky, 0)),

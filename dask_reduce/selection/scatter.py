@@ -16,6 +16,7 @@ from dask_reduce.selection.anova import ClassMoments, require_finite
 from dask_reduce.selection.by_target import MOST_GROUPS, ByTarget, possible_types
 from dask_reduce.summaries.covariance import CrossProducts
 from dask_reduce.summaries.moments import Moments
+from dask_reduce.summaries.pooling import pooled_mean
 from dask_reduce.summaries.summary import MAX_BYTES, PerGroup
 from dask_reduce.summaries.target_sums import GroupSums
 
@@ -155,7 +156,7 @@ def class_scatter_of(seen: PerGroup) -> ClassScatter:
     shifts = np.where(counts > 0, shifts, 0) / units
     with np.errstate(over="ignore", invalid="ignore"):
         means = shifts + [p.means.diagonal() for p in pairs]
-        mean = (counts * means).sum(axis=0) / np.maximum(counts.sum(axis=0), 1)
+        mean = pooled_mean(counts.T, means.T)
         means = (means - mean) * counts / rows[:, None]
         squares = np.empty((len(rows), len(mean), len(mean)))
         for k, p in enumerate(pairs):

@@ -14,6 +14,7 @@ from dask_reduce.core.dtypes import ORDERED, require
 from dask_reduce.core.grouping import By
 from dask_reduce.core.jit import frozen, kernel, offset
 from dask_reduce.summaries.bucketing import Grid
+from dask_reduce.summaries.pooling import merge_means
 from dask_reduce.summaries.summary import Cells, ColumnSummary, grown
 
 _BLOCK = 1024  # values; they stay in the first-level cache
@@ -124,13 +125,7 @@ class ColumnBins:
         self._include(other.counts, other.means, slots[: len(other.counts)])
 
     def _include(self, counts: np.ndarray, means: np.ndarray, slots: np.ndarray) -> None:
-        before, added = self.counts.sum(axis=0), counts.sum(axis=0)
-        share = added / np.maximum(before + added, 1)
-        # In this form, a bin of one value keeps exactly that value as its mean.
-        with np.errstate(over="ignore", invalid="ignore"):
-            moved = self.means + (means - self.means) * share
-            mixed = self.means * (1 - share) + means * share
-        self.means = np.where(np.isfinite(moved), moved, mixed)
+        self.means = merge_means(self.counts.sum(axis=0), self.means, counts.sum(axis=0), means)
         self.counts = grown(self.counts, slots.max(initial=-1) + 1)
         np.add.at(self.counts, slots, counts)
 

@@ -5,7 +5,6 @@ Parts of the scatter matrix about known means, for tables too wide to hold all o
 
 import copy
 from abc import abstractmethod
-from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -18,45 +17,11 @@ from dask_reduce.core.dtypes import NUMBERS, choose, label_of
 from dask_reduce.core.jit import frozen, offset
 from dask_reduce.core.matrix import Centres, Columns, add_gram, one_blas_thread
 from dask_reduce.errors import DataError, LimitError
+from dask_reduce.summaries.pooling import Pairs
 from dask_reduce.summaries.summary import Summary
 
 MAX_COLUMNS = 6000
 _CANCELLED = 1e-6  # a centred sum this much smaller than the raw one has lost too many digits
-
-
-@dataclass(frozen=True)
-class Pairs:
-    """Sums over the rows where both column i and column j are finite.
-
-    `means[i, j]` and `squares[i, j]` describe column i on those rows. While no value is missing
-    they have a single column and `counts` a single entry, and broadcast.
-    """
-
-    counts: np.ndarray
-    means: np.ndarray
-    squares: np.ndarray
-    products: np.ndarray
-
-    def converted(self, factors: np.ndarray) -> "Pairs":
-        """The sums of the columns times `factors`."""
-        if (factors == 1).all():
-            return self
-        down = factors[:, None]
-        squares, products = self.squares * down * down, self.products * down * factors
-        return Pairs(self.counts, self.means * down, squares, products)
-
-    def joined(self, other: "Pairs", shift: np.ndarray) -> "Pairs":
-        """Chan's update. `shift` is the other's origin minus ours."""
-        counts = self.counts + other.counts
-        share = other.counts / np.maximum(counts, 1)
-        step = other.means + shift[:, None] - self.means
-        weighted = step * (self.counts * share)
-        return Pairs(
-            counts,
-            self.means + step * share,
-            self.squares + other.squares + weighted * step,
-            self.products + other.products + weighted * step.T,
-        )
 
 
 class CrossProducts(Summary):

@@ -10,6 +10,7 @@ import pyarrow as pa
 from dask_reduce.core.arrays import axis_of, plain_numbers, unit_between, units_of
 from dask_reduce.core.dtypes import ORDERED
 from dask_reduce.core.jit import FINITE, greatest, kernel, least, offset
+from dask_reduce.summaries.pooling import merge_moments
 from dask_reduce.summaries.summary import Cells, ColumnSummary, grown
 from dask_reduce.summaries.weighted_points import Points
 
@@ -63,14 +64,14 @@ class ColumnMoments:
         marks, sums = np.empty((most, 3), values.dtype), np.empty((most, 5))
         owners = np.empty(most, np.int64)
         blocks = _measure(values, bounds, slots, np.empty(_BLOCK), owners, marks, sums)
-        _combine(marks, sums, owners[:blocks], self.marks, self.scaled)
+        merge_moments(marks, sums, owners[:blocks], self.marks, self.scaled)
         if np.count_nonzero(infinite):
             np.add.at(self.infinite, slots, infinite)
 
     def merge(self, other: Self, slots: np.ndarray) -> None:
         slots = slots[: len(other.scaled)]
         self.reserve(max(slots.tolist(), default=-1) + 1)
-        _combine(other.marks, other.scaled, slots, self.marks, self.scaled)
+        merge_moments(other.marks, other.scaled, slots, self.marks, self.scaled)
         if np.count_nonzero(other.infinite):
             np.add.at(self.infinite, slots, other.infinite)
 
@@ -136,49 +137,6 @@ class Ranges(Moments):
     """Moments of times too, for their least and greatest value."""
 
     kinds = ORDERED
-
-
-@kernel()
-def _combine(
-    more_marks: np.ndarray, more: np.ndarray, slots: np.ndarray, marks: np.ndarray, sums: np.ndarray
-) -> None:
-    """Pébay's pairwise update of each of `slots` with a row of `more`."""
-    for i in range(len(slots)):
-        at = np.uint64(slots[i])
-        a, b = sums[at, 0], more[i, 0]
-        if a == 0:
-            for k in range(3):
-                marks[at, k] = more_marks[i, k]
-            for k in range(5):
-                sums[at, k] = more[i, k]
-        elif b:
-            ours = unit_between(marks[at, 1], marks[at, 2])
-            theirs = unit_between(more_marks[i, 1], more_marks[i, 2])
-            marks[at, 1] = min(marks[at, 1], more_marks[i, 1])
-            marks[at, 2] = max(marks[at, 2], more_marks[i, 2])
-            b1, b2, b3, b4 = more[i, 1], more[i, 2], more[i, 3], more[i, 4]
-            shift = offset(more_marks[i, 0], marks[at, 0])
-            if ours != 1 or theirs != 1:
-                unit = unit_between(marks[at, 1], marks[at, 2])
-                shift = more_marks[i, 0] / unit - marks[at, 0] / unit
-                # Only a group of zeros can have a larger unit than the union, and its sums are 0.
-                ours, theirs = min(ours / unit, 1.0), min(theirs / unit, 1.0)
-                for k in range(1, 5):
-                    sums[at, k] *= ours**k
-                b1, b2, b3, b4 = b1 * theirs, b2 * theirs**2, b3 * theirs**3, b4 * theirs**4
-            a2, a3, n = sums[at, 2], sums[at, 3], a + b
-            step = (shift + b1 - sums[at, 1]) / n
-            spread = step * step * n * a * b
-            sums[at, 4] += (
-                b4
-                + spread * step * step * (a * a - a * b + b * b)
-                + 6 * step * step * (a * a * b2 + b * b * a2)
-                + 4 * step * (a * b3 - b * a3)
-            )
-            sums[at, 3] += b3 + spread * step * (a - b) + 3 * step * (a * b2 - b * a2)
-            sums[at, 2] += b2 + spread
-            sums[at, 1] += step * b
-            sums[at, 0] = n
 
 
 @kernel()

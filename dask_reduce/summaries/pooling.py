@@ -1,0 +1,118 @@
+"""The means and centred sums of a union of rows, from those of its parts.
+
+Adding raw sums of squares would lose most digits when a column's mean is large beside its spread.
+So each part keeps sums about its own mean, and a merge adds a term for the gap between the means.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from dask_reduce.core.arrays import unit_between
+from dask_reduce.core.jit import kernel, offset
+
+
+def pooled_mean(counts: np.ndarray, means: np.ndarray) -> np.ndarray:
+    """The mean of all the groups along the last axis, or 0 if they have no rows."""
+    return (counts * means).sum(axis=-1) / np.maximum(counts.sum(axis=-1), 1)
+
+
+def squares_between(counts: np.ndarray, means: np.ndarray) -> np.ndarray:
+    """The between-group sum of squares of the groups along the last axis."""
+    return (counts * np.square(means - pooled_mean(counts, means)[..., None])).sum(axis=-1)
+
+
+def merge_means(
+    counts: np.ndarray, means: np.ndarray, more_counts: np.ndarray, more_means: np.ndarray
+) -> np.ndarray:
+    """The mean of two parts, element by element. Two equal means give exactly that mean."""
+    share = more_counts / np.maximum(counts + more_counts, 1)
+    with np.errstate(over="ignore", invalid="ignore"):
+        moved = means + (more_means - means) * share
+        # The gap between two huge means may overflow, where their weighted sum does not.
+        return np.where(np.isfinite(moved), moved, means * (1 - share) + more_means * share)
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """Sums over the rows where both column i and column j are finite.
+
+    `means[i, j]` and `squares[i, j]` describe column i on those rows. While no value is missing
+    they have a single column and `counts` a single entry, and broadcast.
+    """
+
+    counts: np.ndarray
+    means: np.ndarray
+    squares: np.ndarray
+    products: np.ndarray
+
+    def converted(self, factors: np.ndarray) -> "Pairs":
+        """The sums that the columns would have if each were multiplied by its factor."""
+        if (factors == 1).all():
+            return self
+        down = factors[:, None]
+        squares, products = self.squares * down * down, self.products * down * factors
+        return Pairs(self.counts, self.means * down, squares, products)
+
+    def joined(self, other: "Pairs", shift: np.ndarray) -> "Pairs":
+        """The sums over both sets of rows, by Chan, Golub and LeVeque's pairwise update.
+
+        `shift` is, for each column, the origin of `other.means` minus the origin of `self.means`.
+        """
+        counts = self.counts + other.counts
+        share = other.counts / np.maximum(counts, 1)
+        step = other.means + shift[:, None] - self.means
+        weighted = step * (self.counts * share)
+        return Pairs(
+            counts,
+            self.means + step * share,
+            self.squares + other.squares + weighted * step,
+            self.products + other.products + weighted * step.T,
+        )
+
+
+@kernel()
+def merge_moments(
+    more_marks: np.ndarray, more: np.ndarray, slots: np.ndarray, marks: np.ndarray, sums: np.ndarray
+) -> None:
+    """Merge row i of `more_marks` and `more` into row `slots[i]` of `marks` and `sums`.
+
+    This is Pébay's extension of the pairwise update to the third and fourth moments. The rows are
+    laid out as in `ColumnMoments.marks` and `ColumnMoments.scaled`.
+    """
+    for i in range(len(slots)):
+        at = np.uint64(slots[i])
+        a, b = sums[at, 0], more[i, 0]
+        if a == 0:
+            for k in range(3):
+                marks[at, k] = more_marks[i, k]
+            for k in range(5):
+                sums[at, k] = more[i, k]
+        elif b:
+            ours = unit_between(marks[at, 1], marks[at, 2])
+            theirs = unit_between(more_marks[i, 1], more_marks[i, 2])
+            marks[at, 1] = min(marks[at, 1], more_marks[i, 1])
+            marks[at, 2] = max(marks[at, 2], more_marks[i, 2])
+            b1, b2, b3, b4 = more[i, 1], more[i, 2], more[i, 3], more[i, 4]
+            shift = offset(more_marks[i, 0], marks[at, 0])
+            if ours != 1 or theirs != 1:
+                unit = unit_between(marks[at, 1], marks[at, 2])
+                shift = more_marks[i, 0] / unit - marks[at, 0] / unit
+                # Only a group of zeros can have a larger unit than the union, and its sums are 0.
+                ours, theirs = min(ours / unit, 1.0), min(theirs / unit, 1.0)
+                for k in range(1, 5):
+                    sums[at, k] *= ours**k
+                b1, b2, b3, b4 = b1 * theirs, b2 * theirs**2, b3 * theirs**3, b4 * theirs**4
+            a2, a3, n = sums[at, 2], sums[at, 3], a + b
+            step = (shift + b1 - sums[at, 1]) / n
+            spread = step * step * n * a * b
+            sums[at, 4] += (
+                b4
+                + spread * step * step * (a * a - a * b + b * b)
+                + 6 * step * step * (a * a * b2 + b * b * a2)
+                + 4 * step * (a * b3 - b * a3)
+            )
+            sums[at, 3] += b3 + spread * step * (a - b) + 3 * step * (a * b2 - b * a2)
+            sums[at, 2] += b2 + spread
+            sums[at, 1] += step * b
+            sums[at, 0] = n
