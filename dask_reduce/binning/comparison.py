@@ -16,7 +16,7 @@ from dask_reduce.engine.scan import summarize
 from dask_reduce.engine.sources import read
 from dask_reduce.errors import ParameterError
 from dask_reduce.roughsets.consistency import measure
-from dask_reduce.stats.entropy import disorder, disorder_within
+from dask_reduce.stats.entropy import total_conditional_entropy, total_entropy
 from dask_reduce.summaries.bin_totals import BinTotals, ColumnBins
 from dask_reduce.summaries.histograms import ClassPoints
 from dask_reduce.summaries.moments import Ranges
@@ -142,7 +142,9 @@ def _variance_lost(totals: BinTotals, moments: Ranges) -> float:
 
 def _information_lost(totals: Sequence[BinTotals], raw: ClassPoints) -> list[float]:
     def information(counts: np.ndarray) -> float:
-        return disorder(counts.sum(axis=0)) - disorder_within(np.ascontiguousarray(counts))
+        return total_entropy(counts.sum(axis=0)) - total_conditional_entropy(
+            np.ascontiguousarray(counts)
+        )
 
     def binned(bins: ColumnBins, slots: np.ndarray) -> float:
         return information(bins.counts[slots].T)

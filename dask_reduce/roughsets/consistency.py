@@ -35,6 +35,7 @@ from dask_reduce.engine.shuffle import gathered
 from dask_reduce.engine.sources import read
 from dask_reduce.sampling.bounded import Sample
 from dask_reduce.sampling.random_keys import RandomKeys
+from dask_reduce.stats.entropy import conditional_entropy
 from dask_reduce.summaries.counts import Counts
 
 
@@ -150,9 +151,7 @@ class Granules:
     @property
     def entropy(self) -> float:
         """The entropy of the class given the group, in nats."""
-        # Not a dot product, which would wake BLAS's threads.
-        groups, cells = ((sizes * np.log(sizes)).sum() for sizes in (self.sizes, self.cells.sizes))
-        return float(groups - cells) / self.sizes.sum()
+        return conditional_entropy(self.sizes, self.cells.sizes)
 
 
 def _paired(labels: np.ndarray, codes: np.ndarray) -> np.ndarray:

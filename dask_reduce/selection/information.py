@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dask_reduce.binning.representatives import equal_count_cuts
+from dask_reduce.stats.entropy import entropy
 from dask_reduce.summaries.counts import ColumnCounts
 from dask_reduce.summaries.histograms import ColumnHistogram
 from dask_reduce.summaries.weighted_points import Points
@@ -26,11 +27,6 @@ def chance(freedom: float) -> float:
     """How much a table's size alone can add to a chi-square: the mean and two deviations."""
     excess = max(freedom - _FREE, 0)
     return excess + 2 * math.sqrt(2 * excess)
-
-
-def entropy_of(counts: np.ndarray) -> float:
-    counts = counts[counts > 0]
-    return float(counts @ np.log(counts.sum() / counts) / counts.sum())
 
 
 @dataclass(frozen=True)
@@ -60,13 +56,13 @@ class Table:
 
     def _information_beyond(self, chi_square: float) -> float:
         """`information`, less a chance gain on that part of the class which it leaves open."""
-        information, entropy = self.information, entropy_of(self.counts.sum(axis=0))
-        luck, room = chi_square / (2 * self.rows), entropy
+        information, of_class = self.information, entropy(self.counts.sum(axis=0))
+        luck, room = chi_square / (2 * self.rows), of_class
         if len(self.counts) > BINS + 2:  # the nulls and the pooled come on top
             # Many categories of a few rows each gain more than a chi-square would.
             luck = (self._expected_g() + 2 * math.sqrt(2 * self.freedom)) / (2 * self.rows)
-            room = entropy - luck
-        unexplained = max(entropy - information, 0) / room if room > 0 else 1
+            room = of_class - luck
+        unexplained = max(of_class - information, 0) / room if room > 0 else 1
         return max(information - luck * unexplained, 0.0)
 
     def _expected_g(self) -> float:
@@ -91,8 +87,8 @@ class Table:
         return {"score": self.score, "information": self.information}
 
     def gain_ratio(self) -> dict[str, float]:
-        split = entropy_of(self.counts.sum(axis=1))
-        least = min(_LEAST_SPLIT, entropy_of(self.counts.sum(axis=0)))
+        split = entropy(self.counts.sum(axis=1))
+        least = min(_LEAST_SPLIT, entropy(self.counts.sum(axis=0)))
         return {
             "score": self._information_beyond(chance(self.freedom)) / max(split, least),
             "ratio": self.information / split if split else 0.0,

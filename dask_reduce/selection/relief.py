@@ -24,6 +24,7 @@ from dask_reduce.sampling.bounded import Sample
 from dask_reduce.sampling.random_keys import RandomKeys
 from dask_reduce.selection.by_target import MOST_GROUPS
 from dask_reduce.selection.information import BINS
+from dask_reduce.stats.entropy import total_binary_entropy
 from dask_reduce.summaries.summary import Groups, Summary
 from dask_reduce.summaries.target_sums import from_origin
 
@@ -267,9 +268,7 @@ def _entropy(mismatches: Any, squares: Any, categories: int, numbers: int) -> fl
         share *= numbers
         share += categories - mismatches
         share /= categories + numbers
-    total = np.clip(share, 1e-300, 1, out=share) @ np.log(share)
-    np.maximum(np.subtract(1, share, out=share), 1e-300, out=share)
-    return -float(total + share @ np.log(share))
+    return total_binary_entropy(share)
 
 
 def entropy(sample: pa.Table, names: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:

@@ -19,6 +19,7 @@ from dask_reduce.core.dtypes import Kind, family, is_text, kind_of, tick
 from dask_reduce.core.grouping import Tally, canonical
 from dask_reduce.core.jit import kernel
 from dask_reduce.errors import InputTypeError
+from dask_reduce.stats.entropy import total_entropies_in_bits
 from dask_reduce.summaries.bin_totals import bin_codes
 
 MISSING = -1
@@ -245,9 +246,7 @@ class Tree(NamedTuple):
 
     def gains(self, columns: int) -> np.ndarray:
         """The information about the class that the tests of each column give, in all."""
-        totals = self.totals
-        shares = np.where(self.counts > 0, self.counts / totals[:, None], 1)
-        entropy = -(self.counts * np.log2(shares)).sum(axis=1)
+        entropy = total_entropies_in_bits(self.counts)
         gain = entropy - np.bincount(self.parent[1:], entropy[1:], self.size)
         tests = self.column != LEAF
         return np.bincount(self.column[tests], np.maximum(gain[tests], 0), columns)

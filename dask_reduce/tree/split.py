@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dask_reduce.core.jit import kernel
+from dask_reduce.stats.entropy import xlog2x
 
 #: Weights that differ by less than this are equal.
 SMALL = 1e-6
@@ -54,21 +55,6 @@ def score_counts(counts: np.ndarray, ordered: bool, total: float, min_cases: flo
     return score(cells, float(total), float(min_cases), _NO_TABLE) if len(cells.keys) else _NO_TEST
 
 
-def xlogx_table(size: int) -> np.ndarray:
-    """x log2(x) for the whole numbers up to `size`."""
-    numbers = np.arange(size + 1.0)
-    return numbers * np.log2(np.maximum(numbers, 1))
-
-
-@kernel()
-def _xlogx(x: float, table: np.ndarray) -> float:
-    if x <= 0:
-        return 0.0
-    if x < len(table) and int(x) == x:
-        return table[np.uint64(x)]
-    return x * math.log2(x)
-
-
 @kernel()
 def _tie(total: float) -> float:
     """Gains this close are equal. It shrinks for large nodes, whose real gains can be tiny."""
@@ -80,7 +66,7 @@ def _scored(
     gain: float, sizes: float, known: float, total: float, table: np.ndarray
 ) -> tuple[float, float]:
     """Gain a case, and gain ratio. The cases without a value count as one more branch."""
-    spread = _xlogx(total, table) - sizes - _xlogx(total - known, table)
+    spread = xlog2x(total, table) - sizes - xlog2x(total - known, table)
     return gain / total, gain / spread if spread > SMALL else 0.0
 
 
@@ -94,9 +80,9 @@ def _entropy_after(marks: np.ndarray, last: int, run: int, corner: int, table: n
     for class_ in range(marks.shape[1]):
         own = marks[run - (corner & 1), class_]
         others, corner = marks[last, class_] - own, corner >> 1
-        purity += _xlogx(own, table) + _xlogx(others, table)
+        purity += xlog2x(own, table) + xlog2x(others, table)
         left, right = left + own, right + others
-    return _xlogx(left, table) + _xlogx(right, table) - purity
+    return xlog2x(left, table) + xlog2x(right, table) - purity
 
 
 @kernel()
@@ -157,25 +143,25 @@ def score_threshold(cells: Cells, total: float, min_cases: float, table: np.ndar
         purity = 0.0
         for class_ in range(width):
             own = left[class_] = marks[run - 1, class_]
-            terms[class_] = _xlogx(own, table) + _xlogx(marks[runs, class_] - own, table)
+            terms[class_] = xlog2x(own, table) + xlog2x(marks[runs, class_] - own, table)
             purity += terms[class_]
         for i in range(start, min(stop, final)):
             cell = np.uint64(keys[i] & POSITION)
             moved = np.uint32(classes[cell])
             left[moved] += weights[cell]
             size += weights[cell]
-            term = _xlogx(left[moved], table) + _xlogx(marks[runs, moved] - left[moved], table)
+            term = xlog2x(left[moved], table) + xlog2x(marks[runs, moved] - left[moved], table)
             purity += term - terms[moved]
             terms[moved] = term
             if keys[i] >> 32 != keys[i + 1] >> 32 and least <= size <= known - least:
                 choices += 1
-                after = _xlogx(size, table) + _xlogx(known - size, table) - purity
+                after = xlog2x(size, table) + xlog2x(known - size, table) - purity
                 if after < best - margin:
                     best, chosen, on_left = after, i + 1, size
     gain = before - best - math.log2(max(choices, 1))
     if gain <= margin:
         return _NO_TEST
-    both = _xlogx(on_left, table) + _xlogx(known - on_left, table)
+    both = xlog2x(on_left, table) + xlog2x(known - on_left, table)
     gain, ratio = _scored(gain, both, known, total, table)
     return 1.0, gain, ratio, float(keys[chosen - 1] >> 32), float(keys[chosen] >> 32)
 
@@ -192,7 +178,7 @@ def score_branches(cells: Cells, total: float, min_cases: float, table: np.ndarr
     for weight in totals:
         known, purity, present = (
             known + weight,
-            purity - _xlogx(weight, table),
+            purity - xlog2x(weight, table),
             present + int(weight > 0),
         )
     for i in range(len(keys)):
@@ -203,15 +189,15 @@ def score_branches(cells: Cells, total: float, min_cases: float, table: np.ndarr
             for j in range(first, i + 1):
                 class_ = classes[keys[j] & POSITION]
                 if own[class_] > 0:
-                    purity += _xlogx(own[class_], table)
+                    purity += xlog2x(own[class_], table)
                     squares += own[class_] / size * own[class_] / totals[class_]
                     own[class_] = 0.0
-            sizes += _xlogx(size, table)
+            sizes += xlog2x(size, table)
             branches, large = branches + 1, large + (size >= min_cases - SMALL)
             size, first = 0.0, i + 1
     if large < 2:
         return _NO_TEST
-    gain = max(_xlogx(known, table) - sizes + purity, 0.0)
+    gain = max(xlog2x(known, table) - sizes + purity, 0.0)
     gain, ratio = _scored(gain, sizes, known, total, table)
     return 1.0, gain, ratio, known * (squares - 1), (branches - 1.0) * (present - 1)
 

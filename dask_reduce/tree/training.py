@@ -18,6 +18,7 @@ from dask_reduce.engine.scan import summarize
 from dask_reduce.errors import DataError, SourceChangedError
 from dask_reduce.sampling.bounded import Sample, numbered
 from dask_reduce.sampling.random_keys import RandomKeys
+from dask_reduce.stats.entropy import xlog2x_table
 from dask_reduce.summaries.counts import Counts
 from dask_reduce.summaries.summary import Summary
 from dask_reduce.tree.nodes import Attribute, positions_in
@@ -26,7 +27,6 @@ from dask_reduce.tree.split import (
     MANY_CATEGORIES,
     MOST_UNCHECKED_CATEGORIES,
     ORDERED,
-    xlogx_table,
 )
 from dask_reduce.tree.subtree import CATEGORY, FLOAT, WHOLE, Ranked
 
@@ -161,7 +161,7 @@ class Training:
             distinct, codes[column, rows] = np.unique(numbers[rows], return_inverse=True)
             values[column, : len(distinct)] = distinct.view(np.int64)
             kinds[column] = FLOAT if numbers.dtype.kind == "f" else WHOLE
-        classes, xlogx = np.array(table[CLASS], np.int32), xlogx_table(table.num_rows)
+        classes, xlogx = np.array(table[CLASS], np.int32), xlog2x_table(table.num_rows)
         flags = self.typical, self.checks, self.row_weight
         return Ranked(codes, values, kinds, *flags, classes, len(self.classes), xlogx)
 

@@ -20,7 +20,7 @@ from dask_reduce.binning.supervised import (
 from dask_reduce.core.jit import kernel
 from dask_reduce.errors import ParameterError
 from dask_reduce.roughsets.consistency import Consistency, group_sample, measure
-from dask_reduce.stats.entropy import disorder, loss_of_merging
+from dask_reduce.stats.entropy import loss_of_merging, total_entropy
 
 _ROUNDS = 3
 _AIM = 0.5  # of the tolerance, on a sample: the cuts suit it better than the other rows
@@ -279,7 +279,7 @@ def _information_gains(counts: np.ndarray, splits: np.ndarray) -> np.ndarray:
         for i in range(first, stop):
             for k in range(len(left)):
                 right[k] += counts[i, k]
-        before = disorder(right)
+        before = total_entropy(right)
         if first < stop:
             gains[first] = -1
         for i in range(first + 1, stop):
@@ -287,7 +287,9 @@ def _information_gains(counts: np.ndarray, splits: np.ndarray) -> np.ndarray:
             for k in range(len(left)):
                 left[k], right[k] = left[k] + counts[i - 1, k], right[k] - counts[i - 1, k]
                 classes += counts[i - 1, k] + counts[i, k] > 0
-            gains[i] = max(before - disorder(left) - disorder(right), 0.0) if classes > 1 else -1
+            gains[i] = (
+                max(before - total_entropy(left) - total_entropy(right), 0.0) if classes > 1 else -1
+            )
     return gains
 
 

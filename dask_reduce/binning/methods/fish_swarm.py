@@ -19,7 +19,7 @@ from dask_reduce.core.params import whole_number
 from dask_reduce.errors import ParameterError
 from dask_reduce.roughsets.consistency import Consistency, Granules, measure
 from dask_reduce.roughsets.minimal_rules import MinimalRules, minimal_rules
-from dask_reduce.stats.entropy import disorder, disorder_between, running_counts
+from dask_reduce.stats.entropy import running_counts, total_entropy, total_entropy_between
 
 #: What explaining the whole class by one column is worth, beside a dependency degree of 1.
 _INFORMATION = 0.1
@@ -247,10 +247,10 @@ def _explained(running: np.ndarray, splits: np.ndarray) -> float:
     """The share of the class's entropy that the bins explain."""
     first: Any = np.int64(0)
     last, left = len(running) - 1, 0.0
-    whole = disorder_between(running, first, last)
+    whole = total_entropy_between(running, first, last)
     for i in range(len(splits) + 1):
         stop = splits[i] if i < len(splits) else last
-        first, left = stop, left + disorder_between(running, first, stop)
+        first, left = stop, left + total_entropy_between(running, first, stop)
     return 1 - left / whole if whole > 0 else 0.0
 
 
@@ -400,7 +400,7 @@ def _pruned(pond: _Pond, splits: np.ndarray, histogram: Histogram) -> np.ndarray
         decided, explained = _decided(pond, splits), _explained(pond.running, splits)
         fewer = [np.delete(splits, i) for i in range(len(splits))]
         losses = {
-            i: (explained - _explained(pond.running, rest)) * disorder(whole)
+            i: (explained - _explained(pond.running, rest)) * total_entropy(whole)
             for i, rest in enumerate(fewer)
             if _decided(pond, rest) == decided
         }

@@ -6,7 +6,7 @@ import numpy as np
 
 from dask_reduce.binning.supervised import SupervisedBinner, split_recursively
 from dask_reduce.core.params import whole_number
-from dask_reduce.stats.entropy import running_counts
+from dask_reduce.stats.entropy import running_counts, xlog2x_table
 from dask_reduce.tree.split import (
     ABOVE,
     ORDERED,
@@ -14,10 +14,9 @@ from dask_reduce.tree.split import (
     Cells,
     drop_chance_tests,
     score_threshold,
-    xlogx_table,
 )
 
-_XLOGX = xlogx_table(4096)
+_XLOGX = xlog2x_table(4096)
 
 
 class GainRatioBinner(SupervisedBinner):

@@ -7,7 +7,7 @@ import numpy as np
 
 from dask_reduce.binning.supervised import SupervisedBinner, split_recursively
 from dask_reduce.core.jit import kernel
-from dask_reduce.stats.entropy import disorder, disorder_between, running_counts
+from dask_reduce.stats.entropy import running_counts, total_entropy, total_entropy_between
 
 
 class MDLPBinner(SupervisedBinner):
@@ -48,7 +48,7 @@ def _paying_split(running: np.ndarray, first: int, stop: int) -> int:
     whole, left = running[stop] - running[first], running[best] - running[first]
     rows, classes, price = whole.sum(), np.count_nonzero(whole), 0.0
     for sign, part in ((-1, whole), (1, left), (1, whole - left)):
-        price += sign * np.count_nonzero(part) * disorder(part) / part.sum()
+        price += sign * np.count_nonzero(part) * total_entropy(part) / part.sum()
     # The second and third terms are log(3**classes - 2).
     price += math.log(rows - 1) + classes * math.log(3) + math.log1p(-2 * 3.0**-classes)
     return best if gain > price else 0
@@ -56,11 +56,13 @@ def _paying_split(running: np.ndarray, first: int, stop: int) -> int:
 
 @kernel()
 def _best_split(running: np.ndarray, first: int, stop: int) -> tuple[int, float]:
-    """The split that lowers the disorder most, or 0; and by how much."""
-    before = least = disorder_between(running, first, stop)
+    """The split that lowers the entropy most, or 0; and by how much."""
+    before = least = total_entropy_between(running, first, stop)
     best = 0
     for split in range(first + 1, stop):
-        after = disorder_between(running, first, split) + disorder_between(running, split, stop)
+        after = total_entropy_between(running, first, split) + total_entropy_between(
+            running, split, stop
+        )
         if after < least - 1e-12 * before:
             best, least = split, after
     return best, before - least
