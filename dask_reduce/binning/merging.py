@@ -7,9 +7,9 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from dask_reduce.core.jit import kernel
+from dask_reduce.stats.chi_square import critical_value, pearson_of_two_rows
 from dask_reduce.stats.entropy import loss_of_merging
 
-_LEAST_EXPECTED = 0.5
 _OVERALL_LEVEL = 0.01
 
 
@@ -32,10 +32,8 @@ def least_informative_merged(counts: np.ndarray, splits: np.ndarray, bins: int) 
 
 def chi_threshold(counts: np.ndarray, alpha: float | None = None) -> float:
     """The chi-square at level `alpha`; by default, one that allows for every possible interval."""
-    from scipy.special import chdtri  # slow to import
-
     freedom = max(np.count_nonzero(counts.any(axis=0)) - 1, 1)
-    return float(chdtri(freedom, alpha or _OVERALL_LEVEL / math.comb(len(counts) + 1, 2)))
+    return float(critical_value(freedom, alpha or _OVERALL_LEVEL / math.comb(len(counts) + 1, 2)))
 
 
 def doubtful_merged(counts: np.ndarray, splits: np.ndarray, slack: np.ndarray) -> np.ndarray:
@@ -59,22 +57,7 @@ def differ(left: np.ndarray, right: np.ndarray, slack: np.ndarray, threshold: fl
     for k in range(len(left)):
         moved = min(max(left[k] - (left[k] + right[k]) * (above / rows), -slack[k]), slack[k])
         nearer_left[k], nearer_right[k] = left[k] - moved, right[k] + moved
-    return _chi_square(nearer_left, nearer_right) > threshold
-
-
-@kernel()
-def _chi_square(left: np.ndarray, right: np.ndarray) -> float:
-    """An expected count near 0 would let one row of a rare class look decisive, so it is raised."""
-    above = below = 0.0
-    for k in range(len(left)):
-        above, below = above + left[k], below + right[k]
-    total = 0.0
-    for k in range(len(left)):
-        share = (left[k] + right[k]) / (above + below)
-        gap = (left[k] * below - right[k] * above) / (above + below)
-        for rows in (above, below):
-            total += gap * gap / max(rows * share, _LEAST_EXPECTED)
-    return total
+    return pearson_of_two_rows(nearer_left, nearer_right) > threshold
 
 
 class Chain(NamedTuple):
@@ -119,7 +102,7 @@ def _merged(counts: np.ndarray, rule: _Rule, most_bins: int) -> np.ndarray:
 @kernel()
 def _cost(left: np.ndarray, right: np.ndarray, rule: _Rule) -> float:
     if rule.by_chi:
-        return _chi_square(left, right)
+        return pearson_of_two_rows(left, right)
     if len(rule.slack) and differ(left, right, rule.slack, rule.threshold):
         return np.inf
     return loss_of_merging(left, right)

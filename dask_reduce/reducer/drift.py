@@ -24,6 +24,7 @@ from dask_reduce.models.inputs import category_hashes, spelled
 from dask_reduce.reducer.drift_baseline import Portrait, lapses, names_of
 from dask_reduce.reducer.reducer import Reducer
 from dask_reduce.reducer.shrink import require_compatible, with_fitted_keys
+from dask_reduce.stats import chi_square
 from dask_reduce.summaries.bin_totals import bin_codes
 from dask_reduce.summaries.summary import Cells, ColumnSummary
 
@@ -212,11 +213,8 @@ def _first_names(values: pa.Array) -> list[str]:
 
 def _chance(table: np.ndarray) -> float:
     """The G-test's p-value for the two rows of counts having one distribution."""
-    from scipy.special import chdtrc, xlogy  # slow to import
-
     table = table[:, table.any(axis=0)]
-    expected = np.outer(table.sum(axis=1), table.sum(axis=0)) / table.sum()
-    return float(chdtrc(table.shape[1] - 1, 2 * xlogy(table, table / expected).sum()))
+    return float(chi_square.p_value(table.shape[1] - 1, chi_square.g_statistic(table)))
 
 
 class _Comparison(ColumnSummary[_Change]):

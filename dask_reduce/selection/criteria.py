@@ -22,6 +22,7 @@ from dask_reduce.roughsets.consistency import Granules
 from dask_reduce.selection import information
 from dask_reduce.selection.relief import classes_of, numbers_in, require_variety
 from dask_reduce.selection.scatter import ClassScatter, Scatter
+from dask_reduce.stats import chi_square
 from dask_reduce.summaries.bin_totals import bin_codes
 from dask_reduce.summaries.target_sums import from_origin
 from dask_reduce.summaries.weighted_points import Points
@@ -111,9 +112,7 @@ class _OfScatter(Criterion):
 
     def _luck(self, freedom: float | np.ndarray) -> float | np.ndarray:
         """A chi-square that the best noise column passes one time in 20 at most, over the rows."""
-        from scipy.special import chdtri  # slow to import
-
-        return chdtri(freedom, 1 / (20 * len(self.total))) / self.rows
+        return chi_square.critical_value(freedom, 1 / (20 * len(self.total))) / self.rows
 
     def _within(self) -> np.ndarray:
         return self.total - self.factor @ self.factor.T

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dask_reduce.binning.representatives import equal_count_cuts
+from dask_reduce.stats import chi_square
 from dask_reduce.stats.entropy import entropy
 from dask_reduce.summaries.counts import ColumnCounts
 from dask_reduce.summaries.histograms import ColumnHistogram
@@ -45,19 +46,14 @@ class Table:
     def freedom(self) -> int:
         return (self.counts.shape[0] - 1) * (self.counts.shape[1] - 1)
 
-    def _expected(self) -> np.ndarray:
-        return np.outer(self.counts.sum(axis=1) / self.rows, self.counts.sum(axis=0))
-
     @functools.cached_property
     def information(self) -> float:
-        seen = self.counts > 0
-        ratios = self.counts[seen] / self._expected()[seen]
-        return max(float(self.counts[seen] @ np.log(ratios)) / self.rows, 0.0)
+        return max(chi_square.g_statistic(self.counts) / (2 * self.rows), 0.0)
 
-    def _information_beyond(self, chi_square: float) -> float:
+    def _information_beyond(self, by_chance: float) -> float:
         """`information`, less a chance gain on that part of the class which it leaves open."""
         information, of_class = self.information, entropy(self.counts.sum(axis=0))
-        luck, room = chi_square / (2 * self.rows), of_class
+        luck, room = by_chance / (2 * self.rows), of_class
         if len(self.counts) > BINS + 2:  # the nulls and the pooled come on top
             # Many categories of a few rows each gain more than a chi-square would.
             luck = (self._expected_g() + 2 * math.sqrt(2 * self.freedom)) / (2 * self.rows)
@@ -95,17 +91,14 @@ class Table:
         }
 
     def chi2(self) -> dict[str, float]:
-        from scipy.special import chdtrc  # slow to import
-
         if self.freedom == 0:
             return {"score": 0.0, "statistic": 0.0, "p_value": 1.0}
-        expected = self._expected()
-        statistic = float((np.square(self.counts - expected) / expected).sum())
+        statistic = chi_square.pearson(self.counts, chi_square.expected_counts(self.counts))
         unexplained = 1 - statistic / self._greatest_chi_square()
         return {
             "score": max(statistic - chance(self.freedom) * unexplained, 0.0),
             "statistic": statistic,
-            "p_value": chdtrc(self.freedom, statistic / self.inflation),
+            "p_value": chi_square.p_value(self.freedom, statistic / self.inflation),
         }
 
     def _greatest_chi_square(self) -> float:

@@ -15,6 +15,7 @@ from scipy import special
 from dask_reduce.core.arrays import unit_between
 from dask_reduce.core.matrix import Centres
 from dask_reduce.errors import SourceChangedError
+from dask_reduce.stats import chi_square
 from dask_reduce.stats.eigen import correlation_axes
 from dask_reduce.summaries.covariance import CrossProducts, unscaled
 from dask_reduce.summaries.likelihood import ColumnLikelihood, Shells
@@ -163,13 +164,15 @@ def _between(below: np.ndarray, total: float) -> np.ndarray:
     return edges[1:] - edges[:-1]  # np.diff takes several times as long on so few
 
 
-def _chi_square(below: np.ndarray, shares: np.ndarray, count: int, fitted: int) -> dict[str, float]:
+def _pearson_test(
+    below: np.ndarray, shares: np.ndarray, count: int, fitted: int
+) -> dict[str, float]:
     """Pearson's test, from the rows `below` each cut and the `shares` expected there."""
     observed, expected = _between(below, count), count * _between(shares, 1)
-    chi2, df = (np.square(observed - expected) / expected).sum(), len(observed) - fitted - 1
+    chi2, df = chi_square.pearson(observed, expected), len(observed) - fitted - 1
     # Cohen's w, less the part that chance gives, so that it compares across sizes.
     effect = math.sqrt(max(chi2 - df, 0) / count)
-    values = chi2, df, special.chdtrc(df, chi2), effect, np.abs(below / count - shares).max()
+    values = chi2, df, chi_square.p_value(df, chi2), effect, np.abs(below / count - shares).max()
     return dict(zip(TEST_COLUMNS, values, strict=True))
 
 
@@ -258,7 +261,7 @@ class ColumnFit:
             record |= _likelihood(self.count, model.log_density, model.fitted)
             if (cuts := self.tested.get(name)) is not None:
                 below = self.below(cuts, counts)
-                record |= _chi_square(below, model.cdf(cuts), self.count, model.fitted)
+                record |= _pearson_test(below, model.cdf(cuts), self.count, model.fitted)
         return record
 
 
@@ -315,7 +318,7 @@ class JointFit:
         if counts.sum() != self.count:
             raise SourceChangedError.on_second_read()
         # Of all the fitted parameters, the distances feel only the overall scale.
-        return record | _chi_square(counts.cumsum()[:-1], self.shares, self.count, 1)
+        return record | _pearson_test(counts.cumsum()[:-1], self.shares, self.count, 1)
 
 
 def confidence_limits(table: Any, confidence: float) -> dict[str, Any]:
@@ -327,6 +330,6 @@ def confidence_limits(table: Any, confidence: float) -> dict[str, Any]:
     excess = np.nan_to_num(table["kurtosis"].to_numpy()).clip(0)
     limits = {"mean_low": table["mean"] - margin, "mean_high": table["mean"] + margin}
     for name, df in (("var", 2 / (2 / free + excess / (free + 1))), ("normal_var", free)):
-        limits[f"{name}_low"] = variance * df / special.chdtri(df, tail)
-        limits[f"{name}_high"] = variance * df / special.chdtri(df, 1 - tail)
+        limits[f"{name}_low"] = variance * df / chi_square.critical_value(df, tail)
+        limits[f"{name}_high"] = variance * df / chi_square.critical_value(df, 1 - tail)
     return limits
