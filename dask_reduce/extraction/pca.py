@@ -31,8 +31,8 @@ from dask_reduce.stats.eigen import Spectrum, count_for_share, exact_spectrum
 from dask_reduce.summaries.covariance import (
     MAX_COLUMNS,
     CrossProducts,
-    Scatter,
     ScatterBlock,
+    ScatterSum,
     ScatterTimes,
 )
 from dask_reduce.summaries.moments import Moments
@@ -121,7 +121,7 @@ def covariance_times(
     return _averaged(product, rows) / scale
 
 
-def _averaged(scatter: Scatter, rows: int) -> np.ndarray:
+def _averaged(scatter: ScatterSum, rows: int) -> np.ndarray:
     if scatter.rows != rows:
         raise SourceChangedError.on_second_read()
     return scatter.total / (rows - 1)

@@ -20,7 +20,12 @@ from dask_reduce.engine.sources import read
 from dask_reduce.errors import DataError, LimitError, ParameterError
 from dask_reduce.selection.by_target import possible_types, settling
 from dask_reduce.selection.criteria import MultipleCorrelation
-from dask_reduce.selection.scatter import Scatter, scatter_if_varied, scatter_of, scatter_summary
+from dask_reduce.selection.scatter import (
+    ScatterMatrices,
+    scatter_if_varied,
+    scatter_of,
+    scatter_summary,
+)
 from dask_reduce.selection.subsets import all_subsets
 from dask_reduce.summaries.summary import MAX_BYTES, PerGroup
 
@@ -125,7 +130,9 @@ def _combinations(
     return pd.DataFrame([row for group in rows for row in group], index, _COLUMNS)
 
 
-def _best(scatter: Scatter, labels: Sequence[Any], sizes: Sequence[int], top: int) -> list[Any]:
+def _best(
+    scatter: ScatterMatrices, labels: Sequence[Any], sizes: Sequence[int], top: int
+) -> list[Any]:
     criterion, rows = MultipleCorrelation(scatter), []
     with one_blas_thread():
         for size in sizes:
@@ -143,7 +150,7 @@ def _best(scatter: Scatter, labels: Sequence[Any], sizes: Sequence[int], top: in
     return rows
 
 
-def _p_value(scatter: Scatter, size: int, score: float) -> float:
+def _p_value(scatter: ScatterMatrices, size: int, score: float) -> float:
     """Pillai's test, which is exact for a measurement or two classes."""
     from scipy.special import betaincc  # slow to import
 

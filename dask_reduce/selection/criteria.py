@@ -21,7 +21,7 @@ from dask_reduce.errors import DataError
 from dask_reduce.roughsets.consistency import Granules
 from dask_reduce.selection import information
 from dask_reduce.selection.relief import classes_of, numbers_in, require_variety
-from dask_reduce.selection.scatter import ClassScatter, Scatter
+from dask_reduce.selection.scatter import ClassScatter, ScatterMatrices
 from dask_reduce.stats import chi_square
 from dask_reduce.summaries.bin_totals import bin_codes
 from dask_reduce.summaries.target_sums import from_origin
@@ -92,7 +92,7 @@ def _normal_information(correlations: np.ndarray) -> np.ndarray:
 class _OfScatter(Criterion):
     _matrices = 2
 
-    def __init__(self, scatter: Scatter) -> None:
+    def __init__(self, scatter: ScatterMatrices) -> None:
         total, self.factor = scatter.standardized()
         self.total = total + _ridge(total - self.factor @ self.factor.T)
         self.rows, self.freedom = scatter.rows, scatter.freedom
@@ -154,7 +154,7 @@ class _Trace(_OfScatter):
 class ScatterRatio(_Trace):
     """tr(Sw^-1 Sb)."""
 
-    def __init__(self, scatter: Scatter) -> None:
+    def __init__(self, scatter: ScatterMatrices) -> None:
         super().__init__(scatter)
         self.matrix = self._within()
 
@@ -165,7 +165,7 @@ class ScatterRatio(_Trace):
 class MultipleCorrelation(_Trace):
     """R. For more than two classes, the root mean square of the canonical correlations."""
 
-    def __init__(self, scatter: Scatter) -> None:
+    def __init__(self, scatter: ScatterMatrices) -> None:
         super().__init__(scatter)
         self.matrix = self.total
 
@@ -180,7 +180,7 @@ class MultipleCorrelation(_Trace):
 class Wilks(_OfScatter):
     """-ln(|Sw| / |St|)."""
 
-    def __init__(self, scatter: Scatter) -> None:
+    def __init__(self, scatter: ScatterMatrices) -> None:
         super().__init__(scatter)
         self.both = np.stack([self.total, self._within()])
 
@@ -289,7 +289,7 @@ class Divergence(_OfDensities):
         return np.concatenate(distances)
 
 
-OF_SCATTER: dict[str, Callable[[Scatter], Criterion]] = {
+OF_SCATTER: dict[str, Callable[[ScatterMatrices], Criterion]] = {
     "scatter": ScatterRatio,
     "wilks": Wilks,
     "correlation": MultipleCorrelation,

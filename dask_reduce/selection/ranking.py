@@ -38,7 +38,7 @@ from dask_reduce.selection.by_target import (
 )
 from dask_reduce.selection.relief import ClassSample
 from dask_reduce.summaries.counts import Counts
-from dask_reduce.summaries.histograms import Histograms
+from dask_reduce.summaries.histograms import ClassHistograms
 from dask_reduce.summaries.moments import Ranges
 from dask_reduce.summaries.quantile_sketch import Distributions
 from dask_reduce.summaries.target_sums import Paired
@@ -168,7 +168,7 @@ class _Ranking:
     def _table_summaries(self, by: Any) -> dict[str, Any]:
         summaries: dict[str, Any] = {"counts": Counts(self.categories, by, MOST_GROUPS)}
         if self.counted and self.ordered:
-            summaries["histograms"] = Histograms(self.ordered, by, MOST_GROUPS)
+            summaries["histograms"] = ClassHistograms(self.ordered, by, MOST_GROUPS)
         return summaries
 
     def first_pass(self, dataset: Dataset, target_type: str, sample: Sample | None) -> Delayed:

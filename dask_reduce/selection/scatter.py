@@ -25,7 +25,7 @@ MOST_DENSITIES = 100
 
 
 @dataclass(frozen=True)
-class Scatter:
+class ScatterMatrices:
     """Scatter matrices divided by the rows. Each gap holds its column's mean.
 
     Each column is in a unit of its own, which no criterion depends on.
@@ -55,7 +55,7 @@ class Scatter:
 
 
 @dataclass(frozen=True)
-class ClassScatter(Scatter):
+class ClassScatter(ScatterMatrices):
     """The same with, for each class in the order of their values, its own statistics."""
 
     counts: np.ndarray
@@ -88,14 +88,14 @@ def scatter_summary(
     )
 
 
-def scatter_of(seen: ByTarget, ordered: bool) -> Scatter:
+def scatter_of(seen: ByTarget, ordered: bool) -> ScatterMatrices:
     scatter = scatter_if_varied(seen, seen.is_measured(ordered))
     if scatter is None:
         raise DataError(f"The target {seen.name!r} does not vary. Choose another target.")
     return scatter
 
 
-def scatter_if_varied(seen: ByTarget, measured: bool) -> Scatter | None:
+def scatter_if_varied(seen: ByTarget, measured: bool) -> ScatterMatrices | None:
     """None if the target has fewer than two values."""
     (products,) = seen.either["products"].summaries
     if products.rows < 2:
@@ -104,8 +104,9 @@ def scatter_if_varied(seen: ByTarget, measured: bool) -> Scatter | None:
         total = products.mean_filled()[1] * ((products.rows - 1) / products.rows)
     require_finite(total.diagonal(), products.columns)
     if measured:
-        spread = np.sqrt(total[-1, -1])
-        return Scatter(products.rows, total[:-1, :-1], total[:-1, -1:] / spread) if spread else None
+        if not (spread := np.sqrt(total[-1, -1])):
+            return None
+        return ScatterMatrices(products.rows, total[:-1, :-1], total[:-1, -1:] / spread)
     (values,) = seen.groups.keys
     classes = seen.groups.order()[: len(values) - values.null_count]
     if len(classes) < 2:
@@ -116,7 +117,7 @@ def scatter_if_varied(seen: ByTarget, measured: bool) -> Scatter | None:
     sums -= counts * (sums.sum(axis=1) / np.maximum(counts.sum(axis=1), 1))[:, None]
     size = len(sums)
     sums /= products.units[:size, None]
-    return Scatter(products.rows, total[:size, :size], sums / np.sqrt(rows * rows.sum()))
+    return ScatterMatrices(products.rows, total[:size, :size], sums / np.sqrt(rows * rows.sum()))
 
 
 class ClassProducts(PerGroup):

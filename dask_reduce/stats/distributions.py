@@ -205,13 +205,15 @@ def fit_distributions(
         summaries.append(JointProducts(sums.names, Groups(sums.groups.by, sums.groups.limit)))
         summaries[-1].bind(dataset.schema)
     single = [name for name in FAMILIES if name in chosen or not chosen]
-    fitted = call("fit", _Fitted, summarize(dataset, *summaries), single, intervals)
+    fitted = call("fit", _FirstPass, summarize(dataset, *summaries), single, intervals)
     request = Request(tuple(sums.columns), min(len(sums.columns), len(held_columns(summaries)) + 1))
-    counts = summarize_later(dataset, request, call("start", _Fitted.counters, fitted), "measure")
-    return call("finish", _Fitted.tested, fitted, counts, confidence)
+    counts = summarize_later(
+        dataset, request, call("start", _FirstPass.counters, fitted), "measure"
+    )
+    return call("finish", _FirstPass.tested, fitted, counts, confidence)
 
 
-class _Fitted:
+class _FirstPass:
     """What the first pass found. Both passes give a group the same slot in every summary."""
 
     def __init__(

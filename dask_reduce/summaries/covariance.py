@@ -200,7 +200,7 @@ def _remeasure(pairs: Pairs, columns: Columns, origins: list[Any], unsure: np.nd
         pairs.products[i, j] = pairs.products[j, i] = centred[0] @ centred[1]
 
 
-class Scatter(Summary):
+class ScatterSum(Summary):
     """A sum over rows of centred values, in which a gap counts as the mean."""
 
     def __init__(self, centres: Centres) -> None:
@@ -229,7 +229,7 @@ class Scatter(Summary):
         self.total += other.total
 
 
-class ScatterBlock(Scatter):
+class ScatterBlock(ScatterSum):
     """The first `split` columns against the others; or against themselves, if there are none.
 
     The columns are divided by `units`.
@@ -247,7 +247,7 @@ class ScatterBlock(Scatter):
             self.total += left @ (right if len(right) else left).T
 
 
-class ScatterTimes(Scatter):
+class ScatterTimes(ScatterSum):
     """`vectors @ scatter`, without forming the scatter matrix."""
 
     def __init__(self, centres: Centres, vectors: np.ndarray) -> None:

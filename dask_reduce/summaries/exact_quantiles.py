@@ -28,7 +28,7 @@ def rounds_needed(rows: int | None) -> int:
 
 
 @dataclass(frozen=True)
-class Search:
+class QuantileSearch:
     """One group's quantiles. Each lies its share of the way from its rank to the next.
 
     Both those ranks' values are within `lows` and `highs`, and equal them unless still `open`.
@@ -63,7 +63,7 @@ class Findings:
     between are held as they are while they are few, and then in a sketch for each bracket.
     """
 
-    def __init__(self, search: Search) -> None:
+    def __init__(self, search: QuantileSearch) -> None:
         self.search = search
         #: The rows below, and then those at or below, each low and high.
         self.counts = np.zeros((2, 2, len(search.open)), np.int64)
@@ -109,7 +109,7 @@ class Findings:
         held.sort()
         return held, held.searchsorted(lows, "right"), held.searchsorted(highs, "left")
 
-    def narrowed(self) -> Search:
+    def narrowed(self) -> QuantileSearch:
         search, (held, starts, stops) = self.search, self._sorted()
         (below, _), at_ends = self.counts[0], self.counts[1] - self.counts[0]
         ranks, ends = search.ranks[search.open] - below, search.brackets
@@ -164,7 +164,7 @@ def _split(
 
 
 class ColumnBrackets:
-    def __init__(self, searches: list[Search]) -> None:
+    def __init__(self, searches: list[QuantileSearch]) -> None:
         self.findings = {slot: Findings(s) for slot, s in enumerate(searches) if len(s.open)}
 
     @property
@@ -186,7 +186,7 @@ class Brackets(ColumnSummary[ColumnBrackets]):
 
     shared = (*ColumnSummary.shared, "searches")
 
-    def __init__(self, first: Quantiles, searches: dict[str, list[Search]]) -> None:
+    def __init__(self, first: Quantiles, searches: dict[str, list[QuantileSearch]]) -> None:
         unsolved = [name for name, own in searches.items() if any(len(s.open) for s in own)]
         super().__init__(unsolved)
         self.groups, self.schema = first.groups.emptied(), first.schema
@@ -196,9 +196,9 @@ class Brackets(ColumnSummary[ColumnBrackets]):
 
     @classmethod
     def after(cls, first: Quantiles) -> Self:
-        def searches(name: str) -> list[Search]:
+        def searches(name: str) -> list[QuantileSearch]:
             points = map(first.state(name).points, range(len(first.groups)))
-            return [Search.within(own, first.q) for own in points]
+            return [QuantileSearch.within(own, first.q) for own in points]
 
         return cls(first, {name: searches(name) for name in first.names})
 

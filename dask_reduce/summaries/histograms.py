@@ -185,7 +185,7 @@ def _by_class(run: Points) -> list[Points]:
     return [_weighted(run, counts[:, None]) for counts in run.classes.T]
 
 
-class Histograms(ColumnSummary[ColumnHistogram]):
+class ClassHistograms(ColumnSummary[ColumnHistogram]):
     kinds = ORDERED
 
     def new_state(self, field: pa.Field) -> ColumnHistogram:

@@ -29,9 +29,9 @@ from dask_reduce.tree.classify import Accuracy, Predict, TreeClass, TreeProbabil
 from dask_reduce.tree.export import TreeView
 from dask_reduce.tree.grow import grow, rows_per_task
 from dask_reduce.tree.nodes import LEAF
-from dask_reduce.tree.prune import Settings
+from dask_reduce.tree.prune import TreeSettings
 from dask_reduce.tree.rules import RuleClass, RuleList, simplified_rules
-from dask_reduce.tree.serialization import Model
+from dask_reduce.tree.serialization import FittedTree
 from dask_reduce.tree.training import survey
 
 SAMPLE_ROWS = 20_000
@@ -152,7 +152,7 @@ class C45Classifier(ClassifierMixin, Estimator):
         tree = grow(dataset, training, sample, for_tree, self.task_rows or task_rows)
         clauses = simplified_rules(tree, training, sample, for_rules, self.max_rules)
         self._mark_fitted(source.schema, y, names)
-        self._adopt(Model(training.attributes, training.classes, tree, clauses, *rows))
+        self._adopt(FittedTree(training.attributes, training.classes, tree, clauses, *rows))
         return self
 
     def predict(self, X: Any) -> Any:
@@ -225,11 +225,11 @@ class C45Classifier(ClassifierMixin, Estimator):
             whole_number("task_rows", self.task_rows, 1, 1 << 30)
         _depth(self.max_depth)
 
-    def _settings(self, rows: int) -> Settings:
+    def _settings(self, rows: int) -> TreeSettings:
         # The subtrees that only fit noise grow in number with the rows, and a fixed confidence
         # lets a fixed share of them pass.
         confidence = self.confidence or _CONFIDENCE * math.sqrt(min(_SMALL_TABLE / rows, 1))
-        return Settings(
+        return TreeSettings(
             min_cases=float(self.min_cases),
             max_depth=_depth(self.max_depth),
             prune=bool(self.prune),
@@ -239,7 +239,7 @@ class C45Classifier(ClassifierMixin, Estimator):
             deviate=-NormalDist().inv_cdf(confidence),
         )
 
-    def _adopt(self, model: Model) -> None:
+    def _adopt(self, model: FittedTree) -> None:
         self._model, tree = model, model.tree
         self.classes_ = np.array(model.classes.to_numpy(zero_copy_only=False))
         self.n_nodes_, self.n_leaves_ = tree.size, int(np.count_nonzero(tree.column == LEAF))
@@ -254,7 +254,7 @@ class C45Classifier(ClassifierMixin, Estimator):
         return self._model.to_plan()
 
     def _restore(self, state: Mapping[str, Any]) -> None:
-        self._adopt(Model.from_plan(state))
+        self._adopt(FittedTree.from_plan(state))
 
 
 def _depth(max_depth: Any) -> int:

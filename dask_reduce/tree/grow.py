@@ -24,7 +24,7 @@ from dask_reduce.engine.shuffle import gathered
 from dask_reduce.errors import LimitError, SourceChangedError
 from dask_reduce.summaries.summary import Summary
 from dask_reduce.tree.nodes import LEAF, Router, Tree
-from dask_reduce.tree.prune import Settings, cut_nodes, may_split
+from dask_reduce.tree.prune import TreeSettings, cut_nodes, may_split
 from dask_reduce.tree.split import BELOW, choose_test, drop_chance_tests, score_counts
 from dask_reduce.tree.subtree import Space, grow_subtree
 from dask_reduce.tree.training import CLASS, WEIGHT, Training
@@ -129,7 +129,7 @@ def _edges(training: Training, sample: pa.Table) -> list[np.ndarray]:
 
 
 def grow_top(
-    dataset: Dataset, training: Training, sample: pa.Table, settings: Settings, task_rows: int
+    dataset: Dataset, training: Training, sample: pa.Table, settings: TreeSettings, task_rows: int
 ) -> tuple[Tree, list[Open]]:
     """Split every node of more than `task_rows` rows. Gives the smaller leaves that are left."""
     edges = _edges(training, sample)
@@ -172,7 +172,7 @@ def _test(
     edges: Sequence[np.ndarray],
     columns: Sequence[np.ndarray],
     depth: int,
-    settings: Settings,
+    settings: TreeSettings,
 ) -> tuple[int, int, np.ndarray] | None:
     """A node's column, threshold and the counts of its known cases by branch; None for a leaf."""
     classes = columns[0][:, :-1].sum(axis=0)
@@ -222,7 +222,7 @@ def rows_per_task(columns: int) -> int:
 
 
 def grow(
-    dataset: Dataset, training: Training, sample: pa.Table, settings: Settings, task_rows: int
+    dataset: Dataset, training: Training, sample: pa.Table, settings: TreeSettings, task_rows: int
 ) -> Tree:
     """The pruned tree. If the sample holds every case, the data is not read again."""
     top = Tree.leaves(-1, np.zeros(1), np.ones((1, len(training.classes))))
@@ -271,14 +271,18 @@ class _Finish:
     """Deals rows to the tasks that own their leaves, and grows the subtrees there."""
 
     training: Training
-    settings: Settings
+    settings: TreeSettings
     router: Router
     buckets: Sequence[Sequence[Open]]
     bucket_of: np.ndarray
 
     @classmethod
     def of(
-        cls, training: Training, settings: Settings, top: Tree, buckets: Sequence[Sequence[Open]]
+        cls,
+        training: Training,
+        settings: TreeSettings,
+        top: Tree,
+        buckets: Sequence[Sequence[Open]],
     ) -> "_Finish":
         bucket_of = np.full(top.size, -1)
         for bucket, leaves in enumerate(buckets):

@@ -271,7 +271,7 @@ def _walk(
     return order[:size], depths[:size]
 
 
-class Arrivals(NamedTuple):
+class RoutedRows(NamedTuple):
     """Which share of which row ends at which node. The rows ascend."""
 
     rows: np.ndarray
@@ -294,14 +294,14 @@ class Router:
         shares = totals / totals[tree.parent]
         self._branches = children, tree.branch[children], shares[children]
 
-    def route(self, encoded: Callable[[int], pa.Array], rows: int) -> Iterator[Arrivals]:
+    def route(self, encoded: Callable[[int], pa.Array], rows: int) -> Iterator[RoutedRows]:
         """In pieces of bounded size, since a missing value sends a row down every branch."""
         codes, row = self.coder.codes(encoded, rows), 0
         room = rows + len(self._tests)
         while row < rows:
-            out = Arrivals(np.empty(room, np.int32), np.empty(room, np.int32), np.empty(room))
+            out = RoutedRows(np.empty(room, np.int32), np.empty(room, np.int32), np.empty(room))
             size, row = _route(codes, row, self._tests, *self._branches, out)
-            yield Arrivals(*(array[:size] for array in out))
+            yield RoutedRows(*(array[:size] for array in out))
 
 
 @kernel()
@@ -312,7 +312,7 @@ def _route(
     children: np.ndarray,
     branches: np.ndarray,
     shares: np.ndarray,
-    out: Arrivals,
+    out: RoutedRows,
 ) -> tuple[int, int]:
     waiting, parts = np.empty(len(tests), np.int64), np.empty(len(tests))
     size = 0

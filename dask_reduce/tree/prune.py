@@ -11,7 +11,7 @@ from dask_reduce.tree.split import SMALL
 KEEP, CUT, RAISE = range(3)
 
 
-class Settings(NamedTuple):
+class TreeSettings(NamedTuple):
     """How to grow and prune, in a form that kernels take."""
 
     min_cases: float
@@ -25,7 +25,7 @@ class Settings(NamedTuple):
 
 
 @kernel()
-def expected_errors(total: float, errors: float, settings: Settings) -> float:
+def expected_errors(total: float, errors: float, settings: TreeSettings) -> float:
     """The upper confidence limit of a leaf's errors, in cases."""
     if total < SMALL:
         return 0.0
@@ -44,12 +44,14 @@ def expected_errors(total: float, errors: float, settings: Settings) -> float:
 
 
 @kernel()
-def may_split(total: float, errors: float, depth: int, settings: Settings) -> bool:
+def may_split(total: float, errors: float, depth: int, settings: TreeSettings) -> bool:
     return total > 2 * settings.min_cases - SMALL and errors > SMALL and depth < settings.max_depth
 
 
 @kernel()
-def verdict(saved: float, leaf: float, subtree: float, branch: float, settings: Settings) -> int:
+def verdict(
+    saved: float, leaf: float, subtree: float, branch: float, settings: TreeSettings
+) -> int:
     """What becomes of a node whose subtree `saved` so many errors in training.
 
     The rest are expected errors: as a leaf, as it is, and with its largest branch in its place.
@@ -61,7 +63,7 @@ def verdict(saved: float, leaf: float, subtree: float, branch: float, settings: 
 
 @kernel()
 def cut_nodes(
-    parent: np.ndarray, totals: np.ndarray, errors: np.ndarray, settings: Settings
+    parent: np.ndarray, totals: np.ndarray, errors: np.ndarray, settings: TreeSettings
 ) -> np.ndarray:
     """Which nodes end as leaves when no rows are at hand, so that no branch can be raised."""
     leaf = np.ones(len(parent), np.bool_)

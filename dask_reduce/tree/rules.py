@@ -20,7 +20,7 @@ from dask_reduce.core.jit import kernel, trailing_zeros
 from dask_reduce.tree.classify import Predict
 from dask_reduce.tree.export import cases, shown
 from dask_reduce.tree.nodes import LEAF, Attribute, Coder, Tree
-from dask_reduce.tree.prune import Settings, expected_errors
+from dask_reduce.tree.prune import TreeSettings, expected_errors
 from dask_reduce.tree.split import SMALL
 from dask_reduce.tree.training import CLASS, WEIGHT, Training
 
@@ -48,7 +48,7 @@ class Clause(NamedTuple):
     errors: float = 0.0
 
 
-class Judge:
+class RuleMatcher:
     """Decides some tests on coded rows. No test holds for a missing value."""
 
     def __init__(self, attributes: Sequence[Attribute], tests: Sequence[Test]) -> None:
@@ -71,7 +71,7 @@ class _Cases:
     """The sample that rules are judged on. A set of its rows is an array of bits."""
 
     def __init__(self, training: Training, sample: pa.Table, paths: Sequence[Clause]) -> None:
-        judge = Judge(training.attributes, [test for path in paths for test in path.tests])
+        judge = RuleMatcher(training.attributes, [test for path in paths for test in path.tests])
         codes = judge.coder.codes(lambda column: one_chunk(sample.column(column)), sample.num_rows)
         self.classes, self.weights = np.array(sample[CLASS], np.int32), np.array(sample[WEIGHT])
         self.width, words = len(training.classes), -(-sample.num_rows // 64)
@@ -98,7 +98,7 @@ class _Cases:
 
 
 def simplified_rules(
-    tree: Tree, training: Training, sample: pa.Table, settings: Settings, most: int | None
+    tree: Tree, training: Training, sample: pa.Table, settings: TreeSettings, most: int | None
 ) -> list[Clause]:
     """The rules in the order in which they are tried. The last has no test.
 
@@ -149,7 +149,7 @@ def _ordered(
     rates: Mapping[Clause, float],
     cases: _Cases,
     priors: np.ndarray,
-    settings: Settings,
+    settings: TreeSettings,
 ) -> tuple[list[Clause], np.ndarray]:
     """`first`, the useful ones of the other rules, and the default; and each case's class by them.
 
@@ -218,7 +218,11 @@ def _path(tree: Tree, training: Training, leaf: int) -> Clause:
 
 @kernel()
 def _drop_tests(
-    holding: np.ndarray, classes: np.ndarray, weights: np.ndarray, class_: int, settings: Settings
+    holding: np.ndarray,
+    classes: np.ndarray,
+    weights: np.ndarray,
+    class_: int,
+    settings: TreeSettings,
 ) -> tuple[np.ndarray, float]:
     """Which tests stay, and the rule's pessimistic error rate. `holding` has a bit for each case.
 
@@ -267,7 +271,7 @@ _BLOCK = 1 << 16
 
 
 @dataclass(frozen=True)
-class Condition:
+class RuleCondition:
     """``column operator value``, where the operator is ``<=``, ``>`` or ``=``."""
 
     column: str
@@ -287,7 +291,7 @@ class TreeRule:
     of the ones among them that were of another class.
     """
 
-    conditions: tuple[Condition, ...]
+    conditions: tuple[RuleCondition, ...]
     label: Any
     cases: float
     errors: float
@@ -313,7 +317,7 @@ class RuleClass(Predict):
         self, clauses: Sequence[Clause], attributes: Sequence[Attribute], classes: pa.Array
     ) -> None:
         self.clauses = clauses
-        self.judge = Judge(attributes, [test for clause in clauses for test in clause.tests])
+        self.judge = RuleMatcher(attributes, [test for clause in clauses for test in clause.tests])
         super().__init__(self.judge.coder, classes)
 
     def class_codes(self, batch: Batch) -> np.ndarray:
@@ -361,7 +365,7 @@ class RuleList:
         conditions = []
         for column, operator, operand in clause.tests:
             known = self._step.coder.used[column]
-            conditions.append(Condition(known.name, operator, known.value(operand), known.type))
+            conditions.append(RuleCondition(known.name, operator, known.value(operand), known.type))
         label = self._step.classes[clause.class_].as_py()
         return TreeRule(tuple(conditions), label, float(clause.cases), float(clause.errors))
 

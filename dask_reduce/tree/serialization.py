@@ -13,7 +13,7 @@ from dask_reduce.tree.nodes import LEAF, Attribute, Tree
 from dask_reduce.tree.rules import ABOVE, AT_MOST, EQUALS, Clause, Test
 
 
-class Model(NamedTuple):
+class FittedTree(NamedTuple):
     attributes: list[Attribute]
     classes: pa.Array
     tree: Tree

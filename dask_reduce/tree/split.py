@@ -1,6 +1,6 @@
 """How C4.5 scores the tests of a node, and chooses one.
 
-Rows and histograms are both given as `Cells`, so exact and binned growth score alike.
+Rows and histograms are both given as `SortedCells`, so exact and binned growth score alike.
 
 Checks that a test is better than chance, where C4.5's own penalties are too weak.
 
@@ -32,7 +32,7 @@ _NO_TEST = 0.0, 0.0, 0.0, 0.0, 0.0
 Score = tuple[float, float, float, float, float]
 
 
-class Cells(NamedTuple):
+class SortedCells(NamedTuple):
     """A column's known values in ascending order. A cell is a row, or an entry of a histogram."""
 
     #: The value's code in the high half, and a `POSITION` in the next two arrays in the low half.
@@ -42,7 +42,7 @@ class Cells(NamedTuple):
     n_classes: int
 
     @classmethod
-    def of(cls, counts: np.ndarray) -> "Cells":
+    def of(cls, counts: np.ndarray) -> "SortedCells":
         """Of a histogram, `counts[code, class]`."""
         codes, classes = np.nonzero(counts)
         keys, weights = codes << 32 | np.arange(len(codes)), counts[codes, classes]
@@ -51,7 +51,7 @@ class Cells(NamedTuple):
 
 def score_counts(counts: np.ndarray, ordered: bool, total: float, min_cases: float) -> Score:
     """The score of a histogram, `counts[code, class]`."""
-    cells, score = Cells.of(counts), score_threshold if ordered else score_branches
+    cells, score = SortedCells.of(counts), score_threshold if ordered else score_branches
     return score(cells, float(total), float(min_cases), _NO_TABLE) if len(cells.keys) else _NO_TEST
 
 
@@ -86,7 +86,7 @@ def _entropy_after(marks: np.ndarray, last: int, run: int, corner: int, table: n
 
 
 @kernel()
-def score_threshold(cells: Cells, total: float, min_cases: float, table: np.ndarray) -> Score:
+def score_threshold(cells: SortedCells, total: float, min_cases: float, table: np.ndarray) -> Score:
     """The threshold of most gain. `total` includes the cases without a value.
 
     Logarithms are the cost, so the cells are first only counted, in runs. Entropy is concave in
@@ -167,7 +167,7 @@ def score_threshold(cells: Cells, total: float, min_cases: float, table: np.ndar
 
 
 @kernel()
-def score_branches(cells: Cells, total: float, min_cases: float, table: np.ndarray) -> Score:
+def score_branches(cells: SortedCells, total: float, min_cases: float, table: np.ndarray) -> Score:
     """The test with a branch for each code."""
     keys, classes, weights, width = cells
     totals, own = np.zeros(width), np.zeros(width)

@@ -13,14 +13,14 @@ import numpy as np
 
 from dask_reduce.core.jit import kernel, leading_zeros
 from dask_reduce.tree.nodes import LEAF, MISSING, Tree
-from dask_reduce.tree.prune import CUT, RAISE, Settings, expected_errors, may_split, verdict
+from dask_reduce.tree.prune import CUT, RAISE, TreeSettings, expected_errors, may_split, verdict
 from dask_reduce.tree.split import (
     ABOVE,
     BELOW,
     MANY_CATEGORIES,
     POSITION,
     SMALL,
-    Cells,
+    SortedCells,
     choose_test,
     drop_chance_tests,
     score_branches,
@@ -121,7 +121,7 @@ def best_test(
     rows: np.ndarray,
     weights: np.ndarray,
     total: float,
-    settings: Settings,
+    settings: TreeSettings,
     space: Space,
 ) -> tuple[int, int]:
     """The column to test or -1, and the rank of its threshold or -1."""
@@ -130,7 +130,7 @@ def best_test(
         space.classes[i] = table.classes[rows[i]]
     for column in range(len(table.codes)):
         keys = cells_in_order(table.codes[column], np.int64(-1), rows, space)
-        cells = Cells(keys, space.classes, weights, table.n_classes)
+        cells = SortedCells(keys, space.classes, weights, table.n_classes)
         if table.kinds[column] == CATEGORY:
             score = score_branches(cells, total, min_cases, table.xlogx)
         else:
@@ -202,7 +202,7 @@ def _at_least(array: np.ndarray, length: int) -> np.ndarray:
 
 
 def grow_subtree(
-    table: Ranked, rows: np.ndarray, weights: np.ndarray, settings: Settings, space: Space
+    table: Ranked, rows: np.ndarray, weights: np.ndarray, settings: TreeSettings, space: Space
 ) -> Tree:
     """The pruned tree for some rows of a table. `rows` and `weights` are reordered."""
     root, visit = np.zeros(1, _NODE), np.zeros(1, _VISIT)
@@ -224,7 +224,7 @@ def _grow(
     table: Ranked,
     rows: np.ndarray,
     weights: np.ndarray,
-    settings: Settings,
+    settings: TreeSettings,
     space: Space,
     work: _Work,
     size: int,

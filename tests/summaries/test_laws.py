@@ -15,7 +15,7 @@ from dask_reduce.summaries.bin_totals import BinEnds, BinTotals, bin_codes
 from dask_reduce.summaries.bucketing import Classes, summarize
 from dask_reduce.summaries.counts import Distinct
 from dask_reduce.summaries.covariance import CrossProducts, ScatterBlock, ScatterTimes
-from dask_reduce.summaries.histograms import ClassPoints, Histograms
+from dask_reduce.summaries.histograms import ClassHistograms, ClassPoints
 from dask_reduce.summaries.likelihood import (
     IntervalCounts,
     JointProducts,
@@ -105,7 +105,7 @@ class Sums(GroupSums):
         return pd.DataFrame({"count": counts, "sum": sums + counts * self.state("y").origin})
 
 
-class Binned(Histograms):
+class Binned(ClassHistograms):
     def result(self):
         counts = self.state("y").counts(np.array([0.0, 2.0]), len(self.groups))
         return pd.DataFrame(counts[:, self.groups.order()])

@@ -11,7 +11,7 @@ from dask_reduce.tree.split import (
     ABOVE,
     ORDERED,
     RATIO,
-    Cells,
+    SortedCells,
     drop_chance_tests,
     score_threshold,
 )
@@ -51,7 +51,7 @@ class GainRatioBinner(SupervisedBinner):
         whole_number("min_cases", self.min_cases, 1)
 
     def _splits(self, counts: np.ndarray, most_bins: int) -> np.ndarray:
-        cells, running = Cells.of(counts), running_counts(counts)
+        cells, running = SortedCells.of(counts), running_counts(counts)
         bounds = cells.keys.searchsorted(np.arange(len(counts) + 1) << 32)
         checks = np.array([ORDERED])
 
