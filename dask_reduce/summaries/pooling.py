@@ -22,6 +22,19 @@ def squares_between(counts: np.ndarray, means: np.ndarray) -> np.ndarray:
     return (counts * np.square(means - pooled_mean(counts, means)[..., None])).sum(axis=-1)
 
 
+def pairwise_update(
+    counts: np.ndarray | float, more_counts: np.ndarray | float, gaps: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The two terms of Chan, Golub and LeVeque's update, for adding more rows to some.
+
+    `gaps` are the added rows' means minus the present means. The first term is how far each mean
+    moves. The second, times a column's gap, is what the merge adds to the two parts' centred sums
+    of products with that column.
+    """
+    share = more_counts / np.maximum(counts + more_counts, 1)
+    return gaps * share, gaps * (counts * share)
+
+
 def merge_means(
     counts: np.ndarray, means: np.ndarray, more_counts: np.ndarray, more_means: np.ndarray
 ) -> np.ndarray:
@@ -55,17 +68,15 @@ class Pairs:
         return Pairs(self.counts, self.means * down, squares, products)
 
     def joined(self, other: "Pairs", shift: np.ndarray) -> "Pairs":
-        """The sums over both sets of rows, by Chan, Golub and LeVeque's pairwise update.
+        """The sums over both sets of rows.
 
         `shift` is, for each column, the origin of `other.means` minus the origin of `self.means`.
         """
-        counts = self.counts + other.counts
-        share = other.counts / np.maximum(counts, 1)
         step = other.means + shift[:, None] - self.means
-        weighted = step * (self.counts * share)
+        move, weighted = pairwise_update(self.counts, other.counts, step)
         return Pairs(
-            counts,
-            self.means + step * share,
+            self.counts + other.counts,
+            self.means + move,
             self.squares + other.squares + weighted * step,
             self.products + other.products + weighted * step.T,
         )

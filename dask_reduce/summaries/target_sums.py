@@ -12,7 +12,7 @@ from dask_reduce.core.dtypes import FLAT, ORDERED, kind_of
 from dask_reduce.core.grouping import By, Tally
 from dask_reduce.core.jit import REORDER, frozen, kernel, offset
 from dask_reduce.summaries.counts import ColumnCounts
-from dask_reduce.summaries.pooling import Pairs
+from dask_reduce.summaries.pooling import pairwise_update
 from dask_reduce.summaries.summary import Cells, ColumnSummary, grown
 
 _BLOCK = 2048  # values; they stay in the first-level cache
@@ -71,26 +71,15 @@ class NumberPair:
     nbytes = 100
 
     def __init__(self) -> None:
+        self.count = 0.0
         self.origins: tuple[Any, Any] = (0, 0)
-        self.pairs = _as_pairs(0.0, np.zeros(2), np.zeros((2, 2)))
+        self.means, self.products = np.zeros(2), np.zeros((2, 2))
         #: For each of the two, a magnitude that has the same unit as its greatest.
         self.sizes = np.zeros(2)
 
     @property
     def units(self) -> np.ndarray:
         return units_of(self.sizes)
-
-    @property
-    def count(self) -> float:
-        return float(self.pairs.counts)
-
-    @property
-    def means(self) -> np.ndarray:
-        return self.pairs.means[:, 0]
-
-    @property
-    def products(self) -> np.ndarray:
-        return self.pairs.products
 
     def add(self, cells: Cells, slots: np.ndarray) -> None:
         targets: Any = cells.groups
@@ -112,27 +101,35 @@ class NumberPair:
                 with np.errstate(over="ignore"):  # only in the rows that are left out
                     values = values if units[0] == 1 else frozen(values / units[0])
                     *_, means, products = _measure(values, valid, targets.values / units[1])
-        self._include(origins, sizes, _as_pairs(count, means, products))
+        self._include(origins, sizes, count, means, products)
 
     def merge(self, other: Self, slots: np.ndarray) -> None:
-        self._include(other.origins, other.sizes, other.pairs)
+        self._include(other.origins, other.sizes, other.count, other.means, other.products)
 
-    def _include(self, origins: tuple[Any, Any], sizes: np.ndarray, pairs: Pairs) -> None:
+    def _include(
+        self,
+        origins: tuple[Any, Any],
+        sizes: np.ndarray,
+        count: float,
+        means: np.ndarray,
+        products: np.ndarray,
+    ) -> None:
         if self.count == 0:
-            self.origins, self.sizes, self.pairs = origins, sizes, pairs
-        elif pairs.counts:
+            self.origins, self.count, self.means, self.products = origins, count, means, products
+            self.sizes = sizes
+        elif count:
             before, self.sizes = self.sizes, np.maximum(self.sizes, sizes)
             with np.errstate(over="ignore", invalid="ignore"):
                 shift = np.array([*map(offset, origins, self.origins)])
                 if min(*before, *sizes) < SMALLEST or max(self.sizes) > LARGEST:
-                    self.pairs = self.pairs.converted(conversion(before, self.units))
-                    pairs = pairs.converted(conversion(sizes, self.units))
-                    shift /= self.units
-                self.pairs = self.pairs.joined(pairs, shift)
-
-
-def _as_pairs(count: float, means: np.ndarray, products: np.ndarray) -> Pairs:
-    return Pairs(np.array(count), means[:, None], products.diagonal()[:, None], products)
+                    ours, theirs = conversion(before, self.units), conversion(sizes, self.units)
+                    self.means, means, shift = self.means * ours, means * theirs, shift / self.units
+                    self.products = self.products * np.outer(ours, ours)
+                    products = products * np.outer(theirs, theirs)
+                step = means + shift - self.means
+                move, weighted = pairwise_update(self.count, count, step)
+                self.products = self.products + products + weighted[:, None] * step
+                self.count, self.means = self.count + count, self.means + move
 
 
 @kernel(REORDER)
