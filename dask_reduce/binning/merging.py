@@ -32,7 +32,7 @@ def least_informative_merged(counts: np.ndarray, splits: np.ndarray, bins: int) 
 
 def chi_threshold(counts: np.ndarray, alpha: float | None = None) -> float:
     """The chi-square at level `alpha`; by default, one that allows for every possible interval."""
-    freedom = max(np.count_nonzero(counts.any(axis=0)) - 1, 1)
+    freedom = max(int(np.count_nonzero(counts.any(axis=0))) - 1, 1)
     return float(critical_value(freedom, alpha or _OVERALL_LEVEL / math.comb(len(counts) + 1, 2)))
 
 
