@@ -15,7 +15,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Column, Table
 from rich.text import Text
 
-from dask_reduce.cluster.watchdog import OnProgress
+from dask_reduce.cluster.progress import OnProgress
 from dask_reduce.engine.dataset import Dataset
 from dask_reduce.engine.write import Written
 from dask_reduce.terminal import printable

@@ -1,53 +1,23 @@
-"""A client for unattended jobs: it reports progress, and fails where Dask's would wait for ever.
-
-Progress of the graphs that run on threads, or on a `WatchedClient`.
-"""
+"""A client for unattended jobs, which fails where Dask's would wait for ever."""
 
 import asyncio
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
-from typing import Any, ClassVar, Final, NamedTuple, Self
+from typing import Any, Final, NamedTuple
 
-from dask.callbacks import Callback
 from dask.core import flatten
 from distributed import Client, KilledWorker, Scheduler, wait
 from distributed.comm import CommClosedError
 from distributed.core import Status
 
-from dask_reduce.engine.checkpoint_store import this_version, version_probe
+from dask_reduce.cluster.progress import OnProgress
+from dask_reduce.engine.checkpoint_store import this_version
 from dask_reduce.engine.graph import release_memory
 from dask_reduce.errors import ReduceError
 from dask_reduce.io.temporary import full_disk_in, temporary_disk_error
-
-
-class OnProgress(Callback):
-    """In this context, each graph calls `start(its tasks' labels, their count)`, then `advance`."""
-
-    #: Those whose context is open. A cluster calls none of Dask's callbacks, so its client does.
-    listening: ClassVar[list["OnProgress"]] = []
-
-    def __init__(self, start: Callable[[set[str], int], None], advance: Callable[[], None]) -> None:
-        def started(graph: Any, state: Any) -> None:
-            keys = [*state["ready"], *state["waiting"]]
-            self.begin((str(key[0]) for key in keys), len(keys))
-
-        super().__init__(start_state=started, posttask=lambda *finished: advance())
-        self._announce, self.advance = start, advance
-
-    def begin(self, names: Iterable[str], tasks: int) -> None:
-        self._announce({name.partition("-")[0] for name in names}, tasks)
-
-    def __enter__(self) -> Self:
-        self.listening.append(self)
-        return super().__enter__()
-
-    def __exit__(self, *error: Any) -> None:
-        self.listening.remove(self)
-        super().__exit__(*error)
-
 
 #: Seconds between looks at a graph, at first and later. The scheduler logs each.
 _FIRST_POLL, _LAST_POLL = 0.2, 2.0
@@ -102,13 +72,13 @@ class WatchedClient(Client):
                     raise ClusterError(
                         f"{who} has {name} {theirs}, and the client has {ours[name]}. {_SAME}"
                     )
-        _require_our_code("The scheduler", self.run_on_scheduler(version_probe()))
+        _require_our_code("The scheduler", self.run_on_scheduler(_version_probe()))
         self._check_workers(list(versions["workers"]))
 
     def _check_workers(self, addresses: Sequence[str]) -> None:
         if new := [address for address in addresses if address not in self._checked]:
             # One that has died since cannot answer.
-            found = self.run(version_probe(), workers=new, on_error="ignore")
+            found = self.run(_version_probe(), workers=new, on_error="ignore")
             for address, version in found.items():
                 _require_our_code(f"The worker {address}", version)
             self._checked.update(new)
@@ -181,6 +151,26 @@ def _status(keys: Sequence[Any], dask_scheduler: Scheduler) -> _Status:
     usable |= any(workers[address].executing for address in paused)
     names = [group.name for group in groups]
     return _Status(names, tasks, tasks - left, list(workers), usable, paused)
+
+
+def _version_probe() -> Callable[[], str | None]:
+    """A function that gives a process's version, or None if it lacks the package.
+
+    It is nested so that it is sent as code. A name could not be looked up without the package.
+    """
+
+    def probe() -> str | None:
+        from importlib.util import find_spec
+
+        if find_spec("dask_reduce") is None:
+            return None
+        try:
+            from dask_reduce.engine.checkpoint_store import this_version
+        except ImportError:
+            return "unknown"
+        return this_version()
+
+    return probe
 
 
 def _releases(versions: Mapping[str, Any]) -> dict[str, str]:

@@ -14,8 +14,9 @@ from dask.delayed import Delayed
 from dask.task_spec import TaskRef
 
 from dask_reduce.core.batch import Batch, Request
-from dask_reduce.engine.checkpoint_store import NotEncodableError, Shelf, encode, logger
+from dask_reduce.engine.checkpoint_store import CheckpointStore, logger
 from dask_reduce.engine.dataset import Dataset, Mapped, Stored, unwrapped, with_source
+from dask_reduce.engine.encoding import NotEncodableError, encode
 from dask_reduce.engine.graph import Graph, Parcel, folded
 from dask_reduce.io.layout import rows_per_part
 from dask_reduce.io.parts import Stretch, by_file, by_part, stamp
@@ -29,7 +30,7 @@ _FILES_PER_TASK = 64
 _SMALL_BYTES = 1 << 25
 #: Summaries, some from higher layers, that only pass rows on to those that they hold.
 _WRAPPERS = {"Labelled", "ByTarget", "PerGroup"}
-_active: ContextVar[Shelf | None] = ContextVar("checkpoints", default=None)
+_active: ContextVar[CheckpointStore | None] = ContextVar("checkpoints", default=None)
 
 
 @contextmanager
@@ -58,7 +59,7 @@ def checkpoint(folder: str | os.PathLike[str]) -> Iterator[None]:
     ...         dr.moments(f"{folder}/a.parquet").compute()["mean"].tolist()
     [3.0]
     """
-    token = _active.set(Shelf.opened(folder))
+    token = _active.set(CheckpointStore.opened(folder))
     try:
         yield
     finally:
@@ -75,7 +76,7 @@ def kept_tasks(
     fill: Fill,
 ) -> list[TaskRef]:
     """Tasks that summarize the rows in order through checkpoints; none if those do not apply."""
-    if (shelf := _active.get()) is None:
+    if (store := _active.get()) is None:
         return []
     source, layers, stretches = _unwrapped(dataset)
     if not stretches:
@@ -88,7 +89,7 @@ def kept_tasks(
         stretches = by_file(stretches)
         runs = _runs(stretches, len(source.schema))
     steps = tuple(layer.step for layer in layers)
-    scan = graph.add("start", _Scan.of, shelf, fill, start, source.schema, steps, request, *told)
+    scan = graph.add("start", _Scan.of, store, fill, start, source.schema, steps, request, *told)
     stretched: Any = copy.copy(source)
     stretched.parts = stretches
     readers = with_source(dataset, stretched).readers(graph, request)
@@ -158,21 +159,23 @@ def _runs(stretches: Sequence[Stretch], columns: int) -> list[range]:
 
 @dataclass(frozen=True)
 class _Scan:
-    shelf: Shelf
+    store: CheckpointStore
     fill: Fill
     empty: Sequence[Summary]
     #: A hash of all but the files that the result depends on, or None if that cannot be told.
     identity: str | None
 
     @classmethod
-    def of(cls, shelf: Shelf, fill: Fill, empty: Sequence[Summary], *settings: Any) -> "_Scan":
+    def of(
+        cls, store: CheckpointStore, fill: Fill, empty: Sequence[Summary], *settings: Any
+    ) -> "_Scan":
         identity = None
         try:
             if not all(summary.finished for summary in empty):
                 identity = _hash([empty, settings])
         except NotEncodableError as error:
             logger.info("No checkpoints are kept of a scan that depends on %s.", error)
-        return cls(shelf, fill, empty, identity)
+        return cls(store, fill, empty, identity)
 
     def summarize(
         self, place: int | None, stretches: Sequence[Stretch], *readers: Iterable[Batch]
@@ -187,12 +190,12 @@ class _Scan:
             return self.fill(self.empty, batches)
         # The name leaves out the proof, so a changed file's checkpoint replaces its old one.
         name = _hash([self.identity, place, stretch.description()])
-        summaries = self.shelf.load(name, proof)
+        summaries = self.store.load(name, proof)
         if summaries is None:
             summaries = self.fill(self.empty, batches)
             if _proof(stretch) == proof:
                 most = max(_SMALL_BYTES, sum(file.size for file in stretch.files))
-                self.shelf.save(name, proof, summaries, most)
+                self.store.save(name, proof, summaries, most)
         return summaries
 
 

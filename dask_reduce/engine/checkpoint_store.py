@@ -1,198 +1,22 @@
-"""The folder that checkpoints are kept in.
-
-This package's own objects as bytes and back, without pickle.
-
-The bytes are a JSON tree and the buffers that it points to. Decoding sets the attributes of blank
-instances: it imports nothing, and calls no function that the bytes name.
-
-What the client, the scheduler and the workers must have in common.
-"""
+"""The folder that checkpoints are kept in, each sealed against damage and changed code."""
 
 import functools
 import hashlib
-import json
 import logging
 import os
 import re
-import sys
 import uuid
-from abc import ABC
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, Self
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from dask_reduce.engine.graph import Parcel
+from dask_reduce.engine.encoding import NotEncodableError, decode, encode
 from dask_reduce.errors import OutputError, ParameterError, first_line
 from dask_reduce.terminal import printable
-
-_PACKAGE = "dask_reduce."
-_PLAIN = (type(None), bool, int, float, str)
-_SEQUENCES = {"list": list, "tuple": tuple}
-
-
-class NotEncodableError(Exception):
-    """The bytes could not stand for the value, as with a function or a user's class."""
-
-
-def encode(value: Any, on_object: Callable[[Any], None] = lambda value: None) -> bytes:
-    """Equal bytes mean equal values. `on_object` sees each of the package's objects inside."""
-    buffers = bytearray()
-
-    def span(data: Any) -> list[int]:
-        start = len(buffers)
-        buffers.extend(data)
-        return [start, len(buffers)]
-
-    def node(value: Any) -> Any:
-        kind: Any = tuple if isinstance(value, Parcel) else type(value)
-        if kind in _PLAIN:
-            return value
-        if kind in (list, tuple):
-            return [kind.__name__, *map(node, value)]
-        if kind is dict:
-            return ["dict", *([node(key), node(item)] for key, item in value.items())]
-        if kind is np.ndarray or isinstance(value, np.generic):
-            shape = value.shape if kind is np.ndarray else None
-            return ["numpy", _dtype_name(value.dtype), shape, span(value.tobytes())]
-        if _is_own(kind):
-            on_object(value)
-            attributes = {name: node(item) for name, item in vars(value).items()}
-            return ["object", kind.__module__, kind.__qualname__, attributes]
-        if isinstance(value, np.dtype):
-            return ["dtype", _dtype_name(value)]
-        tag, data = _arrow_bytes(value)
-        return [tag, span(memoryview(data))]
-
-    try:
-        tree = json.dumps(node(value), separators=(",", ":"), check_circular=False)
-    except (RecursionError, TypeError, pa.ArrowException) as error:
-        raise NotEncodableError(str(error)) from error
-    return b"".join([tree.encode(), b"\n", buffers])
-
-
-def decode(data: bytes) -> Any:
-    """The value that `encode` was given. Its classes must have been imported."""
-    end = data.index(b"\n")
-    buffers = memoryview(data)[end + 1 :]
-
-    def value(node: Any) -> Any:
-        if type(node) is not list:
-            return node
-        tag, *rest = node
-        if tag in _SEQUENCES:
-            return _SEQUENCES[tag](map(value, rest))
-        if tag == "dict":
-            return {value(key): value(item) for key, item in rest}
-        if tag == "object":
-            module, name, attributes = rest
-            kind = vars(sys.modules[module])[name]
-            if not (isinstance(kind, type) and _is_own(kind)):
-                raise ValueError(f"{module}.{name} is not a class of this package.")
-            blank: Any = object.__new__(kind)
-            vars(blank).update({name: value(item) for name, item in attributes.items()})
-            return blank
-        if tag == "dtype":
-            return np.dtype(rest[0])
-        buffer = buffers[slice(*rest[-1])]
-        if tag == "numpy":
-            array = np.frombuffer(buffer, rest[0])  # refuses Python objects
-            return array[0] if rest[1] is None else array.reshape(rest[1]).copy()
-        return _FROM_ARROW[tag](pa.py_buffer(bytes(buffer)))  # a copy is aligned
-
-    return value(json.loads(data[:end]))
-
-
-@functools.cache
-def _is_own(kind: type) -> bool:
-    """Whether the class is this package's, and has all its state in attributes."""
-    return kind.__module__.startswith(_PACKAGE) and all(
-        base.__module__.startswith(_PACKAGE) or base in (object, ABC, Generic)
-        for base in kind.__mro__
-    )
-
-
-def _dtype_name(dtype: np.dtype) -> str:
-    if dtype.kind not in "biufmM":
-        raise NotEncodableError(f"an array of {dtype}")
-    return dtype.str
-
-
-def _arrow_bytes(value: Any) -> tuple[str, pa.Buffer]:
-    if isinstance(value, pa.Schema):
-        return "schema", value.serialize()
-    if isinstance(value, pa.Field):
-        return "field", pa.schema([value]).serialize()
-    if isinstance(value, pa.DataType):
-        return "type", pa.schema([("", value)]).serialize()
-    if isinstance(value, pa.Table):
-        return "table", _stream(value)
-    if isinstance(value, pa.Array):
-        return "array", _stream(pa.record_batch([value], [""]))
-    if isinstance(value, pa.Scalar):
-        return "scalar", _stream(pa.record_batch([pa.repeat(value, 1)], [""]))
-    if isinstance(value, pc.Expression):
-        # Its text is abridged, but names every function. One that a user registered can change.
-        called = re.findall(r"(\w+)\(", str(value))
-        if all(hasattr(pc, name) and name != "random" for name in called):
-            return "expression", value.__reduce__()[1][0]  # only ever compared
-    raise NotEncodableError(f"a {type(value).__qualname__}")
-
-
-def _stream(rows: pa.Table | pa.RecordBatch) -> pa.Buffer:
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, rows.schema) as writer:
-        writer.write(rows)
-    return sink.getvalue()
-
-
-def _array(buffer: pa.Buffer) -> pa.Array:
-    return pa.ipc.open_stream(buffer).read_next_batch().column(0)
-
-
-_FROM_ARROW: dict[str, Callable[[pa.Buffer], Any]] = {
-    "schema": pa.ipc.read_schema,
-    "field": lambda buffer: pa.ipc.read_schema(buffer).field(0),
-    "type": lambda buffer: pa.ipc.read_schema(buffer).field(0).type,
-    "table": lambda buffer: pa.ipc.open_stream(buffer).read_all(),
-    "array": _array,
-    "scalar": lambda buffer: _array(buffer)[0],
-}
-
-
-@functools.cache
-def this_version() -> str:
-    """A digest of the code, since two checkouts can share a release number."""
-    digest, package = hashlib.sha256(), Path(__file__).parents[1]
-    for path in sorted(package.rglob("*.py"), key=Path.as_posix):
-        digest.update(path.read_bytes().replace(b"\r\n", b"\n"))
-    return digest.hexdigest()[:10]
-
-
-def version_probe() -> Callable[[], str | None]:
-    """A function that gives a process's version, or None if it lacks the package.
-
-    It is nested so that it is sent as code. A name could not be looked up without the package.
-    """
-
-    def probe() -> str | None:
-        from importlib.util import find_spec
-
-        if find_spec("dask_reduce") is None:
-            return None
-        try:
-            from dask_reduce.engine.checkpoint_store import this_version
-        except ImportError:
-            return "unknown"
-        return this_version()
-
-    return probe
-
 
 #: A checkpoint that none of so many runs has used is removed.
 KEPT_RUNS = 20
@@ -203,7 +27,7 @@ logger = logging.getLogger("dask_reduce.checkpoints")
 
 
 @dataclass(frozen=True)
-class Shelf:
+class CheckpointStore:
     """Each file holds a seal, a size, and a compressed value.
 
     The seal is a hash of the rest, of the caller's `proof` and of the code. So one comparison
@@ -220,17 +44,17 @@ class Shelf:
                 "Checkpoints need the path of a folder, on a disk that all workers share."
             )
         # Listings skip a name with an underscore, so this may lie inside a lake.
-        shelf = cls(Path(given).expanduser().absolute() / "_checkpoints")
+        store = cls(Path(given).expanduser().absolute() / "_checkpoints")
         try:
-            shelf.folder.mkdir(parents=True, exist_ok=True)
-            (shelf.folder / f"{uuid.uuid4().hex}.run").touch()
-            shelf._prune()
+            store.folder.mkdir(parents=True, exist_ok=True)
+            (store.folder / f"{uuid.uuid4().hex}.run").touch()
+            store._prune()
         except OSError as error:
             raise OutputError(
                 f"Checkpoints cannot be kept in {given} ({first_line(error)}). "
                 "Choose a folder that can be written to."
             ) from error
-        return shelf
+        return store
 
     def _prune(self) -> None:
         used = {}
@@ -295,3 +119,12 @@ def _seal(name: str, proof: bytes, body: bytes | memoryview) -> bytes:
 
 def _code() -> bytes:
     return hashlib.sha256(f"{this_version()} {np.__version__} {pa.__version__}".encode()).digest()
+
+
+@functools.cache
+def this_version() -> str:
+    """A digest of the code, since two checkouts can share a release number."""
+    digest, package = hashlib.sha256(), Path(__file__).parents[1]
+    for path in sorted(package.rglob("*.py"), key=Path.as_posix):
+        digest.update(path.read_bytes().replace(b"\r\n", b"\n"))
+    return digest.hexdigest()[:10]

@@ -22,7 +22,8 @@ from support import ROOT, mixed_frame, write_lake
 
 from dask_reduce.cli.main import app
 from dask_reduce.cluster.connect import connect
-from dask_reduce.cluster.watchdog import ClusterError, OnProgress, WatchedClient
+from dask_reduce.cluster.progress import OnProgress
+from dask_reduce.cluster.watchdog import ClusterError, WatchedClient
 
 CLUSTER = ROOT / "cluster"
 

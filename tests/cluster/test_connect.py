@@ -15,7 +15,8 @@ from support import computed, mixed_frame, write_lake
 
 import dask_reduce as dr
 from dask_reduce.cluster.connect import local_cluster
-from dask_reduce.cluster.watchdog import ClusterError, OnProgress
+from dask_reduce.cluster.progress import OnProgress
+from dask_reduce.cluster.watchdog import ClusterError
 from dask_reduce.engine.graph import call
 
 

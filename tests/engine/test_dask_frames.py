@@ -16,7 +16,7 @@ from dask.dataframe.io.parquet.arrow import ArrowDatasetEngine
 from support import mixed_frame, no_compute, write_files, write_lake
 
 import dask_reduce as dr
-from dask_reduce.engine import apply
+from dask_reduce.engine import apply_dask
 
 ROWS = 240
 
@@ -246,7 +246,7 @@ def test_other_frames_are_computed_by_dask(tmp_path):
 
 
 def test_a_changed_result_is_not_held_between_passes(tmp_path, monkeypatch):
-    alive, most, convert = [], [0], apply._positioned_frame
+    alive, most, convert = [], [0], apply_dask._positioned_frame
 
     def watched(*args):
         gc.collect(0)
@@ -254,7 +254,7 @@ def test_a_changed_result_is_not_held_between_passes(tmp_path, monkeypatch):
         most[0] = max(most[0], sum(ref() is not None for ref in alive))
         return frame
 
-    monkeypatch.setattr(apply, "_positioned_frame", watched)
+    monkeypatch.setattr(apply_dask, "_positioned_frame", watched)
     half = dr.systematic_sample(dd.read_parquet(write_lake(tmp_path, mixed_frame(480), 48)), 2)
     assert len(dr.stratified_sample(half[half["n"] > 0], "label", 10).compute()) == 10
     assert len(alive) >= 32

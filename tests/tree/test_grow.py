@@ -17,7 +17,7 @@ from sklearn.model_selection import RepeatedStratifiedKFold, cross_val_score
 from support import mixed_frame, partitioned, public_data
 
 import dask_reduce as dr
-from dask_reduce.cluster.watchdog import OnProgress
+from dask_reduce.cluster.progress import OnProgress
 from dask_reduce.tree.split import ABOVE, GAIN, RATIO, score_counts
 
 

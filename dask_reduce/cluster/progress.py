@@ -1,0 +1,35 @@
+"""Progress of the graphs that run on threads, or on a `WatchedClient`.
+
+Every command reports progress, so this module does not import `distributed`, which is slow.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, Self
+
+from dask.callbacks import Callback
+
+
+class OnProgress(Callback):
+    """In this context, each graph calls `start(its tasks' labels, their count)`, then `advance`."""
+
+    #: Those whose context is open. A cluster calls none of Dask's callbacks, so its client does.
+    listening: ClassVar[list["OnProgress"]] = []
+
+    def __init__(self, start: Callable[[set[str], int], None], advance: Callable[[], None]) -> None:
+        def started(graph: Any, state: Any) -> None:
+            keys = [*state["ready"], *state["waiting"]]
+            self.begin((str(key[0]) for key in keys), len(keys))
+
+        super().__init__(start_state=started, posttask=lambda *finished: advance())
+        self._announce, self.advance = start, advance
+
+    def begin(self, names: Iterable[str], tasks: int) -> None:
+        self._announce({name.partition("-")[0] for name in names}, tasks)
+
+    def __enter__(self) -> Self:
+        self.listening.append(self)
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self.listening.remove(self)
+        super().__exit__(*error)
