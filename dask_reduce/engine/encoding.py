@@ -6,7 +6,7 @@ instances: it imports nothing, and calls no function that the bytes name.
 
 import functools
 import json
-import re
+import pickle
 import sys
 from abc import ABC
 from collections.abc import Callable
@@ -123,12 +123,26 @@ def _arrow_bytes(value: Any) -> tuple[str, pa.Buffer]:
         return "array", _stream(pa.record_batch([value], [""]))
     if isinstance(value, pa.Scalar):
         return "scalar", _stream(pa.record_batch([pa.repeat(value, 1)], [""]))
-    if isinstance(value, pc.Expression):
-        # Its text is abridged, but names every function. One that a user registered can change.
-        called = re.findall(r"(\w+)\(", str(value))
-        if all(hasattr(pc, name) and name != "random" for name in called):
-            return "expression", value.__reduce__()[1][0]  # only ever compared
+    if isinstance(value, pc.Expression) and _is_deterministic(value):
+        return "expression", pa.py_buffer(pickle.dumps(value))  # only compared, never decoded
     raise NotEncodableError(f"a {type(value).__qualname__}")
+
+
+def _is_deterministic(expression: pc.Expression) -> bool:
+    """Whether it calls neither `random` nor a user's function, whose code can change.
+
+    Arrow cannot list an expression's functions, so their names are looked for in its pickle, as
+    length-prefixed strings. If that search misses a known call, no expression is trusted.
+    """
+
+    def names(data: bytes, function: str) -> bool:
+        return len(name := function.encode()).to_bytes(4, "little") + name in data
+
+    if not names(pickle.dumps(pc.field("x").is_valid()), "is_valid"):
+        return False
+    registered = [name for name in pc.list_functions() if not hasattr(pc, name)]
+    data = pickle.dumps(expression)
+    return not any(names(data, function) for function in ["random", *registered])
 
 
 def _stream(rows: pa.Table | pa.RecordBatch) -> pa.Buffer:

@@ -458,6 +458,13 @@ def test_what_bytes_cannot_stand_for_is_refused(value):
         encode(value)
 
 
+def test_a_filter_is_judged_by_the_functions_that_it_calls():
+    ordinary = (pc.field("random_id") > 0) | (pc.field("text") == "print(x)")
+    assert encode(ordinary & pc.field("n").isin([1])) != encode(ordinary & pc.field("n").isin([2]))
+    with pytest.raises(NotEncodableError):
+        encode(ordinary & (pc.Expression._call("random", [], pc.RandomOptions()) < 0.5))
+
+
 @pytest.mark.parametrize(
     "node",
     [
