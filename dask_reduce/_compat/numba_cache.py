@@ -3,6 +3,8 @@
 Machine code holds a copy of every kernel, intrinsic and constant that it uses, but numba looks for
 changes only in a kernel's own file. Here the cache is valid for a digest of all of them. A digest
 of the whole package would compile every kernel again after any edit.
+
+Numba's cache classes are private. If they have changed, kernels are compiled in each process.
 """
 
 import functools
@@ -19,12 +21,38 @@ from typing import Any
 
 import numpy as np
 from numba import types
-from numba.core.caching import FunctionCache, IndexDataCacheFile
-from numba.core.runtime import rtsys
+
+try:
+    from numba.core.caching import FunctionCache, IndexDataCacheFile
+    from numba.core.runtime import rtsys
+except ImportError:
+    FunctionCache = IndexDataCacheFile = object  # type: ignore[assignment, misc]
 
 #: An index pickles the classes of its arguments, which may since have moved.
 _UNREADABLE = (OSError, EOFError, pickle.UnpicklingError, ImportError, AttributeError)
+#: What a call of a private method raises once its name or its parameters have changed.
+_CHANGED = (AttributeError, TypeError)
 _PACKAGE = __name__.partition(".")[0]
+
+
+def cache_on_disk(dispatcher: Any, function: Any, compiler: Callable[..., Any]) -> None:
+    """Give a compiled function a disk cache, if a folder is writable and every safeguard applies.
+
+    `compiler` is the function that sets the compiler's options, so its source counts too.
+    """
+    if hasattr(dispatcher, "_cache") and _overrides_apply():
+        with suppress(RuntimeError, *_CHANGED):  # RuntimeError: no cache folder is writable
+            dispatcher._cache = _KernelCache(function, compiler)
+
+
+def _overrides_apply() -> bool:
+    """Numba would skip an override whose method it has renamed, and could load stale code."""
+    return all(
+        hasattr(subclass.__base__, name)
+        for subclass in (_Files, _KernelCache)
+        for name, member in vars(subclass).items()
+        if isinstance(member, FunctionType)
+    )
 
 
 def _names(code: CodeType) -> Iterator[str]:
@@ -100,12 +128,7 @@ class _Files(IndexDataCacheFile):
         return None
 
 
-class KernelCache(FunctionCache):
-    """`compiler` is the function that sets the compiler's options, so its source counts too.
-
-    Raises RuntimeError if no cache folder is writable.
-    """
-
+class _KernelCache(FunctionCache):
     def __init__(self, function: Any, compiler: Callable[..., Any]) -> None:
         super().__init__(function)
         del self._cache_file  # the kernels that this one calls may not be defined yet
@@ -125,9 +148,11 @@ class KernelCache(FunctionCache):
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         # Numba would first import all that it can compile, and scipy.linalg. Machine code needs
         # only the runtime.
-        rtsys.initialize(target_context)
-        return self._load_overload(sig, target_context)
+        with suppress(*_CHANGED):
+            rtsys.initialize(target_context)
+            return self._load_overload(sig, target_context)
+        return None
 
     def save_overload(self, sig: Any, data: Any) -> None:
-        with suppress(OSError):  # the disk is full, or no longer writable
+        with suppress(OSError, *_CHANGED):  # OSError: the disk is full, or no longer writable
             super().save_overload(sig, data)

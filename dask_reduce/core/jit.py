@@ -1,18 +1,15 @@
-"""The one way that kernels are compiled, and the scalar helpers that they share.
-
-Words of eight bytes at any position in an array of bytes, for kernels.
-"""
+"""The one way that kernels are compiled, and the scalar helpers that they share."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import numba
 import numpy as np
-from llvmlite.ir import FunctionType, IntType, VectorType
+from llvmlite.ir import Function, FunctionType, IntType, VectorType
 from numba.extending import intrinsic, overload
 
-from dask_reduce._compat.numba_cache import KernelCache
+from dask_reduce._compat.numba_cache import cache_on_disk
+from dask_reduce._compat.numba_codegen import element_pointer, optional_flags
 
 #: Lets sums vectorize, and keeps NaN checks.
 REORDER = frozenset({"reassoc", "contract"})
@@ -22,12 +19,11 @@ FINITE = REORDER | {"nnan", "nsz"}
 
 def kernel(fastmath: frozenset[str] = frozenset()) -> Callable[[Callable[..., Any]], Any]:
     """Compile a serial function that releases the GIL, cached on disk where that is possible."""
-    options: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+    options: dict[str, Any] = {"nogil": True, "error_model": "numpy", **optional_flags()}
 
     def compile_lazily(function: Callable[..., Any]) -> Any:
         compiled = numba.njit(fastmath=set(fastmath) or False, **options)(function)
-        with suppress(RuntimeError):  # no cache folder is writable
-            compiled._cache = KernelCache(function, kernel)
+        cache_on_disk(compiled, function, kernel)
         return compiled
 
     return compile_lazily
@@ -60,20 +56,29 @@ def _compiled_offset(value: Any, origin: Any) -> Any:
     return of_integers if whole else of_floats
 
 
+def call_llvm(builder: Any, name: str, values: Any, fastmath: tuple[str, ...] = ()) -> Any:
+    """In an intrinsic: call an LLVM function whose arguments and result all have one type."""
+    try:
+        function = builder.module.get_global(name)
+    except KeyError:
+        type_ = values[0].type
+        function = Function(builder.module, FunctionType(type_, [type_] * len(values)), name)
+    return builder.call(function, values, fastmath=fastmath)
+
+
 def _extreme(which: str) -> Any:
     """`min` or `max` of finite values, for kernels. Numba's own do not vectorize for floats."""
 
     @intrinsic
     def extreme(context: Any, number: Any, other: Any) -> Any:
-        name = f"{which}num"
-        if hasattr(number, "signed"):
-            name = f"{'s' if number.signed else 'u'}{which}"
+        flags: tuple[str, ...] = ()
+        if isinstance(number, numba.types.Integer):
+            name = f"llvm.{'s' if number.signed else 'u'}{which}.i{number.bitwidth}"
+        else:
+            name, flags = f"llvm.{which}num.f{number.bitwidth}", ("nnan", "nsz")
 
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            type_ = values[0].type
-            binary = FunctionType(type_, [type_, type_])
-            function = builder.module.declare_intrinsic(f"llvm.{name}", [type_], binary)
-            return builder.call(function, values, fastmath=("nnan", "nsz") * name.endswith("num"))
+            return call_llvm(builder, name, values, flags)
 
         return number(number, number), generate
 
@@ -89,7 +94,7 @@ def _bit_count(count: Callable[..., Any]) -> Any:
     @intrinsic
     def counted(context: Any, word: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            return count(builder, values[0], context.get_constant(numba.boolean, False))
+            return count(builder, values[0], IntType(1)(0))
 
         return numba.int64(numba.uint64), generate
 
@@ -105,9 +110,9 @@ def _equal_sixteen(context: Any, array: Any, first: Any, second: Any) -> Any:
     """For kernels: bit i tells whether `array[first + i] == array[second + i]`, for i below 16."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        data = context.make_array(array)(context, builder, values[0]).data
-        vector = VectorType(context.get_data_type(array.dtype), 16)
-        places = (builder.bitcast(builder.gep(data, [i]), vector.as_pointer()) for i in values[1:])
+        vector = VectorType(IntType(array.dtype.bitwidth), 16)
+        starts = (element_pointer(context, builder, array, values[0], i) for i in values[1:])
+        places = (builder.bitcast(start, vector.as_pointer()) for start in starts)
         equal = builder.icmp_signed("==", *(builder.load(p, align=1, typ=vector) for p in places))
         return builder.zext(builder.bitcast(equal, IntType(16)), IntType(64))
 
@@ -119,8 +124,8 @@ equal_sixteen: Any = intrinsic(_equal_sixteen)
 
 def _load_big_endian(context: Any, data: Any, at: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        start = context.make_array(signature.args[0])(context, builder, values[0]).data
-        address = builder.bitcast(builder.gep(start, [values[1]]), IntType(64).as_pointer())
+        start = element_pointer(context, builder, data, *values)
+        address = builder.bitcast(start, IntType(64).as_pointer())
         return builder.bswap(builder.load(address, align=1, typ=IntType(64)))
 
     return numba.int64(data, numba.int64), generate

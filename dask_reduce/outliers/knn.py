@@ -18,11 +18,11 @@ from typing import Any, Self
 import numba
 import numpy as np
 from llvmlite import binding, ir
-from numba.core.cgutils import get_or_insert_function
 from numba.extending import intrinsic, models, register_model
 
+from dask_reduce._compat.numba_codegen import element_pointer
 from dask_reduce.core.batch import Batch
-from dask_reduce.core.jit import REORDER, count_ones, frozen, kernel, trailing_zeros
+from dask_reduce.core.jit import REORDER, call_llvm, count_ones, frozen, kernel, trailing_zeros
 from dask_reduce.core.matrix import Columns
 from dask_reduce.errors import DataError
 from dask_reduce.outliers.reference import NORMAL_MEDIAN, Numbers, Residuals, noise_scale, spreads
@@ -55,8 +55,8 @@ _LANES = _Lanes()
 
 
 def _place(context: Any, builder: Any, array: Any, values: Any) -> Any:
-    data = context.make_array(array)(context, builder, values[0]).data
-    return builder.bitcast(builder.gep(data, [values[1]]), _VECTOR.as_pointer())
+    start = element_pointer(context, builder, array, *values[:2])
+    return builder.bitcast(start, _VECTOR.as_pointer())
 
 
 def _load(context: Any, array: Any, start: Any) -> Any:
@@ -85,9 +85,7 @@ def _repeat(context: Any, number: Any) -> Any:
 
 def _multiply_add(context: Any, first: Any, second: Any, total: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        type_ = ir.FunctionType(_VECTOR, [_VECTOR] * 3)
-        function = get_or_insert_function(builder.module, type_, f"llvm.fmuladd.v{LANES}f32")
-        return builder.call(function, values)
+        return call_llvm(builder, f"llvm.fmuladd.v{LANES}f32", values)
 
     return _LANES(_LANES, _LANES, _LANES), generate
 
