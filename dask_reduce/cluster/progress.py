@@ -8,6 +8,8 @@ from typing import Any, ClassVar, Self
 
 from dask.callbacks import Callback
 
+from dask_reduce._compat.dask_core import keys_to_run
+
 
 class OnProgress(Callback):
     """In this context, each graph calls `start(its tasks' labels, their count)`, then `advance`."""
@@ -17,7 +19,7 @@ class OnProgress(Callback):
 
     def __init__(self, start: Callable[[set[str], int], None], advance: Callable[[], None]) -> None:
         def started(graph: Any, state: Any) -> None:
-            keys = [*state["ready"], *state["waiting"]]
+            keys = keys_to_run(graph, state)
             self.begin((str(key[0]) for key in keys), len(keys))
 
         super().__init__(start_state=started, posttask=lambda *finished: advance())

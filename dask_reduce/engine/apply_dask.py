@@ -9,10 +9,9 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
-from dask.dataframe.dispatch import concat
-from dask.dataframe.utils import clear_known_categories
 from dask.task_spec import Task, TaskRef
 
+from dask_reduce._compat.dask_dataframe import concat, with_unknown_categories
 from dask_reduce.core.arrays import EXACT_IN_FLOAT
 from dask_reduce.core.batch import Batch, Request
 from dask_reduce.core.frames import to_pandas
@@ -32,9 +31,8 @@ def mapped_dask_frame(frame: dd.DataFrame, mapped: Mapped) -> dd.DataFrame:
     """`mapped`, which is one step on `read(frame)`."""
     graph, (source, _) = Graph(), unwrapped(mapped)
     meta = changed_frame(dd.utils.make_meta(frame), mapped.step, mapped.schema, [], nullable=True)
-    categories = (label for label, dtype in meta.dtypes.items() if dtype.name == "category")
-    if made := [label for label in categories if str(label) in mapped.step.writes]:
-        meta = clear_known_categories(meta, made, index=False)
+    written = [label for label in meta.columns if str(label) in mapped.step.writes]
+    meta = with_unknown_categories(meta, written)
     if isinstance(source, FrameFiles):
         parts, behind = _from_files(graph, source, mapped, meta), mapped
     else:

@@ -2,10 +2,9 @@
 
 import dataclasses
 import functools
-import os
 import uuid
-from collections import Counter, UserDict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import UserDict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import dask
@@ -13,9 +12,15 @@ import dask.dataframe as dd
 import fsspec
 import pandas as pd
 import pyarrow as pa
-from dask.dataframe.utils import clear_known_categories
-from dask.task_spec import Alias, DataNode, Task, TaskRef
+from dask.task_spec import Task, TaskRef
 
+from dask_reduce._compat.dask_dataframe import (
+    call_of,
+    fuse_partitions,
+    may_shuffle_on_disk,
+    with_unknown_categories,
+)
+from dask_reduce._compat.dask_expr import has_stable_order, inputs_of, layer_of
 from dask_reduce.core.arrays import cast_times
 from dask_reduce.core.batch import Batch, Request, one_chunk
 from dask_reduce.core.frames import FAR_DATES, schema_of, to_frame
@@ -26,13 +31,6 @@ from dask_reduce.io.layout import Origin
 from dask_reduce.io.parts import far_dates
 from dask_reduce.io.stores import shown
 
-#: Expressions that give the same rows in the same order each time. Files can be rewritten.
-_STEADY = {
-    *("FromPandas", "FromArray", "Partitions", "Filter", "Projection", "Drop", "Assign"),
-    *("RenameFrame", "ToFrame", "AsType", "ArrowStringConversion", "Add", "Sub", "Mul", "Div"),
-    *("LT", "LE", "GT", "GE", "EQ", "NE", "And", "Or", "Invert", "IsNa", "NotNull"),
-}
-
 
 class FrameSource(Dataset):
     def __init__(self, frame: dd.DataFrame) -> None:
@@ -41,7 +39,7 @@ class FrameSource(Dataset):
         self.schema = schema_of(self.meta, has_rows=False)
         self.origin = _origin_of(frame)
         self.fingerprint = dask.base.tokenize(frame)
-        self.steady = all(type(step).__name__ in _STEADY for step in frame.expr.walk())
+        self.steady = has_stable_order(frame)
 
     @functools.cached_property
     def part_rows(self) -> list[None]:  # type: ignore[override]
@@ -60,29 +58,17 @@ class FrameSource(Dataset):
         frame = _optimized(self.frame[list(labels)], ordered)
         if frame.npartitions != self.npartitions:
             frame = _optimized(self.frame, ordered)
-        nodes, keys = dict(frame.__dask_graph__()), frame.__dask_keys__()
-        # Shuffles and futures live on the scheduler, so such graphs must stay as they are.
-        plain = all(type(node) in (Task, Alias, DataNode) for node in nodes.values())
-        uses = Counter(keys)
-        for node in nodes.values() if plain else ():
-            uses.update(node.dependencies)
-        recipes, renamed = [], {}
-        for key in keys:
-            own, pending = [], [key]
-            while plain and pending:
-                step = pending.pop()
-                if uses[step] == 1 and step in nodes and type(nodes[step]) is not DataNode:
-                    node = nodes.pop(step)
-                    # from_delayed makes aliases that do not know their own key.
-                    own.append(Alias(step, node.target) if type(node) is Alias else node)
-                    pending.extend(own[-1].dependencies)
-            recipes.append(Recipe(Task.fuse(*own) if own else Alias(key)))
-        for key in [key for key, node in nodes.items() if type(getattr(node, "func", 0)) is Rows]:
-            renamed[key] = graph.add("apply", nodes[key].func, *nodes[key].args)
-        for recipe in recipes:
-            recipe.references = [renamed.get(ref.key, ref) for ref in recipe.references]
-        graph.tasks.update(nodes)
-        return recipes
+        partitions, shared = fuse_partitions(frame)
+        copies = {}
+        for key, task in shared.items():
+            function, *arguments = call_of(task)
+            if type(function) is Rows:
+                copies[key] = graph.add("apply", function, *arguments)
+        graph.tasks.update(shared)
+        return [
+            Recipe(function, keys, [copies.get(key, TaskRef(key)) for key in keys])
+            for function, keys in partitions
+        ]
 
 
 class Rows(functools.partial):
@@ -96,20 +82,20 @@ class Recipe:
     frame in memory from the first pass to the last.
     """
 
-    def __init__(self, node: Any) -> None:
-        self.node = node
-        self.keys = list(node.dependencies)
-        self.references = [TaskRef(key) for key in self.keys]
+    def __init__(
+        self, function: Callable[..., pd.DataFrame], keys: list[Any], references: list[TaskRef]
+    ) -> None:
+        self.function, self.keys, self.references = function, keys, references
 
     def __call__(self, *inputs: Any) -> pd.DataFrame:
-        return self.node(dict(zip(self.keys, inputs, strict=True)))
+        return self.function(dict(zip(self.keys, inputs, strict=True)))
 
 
 def _optimized(frame: dd.DataFrame, ordered: bool = False) -> dd.DataFrame:
     # Tuning joins partitions after a projection. Passes over different columns must agree.
     settings: dict[str, Any] = {"optimization.tune.active": False}
     # Dask's disk shuffle, its default without a cluster, orders the rows differently each time.
-    if ordered and dask.utils.get_default_shuffle_method() == "disk":
+    if ordered and may_shuffle_on_disk():
         settings["dataframe.shuffle.method"] = "tasks"
     with dask.config.set(settings):
         return frame.optimize()
@@ -139,26 +125,20 @@ class _Layer(UserDict):
 
 def dataset_behind(expression: Any) -> Dataset | None:
     """The dataset with the same rows, if the expression is that of a frame that we made of one."""
-    layers = (operand for operand in expression.operands if isinstance(operand, _Layer))
-    return next((layer.dataset for layer in layers), None)
+    layer = layer_of(expression, _Layer)
+    return None if layer is None else layer.dataset
 
 
 def _origin_of(frame: dd.DataFrame) -> Origin:
     """The files behind a frame, as far as its expression tells."""
-    origin = Origin()
-    paths: list[str] = []
-    for expression in frame.expr.walk():
-        for operand in expression.operands:
-            if isinstance(operand, _Layer):
-                origin = operand.origin
-                paths += origin.paths
-        if "ReadParquet" in type(expression).__name__:
-            given = expression.path
-            for path in [given] if isinstance(given, (str, os.PathLike)) else given:
-                if "://" not in (path := os.fspath(path).removeprefix("file://")):
-                    paths += fsspec.filesystem("file").glob(path) if "*" in path else [path]
-                else:
-                    paths.append(shown(path))
+    layers, given = inputs_of(frame, _Layer)
+    origin = layers[-1].origin if layers else Origin()
+    paths = [path for layer in layers for path in layer.origin.paths]
+    for path in given:
+        if "://" in (path := path.removeprefix("file://")):
+            paths.append(shown(path))
+        else:
+            paths += fsspec.filesystem("file").glob(path) if "*" in path else [path]
     return dataclasses.replace(origin, paths=tuple(paths), stored_bytes=None)
 
 
@@ -183,7 +163,8 @@ def as_dask_frame(dataset: Dataset) -> dd.DataFrame:
     far = far_dates(source.parts if isinstance(source, Stored) else (), dates)
     convert = functools.partial(_as_frame, schema, far)
     parts = [graph.add("read", convert, reader) for reader in readers]
-    return frame_from_tasks(graph, parts, clear_known_categories(convert(())), dataset.origin)
+    meta = with_unknown_categories(empty := convert(()), list(empty.columns))
+    return frame_from_tasks(graph, parts, meta, dataset.origin)
 
 
 def _as_frame(schema: pa.Schema, far: set[str], batches: Iterable[Batch]) -> pd.DataFrame:

@@ -1,10 +1,9 @@
-"""A Dask frame that only picks columns of a dataset is read as that dataset.
+"""A Dask frame that only picks columns of files or of a dataset is read from there directly.
 
-The files behind a plain `dd.read_parquet`, read without Dask's reader or pandas.
+That skips Dask's reader and the conversion to pandas.
 """
 
 import itertools
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from dask_reduce._compat.dask_expr import ParquetRead, parquet_read, trace_columns
 from dask_reduce.core.batch import Batch
 from dask_reduce.core.dtypes import is_text, is_untyped
 from dask_reduce.engine.dask_frames import FrameSource, dataset_behind
@@ -26,67 +26,43 @@ from dask_reduce.io.stores import Url
 
 #: A file's name, and the row groups of it that are read, or None for all.
 _Piece = tuple[str, Sequence[int] | None]
+_ENCODED = pa.dictionary(pa.int32(), pa.large_string())
 
 
 class FrameFiles(Stored):
     """The frame's rows in the frame's order, though in other partitions and the files' types."""
 
-    def __init__(
-        self, layout: Layout, frame: dd.DataFrame, partition_rows: Sequence[int], joined: bool
-    ) -> None:
+    def __init__(self, layout: Layout, read: ParquetRead, partition_rows: Sequence[int]) -> None:
         super().__init__(layout)
-        self.frame = frame
+        self.frame = read.frame
         #: Where each partition of the frame starts, then the row count.
         self.edges = running_total(*partition_rows)
         #: Otherwise each partition's rows are numbered from 0.
-        self.has_index = bool(frame.expr._dataset_info["index"])
+        self.has_index = read.has_index
+        joined = any(len(pieces) > 1 for pieces in read.partitions)
         #: What Dask must read beside the index. Without the hive keys it guesses their types anew
         #: for each file, and it loses the rows of pieces that are `joined` with no column.
         self.index_companions = [
             label
-            for i, label in enumerate(frame.columns)
+            for i, label in enumerate(self.frame.columns)
             if label in layout.origin.hive_keys or (joined and i == 0)
         ]
 
 
-def files_of(expression: Any) -> FrameFiles | None:
+def _files_of(expression: Any) -> FrameFiles | None:
     """None unless the expression only reads files that all have one schema."""
-    try:
-        if not _is_plain(expression):
-            return None
-        fs, given = expression._dataset_info["fs"], expression.path
-        partitions = [_pieces(fs, part) for part in expression._plan["parts"]]
-        paths = [given] if isinstance(given, (str, os.PathLike)) else given
-        urls = [Url(fs, fs._strip_protocol(path)) for path in paths]
-    except (AttributeError, LookupError, TypeError):  # none of this is Dask's public interface
+    if (read := parquet_read(expression)) is None:
         return None
+    urls = [Url(read.fs, path) for path in read.paths]
+    partitions = [
+        [(str(Url(read.fs, path)), groups) for path, groups in pieces] for pieces in read.partitions
+    ]
     try:
         layout, _ = open_files(urls, None, None, None)
         rows = None if layout.origin.repairs else _partition_rows(layout, partitions)
     except ReduceError:  # what we refuse as a path, Dask may still read
         return None
-    if rows is None:
-        return None
-    joined = any(len(pieces) > 1 for pieces in partitions)
-    return FrameFiles(layout, dd.dask_expr.new_collection(expression), rows, joined)
-
-
-def _is_plain(expression: Any) -> bool:
-    return (
-        type(expression).__name__ == "ReadParquetFSSpec"
-        and getattr(expression.engine, "__module__", "").startswith("dask.")
-        and expression.kwargs.keys() <= {"dtype_backend"}
-        and expression.ndim == 2
-        and all(expression.operand(o) is None for o in ("filters", "categories", "_partitions"))
-    )
-
-
-def _pieces(fs: Any, partition: Any) -> list[_Piece]:
-    parts = partition if isinstance(partition, list) else [partition]
-    pieces = [part["piece"] for part in parts]
-    return [
-        (str(Url(fs, path)), None if groups == [None] else groups) for path, groups, _ in pieces
-    ]
+    return None if rows is None else FrameFiles(layout, read, rows)
 
 
 def _partition_rows(layout: Layout, partitions: Sequence[Sequence[_Piece]]) -> list[int] | None:
@@ -120,16 +96,11 @@ def _partition_rows(layout: Layout, partitions: Sequence[Sequence[_Piece]]) -> l
     return [sum(itertools.islice(remaining, len(pieces))) for pieces in partitions]
 
 
-_ENCODED = pa.dictionary(pa.int32(), pa.large_string())
-#: The expression that another only takes columns from, and each column's label there.
-_Trace = tuple[Any, dict[Any, Any]]
-
-
 def frame_dataset(frame: dd.DataFrame) -> Dataset:
     """The frame's rows, with the frame's schema, by the fastest way that gives the same values."""
     computed = FrameSource(frame)
-    root, sources = _traced(frame.expr, {})
-    dataset = dataset_behind(root) or files_of(root)
+    root, sources = trace_columns(frame)
+    dataset = dataset_behind(root) or _files_of(root)
     step = dataset and _AsFrame.of(dataset, computed, sources)
     return _Picked(dataset, step, computed) if dataset and step else computed
 
@@ -139,29 +110,6 @@ class _Picked(Mapped):
         super().__init__(parent, step)
         self.frame, self.origin = computed.frame, computed.origin
         self.fingerprint = parent.fingerprint and f"{parent.fingerprint}-{computed.fingerprint}"
-
-
-def _traced(expression: Any, known: dict[str, _Trace]) -> _Trace:
-    def trace(operand: Any) -> _Trace:
-        if operand._name not in known:  # each assignment can double the ways to an operand
-            known[operand._name] = _traced(operand, known)
-        return known[operand._name]
-
-    kind, labels = type(expression).__name__, list(expression.columns)
-    if kind in ("Projection", "Drop") and expression.frame.ndim == 2:
-        root, sources = trace(expression.frame)
-        if all(label in sources for label in labels):
-            return root, {label: sources[label] for label in labels}
-    elif kind in ("ToFrame", "RenameFrame"):
-        root, sources = trace(expression.frame)
-        if len(sources) == len(set(labels)) == len(labels):
-            return root, dict(zip(labels, sources.values(), strict=True))
-    elif kind == "Assign" and all(type(v).__name__ == "Projection" for v in expression.vals):
-        (root, sources), added = trace(expression.frame), list(map(trace, expression.vals))
-        if all(other._name == root._name and len(only) == 1 for other, only in added):
-            values = (source for _, only in added for source in only.values())
-            return root, sources | dict(zip(expression.keys, values, strict=True))
-    return expression, dict(zip(labels, labels, strict=True))
 
 
 class _AsFrame(Step):

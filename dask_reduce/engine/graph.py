@@ -22,10 +22,9 @@ import cloudpickle
 import dask
 import pyarrow as pa
 from dask.delayed import Delayed
-from dask.local import get_sync
-from dask.system import CPU_COUNT
 from dask.task_spec import Task, TaskRef
 
+from dask_reduce._compat.dask_core import CPU_COUNT, get_scheduler, memory_limit
 from dask_reduce.summaries.summary import Summary
 
 FAN_IN = 8
@@ -82,7 +81,7 @@ def _chained(*lists: Iterable[Any]) -> list[Any]:
 
 def active_client() -> Any:
     """The client that would run a graph now, or None if this process would."""
-    client = getattr(dask.base.get_scheduler(), "__self__", None)
+    client = getattr(get_scheduler(), "__self__", None)
     return client if hasattr(client, "nthreads") else None
 
 
@@ -104,19 +103,17 @@ def thread_count() -> int:
     """How many tasks would run at once."""
     if client := active_client():
         return max(sum(client.nthreads().values()), 1)
-    serial = dask.base.get_scheduler() is get_sync
+    serial = get_scheduler() is dask.get
     return 1 if serial else dask.config.get("num_workers", None) or CPU_COUNT
 
 
 def largest_task() -> tuple[int, int]:
     """The threads and the bytes of memory that one task can count on, if it runs alone."""
-    from distributed.system import MEMORY_LIMIT  # slow to import
-
     workers = (client := active_client()) and client.scheduler_info(n_workers=-1)["workers"]
     if not workers:
-        return thread_count(), MEMORY_LIMIT
+        return thread_count(), memory_limit()
     threads = min(worker["nthreads"] for worker in workers.values())
-    return threads, min(worker["memory_limit"] or MEMORY_LIMIT for worker in workers.values())
+    return threads, min(worker["memory_limit"] or memory_limit() for worker in workers.values())
 
 
 def release_memory() -> None:

@@ -14,11 +14,10 @@ from typing import Any
 
 import dask
 import dask.threaded
-from dask.core import get_dependencies
 from dask.delayed import Delayed
-from dask.local import get_sync
 from dask.task_spec import DataNode, TaskRef
 
+from dask_reduce._compat.dask_core import get_dependencies, get_scheduler
 from dask_reduce.core.batch import Batch, Request
 from dask_reduce.core.dtypes import Kind, kind_of
 from dask_reduce.engine.checkpoint import counted_apart, kept_tasks
@@ -241,13 +240,13 @@ class _Threads:
         self._pool = ThreadPoolExecutor(self.threads)
 
     def submit(self, tasks: Mapping[Any, Any], key: Any) -> Any:
-        return self._pool.submit(get_sync, tasks, key, callbacks=())
+        return self._pool.submit(dask.get, tasks, key, callbacks=())
 
     def withdraw(self, future: Any) -> bool:
         return future.cancel()
 
     def persist(self, tasks: Mapping[Any, Any], keys: list[Any]) -> list[Any]:
-        get = dask.base.get_scheduler() or dask.threaded.get
+        get = get_scheduler() or dask.threaded.get
         return list(map(DataNode, keys, get(tasks, keys)))
 
 

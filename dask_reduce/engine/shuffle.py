@@ -21,6 +21,7 @@ import pyarrow as pa
 from dask.delayed import Delayed
 from dask.task_spec import Task, TaskRef
 
+from dask_reduce._compat.dask_dataframe import set_index_tasks
 from dask_reduce.core.batch import Batch, Request
 from dask_reduce.engine.dask_frames import frame_from_tasks
 from dask_reduce.engine.dataset import Dataset, concatenate
@@ -48,19 +49,8 @@ def shuffle(
     ]
     frame = frame_from_tasks(graph, parts, _packed(()), Origin())
     # Explicit divisions give each bucket a partition of its own, which hashing would not.
-    shuffled = frame.set_index("bucket", divisions=list(range(buckets + 1))).optimize()
-    graph.tasks = dict(shuffled.__dask_graph__())
-    for key, task in graph.tasks.items():
-        if str(key[0]).startswith("zpartd-"):
-            factory = task[0] if type(task) is tuple else task.func
-            if factory is not _store:  # or it belongs to an earlier shuffle in this graph
-                graph.tasks[key] = Task(key, _store, factory)
-    return [Task(None, _unpacked, TaskRef(key)) for key in shuffled.__dask_keys__()]
-
-
-def _store(dasks_own: Any) -> Any:
-    """Dask marks a store that several processes must share as unbuffered. Only its own can be."""
-    return _SpillFile() if dasks_own.buffer else dasks_own()
+    graph.tasks, keys = set_index_tasks(frame, "bucket", list(range(buckets + 1)), _SpillFile)
+    return [Task(None, _unpacked, TaskRef(key)) for key in keys]
 
 
 class _SpillFile:

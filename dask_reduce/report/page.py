@@ -17,8 +17,8 @@ from typing import Any, Self
 import jinja2
 import numpy as np
 import pyarrow as pa
-from dask.callbacks import local_callbacks
 
+from dask_reduce._compat.dask_core import local_callbacks
 from dask_reduce.base.target import Target
 from dask_reduce.core.arrays import on_axis
 from dask_reduce.core.batch import one_chunk

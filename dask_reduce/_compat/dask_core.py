@@ -1,0 +1,58 @@
+"""The undocumented parts of Dask's local schedulers and graphs. Nothing here is slow to import."""
+
+import os
+import sys
+from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Any
+
+import dask
+import dask.callbacks
+from dask.optimization import cull
+
+try:
+    from dask.system import CPU_COUNT
+except ImportError:
+    CPU_COUNT = os.cpu_count() or 1
+
+
+def memory_limit() -> int:
+    """The bytes that this process may use. Only Dask's own figure heeds a container's limit."""
+    try:
+        from distributed.system import MEMORY_LIMIT  # slow to import
+    except ImportError:
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return MEMORY_LIMIT
+
+
+def get_scheduler() -> Any:
+    """The `get` function that would run a graph now, or None for the default threads."""
+    with suppress(AttributeError):
+        return dask.base.get_scheduler()
+    chosen = dask.config.get("scheduler", None)
+    if chosen in ("sync", "synchronous", "single-threaded"):
+        return dask.get
+    if chosen is None or chosen in ("distributed", "dask.distributed"):
+        with suppress(KeyError, ValueError):  # there is no client
+            return sys.modules["distributed"].get_client().get
+    return chosen if callable(chosen) else getattr(chosen, "get", None)
+
+
+def get_dependencies(tasks: Mapping[Any, Any], key: Any) -> Collection[Any]:
+    """The keys whose results the task at `key` takes."""
+    with suppress(AttributeError):
+        return dask.core.get_dependencies(tasks, key)
+    return cull(tasks, [key])[1][key]
+
+
+def local_callbacks() -> AbstractContextManager[Any]:
+    """A context in which graphs report no progress. Without Dask's, they merely do report it."""
+    return getattr(dask.callbacks, "local_callbacks", nullcontext)()
+
+
+def keys_to_run(graph: Mapping[Any, Any], state: Any) -> list[Any]:
+    """From the arguments of a `start_state` callback: the tasks to run, or else all the keys."""
+    try:
+        return [*state["ready"], *state["waiting"]]
+    except (KeyError, TypeError):
+        return list(graph)

@@ -1,0 +1,122 @@
+"""The undocumented parts of a Dask DataFrame's tasks, disk shuffle and helper functions."""
+
+import operator
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import dask
+import dask.dataframe as dd
+import pandas as pd
+from dask.task_spec import Alias, DataNode, Task
+from pandas.api.types import union_categoricals
+
+#: A function of a mapping from keys to their results, and the keys that it needs.
+Fused = tuple[Callable[[Mapping[Any, Any]], Any], list[Any]]
+
+
+def fuse_partitions(frame: dd.DataFrame) -> tuple[list[Fused], dict[Any, Any]]:
+    """For each partition, the tasks that only it needs as one function; and the other tasks.
+
+    Where tasks cannot be fused, they all stay in the graph, which costs only memory.
+    """
+    tasks, keys = dict(frame.__dask_graph__()), frame.__dask_keys__()
+    # Shuffles and futures live on the scheduler, so such graphs must stay as they are.
+    if all(type(task) in (Task, Alias, DataNode) for task in tasks.values()):
+        with suppress(AttributeError, TypeError):
+            shared, uses = dict(tasks), Counter(keys)
+            for task in tasks.values():
+                uses.update(task.dependencies)
+            return [_pop_fused(shared, uses, key) for key in keys], shared
+    return [_result_of(key) for key in keys], tasks
+
+
+def _pop_fused(tasks: dict[Any, Any], uses: Mapping[Any, int], last: Any) -> Fused:
+    own, pending = [], [last]
+    while pending:
+        key = pending.pop()
+        if uses[key] == 1 and key in tasks and type(tasks[key]) is not DataNode:
+            task = tasks.pop(key)
+            # from_delayed makes aliases that do not know their own key.
+            own.append(Alias(key, task.target) if type(task) is Alias else task)
+            pending.extend(own[-1].dependencies)
+    if not own:
+        return _result_of(last)
+    fused = Task.fuse(*own)
+    return fused, list(fused.dependencies)
+
+
+def _result_of(key: Any) -> Fused:
+    return operator.itemgetter(key), [key]
+
+
+def call_of(task: Any) -> tuple[Any, ...]:
+    """A task's function and then its arguments, or only None if they cannot be told."""
+    if type(task) is tuple and task:
+        return task
+    with suppress(AttributeError):
+        return task.func, *task.args
+    return (None,)
+
+
+def may_shuffle_on_disk() -> bool:
+    """Whether a shuffle would be Dask's disk shuffle, its default without a cluster."""
+    with suppress(AttributeError):
+        return dask.utils.get_default_shuffle_method() == "disk"
+    return True
+
+
+def set_index_tasks(
+    frame: dd.DataFrame, column: str, divisions: list[int], make_store: Callable[[], Any]
+) -> tuple[dict[Any, Any], list[Any]]:
+    """The tasks and keys of `frame.set_index`, with `make_store()` in the place of partd.
+
+    The store needs partd's `append`, `get` and `drop`. Partd reads a file that it cannot open as
+    no rows, so if it cannot be replaced, the shuffle is done by tasks instead of on disk.
+    """
+    shuffled = frame.set_index(column, divisions=divisions).optimize()
+    tasks = dict(shuffled.__dask_graph__())
+    if not _replace_partd(tasks, make_store) and may_shuffle_on_disk():
+        shuffled = frame.set_index(column, divisions=divisions, shuffle_method="tasks").optimize()
+        tasks = dict(shuffled.__dask_graph__())
+    return tasks, shuffled.__dask_keys__()
+
+
+def _replace_partd(tasks: dict[Any, Any], make_store: Callable[[], Any]) -> bool:
+    """Whether the graph has tasks that make a partd, all of which now make the other store."""
+    keys = [key for key in tasks if str(key[0]).startswith("zpartd-")]
+    for key in keys:
+        make_partd = call_of(tasks[key])[0]
+        if hasattr(make_partd, "buffer"):
+            tasks[key] = Task(key, _store, make_partd, make_store)
+        elif make_partd is not _store:  # `_store` belongs to an earlier shuffle in this graph
+            return False
+    return bool(keys)
+
+
+def _store(make_partd: Any, make_store: Callable[[], Any]) -> Any:
+    """Dask marks a store that several processes must share as unbuffered. Only partd can be."""
+    return make_store() if make_partd.buffer else make_partd()
+
+
+def with_unknown_categories(meta: pd.DataFrame, labels: Sequence[Any]) -> pd.DataFrame:
+    """`meta`, marked to say that those of the columns that are categorical vary by partition."""
+    labels = [label for label, dtype in meta[labels].dtypes.items() if dtype.name == "category"]
+    with suppress(AttributeError, TypeError):
+        return dd.utils.clear_known_categories(meta, labels, index=False)
+    meta = meta.copy()
+    for label in labels:
+        meta[label] = dd.utils.make_meta(dd.from_pandas(meta[label], 1).cat.as_unknown()).array
+    return meta
+
+
+def concat(frames: Sequence[pd.DataFrame]) -> pd.DataFrame:
+    """The frames' rows in order. Unlike in `pd.concat`, differing categories are united."""
+    with suppress(AttributeError):
+        return dd.dispatch.concat(frames)
+    joined = pd.concat(frames)
+    for label, dtype in frames[0].dtypes.items():
+        if dtype.name == "category":
+            joined[label] = union_categoricals([frame[label] for frame in frames])
+    return joined
