@@ -1,6 +1,5 @@
 """Joining a cluster, or starting one on this machine."""
 
-import asyncio
 import logging
 import math
 import os
@@ -8,17 +7,16 @@ import signal
 import ssl
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from multiprocessing import resource_tracker
 from pathlib import Path
-from typing import Any
 
 import dask
-from dask.system import CPU_COUNT
 from dask.utils import format_bytes, parse_bytes
 from distributed import Client, LocalCluster, Security
-from distributed.system import MEMORY_LIMIT
 
+from dask_reduce._compat import dask_core
+from dask_reduce._compat.distributed import stop_workers
 from dask_reduce.cluster import no_http
 from dask_reduce.cluster.watchdog import PATIENCE, ClusterError, WatchedClient
 from dask_reduce.engine.graph import temporary_directory
@@ -86,6 +84,7 @@ def connect(
                 "Start one, or wait longer with --wait."
             ) from error
         client.check_versions()
+        client.check_http_ports(required=False)
         yield client
         demand.release()
 
@@ -132,8 +131,8 @@ def local_cluster(
     """
     if workers < 1:
         raise ParameterError(f"workers must be at least 1, not {workers!r}.")
-    memory = _bytes(MEMORY_LIMIT // workers if memory_limit is None else memory_limit)
-    threads = threads or max(1, min(CPU_COUNT // workers, memory // _MEMORY_SHARE - 1))
+    memory = _bytes(dask_core.memory_limit() // workers if memory_limit is None else memory_limit)
+    threads = threads or max(1, min(dask_core.CPU_COUNT // workers, memory // _MEMORY_SHARE - 1))
     with ExitStack() as stack:
         stack.enter_context(dask.config.set(_LOCAL_SETTINGS))
         with using_temporary_disk(parent := temporary_directory()):
@@ -156,8 +155,10 @@ def local_cluster(
                 silence_logs=logging.CRITICAL,
             )
             stack.enter_context(cluster)
-            stack.callback(cluster.sync, _stop_workers, cluster)
-        yield stack.enter_context(WatchedClient(cluster, _LOCAL_START))
+            stack.callback(stop_workers, cluster, WAIT)
+        client = stack.enter_context(WatchedClient(cluster, _LOCAL_START))
+        client.check_http_ports(required=True)
+        yield client
 
 
 def _bytes(limit: str | int) -> int:
@@ -185,16 +186,3 @@ def _interrupts_held() -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-async def _stop_workers(cluster: Any) -> None:
-    """Without waiting for their tasks, since nobody wants the results any more."""
-
-    async def stop(nanny: Any) -> None:
-        process = nanny.process
-        with suppress(TimeoutError):  # it has been killed, and a busy machine is slow to end it
-            await nanny.close(timeout=0.25)
-        if process is not None:
-            await asyncio.wait_for(process.stopped.wait(), WAIT)
-
-    await asyncio.gather(*map(stop, cluster.workers.values()), return_exceptions=True)

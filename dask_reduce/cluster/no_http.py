@@ -1,10 +1,22 @@
 """A Dask preload that closes a scheduler's or worker's HTTP port.
 
-Dask opens one even with the dashboard off, and asks for no certificate there.
+Dask opens one even with the dashboard off, and asks for no certificate there. Dask only logs a
+preload's error, so the outcome is noted on the server, where `WatchedClient` checks it.
 """
 
 from typing import Any
 
+from dask_reduce._compat.distributed import stop_http_server
+
 
 def dask_setup(server: Any) -> None:
-    server.services.pop("dashboard").stop()
+    server.dask_reduce_closed_http = False  # stays so if the next line raises
+    server.dask_reduce_closed_http = stop_http_server(server)
+    if not server.dask_reduce_closed_http:
+        raise RuntimeError("This version of distributed has an HTTP port that cannot be closed.")
+
+
+def was_closed(dask_scheduler: Any = None, dask_worker: Any = None) -> bool | None:
+    """To run on a scheduler or a worker. None if the preload did not run there."""
+    server = dask_worker if dask_scheduler is None else dask_scheduler
+    return getattr(server, "dask_reduce_closed_http", None)

@@ -1,18 +1,22 @@
 """A client for unattended jobs, which fails where Dask's would wait for ever."""
 
-import asyncio
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
-from typing import Any, Final, NamedTuple
+from typing import Any
 
-from dask.core import flatten
-from distributed import Client, KilledWorker, Scheduler, wait
+from distributed import KilledWorker, futures_of, wait
 from distributed.comm import CommClosedError
-from distributed.core import Status
 
+from dask_reduce._compat.distributed import (
+    TimeLimitedClient,
+    is_from_shuffle,
+    job_status,
+    workers_killed,
+)
+from dask_reduce.cluster import no_http
 from dask_reduce.cluster.progress import OnProgress
 from dask_reduce.engine.checkpoint_store import this_version
 from dask_reduce.engine.graph import release_memory
@@ -23,7 +27,6 @@ from dask_reduce.io.temporary import full_disk_in, temporary_disk_error
 _FIRST_POLL, _LAST_POLL = 0.2, 2.0
 #: Seconds that a begun job goes on without a usable worker, which covers a restart.
 PATIENCE = 120.0
-_UNFINISHED: Final = ("waiting", "queued", "no-worker", "processing")
 #: A cluster cannot work across releases of these.
 _MATCHED = ("python", "dask", "distributed")
 _SAME = "Install the same versions on the client, the scheduler and the workers, and restart them."
@@ -34,33 +37,25 @@ class ClusterError(ReduceError, OSError):
     """A cluster cannot be reached, or cannot run the job."""
 
 
-class _Status(NamedTuple):
-    groups: list[str]
-    tasks: int
-    done: int
-    workers: list[str]
-    #: Whether work can go on. One that is short of memory pauses.
-    usable: bool
-    paused: list[str]
-
-
-class WatchedClient(Client):
+class WatchedClient(TimeLimitedClient):
     """Gives no result that a worker with other code may have had a share in."""
 
     def __init__(self, address: Any, wait: float, **options: Any) -> None:
         self._patience = max(wait, PATIENCE)
         self._checked: set[str] = set()
-        try:
-            super().__init__(address, timeout=wait, **options)
-        except BaseException:
-            self.close()  # or the half-made client stays Dask's default scheduler
-            raise
+        super().__init__(address, wait, **options)
 
-    async def _ensure_connected(self, timeout: Any = None) -> None:
-        # Dask's own limit does not cover a port that takes the connection and says nothing.
-        with suppress(TimeoutError):
-            return await asyncio.wait_for(super()._ensure_connected(timeout), timeout + 0.5)
-        raise OSError("it did not answer")
+    def check_http_ports(self, required: bool) -> None:
+        """Refuse a cluster where the `no_http` preload failed, or, if `required`, did not run."""
+        closed = {"The scheduler": self.run_on_scheduler(no_http.was_closed)}
+        for address, outcome in self.run(no_http.was_closed, on_error="ignore").items():
+            closed[f"The worker {address}"] = outcome
+        for who, outcome in closed.items():
+            if outcome is False or (required and outcome is None):
+                raise ClusterError(
+                    f"{who} could not close its HTTP port, which asks for no certificate. "
+                    "Upgrade dask_reduce, or install an earlier version of distributed."
+                )
 
     def check_versions(self) -> None:
         versions: Any = self.get_versions()
@@ -89,12 +84,12 @@ class WatchedClient(Client):
             packed = super().get(dsk, keys, *args, **options)
             if not sync:
                 return packed
-            futures = list(flatten([packed]))
+            futures = futures_of(packed)
             try:
                 self._watch(futures)
                 return self.gather(packed)
             except (OSError, RuntimeError) as error:
-                if "P2P" in str(error) and (cause := full_disk_in(error.__cause__)):
+                if is_from_shuffle(error) and (cause := full_disk_in(error.__cause__)):
                     raise temporary_disk_error(self._temporary_folders(), cause) from error
                 raise
             finally:
@@ -115,7 +110,7 @@ class WatchedClient(Client):
             poll = min(1.25 * poll, _LAST_POLL)
             finished = all(future.done() for future in futures)
             try:
-                status = self.run_on_scheduler(_status, keys)
+                status = job_status(self, keys)
             except OSError as error:
                 raise ClusterError(_LOST) from error
             self._check_workers(status.workers)
@@ -132,25 +127,6 @@ class WatchedClient(Client):
                     for _ in range(status.done - (shown or 0)):
                         listener.advance()
                 shown = max(shown or 0, status.done)  # a lost worker's tasks are done again
-
-
-def _status(keys: Sequence[Any], dask_scheduler: Scheduler) -> _Status:
-    """Runs on the scheduler. It counts by group, so a large graph costs no more than a small."""
-    groups = set()
-    waiting = {dask_scheduler.tasks[key].group for key in keys if key in dask_scheduler.tasks}
-    while waiting:
-        groups.add(group := waiting.pop())
-        waiting |= set(group.dependencies) - groups
-    tasks = sum(sum(group.states.values()) for group in groups)
-    left = sum(group.states[state] for group in groups for state in _UNFINISHED)
-    workers = dask_scheduler.workers
-    paused = [address for address, worker in workers.items() if worker.status == Status.paused]
-    running = [worker for worker in workers.values() if worker.status == Status.running]
-    # A paused worker finishes the task that it has begun. Its other tasks are not given away.
-    usable = any(worker.processing or not paused for worker in running)
-    usable |= any(workers[address].executing for address in paused)
-    names = [group.name for group in groups]
-    return _Status(names, tasks, tasks - left, list(workers), usable, paused)
 
 
 def _version_probe() -> Callable[[], str | None]:
@@ -203,7 +179,7 @@ def _explained() -> Iterator[None]:
         yield
     except KilledWorker as error:
         raise ClusterError(
-            f"{error.allowed_failures + 1} workers died while running one task, most likely for "
+            f"{workers_killed(error)} workers died while running one task, most likely for "
             "lack of memory. Give each more memory, or fewer threads."
         ) from error
     except (CommClosedError, CancelledError) as error:

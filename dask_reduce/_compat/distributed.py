@@ -1,0 +1,127 @@
+"""The undocumented parts of `distributed`: its client, scheduler state, nannies and servers."""
+
+import asyncio
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, Final, NamedTuple
+
+import distributed
+from tornado.httpserver import HTTPServer
+
+_UNFINISHED: Final = ("waiting", "queued", "no-worker", "processing")
+#: Seconds added to the time limit, so that Dask's own error comes first if it has one.
+_GRACE = 0.5
+
+
+class TimeLimitedClient(distributed.Client):
+    """Dask's own time limit does not cover a port that takes the connection and says nothing."""
+
+    def __init__(self, address: Any, timeout: float, **options: Any) -> None:
+        if isinstance(address, str) and not hasattr(distributed.Client, "_ensure_connected"):
+            security = options.get("security") or distributed.Security()
+            with ThreadPoolExecutor(1) as thread:  # this thread may already run an event loop
+                thread.submit(asyncio.run, _handshake(address, timeout, security)).result()
+        try:
+            super().__init__(address, timeout=timeout, **options)
+        except BaseException:
+            self.close()  # or the half-made client stays Dask's default scheduler
+            raise
+
+    async def _ensure_connected(self, timeout: Any = None) -> None:
+        await _answer(super()._ensure_connected(timeout), timeout)
+
+
+async def _handshake(address: str, timeout: float, security: distributed.Security) -> None:
+    connecting = distributed.connect(address, timeout, **security.get_connection_args("client"))
+    await (await _answer(connecting, timeout)).close()
+
+
+async def _answer(request: Any, timeout: float) -> Any:
+    with suppress(TimeoutError):
+        return await asyncio.wait_for(request, timeout + _GRACE)
+    raise OSError("it did not answer")
+
+
+class JobStatus(NamedTuple):
+    #: The names of the job's task groups, and its task counts. All are empty or 0 if unknown.
+    groups: list[str]
+    tasks: int
+    done: int
+    workers: list[str]
+    #: Whether work can go on. A worker that is short of memory pauses.
+    usable: bool
+    paused: list[str]
+
+
+def job_status(client: distributed.Client, keys: Sequence[Any]) -> JobStatus:
+    """How far the tasks behind `keys` are. The client's public methods tell only of the workers."""
+    if status := client.run_on_scheduler(_status_on_scheduler, keys):
+        return status
+    workers, processing = client.scheduler_info(n_workers=-1)["workers"], client.processing()
+    paused = [address for address, worker in workers.items() if worker["status"] == "paused"]
+    running = [address for address, worker in workers.items() if worker["status"] == "running"]
+    usable = any(processing.get(address) or not paused for address in running)
+    return JobStatus([], 0, 0, list(workers), usable, paused)
+
+
+def _status_on_scheduler(keys: Sequence[Any], dask_scheduler: Any) -> JobStatus | None:
+    """It counts by task group, so a large graph costs no more than a small one."""
+    with suppress(AttributeError, LookupError, TypeError):
+        groups = set()
+        waiting = {dask_scheduler.tasks[key].group for key in keys if key in dask_scheduler.tasks}
+        while waiting:
+            groups.add(group := waiting.pop())
+            waiting |= set(group.dependencies) - groups
+        tasks = sum(sum(group.states.values()) for group in groups)
+        left = sum(group.states[state] for group in groups for state in _UNFINISHED)
+        workers = dask_scheduler.workers
+        paused = [address for address, worker in workers.items() if worker.status.name == "paused"]
+        running = [worker for worker in workers.values() if worker.status.name == "running"]
+        # A paused worker finishes the task that it has begun. Its other tasks are not given away.
+        usable = any(worker.processing or not paused for worker in running)
+        usable |= any(workers[address].executing for address in paused)
+        names = [group.name for group in groups]
+        return JobStatus(names, tasks, tasks - left, list(workers), usable, paused)
+    return None
+
+
+def workers_killed(error: distributed.KilledWorker) -> str:
+    """How many workers died of one task, for a message."""
+    return str(error.allowed_failures + 1) if hasattr(error, "allowed_failures") else "Several"
+
+
+def is_from_shuffle(error: BaseException) -> bool:
+    """Whether the peer-to-peer shuffle raised it. If this misses one, Dask's own error is shown."""
+    return "P2P" in str(error)
+
+
+def stop_workers(cluster: Any, timeout: float) -> None:
+    """Stop a local cluster's workers without waiting for their tasks.
+
+    If that fails, closing the cluster stops them, more slowly.
+    """
+
+    async def stop(nanny: Any) -> None:
+        process = nanny.process
+        with suppress(TimeoutError):  # it has been killed, and a busy machine is slow to end it
+            await nanny.close(timeout=0.25)
+        if process is not None:
+            await asyncio.wait_for(process.stopped.wait(), timeout)
+
+    async def stop_all() -> None:
+        await asyncio.gather(*map(stop, cluster.workers.values()), return_exceptions=True)
+
+    with suppress(AttributeError):
+        cluster.sync(stop_all)
+
+
+def stop_http_server(server: Any) -> bool:
+    """Close a scheduler's or worker's HTTP port, and tell whether it was found."""
+    with suppress(AttributeError, KeyError):
+        server.services.pop("dashboard").stop()
+        return True
+    found = [value for value in vars(server).values() if isinstance(value, HTTPServer)]
+    for http_server in found:
+        http_server.stop()
+    return bool(found)
