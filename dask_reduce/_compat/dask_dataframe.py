@@ -102,7 +102,9 @@ def _store(make_partd: Any, make_store: Callable[[], Any]) -> Any:
 
 def with_unknown_categories(meta: pd.DataFrame, labels: Sequence[Any]) -> pd.DataFrame:
     """`meta`, marked to say that those of the columns that are categorical vary by partition."""
-    labels = [label for label, dtype in meta[labels].dtypes.items() if dtype.name == "category"]
+    categorical = {label for label, dtype in meta.dtypes.items() if dtype.name == "category"}
+    if not (labels := [label for label in labels if label in categorical]):
+        return meta
     with suppress(AttributeError, TypeError):
         return dd.utils.clear_known_categories(meta, labels, index=False)
     meta = meta.copy()

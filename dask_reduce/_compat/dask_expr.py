@@ -53,7 +53,7 @@ def inputs_of(frame: dd.DataFrame, layer_type: type[_T]) -> tuple[list[_T], list
 
 def _paths(read: Any) -> list[str]:
     given = [read.path] if isinstance(read.path, (str, os.PathLike)) else read.path
-    return list(map(os.fspath, given))
+    return [os.fspath(path) for path in given]
 
 
 def _held_by(frame: dd.DataFrame) -> Iterator[Any]:

@@ -72,7 +72,7 @@ def _extreme(which: str) -> Any:
     @intrinsic
     def extreme(context: Any, number: Any, other: Any) -> Any:
         flags: tuple[str, ...] = ()
-        if isinstance(number, numba.types.Integer):
+        if hasattr(number, "signed"):
             name = f"llvm.{'s' if number.signed else 'u'}{which}.i{number.bitwidth}"
         else:
             name, flags = f"llvm.{which}num.f{number.bitwidth}", ("nnan", "nsz")

@@ -1,6 +1,7 @@
 """Kernels work whatever state their disk cache is in."""
 
 import importlib
+import runpy
 import shutil
 import sys
 from contextlib import ExitStack
@@ -8,6 +9,7 @@ from contextlib import ExitStack
 import numba
 import numpy as np
 import pytest
+from numba.core import caching
 from processes import SECONDS, running
 
 import dask_reduce
@@ -58,6 +60,31 @@ def test_two_that_find_the_cache_empty_keep_their_code_apart(cache):
     compiled = kernel()(last)
     assert compiled(np.array([2.5])) == 2.5
     assert compiled.stats.cache_hits.total() == 1
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (caching.Cache, "_index_key"),
+        (caching.FunctionCache, "_impl_class"),
+        (caching.IndexDataCacheFile, "_data_name"),
+        (caching, "IndexDataCacheFile"),
+    ],
+)
+def test_no_cache_is_used_once_a_private_name_is_gone(cache, monkeypatch, owner, name):
+    monkeypatch.delattr(owner, name)
+    imported_now = runpy.run_path(numba_cache.__file__)
+    monkeypatch.setattr("dask_reduce.core.jit.cache_on_disk", imported_now["cache_on_disk"])
+    compiled = kernel()(last)
+    assert compiled(np.arange(3)) == 2
+    assert compiled.stats.cache_path is None
+    assert not any(cache.rglob("*.nb?"))
+
+
+def test_a_private_method_with_other_parameters_is_a_cache_miss(cache, monkeypatch):
+    monkeypatch.setattr(caching.Cache, "_index_key", lambda self: None)
+    assert kernel()(last)(np.arange(3)) == 2
+    assert not any(cache.rglob("*.nb?"))
 
 
 SOURCES = {
