@@ -27,7 +27,7 @@ import dask_reduce as dr
 from dask_reduce.core.grouping import By
 from dask_reduce.engine import checkpoint_store
 from dask_reduce.engine.checkpoint import checkpoint
-from dask_reduce.engine.checkpoint_store import NotEncodableError, decode, encode
+from dask_reduce.engine.encoding import NotEncodableError, decode, encode
 from dask_reduce.engine.scan import summarize
 from dask_reduce.io.csv.reader import CsvPart
 from dask_reduce.io.parquet import ParquetPart
@@ -456,6 +456,13 @@ def test_values_come_back_exactly(value, array):
 def test_what_bytes_cannot_stand_for_is_refused(value):
     with pytest.raises(NotEncodableError):
         encode(value)
+
+
+def test_a_filter_is_judged_by_the_functions_that_it_calls():
+    ordinary = (pc.field("random_id") > 0) | (pc.field("text") == "print(x)")
+    assert encode(ordinary & pc.field("n").isin([1])) != encode(ordinary & pc.field("n").isin([2]))
+    with pytest.raises(NotEncodableError):
+        encode(ordinary & (pc.Expression._call("random", [], pc.RandomOptions()) < 0.5))
 
 
 @pytest.mark.parametrize(
