@@ -1,1 +1,1 @@
-"""The main job as one HTML page."""
+"""The `report.html` of `dask-reduce run`. Start at `page.py`; each section has a template."""

@@ -1,6 +1,7 @@
-"""The report's tables that need only the fitted reducer.
+"""The numbers for the report's tables and charts, computed without reading any data.
 
-The geometry of the report's pictures. Places are in percent, from the left and from the top.
+Most functions give the values for one template, or None if that section has nothing to show.
+Positions in a chart are in percent, from its left and from its top.
 """
 
 import math
@@ -38,7 +39,7 @@ _REASONS = {
 
 
 def share(part: float) -> str:
-    """A percentage that is 0 or 100 only if it is so exactly."""
+    """Format a share as a percentage, never rounding it to 0% or 100%."""
     if 0 < part < 0.001 or 0.999 < part < 1:
         return "<0.1%" if part < 0.5 else ">99.9%"
     return f"{part:.1%}"
@@ -70,6 +71,8 @@ def sizes(reducer: Reducer, lake: Dataset, written: Written) -> list[tuple[str, 
 
 
 def comparison(quality: Quality | None) -> dict[str, Any] | None:
+    """Each limit on the loss, and the other measures of the model before and after reduction."""
+
     def shown(value: float) -> str:
         return f"{value:,.0f}" if abs(value) >= 1000 or value % 1 == 0 else f"{value:.4g}"
 
@@ -80,11 +83,12 @@ def comparison(quality: Quality | None) -> dict[str, Any] | None:
 
 
 def best_first(fates: pd.DataFrame) -> pd.DataFrame:
+    """Sort the table of `Reducer.fates_` by falling score."""
     return fates.sort_values("score", ascending=False, kind="stable")
 
 
 def columns(reducer: Reducer) -> dict[str, Any]:
-    """The columns that stay, and the others by their reason."""
+    """The columns that are kept, and the removed ones grouped by the reason for removal."""
     fates = best_first(reducer.fates_).fillna({"substitute": "", "detail": ""})
     quality, stays = reducer.quality_, fates["action"].isin(["kept", "binned"])
     gone = sorted(fates[~stays].groupby("reason"), key=lambda group: -len(group[1]))
@@ -97,7 +101,7 @@ def columns(reducer: Reducer) -> dict[str, Any]:
 
 
 def components(pca: PCA | None) -> dict[str, Any] | None:
-    """The first components' loadings, for the columns that weigh most."""
+    """The first components' loadings, for the columns with the largest absolute loadings."""
     if pca is None:
         return None
     loadings = pca.loadings_.iloc[:, :_MOST_COMPONENTS]
@@ -110,7 +114,7 @@ def components(pca: PCA | None) -> dict[str, Any] | None:
 
 
 def strata(reducer: Reducer, lake: Dataset) -> dict[str, Any] | None:
-    """Each stratum's exact rows before and after, from the fit's census."""
+    """Each stratum's number of rows before and after sampling, as counted during the fit."""
     assert reducer.strata_.census is not None
     census = reducer.strata_.census.strata
     if not census.keys and reducer.n_rows_ is None:
@@ -139,12 +143,15 @@ def strata(reducer: Reducer, lake: Dataset) -> dict[str, Any] | None:
 
 
 _MOST_DRAWN = 48
-_MOST_CUTS = 64  # more would be a smear
+_MOST_CUTS = 64  # more lines than this would merge into a solid block
 _STEPS = {"rows": "Fewer rows", "columns": "Fewer columns", "values": "Fewer values"}
 
 
-def _places(values: Any, low: float, high: float) -> np.ndarray:
-    """In halves, since the distance between two floats can overflow."""
+def _positions(values: Any, low: float, high: float) -> np.ndarray:
+    """Map values to percent of the way from `low` to `high`, or to 50 if those are equal.
+
+    All values are halved first, since the difference of two large floats can overflow.
+    """
     span = high / 2 - low / 2
     with np.errstate(over="ignore"):
         shares = (np.asarray(values, float) / 2 - low / 2) / (span or 1) + 0.5 * (not span)
@@ -152,56 +159,59 @@ def _places(values: Any, low: float, high: float) -> np.ndarray:
 
 
 def gauge(quality: Quality | None) -> dict[str, float] | None:
-    """The loss and its interval on a line, beside zero and the allowed loss."""
+    """The positions on one axis of zero, the allowed loss, and the loss with its interval."""
     if quality is None or quality.why or not np.isfinite([quality.loss, *quality.interval]).all():
         return None
     values = [0, quality.max_loss, quality.loss, *quality.interval]
     margin = np.ptp(values) * 0.12
-    places = _places(values, min(values) - margin, max(values) + margin).tolist()
-    return dict(zip(("zero", "allowed", "loss", "low", "high"), places, strict=True))
+    positions = _positions(values, min(values) - margin, max(values) + margin).tolist()
+    return dict(zip(("zero", "allowed", "loss", "low", "high"), positions, strict=True))
 
 
 def losses(quality: Quality | None) -> dict[str, Any] | None:
-    """Each step's loss as a bar that starts where the last one ended, and the learning curve."""
+    """A waterfall chart of the loss from each step of the reduction, and the learning curve."""
     if quality is None or not (quality.step_losses or quality.curve):
         return None
     steps = quality.steps.dropna()
     totals = np.r_[0, steps["total"]]
     low, high = totals.min(), max(totals.max(), quality.max_loss) * 1.02
-    places = _places(totals, low, high).tolist()
+    positions = _positions(totals, low, high).tolist()
     bars = [
         (_STEPS.get(step, step), loss, total, min(start, end), max(round(abs(end - start), 1), 0.6))
         for (step, loss, total), start, end in zip(
-            steps.itertuples(), places, places[1:], strict=False
+            steps.itertuples(), positions, positions[1:], strict=False
         )
     ]
-    allowed = float(_places(quality.max_loss, low, high))
+    allowed = float(_positions(quality.max_loss, low, high))
     return {"steps": bars, "allowed": allowed, "curve": _curve(quality)}
 
 
 def _curve(quality: Quality) -> list[tuple[float, float, int, float]]:
+    """The learning curve's points as (x, y, rows, score), with rows on a logarithmic axis."""
     points = [(rows, score) for rows, score in quality.curve if math.isfinite(score)]
     if len(points) < 2:
         return []
     rows, scores = zip(*points, strict=True)
-    across = _places(np.log(rows), math.log(rows[0]), math.log(rows[-1]))
-    # At least the allowed loss is in view, so that noise does not look like a slope.
+    across = _positions(np.log(rows), math.log(rows[0]), math.log(rows[-1]))
+    # The y axis spans at least the allowed loss, so that noise does not look like a slope.
     allowed = quality.max_loss * (max(scores) if quality.relative else 1)
-    down = _places(scores, max(scores), min(*scores, max(scores) - allowed))
+    down = _positions(scores, max(scores), min(*scores, max(scores) - allowed))
     return list(zip(across.tolist(), down.tolist(), rows, scores, strict=True))
 
 
 @dataclass(frozen=True)
-class Histogram:
-    #: SVG paths.
+class SvgHistogram:
+    """One column's histogram, ready to draw."""
+
+    #: The SVG paths of the bars, and of the vertical lines at the cuts.
     bars: str
     cuts: str
-    #: The labels of the two ends.
+    #: The labels of the two ends of the x axis.
     ends: tuple[str, ...]
 
 
 def distributions(reducer: Reducer) -> dict[str, Any] | None:
-    """The best features: binned ones first, since their cuts are to be checked."""
+    """A card for each of the best features. Binned ones come first, so their cuts get checked."""
     fates, bins = best_first(reducer.fates_), reducer.bins_
     fates = fates[fates.index.isin(list(reducer.portraits_))]
     fates = fates.sort_values("action", key=lambda action: action != "binned", kind="stable")
@@ -213,17 +223,18 @@ def distributions(reducer: Reducer) -> dict[str, Any] | None:
     return {"cards": cards, "total": len(fates)} if cards else None
 
 
-def _histogram(portrait: Portrait, cuts: np.ndarray) -> Histogram:
+def _histogram(portrait: Portrait, cuts: np.ndarray) -> SvgHistogram:
     heights = np.array(portrait.bars) / (max(portrait.bars) or 1)
     tops = np.where(heights > 0, np.minimum(100 - 94 * heights, 98), 100)
     rights = np.linspace(0, 100, len(tops) + 1)[1:]
     outline = "".join(f"V{top:.0f}H{right:.3g}" for top, right in zip(tops, rights, strict=True))
-    places = _places(cuts[:: math.ceil(len(cuts) / _MOST_CUTS) or 1], *portrait.span)
-    lines = "".join(f"M{place:g} 0V110" for place in places if 0 <= place <= 100)
-    return Histogram(f"M0 100{outline}V100Z", lines, _end_labels(portrait))
+    positions = _positions(cuts[:: math.ceil(len(cuts) / _MOST_CUTS) or 1], *portrait.span)
+    lines = "".join(f"M{place:g} 0V110" for place in positions if 0 <= place <= 100)
+    return SvgHistogram(f"M0 100{outline}V100Z", lines, _end_labels(portrait))
 
 
 def _end_labels(portrait: Portrait) -> tuple[str, ...]:
+    """Label the ends of a histogram's x axis, with enough digits to tell them apart."""
     if portrait.time is not None:
         ends = times.as_numpy(np.array(portrait.span), portrait.time)
         if ends.dtype.kind == "m":

@@ -1,8 +1,8 @@
-"""`report.html`.
+"""Renders `report.html`, one Jinja template for each section.
 
-What a bounded sample of the output shows: dependencies, and a small tree.
-
-Rows, columns, left sides and depth are all capped, which bounds the work on any data.
+Most sections take their numbers from `figures.py`. Two are computed here, from a sample of the
+written output: functional dependencies, and a small decision tree. The sample's rows and columns,
+the dependencies' left sides and the tree's depth are all capped, which bounds the work.
 """
 
 import functools
@@ -40,25 +40,28 @@ from dask_reduce.summaries.bin_totals import ByBins
 from dask_reduce.tree.c45 import C45Classifier
 
 _ROWS, _COLUMNS = 10_000, 20
-_MOST_READ = 30_000_000  # values
+_MOST_READ = 30_000_000  # values; of a larger output, only every n-th partition is read
 _MAX_LHS, _MOST_LISTED = 2, 10
-_LEAST_REPEATED = 0.25  # the share of the rows; a near-key determines everything by chance
+#: A dependency is listed only if it explains repeated values in this share of the rows. A left side
+#: that is nearly unique determines other columns by chance.
+_LEAST_REPEATED = 0.25
 _DEPTH, _MOST_LINES = 3, 24
 _MOST_BRANCHES = _MOST_CLASSES = 8
-_LEAST_LEAF = 0.03
+_LEAST_LEAF = 0.03  # as a share of the sample's rows
 
 
 @dataclass(frozen=True)
-class Glimpse:
-    """Some rows of the output's best features, with any target and weights."""
+class OutputSample:
+    """A random sample of the output's rows: its best features, and any target and weights."""
 
     table: pa.Table
     features: list[str]
     target: str | None
     weight: str | None
-    #: The output's rows and features, and the share of its rows that the sample was drawn from.
+    #: The numbers of rows and of features in the whole output.
     rows: int
     width: int
+    #: The share of the output's rows that the sample was drawn from.
     reach: float
 
     @classmethod
@@ -84,41 +87,45 @@ class Glimpse:
         return one_chunk(self.table.column(name))
 
 
-def dependencies(glimpse: Glimpse) -> dict[str, Any] | None:
-    """Those that explain the most repeated values."""
-    names = [*glimpse.features, *filter(None, [glimpse.target])]
-    if len(names) < 2 or not glimpse.table.num_rows:
+def dependencies(sample: OutputSample) -> dict[str, Any] | None:
+    """The sample's functional dependencies that explain the most repeated values."""
+    names = [*sample.features, *filter(None, [sample.target])]
+    if len(names) < 2 or not sample.table.num_rows:
         return None
     with local_callbacks():  # or each of these small graphs would get a progress bar
-        found = discover_dependencies(glimpse.table, names, max_lhs=_MAX_LHS)
+        found = discover_dependencies(sample.table, names, max_lhs=_MAX_LHS)
         ranked = found.ranked() if len(found) else found
     by_left: dict[tuple[str, ...], tuple[list[str], float]] = {}
     for each in ranked:
-        repeated = (each.redundancy or 0) / glimpse.table.num_rows
+        repeated = (each.redundancy or 0) / sample.table.num_rows
         if each.lhs and repeated >= _LEAST_REPEATED:
             by_left.setdefault(each.lhs, ([], repeated))[0].append(each.rhs)
     rows = [(lhs, *found) for lhs, found in by_left.items()]
-    return {"glimpse": glimpse, "rows": rows[:_MOST_LISTED], "total": len(rows)}
+    return {"sample": sample, "rows": rows[:_MOST_LISTED], "total": len(rows)}
 
 
-def tree(reducer: Reducer, glimpse: Glimpse) -> dict[str, Any] | None:
-    """A tree of balanced classes, so that a rare one shows. Its shares are of the real mix."""
-    if glimpse.target is None or not glimpse.features:
+def tree(reducer: Reducer, sample: OutputSample) -> dict[str, Any] | None:
+    """A shallow C4.5 tree that predicts the target, as a line for each node.
+
+    The tree is fitted with all classes weighted equally, so that a rare class can get a leaf. The
+    shares that are shown undo that weighting.
+    """
+    if sample.target is None or not sample.features:
         return None
-    names = [name for name in glimpse.features if _has_few_branches(glimpse.column(name))]
-    codes, classes = _classes(reducer, glimpse.column(glimpse.target))
+    names = [name for name in sample.features if _has_few_branches(sample.column(name))]
+    codes, classes = _classes(reducer, sample.column(sample.target))
     weights = np.ones(len(codes))
-    if glimpse.weight is not None:
-        weights = glimpse.column(glimpse.weight).cast(pa.float64(), safe=False).to_numpy(False)
+    if sample.weight is not None:
+        weights = sample.column(sample.weight).cast(pa.float64(), safe=False).to_numpy(False)
         weights = np.where(np.isfinite(weights) & (weights > 0), weights, 0)
     totals = np.bincount(codes, weights, len(classes))
     if not names or np.count_nonzero(totals) < 2:
-        return {"glimpse": glimpse, "lines": []}
+        return {"sample": sample, "lines": []}
     scale = totals * np.count_nonzero(totals) / len(codes)
     model = C45Classifier(min_cases=max(2, _LEAST_LEAF * len(codes)), max_depth=_DEPTH, max_rules=0)
     kept = weights > 0
     with local_callbacks():
-        table = glimpse.table.select(names).filter(kept)
+        table = sample.table.select(names).filter(kept)
         model.fit(table, codes[kept], weights[kept] / scale[codes[kept]])
     view, present = model.view(), model.classes_
     counts, depths = view.tree.counts * scale[present], view.tree.walk()[1]
@@ -131,7 +138,7 @@ def tree(reducer: Reducer, glimpse: Glimpse) -> dict[str, Any] | None:
             test = view.condition(node, True) if node else ""
             label = classes[present[shown]]
             lines.append((depths[node], test, rows / counts[0].sum(), label, shares[shown]))
-    return {"glimpse": glimpse, "lines": lines if len(lines) > 1 else []}
+    return {"sample": sample, "lines": lines if len(lines) > 1 else []}
 
 
 def _has_few_branches(column: pa.Array) -> bool:
@@ -141,7 +148,11 @@ def _has_few_branches(column: pa.Array) -> bool:
 
 
 def _classes(reducer: Reducer, target: pa.Array) -> tuple[np.ndarray, list[str]]:
-    """A measurement is split at its median. Classes go by falling count, the rare ones pooled."""
+    """Each row's class code for the tree, and the names of the classes.
+
+    A continuous target is split at its median. Otherwise the classes are numbered by falling count,
+    and the rarest are pooled into one.
+    """
     if isinstance(reducer.strata_.by, ByBins) or not Target.of_column("", target).has_classes:
         values = on_axis(target)[0]
         middle = int(np.argpartition(values, len(values) // 2)[len(values) // 2])
@@ -170,12 +181,12 @@ _PACKAGES = (
 
 
 def reporter(reducer: Reducer, lake: Dataset) -> Reporter:
-    """What makes the page, once `reducer` is fitted to `lake` and its output is written."""
+    """The callback that renders the page, for `run_job` to call once the output is written."""
     return functools.partial(_page, reducer, lake)
 
 
 def _page(reducer: Reducer, lake: Dataset, output: Dataset, written: Written) -> str:
-    glimpse = functools.cache(lambda: Glimpse.of(reducer, output))
+    sample = functools.cache(lambda: OutputSample.of(reducer, output))
     sections: dict[str, Callable[[], Any]] = {
         "sizes": lambda: figures.sizes(reducer, lake, written),
         "loss": lambda: figures.losses(reducer.quality_),
@@ -184,8 +195,8 @@ def _page(reducer: Reducer, lake: Dataset, output: Dataset, written: Written) ->
         "distributions": lambda: figures.distributions(reducer),
         "components": lambda: figures.components(reducer.pca_),
         "strata": lambda: figures.strata(reducer, lake),
-        "dependencies": lambda: dependencies(glimpse()),
-        "tree": lambda: tree(reducer, glimpse()),
+        "dependencies": lambda: dependencies(sample()),
+        "tree": lambda: tree(reducer, sample()),
         "repairs": lambda: lake.origin.repairs,
         "provenance": lambda: {"fingerprint": lake.fingerprint, "versions": _versions()},
     }
@@ -195,7 +206,7 @@ def _page(reducer: Reducer, lake: Dataset, output: Dataset, written: Written) ->
         try:
             if found := gather():
                 parts.append(template(f"{name}.html").render(reducer=reducer, it=found))
-        except Exception as error:  # the data is written, and worth more than a part of its report
+        except Exception as error:  # a failed section must not cost the user the reduced data
             logging.getLogger(__name__).warning(
                 "The report lacks its %s: %r", name, first_line(error)
             )
@@ -226,7 +237,7 @@ def _templates() -> jinja2.Environment:
 
 
 def _visible(value: Any) -> Any:
-    """Users' text with its control characters spelled out: some would reorder the page's text."""
+    """Escape control characters in users' text, since bidirectional ones reorder the page."""
     plain = isinstance(value, str) and not hasattr(value, "__html__")
     return repr(value)[1:-1] if plain and not value.isprintable() else value
 
