@@ -1,1 +1,1 @@
-"""The command line: parse, call the library, print."""
+"""The command line. `main.py` is the entry point, and `commands/` has a module for each command."""

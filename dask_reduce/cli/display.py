@@ -1,26 +1,26 @@
-"""What all commands print with. Results go to standard output, and progress to standard error."""
+"""Tables, JSON, SQL and progress bars, for all commands.
+
+Results go to standard output, and progress to standard error. `--help` imports this module, so
+rich, pandas and Dask are imported only by the functions that use them.
+"""
 
 import dataclasses
 import json
 import logging
 import math
-from collections.abc import Iterable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import pandas as pd
-from rich import box, filesize
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
-from rich.table import Column, Table
-from rich.text import Text
+import dask_reduce as dr
+from dask_reduce.terminal import printable, printable_lines
 
-from dask_reduce.cluster.watchdog import OnProgress
-from dask_reduce.engine.dataset import Dataset
-from dask_reduce.engine.write import Written
-from dask_reduce.terminal import printable
+if TYPE_CHECKING:
+    from dask_reduce.engine.write import Written
 
 _LONGEST_VALUE = 24
+#: A progress bar's title, by the first of these task labels that its graph contains.
 _STAGES = {
     "summarize": "Reading",
     "survey": "Surveying the columns",
@@ -37,10 +37,16 @@ _STAGES = {
 
 @contextmanager
 def progress() -> Iterator[None]:
-    """A bar for each graph, and a line for each step of a search.
+    """Show a bar for each Dask graph that runs, and a line for each step of the reducer's search.
 
-    A log file gets the finished bars once, and none after an error.
+    If standard error is not a terminal, the bars are printed once, when the block succeeds.
     """
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+    from rich.text import Text
+
+    from dask_reduce.cluster.watchdog import OnProgress
+
     console = Console(stderr=True)
     columns = TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn()
     bars = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
@@ -49,21 +55,24 @@ def progress() -> Iterator[None]:
         stage = next((_STAGES[s] for s in _STAGES if s in labels), "Working")
         bars.add_task(stage, total=total, visible="trial" not in labels)
 
+    def show(message: str) -> None:
+        console.print(Text(printable(message)), soft_wrap=True)
+
     counting = OnProgress(start, lambda: bars.advance(bars.task_ids[-1]))
-    with bars, counting, _lines_of("dask_reduce.search", console):
+    with bars, counting, _forwarding_log("dask_reduce.search", show):
         yield
     console.print(bars.get_renderable())
 
 
 @contextmanager
-def _lines_of(name: str, console: Console) -> Iterator[None]:
-    """Show a logger's messages above the bars."""
+def _forwarding_log(name: str, show: Callable[[str], None]) -> Iterator[None]:
+    """Pass each message of the logger `name`, from level INFO up, to `show`."""
 
-    class Lines(logging.Handler):
+    class Forwarder(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
-            console.print(Text(printable(record.getMessage())), soft_wrap=True)
+            show(record.getMessage())
 
-    logger, handler = logging.getLogger(name), Lines()
+    logger, handler = logging.getLogger(name), Forwarder()
     level = logger.level
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
@@ -77,6 +86,12 @@ def _lines_of(name: str, console: Console) -> Iterator[None]:
 def print_table(
     header: Sequence[str], rows: Iterable[Sequence[str]], numbers: Sequence[int]
 ) -> None:
+    """Print a table. `numbers` gives the positions of the columns to align right."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
     columns = [
         Column(Text(printable(name)), justify="right" if i in numbers else "left", overflow="fold")
         for i, name in enumerate(header)
@@ -91,11 +106,15 @@ def print_table(
 
 
 def print_rest(rows: int, shown: int, where: str = "which --json lists") -> None:
+    """Say how many rows a shortened table left out, if any."""
     if rows > shown:
         print(f"and {rows - shown:,} more, {where}")
 
 
-def print_sizes(lake: Dataset, written: Written, output: str) -> None:
+def print_sizes(lake: "dr.Dataset", written: "Written", output: str) -> None:
+    """Print the rows, columns and bytes of the input beside those of the output."""
+    from rich import filesize
+
     rows = [
         ("Rows", f"{lake.num_rows:,}", f"{written.rows:,}"),
         ("Columns", f"{len(lake.schema):,}", f"{written.columns:,}"),
@@ -105,13 +124,25 @@ def print_sizes(lake: Dataset, written: Written, output: str) -> None:
     print(f"\nWrote {printable(output)}")
 
 
-def sizes(lake: Dataset, written: Written, output: str) -> dict[str, Any]:
+def sizes(lake: "dr.Dataset", written: "Written", output: str) -> dict[str, Any]:
     """What `print_sizes` prints, for JSON."""
     before = {"rows": lake.num_rows, "columns": len(lake.schema), "bytes": lake.origin.stored_bytes}
     return {"output": output, "before": before, "after": dataclasses.asdict(written)}
 
 
+def format_number(value: Any, spec: str) -> str:
+    """`format(value, spec)`, or an empty cell for a missing value."""
+    return "" if is_missing(value) else format(value, spec)
+
+
+def is_missing(value: Any) -> bool:
+    import pandas as pd
+
+    return pd.isna(value)
+
+
 def brief(value: Any) -> str:
+    """A value short enough for a table's cell. A tilde marks text that was cut."""
     if isinstance(value, float):
         if math.isnan(value):
             return ""
@@ -121,16 +152,26 @@ def brief(value: Any) -> str:
 
 
 def print_json(value: Any) -> None:
-    """Strict JSON, with null for what is missing or infinite, and an object for a frame's row."""
-    print(json.dumps(_plain(value), indent=1, default=str))
+    """Print strict JSON. Missing and infinite values become null, and a frame's rows objects."""
+    import pandas as pd
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, pd.DataFrame):
+            return plain(value.reset_index().to_dict("records"))
+        if isinstance(value, dict):
+            return {key: plain(item) for key, item in value.items()}
+        if isinstance(value, (list, tuple)):
+            return [*map(plain, value)]
+        if isinstance(value, float) and not math.isfinite(value):
+            return None
+        return None if value is pd.NA or value is pd.NaT else value
+
+    print(json.dumps(plain(value), indent=1, default=str))
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, pd.DataFrame):
-        return _plain(value.reset_index().to_dict("records"))
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        return [*map(_plain, value)]
-    missing = value is pd.NA or value is pd.NaT
-    return None if missing or (isinstance(value, float) and not math.isfinite(value)) else value
+def print_sql(text: str) -> None:
+    """Print SQL. Control characters are escaped only on a terminal, as that changes a name."""
+    shown = printable_lines(text) if sys.stdout.isatty() else text
+    print(shown)
+    if shown != text:
+        print("Unprintable characters are escaped here. Redirect to a file.", file=sys.stderr)

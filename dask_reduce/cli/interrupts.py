@@ -21,15 +21,15 @@ from typing import Any, NoReturn
 
 from dask_reduce.io.temporary import remove_temporary_folders
 
-_STOPS = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+_STOP_SIGNALS = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 _RETRY_SECONDS = 0.02
 
 
 @contextmanager
 def stopping_on_signals() -> Iterator[None]:
-    """In this context, a signal unwinds the main thread and then ends the process."""
+    """In this context, a signal runs the main thread's cleanup code and then ends the process."""
     with ExitStack() as stack:
-        for number in _STOPS:
+        for number in _STOP_SIGNALS:
             # Ctrl-C has Python's own handler, and a signal that `nohup` ignores stays ignored.
             if signal.getsignal(number) == signal.SIG_DFL:
                 signal.signal(number, lambda number, frame: sys.exit(128 + number))
@@ -49,16 +49,18 @@ def _exit_status(error: BaseException | None) -> int | None:
     while error is not None:
         if isinstance(error, KeyboardInterrupt):
             return 128 + signal.SIGINT
-        if isinstance(error, SystemExit) and error.code in [128 + number for number in _STOPS]:
+        if isinstance(error, SystemExit) and error.code in [
+            128 + number for number in _STOP_SIGNALS
+        ]:
             return int(error.code)
         error = error.__context__
     return None
 
 
 def _exit_now(status: int) -> NoReturn:
-    """An ordinary exit would wait for the tasks that threads have begun."""
+    """Clean up and end the process. `sys.exit` would wait for the tasks running on threads."""
     try:
-        for number in _STOPS:
+        for number in _STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
         remove_temporary_folders()
         sys.stdout.flush()
@@ -95,15 +97,17 @@ class _Redelivery:
             os.close(self._writer)
 
     def _watch(self) -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)
+        """Read signal numbers from the wakeup pipe, and send SIGURG until the main thread wakes."""
+        signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
         while numbers := os.read(self._reader, 64):
-            self._awake = set(numbers).isdisjoint(_STOPS)
+            self._awake = set(numbers).isdisjoint(_STOP_SIGNALS)
             while not (self._awake or self._finished):
                 time.sleep(_RETRY_SECONDS)
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGURG)
         os.close(self._reader)
 
     def _on_unraisable(self, unraisable: Any) -> None:
+        """Keep an interrupt that was raised where Python ignores exceptions, for `_on_waking`."""
         if _exit_status(unraisable.exc_value):
             self._dropped = unraisable.exc_value
             os.write(self._writer, bytes([signal.SIGINT]))
@@ -111,7 +115,11 @@ class _Redelivery:
             self._report(unraisable)
 
     def _on_waking(self, number: int, frame: FrameType | None) -> None:
-        """Python runs the handlers of all pending signals together, the lowest number first."""
+        """Handle SIGURG: note that the main thread is awake, and raise any dropped interrupt.
+
+        Python runs the handlers of all pending signals together, the lowest number first. The
+        handler of the stopping signal has therefore run before this one.
+        """
         while frame is not None:
             if frame.f_code is self._on_unraisable.__code__:
                 return  # an exception in that hook would be dropped for good

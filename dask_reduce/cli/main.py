@@ -1,11 +1,14 @@
-"""The `dask-reduce` command."""
+"""The entry point of `dask-reduce`: registers the commands, and runs the one that was named."""
 
+import atexit
+import gc
 import io
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import typer
 
-from dask_reduce.cli.collector import sparing_modules
 from dask_reduce.cli.commands import (
     apply,
     bin,
@@ -18,10 +21,10 @@ from dask_reduce.cli.commands import (
     tree,
     verify,
 )
-from dask_reduce.cli.execution import with_execution_options
 from dask_reduce.cli.interrupts import stopping_on_signals
-from dask_reduce.cli.text import printable
+from dask_reduce.cli.options import with_execution_options
 from dask_reduce.errors import ReduceError
+from dask_reduce.terminal import printable
 
 app = typer.Typer(
     help="Shrink datasets larger than memory: fewer columns, fewer values, fewer rows.",
@@ -47,10 +50,36 @@ for command in (
 
 
 def main() -> None:
+    """Run the command in `sys.argv`. A `ReduceError` becomes one line, and exit status 1."""
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit the locale
+        sys.stdout.reconfigure(errors="backslashreplace")  # for text that the locale lacks
     try:
-        with stopping_on_signals(), sparing_modules():
+        with stopping_on_signals(), freezing_imports():
             app(prog_name="dask-reduce")
     except ReduceError as error:
         sys.exit(f"Error: {printable(str(error))}")
+
+
+@contextmanager
+def freezing_imports() -> Iterator[None]:
+    """Save the time that the garbage collector would spend scanning imported libraries.
+
+    After any collection that follows a new import, `gc.freeze` hides the surviving objects from
+    later collections. Reference cycles made after the last import are collected as usual. At exit
+    all objects are frozen, so that the interpreter's last collections are quick.
+    """
+    modules = len(sys.modules)
+
+    def freeze_after_import(phase: str, details: dict[str, int]) -> None:
+        nonlocal modules
+        if phase == "stop" and len(sys.modules) > modules:
+            modules = len(sys.modules)
+            gc.freeze()
+
+    gc.callbacks.append(freeze_after_import)
+    try:
+        yield
+    finally:
+        gc.callbacks.remove(freeze_after_import)
+        gc.unfreeze()
+        atexit.register(gc.freeze)

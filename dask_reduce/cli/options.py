@@ -1,9 +1,16 @@
-"""The arguments that several commands share."""
+"""The options that several commands share, and the parsing of their values.
 
+`with_execution_options` gives every command the options for clusters and checkpoints.
+"""
+
+import functools
 import inspect
 import json
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from itertools import chain
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -14,7 +21,7 @@ from dask_reduce.errors import ParameterError
 
 #: The exit status when the work was done, but a check that was asked for failed.
 CHECK_FAILED = 3
-#: The binners that need no argument.
+#: The class of each binner that needs no argument, by its name on the command line.
 BINNERS = {
     "equal-width": "EqualWidthBinner",
     "quantile": "QuantileBinner",
@@ -93,6 +100,7 @@ def binner_named(option: str, method: str, bins: Any = None, given: list[str] | 
 
 
 def optional_binner(option: str, method: str | None, bins: Any, given: list[str] | None) -> Any:
+    """Like `binner_named`, but None if the user named no method."""
     if method is None and (bins is not None or given):
         raise ParameterError(f"--bins and --option need {option}, which names the method.")
     return None if method is None else binner_named(option, method, bins, given)
@@ -101,7 +109,11 @@ def optional_binner(option: str, method: str | None, bins: Any, given: list[str]
 def binners_named(
     option: str, methods: list[str], bins: Any, given: list[str] | None
 ) -> dict[str, Any]:
-    """Each binner gets the arguments that it takes. One that none takes is an error."""
+    """A binner for each of `methods`. `option` is the flag that named them, for error messages.
+
+    Each binner gets those of the `given` arguments that it takes. An argument that no binner takes
+    is an error.
+    """
     kinds = {name: getattr(dr, _METHODS[one_of(option, name, _METHODS)]) for name in methods}
     taken = {name: inspect.signature(kind).parameters.keys() for name, kind in kinds.items()}
     arguments = {name: parsed(value) for name, value in _pairs("--option", given)}
@@ -119,7 +131,7 @@ def binners_named(
 
 
 def check_dialect(sql: bool, dialect: str | None) -> None:
-    """Before a long fit, rather than after it."""
+    """Reject a bad --dialect now, rather than after a long fit."""
     from dask_reduce.base.sql import Dialect  # slow to import
 
     if dialect is not None and not sql:
@@ -148,6 +160,7 @@ def read_data(data: list[str], csv: list[str] | None) -> "dr.Dataset":
 
 
 def csv_options(csv: list[str] | None) -> dict[str, Any]:
+    """The `csv` argument of `dr.read`, from the OPTION=VALUE texts of --csv."""
     options: dict[str, Any] = {}
     for name, value in _pairs("--csv", csv):
         earlier = options.get(name)
@@ -165,3 +178,65 @@ def csv_options(csv: list[str] | None) -> dict[str, Any]:
         elif name == "formats" and isinstance(formats := parsed(value), dict):
             options[name] = {**(earlier if isinstance(earlier, dict) else {}), **formats}
     return options
+
+
+@contextmanager
+def _execution(
+    *,
+    workers: Annotated[
+        int | None, described("N", "Run on this many local processes, not on threads.", min=1)
+    ] = None,
+    memory_limit: Annotated[
+        str | None, described("SIZE", "For each of --workers, such as 2GiB.")
+    ] = None,
+    scheduler: Annotated[
+        str | None, described("ADDRESS", "Run on this Dask cluster, such as tls://host:8786.")
+    ] = None,
+    tls: Annotated[
+        Path | None,
+        described("FOLDER", "Holds ca.pem, client.pem and client.key, for --scheduler."),
+    ] = None,
+    wait: Annotated[
+        float | None,
+        described("SECONDS", "How long to wait for --scheduler (10) and for a worker (120)."),
+    ] = None,
+    checkpoint: Annotated[
+        str | None, described("FOLDER", "Keep each file's summaries here, and reuse them.")
+    ] = None,
+) -> Iterator[None]:
+    """Choose the Dask scheduler and the checkpoint folder. Each parameter becomes an option."""
+    if scheduler is not None and workers is not None:
+        raise ParameterError("Give --scheduler to use a cluster, or --workers to start one.")
+    if memory_limit is not None and workers is None:
+        raise ParameterError("--memory-limit is for each local worker. Give --workers too.")
+    if (tls, wait) != (None, None) and scheduler is None:
+        raise ParameterError("--tls and --wait are for a running cluster. Give --scheduler too.")
+    with ExitStack() as stack:
+        if checkpoint is not None:
+            stack.enter_context(dr.checkpoint(checkpoint))
+        if scheduler is not None:
+            stack.enter_context(dr.connect(scheduler, tls, wait))
+        elif workers is not None:
+            stack.enter_context(dr.local_cluster(workers, memory_limit))
+        elif "distributed" not in sys.modules:
+            import dask.threaded
+
+            # With no scheduler set, Dask imports distributed, which is slow, to look for a client.
+            chosen = dask.config.get("scheduler", None) or dask.threaded.get
+            stack.enter_context(dask.config.set(scheduler=chosen))
+        yield
+
+
+def with_execution_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Wrap a command so that it also takes the options of `_execution`, and runs inside it."""
+    added, own = inspect.signature(_execution).parameters, inspect.signature(command)
+
+    @functools.wraps(command)
+    def extended(**arguments: Any) -> None:
+        with _execution(**{name: arguments.pop(name) for name in added}):
+            command(**arguments)
+
+    parameters = {**own.parameters, **added}
+    vars(extended)["__signature__"] = own.replace(parameters=list(parameters.values()))
+    extended.__annotations__ = {name: each.annotation for name, each in parameters.items()}
+    return extended

@@ -1,12 +1,19 @@
-"""`apply`: a saved plan on other data."""
+"""`dask-reduce apply`: transform other data by a saved plan, and report its drift."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import dask_reduce as dr
+from dask_reduce.cli import display
 from dask_reduce.cli.options import AsJson, Csv, Data, Overwrite, csv_options, output_option
 from dask_reduce.errors import PlanError
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_MOST_LISTED = 20
+_HEADER = ["Column", "Drift", "PSI", "Nulls in fit", "Nulls", "Below", "Above", "Unseen", ""]
 
 
 def apply(
@@ -21,8 +28,6 @@ def apply(
 
     With a plan from `run`, also reports drift, unseen categories and out-of-range values.
     """
-    from dask_reduce.cli import display
-    from dask_reduce.cli.results import apply as results
     from dask_reduce.reducer.drift import drift, has_portraits
     from dask_reduce.reducer.jobs import apply_job
 
@@ -33,4 +38,45 @@ def apply(
     with display.progress():
         written = apply_job(fitted, lake, output, overwrite)
         changes = drift(lake, fitted) if written.rows and has_portraits(fitted) else None
-    (results.show_json if as_json else results.show)(changes, lake, written, output)
+    if as_json:
+        display.print_json(display.sizes(lake, written, output) | {"drift": changes})
+        return
+    if changes is not None and len(changes):
+        _print_drift(changes)
+    display.print_sizes(lake, written, output)
+
+
+def _print_drift(changes: "pd.DataFrame") -> None:
+    """Print the columns of `dr.drift`'s table that changed, and then the totals."""
+    outside = changes[["below", "above"]].sum(axis=1) > 0
+    unseen = changes["unseen"].fillna(0) > 0
+    compared = changes["change"] == ""
+    if not compared.all():
+        listed = changes[~compared][["change"]].head(_MOST_LISTED).itertuples()
+        display.print_table(["Column", "Drift"], listed, ())
+        display.print_rest(int((~compared).sum()), _MOST_LISTED)
+        print()
+    notable = changes[compared & (changes["drifted"] | outside | unseen)]
+    if len(notable):
+        rows = map(_cells, notable.head(_MOST_LISTED).itertuples())
+        display.print_table(_HEADER, rows, range(2, 8))
+        display.print_rest(len(notable), _MOST_LISTED)
+        print()
+    print(
+        f"Features compared with the fit: {compared.sum():,}. "
+        f"Drifted: {changes['drifted'].sum():,}. With values out of range: {outside.sum():,}. "
+        f"With unseen categories: {unseen.sum():,}.\n"
+    )
+
+
+def _cells(row: Any) -> list[str]:
+    counts = (row.below, row.above, row.unseen)
+    return [
+        str(row.Index),
+        "yes" if row.drifted else "no",
+        f"{row.psi:.2f}",
+        f"{row.null_share_in_fit:.1%}",
+        f"{row.null_share:.1%}",
+        *(display.format_number(count, ",") for count in counts),
+        ", ".join(row.unseen_examples),
+    ]

@@ -1,10 +1,11 @@
-"""`bin`."""
+"""`dask-reduce bin`: fit one binner and show its bins, or compare several."""
 
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import dask_reduce as dr
+from dask_reduce.cli import display
 from dask_reduce.cli.options import (
     AsJson,
     BinnerOptions,
@@ -22,8 +23,14 @@ from dask_reduce.cli.options import (
     read_data,
     repeated,
 )
-from dask_reduce.cli.text import print_sql
-from dask_reduce.errors import ParameterError
+from dask_reduce.errors import DataError, ParameterError
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from dask_reduce.binning.base import Binner
+
+_MOST_CLASSES = 8
 
 
 def bin(
@@ -50,8 +57,6 @@ def bin(
     csv: Csv = None,
 ) -> None:
     """Bin the number columns, and show the bins."""
-    from dask_reduce.cli import display
-    from dask_reduce.cli.results import bin as results
 
     if (len(method) > 1 and (output or sql)) or (sql and as_json):
         raise ParameterError("--output and --sql need a single --method, and --sql is not JSON.")
@@ -72,14 +77,69 @@ def bin(
                 from dask_reduce.reducer.jobs import transform_job
 
                 written = transform_job(binner, lake, target, output, overwrite)
-            table = None if sql else results.table_of(binner, lake, target)
+            table = None if sql else _bin_table(binner, lake, target)
     if sql:
-        print_sql(binner.to_sql(dialect=dialect))
+        display.print_sql(binner.to_sql(dialect=dialect))
     elif as_json:
         display.print_json(table)
     elif len(method) > 1:
-        results.show_comparison(table)
+        _print_comparison(table)
     else:
-        results.show(binner, table)
+        _print_bins(binner, table)
         if written and output:
             display.print_sizes(lake, written, output)
+
+
+def _bin_table(binner: "Binner", lake: "dr.Dataset", target: str | None) -> "pd.DataFrame":
+    """The bins of every column that has them, with class shares if the target holds classes."""
+    from dask_reduce.binning import describing
+
+    bins = {str(label): binner._bins[str(label)] for label in binner.cuts_}
+    try:
+        return describing.table(lake, target, bins, ())
+    except DataError:
+        if target is None:
+            raise
+        return describing.table(lake, None, bins, ())
+
+
+def _print_bins(binner: Any, table: "pd.DataFrame") -> None:
+    from dask_reduce.binning.base import MAX_BINS
+
+    shares = list(table.columns[table.columns.get_loc("count") + 1 :])
+    shown = shares if len(shares) <= _MOST_CLASSES else []
+    rows, previous = [], None
+    for (name, interval), row in zip(table.index, table.to_dict("records"), strict=True):
+        code = display.format_number(row["code"], "")
+        value = (
+            ""
+            if display.is_missing(row["representative"])
+            else display.brief(row["representative"])
+        )
+        cells = ["" if name == previous else str(name), code, interval, f"{row['count']:,}", value]
+        rows.append(cells + [display.format_number(row[s], ".1%") for s in shown])
+        previous = name
+    header = ["Column", "Code", "Interval", "Rows", "Value", *shown]
+    display.print_table(header, rows, [1, *range(3, len(header))])
+    if shares and not shown:
+        print(f"\n--json gives the shares of the {len(shares):,} classes")
+    if wide := len(binner._bins) - len(binner.cuts_):
+        print(f"\nRounded columns not shown, since they span over {MAX_BINS:,} values: {wide:,}")
+    if found := getattr(binner, "consistency_", None):
+        print(
+            f"\nOn all {found.rows:,} rows: inconsistency {found.inconsistency:.2%}, dependency "
+            f"degree {found.dependency:.2%}, alone in their group {found.singletons:.2%}"
+        )
+        if binner.sample_rows_ < found.rows:
+            print(f"The search used a sample of {binner.sample_rows_:,} rows")
+    print()
+
+
+def _print_comparison(table: "pd.DataFrame") -> None:
+    formats = {"intervals": ",.0f", "seconds": ".3f"}
+    rows = (
+        [str(method), *(format(value, formats.get(name, ".2%")) for name, value in row.items())]
+        for method, row in table.iterrows()
+    )
+    header = ["Method", *(name.replace("_", " ").capitalize() for name in table.columns)]
+    display.print_table(header, rows, range(1, len(header)))

@@ -1,10 +1,11 @@
-"""`dependencies`."""
+"""`dask-reduce dependencies`: list the minimal functional dependencies and keys."""
 
 from typing import Annotated
 
 import typer
 
 import dask_reduce as dr
+from dask_reduce.cli import display
 from dask_reduce.cli.options import (
     BinnerOptions,
     Bins,
@@ -15,6 +16,9 @@ from dask_reduce.cli.options import (
     optional_binner,
     read_data,
 )
+from dask_reduce.terminal import printable
+
+_KEYS_SHOWN = 5
 
 
 def dependencies(
@@ -34,8 +38,6 @@ def dependencies(
     csv: Csv = None,
 ) -> None:
     """Find the minimal functional dependencies and keys. The most telling come first."""
-    from dask_reduce.cli import display
-    from dask_reduce.cli.results import dependencies as results
 
     binner = optional_binner("--discretize", discretize, bins, option)
     lake = read_data(data, csv)
@@ -46,4 +48,23 @@ def dependencies(
     if as_json:
         print(found.to_json())
     else:
-        results.show(found, top)
+        _print_text(found, top)
+
+
+def _print_text(found: "dr.Dependencies", top: int) -> None:
+    def cells(one: "dr.Dependency") -> list[str]:
+        notes = [f"error {one.error:.3g}"] if one.error > 0 else []
+        if one.binned:
+            notes.append("binned" if one.holds_on_raw else "only when binned")
+        return [str(one), f"{one.redundancy:,}", ", ".join(notes)]
+
+    if len(found):
+        display.print_table(["Dependency", "Repeated rows", ""], map(cells, found[:top]), [1])
+        print()
+    limit = "" if found.max_lhs is None else f" with at most {found.max_lhs} columns on the left"
+    rest = f"; {top:,} are shown, and --json lists all" if len(found) > top else ""
+    print(f"{len(found):,} minimal dependencies{limit}{rest}")
+    keys = found.keys
+    listed = "; ".join(", ".join(map(str, key)) for key in keys[:_KEYS_SHOWN])
+    more = "; ..." if len(keys) > _KEYS_SHOWN else ""
+    print(printable(f"{len(keys):,} minimal keys: {listed}{more}") if keys else "0 minimal keys")

@@ -1,10 +1,11 @@
-"""`pca`."""
+"""`dask-reduce pca`: fit principal components, and show their variances and loadings."""
 
 from typing import Annotated
 
 import typer
 
 import dask_reduce as dr
+from dask_reduce.cli import display
 from dask_reduce.cli.options import (
     AsJson,
     Columns,
@@ -16,6 +17,9 @@ from dask_reduce.cli.options import (
     read_data,
 )
 from dask_reduce.errors import ParameterError
+
+_MOST_LISTED = 30
+_LOADINGS_SHOWN = 3
 
 
 def pca(
@@ -42,8 +46,6 @@ def pca(
     csv: Csv = None,
 ) -> None:
     """Find the principal components of the number columns."""
-    from dask_reduce.cli import display
-    from dask_reduce.cli.results import pca as results
 
     wanted, lake = _count_or_share(components), read_data(data, csv)
     fitted = dr.PCA(wanted, standardize, whiten, columns=column, solver=solver, random_state=seed)
@@ -54,7 +56,7 @@ def pca(
             from dask_reduce.reducer.jobs import transform_job
 
             written = transform_job(fitted, lake, target, output, overwrite)
-    (results.show_json if as_json else results.show)(fitted)
+    (_print_json if as_json else _print_text)(fitted)
     if output is not None and not as_json:
         print()
         display.print_sizes(lake, written, output)
@@ -67,3 +69,29 @@ def _count_or_share(text: str | None) -> float | None:
         raise ParameterError(
             f"--components takes a count, or a share such as 0.95, not {text!r}."
         ) from None
+
+
+def _print_text(fitted: "dr.PCA") -> None:
+    table, loadings = fitted.variances_, fitted.loadings_
+
+    def cells(name: str, variance: float, share: float, total: float, _: float) -> list[str]:
+        heaviest = loadings[name].abs().nlargest(_LOADINGS_SHOWN).index
+        weights = ", ".join(f"{label} {loadings.at[label, name]:+.2f}" for label in heaviest)
+        return [name, f"{variance:.6g}", f"{share:.1%}", f"{total:.1%}", weights]
+
+    rows = (cells(*row) for row in table.head(_MOST_LISTED).itertuples())
+    header = ["Component", "Variance", "Share", "Total", "Heaviest columns"]
+    display.print_table(header, rows, (1, 2, 3))
+    display.print_rest(len(table), _MOST_LISTED)
+    how = "Exact."
+    if fitted.solver_ != "exact":
+        worst = max((table["error_bound"] / table["variance"])[table["variance"] > 0], default=0)
+        how = f"Randomized, in {1 + fitted.n_iter_} passes; relative error at most {worst:.0e}."
+    print(f"\n{fitted.n_samples_:,} rows, {len(fitted.columns_):,} columns. {how}")
+    if fitted.missing_share_.any():
+        print(f"Missing values filled with their column's mean: {fitted.missing_share_.mean():.2%}")
+
+
+def _print_json(fitted: "dr.PCA") -> None:
+    loadings = fitted.loadings_.T.to_dict("records")
+    display.print_json(fitted.variances_.assign(solver=fitted.solver_, loadings=loadings))

@@ -1,11 +1,15 @@
-"""`rank`."""
+"""`dask-reduce rank`: score the features by one or more methods, and list them best first."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import dask_reduce as dr
+from dask_reduce.cli import display
 from dask_reduce.cli.options import AsJson, Columns, Csv, Data, Seed, Target, read_data
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 def rank(
@@ -30,8 +34,6 @@ def rank(
     csv: Csv = None,
 ) -> None:
     """Rank the features, best first. Several methods share one pass."""
-    from dask_reduce.cli import display
-    from dask_reduce.cli.results import rank as results
 
     methods = method or ["mutual_info"]
     graph = dr.rank_features(
@@ -47,4 +49,12 @@ def rank(
         table = graph.compute().iloc[:top]
     if len(methods) > 1:
         table.columns = [name if part == "score" else f"{name}_{part}" for name, part in table]
-    (display.print_json if as_json else results.show)(table)
+    (display.print_json if as_json else _print_text)(table)
+
+
+def _print_text(table: "pd.DataFrame") -> None:
+    rows = (
+        [str(name), *(display.format_number(value, ".6g") for value in values)]
+        for name, *values in table.itertuples()
+    )
+    display.print_table(["feature", *table], rows, range(1, table.shape[1] + 1))

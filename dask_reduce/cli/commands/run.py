@@ -1,12 +1,14 @@
-"""`run`: the main job."""
+"""`dask-reduce run`: fit a `Reducer`, and write the reduced data, its plan and its report."""
 
 import tomllib
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import dask_reduce as dr
+from dask_reduce.cli import display
 from dask_reduce.cli.options import (
     CHECK_FAILED,
     AsJson,
@@ -26,10 +28,18 @@ from dask_reduce.cli.options import (
 )
 from dask_reduce.core.params import one_of
 from dask_reduce.errors import ParameterError, first_line
+from dask_reduce.terminal import printable
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from dask_reduce.engine.write import Written
+
+_MOST_LISTED = 20
 
 
-def _configure(context: typer.Context, path: Path | None) -> None:
-    """A file's settings become the defaults, so that the command line wins."""
+def _load_config(context: typer.Context, path: Path | None) -> None:
+    """Make the settings of --config the defaults, so that the command line overrides them."""
     if path is None:
         return
     try:
@@ -104,7 +114,7 @@ def run(
     config: Annotated[
         Path | None,
         typer.Option(
-            metavar="FILE", is_eager=True, callback=_configure, help="These settings, as TOML."
+            metavar="FILE", is_eager=True, callback=_load_config, help="These settings, as TOML."
         ),
     ] = None,
     dry_run: Annotated[
@@ -117,8 +127,6 @@ def run(
 
     Ctrl-C during the search writes the best result that is proven so far.
     """
-    from dask_reduce.cli import display
-    from dask_reduce.cli.results import run as results
     from dask_reduce.reducer.jobs import run_job
     from dask_reduce.report.page import reporter
 
@@ -144,11 +152,11 @@ def run(
         raise ParameterError("--option is for the binner. Give --binner too.")
     lake = read_data(data, csv)
     if output is None or dry_run:
-        (display.print_json if as_json else results.show_passes)(reducer.passes(lake, target))
+        (display.print_json if as_json else _print_passes)(reducer.passes(lake, target))
         return
     with display.progress():
         written = run_job(reducer, lake, target, output, overwrite, reporter(reducer, lake))
-    (results.show_json if as_json else results.show)(reducer, lake, written, output)
+    (_print_json if as_json else _print_text)(reducer, lake, written, output)
     quality = reducer.quality_
     if max_loss is not None and quality and quality.verdict == "missed" and quality.settings:
         raise typer.Exit(CHECK_FAILED)
@@ -159,3 +167,44 @@ def _number(text: str, wanted: str) -> float:
         return float(text)
     except ValueError as error:
         raise ParameterError(f"{wanted}, not {text!r}.") from error
+
+
+def _print_text(reducer: "dr.Reducer", lake: "dr.Dataset", written: "Written", output: str) -> None:
+    table, quality = reducer.fates_, reducer.quality_
+    if quality and quality.warning:
+        print(printable(quality.warning), end="\n\n")
+    dropped = table[table["action"] == "dropped"]
+    if len(dropped):
+        listed = dropped[["reason", "detail"]].head(_MOST_LISTED).itertuples()
+        display.print_table(["Dropped column", "Reason", ""], listed, ())
+        display.print_rest(len(dropped), _MOST_LISTED, "listed in the report")
+        print()
+    best = table[table["action"] != "dropped"]["score"].dropna().nlargest(5)
+    _print_names("Best features, each alone", best.index)
+    _print_names("Not analysed", table.index[table["reason"] == "not analysed"])
+    print(f"Columns binned: {(table['action'] == 'binned').sum():,}")
+    if reducer.n_rows_without_target_:
+        print(f"Rows left out, having no target or weight: {reducer.n_rows_without_target_:,}")
+    print()
+    for line in [quality.headline, *quality.notes, ""] if quality else ():
+        print(printable(line))
+    display.print_sizes(lake, written, output)
+
+
+def _print_names(heading: str, names: Sequence[str]) -> None:
+    if len(names):
+        print(f"{heading}: {printable(', '.join(names))}")
+
+
+def _print_json(reducer: "dr.Reducer", lake: "dr.Dataset", written: "Written", output: str) -> None:
+    quality = reducer.quality_
+    checked = quality and quality.to_dict() | {"headline": quality.headline}
+    display.print_json(
+        display.sizes(lake, written, output) | {"quality": checked, "columns": reducer.fates_}
+    )
+
+
+def _print_passes(passes: "pd.DataFrame") -> None:
+    display.print_table(
+        ["Pass", "Reads", "Finds"], ([*map(str, row)] for row in passes.itertuples()), [0]
+    )

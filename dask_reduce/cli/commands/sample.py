@@ -1,9 +1,15 @@
-"""`sample`."""
+"""`dask-reduce sample`: choose a sampling method from the options, run it, and print the result."""
 
-from typing import Annotated
+import csv
+import dataclasses
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+import dask_reduce as dr
+from dask_reduce.cli import display
 from dask_reduce.cli.options import (
     AsJson,
     Columns,
@@ -19,6 +25,11 @@ from dask_reduce.cli.options import (
 )
 from dask_reduce.core.params import one_of
 from dask_reduce.errors import ParameterError
+from dask_reduce.terminal import printable
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import pyarrow as pa
 
 #: For each method, the options that it needs, then the others that it takes.
 _METHODS = {
@@ -34,6 +45,11 @@ _METHODS = {
     "average": ("target", "output model column samples rows combine test_size keep key"),
 }
 _COMMON = ("data", "method", "seed", "overwrite", "as_json", "csv")
+_CONDITION = re.compile(r"\s*(.+?)\s*(==|!=|<=|>=|=|<|>)\s*(.*?)\s*")
+_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.2, 50_000
+
+#: Facts about a sample by name, and a table if the method has one.
+_Result = tuple[dict[str, Any], "pd.DataFrame | None"]
 
 
 def sample(
@@ -115,21 +131,20 @@ def sample(
         if name not in _COMMON and value is not None and value is not False and value != []
     }
     method = _method_for(method, set(given))
-
-    from dask_reduce.cli import display
-    from dask_reduce.cli.results import sample as results
-    from dask_reduce.cli.sampling import Sampler
-
-    sampler = Sampler(read_data(data, csv), given, seed, overwrite)
+    job = _SampleJob(read_data(data, csv), given, seed, overwrite)
     with display.progress():
-        facts, table = sampler.run(method)
-    (results.show_json if as_json else results.show)(facts, table)
+        facts, table = job.run(method)
+    if as_json:
+        display.print_json(facts if table is None else facts | {"table": table})
+    else:
+        _print_text(facts, table)
 
 
 def _method_for(method: str | None, given: set[str]) -> str:
-    foreign = {name: given - {*" ".join(both).split()} for name, both in _METHODS.items()}
+    """Check that the given options suit `method`. If it is None, choose the one they suit best."""
+    unsupported = {name: given - {*" ".join(both).split()} for name, both in _METHODS.items()}
     if method is None:
-        method = min(foreign, key=lambda name: len(foreign[name]))
+        method = min(unsupported, key=lambda name: len(unsupported[name]))
         if {"by", "count"} <= given and method == "stratified":
             raise ParameterError("--count needs --method stratified or --method inverse.")
         if "where" in given:
@@ -144,8 +159,211 @@ def _method_for(method: str | None, given: set[str]) -> str:
                 "To keep the share of each class, give --by."
             )
     needed = _METHODS[one_of("--method", method, _METHODS)][0].split()
-    for names, problem in ((foreign[method], "does not take"), ({*needed} - given, "needs")):
+    for names, problem in ((unsupported[method], "does not take"), ({*needed} - given, "needs")):
         if names:
             flags = ", ".join(f"--{name.replace('_', '-')}" for name in sorted(names))
             raise ParameterError(f"The {method} method {problem} {flags}.")
     return method
+
+
+@dataclasses.dataclass(frozen=True)
+class _SampleJob:
+    """Runs a sampling method. For each key of `_METHODS`, the method `_<key>` calls the library."""
+
+    lake: "dr.Dataset"
+    #: The options that were given, by their parameters' names.
+    given: dict[str, Any]
+    seed: int
+    overwrite: bool
+
+    def run(self, method: str) -> _Result:
+        from dask_reduce.io import output
+
+        if "output" in self.given and "target" in self.given:
+            # Reject an unusable output folder now, rather than after a long training.
+            output.Output(self.given["output"], self.overwrite, self.lake.origin.paths)
+        facts, table = getattr(self, f"_{method}")()
+        return {"method": method, "input_rows": self.lake.num_rows, **facts}, table
+
+    def _options(self, *names: str, **renamed: str) -> dict[str, Any]:
+        """Those of the named options that were given. A keyword maps an argument to its option."""
+        wanted = dict(zip(names, names, strict=True)) | renamed
+        return {ours: self.given[flag] for ours, flag in wanted.items() if flag in self.given}
+
+    def _random_options(self, *names: str, **renamed: str) -> dict[str, Any]:
+        """`_options`, with the seed and the row key that every random method takes."""
+        return {"random_state": self.seed, **self._options("key", *names, **renamed)}
+
+    def _write(self, table: "dr.Dataset") -> dict[str, Any]:
+        """Write `table` if --output was given, and return the facts to print about that."""
+        if (output := self.given.get("output")) is None:
+            return {}
+        written = dr.write_parquet(table, output, self.overwrite)
+        return {**dataclasses.asdict(written), "output": output}
+
+    def _require_size(self) -> None:
+        if ("rows" in self.given) == ("frac" in self.given):
+            raise ParameterError("Give the sample's size as either --rows or --frac.")
+
+    def _random(self) -> _Result:
+        self._require_size()
+        options = self._random_options("frac", "replace", "weights", "output_weight", n="rows")
+        return self._write(dr.random_sample(self.lake, **options)), None
+
+    def _systematic(self) -> _Result:
+        options = self._options("step", "start", "weights", "output_weight")
+        return self._write(dr.systematic_sample(self.lake, **options)), None
+
+    def _stratified(self) -> _Result:
+        names = "by", "frac", "allocation", "variable", "min_per_stratum"
+        options = self._random_options(*names, "weights", "output_weight", n="rows")
+        options["bins"] = bins = self._bins()
+        if "count" not in self.given:
+            self._require_size()
+        elif "allocation" in self.given:
+            raise ParameterError("--count is an allocation of its own. Leave out --allocation.")
+        else:
+            options["allocation"] = self._counts(binned=bins or ())
+        return self._write(dr.stratified_sample(self.lake, **options)), None
+
+    def _inverse(self) -> _Result:
+        if {*self._options("by", "count", "where", "rows")} not in (
+            {"by", "count"},
+            {"where", "rows"},
+        ):
+            raise ParameterError("Give either --by and --count, or --where and --rows.")
+        goal = self._options("by", n="rows")
+        if "where" in self.given:
+            goal["where"] = [*map(self._condition, self.given["where"])]
+        else:
+            goal["counts"] = self._counts()
+        drawn = dr.inverse_sample(
+            self.lake, **goal, **self._random_options("weights", "output_weight")
+        )
+        return self._write(drawn), dr.estimate_share(drawn, **goal)
+
+    def _split(self) -> _Result:
+        from dask_reduce.engine.write import write_folders
+
+        options = self._random_options("group", stratify="by") | self._test_size()
+        train, test = dr.train_test_split(self.lake, bins=self._bins(), **options)
+        output = self.given["output"]
+        written = write_folders({"train": train, "test": test}, output, self.overwrite)
+        rows = {f"{name}_rows": part.rows for name, part in written.items()}
+        return {**rows, "output": output}, None
+
+    def _incremental(self) -> _Result:
+        options = self._random_options(
+            "target", "scoring", "start", columns="column", max_rows="rows"
+        )
+        found = dr.incremental_sample(
+            self.lake, estimator=self._model(), **options, **self._test_size()
+        )
+        facts = {"chosen_rows": found.n_rows, "converged": found.converged, "score": found.score}
+        facts["held_out_rows"] = found.n_held_out
+        return facts | self._write(found.sample), found.curve
+
+    def _average(self) -> _Result:
+        target = self.given["target"]
+        share = min(_HELD_OUT_SHARE, _MOST_HELD_OUT / max(1, self.lake.num_rows or 0))
+        split: Any = {"test_size": share} | self._test_size() | self._random_options()
+        train, test = dr.train_test_split(self.lake, **split)
+        options = self._random_options(
+            "combine", n_samples="samples", n_rows="rows", columns="column"
+        )
+        model = dr.AverageSampler(self._model(), **options).fit(train, target)
+        predicted = model.predict(self.lake, self.given.get("keep"))
+        facts: dict[str, Any] = {"samples": len(model.estimators_), "rows_in_each": model.n_rows_}
+        facts["held_out_score"] = model.score(test, target)
+        return facts | self._write(predicted), None
+
+    def _model(self) -> Any:
+        from dask_reduce.models.scikit_learn import MODELS, model_for
+
+        name = one_of("--model", self.given.get("model", "boosting"), MODELS)
+        return model_for(name, self.lake, self.given["target"])
+
+    def _test_size(self) -> dict[str, Any]:
+        if (size := self.given.get("test_size")) is None:
+            return {}
+        return {"test_size": int(size) if size.is_integer() else size}
+
+    def _bins(self) -> dict[str, Any] | None:
+        """Parse --bins: for each column, a number of bins or a list of cuts."""
+        bins = {}
+        for text in self.given.get("bins", ()):
+            name, _, wanted = text.rpartition("=")
+            if not name and len(self.given.get("by", ())) != 1:
+                raise ParameterError("Say which --by column to bin, as --bins COLUMN=N.")
+            name = name or self.given["by"][0]
+            cuts = (self._cut(name, cut) for cut in wanted.split(",") if cut)
+            bins[name] = int(wanted) if wanted.isdecimal() else [*cuts]
+        return bins or None
+
+    def _cut(self, name: str, text: str) -> Any:
+        """Parse one cut. Integers and times do not pass through a float, which could round them."""
+        import pyarrow as pa
+
+        type_ = self._type(name)
+        if pa.types.is_temporal(type_):
+            return _value(text, type_)
+        return int(text) if text.removeprefix("-").isdecimal() else _value(text, pa.float64())
+
+    def _counts(self, binned: Any = ()) -> dict[Any, int]:
+        """Parse --count: the rows wanted of each stratum. A binned column's value is a bin code."""
+        import pyarrow as pa
+
+        types = [pa.int64() if name in binned else self._type(name) for name in self.given["by"]]
+        counts = {}
+        for text in self.given["count"]:
+            stratum, equals, count = text.rpartition("=")
+            texts: Sequence[str] = [stratum] if len(types) == 1 else next(csv.reader([stratum]), [])
+            if not (equals and count.isdecimal() and len(texts) == len(types)):
+                raise ParameterError(
+                    f"--count takes VALUE=N, with a value for each --by column, not {text!r}."
+                )
+            values = tuple(
+                _value(t, type_) if t else None for t, type_ in zip(texts, types, strict=True)
+            )
+            counts[values if len(values) > 1 else values[0]] = int(count)
+        return counts
+
+    def _condition(self, text: str) -> tuple[str, str, Any]:
+        if not (match := _CONDITION.fullmatch(text)):
+            raise ParameterError(f"--where takes a column, a comparison and a value, not {text!r}.")
+        name, comparison, value = match.groups()
+        return name, comparison, value
+
+    def _type(self, name: str) -> "pa.DataType":
+        from dask_reduce.core.dtypes import require
+
+        require(self.lake.schema, name)
+        type_ = self.lake.schema.field(name).type
+        return getattr(type_, "value_type", type_)
+
+
+def _value(text: str, type_: "pa.DataType") -> Any:
+    from dask_reduce.core.literals import array_of
+
+    try:
+        return array_of([text], type_)[0].as_py()
+    except ValueError as error:
+        raise ParameterError(f"{text!r} is not a value of its column's type, {type_}.") from error
+
+
+def _print_text(facts: dict[str, Any], table: "pd.DataFrame | None") -> None:
+    if table is not None:
+        header = [str(name) for name in (table.index.name, *table.columns)]
+        rows = ([*map(_cell, row)] for row in table.itertuples())
+        display.print_table(header, rows, range(1, len(header)))
+        print()
+    for name, value in facts.items():
+        print(f"{name.replace('_', ' ').capitalize():15}{printable(_cell(value))}")
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, float):
+        return display.format_number(value, ".4g")
+    return f"{value:,}" if isinstance(value, int) else "null" if value is None else str(value)

@@ -1,4 +1,4 @@
-"""`verify`: a reduction's loss, checked again on new labelled rows."""
+"""`dask-reduce verify`: check a reduction's loss again, on new labelled rows."""
 
 import dataclasses
 from typing import Annotated
@@ -6,8 +6,9 @@ from typing import Annotated
 import typer
 
 import dask_reduce as dr
+from dask_reduce.cli import display
 from dask_reduce.cli.options import CHECK_FAILED, AsJson, Csv, Data, csv_options
-from dask_reduce.cli.text import printable
+from dask_reduce.terminal import printable
 
 
 def verify(
@@ -20,7 +21,6 @@ def verify(
 
     Exits with status 3 if the loss is clearly exceeded, or the score has clearly fallen.
     """
-    from dask_reduce.cli import display
     from dask_reduce.reducer.verify import reducer_of
 
     reducer = reducer_of(output)

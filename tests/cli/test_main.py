@@ -2,7 +2,7 @@ import gc
 import sys
 import weakref
 
-from dask_reduce.cli.collector import sparing_modules
+from dask_reduce.cli.main import freezing_imports
 
 
 class Cycle:
@@ -12,7 +12,7 @@ class Cycle:
 
 def test_only_what_is_alive_during_an_import_is_spared(monkeypatch):
     callbacks = [*gc.callbacks]
-    with sparing_modules():
+    with freezing_imports():
         early = Cycle()
         monkeypatch.setitem(sys.modules, "just_imported", sys)
         gc.collect(0)

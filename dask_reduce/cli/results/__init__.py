@@ -1,1 +1,0 @@
-"""What each command prints, in a module of the same name."""
