@@ -1,5 +1,4 @@
 import itertools
-import json
 
 import numpy as np
 import pandas as pd
@@ -10,7 +9,8 @@ from scipy import stats
 from sklearn.base import clone
 from sklearn.datasets import load_iris
 from sklearn.metrics import mutual_info_score
-from support import SHAPES, by_groups, mixed_frame, partitioned, public_data
+from support import SHAPES, by_groups, mixed_frame, partitioned
+from weka import weka
 
 import dask_reduce as dr
 from dask_reduce.engine.scan import summarize
@@ -127,10 +127,9 @@ def test_class_counts_are_within_the_stated_error(shape, classes):
 @pytest.mark.parametrize("name", ["iris", "wine", "weather"])
 @pytest.mark.parametrize("parts", [1, 4])
 def test_mdl_cuts_equal_wekas(name, parts):
-    expected = json.loads(public_data("tables/weka.json").read_text())[name]["mdl_cut_points"]
-    frame = pd.read_csv(public_data(f"tables/{name}.csv"))
+    frame, expected = weka(name)
     cuts = dr.MDLPBinner().fit(partitioned(frame, parts), frame.columns[-1]).cuts_
-    assert {name: found.tolist() for name, found in cuts.items()} == expected
+    assert {name: found.tolist() for name, found in cuts.items()} == expected["mdl_cut_points"]
 
 
 def entropy(label):

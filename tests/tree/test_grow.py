@@ -1,6 +1,5 @@
 """The trees that C4.5 grows, in a task and level by level."""
 
-import json
 import sys
 
 import dask
@@ -12,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from plain_c45 import PlainC45, information, noisy_table, outline
 from scipy.special import xlogy
-from sklearn.datasets import load_iris, load_wine
 from sklearn.model_selection import RepeatedStratifiedKFold, cross_val_score
-from support import mixed_frame, partitioned, public_data
+from support import mixed_frame, partitioned
+from weka import weka
 
 import dask_reduce as dr
 from dask_reduce.cluster.watchdog import OnProgress
@@ -30,11 +29,6 @@ def best_threshold(counts, min_cases):
     return score[ABOVE], score[GAIN], score[RATIO]
 
 
-def weka(name):
-    frame = pd.read_csv(public_data(f"tables/{name}.csv"), na_values="?")
-    return frame, json.loads(public_data("tables/weka.json").read_text())[name]
-
-
 def paths(lines):
     """Each line with its ancestors. Weka lists categories as declared, and we in order."""
     found, above = set(), []
@@ -45,11 +39,10 @@ def paths(lines):
 
 
 @pytest.mark.parametrize("name", ["contact-lenses", "weather", "iris", "wine", "vote"])
-def test_the_same_tree_as_j48(name):
+def test_the_same_tree_as_j48(name, tmp_path):
     frame, j48 = weka(name)
-    for data in (frame, partitioned(frame, 3), public_data(f"tables/{name}.csv")):
-        if name == "vote" and not hasattr(data, "columns"):
-            continue  # a CSV file's question marks are text
+    frame.to_csv(tmp_path / "table.csv", index=False)
+    for data in (frame, partitioned(frame, 3), tmp_path / "table.csv"):
         tree = fit(data, frame.columns[-1])
         assert paths(tree.to_text().split("\n")) == paths(j48["tree"])
         assert (tree.n_leaves_, tree.n_nodes_) == (j48["leaves"], j48["size"])
@@ -58,12 +51,8 @@ def test_the_same_tree_as_j48(name):
 
 @pytest.mark.parametrize("name", ["iris", "wine", "vote"])
 def test_cross_validated_accuracy_is_near_j48(name):
-    if name != "vote":  # scikit-learn ships these, so they need no public data
-        load, wanted = (load_iris, 94.73) if name == "iris" else (load_wine, 93.2)
-        X, y = load(return_X_y=True)
-    else:
-        frame, j48 = weka(name)
-        X, y, wanted = frame.iloc[:, :-1], frame.iloc[:, -1], j48["cv10_accuracy_mean"]
+    frame, j48 = weka(name)
+    X, y, wanted = frame.iloc[:, :-1], frame.iloc[:, -1], j48["cv10_accuracy_mean"]
     folds = RepeatedStratifiedKFold(n_splits=10, n_repeats=5, random_state=0)
     scores = cross_val_score(dr.C45Classifier(), X, y, cv=folds, error_score="raise")
     assert 100 * scores.mean() == pytest.approx(wanted, abs=2)
