@@ -1,4 +1,4 @@
-"""The options that several commands share, and the parsing of their values.
+"""The options that several commands share, and the code that parses and acts on them.
 
 `with_execution_options` gives every command the options for clusters and checkpoints.
 """
@@ -11,13 +11,16 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import chain
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import dask_reduce as dr
 from dask_reduce.core.params import one_of
 from dask_reduce.errors import ParameterError
+
+if TYPE_CHECKING:
+    from dask_reduce.engine.write import Written
 
 #: The exit status when the work was done, but a check that was asked for failed.
 CHECK_FAILED = 3
@@ -157,6 +160,18 @@ def _pairs(option: str, given: list[str] | None) -> Iterator[tuple[str, str]]:
 
 def read_data(data: list[str], csv: list[str] | None) -> "dr.Dataset":
     return dr.read(data, csv=csv_options(csv))
+
+
+def fit_and_write(
+    estimator: Any, lake: "dr.Dataset", target: str | None, output: str | None, overwrite: bool
+) -> "Written | None":
+    """Fit `estimator`. If --output was given, also write the transformed data and the plan."""
+    if output is None:
+        estimator.fit(lake, target)
+        return None
+    from dask_reduce.reducer.jobs import transform_job
+
+    return transform_job(estimator, lake, target, output, overwrite)
 
 
 def csv_options(csv: list[str] | None) -> dict[str, Any]:

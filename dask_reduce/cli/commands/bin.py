@@ -18,6 +18,7 @@ from dask_reduce.cli.options import (
     Target,
     binners_named,
     check_dialect,
+    fit_and_write,
     method_option,
     parsed,
     read_data,
@@ -71,12 +72,7 @@ def bin(
         if len(method) > 1:
             table = dr.compare_binners(lake, binners, target).drop(columns="binner")
         else:
-            if output is None:
-                binner.fit(lake, target)
-            else:
-                from dask_reduce.reducer.jobs import transform_job
-
-                written = transform_job(binner, lake, target, output, overwrite)
+            written = fit_and_write(binner, lake, target, output, overwrite)
             table = None if sql else _bin_table(binner, lake, target)
     if sql:
         display.print_sql(binner.to_sql(dialect=dialect))

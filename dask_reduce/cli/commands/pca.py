@@ -14,6 +14,7 @@ from dask_reduce.cli.options import (
     OutputWithPlan,
     Overwrite,
     Seed,
+    fit_and_write,
     read_data,
 )
 from dask_reduce.errors import ParameterError
@@ -50,14 +51,9 @@ def pca(
     wanted, lake = _count_or_share(components), read_data(data, csv)
     fitted = dr.PCA(wanted, standardize, whiten, columns=column, solver=solver, random_state=seed)
     with display.progress():
-        if output is None:
-            fitted.fit(lake, target)
-        else:
-            from dask_reduce.reducer.jobs import transform_job
-
-            written = transform_job(fitted, lake, target, output, overwrite)
+        written = fit_and_write(fitted, lake, target, output, overwrite)
     (_print_json if as_json else _print_text)(fitted)
-    if output is not None and not as_json:
+    if written and output and not as_json:
         print()
         display.print_sizes(lake, written, output)
 
