@@ -18,9 +18,12 @@ common=(--protocol tls --host "$bind" --tls-ca-file "$tls/ca.pem"
   --no-dashboard --dashboard-address 127.0.0.1:0)
 
 started=()
+# Workers stop first. One that loses its scheduler while closing hangs until it is killed.
 stop() {
-  kill "${started[@]}" 2>/dev/null || true
-  wait
+  for ((i = ${#started[@]} - 1; i >= 0; i--)); do
+    kill "${started[i]}" 2>/dev/null || true
+    wait "${started[i]}" || true
+  done
 }
 trap stop EXIT
 trap 'exit 130' INT
