@@ -2,6 +2,7 @@ import re
 import runpy
 import shlex
 
+import pandas as pd
 import pytest
 from support import ROOT
 from typer.main import get_command
@@ -19,6 +20,9 @@ def code_of(page):
 def demo(tmp_path_factory):
     folder = tmp_path_factory.mktemp("docs")
     runpy.run_path(str(ROOT / "examples/flights_lake.py"))["write_lake"](folder / "demo/flights")
+    for file in (folder / "demo/flights").glob("*/*.parquet"):
+        (month := folder / "fewer" / file.parent.name).mkdir(parents=True)
+        pd.read_parquet(file).iloc[::20].to_parquet(month / file.name, index=False)
     return folder
 
 
@@ -39,10 +43,14 @@ COMMANDS = [
 
 @pytest.mark.parametrize("line", COMMANDS)
 def test_the_commands_run(line, demo, cli):
-    """Those that name other data than the flights, or a cluster, are only parsed."""
+    """Those that name other data than the flights, or a cluster, are only parsed.
+
+    Sampling methods that train many models get every 20th flight, to save time.
+    """
     name, *words = line.split()
     if words[0] in ("demo/flights", "DATA"):
-        error, printed = cli(" ".join([name, str(demo / "demo/flights"), *words[1:]]))
+        lake = "fewer" if name == "sample" and "--target" in words else "demo/flights"
+        error, printed = cli(" ".join([name, str(demo / lake), *words[1:]]))
         assert (error, bool(printed)) == (None, True)
     else:
         assert get_command(app).commands[name].make_context(name, words).params

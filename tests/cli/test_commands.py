@@ -79,7 +79,8 @@ def test_as_a_process(tmp_path):
     subprocess.run(
         [sys.executable, ROOT / "examples/flights_lake.py", tmp_path / "flights"], check=True
     )
-    options = ["--target", "late", "--rows", "100000", "--output", tmp_path / "out"]
+    options = ["--target", "late", "--rows", "100000", "--max-loss", "none"]
+    options += ["--output", tmp_path / "out"]
     subprocess.run([*command, tmp_path / "flights", *options], check=True)
     small, flights = pd.read_parquet(tmp_path / "out/data"), pd.read_parquet(tmp_path / "flights")
     assert len(small) == 100_000
@@ -91,13 +92,14 @@ def test_as_a_process(tmp_path):
 
 
 def test_help_imports_nothing_heavy():
-    code = "import sys, dask_reduce.cli.main; print({'numpy', 'pandas', 'dask'} & set(sys.modules))"
+    heavy = {"numpy", "pandas", "pyarrow", "numba", "dask", "rich"}
+    code = f"import sys, dask_reduce.cli.main; print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 
 def test_a_warm_command_on_threads_imports_no_cluster_and_no_compiler(cli):
     command = [sys.executable, "-X", "importtime", "-m", "dask_reduce", "profile", "lake"]
-    subprocess.run(command, capture_output=True, check=True)
+    assert cli("profile lake")[0] is None  # this compiles the kernels, and caches them on disk
     imported = set(
         subprocess.run(command, capture_output=True, text=True, check=True).stderr.split()
     )

@@ -4,7 +4,6 @@ import hashlib
 import itertools
 import json
 import runpy
-import subprocess
 import sys
 from decimal import Decimal
 
@@ -286,7 +285,7 @@ def test_depminers_steps():
         dr.discover_dependencies(mixed_frame(5001), algorithm="depminer")
 
 
-@pytest.mark.parametrize("rows", [200, 2000])
+@pytest.mark.parametrize("rows", [200, 1100])  # up to 1,024 rows, all pairs are compared
 def test_a_search_that_explodes_is_stopped(rows):
     values = np.random.default_rng(0).integers(0, 4, (rows, 40))
     with pytest.raises(dr.LimitError, match="max_lhs"):
@@ -345,10 +344,11 @@ def test_bad_arguments(options):
         dr.discover_dependencies(mixed_frame(), **options)
 
 
-def test_the_example(tmp_path):
+def test_the_example(tmp_path, monkeypatch, capsys):
     script, plot = ROOT / "examples/dependencies_and_bins.py", tmp_path / "plot.png"
-    printed = subprocess.check_output([sys.executable, script, "--plot", plot], text=True)
-    assert "k-means" in printed
+    monkeypatch.setattr(sys, "argv", [str(script), "--plot", str(plot)])
+    runpy.run_path(str(script), run_name="__main__")
+    assert "k-means" in capsys.readouterr().out
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 
