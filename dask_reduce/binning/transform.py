@@ -12,10 +12,10 @@ from dask_reduce.binning import times
 from dask_reduce.binning.bins import Bins
 from dask_reduce.core.arrays import on_axis, present
 from dask_reduce.core.batch import Batch
-from dask_reduce.core.dtypes import NUMBERS, ORDERED, UNTYPED, family, require
+from dask_reduce.core.dtypes import NUMBERS, ORDERED, UNTYPED, require, require_same_family
 from dask_reduce.core.grouping import canonical
 from dask_reduce.engine.step import Edit, Step
-from dask_reduce.errors import DataError, InputTypeError
+from dask_reduce.errors import DataError
 
 INTERVALS = pa.dictionary(pa.int32(), pa.large_string(), ordered=True)
 
@@ -37,9 +37,7 @@ class ColumnStep(Step):
     def check(self, schema: pa.Schema) -> None:
         for name, bins in self.bins.items():
             require(schema, name, NUMBERS if bins.time is None else ORDERED)
-            type_, fitted = schema.field(name).type, family(bins.time)
-            if not pa.types.is_null(type_) and family(type_) != fitted:
-                raise InputTypeError(f"Column {name!r} holds {type_}, but held {fitted} in fit.")
+            require_same_family(name, schema.field(name).type, bins.time or pa.float64())
 
     def needs(self, wanted: Sequence[str]) -> tuple[list[str], int]:
         return list(wanted), 0

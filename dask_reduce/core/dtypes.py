@@ -1,11 +1,14 @@
 """Kinds of column, and turning the names that a user gives into columns of a schema.
 
-The types of time columns: their units, which can be compared, and how a plan names them.
+Also the units of time columns, the names that plans give to types, and whether a column's type
+is still compatible with the type that it had in the fit.
 """
 
 import difflib
 import enum
+import functools
 import os
+import re
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -160,23 +163,139 @@ def infinity(type_: pa.DataType) -> int | None:
     return 2 ** (type_.bit_width - 1) - 1 if dated else None
 
 
-def family(type_: pa.DataType | None) -> str:
-    """Ordered columns of one family can be compared."""
-    if type_ is None or not pa.types.is_temporal(type_):
-        return "numbers"
-    if pa.types.is_duration(type_) or pa.types.is_time(type_):
-        return "durations" if pa.types.is_duration(type_) else "times of day"
-    return "times with a zone" if getattr(type_, "tz", None) else "times without a zone"
+#: The types that `named_type` can rebuild, apart from timestamps with a zone.
+_NAMED_TYPES = {
+    "null": pa.null(),
+    "bool": pa.bool_(),
+    **{f"int{bits}": pa.from_numpy_dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": pa.from_numpy_dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
+    "halffloat": pa.float16(),
+    "float": pa.float32(),
+    "double": pa.float64(),
+    "string": pa.string(),
+    "large_string": pa.large_string(),
+    "string_view": pa.string_view(),
+    "binary": pa.binary(),
+    "large_binary": pa.large_binary(),
+    "binary_view": pa.binary_view(),
+    "date32[day]": pa.date32(),
+    "date64[ms]": pa.date64(),
+    **{f"time32[{step}]": pa.time32(step) for step in ("s", "ms")},
+    **{f"time64[{step}]": pa.time64(step) for step in ("us", "ns")},
+    **{f"timestamp[{step}]": pa.timestamp(step) for step in ("s", "ms", "us", "ns")},
+    **{f"duration[{step}]": pa.duration(step) for step in ("s", "ms", "us", "ns")},
+    "month_day_nano_interval": pa.month_day_nano_interval(),
+}
+_NAMES = {(type_.id, unit(type_)): name for name, type_ in _NAMED_TYPES.items()}
+_CONTAINERS = {
+    pa.ListType: "list",
+    pa.LargeListType: "large_list",
+    pa.ListViewType: "list_view",
+    pa.LargeListViewType: "large_list_view",
+    pa.StructType: "struct",
+}
+
+
+def type_name(type_: pa.DataType) -> str:
+    """The name of a type in plans and result tables.
+
+    Saved plans hold these names, so they must not change when Arrow prints a type differently.
+    """
+    if pa.types.is_timestamp(type_) and type_.tz:
+        return f"timestamp[{type_.unit}, tz={type_.tz}]"
+    if name := _NAMES.get((type_.id, unit(type_))):
+        return name
+    if pa.types.is_decimal(type_):
+        return f"decimal{type_.bit_width}({type_.precision}, {type_.scale})"
+    if pa.types.is_fixed_size_binary(type_):
+        return f"fixed_size_binary[{type_.byte_width}]"
+    if is_uuid(type_):
+        return "extension<arrow.uuid>"
+    if pa.types.is_dictionary(type_):
+        values, indices = type_name(type_.value_type), type_name(type_.index_type)
+        return f"dictionary<values={values}, indices={indices}, ordered={type_.ordered:d}>"
+    if pa.types.is_map(type_):
+        return _map_name(type_)
+    if pa.types.is_fixed_size_list(type_):
+        return f"fixed_size_list<{_children(type_)}>[{type_.list_size}]"
+    if container := _CONTAINERS.get(type(type_)):
+        return f"{container}<{_children(type_)}>"
+    return str(type_)  # unions and other extension types, whose names are only shown to people
+
+
+def _children(type_: pa.DataType) -> str:
+    return ", ".join(
+        f"{child.name}: {type_name(child.type)}{'' if child.nullable else ' not null'}"
+        for child in map(type_.field, range(type_.num_fields))
+    )
+
+
+def _map_name(type_: pa.MapType) -> str:
+    def label(field: pa.Field, usual: str) -> str:
+        return "" if field.name == usual else f" ('{field.name}')"
+
+    key = type_name(type_.key_type) + label(type_.key_field, "key")
+    value = type_name(type_.item_type) + label(type_.item_field, "value")
+    order = ", keys_sorted" if type_.keys_sorted else ""
+    return f"map<{key}, {value}{order}{label(type_.field(0), 'entries')}>"
+
+
+def named_type(name: str) -> pa.DataType:
+    """The inverse of `type_name`, for times and for types without parameters."""
+    if zoned := re.fullmatch(r"timestamp\[(\w+), tz=(.*)\]", name):
+        return pa.timestamp(*zoned.groups())
+    if name not in _NAMED_TYPES:
+        raise ValueError(f"{name!r} is not the name of a simple type")
+    return _NAMED_TYPES[name]
 
 
 def saved_type(type_: pa.DataType) -> list[Any]:
-    """Arrow's alias for the type, and the zone, which no alias holds."""
+    """A time type as plans hold it beside cuts and thresholds: a name, and the zone apart."""
     zone = getattr(type_, "tz", None)
-    return [str(pa.timestamp(type_.unit) if zone else type_), zone]
+    return [type_name(pa.timestamp(type_.unit) if zone else type_), zone]
 
 
 def loaded_type(saved: list[Any]) -> pa.DataType:
-    type_, zone = pa.type_for_alias(saved[0]), saved[1]
+    type_, zone = named_type(saved[0]), saved[1]
     if not pa.types.is_temporal(type_):
         raise ValueError(f"{type_} is not a time")
     return pa.timestamp(type_.unit, zone) if zone else type_
+
+
+#: The first pattern that matches the start of a `type_name` gives the type's family.
+_FAMILIES = {
+    r"u?int\d|halffloat|float|double|decimal|bool": "numbers",
+    r"(large_|fixed_size_)?(string|binary)|extension<arrow.uuid>": "text",
+    r"timestamp.*tz=": "times with a zone",
+    r"timestamp|date": "times without a zone",
+    r"time": "times of day",
+    r"duration": "durations",
+    r"(large_|fixed_size_)?list|struct|map": "nested values",
+}
+
+
+def family(type_: pa.DataType | str) -> str:
+    """The family of a type or a `type_name`. Values of one family can be compared.
+
+    It is empty for the null type, which may stand for anything, and for unusual types.
+    """
+    return _family_of_name(type_ if isinstance(type_, str) else type_name(type_))
+
+
+@functools.lru_cache(1024)
+def _family_of_name(name: str) -> str:
+    values = name.removeprefix("dictionary<values=")
+    return next((found for pattern, found in _FAMILIES.items() if re.match(pattern, values)), "")
+
+
+def require_same_family(name: str, type_: pa.DataType, fitted: pa.DataType | str) -> None:
+    """Refuse a column whose type is of another family than its type in the fit, `fitted`."""
+    before, now = family(fitted), family(type_)
+    if before and now and before != now:
+        raise changed_type(name, type_, before)
+
+
+def changed_type(name: str, type_: pa.DataType, fitted: pa.DataType | str) -> InputTypeError:
+    return InputTypeError(
+        f"Column {name!r} holds {type_}, but held {fitted} in fit. Convert it, or fit again."
+    )

@@ -10,6 +10,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from dask_reduce.core.dtypes import type_name
 from dask_reduce.core.frames import plain_type
 from dask_reduce.errors import DataError
 from dask_reduce.io.listing import File
@@ -54,9 +55,9 @@ class _Original:
 
 def _logical_types(parquet: pq.ParquetFile) -> Iterator[tuple[str, str]]:
     for path, leaf in zip(parquet.reader.column_paths, parquet.schema, strict=True):
-        name = str(leaf.logical_type).partition("(")[0]
-        is_utc = name == "Time" and json.loads(leaf.logical_type.to_json())["isAdjustedToUTC"]
-        yield path[0], _UTC_TIME if is_utc else name
+        logical = json.loads(leaf.logical_type.to_json())
+        is_utc = logical["Type"] == "Time" and logical["isAdjustedToUTC"]
+        yield path[0], _UTC_TIME if is_utc else logical["Type"]
     # Only the printed schema shows a group's logical type. A column is indented by two spaces.
     _, *columns = re.split(r"\n  (?=required|optional|repeated)", str(parquet.schema))
     for name, text in zip(parquet.schema_arrow.names, columns, strict=False):
@@ -236,7 +237,7 @@ def _spark(found: _Found, schema: pa.Schema) -> dict[str, Any] | None:
     known = {f["name"]: f for d, alike in found for f in d["fields"] if f["name"] in alike}
     for field in schema:
         if field.name not in known:
-            if not (type_ := _SPARK_TYPES.get(str(field.type))):
+            if not (type_ := _SPARK_TYPES.get(type_name(field.type))):
                 return None
             known[field.name] = {
                 "name": field.name,

@@ -23,10 +23,12 @@ from dask_reduce.core.dtypes import (
     NUMBERS,
     ORDERED,
     Kind,
+    family,
     kind_of,
     loaded_type,
     saved_type,
     tick,
+    type_name,
 )
 from dask_reduce.core.grouping import canonical
 from dask_reduce.core.params import whole_number
@@ -34,7 +36,6 @@ from dask_reduce.engine.dataset import Dataset
 from dask_reduce.engine.scan import summarize
 from dask_reduce.models.inputs import category_hashes, spelled
 from dask_reduce.reducer.screen import Twins
-from dask_reduce.reducer.shrink import sort_of
 from dask_reduce.summaries.bin_totals import bin_codes
 from dask_reduce.summaries.counts import ColumnCounts
 from dask_reduce.summaries.covariance import CrossProducts
@@ -215,7 +216,7 @@ def lapses(
     values, still, *products = summarize(dataset, *checks, label="measure").compute()
 
     for name, seen in values.seen.items():
-        types = (fates.at[name, "type"], str(dataset.schema.field(name).type))
+        types = (fates.at[name, "type"], type_name(dataset.schema.field(name).type))
         if len(seen) > 1:
             found[name] = "was constant, and now varies"
         elif name in constants and not all(_is_same(constants[name], s, types) for s in seen):
@@ -235,7 +236,7 @@ def _retyped(fates: pd.DataFrame, schema: pa.Schema) -> dict[str, str]:
     assumed, found = fates[fates["reason"].isin(ASSUMED)], {}
     for field in schema:
         if field.name in assumed.index:
-            before, now = sort_of(assumed.at[field.name, "type"]), sort_of(str(field.type))
+            before, now = family(assumed.at[field.name, "type"]), family(field.type)
             linear = assumed.at[field.name, "reason"] in ("redundant", "rebuildable")
             if now and now != before and (linear or pa.types.is_nested(field.type)):
                 found[field.name] = f"now holds {now}"
@@ -249,7 +250,7 @@ def _is_same(saved: str | None, seen: str | None, types: Sequence[str]) -> bool:
     """
     if saved is None or seen is None or saved == seen:
         return saved == seen
-    if sort_of(types[1]) != "numbers":
+    if family(types[1]) != "numbers":
         return saved.endswith("~") and saved == seen[:-_DIGEST_LENGTH]
     with suppress(ValueError), np.errstate(over="ignore"):
         narrow = "float" in types and np.float32(saved) == np.float32(seen)

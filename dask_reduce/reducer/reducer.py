@@ -17,7 +17,7 @@ from dask_reduce.base.target import KeepLabelled, KeepWeighted, target_name, wit
 from dask_reduce.binning.base import Binner, require_binner
 from dask_reduce.binning.bins import Bins
 from dask_reduce.binning.methods.rounder import Rounder
-from dask_reduce.core.dtypes import require
+from dask_reduce.core.dtypes import require, type_name
 from dask_reduce.core.grouping import By
 from dask_reduce.core.params import require_rows, whole_number
 from dask_reduce.engine.apply import apply_step, as_array, same_kind
@@ -221,7 +221,7 @@ class Reducer(Transformer):
         constants = [name for name, fate in found.dropped.items() if fate.reason == "constant"]
         self._constants = {name: constant_value(found.profiles[name]) for name in constants}
         fates = {**config.settled, **found.dropped, **choice.fates}
-        types = {field.name: str(field.type) for field in source.schema}
+        types = {field.name: type_name(field.type) for field in source.schema}
         types |= {name: "double" for name in choice.fates if name not in types}
         self.fates_ = _table(
             {"column": name, "type": type_}

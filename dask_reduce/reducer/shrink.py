@@ -3,7 +3,6 @@
 Whether other data holds the same sorts of value as the data that a reducer was fitted to.
 """
 
-import functools
 import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
@@ -15,23 +14,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dask_reduce.core.batch import Batch
-from dask_reduce.core.dtypes import conflict_of, require, subset
+from dask_reduce.core.dtypes import (
+    conflict_of,
+    family,
+    named_type,
+    require,
+    require_same_family,
+    subset,
+    type_name,
+)
 from dask_reduce.engine.casts import retyped, with_literal_types
 from dask_reduce.engine.dataset import Dataset
 from dask_reduce.engine.step import Edit, Select, Step, edited
-from dask_reduce.errors import InputTypeError
 from dask_reduce.io.csv.options import TEXT
-
-#: A plan keeps each type as Arrow prints it. The first pattern that matches its start decides.
-_SORTS = {
-    r"u?int\d|halffloat|float|double|decimal|bool": "numbers",
-    r"(large_|fixed_size_)?(string|binary)|extension<arrow.uuid>": "text",
-    r"timestamp.*tz=": "times with a zone",
-    r"timestamp|date": "times without a zone",
-    r"time": "times of day",
-    r"duration": "durations",
-    r"(large_|fixed_size_)?list|struct|map": "nested values",
-}
 
 
 def used_types(fates: pd.DataFrame) -> dict[str, str]:
@@ -60,12 +55,7 @@ def require_sorts(types: Mapping[str, str], schema: pa.Schema) -> None:
     """Refuse a column that has changed its sort. Absent ones pass."""
     for field in schema:
         if field.name in types:
-            before, now = sort_of(types[field.name]), sort_of(str(field.type))
-            if before and now and before != now:
-                raise InputTypeError(
-                    f"Column {field.name!r} holds {field.type}, but held {before} in fit. "
-                    "Convert it, or fit again."
-                )
+            require_same_family(field.name, field.type, types[field.name])
 
 
 def with_fitted_keys(fates: pd.DataFrame, lake: Dataset) -> Dataset:
@@ -73,34 +63,22 @@ def with_fitted_keys(fates: pd.DataFrame, lake: Dataset) -> Dataset:
     fitted = dict(fates["type"][fates["action"] != "dropped"].items())
     lake = with_literal_types(lake, [n for n, t in fitted.items() if not re.search("tz=|^date", t)])
     types = {
-        name: pa.type_for_alias(fitted[name])
+        name: named_type(fitted[name])
         for name in fitted.keys() & lake.origin.hive_keys & {*lake.schema.names}
-        if (pair := {fitted[name], str(lake.schema.field(name).type)}) & {"int64", "date32[day]"}
+        if (pair := {fitted[name], type_name(lake.schema.field(name).type)})
+        & {"int64", "date32[day]"}
         and pair & {"string", "large_string"}
     }
     for field in lake.schema:
         if pa.types.is_null(field.type) and field.name in fitted and not conflict_of(field):
             with suppress(ValueError):  # a type that is too complex to be named stays null
-                types[field.name] = _type_named(fitted[field.name])
+                types[field.name] = named_type(fitted[field.name])
     return retyped(lake, types, "the plan")
-
-
-def _type_named(name: str) -> pa.DataType:
-    if zoned := re.fullmatch(r"timestamp\[(\w+), tz=(.*)\]", name):
-        return pa.timestamp(*zoned.groups())
-    return pa.type_for_alias(name)
 
 
 def text_formats(fates: pd.DataFrame) -> dict[str, str]:
     """The CSV formats of the columns that were text, whatever kind of input the fit had."""
-    return {str(name): TEXT for name, type_ in fates["type"].items() if sort_of(type_) == "text"}
-
-
-@functools.lru_cache(1024)
-def sort_of(type_: str) -> str | None:
-    """None for a column of nulls, which may be anything."""
-    values = type_.removeprefix("dictionary<values=")
-    return next((sort for pattern, sort in _SORTS.items() if re.match(pattern, values)), None)
+    return {str(name): TEXT for name, type_ in fates["type"].items() if family(type_) == "text"}
 
 
 class Shrink(Step):

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from dask_reduce.core.arrays import EXACT_IN_FLOAT, plain_numbers
 from dask_reduce.core.batch import one_chunk
-from dask_reduce.core.dtypes import ORDERED, Kind, conflict_of, kind_of
+from dask_reduce.core.dtypes import ORDERED, Kind, conflict_of, kind_of, type_name
 from dask_reduce.core.frames import to_pandas
 from dask_reduce.core.grouping import sort_order
 from dask_reduce.core.hashing import words_of
@@ -169,7 +169,7 @@ class Profile(ColumnSummary[ColumnProfile]):
             return [row.get(name) for row in rows]
 
         table = {
-            "type": [str(field.type) for field in fields],
+            "type": [type_name(field.type) for field in fields],
             "analysed": [kind_of(field) is not Kind.OTHER for field in fields],
             **{name: np.array(column(name), np.int64) for name in _COUNTS[:3]},
             "distinct": pd.array(column("distinct"), "Int64"),

@@ -15,10 +15,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dask_reduce.core.arrays import as_times, axis_of, is_infinite, on_axis, present
-from dask_reduce.core.dtypes import Kind, family, is_text, kind_of, tick
+from dask_reduce.core.dtypes import changed_type, family, is_text, tick
 from dask_reduce.core.grouping import Tally, canonical
 from dask_reduce.core.jit import kernel
-from dask_reduce.errors import InputTypeError
 from dask_reduce.summaries.bin_totals import bin_codes
 
 MISSING = -1
@@ -51,7 +50,7 @@ class Attribute:
             return array
         if canonical(array).null_count == len(array):
             return pa.nulls(len(array), self.type)
-        raise _other_type(self.name, self.type, array.type)
+        raise changed_type(self.name, array.type, self.type)
 
     def codes(self, encoded: pa.Array, thresholds: np.ndarray) -> np.ndarray:
         """Category codes, or how many of the ascending `thresholds` are below each value."""
@@ -99,7 +98,7 @@ def positions_in(known: pa.Array, array: pa.Array, name: str) -> pa.Array:
     found = np.full(len(values), len(known), np.int32)
     if len(known) and not missing.all():
         if not _comparable(values.type, known.type):
-            raise _other_type(name, known.type, values.type)
+            raise changed_type(name, values.type, known.type)
         if values.type == known.type:
             found = pc.index_in(values, known).fill_null(len(known)).to_numpy()
         else:  # Python compares numbers of any two types exactly
@@ -108,19 +107,11 @@ def positions_in(known: pa.Array, array: pa.Array, name: str) -> pa.Array:
     return pa.array(found, mask=missing).take(tally.codes)
 
 
-def _other_type(name: str, fitted: pa.DataType, given: pa.DataType) -> InputTypeError:
-    return InputTypeError(
-        f"Column {name!r} holds {given}, but held {fitted} in fit. Give it the same type."
-    )
-
-
 def _comparable(first: pa.DataType, second: pa.DataType) -> bool:
-    def sort(type_: pa.DataType) -> str:
-        if kind_of(pa.field("", type_)) in (Kind.NUMBER, Kind.TIME) or pa.types.is_boolean(type_):
-            return family(type_)
-        return "text" if is_text(type_) else str(type_)
-
-    return sort(first) == sort(second)
+    """Bytes are in the family of text, but no category of bytes equals one of text."""
+    if family(first) == "text":
+        return first == second or (is_text(first) and is_text(second))
+    return family(first) == family(second)
 
 
 def _converted(

@@ -128,12 +128,12 @@ def _saved_type(type_: pa.DataType) -> Any:
         return dtypes.saved_type(type_)
     if pa.types.is_decimal(type_):
         return [f"decimal{type_.bit_width}", type_.precision, type_.scale]
-    return str(type_)
+    return dtypes.type_name(type_)
 
 
 def _loaded_type(saved: Any) -> pa.DataType:
     if isinstance(saved, str):
-        return pa.type_for_alias(saved)
+        return dtypes.named_type(saved)
     decimals = {"decimal128": pa.decimal128, "decimal256": pa.decimal256}
     return decimals[saved[0]](*saved[1:]) if saved[0] in decimals else dtypes.loaded_type(saved)
 

@@ -292,12 +292,11 @@ class _Round(ColumnStep):
             return (pa.decimal128 if digits <= 38 else pa.decimal256)(digits, type_.scale)
         if not pa.types.is_integer(type_):
             return float_type(type_)
-        multiple, family = 10 ** max(self.places[name], 0), str(type_).rstrip("0123456789")
-        most = (np.iinfo(str(type_)).max + multiple // 2) // multiple * multiple
-        wide = (
-            b for b in (8, 16, 32) if b >= type_.bit_width and most <= np.iinfo(family + str(b)).max
-        )
-        return pa.type_for_alias(f"{family}{next(wide, 64)}")
+        multiple, own = 10 ** max(self.places[name], 0), np.dtype(type_.to_pandas_dtype())
+        most = (np.iinfo(own).max + multiple // 2) // multiple * multiple
+        wider = (f"{own.kind}{size}" for size in (1, 2, 4) if size >= own.itemsize)
+        fitting = (dtype for dtype in wider if most <= np.iinfo(dtype).max)
+        return pa.from_numpy_dtype(next(fitting, f"{own.kind}8"))
 
     def replaced(self, name: str, array: pa.Array, type_: pa.DataType) -> pa.Array:
         bins = self.bins[name].for_type(array.type)
