@@ -7,7 +7,7 @@ import operator
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from dataclasses import field as dataclass_field
@@ -167,11 +167,9 @@ def _widened(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
     pair = [t.value_type if pa.types.is_dictionary(t) else t for t in (first, second)]
     if any(map(is_uuid, pair)) and any(map(is_text, pair)):
         return pa.large_string()
-    decimal, floating = (
-        [bool(re.search(rf"(^|: ){name}", str(t))) for t in pair]
-        for name in ("decimal", "(halffloat|float|double)")
-    )
-    if sum(decimal) == 1 and any(floating):
+    leaves = [list(_leaf_types(type_)) for type_ in pair]
+    with_decimals = sum(any(map(pa.types.is_decimal, own)) for own in leaves)
+    if with_decimals == 1 and any(map(pa.types.is_floating, leaves[0] + leaves[1])):
         return None  # Arrow would round the decimals
     if all(pa.types.is_timestamp(t) and t.tz for t in pair) and first.tz != second.tz:
         pair = [pa.timestamp(t.unit, "UTC") for t in pair]
@@ -182,6 +180,13 @@ def _widened(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
         return pa.unify_schemas(schemas, promote_options="permissive").types[0]
     except pa.ArrowException:
         return None
+
+
+def _leaf_types(type_: pa.DataType) -> Iterator[pa.DataType]:
+    if not type_.num_fields:
+        yield type_
+    for index in range(type_.num_fields):
+        yield from _leaf_types(type_.field(index).type)
 
 
 #: Holds every key that `is_numeral` accepts.

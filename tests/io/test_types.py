@@ -221,3 +221,11 @@ def test_a_date_key_splits_alike_from_folders_and_from_dask(tmp_path):
     for data in (tmp_path, dd.read_parquet(tmp_path)):
         test = dr.train_test_split(data, 0.5, key="day")[1].compute()
         assert test["x"].tolist() == sides(DAYS[:12])
+
+
+def test_decimals_inside_a_map_are_not_rounded_to_suit_another_file(tmp_path):
+    for name, type_ in {"a": pa.decimal128(38, 0), "b": pa.float64()}.items():
+        prices = pa.array([[("tea", 1)]], pa.map_(pa.string(), type_))
+        pq.write_table(pa.table({"prices": prices}), tmp_path / f"{name}.parquet")
+    with pytest.raises(dr.DataError, match="'prices' is map"):
+        dr.read(tmp_path).to_arrow()
