@@ -13,7 +13,7 @@ from dask_reduce.errors import DataError, ParameterError, SourceError, first_lin
 from dask_reduce.io import parquet
 from dask_reduce.io.csv.options import CsvOptions
 from dask_reduce.io.csv.reader import CsvPart, survey
-from dask_reduce.io.filters import Filter
+from dask_reduce.io.filters import Filter, possible_groups
 from dask_reduce.io.layout import Layout, Origin, Part
 from dask_reduce.io.listing import File, list_files
 from dask_reduce.io.schema import (
@@ -164,8 +164,6 @@ def _row_groups(
 ) -> list[tuple[int, int]]:
     possible = None
     if wanted:
-        from dask_reduce.io.filters import possible_groups  # pyarrow.dataset is slow to import
-
         possible = possible_groups(file, footer.schema, keys, unified.schema, wanted)
     return [
         pair for pair in enumerate(footer.group_rows) if possible is None or pair[0] in possible

@@ -1,26 +1,27 @@
 """Row filters: pyarrow's lists of `(column, operator, value)`, or an Arrow expression.
 
-Finding and replacing the comparisons inside an Arrow expression.
-
-Arrow has no interface for walking an expression. Its pickled form is an IPC file whose schema
-metadata lists the nodes in prefix order, and whose columns hold the literals and the options.
-
-Skipping the row groups that a filter cannot match, from folder names and footer statistics.
+A filter's values are converted exactly to their columns' types. Folder names and footer statistics
+then rule out the row groups that cannot match.
 """
 
 import functools
 import operator
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Number
 from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.dataset as ds
 
+from dask_reduce._compat.arrow import (
+    Node,
+    called_functions,
+    expression_nodes,
+    expression_of,
+    value_set,
+)
 from dask_reduce.core.dtypes import FLAT, is_text, is_untyped, kind_of, require, subset
 from dask_reduce.core.grouping import canonical
 from dask_reduce.core.literals import compared_type, exactly, is_missing, neighbours, those_held
@@ -28,14 +29,9 @@ from dask_reduce.errors import ParameterError, ReduceError, first_line
 from dask_reduce.io.listing import File
 from dask_reduce.io.schema import NUMERAL_TYPE, check_comparison, is_numeral
 
-#: A node's kind, and its name or else the array of its one value.
-_Token = tuple[str, Any]
-#: From a column's path, an operator and a value: the expression to use, or None for no change.
-Rewrite = Callable[[tuple[str, ...], str, Any], pc.Expression | None]
+#: From a column's path, an operator and a value to the expression that replaces the comparison.
+Rewrite = Callable[[tuple[str, ...], str, Any], pc.Expression]
 
-_KINDS = "call|end|field_ref|nested_field_ref|literal|options"
-_LINE = re.compile(rf"\n({_KINDS}): '(.*?)'(?=\n(?:{_KINDS}): '|\Z)", re.DOTALL)
-_VALUED = ("literal", "options")
 #: Each function's operator, and the operator if its two arguments change places.
 _FUNCTION_OPERATORS = {
     "equal": ("==", "=="),
@@ -45,28 +41,32 @@ _FUNCTION_OPERATORS = {
     "greater": (">", "<"),
     "greater_equal": (">=", "<="),
 }
-#: The `null_matching_behavior` with which a null in the set matches the null rows.
-_MATCH_NULLS = 0
+#: Functions that can let a NaN pass, since a filter takes it for null.
+_NULL_TESTS = {"is_null", "is_in", "invert"}
 
 
-def columns_of(expression: pc.Expression) -> list[str]:
-    """The top-level columns that an expression reads."""
-    return list(dict.fromkeys(path[0] for kind, path in _tokens(expression) if kind == "path"))
+def _nodes(expression: pc.Expression) -> list[Node]:
+    if (nodes := expression_nodes(expression)) is None:
+        raise ParameterError(
+            f"With pyarrow {pa.__version__}, the values in a filter expression cannot be converted "
+            "exactly to their columns' types. Give the filter as a list of (column, operator, "
+            "value) tuples, such as [('price', '>', 10)]."
+        )
+    return nodes
 
 
-def with_comparisons(expression: pc.Expression, rewrite: Rewrite) -> pc.Expression:
+def _with_comparisons(nodes: list[Node], rewrite: Rewrite) -> pc.Expression:
     """The expression after `rewrite` of each comparison of a column with a literal or a set."""
-    tokens: list[_Token] = []
-    for token in _tokens(expression):
-        tokens.append(token)
-        term = _parsed_comparison(tokens[-4:])
-        if term and (replacement := rewrite(*term)) is not None:
-            tokens[-4:] = _tokens(replacement)
-    return _joined(tokens)
+    result: list[Node] = []
+    for node in nodes:
+        result.append(node)
+        if term := _parsed_comparison(result[-4:]):
+            result[-4:] = _nodes(rewrite(*term))
+    return expression_of(result)
 
 
-def _parsed_comparison(tokens: list[_Token]) -> tuple[tuple[str, ...], str, Any] | None:
-    match tokens:
+def _parsed_comparison(nodes: list[Node]) -> tuple[tuple[str, ...], str, Any] | None:
+    match nodes:
         case [("call", name), ("path", path), ("literal", value), ("end", _)] if (
             name in _FUNCTION_OPERATORS
         ):
@@ -76,48 +76,8 @@ def _parsed_comparison(tokens: list[_Token]) -> tuple[tuple[str, ...], str, Any]
         ):
             return path, _FUNCTION_OPERATORS[name][1], value[0]
         case [("call", "is_in"), ("path", path), ("options", options), ("end", _)]:
-            values = options[0]["value_set"].values
-            matches_nulls = options[0]["null_matching_behavior"].as_py() == _MATCH_NULLS
-            return path, "in", list(values if matches_nulls else values.drop_null())
+            return path, "in", value_set(options)
     return None
-
-
-def _tokens(expression: pc.Expression) -> list[_Token]:
-    stored = pa.ipc.open_file(expression.__reduce__()[1][0]).get_batch(0)
-    # `Schema.metadata` is a dict, which keeps only the first node of each kind.
-    text = stored.schema.to_string(truncate_metadata=False)
-    lines = iter(_LINE.findall(text.partition("-- schema metadata --")[2]))
-    tokens: list[_Token] = []
-    for kind, name in lines:
-        if kind == "nested_field_ref":
-            tokens.append(("path", tuple(next(lines)[1] for _ in range(int(name)))))
-        elif kind == "field_ref":
-            tokens.append(("path", (name,)))
-        else:
-            tokens.append((kind, stored.column(int(name)) if kind in _VALUED else name))
-    return tokens
-
-
-def _joined(tokens: list[_Token]) -> pc.Expression:
-    values: list[pa.Array] = []
-    lines = []
-    for kind, content in tokens:
-        if kind == "path":
-            if len(content) > 1:
-                lines.append(("nested_field_ref", str(len(content))))
-            lines += [("field_ref", name) for name in content]
-        elif kind in _VALUED:
-            lines.append((kind, str(len(values))))
-            values.append(content)
-        else:
-            lines.append((kind, content))
-    values = values or [pa.nulls(1)]  # the batch must have one row
-    schema = pa.schema([("", array.type) for array in values], pa.KeyValueMetadata(lines))
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_file(sink, schema) as writer:
-        writer.write(pa.record_batch(values, schema))
-    unpickle: Any = pc.scalar(True).__reduce__()[0]
-    return unpickle(sink.getvalue())
 
 
 _Keys = Mapping[str, Sequence[str]]
@@ -137,6 +97,8 @@ class Filter:
     #: Each value in it is of the `compared_type` of its column.
     expression: pc.Expression
     columns: tuple[str, ...]
+    #: Whether a null, or a NaN, might pass. True if that cannot be told.
+    tests_nulls: bool
     #: The user's filters, kept if the type of a column is known only once its rows are read.
     untyped: Any = None
 
@@ -146,15 +108,18 @@ class Filter:
         try:
             compare = functools.partial(_comparison, schema, ordered_keys)
             if isinstance(filters, pc.Expression):
-                names = require(schema, columns_of(filters))
-                expression = with_comparisons(filters, compare)
+                nodes = _nodes(filters)
+                read = (path[0] for kind, path in nodes if kind == "path")
+                names = require(schema, dict.fromkeys(read))
+                expression = _with_comparisons(nodes, compare)
             else:
                 groups = filters if isinstance(filters[0][0], (list, tuple)) else [filters]
                 names = require(schema, dict.fromkeys(str(t[0]) for g in groups for t in g))
                 terms = ([compare((str(n),), *rest) for n, *rest in group] for group in groups)
                 each = (functools.reduce(operator.and_, group) for group in terms)
                 expression = functools.reduce(operator.or_, each)
-            made = cls(expression, tuple(names))
+            called = called_functions(expression)
+            made = cls(expression, tuple(names), called is None or bool(called & _NULL_TESTS))
             made.rows({name: pa.nulls(1, schema.field(name).type) for name in names}, 1)
         except ReduceError:
             raise
@@ -164,7 +129,7 @@ class Filter:
                 "Give (column, operator, value) tuples, each value of its column's type."
             ) from error
         untyped = any(map(is_untyped, subset(schema, names)))
-        return cls(expression, made.columns, filters) if untyped else made
+        return replace(made, untyped=filters) if untyped else made
 
     def rows(self, columns: Mapping[str, pa.Array], num_rows: int) -> np.ndarray:
         """The numbers of the rows that pass. NaN counts as null."""
@@ -230,13 +195,12 @@ def possible_groups(
     file: File, stored: pa.Schema, keys: Mapping[str, pa.Scalar], schema: pa.Schema, wanted: Filter
 ) -> set[int] | None:
     """The row groups that may hold a matching row, or None if the statistics cannot be trusted."""
-    text = str(wanted.expression)
+    import pyarrow.dataset as ds  # slow to import
+
     for name in wanted.columns:
         type_ = (stored if name in stored.names else schema).field(name).type
         # Statistics leave NaN out, and do not count it as a null.
-        hides_nan = pa.types.is_floating(getattr(type_, "value_type", type_)) and any(
-            f in text for f in ("is_null", "is_in", "invert")
-        )
+        hides_nan = pa.types.is_floating(getattr(type_, "value_type", type_)) and wanted.tests_nulls
         converted = compared_type(type_) != getattr(type_, "value_type", type_)
         if hides_nan or converted or type_ != schema.field(name).type:
             return None

@@ -11,6 +11,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from dask_reduce._compat.delta import table_root
 from dask_reduce.core.batch import (
     Batch,
     Request,
@@ -217,11 +218,8 @@ def table_layout(table: pa.Table) -> Layout:
 
 
 def _paths_of(dataset: Any) -> tuple[str, ...]:
-    """A Delta table names its files from its root, which only its pickled form tells."""
-    store: Any = getattr(getattr(dataset.filesystem, "handler", None), "_handler", None)
-    if type(store).__name__ != "DeltaFileSystemHandler":
+    if (root := table_root(dataset)) is None:
         return tuple(map(shown, dataset.files))
-    root = store.__getnewargs__()[0]
     return (unquote(shown(root)).removeprefix("file://"),)
 
 

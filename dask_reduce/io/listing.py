@@ -16,9 +16,9 @@ from typing import Any, TypeVar
 
 import fsspec
 import pyarrow as pa
-from fsspec.compression import compr
-from fsspec.utils import glob_translate, infer_compression
+from fsspec.utils import infer_compression
 
+from dask_reduce._compat.fsspec_helpers import decompressed, glob_matcher
 from dask_reduce.errors import (
     ReduceError,
     SourceChangedError,
@@ -136,7 +136,7 @@ class File:
         """The content as a stream, without the compression that the name shows."""
         with open(self.path, "rb") if self.url.is_local else self.open(_STREAM_BYTES) as stored:
             compression = infer_compression(self.path.lower())
-            with compr[compression](stored, mode="r") as stream:
+            with decompressed(stored, compression) as stream:
                 yield stream
 
     def check_unchanged(self) -> None:
@@ -282,10 +282,10 @@ def _uncommitted(
     url: Url, named: bool, names: list[str], contents: dict[str, Collection[str]]
 ) -> set[str]:
     """Those of the files that a commit log, ours or Spark's, leaves out of their table."""
-    pattern = re.compile(re.escape(url.location) if named else glob_translate(url.location))
+    matches = url.location.__eq__ if named else glob_matcher(url.location)
 
     def is_wanted(name: str) -> bool:
-        return any(pattern.fullmatch(str(p)) for p in (name, *PurePosixPath(name).parents))
+        return any(matches(str(p)) for p in (name, *PurePosixPath(name).parents))
 
     by_folder: dict[str, list[str]] = {}
     for name in names:

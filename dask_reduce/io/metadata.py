@@ -10,6 +10,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from dask_reduce._compat.arrow import leaf_columns, variant_columns
 from dask_reduce.core.dtypes import type_name
 from dask_reduce.core.frames import plain_type
 from dask_reduce.errors import DataError
@@ -47,22 +48,19 @@ class _Original:
             parquet = open_parquet(source)
             schema = parquet.schema_arrow
             metadata = (schema.metadata or {}) | (parquet.metadata.metadata or {})
-            types = frozenset(_logical_types(parquet))
+            types = frozenset(_logical_types(parquet, schema))
             return cls(file.path, schema.remove_metadata(), metadata, types)
 
         return file.inspect(inspect)
 
 
-def _logical_types(parquet: pq.ParquetFile) -> Iterator[tuple[str, str]]:
-    for path, leaf in zip(parquet.reader.column_paths, parquet.schema, strict=True):
+def _logical_types(parquet: pq.ParquetFile, schema: pa.Schema) -> Iterator[tuple[str, str]]:
+    for name, leaf in zip(leaf_columns(parquet), parquet.schema, strict=True):
         logical = json.loads(leaf.logical_type.to_json())
         is_utc = logical["Type"] == "Time" and logical["isAdjustedToUTC"]
-        yield path[0], _UTC_TIME if is_utc else logical["Type"]
-    # Only the printed schema shows a group's logical type. A column is indented by two spaces.
-    _, *columns = re.split(r"\n  (?=required|optional|repeated)", str(parquet.schema))
-    for name, text in zip(parquet.schema_arrow.names, columns, strict=False):
-        if re.search(r" \(Variant\(\d+\)\) \{", text):
-            yield name, "Variant"
+        yield name, _UTC_TIME if is_utc else logical["Type"]
+    for name in variant_columns(parquet, schema):
+        yield name, "Variant"
 
 
 class Originals:

@@ -17,6 +17,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from dask_reduce._compat.arrow import abandon
 from dask_reduce.core.batch import WIDE_BYTES, rows_per_batch, wide_bytes
 from dask_reduce.core.dtypes import ORDERED, is_text, kind_of
 from dask_reduce.core.grouping import repeats
@@ -167,10 +168,8 @@ def _write_file(path: Path, tables: Iterable[pa.Table], style: PartStyle) -> int
     except pa.ArrowException as error:
         raise DataError(f"The data cannot be stored as Parquet ({first_line(error)}).") from error
     finally:
-        if writer and writer.is_open:
-            writer.is_open = False  # or a full disk would fail it again when it is collected
-            with suppress(OSError):
-                writer.writer.close()
+        if writer:
+            abandon(writer)
     return rows
 
 

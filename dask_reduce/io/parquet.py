@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from dask_reduce._compat.arrow import leaf_columns
 from dask_reduce.core.batch import (
     MAX_ROWS,
     Batch,
@@ -213,8 +214,8 @@ class _Reader:
             source.expect(self._byte_ranges())
 
     def _byte_ranges(self) -> Iterator[tuple[int, int]]:
-        names, paths = set(self.names), self.parquet.reader.column_paths
-        leaves = [i for i, path in enumerate(paths) if path[0] in names]
+        names = set(self.names)
+        leaves = [i for i, name in enumerate(leaf_columns(self.parquet)) if name in names]
         for group in map(self.metadata.row_group, self.piece.groups):
             for chunk in map(group.column, leaves):
                 start = chunk.dictionary_page_offset or chunk.data_page_offset
@@ -237,11 +238,11 @@ class _Reader:
         text = {name for name in self._widths if is_text(self.unified.schema.field(name).type)}
         groups = [self.metadata.row_group(i) for i in self.piece.groups]
         return [
-            path[0]
-            for leaf, path in enumerate(self.parquet.reader.column_paths if text else ())
-            if path[0] in text
+            name
+            for leaf, name in enumerate(leaf_columns(self.parquet) if text else ())
+            if name in text
             and groups[0].column(leaf).physical_type == "BYTE_ARRAY"
-            and is_repetitive([group.column(leaf) for group in groups], self._widths[path[0]])
+            and is_repetitive([group.column(leaf) for group in groups], self._widths[name])
         ]
 
     @functools.cached_property

@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from dask_reduce._compat.arrow import first_rows_of_leaf, leaf_columns
 from dask_reduce.core.batch import WIDE_BYTES, rows_within, value_bytes
 
 _FIXED_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "INT96": 8}
@@ -51,10 +52,10 @@ def widths_of(
     metadata, wanted = parquet.metadata, set(names)
     stored_groups = [metadata.row_group(group) for group in groups]
     rows = np.array([group.num_rows for group in stored_groups])
-    for leaf, path in enumerate(parquet.reader.column_paths):
-        if path[0] not in wanted:
+    for leaf, name in enumerate(leaf_columns(parquet)):
+        if name not in wanted:
             continue
-        chunks, width = [group.column(leaf) for group in stored_groups], widths[path[0]]
+        chunks, width = [group.column(leaf) for group in stored_groups], widths[name]
         values = np.array([chunk.num_values for chunk in chunks])
         if (physical := chunks[0].physical_type) != "BYTE_ARRAY":
             size = _FIXED_BYTES.get(physical) or metadata.schema.column(leaf).length
@@ -102,9 +103,10 @@ def _longest(
     dictionary_bytes = chunk.data_page_offset - (chunk.dictionary_page_offset or 0)
     has_dictionary &= chunk.total_compressed_size - dictionary_bytes < 4 * chunk.num_values
     encoded = [leaf] if has_dictionary else None
-    reader = reopen(read_dictionary=encoded, buffer_size=_PROBE_BUFFER_BYTES).reader
-    first = next(reader.iter_batches(_PROBED_ROWS, [group], [leaf], use_threads=False))
-    values = _leaf_of(first.column(0))
+    parquet = reopen(read_dictionary=encoded, buffer_size=_PROBE_BUFFER_BYTES)
+    if (first := first_rows_of_leaf(parquet, group, leaf, _PROBED_ROWS)) is None:
+        return chunk.total_uncompressed_size
+    values = _leaf_of(first)
     if has_dictionary:
         # The first value brings the whole dictionary. Arrow gives none for an extension type.
         if not (isinstance(values, pa.DictionaryArray) and len(values.dictionary)):

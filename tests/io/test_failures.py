@@ -25,11 +25,11 @@ from dask_reduce.reducer.jobs import run_job
 KILLED = """
 import itertools, os, signal, sys
 import dask, pyarrow as pa, dask_reduce as dr
-from dask_reduce.io import swapping
+from dask_reduce.io import commit_local
 
 dask.config.set(scheduler="sync")
 if sys.argv[2] == "False":
-    swapping._exchange = lambda *folders: False
+    commit_local._exchange = lambda *folders: False
 for allowed in itertools.count():
     out, steps = f"{sys.argv[1]}/{allowed}/out", itertools.count()
     dr.write_parquet(pa.table({"x": [1, 1]}), out)

@@ -1,0 +1,193 @@
+"""Every use of pyarrow's private or undocumented parts, each with its fallback.
+
+pyarrow has no interface for walking an expression. A pickled expression is an IPC file whose
+schema metadata lists the nodes in prefix order, and whose columns hold the literals and options.
+"""
+
+import functools
+import re
+import struct
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+#: A kind and its content: "call" and "end" with a function's name, "path" with a tuple of field
+#: names, or "literal" and "options" with an array of one value.
+Node = tuple[str, Any]
+_VALUED = ("literal", "options")
+#: The `null_matching_behavior` with which a null in the set matches the null rows.
+_MATCH_NULLS = 0
+
+
+def expression_nodes(expression: pc.Expression) -> list[Node] | None:
+    """The nodes in prefix order, or None if this pyarrow pickles expressions in an unknown way."""
+    return _nodes(expression) if _has_known_layout() else None
+
+
+def called_functions(expression: pc.Expression) -> set[str] | None:
+    """The names of the functions that an expression calls, or None if they cannot be told."""
+    try:
+        nodes = expression_nodes(expression)
+    except pa.ArrowException:  # not every expression can be pickled
+        return None
+    return None if nodes is None else {name for kind, name in nodes if kind == "call"}
+
+
+def value_set(options: pa.Array) -> list[pa.Scalar]:
+    """The values that match a row, from the "options" node of a call of `is_in`."""
+    values = options[0]["value_set"].values
+    matches_nulls = options[0]["null_matching_behavior"].as_py() == _MATCH_NULLS
+    return list(values if matches_nulls else values.drop_null())
+
+
+def expression_of(nodes: list[Node]) -> pc.Expression:
+    """The inverse of `expression_nodes`."""
+    values: list[pa.Array] = []
+    pairs = []
+    for kind, content in nodes:
+        if kind == "path":
+            if len(content) > 1:
+                pairs.append(("nested_field_ref", str(len(content))))
+            pairs += [("field_ref", name) for name in content]
+        elif kind in _VALUED:
+            pairs.append((kind, str(len(values))))
+            values.append(content)
+        else:
+            pairs.append((kind, content))
+    values = values or [pa.nulls(1)]  # the batch must have one row
+    schema = pa.schema([("", array.type) for array in values], pa.KeyValueMetadata(pairs))
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_file(sink, schema) as writer:
+        writer.write(pa.record_batch(values, schema))
+    unpickle: Any = pc.scalar(True).__reduce__()[0]
+    return unpickle(sink.getvalue())
+
+
+@functools.cache
+def _has_known_layout() -> bool:
+    """Whether an expression with every kind of node is read, and rebuilt, as expected."""
+    probe = (pc.field("a", "b") < 1) & pc.field("c").isin([2, None])
+    try:
+        nodes = _nodes(probe)
+        plain = [
+            (
+                kind,
+                [value.as_py() for value in value_set(content)] if kind == "options" else content,
+            )
+            for kind, content in nodes
+        ]
+        less = [("call", "less"), ("path", ("a", "b")), ("literal", pa.array([1])), ("end", "less")]
+        is_in = [("call", "is_in"), ("path", ("c",)), ("options", [2, None]), ("end", "is_in")]
+        expected = [("call", "and_kleene"), *less, *is_in, ("end", "and_kleene")]
+        return plain == expected and expression_of(nodes).equals(probe)
+    except Exception:  # an unknown layout can fail in any way
+        return False
+
+
+def _nodes(expression: pc.Expression) -> list[Node]:
+    stored = pa.ipc.open_file(expression.__reduce__()[1][0]).get_batch(0)
+    pairs = _metadata_pairs(stored.schema)
+    nodes: list[Node] = []
+    for kind, name in pairs:
+        if kind == "nested_field_ref":
+            nodes.append(("path", tuple(next(pairs)[1] for _ in range(int(name)))))
+        elif kind == "field_ref":
+            nodes.append(("path", (name,)))
+        else:
+            nodes.append((kind, stored.column(int(name)) if kind in _VALUED else name))
+    return nodes
+
+
+def _metadata_pairs(schema: pa.Schema) -> Iterator[tuple[str, str]]:
+    """All of a schema's metadata, in order. `Schema.metadata` keeps only one value for each key.
+
+    This reads the schema's IPC message, a FlatBuffer whose layout is part of the Arrow format.
+    """
+    message = pa.ipc.read_message(schema.serialize()).metadata.to_pybytes()
+
+    def number(at: int, code: str = "<I") -> int:
+        return struct.unpack_from(code, message, at)[0]
+
+    def member(table: int, index: int) -> int:
+        """The position of what a table's field points to. The table's vtable locates the field."""
+        at = table + number(table - number(table, "<i") + 4 + 2 * index, "<H")
+        return at + number(at)
+
+    def text(at: int) -> str:
+        return message[at + 4 : at + 4 + number(at)].decode()
+
+    vector = member(member(number(0), 2), 2)  # Message.header, then Schema.custom_metadata
+    for slot in range(vector + 4, vector + 4 + 4 * number(vector), 4):
+        pair = slot + number(slot)
+        yield text(member(pair, 0)), text(member(pair, 1))
+
+
+def leaf_columns(parquet: pq.ParquetFile) -> list[str]:
+    """For each leaf of a Parquet schema, the name of the top-level column that holds it."""
+    try:
+        return [path[0] for path in parquet.reader.column_paths]
+    except AttributeError:
+        schema = parquet.schema_arrow
+        return [f.name for f in schema for inner in _within(f.type) if not inner.num_fields]
+
+
+def _within(type_: pa.DataType) -> Iterator[pa.DataType]:
+    """A type and all the types inside it. An extension type counts as its storage."""
+    yield (type_ := getattr(type_, "storage_type", type_))
+    for index in range(type_.num_fields):
+        yield from _within(type_.field(index).type)
+
+
+def first_rows_of_leaf(
+    parquet: pq.ParquetFile, group: int, leaf: int, rows: int
+) -> pa.Array | None:
+    """The start of a column in a row group, with only one leaf. None if that cannot be read.
+
+    The public reader selects by dotted names, which are ambiguous if a name holds a dot.
+    """
+    try:
+        batches = parquet.reader.iter_batches(rows, [group], [leaf], use_threads=False)
+    except (AttributeError, TypeError):
+        return None
+    return next(batches).column(0)
+
+
+#: A group in a printed Parquet schema that is a struct, a list or a map.
+_PLAIN_GROUP = re.compile(r" *\w+ group field_id=-?\d+ [^()]+( \((List|Map)\))? \{")
+
+
+def variant_columns(parquet: pq.ParquetFile, schema: pa.Schema) -> list[str]:
+    """The columns that may hold Parquet's Variant type, which Arrow reads as a plain struct.
+
+    A column with a Variant's fields counts as one, unless the printed Parquet schema shows that it
+    is not. Nothing else in pyarrow gives the logical type of a group.
+    """
+    suspects = [i for i, type_ in enumerate(schema.types) if any(map(_is_variant, _within(type_)))]
+    if not suspects:
+        return []
+    _, *printed = re.split(r"\n  (?=required|optional|repeated)", str(parquet.schema))
+
+    def is_plain(text: str) -> bool:
+        groups = [line for line in text.splitlines() if line.endswith("{")]
+        return bool(groups) and all(map(_PLAIN_GROUP.fullmatch, groups))
+
+    understood = len(printed) == len(schema)
+    return [schema.field(i).name for i in suspects if not (understood and is_plain(printed[i]))]
+
+
+def _is_variant(type_: pa.DataType) -> bool:
+    names = {field.name for field in type_} if pa.types.is_struct(type_) else set()
+    return "metadata" in names and not names.isdisjoint({"value", "typed_value"})
+
+
+def abandon(writer: pq.ParquetWriter) -> None:
+    """Close a writer whose file is not wanted, even if the disk is full."""
+    with suppress(OSError):
+        writer.close()
+    # A writer that failed to close tries again when it is collected, and prints the error. If the
+    # attribute is renamed, that message is the only harm.
+    writer.is_open = False
