@@ -28,7 +28,7 @@ from dask_reduce.engine.sources import (
 )
 from dask_reduce.engine.step import InColumnOrder, Step
 from dask_reduce.errors import DataError, InputTypeError, ParameterError, ReduceError
-from dask_reduce.io.csv.options import checked_formats
+from dask_reduce.io.csv.formats import checked_formats
 from dask_reduce.io.stores import PathLike
 
 _CONTAINERS = ("default", "pandas", "polars")

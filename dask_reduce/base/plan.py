@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from dask_reduce.errors import PlanError, ReduceError, SourceNotFoundError, first_line
-from dask_reduce.io.commit_store import read_committed
+from dask_reduce.io.commit.store import read_committed
 from dask_reduce.io.output import writing
 from dask_reduce.io.stores import PathLike, Url, name_of, place_of
 

@@ -11,9 +11,10 @@ import pyarrow as pa
 from dask_reduce.core.dtypes import conflict_of
 from dask_reduce.errors import DataError, ParameterError, SourceError, first_line
 from dask_reduce.io import parquet
-from dask_reduce.io.csv.options import CsvOptions
+from dask_reduce.io.csv.dialect import CsvOptions
 from dask_reduce.io.csv.reader import CsvPart, survey
 from dask_reduce.io.filters import Filter, possible_groups
+from dask_reduce.io.footers import Footer, empty_columns
 from dask_reduce.io.layout import Layout, Origin, Part
 from dask_reduce.io.listing import File, list_files
 from dask_reduce.io.schema import (
@@ -52,7 +53,7 @@ def open_files(
     elif csv:
         raise ParameterError("CSV options were given, but the input is Parquet. Leave them out.")
     else:
-        footers, instants = _with_instants(for_each(files[0].fs, parquet.Footer.of, files))
+        footers, instants = _with_instants(for_each(files[0].fs, Footer.of, files))
         unified = _unify_footers(files, footers)
         literal_types = {
             name: with_zone(unified.schema.field(name).type, None) for name in instants
@@ -96,7 +97,7 @@ def open_files(
     return Layout(unified.schema, parts, origin, fingerprint), wanted
 
 
-def _with_instants(footers: list[parquet.Footer]) -> tuple[list[parquet.Footer], set[str]]:
+def _with_instants(footers: list[Footer]) -> tuple[list[Footer], set[str]]:
     """The footers with their int96 times in UTC, and the columns that only this gives a zone.
 
     Spark, Hive and Trino store instants as int96, which has no mark for a zone. Where another file
@@ -113,7 +114,7 @@ def _with_instants(footers: list[parquet.Footer]) -> tuple[list[parquet.Footer],
     }
     names -= {name for name, type_ in declared if with_zone(type_, "UTC") != type_}
 
-    def zoned(footer: parquet.Footer) -> parquet.Footer:
+    def zoned(footer: Footer) -> Footer:
         schema = footer.schema
         for index in map(schema.get_field_index, names & footer.int96):
             field = schema.field(index)
@@ -124,12 +125,12 @@ def _with_instants(footers: list[parquet.Footer]) -> tuple[list[parquet.Footer],
     return [*map(zoned, footers)], names - zoned_elsewhere
 
 
-def _unify_footers(files: Sequence[File], footers: Sequence[parquet.Footer]) -> Unified:
+def _unify_footers(files: Sequence[File], footers: Sequence[Footer]) -> Unified:
     paths, schemas = [file.path for file in files], [footer.schema for footer in footers]
     if all(schema.equals(schemas[0]) for schema in schemas):
         return unify(paths, schemas)
     # Writers make up a type for a column that has no values, so that type must not count.
-    empty = for_each(files[0].fs, parquet.empty_columns, files)
+    empty = for_each(files[0].fs, empty_columns, files)
     return unify(paths, schemas, empty, defer_conflicts=True)
 
 
@@ -158,7 +159,7 @@ def _with_keys(files: Sequence[File], unified: Unified) -> tuple[dict[str, pa.Ar
 def _row_groups(
     file: File,
     keys: Mapping[str, pa.Scalar],
-    footer: parquet.Footer,
+    footer: Footer,
     unified: Unified,
     wanted: Filter | None,
 ) -> list[tuple[int, int]]:

@@ -25,9 +25,9 @@ from dask_reduce.core.batch import (
 )
 from dask_reduce.core.frames import frame_batch, plain_type, require_distinct, schema_of
 from dask_reduce.errors import SourceError, first_line
+from dask_reduce.io.footers import widths_of
 from dask_reduce.io.layout import Layout, Origin, rebatched, rows_per_part
 from dask_reduce.io.stores import resumed, scrubbed, shown
-from dask_reduce.io.widths import widths_of
 
 #: A frame's text is measured on this many rows, since converting all of it may not fit.
 _MEASURED_ROWS = 1024

@@ -26,8 +26,8 @@ from dask_reduce.errors import (
     SourceNotFoundError,
     first_line,
 )
-from dask_reduce.io.commit_local import set_aside
-from dask_reduce.io.commit_store import uncommitted
+from dask_reduce.io.commit.local import set_aside
+from dask_reduce.io.commit.store import uncommitted
 from dask_reduce.io.schema import split_keys
 from dask_reduce.io.stores import (
     PathLike,

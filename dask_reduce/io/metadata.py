@@ -14,8 +14,8 @@ from dask_reduce._compat.arrow import leaf_columns, variant_columns
 from dask_reduce.core.dtypes import type_name
 from dask_reduce.core.frames import plain_type
 from dask_reduce.errors import DataError
+from dask_reduce.io.footers import SPARK_SCHEMA, UNNAMED_INDEX, open_parquet
 from dask_reduce.io.listing import File
-from dask_reduce.io.parquet import SPARK_SCHEMA, UNNAMED_INDEX, open_parquet
 from dask_reduce.io.schema import in_nanoseconds, unify, with_zone
 from dask_reduce.io.stores import for_each
 

@@ -22,8 +22,8 @@ from dask_reduce.core.batch import WIDE_BYTES, rows_per_batch, wide_bytes
 from dask_reduce.core.dtypes import ORDERED, is_text, kind_of
 from dask_reduce.core.grouping import repeats
 from dask_reduce.errors import DataError, OutputError, OutputExistsError, ReduceError, first_line
-from dask_reduce.io import commit_local, commit_store
-from dask_reduce.io.commit_store import STAGED, is_fixture, is_guard, is_litter
+from dask_reduce.io.commit import local, store
+from dask_reduce.io.commit.store import STAGED, is_fixture, is_guard, is_litter
 from dask_reduce.io.stores import PathLike, Place, Url, name_of, place_of, url_of
 from dask_reduce.io.tables import refuse_output_in_table, with_parents
 from dask_reduce.io.temporary import temporary_folder
@@ -201,7 +201,7 @@ def _mark(path: Path, rows: int, **more: bool) -> bytes:
 def _is_our_part(path: Place, nested: bool = False) -> bool:
     """Whether we wrote this file: into a subfolder of an output if `nested`, or else at its top."""
     if isinstance(path, Url):
-        return commit_store.is_part(path.name) or is_guard(path.name)
+        return store.is_part(path.name) or is_guard(path.name)
     with suppress(OSError, pa.ArrowException):
         footer = pq.read_metadata(path)
         mark = (footer.metadata or {}).get(_MARK)
@@ -228,7 +228,7 @@ def _contents(folder: Place) -> list[Any]:
     return [
         entry
         for entry in entries
-        if not (is_fixture(entry.name) or commit_local.is_working_folder(entry.name))
+        if not (is_fixture(entry.name) or local.is_working_folder(entry.name))
         and not _is_litter(entry)
     ]
 
@@ -238,7 +238,7 @@ def _refuse_output_in_output(folder: Place) -> None:
     for above in with_parents([url_of(folder, None).parent], set()):
         parent = Path(above.location) if above.is_local else above
         with suppress(PermissionError):  # rights may end at `folder`
-            if (parent / commit_store.LOG).is_dir() or (
+            if (parent / store.LOG).is_dir() or (
                 isinstance(parent, Path) and _is_local_output(parent, inner.name)
             ):
                 raise OutputError(
@@ -288,7 +288,7 @@ class Output:
                 names = (re.sub("^s3a://", "s3://", s) for s in inputs)
                 urls = (s if "://" in s else folder.fs.unstrip_protocol(s) for s in names)
                 self._refuse_inputs(map(PurePath, urls))
-                self._run = commit_store.Run(folder, is_table=is_ours is None)
+                self._run = store.Run(folder, is_table=is_ours is None)
             else:
                 if folder == Path.cwd():
                     raise OutputError(
@@ -296,7 +296,7 @@ class Output:
                     )
                 names = (os.path.expanduser(s.removeprefix("file://")) for s in inputs)
                 self._refuse_inputs(Path(s).resolve() for s in names if "://" not in s)
-                commit_local.recover(folder)
+                local.recover(folder)
             refuse_output_in_table(url_of(folder, None))
             self._check()
             _refuse_output_in_output(folder)
@@ -319,9 +319,9 @@ class Output:
             if folder.is_file():
                 raise OutputExistsError(f"{folder} is a file. The output must be a folder.")
         entries = _contents(folder)
-        logged = isinstance(folder, Url) and folder / commit_store.LOG in entries
+        logged = isinstance(folder, Url) and folder / store.LOG in entries
         if logged:
-            entries.remove(folder / commit_store.LOG)
+            entries.remove(folder / store.LOG)
         unfinished = logged and not self._run.replaces
         if entries and not (self.overwrite or unfinished):
             raise OutputExistsError(
@@ -335,7 +335,7 @@ class Output:
         )
         stranger = next(strangers, None)
         if isinstance(folder, Url) and entries and not stranger:
-            stranger = commit_store.first_stray(folder, folder.sizes())
+            stranger = store.first_stray(folder, folder.sizes())
         if stranger:
             raise OutputExistsError(
                 f"{folder} holds {stranger}, which this kind of job did not write, so it is "
@@ -350,12 +350,12 @@ class Output:
         with ExitStack() as stack:
             with writing(folder):
                 staging: Any = stack.enter_context(
-                    commit_local.staged(folder) if isinstance(folder, Path) else self._run.staged()
+                    local.staged(folder) if isinstance(folder, Path) else self._run.staged()
                 )
             yield staging
             with writing(folder):
                 if isinstance(folder, Path):
-                    commit_local.swap(staging, folder, self._check)
+                    local.swap(staging, folder, self._check)
                 else:
                     self._check()
                 stack.close()

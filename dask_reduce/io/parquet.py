@@ -1,9 +1,8 @@
-"""Parquet footers, and row groups as batches."""
+"""Reading Parquet row groups as batches, and packing row groups into parts."""
 
 import functools
 import itertools
 import math
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -26,12 +25,18 @@ from dask_reduce.core.batch import (
     wide_bytes,
 )
 from dask_reduce.core.dtypes import is_text, subset, tick
-from dask_reduce.core.frames import require_distinct
+from dask_reduce.io.footers import (
+    UNNAMED_INDEX,
+    Width,
+    is_repetitive,
+    open_parquet,
+    range_indexes,
+    widths_of,
+)
 from dask_reduce.io.layout import enough_rows, rebatched, rows_per_part
 from dask_reduce.io.listing import File
 from dask_reduce.io.schema import Unified
 from dask_reduce.io.stores import RemoteFile, resumed, retried
-from dask_reduce.io.widths import Width, is_repetitive, widths_of
 
 T = TypeVar("T")
 
@@ -51,91 +56,11 @@ _LONG, _STEPS = 64, 16
 #: One long text in a dictionary does not make the steps shorter than this.
 _LEAST_STEP = 256
 _BUFFER_BYTES, _ALL_BUFFERS_BYTES = 1 << 20, 1 << 27
-UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
-SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"
 
 _TIMESTAMP = pa.timestamp("us").id
 _DAY = 86_400_000_000
 _JULIAN_START = -2_440_588 * _DAY
 _UNSIGNED_EXCESS = (2**32 * _DAY + 2**64 // 1000 + 2**63) % 2**64 - 2**63
-
-
-def open_parquet(source: object, unit: str = "us", **options: Any) -> pq.ParquetFile:
-    """`unit` is that of int96 times. Nanoseconds cannot hold the years that Spark writes."""
-    return pq.ParquetFile(
-        source,
-        coerce_int96_timestamp_unit=unit,
-        pre_buffer=False,
-        page_checksum_verification=True,
-        **options,
-    )
-
-
-def _footer(source: object) -> tuple[pa.Schema, pq.FileMetaData]:
-    parquet = open_parquet(source)
-    return parquet.schema_arrow, parquet.metadata
-
-
-def _ranges(schema: pa.Schema, rows: int) -> dict[str, range]:
-    """pandas stores an index of evenly spaced integers only in its own metadata."""
-    if b'"range"' not in (schema.metadata or {}).get(b"pandas", b""):
-        return {}
-    indexes = [i for i in schema.pandas_metadata["index_columns"] if isinstance(i, dict)]
-    named = {
-        str(i["name"] or "__index_level_0__"): range(i["start"], i["stop"], i["step"])
-        for i in indexes
-    }
-    return {n: span for n, span in named.items() if len(span) == rows and n not in schema.names}
-
-
-@dataclass(frozen=True)
-class Footer:
-    schema: pa.Schema
-    group_rows: list[int]
-    #: The columns that hold int96 timestamps, at any depth.
-    int96: frozenset[str]
-    #: Whether Spark, whose times are whole microseconds, wrote the file.
-    by_spark: bool
-
-    @classmethod
-    def of(cls, file: File) -> "Footer":
-        schema, metadata = file.inspect(_footer)
-        for name in _ranges(schema, metadata.num_rows):
-            schema = schema.append(pa.field(name, pa.int64()))
-        by_spark = SPARK_SCHEMA in (schema.metadata or ()) and "parquet-mr" in metadata.created_by
-        schema = schema.remove_metadata()
-        require_distinct(schema.names, file.path)
-        for name in filter(UNNAMED_INDEX.fullmatch, schema.names):
-            if pa.types.is_integer(schema.field(name).type):  # pandas' row numbers are not data
-                schema = schema.remove(schema.get_field_index(name))
-        rows = [metadata.row_group(i).num_rows for i in range(metadata.num_row_groups)]
-        return cls(schema, rows, _int96_columns(schema, metadata), by_spark)
-
-
-def _int96_columns(schema: pa.Schema, metadata: pq.FileMetaData) -> frozenset[str]:
-    if not any(type_.id == _TIMESTAMP or type_.num_fields for type_ in schema.types):
-        return frozenset()
-    leaves = map(metadata.schema.column, range(metadata.num_columns))
-    paths = [leaf.path for leaf in leaves if leaf.physical_type == "INT96"]
-    nested = (field.name for field in schema if field.type.num_fields)
-    holders = (name for name in nested if any(path.startswith(f"{name}.") for path in paths))
-    return frozenset(holders).union(set(paths).intersection(schema.names))
-
-
-def empty_columns(file: File) -> set[str]:
-    """The columns that the footer's statistics show to hold only nulls."""
-    schema, metadata = file.inspect(_footer)
-    if metadata.num_rows == 0:
-        return set(schema.names)
-    groups = [metadata.row_group(i) for i in range(metadata.num_row_groups)]
-    return {
-        metadata.schema.column(i).path
-        for i in range(metadata.num_columns)
-        if all(
-            (known := group.column(i).statistics) and known.null_count == group.num_rows
-            for group in groups
-        )
-    }
 
 
 @dataclass(frozen=True)
@@ -380,7 +305,7 @@ class _Reader:
     def _ranges(self) -> dict[str, range]:
         """Row numbers do not stand in for another file's index of times or text."""
         numbers = {field.name for field in self.unified.schema if pa.types.is_integer(field.type)}
-        found = _ranges(self.stored, self.metadata.num_rows).items()
+        found = range_indexes(self.stored, self.metadata.num_rows).items()
         return {n: span for n, span in found if n in numbers or not UNNAMED_INDEX.fullmatch(n)}
 
     def _index(self, values: range, start: int, num_rows: int) -> pa.Array:

@@ -19,10 +19,11 @@ import pyarrow.parquet as pq
 
 from dask_reduce.core.batch import Batch, Request, rows_per_batch
 from dask_reduce.io.csv.reader import CsvPart
+from dask_reduce.io.footers import Footer
 from dask_reduce.io.in_memory import FramePart, TablePart
 from dask_reduce.io.layout import Part
 from dask_reduce.io.listing import File
-from dask_reduce.io.parquet import Footer, ParquetPart, Piece
+from dask_reduce.io.parquet import ParquetPart, Piece
 from dask_reduce.io.stores import for_each
 
 _LEAST_ROWS = 1 << 12
@@ -172,7 +173,7 @@ class Extents:
     def _summed(self, piece: Piece) -> np.ndarray:
         piece.file.check_unchanged()
         metadata = piece.file.inspect(pq.read_metadata)
-        stored = {metadata.schema.column(i).path: i for i in range(metadata.num_columns)}
+        stored = _leaf_numbers(metadata)
         groups = [metadata.row_group(i) for i in piece.groups]
         sums = np.full((len(self._names), 2), np.nan)
         for name, at in self._names.items():
@@ -189,7 +190,7 @@ def far_dates(parts: Sequence[Part], names: Sequence[str]) -> set[str]:
 
     def in_file(piece: Piece) -> set[str]:
         metadata = piece.file.inspect(pq.read_metadata)
-        stored = {metadata.schema.column(i).path: i for i in range(metadata.num_columns)}
+        stored = _leaf_numbers(metadata)
         return {
             name
             for name, group in itertools.product(stored.keys() & set(names), piece.groups)
@@ -203,6 +204,10 @@ def far_dates(parts: Sequence[Part], names: Sequence[str]) -> set[str]:
     if not (names and pieces):
         return set()
     return set().union(*for_each(pieces[0].file.fs, in_file, pieces))
+
+
+def _leaf_numbers(metadata: pq.FileMetaData) -> dict[str, int]:
+    return {metadata.schema.column(i).path: i for i in range(metadata.num_columns)}
 
 
 def _ends(statistics: Any) -> tuple[float, float]:

@@ -26,7 +26,7 @@ from dask_reduce.core.dtypes import (
 from dask_reduce.engine.casts import retyped, with_literal_types
 from dask_reduce.engine.dataset import Dataset
 from dask_reduce.engine.step import Edit, Select, Step, edited
-from dask_reduce.io.csv.options import TEXT
+from dask_reduce.io.csv.formats import TEXT
 
 
 def used_types(fates: pd.DataFrame) -> dict[str, str]:

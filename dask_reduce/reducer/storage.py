@@ -19,7 +19,7 @@ from dask_reduce.core.arrays import on_axis
 from dask_reduce.core.batch import Batch
 from dask_reduce.engine.scan import summarize
 from dask_reduce.engine.step import Step, edited
-from dask_reduce.io.parquet import UNNAMED_INDEX
+from dask_reduce.io.footers import UNNAMED_INDEX
 from dask_reduce.reducer.choice import Choice, Job
 from dask_reduce.reducer.evaluation.features import is_clock
 from dask_reduce.reducer.quality import Quality

@@ -12,7 +12,7 @@ import pytest
 
 import dask_reduce as dr
 from dask_reduce._compat import arrow
-from dask_reduce.io.widths import widths_of
+from dask_reduce.io.footers import widths_of
 
 
 class WithoutReader:

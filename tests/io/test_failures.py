@@ -18,18 +18,19 @@ from processes import room_for
 from support import mixed_frame, partitioned, write_files
 
 import dask_reduce as dr
-from dask_reduce.io import commit_local, listing
+from dask_reduce.io import listing
+from dask_reduce.io.commit import local
 from dask_reduce.reducer.jobs import run_job
 
 #: Overwrites once for each rename or deletion, in a child that is killed just before that one.
 KILLED = """
 import itertools, os, signal, sys
 import dask, pyarrow as pa, dask_reduce as dr
-from dask_reduce.io import commit_local
+from dask_reduce.io.commit import local
 
 dask.config.set(scheduler="sync")
 if sys.argv[2] == "False":
-    commit_local._exchange = lambda *folders: False
+    local._exchange = lambda *folders: False
 for allowed in itertools.count():
     out, steps = f"{sys.argv[1]}/{allowed}/out", itertools.count()
     dr.write_parquet(pa.table({"x": [1, 1]}), out)
@@ -170,7 +171,7 @@ def test_damage_to_our_own_output_is_noticed(tmp_path):
 @pytest.mark.parametrize("overwrite", [False, True])
 def test_rival_runs_cannot_mix(tmp_path, monkeypatch, overwrite, exchange):
     """All have passed the last check before any of them swaps."""
-    together, swap = threading.Barrier(4, timeout=60), commit_local.swap
+    together, swap = threading.Barrier(4, timeout=60), local.swap
 
     def swap_together(staging, folder, check):
         first = [check()]
@@ -184,9 +185,9 @@ def test_rival_runs_cannot_mix(tmp_path, monkeypatch, overwrite, exchange):
             return None
         return number
 
-    monkeypatch.setattr(commit_local, "swap", swap_together)
+    monkeypatch.setattr(local, "swap", swap_together)
     if not exchange:
-        monkeypatch.setattr(commit_local, "_exchange", lambda *folders: False)
+        monkeypatch.setattr(local, "_exchange", lambda *folders: False)
     with ThreadPoolExecutor(4) as pool:
         winners = set(pool.map(run, range(1, 5))) - {None}
     assert pq.read_table(tmp_path / "out")["x"].to_pylist() in [[number] * 6 for number in winners]

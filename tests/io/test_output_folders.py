@@ -17,7 +17,7 @@ from support import partitioned, seen_by_other_tools
 
 import dask_reduce as dr
 from dask_reduce.engine.write import write_folders
-from dask_reduce.io import commit_local
+from dask_reduce.io.commit import local
 from dask_reduce.reducer.jobs import transform_job
 
 
@@ -120,7 +120,7 @@ def mount(tmp_path, monkeypatch):
 
     monkeypatch.setattr(os, "rename", checked_rename)
     monkeypatch.setattr(os, "rmdir", checked_rmdir)
-    monkeypatch.setattr(commit_local, "_exchange", lambda *folders: False)
+    monkeypatch.setattr(local, "_exchange", lambda *folders: False)
     return out
 
 
@@ -167,7 +167,7 @@ def test_a_kill_at_any_step_on_a_mount_point(mount, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("overwrite", [False, True])
 def test_rival_runs_on_a_mount_point_cannot_mix(mount, monkeypatch, overwrite):
-    together, swap = threading.Barrier(4, timeout=60), commit_local.swap
+    together, swap = threading.Barrier(4, timeout=60), local.swap
 
     def run(x):
         try:
@@ -176,7 +176,7 @@ def test_rival_runs_on_a_mount_point_cannot_mix(mount, monkeypatch, overwrite):
             return None
         return x
 
-    monkeypatch.setattr(commit_local, "swap", lambda *args: (together.wait(), swap(*args)))
+    monkeypatch.setattr(local, "swap", lambda *args: (together.wait(), swap(*args)))
     with ThreadPoolExecutor(4) as pool:
         winners = set(pool.map(run, range(1, 5))) - {None}
     assert xs(mount) in [[x] * 4 for x in winners]
@@ -185,9 +185,9 @@ def test_rival_runs_on_a_mount_point_cannot_mix(mount, monkeypatch, overwrite):
 
 def test_a_reader_of_the_parent_sees_no_staged_rows(tmp_path, monkeypatch):
     table(tmp_path / "day", 1)
-    seen, swap = [], commit_local.swap
+    seen, swap = [], local.swap
     monkeypatch.setattr(
-        commit_local,
+        local,
         "swap",
         lambda *args: (seen.append(seen_by_other_tools(tmp_path)), swap(*args)),
     )

@@ -1,23 +1,26 @@
 """The dialect of a CSV file: its separator, its header, and where its rows of data start.
 
-All of it is worked out from the file's first rows. A line that shows a sign of being data is never
-taken for a header or a title: the error then names the option that decides.
+Whatever the user's `CsvOptions` leave open is worked out from the file's first rows. A line that
+shows a sign of being data is never taken for a header or a title: the error then names the option
+that decides.
 """
 
 import csv
+import dataclasses
 import io
 import itertools
 import re
 import zipfile
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple, Self, TextIO
+from typing import Any, NamedTuple, Self, TextIO
 
-from dask_reduce.errors import SourceError
-from dask_reduce.io.csv.inference import MISSING, UNNAMED, is_value
-from dask_reduce.io.csv.options import CsvOptions
+from dask_reduce.core.frames import require_distinct
+from dask_reduce.core.params import one_of, whole_number
+from dask_reduce.errors import ParameterError, SourceError
+from dask_reduce.io.csv.formats import MARKS, MISSING, UNNAMED, checked_formats, is_value
 from dask_reduce.io.listing import File
 from dask_reduce.io.stores import retried
 
@@ -34,6 +37,51 @@ _KINDS = re.compile(
 )
 #: Usual column names that look like the codes below them.
 _SHORT_NAMES = ("ID", "ISO", "KEY", "SKU", "ST")
+
+
+@dataclass(frozen=True)
+class CsvOptions:
+    """Whatever is None is worked out from the files."""
+
+    delimiter: str | None = None
+    encoding: str = "utf-8"
+    skip_rows: int | None = None
+    names: Sequence[str] | None = None
+    totals: str | None = None
+    blank_rows: str | None = None
+    decimal: str | None = None
+    date_format: str | None = None
+    formats: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    missing: Sequence[str] = ()
+    as_text: bool = False
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any] | None) -> Self:
+        for name in given or ():
+            one_of("A CSV option", name, [field.name for field in dataclasses.fields(cls)])
+        options = cls(**(given or {}))
+        if options.skip_rows is not None:
+            whole_number("skip_rows", options.skip_rows)
+        for name in ("totals", "blank_rows"):
+            if getattr(options, name) is not None:
+                one_of(name, getattr(options, name), ("skip", "keep"))
+        if options.decimal is not None:
+            one_of("decimal", options.decimal, MARKS)
+        if options.names is not None:
+            _require_texts("names", options.names)
+            require_distinct(options.names, "The CSV option names")
+        _require_texts("missing", options.missing)
+        if isinstance(options.as_text, str):
+            raise ParameterError(f"as_text must be True or False, not {options.as_text!r}.")
+        delimiter = "," if options.delimiter is None else options.delimiter
+        if not isinstance(delimiter, str) or len(delimiter.encode()) != 1:
+            raise ParameterError(f"delimiter must be one character, not {options.delimiter!r}.")
+        return dataclasses.replace(options, formats=checked_formats(options.formats))
+
+
+def _require_texts(option: str, given: Any) -> None:
+    if not isinstance(given, (list, tuple)) or not all(isinstance(item, str) for item in given):
+        raise ParameterError(f"{option} must be a list of texts, not {given!r}.")
 
 
 class Row(NamedTuple):

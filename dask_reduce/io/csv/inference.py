@@ -1,58 +1,37 @@
-"""Type inference for CSV columns, and the conversion of their cells.
+"""Type inference for CSV columns.
 
-A `Spelling` is one way to write values, such as numbers with a decimal comma. A `ColumnSurvey` sees
-every cell of one column and keeps the spellings that fit them all. No other column has a say.
+A `ColumnSurvey` sees every cell of one column and keeps the spellings that fit them all. No other
+column affects the choice.
 """
 
 import bisect
 import json
 import re
-import unicodedata
-from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass
 from typing import NamedTuple
 
-import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from dask_reduce.errors import SourceError
-from dask_reduce.io.csv.options import MARKS, TEXT, CsvOptions
+from dask_reduce.io.csv.dialect import CsvOptions
+from dask_reduce.io.csv.formats import (
+    CURRENCY,
+    MARKS,
+    SHAPES,
+    TEXT,
+    UNNAMED,
+    Dated,
+    Number,
+    Spelling,
+    cleaned_cells,
+    fully_matching,
+    shape_of,
+    spellings_to_try,
+)
 
-#: The start of the name given to a column whose header cell is empty.
-UNNAMED = "unnamed_"
-#: Missing in a column that is otherwise not text. In text, only an empty cell is missing.
-MISSING = (
-    *("", "na", "n/a", "nan", "null", "none", "?", "-", "\\n"),
-    *("#n/a", "#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!"),
-)
-_CURRENCY = "(?:[A-Z]{0,2}[$]|[\u00a2-\u00a5\u20a0-\u20bf])"
-_SPACES = " \u00a0\u202f"
-_SIGNS = f"([-+\u2212(){_SPACES}]|{_CURRENCY}){{0,4}}"
-#: What a cell of each kind looks like, in any spelling. Both `re` and Arrow's RE2 take these.
-_SHAPES = {
-    "numbers": (
-        rf"{_SIGNS}(\d+([.,]\d*)?|[.,]\d+|\d{{1,3}}([,'{_SPACES}]\d{{3}})+(\.\d*)?"
-        rf"|\d{{1,3}}([.'{_SPACES}]\d{{3}})+(,\d*)?)(e[-+]?\d+)?{_SIGNS}"
-        "( ?%| [a-z\u00b5\u00b0/\u00b2\u00b3]{1,3})?"
-        r"|[<>]=? ?\d*[.,]\d+|[-+]?inf(inity)?"
-    ),
-    "dates": (
-        r"(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?/\d\d?/\d\d"
-        r"|\d\d?[- ][a-z]{3,9}[- ]\d{4}|\d\d?-[a-z]{3}-\d\d|[a-z]{3,9} \d\d?, \d{4})"
-        r"([ T]\d\d?:\d\d[-+:.\d]*( ?[-+:/_\w]+){0,2})?"
-    ),
-}
-_DAYS = (
-    *("%Y/%m/%d", "%d.%m.%Y", "%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y", "%d/%m/%y"),
-    *("%m/%d/%y", "%d-%b-%Y", "%d-%b-%y", "%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y"),
-)
-_CLOCKS = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
-_VALUE = re.compile("|".join([*_SHAPES.values(), r"\d\d?:\d\d[\d:.]*"]), re.IGNORECASE)
-_ANY_SHAPE = rf"\s*({'|'.join(_SHAPES.values())})\s*"
+_ANY_SHAPE = rf"\s*({'|'.join(SHAPES.values())})\s*"
 _OCTET = r"(25[0-5]|2[0-4]\d|[01]?\d\d?)"
 #: Identifiers that are written in groups of digits, as numbers with thousands marks are.
 _GROUPED = {
@@ -67,149 +46,6 @@ _WHOLE = r"-?(0|[1-9]\d{0,14})"
 _MOSTLY = 0.75
 
 
-class Spelling(ABC):
-    """One way to write the values of a type."""
-
-    type: pa.DataType
-    #: Whether a cell that fits, and that Arrow's own cast takes too, has the same value.
-    casts_directly = False
-
-    @abstractmethod
-    def parse(self, cells: pa.Array) -> pa.Array:
-        """The values of cleaned cells. Raises ValueError if one does not fit."""
-
-    @property
-    def shape(self) -> str:
-        if pa.types.is_boolean(self.type):
-            return "flags"
-        return "dates" if pa.types.is_temporal(self.type) else "numbers"
-
-    def read(self, cells: pa.Array, missing: Sequence[str]) -> pa.Array:
-        """The values of cells, as they stand in the file, that are known to fit."""
-        if self.casts_directly and not missing:
-            with suppress(pa.ArrowInvalid):
-                cells[:100].cast(self.type)  # a cast does not stop at its first error
-                values = cells.cast(self.type)
-                if not pa.types.is_floating(self.type) or not pc.is_nan(values).true_count:
-                    return values
-        encoded = cells.dictionary_encode()
-        return self.parse(_cleaned(encoded.dictionary, missing)).take(encoded.indices)
-
-    def fits(self, cells: pa.Array) -> bool:
-        try:
-            if len(cells) > 1:
-                self.parse(cells[:1])  # most spellings fail at once
-            self.parse(cells)
-        except ValueError:
-            return False
-        return True
-
-
-@dataclass(frozen=True)
-class Standard(Spelling):
-    """A spelling that Arrow reads, where the cells also match `pattern`."""
-
-    type: pa.DataType
-    pattern: str
-    casts_directly = True
-
-    def parse(self, cells: pa.Array) -> pa.Array:
-        _require(cells, self.pattern)
-        if getattr(self.type, "tz", None):
-            # Arrow takes only Z or an offset, and no space before either.
-            offset = r" ?(?:UTC|GMT)?([-+]\d\d:?\d\d)(?: [A-Z]{3,5})?$"
-            cells = pc.replace_substring_regex(cells, offset, r"\1")
-            cells = pc.replace_substring_regex(cells, " ?(UTC|GMT|Z)$", "Z")
-        return pc.utf8_ltrim(cells, "+").cast(self.type)
-
-
-@dataclass(frozen=True)
-class Number(Spelling):
-    """Numbers with the given decimal mark, and perhaps thousands marks and a currency sign."""
-
-    type: pa.DataType
-    mark: str
-    #: Whether 007 is a number. That is only so in a column that is known to hold numbers.
-    zero_padded: bool = False
-
-    @property
-    def casts_directly(self) -> bool:  # type: ignore[override]
-        return self.mark == "."
-
-    def parse(self, cells: pa.Array) -> pa.Array:
-        between = "[%s ']" % ("," if self.mark == "." else ".")
-        # Leading zeros mark a code. Whole numbers that a float would round are codes too.
-        digits = rf"0|[1-9]\d{{0,14}}|[1-9]\d{{0,2}}({between}\d{{3}}){{1,4}}"
-        if pa.types.is_floating(self.type):
-            fraction = rf"({digits}|[1-9]\d*)[{self.mark}]\d*|[{self.mark}]\d+"
-            digits = rf"({digits}|{fraction})(e[-+]?\d+)?|inf|infinity"
-        padded = rf"|0\d{{1,14}}([{self.mark}]\d*)?" if self.zero_padded else ""
-        plain = rf"-?({digits}{padded})"
-        if _matching(cells, plain).false_count:
-            _require(cells, r"\PN*(\p{Nd}\PN*)*")  # the next step would make 102 of 10²
-            if _matching(cells, r"\+\d{10,}").true_count:
-                raise ValueError("telephone numbers are codes")
-            sign = f"^([-+\u2212(]?){_CURRENCY}[{_SPACES}]*|[{_SPACES}]*{_CURRENCY}([)]?)$"
-            cells = pc.replace_substring_regex(cells, sign, r"\1\2")
-            cells = pc.replace_substring(pc.utf8_normalize(cells, "NFKC"), "\u2212", "-")
-            cells = pc.replace_substring_regex(cells, r"^\((.*)\)$|^(.*)-$", r"-\1\2")
-            cells = pc.replace_substring_regex(cells, r"^\+", "")
-            _require(cells, plain)
-        if pc.match_substring_regex(cells, between).true_count:
-            cells = pc.replace_substring_regex(cells, between, "")
-        if self.mark == ",":
-            cells = pc.replace_substring(cells, ",", ".")
-        return cells.cast(self.type)
-
-
-@dataclass(frozen=True)
-class Dated(Spelling):
-    """Dates or times in a `strptime` format."""
-
-    format: str
-
-    @property
-    def type(self) -> pa.DataType:
-        if "%z" in self.format.lower():
-            return pa.timestamp("us", "UTC")
-        return pa.timestamp("us") if re.search("%[HIMSfXc]", self.format) else pa.date32()
-
-    def parse(self, cells: pa.Array) -> pa.Array:
-        # pandas would take "today" for a date in any format, and 2020111 for one in this.
-        _require(cells, r"\d{8}" if self.format == "%Y%m%d" else r".*\d.*")
-        # Arrow's strptime would turn 31 February into March.
-        zoned = "%z" in self.format.lower()
-        times = pa.array(pd.to_datetime(cells.to_pandas(), format=self.format, utc=zoned))
-        return times.cast(self.type)
-
-
-def is_value(cell: str) -> bool:
-    """Whether a cell looks like a number, a date or a time, or like several between spaces."""
-    cell = unicodedata.normalize("NFKC", cell)
-    return bool(_VALUE.fullmatch(cell) or (cell and all(map(_VALUE.fullmatch, cell.split()))))
-
-
-def _shape(cell: str) -> str | None:
-    cell = unicodedata.normalize("NFKC", cell)
-    return next((k for k, shape in _SHAPES.items() if re.fullmatch(shape, cell, re.I)), None)
-
-
-def _spellings(first: str, zero_padded: bool) -> list[Spelling]:
-    """The spellings to try for a column that starts with the cell `first`, best first."""
-    iso = r"\d{4}-\d\d-\d\d.*"
-    if re.match(iso, first):
-        times = (pa.timestamp(unit, zone) for unit in ("us", "ns") for zone in (None, "UTC"))
-        return [Standard(type_, iso) for type_ in (pa.date32(), *times)]
-    if (shape := _shape(first)) == "dates":
-        return [Dated(day + clock) for day in _DAYS for clock in _CLOCKS]
-    if shape == "numbers":
-        return [
-            Standard(pa.int64(), r"-?(0|[1-9]\d*)|\+(0|[1-9]\d{0,8})"),
-            *(Number(t, mark, zero_padded) for t in (pa.int64(), pa.float64()) for mark in MARKS),
-        ]
-    return [Standard(pa.bool_(), "true|false")] if first.lower() in ("true", "false") else []
-
-
 def _plain_spellings(cells: pa.Array, zero_padded: bool) -> list[Spelling]:
     """The spellings that fit cells without nulls, if all are numbers as programs write them.
 
@@ -218,27 +54,11 @@ def _plain_spellings(cells: pa.Array, zero_padded: bool) -> list[Spelling]:
     start, decimal = cells[:20].to_pylist(), rf"{_WHOLE}(\.\d+)?(e[-+]?\d\d?)?"
     if not all(re.fullmatch(decimal, cell) for cell in start):
         return []
-    pattern, spellings = _WHOLE, _spellings("0", zero_padded)
+    pattern, spellings = _WHOLE, spellings_to_try("0", zero_padded)
     # A point that cannot mark thousands leaves one spelling.
     if any("." in cell and not re.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}", cell) for cell in start):
         pattern, spellings = decimal, [Number(pa.float64(), ".", zero_padded)]
-    return [] if _matching(cells, pattern).false_count else spellings
-
-
-def _cleaned(cells: pa.Array, missing: Sequence[str]) -> pa.Array:
-    """Cells without surrounding space, and with null for `missing` and the usual such signs."""
-    cells = pc.utf8_trim_whitespace(cells)
-    signs = pc.ascii_lower(pa.array([*MISSING, *map(str.strip, missing)], pa.string()))
-    return pc.if_else(pc.is_in(pc.ascii_lower(cells), signs), pa.scalar(None, cells.type), cells)
-
-
-def _matching(cells: pa.Array, pattern: str) -> pa.BooleanArray:
-    return pc.match_substring_regex(cells, f"^({pattern})$", ignore_case=True)
-
-
-def _require(cells: pa.Array, pattern: str) -> None:
-    if _matching(cells, pattern).false_count:
-        raise ValueError(pattern)
+    return [] if fully_matching(cells, pattern).false_count else spellings
 
 
 class Place(NamedTuple):
@@ -279,7 +99,7 @@ class ColumnSurvey:
         self.first: _Cell | None = None
         #: The cell that ruled out the last spelling.
         self.conflict: _Cell | None = None
-        #: How many of the `count` cells that are not missing match each of `_SHAPES`, `_GROUPED`.
+        #: How many of the `count` cells that are not missing match each of `SHAPES`, `_GROUPED`.
         self.shaped: Counter[str] = Counter()
         self.count = 0
         self.currencies: set[str] = set()
@@ -294,14 +114,16 @@ class ColumnSurvey:
         if cells.null_count == len(cells):
             return
         # Spaces after each line's last separator are no column.
-        self.filled |= not self.name.startswith(UNNAMED) or _matching(cells, " *").false_count > 0
+        self.filled |= (
+            not self.name.startswith(UNNAMED) or fully_matching(cells, " *").false_count > 0
+        )
         if self.is_text or self._add_plain_numbers(cells, place):
             return
-        if self.conflict and not _matching(cells, _ANY_SHAPE).true_count:
+        if self.conflict and not fully_matching(cells, _ANY_SHAPE).true_count:
             self.count += len(cells) - cells.null_count
             return
         values, counts = cells.value_counts().flatten()
-        values = _cleaned(values, self.missing)
+        values = cleaned_cells(values, self.missing)
         values, counts = values.drop_null(), counts.filter(values.is_valid())
         if not len(values):
             return
@@ -314,7 +136,7 @@ class ColumnSurvey:
         if not self.first:
             self.first = cell(0)
             known = [Dated(self.date_format)] if self.date_format else []
-            known += _spellings(self.first.text, self.is_number)
+            known += spellings_to_try(self.first.text, self.is_number)
         self.fitting = [spelling for spelling in known if spelling.fits(values)]
         if not self.fitting and not self.conflict:
             self.conflict = cell(_first_misfit(known, values))
@@ -326,9 +148,9 @@ class ColumnSurvey:
         elif not pc.match_substring_regex(values, r"\d").true_count:
             return
         else:
-            self.shaped.update({k: _total(counts, values, p) for k, p in _SHAPES.items()})
-            numbers = values.filter(_matching(values, _SHAPES["numbers"]))
-            self.has_codes |= _matching(values, _CODE).true_count > 0
+            self.shaped.update({k: _total(counts, values, p) for k, p in SHAPES.items()})
+            numbers = values.filter(fully_matching(values, SHAPES["numbers"]))
+            self.has_codes |= fully_matching(values, _CODE).true_count > 0
         if len(numbers):
             self._note_marks(numbers, place)
             if pc.match_substring_regex(numbers, r"\d[. ]\d+[. ]\d").true_count:
@@ -364,7 +186,7 @@ class ColumnSurvey:
         elif pc.match_substring(values, ".").true_count:
             self.pointed.add(place.path)
         if len(odd):
-            signs = pc.extract_regex(odd, f"(?P<sign>{_CURRENCY})").drop_null().field(0)
+            signs = pc.extract_regex(odd, f"(?P<sign>{CURRENCY})").drop_null().field(0)
             self.currencies.update(signs.unique().to_pylist())
 
     def _holds_identifiers(self) -> bool:
@@ -446,12 +268,12 @@ class ColumnSurvey:
 
     def _refuse_stray_cell(self) -> None:
         """A few cells must not turn a column of numbers or dates into text."""
-        shape = max(_SHAPES, key=self.shaped.__getitem__)
+        shape = max(SHAPES, key=self.shaped.__getitem__)
         mostly = self._mostly(shape)
         codes = shape == "numbers" and self.has_codes and not self.has_marks
         if not (self.first and self.conflict and (self.given or (mostly and not codes))):
             return
-        cell = self.first if mostly and _shape(self.first.text) != shape else self.conflict
+        cell = self.first if mostly and shape_of(self.first.text) != shape else self.conflict
         advice = ""
         if cell.place.row == 0 and cell.place.worded_row:
             start, end = cell.place.worded_row
@@ -463,7 +285,7 @@ class ColumnSurvey:
             advice = " For dates in another format, set date_format."
         elif re.fullmatch(_CODE, cell.text):
             advice = f" If leading zeros are only padding, set {self._option(self.mark or '.')}."
-        elif _shape(cell.text) == "numbers":
+        elif shape_of(cell.text) == "numbers":
             advice = " Numbers must have one decimal mark throughout, and no unit."
         holds = f"holds mostly {shape}" if mostly else f"has the format {self.given!r}"
         raise SourceError(
@@ -477,7 +299,7 @@ class ColumnSurvey:
 
 def _total(counts: pa.Array, values: pa.Array, pattern: str) -> int:
     """How many cells match, given how often each of `values` occurs."""
-    return int(pc.sum(counts.filter(_matching(values, pattern)), min_count=0).as_py())
+    return int(pc.sum(counts.filter(fully_matching(values, pattern)), min_count=0).as_py())
 
 
 def _first_misfit(known: Sequence[Spelling], values: pa.Array) -> int:

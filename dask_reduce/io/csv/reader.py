@@ -18,9 +18,9 @@ import pyarrow.csv
 from dask_reduce.core.batch import Batch, Request
 from dask_reduce.core.dtypes import require
 from dask_reduce.errors import SourceError
-from dask_reduce.io.csv.dialect import Dialect, refuse_open_end
-from dask_reduce.io.csv.inference import UNNAMED, ColumnSurvey, Place, Spelling
-from dask_reduce.io.csv.options import CsvOptions
+from dask_reduce.io.csv.dialect import CsvOptions, Dialect, refuse_open_end
+from dask_reduce.io.csv.formats import UNNAMED, Spelling
+from dask_reduce.io.csv.inference import ColumnSurvey, Place
 from dask_reduce.io.listing import File
 from dask_reduce.io.parquet import constant_column
 from dask_reduce.io.schema import Unified, unify

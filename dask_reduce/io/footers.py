@@ -1,13 +1,15 @@
-"""How large a Parquet file's wide columns may be once decoded, told without decoding them.
+"""What a Parquet file's footer tells without decoding its rows: columns, row groups and widths.
 
-A footer gives the size of the encoded pages. Dictionary and prefix encoding store a repeated text
-once, so a page of a few kilobytes can decode to gigabytes. The longest text in the dictionary page
-bounds that.
+A footer gives only the size of the encoded pages. Dictionary and prefix encoding store a repeated
+text once, so a page of a few kilobytes can decode to gigabytes. `widths_of` bounds the decoded
+size by the longest text in the dictionary page.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +17,13 @@ import pyarrow.parquet as pq
 
 from dask_reduce._compat.arrow import first_rows_of_leaf, leaf_columns
 from dask_reduce.core.batch import WIDE_BYTES, rows_within, value_bytes
+from dask_reduce.core.frames import require_distinct
+from dask_reduce.io.listing import File
 
+UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
+SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"
+
+_TIMESTAMP = pa.timestamp("us").id
 _FIXED_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "INT96": 8}
 _DICTIONARY = {"PLAIN_DICTIONARY", "RLE_DICTIONARY"}
 _PREFIXES = "DELTA_BYTE_ARRAY"
@@ -27,6 +35,84 @@ _PROBED_ROWS = 32
 #: Text is repetitive if its dictionary makes it this many times smaller.
 _SHRINKS = 8
 _PROBE_BUFFER_BYTES = 1 << 16
+
+
+def open_parquet(source: object, unit: str = "us", **options: Any) -> pq.ParquetFile:
+    """`unit` is that of int96 times. Nanoseconds cannot hold the years that Spark writes."""
+    return pq.ParquetFile(
+        source,
+        coerce_int96_timestamp_unit=unit,
+        pre_buffer=False,
+        page_checksum_verification=True,
+        **options,
+    )
+
+
+def _footer(source: object) -> tuple[pa.Schema, pq.FileMetaData]:
+    parquet = open_parquet(source)
+    return parquet.schema_arrow, parquet.metadata
+
+
+def range_indexes(schema: pa.Schema, rows: int) -> dict[str, range]:
+    """pandas stores an index of evenly spaced integers only in its own metadata."""
+    if b'"range"' not in (schema.metadata or {}).get(b"pandas", b""):
+        return {}
+    indexes = [i for i in schema.pandas_metadata["index_columns"] if isinstance(i, dict)]
+    named = {
+        str(i["name"] or "__index_level_0__"): range(i["start"], i["stop"], i["step"])
+        for i in indexes
+    }
+    return {n: span for n, span in named.items() if len(span) == rows and n not in schema.names}
+
+
+@dataclass(frozen=True)
+class Footer:
+    schema: pa.Schema
+    group_rows: list[int]
+    #: The columns that hold int96 timestamps, at any depth.
+    int96: frozenset[str]
+    #: Whether Spark, whose times are whole microseconds, wrote the file.
+    by_spark: bool
+
+    @classmethod
+    def of(cls, file: File) -> "Footer":
+        schema, metadata = file.inspect(_footer)
+        for name in range_indexes(schema, metadata.num_rows):
+            schema = schema.append(pa.field(name, pa.int64()))
+        by_spark = SPARK_SCHEMA in (schema.metadata or ()) and "parquet-mr" in metadata.created_by
+        schema = schema.remove_metadata()
+        require_distinct(schema.names, file.path)
+        for name in filter(UNNAMED_INDEX.fullmatch, schema.names):
+            if pa.types.is_integer(schema.field(name).type):  # pandas' row numbers are not data
+                schema = schema.remove(schema.get_field_index(name))
+        rows = [metadata.row_group(i).num_rows for i in range(metadata.num_row_groups)]
+        return cls(schema, rows, _int96_columns(schema, metadata), by_spark)
+
+
+def _int96_columns(schema: pa.Schema, metadata: pq.FileMetaData) -> frozenset[str]:
+    if not any(type_.id == _TIMESTAMP or type_.num_fields for type_ in schema.types):
+        return frozenset()
+    leaves = map(metadata.schema.column, range(metadata.num_columns))
+    paths = [leaf.path for leaf in leaves if leaf.physical_type == "INT96"]
+    nested = (field.name for field in schema if field.type.num_fields)
+    holders = (name for name in nested if any(path.startswith(f"{name}.") for path in paths))
+    return frozenset(holders).union(set(paths).intersection(schema.names))
+
+
+def empty_columns(file: File) -> set[str]:
+    """The columns that the footer's statistics show to hold only nulls."""
+    schema, metadata = file.inspect(_footer)
+    if metadata.num_rows == 0:
+        return set(schema.names)
+    groups = [metadata.row_group(i) for i in range(metadata.num_row_groups)]
+    return {
+        metadata.schema.column(i).path
+        for i in range(metadata.num_columns)
+        if all(
+            (known := group.column(i).statistics) and known.null_count == group.num_rows
+            for group in groups
+        )
+    }
 
 
 @dataclass

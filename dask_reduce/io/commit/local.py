@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from dask_reduce.io.commit_store import GUARD_TEXT, STAGED, guard_name, is_fixture
+from dask_reduce.io.commit.store import GUARD_TEXT, STAGED, guard_name, is_fixture
 
 _CURRENT_FOLDER, _EXCHANGE = -100, 2  # AT_FDCWD and RENAME_EXCHANGE
 #: Why a folder cannot be renamed: a mount point, an image's lower layer, a sticky parent.
