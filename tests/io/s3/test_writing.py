@@ -1,229 +1,29 @@
-"""Against moto's S3 server on 127.0.0.1, behind a layer that records and fails requests."""
+"""Writing to an object store, with runs that fail, are killed or compete."""
 
-import functools
-import gzip
 import itertools
 import json
-import logging
 import os
-import pickle
 import threading
-import traceback
 import uuid
-from pathlib import Path
 
 import dask
 import dask.dataframe as dd
 import duckdb
 import fsspec
-import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from moto.core import DEFAULT_ACCOUNT_ID
-from moto.moto_server.werkzeug_app import create_backend_app
 from moto.s3.models import s3_backends
 from processes import room_for
-from support import arrow, mixed_frame, partitioned, seen_by_other_tools
-from werkzeug import Request, Response
-from werkzeug.serving import WSGIRequestHandler, make_server
+from s3_server import KEY, SECRET, put, refusal, seen_by_arrow, xs
+from support import mixed_frame, partitioned, seen_by_other_tools
+from werkzeug import Response
 
 import dask_reduce as dr
-from dask_reduce.io.output import Output
 from dask_reduce.reducer.jobs import REPORT_MARK, run_job, transform_job
-
-KEY, SECRET = "dummy-key-id", "dummy/secret+value"
-
-
-class Quiet(WSGIRequestHandler):
-    def log(self, *args):
-        pass
-
-
-class Server:
-    def __init__(self):
-        self.moto, self.writing = create_backend_app("s3"), threading.Lock()
-        self.reset()
-
-    def reset(self):
-        #: Each request's method, path and the size of its answer.
-        self.requests = []
-        #: May give an answer in moto's place.
-        self.before = lambda request: None
-
-    def __call__(self, environ, start):
-        request = Request(environ, shallow=True)
-        response = self.before(request)
-        if response is None:
-            with self.writing:  # moto's conditional write is not atomic, as S3's is
-                response = Response.from_app(self.moto, environ, buffered=True)
-        self.requests.append((request.method, request.path, len(response.get_data())))
-        return response(environ, start)
-
-    def fetched(self):
-        return [size for how, path, size in self.requests if how == "GET" and ".parquet" in path]
-
-
-def refusal(code, status, message="refused"):
-    return Response(f"<Error><Code>{code}</Code><Message>{message}</Message></Error>", status)
-
-
-@pytest.fixture(scope="module")
-def running():
-    server = Server()
-    http = make_server("127.0.0.1", 0, server, threaded=True, request_handler=Quiet)
-    server.endpoint = f"http://127.0.0.1:{http.port}"
-    server.options = {
-        "endpoint_url": server.endpoint,
-        "key": KEY,
-        "secret": SECRET,
-        "config_kwargs": {"retries": {"total_max_attempts": 1}},
-    }
-    threading.Thread(target=http.serve_forever, daemon=True).start()
-    yield server
-    http.shutdown()
-    http.server_close()
-
-
-@pytest.fixture
-def server(running, monkeypatch):
-    """Whatever a test leaves unsaid, no client can turn to another host or to real keys."""
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
-        monkeypatch.delenv(name)
-    for name, value in {
-        "AWS_ENDPOINT_URL": running.endpoint,
-        "AWS_ACCESS_KEY_ID": KEY,
-        "AWS_SECRET_ACCESS_KEY": SECRET,
-        "AWS_EC2_METADATA_DISABLED": "true",
-        "AWS_CONFIG_FILE": os.devnull,
-        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
-    }.items():
-        monkeypatch.setenv(name, value)
-    monkeypatch.setitem(fsspec.config.conf, "s3", running.options)
-    monkeypatch.setattr("dask_reduce.io.stores._WAITS", (0, 0, 0))
-    running.reset()
-    return running
-
-
-@pytest.fixture
-def fs(server):
-    return fsspec.filesystem("s3", use_listings_cache=False)
-
-
-@pytest.fixture
-def bucket(fs):
-    name = uuid.uuid4().hex
-    fs.mkdir(name)
-    return f"s3://{name}"
-
-
-def put(fs, url, data, **options):
-    sink = pa.BufferOutputStream()
-    pq.write_table(arrow(data), sink, **options)
-    fs.pipe_file(url, sink.getvalue().to_pybytes())
-
-
-def xs(data, **options):
-    return dr.read(data, **options).to_arrow()["x"].to_pylist()
-
-
-def seen_by_arrow(fs, url):
-    return pq.read_table(url.removeprefix("s3://"), filesystem=fs)
-
-
-def test_a_lake_is_read_as_it_is_from_disk(fs, bucket, server):
-    put(fs, f"{bucket}/lake/k=007/a.parquet", {"x": [1], "deep": [{"a": [1], "b": "t"}]})
-    put(fs, f"{bucket}/lake/k=010/no-suffix", {"x": [2.5]})
-    put(fs, f"{bucket}/lake/_temporary/a.parquet", {"x": [-1]})
-    for name, content in {"": b"", "k=007/": b"", "README": b"some notes"}.items():
-        fs.pipe_file(f"{bucket}/lake/{name}", content)
-    expected = {"x": [1, 2.5], "deep": [{"a": [1], "b": "t"}, None], "k": ["007", "010"]}
-    for url in (f"{bucket}/lake", f"{bucket}/lake/", f"{bucket}/lake/*/*", bucket, Path(bucket)):
-        lake = pickle.loads(pickle.dumps(dr.read(url, storage_options=server.options)))
-        assert lake.to_arrow().to_pydict() == expected
-    for url in (f"{bucket}/nowhere", f"{bucket}-nowhere/lake"):
-        with pytest.raises(dr.SourceNotFoundError, match=f"{url} does not exist"):
-            dr.read(url)
-
-
-def test_csv(fs, bucket):
-    fs.pipe_file(f"{bucket}/a.csv.gz", gzip.compress(b"x;y\n1,5;a\n"))
-    fs.pipe_file(f"{bucket}/b.csv", b"x;y\n2,5;b\n")
-    assert xs(bucket) == [1.5, 2.5]
-
-
-def test_only_the_needed_bytes_are_fetched(fs, bucket, server):
-    frame = pd.DataFrame(np.random.default_rng(0).random((80_000, 8)), columns=[*"xabcdefg"])
-    frame["a"] = np.arange(len(frame), dtype=float)
-    plain = {"use_dictionary": False, "compression": "none", "row_group_size": 20_000}
-    put(fs, f"{bucket}/a.parquet", frame, **plain)
-    chunk, footer = 8 * 20_000 + 1000, 1 << 16
-    assert xs(bucket, columns=["x"]) == frame["x"].tolist()
-    assert sum(server.fetched()) <= 4 * chunk + 2 * footer
-    server.reset()
-    assert xs(bucket, columns=["x"], filters=[("a", "<", 3)]) == frame["x"][:3].tolist()
-    assert sum(server.fetched()) <= 2 * chunk + 3 * footer
-    server.reset()
-    pd.testing.assert_frame_equal(dr.read(bucket).compute(), frame)
-    assert len(server.fetched()) == 3  # the footer twice, and 32 chunks in one request
-
-
-def test_a_row_group_too_large_to_hold_is_streamed(fs, bucket, server, monkeypatch):
-    monkeypatch.setattr("dask_reduce.io.stores._HELD_BYTES", 1 << 20)
-    values = np.random.default_rng(0).random(1_200_000)
-    put(fs, f"{bucket}/a.parquet", {"x": values}, row_group_size=len(values), use_dictionary=False)
-    assert dr.moments(bucket).compute().loc["x", "mean"] == pytest.approx(values.mean())
-    assert max(server.fetched()) < 3 << 20
-
-
-def test_footers_are_fetched_side_by_side(fs, bucket, server):
-    for i in range(6):
-        put(fs, f"{bucket}/{i}.parquet", {"x": [i]})
-    together = threading.Barrier(6, timeout=20)
-
-    def wait_for_the_others(request):
-        if request.method == "GET" and request.path.endswith(".parquet"):
-            together.wait()
-
-    server.before = wait_for_the_others
-    assert dr.read(bucket).num_rows == 6
-    assert len(server.fetched()) == 6
-
-
-def test_transient_errors_are_retried_and_lasting_ones_name_the_file(fs, bucket, server):
-    put(fs, f"{bucket}/a.parquet", mixed_frame(40_000))
-    fs.pipe_file(f"{bucket}/a.csv", b"x,y\n1,2\n")
-    turn = itertools.count()
-
-    def every_third(request):
-        if request.method == "GET" and "." in request.path and next(turn) % 3 == 0:
-            return refusal("InternalError", 500)
-
-    server.before = every_third
-    lake = dr.read(f"{bucket}/a.parquet")
-    assert xs(lake) == mixed_frame(40_000)["x"].tolist()
-    assert xs(f"{bucket}/a.csv") == [1]
-    server.before = lambda request: refusal("InternalError", 500)
-    with pytest.raises(dr.SourceError, match=f"{bucket}/a.parquet cannot be read"):
-        lake.compute()
-
-
-def test_damaged_changed_and_delta_input(fs, bucket):
-    put(fs, f"{bucket}/lake/a.parquet", {"x": [1]})
-    lake = dr.read(f"{bucket}/lake")
-    put(fs, f"{bucket}/lake/a.parquet", {"x": [2]})
-    with pytest.raises(dr.SourceChangedError, match=f"{bucket}/lake/a.parquet"):
-        lake.compute()
-    fs.pipe_file(f"{bucket}/lake/b.parquet", b"PAR1 and no more")
-    with pytest.raises(dr.SourceError, match=f"{bucket}/lake/b.parquet cannot be read as Parquet"):
-        dr.read(bucket)
-    fs.pipe_file(f"{bucket}/lake/_delta_log/0.json", b"{}")
-    with pytest.raises(dr.SourceError, match="Delta"):
-        dr.read(f"{bucket}/lake/a.parquet")
-    with pytest.raises(dr.OutputError, match="Delta"):
-        dr.write_parquet(pa.table({"x": [1]}), f"{bucket}/lake/small")
 
 
 def test_other_tools_read_the_output_and_see_no_stale_part(fs, bucket, server):
@@ -558,77 +358,8 @@ def test_boto_configuration_is_enough(cli, fs, bucket, monkeypatch):
     assert seen_by_arrow(fs, f"{bucket}/out/data").num_rows == 600
 
 
-def failure(work):
-    with pytest.raises(dr.ReduceError) as raised:
-        work()
-    return "".join(traceback.format_exception(raised.value))
-
-
-def test_storage_options_reach_no_record(fs, bucket, server, caplog):
-    caplog.set_level(logging.INFO)
-    put(fs, f"{bucket}/lake/a.parquet", mixed_frame())
-    lake = dr.read(f"{bucket}/lake", storage_options=server.options)
-    run_job(dr.Reducer(max_loss=None), lake, "label", f"{bucket}/out", False)
-    texts = [repr(fs.cat_file(name)) for name in fs.find(f"{bucket}/out")]
-    texts += map(repr, (lake, vars(lake), vars(Output(f"{bucket}/next", False, ()))))
-    server.before = lambda request: refusal("AccessDenied", 403, f"{KEY} may not use {SECRET}")
-    texts += map(
-        failure,
-        (
-            lake.compute,
-            lambda: dr.read(f"{bucket}/lake"),
-            lambda: dr.load(f"{bucket}/out/plan.json"),
-            lambda: dr.write_parquet(mixed_frame(), f"{bucket}/next"),
-        ),
-    )
-    assert "*** may not use ***" in texts[-1]
-    for url in (bucket.replace("//", f"//{KEY}:{SECRET}@"), f"{bucket}/a?Signature={SECRET}"):
-        for use in (dr.read, dr.load, functools.partial(dr.write_parquet, mixed_frame())):
-            texts.append(failure(functools.partial(use, url)))
-            assert "storage_options" in texts[-1]
-    assert not [text for text in (*texts, caplog.text) if "dummy" in text]
-
-
-@pytest.mark.parametrize("name", ["a.parquet", "a.csv.gz"])
-@pytest.mark.parametrize("secret", ["password", "signature"])
-def test_secrets_in_a_web_url_reach_no_record(fs, bucket, server, caplog, name, secret):
-    caplog.set_level(logging.INFO)
-    put(fs, f"{bucket}/a.parquet", {"x": [1]})
-    fs.pipe_file(f"{bucket}/a.csv.gz", gzip.compress(b"x,y\n1,2\n"))
-    content, plain = fs.cat_file(f"{bucket}/{name}"), f"{server.endpoint}/web/{name}"
-    url = {
-        "password": plain.replace("//", "//me:dummy-word@"),
-        "signature": f"{plain}?Expires=1&Signature=dummy/k=v",
-    }[secret]
-
-    def serve(request):
-        if not (request.authorization or request.args.get("Signature")):
-            return Response(status=403)
-        return Response(content).make_conditional(request, True, len(content))
-
-    server.before = serve
-    lake = dr.read(url)
-    assert (xs(lake), lake.origin.paths) == ([1], (plain,))
-    texts = [repr(vars(lake)), failure(lambda: dr.load(url))]
-    texts.append(failure(lambda: dr.write_parquet(mixed_frame(), url)))
-    for status in (404, 500):
-        server.before = lambda request, status=status: Response(status=status)
-        texts += [failure(lake.compute), failure(lambda: dr.read(url))]
-        texts.append(failure(lambda: dr.load(url)))
-    server.before = lambda r: Response(status=500) if r.method == "GET" else serve(r)
-    texts.append(failure(lambda: dr.read(url)))
-    assert all(plain in text and "dummy" not in text for text in texts)
-    assert "dummy" not in caplog.text
-
-
 def test_the_input_is_known_by_its_other_name(bucket):
     dr.write_parquet(pd.DataFrame({"x": [1, 2]}), f"{bucket}/out")
     frame = dd.read_parquet(f"{bucket}/out".replace("s3:", "s3a:"))
     with pytest.raises(dr.OutputExistsError, match="holds the input"):
         dr.write_parquet(frame[frame["x"] > 1], f"{bucket}/out", overwrite=True)
-
-
-def test_a_secret_that_begins_like_a_port_is_not_shown(bucket):
-    with pytest.raises(dr.ParameterError, match="credentials") as caught:
-        dr.read(bucket.replace("://", f"://{KEY}:7/{SECRET}@"))
-    assert SECRET not in str(caught.value)
