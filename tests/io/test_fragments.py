@@ -28,7 +28,7 @@ TABLE = pa.table(
 
 @pytest.fixture(autouse=True)
 def small_budget(monkeypatch):
-    for module in ("core.sizes", "io.layout"):
+    for module in ("core.batch", "io.layout"):
         monkeypatch.setattr(f"dask_reduce.{module}.WIDE_BYTES", 1000)
     monkeypatch.setattr("dask_reduce.io.in_memory._STREAMED_BATCHES", 3)
 
