@@ -11,6 +11,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from dask_reduce._compat.delta import table_root
 from dask_reduce.core.batch import (
     Batch,
     Request,
@@ -24,9 +25,9 @@ from dask_reduce.core.batch import (
 )
 from dask_reduce.core.frames import frame_batch, plain_type, require_distinct, schema_of
 from dask_reduce.errors import SourceError, first_line
+from dask_reduce.io.footers import widths_of
 from dask_reduce.io.layout import Layout, Origin, rebatched, rows_per_part
 from dask_reduce.io.stores import resumed, scrubbed, shown
-from dask_reduce.io.widths import widths_of
 
 #: A frame's text is measured on this many rows, since converting all of it may not fit.
 _MEASURED_ROWS = 1024
@@ -217,11 +218,8 @@ def table_layout(table: pa.Table) -> Layout:
 
 
 def _paths_of(dataset: Any) -> tuple[str, ...]:
-    """A Delta table names its files from its root, which only its pickled form tells."""
-    store: Any = getattr(getattr(dataset.filesystem, "handler", None), "_handler", None)
-    if type(store).__name__ != "DeltaFileSystemHandler":
+    if (root := table_root(dataset)) is None:
         return tuple(map(shown, dataset.files))
-    root = store.__getnewargs__()[0]
     return (unquote(shown(root)).removeprefix("file://"),)
 
 
