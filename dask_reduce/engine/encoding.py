@@ -16,6 +16,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dask_reduce._compat.arrow import called_functions
 from dask_reduce.engine.graph import Parcel
 
 _PACKAGE = "dask_reduce."
@@ -129,20 +130,9 @@ def _arrow_bytes(value: Any) -> tuple[str, pa.Buffer]:
 
 
 def _is_deterministic(expression: pc.Expression) -> bool:
-    """Whether it calls neither `random` nor a user's function, whose code can change.
-
-    Arrow cannot list an expression's functions, so their names are looked for in its pickle, as
-    length-prefixed strings. If that search misses a known call, no expression is trusted.
-    """
-
-    def names(data: bytes, function: str) -> bool:
-        return len(name := function.encode()).to_bytes(4, "little") + name in data
-
-    if not names(pickle.dumps(pc.field("x").is_valid()), "is_valid"):
-        return False
-    registered = [name for name in pc.list_functions() if not hasattr(pc, name)]
-    data = pickle.dumps(expression)
-    return not any(names(data, function) for function in ["random", *registered])
+    """Whether it calls neither `random` nor a user's function, whose code can change."""
+    called = called_functions(expression)
+    return called is not None and all(hasattr(pc, name) and name != "random" for name in called)
 
 
 def _stream(rows: pa.Table | pa.RecordBatch) -> pa.Buffer:
