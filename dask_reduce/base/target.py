@@ -1,8 +1,10 @@
-"""The target: a column's name or an array, and whether it holds classes or numbers.
+"""The target of a supervised method, and every decision about it.
 
-Leaving out the rows that have no target, or no weight.
+`Target` decides whether the values are classes or numbers. The functions below it encode classes,
+attach a target or weights to a dataset, and leave out the rows without a target or of weight 0.
 """
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -16,7 +18,7 @@ from dask.delayed import Delayed
 
 from dask_reduce.core.arrays import on_axis
 from dask_reduce.core.batch import Batch, one_chunk
-from dask_reduce.core.dtypes import FLAT, ORDERED, kind_of, require, unused_name
+from dask_reduce.core.dtypes import FLAT, NUMBERS, ORDERED, kind_of, require, unused_name
 from dask_reduce.core.frames import plain_type
 from dask_reduce.core.grouping import Tally, canonical, sort_order
 from dask_reduce.core.params import require_rows
@@ -24,7 +26,7 @@ from dask_reduce.engine.dataset import Dataset, Mapped
 from dask_reduce.engine.graph import call
 from dask_reduce.engine.sources import as_table, is_instance, read
 from dask_reduce.engine.step import Attach, Edit, Step
-from dask_reduce.errors import DataError, InputTypeError, LimitError
+from dask_reduce.errors import DataError, InputTypeError, LimitError, ParameterError, first_line
 from dask_reduce.summaries.summary import Groups, Summary, update_together
 
 MAX_CLASSES = 1000
@@ -80,13 +82,13 @@ class Target:
         if not self.is_ordered:
             return True
         few = self.complete and len(self.values) <= min(FEW_CLASSES, self.rows // 2)
-        return few and (len(self.values) <= 2 or not _has_fractions(self.values))
+        return few and (len(self.values) <= 2 or not has_fractions(self.values))
 
     @property
     def is_discrete(self) -> bool:
         """Whether its values repeat enough to serve as classes, for a method that needs classes."""
         distinct = len(self.values)
-        if not self.complete or (_has_fractions(self.values) and distinct == self.rows):
+        if not self.complete or (has_fractions(self.values) and distinct == self.rows):
             return False
         return not never_discrete(self.values) and distinct <= max(FEW_CLASSES, self.rows // 2)
 
@@ -110,48 +112,14 @@ class Target:
 
 def never_discrete(values: pa.Array) -> bool:
     """Whether these distinct values rule classes out, whatever rows are still to be read."""
-    return len(values) > (FEW_CLASSES if _has_fractions(values) else MAX_CLASSES)
+    return len(values) > (FEW_CLASSES if has_fractions(values) else MAX_CLASSES)
 
 
-def _has_fractions(values: pa.Array) -> bool:
+def has_fractions(values: pa.Array) -> bool:
+    """Whether any value is a number that is not whole. Null and NaN do not count."""
+    values = canonical(values)
     inexact = pa.types.is_floating(values.type) or pa.types.is_decimal(values.type)
-    return inexact and bool(np.any(np.modf(on_axis(values)[0])[0]))
-
-
-def target_name(y: Any) -> str | None:
-    """The column that `y` names, or None if `y` is absent or an array."""
-    return str(y) if isinstance(y, (str, int, np.integer)) else None
-
-
-def with_target(data: Any, dataset: Dataset, y: Any) -> tuple[Dataset, str]:
-    """`dataset`, which is `read(data)`, with the target as a column; and that column's name."""
-    if (name := target_name(y)) is not None:
-        return dataset, require(dataset.schema, name, FLAT)[0]
-    name = unused_name(dataset.schema, "target")
-    if dask.is_dask_collection(y):
-        frame = as_table(data)
-        if not is_instance(frame, "dask.dataframe", "DataFrame"):
-            raise InputTypeError("A Dask target needs Dask data. Otherwise, name a column.")
-        if hasattr(y, "chunks") and hasattr(data, "chunks") and not np.isnan(data.shape[0]):
-            y = y.rechunk(data.chunks[:1])
-        return read(frame.assign(**{name: y})), name
-    if not hasattr(y, "__len__"):
-        y = np.asarray(y)
-    if np.ndim(y) != 1:
-        raise InputTypeError("The target must be a column's name, or an array of one dimension.")
-    values = one_chunk(y if isinstance(y, (pa.Array, pa.ChunkedArray)) else pa.array(pd.Series(y)))
-    starts = dataset.starts()
-    if isinstance(starts, Delayed):
-        starts = call("check", _of_length, starts, len(values))
-    else:
-        _of_length(starts, len(values))
-    return Mapped(dataset, Attach(name, values.cast(plain_type(values.type))), starts), name
-
-
-def _of_length(starts: np.ndarray, length: int) -> np.ndarray:
-    if starts[-1] != length:
-        raise DataError(f"The target has {length:,} values, but the data has {starts[-1]:,} rows.")
-    return starts
+    return inexact and bool(np.any(np.modf(on_axis(values.drop_null())[0])[0]))
 
 
 def require_classes(name: str, classes: int) -> None:
@@ -173,6 +141,125 @@ def class_slots(groups: Groups, allow_one: bool = False) -> np.ndarray:
     return groups.order()[: len(target.values)]
 
 
+def encode_classes(column: pa.ChunkedArray) -> tuple[np.ndarray, pa.Array]:
+    """Each row's class code, and the classes in ascending order, which the codes index."""
+    tally = Tally.of([one_chunk(column)])
+    order = sort_order(tally.keys)
+    return order.argsort()[tally.codes], tally.keys[0].take(order)
+
+
+def json_labels(values: pa.Array) -> list[Any]:
+    """Values in a form that a saved plan holds exactly: numbers, booleans or text."""
+    if pa.types.is_temporal(values.type):
+        values = values.cast(pa.string())
+    labels = values.to_pylist()
+    if pa.types.is_decimal(values.type):
+        return [x if x is None else int(x) if x == int(x) else float(x) for x in labels]
+    return [x if _fits_json(x) else str(x) for x in labels]
+
+
+def _fits_json(value: Any) -> bool:
+    return value is None or (
+        isinstance(value, (int, float, str)) and value not in (np.inf, -np.inf)
+    )
+
+
+def class_codes(column: pa.Array, labels: Sequence[Any]) -> np.ndarray:
+    """Each row's position in some `json_labels`, as a float: NaN for null, -1 if it is absent."""
+    tally = Tally.of([column])
+    known = {label: code for code, label in enumerate(labels)} | {None: np.nan}
+    codes = [known.get(label, -1) for label in json_labels(tally.keys[0])]
+    return np.array(codes, float)[tally.codes]
+
+
+def target_name(y: Any) -> str | None:
+    """The column that `y` names, or None if `y` is absent or an array."""
+    return str(y) if isinstance(y, (str, int, np.integer)) else None
+
+
+def with_target(data: Any, dataset: Dataset, y: Any, role: str = "target") -> tuple[Dataset, str]:
+    """`dataset`, which is `read(data)`, with the target as a column; and that column's name.
+
+    `role` is what error messages call `y`, and the name of the column if one is added.
+    """
+    if (name := target_name(y)) is not None:
+        return dataset, require(dataset.schema, name, FLAT)[0]
+    name = unused_name(dataset.schema, role)
+    if dask.is_dask_collection(y):
+        frame = as_table(data)
+        if not is_instance(frame, "dask.dataframe", "DataFrame"):
+            raise InputTypeError(f"A Dask {role} needs Dask data. Otherwise, name a column.")
+        return read(frame.assign(**{name: chunked_like(data, y)})), name
+    values = _as_arrow(y, role)
+    starts = dataset.starts()
+    if isinstance(starts, Delayed):
+        starts = call("check", _of_length, starts, len(values), role)
+    else:
+        _of_length(starts, len(values), role)
+    return Mapped(dataset, Attach(name, values.cast(plain_type(values.type))), starts), name
+
+
+def with_target_and_weights(
+    data: Any, dataset: Dataset, y: Any, sample_weight: Any = None
+) -> tuple[Dataset, str, str | None]:
+    """`with_target` by scikit-learn's conventions. It also returns the weight column's name."""
+    if y is None:
+        raise ParameterError("This estimator requires y to be passed, but the target y is None.")
+    given = {"target": _flattened(_array_like(y))}
+    if sample_weight is not None:
+        given["sample weight"] = chunked_like(data, _array_like(sample_weight))
+    names = {}
+    # A lazy column is assigned to the Dask frame itself, so it must be added before any array.
+    for role in sorted(given, key=lambda role: not dask.is_dask_collection(given[role])):
+        dataset, names[role] = with_target(data, dataset, given[role], role)
+        data = getattr(dataset, "frame", data)
+    weights = names.get("sample weight")
+    require(dataset.schema, weights, NUMBERS)
+    return dataset, names["target"], weights
+
+
+def chunked_like(data: Any, values: Any) -> Any:
+    """`values` with the row chunks of `data`, if both are Dask arrays, so that they align."""
+    arrays = all(is_instance(given, "dask.array", "Array") for given in (data, values))
+    return values.rechunk(data.chunks[:1]) if arrays and not np.isnan(data.shape[0]) else values
+
+
+def _array_like(values: Any) -> Any:
+    """An object that only has `__array__`, such as a Polars series, becomes a NumPy array."""
+    usable = hasattr(values, "ndim") or isinstance(values, (list, pa.Array, pa.ChunkedArray))
+    return values if usable or target_name(values) is not None else np.asarray(values)
+
+
+def _flattened(y: Any) -> Any:
+    """A table of one column as a vector, with the warning that scikit-learn's checks expect."""
+    if dask.is_dask_collection(y) or np.shape(y)[1:] != (1,):
+        return y
+    from sklearn.exceptions import DataConversionWarning  # slow to import
+
+    message = "A column-vector y was passed when a 1d array was expected."
+    warnings.warn(message, DataConversionWarning, stacklevel=4)
+    return np.ravel(y)
+
+
+def _as_arrow(values: Any, role: str) -> pa.Array:
+    if isinstance(values, (pa.Array, pa.ChunkedArray)):
+        return one_chunk(values)
+    if not hasattr(values, "__len__"):
+        values = np.asarray(values)
+    if np.ndim(values) != 1:
+        raise InputTypeError(f"The {role} must be a column's name, or an array of one dimension.")
+    try:
+        return one_chunk(pa.array(pd.Series(values)))
+    except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError) as error:
+        raise InputTypeError(f"The {role} must have one type ({first_line(error)}).") from error
+
+
+def _of_length(starts: np.ndarray, length: int, role: str) -> np.ndarray:
+    if starts[-1] != length:
+        raise DataError(f"The {role} has {length:,} values, but the data has {starts[-1]:,} rows.")
+    return starts
+
+
 def labelled_rows(batch: Batch, target: str | None) -> np.ndarray | None:
     """The rows that have a target, or None if all do."""
     if target is None:
@@ -182,6 +269,35 @@ def labelled_rows(batch: Batch, target: str | None) -> np.ndarray | None:
         values = canonical(values)
     missing = pc.is_null(values)
     return np.flatnonzero(~missing.to_numpy(zero_copy_only=False)) if missing.true_count else None
+
+
+def only_labelled(batch: Batch, target: str | None) -> Batch:
+    rows = labelled_rows(batch, target)
+    return batch if rows is None else batch.take(rows)
+
+
+def only_weighted(batch: Batch, target: str, weights: str | None) -> tuple[Batch, np.ndarray]:
+    """The rows that have a target and a weight above 0, and the weights of those rows."""
+    batch = only_labelled(batch, target)
+    if weights is None:
+        return batch, np.ones(batch.num_rows)
+    values = _weights_of(batch, weights)
+    _check_weights(values, weights)
+    rows = np.flatnonzero(values)
+    return batch if len(rows) == len(values) else batch.take(rows), values[rows].astype(np.float64)
+
+
+def _weights_of(batch: Batch, name: str) -> np.ndarray:
+    values, valid = on_axis(batch.stored(name))
+    return np.where(valid, values, np.nan) if len(valid) else values
+
+
+def _check_weights(weights: np.ndarray, name: str) -> None:
+    if not np.all((weights >= 0) & np.isfinite(weights)):
+        raise DataError(
+            f"The weights {name!r} must not be missing, negative or infinite. "
+            "Give each row one of at least 0."
+        )
 
 
 class Labelled(Summary):
@@ -200,8 +316,7 @@ class Labelled(Summary):
 
     def update(self, batch: Batch) -> None:
         self.rows += batch.num_rows
-        rows = labelled_rows(batch, self.target)
-        batch = batch if rows is None else batch.take(rows)
+        batch = only_labelled(batch, self.target)
         if batch.num_rows:
             update_together(self.summaries, batch)
 
@@ -225,12 +340,8 @@ class KeepWeighted(Step):
 
     def edit(self, batch: Batch, state: Any) -> Edit:
         name, target = self.reads
-        weights, valid = on_axis(batch[name])
-        weights = np.where(valid, weights, np.nan) if len(valid) else weights
-        labelled = labelled_rows(batch, target)
-        checked = weights if labelled is None else weights[labelled]
-        if not np.all((checked >= 0) & np.isfinite(checked)):
-            raise DataError(f"The weights {name!r} must not be null, negative or infinite.")
+        weights, labelled = _weights_of(batch, name), labelled_rows(batch, target)
+        _check_weights(weights if labelled is None else weights[labelled], name)
         return Edit(np.flatnonzero(weights != 0) if (weights == 0).any() else None)
 
 

@@ -16,7 +16,7 @@ from sklearn.utils import get_tags
 from sklearn.utils.metaestimators import available_if
 
 from dask_reduce.base.estimator import Estimator
-from dask_reduce.base.target import require_classes, target_name, with_target
+from dask_reduce.base.target import require_classes, target_name, with_target_and_weights
 from dask_reduce.core.batch import Batch
 from dask_reduce.core.dtypes import FLAT, NUMBERS, as_names, require, subset, unused_name
 from dask_reduce.core.params import one_of, whole_number
@@ -31,7 +31,6 @@ from dask_reduce.errors import InputTypeError, LimitError, ParameterError, PlanE
 from dask_reduce.models.scikit_learn import (
     Examples,
     features_of,
-    flat,
     one_thread,
     running,
     seeded,
@@ -329,7 +328,7 @@ class AverageSampler(MetaEstimatorMixin, Estimator):
         self._require_fitted()
         if is_array(X) and target_name(y) is None and not hasattr(X, "chunks"):
             X = as_table(X).set_axis(self._array_labels(X), axis=1)
-        dataset, target = with_target(X, read(self._as_in_fit(X)), flat(y))
+        dataset, target, _ = with_target_and_weights(X, read(self._as_in_fit(X)), y)
         return scan_one(dataset, Score(self._committee, target)).compute()
 
     def _fitted_state(self) -> NoReturn:

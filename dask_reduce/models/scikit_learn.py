@@ -17,10 +17,13 @@ from sklearn.base import clone, is_classifier
 from sklearn.impute import SimpleImputer
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-from sklearn.utils import column_or_1d
 from threadpoolctl import ThreadpoolController
 
-from dask_reduce.base.target import MAX_CLASSES, Target, class_slots, require_classes, with_target
+from dask_reduce.base.target import (
+    Target,
+    require_classes,
+    with_target_and_weights,
+)
 from dask_reduce.core.arrays import on_axis
 from dask_reduce.core.batch import Batch, one_chunk
 from dask_reduce.core.dtypes import FLAT, NUMBERS, Kind, choose, kind_of, label_of, require
@@ -31,7 +34,7 @@ from dask_reduce.core.params import require_rows
 from dask_reduce.engine.casts import settled
 from dask_reduce.engine.dataset import Dataset
 from dask_reduce.engine.sources import is_array, read
-from dask_reduce.errors import DataError, InputTypeError, LimitError, ParameterError, first_line
+from dask_reduce.errors import DataError, InputTypeError, LimitError, first_line
 from dask_reduce.sampling.bottom_k import Census, census_of
 
 _ENCODERS = {"ColumnTransformer", "OneHotEncoder", "OrdinalEncoder", "TargetEncoder"}
@@ -67,10 +70,8 @@ class Examples:
             raise InputTypeError(
                 f"{estimator!r} is not a scikit-learn estimator. Give an instance of one."
             )
-        if y is None:
-            raise ParameterError("Training requires y to be passed, but the target y is None.")
         source = read(data)
-        dataset, target = with_target(data, source, flat(y))
+        dataset, target, _ = with_target_and_weights(data, source, y)
         require_rows(dataset.num_rows)
         if columns is None:
             columns = _usable(dataset.schema, estimator)
@@ -87,10 +88,10 @@ class Examples:
         census = census_of(dataset, (By if classes else _HasTarget)((target,))).compute()
         strata = census.strata
         require_rows(strata.rows.sum())
-        if classes and len(class_slots(strata)) > MAX_CLASSES:
-            raise LimitError(
-                f"The target {target!r} has more than {MAX_CLASSES:,} classes. Choose another."
-            )
+        if classes:
+            labels = Target.of_groups(strata)
+            labels.require_variation()
+            labels.require_discrete()
         sizes = strata.rows * strata.keys[0].is_valid().to_numpy(zero_copy_only=False)
         if not sizes.any():
             require_classes(target, 0)
@@ -100,12 +101,6 @@ class Examples:
     def labels(self) -> dict[str, Any]:
         """What the user calls each feature."""
         return {name: label_of(self.dataset.schema.field(name)) for name in self.features}
-
-
-def flat(y: Any) -> Any:
-    """A target that is a table of one column, as scikit-learn takes it."""
-    one_column = isinstance(y, (np.ndarray, pd.DataFrame)) and y.shape[1:] == (1,)
-    return column_or_1d(y, warn=True) if one_column else y
 
 
 def _usable(schema: pa.Schema, estimator: Any) -> list[str]:

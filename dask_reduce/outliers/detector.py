@@ -13,14 +13,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy.special import betaincinv
 
-from dask_reduce.base.target import Target
+from dask_reduce.base.target import Target, class_codes, json_labels
 from dask_reduce.core.arrays import numbers_of
 from dask_reduce.core.batch import Batch, one_chunk
 from dask_reduce.core.dtypes import FLAT, NUMBERS, Kind, is_text, kind_of, require
 from dask_reduce.engine.step import Edit, Step
 from dask_reduce.errors import DataError, InputTypeError, ParameterError
 from dask_reduce.outliers.knn import Neighbours
-from dask_reduce.outliers.reference import Numbers, Residuals, class_codes, classes_of, offsets
+from dask_reduce.outliers.reference import Numbers, Residuals, offsets
 from dask_reduce.outliers.regression import Linear
 from dask_reduce.outliers.subgroups import MISSING, VALUE, Groups
 
@@ -156,7 +156,10 @@ def learn(
     discrete = method == "knn_class" or seen.has_classes
     if method == "auto" and not discrete and seen.is_discrete:
         discrete = _unordered(Numbers.of(rows, names).varying(), column, settings.n_neighbors)
-    classes = classes_of(seen) if discrete else []
+    classes = []
+    if discrete:
+        seen.require_discrete()  # one class is allowed, since a sample can miss a rare class
+        classes = json_labels(seen.values)
     if discrete and method in ("auto", "knn_class"):
         return "knn_class", _of_classes(rows, names, target, classes, settings)
     numbers = Numbers.of(rows, [target])

@@ -17,7 +17,7 @@ import pandas as pd
 import pyarrow as pa
 
 from dask_reduce.base.estimator import Transformer
-from dask_reduce.base.target import target_name, with_target
+from dask_reduce.base.target import class_codes, has_fractions, target_name, with_target
 from dask_reduce.core.batch import Batch
 from dask_reduce.core.dtypes import (
     FLAT,
@@ -39,9 +39,8 @@ from dask_reduce.engine.step import Attach, Edit, Step
 from dask_reduce.errors import DataError, InputTypeError, LimitError, ParameterError
 from dask_reduce.outliers.detector import Judge, Judging, Settings, class_losses, learn
 from dask_reduce.outliers.knn import MAX_NEIGHBOURS, Neighbours
-from dask_reduce.outliers.reference import class_codes
 from dask_reduce.outliers.regression import Linear
-from dask_reduce.outliers.subgroups import Groups, Parts, find_groups, has_fractions
+from dask_reduce.outliers.subgroups import Groups, Parts, find_groups
 from dask_reduce.sampling.bounded import bounded_sample
 from dask_reduce.sampling.random_keys import RandomKeys, key_at
 

@@ -14,12 +14,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy.special import bdtrc
 
+from dask_reduce.base.target import has_fractions, json_labels
 from dask_reduce.core.arrays import on_axis
 from dask_reduce.core.batch import Batch
 from dask_reduce.core.dtypes import Kind, kind_of, tick
-from dask_reduce.core.grouping import canonical
+from dask_reduce.core.grouping import Tally
 from dask_reduce.core.params import one_of
-from dask_reduce.outliers.reference import NORMAL_MEDIAN, Residuals, encoded_labels
+from dask_reduce.outliers.reference import NORMAL_MEDIAN, Residuals
 
 #: The parts of a column that a condition can test: its value, whether it has none, a range of
 #: times, or the calendar.
@@ -71,8 +72,8 @@ class Parts:
             values = pc.is_null(values, nan_is_null=True)
         elif part != VALUE:
             values = CALENDAR[part](_as_timestamps(values))
-        labels, codes = encoded_labels(values)
-        return {label: code for code, label in enumerate(labels)}, codes
+        tally = Tally.of([values])
+        return {label: code for code, label in enumerate(json_labels(tally.keys[0]))}, tally.codes
 
     def _seconds(self, column: str) -> np.ndarray:
         times = self.batch[column]
@@ -92,12 +93,6 @@ class Parts:
                 known, codes = self.codes(column, part)
                 rows = rows[codes[rows] == known[value]] if value in known else rows[:0]
         return rows
-
-
-def has_fractions(numbers: pa.Array) -> bool:
-    """Whether they are measurements, of which only the absence can define a group."""
-    values = on_axis(canonical(numbers).drop_null())[0]
-    return bool((values != values.round()).any())
 
 
 def _as_timestamps(times: pa.Array) -> pa.Array:

@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 from sklearn.utils import get_tags
 
+from dask_reduce.base.target import encode_classes
 from dask_reduce.binning.representatives import equal_count_cuts
 from dask_reduce.core.batch import one_chunk
 from dask_reduce.core.dtypes import ORDERED, kind_of
@@ -20,7 +21,7 @@ from dask_reduce.core.grouping import Tally
 from dask_reduce.errors import DataError
 from dask_reduce.roughsets.consistency import Granules
 from dask_reduce.selection import information
-from dask_reduce.selection.relief import classes_of, numbers_in, require_variety
+from dask_reduce.selection.relief import numbers_in, require_variety
 from dask_reduce.selection.scatter import ClassScatter, Scatter
 from dask_reduce.summaries.bin_totals import bin_codes
 from dask_reduce.summaries.target_sums import from_origin
@@ -327,7 +328,9 @@ class _OnSample(Criterion):
         if measured:
             sample = sample.filter(np.isfinite(numbers_in(sample, target)))
         self.sample, self.codes = sample, [_codes(sample, name, bins) for name in names]
-        self.classes = _codes(sample, target, bins) if measured else classes_of(sample, target)[0]
+        self.classes = (
+            _codes(sample, target, bins) if measured else encode_classes(sample[target])[0]
+        )
         require_variety(target, self.classes)
         self.relevance = np.array([information.of_codes(c, self.classes).score for c in self.codes])
 

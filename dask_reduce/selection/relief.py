@@ -11,10 +11,11 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from dask_reduce.base.target import encode_classes
 from dask_reduce.core.arrays import units_of
 from dask_reduce.core.batch import Batch, one_chunk
 from dask_reduce.core.dtypes import ORDERED, kind_of
-from dask_reduce.core.grouping import By, Tally, sort_order
+from dask_reduce.core.grouping import By, Tally
 from dask_reduce.core.jit import kernel
 from dask_reduce.core.matrix import one_blas_thread
 from dask_reduce.core.params import whole_number
@@ -50,13 +51,6 @@ def sample_of(
             f"Give a sample_rows of at most {_MOST_CELLS // len(names):,}."
         )
     return Sample(names, size, RandomKeys.of(schema, random_state, "bounded"), target, hashed=True)
-
-
-def classes_of(sample: pa.Table, target: str) -> tuple[np.ndarray, pa.Array]:
-    """Each row's class as a number, in the order of the values; and those values."""
-    tally = Tally.of([one_chunk(sample[target])])
-    order = sort_order(tally.keys)
-    return order.argsort()[tally.codes], tally.keys[0].take(order)
 
 
 def require_variety(target: str, values: np.ndarray) -> None:
@@ -222,7 +216,7 @@ def relief(sample: pa.Table, names: Sequence[str], target: str) -> np.ndarray:
 
     The classes must be of like size. A smaller one's rows lie further apart, in noise too.
     """
-    classes = classes_of(sample, target)[0]
+    classes = encode_classes(sample[target])[0]
     sizes = np.bincount(classes)
 
     def weigh(first: np.ndarray, second: np.ndarray) -> np.ndarray:

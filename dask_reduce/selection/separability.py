@@ -10,7 +10,7 @@ import pandas as pd
 import pyarrow as pa
 from dask.delayed import Delayed
 
-from dask_reduce.base.target import with_target
+from dask_reduce.base.target import encode_classes, with_target
 from dask_reduce.core.dtypes import NUMBERS, choose, label_of
 from dask_reduce.core.frames import to_pandas
 from dask_reduce.core.matrix import one_blas_thread
@@ -146,7 +146,7 @@ def _analysis(
         scores, pairs, rank = _criteria(scatter, within, between)
     first, second = (classes[i] for i in np.triu_indices(len(classes), 1))
     pairs.index = pd.MultiIndex.from_arrays([first, second], names=["first", "second"])
-    codes, sampled = relief.classes_of(sample, target)
+    codes, sampled = encode_classes(sample[target])
     agree = relief.agreement(sample, names, codes, neighbours)
     shares = pd.Series(np.bincount(codes, agree) / np.bincount(codes), to_pandas(sampled))
     freedom = np.where(scatter.counts > 1, scatter.counts - 1, np.nan)[:, None, None]

@@ -3,27 +3,22 @@
 import copy
 import math
 import sys
-import warnings
 from collections.abc import Mapping
 from numbers import Real
 from statistics import NormalDist
 from typing import Any, Self
 
-import dask
 import numpy as np
-import pyarrow as pa
 from sklearn.base import ClassifierMixin
-from sklearn.exceptions import DataConversionWarning
 
 from dask_reduce.base.estimator import Estimator
-from dask_reduce.base.target import target_name, with_target
-from dask_reduce.core.dtypes import FLAT, NUMBERS, Kind, as_names, choose, require
+from dask_reduce.base.target import chunked_like, with_target_and_weights
+from dask_reduce.core.dtypes import FLAT, Kind, as_names, choose, require
 from dask_reduce.core.params import whole_number
 from dask_reduce.engine.casts import settled
-from dask_reduce.engine.dataset import Dataset
 from dask_reduce.engine.scan import summarize
-from dask_reduce.engine.sources import is_instance, named_table, read
-from dask_reduce.errors import DataError, InputTypeError, ParameterError, first_line
+from dask_reduce.engine.sources import named_table, read
+from dask_reduce.errors import DataError, ParameterError
 from dask_reduce.summaries.weighted_points import EXACT_VALUES
 from dask_reduce.tree.classify import Accuracy, Predict, TreeClass, TreeProbabilities, predictions
 from dask_reduce.tree.export import TreeView
@@ -131,7 +126,7 @@ class C45Classifier(ClassifierMixin, Estimator):
         """
         self._check_parameters()
         source, _ = self._open(X, y)
-        dataset, target, weight = _with_answers(X, source, y, _in_chunks_of(X, sample_weight))
+        dataset, target, weight = with_target_and_weights(X, source, y, sample_weight)
         dataset = settled(
             dataset, [*choose(source.schema, self.columns, tuple(Kind), [target]), target]
         )
@@ -206,8 +201,8 @@ class C45Classifier(ClassifierMixin, Estimator):
     def _score(self, step: Predict, X: Any, y: Any, sample_weight: Any) -> float:
         self._check_width(X, self._input_labels)
         table = named_table(self._as_in_fit(X), self._input_labels)
-        y, sample_weight = (_in_chunks_of(X, values) for values in (y, sample_weight))
-        dataset, target, weight = _with_answers(table, read(table), y, sample_weight)
+        y, sample_weight = (chunked_like(X, values) for values in (y, sample_weight))
+        dataset, target, weight = with_target_and_weights(table, read(table), y, sample_weight)
         (found,) = summarize(dataset, Accuracy(step, target, weight), label="measure").compute()
         if not found.total:
             raise DataError("No row has both a target and some weight, so there is no accuracy.")
@@ -263,46 +258,3 @@ def _depth(max_depth: Any) -> int:
         if max_depth is None
         else min(whole_number("max_depth", max_depth, 1), sys.maxsize)
     )
-
-
-def _with_answers(
-    data: Any, dataset: Dataset, y: Any, sample_weight: Any
-) -> tuple[Dataset, str, str | None]:
-    """The data with the target and any weights as columns, and the names of those."""
-    if y is None:
-        raise ParameterError("A tree requires y to be passed, but the target y is None.")
-    given = {"target": y} | ({} if sample_weight is None else {"sample weight": sample_weight})
-    names = {}
-    # A lazy column joins the Dask frame itself, so it must come before an array does.
-    for role in sorted(given, key=lambda role: not dask.is_dask_collection(given[role])):
-        values = given[role]
-        if target_name(values) is None and not dask.is_dask_collection(values):
-            values = _one_column(values, role)
-        try:
-            dataset, names[role] = with_target(data, dataset, values)
-        except DataError as error:
-            raise DataError(str(error).replace("The target", f"The {role}")) from None
-        except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError) as error:
-            raise InputTypeError(f"The {role} must have one type ({first_line(error)}).") from error
-        data = getattr(dataset, "frame", data)
-    weight = names.get("sample weight")
-    require(dataset.schema, weight, NUMBERS)
-    return dataset, names["target"], weight
-
-
-def _in_chunks_of(data: Any, values: Any) -> Any:
-    """Dask arrays must be cut alike before either becomes a frame."""
-    arrays = all(is_instance(given, "dask.array", "Array") for given in (data, values))
-    return values.rechunk(data.chunks[:1]) if arrays and not np.isnan(data.shape[0]) else values
-
-
-def _one_column(values: Any, role: str) -> Any:
-    if not hasattr(values, "ndim") and not isinstance(values, (list, pa.Array, pa.ChunkedArray)):
-        values = np.asarray(values)
-    if role == "target" and np.ndim(values) == 2 and np.shape(values)[1] == 1:
-        message = "A column-vector y was passed when a 1d array was expected."
-        warnings.warn(message, DataConversionWarning, stacklevel=4)
-        return np.ravel(values)
-    if np.ndim(values) != 1:
-        raise InputTypeError(f"The {role} must be a column's name, or an array of one dimension.")
-    return values

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from dask_reduce.base.target import only_weighted
 from dask_reduce.core.batch import Batch
 from dask_reduce.core.dtypes import require
 from dask_reduce.core.jit import kernel
@@ -17,7 +18,6 @@ from dask_reduce.engine.sources import is_array, is_instance, named_table, read
 from dask_reduce.engine.step import Edit, Step
 from dask_reduce.summaries.summary import Summary
 from dask_reduce.tree.nodes import Attribute, Coder, Router, Tree, positions_in
-from dask_reduce.tree.training import counted
 
 PREDICTION = "prediction"
 
@@ -135,7 +135,7 @@ class Accuracy(Summary):
         return Accuracy(self.step, self.target, self.weight)  # only empty ones are copied
 
     def update(self, batch: Batch) -> None:
-        batch, weights = counted(batch, self.target, self.weight)
+        batch, weights = only_weighted(batch, self.target, self.weight)
         if batch.num_rows:
             truth = positions_in(self.step.classes, batch.stored(self.target), self.target)
             self.right += weights[self.step.class_codes(batch) == truth.to_numpy()].sum()

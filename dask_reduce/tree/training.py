@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 
-from dask_reduce.base.target import MAX_CLASSES, class_slots, labelled_rows
+from dask_reduce.base.target import MAX_CLASSES, class_slots, only_weighted, require_classes
 from dask_reduce.core.arrays import on_axis, present
 from dask_reduce.core.batch import Batch, Request, one_chunk
 from dask_reduce.core.dtypes import Kind, kind_of
@@ -37,21 +37,6 @@ _ATYPICAL = 0.3
 _HEAVIEST = 1e100
 
 
-def counted(batch: Batch, target: str, weight: str | None) -> tuple[Batch, np.ndarray]:
-    """The rows that have a class and some weight, and their weights."""
-    rows = labelled_rows(batch, target)
-    batch = batch if rows is None else batch.take(rows)
-    if weight is None:
-        return batch, np.ones(batch.num_rows)
-    values, valid = on_axis(batch.stored(weight))
-    if not (valid.all() and np.isfinite(values).all() and (values >= 0).all()):
-        raise DataError(
-            "A sample weight is missing, negative or infinite. Give each row one of at least 0."
-        )
-    rows = np.flatnonzero(values)
-    return batch if len(rows) == len(values) else batch.take(rows), values[rows].astype(np.float64)
-
-
 class _Survey(Summary):
     """The classes, the categories, the total weight and a sample."""
 
@@ -67,7 +52,7 @@ class _Survey(Summary):
     def update(self, batch: Batch) -> None:
         self.rows += batch.num_rows
         self.sample.update(batch)
-        batch, weights = counted(batch, self.target, self.weight)
+        batch, weights = only_weighted(batch, self.target, self.weight)
         self.sums += weights.sum(), np.square(np.minimum(weights, _HEAVIEST)).sum()
         if batch.num_rows:
             self.categories.update(batch)
@@ -126,7 +111,7 @@ class Training:
 
     def cases(self, batch: Batch) -> Batch:
         """The rows that count, with each column encoded when it is asked for."""
-        batch, weights = counted(batch, self.target, self.weight)
+        batch, weights = only_weighted(batch, self.target, self.weight)
 
         def load(name: str) -> pa.Array:
             if name == WEIGHT:
@@ -186,7 +171,7 @@ def survey(
     (found,) = summarize(numbered(dataset), empty, label="survey").compute()
     require_rows(found.rows)
     if not found.sample.rows:
-        raise DataError(f"No row has a value for the target {target!r}. Choose another target.")
+        require_classes(target, 0)
     if not 0 < found.sums[0] < _HEAVIEST:
         raise DataError("The sample weights are all zero, or far too large. Give other weights.")
     groups = found.categories.groups
