@@ -21,7 +21,7 @@ from dask_reduce.core.grouping import Tally
 from dask_reduce.core.params import whole_number
 from dask_reduce.errors import ParameterError
 from dask_reduce.roughsets.consistency import Consistency, Granules, View, fingerprints
-from dask_reduce.sampling.bounded import Sample, bounded_sample
+from dask_reduce.sampling.bottom_k_in_memory import BottomK, bounded_sample
 from dask_reduce.sampling.random_keys import seed_of
 from dask_reduce.stats.entropy import loss_of_merging
 from dask_reduce.summaries.histograms import ClassPoints
@@ -176,7 +176,7 @@ class Rows:
     whole: bool
 
     @classmethod
-    def of(cls, sample: Sample, fitting: Fitting, histograms: Mapping[str, Histogram]) -> Self:
+    def of(cls, sample: BottomK, fitting: Fitting, histograms: Mapping[str, Histogram]) -> Self:
         table = sample.result()
         points = {
             name: replace(blank, cuts=histograms[name].cuts).keys(one_chunk(table.column(name)))

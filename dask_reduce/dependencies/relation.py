@@ -20,7 +20,7 @@ from dask_reduce.dependencies import bitsets
 from dask_reduce.dependencies.partitions import Partition, column_codes, encode
 from dask_reduce.engine.dataset import Dataset
 from dask_reduce.engine.graph import Graph
-from dask_reduce.sampling.bottom_k import Draw, Drawing
+from dask_reduce.sampling.bottom_k_out_of_core import KeepBottomK, OutOfCoreBottomK
 from dask_reduce.sampling.random_keys import RandomKeys
 
 #: How many ways of dealing the rows one graph takes on. Each puts a copy of them on disk.
@@ -105,7 +105,9 @@ class Relation:
     def sample(self) -> np.ndarray:
         """The codes of some random rows. They guide the work, and never decide a result."""
         size = min(self.rows, max(_LEAST_SAMPLE, min(self.bucket_rows, _SAMPLE_ROWS)))
-        drawing = Drawing(self.dataset, Draw(By(), RandomKeys.of(self.dataset.schema, 0, "guide")))
+        drawing = OutOfCoreBottomK(
+            self.dataset, KeepBottomK(By(), RandomKeys.of(self.dataset.schema, 0, "guide"))
+        )
         thresholds = drawing.thresholds(functools.partial(_one_quota, size))
         return self._in_one_task(drawing.sample(thresholds), size, np.asarray)
 

@@ -36,10 +36,10 @@ from dask_reduce.models.scikit_learn import (
     seeded,
     target_of,
 )
-from dask_reduce.sampling.bottom_k import Draw, Drawing
+from dask_reduce.sampling.bottom_k_out_of_core import KeepBottomK, OutOfCoreBottomK
 from dask_reduce.sampling.random_keys import RandomKeys, seed_of
 from dask_reduce.sampling.stratified import quotas_for
-from dask_reduce.sampling.thresholds import Strata, Thresholds, Window
+from dask_reduce.sampling.thresholds import StratumIndex, Thresholds, Window
 from dask_reduce.summaries.summary import Summary
 
 _BLOCK_CELLS = 1 << 21  # every model copies what it is given, so blocks are kept small
@@ -237,25 +237,25 @@ class AverageSampler(MetaEstimatorMixin, Estimator):
         seed = seed_of(self.random_state)
         examples = Examples.of(X, y, self.estimator, self.columns)
         votes, rows = self._votes(), self._rows(examples, count)
-        dataset, strata = examples.dataset, examples.census.strata
+        dataset, strata = examples.dataset, examples.counts.strata
         quotas = quotas_for(strata, examples.sizes, rows, least=1)
         draws = [
-            Draw(strata.by, RandomKeys.of(dataset.schema, seed, f"average/{i}", self.key))
+            KeepBottomK(strata.by, RandomKeys.of(dataset.schema, seed, f"average/{i}", self.key))
             for i in range(count)
         ]
-        shared = Strata(strata)
+        shared = StratumIndex(strata)
         windows = tuple(Window.of_uniform(shared, draw.keys, quotas) for draw in draws)
-        drawing = Drawing(dataset, draws[0], examples.census)
-        thresholds = drawing.search(call("allocate", tuple, windows), rows)
+        bottom_k = OutOfCoreBottomK(dataset, draws[0], examples.counts)
+        thresholds = bottom_k.search(call("allocate", tuple, windows), rows)
         number = unused_name(dataset.schema, "sample")
-        step = _DrawAll(draws, [*examples.features, examples.target], number)
+        step = _KeepEachSample(draws, [*examples.features, examples.target], number)
         trainers = [
             functools.partial(
                 _trained, seeded(self.estimator, (seed, i)), examples.labels, examples.target
             )
             for i in range(count)
         ]
-        samples = Mapped(dataset, step, drawing.starts, thresholds)
+        samples = Mapped(dataset, step, bottom_k.starts, thresholds)
         self.estimators_, self.n_rows_ = fan_out(samples, number, trainers).compute(), rows
         self._committee = Committee(self.estimators_, examples.labels, votes)
         self._prediction = examples.target if isinstance(y, str) else "prediction"
@@ -347,12 +347,12 @@ class AverageSampler(MetaEstimatorMixin, Estimator):
         return tags
 
 
-class _DrawAll(Step):
+class _KeepEachSample(Step):
     """Each row once for each sample that draws it, with that sample's number."""
 
     keeps_rows = False
 
-    def __init__(self, draws: Sequence[Draw], columns: Sequence[str], number: str) -> None:
+    def __init__(self, draws: Sequence[KeepBottomK], columns: Sequence[str], number: str) -> None:
         self.draws, self.columns, self.number = draws, columns, number
         self.reads, self.writes = draws[0].reads, (number,)
 

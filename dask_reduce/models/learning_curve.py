@@ -26,7 +26,8 @@ from dask_reduce.engine.step import Edit
 from dask_reduce.errors import DataError, ParameterError, first_line
 from dask_reduce.models.scikit_learn import Examples, features_of, running, seeded, target_of
 from dask_reduce.sampling.allocation import Size
-from dask_reduce.sampling.bottom_k import Draw, Drawing, Sampling
+from dask_reduce.sampling.bottom_k_in_memory import ranks_within
+from dask_reduce.sampling.bottom_k_out_of_core import KeepBottomK, OutOfCoreBottomK, SamplingStep
 from dask_reduce.sampling.random_keys import Order, RandomKeys, seed_of
 from dask_reduce.sampling.stratified import quotas_for
 from dask_reduce.sampling.thresholds import Thresholds
@@ -42,13 +43,13 @@ _CLEAR_ERRORS = 4
 
 
 @dataclass(frozen=True)
-class Trial:
+class CurvePoint:
     rows: int
     model: Any
     score: float
     folds: np.ndarray
 
-    def against(self, best: "Trial | None", tolerance: float) -> dict[str, Any]:
+    def against(self, best: "CurvePoint | None", tolerance: float) -> dict[str, Any]:
         """Its row of the curve. Scores on the same folds share much noise, which cancels."""
         gain = noise = np.nan
         improved = True
@@ -64,13 +65,13 @@ def _standard_error(folds: np.ndarray) -> float:
     return float(folds.std(ddof=1) / math.sqrt(len(folds))) if len(folds) > 1 else np.nan
 
 
-class Pool:
+class NestedSamples:
     """In each stratum's random order, the first rows are held out, and the next are trained on."""
 
     def __init__(
         self, examples: Examples, keys: RandomKeys, test: Size | None, most: int | None
     ) -> None:
-        self.strata, self.shares = examples.census.strata, examples.sizes
+        self.strata, self.shares = examples.counts.strata, examples.sizes
         rows, width = int(self.shares.sum()), len(examples.features) + 1
         fitting = max(_START, rows_within(estimated_width(examples.dataset, examples.features), 2))
         test = test or Size(min(_MOST_HELD_OUT, fitting, max(1, round(_HELD_OUT_SHARE * rows))))
@@ -92,13 +93,12 @@ class Pool:
 
     def _fetch(self, examples: Examples, keys: RandomKeys, quotas: np.ndarray) -> None:
         columns = [*examples.features, examples.target]
-        step = _DrawRanked(self.strata.by, keys, columns, examples.dataset.schema)
-        drawing, rows = Drawing(examples.dataset, step, examples.census), int(quotas.sum())
-        table = drawing.sample(drawing.thresholds(lambda strata: quotas, rows)).to_arrow()
-        self.slots, luck, self.positions = (table.column(name).to_numpy() for name in step.writes)
-        order = np.lexsort((luck, self.slots))
-        self.ranks = np.empty(rows, np.int64)
-        self.ranks[order] = np.arange(rows) - (np.cumsum(quotas) - quotas)[self.slots[order]]
+        step = _KeepWithKeys(self.strata.by, keys, columns, examples.dataset.schema)
+        bottom_k = OutOfCoreBottomK(examples.dataset, step, examples.counts)
+        rows = int(quotas.sum())
+        table = bottom_k.sample(bottom_k.thresholds(lambda strata: quotas, rows)).to_arrow()
+        self.slots, drawn, self.positions = (table.column(name).to_numpy() for name in step.writes)
+        self.ranks = ranks_within(self.slots, drawn)
         self.table, self.labels, self.target = table, examples.labels, examples.target
 
     def _examples(self, chosen: np.ndarray) -> tuple[pd.DataFrame, np.ndarray]:
@@ -132,16 +132,16 @@ class Pool:
         ranks = self.ranks - self.held_out[self.slots]
         return (ranks >= 0) & (ranks < self._quotas(rows)[self.slots])
 
-    def trial(self, rows: int, model: Any, scorer: Any) -> Trial:
+    def trial(self, rows: int, model: Any, scorer: Any) -> CurvePoint:
         examples = self._examples(self.training(rows))
         with running(model):
             model.fit(*examples)
             score, *folds = (float(scorer(model, *held)) for held in (self.test, *self.folds))
         if not math.isfinite(score):
             raise DataError(f"The score after {rows:,} rows is {score}. Choose another scoring.")
-        return Trial(rows, model, score, np.array(folds))
+        return CurvePoint(rows, model, score, np.array(folds))
 
-    def beats_chance(self, trial: Trial, scorer: Any) -> bool:
+    def beats_chance(self, trial: CurvePoint, scorer: Any) -> bool:
         """Whether a model clearly scores better on the folds than with their targets shuffled."""
         shuffled = np.random.default_rng(0).permutation
         with running(trial.model):
@@ -149,7 +149,7 @@ class Pool:
         return bool(gains.mean() > _CLEAR_ERRORS * np.nan_to_num(_standard_error(gains)))
 
 
-class _DrawRanked(Draw):
+class _KeepWithKeys(KeepBottomK):
     """Gives some columns of the rows drawn, then each one's stratum, key and position."""
 
     def __init__(self, by: By, keys: RandomKeys, columns: Sequence[str], schema: pa.Schema) -> None:
@@ -278,11 +278,11 @@ def incremental_sample(
         scorer = check_scoring(estimator, scoring)
     except (TypeError, ValueError) as error:
         raise ParameterError(f"scoring cannot be used ({first_line(error)}).") from error
-    pool = Pool(
+    pool = NestedSamples(
         examples, RandomKeys.of(examples.dataset.schema, seed, "sample", key), size, max_rows
     )
     trials: list[dict[str, Any]] = []
-    best: Trial | None = None
+    best: CurvePoint | None = None
     waited = 0
     for rows in pool.sizes(start, growth):
         trial = pool.trial(rows, seeded(estimator, (seed,)), scorer)
@@ -293,7 +293,7 @@ def incremental_sample(
             break
     chosen = best if best and waited >= patience else trial
     picked = _Pick(pool.positions[pool.training(chosen.rows)])
-    sample = Mapped(examples.source, picked, examples.census.starts(), None, chosen.rows)
+    sample = Mapped(examples.source, picked, examples.counts.starts(), None, chosen.rows)
     return LearningCurve(
         chosen.rows,
         chosen.score,
@@ -305,7 +305,7 @@ def incremental_sample(
     )
 
 
-class _Pick(Sampling):
+class _Pick(SamplingStep):
     """Keeps the rows at some ascending positions."""
 
     def __init__(self, positions: np.ndarray) -> None:

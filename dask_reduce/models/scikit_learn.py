@@ -35,7 +35,7 @@ from dask_reduce.engine.casts import settled
 from dask_reduce.engine.dataset import Dataset
 from dask_reduce.engine.sources import is_array, read
 from dask_reduce.errors import DataError, InputTypeError, LimitError, first_line
-from dask_reduce.sampling.bottom_k import Census, census_of
+from dask_reduce.sampling.bottom_k_out_of_core import StratumCounts, stratum_counts
 
 _ENCODERS = {"ColumnTransformer", "OneHotEncoder", "OrdinalEncoder", "TargetEncoder"}
 _controller = functools.cache(ThreadpoolController)
@@ -59,8 +59,8 @@ class Examples:
     dataset: Dataset
     features: list[str]
     target: str
-    census: Census
-    #: For each stratum of the census, the rows that can be learnt from.
+    counts: StratumCounts
+    #: For each stratum of `counts`, the rows that can be learnt from.
     sizes: np.ndarray
 
     @classmethod
@@ -85,8 +85,8 @@ class Examples:
         dataset = settled(dataset, [target])
         classes = is_classifier(estimator)
         require(dataset.schema, target, FLAT if classes else NUMBERS)
-        census = census_of(dataset, (By if classes else _HasTarget)((target,))).compute()
-        strata = census.strata
+        counts = stratum_counts(dataset, (By if classes else _HasTarget)((target,))).compute()
+        strata = counts.strata
         require_rows(strata.rows.sum())
         if classes:
             labels = Target.of_groups(strata)
@@ -95,7 +95,7 @@ class Examples:
         sizes = strata.rows * strata.keys[0].is_valid().to_numpy(zero_copy_only=False)
         if not sizes.any():
             require_classes(target, 0)
-        return cls(source, dataset, features, target, census, sizes)
+        return cls(source, dataset, features, target, counts, sizes)
 
     @property
     def labels(self) -> dict[str, Any]:
@@ -185,6 +185,6 @@ def _has_classes(dataset: Dataset, target: str) -> bool:
     """This takes a pass over the target."""
     require(dataset.schema, target, FLAT)
     try:
-        return Target.of_groups(census_of(dataset, By((target,))).compute().strata).has_classes
+        return Target.of_groups(stratum_counts(dataset, By((target,))).compute().strata).has_classes
     except LimitError:
         return kind_of(dataset.schema.field(target)) not in NUMBERS

@@ -41,7 +41,7 @@ from dask_reduce.outliers.detector import Judge, Judging, Settings, class_losses
 from dask_reduce.outliers.knn import MAX_NEIGHBOURS, Neighbours
 from dask_reduce.outliers.regression import Linear
 from dask_reduce.outliers.subgroups import Groups, Parts, find_groups
-from dask_reduce.sampling.bounded import bounded_sample
+from dask_reduce.sampling.bottom_k_in_memory import bounded_sample
 from dask_reduce.sampling.random_keys import RandomKeys, key_at
 
 _MOST_JUDGED = 1_000_000

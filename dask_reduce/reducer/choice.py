@@ -18,7 +18,7 @@ from dask_reduce.reducer.config import Config
 from dask_reduce.reducer.decisions import Fate
 from dask_reduce.reducer.quality import Quality
 from dask_reduce.reducer.screen import Measurements, Screening
-from dask_reduce.sampling.bounded import SAMPLE_BYTES, bounded_sample
+from dask_reduce.sampling.bottom_k_in_memory import SAMPLE_BYTES, bounded_sample
 
 _PILOT_CELLS, _LEAST_PILOT_ROWS, _MOST_PILOT_ROWS = 4_000_000, 2000, 50_000
 

@@ -18,7 +18,7 @@ from dask_reduce.engine.dataset import Dataset
 from dask_reduce.errors import ParameterError
 from dask_reduce.models.metrics import METRICS
 from dask_reduce.reducer.decisions import Fate, matching
-from dask_reduce.sampling.bottom_k import check_weight_column
+from dask_reduce.sampling.bottom_k_out_of_core import check_weight_column
 from dask_reduce.sampling.random_keys import seed_of
 from dask_reduce.stats.progressive import seconds_of
 

@@ -42,7 +42,7 @@ from dask_reduce.reducer.shrink import (
 )
 from dask_reduce.reducer.strata import Strata
 from dask_reduce.reducer.survey import is_wide
-from dask_reduce.sampling.bottom_k import Census, Draw, Drawing
+from dask_reduce.sampling.bottom_k_out_of_core import KeepBottomK, OutOfCoreBottomK, StratumCounts
 from dask_reduce.sampling.random_keys import RandomKeys
 from dask_reduce.stats.progressive import seconds_of
 from dask_reduce.summaries.bin_totals import ByBins
@@ -323,9 +323,13 @@ class Reducer(Transformer):
         rows = apply_step(rows, shrink)
         return as_array(rows, X, same_rows=False) if is_array(X) else rows
 
-    def _sample(self, dataset: Dataset, by: By, n_rows: int, census: Census | None) -> Mapped:
-        draw = Draw(by, RandomKeys.of(dataset.schema, self.seed_, "sample"), WEIGHT, self.weights)
-        drawing = Drawing(dataset, draw, census)
+    def _sample(
+        self, dataset: Dataset, by: By, n_rows: int, census: StratumCounts | None
+    ) -> Mapped:
+        draw = KeepBottomK(
+            by, RandomKeys.of(dataset.schema, self.seed_, "sample"), WEIGHT, self.weights
+        )
+        drawing = OutOfCoreBottomK(dataset, draw, census)
         return drawing.sample(drawing.thresholds(self.strata_.quotas(n_rows), n_rows), n_rows)
 
     @property

@@ -29,7 +29,7 @@ from dask_reduce.reducer.config import Config
 from dask_reduce.reducer.decisions import Fate, redundant, uninformative
 from dask_reduce.reducer.strata import strata_of, target_of
 from dask_reduce.reducer.survey import Surveyed, numbers_among, survey
-from dask_reduce.sampling.bottom_k import Census
+from dask_reduce.sampling.bottom_k_out_of_core import StratumCounts
 from dask_reduce.selection import information
 from dask_reduce.summaries.bin_totals import BinTotals
 from dask_reduce.summaries.counts import EXACT_BYTES, Counts
@@ -203,7 +203,7 @@ class Screening:
 class Measurements:
     """What the second pass finds."""
 
-    census: Census
+    census: StratumCounts
     cuts: dict[str, np.ndarray]
     means: dict[str, np.ndarray]
     scores: dict[str, float]
@@ -291,7 +291,7 @@ def measure(dataset: Dataset, config: Config, found: Screening, n_bins: int | No
     if partly_labelled := found.labelled < found.rows:  # the wrapper makes a read hold every column
         counting = [Labelled(target, *counting)]
     census, twins, *counted = summarize(
-        dataset, Census(by), Twins(found.pairs), *counting, label="measure"
+        dataset, StratumCounts(by), Twins(found.pairs), *counting, label="measure"
     ).compute()
     totals, totals_apart, counts = counted[0].summaries if partly_labelled else counted
     means = {

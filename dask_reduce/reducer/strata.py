@@ -13,7 +13,7 @@ from dask_reduce.core.dtypes import Kind, kind_of
 from dask_reduce.core.grouping import By
 from dask_reduce.engine.dataset import Dataset
 from dask_reduce.sampling.allocation import allocate
-from dask_reduce.sampling.bottom_k import Census
+from dask_reduce.sampling.bottom_k_out_of_core import StratumCounts
 from dask_reduce.sampling.stratified import quotas_for
 from dask_reduce.selection.by_target import target_bins
 from dask_reduce.summaries.profile import ColumnProfile
@@ -85,13 +85,13 @@ class Strata:
     #: Whether rows of weight 0 are left out. Plans of formats 1 and 2 keep them.
     weighted_only: bool = False
     #: The fitted table's rows, and its fingerprint. A plan holds neither.
-    census: Census | None = None
+    census: StratumCounts | None = None
     fingerprint: str | None = None
 
     def quotas(self, n_rows: int) -> Callable[[Groups], np.ndarray]:
         return functools.partial(_labelled_quotas, n_rows, self.least)
 
-    def census_of(self, dataset: Dataset) -> Census | None:
+    def census_of(self, dataset: Dataset) -> StratumCounts | None:
         """The fit's census, if it is of this very table."""
         same = self.fingerprint is not None and self.fingerprint == dataset.fingerprint
         return self.census if same else None

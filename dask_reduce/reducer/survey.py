@@ -15,8 +15,8 @@ from dask_reduce.engine.dataset import Dataset, Mapped
 from dask_reduce.engine.graph import call
 from dask_reduce.engine.scan import summarize
 from dask_reduce.engine.step import Select
-from dask_reduce.sampling.bottom_k import Census
-from dask_reduce.sampling.bounded import Sample
+from dask_reduce.sampling.bottom_k_in_memory import BottomK
+from dask_reduce.sampling.bottom_k_out_of_core import StratumCounts
 from dask_reduce.sampling.random_keys import RandomKeys
 from dask_reduce.summaries.covariance import CrossProducts
 from dask_reduce.summaries.profile import ColumnProfile
@@ -73,7 +73,7 @@ def survey(dataset: Dataset, target: str | None, candidates: Sequence[str]) -> S
     numbers = numbers_among(dataset.schema, candidates)
     summaries: list[Summary] = [Survey(names), *[CrossProducts(numbers)] * (len(numbers) > 1)]
     seen, census = summarize(
-        dataset, Labelled(target, *summaries), Census(By()), label="survey"
+        dataset, Labelled(target, *summaries), StratumCounts(By()), label="survey"
     ).compute()
     found, *products = seen.summaries
     profiles = {name: found.state(name) for name in names}
@@ -87,7 +87,7 @@ def _in_strips(dataset: Dataset, target: str | None, names: Sequence[str]) -> Su
     keys, strips = RandomKeys.of(dataset.schema, 0, "glance"), []
     for first in range(0, len(names), _STRIP):
         strip = names[first : first + _STRIP]
-        sample = Sample(numbers_among(dataset.schema, strip), _GLANCED_ROWS, keys, target)
+        sample = BottomK(numbers_among(dataset.schema, strip), _GLANCED_ROWS, keys, target)
         # The sample comes first, since the survey lets go of each column that it has seen.
         seen = summarize(rows, sample, Labelled(target, Survey(strip)), label="survey")
         strips.append(call("merge", _compacted, seen))

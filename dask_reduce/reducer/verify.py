@@ -26,7 +26,7 @@ from dask_reduce.reducer.evaluation.saved import SavedJudge
 from dask_reduce.reducer.quality import Check
 from dask_reduce.reducer.reducer import Reducer
 from dask_reduce.reducer.shrink import require_sorts, with_fitted_keys
-from dask_reduce.sampling.bounded import SAMPLE_BYTES, bounded_sample
+from dask_reduce.sampling.bottom_k_in_memory import SAMPLE_BYTES, bounded_sample
 from dask_reduce.terminal import printable
 
 _MOST_ROWS, _MOST_CELLS = 500_000, 20_000_000

@@ -35,7 +35,7 @@ from dask_reduce.reducer.jobs import REPORT_MARK, Reporter
 from dask_reduce.reducer.reducer import Reducer
 from dask_reduce.report import figures
 from dask_reduce.report.figures import best_first
-from dask_reduce.sampling.bounded import SAMPLE_BYTES, bounded_sample
+from dask_reduce.sampling.bottom_k_in_memory import SAMPLE_BYTES, bounded_sample
 from dask_reduce.summaries.bin_totals import ByBins
 from dask_reduce.tree.c45 import C45Classifier
 

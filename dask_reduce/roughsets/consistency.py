@@ -33,7 +33,7 @@ from dask_reduce.engine.graph import Graph, trim_heaps
 from dask_reduce.engine.scan import summarize
 from dask_reduce.engine.shuffle import gathered
 from dask_reduce.engine.sources import read
-from dask_reduce.sampling.bounded import Sample
+from dask_reduce.sampling.bottom_k_in_memory import BottomK
 from dask_reduce.sampling.random_keys import RandomKeys
 from dask_reduce.summaries.counts import Counts
 
@@ -342,10 +342,10 @@ def _totals(each: int, *buckets: Consistency) -> list[Consistency]:
     return [sum(buckets[i : i + each], Consistency()) for i in range(0, len(buckets), each)]
 
 
-def group_sample(dataset: Dataset, target: str, view: View, size: int, seed: int) -> Sample:
+def group_sample(dataset: Dataset, target: str, view: View, size: int, seed: int) -> BottomK:
     """A sample of whole groups. One of single rows would part the rows that contradict."""
     keys = _GroupKeys(RandomKeys.of(dataset.schema, seed, "groups").salt, (), view=view)
-    return Sample(list(view), size, keys, target).drawn(dataset)
+    return BottomK(list(view), size, keys, target).drawn(dataset)
 
 
 @dataclass(frozen=True, kw_only=True)

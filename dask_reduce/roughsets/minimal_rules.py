@@ -19,7 +19,7 @@ from dask_reduce.engine.dataset import Dataset, Mapped
 from dask_reduce.engine.scan import summarize
 from dask_reduce.engine.step import Select
 from dask_reduce.roughsets.consistency import Granules, decision_table
-from dask_reduce.sampling.bounded import SAMPLE_BYTES, bounded_sample
+from dask_reduce.sampling.bottom_k_in_memory import SAMPLE_BYTES, bounded_sample
 from dask_reduce.sampling.stratified import stratified_sample
 from dask_reduce.summaries.counts import Counts
 from dask_reduce.summaries.summary import Summary

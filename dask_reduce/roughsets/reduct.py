@@ -11,7 +11,7 @@ from dask_reduce.core.dtypes import label_of
 from dask_reduce.core.grouping import Tally
 from dask_reduce.core.params import whole_number
 from dask_reduce.roughsets.consistency import Consistency, Granules, decision_table, measure
-from dask_reduce.sampling.bounded import bounded_sample
+from dask_reduce.sampling.bottom_k_in_memory import bounded_sample
 
 Judge = Callable[[Sequence[Sequence[str]]], Sequence[Consistency]]
 

@@ -26,7 +26,7 @@ from dask_reduce.engine.dataset import Dataset
 from dask_reduce.engine.graph import call
 from dask_reduce.engine.scan import summarize_later
 from dask_reduce.errors import DataError, ParameterError
-from dask_reduce.sampling.bottom_k import Census
+from dask_reduce.sampling.bottom_k_out_of_core import StratumCounts
 from dask_reduce.stats.quantiles import quantiles
 from dask_reduce.summaries.bin_totals import ByBins
 from dask_reduce.summaries.moments import Moments
@@ -117,7 +117,7 @@ class _Binned(By):
 def count_strata(
     dataset: Dataset, by: Any, bins: Any, variable: str | None = None
 ) -> tuple[By, Delayed]:
-    """The columns of the strata; and their `Census`, then the `Moments` of any `variable`."""
+    """The strata's grouping; and their `StratumCounts`, then the `Moments` of any `variable`."""
     names = require(dataset.schema, by, FLAT)
     binned = [
         _bins_of(dataset, dataset.schema.field(name), wanted)
@@ -133,9 +133,9 @@ def _summaries(
 ) -> tuple[Any, ...]:
     by = _Binned(tuple(names), binned)
     if variable is None:
-        return (Census(by),)
+        return (StratumCounts(by),)
     (moments := Moments([variable], by)).bind(schema)
-    return Census(by), moments
+    return StratumCounts(by), moments
 
 
 def _bins_by_column(schema: pa.Schema, names: Sequence[str], bins: Any) -> dict[str, Any]:

@@ -22,7 +22,12 @@ from dask_reduce.engine.sources import read
 from dask_reduce.errors import DataError, ParameterError
 from dask_reduce.io.filters import Filter
 from dask_reduce.sampling.allocation import counts_of, typed
-from dask_reduce.sampling.bottom_k import Census, Draw, Drawing, census_of
+from dask_reduce.sampling.bottom_k_out_of_core import (
+    KeepBottomK,
+    OutOfCoreBottomK,
+    StratumCounts,
+    stratum_counts,
+)
 from dask_reduce.sampling.random_keys import RandomKeys
 from dask_reduce.sampling.thresholds import Thresholds
 from dask_reduce.summaries.summary import Groups
@@ -73,12 +78,12 @@ def inverse_sample(
     dataset = read(data)
     goal = _goal(dataset, by, counts, where, n)
     keys = RandomKeys.of(dataset.schema, random_state, "sample", key)
-    drawing = Drawing(dataset, Draw(goal.by, keys, output_weight, weights))
-    last = call("threshold", _last, drawing.thresholds(goal.quotas, sum(goal.counts)))
+    bottom_k = OutOfCoreBottomK(dataset, KeepBottomK(goal.by, keys, output_weight, weights))
+    last = call("threshold", _last, bottom_k.thresholds(goal.quotas, sum(goal.counts)))
     if output_weight is not None:
-        drawn = census_of(drawing.sample(last), goal.by)
-        last = call("weigh", goal.weighted, last, drawing.census, drawn)
-    return same_kind(data, drawing.sample(last))
+        drawn = stratum_counts(bottom_k.sample(last), goal.by)
+        last = call("weigh", goal.weighted, last, bottom_k.counts, drawn)
+    return same_kind(data, bottom_k.sample(last))
 
 
 def estimate_share(
@@ -127,7 +132,7 @@ def estimate_share(
         raise ParameterError(f"confidence must be between 0 and 1, not {confidence!r}.")
     dataset = read(sample)
     goal = _goal(dataset, by, counts, where, n)
-    strata = census_of(dataset, goal.by).compute().strata
+    strata = stratum_counts(dataset, goal.by).compute().strata
     found, rows = goal.found(strata), int(strata.rows.sum())
     if (found < goal.counts).any() or not (found == goal.counts).any():
         raise DataError(
@@ -191,7 +196,7 @@ class _Goal:
         maybe_last = found * (found == self.counts)
         return (found - maybe_last / maybe_last.sum()) / (rows - 1) if rows > 1 else found / rows
 
-    def weighted(self, last: Thresholds, table: Census, sample: Census) -> Thresholds:
+    def weighted(self, last: Thresholds, table: StratumCounts, sample: StratumCounts) -> Thresholds:
         found, rows = self.found(sample.strata), int(sample.strata.rows.sum())
         each = np.append(self.shares(found, rows) / found, 1 / max(rows - 1, 1))
         weights = table.strata.rows.sum() * each[table.strata.keys[0].to_numpy()]

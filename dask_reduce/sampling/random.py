@@ -30,9 +30,21 @@ from dask_reduce.engine.scan import summarize
 from dask_reduce.engine.sources import read
 from dask_reduce.errors import DataError, LimitError, ParameterError
 from dask_reduce.sampling.allocation import Size, require_enough
-from dask_reduce.sampling.bottom_k import Census, Draw, Drawing, first, one_stratum
-from dask_reduce.sampling.random_keys import Order, RandomKeys, Tickets
-from dask_reduce.sampling.thresholds import Found, Strata, Thresholds, Window, likely_ranks
+from dask_reduce.sampling.bottom_k_out_of_core import (
+    KeepBottomK,
+    OutOfCoreBottomK,
+    StratumCounts,
+    first,
+    one_stratum,
+)
+from dask_reduce.sampling.random_keys import KeyedRows, Order, RandomKeys
+from dask_reduce.sampling.thresholds import (
+    StratumIndex,
+    StratumKeys,
+    Thresholds,
+    Window,
+    likely_ranks,
+)
 from dask_reduce.summaries.summary import Groups
 
 # The bits of floats that are not negative are ordered as their values, so they serve as keys.
@@ -68,7 +80,7 @@ def rates_of(batch: Batch, name: str) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Arrivals:
+class ArrivalTimes:
     """The times at which each row is drawn."""
 
     keys: RandomKeys
@@ -83,7 +95,7 @@ class Arrivals:
     def columns(self) -> tuple[str, ...]:
         return self.identity if self.weights is None else (*self.identity, self.weights)
 
-    def tickets(self, batch: Batch, limit: np.uint64) -> Tickets:
+    def keys_up_to(self, batch: Batch, limit: np.uint64) -> KeyedRows:
         words = self.keys.of_rows(batch)
         rates = _EQUAL if self.weights is None else rates_of(batch, self.weights)
         until, expected = float(as_time(limit)), 0.0
@@ -103,7 +115,7 @@ class Arrivals:
             rows, times = np.empty(room, np.int64), np.empty(room)
             count = _arrive(words, rates, candidates, until, self.replace, rows, times)
             if count <= room:
-                return Tickets(times[:count].view(np.uint64), rows[:count])
+                return KeyedRows(times[:count].view(np.uint64), rows[:count])
             room = count
 
     def marks(self, batch: Batch) -> list[np.ndarray]:
@@ -157,14 +169,14 @@ def _histogram(bits: np.ndarray, counts: np.ndarray) -> None:
         counts[np.uint64((word & _NO_SIGN) >> _DROPPED_BITS)] += word > 0
 
 
-class WeightCensus(Census):
+class WeightCounts(StratumCounts):
     """The rows in each partition, their total weight, and a histogram of the positive weights."""
 
     def __init__(self, weights: str) -> None:
         super().__init__(By())
         self.columns = [weights]
         self.total = 0.0
-        self.buckets, self.counts = np.empty(0, np.int64), np.empty(0, np.int64)
+        self.buckets, self.histogram = np.empty(0, np.int64), np.empty(0, np.int64)
 
     def update(self, batch: Batch) -> None:
         self.strata.rows += batch.num_rows
@@ -179,11 +191,11 @@ class WeightCensus(Census):
     def merge(self, other: Self) -> None:
         super().merge(other)
         self.total += other.total
-        self._include(other.buckets, other.counts)
+        self._include(other.buckets, other.histogram)
 
     def _include(self, buckets: np.ndarray, counts: np.ndarray) -> None:
         self.buckets, places = np.unique(np.r_[self.buckets, buckets], return_inverse=True)
-        self.counts = np.bincount(places, np.r_[self.counts, counts]).astype(np.int64)
+        self.histogram = np.bincount(places, np.r_[self.histogram, counts]).astype(np.int64)
 
     def span(self, fewest: float, most: float) -> tuple[int, int, float]:
         """Keys below which at most `fewest`, and at least `most`, rows are expected to have been
@@ -195,7 +207,7 @@ class WeightCensus(Census):
 
     def _drawn(self, rates: np.ndarray, key: int) -> float:
         with np.errstate(all="ignore"):
-            return float(np.nansum(-np.expm1(-rates * as_time(key)) * self.counts))
+            return float(np.nansum(-np.expm1(-rates * as_time(key)) * self.histogram))
 
     def _bracket(self, rates: np.ndarray, rows: float) -> tuple[int, int]:
         low, high = 0, _NEVER
@@ -262,10 +274,10 @@ def random_sample(
     if weights is not None:
         (weights,) = require(dataset.schema, weights, NUMBERS)
     draw = functools.partial(
-        _sample, dataset, size, Arrivals(keys, weights, bool(replace)), output_weight
+        _sample, dataset, size, ArrivalTimes(keys, weights, bool(replace)), output_weight
     )
     if weights is not None:
-        sample = draw(first(summarize(dataset, WeightCensus(weights), label="count")))
+        sample = draw(first(summarize(dataset, WeightCounts(weights), label="count")))
     elif keys.columns:
         sample = draw(one_stratum(dataset.starts()))
     else:
@@ -275,19 +287,21 @@ def random_sample(
 
 
 def _sample(
-    dataset: Dataset, size: Size, arrivals: Arrivals, output_weight: str | None, census: Delayed
+    dataset: Dataset, size: Size, arrivals: ArrivalTimes, output_weight: str | None, counts: Delayed
 ) -> Mapped:
     replace = arrivals.replace
     most_rows = size.known(dataset.num_rows, replace)
     if arrivals.weights is None and not replace:
-        drawing = Drawing(dataset, Draw(By(), arrivals.keys, output_weight), census)
-        last = drawing.thresholds(functools.partial(_quota, size), most_rows)
+        bottom_k = OutOfCoreBottomK(
+            dataset, KeepBottomK(By(), arrivals.keys, output_weight), counts
+        )
+        last = bottom_k.thresholds(functools.partial(_quota, size), most_rows)
     else:
-        drawing = Drawing(dataset, _DrawArrivals(arrivals, output_weight), census)
+        bottom_k = OutOfCoreBottomK(dataset, _KeepArrivals(arrivals, output_weight), counts)
         window, finish = (_window_with, _last_with) if replace else (_window_without, _last_without)
-        found = drawing.search(call("allocate", window, arrivals, size, census), most_rows)
-        last = call("weigh", finish, found, size, census)
-    return drawing.sample(last, most_rows)
+        found = bottom_k.search(call("allocate", window, arrivals, size, counts), most_rows)
+        last = call("weigh", finish, found, size, counts)
+    return bottom_k.sample(last, most_rows)
 
 
 def _quota(size: Size, strata: Groups) -> np.ndarray:
@@ -295,74 +309,76 @@ def _quota(size: Size, strata: Groups) -> np.ndarray:
     return np.array([total])
 
 
-def _count(size: Size, census: Census) -> int:
-    return size.total(census.strata.rows[0])
+def _count(size: Size, counts: StratumCounts) -> int:
+    return size.total(counts.strata.rows[0])
 
 
-def _rate(census: Census) -> float:
+def _rate(counts: StratumCounts) -> float:
     """How many draws are expected in a unit of time."""
-    return census.total if isinstance(census, WeightCensus) else float(census.strata.rows[0])
+    return counts.total if isinstance(counts, WeightCounts) else float(counts.strata.rows[0])
 
 
-def _require_usable(census: Census, count: int) -> None:
-    if count and census.strata.rows[0] == 0:
+def _require_usable(counts: StratumCounts, count: int) -> None:
+    if count and counts.strata.rows[0] == 0:
         require_enough(count, 0)
-    if count and not _LEAST_TOTAL < _rate(census) < _MOST_TOTAL:
+    if count and not _LEAST_TOTAL < _rate(counts) < _MOST_TOTAL:
         raise DataError(
-            f"The weights in {census.columns[0]!r} add up to {_rate(census):g}, so no row can be "
+            f"The weights in {counts.columns[0]!r} add up to {_rate(counts):g}, so no row can be "
             "drawn. Give positive weights of an ordinary size."
         )
 
 
-def _window_with(arrivals: Arrivals, size: Size, census: Census) -> tuple[Window]:
-    _require_usable(census, count := _count(size, census))
+def _window_with(arrivals: ArrivalTimes, size: Size, counts: StratumCounts) -> tuple[Window]:
+    _require_usable(counts, count := _count(size, counts))
     quotas = np.array([count])
     fewest, most = likely_ranks(quotas, arrivals)
     low, high = (
-        (np.maximum(rank, 0) / (_rate(census) if count else np.inf)).view(np.uint64)
+        (np.maximum(rank, 0) / (_rate(counts) if count else np.inf)).view(np.uint64)
         for rank in (fewest, most)
     )
-    return (Window(Strata(census.strata), arrivals, quotas, low, high, (most - fewest).sum()),)
+    return (
+        Window(StratumIndex(counts.strata), arrivals, quotas, low, high, (most - fewest).sum()),
+    )
 
 
-def _last_with(found: Sequence[Thresholds], size: Size, census: Census) -> Thresholds:
-    weight = _rate(census) / max(1, _count(size, census))
+def _last_with(found: Sequence[Thresholds], size: Size, counts: StratumCounts) -> Thresholds:
+    weight = _rate(counts) / max(1, _count(size, counts))
     return dataclasses.replace(found[0], weights=np.array([weight]))
 
 
-def _window_without(arrivals: Arrivals, size: Size, census: WeightCensus) -> tuple[Window]:
+def _window_without(arrivals: ArrivalTimes, size: Size, counts: WeightCounts) -> tuple[Window]:
     """It looks for the first row that is left out, whose time the weights depend on."""
-    count, positive = _count(size, census), census.counts.sum()
-    require_enough(count, census.strata.rows[0])
+    count, positive = _count(size, counts), counts.histogram.sum()
+    require_enough(count, counts.strata.rows[0])
     if count > positive:
         raise DataError(
             f"A sample of {count:,} rows was asked for, but only {positive:,} have a positive "
             f"weight in {arrivals.weights!r}. Ask for fewer, or draw with replacement."
         )
-    _require_usable(census, count)
+    _require_usable(counts, count)
     quotas = np.array([min(count + 1, positive)])
     fewest, most = likely_ranks(quotas, arrivals)
-    *limits, inside = census.span(fewest[0], most[0])
+    *limits, inside = counts.span(fewest[0], most[0])
     low, high = (np.array([limit], np.uint64) for limit in limits)
-    return (Window(Strata(census.strata), arrivals, quotas, low, high, inside),)
+    return (Window(StratumIndex(counts.strata), arrivals, quotas, low, high, inside),)
 
 
-def _last_without(found: Sequence[Thresholds], size: Size, census: WeightCensus) -> Thresholds:
+def _last_without(found: Sequence[Thresholds], size: Size, counts: WeightCounts) -> Thresholds:
     (last,) = found
-    if _count(size, census) == census.counts.sum():
+    if _count(size, counts) == counts.histogram.sum():
         return dataclasses.replace(last, weights=np.array([np.inf]))
     return dataclasses.replace(last, positions=last.positions - 1, weights=as_time(last.keys))
 
 
-class _DrawArrivals(Draw):
+class _KeepArrivals(KeepBottomK):
     """Its state's weight is that of a draw of rate 1 or, without replacement, when drawing ends."""
 
-    def __init__(self, arrivals: Arrivals, output_weight: str | None) -> None:
+    def __init__(self, arrivals: ArrivalTimes, output_weight: str | None) -> None:
         multiplied = arrivals.weights if arrivals.weights == output_weight else None
         super().__init__(By(), arrivals, output_weight, multiplied)
         self.arrivals = arrivals
 
-    def factors(self, batch: Batch, found: Found, last: Thresholds) -> np.ndarray:
+    def factors(self, batch: Batch, found: StratumKeys, last: Thresholds) -> np.ndarray:
         name = self.arrivals.weights
         rates = np.ones(len(found.rows)) if name is None else rates_of(batch, name)[found.rows]
         with np.errstate(over="ignore"):

@@ -45,16 +45,16 @@ def seed_of(random_state: Any) -> int:
     return whole_number("random_state", random_state)
 
 
-class Tickets(NamedTuple):
-    """A batch's entries in the draw."""
+class KeyedRows(NamedTuple):
+    """Random keys of a batch's rows. A row that may be drawn again has several."""
 
     keys: np.ndarray
     #: The row that holds each key, ascending; None if each row holds one.
     rows: np.ndarray | None = None
 
 
-class Luck(Protocol):
-    """What gives the rows their keys."""
+class KeySource(Protocol):
+    """Gives each row its random keys: uniform hashes, or arrival times for weighted samples."""
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -62,10 +62,10 @@ class Luck(Protocol):
 
     @property
     def identity(self) -> tuple[str, ...]:
-        """The user's `key`. Rows that are equal on it have the same luck."""
+        """The user's `key`. Rows that are equal on it have the same random key."""
 
-    def tickets(self, batch: Batch, limit: np.uint64) -> Tickets:
-        """At least the keys up to `limit`."""
+    def keys_up_to(self, batch: Batch, limit: np.uint64) -> KeyedRows:
+        """Every key of the batch that is at most `limit`, and perhaps others."""
 
     def marks(self, batch: Batch) -> list[np.ndarray]:
         """What `columns` add to the keys, as arrays of a word for each row."""
@@ -96,12 +96,12 @@ class RandomKeys:
     def identity(self) -> tuple[str, ...]:
         return self.columns
 
-    def tickets(self, batch: Batch, limit: np.uint64) -> Tickets:
+    def keys_up_to(self, batch: Batch, limit: np.uint64) -> KeyedRows:
         keys = self.of_rows(batch)
         if limit > FEW_ROWS * 2.0**64:
-            return Tickets(keys)
+            return KeyedRows(keys)
         rows = np.flatnonzero(keys <= limit)
-        return Tickets(keys[rows], rows)
+        return KeyedRows(keys[rows], rows)
 
     def marks(self, batch: Batch) -> list[np.ndarray]:
         return [self._words(name, canonical(batch.stored(name))) for name in self.columns]

@@ -17,7 +17,7 @@ from dask_reduce.engine.graph import call
 from dask_reduce.engine.sources import read
 from dask_reduce.errors import DataError, ParameterError
 from dask_reduce.sampling.allocation import Size, allocate, count_strata, counts_of, typed
-from dask_reduce.sampling.bottom_k import Draw, Drawing, first
+from dask_reduce.sampling.bottom_k_out_of_core import KeepBottomK, OutOfCoreBottomK, first
 from dask_reduce.sampling.random_keys import RandomKeys
 from dask_reduce.summaries.summary import Groups
 
@@ -70,7 +70,7 @@ def stratified_sample(
     random_state
         The seed. By default, one is drawn now.
     key
-        Columns that identify a row. They replace its position as the source of its luck, so
+        Columns that identify a row. They replace its position as the source of its random key, so
         that reordering the table changes nothing.
     output_weight
         A column to add, holding the stratum's size divided by the number drawn from it.
@@ -108,10 +108,12 @@ def stratified_sample(
             "allocation='neyman' and variable, the one column whose spread decides, go together."
         )
     strata, counted = count_strata(dataset, by, bins, *variables)
-    drawing = Drawing(dataset, Draw(strata, keys, output_weight, weights), first(counted))
+    bottom_k = OutOfCoreBottomK(
+        dataset, KeepBottomK(strata, keys, output_weight, weights), first(counted)
+    )
     if variables:
         quotas = call("allocate", _neyman, quotas, counted)
-    return same_kind(data, drawing.sample(drawing.thresholds(quotas, most_rows), most_rows))
+    return same_kind(data, bottom_k.sample(bottom_k.thresholds(quotas, most_rows), most_rows))
 
 
 @dataclass(frozen=True)
@@ -136,10 +138,10 @@ class _Shares:
 
 
 def _neyman(shares: _Shares, counted: Sequence[Any]) -> _Shares:
-    census, moments = counted
+    counts, moments = counted
     (name,) = moments.names
-    statistics = moments.state(name).statistics(census.strata.rows)
-    if len(census.strata) and not statistics["count"].any():
+    statistics = moments.state(name).statistics(counts.strata.rows)
+    if len(counts.strata) and not statistics["count"].any():
         raise DataError(f"The variable {name!r} has no finite values. Choose another.")
     spreads = np.nan_to_num(statistics["std"])
     # The last digits depend on the partitioning, and must not decide a tie.

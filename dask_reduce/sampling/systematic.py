@@ -11,7 +11,7 @@ from dask_reduce.engine.dataset import Mapped
 from dask_reduce.engine.sources import read
 from dask_reduce.engine.step import Edit
 from dask_reduce.errors import ParameterError
-from dask_reduce.sampling.bottom_k import Sampling
+from dask_reduce.sampling.bottom_k_out_of_core import SamplingStep
 from dask_reduce.sampling.random_keys import Order, seed_of
 
 _LARGEST = 2**62
@@ -68,7 +68,7 @@ def systematic_sample(
     return same_kind(data, order.checked(sample))
 
 
-class _Every(Sampling):
+class _Every(SamplingStep):
     def __init__(self, step: int, start: int, output_weight: str | None, weights: Any) -> None:
         super().__init__((), output_weight, weights)
         self.step, self.start = step, start

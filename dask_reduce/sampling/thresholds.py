@@ -1,9 +1,7 @@
-"""Finding each stratum's k-th smallest key, while holding few keys.
+"""Finding each stratum's threshold, which is its k-th smallest random key, while holding few keys.
 
-That key is all but sure to lie in a narrow `Window`, and `Candidates` keeps only the keys there. If
-even those are too many, as with very many strata, a pass of `Buckets` narrows the window first.
-
-The keys of a batch that lie within limits, which differ from stratum to stratum.
+The threshold almost surely lies in a narrow `Window`, so `WindowKeys` holds only the keys inside
+it. If even those are too many, a pass of `WindowHistogram` narrows the window first.
 """
 
 import dataclasses
@@ -17,13 +15,13 @@ from dask_reduce.core.batch import Batch
 from dask_reduce.core.grouping import Lookup, unite
 from dask_reduce.core.jit import frozen, kernel
 from dask_reduce.errors import DataError, SourceChangedError
-from dask_reduce.sampling.random_keys import FEW_ROWS, Luck, checksum, key_at
+from dask_reduce.sampling.random_keys import FEW_ROWS, KeySource, checksum, key_at
 from dask_reduce.summaries.summary import MAX_GROUPS, Groups, Summary
 
 _FEW_STRATA = 2048
 
 
-class Found(NamedTuple):
+class StratumKeys(NamedTuple):
     """Some keys of a batch, with the stratum and the row of each."""
 
     slots: np.ndarray
@@ -31,8 +29,8 @@ class Found(NamedTuple):
     rows: np.ndarray
 
 
-class Strata:
-    """The groups of a census, and which of them each row is in."""
+class StratumIndex:
+    """Looks up each row's stratum among those that an earlier pass counted."""
 
     def __init__(self, groups: Groups) -> None:
         self.by, self.keys, self.rows = groups.by, groups.keys, groups.rows
@@ -62,25 +60,25 @@ class Strata:
 
 
 def keys_between(
-    batch: Batch, strata: Strata, luck: Luck, low: np.ndarray, high: np.ndarray
-) -> tuple[Found, np.ndarray]:
+    batch: Batch, strata: StratumIndex, source: KeySource, low: np.ndarray, high: np.ndarray
+) -> tuple[StratumKeys, np.ndarray]:
     """The keys within their stratum's limits, and each stratum's count below them."""
-    keys, rows = luck.tickets(batch, high.max())
+    keys, rows = source.keys_up_to(batch, high.max())
     codes, slots = strata.of_rows(batch, rows)
     places, below = np.empty(len(keys), np.int64), np.zeros(len(low), np.int64)
     inside = places[: _between(keys, codes, slots, low[slots], high[slots], places, below)]
-    found = Found(
+    found = StratumKeys(
         slots.take(codes[inside]), keys[inside], inside.copy() if rows is None else rows[inside]
     )
     return found, below
 
 
-def checksum_of(batch: Batch, strata: Strata, luck: Luck) -> int:
+def checksum_of(batch: Batch, strata: StratumIndex, source: KeySource) -> int:
     """It changes if the rows that are chosen by their values come in another order."""
 
     def marks(some: Batch) -> list[np.ndarray]:
         codes, slots = strata.of_rows(some, None)
-        return [slots.take(codes).view(np.uint64), *luck.marks(some)]
+        return [slots.take(codes).view(np.uint64), *source.marks(some)]
 
     return checksum(batch, batch.start, marks)
 
@@ -123,7 +121,7 @@ _SLOT_BITS = MAX_GROUPS.bit_length()
 class Thresholds:
     """For each stratum, the last (key, position) that is drawn, and the weight of its rows."""
 
-    strata: Strata
+    strata: StratumIndex
     keys: np.ndarray
     positions: np.ndarray
     weights: np.ndarray
@@ -131,9 +129,9 @@ class Thresholds:
     checksums: Sequence[int]
 
 
-def likely_ranks(quotas: np.ndarray, luck: Luck) -> tuple[np.ndarray, np.ndarray]:
+def likely_ranks(quotas: np.ndarray, source: KeySource) -> tuple[np.ndarray, np.ndarray]:
     """Bounds on how many keys are expected below the one whose rank is the quota."""
-    width = _WINDOW_FOR_KEY_COLUMN if luck.identity else _WINDOW
+    width = _WINDOW_FOR_KEY_COLUMN if source.identity else _WINDOW
     margin = width * np.sqrt(quotas)
     return quotas - margin, quotas + margin + width**2
 
@@ -142,8 +140,8 @@ def likely_ranks(quotas: np.ndarray, luck: Luck) -> tuple[np.ndarray, np.ndarray
 class Window:
     """For each stratum, limits on the key whose rank is its quota."""
 
-    strata: Strata
-    luck: Luck
+    strata: StratumIndex
+    source: KeySource
     quotas: np.ndarray
     low: np.ndarray
     high: np.ndarray
@@ -151,36 +149,36 @@ class Window:
     inside: float
 
     @classmethod
-    def of_uniform(cls, strata: Strata, luck: Luck, quotas: np.ndarray) -> Self:
+    def of_uniform(cls, strata: StratumIndex, source: KeySource, quotas: np.ndarray) -> Self:
         """Uniform keys put the k-th smallest near k / rows."""
         rows, wanted = np.maximum(strata.rows, 1), quotas > 0
-        first, last = (np.clip(rank, 0, rows) * wanted for rank in likely_ranks(quotas, luck))
+        first, last = (np.clip(rank, 0, rows) * wanted for rank in likely_ranks(quotas, source))
         low = np.where(wanted, key_at(first / rows), np.uint64(1))
-        return cls(strata, luck, quotas, low, key_at(last / rows), (last - first).sum())
+        return cls(strata, source, quotas, low, key_at(last / rows), (last - first).sum())
 
     @property
     def columns(self) -> list[str]:
-        return [*self.strata.by.columns, *self.luck.columns]
+        return [*self.strata.by.columns, *self.source.columns]
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self  # every task copies its summaries, but a window never changes
 
-    def search(self, batch: Batch) -> tuple[Found, np.ndarray]:
-        return keys_between(batch, self.strata, self.luck, self.low, self.high)
+    def search(self, batch: Batch) -> tuple[StratumKeys, np.ndarray]:
+        return keys_between(batch, self.strata, self.source, self.low, self.high)
 
     def require(self, hit: np.ndarray) -> None:
         """Raise unless the limits held the key of each stratum that needs one."""
         if hit[self.quotas > 0].all():
             return
-        if not self.luck.identity:
+        if not self.source.identity:
             raise SourceChangedError.on_second_read()
         raise DataError(
-            f"The values of key={list(self.luck.identity)} repeat too often to draw an exact "
+            f"The values of key={list(self.source.identity)} repeat too often to draw an exact "
             "sample. Give columns that tell the rows apart."
         )
 
 
-class Buckets(Summary):
+class WindowHistogram(Summary):
     """For each stratum, the count of keys below its window, then in each equal part of it."""
 
     def __init__(self, window: Window) -> None:
@@ -221,7 +219,7 @@ class Buckets(Summary):
         return dataclasses.replace(window, low=low, high=high, inside=inside)
 
 
-class Candidates(Summary):
+class WindowKeys(Summary):
     """For each stratum, how many keys lie below its window, and the keys inside."""
 
     def __init__(self, window: Window, checked: bool) -> None:
@@ -244,7 +242,7 @@ class Candidates(Summary):
         (slots, keys, rows), below = self.window.search(batch)
         self.below += below
         if self.checked:
-            self.checksum += checksum_of(batch, self.window.strata, self.window.luck)
+            self.checksum += checksum_of(batch, self.window.strata, self.window.source)
         self._include([(slots, keys, rows + batch.start)])
 
     def merge(self, other: Self) -> None:

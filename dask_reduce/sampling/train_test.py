@@ -21,7 +21,13 @@ from dask_reduce.engine.sources import read
 from dask_reduce.engine.step import Edit, Step
 from dask_reduce.errors import DataError, ParameterError
 from dask_reduce.sampling.allocation import Size, count_strata
-from dask_reduce.sampling.bottom_k import Draw, Drawing, Sampling, first, one_stratum
+from dask_reduce.sampling.bottom_k_out_of_core import (
+    KeepBottomK,
+    OutOfCoreBottomK,
+    SamplingStep,
+    first,
+    one_stratum,
+)
 from dask_reduce.sampling.random_keys import Order, RandomKeys, key_at
 from dask_reduce.sampling.stratified import quotas_for
 from dask_reduce.summaries.summary import Groups, Summary
@@ -139,10 +145,10 @@ def _exact(
 ) -> list[Mapped]:
     most_rows = size.n if dataset.num_rows is None else rows_to_test(size, dataset.num_rows)
     order = Order(dataset, lasting=True)  # the parts are often computed one after the other
-    census = first(count_strata(dataset, by, bins)[1]) if by else one_stratum(order.starts())
-    drawing = Drawing(dataset, Draw(By(tuple(by)), keys), census)
-    last = drawing.thresholds(functools.partial(_quotas, size, int(keys.salt[0])), most_rows)
-    return [order.checked(part) for part in _both(drawing.sample(last, most_rows))]
+    counts = first(count_strata(dataset, by, bins)[1]) if by else one_stratum(order.starts())
+    bottom_k = OutOfCoreBottomK(dataset, KeepBottomK(By(tuple(by)), keys), counts)
+    last = bottom_k.thresholds(functools.partial(_quotas, size, int(keys.salt[0])), most_rows)
+    return [order.checked(part) for part in _both(bottom_k.sample(last, most_rows))]
 
 
 def _quotas(size: Size, seed: int, strata: Groups) -> np.ndarray:
@@ -176,7 +182,7 @@ def _between_groups(size: Size, counted: Sequence[_GroupRows]) -> np.uint64:
     return np.uint64(used[nearest + 1]) << np.uint64(64 - _BUCKET_BITS)
 
 
-class _Below(Sampling):
+class _Below(SamplingStep):
     """Keeps the rows whose key is below the state."""
 
     def __init__(self, keys: RandomKeys) -> None:

@@ -26,7 +26,7 @@ from dask_reduce.engine.graph import call
 from dask_reduce.engine.scan import summarize, summarize_later
 from dask_reduce.engine.sources import read
 from dask_reduce.errors import DataError, LimitError, ParameterError
-from dask_reduce.sampling.bounded import Sample, numbered
+from dask_reduce.sampling.bottom_k_in_memory import BalancedBottomK, BottomK, numbered
 from dask_reduce.selection import anova, information
 from dask_reduce.selection import relief as pairwise
 from dask_reduce.selection.by_target import (
@@ -36,7 +36,6 @@ from dask_reduce.selection.by_target import (
     possible_types,
     target_bins,
 )
-from dask_reduce.selection.relief import ClassSample
 from dask_reduce.summaries.counts import Counts
 from dask_reduce.summaries.histograms import Histograms
 from dask_reduce.summaries.moments import Ranges
@@ -171,7 +170,7 @@ class _Ranking:
             summaries["histograms"] = Histograms(self.ordered, by, MOST_GROUPS)
         return summaries
 
-    def first_pass(self, dataset: Dataset, target_type: str, sample: Sample | None) -> Delayed:
+    def first_pass(self, dataset: Dataset, target_type: str, sample: BottomK | None) -> Delayed:
         dataset = dataset if sample is None else numbered(dataset)
         if sample and set(self.takes) == {"entropy"}:
             return summarize(dataset, sample)
@@ -185,7 +184,7 @@ class _Ranking:
             numbers["paired"] = Paired(self.names, self.target)
         either: dict[str, Any] = {}
         if sample and "relief" in self.takes:
-            classes["sample"] = ClassSample(sample)
+            classes["sample"] = BalancedBottomK(sample)
         if sample:
             (either if "entropy" in self.takes else numbers)["sample"] = sample
         may_be_classes, may_be_numbers = self._types(target_type)

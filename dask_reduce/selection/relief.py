@@ -1,11 +1,8 @@
-"""Methods that compare rows with each other, and so work on a bounded sample.
-
-A bounded sample in which a rare class has as many rows as a common one, or all that it has.
-"""
+"""Methods that compare rows with each other, and so work on a bounded sample."""
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,19 +10,16 @@ import pyarrow as pa
 
 from dask_reduce.base.target import encode_classes
 from dask_reduce.core.arrays import units_of
-from dask_reduce.core.batch import Batch, one_chunk
+from dask_reduce.core.batch import one_chunk
 from dask_reduce.core.dtypes import ORDERED, kind_of
-from dask_reduce.core.grouping import By, Tally
+from dask_reduce.core.grouping import Tally
 from dask_reduce.core.jit import kernel
 from dask_reduce.core.matrix import one_blas_thread
 from dask_reduce.core.params import whole_number
-from dask_reduce.engine.dataset import concatenate
 from dask_reduce.errors import DataError, LimitError
-from dask_reduce.sampling.bounded import Sample
+from dask_reduce.sampling.bottom_k_in_memory import BottomK
 from dask_reduce.sampling.random_keys import RandomKeys
-from dask_reduce.selection.by_target import MOST_GROUPS
 from dask_reduce.selection.information import BINS
-from dask_reduce.summaries.summary import Groups, Summary
 from dask_reduce.summaries.target_sums import from_origin
 
 MOST_ENTROPY_COLUMNS = 1000
@@ -44,13 +38,13 @@ _TAIL_PARTS, _REACH = 20, 1.5
 
 def sample_of(
     schema: pa.Schema, names: Sequence[str], target: str | None, size: Any, random_state: Any
-) -> Sample:
+) -> BottomK:
     if whole_number("sample_rows", size, 2) * len(names) > _MOST_CELLS:
         raise LimitError(
             f"A sample of {size:,} rows and {len(names):,} columns is too large to hold. "
             f"Give a sample_rows of at most {_MOST_CELLS // len(names):,}."
         )
-    return Sample(names, size, RandomKeys.of(schema, random_state, "bounded"), target, hashed=True)
+    return BottomK(names, size, RandomKeys.of(schema, random_state, "bounded"), target, hashed=True)
 
 
 def require_variety(target: str, values: np.ndarray) -> None:
@@ -316,72 +310,3 @@ def agreement(
             near = _nearest(distances, min(neighbours, len(points) - 1))
             agree[block] = (classes[near] == classes[block, None]).mean(axis=1) > 0.5
     return agree
-
-
-_FEWEST = 2  # rows of a class, so that each has a neighbour
-_UNEVEN = 2
-_STRAYS = 0.1
-
-
-class ClassSample(Summary):
-    """The rows with the smallest keys in each class, with the size, keys and target of `plain`."""
-
-    def __init__(self, plain: Sample) -> None:
-        self.plain, self.columns = plain, plain.columns
-        self.groups = Groups(By((str(plain.target),)), MOST_GROUPS)
-        #: Keys, slots and rows.
-        self._runs: list[tuple[np.ndarray, np.ndarray, pa.Table]] = []
-
-    def bind(self, schema: pa.Schema) -> None:
-        self.plain.bind(schema)
-
-    def update(self, batch: Batch) -> None:
-        tally, keys = self.groups.by.tally(batch), self.plain.keys.of_rows(batch)
-        slots, quota = self.groups.add(tally.keys, tally.counts), self._quota()
-        order = tally.order if len(tally.order) else np.arange(batch.num_rows)
-        labelled = tally.keys[0].is_valid().to_pylist()
-        chosen = np.zeros(batch.num_rows, np.bool_)
-        for rows, wanted in zip(np.split(order, tally.bounds[1:-1]), labelled, strict=False):
-            best = rows[keys[rows].argpartition(quota)[:quota]] if len(rows) > quota else rows
-            chosen[best] = wanted
-        if len(rows := np.flatnonzero(chosen)):
-            taken = batch.take(rows)
-            table = pa.table({name: self.plain.as_kept(name, taken[name]) for name in self.columns})
-            self._include([(keys[rows], slots[tally.codes[rows]], table)])
-
-    def merge(self, other: Self) -> None:
-        slots = self.groups.add(other.groups.keys, other.groups.rows)
-        self._include([(keys, slots[own], table) for keys, own, table in other._runs])
-
-    def result(self) -> pa.Table:
-        """The rows, in the table's order. Classes far larger than the others are cut down."""
-        sizes = np.minimum(self._sizes(), self._quota())
-        # A few stray labels do not set the size of all classes.
-        others = sizes[:-1].cumsum()
-        least = sizes[others.searchsorted(_STRAYS * others[-1], "right")] if len(others) else 0
-        uneven = least and sizes[-1] > _UNEVEN * least
-        return self._best(max(least, _FEWEST) if uneven else self._quota())[2]
-
-    def _sizes(self) -> np.ndarray:
-        labelled = self.groups.keys[0].is_valid().to_numpy(zero_copy_only=False)
-        return np.sort(self.groups.rows[labelled])
-
-    def _quota(self) -> int:
-        """The most rows of a class. More rows never raise it, so none that went is needed later."""
-        sizes = self._sizes() if len(self.groups) else np.empty(0, np.int64)
-        shares = (self.plain.size - sizes.cumsum() + sizes) // np.arange(len(sizes), 0, -1)
-        full = shares[shares < sizes]
-        return max(int(full[0]), _FEWEST) if len(full) else self.plain.size
-
-    def _include(self, runs: Sequence[tuple[np.ndarray, np.ndarray, pa.Table]]) -> None:
-        self._runs = [*self._runs, *runs]
-        if sum(len(keys) for keys, _, _ in self._runs) > 2 * self.plain.size:
-            self._runs = [self._best(self._quota())]
-
-    def _best(self, quota: int) -> tuple[np.ndarray, np.ndarray, pa.Table]:
-        keys, slots = (np.concatenate([run[i] for run in self._runs]) for i in (0, 1))
-        order = np.lexsort([keys, slots])
-        places = np.arange(len(order)) - slots[order].searchsorted(slots[order])
-        kept = np.sort(order[places < quota])
-        table = concatenate(self.plain.schema, *(run[2] for run in self._runs))
-        return keys[kept], slots[kept], table.take(kept)

@@ -19,7 +19,7 @@ from dask_reduce.engine.graph import call
 from dask_reduce.engine.scan import summarize
 from dask_reduce.engine.sources import read
 from dask_reduce.errors import DataError
-from dask_reduce.sampling.bounded import numbered
+from dask_reduce.sampling.bottom_k_in_memory import numbered
 from dask_reduce.selection import criteria, relief
 from dask_reduce.selection.scatter import ClassProducts, ClassScatter, class_scatter_of
 from dask_reduce.summaries.covariance import unscaled

@@ -21,7 +21,7 @@ from dask_reduce.core.params import one_of, whole_number
 from dask_reduce.engine.dataset import Dataset
 from dask_reduce.engine.scan import summarize
 from dask_reduce.errors import LimitError, ParameterError, PlanError
-from dask_reduce.sampling.bounded import numbered
+from dask_reduce.sampling.bottom_k_in_memory import numbered
 from dask_reduce.sampling.random_keys import seed_of
 from dask_reduce.selection import criteria
 from dask_reduce.selection.by_target import MOST_GROUPS, possible_types, settling

@@ -16,7 +16,7 @@ from dask_reduce.core.params import require_rows
 from dask_reduce.engine.dataset import Dataset
 from dask_reduce.engine.scan import summarize
 from dask_reduce.errors import DataError, SourceChangedError
-from dask_reduce.sampling.bounded import Sample, numbered
+from dask_reduce.sampling.bottom_k_in_memory import BottomK, numbered
 from dask_reduce.sampling.random_keys import RandomKeys
 from dask_reduce.summaries.counts import Counts
 from dask_reduce.summaries.summary import Summary
@@ -40,7 +40,9 @@ _HEAVIEST = 1e100
 class _Survey(Summary):
     """The classes, the categories, the total weight and a sample."""
 
-    def __init__(self, categories: Counts, sample: Sample, target: str, weight: str | None) -> None:
+    def __init__(
+        self, categories: Counts, sample: BottomK, target: str, weight: str | None
+    ) -> None:
         self.categories, self.sample, self.target, self.weight = categories, sample, target, weight
         self.columns = sample.columns
         self.rows, self.sums = 0, np.zeros(2)
@@ -166,7 +168,7 @@ def survey(
     schema = dataset.schema
     nominal = [n for n in names if n in categorical or kind_of(schema.field(n)) is Kind.CATEGORY]
     columns = [*names, *([] if weight is None else [weight])]
-    sample = Sample(columns, sample_rows, RandomKeys.of(schema, 0, "tree"), target, hashed=True)
+    sample = BottomK(columns, sample_rows, RandomKeys.of(schema, 0, "tree"), target, hashed=True)
     empty = _Survey(Counts(nominal, target, MAX_CLASSES), sample, target, weight)
     (found,) = summarize(numbered(dataset), empty, label="survey").compute()
     require_rows(found.rows)

@@ -33,7 +33,7 @@ from dask_reduce.io.csv.reader import CsvPart
 from dask_reduce.io.parquet import ParquetPart
 from dask_reduce.reducer.config import Config
 from dask_reduce.reducer.screen import screen
-from dask_reduce.sampling.bottom_k import Census
+from dask_reduce.sampling.bottom_k_out_of_core import StratumCounts
 
 
 @pytest.fixture
@@ -161,7 +161,7 @@ def test_a_census_counts_the_datasets_own_partitions(tmp_path, kept, filters, by
     lake = write_lake(tmp_path / "lake", mixed_frame(3000), 7, row_group_size=50)
 
     def job():
-        return summarize(dr.read(lake, filters=filters), Census(By(by)), dr.Moments())
+        return summarize(dr.read(lake, filters=filters), StratumCounts(By(by)), dr.Moments())
 
     kept(job)
     for new in ("a", "part-3b", "z"):

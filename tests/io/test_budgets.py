@@ -11,7 +11,7 @@ import dask_reduce as dr
 from dask_reduce.core.batch import Request, value_bytes
 from dask_reduce.reducer.config import Config
 from dask_reduce.reducer.fit import fit
-from dask_reduce.sampling.bounded import bounded_sample
+from dask_reduce.sampling.bottom_k_in_memory import bounded_sample
 
 BUDGET = 100_000
 ROWS = 2000

@@ -10,7 +10,7 @@ from support import arrow, computed, mixed_frame, no_compute, partitioned, write
 import dask_reduce as dr
 from dask_reduce.core.batch import Batch
 from dask_reduce.sampling.random_keys import RandomKeys
-from dask_reduce.sampling.thresholds import Buckets
+from dask_reduce.sampling.thresholds import WindowHistogram
 
 
 def binned_neyman(data):
@@ -119,9 +119,11 @@ def test_narrowing_finds_each_strata_smallest_keys(by, key, monkeypatch, tmp_pat
 
     monkeypatch.setattr("dask_reduce.sampling.thresholds.MOST_HELD", 100)
     assert drawn(partitioned(frame, 9)) == expected.tolist()  # held keys are only trimmed
-    rounds, narrowed = [], Buckets.narrowed
-    monkeypatch.setattr(Buckets, "narrowed", lambda b: rounds.append(b.finished) or narrowed(b))
-    monkeypatch.setattr("dask_reduce.sampling.bottom_k.MOST_HELD", 100)
+    rounds, narrowed = [], WindowHistogram.narrowed
+    monkeypatch.setattr(
+        WindowHistogram, "narrowed", lambda b: rounds.append(b.finished) or narrowed(b)
+    )
+    monkeypatch.setattr("dask_reduce.sampling.bottom_k_out_of_core.MOST_HELD", 100)
     assert drawn(write_lake(tmp_path, frame, 2)) == expected.tolist()
     assert rounds == [False, False]
 
@@ -142,7 +144,7 @@ def test_few_rows_of_large_strata_are_their_smallest_keys(key, tmp_path):
 def test_narrowing_changes_no_weighted_sample(replace, monkeypatch):
     options = {"weights": "n", "replace": replace, "random_state": 0}
     expected = dr.random_sample(mixed_frame(), 400, **options)
-    for module in ("thresholds", "bottom_k"):
+    for module in ("thresholds", "bottom_k_out_of_core"):
         monkeypatch.setattr(f"dask_reduce.sampling.{module}.MOST_HELD", 4)
     assert dr.random_sample(mixed_frame(), 400, **options).equals(expected)
 

@@ -5,7 +5,7 @@ from support import arrow, mixed_frame, partitioned
 
 import dask_reduce as dr
 from dask_reduce.core.batch import Batch
-from dask_reduce.sampling.bounded import Sample, bounded_sample
+from dask_reduce.sampling.bottom_k_in_memory import BottomK, bounded_sample
 from dask_reduce.sampling.random_keys import RandomKeys
 
 
@@ -43,13 +43,13 @@ def test_partitions_offer_only_their_part_unless_that_misses_rows(
     batch = Batch.of(table := arrow(frame), table.schema)
     keys = pd.Series(RandomKeys.of(batch.schema, 0, "bounded").of_rows(batch))
     expected = sorted(keys[frame["y"].notna()].sort_values().index[:size])
-    held, update = [], Sample.update
+    held, update = [], BottomK.update
 
     def counted(sample, batch):
         update(sample, batch)
         held.append(sample.result().num_rows)
 
-    monkeypatch.setattr(Sample, "update", counted)
+    monkeypatch.setattr(BottomK, "update", counted)
     assert rows_of(partitioned(frame, 10), size, "y") == expected
     assert len(held) == 10 * reads
     assert sum(held[:10]) < 4 * size

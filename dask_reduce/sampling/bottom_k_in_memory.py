@@ -1,4 +1,8 @@
-"""A seeded sample that is small enough to hold, for methods that compare rows with each other."""
+"""Bottom-k samples that are held in memory: the k rows with the smallest random keys.
+
+The bottom k of two merged samples are the bottom k of all their rows, so one pass is enough and
+the partitioning changes nothing. `bottom_k_out_of_core` draws samples that are too large to hold.
+"""
 
 import copy
 import math
@@ -10,15 +14,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dask_reduce.base.target import labelled_rows
+from dask_reduce.base.target import MAX_CLASSES, encode_classes, labelled_rows
 from dask_reduce.core.batch import TEXT_AND_BYTES, Batch, Request, row_bytes, wide_bytes
 from dask_reduce.core.dtypes import require, subset
+from dask_reduce.core.grouping import By
 from dask_reduce.core.hashing import words_of
 from dask_reduce.engine.dataset import Dataset, Mapped, concatenate
 from dask_reduce.engine.scan import summarize_later
 from dask_reduce.engine.step import Select
 from dask_reduce.sampling.random_keys import LAST_KEY, RandomKeys
-from dask_reduce.summaries.summary import Summary
+from dask_reduce.summaries.summary import Groups, Summary
 
 # A batch offers so many times its expected part of a sample, and so many rows more.
 _SURPLUS, _SPARE_ROWS = 2, 32
@@ -27,12 +32,18 @@ _LEAST_ROWS = 256
 #: The usual budget for a sample that keeps its text.
 SAMPLE_BYTES = 1 << 25
 _LONGEST_UNHASHED = 64  # bytes
+#: A balanced sample keeps at least this many rows of a class, so that each has a neighbour.
+_LEAST_OF_CLASS = 2
+#: Classes are cut to one size if the largest has more than this many times the rows of a small one.
+_MOST_IMBALANCE = 2
+#: The smallest classes do not set that size if they have at most this share of the minority rows.
+_STRAY_SHARE = 0.1
 
 #: Rows, and the key of each.
 _Run = tuple[np.ndarray, pa.Table]
 
 
-class Sample(Summary):
+class BottomK(Summary):
     """The `size` rows with the smallest keys, among those that have a `target`.
 
     It can share a read with other summaries, of a dataset that is `numbered`. Each partition then
@@ -74,7 +85,7 @@ class Sample(Summary):
 
     def drawn(
         self, dataset: Dataset, held: int | None = None, starts: np.ndarray | None = None
-    ) -> "Sample":
+    ) -> "BottomK":
         """This sample of a dataset, now, in a read of its own.
 
         It takes a second read only if the sample lies in under half of the table, as when the
@@ -87,7 +98,7 @@ class Sample(Summary):
         placed = Mapped(dataset, Select(self.columns), starts)
         request = Request(tuple(self.columns), held or len(self.columns))
 
-        def read(share: float, limit: np.uint64) -> Sample:
+        def read(share: float, limit: np.uint64) -> BottomK:
             empty = copy.copy(self)
             empty._share, empty._limit, empty._alone = share, limit, True
             (found,) = summarize_later(placed, request, (empty,), "sample").compute()
@@ -111,17 +122,20 @@ class Sample(Summary):
         chosen = np.flatnonzero(eligible <= min(limit, self._limit))
         chosen = chosen if rows is None else rows[chosen]
         if len(chosen):
-            taken, columns = batch.take(chosen), {}
-            for name in self.columns:
-                columns[name] = self.as_kept(name, taken[name])
-                if self._alone:
-                    batch.release(name)
-            runs = [(keys[chosen], pa.table(columns))]
+            runs = [(keys[chosen], self._table_of(batch, chosen))]
             if share < 1:
                 least = math.ceil(share * _LEAST_ROWS) + _SPARE_ROWS
                 limit = _last_within(runs, share * self.most_bytes, least)
                 runs, self._complete = _up_to(runs, limit), min(self._complete, limit)
             self._include(runs)
+
+    def _table_of(self, batch: Batch, rows: np.ndarray) -> pa.Table:
+        taken, columns = batch.take(rows), {}
+        for name in self.columns:
+            columns[name] = self.as_kept(name, taken[name])
+            if self._alone:
+                batch.release(name)
+        return pa.table(columns)
 
     def as_kept(self, name: str, values: pa.Array) -> pa.Array:
         """Values of a column, in the form that the sample has them."""
@@ -151,6 +165,81 @@ class Sample(Summary):
             limit = _kth(np.concatenate([k for k, _ in self._runs]), self.size, self._limit)
             self._limit = min(limit, _last_within(self._runs, self.most_bytes, _LEAST_ROWS))
             self._runs = _up_to(self._runs, self._limit)
+
+
+class BalancedBottomK(BottomK):
+    """A bottom-k sample of each class. A rare class has as many rows as a common one, or all.
+
+    It takes its columns, total size, keys and target from `plain`, and is filled by `summarize`.
+    """
+
+    def __init__(self, plain: BottomK) -> None:
+        super().__init__(plain.columns, plain.size, plain.keys, plain.target, hashed=plain.hashed)
+        # The rows without a target are one more group.
+        self.groups = Groups(By((str(self.target),)), MAX_CLASSES + 1)
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        twin = copy.copy(self)
+        twin.groups = copy.deepcopy(self.groups, memo)
+        return twin
+
+    def update(self, batch: Batch) -> None:
+        tally, keys = self.groups.by.tally(batch), self.keys.of_rows(batch)
+        self.groups.add(tally.keys, tally.counts)
+        self.rows, quota = int(self._class_sizes().sum()), self._quota()
+        order = tally.order if len(tally.order) else np.arange(batch.num_rows)
+        labelled = tally.keys[0].is_valid().to_pylist()
+        chosen = np.zeros(batch.num_rows, np.bool_)
+        for rows, wanted in zip(np.split(order, tally.bounds[1:-1]), labelled, strict=False):
+            best = rows[keys[rows].argpartition(quota)[:quota]] if len(rows) > quota else rows
+            chosen[best] = wanted
+        if len(rows := np.flatnonzero(chosen)):
+            self._include([(keys[rows], self._table_of(batch, rows))])
+
+    def merge(self, other: Self) -> None:
+        self.groups.add(other.groups.keys, other.groups.rows)
+        super().merge(other)
+
+    def result(self) -> pa.Table:
+        """The rows, in the table's order. Classes far larger than the others are cut down."""
+        quota = self._quota()
+        sizes = np.minimum(self._class_sizes(), quota)
+        if len(minority := sizes[:-1].cumsum()):
+            small = sizes[minority.searchsorted(_STRAY_SHARE * minority[-1], "right")]
+            if sizes[-1] > _MOST_IMBALANCE * small:
+                quota = max(small, _LEAST_OF_CLASS)
+        return self._bottom(quota)[1]
+
+    def _class_sizes(self) -> np.ndarray:
+        """The rows seen of each class, ascending."""
+        if not len(self.groups):
+            return np.empty(0, np.int64)
+        labelled = self.groups.keys[0].is_valid().to_numpy(zero_copy_only=False)
+        return np.sort(self.groups.rows[labelled])
+
+    def _quota(self) -> int:
+        """The most rows of one class. It only falls, so a dropped row is never needed later."""
+        sizes = self._class_sizes()
+        shares = (self.size - sizes.cumsum() + sizes) // np.arange(len(sizes), 0, -1)
+        full = shares[shares < sizes]
+        return max(int(full[0]), _LEAST_OF_CLASS) if len(full) else self.size
+
+    def _trim(self) -> None:
+        self._runs = [self._bottom(self._quota())]
+
+    def _bottom(self, quota: int) -> _Run:
+        keys = np.concatenate([keys for keys, _ in self._runs])
+        table = concatenate(self.schema, *(table for _, table in self._runs))
+        kept = np.flatnonzero(ranks_within(encode_classes(table[self.target])[0], keys) < quota)
+        return keys[kept], table.take(kept)
+
+
+def ranks_within(strata: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """Each key's rank, from 0, among the keys of its stratum. Equal keys rank in row order."""
+    order = np.lexsort((keys, strata))
+    ranks = np.empty(len(keys), np.int64)
+    ranks[order] = np.arange(len(keys)) - strata[order].searchsorted(strata[order])
+    return ranks
 
 
 def _hash_long_text(array: pa.Array) -> pa.Array:
@@ -207,9 +296,9 @@ def bounded_sample(
     starts: np.ndarray | None = None,
     most_bytes: float = math.inf,
     hashed: bool = False,
-) -> Sample:
-    """A `Sample` by position, `drawn` now."""
+) -> BottomK:
+    """A `BottomK` by position, `drawn` now."""
     keys = RandomKeys.of(dataset.schema, random_state, "bounded")
-    return Sample(columns, size, keys, target, most_bytes, hashed).drawn(
+    return BottomK(columns, size, keys, target, most_bytes, hashed).drawn(
         dataset, held=2, starts=starts
     )

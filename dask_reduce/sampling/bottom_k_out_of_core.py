@@ -1,10 +1,10 @@
-"""Drawing exactly so many rows from each stratum, without holding the sample.
+"""A bottom-k sample of each stratum, of exact size, that is never held in memory.
 
-1. A `Census` counts each stratum's rows, and each partition's.
-2. `Drawing.search` finds each stratum's k-th smallest key.
-3. `Draw` keeps the rows at or below their stratum's threshold.
+1. `StratumCounts` counts the rows of each stratum and of each partition.
+2. `OutOfCoreBottomK.search` finds each stratum's threshold, which is its k-th smallest random key.
+3. `KeepBottomK` keeps the rows whose key is at or below their stratum's threshold.
 
-The first two read only the columns that define the strata and the keys.
+The first two steps read only the columns that define the strata and the keys.
 """
 
 import functools
@@ -24,15 +24,15 @@ from dask_reduce.engine.graph import call
 from dask_reduce.engine.scan import summarize, summarize_later
 from dask_reduce.engine.step import Edit, Select, Step
 from dask_reduce.errors import ParameterError
-from dask_reduce.sampling.random_keys import Luck
+from dask_reduce.sampling.random_keys import KeySource
 from dask_reduce.sampling.thresholds import (
     MOST_HELD,
-    Buckets,
-    Candidates,
-    Found,
-    Strata,
+    StratumIndex,
+    StratumKeys,
     Thresholds,
     Window,
+    WindowHistogram,
+    WindowKeys,
     checksum_of,
     keys_between,
 )
@@ -41,7 +41,7 @@ from dask_reduce.summaries.summary import Groups, Summary
 _NARROWING_ROUNDS = 2
 
 
-class Census(Summary):
+class StratumCounts(Summary):
     """The rows in each stratum, and in each partition."""
 
     def __init__(self, by: By) -> None:
@@ -51,10 +51,10 @@ class Census(Summary):
 
     @classmethod
     def of_starts(cls, starts: np.ndarray) -> Self:
-        """The census of a single stratum."""
-        census = cls(By())
-        census.strata.rows[0], census._merged = starts[-1], np.diff(starts).tolist()
-        return census
+        """The counts of a table that is one stratum, from its partitions' row offsets."""
+        counts = cls(By())
+        counts.strata.rows[0], counts._merged = starts[-1], np.diff(starts).tolist()
+        return counts
 
     def bind(self, schema: pa.Schema) -> None:
         require(schema, self.columns, FLAT)
@@ -75,7 +75,7 @@ class Census(Summary):
         return running_total(*self.part_rows)
 
 
-class Sampling(Step):
+class SamplingStep(Step):
     """A step that keeps some rows, and may add how many rows each stands for."""
 
     keeps_rows = False
@@ -107,25 +107,25 @@ class Sampling(Step):
         return pa.array(factors, from_pandas=True)
 
 
-class Draw(Sampling):
+class KeepBottomK(SamplingStep):
     """Keeps the rows up to their stratum's threshold. Its state is `Thresholds`."""
 
     def __init__(
-        self, by: By, keys: Luck, output_weight: str | None = None, weights: Any = None
+        self, by: By, keys: KeySource, output_weight: str | None = None, weights: Any = None
     ) -> None:
         super().__init__([*by.columns, *keys.columns], output_weight, weights)
         self.by, self.keys = by, keys
 
-    def drawn(self, batch: Batch, last: Thresholds) -> Found:
+    def drawn(self, batch: Batch, last: Thresholds) -> StratumKeys:
         found, _ = keys_between(batch, last.strata, self.keys, np.zeros_like(last.keys), last.keys)
         tied = np.flatnonzero(found.keys == last.keys[found.slots])
         late = tied[found.rows[tied] + batch.start > last.positions[found.slots[tied]]]
-        return Found(*(np.delete(array, late) for array in found)) if len(late) else found
+        return StratumKeys(*(np.delete(array, late) for array in found)) if len(late) else found
 
     def checksum(self, batch: Batch, last: Thresholds) -> int:
         return checksum_of(batch, last.strata, self.keys) if last.checksums else 0
 
-    def factors(self, batch: Batch, found: Found, last: Thresholds) -> np.ndarray:
+    def factors(self, batch: Batch, found: StratumKeys, last: Thresholds) -> np.ndarray:
         return last.weights[found.slots]
 
     def edit(self, batch: Batch, last: Thresholds) -> Edit:
@@ -150,23 +150,23 @@ def check_weight_column(schema: pa.Schema, output_weight: str, weights: str | No
         )
 
 
-class Drawing:
-    """The graph of one sample. `census` spares the first pass, if it was taken already."""
+class OutOfCoreBottomK:
+    """Builds the lazy passes of one sample. Giving `counts` saves the pass that counts."""
 
     def __init__(
-        self, dataset: Dataset, step: Draw, census: Census | Delayed | None = None
+        self, dataset: Dataset, step: KeepBottomK, counts: StratumCounts | Delayed | None = None
     ) -> None:
         step.output(dataset.schema)
         self.dataset, self.step = dataset, step
-        self.census = census_of(dataset, step.by) if census is None else census
-        self.starts = call("starts", Census.starts, self.census)
+        self.counts = stratum_counts(dataset, step.by) if counts is None else counts
+        self.starts = call("starts", StratumCounts.starts, self.counts)
 
     def thresholds(
         self, allocate: Callable[[Groups], np.ndarray] | Delayed, most_rows: int | None = None
     ) -> Delayed:
         """The thresholds that give each stratum the number of rows that `allocate` says."""
         windows = call(
-            "allocate", functools.partial(_window, self.step.keys), allocate, self.census
+            "allocate", functools.partial(_window, self.step.keys), allocate, self.counts
         )
         return first(self.search(windows, most_rows))
 
@@ -179,24 +179,26 @@ class Drawing:
             most_rows = self.dataset.num_rows if most_rows is None else most_rows
             # A round that turns out not to be needed reads nothing.
             for _ in range(_NARROWING_ROUNDS * (most_rows is None or 2 * most_rows > MOST_HELD)):
-                counted = summarize_later(rows, request, _for_each(Buckets, windows), "narrow")
-                windows = _for_each(Buckets.narrowed, counted)
-        empty = functools.partial(Candidates, checked=bool(request.columns) and not rows.steady)
+                counted = summarize_later(
+                    rows, request, _for_each(WindowHistogram, windows), "narrow"
+                )
+                windows = _for_each(WindowHistogram.narrowed, counted)
+        empty = functools.partial(WindowKeys, checked=bool(request.columns) and not rows.steady)
         filled = summarize_later(rows, request, _for_each(empty, windows), "rank")
-        return _for_each(Candidates.thresholds, filled)
+        return _for_each(WindowKeys.thresholds, filled)
 
     def sample(self, thresholds: Delayed, most_rows: int | None = None) -> Mapped:
         return Mapped(self.dataset, self.step, self.starts, thresholds, most_rows)
 
 
-def census_of(dataset: Dataset, by: By) -> Delayed:
+def stratum_counts(dataset: Dataset, by: By) -> Delayed:
     if not by.columns:
         return one_stratum(dataset.starts())
-    return first(summarize(dataset, Census(by), label="count"))
+    return first(summarize(dataset, StratumCounts(by), label="count"))
 
 
 def one_stratum(starts: np.ndarray | Delayed) -> Delayed:
-    return call("census", Census.of_starts, starts)
+    return call("census", StratumCounts.of_starts, starts)
 
 
 def first(results: Delayed) -> Delayed:
@@ -211,5 +213,7 @@ def _each(function: Callable[[Any], Any], items: Sequence[Any]) -> tuple[Any, ..
     return tuple(map(function, items))
 
 
-def _window(keys: Luck, allocate: Callable[[Groups], np.ndarray], census: Census) -> tuple[Window]:
-    return (Window.of_uniform(Strata(census.strata), keys, allocate(census.strata)),)
+def _window(
+    keys: KeySource, allocate: Callable[[Groups], np.ndarray], counts: StratumCounts
+) -> tuple[Window]:
+    return (Window.of_uniform(StratumIndex(counts.strata), keys, allocate(counts.strata)),)
