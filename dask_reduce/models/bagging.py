@@ -1,33 +1,28 @@
-"""Average sampling: many models, each from its own sample, answer together.
-
-Several fitted models as one.
-"""
+"""Average sampling, or bagging: many models, each from its own sample, answer together."""
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NoReturn, Self
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 from sklearn.base import MetaEstimatorMixin, is_classifier
 from sklearn.utils import get_tags
 from sklearn.utils.metaestimators import available_if
 
 from dask_reduce.base.estimator import Estimator
-from dask_reduce.base.target import require_classes, target_name, with_target_and_weights
+from dask_reduce.base.target import target_name, with_target_and_weights
 from dask_reduce.core.batch import Batch
-from dask_reduce.core.dtypes import FLAT, NUMBERS, as_names, require, subset, unused_name
+from dask_reduce.core.dtypes import as_names, subset, unused_name
 from dask_reduce.core.params import one_of, whole_number
 from dask_reduce.engine.apply import apply_step
 from dask_reduce.engine.dataset import Mapped
 from dask_reduce.engine.graph import call
-from dask_reduce.engine.scan import scan_one
 from dask_reduce.engine.shuffle import fan_out
 from dask_reduce.engine.sources import as_table, csv_formats, is_array, read
 from dask_reduce.engine.step import Edit, Step
 from dask_reduce.errors import InputTypeError, LimitError, ParameterError, PlanError
+from dask_reduce.models.predict import PREDICTION, Predict, Predictor, score
 from dask_reduce.models.scikit_learn import (
     Examples,
     features_of,
@@ -40,37 +35,33 @@ from dask_reduce.sampling.bottom_k_out_of_core import KeepBottomK, OutOfCoreBott
 from dask_reduce.sampling.random_keys import RandomKeys, seed_of
 from dask_reduce.sampling.stratified import quotas_for
 from dask_reduce.sampling.thresholds import StratumIndex, Thresholds, Window
-from dask_reduce.summaries.summary import Summary
 
 _BLOCK_CELLS = 1 << 21  # every model copies what it is given, so blocks are kept small
 
 
-@dataclass(frozen=True)
-class Committee:
+class Committee(Predictor):
     """Models that know the same features, and the same classes in the same order."""
 
-    models: Sequence[Any]
-    #: For each feature's name, what the models call it.
-    labels: dict[str, Any]
-    votes: bool
+    def __init__(self, models: Sequence[Any], labels: dict[str, Any], votes: bool) -> None:
+        """`labels` maps each feature's column name to what the models call it."""
+        self.models, self.labels, self.votes = models, labels, votes
+        self.reads = list(labels)
+        self.classes = pa.array(models[0].classes_) if is_classifier(models[0]) else None
 
-    def __deepcopy__(self, memo: Any) -> Self:
-        return self  # every task copies its summaries, but predicting changes no model
-
-    @functools.cached_property
-    def classes(self) -> np.ndarray | None:
-        return self.models[0].classes_ if is_classifier(self.models[0]) else None
-
-    def predictions(self, batch: Batch) -> np.ndarray:
+    def predict(self, batch: Batch) -> np.ndarray:
         if self.classes is None:
-            return self.means(batch)
-        return self.classes[np.concatenate([b.argmax(axis=1) for b in self._blocks(batch)])]
+            return np.concatenate([*self._blocks(batch)])
+        return np.concatenate([block.argmax(axis=1) for block in self._blocks(batch)])
 
-    def means(self, batch: Batch) -> np.ndarray:
-        """Each row's mean prediction or, for classifiers, its share for each class."""
-        return np.concatenate([*self._blocks(batch)])
+    def probabilities(self, batch: Batch) -> np.ndarray:
+        return np.concatenate([*self._blocks(batch)]).T
+
+    def truth_and_prediction(self, batch: Batch, target: str) -> tuple[np.ndarray, np.ndarray]:
+        truth, predicted = target_of(batch.to_arrow([target]), target), self.predict(batch)
+        return truth, predicted if self.classes is None else self.models[0].classes_[predicted]
 
     def _blocks(self, batch: Batch) -> Iterator[np.ndarray]:
+        """The models' mean answer, for some rows at a time."""
         table = batch.to_arrow(self.labels)
         width = max(len(self.labels), 0 if self.classes is None else len(self.classes))
         step = max(1, _BLOCK_CELLS // width)
@@ -85,75 +76,8 @@ class Committee:
         if self.classes is None:
             return np.asarray(model.predict(features), np.float64).reshape(len(features))
         if self.votes:
-            return np.equal.outer(model.predict(features), self.classes).astype(np.float64)
+            return np.equal.outer(model.predict(features), model.classes_).astype(np.float64)
         return np.asarray(model.predict_proba(features), np.float64)
-
-
-class Predict(Step):
-    """Gives the kept columns, then the prediction or the shares. Its state holds the committee."""
-
-    def __init__(
-        self, committee: Committee, names: Sequence[str], keep: Sequence[str], shares: bool
-    ) -> None:
-        self.reads, self.writes = list(committee.labels), list(names)
-        self.keep, self.shares = keep, shares
-        classes = None if shares else committee.classes
-        self.type = pa.float64() if classes is None else pa.array(classes).type
-
-    def output(self, schema: pa.Schema) -> pa.Schema:
-        require(schema, self.reads)
-        if hidden := [name for name in require(schema, self.keep) if name in self.writes]:
-            raise ParameterError(f"The prediction is named {hidden[0]!r}, so that cannot be kept.")
-        return pa.schema([*subset(schema, self.keep), *((name, self.type) for name in self.writes)])
-
-    def edit(self, batch: Batch, state: Sequence[Committee]) -> Edit:
-        @functools.cache
-        def answers() -> dict[str, np.ndarray]:
-            columns = state[0].means(batch).T if self.shares else [state[0].predictions(batch)]
-            return dict(zip(self.writes, columns, strict=True))
-
-        return Edit(column=lambda name: pa.array(answers()[name], self.type))
-
-
-class Score(Summary):
-    """A committee's accuracy, or its R²."""
-
-    def __init__(self, committee: Committee, target: str) -> None:
-        self.committee, self.target = committee, target
-        self.columns = [*dict.fromkeys([*committee.labels, target])]
-        self.rows, self.loss, self.mean, self.squares = 0, 0.0, 0.0, 0.0
-
-    def bind(self, schema: pa.Schema) -> None:
-        require(schema, self.columns)
-        require(schema, self.target, NUMBERS if self.committee.classes is None else FLAT)
-
-    def update(self, batch: Batch) -> None:
-        known = pd.notna(target_of(batch.to_arrow([self.target]), self.target))
-        batch = batch if known.all() else batch.take(np.flatnonzero(known))
-        if batch.num_rows == 0:
-            return
-        truth = target_of(batch.to_arrow([self.target]), self.target)
-        predicted = self.committee.predictions(batch)
-        if self.committee.classes is None:
-            loss = np.square(truth - predicted).sum()
-            self._include(len(truth), loss, truth.mean(), truth.var() * len(truth))
-        else:
-            self._include(len(truth), int(np.count_nonzero(truth != predicted)), 0.0, 0.0)
-
-    def merge(self, other: Self) -> None:
-        self._include(other.rows, other.loss, other.mean, other.squares)
-
-    def _include(self, rows: int, loss: float, mean: float, squares: float) -> None:
-        share, distance = rows / max(1, self.rows + rows), mean - self.mean
-        self.squares += squares + self.rows * share * distance * distance
-        self.mean += share * distance
-        self.rows, self.loss = self.rows + rows, self.loss + loss
-
-    def result(self) -> float:
-        if self.rows == 0:
-            require_classes(self.target, 0)
-        worst = self.squares if self.committee.classes is None else self.rows
-        return float(1 - self.loss / worst if worst else self.loss == 0)
 
 
 _DEFAULT_ROWS = 100_000
@@ -258,7 +182,7 @@ class AverageSampler(MetaEstimatorMixin, Estimator):
         samples = Mapped(dataset, step, bottom_k.starts, thresholds)
         self.estimators_, self.n_rows_ = fan_out(samples, number, trainers).compute(), rows
         self._committee = Committee(self.estimators_, examples.labels, votes)
-        self._prediction = examples.target if isinstance(y, str) else "prediction"
+        self._prediction = examples.target if isinstance(y, str) else PREDICTION
         if _classifies(self):
             self.classes_ = self.estimators_[0].classes_
         self._csv_formats = csv_formats(examples.source)
@@ -312,8 +236,7 @@ class AverageSampler(MetaEstimatorMixin, Estimator):
 
     def _predicted(self, X: Any, names: Sequence[str], keep: Any, shares: bool) -> Any:
         step = Predict(self._committee, names, as_names(keep), shares)
-        # As a task's result, the models go to each worker once, and not with every task.
-        state = call("models", tuple, [self._committee])
+        state = Predict.state_of(self._committee)
         return apply_step(self._as_in_fit(X), step, self._array_labels(X), state)
 
     def _array_labels(self, X: Any) -> Sequence[Any]:
@@ -329,7 +252,7 @@ class AverageSampler(MetaEstimatorMixin, Estimator):
         if is_array(X) and target_name(y) is None and not hasattr(X, "chunks"):
             X = as_table(X).set_axis(self._array_labels(X), axis=1)
         dataset, target, _ = with_target_and_weights(X, read(self._as_in_fit(X)), y)
-        return scan_one(dataset, Score(self._committee, target)).compute()
+        return score(self._committee, dataset, target)
 
     def _fitted_state(self) -> NoReturn:
         raise PlanError("An AverageSampler holds your models, which JSON cannot. Pickle it.")

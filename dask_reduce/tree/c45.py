@@ -16,11 +16,11 @@ from dask_reduce.base.target import chunked_like, with_target_and_weights
 from dask_reduce.core.dtypes import FLAT, Kind, as_names, choose, require
 from dask_reduce.core.params import whole_number
 from dask_reduce.engine.casts import settled
-from dask_reduce.engine.scan import summarize
 from dask_reduce.engine.sources import named_table, read
 from dask_reduce.errors import DataError, ParameterError
+from dask_reduce.models.predict import Predictor, predictions, score
 from dask_reduce.summaries.weighted_points import EXACT_VALUES
-from dask_reduce.tree.classify import Accuracy, Predict, TreeClass, TreeProbabilities, predictions
+from dask_reduce.tree.classify import TreeClassifier
 from dask_reduce.tree.export import TreeView
 from dask_reduce.tree.grow import grow, rows_per_task
 from dask_reduce.tree.nodes import LEAF
@@ -156,15 +156,15 @@ class C45Classifier(ClassifierMixin, Estimator):
         Data in memory gives a NumPy array. A Dask frame gives a lazy series, a Dask array a lazy
         array, and files a lazy :class:`Dataset` with the column ``prediction``.
         """
-        return self._predict(self._step(TreeClass), X)
+        return self._predict(self._classifier(), X)
 
     def predict_proba(self, X: Any) -> Any:
         """Each class's probability, with a column for each of `classes_`. Lazy as `predict` is."""
-        return self._predict(self._step(TreeProbabilities), X)
+        return self._predict(self._classifier(), X, probabilities=True)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The accuracy on the rows that have a target, in one pass."""
-        return self._score(self._step(TreeClass), X, y, sample_weight)
+        return self._score(self._classifier(), X, y, sample_weight)
 
     @property
     def rules_(self) -> RuleList:
@@ -190,23 +190,20 @@ class C45Classifier(ClassifierMixin, Estimator):
         self._require_fitted()
         return TreeView(self._model.tree, self._model.attributes, self._model.classes)
 
-    def _step(self, kind: type[TreeClass]) -> TreeClass:
+    def _classifier(self) -> TreeClassifier:
         self._require_fitted()
-        return kind(self._model.tree, self._model.attributes, self._model.classes)
+        return TreeClassifier(self._model.tree, self._model.attributes, self._model.classes)
 
-    def _predict(self, step: Predict, X: Any) -> Any:
+    def _predict(self, model: Predictor, X: Any, probabilities: bool = False) -> Any:
         self._check_width(X, self._input_labels)
-        return predictions(self._as_in_fit(X), step, self._input_labels)
+        return predictions(self._as_in_fit(X), model, self._input_labels, probabilities)
 
-    def _score(self, step: Predict, X: Any, y: Any, sample_weight: Any) -> float:
+    def _score(self, model: Predictor, X: Any, y: Any, sample_weight: Any) -> float:
         self._check_width(X, self._input_labels)
         table = named_table(self._as_in_fit(X), self._input_labels)
         y, sample_weight = (chunked_like(X, values) for values in (y, sample_weight))
         dataset, target, weight = with_target_and_weights(table, read(table), y, sample_weight)
-        (found,) = summarize(dataset, Accuracy(step, target, weight), label="measure").compute()
-        if not found.total:
-            raise DataError("No row has both a target and some weight, so there is no accuracy.")
-        return float(found.right / found.total)
+        return score(model, dataset, target, weight)
 
     def _check_parameters(self) -> None:
         confidence = _CONFIDENCE if self.confidence is None else self.confidence

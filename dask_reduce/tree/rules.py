@@ -17,7 +17,7 @@ import pyarrow as pa
 from dask_reduce.base.sql import Dialect
 from dask_reduce.core.batch import Batch, one_chunk
 from dask_reduce.core.jit import kernel, trailing_zeros
-from dask_reduce.tree.classify import Predict
+from dask_reduce.tree.classify import CodedClassifier
 from dask_reduce.tree.export import cases, shown
 from dask_reduce.tree.nodes import LEAF, Attribute, Coder, Tree
 from dask_reduce.tree.prune import Settings, expected_errors
@@ -308,7 +308,7 @@ class TreeRule:
         return f"WHEN {' AND '.join(parts)} THEN {sql.literal(self.label)}"
 
 
-class RuleClass(Predict):
+class RuleClass(CodedClassifier):
     def __init__(
         self, clauses: Sequence[Clause], attributes: Sequence[Attribute], classes: pa.Array
     ) -> None:
@@ -316,7 +316,7 @@ class RuleClass(Predict):
         self.judge = Judge(attributes, [test for clause in clauses for test in clause.tests])
         super().__init__(self.judge.coder, classes)
 
-    def class_codes(self, batch: Batch) -> np.ndarray:
+    def predict(self, batch: Batch) -> np.ndarray:
         codes = self.coder.codes(self.encoded(batch), batch.num_rows)
         found = np.full(batch.num_rows, self.clauses[-1].class_, np.int32)
         for start in range(0, batch.num_rows, _BLOCK):
@@ -349,8 +349,8 @@ class RuleList:
         step: RuleClass,
         rows: int,
         sampled: bool,
-        predict: Callable[[Predict, Any], Any],
-        score: Callable[[Predict, Any, Any, Any], float],
+        predict: Callable[[CodedClassifier, Any], Any],
+        score: Callable[[CodedClassifier, Any, Any, Any], float],
     ) -> None:
         self._step, self._predict, self._score = step, predict, score
         self.rows, self.sampled = rows, sampled
