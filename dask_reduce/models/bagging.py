@@ -24,7 +24,7 @@ from dask_reduce.engine.step import Edit, Step
 from dask_reduce.errors import InputTypeError, LimitError, ParameterError, PlanError
 from dask_reduce.models.predict import PREDICTION, Predict, Predictor, score
 from dask_reduce.models.scikit_learn import (
-    Examples,
+    TrainingTable,
     features_of,
     one_thread,
     running,
@@ -159,7 +159,7 @@ class AverageSampler(MetaEstimatorMixin, Estimator):
         """Draw the samples and train the models. `y` is a column's name or an array."""
         count = whole_number("n_samples", self.n_samples, 1, _MOST_SAMPLES)
         seed = seed_of(self.random_state)
-        examples = Examples.of(X, y, self.estimator, self.columns)
+        examples = TrainingTable.of(X, y, self.estimator, self.columns)
         votes, rows = self._votes(), self._rows(examples, count)
         dataset, strata = examples.dataset, examples.counts.strata
         quotas = quotas_for(strata, examples.sizes, rows, least=1)
@@ -203,7 +203,7 @@ class AverageSampler(MetaEstimatorMixin, Estimator):
             )
         return votes
 
-    def _rows(self, examples: Examples, count: int) -> int:
+    def _rows(self, examples: TrainingTable, count: int) -> int:
         cells = count * (len(examples.features) + 1)
         if self.n_rows is None:
             rows = min(-(-examples.sizes.sum() // 2), _DEFAULT_ROWS, _DEFAULT_CELLS // cells)

@@ -28,10 +28,10 @@ from dask_reduce.models.inputs import (
     quantile_cuts,
 )
 from dask_reduce.models.learner import (
+    FitOptions,
     Learner,
     Model,
     Standardized,
-    Training,
     from_margins,
     mean_loss,
 )
@@ -47,7 +47,7 @@ _WIDE_INPUTS, _WIDE_CUTS = 200, 48
 
 
 @dataclass(frozen=True)
-class Coding:
+class InputCoding:
     """One input as columns of bytes.
 
     A number becomes its quantile bin. A small category becomes its level. A large one becomes the
@@ -90,7 +90,7 @@ class Slot:
     large: bool
 
 
-def fit_codings(chunks: Standardized) -> tuple[list[Coding], list[Coding]]:
+def fit_codings(chunks: Standardized) -> tuple[list[InputCoding], list[InputCoding]]:
     """The codings for these training rows, and those for all other rows. It takes one pass."""
     inputs = list(chunks[0].columns)
     totals = {key: LevelTotals(len(chunks.shares)) for key in inputs if key.is_category}
@@ -115,7 +115,7 @@ def fit_codings(chunks: Standardized) -> tuple[list[Coding], list[Coding]]:
         if not key.is_category:
             fine = quantile_cuts(np.append(sample, ends[key]))
             step = len(fine) // _WIDE_CUTS + 1 if len(inputs) > _WIDE_INPUTS else 1
-            for_training.append(Coding(key, [fine[step // 2 :: step]]))
+            for_training.append(InputCoding(key, [fine[step // 2 :: step]]))
             for_others.append(for_training[-1])
             continue
         out_of_fold, levels = totals[key].levels()
@@ -124,18 +124,18 @@ def fit_codings(chunks: Standardized) -> tuple[list[Coding], list[Coding]]:
             means = out_of_fold.means[levels.places(sample), np.arange(len(sample)) % FOLDS]
             cuts = [quantile_cuts(goal) for goal in means.T]
             named = min(int(np.count_nonzero(totals[key].counts >= _LEVEL_ROWS)), _MOST_CODES)
-        for_training.append(Coding(key, cuts, out_of_fold, named))
-        for_others.append(Coding(key, cuts, levels, named))
+        for_training.append(InputCoding(key, cuts, out_of_fold, named))
+        for_others.append(InputCoding(key, cuts, levels, named))
     return for_training, for_others
 
 
-def matrix_of(codings: Sequence[Coding], rows: Examples) -> np.ndarray:
+def matrix_of(codings: Sequence[InputCoding], rows: Examples) -> np.ndarray:
     return np.stack([column for coding in codings for column in coding.columns(rows)], axis=1)
 
 
 @dataclass(frozen=True)
 class Trees(Model):
-    codings: Sequence[Coding]
+    codings: Sequence[InputCoding]
     booster: xgb.Booster
     classes: int
     #: A number target was fitted from this origin, in this unit.
@@ -202,7 +202,7 @@ class Trees(Model):
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> Self:
         codings = [
-            Coding(
+            InputCoding(
                 Input(**coding["input"]),
                 [np.array(cuts, float) for cuts in coding["cuts"]],
                 coding["levels"] and Levels.from_json(coding["levels"]),
@@ -247,9 +247,9 @@ class _Chunks(xgb.DataIter):
 
 
 def _quantized(
-    codings: Sequence[Coding],
+    codings: Sequence[InputCoding],
     chunks: Sequence[Examples],
-    training: Training,
+    training: FitOptions,
     in_memory: bool = False,
 ) -> xgb.DMatrix:
     """With a folder, XGBoost keeps the matrix there, and only a few numbers a row in memory."""
@@ -282,11 +282,13 @@ def _quantized(
     return xgb.ExtMemQuantileDMatrix(_Chunks(len(chunks), arguments, training.folder), **options)
 
 
-def _layout(codings: Sequence[Coding]) -> list[Slot]:
+def _layout(codings: Sequence[InputCoding]) -> list[Slot]:
     return [slot for coding in codings for slot in coding.layout]
 
 
-def _without_large_categories(data: xgb.DMatrix, codings: Sequence[Coding]) -> dict[str, float]:
+def _without_large_categories(
+    data: xgb.DMatrix, codings: Sequence[InputCoding]
+) -> dict[str, float]:
     """Parameters under which each tree samples exactly the other columns."""
     allowed = np.array([not slot.large for slot in _layout(codings)], float)
     data.set_info(feature_weights=allowed)
@@ -306,7 +308,7 @@ class Boosting(Learner):
     def row_bytes(self, inputs: int, classes: int) -> int:
         return 38 + 12 * (classes if classes > 2 else 1)
 
-    def fit(self, chunks: Sequence[Examples], training: Training) -> Trees:
+    def fit(self, chunks: Sequence[Examples], training: FitOptions) -> Trees:
         standard = Standardized.of(chunks, training.classes)
         fitted, stopping = _set_aside(standard)
         for_training, codings = fit_codings(fitted)
@@ -343,7 +345,7 @@ class Boosting(Learner):
         return _model(codings, booster, int(np.argmin(losses)) + 1, training.outputs, standard)
 
 
-class _Fitted(Sequence[Examples]):
+class _WithoutStoppingRows(Sequence[Examples]):
     """Chunks without the rows that decide when to stop."""
 
     def __init__(self, chunks: Sequence[Examples], least_unit: float) -> None:
@@ -368,10 +370,10 @@ def _set_aside(chunks: Standardized) -> tuple[Standardized, Examples | None]:
         telling = len(aside) - np.bincount(aside.target).max(initial=0)
     if telling < _LEAST_STOPPING_ROWS or 2 * len(aside) > chunks.rows:
         return chunks, None
-    return dataclasses.replace(chunks, chunks=_Fitted(chunks.chunks, bound)), aside
+    return dataclasses.replace(chunks, chunks=_WithoutStoppingRows(chunks.chunks, bound)), aside
 
 
-def _phases(rows: Standardized, training: Training) -> tuple[dict[str, Any], dict[str, Any]]:
+def _phases(rows: Standardized, training: FitOptions) -> tuple[dict[str, Any], dict[str, Any]]:
     """The first phase's parameters, and what the second changes.
 
     Depth and penalties follow the sum of the loss's second derivatives, which measures how much
@@ -397,7 +399,7 @@ def _phases(rows: Standardized, training: Training) -> tuple[dict[str, Any], dic
 
 
 def _model(
-    codings: Sequence[Coding],
+    codings: Sequence[InputCoding],
     booster: xgb.Booster,
     rounds: int,
     trees_in_round: int,
@@ -418,7 +420,7 @@ class Forest(Learner):
     def row_bytes(self, inputs: int, classes: int) -> int:
         return 12 * inputs + 64 + (4 * _FOREST_TREES + 24) * (classes if classes > 2 else 1)
 
-    def fit(self, chunks: Sequence[Examples], training: Training) -> Trees:
+    def fit(self, chunks: Sequence[Examples], training: FitOptions) -> Trees:
         classes = training.classes
         standard = Standardized.of(chunks, classes)
         for_training, codings = fit_codings(standard)

@@ -19,8 +19,8 @@ def _never() -> None:
 
 
 @dataclass(frozen=True)
-class Training:
-    """The circumstances of one training."""
+class FitOptions:
+    """What a learner is told beside its rows."""
 
     #: The number of classes, or 0 for a number target.
     classes: int
@@ -88,7 +88,7 @@ class Learner(ABC):
         return hash(self.name)
 
     @abstractmethod
-    def fit(self, chunks: Sequence[Examples], training: Training) -> Model:
+    def fit(self, chunks: Sequence[Examples], training: FitOptions) -> Model:
         """The chunks may be on disk, in which case each access reads one."""
 
     def row_bytes(self, inputs: int, classes: int) -> int:

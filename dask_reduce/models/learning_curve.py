@@ -24,7 +24,7 @@ from dask_reduce.engine.apply import same_kind
 from dask_reduce.engine.dataset import Mapped, estimated_width
 from dask_reduce.engine.step import Edit
 from dask_reduce.errors import DataError, ParameterError, first_line
-from dask_reduce.models.scikit_learn import Examples, features_of, running, seeded, target_of
+from dask_reduce.models.scikit_learn import TrainingTable, features_of, running, seeded, target_of
 from dask_reduce.sampling.allocation import Size
 from dask_reduce.sampling.bottom_k_in_memory import ranks_within
 from dask_reduce.sampling.bottom_k_out_of_core import KeepBottomK, OutOfCoreBottomK, SamplingStep
@@ -69,7 +69,7 @@ class NestedSamples:
     """In each stratum's random order, the first rows are held out, and the next are trained on."""
 
     def __init__(
-        self, examples: Examples, keys: RandomKeys, test: Size | None, most: int | None
+        self, examples: TrainingTable, keys: RandomKeys, test: Size | None, most: int | None
     ) -> None:
         self.strata, self.shares = examples.counts.strata, examples.sizes
         rows, width = int(self.shares.sum()), len(examples.features) + 1
@@ -91,7 +91,7 @@ class NestedSamples:
     def _quotas(self, rows: int) -> np.ndarray:
         return quotas_for(self.strata, self.shares - self.held_out, rows, least=1)
 
-    def _fetch(self, examples: Examples, keys: RandomKeys, quotas: np.ndarray) -> None:
+    def _fetch(self, examples: TrainingTable, keys: RandomKeys, quotas: np.ndarray) -> None:
         columns = [*examples.features, examples.target]
         step = _KeepWithKeys(self.strata.by, keys, columns, examples.dataset.schema)
         bottom_k = OutOfCoreBottomK(examples.dataset, step, examples.counts)
@@ -273,7 +273,7 @@ def incremental_sample(
         raise ParameterError(f"tolerance must be a number of at least 0, not {tolerance!r}.")
     patience, seed = whole_number("patience", patience, 1), seed_of(random_state)
     size = None if test_size is None else size_of_test(test_size)
-    examples = Examples.of(data, target, estimator, columns)
+    examples = TrainingTable.of(data, target, estimator, columns)
     try:
         scorer = check_scoring(estimator, scoring)
     except (TypeError, ValueError) as error:

@@ -19,10 +19,10 @@ from dask_reduce.models.inputs import (
     quantile_cuts,
 )
 from dask_reduce.models.learner import (
+    FitOptions,
     Learner,
     Model,
     Standardized,
-    Training,
     from_margins,
     mean_loss,
 )
@@ -135,7 +135,7 @@ class Linear(Learner):
 
     name = "a linear model"
 
-    def fit(self, chunks: Sequence[Examples], training: Training) -> Coefficients:
+    def fit(self, chunks: Sequence[Examples], training: FitOptions) -> Coefficients:
         standard, classes = Standardized.of(chunks, training.classes), training.classes
         rows = Examples.joined([*standard])
         encoder, columns = Encoder.fit(rows, classes, _INDICATED_LEVELS)
@@ -159,7 +159,7 @@ def _ridge(matrix: np.ndarray, rows: Examples) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _logistic(
-    matrix: np.ndarray, target: np.ndarray, weights: np.ndarray, training: Training
+    matrix: np.ndarray, target: np.ndarray, weights: np.ndarray, training: FitOptions
 ) -> tuple[np.ndarray, np.ndarray]:
     """By L-BFGS. scikit-learn's own cannot be stopped, nor its warnings silenced in a thread."""
     classes, outputs, rows = training.classes, training.outputs, len(target)
@@ -190,7 +190,7 @@ class BestColumn(Linear):
 
     name = "the best single column"
 
-    def fit(self, chunks: Sequence[Examples], training: Training) -> Coefficients:
+    def fit(self, chunks: Sequence[Examples], training: FitOptions) -> Coefficients:
         rows = Examples.joined([*Standardized.of(chunks, training.classes)])
         goal = (rows.target - np.average(rows.target, weights=rows.weights)) * rows.weights
 
@@ -206,7 +206,7 @@ class BestColumn(Linear):
 
 
 @dataclass(frozen=True)
-class _Fitted(Model):
+class _GivenModel(Model):
     encoder: Encoder
     classes: int
     estimator: Any
@@ -239,7 +239,7 @@ class Given(Learner):
         unweighted = "" if _weight_argument(estimator) else ", which takes no weights"
         self.name = type(estimator).__name__ + unweighted
 
-    def fit(self, chunks: Sequence[Examples], training: Training) -> Model:
+    def fit(self, chunks: Sequence[Examples], training: FitOptions) -> Model:
         rows = Examples.joined([*Standardized.of(chunks, training.classes)])
         encoder, columns = Encoder.fit(rows, training.classes, 0)
         matrix = np.stack(columns, axis=1, dtype=np.float64)
@@ -250,7 +250,7 @@ class Given(Learner):
             weights[argument] = rows.weights.astype(np.float64)
         with running(estimator):
             estimator.fit(matrix, target, **weights)
-        return _Fitted(encoder, training.classes, estimator)
+        return _GivenModel(encoder, training.classes, estimator)
 
 
 def _weight_argument(estimator: Any) -> str | None:

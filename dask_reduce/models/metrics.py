@@ -220,7 +220,7 @@ def _jackknifed(
     scorer: Callable[..., float], labels: np.ndarray | None, truth: Truth, predicted: np.ndarray
 ) -> Score:
     """The influences come from leaving out each of 20 blocks of units in turn."""
-    known = _Values(predicted) if labels is None else _Probabilities(predicted, labels)
+    known = _KnownValues(predicted) if labels is None else _KnownProbabilities(predicted, labels)
     target = truth.target if labels is None else labels[truth.target]
 
     def score(chosen: np.ndarray) -> float:
@@ -234,7 +234,7 @@ def _jackknifed(
     return Score(score(truth.units >= 0), (without.mean() - without) * (blocks - 1) / blocks)
 
 
-class _Values(RegressorMixin, BaseEstimator):
+class _KnownValues(RegressorMixin, BaseEstimator):
     """Shows a scorer predictions that are already made. Its only feature is the row's number."""
 
     def __init__(self, predicted: np.ndarray) -> None:
@@ -244,8 +244,8 @@ class _Values(RegressorMixin, BaseEstimator):
         return self.predicted[rows[:, 0], 0]
 
 
-class _Probabilities(ClassifierMixin, BaseEstimator):
-    """As `_Values`, for classes."""
+class _KnownProbabilities(ClassifierMixin, BaseEstimator):
+    """As `_KnownValues`, for classes."""
 
     def __init__(self, predicted: np.ndarray, labels: Any) -> None:
         self.predicted, self.labels = predicted, labels

@@ -51,7 +51,7 @@ class _HasTarget(By):
 
 
 @dataclass(frozen=True)
-class Examples:
+class TrainingTable:
     """A table's features and target, counted by class."""
 
     #: The table as it was given, and with its target as a column of one type.

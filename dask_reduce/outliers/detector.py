@@ -21,13 +21,13 @@ from dask_reduce.engine.step import Edit, Step
 from dask_reduce.errors import DataError, InputTypeError, ParameterError
 from dask_reduce.outliers.knn import Neighbours
 from dask_reduce.outliers.reference import Numbers, Residuals, offsets
-from dask_reduce.outliers.regression import Linear
-from dask_reduce.outliers.subgroups import MISSING, VALUE, Groups
+from dask_reduce.outliers.regression import RobustRegression
+from dask_reduce.outliers.subgroups import MISSING, VALUE, Subgroups
 
 
 @dataclass(frozen=True)
-class Judge:
-    model: Linear | Neighbours
+class Detector:
+    model: RobustRegression | Neighbours
     threshold: float
     #: What a numeric target is measured from. None if the model compares classes.
     origin: Any
@@ -35,7 +35,7 @@ class Judge:
     classes: Sequence[Any]
     #: Where given, only rows of the classes with these codes may be outliers.
     exposed: Sequence[int] | None = None
-    groups: Groups = field(default_factory=Groups)
+    groups: Subgroups = field(default_factory=Subgroups)
 
     def target_values(self, batch: Batch, target: str) -> np.ndarray:
         """Class codes, or offsets from `origin`; NaN where there is none."""
@@ -67,10 +67,10 @@ class Judge:
 
 
 @dataclass
-class Judging(Step):
+class MarkOutliers(Step):
     """Drops the outliers, or marks them in the column `flag`; and writes the column `score`."""
 
-    judge: Judge
+    judge: Detector
     target: str
     flag: str | None
     score: str | None
@@ -140,7 +140,7 @@ _CERTAINTY = 0.95
 _DOUBTFUL_DEVIATIONS, _DOUBTFUL_SHARES = (3, 6), (0.4, 0.6)
 
 
-class Settings(NamedTuple):
+class DetectorSettings(NamedTuple):
     method: str
     threshold: float | None
     n_neighbors: int
@@ -148,8 +148,8 @@ class Settings(NamedTuple):
 
 
 def learn(
-    rows: pa.Table, names: Sequence[str], target: str, settings: Settings
-) -> tuple[str, Judge]:
+    rows: pa.Table, names: Sequence[str], target: str, settings: DetectorSettings
+) -> tuple[str, Detector]:
     """The method that suits `settings` and the rows, and its judge."""
     column, method = one_chunk(rows[target]), settings.method
     seen = Target.of_column(target, column)
@@ -168,17 +168,17 @@ def learn(
         raise DataError(f"The target {target!r} has no finite value. Choose another target.")
     rows, values = rows.filter(finite), numbers.values[finite, 0]
     features = Numbers.of(rows, names).varying()
-    model: Linear | Neighbours
+    model: RobustRegression | Neighbours
     if method == "auto":
         model = _better(features, values, Batch.of(rows, rows.schema), settings.n_neighbors)
-        method = "regression" if isinstance(model, Linear) else "knn_target"
+        method = "regression" if isinstance(model, RobustRegression) else "knn_target"
     elif method == "knn_target":
         model = Neighbours.fit(features, values, settings.n_neighbors, classes=False)
     else:
         kept = settings.n_components if method == "pca_regression" else None
-        model = Linear.fit(features, values, kept)
+        model = RobustRegression.fit(features, values, kept)
     threshold = float(settings.threshold or _DEVIATIONS)
-    return method, Judge(model, threshold, numbers.origins[0], classes)
+    return method, Detector(model, threshold, numbers.origins[0], classes)
 
 
 def _unordered(features: Numbers, target: pa.Array, count: int) -> bool:
@@ -193,8 +193,12 @@ def _unordered(features: Numbers, target: pa.Array, count: int) -> bool:
 
 
 def _of_classes(
-    rows: pa.Table, names: Sequence[str], target: str, classes: list[Any], settings: Settings
-) -> Judge:
+    rows: pa.Table,
+    names: Sequence[str],
+    target: str,
+    classes: list[Any],
+    settings: DetectorSettings,
+) -> Detector:
     threshold = settings.threshold
     if threshold is not None and threshold > 1:
         raise ParameterError(
@@ -211,16 +215,18 @@ def _of_classes(
         torn = np.bincount(codes.astype(int), (scores >= low) & (scores <= high)) / sizes
         overlap = np.average(torn, weights=np.minimum(sizes, 10 * model.count))
         threshold = min(round(0.65 + 2.5 * overlap, 2), 1)
-    return Judge(model, float(threshold), None, classes)
+    return Detector(model, float(threshold), None, classes)
 
 
-def _better(features: Numbers, target: np.ndarray, rows: Batch, count: int) -> Linear | Neighbours:
+def _better(
+    features: Numbers, target: np.ndarray, rows: Batch, count: int
+) -> RobustRegression | Neighbours:
     """The regression, unless neighbours predict better or its noise has long tails."""
     if len(target) <= count:
-        return Linear.fit(features, target, None)
+        return RobustRegression.fit(features, target, None)
     neighbours = Neighbours.fit(features, target, count, classes=False)
     try:
-        linear = Linear.fit(features, target, None)
+        linear = RobustRegression.fit(features, target, None)
     except DataError:  # too few rows for the columns
         return neighbours
     scores, (low, high) = linear.residuals(rows, target).scores(), _DOUBTFUL_DEVIATIONS

@@ -37,10 +37,16 @@ from dask_reduce.engine.dataset import Dataset, Mapped
 from dask_reduce.engine.sources import named_table, read
 from dask_reduce.engine.step import Attach, Edit, Step
 from dask_reduce.errors import DataError, InputTypeError, LimitError, ParameterError
-from dask_reduce.outliers.detector import Judge, Judging, Settings, class_losses, learn
+from dask_reduce.outliers.detector import (
+    Detector,
+    DetectorSettings,
+    MarkOutliers,
+    class_losses,
+    learn,
+)
 from dask_reduce.outliers.knn import MAX_NEIGHBOURS, Neighbours
-from dask_reduce.outliers.regression import Linear
-from dask_reduce.outliers.subgroups import Groups, Parts, find_groups
+from dask_reduce.outliers.regression import RobustRegression
+from dask_reduce.outliers.subgroups import Parts, Subgroups, find_groups
 from dask_reduce.sampling.bottom_k_in_memory import bounded_sample
 from dask_reduce.sampling.random_keys import RandomKeys, key_at
 
@@ -63,8 +69,8 @@ def grouping_columns(reference: pa.Table, names: Sequence[str]) -> list[str]:
 
 
 def groups_in(
-    rows: pa.Table, names: Sequence[str], judge: Judge, target: str, outlier_weight: float = 1.0
-) -> Groups:
+    rows: pa.Table, names: Sequence[str], judge: Detector, target: str, outlier_weight: float = 1.0
+) -> Subgroups:
     residuals = judge.residuals(Batch.of(rows, rows.schema), target)
     scored = np.flatnonzero(np.isfinite(residuals.values))
     batch, classes = Batch.of(rows, rows.schema).take(scored), judge.origin is None
@@ -73,7 +79,7 @@ def groups_in(
     )
 
 
-def levelled(reference: pa.Table, names: Sequence[str], judge: Judge, target: str) -> Judge:
+def levelled(reference: pa.Table, names: Sequence[str], judge: Detector, target: str) -> Detector:
     """The judge with each group's offset taken out of the neighbours' targets.
 
     Otherwise a row outside a large group is an outlier when most of its neighbours are inside.
@@ -96,10 +102,10 @@ def groups_of_table(
     labelled_rows: int,
     reference: pa.Table,
     names: Sequence[str],
-    judge: Judge,
+    judge: Detector,
     target: str,
     random_state: Any,
-) -> Groups:
+) -> Subgroups:
     """One pass draws a case-control sample, in which a group too small for `reference` shows."""
     columns = list(dict.fromkeys([*judge.model.names, *names, target]))
     row_bytes = reference.select(columns).nbytes / len(reference)
@@ -122,7 +128,7 @@ class _CaseControl(Step):
 
     def __init__(
         self,
-        judge: Judge,
+        judge: Detector,
         target: str,
         columns: Sequence[str],
         keys: RandomKeys,
@@ -264,7 +270,9 @@ class OutlierFilter(Transformer):
         rows = sample.result()
         # The order decides between equal distances, so it must not be that of sorted files.
         rows = rows.take(np.random.default_rng(0).permutation(rows.num_rows))
-        settings = Settings(self.method, self.threshold, int(self.n_neighbors), self.n_components)
+        settings = DetectorSettings(
+            self.method, self.threshold, int(self.n_neighbors), self.n_components
+        )
         self.method_, judge = learn(rows, names, target, settings)
         if grouping := grouping_columns(rows, used):
             judge = levelled(rows, grouping, judge, target)
@@ -378,10 +386,10 @@ class OutlierFilter(Transformer):
         table = pd.DataFrame(rows, columns=["conditions", "offset", "spread"])
         return table.astype({"offset": float, "spread": float})
 
-    def _judging(self, target: str, **source: Any) -> Judging:
-        return Judging(self._judge, target, self._flag_name(), self.output_score, **source)
+    def _judging(self, target: str, **source: Any) -> MarkOutliers:
+        return MarkOutliers(self._judge, target, self._flag_name(), self.output_score, **source)
 
-    def _step(self) -> Judging:
+    def _step(self) -> MarkOutliers:
         # This serves only to name the output, in which the target has no part.
         return self._judging("", attached=pa.nulls(0))
 
@@ -402,13 +410,15 @@ class OutlierFilter(Transformer):
     def _restore(self, state: Mapping[str, Any]) -> None:
         self._check_parameters()
         self.method_ = one_of("method", state["method"], METHODS[1:])
-        model = (Neighbours if self.method_.startswith("knn") else Linear).restored(state["model"])
+        model = (Neighbours if self.method_.startswith("knn") else RobustRegression).restored(
+            state["model"]
+        )
         numbers = [*model.origins, state["origin"] or 0]
         if len(numbers) != len(model.names) + 1 or not all(map(math.isfinite, numbers)):
             raise ValueError("the origins do not fit the columns")
-        groups = Groups.from_plan(state) if "groups" in state else Groups()
+        groups = Subgroups.from_plan(state) if "groups" in state else Subgroups()
         threshold = float(state["threshold"])
-        self._judge = Judge(model, threshold, state["origin"], state["classes"], groups=groups)
+        self._judge = Detector(model, threshold, state["origin"], state["classes"], groups=groups)
         self._target, self.outlier_share_ = state["target"], float(state["outlier_share"])
         self.n_samples_, self.n_reference_ = int(state["n_samples"]), int(state["n_reference"])
         self._set_losses(state["class_loss"])

@@ -125,7 +125,7 @@ _TILE = 6  # rows that share one read of the points
 _PADDING = 1e32
 
 
-class Search:
+class NeighbourSearch:
     """Reference rows at the same place are one point, whose targets are kept in order."""
 
     def __init__(self, places: np.ndarray, targets: np.ndarray) -> None:
@@ -357,8 +357,8 @@ class Neighbours:
         return cls(state["names"], state["origins"], spread, places, targets, count, scale)
 
     @functools.cached_property
-    def search(self) -> Search:
-        return Search(self.places, self.targets)
+    def search(self) -> NeighbourSearch:
+        return NeighbourSearch(self.places, self.targets)
 
     def residuals(self, batch: Batch, target: np.ndarray) -> Residuals:
         """The share of the commonest other class, or the distance from the neighbours' median."""

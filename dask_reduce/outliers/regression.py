@@ -142,7 +142,7 @@ _SINGLE = 2 * float(np.finfo(np.float32).eps)
 
 
 @dataclass(frozen=True)
-class Linear:
+class RobustRegression:
     """The target is near `intercept + slopes @ (columns - origins)`, give or take `scale`."""
 
     names: list[str]

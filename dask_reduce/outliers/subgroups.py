@@ -34,7 +34,7 @@ CALENDAR: dict[str, Callable[[pa.Array], pa.Array]] = {
 }
 
 
-class Condition(NamedTuple):
+class GroupCondition(NamedTuple):
     column: str
     part: str
     #: A label. For a period, its exclusive ends in seconds, with None for an open end.
@@ -47,7 +47,7 @@ class Group(NamedTuple):
     Where classes are compared, `spread` is None, and no row of the group is an outlier.
     """
 
-    conditions: tuple[Condition, ...]
+    conditions: tuple[GroupCondition, ...]
     centre: float
     spread: float | None
 
@@ -82,7 +82,7 @@ class Parts:
         ticks, valid = on_axis(times)
         return np.where(valid if len(valid) else True, ticks * (tick(times.type) / 1e9), np.nan)
 
-    def matching(self, conditions: Sequence[Condition], rows: np.ndarray) -> np.ndarray:
+    def matching(self, conditions: Sequence[GroupCondition], rows: np.ndarray) -> np.ndarray:
         """Those of `rows` that meet every condition."""
         for column, part, value in conditions:
             if part == PERIOD:
@@ -100,13 +100,13 @@ def _as_timestamps(times: pa.Array) -> pa.Array:
 
 
 @dataclass(frozen=True)
-class Groups:
+class Subgroups:
     groups: Sequence[Group] = ()
     #: The values that the fit saw of each category column that explains a group.
     known: Mapping[str, Sequence[Any]] = field(default_factory=dict)
 
     @property
-    def conditions(self) -> list[Condition]:
+    def conditions(self) -> list[GroupCondition]:
         return [condition for group in self.groups for condition in group.conditions]
 
     def scores(self, batch: Batch, residuals: Residuals) -> np.ndarray:
@@ -129,7 +129,7 @@ class Groups:
         groups = [
             Group(
                 tuple(
-                    Condition(
+                    GroupCondition(
                         column, one_of("part", part, (VALUE, MISSING, PERIOD, *CALENDAR)), value
                     )
                     for column, part, value in saved["conditions"]
@@ -156,7 +156,7 @@ def find_groups(
     threshold: float,
     classes: bool,
     outlier_weight: float = 1.0,
-) -> Groups:
+) -> Subgroups:
     """The groups that the columns `names` define, in a sample whose rows all have a score.
 
     Outliers may be oversampled. Each then stands for `outlier_weight` of the other sampled rows.
@@ -168,13 +168,13 @@ def find_groups(
         if len(search.groups) == found:
             break
     known = {}
-    for name in dict.fromkeys(c.column for c in Groups(search.groups).conditions):
+    for name in dict.fromkeys(c.column for c in Subgroups(search.groups).conditions):
         if kind_of(batch.schema.field(name)) is Kind.CATEGORY:
             labels, codes = search.parts.codes(name, VALUE)
             # In a column like an identifier, most later rows would have an unknown value.
             if np.count_nonzero(np.bincount(codes) == 1) < batch.num_rows / 2:
                 known[name] = list(labels)
-    return Groups(search.groups, known)
+    return Subgroups(search.groups, known)
 
 
 def _parts_of(batch: Batch, name: str) -> list[str]:
@@ -206,7 +206,7 @@ class _Search:
         self.groups: list[Group] = []
         self.refined = 0
 
-    def explain(self, conditions: tuple[Condition, ...], rows: np.ndarray) -> None:
+    def explain(self, conditions: tuple[GroupCondition, ...], rows: np.ndarray) -> None:
         """Add the groups among `rows`, which are those that meet `conditions`."""
         candidates, level = self._candidates(rows)
         for condition in candidates:
@@ -230,13 +230,13 @@ class _Search:
         )
         return float(bdtrc(inside - 1, len(members), total / len(rows))), bool(strong)
 
-    def _candidates(self, rows: np.ndarray) -> tuple[list[Condition], float]:
+    def _candidates(self, rows: np.ndarray) -> tuple[list[GroupCondition], float]:
         """The significant conditions by Benjamini and Hochberg, best first, and their level."""
         outliers = self.outliers[rows]
         if not 1 < np.count_nonzero(outliers) < len(rows):
             return [], 0.0
         tests = 0
-        found: list[tuple[float, int, Condition]] = []
+        found: list[tuple[float, int, GroupCondition]] = []
         for column, part in self.keys:
             if part == PERIOD:
                 tests += 1
@@ -249,7 +249,7 @@ class _Search:
             some = np.flatnonzero(hits > 1)
             p_values, values = bdtrc(hits[some] - 1, sizes[some], outliers.mean()), list(labels)
             found += [
-                (p_value, -hits[code], Condition(column, part, values[code]))
+                (p_value, -hits[code], GroupCondition(column, part, values[code]))
                 for code, p_value in zip(some, p_values, strict=True)
                 if p_value <= _FALSE_DISCOVERY_RATE
             ]
@@ -259,7 +259,7 @@ class _Search:
         count = max((i for i, each in enumerate(found, 1) if each[0] <= i * step), default=0)
         return [each[2] for each in found[:count]], count * step
 
-    def _period(self, column: str, rows: np.ndarray) -> Iterator[tuple[float, int, Condition]]:
+    def _period(self, column: str, rows: np.ndarray) -> Iterator[tuple[float, int, GroupCondition]]:
         """The range of times with the greatest excess of outliers: a maximum subarray."""
         seconds = self.parts.seconds(column)
         share, rows = self.outliers[rows].mean(), rows[~np.isnan(seconds[rows])]
@@ -275,9 +275,9 @@ class _Search:
             inside, ends = int(hits[start:stop].sum()), [None, *times.tolist(), None]
             # Any two outliers could have been its ends.
             p_value = bdtrc(inside - 1, sizes[start:stop].sum(), share) * hits.sum() ** 2
-            yield p_value, -inside, Condition(column, PERIOD, [ends[start], ends[stop + 1]])
+            yield p_value, -inside, GroupCondition(column, PERIOD, [ends[start], ends[stop + 1]])
 
-    def _add(self, conditions: tuple[Condition, ...], members: np.ndarray) -> None:
+    def _add(self, conditions: tuple[GroupCondition, ...], members: np.ndarray) -> None:
         residuals, weights = self.residuals.take(members), self.weights[members]
         group = Group(conditions, 0.0, None)
         if not self.classes:

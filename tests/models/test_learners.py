@@ -11,7 +11,7 @@ from sklearn.metrics import r2_score, roc_auc_score
 from dask_reduce.core.batch import Batch
 from dask_reduce.models.boosting import Boosting, Forest
 from dask_reduce.models.inputs import Examples, Input
-from dask_reduce.models.learner import Training
+from dask_reduce.models.learner import FitOptions
 from dask_reduce.models.linear import BestColumn, Linear
 
 
@@ -35,7 +35,7 @@ def halves(rows):
 def test_many_classes():
     x, luck = np.random.default_rng(0).normal(size=(2, 9000))
     classes = pd.qcut(x + luck, 25, labels=False)
-    model = Boosting().fit([examples(classes[:3000], x=x[:3000])], Training(25))
+    model = Boosting().fit([examples(classes[:3000], x=x[:3000])], FitOptions(25))
     best = LogisticRegression().fit(x[:, None], classes).predict_proba(x[3000:, None])
     predicted = model.predict(examples(classes[3000:], x=x[3000:])).astype(float)
     ours, possible = (
@@ -54,7 +54,7 @@ def test_rare_positives(seed):
         (odds + rng.logistic(size=160_000) > 0).astype(int), **dict(zip("abcd", x, strict=True))
     )
     train, test = halves(rows)
-    predicted = Boosting().fit([train], Training(2)).predict(test)[:, 1]
+    predicted = Boosting().fit([train], FitOptions(2)).predict(test)[:, 1]
     assert train.target.mean() < 0.003
     assert roc_auc_score(test.target, predicted) > roc_auc_score(test.target, odds[80_000:]) - 0.04
 
@@ -67,7 +67,7 @@ def test_large_categories_give_their_effects_and_interactions_but_no_noise():
     train, test = halves(
         examples(signal + rng.normal(size=60_000), shop=shop, a=left, b=right, idle=idle)
     )
-    predicted = Boosting().fit([train], Training(0)).predict(test)
+    predicted = Boosting().fit([train], FitOptions(0)).predict(test)
     assert r2_score(test.target, predicted) > 0.55  # of 0.67; without either part, 0.33
 
 
@@ -78,7 +78,7 @@ def test_weighted_trees_are_as_good_as_scikit_learns_own():
     x[::9] = np.nan
     rows = examples(truth, weights, x=x)
     theirs = HistGradientBoostingRegressor().fit(x[:, None], truth, weights).predict(x[:, None])
-    assert r2_score(theirs, Boosting().fit([rows], Training(0)).predict(rows)) > 0.98
+    assert r2_score(theirs, Boosting().fit([rows], FitOptions(0)).predict(rows)) > 0.98
 
 
 @pytest.mark.parametrize("sign", [1, -1])
@@ -86,7 +86,7 @@ def test_weighted_trees_see_the_few_values_of_a_sparse_column(sign):
     rare = (np.arange(3000) < 400).astype(np.int64)
     x, weights = sign * rare * np.random.default_rng(0).lognormal(size=3000), 1 - 0.99 * rare
     rows = examples(rare, weights, x=x)
-    assert roc_auc_score(rare, Boosting().fit([rows], Training(2)).predict(rows)[:, 1]) > 0.998
+    assert roc_auc_score(rare, Boosting().fit([rows], FitOptions(2)).predict(rows)[:, 1]) > 0.998
 
 
 @pytest.mark.parametrize("classes", [0, 2, 3])
@@ -99,9 +99,9 @@ def test_linear_models_equal_scikit_learns(classes):
     oracle = (LogisticRegression() if classes else Ridge()).fit(matrix, target, weights)
     expected = oracle.predict_proba(matrix) if classes else oracle.predict(matrix)[:, None]
     np.testing.assert_allclose(
-        Linear().fit([rows], Training(classes)).predict(rows), expected, 0, 0.004
+        Linear().fit([rows], FitOptions(classes)).predict(rows), expected, 0, 0.004
     )
-    assert BestColumn().fit([rows], Training(classes)).inputs == [Input("a", "number")]
+    assert BestColumn().fit([rows], FitOptions(classes)).inputs == [Input("a", "number")]
 
 
 @pytest.mark.parametrize("learner", [Boosting(), Forest(), Linear()], ids=lambda each: each.name)
@@ -113,13 +113,13 @@ def test_chunks_on_disk_and_json_change_nothing(learner, classes, tmp_path):
     x[::7] = np.nan
     target = pd.qcut(target, classes, labels=False) if classes else target
     rows = examples(target, x=x, shop=shop, kind=kind)
-    model = learner.fit([rows], Training(classes))
+    model = learner.fit([rows], FitOptions(classes))
     predicted = model.predict(rows)
     assert np.corrcoef(predicted[:, -1], target)[0, 1] > 0.6
     loaded = type(model).from_json(json.loads(json.dumps(model.to_json(), allow_nan=False)))
     np.testing.assert_allclose(loaded.predict(rows), predicted, atol=1e-6)
     chunks = [rows.take(slice(start, start + 1000)) for start in (0, 1000, 2000)]
-    from_disk = learner.fit(chunks, Training(classes, folder=str(tmp_path))).predict(rows)
+    from_disk = learner.fit(chunks, FitOptions(classes, folder=str(tmp_path))).predict(rows)
     assert np.abs(from_disk - predicted).mean() < 0.01
 
 
@@ -141,7 +141,7 @@ def test_changed_columns_are_predicted_as_new_rows_would_be(learner):
     rng = np.random.default_rng(0)
     level, (x, z) = rng.integers(0, 20, 2000), rng.normal(size=(2, 2000))
     rows = examples((x + z + level % 3).round().clip(0, 2).astype(int), level=level, x=x, z=z)
-    model = learner.fit([rows], Training(3))
+    model = learner.fit([rows], FitOptions(3))
     changes = [{key: values[::-1]} for key, values in rows.columns.items()]
     for change, predicted in zip(changes, model.predict_changed(rows, changes), strict=True):
         np.testing.assert_allclose(predicted, model.predict(rows.with_columns(change)), atol=1e-5)

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dask_reduce.outliers.knn import Search
+from dask_reduce.outliers.knn import NeighbourSearch
 
 
 def by_brute_force(points, places, count):
@@ -26,7 +26,9 @@ def test_neighbours_are_exact(seed, rows, width, count, far, gaps):
         rng.normal(size=(n, width)) + far * rng.integers(0, 2, (n, 1)) for n in (rows, 20)
     )
     places[rng.random(places.shape) < gaps] = np.nan
-    found = Search(points, np.arange(rows) * 1.0).targets_near(places.T, np.full(20, -1.0), count)
+    found = NeighbourSearch(points, np.arange(rows) * 1.0).targets_near(
+        places.T, np.full(20, -1.0), count
+    )
     distances = np.nansum((places[:, None] - points) ** 2, axis=2)
     expected = np.take_along_axis(distances, by_brute_force(points, places, count), 1)
     np.testing.assert_allclose(np.take_along_axis(distances, found.astype(int), 1), expected, 1e-13)
@@ -34,12 +36,12 @@ def test_neighbours_are_exact(seed, rows, width, count, far, gaps):
 
 
 def test_a_row_is_left_out_only_once_and_only_with_its_own_target():
-    search = Search(np.array([[0.0], [0], [0], [1], [2]]), np.array([7.0, 7, 8, 9, 10]))
+    search = NeighbourSearch(np.array([[0.0], [0], [0], [1], [2]]), np.array([7.0, 7, 8, 9, 10]))
     found = search.targets_near(np.array([[0.0, 0, 0, 0.1]]), np.array([7.0, 8, 5, 7]), 3)
     assert found.tolist() == [[7, 8, 9], [7, 7, 9], [7, 7, 8], [7, 7, 8]]
 
 
 @pytest.mark.parametrize("order", [1, -1])
 def test_many_rows_at_one_place_count_in_proportion(order):
-    search = Search(np.zeros((1000, 2)), np.repeat([0.0, 1], [200, 800])[::order])
+    search = NeighbourSearch(np.zeros((1000, 2)), np.repeat([0.0, 1], [200, 800])[::order])
     assert search.targets_near(np.zeros((2, 1)), np.ones(1), 10).sum() == 8

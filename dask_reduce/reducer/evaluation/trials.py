@@ -28,7 +28,7 @@ from dask_reduce.engine.graph import (
 )
 from dask_reduce.io.temporary import temporary_folder
 from dask_reduce.models.inputs import Examples, Input
-from dask_reduce.models.learner import Constant, Learner, Model, Training
+from dask_reduce.models.learner import Constant, FitOptions, Learner, Model
 from dask_reduce.models.metrics import Truth
 from dask_reduce.models.scikit_learn import one_thread
 from dask_reduce.reducer.evaluation.features import Feature
@@ -98,7 +98,7 @@ class _Job:
     chances: np.ndarray
     #: The first of the folds that withhold the same rows.
     fold: Fold
-    training: Training
+    training: FitOptions
 
     @property
     def withheld(self) -> Range:
@@ -169,7 +169,7 @@ class Trials:
     ) -> None:
         """The batches of `dataset` must know their positions."""
         self.dataset, self.reader, self.sampling, self.folds = dataset, reader, sampling, folds
-        self.training = Training(reader.labels.classes, seed % 2**31, check=flag.check)
+        self.training = FitOptions(reader.labels.classes, seed % 2**31, check=flag.check)
         #: The most rows that each learner trains on, where that is fewer than all.
         self.most_rows: dict[Learner, int] = {}
         self._done: dict[tuple[Recipe, Learner, Range], Trial] = {}
