@@ -1,7 +1,4 @@
-"""Learners that XGBoost grows: the default, gradient-boosted trees; and a random forest.
-
-Rows as the matrix of bytes that XGBoost is given, and a trained model of trees.
-"""
+"""Learners that XGBoost grows: gradient-boosted trees, the default, and a random forest."""
 
 import dataclasses
 import itertools
@@ -17,16 +14,8 @@ import xgboost as xgb
 
 from dask_reduce.engine.graph import trim_heaps
 from dask_reduce.io.temporary import require_room
-from dask_reduce.models.inputs import (
-    FOLDS,
-    Columns,
-    Examples,
-    Input,
-    Levels,
-    LevelTotals,
-    quantile_codes,
-    quantile_cuts,
-)
+from dask_reduce.models.encoding import InputCoding, Levels, Slot, fit_codings, matrix_of
+from dask_reduce.models.inputs import Columns, Examples, Input
 from dask_reduce.models.learner import (
     FitOptions,
     Learner,
@@ -35,102 +24,6 @@ from dask_reduce.models.learner import (
     from_margins,
     mean_loss,
 )
-
-#: A category with up to this many levels needs no target means.
-_FEW_LEVELS = 16
-#: Of a larger category, the commonest levels with so many rows get codes of their own.
-_LEVEL_ROWS, _MOST_CODES = 50, 255
-#: How many of a column's values, from all chunks together, are kept to find its quantiles.
-_SKETCHED_CELLS, _MOST_SKETCHED = 8_000_000, 100_000
-#: With many inputs, searching their histograms takes most of the time, so each gets fewer bins.
-_WIDE_INPUTS, _WIDE_CUTS = 200, 48
-
-
-@dataclass(frozen=True)
-class InputCoding:
-    """One input as columns of bytes.
-
-    A number becomes its quantile bin. A small category becomes its level. A large one becomes the
-    quantile bins of its target means, and then its level.
-    """
-
-    key: Input
-    #: The cuts of each ordered column.
-    cuts: Sequence[np.ndarray]
-    levels: Levels | None = None
-    #: How many levels have codes of their own. The others share one.
-    named: int = 0
-
-    def columns(self, rows: Examples) -> list[np.ndarray]:
-        values = rows.columns[self.key]
-        if self.levels is None:
-            return [quantile_codes(values, self.cuts[0])]
-        places = self.levels.places(values)
-        cells = self.levels.cells(places, rows)
-        pairs = zip(self.levels.tables, self.cuts, strict=False)
-        columns = [quantile_codes(means, cuts)[cells] for means, cuts in pairs]
-        if self.named:
-            columns.append(np.minimum(places, self.named).astype(np.uint8))
-        return columns
-
-    @property
-    def layout(self) -> list["Slot"]:
-        slots = [Slot("q", len(cuts) + 1, False) for cuts in self.cuts]
-        return [*slots, Slot("c", self.named, bool(slots))] if self.named else slots
-
-
-@dataclass(frozen=True)
-class Slot:
-    """One column of the matrix."""
-
-    #: XGBoost's name for ordered or categorical.
-    feature_type: str
-    greatest_code: int
-    #: Whether it holds the levels of a large category.
-    large: bool
-
-
-def fit_codings(chunks: Standardized) -> tuple[list[InputCoding], list[InputCoding]]:
-    """The codings for these training rows, and those for all other rows. It takes one pass."""
-    inputs = list(chunks[0].columns)
-    totals = {key: LevelTotals(len(chunks.shares)) for key in inputs if key.is_category}
-    samples: dict[Input, list[np.ndarray]] = {key: [] for key in inputs}
-    stride = chunks.rows // min(_SKETCHED_CELLS // len(inputs) + 1000, _MOST_SKETCHED) + 1
-    ends, start = dict.fromkeys(inputs, np.array([np.nan, np.nan], np.float32)), 0
-    for chunk in chunks:
-        for key, values in chunk.columns.items():
-            samples[key].append(values[start::stride].copy())
-            if key.is_category:
-                totals[key].add(values, chunk)
-            else:  # the least and greatest values may be too rare to be sampled
-                both = np.append(values, ends[key])
-                ends[key] = np.array([np.fmin.reduce(both), np.fmax.reduce(both)])
-        start = (start - len(chunk)) % stride
-        del chunk, values  # or they would be held beside the next chunk
-    if len(chunks) > 1:
-        trim_heaps()
-    for_training, for_others = [], []
-    for key in inputs:
-        sample = np.concatenate(samples.pop(key))
-        if not key.is_category:
-            fine = quantile_cuts(np.append(sample, ends[key]))
-            step = len(fine) // _WIDE_CUTS + 1 if len(inputs) > _WIDE_INPUTS else 1
-            for_training.append(InputCoding(key, [fine[step // 2 :: step]]))
-            for_others.append(for_training[-1])
-            continue
-        out_of_fold, levels = totals[key].levels()
-        cuts, named = [], len(levels.hashes)
-        if named > _FEW_LEVELS:
-            means = out_of_fold.means[levels.places(sample), np.arange(len(sample)) % FOLDS]
-            cuts = [quantile_cuts(goal) for goal in means.T]
-            named = min(int(np.count_nonzero(totals[key].counts >= _LEVEL_ROWS)), _MOST_CODES)
-        for_training.append(InputCoding(key, cuts, out_of_fold, named))
-        for_others.append(InputCoding(key, cuts, levels, named))
-    return for_training, for_others
-
-
-def matrix_of(codings: Sequence[InputCoding], rows: Examples) -> np.ndarray:
-    return np.stack([column for coding in codings for column in coding.columns(rows)], axis=1)
 
 
 @dataclass(frozen=True)

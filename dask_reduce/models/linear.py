@@ -10,14 +10,8 @@ from scipy.optimize import minimize
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import has_fit_parameter
 
-from dask_reduce.models.inputs import (
-    Examples,
-    Input,
-    Levels,
-    LevelTotals,
-    quantile_codes,
-    quantile_cuts,
-)
+from dask_reduce.models.encoding import Levels, LevelTotals, quantile_codes, quantile_cuts
+from dask_reduce.models.inputs import Examples, Input
 from dask_reduce.models.learner import (
     FitOptions,
     Learner,

@@ -12,7 +12,8 @@ from dataclasses import replace
 import numpy as np
 from scipy.special import betainc
 
-from dask_reduce.models.inputs import Examples, Input, quantile_codes, quantile_cuts
+from dask_reduce.models.encoding import quantile_codes, quantile_cuts
+from dask_reduce.models.inputs import Examples, Input
 from dask_reduce.reducer.evaluation.baseline import Judge
 from dask_reduce.reducer.evaluation.features import Feature
 from dask_reduce.reducer.evaluation.rows import Rows

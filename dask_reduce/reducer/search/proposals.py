@@ -15,7 +15,8 @@ import xgboost
 
 from dask_reduce.binning.methods.quantile import QuantileBinner
 from dask_reduce.engine.graph import Graph
-from dask_reduce.models.inputs import Examples, Input, quantile_codes, quantile_cuts
+from dask_reduce.models.encoding import quantile_codes, quantile_cuts
+from dask_reduce.models.inputs import Examples, Input
 from dask_reduce.models.learner import Model
 from dask_reduce.models.scikit_learn import one_thread
 from dask_reduce.reducer.evaluation.baseline import Judge
