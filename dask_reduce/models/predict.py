@@ -82,10 +82,8 @@ class Predict(Step):
     def _columns(self, batch: Batch, model: Predictor) -> dict[str, pa.Array]:
         if self.probabilities:
             return dict(zip(self.writes, map(pa.array, model.probabilities(batch)), strict=True))
-        predicted = pa.array(model.predict(batch))
-        return {
-            self.writes[0]: predicted if model.classes is None else model.classes.take(predicted)
-        }
+        (name,), predicted = self.writes, pa.array(model.predict(batch))
+        return {name: predicted if model.classes is None else model.classes.take(predicted)}
 
 
 def predictions(data: Any, model: Predictor, labels: Sequence[Any], probabilities: bool) -> Any:
