@@ -1,7 +1,4 @@
-"""Learners that XGBoost grows: the default, gradient-boosted trees; and a random forest.
-
-Rows as the matrix of bytes that XGBoost is given, and a trained model of trees.
-"""
+"""Learners that XGBoost grows: gradient-boosted trees, the default, and a random forest."""
 
 import dataclasses
 import itertools
@@ -17,125 +14,21 @@ import xgboost as xgb
 
 from dask_reduce.engine.graph import trim_heaps
 from dask_reduce.io.temporary import require_room
-from dask_reduce.models.inputs import (
-    FOLDS,
-    Columns,
-    Examples,
-    Input,
-    Levels,
-    LevelTotals,
-    quantile_codes,
-    quantile_cuts,
-)
+from dask_reduce.models.encoding import InputCoding, Levels, Slot, fit_codings, matrix_of
+from dask_reduce.models.inputs import Columns, Examples, Input
 from dask_reduce.models.learner import (
+    FitOptions,
     Learner,
     Model,
     Standardized,
-    Training,
     from_margins,
     mean_loss,
 )
 
-#: A category with up to this many levels needs no target means.
-_FEW_LEVELS = 16
-#: Of a larger category, the commonest levels with so many rows get codes of their own.
-_LEVEL_ROWS, _MOST_CODES = 50, 255
-#: How many of a column's values, from all chunks together, are kept to find its quantiles.
-_SKETCHED_CELLS, _MOST_SKETCHED = 8_000_000, 100_000
-#: With many inputs, searching their histograms takes most of the time, so each gets fewer bins.
-_WIDE_INPUTS, _WIDE_CUTS = 200, 48
-
-
-@dataclass(frozen=True)
-class Coding:
-    """One input as columns of bytes.
-
-    A number becomes its quantile bin. A small category becomes its level. A large one becomes the
-    quantile bins of its target means, and then its level.
-    """
-
-    key: Input
-    #: The cuts of each ordered column.
-    cuts: Sequence[np.ndarray]
-    levels: Levels | None = None
-    #: How many levels have codes of their own. The others share one.
-    named: int = 0
-
-    def columns(self, rows: Examples) -> list[np.ndarray]:
-        values = rows.columns[self.key]
-        if self.levels is None:
-            return [quantile_codes(values, self.cuts[0])]
-        places = self.levels.places(values)
-        cells = self.levels.cells(places, rows)
-        pairs = zip(self.levels.tables, self.cuts, strict=False)
-        columns = [quantile_codes(means, cuts)[cells] for means, cuts in pairs]
-        if self.named:
-            columns.append(np.minimum(places, self.named).astype(np.uint8))
-        return columns
-
-    @property
-    def layout(self) -> list["Slot"]:
-        slots = [Slot("q", len(cuts) + 1, False) for cuts in self.cuts]
-        return [*slots, Slot("c", self.named, bool(slots))] if self.named else slots
-
-
-@dataclass(frozen=True)
-class Slot:
-    """One column of the matrix."""
-
-    #: XGBoost's name for ordered or categorical.
-    feature_type: str
-    greatest_code: int
-    #: Whether it holds the levels of a large category.
-    large: bool
-
-
-def fit_codings(chunks: Standardized) -> tuple[list[Coding], list[Coding]]:
-    """The codings for these training rows, and those for all other rows. It takes one pass."""
-    inputs = list(chunks[0].columns)
-    totals = {key: LevelTotals(len(chunks.shares)) for key in inputs if key.is_category}
-    samples: dict[Input, list[np.ndarray]] = {key: [] for key in inputs}
-    stride = chunks.rows // min(_SKETCHED_CELLS // len(inputs) + 1000, _MOST_SKETCHED) + 1
-    ends, start = dict.fromkeys(inputs, np.array([np.nan, np.nan], np.float32)), 0
-    for chunk in chunks:
-        for key, values in chunk.columns.items():
-            samples[key].append(values[start::stride].copy())
-            if key.is_category:
-                totals[key].add(values, chunk)
-            else:  # the least and greatest values may be too rare to be sampled
-                both = np.append(values, ends[key])
-                ends[key] = np.array([np.fmin.reduce(both), np.fmax.reduce(both)])
-        start = (start - len(chunk)) % stride
-        del chunk, values  # or they would be held beside the next chunk
-    if len(chunks) > 1:
-        trim_heaps()
-    for_training, for_others = [], []
-    for key in inputs:
-        sample = np.concatenate(samples.pop(key))
-        if not key.is_category:
-            fine = quantile_cuts(np.append(sample, ends[key]))
-            step = len(fine) // _WIDE_CUTS + 1 if len(inputs) > _WIDE_INPUTS else 1
-            for_training.append(Coding(key, [fine[step // 2 :: step]]))
-            for_others.append(for_training[-1])
-            continue
-        out_of_fold, levels = totals[key].levels()
-        cuts, named = [], len(levels.hashes)
-        if named > _FEW_LEVELS:
-            means = out_of_fold.means[levels.places(sample), np.arange(len(sample)) % FOLDS]
-            cuts = [quantile_cuts(goal) for goal in means.T]
-            named = min(int(np.count_nonzero(totals[key].counts >= _LEVEL_ROWS)), _MOST_CODES)
-        for_training.append(Coding(key, cuts, out_of_fold, named))
-        for_others.append(Coding(key, cuts, levels, named))
-    return for_training, for_others
-
-
-def matrix_of(codings: Sequence[Coding], rows: Examples) -> np.ndarray:
-    return np.stack([column for coding in codings for column in coding.columns(rows)], axis=1)
-
 
 @dataclass(frozen=True)
 class Trees(Model):
-    codings: Sequence[Coding]
+    codings: Sequence[InputCoding]
     booster: xgb.Booster
     classes: int
     #: A number target was fitted from this origin, in this unit.
@@ -202,7 +95,7 @@ class Trees(Model):
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> Self:
         codings = [
-            Coding(
+            InputCoding(
                 Input(**coding["input"]),
                 [np.array(cuts, float) for cuts in coding["cuts"]],
                 coding["levels"] and Levels.from_json(coding["levels"]),
@@ -247,9 +140,9 @@ class _Chunks(xgb.DataIter):
 
 
 def _quantized(
-    codings: Sequence[Coding],
+    codings: Sequence[InputCoding],
     chunks: Sequence[Examples],
-    training: Training,
+    training: FitOptions,
     in_memory: bool = False,
 ) -> xgb.DMatrix:
     """With a folder, XGBoost keeps the matrix there, and only a few numbers a row in memory."""
@@ -282,11 +175,13 @@ def _quantized(
     return xgb.ExtMemQuantileDMatrix(_Chunks(len(chunks), arguments, training.folder), **options)
 
 
-def _layout(codings: Sequence[Coding]) -> list[Slot]:
+def _layout(codings: Sequence[InputCoding]) -> list[Slot]:
     return [slot for coding in codings for slot in coding.layout]
 
 
-def _without_large_categories(data: xgb.DMatrix, codings: Sequence[Coding]) -> dict[str, float]:
+def _without_large_categories(
+    data: xgb.DMatrix, codings: Sequence[InputCoding]
+) -> dict[str, float]:
     """Parameters under which each tree samples exactly the other columns."""
     allowed = np.array([not slot.large for slot in _layout(codings)], float)
     data.set_info(feature_weights=allowed)
@@ -306,7 +201,7 @@ class Boosting(Learner):
     def row_bytes(self, inputs: int, classes: int) -> int:
         return 38 + 12 * (classes if classes > 2 else 1)
 
-    def fit(self, chunks: Sequence[Examples], training: Training) -> Trees:
+    def fit(self, chunks: Sequence[Examples], training: FitOptions) -> Trees:
         standard = Standardized.of(chunks, training.classes)
         fitted, stopping = _set_aside(standard)
         for_training, codings = fit_codings(fitted)
@@ -343,7 +238,7 @@ class Boosting(Learner):
         return _model(codings, booster, int(np.argmin(losses)) + 1, training.outputs, standard)
 
 
-class _Fitted(Sequence[Examples]):
+class _WithoutStoppingRows(Sequence[Examples]):
     """Chunks without the rows that decide when to stop."""
 
     def __init__(self, chunks: Sequence[Examples], least_unit: float) -> None:
@@ -368,10 +263,10 @@ def _set_aside(chunks: Standardized) -> tuple[Standardized, Examples | None]:
         telling = len(aside) - np.bincount(aside.target).max(initial=0)
     if telling < _LEAST_STOPPING_ROWS or 2 * len(aside) > chunks.rows:
         return chunks, None
-    return dataclasses.replace(chunks, chunks=_Fitted(chunks.chunks, bound)), aside
+    return dataclasses.replace(chunks, chunks=_WithoutStoppingRows(chunks.chunks, bound)), aside
 
 
-def _phases(rows: Standardized, training: Training) -> tuple[dict[str, Any], dict[str, Any]]:
+def _phases(rows: Standardized, training: FitOptions) -> tuple[dict[str, Any], dict[str, Any]]:
     """The first phase's parameters, and what the second changes.
 
     Depth and penalties follow the sum of the loss's second derivatives, which measures how much
@@ -397,7 +292,7 @@ def _phases(rows: Standardized, training: Training) -> tuple[dict[str, Any], dic
 
 
 def _model(
-    codings: Sequence[Coding],
+    codings: Sequence[InputCoding],
     booster: xgb.Booster,
     rounds: int,
     trees_in_round: int,
@@ -418,7 +313,7 @@ class Forest(Learner):
     def row_bytes(self, inputs: int, classes: int) -> int:
         return 12 * inputs + 64 + (4 * _FOREST_TREES + 24) * (classes if classes > 2 else 1)
 
-    def fit(self, chunks: Sequence[Examples], training: Training) -> Trees:
+    def fit(self, chunks: Sequence[Examples], training: FitOptions) -> Trees:
         classes = training.classes
         standard = Standardized.of(chunks, classes)
         for_training, codings = fit_codings(standard)

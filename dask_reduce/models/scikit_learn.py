@@ -17,10 +17,13 @@ from sklearn.base import clone, is_classifier
 from sklearn.impute import SimpleImputer
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-from sklearn.utils import column_or_1d
 from threadpoolctl import ThreadpoolController
 
-from dask_reduce.base.target import MAX_CLASSES, Target, class_slots, require_classes, with_target
+from dask_reduce.base.target import (
+    Target,
+    require_classes,
+    with_target_and_weights,
+)
 from dask_reduce.core.arrays import on_axis
 from dask_reduce.core.batch import Batch, one_chunk
 from dask_reduce.core.dtypes import FLAT, NUMBERS, Kind, choose, kind_of, label_of, require
@@ -31,8 +34,8 @@ from dask_reduce.core.params import require_rows
 from dask_reduce.engine.casts import settled
 from dask_reduce.engine.dataset import Dataset
 from dask_reduce.engine.sources import is_array, read
-from dask_reduce.errors import DataError, InputTypeError, LimitError, ParameterError, first_line
-from dask_reduce.sampling.bottom_k import Census, census_of
+from dask_reduce.errors import DataError, InputTypeError, LimitError, first_line
+from dask_reduce.sampling.bottom_k_out_of_core import StratumCounts, stratum_counts
 
 _ENCODERS = {"ColumnTransformer", "OneHotEncoder", "OrdinalEncoder", "TargetEncoder"}
 _controller = functools.cache(ThreadpoolController)
@@ -48,7 +51,7 @@ class _HasTarget(By):
 
 
 @dataclass(frozen=True)
-class Examples:
+class TrainingTable:
     """A table's features and target, counted by class."""
 
     #: The table as it was given, and with its target as a column of one type.
@@ -56,8 +59,8 @@ class Examples:
     dataset: Dataset
     features: list[str]
     target: str
-    census: Census
-    #: For each stratum of the census, the rows that can be learnt from.
+    counts: StratumCounts
+    #: For each stratum of `counts`, the rows that can be learnt from.
     sizes: np.ndarray
 
     @classmethod
@@ -67,10 +70,8 @@ class Examples:
             raise InputTypeError(
                 f"{estimator!r} is not a scikit-learn estimator. Give an instance of one."
             )
-        if y is None:
-            raise ParameterError("Training requires y to be passed, but the target y is None.")
         source = read(data)
-        dataset, target = with_target(data, source, flat(y))
+        dataset, target, _ = with_target_and_weights(data, source, y)
         require_rows(dataset.num_rows)
         if columns is None:
             columns = _usable(dataset.schema, estimator)
@@ -84,28 +85,22 @@ class Examples:
         dataset = settled(dataset, [target])
         classes = is_classifier(estimator)
         require(dataset.schema, target, FLAT if classes else NUMBERS)
-        census = census_of(dataset, (By if classes else _HasTarget)((target,))).compute()
-        strata = census.strata
+        counts = stratum_counts(dataset, (By if classes else _HasTarget)((target,))).compute()
+        strata = counts.strata
         require_rows(strata.rows.sum())
-        if classes and len(class_slots(strata)) > MAX_CLASSES:
-            raise LimitError(
-                f"The target {target!r} has more than {MAX_CLASSES:,} classes. Choose another."
-            )
+        if classes:
+            labels = Target.of_groups(strata)
+            labels.require_variation()
+            labels.require_discrete()
         sizes = strata.rows * strata.keys[0].is_valid().to_numpy(zero_copy_only=False)
         if not sizes.any():
             require_classes(target, 0)
-        return cls(source, dataset, features, target, census, sizes)
+        return cls(source, dataset, features, target, counts, sizes)
 
     @property
     def labels(self) -> dict[str, Any]:
         """What the user calls each feature."""
         return {name: label_of(self.dataset.schema.field(name)) for name in self.features}
-
-
-def flat(y: Any) -> Any:
-    """A target that is a table of one column, as scikit-learn takes it."""
-    one_column = isinstance(y, (np.ndarray, pd.DataFrame)) and y.shape[1:] == (1,)
-    return column_or_1d(y, warn=True) if one_column else y
 
 
 def _usable(schema: pa.Schema, estimator: Any) -> list[str]:
@@ -190,6 +185,6 @@ def _has_classes(dataset: Dataset, target: str) -> bool:
     """This takes a pass over the target."""
     require(dataset.schema, target, FLAT)
     try:
-        return Target.of_groups(census_of(dataset, By((target,))).compute().strata).has_classes
+        return Target.of_groups(stratum_counts(dataset, By((target,))).compute().strata).has_classes
     except LimitError:
         return kind_of(dataset.schema.field(target)) not in NUMBERS

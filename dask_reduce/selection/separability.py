@@ -10,7 +10,7 @@ import pandas as pd
 import pyarrow as pa
 from dask.delayed import Delayed
 
-from dask_reduce.base.target import with_target
+from dask_reduce.base.target import encode_classes, with_target
 from dask_reduce.core.dtypes import NUMBERS, choose, label_of
 from dask_reduce.core.frames import to_pandas
 from dask_reduce.core.matrix import one_blas_thread
@@ -19,7 +19,7 @@ from dask_reduce.engine.graph import call
 from dask_reduce.engine.scan import summarize
 from dask_reduce.engine.sources import read
 from dask_reduce.errors import DataError
-from dask_reduce.sampling.bounded import numbered
+from dask_reduce.sampling.bottom_k_in_memory import numbered
 from dask_reduce.selection import criteria, relief
 from dask_reduce.selection.scatter import ClassProducts, ClassScatter, class_scatter_of
 from dask_reduce.summaries.covariance import unscaled
@@ -146,7 +146,7 @@ def _analysis(
         scores, pairs, rank = _criteria(scatter, within, between)
     first, second = (classes[i] for i in np.triu_indices(len(classes), 1))
     pairs.index = pd.MultiIndex.from_arrays([first, second], names=["first", "second"])
-    codes, sampled = relief.classes_of(sample, target)
+    codes, sampled = encode_classes(sample[target])
     agree = relief.agreement(sample, names, codes, neighbours)
     shares = pd.Series(np.bincount(codes, agree) / np.bincount(codes), to_pandas(sampled))
     freedom = np.where(scatter.counts > 1, scatter.counts - 1, np.nan)[:, None, None]

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 
-from dask_reduce.base.target import MAX_CLASSES, class_slots, labelled_rows
+from dask_reduce.base.target import MAX_CLASSES, class_slots, only_weighted, require_classes
 from dask_reduce.core.arrays import on_axis, present
 from dask_reduce.core.batch import Batch, Request, one_chunk
 from dask_reduce.core.dtypes import Kind, kind_of
@@ -16,7 +16,7 @@ from dask_reduce.core.params import require_rows
 from dask_reduce.engine.dataset import Dataset
 from dask_reduce.engine.scan import summarize
 from dask_reduce.errors import DataError, SourceChangedError
-from dask_reduce.sampling.bounded import Sample, numbered
+from dask_reduce.sampling.bottom_k_in_memory import BottomK, numbered
 from dask_reduce.sampling.random_keys import RandomKeys
 from dask_reduce.stats.entropy import xlog2x_table
 from dask_reduce.summaries.counts import Counts
@@ -37,25 +37,12 @@ _ATYPICAL = 0.3
 _HEAVIEST = 1e100
 
 
-def counted(batch: Batch, target: str, weight: str | None) -> tuple[Batch, np.ndarray]:
-    """The rows that have a class and some weight, and their weights."""
-    rows = labelled_rows(batch, target)
-    batch = batch if rows is None else batch.take(rows)
-    if weight is None:
-        return batch, np.ones(batch.num_rows)
-    values, valid = on_axis(batch.stored(weight))
-    if not (valid.all() and np.isfinite(values).all() and (values >= 0).all()):
-        raise DataError(
-            "A sample weight is missing, negative or infinite. Give each row one of at least 0."
-        )
-    rows = np.flatnonzero(values)
-    return batch if len(rows) == len(values) else batch.take(rows), values[rows].astype(np.float64)
-
-
 class _Survey(Summary):
     """The classes, the categories, the total weight and a sample."""
 
-    def __init__(self, categories: Counts, sample: Sample, target: str, weight: str | None) -> None:
+    def __init__(
+        self, categories: Counts, sample: BottomK, target: str, weight: str | None
+    ) -> None:
         self.categories, self.sample, self.target, self.weight = categories, sample, target, weight
         self.columns = sample.columns
         self.rows, self.sums = 0, np.zeros(2)
@@ -67,7 +54,7 @@ class _Survey(Summary):
     def update(self, batch: Batch) -> None:
         self.rows += batch.num_rows
         self.sample.update(batch)
-        batch, weights = counted(batch, self.target, self.weight)
+        batch, weights = only_weighted(batch, self.target, self.weight)
         self.sums += weights.sum(), np.square(np.minimum(weights, _HEAVIEST)).sum()
         if batch.num_rows:
             self.categories.update(batch)
@@ -126,7 +113,7 @@ class Training:
 
     def cases(self, batch: Batch) -> Batch:
         """The rows that count, with each column encoded when it is asked for."""
-        batch, weights = counted(batch, self.target, self.weight)
+        batch, weights = only_weighted(batch, self.target, self.weight)
 
         def load(name: str) -> pa.Array:
             if name == WEIGHT:
@@ -181,12 +168,12 @@ def survey(
     schema = dataset.schema
     nominal = [n for n in names if n in categorical or kind_of(schema.field(n)) is Kind.CATEGORY]
     columns = [*names, *([] if weight is None else [weight])]
-    sample = Sample(columns, sample_rows, RandomKeys.of(schema, 0, "tree"), target, hashed=True)
+    sample = BottomK(columns, sample_rows, RandomKeys.of(schema, 0, "tree"), target, hashed=True)
     empty = _Survey(Counts(nominal, target, MAX_CLASSES), sample, target, weight)
     (found,) = summarize(numbered(dataset), empty, label="survey").compute()
     require_rows(found.rows)
     if not found.sample.rows:
-        raise DataError(f"No row has a value for the target {target!r}. Choose another target.")
+        require_classes(target, 0)
     if not 0 < found.sums[0] < _HEAVIEST:
         raise DataError("The sample weights are all zero, or far too large. Give other weights.")
     groups = found.categories.groups
