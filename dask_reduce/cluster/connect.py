@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import math
 import os
 import signal
 import ssl
@@ -21,6 +20,7 @@ from distributed.system import MEMORY_LIMIT
 
 from dask_reduce.cluster import no_http
 from dask_reduce.cluster.watchdog import PATIENCE, ClusterError, WatchedClient
+from dask_reduce.core.params import real_number, whole_number
 from dask_reduce.engine.graph import temporary_directory
 from dask_reduce.errors import ParameterError, first_line
 from dask_reduce.io.temporary import using_temporary_disk
@@ -62,8 +62,8 @@ def connect(
         Seconds to wait for the scheduler, and then for its first worker. By default these are 10
         and 120, since an adaptive cluster starts a worker only once this client asks for one.
     """
-    if wait is not None and not 0 < wait < math.inf:
-        raise ParameterError(f"wait must be a number of seconds above 0, not {wait!r}.")
+    if wait is not None:
+        real_number("wait, in seconds,", wait, above=0)
     if tls is not None and "://" not in address:
         address = f"tls://{address}"
     security = _security(address, tls)
@@ -130,8 +130,7 @@ def local_cluster(
     threads
         For each. By default they share the cores, as far as their memory allows.
     """
-    if workers < 1:
-        raise ParameterError(f"workers must be at least 1, not {workers!r}.")
+    whole_number("workers", workers, 1)
     memory = _bytes(MEMORY_LIMIT // workers if memory_limit is None else memory_limit)
     threads = threads or max(1, min(CPU_COUNT // workers, memory // _MEMORY_SHARE - 1))
     with ExitStack() as stack:

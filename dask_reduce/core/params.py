@@ -1,8 +1,11 @@
 """Checks of arguments and sizes."""
 
+import math
 from collections.abc import Collection
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
+
+import numpy as np
 
 from dask_reduce.errors import DataError, ParameterError
 
@@ -14,6 +17,50 @@ def whole_number(name: str, value: Any, least: int = 0, most: int | None = None)
         span = f"of at least {least}" if most is None else f"from {least} to {most:,}"
         raise ParameterError(f"{name} must be a whole number {span}, not {value!r}.")
     return int(value)
+
+
+def is_real(value: Any) -> bool:
+    """Whether `value` is a real number. A boolean or a NumPy duration does not count."""
+    return isinstance(value, Real) and not isinstance(value, (bool, np.timedelta64))
+
+
+def real_number(
+    name: str,
+    value: Any,
+    *,
+    above: float = -math.inf,
+    least: float | None = None,
+    below: float = math.inf,
+    most: float | None = None,
+) -> float:
+    """`value` as a float, or an error that names the argument and the interval.
+
+    Each end of the interval is either open (`above`, `below`) or closed (`least`, `most`).
+    NaN is always refused, and an infinity is refused unless it is given as a closed end.
+    """
+    if (
+        is_real(value)
+        and (value > above if least is None else value >= least)
+        and (value < below if most is None else value <= most)
+    ):
+        return float(value)
+    lower = ("above", above) if least is None else ("at least", least)
+    upper = ("below", below) if most is None else ("at most", most)
+    ends = " and ".join(f"{word} {end:,}" for word, end in (lower, upper) if math.isfinite(end))
+    wanted = f"a number that is {ends}" if ends else "a number"
+    raise ParameterError(f"{name} must be {wanted}, not {value!r}.")
+
+
+def fraction(name: str, value: Any) -> float:
+    """`value` as a float strictly between 0 and 1, or an error that names the argument."""
+    return real_number(name, value, above=0, below=1)
+
+
+def flag(name: str, value: Any) -> bool:
+    """`value` as a bool, or an error that names the argument."""
+    if not isinstance(value, (bool, np.bool_)):
+        raise ParameterError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
 
 
 def one_of(name: str, value: Any, choices: Collection[str]) -> str:

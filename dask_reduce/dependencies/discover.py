@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ import pyarrow as pa
 
 from dask_reduce.core.dtypes import FLAT, Kind, as_names, choose, label_of
 from dask_reduce.core.frames import printable, to_pandas
-from dask_reduce.core.params import one_of, whole_number
+from dask_reduce.core.params import one_of, real_number, whole_number
 from dask_reduce.dependencies import bitsets
 from dask_reduce.dependencies.check import measure_one, removals
 from dask_reduce.dependencies.depminer import depminer
@@ -80,8 +79,7 @@ def discover_dependencies(
     ([(('zip',), 'city')], [('zip', 'n')])
     """
     one_of("algorithm", algorithm, ("hybrid", "depminer"))
-    if not (isinstance(max_error, Real) and 0 <= max_error < 1):
-        raise ParameterError(f"max_error must be at least 0 and below 1, not {max_error!r}.")
+    real_number("max_error", max_error, least=0, below=1)
     if max_error and algorithm == "depminer":
         raise ParameterError("algorithm='depminer' finds exact dependencies only.")
     raw, names = _comparable(read(data), columns)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
@@ -11,7 +11,7 @@ import pyarrow as pa
 from dask_reduce.base.estimator import Transformer
 from dask_reduce.core.batch import Batch
 from dask_reduce.core.matrix import Centres
-from dask_reduce.core.params import one_of, require_rows, whole_number
+from dask_reduce.core.params import one_of, real_number, require_rows, whole_number
 from dask_reduce.engine.scan import scan_one
 from dask_reduce.engine.step import Step
 from dask_reduce.errors import DataError, ParameterError
@@ -109,12 +109,9 @@ class GridFeatures(Transformer):
     def _check(self) -> None:
         self._cells()
         one_of("share_of", self.share_of, ("cell", "image"))
-        if not _is_above(self.threshold, 0) and self.threshold != 0:
-            raise ParameterError(f"threshold must be a number from 0 up, not {self.threshold!r}.")
-        if self.full_ink is not None and not _is_above(self.full_ink, self.threshold):
-            raise ParameterError(
-                f"full_ink must be a number above the threshold, not {self.full_ink!r}."
-            )
+        real_number("threshold", self.threshold, least=0)
+        if self.full_ink is not None:
+            real_number("full_ink", self.full_ink, above=self.threshold)
 
     def _cells(self) -> list[int]:
         sides = _pair("grid", [self.grid] * 2 if np.ndim(self.grid) == 0 else self.grid)
@@ -130,12 +127,7 @@ class GridFeatures(Transformer):
         self._check()
         self.shape_ = _shape_of(state["shape"], len(self._labels))
         self.full_ink_ = float(state["full_ink"])
-        if not _is_above(self.full_ink_, self.threshold):
-            raise ValueError("full ink is not above the threshold")
-
-
-def _is_above(value: Any, least: float) -> bool:
-    return isinstance(value, Real) and least < float(value) < math.inf
+        real_number("full_ink", self.full_ink_, above=self.threshold)
 
 
 def _pair(name: str, value: Any) -> list[int]:

@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any, Self
 
 import dask
@@ -19,11 +19,11 @@ from dask_reduce.base.plots import COLOURS, INK, axes, plain
 from dask_reduce.core.arrays import units_of
 from dask_reduce.core.batch import Request
 from dask_reduce.core.matrix import STRIP_HELD, WIDE, Centres
-from dask_reduce.core.params import one_of, require_rows, whole_number
+from dask_reduce.core.params import fraction, one_of, real_number, require_rows, whole_number
 from dask_reduce.engine.dataset import Dataset
 from dask_reduce.engine.scan import summarize, summarize_later
 from dask_reduce.engine.step import Step
-from dask_reduce.errors import DataError, LimitError, ParameterError, SourceChangedError
+from dask_reduce.errors import DataError, LimitError, SourceChangedError
 from dask_reduce.extraction.krylov import most_components, randomized_spectrum
 from dask_reduce.extraction.new_columns import Affine
 from dask_reduce.sampling.random_keys import seed_of
@@ -250,12 +250,9 @@ noise_variance_, n_components_, n_samples_
             raise DataError("There is no number column to work on.")
         if isinstance(wanted, Integral):
             wanted = whole_number("n_components", wanted, 1, width)
-        elif wanted is not None and not (isinstance(wanted, Real) and 0 < wanted <= 1):
-            raise ParameterError(
-                f"n_components must be a count, or a share from 0 to 1, not {wanted!r}."
-            )
-        if not (isinstance(self.tol, Real) and 0 < float(self.tol) < 1):
-            raise ParameterError(f"tol must be a share between 0 and 1, not {self.tol!r}.")
+        elif wanted is not None:
+            real_number("n_components, as a share,", wanted, above=0, most=1)
+        fraction("tol", self.tol)
         if solver != "randomized" and width <= MAX_COLUMNS:
             return wanted, "exact"
         if solver == "exact":

@@ -6,7 +6,6 @@ Held-out rows and nested samples from one read, and how models trained on those 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,7 @@ from dask_reduce.base.plots import INK, axes
 from dask_reduce.core.batch import Batch, rows_within
 from dask_reduce.core.dtypes import subset, unused_name
 from dask_reduce.core.grouping import By
-from dask_reduce.core.params import whole_number
+from dask_reduce.core.params import real_number, whole_number
 from dask_reduce.engine.apply import same_kind
 from dask_reduce.engine.dataset import Mapped, estimated_width
 from dask_reduce.engine.step import Edit
@@ -267,10 +266,8 @@ def incremental_sample(
     >>> dr.incremental_sample(frame, "y", LinearRegression(), start=100)
     LearningCurve(n_rows=100, score=1.0, converged=True, n_held_out=1000)
     """
-    if not (isinstance(growth, Real) and 1 < float(growth) < math.inf):
-        raise ParameterError(f"growth must be a number above 1, not {growth!r}.")
-    if not (isinstance(tolerance, Real) and 0 <= float(tolerance) < math.inf):
-        raise ParameterError(f"tolerance must be a number of at least 0, not {tolerance!r}.")
+    real_number("growth", growth, above=1)
+    real_number("tolerance", tolerance, least=0)
     patience, seed = whole_number("patience", patience, 1), seed_of(random_state)
     size = None if test_size is None else size_of_test(test_size)
     examples = Examples.of(data, target, estimator, columns)

@@ -8,7 +8,6 @@ import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from numbers import Real
 from typing import Any, Self
 
 import dask
@@ -30,7 +29,7 @@ from dask_reduce.core.dtypes import (
     subset,
 )
 from dask_reduce.core.grouping import Tally
-from dask_reduce.core.params import one_of, whole_number
+from dask_reduce.core.params import is_real, one_of, real_number, whole_number
 from dask_reduce.engine.apply import same_kind
 from dask_reduce.engine.casts import settled
 from dask_reduce.engine.dataset import Dataset, Mapped
@@ -320,13 +319,10 @@ class OutlierFilter(Transformer):
     def _check_parameters(self) -> None:
         one_of("method", self.method, METHODS)
         whole_number("n_neighbors", self.n_neighbors, 1, MAX_NEIGHBOURS)
-        if self.threshold is not None and not _within(self.threshold, math.inf):
-            raise ParameterError(f"threshold must be a positive number, not {self.threshold!r}.")
-        if not _within(self.max_class_loss, 1):
-            raise ParameterError(
-                f"max_class_loss must be above 0 and at most 1, not {self.max_class_loss!r}."
-            )
-        if not _within(self.n_components, 1):
+        if self.threshold is not None:
+            real_number("threshold", self.threshold, above=0)
+        real_number("max_class_loss", self.max_class_loss, above=0, most=1)
+        if not (is_real(self.n_components) and 0 < self.n_components <= 1):
             whole_number("n_components", self.n_components, 1)
         for name, value in (("flag", self._flag_name()), ("output_score", self.output_score)):
             if value is not None and not isinstance(value, str):
@@ -432,9 +428,3 @@ def _typed(dataset: Dataset, names: Sequence[str]) -> Dataset:
 def _is_feature(field: pa.Field) -> bool:
     """Whether the model uses the column. The others can only define groups."""
     return kind_of(field) is Kind.NUMBER or pa.types.is_boolean(field.type)
-
-
-def _within(value: Any, most: float) -> bool:
-    """Whether `value` is a finite number above 0 and at most `most`."""
-    real = isinstance(value, Real) and not isinstance(value, bool)
-    return real and 0 < value <= most and math.isfinite(value)

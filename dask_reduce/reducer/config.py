@@ -1,9 +1,7 @@
 """A `Reducer`'s arguments, checked, and what they settle before a row is read."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any, Self
 
 import pandas as pd
@@ -13,7 +11,7 @@ from sklearn.metrics import check_scoring
 
 from dask_reduce.binning.base import MAX_BINS, Binner, require_binner
 from dask_reduce.core.dtypes import FLAT, NUMBERS, ORDERED, Kind, kind_of, require
-from dask_reduce.core.params import one_of, whole_number
+from dask_reduce.core.params import one_of, real_number, whole_number
 from dask_reduce.engine.dataset import Dataset
 from dask_reduce.errors import ParameterError
 from dask_reduce.models.metrics import METRICS
@@ -152,8 +150,8 @@ class Config:
 
 def _check_combinations(given: Mapping[str, Any], target: str | None) -> None:
     max_loss = given["max_loss"]
-    if max_loss is not None and not (isinstance(max_loss, Real) and 0 <= float(max_loss) < 1):
-        raise ParameterError(f"max_loss must be between 0 and 1, or None, not {max_loss!r}.")
+    if max_loss is not None:
+        real_number("max_loss", max_loss, least=0, below=1)
     if max_loss == 0 and target is not None:
         raise ParameterError("max_loss=0 is an exact copy, which takes no target. Leave it out.")
     if given["tolerance"] and (target is not None or max_loss is None):
@@ -180,8 +178,7 @@ def _tolerances(given: Any, schema: pa.Schema) -> dict[str, float]:
         raise ParameterError(f"tolerance must map columns to their largest errors, not {given!r}.")
     found: dict[str, float] = {}
     for pattern, error in (given or {}).items():
-        if not (isinstance(error, Real) and 0 <= float(error) < math.inf):
-            raise ParameterError(f"The tolerance of {pattern!r} must be 0 or more, not {error!r}.")
+        real_number(f"The tolerance of {pattern!r}", error, least=0)
         floats = [
             n for n in matching(schema, pattern) if pa.types.is_floating(schema.field(n).type)
         ]

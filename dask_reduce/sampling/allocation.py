@@ -8,7 +8,7 @@ import math
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
@@ -21,7 +21,7 @@ from dask_reduce.core.batch import Batch, Request
 from dask_reduce.core.dtypes import FLAT, ORDERED, Kind, kind_of, require
 from dask_reduce.core.grouping import By, canonical
 from dask_reduce.core.literals import array_of
-from dask_reduce.core.params import whole_number
+from dask_reduce.core.params import real_number, whole_number
 from dask_reduce.engine.dataset import Dataset
 from dask_reduce.engine.graph import call
 from dask_reduce.engine.scan import summarize_later
@@ -45,9 +45,7 @@ class Size:
             raise ParameterError("Give the sample's size as either n or frac.")
         if n is not None:
             return cls(whole_number("n", n))
-        if not (isinstance(frac, Real) and 0 <= float(frac) <= (2**53 if replace else 1)):
-            span = "of at least 0" if replace else "from 0 to 1"
-            raise ParameterError(f"frac must be a number {span}, not {frac!r}.")
+        real_number("frac", frac, least=0, most=2**53 if replace else 1)
         return cls(None, float(frac))
 
     def total(self, rows: int) -> int:

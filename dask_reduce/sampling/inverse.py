@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any, Self
 
 import numpy as np
@@ -14,7 +13,7 @@ import pyarrow.compute as pc
 from dask_reduce.core.batch import Batch
 from dask_reduce.core.dtypes import FLAT, is_untyped, require
 from dask_reduce.core.grouping import By
-from dask_reduce.core.params import whole_number
+from dask_reduce.core.params import fraction, whole_number
 from dask_reduce.engine.apply import same_kind
 from dask_reduce.engine.dataset import Dataset
 from dask_reduce.engine.graph import call
@@ -123,8 +122,7 @@ def estimate_share(
     """
     from scipy.special import betaincinv  # slow to import
 
-    if not (isinstance(confidence, Real) and 0 < float(confidence) < 1):
-        raise ParameterError(f"confidence must be between 0 and 1, not {confidence!r}.")
+    fraction("confidence", confidence)
     dataset = read(sample)
     goal = _goal(dataset, by, counts, where, n)
     strata = census_of(dataset, goal.by).compute().strata

@@ -23,6 +23,7 @@ from dask_reduce.core.dtypes import NUMBERS, require
 from dask_reduce.core.grouping import By
 from dask_reduce.core.hashing import mix
 from dask_reduce.core.jit import frozen, kernel
+from dask_reduce.core.params import flag
 from dask_reduce.engine.apply import same_kind
 from dask_reduce.engine.dataset import Dataset, Mapped
 from dask_reduce.engine.graph import call
@@ -253,8 +254,7 @@ def random_sample(
     >>> int(dr.random_sample(frame, 500, replace=True, weights="odd")["odd"].sum())
     500
     """
-    if not isinstance(replace, (bool, np.bool_)):
-        raise ParameterError(f"replace must be True or False, not {replace!r}.")
+    flag("replace", replace)
     if not (weights is None or isinstance(weights, (str, int, np.integer))):
         raise ParameterError("weights must be a column's name. Add the weights to the table first.")
     size, dataset = Size.of(n, frac, replace), read(data)

@@ -1,7 +1,6 @@
 """Dropping the columns that another column predicts."""
 
 from collections.abc import Mapping, Sequence
-from numbers import Real
 from typing import Any, Self
 
 import numpy as np
@@ -10,9 +9,8 @@ import pandas as pd
 from dask_reduce.base.target import Labelled, with_target
 from dask_reduce.core.dtypes import label_of
 from dask_reduce.core.jit import frozen
-from dask_reduce.core.params import require_rows
+from dask_reduce.core.params import real_number, require_rows
 from dask_reduce.engine.scan import summarize
-from dask_reduce.errors import ParameterError
 from dask_reduce.selection.scatter import scatter_of, scatter_summary
 from dask_reduce.selection.selector import Selector, saved_table, table_from
 from dask_reduce.summaries.covariance import CrossProducts
@@ -76,10 +74,7 @@ class RedundancyFilter(Selector):
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Find the redundant columns. `y`, a column's name or an array, tells which are useful."""
-        if not (isinstance(self.threshold, Real) and 0 < self.threshold <= 1):
-            raise ParameterError(
-                f"threshold must be above 0 and at most 1, not {self.threshold!r}."
-            )
+        real_number("threshold", self.threshold, above=0, most=1)
         source, names = self._candidates(X, y)
         if y is None:
             products, shapes = summarize(

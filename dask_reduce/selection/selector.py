@@ -4,7 +4,6 @@ Keeping the features that rank best.
 """
 
 from collections.abc import Collection, Mapping, Sequence
-from numbers import Real
 from typing import Any, Self
 
 import dask
@@ -15,7 +14,7 @@ import pyarrow as pa
 from dask_reduce.base.estimator import Transformer
 from dask_reduce.core.batch import Batch
 from dask_reduce.core.dtypes import require, subset
-from dask_reduce.core.params import one_of, whole_number
+from dask_reduce.core.params import one_of, real_number, whole_number
 from dask_reduce.engine.dataset import Dataset
 from dask_reduce.engine.step import Edit, Step
 from dask_reduce.errors import DataError, ParameterError
@@ -169,8 +168,8 @@ class FeatureFilter(Selector):
         """Rank the features against `y`, which is a column's name or an array."""
         dataset, names = self._candidates(X, y)
         threshold = self.threshold
-        if threshold is not None and not (isinstance(threshold, Real) and threshold == threshold):
-            raise ParameterError(f"threshold must be a number, not {threshold!r}.")
+        if threshold is not None:
+            real_number("threshold", threshold, least=-np.inf, most=np.inf)
         count = -(-len(names) // 2) if threshold is None else len(names)
         if self.n_features is not None:
             count = how_many(self.n_features, names)

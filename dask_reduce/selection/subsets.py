@@ -6,7 +6,6 @@ Ways through the subsets. Each gives the best subset that it finds of each size.
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from numbers import Real
 from typing import Any, Self
 
 import numpy as np
@@ -17,7 +16,7 @@ from dask_reduce.base import plots
 from dask_reduce.base.target import with_target
 from dask_reduce.core.dtypes import FLAT, NUMBERS, label_of
 from dask_reduce.core.matrix import one_blas_thread
-from dask_reduce.core.params import one_of, whole_number
+from dask_reduce.core.params import one_of, real_number, whole_number
 from dask_reduce.engine.dataset import Dataset
 from dask_reduce.engine.scan import summarize
 from dask_reduce.errors import LimitError, ParameterError, PlanError
@@ -266,8 +265,7 @@ class SubsetSelector(Selector):
     def fit(self, X: Any, y: Any = None) -> Self:
         """Search for the best subset against `y`, which is a column's name or an array."""
         search = SEARCHES[one_of("search", self.search, SEARCHES)]
-        if not (isinstance(self.tolerance, Real) and 0 <= float(self.tolerance) < 1):
-            raise ParameterError(f"tolerance must be a share below 1, not {self.tolerance!r}.")
+        real_number("tolerance", self.tolerance, least=0, below=1)
         source, names = self._candidates(X, y)
         size = None if self.n_features is None else how_many(self.n_features, names)
         self._check_work(len(names), size)

@@ -5,7 +5,6 @@ What `fit_distributions` finds.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ from dask_reduce.base.target import MAX_CLASSES
 from dask_reduce.core.batch import Request
 from dask_reduce.core.dtypes import as_names, unknown_column
 from dask_reduce.core.matrix import one_blas_thread
-from dask_reduce.core.params import one_of, require_rows, whole_number
+from dask_reduce.core.params import fraction, one_of, require_rows, whole_number
 from dask_reduce.engine.graph import call
 from dask_reduce.engine.scan import summarize, summarize_later
 from dask_reduce.engine.sources import read
@@ -187,8 +186,7 @@ def fit_distributions(
     chosen = [one_of("families", name, [*FAMILIES, _JOINT]) for name in as_names(families)]
     if families is not None and not chosen:
         raise ParameterError("families is empty. Name at least one.")
-    if not (isinstance(confidence, Real) and 0 < confidence < 1):
-        raise ParameterError(f"confidence must be between 0 and 1, not {confidence!r}.")
+    fraction("confidence", confidence)
     intervals = None if n_bins is None else whole_number("n_bins", n_bins, 4, _MOST_INTERVALS)
     dataset, sums = read(data), Likelihoods(columns, by, MAX_CLASSES)
     require_rows(dataset.num_rows)

@@ -17,7 +17,7 @@ import numpy as np
 import pandas as pd
 
 from dask_reduce.core.batch import Batch
-from dask_reduce.core.params import whole_number
+from dask_reduce.core.params import is_real, real_number, whole_number
 from dask_reduce.engine.scan import Feed, bound, extents_of, finer, merged
 from dask_reduce.engine.sources import read
 from dask_reduce.errors import ParameterError
@@ -254,8 +254,7 @@ def progressive(
     """
     if not summaries:
         raise ParameterError("Give at least one summary, such as dask_reduce.Moments().")
-    if not _is_number(confidence) or not 0.5 <= confidence < 1:
-        raise ParameterError(f"confidence must be from 0.5 to below 1, not {confidence!r}.")
+    real_number("confidence", confidence, least=0.5, below=1)
     seed = None if random_state is None else whole_number("random_state", random_state)
     run = Progressive(data, summaries, confidence, seed)
     return run.resume(time_budget=time_budget, precision=precision, tolerance=tolerance)
@@ -300,8 +299,7 @@ class Progressive:
         for name, value in (("precision", precision), ("tolerance", tolerance)):
             if value is None:
                 continue
-            if not _is_number(value) or not 0 < value < math.inf:
-                raise ParameterError(f"{name} must be a positive number, not {value!r}.")
+            real_number(name, value, above=0)
             if not any(isinstance(summary, WITH_INTERVALS) for summary in self._empty):
                 raise ParameterError(f"{name} needs intervals. Add Moments, Quantiles or Profile.")
         seconds = math.inf if time_budget is None else seconds_of("time_budget", time_budget)
@@ -385,10 +383,6 @@ class Progressive:
         return f"Progressive({self.estimate or 'nothing read yet'})"
 
 
-def _is_number(value: Any) -> bool:
-    return isinstance(value, Real) and not isinstance(value, (bool, np.timedelta64))
-
-
 def seconds_of(name: str, duration: Any) -> float:
     """A duration in seconds, or an error that names the argument."""
     seconds = duration
@@ -397,7 +391,7 @@ def seconds_of(name: str, duration: Any) -> float:
     elif isinstance(duration, str):
         found = re.fullmatch(r"(\d+\.?\d*|\.\d+) ?(ms|s|min|m|h|)", duration.strip())
         seconds = found and float(found[1]) * _SECONDS[found[2]]
-    if not _is_number(seconds) or not seconds >= 0:
+    if not is_real(seconds) or not seconds >= 0:
         raise ParameterError(
             f"{name} must be a duration such as 10s, 500ms, 2m or 1h, not {duration!r}."
         )

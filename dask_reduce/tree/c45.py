@@ -5,7 +5,6 @@ import math
 import sys
 import warnings
 from collections.abc import Mapping
-from numbers import Real
 from statistics import NormalDist
 from typing import Any, Self
 
@@ -18,7 +17,7 @@ from sklearn.exceptions import DataConversionWarning
 from dask_reduce.base.estimator import Estimator
 from dask_reduce.base.target import target_name, with_target
 from dask_reduce.core.dtypes import FLAT, NUMBERS, Kind, as_names, choose, require
-from dask_reduce.core.params import whole_number
+from dask_reduce.core.params import real_number, whole_number
 from dask_reduce.engine.casts import settled
 from dask_reduce.engine.dataset import Dataset
 from dask_reduce.engine.scan import summarize
@@ -215,10 +214,8 @@ class C45Classifier(ClassifierMixin, Estimator):
 
     def _check_parameters(self) -> None:
         confidence = _CONFIDENCE if self.confidence is None else self.confidence
-        if not (isinstance(confidence, Real) and 0 < float(confidence) <= 0.5):
-            raise ParameterError(f"confidence must be above 0 and at most 0.5, not {confidence!r}.")
-        if not (isinstance(self.min_cases, Real) and 0.001 <= float(self.min_cases) < math.inf):
-            raise ParameterError(f"min_cases must be at least 0.001, not {self.min_cases!r}.")
+        real_number("confidence", confidence, above=0, most=0.5)
+        real_number("min_cases", self.min_cases, least=0.001)
         if self.max_rules is not None:
             whole_number("max_rules", self.max_rules)
         if self.task_rows is not None:

@@ -209,7 +209,7 @@ def test_other_data_is_counted_afresh(tmp_path):
     [
         ({"exclude": ["laek"]}, "label", "Did you mean 'leak'"),
         ({"keep": ["arr_*"]}, "label", "no column 'arr_"),
-        ({"max_loss": 1}, "label", "between 0 and 1"),
+        ({"max_loss": 1}, "label", "max_loss .* at least 0 and below 1, not 1"),
         ({"group": "n"}, "label", "max_loss must be set"),
         ({"n_features": 2}, None, "needs a target"),
         ({"n_bins": 4, "binner": dr.KMeansBinner()}, "label", "either n_bins or binner"),

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from dask_reduce.binning.supervised import (
     limited,
 )
 from dask_reduce.core.jit import kernel
-from dask_reduce.errors import ParameterError
+from dask_reduce.core.params import real_number, whole_number
 from dask_reduce.roughsets.consistency import Consistency, group_sample, measure
 from dask_reduce.stats.entropy import disorder, loss_of_merging
 
@@ -89,13 +89,11 @@ class BMICBinner(WholeTableBinner):
 
     def _check_parameters(self) -> None:
         super()._check_parameters()
-        minority = self.minority
-        if not isinstance(minority, Real) or not (
-            minority >= 0 if isinstance(minority, Integral) else 0 <= minority < 1
-        ):
-            raise ParameterError(f"minority must be a count, or a share below 1, not {minority!r}.")
-        if not (isinstance(self.tolerance, Real) and 0 <= self.tolerance <= 1):
-            raise ParameterError(f"tolerance must be from 0 to 1, not {self.tolerance!r}.")
+        if isinstance(self.minority, Integral):
+            whole_number("minority", self.minority)
+        else:
+            real_number("minority, as a share,", self.minority, least=0, below=1)
+        real_number("tolerance", self.tolerance, least=0, most=1)
 
     def _splits(self, counts: np.ndarray, most_bins: int) -> np.ndarray:
         """Steps 1 and 2."""

@@ -1,13 +1,12 @@
 """Kerber's bins: neighbours merge until a chi-square test tells them apart."""
 
-from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from dask_reduce.binning.merging import chi_merged, chi_threshold
 from dask_reduce.binning.supervised import SupervisedBinner
-from dask_reduce.errors import ParameterError
+from dask_reduce.core.params import fraction
 
 
 class ChiMergeBinner(SupervisedBinner):
@@ -44,8 +43,8 @@ class ChiMergeBinner(SupervisedBinner):
 
     def _check_parameters(self) -> None:
         super()._check_parameters()
-        if self.alpha is not None and not (isinstance(self.alpha, Real) and 0 < self.alpha < 1):
-            raise ParameterError(f"alpha must be above 0 and below 1, not {self.alpha!r}.")
+        if self.alpha is not None:
+            fraction("alpha", self.alpha)
 
     def _splits(self, counts: np.ndarray, most_bins: int) -> np.ndarray:
         return chi_merged(counts, chi_threshold(counts, self.alpha), most_bins)

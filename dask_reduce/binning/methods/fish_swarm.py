@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,8 +14,7 @@ from dask_reduce.binning.supervised import Histogram, Rows, Splits, WholeTableBi
 from dask_reduce.binning.transform import Bin
 from dask_reduce.core.hashing import mix
 from dask_reduce.core.jit import kernel
-from dask_reduce.core.params import whole_number
-from dask_reduce.errors import ParameterError
+from dask_reduce.core.params import real_number, whole_number
 from dask_reduce.roughsets.consistency import Consistency, Granules, measure
 from dask_reduce.roughsets.minimal_rules import MinimalRules, minimal_rules
 from dask_reduce.stats.entropy import disorder, disorder_between, running_counts
@@ -102,9 +100,7 @@ class FishSwarmBinner(WholeTableBinner):
         whole_number("n_fish", self.n_fish, 1, 1000)
         whole_number("n_steps", self.n_steps, 1, 10_000)
         for name in ("sight", "crowding"):
-            share = getattr(self, name)
-            if not (isinstance(share, Real) and 0 < float(share) <= 1):
-                raise ParameterError(f"{name} must be above 0 and at most 1, not {share!r}.")
+            real_number(name, getattr(self, name), above=0, most=1)
 
     def _search(
         self, fitting: Fitting, histograms: Mapping[str, Histogram], rows: Rows, seed: int
