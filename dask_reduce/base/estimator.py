@@ -10,6 +10,7 @@ import pyarrow as pa
 import sklearn.exceptions
 from sklearn.base import BaseEstimator, TransformerMixin
 
+from dask_reduce.base.fields import Fields, load_fields, save_fields
 from dask_reduce.base.plan import save_plan
 from dask_reduce.base.target import target_name
 from dask_reduce.core.dtypes import NUMBERS, Kind, as_names, choose, label_of, require
@@ -50,6 +51,8 @@ class Estimator(BaseEstimator, ABC):
     """
 
     columns: Any
+    #: The fitted attributes that this class adds to the plan.
+    _saved: ClassVar[Fields]
     #: The kinds of column that it works on.
     _kinds: ClassVar[Collection[Kind]] = NUMBERS
     #: How the columns were written, if the fit was on CSV files.
@@ -57,12 +60,15 @@ class Estimator(BaseEstimator, ABC):
     #: Whether it was fitted to date keys as text, and to int96 times without a zone.
     _literal_types = False
 
-    @abstractmethod
     def _fitted_state(self) -> dict[str, Any]:
-        """What `_restore` needs, as lists, numbers and text."""
+        """The "fitted" part of the plan. Extend this and `_restore` for what is not a field."""
+        return save_fields(self)
 
-    @abstractmethod
-    def _restore(self, state: Mapping[str, Any]) -> None: ...
+    def _restore(self, state: Mapping[str, Any]) -> None:
+        load_fields(self, state, len(self._labels))
+
+    def _check_loaded(self) -> None:
+        """Raise a ValueError if the loaded attributes contradict each other or the parameters."""
 
     def save(self, path: PathLike, storage_options: Mapping[str, Any] | None = None) -> None:
         """Save the fitted estimator as JSON, for :func:`load`."""
@@ -92,6 +98,7 @@ class Estimator(BaseEstimator, ABC):
         inputs = plan["input_columns"]
         estimator._set_columns(inputs, plan["used_columns"], plan.get("column_order", inputs))
         estimator._restore(plan["fitted"])
+        estimator._check_loaded()
         estimator._csv_formats = checked_formats(plan.get("csv_formats", {}))
         estimator._literal_types = not plan.get("inferred_types")  # formats 1 and 2
         return estimator

@@ -1,15 +1,12 @@
 """What all binners share. A method is only its rule for choosing cuts.
 
 A binner's arguments that may differ from column to column.
-
-Fitted bins in a plan: for each part, a list with an entry for each column.
 """
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from decimal import Decimal
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -17,9 +14,10 @@ import pandas as pd
 import pyarrow as pa
 
 from dask_reduce.base.estimator import Transformer
+from dask_reduce.base.fields import Field, Fields
 from dask_reduce.base.sql import Dialect, is_wide_decimal
 from dask_reduce.binning import describing, representatives, times
-from dask_reduce.binning.bins import Bins, case
+from dask_reduce.binning.bins import Bins, case, is_number, load_bins, save_bins
 from dask_reduce.binning.splits import Positions, as_cuts
 from dask_reduce.binning.transform import Bin, ColumnStep, Unbin, Unspecial
 from dask_reduce.core.dtypes import (
@@ -28,9 +26,7 @@ from dask_reduce.core.dtypes import (
     Kind,
     choose,
     kind_of,
-    loaded_type,
     require,
-    saved_type,
     unknown_column,
 )
 from dask_reduce.core.literals import ticks_of
@@ -68,10 +64,6 @@ def listed(values: Any) -> list[Any]:
     return list(values) if several else [values]
 
 
-def is_number(value: Any) -> bool:
-    return isinstance(value, (Real, Decimal)) and not isinstance(value, np.timedelta64)
-
-
 def positions(argument: str, values: Any, field: pa.Field) -> list[Any]:
     """A user's values, on a column's axis."""
     timed = kind_of(field) is Kind.TIME
@@ -103,51 +95,6 @@ def special_values(special: Any, schema: pa.Schema, names: Sequence[str]) -> dic
             raise ParameterError(f"A column may have {MAX_SPECIAL} special values, not more.")
         found[name] = tuple(dict.fromkeys(given))
     return found
-
-
-def saved(columns: Sequence[Bins], output: str) -> dict[str, Any]:
-    return {
-        "output": output,
-        "cuts": [bins.cuts for bins in columns],
-        "means" if output == "mean" else "values": [bins.values for bins in columns],
-        "ends": [bins.ends for bins in columns],
-        "special": [bins.special for bins in columns],
-        "times": [bins.time and saved_type(bins.time) for bins in columns],
-    }
-
-
-def loaded(state: Mapping[str, Any]) -> tuple[list[Bins], str]:
-    """The bins, and the output that they were fitted for. Only "cuts" must be there."""
-    absent = [None] * len(state["cuts"])
-    means = state.get("means")
-    parts = [state.get(part) or absent for part in ("ends", "special", "times")]
-    columns = []
-    for cuts, values, ends, special, time in zip(
-        map(_numbers, state["cuts"]), means or state.get("values") or absent, *parts, strict=True
-    ):
-        if cuts.ndim != 1 or not np.all(np.isfinite(cuts)) or not np.all(cuts[1:] > cuts[:-1]):
-            raise ValueError("cuts must be ascending numbers")
-        if not all(map(is_number, special or ())):
-            raise ValueError("special values must be numbers")
-        size = len(cuts) + 1
-        values = None if values is None else _numbers(values).reshape(size)
-        ends = None if ends is None else _numbers(sum(ends, [])).reshape(size, 2)  # noqa: RUF017
-        type_ = None if time is None else loaded_type(time)
-        columns.append(Bins(cuts, values, ends, tuple(special or ()), type_))
-    output = state.get("output", "code" if means is None else "mean")
-    for bins in columns:
-        needed = bins.ends if output == "boundary" and not bins.empty else bins.values
-        if needed is None and output not in ("code", "rounded"):
-            raise ValueError(f"no values for the output {output!r}")
-    return columns, output
-
-
-def _numbers(listed: list[Any]) -> np.ndarray:
-    if not listed or not all(isinstance(number, int) for number in listed):
-        if any(isinstance(number, str) for number in listed):
-            raise ValueError("cuts and values must be numbers")
-        return np.array(listed, np.float64)
-    return np.array(listed, np.uint64 if max(listed) >= 2**63 else np.int64)
 
 
 MAX_BINS = 1024
@@ -193,6 +140,10 @@ class Binner(Transformer):
     #: What `n_bins` may be besides a count.
     _other_bins: ClassVar[tuple[Any, ...]] = ()
     _outputs: ClassVar[tuple[str, ...]] = NAMES + SMOOTHING
+    _saved: ClassVar[Fields] = {
+        "float32": Field(list, attribute="_float32", default=(), omit_empty=True),
+        "wide_decimals": Field(list, attribute="_wide_decimals", default=(), omit_empty=True),
+    }
 
     def __init__(
         self, n_bins: Any = 16, output: str = "code", *, columns: Any = None, special: Any = None
@@ -397,15 +348,12 @@ class Binner(Transformer):
 
     def _fitted_state(self) -> dict[str, Any]:
         bins = [self._bins[str(label)] for label in self._labels]
-        state = saved(bins, self._fitted_output)
-        for_sql = {"float32": self._float32, "wide_decimals": self._wide_decimals}
-        return state | {key: names for key, names in for_sql.items() if names}
+        return save_bins(bins, self._fitted_output) | super()._fitted_state()
 
     def _restore(self, state: Mapping[str, Any]) -> None:
-        bins, self._fitted_output = loaded(state)
+        bins, self._fitted_output = load_bins(state)
         self._bins = dict(zip(map(str, self._labels), bins, strict=True))
-        self._float32 = list(state.get("float32", ()))
-        self._wide_decimals = list(state.get("wide_decimals", ()))
+        super()._restore(state)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -5,13 +5,13 @@ What the binners that judge all columns together share.
 Splitting a class histogram in two, and each half again.
 """
 
-import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
+from dask_reduce.base.fields import Field, Fields, record
 from dask_reduce.base.target import MAX_CLASSES, class_slots, with_target
 from dask_reduce.binning.base import MAX_BINS, Binner, Fitting
 from dask_reduce.binning.merging import doubtful_merged, least_informative_merged
@@ -200,6 +200,10 @@ class WholeTableBinner(SupervisedBinner):
 
     sample_rows: int
     random_state: int | None
+    _saved: ClassVar[Fields] = {
+        "consistency": record(Consistency),
+        "sample": Field(attribute="sample_rows_"),
+    }
 
     def _search(
         self, fitting: Fitting, histograms: Mapping[str, Histogram], rows: Rows, seed: int
@@ -222,14 +226,6 @@ class WholeTableBinner(SupervisedBinner):
         splits, self.consistency_ = self._search(fitting, histograms, rows, seed)
         self.sample_rows_ = len(rows.classes)
         return {name: histograms[name].cuts[splits[name] - 1] for name in splits}
-
-    def _fitted_state(self) -> dict[str, Any]:
-        found = {"consistency": dataclasses.asdict(self.consistency_), "sample": self.sample_rows_}
-        return super()._fitted_state() | found
-
-    def _restore(self, state: Mapping[str, Any]) -> None:
-        super()._restore(state)
-        self.consistency_, self.sample_rows_ = Consistency(**state["consistency"]), state["sample"]
 
 
 def binned_view(fitting: Fitting, histograms: Mapping[str, Histogram], splits: Splits) -> View:

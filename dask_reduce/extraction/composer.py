@@ -10,13 +10,14 @@ Arithmetic on columns, parsed by a grammar of its own. No text is ever run as Py
 import functools
 import re
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple, NoReturn, Self
+from typing import Any, ClassVar, NamedTuple, NoReturn, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from dask_reduce.base.estimator import Transformer
+from dask_reduce.base.fields import Field, Fields
 from dask_reduce.base.target import target_name
 from dask_reduce.core.arrays import all_finite, axis_of, on_axis
 from dask_reduce.core.batch import Batch
@@ -293,6 +294,8 @@ class FeatureComposer(Transformer):
     1      64          1.6  25.0
     """
 
+    _saved: ClassVar[Fields] = {"expressions": Field(attribute="_expressions")}
+
     def __init__(
         self, expressions: Mapping[str, str], drop: bool = False, *, columns: Any = None
     ) -> None:
@@ -317,11 +320,7 @@ class FeatureComposer(Transformer):
     def _step(self) -> Step:
         return Compose(self._expressions, self.drop)
 
-    def _fitted_state(self) -> dict[str, Any]:
-        return {"expressions": self._expressions}
-
-    def _restore(self, state: Mapping[str, Any]) -> None:
-        self._expressions = state["expressions"]
+    def _check_loaded(self) -> None:
         self._step()  # refuses what is not arithmetic
 
 

@@ -1,14 +1,15 @@
 """A bitmap as the ink in each cell of a coarse grid."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from numbers import Integral
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
 
 from dask_reduce.base.estimator import Transformer
+from dask_reduce.base.fields import Field, Fields
 from dask_reduce.core.batch import Batch
 from dask_reduce.core.matrix import Centres
 from dask_reduce.core.params import one_of, real_number, require_rows, whole_number
@@ -63,6 +64,8 @@ class GridFeatures(Transformer):
     array([[1.   , 0.   ],
            [1.   , 0.667]])
     """
+
+    _saved: ClassVar[Fields] = {"shape": Field(), "full_ink": Field(float)}
 
     def __init__(
         self,
@@ -120,13 +123,9 @@ class GridFeatures(Transformer):
     def _step(self) -> Step:
         return InkGrid([str(label) for label in self._labels], self)
 
-    def _fitted_state(self) -> dict[str, Any]:
-        return {"shape": self.shape_, "full_ink": self.full_ink_}
-
-    def _restore(self, state: Mapping[str, Any]) -> None:
+    def _check_loaded(self) -> None:
         self._check()
-        self.shape_ = _shape_of(state["shape"], len(self._labels))
-        self.full_ink_ = float(state["full_ink"])
+        self.shape_ = _shape_of(self.shape_, len(self._labels))
         real_number("full_ink", self.full_ink_, above=self.threshold)
 
 

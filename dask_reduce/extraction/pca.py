@@ -5,16 +5,17 @@ The passes that PCA makes over a table: for its means, and for its covariance or
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import dask
 import numpy as np
 import pandas as pd
 
 from dask_reduce.base.estimator import Transformer
+from dask_reduce.base.fields import Field, Fields, array
 from dask_reduce.base.plots import COLOURS, INK, axes, plain
 from dask_reduce.core.arrays import units_of
 from dask_reduce.core.batch import Request
@@ -134,7 +135,6 @@ def _enough(rows: int) -> int:
     return rows
 
 
-_ARRAYS = ("components", "explained_variance", "explained_variance_ratio", "mean", "scale")
 _MOST_SHOWN = 40
 
 
@@ -194,6 +194,21 @@ noise_variance_, n_components_, n_samples_
     1  b   0.0
     2  c   5.0
     """
+
+    _saved: ClassVar[Fields] = {
+        "components": array("components", "columns"),
+        "explained_variance": array("components"),
+        "explained_variance_ratio": array("components"),
+        "mean": array("columns"),
+        "scale": array("columns"),
+        "missing_share": array("columns"),
+        "noise_variance": Field(float),
+        "n_samples": Field(int),
+        # Plans from before there was a choice of solver lack these.
+        "solver": Field(str, default="exact"),
+        "error_bound": array("components", finite=False, default=0),
+        "n_iter": Field(int, default=0),
+    }
 
     def __init__(
         self,
@@ -367,20 +382,3 @@ noise_variance_, n_components_, n_samples_
         matrix = self.components_ / self._spreads()[:, None] / self.scale_
         names, zeros = [str(label) for label in self._labels], np.zeros(self.n_components_)
         return Affine(names, self.mean_, matrix, zeros, self._names())
-
-    def _fitted_state(self) -> dict[str, Any]:
-        names = [*_ARRAYS, "missing_share", "noise_variance", "n_samples"]
-        names += ["solver", "error_bound", "n_iter"]
-        return {name: getattr(self, f"{name}_") for name in names}
-
-    def _restore(self, state: Mapping[str, Any]) -> None:
-        kept, used = len(state["components"]), len(self._labels)
-        shapes = ((kept, used), kept, kept, used, used, used)
-        for name, shape in zip((*_ARRAYS, "missing_share"), shapes, strict=True):
-            values = np.asarray_chkfinite(state[name], np.float64)
-            setattr(self, f"{name}_", values.reshape(shape))
-        self.noise_variance_ = float(state["noise_variance"])
-        self.n_samples_ = int(state["n_samples"])
-        # Plans from before there was a choice of solver lack these.
-        self.solver_, self.n_iter_ = str(state.get("solver", "exact")), int(state.get("n_iter", 0))
-        self.error_bound_ = np.array(state.get("error_bound", [0] * kept), float).reshape(kept)

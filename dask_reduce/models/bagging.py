@@ -4,7 +4,7 @@ Several fitted models as one.
 """
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn, Self
 
@@ -334,9 +334,6 @@ class AverageSampler(MetaEstimatorMixin, Estimator):
 
     def _fitted_state(self) -> NoReturn:
         raise PlanError("An AverageSampler holds your models, which JSON cannot. Pickle it.")
-
-    def _restore(self, state: Mapping[str, Any]) -> None:
-        self._fitted_state()
 
     def __sklearn_tags__(self) -> Any:
         tags, inner = super().__sklearn_tags__(), get_tags(self.estimator)

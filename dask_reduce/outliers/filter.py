@@ -8,7 +8,7 @@ import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import dask
 import numpy as np
@@ -16,6 +16,7 @@ import pandas as pd
 import pyarrow as pa
 
 from dask_reduce.base.estimator import Transformer
+from dask_reduce.base.fields import Field, Fields
 from dask_reduce.base.target import target_name, with_target
 from dask_reduce.core.batch import Batch
 from dask_reduce.core.dtypes import (
@@ -220,6 +221,14 @@ class OutlierFilter(Transformer):
     7  7  50.0  True
     """
 
+    _saved: ClassVar[Fields] = {
+        "method": Field(lambda saved: one_of("method", saved, METHODS[1:])),
+        "n_samples": Field(int),
+        "n_reference": Field(int),
+        "outlier_share": Field(float),
+        "target": Field(attribute="_target"),
+    }
+
     def __init__(
         self,
         method: str = "auto",
@@ -385,10 +394,8 @@ class OutlierFilter(Transformer):
     def _fitted_state(self) -> dict[str, Any]:
         judge = self._judge
         model = {f.name: getattr(judge.model, f.name) for f in dataclasses.fields(judge.model)}
-        names = ("method", "threshold", "n_samples", "n_reference", "outlier_share")
-        return {
-            **{name: getattr(self, f"{name}_") for name in names},
-            "target": self._target,
+        return super()._fitted_state() | {
+            "threshold": judge.threshold,
             "origin": judge.origin,
             "classes": judge.classes,
             "class_loss": self.class_loss_.to_dict("list"),
@@ -398,7 +405,7 @@ class OutlierFilter(Transformer):
 
     def _restore(self, state: Mapping[str, Any]) -> None:
         self._check_parameters()
-        self.method_ = one_of("method", state["method"], METHODS[1:])
+        super()._restore(state)
         model = (Neighbours if self.method_.startswith("knn") else Linear).restored(state["model"])
         numbers = [*model.origins, state["origin"] or 0]
         if len(numbers) != len(model.names) + 1 or not all(map(math.isfinite, numbers)):
@@ -406,8 +413,6 @@ class OutlierFilter(Transformer):
         groups = Groups.from_plan(state) if "groups" in state else Groups()
         threshold = float(state["threshold"])
         self._judge = Judge(model, threshold, state["origin"], state["classes"], groups=groups)
-        self._target, self.outlier_share_ = state["target"], float(state["outlier_share"])
-        self.n_samples_, self.n_reference_ = int(state["n_samples"]), int(state["n_reference"])
         self._set_losses(state["class_loss"])
 
     def __sklearn_tags__(self) -> Any:

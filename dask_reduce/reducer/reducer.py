@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import datetime
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import dask
 import pandas as pd
@@ -12,6 +12,7 @@ import pyarrow as pa
 from sklearn.base import BaseEstimator
 
 from dask_reduce.base.estimator import Transformer
+from dask_reduce.base.fields import Field, Fields
 from dask_reduce.base.plan import from_plan
 from dask_reduce.base.target import KeepLabelled, KeepWeighted, target_name, with_target
 from dask_reduce.binning.base import Binner, require_binner
@@ -54,6 +55,11 @@ _OLD_VERDICT = (
     "This verdict is from a release that dropped identifiers and equivalent columns unmeasured, "
     "and had a weaker baseline. Fit again for one against the whole input."
 )
+
+
+def _table(rows: Any) -> pd.DataFrame:
+    types = dict.fromkeys(("column", "type", "action", "reason", "detail", "substitute"), "str")
+    return pd.DataFrame(list(rows)).astype(types | {"score": "float64"}).set_index("column")
 
 
 class Reducer(Transformer):
@@ -155,6 +161,24 @@ class Reducer(Transformer):
     >>> reducer.quality_.verdict, len(reducer.reduce(frame)) < 4000
     ('within', True)
     """
+
+    _saved: ClassVar[Fields] = {
+        "target": Field(),
+        "seed": Field(lambda saved: whole_number("seed", saved)),
+        "rows": Field(attribute="n_rows_in_"),
+        "rows_without_target": Field(attribute="n_rows_without_target_"),
+        "columns": Field(_table, lambda fates: fates.reset_index().to_dict("records"), "fates_"),
+        "binner": Field(
+            lambda saved: require_binner("binner", from_plan(saved)),
+            lambda binner: binner.to_plan(),
+        ),
+        "pca": Field(
+            lambda saved: PCA.from_plan(saved) if saved else None,
+            lambda pca: pca and pca.to_plan(),
+            default=None,
+        ),
+        "constants": Field(dict, attribute="_constants", default={}),
+    }
 
     def __init__(
         self,
@@ -387,15 +411,8 @@ class Reducer(Transformer):
 
     def _fitted_state(self) -> dict[str, Any]:
         by = self.strata_.by
-        return {
-            "target": self.target_,
+        return super()._fitted_state() | {
             "strata": by and dataclasses.asdict(by),
-            "seed": self.seed_,
-            "rows": self.n_rows_in_,
-            "rows_without_target": self.n_rows_without_target_,
-            "columns": self.fates_.reset_index().to_dict("records"),
-            "binner": self.binner_.to_plan(),
-            "pca": self.pca_ and self.pca_.to_plan(),
             "sample": {
                 "rows": self.n_rows_,
                 "least_per_stratum": self.strata_.least,
@@ -404,18 +421,13 @@ class Reducer(Transformer):
             # Without the times, equal fits give equal plans.
             "quality": self.quality_ and self.quality_.to_dict() | {"training_seconds": []},
             "models": self._models.digest,
-            "constants": self._constants,
             "portraits": {name: portrait.to_plan() for name, portrait in self.portraits_.items()},
         }
 
     def _restore(self, state: Mapping[str, Any]) -> None:
-        self.target_, self.seed_ = state["target"], whole_number("seed", state["seed"])
-        self.n_rows_in_, self.n_rows_without_target_ = state["rows"], state["rows_without_target"]
-        self.fates_ = _table(state["columns"])
-        self.binner_ = require_binner("binner", from_plan(state["binner"]))
+        super()._restore(state)
         if self.binner is not None:
             self.binner = type(self.binner_)(**self.binner)
-        self.pca_ = PCA.from_plan(state["pca"]) if state.get("pca") else None
         require_consistent(self.fates_, self.binner_._bins, self.pca_ and self.pca_._labels)
         self.quality_ = Quality.from_dict(state["quality"]) if state.get("quality") else None
         if self.quality_ and not self.quality_.input_rows:  # formats 1 and 2
@@ -428,7 +440,6 @@ class Reducer(Transformer):
                 remarks=(_OLD_VERDICT,),
             )
         self._models = ModelFile(digest=state.get("models"))
-        self._constants = dict(state.get("constants", {}))
         self.portraits_ = {n: Portrait.from_plan(p) for n, p in state.get("portraits", {}).items()}
         sample = state.get("sample", {"rows": self.n_rows, "least_per_stratum": 1})
         self.n_rows_ = None if sample["rows"] is None else whole_number("rows", sample["rows"], 1)
@@ -438,8 +449,3 @@ class Reducer(Transformer):
             by = By(columns) if cuts is None else ByBins(columns, tuple(cuts), strata["unit"])
         least = whole_number("least_per_stratum", sample["least_per_stratum"], 1)
         self.strata_ = Strata(by, least, sample.get("weighted_only", False))
-
-
-def _table(rows: Any) -> pd.DataFrame:
-    types = dict.fromkeys(("column", "type", "action", "reason", "detail", "substitute"), "str")
-    return pd.DataFrame(list(rows)).astype(types | {"score": "float64"}).set_index("column")

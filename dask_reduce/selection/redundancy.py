@@ -1,18 +1,19 @@
 """Dropping the columns that another column predicts."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
 
+from dask_reduce.base.fields import Fields, table
 from dask_reduce.base.target import Labelled, with_target
 from dask_reduce.core.dtypes import label_of
 from dask_reduce.core.jit import frozen
 from dask_reduce.core.params import real_number, require_rows
 from dask_reduce.engine.scan import summarize
 from dask_reduce.selection.scatter import scatter_of, scatter_summary
-from dask_reduce.selection.selector import Selector, saved_table, table_from
+from dask_reduce.selection.selector import Selector
 from dask_reduce.summaries.covariance import CrossProducts
 from dask_reduce.summaries.quantile_sketch import Distributions
 from dask_reduce.summaries.weighted_points import Points, water_level
@@ -61,6 +62,7 @@ class RedundancyFilter(Selector):
     """
 
     dropped_: pd.DataFrame
+    _saved: ClassVar[Fields] = {"dropped": table("feature", floats=["correlation"])}
 
     def __init__(
         self, threshold: float = 0.95, *, columns: Any = None, target_type: str = "auto"
@@ -103,13 +105,6 @@ class RedundancyFilter(Selector):
         self.dropped_ = table.astype({"correlation": float}).set_index("feature")
         self._select(source.schema, y, names, set(names) - set(found))
         return self
-
-    def _fitted_state(self) -> dict[str, Any]:
-        return super()._fitted_state() | {"dropped": saved_table(self.dropped_)}
-
-    def _restore(self, state: Mapping[str, Any]) -> None:
-        super()._restore(state)
-        self.dropped_ = table_from(state["dropped"], "feature", {"correlation": float})
 
 
 def stand_ins(

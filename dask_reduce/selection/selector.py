@@ -3,15 +3,15 @@
 Keeping the features that rank best.
 """
 
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Collection, Sequence
+from typing import Any, ClassVar, Self
 
 import dask
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 
 from dask_reduce.base.estimator import Transformer
+from dask_reduce.base.fields import Field, Fields, table
 from dask_reduce.core.batch import Batch
 from dask_reduce.core.dtypes import require, subset
 from dask_reduce.core.params import one_of, real_number, whole_number
@@ -25,6 +25,7 @@ class Selector(Transformer):
     """Keeps `selected_` of the columns that it works on. The others pass through."""
 
     selected_: list[Any]
+    _saved: ClassVar[Fields] = {"selected": Field(list)}
 
     def _needs_target(self) -> bool:
         return True
@@ -58,11 +59,7 @@ class Selector(Transformer):
         kept = [str(label) for label in self.selected_]
         return Drop({str(label) for label in self._labels}.difference(kept), kept)
 
-    def _fitted_state(self) -> dict[str, Any]:
-        return {"selected": self.selected_}
-
-    def _restore(self, state: Mapping[str, Any]) -> None:
-        self.selected_ = list(state["selected"])
+    def _check_loaded(self) -> None:
         if not set(self.selected_) <= set(self._labels):
             raise ValueError("a selected column is not among those used")
 
@@ -78,17 +75,6 @@ def how_many(n_features: Any, names: Sequence[str]) -> int:
             f"n_features is {n_features}, but there are only {len(names)} feature(s). Lower it."
         )
     return int(n_features)
-
-
-def table_from(saved: Mapping[str, Any], index: str, types: Mapping[str, Any]) -> pd.DataFrame:
-    """A frame that was saved by `saved_table`."""
-    return pd.DataFrame(dict(saved)).astype(dict(types)).set_index(index)
-
-
-def saved_table(table: pd.DataFrame) -> Any:
-    """JSON has no infinity, so that is written as text."""
-    columns = table.reset_index().to_dict("list")
-    return {name: ["inf" if v == np.inf else v for v in column] for name, column in columns.items()}
 
 
 class Drop(Step):
@@ -137,6 +123,10 @@ class FeatureFilter(Selector):
     >>> list(dr.FeatureFilter("t_test", threshold=0.5).fit_transform(frame, "class"))
     ['y', 'class']
     """
+
+    _saved: ClassVar[Fields] = {
+        "scores": table("feature", floats=lambda name: name != "sample_rows")
+    }
 
     def __init__(
         self,
@@ -194,11 +184,3 @@ class FeatureFilter(Selector):
         self.scores_ = scores
         self._select(dataset.schema, y, names, set(map(str, kept)))
         return self
-
-    def _fitted_state(self) -> dict[str, Any]:
-        return super()._fitted_state() | {"scores": saved_table(self.scores_)}
-
-    def _restore(self, state: Mapping[str, Any]) -> None:
-        super()._restore(state)
-        floats = set(state["scores"]) - {"feature", "sample_rows"}
-        self.scores_ = table_from(state["scores"], "feature", dict.fromkeys(floats, float))

@@ -5,14 +5,15 @@ Ways through the subsets. Each gives the best subset that it finds of each size.
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
 from sklearn.base import is_classifier, is_regressor
 
 from dask_reduce.base import plots
+from dask_reduce.base.fields import Fields, table
 from dask_reduce.base.target import with_target
 from dask_reduce.core.dtypes import FLAT, NUMBERS, label_of
 from dask_reduce.core.matrix import one_blas_thread
@@ -34,7 +35,7 @@ from dask_reduce.selection.scatter import (
     scatter_of,
     scatter_summary,
 )
-from dask_reduce.selection.selector import Selector, how_many, saved_table, table_from
+from dask_reduce.selection.selector import Selector, how_many
 from dask_reduce.summaries.moments import Moments
 
 #: For each size, a subset and its score.
@@ -227,6 +228,7 @@ class SubsetSelector(Selector):
     """
 
     path_: pd.DataFrame
+    _saved: ClassVar[Fields] = {"path": table("size", floats=["score"], tuples=["features"])}
 
     def __init__(
         self,
@@ -349,9 +351,4 @@ class SubsetSelector(Selector):
                 "A selector that holds your own estimator or scorer cannot be saved as JSON. "
                 "Keep its selected_ list, or pickle it."
             )
-        return super()._fitted_state() | {"path": saved_table(self.path_)}
-
-    def _restore(self, state: Mapping[str, Any]) -> None:
-        super()._restore(state)
-        self.path_ = table_from(state["path"], "size", {"score": float})
-        self.path_["features"] = self.path_["features"].map(tuple)
+        return super()._fitted_state()

@@ -1,12 +1,12 @@
 """BMIC: boundary points' values merging and inconsistency checking."""
 
-import dataclasses
 from collections.abc import Mapping
 from numbers import Integral
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
+from dask_reduce.base.fields import Fields, record
 from dask_reduce.binning.base import MAX_BINS, Fitting
 from dask_reduce.binning.merging import Chain, rank_costs
 from dask_reduce.binning.supervised import (
@@ -68,6 +68,8 @@ class BMICBinner(WholeTableBinner):
     >>> dr.BMICBinner(tolerance=0).fit(frame, "label").cuts_
     {'x': array([49.5, 50.5, 99.5])}
     """
+
+    _saved: ClassVar[Fields] = {"raw_consistency": record(Consistency)}
 
     def __init__(
         self,
@@ -140,14 +142,6 @@ class BMICBinner(WholeTableBinner):
             if not reached or excess <= self.tolerance * found.rows:
                 break
         return splits, found
-
-    def _fitted_state(self) -> dict[str, Any]:
-        raw = dataclasses.asdict(self.raw_consistency_)
-        return super()._fitted_state() | {"raw_consistency": raw}
-
-    def _restore(self, state: Mapping[str, Any]) -> None:
-        super()._restore(state)
-        self.raw_consistency_ = Consistency(**state["raw_consistency"])
 
 
 @kernel()

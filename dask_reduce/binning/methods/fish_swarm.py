@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from dask_reduce.base.fields import Field, Fields
 from dask_reduce.binning.base import Fitting
 from dask_reduce.binning.merging import chi_threshold, differ
 from dask_reduce.binning.representatives import even_splits
@@ -23,6 +24,10 @@ from dask_reduce.stats.entropy import disorder, disorder_between, running_counts
 _INFORMATION = 0.1
 _TRIES = 4
 _MOST_ROUNDS = 20
+
+
+def _history(rounds: Any) -> pd.DataFrame:
+    return pd.DataFrame(rounds, columns=["score", "dependency"]).rename_axis("round")
 
 
 class FishSwarmBinner(WholeTableBinner):
@@ -72,6 +77,7 @@ class FishSwarmBinner(WholeTableBinner):
 
     _default_bins = 4
     _other_bins = ()
+    _saved: ClassVar[Fields] = {"history": Field(_history, pd.DataFrame.to_numpy)}
 
     def __init__(
         self,
@@ -130,17 +136,6 @@ class FishSwarmBinner(WholeTableBinner):
         return minimal_rules(
             binned, y, self._labels, sample_rows=sample_rows, random_state=self.random_state
         )
-
-    def _fitted_state(self) -> dict[str, Any]:
-        return super()._fitted_state() | {"history": self.history_.to_numpy()}
-
-    def _restore(self, state: Mapping[str, Any]) -> None:
-        super()._restore(state)
-        self.history_ = _history(state["history"])
-
-
-def _history(rounds: Any) -> pd.DataFrame:
-    return pd.DataFrame(rounds, columns=["score", "dependency"]).rename_axis("round")
 
 
 class _Pond(NamedTuple):
