@@ -74,8 +74,8 @@ class Estimator(BaseEstimator, ABC):
         """Save the fitted estimator as JSON, for :func:`load`."""
         save_plan(self.to_plan(), path, storage_options)
 
-    def _loaded_from(self, path: PathLike, storage_options: Mapping[str, Any] | None) -> None:
-        """For an estimator that keeps another file beside its plan."""
+    def loaded_from(self, path: PathLike, storage_options: Mapping[str, Any] | None) -> None:
+        """Called by `load`, so that an estimator can find a file that lies beside its plan."""
 
     def to_plan(self) -> dict[str, Any]:
         self._require_fitted()
@@ -126,7 +126,7 @@ class Estimator(BaseEstimator, ABC):
     def _column_formats(self) -> Mapping[str, str]:
         return self._csv_formats
 
-    def _as_in_fit(self, X: Any, csv: Mapping[str, Any] | None = None) -> Any:
+    def as_in_fit(self, X: Any, csv: Mapping[str, Any] | None = None) -> Any:
         """`X`, with files read as those of the fit were. `csv` has the options for paths."""
         X = with_formats(X, self._column_formats, csv)
         if self._literal_types and (is_files(X) or isinstance(X, Dataset)):
@@ -181,7 +181,8 @@ class Transformer(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # t
         super().__init_subclass__(auto_wrap_output_keys=None, **options)
 
     @abstractmethod
-    def _step(self) -> Step: ...
+    def step(self) -> Step:
+        """What `transform` does to each batch of rows. The estimator must be fitted."""
 
     def transform(self, X: Any) -> Any:
         """Apply the fitted step to every row, and return the same kind of thing as `X`.
@@ -190,7 +191,7 @@ class Transformer(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # t
         :class:`Dataset`, and Dask collections stay lazy.
         """
         self._require_fitted()
-        return self._apply(X, self._step(), self._input_labels)
+        return self._apply(X, self.step(), self._input_labels)
 
     def set_output(self, *, transform: str | None = None) -> Self:
         """Choose the container of results: "default", "pandas" or "polars", as in scikit-learn.
@@ -204,7 +205,7 @@ class Transformer(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # t
 
     def _apply(self, X: Any, step: Step, labels: Sequence[Any]) -> Any:
         self._check_width(X, labels)
-        X, step = self._as_in_fit(X), self._in_fitted_order(step)
+        X, step = self.as_in_fit(X), self._in_fitted_order(step)
         return self._in_container(X, labels, lambda data: apply_step(data, step, labels))
 
     def _in_fitted_order(self, step: Step) -> Step:
@@ -240,5 +241,5 @@ class Transformer(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # t
                 f"input_features should have length equal to the {len(names)} features of the fit."
             )
         given = dict(zip(names, wanted, strict=True))
-        output = self._step().output(pa.schema(dict.fromkeys(names, pa.null())))
+        output = self.step().output(pa.schema(dict.fromkeys(names, pa.null())))
         return np.array([given.get(name, name) for name in output.names], object)

@@ -116,7 +116,7 @@ def load(path: PathLike, storage_options: Mapping[str, Any] | None = None) -> An
             given = plan["parameters"].items()
             plan["parameters"] = {_RENAMED_IN_2.get(name, name): value for name, value in given}
         estimator = from_plan(plan)
-    estimator._loaded_from(path, storage_options)
+    estimator.loaded_from(path, storage_options)
     return estimator
 
 

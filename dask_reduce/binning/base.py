@@ -3,6 +3,7 @@
 A binner's arguments that may differ from column to column.
 """
 
+import copy
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -133,7 +134,14 @@ class Fitting:
 
 
 class Binner(Transformer):
-    """Replaces each value of some ordered columns by its bin, or by a value for that bin."""
+    """Replaces each value of some ordered columns by its bin, or by a value for that bin.
+
+    To add a method, subclass this and write `_positions`.
+
+    Other estimators use a binner through its public members. `fit` is `begin_fit`, a pass that
+    fills `summary_for`, and `finish_fit`, so several binners can share that pass. `adopt` takes
+    bins that were found elsewhere. `bins_` holds the result by column name, and `step` applies it.
+    """
 
     #: For the columns that a mapping in `n_bins` leaves out.
     _default_bins: ClassVar[Any] = 16
@@ -157,7 +165,8 @@ class Binner(Transformer):
         """The cuts for a column with at least two distinct values, unless `_cuts` is replaced."""
         raise NotImplementedError
 
-    def _summary(self, fitting: Fitting) -> ColumnSummary:
+    def summary_for(self, fitting: Fitting) -> ColumnSummary:
+        """The empty summary that the first pass fills for `finish_fit`."""
         return Distributions(fitting.names)
 
     def fit(self, X: Any, y: Any = None) -> Self:
@@ -165,8 +174,10 @@ class Binner(Transformer):
 
         Exact means and boundaries take a second pass, unless the first saw every distinct value.
         """
-        fitting = self._begin(X, y)
-        self._fit_summary(fitting, summarize(fitting.ordinary, self._summary(fitting)).compute()[0])
+        fitting = self.begin_fit(X, y)
+        self.finish_fit(
+            fitting, summarize(fitting.ordinary, self.summary_for(fitting)).compute()[0]
+        )
         return self
 
     @property
@@ -177,16 +188,17 @@ class Binner(Transformer):
     def _choose(self, schema: pa.Schema, target: Sequence[str]) -> list[str]:
         return choose(schema, self._named, NUMBERS if self._named is None else ORDERED, target)
 
-    @property
-    def _names_columns(self) -> bool:
-        return self._named is not None
+    def named_columns(self, schema: pa.Schema) -> list[str] | None:
+        """The columns of `schema` that the arguments name, or None if they name none."""
+        return None if self._named is None else self._choose(schema, ())
 
-    def _check_for(self, y: Any) -> None:
+    def check_fit(self, y: Any) -> None:
         """Refuse a fit that cannot work, before anything is read."""
         self._check_parameters()
 
-    def _begin(self, X: Any, y: Any) -> Fitting:
-        self._check_for(y)
+    def begin_fit(self, X: Any, y: Any) -> Fitting:
+        """Check the arguments and choose the columns, without reading any rows."""
+        self.check_fit(y)
         return self._fitting(*self._open(X, y), y)
 
     def _fitting(self, dataset: Dataset, names: Sequence[str], y: Any) -> Fitting:
@@ -205,7 +217,8 @@ class Binner(Transformer):
             if not (isinstance(n_bins, (str, type(None))) and n_bins in self._other_bins):
                 whole_number("n_bins", n_bins, 1, MAX_BINS)
 
-    def _fit_summary(self, fitting: Fitting, summary: ColumnSummary, refine: bool = True) -> None:
+    def finish_fit(self, fitting: Fitting, summary: ColumnSummary, refine: bool = True) -> None:
+        """Choose the bins from the summary. `refine` allows a second pass over the rows."""
         require_rows(summary.groups.rows.sum())
         points = {name: summary.state(name).points() for name in fitting.names}
         field = fitting.schema.field
@@ -245,7 +258,7 @@ class Binner(Transformer):
 
     def adopt(self, schema: pa.Schema, y: Any, bins: Mapping[str, Bins]) -> None:
         """Become fitted, with bins that were found elsewhere."""
-        self._bins, self._fitted_output = dict(bins), self.output
+        self.bins_, self._fitted_output = dict(bins), self.output
         #: The columns whose special values are rounded to float32, which SQL must be told.
         self._float32 = [
             name for name in bins if bins[name].special and schema.field(name).type == pa.float32()
@@ -278,27 +291,35 @@ class Binner(Transformer):
             if bins.time
             else getattr(bins, part)
             for label in self._labels
-            if (bins := self._bins.get(str(label)))
+            if (bins := self.bins_.get(str(label)))
         }
 
-    def _step(self) -> ColumnStep:
+    def step(self) -> ColumnStep:
         self._check_parameters()
         if self.output not in (*NAMES, self._fitted_output):
             raise ParameterError(
                 f"This binner was fitted without output={self.output!r}. Fit it again."
             )
-        return Bin(self._every_bin(), self.output)
+        return Bin(self.complete_bins(), self.output)
 
-    def _every_bin(self) -> dict[str, Bins]:
+    def step_for(self, names: Iterable[str]) -> ColumnStep:
+        """The step that bins only these of the fitted columns."""
+        narrowed = copy.copy(self)
+        narrowed.bins_ = {name: self.bins_[name] for name in names}
+        return narrowed.step()
+
+    def complete_bins(self) -> dict[str, Bins]:
+        """`bins_`, or an error if a column has too many bins to list, as a `Rounder`'s may."""
         self._require_fitted()
-        return self._bins
+        return self.bins_
 
-    def _describe(self, name: str) -> str:
-        size = len(self._bins[name].cuts) + 1
-        return f"{size} bin{'s' * (size > 1)}"
+    def describe(self, name: str) -> str:
+        """What is done to one fitted column, in a few words for a report."""
+        size = len(self.bins_[name].cuts) + 1
+        return "1 bin" if size == 1 else f"{size} bins"
 
     def _require_values(self) -> None:
-        if any(bins.values is None for bins in self._every_bin().values()):
+        if any(bins.values is None for bins in self.complete_bins().values()):
             raise ParameterError("This plan holds no values for its bins. Fit the binner again.")
 
     def inverse_transform(self, X: Any) -> Any:
@@ -307,22 +328,22 @@ class Binner(Transformer):
         if self.output not in NAMES:
             return X
         self._require_values()
-        return self._apply(X, Unbin(self._bins, self.output), self._input_labels)
+        return self._apply(X, Unbin(self.bins_, self.output), self._input_labels)
 
     def table(self, X: Any, y: Any = None) -> pd.DataFrame:
         """Each bin's range, representative and exact count in `X`; given `y`, its class shares.
 
         One pass. Special values and nulls have rows of their own.
         """
-        bins = self._every_bin()
+        bins = self.complete_bins()
         self._check_width(X, self._input_labels)
-        return describing.table(self._as_in_fit(X), y, bins, self._input_labels)
+        return describing.table(self.as_in_fit(X), y, bins, self._input_labels)
 
     def plot(self, X: Any, column: Any, y: Any = None, ax: Any = None) -> Any:
         """Draw one column's cuts over its histogram in `X`, by class if given `y`. One pass."""
         name = self._binned(column)
-        X = self._as_in_fit(X)
-        return describing.plot(X, y, name, self._every_bin()[name], self._input_labels, ax)
+        X = self.as_in_fit(X)
+        return describing.plot(X, y, name, self.complete_bins()[name], self._input_labels, ax)
 
     def to_sql(self, column: Any = None, dialect: str | None = None) -> str:
         """A ``CASE`` expression that bins one column; by default, a select list for all.
@@ -338,7 +359,7 @@ class Binner(Transformer):
 
     def _sql(self, sql: Dialect, name: str) -> str:
         column = sql.as_float(sql.name(name)) if name in self._wide_decimals else sql.name(name)
-        return case(sql, column, self._step().bins[name], self.output, name in self._float32)
+        return case(sql, column, self.step().bins[name], self.output, name in self._float32)
 
     def _binned(self, column: Any) -> str:
         self._require_fitted()
@@ -347,12 +368,12 @@ class Binner(Transformer):
         return str(column)
 
     def _fitted_state(self) -> dict[str, Any]:
-        bins = [self._bins[str(label)] for label in self._labels]
+        bins = [self.bins_[str(label)] for label in self._labels]
         return save_bins(bins, self._fitted_output) | super()._fitted_state()
 
     def _restore(self, state: Mapping[str, Any]) -> None:
         bins, self._fitted_output = load_bins(state)
-        self._bins = dict(zip(map(str, self._labels), bins, strict=True))
+        self.bins_ = dict(zip(map(str, self._labels), bins, strict=True))
         super()._restore(state)
 
     def __sklearn_tags__(self) -> Any:

@@ -65,25 +65,28 @@ def compare_binners(
     EqualWidthBinner(n_bins=2)          2               0.5           0.17
     MDLPBinner()                        2               0.0           0.00
     """
-    named = _copies(binners, columns)
+    named = _copies(binners)
     source = read(data)
+    for binner in named.values():
+        if binner.named_columns(source.schema) is None:
+            binner.set_params(columns=columns)
     dataset, name = (source, None) if target is None else with_target(data, source, target)
-    fittings = {label: binner._begin(dataset, name) for label, binner in named.items()}
+    fittings = {label: binner.begin_fit(dataset, name) for label, binner in named.items()}
     first, *others = fittings.values()
     if any(_columns(other) != _columns(first) for other in others):
         raise ParameterError("The binners must agree on their columns and special values.")
 
-    wanted = {label: binner._summary(fittings[label]) for label, binner in named.items()}
+    wanted = {label: binner.summary_for(fittings[label]) for label, binner in named.items()}
     ranges, classes = Ranges(first.names), ClassPoints(first.names, name, MAX_CLASSES + 1)
     shared = {_kind(s): s for s in [ranges, *wanted.values(), *[classes] * (name is not None)]}
     seen = dict(zip(shared, summarize(first.ordinary, *shared.values()).compute(), strict=True))
     seconds = []
     for label, binner in named.items():
         start = time.perf_counter()
-        binner._fit_summary(fittings[label], seen[_kind(wanted[label])])
+        binner.finish_fit(fittings[label], seen[_kind(wanted[label])])
         seconds.append(time.perf_counter() - start)
 
-    bins = [binner._every_bin() for binner in named.values()]
+    bins = [binner.complete_bins() for binner in named.values()]
     by = By(() if name is None else (name,))
     counting = (BinTotals({n: b.cuts for n, b in each.items()}, by) for each in bins)
     totals = summarize(first.ordinary, *counting, label="measure").compute()
@@ -97,12 +100,12 @@ def compare_binners(
         table["inconsistency"] = [each.inconsistency for each in found]
         table["singletons"] = [each.singletons for each in found]
     for binner in named.values():
-        binner.adopt(source.schema, target, binner._bins)  # without a target that was attached
+        binner.adopt(source.schema, target, binner.bins_)  # without a target that was attached
     table |= {"seconds": seconds, "binner": list(named.values())}
     return pd.DataFrame(table, pd.Index(list(named), name="method"))
 
 
-def _copies(binners: Any, columns: Any) -> dict[Any, Binner]:
+def _copies(binners: Any) -> dict[Any, Binner]:
     if not isinstance(binners, (Mapping, list, tuple)) or not binners:
         raise ParameterError(f"binners must be a list or a mapping of binners, not {binners!r}.")
     if not isinstance(binners, Mapping):
@@ -110,11 +113,7 @@ def _copies(binners: Any, columns: Any) -> dict[Any, Binner]:
         # Long arguments are cut short, so that different binners can print alike.
         names = (t if texts.count(t) == 1 else f"{t} #{i + 1}" for i, t in enumerate(texts))
         binners = dict(zip(names, binners, strict=True))
-    copies = {name: clone(require_binner("Each", binner)) for name, binner in binners.items()}
-    for binner in copies.values():
-        if not binner._names_columns:
-            binner.set_params(columns=columns)
-    return copies
+    return {name: clone(require_binner("Each", binner)) for name, binner in binners.items()}
 
 
 def _columns(fitting: Fitting) -> dict[str, set[Any]]:

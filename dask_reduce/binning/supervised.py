@@ -99,20 +99,20 @@ class SupervisedBinner(Binner):
         """The first value of each bin but the first. Bins beyond `most_bins` are merged later."""
         raise NotImplementedError
 
-    def _check_for(self, y: Any) -> None:
-        super()._check_for(y)
+    def check_fit(self, y: Any) -> None:
+        super().check_fit(y)
         if y is None:
             raise ParameterError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None. "
                 "Give the class column's name, or an array."
             )
 
-    def _begin(self, X: Any, y: Any) -> Fitting:
-        fitting = super()._begin(X, y)
+    def begin_fit(self, X: Any, y: Any) -> Fitting:
+        fitting = super().begin_fit(X, y)
         dataset, target = with_target(X, fitting.dataset, y)
         return replace(fitting, dataset=dataset, target=target)
 
-    def _summary(self, fitting: Fitting) -> ColumnSummary:
+    def summary_for(self, fitting: Fitting) -> ColumnSummary:
         return ClassPoints(fitting.names, fitting.target, MAX_CLASSES + 1)
 
     def _cuts(

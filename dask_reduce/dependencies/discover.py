@@ -201,7 +201,7 @@ def _discretized(raw: Dataset, names: Sequence[str], binner: Any) -> tuple[Datas
     binner = require_binner("discretize", binner)
     if not binner.__sklearn_is_fitted__():
         binner = clone(binner)
-        if not binner._names_columns:
+        if binner.named_columns(raw.schema) is None:
             binner.columns = [n for n in names if pa.types.is_floating(raw.schema.field(n).type)]
             if not binner.columns:
                 return raw, []

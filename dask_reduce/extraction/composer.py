@@ -317,11 +317,11 @@ class FeatureComposer(Transformer):
         self._mark_fitted(dataset.schema, y, list(dict.fromkeys([*names, *step.reads])))
         return self
 
-    def _step(self) -> Step:
+    def step(self) -> Step:
         return Compose(self._expressions, self.drop)
 
     def _check_loaded(self) -> None:
-        self._step()  # refuses what is not arithmetic
+        self.step()  # refuses what is not arithmetic
 
 
 class Compose(Step):

@@ -120,8 +120,8 @@ class GridFeatures(Transformer):
         sides = _pair("grid", [self.grid] * 2 if np.ndim(self.grid) == 0 else self.grid)
         return [whole_number("grid", side, 1, _MOST_CELLS) for side in sides]
 
-    def _step(self) -> Step:
-        return InkGrid([str(label) for label in self._labels], self)
+    def step(self) -> Step:
+        return InkGrid([str(label) for label in self._labels], self._cells(), self)
 
     def _check_loaded(self) -> None:
         self._check()
@@ -151,8 +151,8 @@ def _shape_of(shape: Any, pixels: int) -> tuple[int, int]:
 
 
 class InkGrid(Replace):
-    def __init__(self, pixels: Sequence[str], fitted: GridFeatures) -> None:
-        self.down, self.across = fitted._cells()
+    def __init__(self, pixels: Sequence[str], cells: Sequence[int], fitted: GridFeatures) -> None:
+        self.down, self.across = cells
         super().__init__(pixels, [f"grid{i}_{j}" for i, j in np.ndindex(self.down, self.across)])
         self.pixels = Centres(pixels, [0.0] * len(pixels), np.zeros(len(pixels)))
         self.shape, self.crop, self.share_of = fitted.shape_, fitted.crop, fitted.share_of

@@ -333,9 +333,9 @@ noise_variance_, n_components_, n_samples_
     def inverse_transform(self, X: Any) -> Any:
         """Replace the components by the columns that they stand for. Lazy for lazy input."""
         self._require_fitted()
-        return self._apply(X, self._inverse_step(), list(self.get_feature_names_out()))
+        return self._apply(X, self.inverse_step(), list(self.get_feature_names_out()))
 
-    def _inverse_step(self) -> Affine:
+    def inverse_step(self) -> Affine:
         matrix = (self.components_ * self._spreads()[:, None] * self.scale_).T
         zeros = np.zeros(self.n_components_)
         return Affine(self._names(), zeros, matrix, self.mean_, self._labels, self._input_labels)
@@ -378,7 +378,7 @@ noise_variance_, n_components_, n_samples_
         whitened = self.explained_variance_ * bool(self.whiten)
         return np.sqrt(np.where(whitened > 0, whitened, 1))
 
-    def _step(self) -> Step:
+    def step(self) -> Step:
         matrix = self.components_ / self._spreads()[:, None] / self.scale_
         names, zeros = [str(label) for label in self._labels], np.zeros(self.n_components_)
         return Affine(names, self.mean_, matrix, zeros, self._names())

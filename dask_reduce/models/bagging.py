@@ -315,7 +315,7 @@ class AverageSampler(MetaEstimatorMixin, Estimator):
         step = Predict(self._committee, names, as_names(keep), shares)
         # As a task's result, the models go to each worker once, and not with every task.
         state = call("models", tuple, [self._committee])
-        return apply_step(self._as_in_fit(X), step, self._array_labels(X), state)
+        return apply_step(self.as_in_fit(X), step, self._array_labels(X), state)
 
     def _array_labels(self, X: Any) -> Sequence[Any]:
         """An array has the columns that `fit` was given, or only the features."""
@@ -329,7 +329,7 @@ class AverageSampler(MetaEstimatorMixin, Estimator):
         self._require_fitted()
         if is_array(X) and target_name(y) is None and not hasattr(X, "chunks"):
             X = as_table(X).set_axis(self._array_labels(X), axis=1)
-        dataset, target = with_target(X, read(self._as_in_fit(X)), flat(y))
+        dataset, target = with_target(X, read(self.as_in_fit(X)), flat(y))
         return scan_one(dataset, Score(self._committee, target)).compute()
 
     def _fitted_state(self) -> NoReturn:

@@ -301,7 +301,7 @@ class OutlierFilter(Transformer):
         if target_name(y) is not None:
             return self._apply(X, self._judging(str(y)), self._input_labels)
         self._check_width(X, self._input_labels)
-        X = self._as_in_fit(X)
+        X = self.as_in_fit(X)
         judged = self._judged_beside(X, y)
         return self._in_container(X, self._input_labels, lambda data: same_kind(data, judged))
 
@@ -387,7 +387,7 @@ class OutlierFilter(Transformer):
     def _judging(self, target: str, **source: Any) -> Judging:
         return Judging(self._judge, target, self._flag_name(), self.output_score, **source)
 
-    def _step(self) -> Judging:
+    def step(self) -> Judging:
         # This serves only to name the output, in which the target has no part.
         return self._judging("", attached=pa.nulls(0))
 

@@ -85,7 +85,7 @@ class Choice:
     def steps(self) -> tuple[Step, ...]:
         """What has been done to the columns' values so far."""
         changing = [self.pca, self.binner if self.binned else None]
-        return tuple(each._step() for each in changing if each is not None)
+        return tuple(each.step() for each in changing if each is not None)
 
     @property
     def binned(self) -> list[str]:
@@ -99,8 +99,8 @@ class Choice:
 
     def bin(self, binner: Binner) -> None:
         self.binner = binner
-        for name in set(binner._bins) & set(self.features):
-            self.fates[name] = Fate("binned", self.fates[name].reason, binner._describe(name))
+        for name in set(binner.bins_) & set(self.features):
+            self.fates[name] = Fate("binned", self.fates[name].reason, binner.describe(name))
 
     def smooth(self, job: Job, rule: type[Binner], bins: Mapping[str, Bins]) -> None:
         """Bin these columns, to the exact means of all rows. That may take a pass."""

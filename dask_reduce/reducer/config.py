@@ -167,7 +167,7 @@ def _check_combinations(given: Mapping[str, Any], target: str | None) -> None:
     if given["group"] is not None and given["time"] is not None:
         raise ParameterError("Hold out by either group or time, not both.")
     if given["binner"] is not None:
-        require_binner("binner", given["binner"])._check_for(target)
+        require_binner("binner", given["binner"]).check_fit(target)
         if given["n_bins"] is not None:
             raise ParameterError("Give either n_bins or binner, which has its own number of bins.")
 

@@ -89,10 +89,10 @@ def drift(data: Any, reducer: Reducer) -> pd.DataFrame:
         raise InputTypeError(
             f"drift needs the data and then a fitted Reducer, not {type(reducer).__name__}."
         )
-    reducer._require_fitted()
+    reducer._require_fitted()  # noqa: SLF001
     if not has_portraits(reducer):
         raise PlanError("This plan does not say how its columns looked. Fit and save again.")
-    data = reducer._as_in_fit(data)
+    data = reducer.as_in_fit(data)
     dataset, portraits = with_fitted_keys(reducer.fates_, read(data)), reducer.portraits_
     dataset = settled(dataset, require(dataset.schema, list(portraits)))
     require_compatible(reducer.fates_, dataset.schema)
@@ -104,7 +104,7 @@ def drift(data: Any, reducer: Reducer) -> pd.DataFrame:
     changes = {
         name: "new column" for name in dataset.schema.names if name not in reducer.fates_.index
     }
-    changes |= lapses(dataset, reducer.fates_, reducer._constants)
+    changes |= lapses(dataset, reducer.fates_, reducer.constants_)
     described += [{"drifted": True, "unseen_examples": (), "change": c} for c in changes.values()]
     labels = [label_of(dataset.schema.field(name)) for name in [*portraits, *changes]]
     table = pd.DataFrame(described, pd.Index(labels, name="column"), list(_TYPES)).astype(_TYPES)

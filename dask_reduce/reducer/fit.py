@@ -110,8 +110,8 @@ def _fitted_binner(job: Job, choice: Choice, n_bins: int | None, setup: "Setup |
     if choice.pca is not None:
         dataset = choice.pca.transform(dataset)
     names: Sequence[str] = []
-    if binner._names_columns:
-        names = [name for name in binner._choose(dataset.schema, ()) if name in choice.features]
+    if (named := binner.named_columns(dataset.schema)) is not None:
+        names = [name for name in named if name in choice.features]
     elif config.binner or n_bins:
         names = [
             n for n in _binnable(job, choice) if pa.types.is_floating(dataset.schema.field(n).type)

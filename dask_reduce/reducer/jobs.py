@@ -29,7 +29,7 @@ def run_job(
 ) -> Written:
     """Fit and reduce. The data, the plan and the report appear together or not at all."""
     if target is None:
-        settled = reducer._opened(lake, None)[2].settled
+        settled = reducer.config_for(lake).settled
         excluded = {name for name, fate in settled.items() if fate.action == "dropped"}
         require_copyable(lake, set(lake.schema.names) - excluded)
     return _fit_and_write(reducer, reducer.reduce, lake, target, output, overwrite, reporter)
@@ -77,7 +77,7 @@ def apply_job(
 
 
 def _stores(fitted: Transformer) -> bool:
-    return isinstance(fitted, Reducer) and fitted._is_storage
+    return isinstance(fitted, Reducer) and fitted.is_storage
 
 
 def _is_from_run(entry: Place) -> bool:

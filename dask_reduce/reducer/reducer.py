@@ -1,6 +1,5 @@
 """The main job."""
 
-import copy
 import dataclasses
 import datetime
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -177,7 +176,7 @@ class Reducer(Transformer):
             lambda pca: pca and pca.to_plan(),
             default=None,
         ),
-        "constants": Field(dict, attribute="_constants", default={}),
+        "constants": Field(dict, default={}),
     }
 
     def __init__(
@@ -241,9 +240,9 @@ class Reducer(Transformer):
         self.n_rows_, self.seed_, self.target_ = choice.n_rows, config.seed, target_name(y)
         self.n_rows_in_ = int(dask.compute(whole.starts())[0][-1]) if weighted_only else found.rows
         self.n_rows_without_target_ = self.n_rows_in_ - found.labelled
-        self._models = ModelFile(choice.models)
+        self.models_ = ModelFile(choice.models)
         constants = [name for name, fate in found.dropped.items() if fate.reason == "constant"]
-        self._constants = {name: constant_value(found.profiles[name]) for name in constants}
+        self.constants_ = {name: constant_value(found.profiles[name]) for name in constants}
         fates = {**config.settled, **found.dropped, **choice.fates}
         types = {field.name: str(field.type) for field in source.schema}
         types |= {name: "double" for name in choice.fates if name not in types}
@@ -274,6 +273,10 @@ class Reducer(Transformer):
         source, _, config = self._opened(X, y)
         return config.passes(is_wide(source, config.candidates))
 
+    def config_for(self, X: Any, y: Any = None) -> Config:
+        """The arguments, checked and resolved against the columns of `X`. This reads no rows."""
+        return self._opened(X, y)[2]
+
     def _opened(self, X: Any, y: Any) -> tuple[Dataset, Dataset, Config]:
         """The data without and with its target, and the checked arguments."""
         source = read(X)
@@ -286,34 +289,34 @@ class Reducer(Transformer):
         """The same columns and values as `reduce` gives, for every row. It needs no target."""
         self._require_fitted()
         X = self._conformed(X)
-        step = self._step(self._restored(X), blank_columns(X), exact=self._unrounded(X))
+        step = self.step(self._restored(X), blank_columns(X), exact=self._unrounded(X))
         return self._apply(X, step, self._input_labels)
 
     @property
-    def _is_storage(self) -> bool:
+    def is_storage(self) -> bool:
         """Whether it was fitted without a target."""
         return self.target_ is None and self.strata_.by is not None
 
     def _unrounded(self, X: Any) -> set[str]:
         """The columns that a storage plan rounds, but that no longer hold floats."""
-        if not self._is_storage or self.binner is not None or not isinstance(self.binner_, Rounder):
+        if not self.is_storage or self.binner is not None or not isinstance(self.binner_, Rounder):
             return set()
         return {field.name for field in read(X).schema if not pa.types.is_floating(field.type)}
 
     def _restored(self, X: Any) -> list[str]:
         """The columns that a storage plan of format 1 or 2 drops for a reason that has lapsed."""
-        if not self._is_storage or not self.fates_["reason"].isin(ASSUMED).any():
+        if not self.is_storage or not self.fates_["reason"].isin(ASSUMED).any():
             return []
-        return list(lapses(read(X), self.fates_, self._constants))
+        return list(lapses(read(X), self.fates_, self.constants_))
 
-    def _transform_some(self, table: pa.Table) -> pa.Table:
+    def transform_features(self, table: pa.Table) -> pa.Table:
         """`transform` of a table that has the features, but may lack the columns that are kept."""
         absent = self.fates_.index[self.fates_["reason"].isin(["keep", "not analysed"])]
-        return apply_step(table, self._step(absent=set(absent)))
+        return apply_step(table, self.step(absent=set(absent)))
 
     def _conformed(self, X: Any) -> Any:
         stored = is_files(X) or isinstance(X, Dataset)
-        return with_fitted_keys(self.fates_, self._as_in_fit(X)) if stored else X
+        return with_fitted_keys(self.fates_, self.as_in_fit(X)) if stored else X
 
     @property
     def _column_formats(self) -> Mapping[str, str]:
@@ -330,7 +333,7 @@ class Reducer(Transformer):
         dataset = read(X := self._conformed(X))
         require(dataset.schema, by.columns)
         added = self._restored(X) + ([] if self.n_rows_ is None else [WEIGHT])
-        shrink = self._step(added, blank_columns(X), exact=self._unrounded(X))
+        shrink = self.step(added, blank_columns(X), exact=self._unrounded(X))
         shrink.output(dataset.schema)
         rows = as_table(X)  # between the steps, an array would lose the name of the weights
         census = self.strata_.census_of(dataset)
@@ -356,9 +359,9 @@ class Reducer(Transformer):
     def bins_(self) -> dict[str, Bins]:
         """The bins of the columns that stay. The user's binner may have had more columns."""
         binned = set(self.fates_.index[self.fates_["action"] == "binned"])
-        return {name: bins for name, bins in self.binner_._bins.items() if name in binned}
+        return {name: bins for name, bins in self.binner_.bins_.items() if name in binned}
 
-    def _step(
+    def step(
         self,
         added: Sequence[str] = (),
         blank: Collection[str] = (),
@@ -367,15 +370,13 @@ class Reducer(Transformer):
     ) -> Step:
         staying = self.fates_[self.fates_["action"].isin(["kept", "binned"])]
         optional = staying.index[staying["reason"].isin(["target", "weights", "group", "time"])]
-        binner = copy.copy(self.binner_)
-        binner._bins = {name: bins for name, bins in self.bins_.items() if name not in exact}
         return Shrink(
             list(dict.fromkeys([*staying.index.tolist(), *added])),
             {*optional, *added, *absent},
             {name: type_ for name, type_ in used_types(self.fates_).items() if name not in blank},
-            binner._step(),
-            self.pca_ and self.pca_._step(),
-            set(self.fates_.index) if self._is_storage else None,
+            self.binner_.step_for([name for name in self.bins_ if name not in exact]),
+            self.pca_ and self.pca_.step(),
+            set(self.fates_.index) if self.is_storage else None,
         )
 
     def to_plan(self) -> dict[str, Any]:
@@ -397,11 +398,11 @@ class Reducer(Transformer):
         ``plan.models.json``. Nothing else needs that file.
         """
         self._require_fitted()
-        self._models.save_beside(path, storage_options)
+        self.models_.save_beside(path, storage_options)
         super().save(path, storage_options)
 
-    def _loaded_from(self, path: PathLike, storage_options: Mapping[str, Any] | None) -> None:
-        self._models.lies_beside(path, storage_options)
+    def loaded_from(self, path: PathLike, storage_options: Mapping[str, Any] | None) -> None:
+        self.models_.lies_beside(path, storage_options)
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, str]:
         if not self.__sklearn_is_fitted__():
@@ -420,7 +421,7 @@ class Reducer(Transformer):
             },
             # Without the times, equal fits give equal plans.
             "quality": self.quality_ and self.quality_.to_dict() | {"training_seconds": []},
-            "models": self._models.digest,
+            "models": self.models_.digest,
             "portraits": {name: portrait.to_plan() for name, portrait in self.portraits_.items()},
         }
 
@@ -428,7 +429,7 @@ class Reducer(Transformer):
         super()._restore(state)
         if self.binner is not None:
             self.binner = type(self.binner_)(**self.binner)
-        require_consistent(self.fates_, self.binner_._bins, self.pca_ and self.pca_._labels)
+        require_consistent(self.fates_, self.binner_.bins_, self.pca_ and self.pca_.columns_)
         self.quality_ = Quality.from_dict(state["quality"]) if state.get("quality") else None
         if self.quality_ and not self.quality_.input_rows:  # formats 1 and 2
             rows = self.n_rows_in_ - self.n_rows_without_target_
@@ -439,7 +440,7 @@ class Reducer(Transformer):
                 capped="baseline_rows" if capped else "",
                 remarks=(_OLD_VERDICT,),
             )
-        self._models = ModelFile(digest=state.get("models"))
+        self.models_ = ModelFile(digest=state.get("models"))
         self.portraits_ = {n: Portrait.from_plan(p) for n, p in state.get("portraits", {}).items()}
         sample = state.get("sample", {"rows": self.n_rows, "least_per_stratum": 1})
         self.n_rows_ = None if sample["rows"] is None else whole_number("rows", sample["rows"], 1)

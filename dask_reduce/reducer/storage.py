@@ -130,9 +130,9 @@ def _measured(job: Job, choice: Choice) -> dict[str, tuple[float, float]]:
         return {}
     steps = list(choice.steps)
     if choice.binned and choice.binner.output in NAMES:  # a bin's name is worth its mean
-        steps.append(Unbin(choice.binner._bins, choice.binner.output))
+        steps.append(Unbin(choice.binner.bins_, choice.binner.output))
     if choice.pca is not None:
-        steps.append(choice.pca._inverse_step())
+        steps.append(choice.pca.inverse_step())
     points = {name: features[name] for name in changed}
     (errors,) = summarize(job.dataset, _Errors(points, steps), label="refine").compute()
     return errors.result()

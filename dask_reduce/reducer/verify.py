@@ -133,7 +133,7 @@ def verify(reduction: Reducer | str | os.PathLike[str], data: Any) -> Verificati
     True
     """
     reducer = reducer_of(reduction)
-    document = reducer._models.document()
+    document = reducer.models_.document()
     if reducer.target_ is None:
         raise ParameterError(
             "This reducer was fitted to a target array, so it cannot tell the target of a row. "
@@ -145,7 +145,7 @@ def verify(reduction: Reducer | str | os.PathLike[str], data: Any) -> Verificati
     needed = {key.column for key in saved.raw_inputs} | {*labels.columns}
     fates = reducer.fates_[~reducer.fates_["reason"].isin(["component", "unused component"])]
     fates = fates[fates.index.isin(needed) | fates["reason"].isin(["feature", "pca", "hive key"])]
-    dataset = with_fitted_keys(fates.assign(action="kept"), read(reducer._as_in_fit(data)))
+    dataset = with_fitted_keys(fates.assign(action="kept"), read(reducer.as_in_fit(data)))
     names = require(dataset.schema, list(dict.fromkeys([*labels.columns, *fates.index])))
     types = fates["type"].drop(labels.name) if labels.classes else fates["type"]
     require_sorts(dict(types), dataset.schema)
@@ -167,7 +167,7 @@ def reducer_of(reduction: Any) -> Reducer:
         raise InputTypeError(
             f"verify needs a reduction and then the data, not {type(reduction).__name__}."
         )
-    reduction._require_fitted()
+    reduction._require_fitted()  # noqa: SLF001
     return reduction
 
 
@@ -182,7 +182,7 @@ def _verified(saved: SavedJudge, reducer: Reducer, table: pa.Table, labelled: in
         raise DataError(
             f"The {len(raw):,} labelled rows of known classes are too few, or too alike, to score."
         )
-    reduced = reducer._transform_some(table)
+    reduced = reducer.transform_features(table)
     batch, predictions = Batch.of(reduced, reduced.schema), {}
     for name, models in saved.models.items():
         small = Examples(

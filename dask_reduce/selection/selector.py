@@ -55,7 +55,7 @@ class Selector(Transformer):
         mask = np.array([label not in dropped for label in self._input_labels])
         return np.flatnonzero(mask) if indices else mask
 
-    def _step(self) -> Step:
+    def step(self) -> Step:
         kept = [str(label) for label in self.selected_]
         return Drop({str(label) for label in self._labels}.difference(kept), kept)
 

@@ -200,11 +200,11 @@ class C45Classifier(ClassifierMixin, Estimator):
 
     def _predict(self, step: Predict, X: Any) -> Any:
         self._check_width(X, self._input_labels)
-        return predictions(self._as_in_fit(X), step, self._input_labels)
+        return predictions(self.as_in_fit(X), step, self._input_labels)
 
     def _score(self, step: Predict, X: Any, y: Any, sample_weight: Any) -> float:
         self._check_width(X, self._input_labels)
-        table = named_table(self._as_in_fit(X), self._input_labels)
+        table = named_table(self.as_in_fit(X), self._input_labels)
         y, sample_weight = (_in_chunks_of(X, values) for values in (y, sample_weight))
         dataset, target, weight = _with_answers(table, read(table), y, sample_weight)
         (found,) = summarize(dataset, Accuracy(step, target, weight), label="measure").compute()

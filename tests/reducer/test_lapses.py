@@ -42,7 +42,7 @@ def test_a_change_is_named(reducer, column, values, change):
 
 def test_another_width_and_an_older_plan_are_no_change(reducer, monkeypatch):
     assert changes(FRAME, reducer) == changes(FRAME.astype({"rate": "float32"}), reducer) == {}
-    monkeypatch.setattr(reducer, "_constants", {"rate": "1.23457e+06", "url": URL[:40] + "~"})
+    monkeypatch.setattr(reducer, "constants_", {"rate": "1.23457e+06", "url": URL[:40] + "~"})
     assert changes(FRAME, reducer) == {}
 
 

@@ -86,7 +86,7 @@ class CloudBinner(Binner):
         frames = {}
         for label in self._labels:
             centres, widths, spreads = self._clouds[str(label)].T
-            if time := self._bins[str(label)].time:
+            if time := self.bins_[str(label)].time:
                 lengths = np.stack([widths, spreads]).round().astype(f"m8[{unit(time)}]")
                 centres, (widths, spreads) = times.as_numpy(centres, time), lengths
             frames[label] = pd.DataFrame({"Ex": centres, "En": widths, "He": spreads})
@@ -97,7 +97,7 @@ class CloudBinner(Binner):
 
         A null or special value has null memberships.
         """
-        return self._apply(X, _Memberships(self._every_bin(), self._clouds), self._input_labels)
+        return self._apply(X, _Memberships(self.complete_bins(), self._clouds), self._input_labels)
 
     def _fitted_state(self) -> dict[str, Any]:
         return super()._fitted_state() | {"clouds": list(self._clouds.values())}
@@ -106,7 +106,7 @@ class CloudBinner(Binner):
         super()._restore(state)
         self._clouds = {
             name: np.array(clouds, np.float64).reshape(len(bins.cuts) + 1, 3)
-            for (name, bins), clouds in zip(self._bins.items(), state["clouds"], strict=True)
+            for (name, bins), clouds in zip(self.bins_.items(), state["clouds"], strict=True)
         }
 
 

@@ -46,7 +46,7 @@ class EqualWidthBinner(Binner):
     [0, 1, 3, 3]
     """
 
-    def _summary(self, fitting: Fitting) -> ColumnSummary:
+    def summary_for(self, fitting: Fitting) -> ColumnSummary:
         return range_summary(fitting, self.output)
 
     def _positions(self, points: Points, n_bins: int) -> Positions:

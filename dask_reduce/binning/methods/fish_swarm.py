@@ -132,7 +132,7 @@ class FishSwarmBinner(WholeTableBinner):
 
     def rules(self, X: Any, y: Any, sample_rows: int = 10_000) -> MinimalRules:
         """The :func:`minimal_rules` of the binned data, with intervals as their conditions."""
-        binned = self._apply(X, Bin(self._every_bin(), "interval"), self._input_labels)
+        binned = self._apply(X, Bin(self.complete_bins(), "interval"), self._input_labels)
         return minimal_rules(
             binned, y, self._labels, sample_rows=sample_rows, random_state=self.random_state
         )

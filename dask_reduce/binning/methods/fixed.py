@@ -76,7 +76,7 @@ class FixedBinner(Binner):
             given[name] = checked[id(cuts), field.type].copy()
         return given
 
-    def _summary(self, fitting: Fitting) -> ColumnSummary:
+    def summary_for(self, fitting: Fitting) -> ColumnSummary:
         return range_summary(fitting, self.output)
 
     def _cuts(

@@ -59,40 +59,40 @@ class KMeansBinner(Binner):
         that has held only None is binned from the call in which it holds numbers.
         """
         if not self.__sklearn_is_fitted__():
-            fitting = self._begin(X, y)
-            (seen,) = summarize(fitting.ordinary, self._summary(fitting)).compute()
-            self._fit_summary(fitting, seen, refine=False)
+            fitting = self.begin_fit(X, y)
+            (seen,) = summarize(fitting.ordinary, self.summary_for(fitting)).compute()
+            self.finish_fit(fitting, seen, refine=False)
         elif not hasattr(self, "_seen"):
             raise ParameterError("A loaded binner has only its cuts, and cannot go on fitting.")
         else:
             self._check_parameters()
             self._check_width(X, self._input_labels)
-            X = self._as_in_fit(X)
+            X = self.as_in_fit(X)
             fitting, seen = self._continued(read(X), y), copy.deepcopy(self._seen)
-            (more,) = summarize(fitting.ordinary, self._summary(fitting)).compute()
+            (more,) = summarize(fitting.ordinary, self.summary_for(fitting)).compute()
             _merge_into(seen, more, self._waiting)
             typed = {field.name for field in fitting.schema} - _typeless(fitting.schema)
             waiting = self._waiting - typed
-            self._fit_summary(fitting, seen, refine=False)
+            self.finish_fit(fitting, seen, refine=False)
             self._waiting = waiting
         return self
 
     def _continued(self, dataset: Dataset, y: Any) -> Fitting:
-        Bin(self._bins, "code").check(dataset.schema)
-        for name, bins in self._bins.items():
+        Bin(self.bins_, "code").check(dataset.schema)
+        for name, bins in self.bins_.items():
             type_ = dataset.schema.field(name).type
             if bins.time is not None and type_ != bins.time:
                 raise InputTypeError(f"Column {name!r} holds {type_}, but held {bins.time} so far.")
         arrived = self._waiting.intersection(self._choose(dataset.schema, as_names(target_name(y))))
-        names = [name for name in dataset.schema.names if name in self._bins or name in arrived]
-        return self._fitting(dataset, names if arrived else list(self._bins), y)
+        names = [name for name in dataset.schema.names if name in self.bins_ or name in arrived]
+        return self._fitting(dataset, names if arrived else list(self.bins_), y)
 
-    def _summary(self, fitting: Fitting) -> Distributions:
+    def summary_for(self, fitting: Fitting) -> Distributions:
         most = max(map(_most_bins, fitting.n_bins.values()), default=1)
         return Distributions(fitting.names, detail=detail_for(most))
 
-    def _fit_summary(self, fitting: Fitting, summary: ColumnSummary, refine: bool = True) -> None:
-        super()._fit_summary(fitting, summary, refine)
+    def finish_fit(self, fitting: Fitting, summary: ColumnSummary, refine: bool = True) -> None:
+        super().finish_fit(fitting, summary, refine)
         self._seen, self._waiting = summary, _typeless(fitting.schema)
 
     def _positions(self, points: Points, n_bins: Any) -> Positions:

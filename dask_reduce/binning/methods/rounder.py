@@ -20,6 +20,8 @@ import pyarrow.compute as pc
 from dask_reduce.base.sql import Dialect
 from dask_reduce.binning.base import (
     MAX_BINS,
+    NAMES,
+    SMOOTHING,
     Binner,
     Fitting,
     as_cuts,
@@ -121,7 +123,7 @@ class Rounder(Binner):
     [[1450, -250], [1500, -300], [1000, 0]]
     """
 
-    _outputs = ("rounded", *Binner._outputs)
+    _outputs = ("rounded", *NAMES, *SMOOTHING)
 
     def __init__(
         self, places: Any = 0, output: str = "rounded", *, columns: Any = None, special: Any = None
@@ -147,7 +149,7 @@ class Rounder(Binner):
             return {str(label): places for label, places in self.places.items()}.get(name)
         return self.places
 
-    def _summary(self, fitting: Fitting) -> ColumnSummary:
+    def summary_for(self, fitting: Fitting) -> ColumnSummary:
         return range_summary(fitting, self.output)
 
     def _cuts(
@@ -180,28 +182,28 @@ class Rounder(Binner):
 
     def _shown(self, part: str) -> dict[Any, np.ndarray]:
         shown = super()._shown(part)
-        return {c: shown[c] for c in shown if self._bins[str(c)].values is not None}
+        return {c: shown[c] for c in shown if self.bins_[str(c)].values is not None}
 
-    def _every_bin(self) -> dict[str, Bins]:
-        for name, bins in super()._every_bin().items():
+    def complete_bins(self) -> dict[str, Bins]:
+        for name, bins in super().complete_bins().items():
             if bins.values is None:
                 raise _too_many(name)
-        return self._bins
+        return self.bins_
 
-    def _describe(self, name: str) -> str:
-        if self._bins[name].time is not None:
+    def describe(self, name: str) -> str:
+        if self.bins_[name].time is not None:
             return f"rounded to {self._places(name)}"
         return f"rounded to {Decimal(1).scaleb(int(self._places(name))):f}"
 
-    def _step(self) -> ColumnStep:
+    def step(self) -> ColumnStep:
         if self.output != "rounded":
-            return super()._step()
-        return _Round(self._bins, {name: self._places(name) for name in self._bins})
+            return super().step()
+        return _Round(self.bins_, {name: self._places(name) for name in self.bins_})
 
     def _sql(self, sql: Dialect, name: str) -> str:
         if self.output != "rounded":
             return super()._sql(sql, name)
-        bins, column = self._bins[name], sql.name(name)
+        bins, column = self.bins_[name], sql.name(name)
         if bins.time is not None:
             raise ParameterError("SQL has no standard way to round times. Use output='code'.")
         exact = sql.exact_decimal(column)
