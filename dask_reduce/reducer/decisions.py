@@ -3,7 +3,7 @@
 import fnmatch
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, get_args
 
 import pandas as pd
 import pyarrow as pa
@@ -18,15 +18,35 @@ from dask_reduce.summaries.weighted_points import Points
 _IDENTIFIER_SHARE = 0.95
 _LEAST_EVIDENCE = 20  # rows; fewer can be all distinct, or in line, by chance
 _LEAST_CORRELATION = 0.995
-_ACTIONS = ("kept", "binned", "compressed", "dropped")
+
+Action = Literal["kept", "binned", "compressed", "dropped"]
+#: Programs branch on these codes and plans store them. Text for people goes in `Fate.detail`.
+Reason = Literal[
+    # Settled by the arguments or the schema.
+    "target", "weights", "group", "time", "keep", "hive key", "not analysed", "excluded",
+    # Found by screening.
+    "constant", "identifier", "equivalent", "redundant",
+    # Chosen by the ranking, PCA or the search.
+    "feature", "low rank", "not needed", "pca", "component", "unused component",
+    # Only in plans of formats 1 and 2.
+    "rebuildable",
+]  # fmt: skip
+_ACTIONS = get_args(Action)
+
+#: The columns that guide a fit, which `transform` does not need.
+ROLES: tuple[Reason, ...] = ("target", "weights", "group", "time")
+#: The columns that are carried through, and that no model sees.
+CARRIED: tuple[Reason, ...] = ("keep", "not analysed")
+#: The input columns that a model sees, directly or through their components.
+MODEL_INPUTS: tuple[Reason, ...] = ("feature", "pca", "hive key")
+#: The columns that PCA makes, which are not in the input.
+COMPONENTS: tuple[Reason, ...] = ("component", "unused component")
 
 
 @dataclass(frozen=True)
 class Fate:
-    #: One of `_ACTIONS`.
-    action: str
-    #: A fixed word or two, for programs.
-    reason: str
+    action: Action
+    reason: Reason
     #: The evidence, for people.
     detail: str = ""
     #: The column that stands in for a redundant one.

@@ -33,6 +33,7 @@ from dask_reduce.core.params import whole_number
 from dask_reduce.engine.dataset import Dataset
 from dask_reduce.engine.scan import summarize
 from dask_reduce.models.inputs import category_hashes, spelled
+from dask_reduce.reducer.decisions import Reason
 from dask_reduce.reducer.screen import Twins
 from dask_reduce.reducer.shrink import sort_of
 from dask_reduce.summaries.bin_totals import bin_codes
@@ -171,7 +172,7 @@ def _bar_edges(points: Points) -> np.ndarray:
 
 
 #: The reasons that rest on the values. Only plans of format 2 have "rebuildable".
-ASSUMED = ("constant", "equivalent", "redundant", "rebuildable")
+ASSUMED: tuple[Reason, ...] = ("constant", "equivalent", "redundant", "rebuildable")
 #: The share of a column's variance, and of its rows, that what stands in for it must still explain.
 _LEAST_EXPLAINED = 0.97
 _DIGEST_LENGTH = 16

@@ -28,7 +28,7 @@ from dask_reduce.errors import ParameterError
 from dask_reduce.extraction.pca import PCA
 from dask_reduce.io.stores import PathLike
 from dask_reduce.reducer.config import WEIGHT, Config, listed
-from dask_reduce.reducer.decisions import require_consistent
+from dask_reduce.reducer.decisions import CARRIED, ROLES, require_consistent
 from dask_reduce.reducer.drift_baseline import ASSUMED, Portrait, constant_value, lapses
 from dask_reduce.reducer.evaluation.saved import ModelFile
 from dask_reduce.reducer.fit import fit
@@ -311,7 +311,7 @@ class Reducer(Transformer):
 
     def transform_features(self, table: pa.Table) -> pa.Table:
         """`transform` of a table that has the features, but may lack the columns that are kept."""
-        absent = self.fates_.index[self.fates_["reason"].isin(["keep", "not analysed"])]
+        absent = self.fates_.index[self.fates_["reason"].isin(CARRIED)]
         return apply_step(table, self.step(absent=set(absent)))
 
     def _conformed(self, X: Any) -> Any:
@@ -369,7 +369,7 @@ class Reducer(Transformer):
         exact: Collection[str] = (),
     ) -> Step:
         staying = self.fates_[self.fates_["action"].isin(["kept", "binned"])]
-        optional = staying.index[staying["reason"].isin(["target", "weights", "group", "time"])]
+        optional = staying.index[staying["reason"].isin(ROLES)]
         return Shrink(
             list(dict.fromkeys([*staying.index.tolist(), *added])),
             {*optional, *added, *absent},

@@ -20,6 +20,7 @@ from dask_reduce.engine.sources import read
 from dask_reduce.errors import DataError, InputTypeError, ParameterError
 from dask_reduce.models.inputs import Examples
 from dask_reduce.models.metrics import METRICS, Score, Truth
+from dask_reduce.reducer.decisions import COMPONENTS, MODEL_INPUTS
 from dask_reduce.reducer.evaluation.baseline import can_score, score_of
 from dask_reduce.reducer.evaluation.holdout import row_hashes
 from dask_reduce.reducer.evaluation.saved import SavedJudge
@@ -143,8 +144,8 @@ def verify(reduction: Reducer | str | os.PathLike[str], data: Any) -> Verificati
         saved = SavedJudge.from_json(document)
     labels = saved.labels
     needed = {key.column for key in saved.raw_inputs} | {*labels.columns}
-    fates = reducer.fates_[~reducer.fates_["reason"].isin(["component", "unused component"])]
-    fates = fates[fates.index.isin(needed) | fates["reason"].isin(["feature", "pca", "hive key"])]
+    fates = reducer.fates_[~reducer.fates_["reason"].isin(COMPONENTS)]
+    fates = fates[fates.index.isin(needed) | fates["reason"].isin(MODEL_INPUTS)]
     dataset = with_fitted_keys(fates.assign(action="kept"), read(reducer.as_in_fit(data)))
     names = require(dataset.schema, list(dict.fromkeys([*labels.columns, *fates.index])))
     types = fates["type"].drop(labels.name) if labels.classes else fates["type"]
