@@ -1,5 +1,7 @@
 from .base.estimator import NotFittedError as NotFittedError
+from .base.estimator import Transformer as Transformer
 from .base.plan import load as load
+from .binning.base import Binner as Binner
 from .binning.comparison import compare_binners as compare_binners
 from .binning.methods.bmic import BMICBinner as BMICBinner
 from .binning.methods.caim import CAIMBinner as CAIMBinner
@@ -14,6 +16,7 @@ from .binning.methods.mdlp import MDLPBinner as MDLPBinner
 from .binning.methods.optimal import OptimalBinner as OptimalBinner
 from .binning.methods.quantile import QuantileBinner as QuantileBinner
 from .binning.methods.rounder import Rounder as Rounder
+from .binning.supervised import SupervisedBinner as SupervisedBinner
 from .cluster.connect import connect as connect
 from .cluster.connect import local_cluster as local_cluster
 from .cluster.watchdog import ClusterError as ClusterError
@@ -27,6 +30,8 @@ from .engine.checkpoint import checkpoint as checkpoint
 from .engine.dataset import Dataset as Dataset
 from .engine.scan import scan as scan
 from .engine.sources import read as read
+from .engine.step import Edit as Edit
+from .engine.step import Step as Step
 from .engine.write import write_parquet as write_parquet
 from .errors import ColumnError as ColumnError
 from .errors import DataError as DataError
@@ -86,5 +91,9 @@ from .summaries.covariance import Covariance as Covariance
 from .summaries.moments import Moments as Moments
 from .summaries.profile import Profile as Profile
 from .summaries.quantile_sketch import Quantiles as Quantiles
+from .summaries.summary import Cells as Cells
+from .summaries.summary import ColumnState as ColumnState
+from .summaries.summary import ColumnSummary as ColumnSummary
 from .summaries.summary import Summary as Summary
+from .summaries.weighted_points import Points as Points
 from .tree.c45 import C45Classifier as C45Classifier

@@ -284,7 +284,7 @@ def test_an_early_compute_or_read_is_caught(tmp_path):
 
 def takes_data(thing):
     if inspect.isclass(thing):
-        return hasattr(thing, "fit")
+        return hasattr(thing, "fit") and thing not in (dr.Binner, dr.SupervisedBinner)
     return not {"data", "sample"}.isdisjoint(inspect.signature(thing).parameters)
 
 

@@ -11,7 +11,7 @@ import sklearn.exceptions
 from sklearn.base import BaseEstimator, TransformerMixin
 
 from dask_reduce.base.fields import Fields, load_fields, save_fields
-from dask_reduce.base.plan import save_plan
+from dask_reduce.base.plan import save_plan, saved_name
 from dask_reduce.base.target import target_name
 from dask_reduce.core.dtypes import NUMBERS, Kind, as_names, choose, label_of, require
 from dask_reduce.core.params import one_of, require_rows
@@ -80,7 +80,7 @@ class Estimator(BaseEstimator, ABC):
     def to_plan(self) -> dict[str, Any]:
         self._require_fitted()
         plan = {
-            "estimator": type(self).__name__,
+            "estimator": saved_name(type(self)),
             "parameters": self.get_params(deep=False),
             "input_columns": self._input_labels,
             "used_columns": self._labels,
@@ -175,7 +175,12 @@ class Estimator(BaseEstimator, ABC):
 
 # scikit-learn's output wrapping would compute a lazy result, so `set_output` is our own.
 class Transformer(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # type: ignore[call-arg]
-    """An estimator whose fitted state is one `Step`."""
+    """An estimator whose fitted state is one `Step`.
+
+    A subclass stores a `columns` parameter, and writes `fit` and `step`. Its `fit` gets the data
+    and the chosen columns from `_open`, and ends with `_mark_fitted`. For `save` to work, it lists
+    its fitted attributes in `_saved`, as :mod:`dask_reduce.base.fields` describes.
+    """
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(auto_wrap_output_keys=None, **options)

@@ -5,7 +5,7 @@ import importlib
 import json
 import math
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from decimal import Decimal
 from typing import Any
@@ -22,6 +22,10 @@ FORMAT_VERSION = 3
 #: Format 1 had other names for these parameters.
 _RENAMED_IN_2 = {"sample_size": "sample_rows", "reference_size": "sample_rows"}
 _AS_TEXT = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64)
+
+
+class _UnknownClassError(PlanError):
+    """The plan may be intact, but its estimator's class cannot be found."""
 
 
 def save_plan(
@@ -60,7 +64,11 @@ def _plain(value: Any) -> Any:
         return str(value)
     if isinstance(value, Decimal):
         return int(value) if value == int(value) else float(value)
-    return _plain(value.item()) if isinstance(value, np.generic) else [*map(_plain, value)]
+    if isinstance(value, np.generic):
+        return _plain(value.item())
+    if not isinstance(value, Iterable):
+        raise PlanError(f"{value!r} cannot be saved as JSON. Pickle the estimator instead.")
+    return [*map(_plain, value)]
 
 
 def read_document(
@@ -93,7 +101,8 @@ def is_plan(path: PathLike) -> bool:
 def load(path: PathLike, storage_options: Mapping[str, Any] | None = None) -> Any:
     """Load an estimator that was saved with its ``save`` method.
 
-    `path` may be a URL, whose fsspec file system is given `storage_options`.
+    `path` may be a URL, whose fsspec file system is given `storage_options`. If the plan holds
+    a subclass of your own, import that class first.
 
     Examples
     --------
@@ -125,13 +134,50 @@ def damage_named(name: str) -> Iterator[None]:
     """What goes wrong in reading a saved document is blamed on that document."""
     try:
         yield
+    except _UnknownClassError:
+        raise
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
         cause = f"no {error}" if type(error) is KeyError else first_line(error)
         raise PlanError(f"{name} is damaged ({cause}). Fit and save again.") from error
 
 
 def from_plan(plan: Mapping[str, Any]) -> Any:
-    package, name = importlib.import_module(FORMAT), plan["estimator"]
-    if name not in package.__all__ or not hasattr(getattr(package, name), "from_plan"):
-        raise ValueError(f"unknown estimator {name!r}")
-    return getattr(package, name).from_plan(plan)
+    name = plan["estimator"]
+    return (_built_in_class(name) or _user_class(name)).from_plan(plan)
+
+
+def saved_name(cls: type) -> str:
+    """The name under which `from_plan` finds an estimator's class again."""
+    if _built_in_class(cls.__name__) not in (None, cls):
+        raise PlanError(
+            f"Your class {cls.__name__} would be loaded as dask_reduce.{cls.__name__}. Rename it."
+        )
+    return cls.__name__
+
+
+def _built_in_class(name: str) -> Any:
+    package = importlib.import_module(FORMAT)
+    found = getattr(package, name) if name in package.__all__ else None
+    return found if hasattr(found, "from_plan") else None
+
+
+def _user_class(name: str) -> Any:
+    """The user's subclass of this name. A plan never causes an import of the user's code."""
+    from dask_reduce.base.estimator import Estimator  # imports this module
+
+    # Subclasses are listed in order of definition, so a class redefined in a notebook wins.
+    by_module, classes = {}, Estimator.__subclasses__()
+    for cls in classes:
+        classes.extend(cls.__subclasses__())
+        if cls.__name__ == name and cls.__module__.partition(".")[0] != FORMAT:
+            by_module[cls.__module__] = cls
+    if not by_module:
+        raise _UnknownClassError(
+            f"The plan names the unknown estimator {name!r}. If that is your own class, import it "
+            "before you load the plan."
+        )
+    if len(by_module) > 1:
+        raise _UnknownClassError(
+            f"The plan's estimator {name!r} is defined in each of {sorted(by_module)}. Import one."
+        )
+    return by_module.popitem()[1]
