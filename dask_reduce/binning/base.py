@@ -369,12 +369,15 @@ class Binner(Transformer):
 
     def _fitted_state(self) -> dict[str, Any]:
         bins = [self.bins_[str(label)] for label in self._labels]
-        return save_bins(bins, self._fitted_output) | super()._fitted_state()
+        # A binner that adopted no columns never ran its method, so it has no other fitted state.
+        fields = super()._fitted_state() if bins else {}
+        return save_bins(bins, self._fitted_output) | fields
 
     def _restore(self, state: Mapping[str, Any]) -> None:
         bins, self._fitted_output = load_bins(state)
         self.bins_ = dict(zip(map(str, self._labels), bins, strict=True))
-        super()._restore(state)
+        if bins:
+            super()._restore(state)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

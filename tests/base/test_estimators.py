@@ -105,3 +105,10 @@ def test_damaged_plans(tmp_path, damage, message):
     path.write_text(json.dumps(plan))
     with pytest.raises(dr.PlanError, match=message):
         dr.load(path)
+
+
+@pytest.mark.parametrize("binner", [dr.CloudBinner(), dr.BMICBinner(), dr.FishSwarmBinner()])
+def test_a_reducer_whose_binner_got_no_column_can_be_saved(binner, tmp_path):
+    frame = pd.DataFrame({"n": [1, 2, 3] * 10, "label": ["a", "b"] * 15})
+    dr.Reducer(max_loss=None, binner=binner).fit(frame, "label").save(tmp_path / "plan.json")
+    pd.testing.assert_frame_equal(dr.load(tmp_path / "plan.json").transform(frame), frame)

@@ -100,7 +100,7 @@ class CloudBinner(Binner):
         return self._apply(X, _Memberships(self.complete_bins(), self._clouds), self._input_labels)
 
     def _fitted_state(self) -> dict[str, Any]:
-        return super()._fitted_state() | {"clouds": list(self._clouds.values())}
+        return super()._fitted_state() | {"clouds": [self._clouds[name] for name in self.bins_]}
 
     def _restore(self, state: Mapping[str, Any]) -> None:
         super()._restore(state)
