@@ -31,6 +31,7 @@ from dask_reduce.engine.step import InColumnOrder, Step
 from dask_reduce.errors import DataError, InputTypeError, ParameterError, ReduceError
 from dask_reduce.io.csv.options import checked_formats
 from dask_reduce.io.stores import PathLike
+from dask_reduce.typing import Columns, Data, StorageOptions, TargetLike
 
 _CONTAINERS = ("default", "pandas", "polars")
 
@@ -50,7 +51,7 @@ class Estimator(BaseEstimator, ABC):
         Those of them that it works on.
     """
 
-    columns: Any
+    columns: Columns | None
     #: The fitted attributes that this class adds to the plan.
     _saved: ClassVar[Fields]
     #: The kinds of column that it works on.
@@ -70,11 +71,11 @@ class Estimator(BaseEstimator, ABC):
     def _check_loaded(self) -> None:
         """Raise a ValueError if the loaded attributes contradict each other or the parameters."""
 
-    def save(self, path: PathLike, storage_options: Mapping[str, Any] | None = None) -> None:
+    def save(self, path: PathLike, storage_options: StorageOptions | None = None) -> None:
         """Save the fitted estimator as JSON, for :func:`load`."""
         save_plan(self.to_plan(), path, storage_options)
 
-    def loaded_from(self, path: PathLike, storage_options: Mapping[str, Any] | None) -> None:
+    def loaded_from(self, path: PathLike, storage_options: StorageOptions | None) -> None:
         """Called by `load`, so that an estimator can find a file that lies beside its plan."""
 
     def to_plan(self) -> dict[str, Any]:
@@ -108,7 +109,7 @@ class Estimator(BaseEstimator, ABC):
         self._require_fitted()
         return list(self._labels)
 
-    def _open(self, X: Any, y: Any) -> tuple[Dataset, list[str]]:
+    def _open(self, X: Data, y: TargetLike | None) -> tuple[Dataset, list[str]]:
         """The data, and the names of the columns to work on."""
         dataset = read(X)
         require_rows(dataset.num_rows)
@@ -126,7 +127,7 @@ class Estimator(BaseEstimator, ABC):
     def _column_formats(self) -> Mapping[str, str]:
         return self._csv_formats
 
-    def as_in_fit(self, X: Any, csv: Mapping[str, Any] | None = None) -> Any:
+    def as_in_fit(self, X: Data, csv: Mapping[str, Any] | None = None) -> Any:
         """`X`, with files read as those of the fit were. `csv` has the options for paths."""
         X = with_formats(X, self._column_formats, csv)
         if self._literal_types and (is_files(X) or isinstance(X, Dataset)):
@@ -136,7 +137,7 @@ class Estimator(BaseEstimator, ABC):
     def _choose(self, schema: pa.Schema, target: Sequence[str]) -> list[str]:
         return choose(schema, self.columns, self._kinds, without=target)
 
-    def _mark_fitted(self, schema: pa.Schema, y: Any, names: Sequence[str]) -> None:
+    def _mark_fitted(self, schema: pa.Schema, y: TargetLike | None, names: Sequence[str]) -> None:
         # A target that is known by its number stays, since an array must keep its columns.
         order = [*map(label_of, schema)]
         inputs = [label for label in order if label != target_name(y)]
@@ -153,7 +154,7 @@ class Estimator(BaseEstimator, ABC):
         if all(isinstance(label, str) for label in inputs):
             self.feature_names_in_ = np.array(inputs, object)
 
-    def _check_width(self, X: Any, labels: Sequence[Any]) -> None:
+    def _check_width(self, X: Data, labels: Sequence[Any]) -> None:
         if is_array(X) and (width := len(as_table(X).columns)) != len(labels):
             raise DataError(
                 f"X has {width} features, but {type(self).__name__} is expecting {len(labels)} "
@@ -189,7 +190,7 @@ class Transformer(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # t
     def step(self) -> Step:
         """What `transform` does to each batch of rows. The estimator must be fitted."""
 
-    def transform(self, X: Any) -> Any:
+    def transform(self, X: Data) -> Any:
         """Apply the fitted step to every row, and return the same kind of thing as `X`.
 
         Columns are matched by name, and come out in the fitted order. Files give a lazy
@@ -208,7 +209,7 @@ class Transformer(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # t
             self._sklearn_output_config = {"transform": one_of("transform", transform, _CONTAINERS)}
         return self
 
-    def _apply(self, X: Any, step: Step, labels: Sequence[Any]) -> Any:
+    def _apply(self, X: Data, step: Step, labels: Sequence[Any]) -> Any:
         self._check_width(X, labels)
         X, step = self.as_in_fit(X), self._in_fitted_order(step)
         return self._in_container(X, labels, lambda data: apply_step(data, step, labels))
@@ -216,7 +217,7 @@ class Transformer(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # t
     def _in_fitted_order(self, step: Step) -> Step:
         return InColumnOrder(step, as_names(self._column_order))
 
-    def _in_container(self, X: Any, labels: Sequence[Any], apply: Callable[[Any], Any]) -> Any:
+    def _in_container(self, X: Data, labels: Sequence[Any], apply: Callable[[Data], Any]) -> Any:
         """`apply(X)` in the container of `set_output`; for an array, by default of `set_config`."""
         usual = sklearn.get_config()["transform_output"] if is_array(X) else "default"
         container = getattr(self, "_sklearn_output_config", {}).get("transform", usual)

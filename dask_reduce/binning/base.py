@@ -40,6 +40,7 @@ from dask_reduce.summaries.moments import Ranges
 from dask_reduce.summaries.quantile_sketch import Distributions
 from dask_reduce.summaries.summary import ColumnSummary
 from dask_reduce.summaries.weighted_points import Points
+from dask_reduce.typing import Column, Columns, Data, TargetLike
 
 MAX_SPECIAL = 100
 
@@ -52,7 +53,7 @@ def for_each(value: Any, schema: pa.Schema, names: Sequence[str], default: Any) 
     return {name: given.get(name, default) for name in names}
 
 
-def named_by(value: Any, columns: Any) -> Any:
+def named_by(value: Any, columns: Columns | None) -> Any:
     """`columns`; or without any, the keys of a `value` that is a mapping."""
     return list(value) if columns is None and isinstance(value, Mapping) else columns
 
@@ -110,7 +111,7 @@ class Fitting:
     #: The input, with the target as a column if the method uses one.
     dataset: Dataset
     schema: pa.Schema
-    y: Any
+    y: TargetLike | None
     #: For each column, bins without cuts, and how many are asked for.
     blank: dict[str, Bins]
     n_bins: dict[str, Any]
@@ -154,7 +155,12 @@ class Binner(Transformer):
     }
 
     def __init__(
-        self, n_bins: Any = 16, output: str = "code", *, columns: Any = None, special: Any = None
+        self,
+        n_bins: Any = 16,
+        output: str = "code",
+        *,
+        columns: Columns | None = None,
+        special: Any = None,
     ) -> None:
         self.n_bins = n_bins
         self.output = output
@@ -169,7 +175,7 @@ class Binner(Transformer):
         """The empty summary that the first pass fills for `finish_fit`."""
         return Distributions(fitting.names)
 
-    def fit(self, X: Any, y: Any = None) -> Self:
+    def fit(self, X: Data, y: TargetLike | None = None) -> Self:
         """Choose the cuts in one pass. A column named as `y` is left alone.
 
         Exact means and boundaries take a second pass, unless the first saw every distinct value.
@@ -192,16 +198,16 @@ class Binner(Transformer):
         """The columns of `schema` that the arguments name, or None if they name none."""
         return None if self._named is None else self._choose(schema, ())
 
-    def check_fit(self, y: Any) -> None:
+    def check_fit(self, y: TargetLike | None) -> None:
         """Refuse a fit that cannot work, before anything is read."""
         self._check_parameters()
 
-    def begin_fit(self, X: Any, y: Any) -> Fitting:
+    def begin_fit(self, X: Data, y: TargetLike | None) -> Fitting:
         """Check the arguments and choose the columns, without reading any rows."""
         self.check_fit(y)
         return self._fitting(*self._open(X, y), y)
 
-    def _fitting(self, dataset: Dataset, names: Sequence[str], y: Any) -> Fitting:
+    def _fitting(self, dataset: Dataset, names: Sequence[str], y: TargetLike | None) -> Fitting:
         schema, blank = dataset.schema, {}
         for name, special in special_values(self.special, schema, names).items():
             field = schema.field(name)
@@ -256,7 +262,7 @@ class Binner(Transformer):
             return replace(bins, values=representatives.bin_middles(points, bins.cuts))
         return replace(bins, values=representatives.bin_means(points, bins.cuts))
 
-    def adopt(self, schema: pa.Schema, y: Any, bins: Mapping[str, Bins]) -> None:
+    def adopt(self, schema: pa.Schema, y: TargetLike | None, bins: Mapping[str, Bins]) -> None:
         """Become fitted, with bins that were found elsewhere."""
         self.bins_, self._fitted_output = dict(bins), self.output
         #: The columns whose special values are rounded to float32, which SQL must be told.
@@ -322,7 +328,7 @@ class Binner(Transformer):
         if any(bins.values is None for bins in self.complete_bins().values()):
             raise ParameterError("This plan holds no values for its bins. Fit the binner again.")
 
-    def inverse_transform(self, X: Any) -> Any:
+    def inverse_transform(self, X: Data) -> Any:
         """Replace codes or intervals by `representatives_`. Smoothed values stay as they are."""
         self._require_fitted()
         if self.output not in NAMES:
@@ -330,7 +336,7 @@ class Binner(Transformer):
         self._require_values()
         return self._apply(X, Unbin(self.bins_, self.output), self._input_labels)
 
-    def table(self, X: Any, y: Any = None) -> pd.DataFrame:
+    def table(self, X: Data, y: TargetLike | None = None) -> pd.DataFrame:
         """Each bin's range, representative and exact count in `X`; given `y`, its class shares.
 
         One pass. Special values and nulls have rows of their own.
@@ -339,13 +345,13 @@ class Binner(Transformer):
         self._check_width(X, self._input_labels)
         return describing.table(self.as_in_fit(X), y, bins, self._input_labels)
 
-    def plot(self, X: Any, column: Any, y: Any = None, ax: Any = None) -> Any:
+    def plot(self, X: Data, column: Column, y: TargetLike | None = None, ax: Any = None) -> Any:
         """Draw one column's cuts over its histogram in `X`, by class if given `y`. One pass."""
         name = self._binned(column)
         X = self.as_in_fit(X)
         return describing.plot(X, y, name, self.complete_bins()[name], self._input_labels, ax)
 
-    def to_sql(self, column: Any = None, dialect: str | None = None) -> str:
+    def to_sql(self, column: Column | None = None, dialect: str | None = None) -> str:
         """A ``CASE`` expression that bins one column; by default, a select list for all.
 
         `dialect` is "duckdb", "postgres", "sqlite", "spark", "databricks", "mysql", "trino",
@@ -361,7 +367,7 @@ class Binner(Transformer):
         column = sql.as_float(sql.name(name)) if name in self._wide_decimals else sql.name(name)
         return case(sql, column, self.step().bins[name], self.output, name in self._float32)
 
-    def _binned(self, column: Any) -> str:
+    def _binned(self, column: Column) -> str:
         self._require_fitted()
         if str(column) not in map(str, self._labels):
             raise unknown_column(str(column), map(str, self._labels))

@@ -1,0 +1,39 @@
+"""Types of the public parameters, for annotations.
+
+Importing this module loads no other library. Their classes are named in quotes, which a type
+checker resolves.
+"""
+
+import os
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias, Union
+
+if TYPE_CHECKING:
+    import dask.array as da
+    import dask.dataframe as dd
+    import numpy as np
+    import pandas as pd
+    import pyarrow as pa
+    import pyarrow.dataset as ds
+
+    from dask_reduce.engine.dataset import Dataset
+
+#: A path, a glob or a URL.
+Path: TypeAlias = str | os.PathLike[str]
+#: A table: anything that `read` takes.
+Data: TypeAlias = Union[
+    Path, Sequence[Path], "Dataset", "dd.DataFrame", "da.Array", "pd.DataFrame", "pa.Table",
+    "ds.Dataset", "np.ndarray", Sequence[Sequence[Any]],
+]  # fmt: skip
+#: A column's label. The columns of an array are labelled by their positions.
+Column: TypeAlias = str | int
+#: One column or several.
+Columns: TypeAlias = Column | Collection[Column]
+#: A target: a column of the data, or a value for each row.
+TargetLike: TypeAlias = Union[
+    Column, "pd.Series", "np.ndarray", "dd.Series", "da.Array", Sequence[Any]
+]
+#: The seed of a random choice. None gives a new one for each call.
+Seed: TypeAlias = int | None
+#: Options for the fsspec file system of a URL.
+StorageOptions: TypeAlias = Mapping[str, Any]
