@@ -28,7 +28,7 @@ Reason = Literal[
     "constant", "identifier", "equivalent", "redundant",
     # Chosen by the ranking, PCA or the search.
     "feature", "low rank", "not needed", "pca", "component", "unused component",
-    # Only in plans of formats 1 and 2.
+    # Only in plans of format 2.
     "rebuildable",
 ]  # fmt: skip
 _ACTIONS = get_args(Action)

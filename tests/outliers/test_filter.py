@@ -295,7 +295,7 @@ def test_a_plan_of_format_1_loads_and_a_damaged_one_does_not(tmp_path):
         ({"method": "regression"}, "label", "number column is needed"),
         ({"method": "knn_class"}, "y", "looks continuous"),
         ({"threshold": 3}, "label", "share of the neighbours"),
-        ({"threshold": -1}, "y", "positive"),
+        ({"threshold": -1}, "y", "above 0"),
         ({"n_neighbors": 51}, "label", "from 1 to 50"),
         ({"sample_rows": 5}, "label", "Lower n_neighbors"),
         ({"sample_rows": 10**9}, "label", "sample_rows"),

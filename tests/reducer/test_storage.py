@@ -112,7 +112,7 @@ def test_the_command(cli, tmp_path):
     for options, message in {
         "--tolerance status=1": "holds no floats",
         "--tolerance ms": "COLUMN=NUMBER",
-        "--tolerance ms=-1": "0 or more",
+        "--tolerance ms=-1": "at least 0",
         "--tolerance ms=1 --target status": "give no target",
         "--max-loss 0 --target status": "takes no target",
     }.items():

@@ -451,7 +451,7 @@ def test_on_a_cluster(tmp_path, monkeypatch):
         ([dr.Moments], {}, "not a summary"),
         ([dr.Moments()], {"time_budget": "soon"}, "duration"),
         ([dr.Moments()], {"time_budget": -1}, "duration"),
-        ([dr.Moments()], {"precision": 0}, "positive"),
+        ([dr.Moments()], {"precision": 0}, "above 0"),
         ([dr.Moments()], {"confidence": 95}, "confidence"),
         ([dr.Moments()], {"random_state": "x"}, "random_state"),
         ([dr.Covariance()], {"precision": 0.1}, "needs intervals"),
