@@ -10,7 +10,8 @@ import pyarrow as pa
 import sklearn.exceptions
 from sklearn.base import BaseEstimator, TransformerMixin
 
-from dask_reduce.base.plan import save_plan
+from dask_reduce.base.fields import Fields, load_fields, save_fields
+from dask_reduce.base.plan import save_plan, saved_name
 from dask_reduce.base.target import target_name
 from dask_reduce.core.dtypes import NUMBERS, Kind, as_names, choose, label_of, require
 from dask_reduce.core.params import one_of, require_rows
@@ -30,6 +31,7 @@ from dask_reduce.engine.step import InColumnOrder, Step
 from dask_reduce.errors import DataError, InputTypeError, ParameterError, ReduceError
 from dask_reduce.io.csv.formats import checked_formats
 from dask_reduce.io.stores import PathLike
+from dask_reduce.typing import Columns, Data, StorageOptions, TargetLike
 
 _CONTAINERS = ("default", "pandas", "polars")
 
@@ -49,7 +51,9 @@ class Estimator(BaseEstimator, ABC):
         Those of them that it works on.
     """
 
-    columns: Any
+    columns: Columns | None
+    #: The fitted attributes that this class adds to the plan.
+    _saved: ClassVar[Fields]
     #: The kinds of column that it works on.
     _kinds: ClassVar[Collection[Kind]] = NUMBERS
     #: How the columns were written, if the fit was on CSV files.
@@ -57,24 +61,27 @@ class Estimator(BaseEstimator, ABC):
     #: Whether it was fitted to date keys as text, and to int96 times without a zone.
     _literal_types = False
 
-    @abstractmethod
     def _fitted_state(self) -> dict[str, Any]:
-        """What `_restore` needs, as lists, numbers and text."""
+        """The "fitted" part of the plan. Extend this and `_restore` for what is not a field."""
+        return save_fields(self)
 
-    @abstractmethod
-    def _restore(self, state: Mapping[str, Any]) -> None: ...
+    def _restore(self, state: Mapping[str, Any]) -> None:
+        load_fields(self, state, len(self._labels))
 
-    def save(self, path: PathLike, storage_options: Mapping[str, Any] | None = None) -> None:
+    def _check_loaded(self) -> None:
+        """Raise a ValueError if the loaded attributes contradict each other or the parameters."""
+
+    def save(self, path: PathLike, storage_options: StorageOptions | None = None) -> None:
         """Save the fitted estimator as JSON, for :func:`load`."""
         save_plan(self.to_plan(), path, storage_options)
 
-    def _loaded_from(self, path: PathLike, storage_options: Mapping[str, Any] | None) -> None:
-        """For an estimator that keeps another file beside its plan."""
+    def loaded_from(self, path: PathLike, storage_options: StorageOptions | None) -> None:
+        """Called by `load`, so that an estimator can find a file that lies beside its plan."""
 
     def to_plan(self) -> dict[str, Any]:
         self._require_fitted()
         plan = {
-            "estimator": type(self).__name__,
+            "estimator": saved_name(type(self)),
             "parameters": self.get_params(deep=False),
             "input_columns": self._input_labels,
             "used_columns": self._labels,
@@ -92,6 +99,7 @@ class Estimator(BaseEstimator, ABC):
         inputs = plan["input_columns"]
         estimator._set_columns(inputs, plan["used_columns"], plan.get("column_order", inputs))
         estimator._restore(plan["fitted"])
+        estimator._check_loaded()
         estimator._csv_formats = checked_formats(plan.get("csv_formats", {}))
         estimator._literal_types = not plan.get("inferred_types")  # formats 1 and 2
         return estimator
@@ -101,7 +109,7 @@ class Estimator(BaseEstimator, ABC):
         self._require_fitted()
         return list(self._labels)
 
-    def _open(self, X: Any, y: Any) -> tuple[Dataset, list[str]]:
+    def _open(self, X: Data, y: TargetLike | None) -> tuple[Dataset, list[str]]:
         """The data, and the names of the columns to work on."""
         dataset = read(X)
         require_rows(dataset.num_rows)
@@ -119,7 +127,7 @@ class Estimator(BaseEstimator, ABC):
     def _column_formats(self) -> Mapping[str, str]:
         return self._csv_formats
 
-    def _as_in_fit(self, X: Any, csv: Mapping[str, Any] | None = None) -> Any:
+    def as_in_fit(self, X: Data, csv: Mapping[str, Any] | None = None) -> Any:
         """`X`, with files read as those of the fit were. `csv` has the options for paths."""
         X = with_formats(X, self._column_formats, csv)
         if self._literal_types and (is_files(X) or isinstance(X, Dataset)):
@@ -129,7 +137,7 @@ class Estimator(BaseEstimator, ABC):
     def _choose(self, schema: pa.Schema, target: Sequence[str]) -> list[str]:
         return choose(schema, self.columns, self._kinds, without=target)
 
-    def _mark_fitted(self, schema: pa.Schema, y: Any, names: Sequence[str]) -> None:
+    def _mark_fitted(self, schema: pa.Schema, y: TargetLike | None, names: Sequence[str]) -> None:
         # A target that is known by its number stays, since an array must keep its columns.
         order = [*map(label_of, schema)]
         inputs = [label for label in order if label != target_name(y)]
@@ -146,7 +154,7 @@ class Estimator(BaseEstimator, ABC):
         if all(isinstance(label, str) for label in inputs):
             self.feature_names_in_ = np.array(inputs, object)
 
-    def _check_width(self, X: Any, labels: Sequence[Any]) -> None:
+    def _check_width(self, X: Data, labels: Sequence[Any]) -> None:
         if is_array(X) and (width := len(as_table(X).columns)) != len(labels):
             raise DataError(
                 f"X has {width} features, but {type(self).__name__} is expecting {len(labels)} "
@@ -168,22 +176,28 @@ class Estimator(BaseEstimator, ABC):
 
 # scikit-learn's output wrapping would compute a lazy result, so `set_output` is our own.
 class Transformer(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # type: ignore[call-arg]
-    """An estimator whose fitted state is one `Step`."""
+    """An estimator whose fitted state is one `Step`.
+
+    A subclass stores a `columns` parameter, and writes `fit` and `step`. Its `fit` gets the data
+    and the chosen columns from `_open`, and ends with `_mark_fitted`. For `save` to work, it lists
+    its fitted attributes in `_saved`, as :mod:`dask_reduce.base.fields` describes.
+    """
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(auto_wrap_output_keys=None, **options)
 
     @abstractmethod
-    def _step(self) -> Step: ...
+    def step(self) -> Step:
+        """What `transform` does to each batch of rows. The estimator must be fitted."""
 
-    def transform(self, X: Any) -> Any:
+    def transform(self, X: Data) -> Any:
         """Apply the fitted step to every row, and return the same kind of thing as `X`.
 
         Columns are matched by name, and come out in the fitted order. Files give a lazy
         :class:`Dataset`, and Dask collections stay lazy.
         """
         self._require_fitted()
-        return self._apply(X, self._step(), self._input_labels)
+        return self._apply(X, self.step(), self._input_labels)
 
     def set_output(self, *, transform: str | None = None) -> Self:
         """Choose the container of results: "default", "pandas" or "polars", as in scikit-learn.
@@ -195,15 +209,15 @@ class Transformer(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # t
             self._sklearn_output_config = {"transform": one_of("transform", transform, _CONTAINERS)}
         return self
 
-    def _apply(self, X: Any, step: Step, labels: Sequence[Any]) -> Any:
+    def _apply(self, X: Data, step: Step, labels: Sequence[Any]) -> Any:
         self._check_width(X, labels)
-        X, step = self._as_in_fit(X), self._in_fitted_order(step)
+        X, step = self.as_in_fit(X), self._in_fitted_order(step)
         return self._in_container(X, labels, lambda data: apply_step(data, step, labels))
 
     def _in_fitted_order(self, step: Step) -> Step:
         return InColumnOrder(step, as_names(self._column_order))
 
-    def _in_container(self, X: Any, labels: Sequence[Any], apply: Callable[[Any], Any]) -> Any:
+    def _in_container(self, X: Data, labels: Sequence[Any], apply: Callable[[Data], Any]) -> Any:
         """`apply(X)` in the container of `set_output`; for an array, by default of `set_config`."""
         usual = sklearn.get_config()["transform_output"] if is_array(X) else "default"
         container = getattr(self, "_sklearn_output_config", {}).get("transform", usual)
@@ -233,5 +247,5 @@ class Transformer(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # t
                 f"input_features should have length equal to the {len(names)} features of the fit."
             )
         given = dict(zip(names, wanted, strict=True))
-        output = self._step().output(pa.schema(dict.fromkeys(names, pa.null())))
+        output = self.step().output(pa.schema(dict.fromkeys(names, pa.null())))
         return np.array([given.get(name, name) for name in output.names], object)

@@ -1,15 +1,13 @@
 """What all binners share. A method is only its rule for choosing cuts.
 
 A binner's arguments that may differ from column to column.
-
-Fitted bins in a plan: for each part, a list with an entry for each column.
 """
 
+import copy
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from decimal import Decimal
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -17,9 +15,10 @@ import pandas as pd
 import pyarrow as pa
 
 from dask_reduce.base.estimator import Transformer
+from dask_reduce.base.fields import Field, Fields
 from dask_reduce.base.sql import Dialect, is_wide_decimal
 from dask_reduce.binning import describing, representatives, times
-from dask_reduce.binning.bins import Bins, case
+from dask_reduce.binning.bins import Bins, case, is_number, load_bins, save_bins
 from dask_reduce.binning.splits import Positions, as_cuts
 from dask_reduce.binning.transform import Bin, ColumnStep, Unbin, Unspecial
 from dask_reduce.core.dtypes import (
@@ -28,9 +27,7 @@ from dask_reduce.core.dtypes import (
     Kind,
     choose,
     kind_of,
-    loaded_type,
     require,
-    saved_type,
     unknown_column,
 )
 from dask_reduce.core.literals import ticks_of
@@ -43,6 +40,7 @@ from dask_reduce.summaries.moments import Ranges
 from dask_reduce.summaries.quantile_sketch import Distributions
 from dask_reduce.summaries.summary import ColumnSummary
 from dask_reduce.summaries.weighted_points import Points
+from dask_reduce.typing import Column, Columns, Data, TargetLike
 
 MAX_SPECIAL = 100
 
@@ -55,7 +53,7 @@ def for_each(value: Any, schema: pa.Schema, names: Sequence[str], default: Any) 
     return {name: given.get(name, default) for name in names}
 
 
-def named_by(value: Any, columns: Any) -> Any:
+def named_by(value: Any, columns: Columns | None) -> Any:
     """`columns`; or without any, the keys of a `value` that is a mapping."""
     return list(value) if columns is None and isinstance(value, Mapping) else columns
 
@@ -66,10 +64,6 @@ def listed(values: Any) -> list[Any]:
     # An iterator would be empty the second time, so it is left to be refused as a value.
     several = isinstance(values, Iterable) and not isinstance(values, (str, Iterator))
     return list(values) if several else [values]
-
-
-def is_number(value: Any) -> bool:
-    return isinstance(value, (Real, Decimal)) and not isinstance(value, np.timedelta64)
 
 
 def positions(argument: str, values: Any, field: pa.Field) -> list[Any]:
@@ -105,51 +99,6 @@ def special_values(special: Any, schema: pa.Schema, names: Sequence[str]) -> dic
     return found
 
 
-def saved(columns: Sequence[Bins], output: str) -> dict[str, Any]:
-    return {
-        "output": output,
-        "cuts": [bins.cuts for bins in columns],
-        "means" if output == "mean" else "values": [bins.values for bins in columns],
-        "ends": [bins.ends for bins in columns],
-        "special": [bins.special for bins in columns],
-        "times": [bins.time and saved_type(bins.time) for bins in columns],
-    }
-
-
-def loaded(state: Mapping[str, Any]) -> tuple[list[Bins], str]:
-    """The bins, and the output that they were fitted for. Only "cuts" must be there."""
-    absent = [None] * len(state["cuts"])
-    means = state.get("means")
-    parts = [state.get(part) or absent for part in ("ends", "special", "times")]
-    columns = []
-    for cuts, values, ends, special, time in zip(
-        map(_numbers, state["cuts"]), means or state.get("values") or absent, *parts, strict=True
-    ):
-        if cuts.ndim != 1 or not np.all(np.isfinite(cuts)) or not np.all(cuts[1:] > cuts[:-1]):
-            raise ValueError("cuts must be ascending numbers")
-        if not all(map(is_number, special or ())):
-            raise ValueError("special values must be numbers")
-        size = len(cuts) + 1
-        values = None if values is None else _numbers(values).reshape(size)
-        ends = None if ends is None else _numbers(sum(ends, [])).reshape(size, 2)  # noqa: RUF017
-        type_ = None if time is None else loaded_type(time)
-        columns.append(Bins(cuts, values, ends, tuple(special or ()), type_))
-    output = state.get("output", "code" if means is None else "mean")
-    for bins in columns:
-        needed = bins.ends if output == "boundary" and not bins.empty else bins.values
-        if needed is None and output not in ("code", "rounded"):
-            raise ValueError(f"no values for the output {output!r}")
-    return columns, output
-
-
-def _numbers(listed: list[Any]) -> np.ndarray:
-    if not listed or not all(isinstance(number, int) for number in listed):
-        if any(isinstance(number, str) for number in listed):
-            raise ValueError("cuts and values must be numbers")
-        return np.array(listed, np.float64)
-    return np.array(listed, np.uint64 if max(listed) >= 2**63 else np.int64)
-
-
 MAX_BINS = 1024
 #: The outputs that name a bin, and those that are values.
 NAMES, SMOOTHING = ("code", "interval"), ("mean", "median", "mode", "boundary")
@@ -162,7 +111,7 @@ class Fitting:
     #: The input, with the target as a column if the method uses one.
     dataset: Dataset
     schema: pa.Schema
-    y: Any
+    y: TargetLike | None
     #: For each column, bins without cuts, and how many are asked for.
     blank: dict[str, Bins]
     n_bins: dict[str, Any]
@@ -186,16 +135,32 @@ class Fitting:
 
 
 class Binner(Transformer):
-    """Replaces each value of some ordered columns by its bin, or by a value for that bin."""
+    """Replaces each value of some ordered columns by its bin, or by a value for that bin.
+
+    To add a method, subclass this and write `_positions`.
+
+    Other estimators use a binner through its public members. `fit` is `begin_fit`, a pass that
+    fills `summary_for`, and `finish_fit`, so several binners can share that pass. `adopt` takes
+    bins that were found elsewhere. `bins_` holds the result by column name, and `step` applies it.
+    """
 
     #: For the columns that a mapping in `n_bins` leaves out.
     _default_bins: ClassVar[Any] = 16
     #: What `n_bins` may be besides a count.
     _other_bins: ClassVar[tuple[Any, ...]] = ()
     _outputs: ClassVar[tuple[str, ...]] = NAMES + SMOOTHING
+    _saved: ClassVar[Fields] = {
+        "float32": Field(list, attribute="_float32", default=(), omit_empty=True),
+        "wide_decimals": Field(list, attribute="_wide_decimals", default=(), omit_empty=True),
+    }
 
     def __init__(
-        self, n_bins: Any = 16, output: str = "code", *, columns: Any = None, special: Any = None
+        self,
+        n_bins: Any = 16,
+        output: str = "code",
+        *,
+        columns: Columns | None = None,
+        special: Any = None,
     ) -> None:
         self.n_bins = n_bins
         self.output = output
@@ -206,16 +171,19 @@ class Binner(Transformer):
         """The cuts for a column with at least two distinct values, unless `_cuts` is replaced."""
         raise NotImplementedError
 
-    def _summary(self, fitting: Fitting) -> ColumnSummary:
+    def summary_for(self, fitting: Fitting) -> ColumnSummary:
+        """The empty summary that the first pass fills for `finish_fit`."""
         return Distributions(fitting.names)
 
-    def fit(self, X: Any, y: Any = None) -> Self:
+    def fit(self, X: Data, y: TargetLike | None = None) -> Self:
         """Choose the cuts in one pass. A column named as `y` is left alone.
 
         Exact means and boundaries take a second pass, unless the first saw every distinct value.
         """
-        fitting = self._begin(X, y)
-        self._fit_summary(fitting, summarize(fitting.ordinary, self._summary(fitting)).compute()[0])
+        fitting = self.begin_fit(X, y)
+        self.finish_fit(
+            fitting, summarize(fitting.ordinary, self.summary_for(fitting)).compute()[0]
+        )
         return self
 
     @property
@@ -226,19 +194,20 @@ class Binner(Transformer):
     def _choose(self, schema: pa.Schema, target: Sequence[str]) -> list[str]:
         return choose(schema, self._named, NUMBERS if self._named is None else ORDERED, target)
 
-    @property
-    def _names_columns(self) -> bool:
-        return self._named is not None
+    def named_columns(self, schema: pa.Schema) -> list[str] | None:
+        """The columns of `schema` that the arguments name, or None if they name none."""
+        return None if self._named is None else self._choose(schema, ())
 
-    def _check_for(self, y: Any) -> None:
+    def check_fit(self, y: TargetLike | None) -> None:
         """Refuse a fit that cannot work, before anything is read."""
         self._check_parameters()
 
-    def _begin(self, X: Any, y: Any) -> Fitting:
-        self._check_for(y)
+    def begin_fit(self, X: Data, y: TargetLike | None) -> Fitting:
+        """Check the arguments and choose the columns, without reading any rows."""
+        self.check_fit(y)
         return self._fitting(*self._open(X, y), y)
 
-    def _fitting(self, dataset: Dataset, names: Sequence[str], y: Any) -> Fitting:
+    def _fitting(self, dataset: Dataset, names: Sequence[str], y: TargetLike | None) -> Fitting:
         schema, blank = dataset.schema, {}
         for name, special in special_values(self.special, schema, names).items():
             field = schema.field(name)
@@ -254,7 +223,8 @@ class Binner(Transformer):
             if not (isinstance(n_bins, (str, type(None))) and n_bins in self._other_bins):
                 whole_number("n_bins", n_bins, 1, MAX_BINS)
 
-    def _fit_summary(self, fitting: Fitting, summary: ColumnSummary, refine: bool = True) -> None:
+    def finish_fit(self, fitting: Fitting, summary: ColumnSummary, refine: bool = True) -> None:
+        """Choose the bins from the summary. `refine` allows a second pass over the rows."""
         require_rows(summary.groups.rows.sum())
         points = {name: summary.state(name).points() for name in fitting.names}
         field = fitting.schema.field
@@ -292,9 +262,9 @@ class Binner(Transformer):
             return replace(bins, values=representatives.bin_middles(points, bins.cuts))
         return replace(bins, values=representatives.bin_means(points, bins.cuts))
 
-    def adopt(self, schema: pa.Schema, y: Any, bins: Mapping[str, Bins]) -> None:
+    def adopt(self, schema: pa.Schema, y: TargetLike | None, bins: Mapping[str, Bins]) -> None:
         """Become fitted, with bins that were found elsewhere."""
-        self._bins, self._fitted_output = dict(bins), self.output
+        self.bins_, self._fitted_output = dict(bins), self.output
         #: The columns whose special values are rounded to float32, which SQL must be told.
         self._float32 = [
             name for name in bins if bins[name].special and schema.field(name).type == pa.float32()
@@ -327,53 +297,61 @@ class Binner(Transformer):
             if bins.time
             else getattr(bins, part)
             for label in self._labels
-            if (bins := self._bins.get(str(label)))
+            if (bins := self.bins_.get(str(label)))
         }
 
-    def _step(self) -> ColumnStep:
+    def step(self) -> ColumnStep:
         self._check_parameters()
         if self.output not in (*NAMES, self._fitted_output):
             raise ParameterError(
                 f"This binner was fitted without output={self.output!r}. Fit it again."
             )
-        return Bin(self._every_bin(), self.output)
+        return Bin(self.complete_bins(), self.output)
 
-    def _every_bin(self) -> dict[str, Bins]:
+    def step_for(self, names: Iterable[str]) -> ColumnStep:
+        """The step that bins only these of the fitted columns."""
+        narrowed = copy.copy(self)
+        narrowed.bins_ = {name: self.bins_[name] for name in names}
+        return narrowed.step()
+
+    def complete_bins(self) -> dict[str, Bins]:
+        """`bins_`, or an error if a column has too many bins to list, as a `Rounder`'s may."""
         self._require_fitted()
-        return self._bins
+        return self.bins_
 
-    def _describe(self, name: str) -> str:
-        size = len(self._bins[name].cuts) + 1
-        return f"{size} bin{'s' * (size > 1)}"
+    def describe(self, name: str) -> str:
+        """What is done to one fitted column, in a few words for a report."""
+        size = len(self.bins_[name].cuts) + 1
+        return "1 bin" if size == 1 else f"{size} bins"
 
     def _require_values(self) -> None:
-        if any(bins.values is None for bins in self._every_bin().values()):
+        if any(bins.values is None for bins in self.complete_bins().values()):
             raise ParameterError("This plan holds no values for its bins. Fit the binner again.")
 
-    def inverse_transform(self, X: Any) -> Any:
+    def inverse_transform(self, X: Data) -> Any:
         """Replace codes or intervals by `representatives_`. Smoothed values stay as they are."""
         self._require_fitted()
         if self.output not in NAMES:
             return X
         self._require_values()
-        return self._apply(X, Unbin(self._bins, self.output), self._input_labels)
+        return self._apply(X, Unbin(self.bins_, self.output), self._input_labels)
 
-    def table(self, X: Any, y: Any = None) -> pd.DataFrame:
+    def table(self, X: Data, y: TargetLike | None = None) -> pd.DataFrame:
         """Each bin's range, representative and exact count in `X`; given `y`, its class shares.
 
         One pass. Special values and nulls have rows of their own.
         """
-        bins = self._every_bin()
+        bins = self.complete_bins()
         self._check_width(X, self._input_labels)
-        return describing.table(self._as_in_fit(X), y, bins, self._input_labels)
+        return describing.table(self.as_in_fit(X), y, bins, self._input_labels)
 
-    def plot(self, X: Any, column: Any, y: Any = None, ax: Any = None) -> Any:
+    def plot(self, X: Data, column: Column, y: TargetLike | None = None, ax: Any = None) -> Any:
         """Draw one column's cuts over its histogram in `X`, by class if given `y`. One pass."""
         name = self._binned(column)
-        X = self._as_in_fit(X)
-        return describing.plot(X, y, name, self._every_bin()[name], self._input_labels, ax)
+        X = self.as_in_fit(X)
+        return describing.plot(X, y, name, self.complete_bins()[name], self._input_labels, ax)
 
-    def to_sql(self, column: Any = None, dialect: str | None = None) -> str:
+    def to_sql(self, column: Column | None = None, dialect: str | None = None) -> str:
         """A ``CASE`` expression that bins one column; by default, a select list for all.
 
         `dialect` is "duckdb", "postgres", "sqlite", "spark", "databricks", "mysql", "trino",
@@ -387,25 +365,25 @@ class Binner(Transformer):
 
     def _sql(self, sql: Dialect, name: str) -> str:
         column = sql.as_float(sql.name(name)) if name in self._wide_decimals else sql.name(name)
-        return case(sql, column, self._step().bins[name], self.output, name in self._float32)
+        return case(sql, column, self.step().bins[name], self.output, name in self._float32)
 
-    def _binned(self, column: Any) -> str:
+    def _binned(self, column: Column) -> str:
         self._require_fitted()
         if str(column) not in map(str, self._labels):
             raise unknown_column(str(column), map(str, self._labels))
         return str(column)
 
     def _fitted_state(self) -> dict[str, Any]:
-        bins = [self._bins[str(label)] for label in self._labels]
-        state = saved(bins, self._fitted_output)
-        for_sql = {"float32": self._float32, "wide_decimals": self._wide_decimals}
-        return state | {key: names for key, names in for_sql.items() if names}
+        bins = [self.bins_[str(label)] for label in self._labels]
+        # A binner that adopted no columns never ran its method, so it has no other fitted state.
+        fields = super()._fitted_state() if bins else {}
+        return save_bins(bins, self._fitted_output) | fields
 
     def _restore(self, state: Mapping[str, Any]) -> None:
-        bins, self._fitted_output = loaded(state)
-        self._bins = dict(zip(map(str, self._labels), bins, strict=True))
-        self._float32 = list(state.get("float32", ()))
-        self._wide_decimals = list(state.get("wide_decimals", ()))
+        bins, self._fitted_output = load_bins(state)
+        self.bins_ = dict(zip(map(str, self._labels), bins, strict=True))
+        if bins:
+            super()._restore(state)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -5,13 +5,13 @@ What the binners that judge all columns together share.
 Splitting a class histogram in two, and each half again.
 """
 
-import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
+from dask_reduce.base.fields import Field, Fields, record
 from dask_reduce.base.target import MAX_CLASSES, class_slots, with_target
 from dask_reduce.binning.base import MAX_BINS, Binner, Fitting
 from dask_reduce.binning.merging import doubtful_merged, least_informative_merged
@@ -99,20 +99,20 @@ class SupervisedBinner(Binner):
         """The first value of each bin but the first. Bins beyond `most_bins` are merged later."""
         raise NotImplementedError
 
-    def _check_for(self, y: Any) -> None:
-        super()._check_for(y)
+    def check_fit(self, y: Any) -> None:
+        super().check_fit(y)
         if y is None:
             raise ParameterError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None. "
                 "Give the class column's name, or an array."
             )
 
-    def _begin(self, X: Any, y: Any) -> Fitting:
-        fitting = super()._begin(X, y)
+    def begin_fit(self, X: Any, y: Any) -> Fitting:
+        fitting = super().begin_fit(X, y)
         dataset, target = with_target(X, fitting.dataset, y)
         return replace(fitting, dataset=dataset, target=target)
 
-    def _summary(self, fitting: Fitting) -> ColumnSummary:
+    def summary_for(self, fitting: Fitting) -> ColumnSummary:
         return ClassPoints(fitting.names, fitting.target, MAX_CLASSES + 1)
 
     def _cuts(
@@ -200,6 +200,10 @@ class WholeTableBinner(SupervisedBinner):
 
     sample_rows: int
     random_state: int | None
+    _saved: ClassVar[Fields] = {
+        "consistency": record(Consistency),
+        "sample": Field(attribute="sample_rows_"),
+    }
 
     def _search(
         self, fitting: Fitting, histograms: Mapping[str, Histogram], rows: Rows, seed: int
@@ -222,14 +226,6 @@ class WholeTableBinner(SupervisedBinner):
         splits, self.consistency_ = self._search(fitting, histograms, rows, seed)
         self.sample_rows_ = len(rows.classes)
         return {name: histograms[name].cuts[splits[name] - 1] for name in splits}
-
-    def _fitted_state(self) -> dict[str, Any]:
-        found = {"consistency": dataclasses.asdict(self.consistency_), "sample": self.sample_rows_}
-        return super()._fitted_state() | found
-
-    def _restore(self, state: Mapping[str, Any]) -> None:
-        super()._restore(state)
-        self.consistency_, self.sample_rows_ = Consistency(**state["consistency"]), state["sample"]
 
 
 def binned_view(fitting: Fitting, histograms: Mapping[str, Histogram], splits: Splits) -> View:

@@ -1,7 +1,6 @@
 """Joining a cluster, or starting one on this machine."""
 
 import logging
-import math
 import os
 import signal
 import ssl
@@ -19,6 +18,7 @@ from dask_reduce._compat import dask_core
 from dask_reduce._compat.distributed import stop_workers
 from dask_reduce.cluster import no_http
 from dask_reduce.cluster.watchdog import PATIENCE, ClusterError, WatchedClient
+from dask_reduce.core.params import real_number, whole_number
 from dask_reduce.engine.graph import temporary_directory
 from dask_reduce.errors import ParameterError, first_line
 from dask_reduce.io.temporary import using_temporary_disk
@@ -60,8 +60,8 @@ def connect(
         Seconds to wait for the scheduler, and then for its first worker. By default these are 10
         and 120, since an adaptive cluster starts a worker only once this client asks for one.
     """
-    if wait is not None and not 0 < wait < math.inf:
-        raise ParameterError(f"wait must be a number of seconds above 0, not {wait!r}.")
+    if wait is not None:
+        real_number("wait, in seconds,", wait, above=0)
     if tls is not None and "://" not in address:
         address = f"tls://{address}"
     security = _security(address, tls)
@@ -129,8 +129,7 @@ def local_cluster(
     threads
         For each. By default they share the cores, as far as their memory allows.
     """
-    if workers < 1:
-        raise ParameterError(f"workers must be at least 1, not {workers!r}.")
+    whole_number("workers", workers, 1)
     memory = _bytes(dask_core.memory_limit() // workers if memory_limit is None else memory_limit)
     threads = threads or max(1, min(dask_core.CPU_COUNT // workers, memory // _MEMORY_SHARE - 1))
     with ExitStack() as stack:

@@ -1,17 +1,18 @@
 """A bitmap as the ink in each cell of a coarse grid."""
 
 import math
-from collections.abc import Mapping, Sequence
-from numbers import Integral, Real
-from typing import Any, Self
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
 
 from dask_reduce.base.estimator import Transformer
+from dask_reduce.base.fields import Field, Fields
 from dask_reduce.core.batch import Batch
 from dask_reduce.core.matrix import Centres
-from dask_reduce.core.params import one_of, require_rows, whole_number
+from dask_reduce.core.params import one_of, real_number, require_rows, whole_number
 from dask_reduce.engine.scan import scan_one
 from dask_reduce.engine.step import Step
 from dask_reduce.errors import DataError, ParameterError
@@ -64,6 +65,8 @@ class GridFeatures(Transformer):
            [1.   , 0.667]])
     """
 
+    _saved: ClassVar[Fields] = {"shape": Field(), "full_ink": Field(float)}
+
     def __init__(
         self,
         shape: Sequence[int] | None = None,
@@ -109,33 +112,21 @@ class GridFeatures(Transformer):
     def _check(self) -> None:
         self._cells()
         one_of("share_of", self.share_of, ("cell", "image"))
-        if not _is_above(self.threshold, 0) and self.threshold != 0:
-            raise ParameterError(f"threshold must be a number from 0 up, not {self.threshold!r}.")
-        if self.full_ink is not None and not _is_above(self.full_ink, self.threshold):
-            raise ParameterError(
-                f"full_ink must be a number above the threshold, not {self.full_ink!r}."
-            )
+        real_number("threshold", self.threshold, least=0)
+        if self.full_ink is not None:
+            real_number("full_ink", self.full_ink, above=self.threshold)
 
     def _cells(self) -> list[int]:
         sides = _pair("grid", [self.grid] * 2 if np.ndim(self.grid) == 0 else self.grid)
         return [whole_number("grid", side, 1, _MOST_CELLS) for side in sides]
 
-    def _step(self) -> Step:
-        return InkGrid([str(label) for label in self._labels], self)
+    def step(self) -> Step:
+        return InkGrid([str(label) for label in self._labels], self._cells(), self)
 
-    def _fitted_state(self) -> dict[str, Any]:
-        return {"shape": self.shape_, "full_ink": self.full_ink_}
-
-    def _restore(self, state: Mapping[str, Any]) -> None:
+    def _check_loaded(self) -> None:
         self._check()
-        self.shape_ = _shape_of(state["shape"], len(self._labels))
-        self.full_ink_ = float(state["full_ink"])
-        if not _is_above(self.full_ink_, self.threshold):
-            raise ValueError("full ink is not above the threshold")
-
-
-def _is_above(value: Any, least: float) -> bool:
-    return isinstance(value, Real) and least < float(value) < math.inf
+        self.shape_ = _shape_of(self.shape_, len(self._labels))
+        real_number("full_ink", self.full_ink_, above=self.threshold)
 
 
 def _pair(name: str, value: Any) -> list[int]:
@@ -160,8 +151,8 @@ def _shape_of(shape: Any, pixels: int) -> tuple[int, int]:
 
 
 class InkGrid(Replace):
-    def __init__(self, pixels: Sequence[str], fitted: GridFeatures) -> None:
-        self.down, self.across = fitted._cells()
+    def __init__(self, pixels: Sequence[str], cells: Sequence[int], fitted: GridFeatures) -> None:
+        self.down, self.across = cells
         super().__init__(pixels, [f"grid{i}_{j}" for i, j in np.ndindex(self.down, self.across)])
         self.pixels = Centres(pixels, [0.0] * len(pixels), np.zeros(len(pixels)))
         self.shape, self.crop, self.share_of = fitted.shape_, fitted.crop, fitted.share_of

@@ -5,25 +5,26 @@ The passes that PCA makes over a table: for its means, and for its covariance or
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from numbers import Integral, Real
-from typing import Any, Self
+from numbers import Integral
+from typing import Any, ClassVar, Self
 
 import dask
 import numpy as np
 import pandas as pd
 
 from dask_reduce.base.estimator import Transformer
+from dask_reduce.base.fields import Field, Fields, array
 from dask_reduce.base.plots import COLOURS, INK, axes, plain
 from dask_reduce.core.arrays import units_of
 from dask_reduce.core.batch import Request
 from dask_reduce.core.matrix import STRIP_HELD, WIDE, Centres
-from dask_reduce.core.params import one_of, require_rows, whole_number
+from dask_reduce.core.params import fraction, one_of, real_number, require_rows, whole_number
 from dask_reduce.engine.dataset import Dataset
 from dask_reduce.engine.scan import summarize, summarize_later
 from dask_reduce.engine.step import Step
-from dask_reduce.errors import DataError, LimitError, ParameterError, SourceChangedError
+from dask_reduce.errors import DataError, LimitError, SourceChangedError
 from dask_reduce.extraction.krylov import most_components, randomized_spectrum
 from dask_reduce.extraction.new_columns import Affine
 from dask_reduce.sampling.random_keys import seed_of
@@ -134,7 +135,6 @@ def _enough(rows: int) -> int:
     return rows
 
 
-_ARRAYS = ("components", "explained_variance", "explained_variance_ratio", "mean", "scale")
 _MOST_SHOWN = 40
 
 
@@ -195,6 +195,21 @@ noise_variance_, n_components_, n_samples_
     2  c   5.0
     """
 
+    _saved: ClassVar[Fields] = {
+        "components": array("components", "columns"),
+        "explained_variance": array("components"),
+        "explained_variance_ratio": array("components"),
+        "mean": array("columns"),
+        "scale": array("columns"),
+        "missing_share": array("columns"),
+        "noise_variance": Field(float),
+        "n_samples": Field(int),
+        # Plans from before there was a choice of solver lack these.
+        "solver": Field(str, default="exact"),
+        "error_bound": array("components", finite=False, default=0),
+        "n_iter": Field(int, default=0),
+    }
+
     def __init__(
         self,
         n_components: float | None = None,
@@ -250,12 +265,9 @@ noise_variance_, n_components_, n_samples_
             raise DataError("There is no number column to work on.")
         if isinstance(wanted, Integral):
             wanted = whole_number("n_components", wanted, 1, width)
-        elif wanted is not None and not (isinstance(wanted, Real) and 0 < wanted <= 1):
-            raise ParameterError(
-                f"n_components must be a count, or a share from 0 to 1, not {wanted!r}."
-            )
-        if not (isinstance(self.tol, Real) and 0 < float(self.tol) < 1):
-            raise ParameterError(f"tol must be a share between 0 and 1, not {self.tol!r}.")
+        elif wanted is not None:
+            real_number("n_components, as a share,", wanted, above=0, most=1)
+        fraction("tol", self.tol)
         if solver != "randomized" and width <= MAX_COLUMNS:
             return wanted, "exact"
         if solver == "exact":
@@ -321,9 +333,9 @@ noise_variance_, n_components_, n_samples_
     def inverse_transform(self, X: Any) -> Any:
         """Replace the components by the columns that they stand for. Lazy for lazy input."""
         self._require_fitted()
-        return self._apply(X, self._inverse_step(), list(self.get_feature_names_out()))
+        return self._apply(X, self.inverse_step(), list(self.get_feature_names_out()))
 
-    def _inverse_step(self) -> Affine:
+    def inverse_step(self) -> Affine:
         matrix = (self.components_ * self._spreads()[:, None] * self.scale_).T
         zeros = np.zeros(self.n_components_)
         return Affine(self._names(), zeros, matrix, self.mean_, self._labels, self._input_labels)
@@ -366,24 +378,7 @@ noise_variance_, n_components_, n_samples_
         whitened = self.explained_variance_ * bool(self.whiten)
         return np.sqrt(np.where(whitened > 0, whitened, 1))
 
-    def _step(self) -> Step:
+    def step(self) -> Step:
         matrix = self.components_ / self._spreads()[:, None] / self.scale_
         names, zeros = [str(label) for label in self._labels], np.zeros(self.n_components_)
         return Affine(names, self.mean_, matrix, zeros, self._names())
-
-    def _fitted_state(self) -> dict[str, Any]:
-        names = [*_ARRAYS, "missing_share", "noise_variance", "n_samples"]
-        names += ["solver", "error_bound", "n_iter"]
-        return {name: getattr(self, f"{name}_") for name in names}
-
-    def _restore(self, state: Mapping[str, Any]) -> None:
-        kept, used = len(state["components"]), len(self._labels)
-        shapes = ((kept, used), kept, kept, used, used, used)
-        for name, shape in zip((*_ARRAYS, "missing_share"), shapes, strict=True):
-            values = np.asarray_chkfinite(state[name], np.float64)
-            setattr(self, f"{name}_", values.reshape(shape))
-        self.noise_variance_ = float(state["noise_variance"])
-        self.n_samples_ = int(state["n_samples"])
-        # Plans from before there was a choice of solver lack these.
-        self.solver_, self.n_iter_ = str(state.get("solver", "exact")), int(state.get("n_iter", 0))
-        self.error_bound_ = np.array(state.get("error_bound", [0] * kept), float).reshape(kept)

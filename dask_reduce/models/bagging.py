@@ -1,7 +1,7 @@
 """Average sampling, or bagging: many models, each from its own sample, answer together."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -237,7 +237,7 @@ class AverageSampler(MetaEstimatorMixin, Estimator):
     def _predicted(self, X: Any, names: Sequence[str], keep: Any, shares: bool) -> Any:
         step = Predict(self._committee, names, as_names(keep), shares)
         state = Predict.state_of(self._committee)
-        return apply_step(self._as_in_fit(X), step, self._array_labels(X), state)
+        return apply_step(self.as_in_fit(X), step, self._array_labels(X), state)
 
     def _array_labels(self, X: Any) -> Sequence[Any]:
         """An array has the columns that `fit` was given, or only the features."""
@@ -251,14 +251,11 @@ class AverageSampler(MetaEstimatorMixin, Estimator):
         self._require_fitted()
         if is_array(X) and target_name(y) is None and not hasattr(X, "chunks"):
             X = as_table(X).set_axis(self._array_labels(X), axis=1)
-        dataset, target, _ = with_target_and_weights(X, read(self._as_in_fit(X)), y)
+        dataset, target, _ = with_target_and_weights(X, read(self.as_in_fit(X)), y)
         return score(self._committee, dataset, target)
 
     def _fitted_state(self) -> NoReturn:
         raise PlanError("An AverageSampler holds your models, which JSON cannot. Pickle it.")
-
-    def _restore(self, state: Mapping[str, Any]) -> None:
-        self._fitted_state()
 
     def __sklearn_tags__(self) -> Any:
         tags, inner = super().__sklearn_tags__(), get_tags(self.estimator)

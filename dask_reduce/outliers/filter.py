@@ -4,8 +4,7 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from numbers import Real
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import dask
 import numpy as np
@@ -13,6 +12,7 @@ import pandas as pd
 import pyarrow as pa
 
 from dask_reduce.base.estimator import Transformer
+from dask_reduce.base.fields import Field, Fields
 from dask_reduce.base.target import class_codes, target_name, with_target
 from dask_reduce.core.batch import Batch
 from dask_reduce.core.dtypes import (
@@ -24,7 +24,7 @@ from dask_reduce.core.dtypes import (
     kind_of,
     require,
 )
-from dask_reduce.core.params import one_of, whole_number
+from dask_reduce.core.params import is_real, one_of, real_number, whole_number
 from dask_reduce.engine.apply import same_kind
 from dask_reduce.engine.casts import settled
 from dask_reduce.engine.dataset import Dataset, Mapped
@@ -119,6 +119,14 @@ class OutlierFilter(Transformer):
     7  7  50.0  True
     """
 
+    _saved: ClassVar[Fields] = {
+        "method": Field(lambda saved: one_of("method", saved, METHODS[1:])),
+        "n_samples": Field(int),
+        "n_reference": Field(int),
+        "outlier_share": Field(float),
+        "target": Field(attribute="_target"),
+    }
+
     def __init__(
         self,
         method: str = "auto",
@@ -193,7 +201,7 @@ class OutlierFilter(Transformer):
         if target_name(y) is not None:
             return self._apply(X, self._judging(str(y)), self._input_labels)
         self._check_width(X, self._input_labels)
-        X = self._as_in_fit(X)
+        X = self.as_in_fit(X)
         judged = self._judged_beside(X, y)
         return self._in_container(X, self._input_labels, lambda data: same_kind(data, judged))
 
@@ -220,13 +228,10 @@ class OutlierFilter(Transformer):
     def _check_parameters(self) -> None:
         one_of("method", self.method, METHODS)
         whole_number("n_neighbors", self.n_neighbors, 1, MAX_NEIGHBOURS)
-        if self.threshold is not None and not _within(self.threshold, math.inf):
-            raise ParameterError(f"threshold must be a positive number, not {self.threshold!r}.")
-        if not _within(self.max_class_loss, 1):
-            raise ParameterError(
-                f"max_class_loss must be above 0 and at most 1, not {self.max_class_loss!r}."
-            )
-        if not _within(self.n_components, 1):
+        if self.threshold is not None:
+            real_number("threshold", self.threshold, above=0)
+        real_number("max_class_loss", self.max_class_loss, above=0, most=1)
+        if not (is_real(self.n_components) and 0 < self.n_components <= 1):
             whole_number("n_components", self.n_components, 1)
         for name, value in (("flag", self._flag_name()), ("output_score", self.output_score)):
             if value is not None and not isinstance(value, str):
@@ -282,17 +287,15 @@ class OutlierFilter(Transformer):
     def _judging(self, target: str, **source: Any) -> MarkOutliers:
         return MarkOutliers(self._judge, target, self._flag_name(), self.output_score, **source)
 
-    def _step(self) -> MarkOutliers:
+    def step(self) -> MarkOutliers:
         # This serves only to name the output, in which the target has no part.
         return self._judging("", attached=pa.nulls(0))
 
     def _fitted_state(self) -> dict[str, Any]:
         judge = self._judge
         model = {f.name: getattr(judge.model, f.name) for f in dataclasses.fields(judge.model)}
-        names = ("method", "threshold", "n_samples", "n_reference", "outlier_share")
-        return {
-            **{name: getattr(self, f"{name}_") for name in names},
-            "target": self._target,
+        return super()._fitted_state() | {
+            "threshold": judge.threshold,
             "origin": judge.origin,
             "classes": judge.classes,
             "class_loss": self.class_loss_.to_dict("list"),
@@ -302,7 +305,7 @@ class OutlierFilter(Transformer):
 
     def _restore(self, state: Mapping[str, Any]) -> None:
         self._check_parameters()
-        self.method_ = one_of("method", state["method"], METHODS[1:])
+        super()._restore(state)
         model = (Neighbours if self.method_.startswith("knn") else RobustRegression).restored(
             state["model"]
         )
@@ -312,8 +315,6 @@ class OutlierFilter(Transformer):
         groups = Subgroups.from_plan(state) if "groups" in state else Subgroups()
         threshold = float(state["threshold"])
         self._judge = Detector(model, threshold, state["origin"], state["classes"], groups=groups)
-        self._target, self.outlier_share_ = state["target"], float(state["outlier_share"])
-        self.n_samples_, self.n_reference_ = int(state["n_samples"]), int(state["n_reference"])
         self._set_losses(state["class_loss"])
 
     def __sklearn_tags__(self) -> Any:
@@ -334,9 +335,3 @@ def _typed(dataset: Dataset, names: Sequence[str]) -> Dataset:
 def _is_feature(field: pa.Field) -> bool:
     """Whether the model uses the column. The others can only define groups."""
     return kind_of(field) is Kind.NUMBER or pa.types.is_boolean(field.type)
-
-
-def _within(value: Any, most: float) -> bool:
-    """Whether `value` is a finite number above 0 and at most `most`."""
-    real = isinstance(value, Real) and not isinstance(value, bool)
-    return real and 0 < value <= most and math.isfinite(value)

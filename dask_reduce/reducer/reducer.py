@@ -1,10 +1,9 @@
 """The main job."""
 
-import copy
 import dataclasses
 import datetime
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import dask
 import pandas as pd
@@ -12,6 +11,7 @@ import pyarrow as pa
 from sklearn.base import BaseEstimator
 
 from dask_reduce.base.estimator import Transformer
+from dask_reduce.base.fields import Field, Fields
 from dask_reduce.base.plan import from_plan
 from dask_reduce.base.target import KeepLabelled, KeepWeighted, target_name, with_target
 from dask_reduce.binning.base import Binner, require_binner
@@ -28,7 +28,7 @@ from dask_reduce.errors import ParameterError
 from dask_reduce.extraction.pca import PCA
 from dask_reduce.io.stores import PathLike
 from dask_reduce.reducer.config import WEIGHT, Config, listed
-from dask_reduce.reducer.decisions import require_consistent
+from dask_reduce.reducer.decisions import CARRIED, ROLES, require_consistent
 from dask_reduce.reducer.drift_baseline import ASSUMED, Portrait, constant_value, lapses
 from dask_reduce.reducer.evaluation.saved import ModelFile
 from dask_reduce.reducer.fit import fit
@@ -54,6 +54,11 @@ _OLD_VERDICT = (
     "This verdict is from a release that dropped identifiers and equivalent columns unmeasured, "
     "and had a weaker baseline. Fit again for one against the whole input."
 )
+
+
+def _table(rows: Any) -> pd.DataFrame:
+    types = dict.fromkeys(("column", "type", "action", "reason", "detail", "substitute"), "str")
+    return pd.DataFrame(list(rows)).astype(types | {"score": "float64"}).set_index("column")
 
 
 class Reducer(Transformer):
@@ -156,6 +161,24 @@ class Reducer(Transformer):
     ('within', True)
     """
 
+    _saved: ClassVar[Fields] = {
+        "target": Field(),
+        "seed": Field(lambda saved: whole_number("seed", saved)),
+        "rows": Field(attribute="n_rows_in_"),
+        "rows_without_target": Field(attribute="n_rows_without_target_"),
+        "columns": Field(_table, lambda fates: fates.reset_index().to_dict("records"), "fates_"),
+        "binner": Field(
+            lambda saved: require_binner("binner", from_plan(saved)),
+            lambda binner: binner.to_plan(),
+        ),
+        "pca": Field(
+            lambda saved: PCA.from_plan(saved) if saved else None,
+            lambda pca: pca and pca.to_plan(),
+            default=None,
+        ),
+        "constants": Field(dict, default={}),
+    }
+
     def __init__(
         self,
         exclude: Names = None,
@@ -217,9 +240,9 @@ class Reducer(Transformer):
         self.n_rows_, self.seed_, self.target_ = choice.n_rows, config.seed, target_name(y)
         self.n_rows_in_ = int(dask.compute(whole.starts())[0][-1]) if weighted_only else found.rows
         self.n_rows_without_target_ = self.n_rows_in_ - found.labelled
-        self._models = ModelFile(choice.models)
+        self.models_ = ModelFile(choice.models)
         constants = [name for name, fate in found.dropped.items() if fate.reason == "constant"]
-        self._constants = {name: constant_value(found.profiles[name]) for name in constants}
+        self.constants_ = {name: constant_value(found.profiles[name]) for name in constants}
         fates = {**config.settled, **found.dropped, **choice.fates}
         types = {field.name: type_name(field.type) for field in source.schema}
         types |= {name: "double" for name in choice.fates if name not in types}
@@ -250,6 +273,10 @@ class Reducer(Transformer):
         source, _, config = self._opened(X, y)
         return config.passes(is_wide(source, config.candidates))
 
+    def config_for(self, X: Any, y: Any = None) -> Config:
+        """The arguments, checked and resolved against the columns of `X`. This reads no rows."""
+        return self._opened(X, y)[2]
+
     def _opened(self, X: Any, y: Any) -> tuple[Dataset, Dataset, Config]:
         """The data without and with its target, and the checked arguments."""
         source = read(X)
@@ -262,34 +289,34 @@ class Reducer(Transformer):
         """The same columns and values as `reduce` gives, for every row. It needs no target."""
         self._require_fitted()
         X = self._conformed(X)
-        step = self._step(self._restored(X), blank_columns(X), exact=self._unrounded(X))
+        step = self.step(self._restored(X), blank_columns(X), exact=self._unrounded(X))
         return self._apply(X, step, self._input_labels)
 
     @property
-    def _is_storage(self) -> bool:
+    def is_storage(self) -> bool:
         """Whether it was fitted without a target."""
         return self.target_ is None and self.strata_.by is not None
 
     def _unrounded(self, X: Any) -> set[str]:
         """The columns that a storage plan rounds, but that no longer hold floats."""
-        if not self._is_storage or self.binner is not None or not isinstance(self.binner_, Rounder):
+        if not self.is_storage or self.binner is not None or not isinstance(self.binner_, Rounder):
             return set()
         return {field.name for field in read(X).schema if not pa.types.is_floating(field.type)}
 
     def _restored(self, X: Any) -> list[str]:
         """The columns that a storage plan of format 1 or 2 drops for a reason that has lapsed."""
-        if not self._is_storage or not self.fates_["reason"].isin(ASSUMED).any():
+        if not self.is_storage or not self.fates_["reason"].isin(ASSUMED).any():
             return []
-        return list(lapses(read(X), self.fates_, self._constants))
+        return list(lapses(read(X), self.fates_, self.constants_))
 
-    def _transform_some(self, table: pa.Table) -> pa.Table:
+    def transform_features(self, table: pa.Table) -> pa.Table:
         """`transform` of a table that has the features, but may lack the columns that are kept."""
-        absent = self.fates_.index[self.fates_["reason"].isin(["keep", "not analysed"])]
-        return apply_step(table, self._step(absent=set(absent)))
+        absent = self.fates_.index[self.fates_["reason"].isin(CARRIED)]
+        return apply_step(table, self.step(absent=set(absent)))
 
     def _conformed(self, X: Any) -> Any:
         stored = is_files(X) or isinstance(X, Dataset)
-        return with_fitted_keys(self.fates_, self._as_in_fit(X)) if stored else X
+        return with_fitted_keys(self.fates_, self.as_in_fit(X)) if stored else X
 
     @property
     def _column_formats(self) -> Mapping[str, str]:
@@ -306,7 +333,7 @@ class Reducer(Transformer):
         dataset = read(X := self._conformed(X))
         require(dataset.schema, by.columns)
         added = self._restored(X) + ([] if self.n_rows_ is None else [WEIGHT])
-        shrink = self._step(added, blank_columns(X), exact=self._unrounded(X))
+        shrink = self.step(added, blank_columns(X), exact=self._unrounded(X))
         shrink.output(dataset.schema)
         rows = as_table(X)  # between the steps, an array would lose the name of the weights
         census = self.strata_.census_of(dataset)
@@ -336,9 +363,9 @@ class Reducer(Transformer):
     def bins_(self) -> dict[str, Bins]:
         """The bins of the columns that stay. The user's binner may have had more columns."""
         binned = set(self.fates_.index[self.fates_["action"] == "binned"])
-        return {name: bins for name, bins in self.binner_._bins.items() if name in binned}
+        return {name: bins for name, bins in self.binner_.bins_.items() if name in binned}
 
-    def _step(
+    def step(
         self,
         added: Sequence[str] = (),
         blank: Collection[str] = (),
@@ -346,16 +373,14 @@ class Reducer(Transformer):
         exact: Collection[str] = (),
     ) -> Step:
         staying = self.fates_[self.fates_["action"].isin(["kept", "binned"])]
-        optional = staying.index[staying["reason"].isin(["target", "weights", "group", "time"])]
-        binner = copy.copy(self.binner_)
-        binner._bins = {name: bins for name, bins in self.bins_.items() if name not in exact}
+        optional = staying.index[staying["reason"].isin(ROLES)]
         return Shrink(
             list(dict.fromkeys([*staying.index.tolist(), *added])),
             {*optional, *added, *absent},
             {name: type_ for name, type_ in used_types(self.fates_).items() if name not in blank},
-            binner._step(),
-            self.pca_ and self.pca_._step(),
-            set(self.fates_.index) if self._is_storage else None,
+            self.binner_.step_for([name for name in self.bins_ if name not in exact]),
+            self.pca_ and self.pca_.step(),
+            set(self.fates_.index) if self.is_storage else None,
         )
 
     def to_plan(self) -> dict[str, Any]:
@@ -377,11 +402,11 @@ class Reducer(Transformer):
         ``plan.models.json``. Nothing else needs that file.
         """
         self._require_fitted()
-        self._models.save_beside(path, storage_options)
+        self.models_.save_beside(path, storage_options)
         super().save(path, storage_options)
 
-    def _loaded_from(self, path: PathLike, storage_options: Mapping[str, Any] | None) -> None:
-        self._models.lies_beside(path, storage_options)
+    def loaded_from(self, path: PathLike, storage_options: Mapping[str, Any] | None) -> None:
+        self.models_.lies_beside(path, storage_options)
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, str]:
         if not self.__sklearn_is_fitted__():
@@ -391,15 +416,8 @@ class Reducer(Transformer):
 
     def _fitted_state(self) -> dict[str, Any]:
         by = self.strata_.by
-        return {
-            "target": self.target_,
+        return super()._fitted_state() | {
             "strata": by and dataclasses.asdict(by),
-            "seed": self.seed_,
-            "rows": self.n_rows_in_,
-            "rows_without_target": self.n_rows_without_target_,
-            "columns": self.fates_.reset_index().to_dict("records"),
-            "binner": self.binner_.to_plan(),
-            "pca": self.pca_ and self.pca_.to_plan(),
             "sample": {
                 "rows": self.n_rows_,
                 "least_per_stratum": self.strata_.least,
@@ -407,20 +425,15 @@ class Reducer(Transformer):
             },
             # Without the times, equal fits give equal plans.
             "quality": self.quality_ and self.quality_.to_dict() | {"training_seconds": []},
-            "models": self._models.digest,
-            "constants": self._constants,
+            "models": self.models_.digest,
             "portraits": {name: portrait.to_plan() for name, portrait in self.portraits_.items()},
         }
 
     def _restore(self, state: Mapping[str, Any]) -> None:
-        self.target_, self.seed_ = state["target"], whole_number("seed", state["seed"])
-        self.n_rows_in_, self.n_rows_without_target_ = state["rows"], state["rows_without_target"]
-        self.fates_ = _table(state["columns"])
-        self.binner_ = require_binner("binner", from_plan(state["binner"]))
+        super()._restore(state)
         if self.binner is not None:
             self.binner = type(self.binner_)(**self.binner)
-        self.pca_ = PCA.from_plan(state["pca"]) if state.get("pca") else None
-        require_consistent(self.fates_, self.binner_._bins, self.pca_ and self.pca_._labels)
+        require_consistent(self.fates_, self.binner_.bins_, self.pca_ and self.pca_.columns_)
         self.quality_ = Quality.from_dict(state["quality"]) if state.get("quality") else None
         if self.quality_ and not self.quality_.input_rows:  # formats 1 and 2
             rows = self.n_rows_in_ - self.n_rows_without_target_
@@ -431,8 +444,7 @@ class Reducer(Transformer):
                 capped="baseline_rows" if capped else "",
                 remarks=(_OLD_VERDICT,),
             )
-        self._models = ModelFile(digest=state.get("models"))
-        self._constants = dict(state.get("constants", {}))
+        self.models_ = ModelFile(digest=state.get("models"))
         self.portraits_ = {n: Portrait.from_plan(p) for n, p in state.get("portraits", {}).items()}
         sample = state.get("sample", {"rows": self.n_rows, "least_per_stratum": 1})
         self.n_rows_ = None if sample["rows"] is None else whole_number("rows", sample["rows"], 1)
@@ -442,8 +454,3 @@ class Reducer(Transformer):
             by = By(columns) if cuts is None else ByBins(columns, tuple(cuts), strata["unit"])
         least = whole_number("least_per_stratum", sample["least_per_stratum"], 1)
         self.strata_ = Strata(by, least, sample.get("weighted_only", False))
-
-
-def _table(rows: Any) -> pd.DataFrame:
-    types = dict.fromkeys(("column", "type", "action", "reason", "detail", "substitute"), "str")
-    return pd.DataFrame(list(rows)).astype(types | {"score": "float64"}).set_index("column")

@@ -3,19 +3,18 @@
 Keeping the features that rank best.
 """
 
-from collections.abc import Collection, Mapping, Sequence
-from numbers import Real
-from typing import Any, Self
+from collections.abc import Collection, Sequence
+from typing import Any, ClassVar, Self
 
 import dask
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 
 from dask_reduce.base.estimator import Transformer
+from dask_reduce.base.fields import Field, Fields, table
 from dask_reduce.core.batch import Batch
 from dask_reduce.core.dtypes import require, subset
-from dask_reduce.core.params import one_of, whole_number
+from dask_reduce.core.params import one_of, real_number, whole_number
 from dask_reduce.engine.dataset import Dataset
 from dask_reduce.engine.step import Edit, Step
 from dask_reduce.errors import DataError, ParameterError
@@ -26,6 +25,7 @@ class Selector(Transformer):
     """Keeps `selected_` of the columns that it works on. The others pass through."""
 
     selected_: list[Any]
+    _saved: ClassVar[Fields] = {"selected": Field(list)}
 
     def _needs_target(self) -> bool:
         return True
@@ -55,15 +55,11 @@ class Selector(Transformer):
         mask = np.array([label not in dropped for label in self._input_labels])
         return np.flatnonzero(mask) if indices else mask
 
-    def _step(self) -> Step:
+    def step(self) -> Step:
         kept = [str(label) for label in self.selected_]
         return Drop({str(label) for label in self._labels}.difference(kept), kept)
 
-    def _fitted_state(self) -> dict[str, Any]:
-        return {"selected": self.selected_}
-
-    def _restore(self, state: Mapping[str, Any]) -> None:
-        self.selected_ = list(state["selected"])
+    def _check_loaded(self) -> None:
         if not set(self.selected_) <= set(self._labels):
             raise ValueError("a selected column is not among those used")
 
@@ -79,17 +75,6 @@ def how_many(n_features: Any, names: Sequence[str]) -> int:
             f"n_features is {n_features}, but there are only {len(names)} feature(s). Lower it."
         )
     return int(n_features)
-
-
-def table_from(saved: Mapping[str, Any], index: str, types: Mapping[str, Any]) -> pd.DataFrame:
-    """A frame that was saved by `saved_table`."""
-    return pd.DataFrame(dict(saved)).astype(dict(types)).set_index(index)
-
-
-def saved_table(table: pd.DataFrame) -> Any:
-    """JSON has no infinity, so that is written as text."""
-    columns = table.reset_index().to_dict("list")
-    return {name: ["inf" if v == np.inf else v for v in column] for name, column in columns.items()}
 
 
 class Drop(Step):
@@ -139,6 +124,10 @@ class FeatureFilter(Selector):
     ['y', 'class']
     """
 
+    _saved: ClassVar[Fields] = {
+        "scores": table("feature", floats=lambda name: name != "sample_rows")
+    }
+
     def __init__(
         self,
         method: str = "mutual_info",
@@ -169,8 +158,8 @@ class FeatureFilter(Selector):
         """Rank the features against `y`, which is a column's name or an array."""
         dataset, names = self._candidates(X, y)
         threshold = self.threshold
-        if threshold is not None and not (isinstance(threshold, Real) and threshold == threshold):
-            raise ParameterError(f"threshold must be a number, not {threshold!r}.")
+        if threshold is not None:
+            real_number("threshold", threshold, least=-np.inf, most=np.inf)
         count = -(-len(names) // 2) if threshold is None else len(names)
         if self.n_features is not None:
             count = how_many(self.n_features, names)
@@ -195,11 +184,3 @@ class FeatureFilter(Selector):
         self.scores_ = scores
         self._select(dataset.schema, y, names, set(map(str, kept)))
         return self
-
-    def _fitted_state(self) -> dict[str, Any]:
-        return super()._fitted_state() | {"scores": saved_table(self.scores_)}
-
-    def _restore(self, state: Mapping[str, Any]) -> None:
-        super()._restore(state)
-        floats = set(state["scores"]) - {"feature", "sample_rows"}
-        self.scores_ = table_from(state["scores"], "feature", dict.fromkeys(floats, float))

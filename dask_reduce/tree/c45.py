@@ -4,7 +4,6 @@ import copy
 import math
 import sys
 from collections.abc import Mapping
-from numbers import Real
 from statistics import NormalDist
 from typing import Any, Self
 
@@ -14,10 +13,10 @@ from sklearn.base import ClassifierMixin
 from dask_reduce.base.estimator import Estimator
 from dask_reduce.base.target import chunked_like, with_target_and_weights
 from dask_reduce.core.dtypes import FLAT, Kind, as_names, choose, require
-from dask_reduce.core.params import whole_number
+from dask_reduce.core.params import real_number, whole_number
 from dask_reduce.engine.casts import settled
 from dask_reduce.engine.sources import named_table, read
-from dask_reduce.errors import DataError, ParameterError
+from dask_reduce.errors import DataError
 from dask_reduce.models.predict import Predictor, predictions, score
 from dask_reduce.summaries.weighted_points import EXACT_VALUES
 from dask_reduce.tree.classify import TreeClassifier
@@ -196,21 +195,19 @@ class C45Classifier(ClassifierMixin, Estimator):
 
     def _predict(self, model: Predictor, X: Any, probabilities: bool = False) -> Any:
         self._check_width(X, self._input_labels)
-        return predictions(self._as_in_fit(X), model, self._input_labels, probabilities)
+        return predictions(self.as_in_fit(X), model, self._input_labels, probabilities)
 
     def _score(self, model: Predictor, X: Any, y: Any, sample_weight: Any) -> float:
         self._check_width(X, self._input_labels)
-        table = named_table(self._as_in_fit(X), self._input_labels)
+        table = named_table(self.as_in_fit(X), self._input_labels)
         y, sample_weight = (chunked_like(X, values) for values in (y, sample_weight))
         dataset, target, weight = with_target_and_weights(table, read(table), y, sample_weight)
         return score(model, dataset, target, weight)
 
     def _check_parameters(self) -> None:
         confidence = _CONFIDENCE if self.confidence is None else self.confidence
-        if not (isinstance(confidence, Real) and 0 < float(confidence) <= 0.5):
-            raise ParameterError(f"confidence must be above 0 and at most 0.5, not {confidence!r}.")
-        if not (isinstance(self.min_cases, Real) and 0.001 <= float(self.min_cases) < math.inf):
-            raise ParameterError(f"min_cases must be at least 0.001, not {self.min_cases!r}.")
+        real_number("confidence", confidence, above=0, most=0.5)
+        real_number("min_cases", self.min_cases, least=0.001)
         if self.max_rules is not None:
             whole_number("max_rules", self.max_rules)
         if self.task_rows is not None:

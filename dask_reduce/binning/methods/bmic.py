@@ -1,12 +1,12 @@
 """BMIC: boundary points' values merging and inconsistency checking."""
 
-import dataclasses
 from collections.abc import Mapping
-from numbers import Integral, Real
-from typing import Any
+from numbers import Integral
+from typing import Any, ClassVar
 
 import numpy as np
 
+from dask_reduce.base.fields import Fields, record
 from dask_reduce.binning.base import MAX_BINS, Fitting
 from dask_reduce.binning.merging import Chain, rank_costs
 from dask_reduce.binning.supervised import (
@@ -18,7 +18,7 @@ from dask_reduce.binning.supervised import (
     limited,
 )
 from dask_reduce.core.jit import kernel
-from dask_reduce.errors import ParameterError
+from dask_reduce.core.params import real_number, whole_number
 from dask_reduce.roughsets.consistency import Consistency, group_sample, measure
 from dask_reduce.stats.entropy import loss_of_merging, total_entropy
 
@@ -69,6 +69,8 @@ class BMICBinner(WholeTableBinner):
     {'x': array([49.5, 50.5, 99.5])}
     """
 
+    _saved: ClassVar[Fields] = {"raw_consistency": record(Consistency)}
+
     def __init__(
         self,
         n_bins: Any = None,
@@ -89,13 +91,11 @@ class BMICBinner(WholeTableBinner):
 
     def _check_parameters(self) -> None:
         super()._check_parameters()
-        minority = self.minority
-        if not isinstance(minority, Real) or not (
-            minority >= 0 if isinstance(minority, Integral) else 0 <= minority < 1
-        ):
-            raise ParameterError(f"minority must be a count, or a share below 1, not {minority!r}.")
-        if not (isinstance(self.tolerance, Real) and 0 <= self.tolerance <= 1):
-            raise ParameterError(f"tolerance must be from 0 to 1, not {self.tolerance!r}.")
+        if isinstance(self.minority, Integral):
+            whole_number("minority", self.minority)
+        else:
+            real_number("minority, as a share,", self.minority, least=0, below=1)
+        real_number("tolerance", self.tolerance, least=0, most=1)
 
     def _splits(self, counts: np.ndarray, most_bins: int) -> np.ndarray:
         """Steps 1 and 2."""
@@ -142,14 +142,6 @@ class BMICBinner(WholeTableBinner):
             if not reached or excess <= self.tolerance * found.rows:
                 break
         return splits, found
-
-    def _fitted_state(self) -> dict[str, Any]:
-        raw = dataclasses.asdict(self.raw_consistency_)
-        return super()._fitted_state() | {"raw_consistency": raw}
-
-    def _restore(self, state: Mapping[str, Any]) -> None:
-        super()._restore(state)
-        self.raw_consistency_ = Consistency(**state["raw_consistency"])
 
 
 @kernel()

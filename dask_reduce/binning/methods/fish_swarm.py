@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Mapping
-from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from dask_reduce.base.fields import Field, Fields
 from dask_reduce.binning.base import Fitting
 from dask_reduce.binning.merging import chi_threshold, differ
 from dask_reduce.binning.representatives import even_splits
@@ -15,8 +15,7 @@ from dask_reduce.binning.supervised import Histogram, Rows, Splits, WholeTableBi
 from dask_reduce.binning.transform import Bin
 from dask_reduce.core.hashing import mix
 from dask_reduce.core.jit import kernel
-from dask_reduce.core.params import whole_number
-from dask_reduce.errors import ParameterError
+from dask_reduce.core.params import real_number, whole_number
 from dask_reduce.roughsets.consistency import Consistency, Granules, measure
 from dask_reduce.roughsets.minimal_rules import MinimalRules, minimal_rules
 from dask_reduce.stats.entropy import running_counts, total_entropy, total_entropy_between
@@ -25,6 +24,10 @@ from dask_reduce.stats.entropy import running_counts, total_entropy, total_entro
 _INFORMATION = 0.1
 _TRIES = 4
 _MOST_ROUNDS = 20
+
+
+def _history(rounds: Any) -> pd.DataFrame:
+    return pd.DataFrame(rounds, columns=["score", "dependency"]).rename_axis("round")
 
 
 class FishSwarmBinner(WholeTableBinner):
@@ -74,6 +77,7 @@ class FishSwarmBinner(WholeTableBinner):
 
     _default_bins = 4
     _other_bins = ()
+    _saved: ClassVar[Fields] = {"history": Field(_history, pd.DataFrame.to_numpy)}
 
     def __init__(
         self,
@@ -102,9 +106,7 @@ class FishSwarmBinner(WholeTableBinner):
         whole_number("n_fish", self.n_fish, 1, 1000)
         whole_number("n_steps", self.n_steps, 1, 10_000)
         for name in ("sight", "crowding"):
-            share = getattr(self, name)
-            if not (isinstance(share, Real) and 0 < float(share) <= 1):
-                raise ParameterError(f"{name} must be above 0 and at most 1, not {share!r}.")
+            real_number(name, getattr(self, name), above=0, most=1)
 
     def _search(
         self, fitting: Fitting, histograms: Mapping[str, Histogram], rows: Rows, seed: int
@@ -130,21 +132,10 @@ class FishSwarmBinner(WholeTableBinner):
 
     def rules(self, X: Any, y: Any, sample_rows: int = 10_000) -> MinimalRules:
         """The :func:`minimal_rules` of the binned data, with intervals as their conditions."""
-        binned = self._apply(X, Bin(self._every_bin(), "interval"), self._input_labels)
+        binned = self._apply(X, Bin(self.complete_bins(), "interval"), self._input_labels)
         return minimal_rules(
             binned, y, self._labels, sample_rows=sample_rows, random_state=self.random_state
         )
-
-    def _fitted_state(self) -> dict[str, Any]:
-        return super()._fitted_state() | {"history": self.history_.to_numpy()}
-
-    def _restore(self, state: Mapping[str, Any]) -> None:
-        super()._restore(state)
-        self.history_ = _history(state["history"])
-
-
-def _history(rounds: Any) -> pd.DataFrame:
-    return pd.DataFrame(rounds, columns=["score", "dependency"]).rename_axis("round")
 
 
 class _Pond(NamedTuple):

@@ -34,7 +34,7 @@ def apply(
     fitted = dr.load(plan)
     if not hasattr(fitted, "transform"):
         raise PlanError(f"{plan} holds a {type(fitted).__name__}, which does not transform data.")
-    lake = fitted._as_in_fit(data, csv_options(csv))
+    lake = fitted.as_in_fit(data, csv_options(csv))
     with display.progress():
         written = apply_job(fitted, lake, output, overwrite)
         changes = drift(lake, fitted) if written.rows and has_portraits(fitted) else None

@@ -90,7 +90,7 @@ def _bin_table(binner: "Binner", lake: "dr.Dataset", target: str | None) -> "pd.
     """The bins of every column that has them, with class shares if the target holds classes."""
     from dask_reduce.binning import describing
 
-    bins = {str(label): binner._bins[str(label)] for label in binner.cuts_}
+    bins = {str(label): binner.bins_[str(label)] for label in binner.cuts_}
     try:
         return describing.table(lake, target, bins, ())
     except DataError:
@@ -119,7 +119,7 @@ def _print_bins(binner: Any, table: "pd.DataFrame") -> None:
     display.print_table(header, rows, [1, *range(3, len(header))])
     if shares and not shown:
         print(f"\n--json gives the shares of the {len(shares):,} classes")
-    if wide := len(binner._bins) - len(binner.cuts_):
+    if wide := len(binner.bins_) - len(binner.cuts_):
         print(f"\nRounded columns not shown, since they span over {MAX_BINS:,} values: {wide:,}")
     if found := getattr(binner, "consistency_", None):
         print(
