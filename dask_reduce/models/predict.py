@@ -19,6 +19,7 @@ from dask_reduce.engine.scan import summarize
 from dask_reduce.engine.sources import is_array, is_instance, named_table, read
 from dask_reduce.engine.step import Edit, Step
 from dask_reduce.errors import DataError, ParameterError
+from dask_reduce.summaries.pooling import pairwise_update
 from dask_reduce.summaries.summary import Summary
 
 PREDICTION = "prediction"
@@ -156,8 +157,8 @@ class _ScoreSums(Summary):
         self._include(other.weight, other.mean, other.squares)
 
     def _include(self, weight: float, mean: float, squares: float) -> None:
-        """The pairwise update of a mean and a sum of squares."""
-        share, gap = weight / (self.weight + weight or 1), mean - self.mean
-        self.squares += squares + self.weight * share * gap * gap
-        self.mean += share * gap
+        gap = mean - self.mean
+        move, weighted_gap = pairwise_update(self.weight, weight, gap)
+        self.squares += squares + weighted_gap * gap
+        self.mean += move
         self.weight += weight

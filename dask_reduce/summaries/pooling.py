@@ -5,6 +5,7 @@ So each part keeps sums about its own mean, and a merge adds a term for the gap 
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -23,15 +24,16 @@ def squares_between(counts: np.ndarray, means: np.ndarray) -> np.ndarray:
 
 
 def pairwise_update(
-    counts: np.ndarray | float, more_counts: np.ndarray | float, gaps: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
+    counts: np.ndarray | float, more_counts: np.ndarray | float, gaps: np.ndarray | float
+) -> tuple[Any, Any]:
     """The two terms of Chan, Golub and LeVeque's update, for adding more rows to some.
 
     `gaps` are the added rows' means minus the present means. The first term is how far each mean
     moves. The second, times a column's gap, is what the merge adds to the two parts' centred sums
     of products with that column.
     """
-    share = more_counts / np.maximum(counts + more_counts, 1)
+    total = counts + more_counts  # the counts may be weights below 1
+    share = more_counts / (total + (total == 0))
     return gaps * share, gaps * (counts * share)
 
 
