@@ -21,7 +21,7 @@ from distributed.system import MEMORY_LIMIT
 
 from dask_reduce.cluster import no_http
 from dask_reduce.cluster.watchdog import PATIENCE, ClusterError, WatchedClient
-from dask_reduce.engine.graph import temporary_directory
+from dask_reduce.engine.runtime import temporary_directory
 from dask_reduce.errors import ParameterError, first_line
 from dask_reduce.io.temporary import using_temporary_disk
 

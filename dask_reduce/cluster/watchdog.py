@@ -18,7 +18,7 @@ from distributed.comm import CommClosedError
 from distributed.core import Status
 
 from dask_reduce.engine.checkpoint_store import this_version, version_probe
-from dask_reduce.engine.graph import release_memory
+from dask_reduce.engine.runtime import release_memory
 from dask_reduce.errors import ReduceError
 from dask_reduce.io.temporary import full_disk_in, temporary_disk_error
 

@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from dask.task_spec import Task
 
 from dask_reduce.core.batch import Batch, one_chunk
 from dask_reduce.core.grouping import Tally, canonical
@@ -19,7 +18,8 @@ from dask_reduce.dependencies import bitsets
 from dask_reduce.dependencies.hitting_sets import Candidates
 from dask_reduce.dependencies.partitions import Partition, Path, measures
 from dask_reduce.dependencies.relation import ROUTES_A_GRAPH, Coding, Pivot, Relation, dealt, joined
-from dask_reduce.engine.graph import Graph
+from dask_reduce.engine.graph import broadcast, call
+from dask_reduce.engine.shuffle import shuffle_each
 
 #: Columns of condensed rows: how many rows each stands for, and how many rarer ones it replaced.
 COUNT, _RARER = "rows", "rarer"
@@ -67,13 +67,9 @@ def removals(relation: Relation, allowed: int, candidates: Candidates) -> np.nda
     least = np.zeros(len(candidates.rhs), np.int64)
     if not relation.fits and len(least):
         # Whatever must go from the partitions, each on its own, must go from the whole.
-        graph = Graph()
-        shared = graph.add("start", Candidates, *candidates)
-        parts = [
-            graph.add("bound", _apart, p, relation.coding, shared, allowed)
-            for p in relation.tables(graph)
-        ]
-        least = graph.delayed(graph.tree("merge", _added, parts, shared)).compute().counts[:, 0]
+        shared = broadcast(candidates)
+        parts = relation.tables().run("bound", _apart, relation.coding, shared, allowed)
+        least = parts.tree_merge(_added, shared).compute().counts[:, 0]
     open_ = least <= allowed
     least[open_] = measure(relation, candidates.where(open_), allowed).counts[:, 0]
     return least
@@ -116,35 +112,26 @@ def _run(
     A skewed one has a single candidate X -> A. Its rows are first dealt by X and A, counted, and
     cut down to each X's two commonest; only those are then dealt by X.
     """
-    from dask_reduce.engine.shuffle import shuffle  # slow to import
-
-    graph, coding, each = Graph(), relation.coding, relation.buckets
-    skewed, senders = jobs[0][0].skewed, []
-    for number, (pivot, (lhs, rhs)) in enumerate(jobs):
+    coding, each, skewed, senders = relation.coding, relation.buckets, jobs[0][0].skewed, []
+    for pivot, (lhs, rhs) in jobs:
         used = sorted({*bitsets.members(np.bitwise_or.reduce(lhs)), *rhs.tolist()})
-        for tables in relation.tables(graph, used):
-            if skewed:
-                tables = Task(None, map, functools.partial(_counted, coding), tables)
-            by = used if skewed else pivot.columns
-            senders.append(Task(None, dealt, tables, by, coding, each, number * each))
-    buckets = shuffle(graph, senders, each * len(jobs))
+        tables = relation.tables(used)
+        if skewed:
+            tables = tables.map(map, functools.partial(_counted, coding))
+        senders.append(tables.map(dealt, used if skewed else pivot.columns, coding, each))
+    buckets = shuffle_each(senders, each)
     if skewed:
-        senders = []
-        for i, rows in enumerate(buckets):
-            by = jobs[i // each][0].columns
-            tables = Task(None, _commonest, rows, by, coding)
-            senders.append(Task(None, dealt, tables, by, coding, each, i // each * each))
-        buckets = shuffle(graph, senders, each * len(jobs))
-    totals = []
-    for number, (_, candidates) in enumerate(jobs):
-        shared = graph.add("start", Candidates, *candidates)
-        own = buckets[number * each : (number + 1) * each]
-        parts = [
-            graph.add("measure", measure_table, rows, coding, shared, allowed, examples)
-            for rows in own
+        senders = [
+            own.map(_commonest, pivot.columns, coding).map(dealt, pivot.columns, coding, each)
+            for (pivot, _), own in zip(jobs, buckets, strict=True)
         ]
-        totals.append(graph.tree("merge", functools.partial(_added, most=examples), parts, shared))
-    return graph.delayed(graph.add("finish", _listed, *totals)).compute()
+        buckets = shuffle_each(senders, each)
+    totals = []
+    for (_, candidates), own in zip(jobs, buckets, strict=True):
+        shared = broadcast(candidates)
+        parts = own.run("measure", measure_table, coding, shared, allowed, examples)
+        totals.append(parts.tree_merge(functools.partial(_added, most=examples), shared))
+    return call("finish", _listed, *totals).compute()
 
 
 def _listed(*results: Measured) -> Sequence[Measured]:
@@ -157,9 +144,9 @@ def _added(candidates: Candidates, *parts: Measured, most: int = 0) -> Measured:
 
 
 def _apart(
-    tables: Iterable[pa.Table], coding: Coding, candidates: Candidates, allowed: int
+    coding: Coding, candidates: Candidates, allowed: int, tables: Iterable[pa.Table]
 ) -> Measured:
-    return _added(candidates, *(measure_table(t, coding, candidates, allowed, 0) for t in tables))
+    return _added(candidates, *(measure_table(coding, candidates, allowed, 0, t) for t in tables))
 
 
 def _column(table: pa.Table, name: str, default: int) -> np.ndarray:
@@ -169,7 +156,7 @@ def _column(table: pa.Table, name: str, default: int) -> np.ndarray:
 
 
 def measure_table(
-    table: pa.Table | None, coding: Coding, candidates: Candidates, allowed: int, examples: int
+    coding: Coding, candidates: Candidates, allowed: int, examples: int, table: pa.Table | None
 ) -> Measured:
     if table is None:
         return _added(candidates)
@@ -183,7 +170,7 @@ def measure_table(
     broken, shown = np.zeros((2, table.num_rows), np.bool_)
     broken[firsts[values != values[firsts]]] = True
     shown[np.flatnonzero(broken)[:examples]] = True
-    (top,) = _commonest(table.filter(shown[firsts]), lhs, coding)
+    (top,) = _commonest(lhs, coding, table.filter(shown[firsts]))
     groups = Partition.of(coding.of(top), lhs)
     pairs = groups.rows[: 2 * examples].reshape(-1, 2)
     return Measured(counts, [top.take(pair).drop_columns(_RARER) for pair in pairs])
@@ -198,7 +185,7 @@ def _counted(coding: Coding, table: pa.Table) -> pa.Table:
     return table.select(columns).append_column(COUNT, [counts]).filter(counts > 0)
 
 
-def _commonest(table: pa.Table | None, lhs: Sequence[int], coding: Coding) -> Iterator[pa.Table]:
+def _commonest(lhs: Sequence[int], coding: Coding, table: pa.Table | None) -> Iterator[pa.Table]:
     """The two commonest distinct rows of each group, the commoner first."""
     if table is None:
         return
@@ -223,21 +210,19 @@ Condensed = list[pa.Table] | None
 
 def measure_one(relation: Relation, candidate: Candidates, examples: int) -> Measured:
     """As `measure`, for a candidate that has all the columns of the relation."""
-    graph, coding, rows = Graph(), relation.coding, relation.rows
+    coding, rows = relation.coding, relation.rows
     gather = functools.partial(_gathered, coding, rows if relation.fits else relation.bucket_rows)
-    parts = [
-        graph.add("count", _of_batches, gather, coding, relation.names, reader)
-        for reader in relation.readers(graph, relation.names)
-    ]
-    condensed = graph.tree("merge", gather, parts, graph.add("start", list))
-    measured = graph.add("measure", _measured, condensed, coding, candidate, rows, examples)
-    return graph.delayed(measured).compute() or measure(relation, candidate, rows, examples)
+    names = relation.names
+    parts = relation.batches(names).run("count", _of_batches, gather, coding, names)
+    condensed = parts.tree_merge(gather, broadcast([]))
+    measured = call("measure", _measured, condensed, coding, candidate, rows, examples)
+    return measured.compute() or measure(relation, candidate, rows, examples)
 
 
 def _measured(
     rows: Condensed, coding: Coding, candidate: Candidates, allowed: int, examples: int
 ) -> Measured | None:
-    return measure_table(joined(rows), coding, candidate, allowed, examples) if rows else None
+    return measure_table(coding, candidate, allowed, examples, joined(rows)) if rows else None
 
 
 def _of_batches(

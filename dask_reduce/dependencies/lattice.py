@@ -24,7 +24,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
-from dask.task_spec import Task
 
 from dask_reduce.dependencies import bitsets
 from dask_reduce.dependencies.check import removals, removals_in
@@ -38,7 +37,8 @@ from dask_reduce.dependencies.partitions import (
     violations,
 )
 from dask_reduce.dependencies.relation import ROUTES_A_GRAPH, Coding, Pivot, Relation, dealt
-from dask_reduce.engine.graph import Graph
+from dask_reduce.engine.graph import broadcast, concatenated
+from dask_reduce.engine.shuffle import shuffle_each
 from dask_reduce.errors import LimitError
 
 _CERTAIN = 1e12
@@ -199,31 +199,27 @@ def exact_dependencies(relation: Relation, bounds: Bounds) -> Candidates:
 def _round(
     relation: Relation, pivots: Sequence[Pivot], known: np.ndarray, bounds: Bounds
 ) -> np.ndarray:
-    from dask_reduce.engine.shuffle import shuffle  # slow to import
-
-    graph, coding, each = Graph(), relation.coding, relation.buckets
-    senders = []
-    for number, pivot in enumerate(pivots):
-        for tables in relation.tables(graph):
-            if pivot.skewed:
-                tables = Task(None, _witnesses, tables, pivot.columns, coding)
-            senders.append(Task(None, dealt, tables, pivot.columns, coding, each, number * each))
-    buckets = shuffle(graph, senders, each * len(pivots))
-    start = graph.add("known", np.asarray, known)
+    coding, each, senders = relation.coding, relation.buckets, []
+    for pivot in pivots:
+        tables = relation.tables()
+        if pivot.skewed:
+            tables = tables.map(_witnesses, pivot.columns, coding)
+        senders.append(tables.map(dealt, pivot.columns, coding, each))
+    start = broadcast(known)
     found = [
-        graph.add("search", _search, rows, coding, pivots[i // each].columns, start, bounds)
-        for i, rows in enumerate(buckets)
+        buckets.run("search", _search, coding, pivot.columns, start, bounds)
+        for pivot, buckets in zip(pivots, shuffle_each(senders, each), strict=True)
     ]
     merge = functools.partial(_strongest, relation.width)
-    return graph.delayed(graph.tree("merge", merge, found, start)).compute()
+    return concatenated(found).tree_merge(merge, start).compute()
 
 
 def _search(
-    table: pa.Table | None,
     coding: Coding,
     given: tuple[int, ...],
     known: np.ndarray,
     bounds: Bounds,
+    table: pa.Table | None,
 ) -> np.ndarray:
     return known[:0] if table is None else complete(coding.of(table), given, known, bounds)
 
@@ -235,7 +231,7 @@ def _strongest(width: int, *agree_sets: np.ndarray) -> np.ndarray:
 
 
 def _witnesses(
-    tables: Iterable[pa.Table], columns: tuple[int, ...], coding: Coding
+    columns: tuple[int, ...], coding: Coding, tables: Iterable[pa.Table]
 ) -> Iterator[pa.Table]:
     """Enough rows to judge exactly this left side, however large its groups are.
 

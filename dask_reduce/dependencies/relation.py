@@ -9,7 +9,6 @@ from typing import Any
 import dask
 import numpy as np
 import pyarrow as pa
-from dask.task_spec import Task
 
 from dask_reduce.core.batch import MAX_CELLS, Batch, Request, one_chunk
 from dask_reduce.core.grouping import By, canonical
@@ -19,7 +18,8 @@ from dask_reduce.core.params import require_rows
 from dask_reduce.dependencies import bitsets
 from dask_reduce.dependencies.partitions import Partition, column_codes, encode
 from dask_reduce.engine.dataset import Dataset
-from dask_reduce.engine.graph import Graph
+from dask_reduce.engine.graph import Partitioned, call
+from dask_reduce.engine.shuffle import deal
 from dask_reduce.sampling.bottom_k import Draw, Drawing
 from dask_reduce.sampling.random_keys import RandomKeys
 
@@ -67,22 +67,17 @@ class Relation:
         self.bucket_rows = bucket_rows or MAX_CELLS // _SHARE // self.width
         self.buckets = math.ceil(self.rows / self.bucket_rows)
 
-    def readers(
-        self, graph: Graph, names: Sequence[str], dataset: Dataset | None = None
-    ) -> Sequence[Task]:
+    def batches(self, names: Sequence[str], dataset: Dataset | None = None) -> Partitioned:
         held = len(names) * (1 if self.fits else _SHARE)
-        return (self.dataset if dataset is None else dataset).readers(
-            graph, Request(tuple(names), held)
-        )
+        return (self.dataset if dataset is None else dataset).batches(Request(tuple(names), held))
 
     def tables(
-        self, graph: Graph, columns: Iterable[int] | None = None, dataset: Dataset | None = None
-    ) -> list[Task]:
-        """For each partition, a task to nest that gives its rows as some tables."""
+        self, columns: Iterable[int] | None = None, dataset: Dataset | None = None
+    ) -> Partitioned:
+        """For each partition, an iterator of tables with its rows."""
         chosen = range(self.width) if columns is None else columns
         names = {str(i): self.names[i] for i in chosen}
-        readers = self.readers(graph, [*names.values()], dataset)
-        return [Task(None, _tables, names, reader) for reader in readers]
+        return self.batches([*names.values()], dataset).map(_tables, names)
 
     def on_all_rows(self, function: Callable[..., Any], *args: Any) -> Any:
         """`function(codes, *args)` in one task: the case of a single bucket."""
@@ -91,15 +86,13 @@ class Relation:
     def _in_one_task(
         self, dataset: Dataset, rows: int, function: Callable[..., Any], *args: Any
     ) -> Any:
-        graph = Graph()
-        parts = [graph.add("read", list, part) for part in self.tables(graph, dataset=dataset)]
+        parts = self.tables(dataset=dataset).run("read", list)
         step, nulls_equal = max(_CELLS_A_TASK // rows, 1), self.coding.nulls_equal
         strips = [
-            graph.add("code", _coded, range(self.width)[i : i + step], nulls_equal, *parts)
+            parts.gather("code", _coded, range(self.width)[i : i + step], nulls_equal)
             for i in range(0, self.width, step)
         ]
-        codes = Task(None, _stacked, *strips)
-        return graph.delayed(graph.add("search", function, codes, *args)).compute()
+        return call("search", _on_codes, function, args, *strips).compute()
 
     @functools.cached_property
     def sample(self) -> np.ndarray:
@@ -158,14 +151,14 @@ def _coded(columns: range, nulls_equal: bool, *parts: Sequence[pa.Table]) -> lis
     return [column_codes(column, nulls_equal) for column in table.columns]
 
 
-def _stacked(*strips: list[np.ndarray]) -> np.ndarray:
-    return np.stack([codes for strip in strips for codes in strip], dtype=np.int32)
+def _on_codes(function: Callable[..., Any], args: Sequence[Any], *strips: list[np.ndarray]) -> Any:
+    return function(np.stack([codes for strip in strips for codes in strip], dtype=np.int32), *args)
 
 
 def dealt(
-    tables: Iterable[pa.Table], by: Sequence[int], coding: Coding, buckets: int, first: int
+    by: Sequence[int], coding: Coding, buckets: int, tables: Iterable[pa.Table]
 ) -> Iterator[tuple[int, pa.Table]]:
-    """Each table's rows for each bucket, numbered from `first`. The hash only routes them."""
+    """Each table's rows for each bucket. The hash only routes them."""
     for table in tables:
         hashes = np.zeros(table.num_rows, np.uint64)
         for column in by:
@@ -174,8 +167,4 @@ def dealt(
             words = np.arange(len(values), dtype=np.uint64) * (not coding.nulls_equal)
             words[values.is_valid().to_numpy(zero_copy_only=False)] = words_of(values.drop_null())
             hash_in(hashes, frozen(words))
-        targets = (hashes % np.uint64(buckets)).astype(np.int32)
-        order = targets.argsort(kind="stable")
-        bounds = targets[order].searchsorted(np.arange(buckets + 1))
-        for bucket in np.flatnonzero(np.diff(bounds)).tolist():
-            yield first + bucket, table.take(order[bounds[bucket] : bounds[bucket + 1]])
+        yield from deal(table, (hashes % np.uint64(buckets)).astype(np.int32))

@@ -25,9 +25,9 @@ from dask_reduce.core.frames import to_pandas
 from dask_reduce.engine.dask_frames import FrameSource, Recipe, Rows, frame_from_tasks
 from dask_reduce.engine.dataset import Mapped, concatenate, running_total, unwrapped, with_source
 from dask_reduce.engine.frame_pushdown import FrameFiles
-from dask_reduce.engine.graph import Graph
 from dask_reduce.engine.sources import as_table, is_array, is_instance, named_table, read
 from dask_reduce.engine.step import Edit, Step, edits
+from dask_reduce.engine.tasks import Graph
 from dask_reduce.errors import SourceChangedError
 from dask_reduce.io.in_memory import FramePart
 

@@ -16,7 +16,7 @@ from dask.task_spec import TaskRef
 from dask_reduce.core.batch import Batch, Request
 from dask_reduce.engine.checkpoint_store import NotEncodableError, Shelf, encode, logger
 from dask_reduce.engine.dataset import Dataset, Mapped, Stored, unwrapped, with_source
-from dask_reduce.engine.graph import Graph, Parcel, folded
+from dask_reduce.engine.tasks import Graph, Parcel, folded
 from dask_reduce.io.layout import rows_per_part
 from dask_reduce.io.parts import Stretch, by_file, by_part, stamp
 from dask_reduce.summaries.covariance import CrossProducts

@@ -27,7 +27,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dask_reduce.engine.graph import Parcel
+from dask_reduce.engine.tasks import Parcel
 from dask_reduce.errors import OutputError, ParameterError, first_line
 from dask_reduce.terminal import printable
 

@@ -20,7 +20,7 @@ from dask_reduce.core.arrays import cast_times
 from dask_reduce.core.batch import Batch, Request, one_chunk
 from dask_reduce.core.frames import FAR_DATES, schema_of, to_frame
 from dask_reduce.engine.dataset import Dataset, Stored, collect, unwrapped
-from dask_reduce.engine.graph import Graph
+from dask_reduce.engine.tasks import Graph
 from dask_reduce.io.in_memory import FramePart
 from dask_reduce.io.layout import Origin
 from dask_reduce.io.parts import far_dates

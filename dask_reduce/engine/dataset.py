@@ -26,8 +26,9 @@ from dask_reduce.core.batch import (
 )
 from dask_reduce.core.dtypes import label_of
 from dask_reduce.core.frames import to_frame
-from dask_reduce.engine.graph import Graph
+from dask_reduce.engine.graph import Partitioned
 from dask_reduce.engine.step import Step, edited, edits
+from dask_reduce.engine.tasks import Graph
 from dask_reduce.io.layout import Layout, Origin, Part
 from dask_reduce.io.parts import split
 
@@ -63,6 +64,11 @@ class Dataset(ABC):
     def readers(self, graph: Graph, request: Request) -> list[Task]:
         """For each partition, a task to nest in another, which gives an iterator of batches."""
 
+    def batches(self, request: Request) -> Partitioned:
+        """For each partition, a lazy iterator of its batches."""
+        graph = Graph()
+        return Partitioned(self.readers(graph, request), graph)
+
     @property
     def columns(self) -> list[Any]:
         """The column names."""
@@ -85,10 +91,8 @@ class Dataset(ABC):
 
     def to_arrow(self) -> pa.Table:
         """Read everything into one ``pyarrow.Table``, which must fit in memory."""
-        graph = Graph()
-        readers = self.readers(graph, Request.whole(self.schema.names))
-        parts = [graph.add("read", collect, self.schema, reader) for reader in readers]
-        return graph.delayed(graph.add("collect", concatenate, self.schema, *parts)).compute()
+        parts = self.batches(Request.whole(self.schema.names)).run("read", collect, self.schema)
+        return parts.gather("collect", concatenate, self.schema).compute()
 
     def compute(self) -> pd.DataFrame:
         """Read everything into one pandas frame, which must fit in memory.
@@ -110,9 +114,7 @@ class Dataset(ABC):
         """Where each partition starts, then the row count. Unknown counts take a read."""
         if self.num_rows is not None:
             return running_total(*self.part_rows)
-        graph = Graph()
-        counts = [graph.add("count", _count, r) for r in self.readers(graph, Request.whole(()))]
-        return graph.delayed(graph.add("starts", running_total, *counts))
+        return self.batches(Request.whole(())).run("count", _count).gather("starts", running_total)
 
 
 class Stored(Dataset):

@@ -1,144 +1,33 @@
-"""Graphs of `dask.task_spec` tasks, which build many times faster than `dask.delayed`.
+"""The operations that other packages build lazy computations from.
 
-Ending long tasks early. Dask cannot interrupt a task, so these look at a flag now and then.
-
-The summaries that one task hands to the next.
+`call` is one task. `Partitioned` is a task for each partition, with ways to combine the results.
+Wherever these take arguments for a function, a Delayed argument is replaced by its result.
 """
 
-import copy
-import ctypes
-import gc
-import itertools
-import pickle
-import sys
-import threading
-import uuid
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from typing import Any, SupportsIndex
+from collections.abc import Callable, Sequence
+from typing import Any
 
-import cloudpickle
 import dask
-import pyarrow as pa
 from dask.delayed import Delayed
-from dask.local import get_sync
-from dask.system import CPU_COUNT
-from dask.task_spec import Task, TaskRef
+from dask.task_spec import Task
 
-from dask_reduce.summaries.summary import Summary
-
-FAN_IN = 8
+from dask_reduce.engine.runtime import active_client
+from dask_reduce.engine.tasks import Graph
 
 
-class Graph:
-    """A graph under construction.
-
-    Keys are random. A key derived from a path would serve stale rows after the file changed.
-    """
-
-    def __init__(self) -> None:
-        self.tasks: dict[Any, Any] = {}
-        self._token = uuid.uuid4().hex
-
-    def add(self, label: str, function: Callable[..., Any], *args: Any) -> TaskRef:
-        """Add a task. Arguments may be references, or nested tasks that run inside it."""
-        key = (f"{label}-{self._token}", len(self.tasks))
-        self.tasks[key] = Task(key, function, *args)
-        return TaskRef(key)
-
-    def refer(self, value: Any) -> Any:
-        """A reference to a Delayed's result, whose tasks join this graph. Other values pass."""
-        if not isinstance(value, Delayed):
-            return value
-        self.tasks.update(value.dask)
-        return TaskRef(value.key)
-
-    def tree(
-        self,
-        label: str,
-        merge: Callable[..., Any],
-        refs: Sequence[TaskRef],
-        start: TaskRef,
-        fan_in: int = FAN_IN,
-    ) -> TaskRef:
-        """`merge(start, *neighbours)`, level by level, so that order is kept."""
-        while len(refs) > 1:
-            runs = (refs[i : i + fan_in] for i in range(0, len(refs), fan_in))
-            refs = [self.add(label, merge, start, *run) for run in runs]
-        return refs[0]
-
-    def joined(self, lists: Iterable[TaskRef]) -> Delayed:
-        """The items of several tasks' lists, in order."""
-        return self.delayed(self.add("collect", _chained, *lists))
-
-    def delayed(self, ref: TaskRef) -> Delayed:
-        return Delayed(ref.key, self.tasks)
+def call(label: str, function: Callable[..., Any], *args: Any) -> Delayed:
+    """`function(*args)`, lazily. Progress displays know the task by its `label`."""
+    graph = Graph()
+    return graph.delayed(graph.add(label, function, *map(graph.refer, args)))
 
 
-def _chained(*lists: Iterable[Any]) -> list[Any]:
-    return list(itertools.chain(*lists))
-
-
-def active_client() -> Any:
-    """The client that would run a graph now, or None if this process would."""
-    client = getattr(dask.base.get_scheduler(), "__self__", None)
-    return client if hasattr(client, "nthreads") else None
-
-
-def client_of_task() -> Any:
-    """The client of the worker that is running this task, or None outside a cluster."""
-    if distributed := sys.modules.get("distributed"):
-        with suppress(ValueError):  # this is no worker
-            distributed.get_worker()
-            return distributed.get_client()
-    return None
-
-
-def temporary_directory() -> str | None:
-    """Where this process is to keep temporary files, or None for the system's folder."""
-    return dask.config.get("temporary-directory", None)
-
-
-def thread_count() -> int:
-    """How many tasks would run at once."""
-    if client := active_client():
-        return max(sum(client.nthreads().values()), 1)
-    serial = dask.base.get_scheduler() is get_sync
-    return 1 if serial else dask.config.get("num_workers", None) or CPU_COUNT
-
-
-def largest_task() -> tuple[int, int]:
-    """The threads and the bytes of memory that one task can count on, if it runs alone."""
-    from distributed.system import MEMORY_LIMIT  # slow to import
-
-    workers = (client := active_client()) and client.scheduler_info(n_workers=-1)["workers"]
-    if not workers:
-        return thread_count(), MEMORY_LIMIT
-    threads = min(worker["nthreads"] for worker in workers.values())
-    return threads, min(worker["memory_limit"] or MEMORY_LIMIT for worker in workers.values())
-
-
-def release_memory() -> None:
-    """Free all that is unused, since a worker pauses by its resident size."""
-    gc.collect()
-    trim_heaps()
-
-
-def trim_heaps() -> None:
-    """Give the system back the freed memory that allocators keep. It takes a few milliseconds.
-
-    Arrow's pool and each thread's arena keep their own, so one phase of a job cannot reuse what
-    another has freed.
-    """
-    pa.default_memory_pool().release_unused()
-    # Arrow's system pool leaves glibc's arenas as they are. Other C libraries have no such call.
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
-        libc.malloc_trim(ctypes.c_size_t(0))
+def broadcast(value: Any) -> Delayed:
+    """A large argument of many tasks, which is then sent once to each worker."""
+    return call("start", _same, value)
 
 
 def computed_and_shared(value: Delayed) -> tuple[Any, Any]:
-    """The value, and what later graphs should `refer` to so that it is not sent to them again."""
+    """The value, and what later tasks should take for it so that it is not sent to them again."""
     if active_client() is None:
         return (result := value.compute()), result
     (kept,) = dask.persist(value)
@@ -149,91 +38,69 @@ def _same(value: Any) -> Any:
     return value
 
 
-def call(label: str, function: Callable[..., Any], *args: Any) -> Delayed:
-    """`function(*args)`, lazily. Delayed arguments are replaced by their results."""
-    graph = Graph()
-    return graph.delayed(graph.add(label, function, *map(graph.refer, args)))
+class Partitioned:
+    """One lazy value for each partition, such as its iterator of batches. It is immutable.
 
-
-#: The names of the flags that are raised, in this process.
-_raised: set[str] = set()
-
-
-class StoppedError(Exception):
-    """The work is no longer wanted."""
-
-
-@dataclass(frozen=True)
-class StopFlag:
-    name: str
-
-    def check(self) -> None:
-        if self.name in _raised:
-            raise StoppedError
-
-
-@contextmanager
-def stop_flag(seconds: float | None) -> Iterator[StopFlag]:
-    """A flag that is raised here and on every worker after `seconds`, or on any error."""
-    flag, client = StopFlag(uuid.uuid4().hex), active_client()
-    timer = threading.Timer(min(seconds or 0, threading.TIMEOUT_MAX), _stop, (flag, client))
-    timer.daemon = True
-    if seconds is not None and seconds <= 0:
-        _raise(flag.name)
-    elif seconds is not None:
-        timer.start()
-    try:
-        yield flag
-    except BaseException:
-        _stop(flag, client)
-        raise
-    finally:
-        timer.cancel()
-
-
-def _stop(flag: StopFlag, client: Any) -> None:
-    _raise(flag.name)
-    if client is not None and client.status == "running":
-        with suppress(OSError):  # the cluster is gone, and its tasks with it
-            client.run(_raise, flag.name, on_error="ignore")
-
-
-def _raise(name: str) -> None:
-    _raised.add(name)
-
-
-_LARGE_BYTES = 1 << 18
-
-
-class Parcel(tuple[Any, ...]):
-    """A tuple that travels between workers in few pieces.
-
-    Dask sends each array of an ordinary one on its own, and summaries hold thousands of small ones.
+    `Dataset.batches` and `shuffle` give these. A function gets the partition's value as its last
+    argument, as with `functools.partial`.
     """
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Parcel":
-        return Parcel(copy.deepcopy(summary, memo) for summary in self)
+    def __init__(self, values: Sequence[Any], *graphs: Graph) -> None:
+        """Values may be plain ones, or tasks that depend on those of `graphs`."""
+        self.values, self._graphs = values, graphs
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
-        large: list[pickle.PickleBuffer] = []
+    def new_graph(self) -> Graph:
+        """For the engine: a graph to add to, with all the tasks that the values depend on."""
+        graph = Graph()
+        for earlier in self._graphs:
+            graph.tasks.update(earlier.tasks)
+        return graph
 
-        def is_copied(buffer: pickle.PickleBuffer) -> bool:
-            if int(protocol) < 5 or memoryview(buffer).nbytes < _LARGE_BYTES:
-                return True
-            large.append(buffer)
-            return False
+    @property
+    def has_own_inputs(self) -> bool:
+        """Whether the partitions need several other tasks' results, as a persisted frame's do."""
+        return len({key for value in self.values for key in value.dependencies}) > 1
 
-        return _unpacked, (cloudpickle.dumps(tuple(self), 5, is_copied), *large)
+    def map(self, function: Callable[..., Any], *args: Any) -> "Partitioned":
+        """`function(*args, value)`, fused into the task that uses it, so it may be a generator."""
+        graph, args = self._referring(args)
+        return Partitioned([Task(None, function, *args, value) for value in self.values], graph)
+
+    def map_with_index(self, function: Callable[..., Any], *args: Any) -> "Partitioned":
+        """As `map`, for `function(*args, index of the partition, value)`."""
+        graph, args = self._referring(args)
+        tasks = [Task(None, function, *args, *pair) for pair in enumerate(self.values)]
+        return Partitioned(tasks, graph)
+
+    def run(self, label: str, function: Callable[..., Any], *args: Any) -> "Partitioned":
+        """`function(*args, value)`, in a task of its own for each partition."""
+        graph, args = self._referring(args)
+        return Partitioned([graph.add(label, function, *args, v) for v in self.values], graph)
+
+    def gather(self, label: str, function: Callable[..., Any], *args: Any) -> Delayed:
+        """`function(*args, *values)`, in one task."""
+        graph, args = self._referring(args)
+        return graph.delayed(graph.add(label, function, *args, *self.values))
+
+    def tree_merge(self, merge: Callable[..., Any], start: Delayed) -> Delayed:
+        """The results of `run`, merged in order by `merge(start, *neighbours)`, level by level."""
+        graph, (first,) = self._referring([start])
+        return graph.delayed(graph.tree("merge", merge, self.values, first))
+
+    def chained(self) -> Delayed:
+        """The items of the lists that `run` gave, in order."""
+        return self.new_graph().joined(self.values)
+
+    def compute(self) -> tuple[Any, ...]:
+        """The results of `run`, each fetched from its own task."""
+        return dask.compute(*map(self.new_graph().delayed, self.values))
+
+    def _referring(self, args: Sequence[Any]) -> tuple[Graph, tuple[Any, ...]]:
+        graph = self.new_graph()
+        return graph, tuple(map(graph.refer, args))
 
 
-def _unpacked(data: bytes, *large: Any) -> Parcel:
-    return Parcel(pickle.loads(data, buffers=large))
-
-
-def folded(empty: Sequence[Summary], parts: Iterable[Sequence[Summary]]) -> Parcel:
-    """New summaries of all the parts, which are in row order."""
-    total = copy.deepcopy(Parcel(empty))  # a task may be run again, so its inputs must not change
-    for part in parts:
-        for summary, other in zip(total, part, strict=True):
-            summary.merge(other)
-    return total
+def concatenated(parts: Sequence[Partitioned]) -> Partitioned:
+    """The partitions of all, one after another."""
+    values = [value for part in parts for value in part.values]
+    return Partitioned(values, *(part.new_graph() for part in parts))

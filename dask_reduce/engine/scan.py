@@ -23,16 +23,10 @@ from dask_reduce.core.batch import Batch, Request
 from dask_reduce.core.dtypes import Kind, kind_of
 from dask_reduce.engine.checkpoint import counted_apart, kept_tasks
 from dask_reduce.engine.dataset import Dataset, Stored, divided, unwrapped
-from dask_reduce.engine.graph import (
-    FAN_IN,
-    Graph,
-    Parcel,
-    active_client,
-    call,
-    folded,
-    thread_count,
-)
+from dask_reduce.engine.graph import call
+from dask_reduce.engine.runtime import active_client, thread_count
 from dask_reduce.engine.sources import read
+from dask_reduce.engine.tasks import FAN_IN, Graph, Parcel, folded
 from dask_reduce.errors import InputTypeError
 from dask_reduce.io.parts import Extents
 from dask_reduce.summaries.moments import Moments

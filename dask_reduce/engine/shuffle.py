@@ -1,8 +1,7 @@
-"""Bringing rows together by bucket, with Dask's own shuffle.
+"""Bringing rows together by bucket.
 
-Dealing a table's rows out to tasks that each need a whole, small table.
-
-Bringing tables to numbered buckets, straight from task to task.
+A sender is a partition's iterator of (bucket, table) pairs, which `deal` makes. A shuffle turns the
+senders into one partition for each bucket: a table of its rows, or None if it has none.
 """
 
 import operator
@@ -11,10 +10,11 @@ import pickle
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+import dask
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -22,9 +22,9 @@ from dask.delayed import Delayed
 from dask.task_spec import Task, TaskRef
 
 from dask_reduce.core.batch import Batch, Request
-from dask_reduce.engine.dask_frames import frame_from_tasks
 from dask_reduce.engine.dataset import Dataset, concatenate
-from dask_reduce.engine.graph import Graph, temporary_directory
+from dask_reduce.engine.graph import Partitioned, concatenated
+from dask_reduce.engine.runtime import active_client, temporary_directory
 from dask_reduce.io.layout import Origin
 from dask_reduce.io.temporary import using_temporary_disk
 
@@ -33,16 +33,40 @@ _SLICES = 6
 _BUFFERED_BYTES = 1 << 24
 
 
-def shuffle(
-    graph: Graph, senders: Sequence[Task], buckets: int, slices: int = _SLICES
-) -> list[Task]:
-    """Route tables to numbered buckets.
+def deal(
+    table: pa.Table, buckets: np.ndarray, rows: np.ndarray | None = None
+) -> Iterator[tuple[int, pa.Table]]:
+    """Each bucket that gets rows, with those rows in their order.
 
-    Each sender gives (bucket, table) pairs. Each task returned gives one bucket's rows, or None
-    if it has none, and is meant to be nested in the task that uses them. Small senders
-    are better off in one of `slices`: Dask joins neighbouring inputs, and slices wait for that.
+    Row i, or else row `rows[i]`, goes to `buckets[i]`. A negative bucket drops the row.
     """
-    packed = [graph.add("send", _packed, sender) for sender in senders]
+    if not len(buckets):
+        return
+    order = buckets.argsort(kind="stable")
+    bounds = buckets[order].searchsorted(np.arange(int(buckets.max()) + 2))
+    if rows is not None:
+        order = rows[order]
+    for bucket in np.flatnonzero(np.diff(bounds)).tolist():
+        yield bucket, table.take(order[bounds[bucket] : bounds[bucket + 1]])
+
+
+def shuffle(
+    senders: Partitioned, buckets: int, slices: int = _SLICES, any_scheduler: bool = False
+) -> Partitioned:
+    """Each bucket's rows, in no set order, through Dask's shuffle, which spills to disk.
+
+    Small senders are better off with `slices=1`: Dask joins neighbouring inputs, and slices wait
+    for that. Set `any_scheduler` if the user computes the result, since Dask's peer-to-peer
+    shuffle fails on any scheduler but the present one.
+    """
+    from dask_reduce.engine.dask_frames import frame_from_tasks  # slow to import
+
+    if any_scheduler:
+        method = "disk" if active_client() is None else "tasks"
+        with dask.config.set({"dataframe.shuffle.method": method}):
+            return shuffle(senders, buckets, slices)
+    graph = senders.new_graph()
+    packed = [graph.add("send", _packed, sender) for sender in senders.values]
     parts = [
         graph.add("slice", _slice, whole, i, slices) for whole in packed for i in range(slices)
     ]
@@ -55,7 +79,20 @@ def shuffle(
             factory = task[0] if type(task) is tuple else task.func
             if factory is not _store:  # or it belongs to an earlier shuffle in this graph
                 graph.tasks[key] = Task(key, _store, factory)
-    return [Task(None, _unpacked, TaskRef(key)) for key in shuffled.__dask_keys__()]
+    return Partitioned([TaskRef(key) for key in shuffled.__dask_keys__()], graph).map(_unpacked)
+
+
+def shuffle_each(jobs: Sequence[Partitioned], buckets: int) -> list[Partitioned]:
+    """As `shuffle` for each job's senders, all in one shuffle."""
+    firsts = range(0, buckets * len(jobs), buckets)
+    senders = [job.map(_renumbered, first) for job, first in zip(jobs, firsts, strict=True)]
+    received = shuffle(concatenated(senders), buckets * len(jobs))
+    graph = received.new_graph()
+    return [Partitioned(received.values[first : first + buckets], graph) for first in firsts]
+
+
+def _renumbered(first: int, sent: Iterable[tuple[int, pa.Table]]) -> Iterator[tuple[int, pa.Table]]:
+    return ((first + bucket, table) for bucket, table in sent)
 
 
 def _store(dasks_own: Any) -> Any:
@@ -138,9 +175,9 @@ def fan_out(
     dataset: Dataset, number: str, receivers: Sequence[Callable[[pa.Table], Any]]
 ) -> Delayed:
     """What each receiver makes of the rows that have its index in column `number`, in one read."""
-    graph, schema = Graph(), dataset.schema
-    readers = dataset.readers(graph, Request.whole(schema.names))
-    dealt = [graph.add("read", _dealt, schema, number, len(receivers), r) for r in readers]
+    schema, batches = dataset.schema, dataset.batches(Request.whole(dataset.schema.names))
+    graph = batches.new_graph()
+    dealt = [graph.add("read", _dealt, schema, number, len(receivers), b) for b in batches.values]
     if (size := -(-len(dealt) // _BUNDLES)) > 1:
         runs = (dealt[i : i + size] for i in range(0, len(dealt), size))
         dealt = [graph.add("bundle", _bundled, schema, *run) for run in runs]
@@ -152,13 +189,11 @@ def fan_out(
 
 
 def _dealt(schema: pa.Schema, number: str, count: int, batches: Iterable[Batch]) -> list[pa.Table]:
-    hands = [[schema.empty_table()] * count]
+    hands: list[list[pa.Table]] = [[] for _ in range(count)]
     for batch in batches:
-        table, numbers = batch.to_arrow(schema.names), batch[number].to_numpy()
-        order = np.argsort(numbers, kind="stable")
-        ends = numbers[order].searchsorted(np.arange(1, count))
-        hands.append([table.take(rows) for rows in np.split(order, ends)])
-    return _bundled(schema, *hands)
+        for bucket, table in deal(batch.to_arrow(schema.names), batch[number].to_numpy()):
+            hands[bucket].append(table)
+    return [concatenate(schema, *tables) for tables in hands]
 
 
 def _bundled(schema: pa.Schema, *hands: Sequence[pa.Table]) -> list[pa.Table]:
@@ -173,10 +208,11 @@ def _listed(*results: Any) -> list[Any]:
     return list(results)
 
 
-def gathered(graph: Graph, senders: Sequence[Task], buckets: int, label: str) -> list[Task]:
-    """As `shuffle`, for tables that all fit in memory at once."""
-    sent = [graph.add(label, list, sender) for sender in senders]
-    return [Task(None, _joined, bucket, *sent) for bucket in range(buckets)]
+def shuffle_in_memory(senders: Partitioned, buckets: int, label: str) -> Partitioned:
+    """As `shuffle`, straight from task to task, for rows that all fit in memory at once."""
+    sent = senders.run(label, list)
+    tables = [Task(None, _joined, bucket, *sent.values) for bucket in range(buckets)]
+    return Partitioned(tables, sent.new_graph())
 
 
 def _joined(bucket: int, *sent: Sequence[tuple[int, pa.Table]]) -> pa.Table | None:

@@ -18,9 +18,10 @@ import pyarrow as pa
 from dask_reduce.core.batch import Batch, Request, rows_per_batch, rows_within
 from dask_reduce.core.dtypes import unused_name
 from dask_reduce.engine.dataset import Dataset, Mapped, Stored, collect, estimated_width, unwrapped
-from dask_reduce.engine.graph import Graph, temporary_directory
+from dask_reduce.engine.runtime import temporary_directory
 from dask_reduce.engine.sources import as_table, is_instance, read
 from dask_reduce.engine.step import Edit, Step
+from dask_reduce.engine.tasks import Graph
 from dask_reduce.errors import DataError
 from dask_reduce.io.metadata import Originals
 from dask_reduce.io.output import Output, PartStyle, is_our_subfolder, part_sizes, write_part

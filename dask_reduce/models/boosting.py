@@ -15,7 +15,7 @@ from typing import Any, Self
 import numpy as np
 import xgboost as xgb
 
-from dask_reduce.engine.graph import trim_heaps
+from dask_reduce.engine.runtime import trim_heaps
 from dask_reduce.io.temporary import require_room
 from dask_reduce.models.inputs import (
     FOLDS,

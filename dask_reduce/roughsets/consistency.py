@@ -11,7 +11,6 @@ from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
-from dask.task_spec import Task
 
 from dask_reduce.base.target import (
     MAX_CLASSES,
@@ -29,9 +28,9 @@ from dask_reduce.core.jit import frozen, kernel, leading_zeros
 from dask_reduce.core.params import require_rows
 from dask_reduce.engine.casts import settled
 from dask_reduce.engine.dataset import Dataset
-from dask_reduce.engine.graph import Graph, trim_heaps
+from dask_reduce.engine.runtime import trim_heaps
 from dask_reduce.engine.scan import summarize
-from dask_reduce.engine.shuffle import gathered
+from dask_reduce.engine.shuffle import deal, shuffle, shuffle_in_memory
 from dask_reduce.engine.sources import read
 from dask_reduce.sampling.bounded import Sample
 from dask_reduce.sampling.random_keys import RandomKeys
@@ -251,19 +250,15 @@ def measure(dataset: Dataset, target: str, views: Sequence[View]) -> list[Consis
 
 
 def _measure(dataset: Dataset, target: str, views: Sequence[View]) -> Sequence[Consistency]:
-    graph, names = Graph(), dict.fromkeys([target, *(name for view in views for name in view)])
-    readers = dataset.readers(graph, Request(tuple(names), 2))
+    names = dict.fromkeys([target, *(name for view in views for name in view)])
     rows = dataset.num_rows
     each = dataset.npartitions if rows is None else max(1, math.ceil(rows / BUCKET_ROWS))
-    senders = [Task(None, _dealt, target, views, each, reader) for reader in readers]
+    senders = dataset.batches(Request(tuple(names), 2)).map(_dealt, target, views, each)
     if each == 1 or (rows is not None and each * len(views) <= _DIRECT_BUCKETS):
-        buckets = gathered(graph, senders, each * len(views), "count")
+        buckets = shuffle_in_memory(senders, each * len(views), "count")
     else:
-        from dask_reduce.engine.shuffle import shuffle  # slow to import
-
-        buckets = shuffle(graph, senders, each * len(views), slices=1)
-    judged = [graph.add("measure", _judged, bucket) for bucket in buckets]
-    return graph.delayed(graph.add("finish", _totals, each, *judged)).compute()
+        buckets = shuffle(senders, each * len(views), slices=1)
+    return buckets.run("measure", _judged).gather("finish", _totals, each).compute()
 
 
 def fingerprints(batch: Batch, views: Sequence[View], keep: bool = False) -> np.ndarray:
@@ -310,14 +305,11 @@ def _dealt(
             pairs = groups.copy()
             hash_in(pairs, classes)
             cells = Granules(pairs, classes)
-            buckets = ((groups[cells.firsts] >> np.uint64(32)) % np.uint64(each)).astype(np.uint16)
-            order = buckets.argsort(kind="stable")
-            firsts = cells.firsts[order]
-            sizes = cells.sizes[order].astype(np.uint32)
-            table = pa.table({"group": groups[firsts], "class": classes[firsts], "rows": sizes})
-            bounds = np.cumsum([0, *np.bincount(buckets)])
-            for bucket in np.flatnonzero(np.diff(bounds)).tolist():
-                yield i * each + bucket, table[bounds[bucket] : bounds[bucket + 1]]
+            groups, sizes = groups[cells.firsts], cells.sizes.astype(np.uint32)
+            table = pa.table({"group": groups, "class": classes[cells.firsts], "rows": sizes})
+            buckets = ((groups >> np.uint64(32)) % np.uint64(each)).astype(np.uint16)
+            for bucket, counts in deal(table, buckets):
+                yield i * each + bucket, counts
 
 
 def _judged(table: pa.Table | None) -> Consistency:

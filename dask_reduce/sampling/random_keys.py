@@ -23,7 +23,8 @@ from dask_reduce.core.hashing import hash_in, key_words, mix
 from dask_reduce.core.jit import frozen, kernel
 from dask_reduce.core.params import whole_number
 from dask_reduce.engine.dataset import Dataset, Mapped, running_total
-from dask_reduce.engine.graph import Graph, call, client_of_task
+from dask_reduce.engine.graph import call
+from dask_reduce.engine.runtime import client_of_task
 from dask_reduce.engine.step import Edit, Step
 from dask_reduce.errors import DataError
 
@@ -172,11 +173,10 @@ class Order:
         self._dataset, self._reading = dataset, self._read(dataset, lasting) if names else None
 
     def _read(self, dataset: Dataset, lasting: bool) -> Delayed:
-        graph, names = Graph(), self._keys.columns
-        readers = dataset.readers(graph, Request(names, len(names), ordered=True))
-        parts = [graph.add("count", _noted, self._keys, reader) for reader in readers]
+        names = self._keys.columns
+        batches = dataset.batches(Request(names, len(names), ordered=True))
         joined = functools.partial(_first_reading, uuid.uuid4().hex, {}) if lasting else _reading
-        return graph.delayed(graph.add("order", joined, *parts))
+        return batches.run("count", _noted, self._keys).gather("order", joined)
 
     def starts(self) -> np.ndarray | Delayed:
         if self._reading is None:

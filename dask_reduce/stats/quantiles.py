@@ -9,17 +9,16 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-import dask
 import numpy as np
 import pyarrow as pa
 from dask.delayed import Delayed
-from dask.task_spec import Task
 
 from dask_reduce.core.batch import Batch, Request
 from dask_reduce.core.grouping import By, Lookup, unite
 from dask_reduce.engine.dataset import Dataset, Mapped, divided, unwrapped
-from dask_reduce.engine.graph import Graph, active_client, call
+from dask_reduce.engine.graph import call
 from dask_reduce.engine.scan import bound, summarize, summarize_later
+from dask_reduce.engine.shuffle import deal, shuffle
 from dask_reduce.engine.sources import read
 from dask_reduce.engine.step import Edit, Step
 from dask_reduce.errors import SourceChangedError
@@ -125,21 +124,13 @@ def shuffled_quantiles(
     dataset: Dataset, summary: Quantiles, routes: Delayed, buckets: int
 ) -> Delayed:
     """The exact quantiles of the small groups. If there are none, nothing is read."""
-    from dask_reduce.engine.shuffle import shuffle  # slow to import
-
-    graph, names = Graph(), tuple(summary.names)
+    names = tuple(summary.names)
     # A shuffle holds several copies of a partition, so these are made as small as a bucket.
     width = len(summary.columns)
-    senders = divided(dataset, lambda part: math.ceil((part.rows or 0) * width / _BUCKET_VALUES))
-    readers = senders.readers(graph, Request(tuple(summary.columns), 16 * width))
-    known = graph.refer(routes)
-    dealt = [Task(None, _dealt, known, names, reader) for reader in readers]
-    # The result is lazy, and Dask's peer-to-peer shuffle would fail on any other scheduler.
-    method = "disk" if active_client() is None else "tasks"
-    with dask.config.set({"dataframe.shuffle.method": method}):
-        received = shuffle(graph, dealt, buckets, slices=1)
-    solved = [graph.add("sort", _solved, names, summary.q, rows) for rows in received]
-    return graph.delayed(graph.add("collect", _joined, graph.refer(routes), *solved))
+    smaller = divided(dataset, lambda part: math.ceil((part.rows or 0) * width / _BUCKET_VALUES))
+    batches = smaller.batches(Request(tuple(summary.columns), 16 * width))
+    received = shuffle(batches.map(_dealt, routes, names), buckets, slices=1, any_scheduler=True)
+    return received.run("sort", _solved, names, summary.q).gather("collect", _joined, routes)
 
 
 def _dealt(
@@ -148,12 +139,8 @@ def _dealt(
     """Each bucket's rows. Column i is named str(i), and the groups' slots come last."""
     for batch in batches if (routes.buckets >= 0).any() else ():
         slots = routes.slots(batch)
-        buckets = routes.buckets[slots]
-        order = buckets.argsort(kind="stable")
-        bounds = buckets[order].searchsorted(np.arange(buckets.max() + 2))
         table = pa.table({str(i): batch[name] for i, name in enumerate(names)} | {"slot": slots})
-        for bucket in np.flatnonzero(np.diff(bounds)).tolist():
-            yield bucket, table.take(order[bounds[bucket] : bounds[bucket + 1]])
+        yield from deal(table, routes.buckets[slots])
 
 
 def _solved(names: Sequence[str], q: np.ndarray, rows: pa.Table | None) -> tuple[int, Solved]:

@@ -4,23 +4,21 @@ The top of a tree whose rows do not fit in a task: one pass a level, over class 
 """
 
 import copy
-import itertools
-import operator
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
-from dask.task_spec import Task
 
 from dask_reduce.core.arrays import on_axis, present
 from dask_reduce.core.batch import Batch, one_chunk
 from dask_reduce.core.jit import frozen, kernel
 from dask_reduce.engine.dataset import Dataset
-from dask_reduce.engine.graph import Graph, trim_heaps
+from dask_reduce.engine.graph import broadcast
+from dask_reduce.engine.runtime import trim_heaps
 from dask_reduce.engine.scan import summarize_later
-from dask_reduce.engine.shuffle import gathered
+from dask_reduce.engine.shuffle import deal, shuffle, shuffle_in_memory
 from dask_reduce.errors import LimitError, SourceChangedError
 from dask_reduce.summaries.summary import Summary
 from dask_reduce.tree.nodes import LEAF, Router, Tree
@@ -285,7 +283,7 @@ class _Finish:
             bucket_of[[leaf.node for leaf in leaves]] = bucket
         return cls(training, settings, Router(top, training.attributes), buckets, bucket_of)
 
-    def deal(self, part: int, batches: Iterable[Batch]) -> Iterator[tuple[int, pa.Table]]:
+    def dealt(self, part: int, batches: Iterable[Batch]) -> Iterator[tuple[int, pa.Table]]:
         """A row goes to a task once, however many of its leaves it reaches."""
         first = part << 40
         for batch in batches:
@@ -298,10 +296,7 @@ class _Finish:
             for rows, nodes, _ in self._route(table):
                 pairs = np.sort(self.bucket_of[nodes] << 32 | rows)
                 pairs = pairs[np.diff(pairs, prepend=-1) != 0]
-                bounds = pairs.searchsorted(np.arange(len(self.buckets) + 1) << 32)
-                for bucket, (start, stop) in enumerate(itertools.pairwise(bounds)):
-                    if start < stop:
-                        yield bucket, table.take(pairs[start:stop].astype(np.int32))
+                yield from deal(table, pairs >> 32, pairs.astype(np.int32))
 
     def subtrees(self, bucket: int, table: pa.Table | None) -> list[tuple[int, Tree]]:
         if table is None:
@@ -335,17 +330,11 @@ class _Finish:
 
 
 def _finished(dataset: Dataset, finish: _Finish) -> list[tuple[int, Tree]]:
-    graph, columns, buckets = Graph(), finish.training.columns, len(finish.buckets)
-    shared = graph.add("start", operator.getitem, [finish], 0)
-    readers = dataset.readers(graph, finish.training.request)
-    senders = [Task(None, _Finish.deal, shared, i, reader) for i, reader in enumerate(readers)]
+    columns, buckets, shared = finish.training.columns, len(finish.buckets), broadcast(finish)
+    senders = dataset.batches(finish.training.request).map_with_index(_Finish.dealt, shared)
     rows = sum(leaf.rows for leaves in finish.buckets for leaf in leaves)
     if buckets == 1 or rows * len(columns) <= _DIRECT_CELLS:
-        tables = gathered(graph, senders, buckets, "send")
+        tables = shuffle_in_memory(senders, buckets, "send")
     else:
-        from dask_reduce.engine.shuffle import shuffle  # slow to import
-
-        tables = shuffle(graph, senders, buckets)
-        shared = graph.add("start", operator.getitem, [finish], 0)
-    grown = [graph.add("grow", _Finish.subtrees, shared, *pair) for pair in enumerate(tables)]
-    return graph.joined(grown).compute()
+        tables = shuffle(senders, buckets)
+    return tables.map_with_index(_Finish.subtrees, shared).run("grow", list).chained().compute()

@@ -11,7 +11,7 @@ import pytest
 from support import mixed_frame, no_compute, rank_error, write_lake
 
 import dask_reduce as dr
-from dask_reduce.engine.graph import Parcel
+from dask_reduce.engine.tasks import Parcel
 
 
 class RowsInOrder(dr.Summary):

@@ -11,14 +11,13 @@ import numpy as np
 import psutil
 import pyarrow as pa
 import pytest
-from dask.task_spec import Task
 from distributed import LocalCluster
 from distributed.shuffle._disk import DiskShardsBuffer
 from processes import room_for
 
 import dask_reduce as dr
 from dask_reduce.engine import shuffle
-from dask_reduce.engine.graph import Graph
+from dask_reduce.engine.graph import Partitioned
 from dask_reduce.io.temporary import remove_temporary_folders, temporary_folder
 
 VALUES = np.random.default_rng(0).random(6000)
@@ -36,10 +35,8 @@ def dealt(values):
 
 
 def shuffled(receive=lambda table: table):
-    graph = Graph()
-    senders = [Task(None, dealt, values) for values in np.split(VALUES, 3)]
-    tables = [graph.add("get", receive, rows) for rows in shuffle.shuffle(graph, senders, 3)]
-    return graph.delayed(graph.add("finish", lambda *all_: all_, *tables)).compute()
+    senders = Partitioned(np.split(VALUES, 3)).map(dealt)
+    return shuffle.shuffle(senders, 3).run("get", receive).compute()
 
 
 def test_a_shuffle_leaves_nothing_whenever_it_ends(tmp_path):
@@ -56,11 +53,19 @@ def test_a_shuffle_leaves_nothing_whenever_it_ends(tmp_path):
 
 
 def test_one_shuffle_after_another():
-    graph = Graph()
-    first = shuffle.shuffle(graph, [Task(None, dealt, VALUES)], 2)
-    senders = [Task(None, lambda table: [(0, table)], rows) for rows in first]
-    [rows] = shuffle.shuffle(graph, senders, 1)
-    assert graph.delayed(graph.add("count", len, rows)).compute() == len(VALUES)
+    first = shuffle.shuffle(Partitioned([VALUES]).map(dealt), 2)
+    second = shuffle.shuffle(first.map(lambda table: [(0, table)]), 1)
+    assert second.run("count", len).compute() == (len(VALUES),)
+
+
+def test_dealing_keeps_the_order_and_drops_negative_buckets():
+    def hands(*arrays):
+        pairs = shuffle.deal(pa.table({"x": list("abcd")}), *map(np.array, arrays))
+        return {bucket: "".join(table["x"].to_pylist()) for bucket, table in pairs}
+
+    assert hands([2, -1, 0, 2]) == {0: "c", 2: "ad"}
+    assert hands([1, 0, 1], [3, 3, 0]) == {0: "d", 1: "da"}
+    assert hands([]) == hands([-1] * 4) == {}
 
 
 def test_a_full_disk_in_a_shuffle(tmp_path):

@@ -44,7 +44,7 @@ def test_counts_that_outgrow_a_task_are_shuffled(columns, monkeypatch, small_tas
 
 def test_a_few_buckets_of_counts_need_no_shuffle(monkeypatch, small_tasks):
     monkeypatch.setattr("dask_reduce.roughsets.consistency.BUCKET_ROWS", 200)
-    monkeypatch.delattr(shuffle, "shuffle")
+    monkeypatch.delattr("dask_reduce.roughsets.consistency.shuffle")
     assert dr.consistency(coarse(), "label") == by_groups(coarse(), "label")
 
 

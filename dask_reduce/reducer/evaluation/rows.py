@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from dask_reduce.base.target import labelled_rows
 from dask_reduce.core.arrays import on_axis
 from dask_reduce.core.batch import Batch
-from dask_reduce.engine.graph import trim_heaps
+from dask_reduce.engine.runtime import trim_heaps
 from dask_reduce.engine.step import Edit, Step, edited
 from dask_reduce.errors import DataError
 from dask_reduce.models.inputs import Examples, Input, LazyColumns

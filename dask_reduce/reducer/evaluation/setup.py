@@ -10,7 +10,7 @@ from dask_reduce.base.target import KeepLabelled, Target
 from dask_reduce.core.batch import Batch, one_chunk
 from dask_reduce.core.grouping import Tally
 from dask_reduce.engine.dataset import Dataset, Mapped
-from dask_reduce.engine.graph import StopFlag
+from dask_reduce.engine.runtime import StopFlag
 from dask_reduce.errors import DataError
 from dask_reduce.models.boosting import Boosting, Forest
 from dask_reduce.models.inputs import Examples, Input, Rank, category_hashes

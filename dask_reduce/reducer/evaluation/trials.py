@@ -7,20 +7,16 @@ import tempfile
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
-import dask
 import numpy as np
 import xgboost
-from dask.task_spec import Task
 
 from dask_reduce.binning.methods.quantile import QuantileBinner
 from dask_reduce.core.batch import Batch, Request
 from dask_reduce.engine.dataset import Dataset
-from dask_reduce.engine.graph import (
-    Graph,
+from dask_reduce.engine.graph import Partitioned, computed_and_shared
+from dask_reduce.engine.runtime import (
     StopFlag,
-    computed_and_shared,
     largest_task,
     release_memory,
     temporary_directory,
@@ -138,6 +134,10 @@ class _Job:
         return model.predict(self.view.of(rows)) if rows else None
 
 
+def _in_memory(cache: Rows, job: _Job) -> Trial:
+    return job.in_memory(cache)
+
+
 def _scored_rows(cache: Rows, fold: Fold, chances: np.ndarray) -> Examples:
     return cache.weighted(inside(cache.places, fold.scored), chances)
 
@@ -189,33 +189,23 @@ class Trials:
             self._scored_chances = sampling.chances(size, least)
         chances = sampling.chances(self.cached_rows)
         trim_heaps()
-        graph, selection = (
-            Graph(),
-            Selection(folds.validation[0].withheld, chances, self._scored_chances),
-        )
-        parts = [
-            graph.add("gather", list, Task(None, _stream, reader, selection, batches))
-            for batches in dataset.readers(graph, Request.whole(reader.columns))
-        ]
+        selection = Selection(folds.validation[0].withheld, chances, self._scored_chances)
+        parts = self._batches().map(_stream, reader, selection).run("gather", list)
         self.cache: Rows
-        self.cache, self._shared = computed_and_shared(
-            graph.delayed(graph.add("collect", _joined, *parts))
-        )
+        self.cache, self._shared = computed_and_shared(parts.gather("collect", _joined))
 
     def rows_in_memory(self, learner: Learner, inputs: int) -> int:
         """The largest recipe that one machine has the memory to train this learner on."""
         if self.cached_rows == self.sampling.rows:
             return self.cached_rows
         each = learner.row_bytes(inputs, self.training.classes)
-        if self._readers(Graph())[1]:
+        if self._batches().has_own_inputs:
             each += 4 * inputs + 32
         room = (_USABLE_SHARE * largest_task()[1] - _FIXED_BYTES) / each
         return max(int(room / self.folds.training_share), self.cached_rows)
 
-    def _readers(self, graph: Graph) -> tuple[list[Task], bool]:
-        """The partitions' readers, and whether they need tables that other tasks hold."""
-        readers = self.dataset.readers(graph, Request.whole(self.reader.columns))
-        return readers, len({key for reader in readers for key in reader.dependencies}) > 1
+    def _batches(self) -> Partitioned:
+        return self.dataset.batches(Request.whole(self.reader.columns))
 
     def view(self, recipe: Recipe) -> View:
         tables = {f.inputs[0]: self._table(f, level) for f, level in recipe.levels if level != RAW}
@@ -241,16 +231,11 @@ class Trials:
             itertools.starmap(self._key, itertools.product(recipes, learners, folds))
         )
         jobs = {key: self._job(*key) for key in keys if key not in self._done}
-        graph = Graph()
-        cache = graph.refer(self._shared)
-        small = {
-            key: graph.delayed(graph.add("trial", _Job.in_memory, job, cache))
-            for key, job in jobs.items()
-            if key[0].rows <= self.cached_rows
-        }
+        small = {key: job for key, job in jobs.items() if key[0].rows <= self.cached_rows}
         if small:
             trim_heaps()
-            self._done.update(zip(small, dask.compute(*small.values()), strict=True))
+            trials = Partitioned([*small.values()]).run("trial", _in_memory, self._shared)
+            self._done.update(zip(small, trials.compute(), strict=True))
             trim_heaps()
         for key in [key for key in jobs if key not in small]:
             self._done[key] = self._out_of_core(jobs[key])
@@ -264,12 +249,11 @@ class Trials:
     def _out_of_core(self, job: _Job) -> Trial:
         job = replace(job, training=replace(job.training, threads=largest_task()[0]))
         reader = replace(self.reader, inputs=job.view.inputs)
-        graph, selection = Graph(), Selection(job.withheld, job.chances, 0 * job.chances)
-        readers, are_shared = self._readers(graph)
-        parts: list[Any] = [Task(None, _stream, reader, selection, each) for each in readers]
-        if are_shared:  # only the chosen rows travel, and not the whole of a persisted frame
-            parts = [graph.add("trial", list, part) for part in parts]
-        model, seconds = graph.delayed(graph.add("trial", _Job.out_of_core, job, *parts)).compute()
+        batches, selection = self._batches(), Selection(job.withheld, job.chances, 0 * job.chances)
+        parts = batches.map(_stream, reader, selection)
+        if batches.has_own_inputs:  # only the chosen rows travel, and not a whole persisted frame
+            parts = parts.run("trial", list)
+        model, seconds = parts.gather("trial", _Job.out_of_core, job).compute()
         return job.scored(self.cache, model, seconds)
 
     def held(self, folds: tuple[Fold, ...]) -> Examples:

@@ -14,7 +14,7 @@ import numpy as np
 import xgboost
 
 from dask_reduce.binning.methods.quantile import QuantileBinner
-from dask_reduce.engine.graph import Graph
+from dask_reduce.engine.graph import Partitioned
 from dask_reduce.models.inputs import Examples, Input, quantile_codes, quantile_cuts
 from dask_reduce.models.learner import Model
 from dask_reduce.models.scikit_learn import one_thread
@@ -122,10 +122,9 @@ def probe(judge: Judge, recipe: Recipe, binnable: Collection[Feature]) -> Harms:
 
     def measured(changes: Sequence[Change]) -> dict[Change, float]:
         """The worst over the learners. The models are here, so the tasks run here too."""
-        graph = Graph()
         step = len(changes) // _TASKS + 1
         runs = [changes[i : i + step] for i in range(0, len(changes), step)]
-        tasks = [graph.joined([graph.add("trial", p.harms, run) for run in runs]) for p in probes]
+        tasks = [Partitioned(runs).run("trial", p.harms).chained() for p in probes]
         found = dask.compute(*tasks, scheduler="threads")
         return dict(zip(changes, np.max(found, axis=0).tolist(), strict=True))
 

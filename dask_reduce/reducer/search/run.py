@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from dask_reduce.binning.methods.quantile import QuantileBinner
 from dask_reduce.core.batch import one_chunk
-from dask_reduce.engine.graph import StopFlag, StoppedError, stop_flag, trim_heaps
+from dask_reduce.engine.runtime import StopFlag, StoppedError, stop_flag, trim_heaps
 from dask_reduce.reducer.choice import Choice, Job
 from dask_reduce.reducer.decisions import Fate
 from dask_reduce.reducer.evaluation.baseline import Climb, Judge, climb

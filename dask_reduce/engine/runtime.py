@@ -1,0 +1,122 @@
+"""Where tasks run: the client, its threads and memory, and a way to stop long tasks early."""
+
+import ctypes
+import gc
+import sys
+import threading
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import dask
+import pyarrow as pa
+from dask.local import get_sync
+from dask.system import CPU_COUNT
+
+
+def active_client() -> Any:
+    """The client that would run a graph now, or None if this process would."""
+    client = getattr(dask.base.get_scheduler(), "__self__", None)
+    return client if hasattr(client, "nthreads") else None
+
+
+def client_of_task() -> Any:
+    """The client of the worker that is running this task, or None outside a cluster."""
+    if distributed := sys.modules.get("distributed"):
+        with suppress(ValueError):  # this is no worker
+            distributed.get_worker()
+            return distributed.get_client()
+    return None
+
+
+def temporary_directory() -> str | None:
+    """Where this process is to keep temporary files, or None for the system's folder."""
+    return dask.config.get("temporary-directory", None)
+
+
+def thread_count() -> int:
+    """How many tasks would run at once."""
+    if client := active_client():
+        return max(sum(client.nthreads().values()), 1)
+    serial = dask.base.get_scheduler() is get_sync
+    return 1 if serial else dask.config.get("num_workers", None) or CPU_COUNT
+
+
+def largest_task() -> tuple[int, int]:
+    """The threads and the bytes of memory that one task can count on, if it runs alone."""
+    from distributed.system import MEMORY_LIMIT  # slow to import
+
+    workers = (client := active_client()) and client.scheduler_info(n_workers=-1)["workers"]
+    if not workers:
+        return thread_count(), MEMORY_LIMIT
+    threads = min(worker["nthreads"] for worker in workers.values())
+    return threads, min(worker["memory_limit"] or MEMORY_LIMIT for worker in workers.values())
+
+
+def release_memory() -> None:
+    """Free all that is unused, since a worker pauses by its resident size."""
+    gc.collect()
+    trim_heaps()
+
+
+def trim_heaps() -> None:
+    """Give the system back the freed memory that allocators keep. It takes a few milliseconds.
+
+    Arrow's pool and each thread's arena keep their own, so one phase of a job cannot reuse what
+    another has freed.
+    """
+    pa.default_memory_pool().release_unused()
+    # Arrow's system pool leaves glibc's arenas as they are. Other C libraries have no such call.
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(ctypes.c_size_t(0))
+
+
+#: The names of the flags that are raised, in this process.
+_raised: set[str] = set()
+
+
+class StoppedError(Exception):
+    """The work is no longer wanted."""
+
+
+@dataclass(frozen=True)
+class StopFlag:
+    """Dask cannot interrupt a task, so a long task checks this flag now and then."""
+
+    name: str
+
+    def check(self) -> None:
+        if self.name in _raised:
+            raise StoppedError
+
+
+@contextmanager
+def stop_flag(seconds: float | None) -> Iterator[StopFlag]:
+    """A flag that is raised here and on every worker after `seconds`, or on any error."""
+    flag, client = StopFlag(uuid.uuid4().hex), active_client()
+    timer = threading.Timer(min(seconds or 0, threading.TIMEOUT_MAX), _stop, (flag, client))
+    timer.daemon = True
+    if seconds is not None and seconds <= 0:
+        _raise(flag.name)
+    elif seconds is not None:
+        timer.start()
+    try:
+        yield flag
+    except BaseException:
+        _stop(flag, client)
+        raise
+    finally:
+        timer.cancel()
+
+
+def _stop(flag: StopFlag, client: Any) -> None:
+    _raise(flag.name)
+    if client is not None and client.status == "running":
+        with suppress(OSError):  # the cluster is gone, and its tasks with it
+            client.run(_raise, flag.name, on_error="ignore")
+
+
+def _raise(name: str) -> None:
+    _raised.add(name)
