@@ -10,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dask_reduce.core.arrays import stored_numbers, uuid_text, valid_rows
+from dask_reduce.core.arrays import ALL_VALID, stored_numbers, uuid_text, valid_rows
 from dask_reduce.core.batch import Batch, one_chunk
 from dask_reduce.core.dtypes import is_bytes, is_text, is_uuid
-from dask_reduce.core.hashing import words_of
+from dask_reduce.core.hashing import hash_in, words_of
 from dask_reduce.core.jit import frozen, kernel
 
 #: Distinct combinations of values: one array for each column, one element for each group.
@@ -211,10 +211,10 @@ def _hash_encode(array: pa.Array) -> tuple[np.ndarray, pa.Array]:
         return np.zeros(len(array), np.int32), array[:1]
     if len(array) > _MANY and (numbers := stored_numbers(array)) is not None:
         words = numbers.view(np.int64) if numbers.itemsize == 8 else numbers.astype(np.int64)
-        codes, firsts = _encode_words(frozen(words), valid_rows(array))
+        codes, firsts = factorize_words(words, valid_rows(array))
         return codes, array.take(firsts)
     if len(array) > _MANY and is_text(array.type) and not repeats(array):
-        codes, firsts = _encode_words(words_of(array).view(np.int64), valid_rows(array))
+        codes, firsts = factorize_words(words_of(array), valid_rows(array))
         again = np.flatnonzero(firsts.take(codes) != np.arange(len(codes), dtype=np.int32))
         if array.take(again).equals(array.take(firsts.take(codes.take(again)))):  # no collision
             return codes, array.take(firsts) if len(again) else array
@@ -222,8 +222,30 @@ def _hash_encode(array: pa.Array) -> tuple[np.ndarray, pa.Array]:
     return encoded.indices.to_numpy(), encoded.dictionary
 
 
-def _encode_words(words: np.ndarray, valid: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Codes in order of appearance, and the first row of each."""
+def factorize_rows(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """As `factorize_words`, for the rows of a matrix of 64-bit words."""
+    if matrix.shape[1] == 1:
+        return factorize_words(matrix[:, 0])
+    hashes = np.zeros(len(matrix), np.uint64)
+    for column in matrix.T:
+        hash_in(hashes, frozen(column))
+    codes, firsts = factorize_words(hashes)
+    if len(firsts) == len(matrix) or np.array_equal(matrix, matrix.take(firsts[codes], axis=0)):
+        return codes, firsts
+    # Two different rows have the same hash.
+    return factorize_words(np.unique(matrix, axis=0, return_inverse=True)[1].ravel())
+
+
+def factorize_words(
+    words: np.ndarray, valid: np.ndarray = ALL_VALID
+) -> tuple[np.ndarray, np.ndarray]:
+    """A code for each 64-bit integer, from 0 in order of appearance, and each code's first row.
+
+    The rows that are not `valid` share one code.
+    """
+    if not len(words):
+        return np.empty(0, np.int32), np.empty(0, np.int32)
+    words = frozen(words).view(np.int64)
     bits, span = len(words).bit_length() + 1, int(words.max()) - int(words.min())
     factor, shift = _GOLDEN, 64 - bits
     if span < 1 << bits:  # the low bits alone tell the words apart, and keep neighbours together

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from dask_reduce.core.hashing import mix
+from dask_reduce.core.grouping import factorize_rows
 from dask_reduce.core.jit import kernel
 
 
@@ -40,37 +40,19 @@ def containing(sets: np.ndarray, subset: np.ndarray) -> np.ndarray:
 
 
 def distinct(sets: np.ndarray) -> np.ndarray:
-    return sets[first_of_each(sets)]
+    return sets[factorize_rows(sets)[1]]
+
+
+def without(sets: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """The distinct ones of `sets` that are not among `others`, in their order."""
+    _, firsts = factorize_rows(np.concatenate([others, sets]))
+    return sets[firsts[firsts.searchsorted(len(others)) :] - len(others)]
 
 
 @kernel()
 def bit(column: int) -> np.uint64:
     """A column's bit, within word `column >> 6`."""
     return np.uint64(1) << np.uint64(column & 63)
-
-
-@kernel()
-def first_of_each(sets: np.ndarray) -> np.ndarray:
-    """Which rows equal no earlier row."""
-    size = 4
-    while size < 2 * len(sets):
-        size *= 2
-    table, first = np.full(size, -1, np.int32), np.zeros(len(sets), np.bool_)
-    for i in range(len(sets)):
-        hashed = np.uint64(0)
-        for word in range(sets.shape[1]):
-            hashed = mix(hashed ^ sets[i, word])
-        slot = np.int64(hashed & np.uint64(size - 1))
-        while table[slot] >= 0:
-            same = True
-            for word in range(sets.shape[1]):
-                same &= sets[table[slot], word] == sets[i, word]
-            if same:
-                break
-            slot = (slot + 1) & (size - 1)
-        if table[slot] < 0:
-            table[slot], first[i] = i, True
-    return first
 
 
 @kernel()

@@ -145,8 +145,7 @@ def complete(
         for rhs in unsettled:
             proposed = refutations.left_sides(rhs, most + 1)
             # What was proposed before, and is again, has passed.
-            is_new = bitsets.first_of_each(np.concatenate([valid[rhs], proposed]))
-            fresh[rhs], valid[rhs] = proposed[is_new[len(valid[rhs]) :]], proposed
+            fresh[rhs], valid[rhs] = bitsets.without(proposed, valid[rhs]), proposed
             if sum(map(len, valid.values())) > most:
                 raise bounds.exceeded()
         candidates = Candidates.of(fresh, width)

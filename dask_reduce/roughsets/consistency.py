@@ -22,9 +22,9 @@ from dask_reduce.base.target import (
 from dask_reduce.core.arrays import on_axis, present
 from dask_reduce.core.batch import Batch, Request
 from dask_reduce.core.dtypes import FLAT, Kind, choose
-from dask_reduce.core.grouping import canonical
-from dask_reduce.core.hashing import hash_in, mix, number_words, words_of
-from dask_reduce.core.jit import frozen, kernel, leading_zeros
+from dask_reduce.core.grouping import canonical, factorize_words
+from dask_reduce.core.hashing import hash_in, number_words, words_of
+from dask_reduce.core.jit import frozen, kernel
 from dask_reduce.core.params import require_rows
 from dask_reduce.engine.casts import settled
 from dask_reduce.engine.dataset import Dataset
@@ -92,7 +92,7 @@ class Granules:
     def __init__(
         self, words: np.ndarray, classes: np.ndarray, weights: np.ndarray | None = None
     ) -> None:
-        self.labels, self.firsts = _numbered(frozen(words.astype(np.uint64, copy=False)))
+        self.labels, self.firsts = factorize_words(words.astype(np.uint64, copy=False))
         self.classes, self.weights = classes, weights
 
     @classmethod
@@ -163,25 +163,6 @@ def _add_rows(labels: np.ndarray, weights: np.ndarray, sizes: np.ndarray) -> Non
     """Empty `weights` means one row each."""
     for i in range(len(labels)):
         sizes[np.uint32(labels[i])] += weights[i] if len(weights) else 1
-
-
-@kernel()
-def _numbered(words: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A number for each word, from 0 in order of appearance, and where each first occurs."""
-    last = np.uint64((2 << (64 - leading_zeros(len(words)))) - 1)
-    table = np.zeros(last + np.uint64(1), np.uint32)  # a word's first row, plus one
-    labels, firsts = np.empty(len(words), np.int32), np.empty(len(words), np.int32)
-    found = 0
-    for i in range(len(words)):
-        slot = mix(words[i]) & last
-        while table[slot] and words[table[slot] - np.uint32(1)] != words[i]:
-            slot = (slot + np.uint64(1)) & last
-        if table[slot]:
-            labels[i] = labels[table[slot] - np.uint32(1)]
-        else:
-            table[slot], labels[i], firsts[found] = i + 1, found, i
-            found += 1
-    return labels, firsts[:found]
 
 
 #: Columns to compare rows by, each with what turns it into integer codes, or None for its values.

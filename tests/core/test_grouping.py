@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from dask_reduce.core.grouping import Tally, unite
+from dask_reduce.core.grouping import Tally, factorize_rows, unite
 
 KINDS = {
     "narrow": lambda n: pa.array(n.astype(np.uint8)),
@@ -38,3 +38,16 @@ def test_texts_with_one_hash_stay_apart(monkeypatch):
     assert Tally.of([texts]).codes.tolist() == [*range(5000), 7]
     monkeypatch.setattr("dask_reduce.core.grouping.words_of", lambda a: np.arange(len(a)) // 2)
     assert Tally.of([texts]).codes.tolist() == [*range(5000), 7]
+
+
+@pytest.mark.parametrize(("width", "colliding"), [(1, False), (3, False), (3, True)])
+def test_rows_of_words_are_numbered_as_they_appear(width, colliding, monkeypatch):
+    if colliding:
+        monkeypatch.setattr("dask_reduce.core.grouping.hash_in", lambda hashes, words: None)
+    matrix = np.random.default_rng(0).integers(0, 4, (200, width), np.uint64) << np.uint64(62)
+    rows = list(map(tuple, matrix))
+    distinct = list(dict.fromkeys(rows))
+    codes, firsts = factorize_rows(matrix)
+    assert codes.tolist() == list(map(distinct.index, rows))
+    assert firsts.tolist() == list(map(rows.index, distinct))
+    assert [len(part) for part in factorize_rows(matrix[:0])] == [0, 0]
