@@ -8,7 +8,7 @@ import functools
 import math
 import threading
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -76,12 +76,30 @@ def summarize(dataset: Dataset, *summaries: Summary, label: str = "summarize") -
     request, empty = bound(dataset, summaries)
     wide = empty[0] if len(empty) == 1 else None
     if isinstance(wide, ColumnSummary) and _is_bulky(wide) and _splits(dataset):
-        # Each column has a state in each task, so thousands at once would fill a worker.
-        size = math.ceil(len(wide.names) / round(len(wide.names) / _STRIP))
-        strips = (wide.only(wide.names[i : i + size]) for i in range(0, len(wide.names), size))
-        parts = (summarize(dataset, strip, label=label) for strip in strips)
-        return call("merge", _side_by_side, wide, *(call("merge", _compacted, p) for p in parts))
+        strips = summarize_in_strips(
+            dataset, wide.names, _STRIP, lambda names: [wide.only(names)], _alone, label
+        )
+        return call("merge", _side_by_side, wide, *strips)
     return summarize_later(dataset, request, empty, label)
+
+
+def summarize_in_strips(
+    dataset: Dataset,
+    names: Sequence[str],
+    width: int,
+    summaries_of: Callable[[Sequence[str]], Sequence[Summary]],
+    finish: Callable[..., tuple[ColumnSummary, Any]],
+    label: str,
+) -> list[Delayed]:
+    """Summarize a wide table in strips of about `width` columns, each in a read of its own.
+
+    Each column has a state in each task, so thousands at once would fill a worker's memory.
+    `finish` takes a strip's merged summaries, and gives the column summary and whatever else is to
+    be kept. A strip computes to that pair, with the column summary compacted.
+    """
+    size = math.ceil(len(names) / max(round(len(names) / width), 1))
+    strips = (summaries_of(names[i : i + size]) for i in range(0, len(names), size))
+    return [call("merge", _compacted, finish, summarize(dataset, *s, label=label)) for s in strips]
 
 
 def _is_bulky(summary: ColumnSummary) -> bool:
@@ -99,14 +117,19 @@ def _splits(dataset: Dataset) -> bool:
     )
 
 
-def _compacted(summaries: Parcel) -> Parcel:
-    summaries[0].compact()  # in place: nothing else uses it, and doing so twice changes nothing
-    return summaries
+def _compacted(finish: Callable[..., tuple[ColumnSummary, Any]], summaries: Parcel) -> Parcel:
+    columns, rest = finish(*summaries)
+    columns.compact()  # in place: nothing else uses it, and doing so twice changes nothing
+    return Parcel([columns, rest])
+
+
+def _alone(summary: ColumnSummary) -> tuple[ColumnSummary, None]:
+    return summary, None
 
 
 def _side_by_side(empty: ColumnSummary, *parcels: Parcel) -> Parcel:
     """The strips met the same groups in the same order, so their slots agree."""
-    whole, strips = copy.copy(empty), [strip for (strip,) in parcels]
+    whole, strips = copy.copy(empty), [strip for strip, _ in parcels]
     whole.groups = strips[0].groups
     whole.states = {name: state for strip in strips for name, state in strip.states.items()}
     return Parcel([whole])

@@ -12,8 +12,7 @@ from dask_reduce.base.target import Labelled
 from dask_reduce.core.dtypes import FLAT, Kind, kind_of
 from dask_reduce.core.grouping import By
 from dask_reduce.engine.dataset import Dataset, Mapped
-from dask_reduce.engine.graph import call
-from dask_reduce.engine.scan import summarize
+from dask_reduce.engine.scan import summarize, summarize_in_strips
 from dask_reduce.engine.step import Select
 from dask_reduce.sampling.bottom_k import Census
 from dask_reduce.sampling.bounded import Sample
@@ -81,16 +80,16 @@ def survey(dataset: Dataset, target: str | None, candidates: Sequence[str]) -> S
 
 
 def _in_strips(dataset: Dataset, target: str | None, names: Sequence[str]) -> Surveyed:
-    """Each column has a state in each task, so thousands at once would fill the memory."""
     (starts,) = dask.compute(dataset.starts())
     rows = Mapped(dataset, Select(dataset.schema.names), starts)
-    keys, strips = RandomKeys.of(dataset.schema, 0, "glance"), []
-    for first in range(0, len(names), _STRIP):
-        strip = names[first : first + _STRIP]
+    keys = RandomKeys.of(dataset.schema, 0, "glance")
+
+    def summaries_of(strip: Sequence[str]) -> list[Summary]:
         sample = Sample(numbers_among(dataset.schema, strip), _GLANCED_ROWS, keys, target)
         # The sample comes first, since the survey lets go of each column that it has seen.
-        seen = summarize(rows, sample, Labelled(target, Survey(strip)), label="survey")
-        strips.append(call("merge", _compacted, seen))
+        return [sample, Labelled(target, Survey(strip))]
+
+    strips = summarize_in_strips(rows, names, _STRIP, summaries_of, _survey_and_rows, "survey")
     profiles: dict[str, ColumnProfile] = {}
     columns: dict[str, pa.ChunkedArray] = {}
     for found, table in dask.compute(*strips):
@@ -99,7 +98,5 @@ def _in_strips(dataset: Dataset, target: str | None, names: Sequence[str]) -> Su
     return Surveyed(starts, int(found.groups.rows.sum()), profiles, glance=pa.table(columns))
 
 
-def _compacted(summaries: Sequence[Any]) -> tuple[Survey, pa.Table]:
-    sample, seen = summaries
-    seen.summaries[0].compact()  # in place: nothing else uses it, and twice changes nothing
+def _survey_and_rows(sample: Sample, seen: Any) -> tuple[Survey, pa.Table]:
     return seen.summaries[0], sample.result()
