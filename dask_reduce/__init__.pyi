@@ -18,11 +18,11 @@ from .cluster.connect import connect as connect
 from .cluster.connect import local_cluster as local_cluster
 from .cluster.watchdog import ClusterError as ClusterError
 from .core.batch import Batch as Batch
+from .dependencies.discover import Dependencies as Dependencies
+from .dependencies.discover import Dependency as Dependency
 from .dependencies.discover import DependencyCheck as DependencyCheck
 from .dependencies.discover import check_dependency as check_dependency
 from .dependencies.discover import discover_dependencies as discover_dependencies
-from .dependencies.result import Dependencies as Dependencies
-from .dependencies.result import Dependency as Dependency
 from .engine.checkpoint import checkpoint as checkpoint
 from .engine.dataset import Dataset as Dataset
 from .engine.scan import scan as scan

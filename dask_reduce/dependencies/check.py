@@ -24,10 +24,6 @@ from dask_reduce.engine.shuffle import shuffle_each
 #: Columns of condensed rows: how many rows each stands for, and how many rarer ones it replaced.
 COUNT, _RARER = "rows", "rarer"
 _UNWEIGHTED = np.empty(0, np.int64)
-#: The first look at a candidate takes this many rows for each that may go, and each later look
-#: as many times more.
-_FIRST_LOOK = 4
-_LEAST_LOOK = 1000
 
 
 class Measured(NamedTuple):
@@ -47,7 +43,7 @@ def measure(
     if not len(counts):
         return Measured(counts)
     if relation.fits:
-        return Measured(relation.on_all_rows(_counts, candidates, allowed))
+        return Measured(relation.on_all_rows(measure_codes, candidates, allowed))
     jobs = []
     for pivot, served in relation.pivots(candidates.lhs).items():
         jobs += [(pivot, chosen) for chosen in (served[:, None] if pivot.skewed else [served])]
@@ -62,40 +58,14 @@ def measure(
     return Measured(counts, shown)
 
 
-def removals(relation: Relation, allowed: int, candidates: Candidates) -> np.ndarray:
-    """The fewest rows to remove for each to hold: exact, or else a lower bound above `allowed`."""
-    least = np.zeros(len(candidates.rhs), np.int64)
-    if not relation.fits and len(least):
-        # Whatever must go from the partitions, each on its own, must go from the whole.
-        shared = broadcast(candidates)
-        parts = relation.tables().run("bound", _apart, relation.coding, shared, allowed)
-        least = parts.tree_merge(_added, shared).compute().counts[:, 0]
-    open_ = least <= allowed
-    least[open_] = measure(relation, candidates.where(open_), allowed).counts[:, 0]
-    return least
-
-
-def removals_in(codes: np.ndarray, allowed: int, candidates: Candidates) -> np.ndarray:
-    """`removals` of rows that are in memory. Most candidates fail on a few of their groups."""
-    least, kept = np.zeros(len(candidates.rhs), np.int64), _FIRST_LOOK * allowed + _LEAST_LOOK
-    while (open_ := least <= allowed).any():
-        whole = 2 * kept > codes.shape[1]
-        least[open_] = _counts(codes, candidates.where(open_), allowed, None if whole else kept)[
-            :, 0
-        ]
-        if whole:
-            break
-        kept *= _FIRST_LOOK
-    return least
-
-
-def _counts(
+def measure_codes(
     codes: np.ndarray,
     candidates: Candidates,
     allowed: int,
     kept: int | None = None,
     weights: np.ndarray = _UNWEIGHTED,
 ) -> np.ndarray:
+    """`Measured.counts` of rows that are in memory."""
     path = Path.of(codes, bitsets.sizes(candidates.lhs).max())
     path = path._replace(kept=kept or path.kept)
     order = path.visiting_order(candidates.lhs)
@@ -130,7 +100,7 @@ def _run(
     for (_, candidates), own in zip(jobs, buckets, strict=True):
         shared = broadcast(candidates)
         parts = own.run("measure", measure_table, coding, shared, allowed, examples)
-        totals.append(parts.tree_merge(functools.partial(_added, most=examples), shared))
+        totals.append(parts.tree_merge(functools.partial(added, most=examples), shared))
     return call("finish", _listed, *totals).compute()
 
 
@@ -138,15 +108,10 @@ def _listed(*results: Measured) -> Sequence[Measured]:
     return results
 
 
-def _added(candidates: Candidates, *parts: Measured, most: int = 0) -> Measured:
+def added(candidates: Candidates, *parts: Measured, most: int = 0) -> Measured:
+    """The total over sets of rows, with at most `most` examples."""
     counts = sum((part.counts for part in parts), np.zeros((len(candidates.rhs), 2), np.int64))
     return Measured(counts, [table for part in parts for table in part.examples][:most])
-
-
-def _apart(
-    coding: Coding, candidates: Candidates, allowed: int, tables: Iterable[pa.Table]
-) -> Measured:
-    return _added(candidates, *(measure_table(coding, candidates, allowed, 0, t) for t in tables))
 
 
 def _column(table: pa.Table, name: str, default: int) -> np.ndarray:
@@ -159,9 +124,9 @@ def measure_table(
     coding: Coding, candidates: Candidates, allowed: int, examples: int, table: pa.Table | None
 ) -> Measured:
     if table is None:
-        return _added(candidates)
+        return added(candidates)
     weights = _column(table, COUNT, 1) if COUNT in table.column_names else _UNWEIGHTED
-    counts = _counts(codes := coding.of(table), candidates, allowed, weights=weights)
+    counts = measure_codes(codes := coding.of(table), candidates, allowed, weights=weights)
     counts += _column(table, _RARER, 0).sum()
     if not examples or not counts[0, 0]:
         return Measured(counts)

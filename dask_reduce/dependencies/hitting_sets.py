@@ -4,6 +4,7 @@ Two rows that differ on A refute X -> A unless they also differ somewhere in X. 
 sides of A are the minimal sets that meet every such pair's set of differing columns.
 """
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -11,10 +12,35 @@ import numpy as np
 from dask_reduce.core.jit import count_ones, kernel, trailing_zeros
 from dask_reduce.dependencies import bitsets
 from dask_reduce.dependencies.bitsets import bit
+from dask_reduce.errors import LimitError
 
 #: A set is tested against this many smaller ones. One that escapes costs time, not correctness.
 _COMPARED = 4096
 _EDGES_TRIED = 128
+
+
+#: Candidates can outnumber the dependencies for a while, so a small limit does not apply to them.
+_LEAST_CANDIDATES = 100_000
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """How far a search may go."""
+
+    max_lhs: int
+    max_dependencies: int
+    #: Whether an exact search looks for keys alone.
+    keys_only: bool = False
+
+    @property
+    def max_candidates(self) -> int:
+        return max(self.max_dependencies, _LEAST_CANDIDATES)
+
+    def exceeded(self) -> LimitError:
+        return LimitError(
+            f"The search outgrew max_dependencies={self.max_dependencies:,}, so it was "
+            "stopped. Set a smaller max_lhs, choose fewer columns, or raise max_dependencies."
+        )
 
 
 class Candidates(NamedTuple):

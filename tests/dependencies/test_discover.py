@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from support import ROOT, mixed_frame, partitioned, public_data
 
 import dask_reduce as dr
-from dask_reduce.dependencies.lattice import surely_more_than
+from dask_reduce.dependencies.exact import surely_more_than
 
 BENCHMARKS = """abalone adult balance-scale breast-cancer-wisconsin bridges chess echocardiogram
 flight_1k hepatitis horse iris letter nursery wdbc"""
@@ -95,7 +95,7 @@ frames = st.builds(random_frame, st.integers(0, 10**6), st.integers(1, 40), st.i
 @pytest.mark.parametrize("how", ["all pairs", "validation", "buckets", "depminer"])
 def test_equals_brute_force(how, monkeypatch):
     if how in ("validation", "buckets"):
-        monkeypatch.setattr("dask_reduce.dependencies.lattice._ALL_PAIRS_UP_TO", 0)
+        monkeypatch.setattr("dask_reduce.dependencies.exact._ALL_PAIRS_UP_TO", 0)
         monkeypatch.setattr("dask_reduce.dependencies.relation._LEAST_SAMPLE", 2)
     options = {"buckets": {"bucket_rows": 12}, "depminer": {"algorithm": "depminer"}}.get(how, {})
 
@@ -311,7 +311,7 @@ def test_only_a_true_explosion_is_foreseen(values, max_lhs):
 
 @pytest.mark.parametrize("max_error", [0.02, 0.1])
 def test_errors_are_exact_after_a_look_at_a_few_groups(max_error, monkeypatch):
-    monkeypatch.setattr("dask_reduce.dependencies.check._LEAST_LOOK", 1)
+    monkeypatch.setattr("dask_reduce.dependencies.lattice._LEAST_LOOK", 1)
     for seed in range(4):
         frame = random_frame(seed, 300, 6)
         found = dr.discover_dependencies(partitioned(frame, 1 + seed), max_error=max_error)

@@ -1,7 +1,7 @@
 """What `dependencies` prints."""
 
 from dask_reduce.cli.display import print_table
-from dask_reduce.dependencies.result import Dependencies, Dependency
+from dask_reduce.dependencies.discover import Dependencies, Dependency
 from dask_reduce.terminal import printable
 
 _KEYS_SHOWN = 5
