@@ -19,7 +19,7 @@ from dask_reduce._compat.distributed import stop_workers
 from dask_reduce.cluster import no_http
 from dask_reduce.cluster.watchdog import PATIENCE, ClusterError, WatchedClient
 from dask_reduce.core.params import real_number, whole_number
-from dask_reduce.engine.graph import temporary_directory
+from dask_reduce.engine.runtime import temporary_directory
 from dask_reduce.errors import ParameterError, first_line
 from dask_reduce.io.temporary import using_temporary_disk
 

@@ -19,7 +19,7 @@ from dask_reduce._compat.distributed import (
 from dask_reduce.cluster import no_http
 from dask_reduce.cluster.progress import OnProgress
 from dask_reduce.engine.checkpoint_store import this_version
-from dask_reduce.engine.graph import release_memory
+from dask_reduce.engine.runtime import release_memory
 from dask_reduce.errors import ReduceError
 from dask_reduce.io.temporary import full_disk_in, temporary_disk_error
 

@@ -14,9 +14,9 @@ from dask_reduce.core.batch import Batch, Request
 from dask_reduce.core.dtypes import label_of
 from dask_reduce.core.frames import to_pandas
 from dask_reduce.engine.dataset import Mapped
-from dask_reduce.engine.graph import Graph
 from dask_reduce.engine.sources import as_table, is_array, is_instance, named_table, read
 from dask_reduce.engine.step import Step, edits
+from dask_reduce.engine.tasks import Graph
 
 
 class Change(NamedTuple):

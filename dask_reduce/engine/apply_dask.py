@@ -19,8 +19,8 @@ from dask_reduce.engine.apply import changed_frame, changes_of, with_columns
 from dask_reduce.engine.dask_frames import FrameSource, Recipe, Rows, frame_from_tasks
 from dask_reduce.engine.dataset import Mapped, concatenate, running_total, unwrapped, with_source
 from dask_reduce.engine.frame_pushdown import FrameFiles
-from dask_reduce.engine.graph import Graph
 from dask_reduce.engine.step import Edit, Step
+from dask_reduce.engine.tasks import Graph
 from dask_reduce.errors import SourceChangedError
 from dask_reduce.io.in_memory import FramePart
 

@@ -17,7 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dask_reduce._compat.arrow import called_functions
-from dask_reduce.engine.graph import Parcel
+from dask_reduce.engine.tasks import Parcel
 
 _PACKAGE = "dask_reduce."
 _PLAIN = (type(None), bool, int, float, str)

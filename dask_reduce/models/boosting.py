@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 import xgboost as xgb
 
-from dask_reduce.engine.graph import trim_heaps
+from dask_reduce.engine.runtime import trim_heaps
 from dask_reduce.io.temporary import require_room
 from dask_reduce.models.encoding import InputCoding, Levels, Slot, fit_codings, matrix_of
 from dask_reduce.models.inputs import Columns, Examples, Input

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dask_reduce.engine.graph import trim_heaps
+from dask_reduce.engine.runtime import trim_heaps
 from dask_reduce.models.inputs import Examples, Input
 from dask_reduce.models.learner import Standardized
 from dask_reduce.summaries.bin_totals import bin_codes

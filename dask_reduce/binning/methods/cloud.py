@@ -10,10 +10,10 @@ import pandas as pd
 import pyarrow as pa
 
 from dask_reduce.binning import times
-from dask_reduce.binning.base import Binner, Fitting, as_cuts
+from dask_reduce.binning.base import Binner, Fitting
 from dask_reduce.binning.bins import Bins
 from dask_reduce.binning.representatives import even_splits
-from dask_reduce.binning.splits import needs_integers
+from dask_reduce.binning.splits import as_cuts, needs_integers
 from dask_reduce.binning.transform import Bin, masked
 from dask_reduce.core.batch import Batch
 from dask_reduce.core.dtypes import tick, unit

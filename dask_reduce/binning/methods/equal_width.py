@@ -2,8 +2,8 @@
 
 from fractions import Fraction
 
-from dask_reduce.binning.base import Binner, Fitting, Positions, range_summary
-from dask_reduce.binning.splits import evenly, needs_integers
+from dask_reduce.binning.base import Binner, Fitting, range_summary
+from dask_reduce.binning.splits import Positions, evenly, needs_integers
 from dask_reduce.summaries.summary import ColumnSummary
 from dask_reduce.summaries.weighted_points import Points
 

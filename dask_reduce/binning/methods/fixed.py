@@ -14,13 +14,12 @@ from dask_reduce.binning.base import (
     Binner,
     Fitting,
     for_each,
-    is_number,
     listed,
     named_by,
     positions,
     range_summary,
 )
-from dask_reduce.binning.bins import as_stored
+from dask_reduce.binning.bins import as_stored, is_number
 from dask_reduce.core.arrays import EXACT_IN_FLOAT, axis_of
 from dask_reduce.core.dtypes import Kind, kind_of
 from dask_reduce.errors import ParameterError

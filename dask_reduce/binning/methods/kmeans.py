@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from dask_reduce.base.target import target_name
-from dask_reduce.binning.base import Binner, Fitting, Positions
-from dask_reduce.binning.splits import cut_before, least_squares_splits, summable
+from dask_reduce.binning.base import Binner, Fitting
+from dask_reduce.binning.splits import Positions, cut_before, least_squares_splits, summable
 from dask_reduce.binning.transform import Bin
 from dask_reduce.core.dtypes import as_names
 from dask_reduce.core.jit import kernel, offset

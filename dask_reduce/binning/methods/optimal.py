@@ -4,10 +4,17 @@ from typing import Any
 
 import numpy as np
 
-from dask_reduce.binning.base import Binner, Positions
+from dask_reduce.binning.base import Binner
 from dask_reduce.binning.methods.kmeans import condensed, detail_for
 from dask_reduce.binning.representatives import even_splits
-from dask_reduce.binning.splits import Line, cut_before, distance_to, least_distance_splits, mode_of
+from dask_reduce.binning.splits import (
+    Line,
+    Positions,
+    cut_before,
+    distance_to,
+    least_distance_splits,
+    mode_of,
+)
 from dask_reduce.core.jit import FINITE, kernel, least
 from dask_reduce.core.params import one_of
 from dask_reduce.summaries.weighted_points import Points

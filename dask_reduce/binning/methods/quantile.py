@@ -1,7 +1,8 @@
 """Bins of equal count."""
 
-from dask_reduce.binning.base import Binner, Positions
+from dask_reduce.binning.base import Binner
 from dask_reduce.binning.representatives import equal_count_positions
+from dask_reduce.binning.splits import Positions
 from dask_reduce.summaries.weighted_points import Points
 
 

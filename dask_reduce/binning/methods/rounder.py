@@ -24,14 +24,12 @@ from dask_reduce.binning.base import (
     SMOOTHING,
     Binner,
     Fitting,
-    as_cuts,
     for_each,
-    is_number,
     named_by,
     range_summary,
 )
-from dask_reduce.binning.bins import Bins, as_stored, is_special
-from dask_reduce.binning.splits import evenly
+from dask_reduce.binning.bins import Bins, as_stored, is_number, is_special
+from dask_reduce.binning.splits import as_cuts, evenly
 from dask_reduce.binning.transform import ColumnStep, float_type, masked
 from dask_reduce.core.dtypes import DAY, Kind, kind_of, tick
 from dask_reduce.core.jit import frozen, kernel
