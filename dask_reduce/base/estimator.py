@@ -10,8 +10,7 @@ import pyarrow as pa
 import sklearn.exceptions
 from sklearn.base import BaseEstimator, TransformerMixin
 
-from dask_reduce.base.fields import Fields, load_fields, save_fields
-from dask_reduce.base.plan import save_plan, saved_name
+from dask_reduce.base.plan import Fields, load_fields, save_fields, save_plan, saved_name
 from dask_reduce.base.target import target_name
 from dask_reduce.core.dtypes import NUMBERS, Kind, as_names, choose, label_of, require
 from dask_reduce.core.params import one_of, require_rows
@@ -180,7 +179,7 @@ class Transformer(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # t
 
     A subclass stores a `columns` parameter, and writes `fit` and `step`. Its `fit` gets the data
     and the chosen columns from `_open`, and ends with `_mark_fitted`. For `save` to work, it lists
-    its fitted attributes in `_saved`, as :mod:`dask_reduce.base.fields` describes.
+    its fitted attributes in `_saved`, as :mod:`dask_reduce.base.plan` describes.
     """
 
     def __init_subclass__(cls, **options: Any) -> None:

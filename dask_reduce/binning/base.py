@@ -15,21 +15,21 @@ import pandas as pd
 import pyarrow as pa
 
 from dask_reduce.base.estimator import Transformer
-from dask_reduce.base.fields import Field, Fields
+from dask_reduce.base.plan import Field, Fields
 from dask_reduce.base.sql import Dialect, is_wide_decimal
-from dask_reduce.binning import describing, representatives, times
-from dask_reduce.binning.bins import Bins, case, is_number, load_bins, save_bins
+from dask_reduce.binning import describing, representatives
+from dask_reduce.binning.bins import (
+    Bins,
+    case,
+    ceiled_ticks,
+    is_number,
+    load_bins,
+    numpy_times,
+    save_bins,
+)
 from dask_reduce.binning.splits import Positions, as_cuts
 from dask_reduce.binning.transform import Bin, ColumnStep, Unbin, Unspecial
-from dask_reduce.core.dtypes import (
-    NUMBERS,
-    ORDERED,
-    Kind,
-    choose,
-    kind_of,
-    require,
-    unknown_column,
-)
+from dask_reduce.core.dtypes import NUMBERS, ORDERED, Kind, choose, kind_of, require, unknown_column
 from dask_reduce.core.literals import ticks_of
 from dask_reduce.core.params import one_of, require_rows, whole_number
 from dask_reduce.engine.dataset import Dataset, Mapped
@@ -130,7 +130,7 @@ class Fitting:
     def bins(self, name: str, cuts: np.ndarray) -> Bins:
         blank = self.blank[name]
         if blank.time is not None:
-            cuts = np.unique(times.ceiled(cuts.tolist(), blank.time))
+            cuts = np.unique(ceiled_ticks(cuts.tolist(), blank.time))
         return replace(blank, cuts=cuts)
 
 
@@ -293,9 +293,7 @@ class Binner(Transformer):
     def _shown(self, part: str) -> dict[Any, np.ndarray]:
         self._require_fitted()
         return {
-            label: times.as_numpy(getattr(bins, part), bins.time)
-            if bins.time
-            else getattr(bins, part)
+            label: numpy_times(getattr(bins, part), bins.time) if bins.time else getattr(bins, part)
             for label in self._labels
             if (bins := self.bins_.get(str(label)))
         }

@@ -1,6 +1,8 @@
 """The fitted bins of one column.
 
 Bins as a SQL CASE expression.
+
+Time columns for binners, which count them in ticks of their own unit.
 """
 
 import math
@@ -15,11 +17,34 @@ import numpy as np
 import pyarrow as pa
 
 from dask_reduce.base.sql import Dialect
-from dask_reduce.binning import times
-from dask_reduce.core.arrays import axis_of, on_axis, present
-from dask_reduce.core.dtypes import loaded_type, saved_type, tick
+from dask_reduce.core.arrays import as_times, axis_of, on_axis, present
+from dask_reduce.core.dtypes import DAY, loaded_type, saved_type, tick, unit
 from dask_reduce.errors import DataError
 from dask_reduce.summaries.bin_totals import bin_codes
+
+
+def clipped_ticks(ticks: Sequence[int]) -> np.ndarray:
+    return np.array([min(max(count, -(2**63)), 2**63 - 1) for count in ticks], np.int64)
+
+
+def ceiled_ticks(positions: Sequence[Any], type_: pa.DataType) -> np.ndarray:
+    """Up to ticks that the column can hold. A date64 counts milliseconds, but holds whole days."""
+    step = DAY // tick(type_) if pa.types.is_date(type_) else 1
+    return clipped_ticks([-(-math.ceil(position) // step) * step for position in positions])
+
+
+def time_array(positions: Sequence[Any], type_: pa.DataType) -> pa.Array:
+    return as_times([None if p is None else round(p) for p in positions], type_)
+
+
+def numpy_times(ticks: np.ndarray, type_: pa.DataType) -> np.ndarray:
+    """Instants in UTC, or lengths of time."""
+    kind = "M" if pa.types.is_timestamp(type_) or pa.types.is_date(type_) else "m"
+    with np.errstate(invalid="ignore"):
+        return (ticks.round() if ticks.dtype.kind == "f" else ticks).astype(
+            f"{kind}8[{unit(type_)}]"
+        )
+
 
 _NULL_CODE = np.iinfo(np.int16).min
 _LABEL_DIGITS = 6
@@ -56,7 +81,7 @@ class Bins:
             if ticks is None or np.isnan(ticks).any():
                 return ticks
             listed = [whole(Fraction(count) * ratio) for count in ticks.ravel().tolist()]
-            return times.clipped(listed).reshape(ticks.shape)
+            return clipped_ticks(listed).reshape(ticks.shape)
 
         return replace(
             self,
@@ -92,7 +117,7 @@ class Bins:
         """Positions as Python's numbers or times, with None for NaN."""
         given = [None if position != position else position for position in positions]
         try:
-            return given if self.time is None else times.array(given, self.time).to_pylist()
+            return given if self.time is None else time_array(given, self.time).to_pylist()
         except OverflowError as error:
             raise DataError(
                 f"A bin of a {self.time} column reaches outside the years 1 to 9999, and cannot "

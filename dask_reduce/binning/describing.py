@@ -8,8 +8,7 @@ import pandas as pd
 
 from dask_reduce.base import plots
 from dask_reduce.base.target import MAX_CLASSES, class_slots, with_target
-from dask_reduce.binning import times
-from dask_reduce.binning.bins import Bins
+from dask_reduce.binning.bins import Bins, numpy_times
 from dask_reduce.binning.transform import Bin, Unspecial
 from dask_reduce.core.arrays import plain_numbers
 from dask_reduce.core.dtypes import family, label_of
@@ -91,7 +90,7 @@ def plot(X: Any, y: Any, name: str, bins: Bins, labels: Sequence[Any], ax: Any) 
 
     def placed(positions: np.ndarray) -> np.ndarray:
         instants = bins.time and "zone" in family(bins.time)
-        return times.as_numpy(positions, bins.time) if instants else positions
+        return numpy_times(positions, bins.time) if instants else positions
 
     layers = {"": points.weights}
     if classes:

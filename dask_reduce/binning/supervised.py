@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from dask_reduce.base.fields import Field, Fields, record
+from dask_reduce.base.plan import Field, Fields, record
 from dask_reduce.base.target import MAX_CLASSES, class_slots, with_target
 from dask_reduce.binning.base import MAX_BINS, Binner, Fitting
 from dask_reduce.binning.merging import doubtful_merged, least_informative_merged

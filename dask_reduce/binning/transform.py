@@ -8,8 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dask_reduce.binning import times
-from dask_reduce.binning.bins import Bins
+from dask_reduce.binning.bins import Bins, clipped_ticks
 from dask_reduce.core.arrays import on_axis, present
 from dask_reduce.core.batch import Batch
 from dask_reduce.core.dtypes import NUMBERS, ORDERED, UNTYPED, require, require_same_family
@@ -114,7 +113,7 @@ class Bin(ColumnStep):
             smooth = _nearer(values, *bins.ends.T.take(codes, axis=1, mode="clip"))
         else:
             own = bins.values
-            own = own if bins.time is None else times.clipped([*map(round, own.tolist())])
+            own = own if bins.time is None else clipped_ticks([*map(round, own.tolist())])
             smooth = own.take(codes, mode="clip")
         return masked(np.where(codes < 0, values, smooth) if bins.special else smooth, given, type_)
 

@@ -19,11 +19,7 @@ from dask_reduce.dependencies import bitsets
 from dask_reduce.dependencies.check import measure, measure_one
 from dask_reduce.dependencies.exact import DepMinerSteps, depminer, exact_dependencies
 from dask_reduce.dependencies.hitting_sets import Bounds, Candidates
-from dask_reduce.dependencies.lattice import (
-    allowed_removals,
-    approximate_dependencies,
-    removals,
-)
+from dask_reduce.dependencies.lattice import allowed_removals, approximate_dependencies, removals
 from dask_reduce.dependencies.relation import Relation
 from dask_reduce.engine.casts import settled
 from dask_reduce.engine.dataset import Dataset

@@ -14,9 +14,8 @@ from dask.delayed import Delayed
 from dask.task_spec import TaskRef
 
 from dask_reduce.core.batch import Batch, Request
-from dask_reduce.engine.checkpoint_store import CheckpointStore, logger
+from dask_reduce.engine.checkpoint_store import CheckpointStore, NotEncodableError, encode, logger
 from dask_reduce.engine.dataset import Dataset, Mapped, Stored, unwrapped, with_source
-from dask_reduce.engine.encoding import NotEncodableError, encode
 from dask_reduce.engine.tasks import Graph, Parcel, folded
 from dask_reduce.io.layout import rows_per_part
 from dask_reduce.io.parts import Stretch, by_file, by_part, stamp

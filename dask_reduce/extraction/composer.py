@@ -17,7 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dask_reduce.base.estimator import Transformer
-from dask_reduce.base.fields import Field, Fields
+from dask_reduce.base.plan import Field, Fields
 from dask_reduce.base.target import target_name
 from dask_reduce.core.arrays import all_finite, axis_of, on_axis
 from dask_reduce.core.batch import Batch

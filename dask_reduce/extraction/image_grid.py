@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from dask_reduce.base.estimator import Transformer
-from dask_reduce.base.fields import Field, Fields
+from dask_reduce.base.plan import Field, Fields
 from dask_reduce.core.batch import Batch
 from dask_reduce.core.matrix import Centres
 from dask_reduce.core.params import one_of, real_number, require_rows, whole_number

@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 
 from dask_reduce.base.estimator import Transformer
-from dask_reduce.base.fields import Field, Fields, array
+from dask_reduce.base.plan import Field, Fields, array
 from dask_reduce.base.plots import COLOURS, INK, axes, plain
 from dask_reduce.core.arrays import units_of
 from dask_reduce.core.batch import Request

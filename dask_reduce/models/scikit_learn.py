@@ -19,11 +19,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from threadpoolctl import ThreadpoolController
 
-from dask_reduce.base.target import (
-    Target,
-    require_classes,
-    with_target_and_weights,
-)
+from dask_reduce.base.target import Target, require_classes, with_target_and_weights
 from dask_reduce.core.arrays import on_axis
 from dask_reduce.core.batch import Batch, one_chunk
 from dask_reduce.core.dtypes import FLAT, NUMBERS, Kind, choose, kind_of, label_of, require

@@ -13,17 +13,11 @@ import pyarrow as pa
 
 from dask_reduce.base.target import has_fractions
 from dask_reduce.core.batch import Batch
-from dask_reduce.core.dtypes import (
-    Kind,
-    kind_of,
-    subset,
-)
+from dask_reduce.core.dtypes import Kind, kind_of, subset
 from dask_reduce.core.grouping import Tally
 from dask_reduce.engine.dataset import Dataset, Mapped
 from dask_reduce.engine.step import Edit, Step
-from dask_reduce.outliers.detector import (
-    Detector,
-)
+from dask_reduce.outliers.detector import Detector
 from dask_reduce.outliers.knn import Neighbours
 from dask_reduce.outliers.subgroups import Parts, Subgroups, find_groups
 from dask_reduce.sampling.random_keys import RandomKeys, key_at

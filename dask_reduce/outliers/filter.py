@@ -12,18 +12,10 @@ import pandas as pd
 import pyarrow as pa
 
 from dask_reduce.base.estimator import Transformer
-from dask_reduce.base.fields import Field, Fields
+from dask_reduce.base.plan import Field, Fields
 from dask_reduce.base.target import class_codes, target_name, with_target
 from dask_reduce.core.batch import Batch
-from dask_reduce.core.dtypes import (
-    FLAT,
-    NUMBERS,
-    Kind,
-    choose,
-    is_untyped,
-    kind_of,
-    require,
-)
+from dask_reduce.core.dtypes import FLAT, NUMBERS, Kind, choose, is_untyped, kind_of, require
 from dask_reduce.core.params import is_real, one_of, real_number, whole_number
 from dask_reduce.engine.apply import same_kind
 from dask_reduce.engine.casts import settled

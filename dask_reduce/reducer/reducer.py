@@ -11,8 +11,7 @@ import pyarrow as pa
 from sklearn.base import BaseEstimator
 
 from dask_reduce.base.estimator import Transformer
-from dask_reduce.base.fields import Field, Fields
-from dask_reduce.base.plan import from_plan
+from dask_reduce.base.plan import Field, Fields, from_plan
 from dask_reduce.base.target import KeepLabelled, KeepWeighted, target_name, with_target
 from dask_reduce.binning.base import Binner, require_binner
 from dask_reduce.binning.bins import Bins

@@ -13,8 +13,7 @@ import pandas as pd
 import pyarrow as pa
 from rich import filesize
 
-from dask_reduce.binning import times
-from dask_reduce.binning.bins import Bins
+from dask_reduce.binning.bins import Bins, numpy_times
 from dask_reduce.engine.dataset import Dataset
 from dask_reduce.engine.write import Written
 from dask_reduce.extraction.pca import PCA
@@ -236,7 +235,7 @@ def _histogram(portrait: Portrait, cuts: np.ndarray) -> SvgHistogram:
 def _end_labels(portrait: Portrait) -> tuple[str, ...]:
     """Label the ends of a histogram's x axis, with enough digits to tell them apart."""
     if portrait.time is not None:
-        ends = times.as_numpy(np.array(portrait.span), portrait.time)
+        ends = numpy_times(np.array(portrait.span), portrait.time)
         if ends.dtype.kind == "m":
             return tuple(f"{end / np.timedelta64(1, 's'):.6g} s" for end in ends)
         days = ends[1] - ends[0] >= np.timedelta64(2, "D")

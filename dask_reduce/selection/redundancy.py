@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import pandas as pd
 
-from dask_reduce.base.fields import Fields, table
+from dask_reduce.base.plan import Fields, table
 from dask_reduce.base.target import Labelled, with_target
 from dask_reduce.core.dtypes import label_of
 from dask_reduce.core.jit import frozen

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from dask_reduce.base.estimator import Transformer
-from dask_reduce.base.fields import Field, Fields, table
+from dask_reduce.base.plan import Field, Fields, table
 from dask_reduce.core.batch import Batch
 from dask_reduce.core.dtypes import require, subset
 from dask_reduce.core.params import one_of, real_number, whole_number

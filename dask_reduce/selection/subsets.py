@@ -13,7 +13,7 @@ import pandas as pd
 from sklearn.base import is_classifier, is_regressor
 
 from dask_reduce.base import plots
-from dask_reduce.base.fields import Fields, table
+from dask_reduce.base.plan import Fields, table
 from dask_reduce.base.target import with_target
 from dask_reduce.core.dtypes import FLAT, NUMBERS, label_of
 from dask_reduce.core.matrix import one_blas_thread

@@ -19,10 +19,9 @@ from dask_reduce.engine.sources import named_table, read
 from dask_reduce.errors import DataError
 from dask_reduce.models.predict import Predictor, predictions, score
 from dask_reduce.summaries.weighted_points import EXACT_VALUES
-from dask_reduce.tree.classify import TreeClassifier
 from dask_reduce.tree.export import TreeView
 from dask_reduce.tree.grow import grow, rows_per_task
-from dask_reduce.tree.nodes import LEAF
+from dask_reduce.tree.nodes import LEAF, TreeClassifier
 from dask_reduce.tree.prune import TreeSettings
 from dask_reduce.tree.rules import RuleClass, RuleList, simplified_rules
 from dask_reduce.tree.serialization import FittedTree

@@ -17,9 +17,8 @@ import pyarrow as pa
 from dask_reduce.base.sql import Dialect
 from dask_reduce.core.batch import Batch, one_chunk
 from dask_reduce.core.jit import kernel, trailing_zeros
-from dask_reduce.tree.classify import CodedClassifier
 from dask_reduce.tree.export import cases, shown
-from dask_reduce.tree.nodes import LEAF, Attribute, Coder, Tree
+from dask_reduce.tree.nodes import LEAF, Attribute, CodedClassifier, Coder, Tree
 from dask_reduce.tree.prune import TreeSettings, expected_errors
 from dask_reduce.tree.split import SMALL
 from dask_reduce.tree.training import CLASS, WEIGHT, Training

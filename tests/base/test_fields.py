@@ -5,8 +5,7 @@ import pandas as pd
 import pytest
 
 import dask_reduce as dr
-from dask_reduce.base.fields import Field, array, load_fields, save_fields, table
-from dask_reduce.base.plan import save_plan
+from dask_reduce.base.plan import Field, array, load_fields, save_fields, save_plan, table
 
 STATE = {"weights": [[1, 2], [3, 4], [5, 6]], "norms": [1, 2, 3]}
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 import dask_reduce as dr
-from dask_reduce.base.fields import Field
+from dask_reduce.base.plan import Field
 
 FRAME = pd.DataFrame({"x": np.arange(100) / 4, "label": ["a"] * 30 + ["b"] * 70})
 

@@ -27,7 +27,7 @@ import dask_reduce as dr
 from dask_reduce.core.grouping import By
 from dask_reduce.engine import checkpoint_store
 from dask_reduce.engine.checkpoint import checkpoint
-from dask_reduce.engine.encoding import NotEncodableError, decode, encode
+from dask_reduce.engine.checkpoint_store import NotEncodableError, decode, encode
 from dask_reduce.engine.scan import summarize
 from dask_reduce.io.csv.reader import CsvPart
 from dask_reduce.io.parquet import ParquetPart

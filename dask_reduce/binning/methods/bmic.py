@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from dask_reduce.base.fields import Fields, record
+from dask_reduce.base.plan import Fields, record
 from dask_reduce.binning.base import MAX_BINS, Fitting
 from dask_reduce.binning.merging import Chain, rank_costs
 from dask_reduce.binning.supervised import (

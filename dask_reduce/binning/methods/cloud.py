@@ -9,9 +9,8 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from dask_reduce.binning import times
 from dask_reduce.binning.base import Binner, Fitting
-from dask_reduce.binning.bins import Bins
+from dask_reduce.binning.bins import Bins, numpy_times
 from dask_reduce.binning.representatives import even_splits
 from dask_reduce.binning.splits import as_cuts, needs_integers
 from dask_reduce.binning.transform import Bin, masked
@@ -88,7 +87,7 @@ class CloudBinner(Binner):
             centres, widths, spreads = self._clouds[str(label)].T
             if time := self.bins_[str(label)].time:
                 lengths = np.stack([widths, spreads]).round().astype(f"m8[{unit(time)}]")
-                centres, (widths, spreads) = times.as_numpy(centres, time), lengths
+                centres, (widths, spreads) = numpy_times(centres, time), lengths
             frames[label] = pd.DataFrame({"Ex": centres, "En": widths, "He": spreads})
         return frames
 

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import pandas as pd
 
-from dask_reduce.base.fields import Field, Fields
+from dask_reduce.base.plan import Field, Fields
 from dask_reduce.binning.base import Fitting
 from dask_reduce.binning.merging import chi_threshold, differ
 from dask_reduce.binning.representatives import even_splits

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from dask_reduce.binning import times
 from dask_reduce.binning.base import (
     MAX_BINS,
     Binner,
@@ -19,7 +18,7 @@ from dask_reduce.binning.base import (
     positions,
     range_summary,
 )
-from dask_reduce.binning.bins import as_stored, is_number
+from dask_reduce.binning.bins import as_stored, clipped_ticks, is_number
 from dask_reduce.core.arrays import EXACT_IN_FLOAT, axis_of
 from dask_reduce.core.dtypes import Kind, kind_of
 from dask_reduce.errors import ParameterError
@@ -96,7 +95,7 @@ def _checked(cuts: Any, field: pa.Field) -> np.ndarray:
         )
     axis, whole = axis_of(field.type), [math.ceil(cut) for cut in given]
     if kind_of(field) is Kind.TIME:
-        return times.clipped(whole)
+        return clipped_ticks(whole)
     if axis.kind != "f" and any(abs(cut) > EXACT_IN_FLOAT for cut in whole):
         limits = np.iinfo(axis)
         if limits.min <= whole[0] and whole[-1] <= limits.max:
