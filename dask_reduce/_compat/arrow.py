@@ -18,18 +18,18 @@ import pyarrow.parquet as pq
 #: A kind and its content: "call" and "end" with a function's name, "path" with a tuple of field
 #: names, or "literal" and "options" with an array of one value.
 Node = tuple[str, Any]
-_VALUED = ("literal", "options")
+_KINDS_WITH_VALUES = ("literal", "options")
 #: The `null_matching_behavior` with which a null in the set matches the null rows.
 _MATCH_NULLS = 0
 
 
 def expression_nodes(expression: pc.Expression) -> list[Node] | None:
     """The nodes in prefix order, or None if this pyarrow pickles expressions in an unknown way."""
-    return _nodes(expression) if _has_known_layout() else None
+    return _parse_nodes(expression) if _has_known_layout() else None
 
 
 def called_functions(expression: pc.Expression) -> set[str] | None:
-    """The names of the functions that an expression calls, or None if they cannot be told."""
+    """The names of the functions that an expression calls, or None if it cannot be inspected."""
     try:
         nodes = expression_nodes(expression)
     except pa.ArrowException:  # not every expression can be pickled
@@ -53,7 +53,7 @@ def expression_of(nodes: list[Node]) -> pc.Expression:
             if len(content) > 1:
                 pairs.append(("nested_field_ref", str(len(content))))
             pairs += [("field_ref", name) for name in content]
-        elif kind in _VALUED:
+        elif kind in _KINDS_WITH_VALUES:
             pairs.append((kind, str(len(values))))
             values.append(content)
         else:
@@ -72,7 +72,7 @@ def _has_known_layout() -> bool:
     """Whether an expression with every kind of node is read, and rebuilt, as expected."""
     probe = (pc.field("a", "b") < 1) & pc.field("c").isin([2, None])
     try:
-        nodes = _nodes(probe)
+        nodes = _parse_nodes(probe)
         plain = [
             (
                 kind,
@@ -88,7 +88,7 @@ def _has_known_layout() -> bool:
         return False
 
 
-def _nodes(expression: pc.Expression) -> list[Node]:
+def _parse_nodes(expression: pc.Expression) -> list[Node]:
     stored = pa.ipc.open_file(expression.__reduce__()[1][0]).get_batch(0)
     pairs = _metadata_pairs(stored.schema)
     nodes: list[Node] = []
@@ -98,7 +98,7 @@ def _nodes(expression: pc.Expression) -> list[Node]:
         elif kind == "field_ref":
             nodes.append(("path", (name,)))
         else:
-            nodes.append((kind, stored.column(int(name)) if kind in _VALUED else name))
+            nodes.append((kind, stored.column(int(name)) if kind in _KINDS_WITH_VALUES else name))
     return nodes
 
 
@@ -109,45 +109,47 @@ def _metadata_pairs(schema: pa.Schema) -> Iterator[tuple[str, str]]:
     """
     message = pa.ipc.read_message(schema.serialize()).metadata.to_pybytes()
 
-    def number(at: int, code: str = "<I") -> int:
+    def read_int(at: int, code: str = "<I") -> int:
         return struct.unpack_from(code, message, at)[0]
 
-    def member(table: int, index: int) -> int:
+    def field_target(table: int, index: int) -> int:
         """The position of what a table's field points to. The table's vtable locates the field."""
-        at = table + number(table - number(table, "<i") + 4 + 2 * index, "<H")
-        return at + number(at)
+        at = table + read_int(table - read_int(table, "<i") + 4 + 2 * index, "<H")
+        return at + read_int(at)
 
-    def text(at: int) -> str:
-        return message[at + 4 : at + 4 + number(at)].decode()
+    def read_string(at: int) -> str:
+        return message[at + 4 : at + 4 + read_int(at)].decode()
 
-    vector = member(member(number(0), 2), 2)  # Message.header, then Schema.custom_metadata
-    for slot in range(vector + 4, vector + 4 + 4 * number(vector), 4):
-        pair = slot + number(slot)
-        yield text(member(pair, 0)), text(member(pair, 1))
+    vector = field_target(
+        field_target(read_int(0), 2), 2
+    )  # Message.header, then Schema.custom_metadata
+    for slot in range(vector + 4, vector + 4 + 4 * read_int(vector), 4):
+        pair = slot + read_int(slot)
+        yield read_string(field_target(pair, 0)), read_string(field_target(pair, 1))
 
 
 def leaf_columns(parquet: pq.ParquetFile) -> list[str]:
-    """For each leaf of a Parquet schema, the name of the top-level column that holds it."""
+    """For each leaf of a Parquet schema, the name of the top-level column that contains it."""
     try:
         return [path[0] for path in parquet.reader.column_paths]
     except AttributeError:
         schema = parquet.schema_arrow
-        return [f.name for f in schema for inner in _within(f.type) if not inner.num_fields]
+        return [f.name for f in schema for inner in _walk_type(f.type) if not inner.num_fields]
 
 
-def _within(type_: pa.DataType) -> Iterator[pa.DataType]:
+def _walk_type(type_: pa.DataType) -> Iterator[pa.DataType]:
     """A type and all the types inside it. An extension type counts as its storage."""
     yield (type_ := getattr(type_, "storage_type", type_))
     for index in range(type_.num_fields):
-        yield from _within(type_.field(index).type)
+        yield from _walk_type(type_.field(index).type)
 
 
 def first_rows_of_leaf(
     parquet: pq.ParquetFile, group: int, leaf: int, rows: int
 ) -> pa.Array | None:
-    """The start of a column in a row group, with only one leaf. None if that cannot be read.
+    """Read up to `rows` rows of one leaf column in a row group, or None if pyarrow cannot.
 
-    The public reader selects by dotted names, which are ambiguous if a name holds a dot.
+    The public reader selects by dotted names, which are ambiguous if a name contains a dot.
     """
     try:
         batches = parquet.reader.iter_batches(rows, [group], [leaf], use_threads=False)
@@ -166,8 +168,12 @@ def variant_columns(parquet: pq.ParquetFile, schema: pa.Schema) -> list[str]:
     A column with a Variant's fields counts as one, unless the printed Parquet schema shows that it
     is not. Nothing else in pyarrow gives the logical type of a group.
     """
-    suspects = [i for i, type_ in enumerate(schema.types) if any(map(_is_variant, _within(type_)))]
-    if not suspects:
+    candidates = [
+        i
+        for i, type_ in enumerate(schema.types)
+        if any(map(_has_variant_fields, _walk_type(type_)))
+    ]
+    if not candidates:
         return []
     _, *printed = re.split(r"\n  (?=required|optional|repeated)", str(parquet.schema))
 
@@ -175,11 +181,12 @@ def variant_columns(parquet: pq.ParquetFile, schema: pa.Schema) -> list[str]:
         groups = [line for line in text.splitlines() if line.endswith("{")]
         return bool(groups) and all(map(_PLAIN_GROUP.fullmatch, groups))
 
-    understood = len(printed) == len(schema)
-    return [schema.field(i).name for i in suspects if not (understood and is_plain(printed[i]))]
+    parsed = len(printed) == len(schema)
+    return [schema.field(i).name for i in candidates if not (parsed and is_plain(printed[i]))]
 
 
-def _is_variant(type_: pa.DataType) -> bool:
+def _has_variant_fields(type_: pa.DataType) -> bool:
+    """Whether a type is a struct with the fields of a Parquet Variant."""
     names = {field.name for field in type_} if pa.types.is_struct(type_) else set()
     return "metadata" in names and not names.isdisjoint({"value", "typed_value"})
 

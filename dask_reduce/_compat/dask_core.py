@@ -1,4 +1,4 @@
-"""The undocumented parts of Dask's local schedulers and graphs. Nothing here is slow to import."""
+"""The undocumented parts of Dask's local schedulers and graphs. This module imports quickly."""
 
 import os
 import sys
@@ -17,7 +17,7 @@ except ImportError:
 
 
 def memory_limit() -> int:
-    """The bytes that this process may use. Only Dask's own figure heeds a container's limit."""
+    """The bytes that this process may use. The fallback ignores a container's limit."""
     try:
         from distributed.system import MEMORY_LIMIT  # slow to import
     except ImportError:
@@ -39,19 +39,19 @@ def get_scheduler() -> Any:
 
 
 def get_dependencies(tasks: Mapping[Any, Any], key: Any) -> Collection[Any]:
-    """The keys whose results the task at `key` takes."""
+    """The keys that the task at `key` depends on directly."""
     with suppress(AttributeError):
         return dask.core.get_dependencies(tasks, key)
     return cull(tasks, [key])[1][key]
 
 
 def local_callbacks() -> AbstractContextManager[Any]:
-    """A context in which graphs report no progress. Without Dask's, they merely do report it."""
+    """A context that suspends Dask's global callbacks, such as progress bars, if Dask can."""
     return getattr(dask.callbacks, "local_callbacks", nullcontext)()
 
 
 def keys_to_run(graph: Mapping[Any, Any], state: Any) -> list[Any]:
-    """From the arguments of a `start_state` callback: the tasks to run, or else all the keys."""
+    """The keys that will run, given a `start_state` callback's arguments. Falls back to all."""
     try:
         return [*state["ready"], *state["waiting"]]
     except (KeyError, TypeError):

@@ -12,14 +12,15 @@ import pandas as pd
 from dask.task_spec import Alias, DataNode, Task
 from pandas.api.types import union_categoricals
 
-#: A function of a mapping from keys to their results, and the keys that it needs.
+#: A function that computes a partition from `{key: result}`, and the keys that it needs.
 Fused = tuple[Callable[[Mapping[Any, Any]], Any], list[Any]]
 
 
 def fuse_partitions(frame: dd.DataFrame) -> tuple[list[Fused], dict[Any, Any]]:
-    """For each partition, the tasks that only it needs as one function; and the other tasks.
+    """Fuse the tasks that only one partition needs into one function for that partition.
 
-    Where tasks cannot be fused, they all stay in the graph, which costs only memory.
+    Returns those functions, and the graph of the remaining tasks. If tasks cannot be fused, they
+    all stay in the graph, which only costs memory.
     """
     tasks, keys = dict(frame.__dask_graph__()), frame.__dask_keys__()
     # Shuffles and futures live on the scheduler, so such graphs must stay as they are.
@@ -32,18 +33,19 @@ def fuse_partitions(frame: dd.DataFrame) -> tuple[list[Fused], dict[Any, Any]]:
     return [_result_of(key) for key in keys], tasks
 
 
-def _pop_fused(tasks: dict[Any, Any], uses: Mapping[Any, int], last: Any) -> Fused:
-    own, pending = [], [last]
+def _pop_fused(tasks: dict[Any, Any], uses: Mapping[Any, int], output_key: Any) -> Fused:
+    """Remove from `tasks` those that only `output_key` needs, and return them fused."""
+    exclusive, pending = [], [output_key]
     while pending:
         key = pending.pop()
         if uses[key] == 1 and key in tasks and type(tasks[key]) is not DataNode:
             task = tasks.pop(key)
             # from_delayed makes aliases that do not know their own key.
-            own.append(Alias(key, task.target) if type(task) is Alias else task)
-            pending.extend(own[-1].dependencies)
-    if not own:
-        return _result_of(last)
-    fused = Task.fuse(*own)
+            exclusive.append(Alias(key, task.target) if type(task) is Alias else task)
+            pending.extend(exclusive[-1].dependencies)
+    if not exclusive:
+        return _result_of(output_key)
+    fused = Task.fuse(*exclusive)
     return fused, list(fused.dependencies)
 
 
@@ -52,7 +54,7 @@ def _result_of(key: Any) -> Fused:
 
 
 def call_of(task: Any) -> tuple[Any, ...]:
-    """A task's function and then its arguments, or only None if they cannot be told."""
+    """A task as `(function, *arguments)`, or `(None,)` if it cannot be inspected."""
     if type(task) is tuple and task:
         return task
     with suppress(AttributeError):
@@ -84,24 +86,26 @@ def set_index_tasks(
 
 
 def _replace_partd(tasks: dict[Any, Any], make_store: Callable[[], Any]) -> bool:
-    """Whether the graph has tasks that make a partd, all of which now make the other store."""
+    """Make the tasks that create a partd use `make_store`. False if none do, or one cannot."""
     keys = [key for key in tasks if str(key[0]).startswith("zpartd-")]
     for key in keys:
         make_partd = call_of(tasks[key])[0]
         if hasattr(make_partd, "buffer"):
-            tasks[key] = Task(key, _store, make_partd, make_store)
-        elif make_partd is not _store:  # `_store` belongs to an earlier shuffle in this graph
+            tasks[key] = Task(key, _create_store, make_partd, make_store)
+        elif (
+            make_partd is not _create_store
+        ):  # `_create_store` belongs to an earlier shuffle in this graph
             return False
     return bool(keys)
 
 
-def _store(make_partd: Any, make_store: Callable[[], Any]) -> Any:
-    """Dask marks a store that several processes must share as unbuffered. Only partd can be."""
+def _create_store(make_partd: Any, make_store: Callable[[], Any]) -> Any:
+    """Create the shuffle's store. An unbuffered one is shared by processes, so must be a partd."""
     return make_store() if make_partd.buffer else make_partd()
 
 
 def with_unknown_categories(meta: pd.DataFrame, labels: Sequence[Any]) -> pd.DataFrame:
-    """`meta`, marked to say that those of the columns that are categorical vary by partition."""
+    """`meta`, with the categories of the categorical columns among `labels` marked unknown."""
     categorical = {label for label, dtype in meta.dtypes.items() if dtype.name == "category"}
     if not (labels := [label for label in labels if label in categorical]):
         return meta
@@ -114,7 +118,7 @@ def with_unknown_categories(meta: pd.DataFrame, labels: Sequence[Any]) -> pd.Dat
 
 
 def concat(frames: Sequence[pd.DataFrame]) -> pd.DataFrame:
-    """The frames' rows in order. Unlike in `pd.concat`, differing categories are united."""
+    """Concatenate frames. Unlike `pd.concat`, this takes the union of differing categories."""
     with suppress(AttributeError):
         return dd.dispatch.concat(frames)
     joined = pd.concat(frames)

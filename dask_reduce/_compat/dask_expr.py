@@ -1,6 +1,6 @@
-"""What a Dask DataFrame's expression tree tells about it. None of the tree is public.
+"""Inspection of a Dask DataFrame's expression tree, none of which is public.
 
-When the tree has changed, each function gives the answer that assumes least. The frame is then
+If Dask has changed the tree, each function gives its most conservative answer. The frame is then
 computed by Dask, its row order is checked, and its files are still protected from overwriting.
 """
 
@@ -13,15 +13,16 @@ from typing import Any, NamedTuple, TypeVar
 import dask.dataframe as dd
 
 _T = TypeVar("_T")
-#: What reading an expression raises once Dask has changed it.
-_CHANGED = (AttributeError, LookupError, TypeError, ValueError)
-#: Expressions that give the same rows in the same order each time. Files can be rewritten.
-_STEADY = {
+#: What inspecting an expression raises if Dask's internals have changed.
+_API_CHANGE_ERRORS = (AttributeError, LookupError, TypeError, ValueError)
+#: Expressions that always give the same rows in the same order. File reads are not among them,
+#: because a file can be rewritten.
+_DETERMINISTIC = {
     *("FromPandas", "FromArray", "Partitions", "Filter", "Projection", "Drop", "Assign"),
     *("RenameFrame", "ToFrame", "AsType", "ArrowStringConversion", "Add", "Sub", "Mul", "Div"),
     *("LT", "LE", "GT", "GE", "EQ", "NE", "And", "Or", "Invert", "IsNa", "NotNull"),
 }
-#: The parameters of a Parquet read that are accounted for. A new one might change the rows.
+#: The parameters of a Parquet read that this module knows. An unknown one might change the rows.
 _READ_PARAMETERS = {
     *("path", "columns", "filters", "categories"),
     *("index", "storage_options", "calculate_divisions", "ignore_metadata_file"),
@@ -33,22 +34,22 @@ _READ_PARAMETERS = {
 
 def has_stable_order(frame: dd.DataFrame) -> bool:
     """Whether every computation of the frame is sure to give the same rows in the same order."""
-    with suppress(*_CHANGED):
-        return all(type(step).__name__ in _STEADY for step in frame.expr.walk())
+    with suppress(*_API_CHANGE_ERRORS):
+        return all(type(step).__name__ in _DETERMINISTIC for step in frame.expr.walk())
     return False
 
 
 def inputs_of(frame: dd.DataFrame, layer_type: type[_T]) -> tuple[list[_T], list[str]]:
-    """The layers of a type that were given to `dd.from_graph`, and the Parquet paths read."""
-    with suppress(*_CHANGED):
+    """The frame's inputs: `layer_type` graphs given to `dd.from_graph`, and Parquet paths."""
+    with suppress(*_API_CHANGE_ERRORS):
         steps, reader = list(frame.expr.walk()), dd.dask_expr.io.parquet.ReadParquet
         layers = [each for step in steps for each in step.operands if isinstance(each, layer_type)]
         return layers, [path for step in steps if isinstance(step, reader) for path in _paths(step)]
-    # Any text that the frame holds may be a path. Too many paths only protect too many files.
-    held = list(_held_by(frame))
-    texts = {os.fsdecode(each) for each in held if isinstance(each, (str, os.PathLike))}
+    # Any string that the frame refers to may be a path. A false match only protects an extra file.
+    reachable = list(_reachable_from(frame))
+    texts = {os.fsdecode(each) for each in reachable if isinstance(each, (str, os.PathLike))}
     paths = [text for text in texts if "://" in text or "*" in text or os.path.exists(text)]
-    return [each for each in held if isinstance(each, layer_type)], sorted(paths)
+    return [each for each in reachable if isinstance(each, layer_type)], sorted(paths)
 
 
 def _paths(read: Any) -> list[str]:
@@ -56,7 +57,7 @@ def _paths(read: Any) -> list[str]:
     return [os.fspath(path) for path in given]
 
 
-def _held_by(frame: dd.DataFrame) -> Iterator[Any]:
+def _reachable_from(frame: dd.DataFrame) -> Iterator[Any]:
     """Every object that is reachable through Dask's own objects and plain containers."""
     seen, pending = set(), [frame]
     while pending:
@@ -75,34 +76,40 @@ def layer_of(expression: Any, layer_type: type[_T]) -> _T | None:
     return next((each for each in operands if isinstance(each, layer_type)), None)
 
 
-#: The expression that another only takes columns from, and each column's label there.
+#: The expression that the columns come from, and a map from each label to its label there.
 _Trace = tuple[Any, dict[Any, Any]]
 
 
 def trace_columns(frame: dd.DataFrame) -> _Trace:
-    """Follow the frame's columns back through selections and renames. None stands for unknown."""
-    with suppress(*_CHANGED):
-        return _traced(frame.expr, {})
+    """Trace the frame's columns back through projections, renames and assignments of columns.
+
+    Returns `(None, {})` if the tree cannot be read.
+    """
+    with suppress(*_API_CHANGE_ERRORS):
+        return _trace(frame.expr, {})
     return None, {}
 
 
-def _traced(expression: Any, known: dict[str, _Trace]) -> _Trace:
-    def trace(operand: Any) -> _Trace:
-        if operand._name not in known:  # each assignment can double the ways to an operand
-            known[operand._name] = _traced(operand, known)
-        return known[operand._name]
+def _trace(expression: Any, memo: dict[str, _Trace]) -> _Trace:
+    def trace_operand(operand: Any) -> _Trace:
+        if operand._name not in memo:  # each assignment can double the paths to an operand
+            memo[operand._name] = _trace(operand, memo)
+        return memo[operand._name]
 
     kind, labels = type(expression).__name__, list(expression.columns)
     if kind in ("Projection", "Drop") and expression.frame.ndim == 2:
-        root, sources = trace(expression.frame)
+        root, sources = trace_operand(expression.frame)
         if all(label in sources for label in labels):
             return root, {label: sources[label] for label in labels}
     elif kind in ("ToFrame", "RenameFrame"):
-        root, sources = trace(expression.frame)
+        root, sources = trace_operand(expression.frame)
         if len(sources) == len(set(labels)) == len(labels):
             return root, dict(zip(labels, sources.values(), strict=True))
     elif kind == "Assign" and all(type(v).__name__ == "Projection" for v in expression.vals):
-        (root, sources), added = trace(expression.frame), list(map(trace, expression.vals))
+        (root, sources), added = (
+            trace_operand(expression.frame),
+            list(map(trace_operand, expression.vals)),
+        )
         if all(other._name == root._name and len(only) == 1 for other, only in added):
             values = (source for _, only in added for source in only.values())
             return root, sources | dict(zip(expression.keys, values, strict=True))
@@ -114,7 +121,7 @@ class ParquetRead(NamedTuple):
 
     frame: dd.DataFrame
     fs: Any
-    #: As given, without their protocol.
+    #: The paths that the user gave, without their protocol.
     paths: list[str]
     #: For each partition, its files and the row groups of each that are read, or None for all.
     partitions: list[list[tuple[str, Sequence[int] | None]]]
@@ -123,8 +130,8 @@ class ParquetRead(NamedTuple):
 
 
 def parquet_read(expression: Any) -> ParquetRead | None:
-    """None unless the expression reads whole Parquet files, with Dask's own reader."""
-    with suppress(*_CHANGED):
+    """The read plan, if the expression reads whole Parquet files with Dask's reader, or None."""
+    with suppress(*_API_CHANGE_ERRORS):
         if _is_plain_read(expression):
             fs = expression._dataset_info["fs"]
             return ParquetRead(

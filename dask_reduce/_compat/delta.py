@@ -6,8 +6,8 @@ from typing import Any
 def table_root(dataset: Any) -> str | None:
     """The URL of the Delta table behind an Arrow dataset, whose file names are relative to it.
 
-    None for any other dataset, or if deltalake no longer tells. An output inside the table is then
-    still refused, because the folders above every output are searched for a Delta log.
+    None for any other dataset, or if deltalake's internals have changed. An output inside the table
+    is still refused then, because the folders above every output are searched for a Delta log.
     """
     try:
         store = dataset.filesystem.handler._handler

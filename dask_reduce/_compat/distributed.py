@@ -11,11 +11,11 @@ from tornado.httpserver import HTTPServer
 
 _UNFINISHED: Final = ("waiting", "queued", "no-worker", "processing")
 #: Seconds added to the time limit, so that Dask's own error comes first if it has one.
-_GRACE = 0.5
+_GRACE_SECONDS = 0.5
 
 
 class TimeLimitedClient(distributed.Client):
-    """Dask's own time limit does not cover a port that takes the connection and says nothing."""
+    """A client that also times out if a port accepts the connection and never replies."""
 
     def __init__(self, address: Any, timeout: float, **options: Any) -> None:
         if isinstance(address, str) and not hasattr(distributed.Client, "_ensure_connected"):
@@ -25,25 +25,27 @@ class TimeLimitedClient(distributed.Client):
         try:
             super().__init__(address, timeout=timeout, **options)
         except BaseException:
-            self.close()  # or the half-made client stays Dask's default scheduler
+            self.close()  # otherwise the unconnected client stays Dask's default scheduler
             raise
 
     async def _ensure_connected(self, timeout: Any = None) -> None:
-        await _answer(super()._ensure_connected(timeout), timeout)
+        await _await_reply(super()._ensure_connected(timeout), timeout)
 
 
 async def _handshake(address: str, timeout: float, security: distributed.Security) -> None:
     connecting = distributed.connect(address, timeout, **security.get_connection_args("client"))
-    await (await _answer(connecting, timeout)).close()
+    await (await _await_reply(connecting, timeout)).close()
 
 
-async def _answer(request: Any, timeout: float) -> Any:
+async def _await_reply(request: Any, timeout: float) -> Any:
     with suppress(TimeoutError):
-        return await asyncio.wait_for(request, timeout + _GRACE)
+        return await asyncio.wait_for(request, timeout + _GRACE_SECONDS)
     raise OSError("it did not answer")
 
 
 class JobStatus(NamedTuple):
+    """The progress of a job on a cluster, and the state of the workers."""
+
     #: The names of the job's task groups, and its task counts. All are empty or 0 if unknown.
     groups: list[str]
     tasks: int
@@ -55,7 +57,7 @@ class JobStatus(NamedTuple):
 
 
 def job_status(client: distributed.Client, keys: Sequence[Any]) -> JobStatus:
-    """How far the tasks behind `keys` are. The client's public methods tell only of the workers."""
+    """The status of the job that computes `keys`. The fallback reports only on the workers."""
     if status := client.run_on_scheduler(_status_on_scheduler, keys):
         return status
     workers, processing = client.scheduler_info(n_workers=-1)["workers"], client.processing()
@@ -66,7 +68,7 @@ def job_status(client: distributed.Client, keys: Sequence[Any]) -> JobStatus:
 
 
 def _status_on_scheduler(keys: Sequence[Any], dask_scheduler: Any) -> JobStatus | None:
-    """It counts by task group, so a large graph costs no more than a small one."""
+    """Count tasks by task group, so that a large graph costs no more than a small one."""
     with suppress(AttributeError, LookupError, TypeError):
         groups = set()
         waiting = {dask_scheduler.tasks[key].group for key in keys if key in dask_scheduler.tasks}
@@ -78,7 +80,7 @@ def _status_on_scheduler(keys: Sequence[Any], dask_scheduler: Any) -> JobStatus 
         workers = dask_scheduler.workers
         paused = [address for address, worker in workers.items() if worker.status.name == "paused"]
         running = [worker for worker in workers.values() if worker.status.name == "running"]
-        # A paused worker finishes the task that it has begun. Its other tasks are not given away.
+        # A paused worker finishes the task that it has begun. Its others are not reassigned.
         usable = any(worker.processing or not paused for worker in running)
         usable |= any(workers[address].executing for address in paused)
         names = [group.name for group in groups]
@@ -87,12 +89,12 @@ def _status_on_scheduler(keys: Sequence[Any], dask_scheduler: Any) -> JobStatus 
 
 
 def workers_killed(error: distributed.KilledWorker) -> str:
-    """How many workers died of one task, for a message."""
+    """How many workers died while running one task, as text for a message."""
     return str(error.allowed_failures + 1) if hasattr(error, "allowed_failures") else "Several"
 
 
 def is_from_shuffle(error: BaseException) -> bool:
-    """Whether the peer-to-peer shuffle raised it. If this misses one, Dask's own error is shown."""
+    """Whether the error is from the peer-to-peer shuffle. A miss only shows Dask's own error."""
     return "P2P" in str(error)
 
 
@@ -104,7 +106,7 @@ def stop_workers(cluster: Any, timeout: float) -> None:
 
     async def stop(nanny: Any) -> None:
         process = nanny.process
-        with suppress(TimeoutError):  # it has been killed, and a busy machine is slow to end it
+        with suppress(TimeoutError):  # a killed process can be slow to exit on a busy machine
             await nanny.close(timeout=0.25)
         if process is not None:
             await asyncio.wait_for(process.stopped.wait(), timeout)
@@ -117,11 +119,11 @@ def stop_workers(cluster: Any, timeout: float) -> None:
 
 
 def stop_http_server(server: Any) -> bool:
-    """Close a scheduler's or worker's HTTP port, and tell whether it was found."""
+    """Close a scheduler's or worker's HTTP port, and return whether there was one."""
     with suppress(AttributeError, KeyError):
         server.services.pop("dashboard").stop()
         return True
-    found = [value for value in vars(server).values() if isinstance(value, HTTPServer)]
-    for http_server in found:
+    http_servers = [value for value in vars(server).values() if isinstance(value, HTTPServer)]
+    for http_server in http_servers:
         http_server.stop()
-    return bool(found)
+    return bool(http_servers)

@@ -29,9 +29,9 @@ except ImportError:
     FunctionCache = IndexDataCacheFile = object  # type: ignore[assignment, misc]
 
 #: An index pickles the classes of its arguments, which may since have moved.
-_UNREADABLE = (OSError, EOFError, pickle.UnpicklingError, ImportError, AttributeError)
+_LOAD_ERRORS = (OSError, EOFError, pickle.UnpicklingError, ImportError, AttributeError)
 #: What a call of a private method raises once its name or its parameters have changed.
-_CHANGED = (AttributeError, TypeError)
+_API_CHANGE_ERRORS = (AttributeError, TypeError)
 _PACKAGE = __name__.partition(".")[0]
 
 
@@ -41,30 +41,33 @@ def cache_on_disk(dispatcher: Any, function: Any, compiler: Callable[..., Any]) 
     `compiler` is the function that sets the compiler's options, so its source counts too.
     """
     if hasattr(dispatcher, "_cache") and _overrides_apply():
-        with suppress(RuntimeError, *_CHANGED):  # RuntimeError: no cache folder is writable
+        with suppress(
+            RuntimeError, *_API_CHANGE_ERRORS
+        ):  # RuntimeError: no cache folder is writable
             dispatcher._cache = _KernelCache(function, compiler)
 
 
 def _overrides_apply() -> bool:
-    """Numba would skip an override whose method it has renamed, and could load stale code."""
+    """Whether numba still has each overridden method. If not, it could load stale code."""
     return all(
         hasattr(subclass.__base__, name)
-        for subclass in (_Files, _KernelCache)
+        for subclass in (_CacheFiles, _KernelCache)
         for name, member in vars(subclass).items()
         if isinstance(member, FunctionType)
     )
 
 
-def _names(code: CodeType) -> Iterator[str]:
+def _referenced_names(code: CodeType) -> Iterator[str]:
+    """The global and attribute names that some code uses, nested functions included."""
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names(constant)
+            yield from _referenced_names(constant)
 
 
 def _used_by(function: FunctionType) -> list[Any]:
     """The defaults and the globals that a function names, also as `module.name` in this package."""
-    names = dict.fromkeys(_names(function.__code__))
+    names = dict.fromkeys(_referenced_names(function.__code__))
     used, scopes = [function.__defaults__], [function.__globals__]
     for scope in scopes:
         for value in (scope[name] for name in names if name in scope):
@@ -77,7 +80,7 @@ def _used_by(function: FunctionType) -> list[Any]:
 
 @functools.cache
 def _module_digest(name: str) -> bytes:
-    """Empty for other packages, and where there is no source file."""
+    """The SHA-256 of a module's source. Empty for other packages, or without a source file."""
     if name.partition(".")[0] == _PACKAGE:
         with suppress(OSError):
             return hashlib.sha256(Path(inspect.getfile(sys.modules[name])).read_bytes()).digest()
@@ -89,7 +92,11 @@ def _digest_of_source(value: Any) -> bytes:
 
 
 def _dependencies(value: Any, seen: set[FunctionType]) -> Iterator[bytes]:
-    """A constant's value; or the source of a definition, and of all that a function uses."""
+    """Yield the bytes that decide a value's compiled form.
+
+    These are a constant's value, or the digest of a definition's module followed, for a function,
+    by the dependencies of all that it uses.
+    """
     yield (source := _digest_of_source(value))
     if isinstance(value, FunctionType):
         if (source or not seen) and value not in seen:
@@ -106,29 +113,36 @@ def _dependencies(value: Any, seen: set[FunctionType]) -> Iterator[bytes]:
 
 
 def _field_names(type_: Any) -> tuple[Any, ...]:
-    """Numba's key for a named tuple omits them, though its code finds the fields by position."""
+    """The field names of the named tuples in a signature.
+
+    Numba's cache key omits them, although the machine code accesses the fields by position.
+    """
     members: Any = type_ if isinstance(type_, (tuple, types.BaseTuple)) else ()
     return getattr(type_, "fields", None), *map(_field_names, members)
 
 
-class _Files(IndexDataCacheFile):
+class _CacheFiles(IndexDataCacheFile):
+    """A kernel's cache files, with unique names. An unreadable file counts as a cache miss."""
+
     def _data_name(self, number: int) -> str:
         # Numba takes the first free number. Two processes that compile for different types can
         # take the same one, and the index then leads to machine code for the wrong type.
         return super()._data_name(secrets.randbits(63))
 
     def _load_index(self) -> dict[Any, str]:
-        with suppress(*_UNREADABLE):
+        with suppress(*_LOAD_ERRORS):
             return super()._load_index()
         return {}
 
     def _load_data(self, name: str) -> Any:
-        with suppress(*_UNREADABLE):
+        with suppress(*_LOAD_ERRORS):
             return super()._load_data(name)
         return None
 
 
 class _KernelCache(FunctionCache):
+    """A kernel's cache, which is invalidated when anything that the kernel uses changes."""
+
     def __init__(self, function: Any, compiler: Callable[..., Any]) -> None:
         super().__init__(function)
         del self._cache_file  # the kernels that this one calls may not be defined yet
@@ -138,21 +152,23 @@ class _KernelCache(FunctionCache):
             _digest_of_source(value)
 
     @functools.cached_property
-    def _cache_file(self) -> _Files:
+    def _cache_file(self) -> _CacheFiles:
         digest = hashlib.sha256(b"\0".join(_dependencies(self._py_func, set()))).digest()
-        return _Files(self.cache_path, self._impl.filename_base, (self._stamp, digest))
+        return _CacheFiles(self.cache_path, self._impl.filename_base, (self._stamp, digest))
 
     def _index_key(self, sig: Any, codegen: Any) -> Any:
         return super()._index_key(sig, codegen), _field_names(getattr(sig, "args", sig))
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
-        # Numba would first import all that it can compile, and scipy.linalg. Machine code needs
-        # only the runtime.
-        with suppress(*_CHANGED):
+        # Numba's own method first imports all its compiler's implementations, and scipy.linalg.
+        # That is slow, and cached machine code needs only the runtime.
+        with suppress(*_API_CHANGE_ERRORS):
             rtsys.initialize(target_context)
             return self._load_overload(sig, target_context)
         return None
 
     def save_overload(self, sig: Any, data: Any) -> None:
-        with suppress(OSError, *_CHANGED):  # OSError: the disk is full, or no longer writable
+        with suppress(
+            OSError, *_API_CHANGE_ERRORS
+        ):  # OSError: the disk is full, or no longer writable
             super().save_overload(sig, data)

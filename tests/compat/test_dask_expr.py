@@ -32,7 +32,7 @@ def test_the_expressions_are_understood(frame, tmp_path):
     assert dask_expr.inputs_of(picked, range) == ([], [str(tmp_path / "lake")])
     assert dask_expr.has_stable_order(dd.from_pandas(ROWS, 2)[["x"]] + 1)
     assert not dask_expr.has_stable_order(frame)
-    assert [name for name in dask_expr._STEADY if not _is_expression(name)] == []
+    assert [name for name in dask_expr._DETERMINISTIC if not _is_expression(name)] == []
 
 
 def _is_expression(name, base=Expr):

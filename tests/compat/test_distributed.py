@@ -82,7 +82,7 @@ def test_an_http_port_is_closed_or_the_cluster_is_refused(cluster, client, monke
 
 def test_a_silent_port_is_an_error_without_the_clients_private_method(monkeypatch):
     monkeypatch.delattr(distributed.Client, "_ensure_connected")
-    monkeypatch.setattr(compat, "_GRACE", 0)
+    monkeypatch.setattr(compat, "_GRACE_SECONDS", 0)
     with socket.create_server(("127.0.0.1", 0)) as silent, deadline(), pytest.raises(OSError):  # noqa: PT011
         compat.TimeLimitedClient(f"tcp://127.0.0.1:{silent.getsockname()[1]}", 0.1)
 
