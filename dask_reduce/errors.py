@@ -1,4 +1,4 @@
-"""One family of errors. Each is also the built-in that a caller would catch."""
+"""The package's exceptions. Each also subclasses the built-in that a caller would catch."""
 
 from dask_reduce.terminal import printable_lines
 
@@ -7,7 +7,7 @@ class ReduceError(Exception):
     """The base of every error that dask_reduce raises on purpose."""
 
     def __str__(self) -> str:
-        # A message may quote a path, a name or another library's message.
+        # A quoted path, column name or third-party message may contain control characters.
         return printable_lines(super().__str__())
 
 
@@ -31,7 +31,7 @@ class DataError(ReduceError, ValueError):
 
 
 class LimitError(DataError):
-    """A summary would outgrow its budget."""
+    """A summary would exceed its size limit."""
 
 
 class SourceError(ReduceError, OSError, ValueError):
@@ -39,7 +39,7 @@ class SourceError(ReduceError, OSError, ValueError):
 
 
 class SourceNotFoundError(ReduceError, FileNotFoundError):
-    """A path names no data."""
+    """A path or a glob matches no data."""
 
 
 class SourceChangedError(ReduceError, OSError):
@@ -47,6 +47,7 @@ class SourceChangedError(ReduceError, OSError):
 
     @classmethod
     def on_second_read(cls) -> "SourceChangedError":
+        """The error for a second pass that saw different rows from the first."""
         return cls(
             "The input gave other rows, or another order, when it was read again. "
             "Persist it, or write it to Parquet first."
@@ -58,7 +59,7 @@ class OutputError(ReduceError, OSError):
 
 
 class OutputExistsError(OutputError, FileExistsError):
-    """Writing would replace something that must stay."""
+    """Writing would replace files that must not be overwritten."""
 
 
 class PlanError(ReduceError, ValueError):
@@ -66,5 +67,5 @@ class PlanError(ReduceError, ValueError):
 
 
 def first_line(error: BaseException) -> str:
-    """Another library's error, short enough to quote inside one of ours."""
+    """The first line of another library's error, to quote in a message."""
     return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")

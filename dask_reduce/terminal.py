@@ -1,8 +1,8 @@
-"""Users' text, made safe to print."""
+"""Escaping of control characters, so that text from the data is safe to print."""
 
 
 def printable(text: str) -> str:
-    """Text on one line, with nothing in it that a terminal would act on."""
+    """`text` on one line, with every non-printable character escaped as `repr` does it."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 

@@ -1,7 +1,7 @@
 """Types of the public parameters, for annotations.
 
-Importing this module loads no other library. Their classes are named in quotes, which a type
-checker resolves.
+Importing this module loads no other library. Third-party classes are forward references, which
+only a type checker resolves.
 """
 
 import os
@@ -33,7 +33,7 @@ Columns: TypeAlias = Column | Collection[Column]
 TargetLike: TypeAlias = Union[
     Column, "pd.Series", "np.ndarray", "dd.Series", "da.Array", Sequence[Any]
 ]
-#: The seed of a random choice. None gives a new one for each call.
+#: A random seed. With None, each call draws a new seed.
 Seed: TypeAlias = int | None
 #: Options for the fsspec file system of a URL.
 StorageOptions: TypeAlias = Mapping[str, Any]

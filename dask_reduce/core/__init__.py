@@ -1,1 +1,13 @@
-"""What every layer shares: column kinds, batches, and Arrow values as NumPy or pandas."""
+"""In-memory building blocks that every other package uses. Nothing here builds a Dask graph.
+
+- `batch`: `Batch`, the rows that a task processes at once, and the limits on its size. Start here.
+- `dtypes`: column kinds, column selection by name, time units and type names.
+- `arrays`: Arrow columns as NumPy arrays.
+- `frames`: conversion between Arrow and pandas.
+- `literals`: Python values and text as exact values of a column's type.
+- `grouping`: group-by and factorization.
+- `hashing`: stable 64-bit hashes of values.
+- `matrix`: numeric columns as centred blocks for BLAS.
+- `jit`: the `kernel` decorator for numba, and LLVM intrinsics.
+- `params`: validation of arguments.
+"""

@@ -1,11 +1,13 @@
-"""Arrow columns as NumPy numbers.
+"""Arrow columns as NumPy arrays for kernels, without a copy where possible.
 
-Each ordered column has an *axis*: int64 or uint64 for integers and times, so that they compare
-exactly, and float64 for everything else.
+Read `on_axis` first. The *axis* of a numeric or temporal column is the NumPy dtype in which its
+values are processed: int64 or uint64 for integers and times, so that they compare exactly, and
+float64 for the rest. A time is a count of *ticks* of its type's unit.
 
-UUID columns keep their type on the way through, and are analysed as their text.
+A *validity mask* has one boolean for each row. An empty mask means that every row is valid.
 
-Scaling by powers of two, which is exact, so that squares neither overflow nor underflow.
+The module ends with scaling by powers of two, which keeps sums of squares from overflowing or
+underflowing and adds no rounding error.
 """
 
 import functools
@@ -22,13 +24,15 @@ from dask_reduce.core.batch import Batch
 from dask_reduce.core.dtypes import infinity
 from dask_reduce.core.jit import REORDER, frozen, kernel
 
-#: Every integer up to this size is a float64.
+#: A float64 represents every integer up to this magnitude exactly.
 EXACT_IN_FLOAT = 2**53
+#: The validity mask of an array without nulls.
 ALL_VALID = frozen(np.empty(0, np.bool_))
 
 
 @functools.lru_cache(256)
 def axis_of(type_: pa.DataType) -> np.dtype:
+    """The NumPy dtype in which values of this type are processed: int64, uint64 or float64."""
     if pa.types.is_uint64(type_):
         return np.dtype(np.uint64)
     whole_decimal = pa.types.is_decimal(type_) and type_.scale == 0 and type_.precision <= 18
@@ -37,27 +41,28 @@ def axis_of(type_: pa.DataType) -> np.dtype:
     return np.dtype(np.float64)
 
 
-def _storage(type_: pa.DataType) -> pa.DataType:
+def _storage_type(type_: pa.DataType) -> pa.DataType:
+    """The integer type in which a temporal type stores its ticks."""
     return pa.int32() if type_.bit_width == 32 else pa.int64()
 
 
 @functools.lru_cache(256)
 def _buffer_dtype(type_: pa.DataType) -> np.dtype | None:
-    """How NumPy sees the values' buffer, if it can."""
+    """The NumPy dtype of this type's data buffer, or None if NumPy has no equivalent."""
     if pa.types.is_temporal(type_):
-        type_ = _storage(type_)
+        type_ = _storage_type(type_)
     is_number = pa.types.is_integer(type_) or pa.types.is_floating(type_)
     return np.dtype(type_.to_pandas_dtype()) if is_number else None
 
 
 def buffer_of(array: pa.Array, dtype: Any, words: int = 1) -> np.ndarray:
-    """The memory of an array of fixed width, nulls included, as `words` numbers for each row."""
+    """A view of a fixed-width array's data buffer, with `words` items per row, null or not."""
     stop = array.offset + len(array)
     return np.frombuffer(array.buffers()[1], dtype, words * stop)[words * array.offset :]
 
 
 def valid_rows(array: pa.Array) -> np.ndarray:
-    """Which rows of a flat array are not null; empty if all of them are."""
+    """The validity mask of a non-nested array. It is empty if the array has no nulls."""
     if not array.null_count:
         return ALL_VALID
     start, stop = array.offset, array.offset + len(array)
@@ -66,7 +71,10 @@ def valid_rows(array: pa.Array) -> np.ndarray:
 
 
 def stored_numbers(array: pa.Array) -> np.ndarray | None:
-    """The numbers in an array's own memory, if it has such: of a decimal, without the point."""
+    """A view of the numbers in an array's data buffer, or None if NumPy cannot view them.
+
+    Times are given as ticks, and decimals of up to 18 digits as their unscaled integers.
+    """
     if (dtype := _buffer_dtype(type_ := array.type)) is not None:
         return buffer_of(array, dtype)
     if pa.types.is_decimal128(type_) and type_.precision <= 18:
@@ -75,7 +83,10 @@ def stored_numbers(array: pa.Array) -> np.ndarray | None:
 
 
 def on_axis(array: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-    """The values, and which are not null. The mask is empty if all are; nulls hold anything."""
+    """An array's values in the dtype that `axis_of` gives, and its validity mask.
+
+    Both are read-only. The mask is empty if there are no nulls. Null rows have arbitrary values.
+    """
     axis = axis_of(type_ := array.type)
     if len(array) == 0:
         return frozen(np.empty(0, axis)), ALL_VALID
@@ -90,7 +101,11 @@ def on_axis(array: pa.Array) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _nearest_floats(decimals: pa.Array) -> np.ndarray:
-    """Arrow's own cast makes 0.35000000000000003 of 0.35. Its cast from text is exact, but slow."""
+    """Decimals as correctly rounded float64 values.
+
+    Arrow's direct cast turns 0.35 into 0.35000000000000003. Its cast through text is correct but
+    slow, so it is only the fallback.
+    """
     type_ = decimals.type
     if not pa.types.is_decimal128(type_) or not 0 <= type_.scale <= type_.precision:
         return on_axis(decimals.cast(pa.large_string()))[0]
@@ -99,17 +114,18 @@ def _nearest_floats(decimals: pa.Array) -> np.ndarray:
         return buffer_of(decimals, np.int64, 2)[::2] / float(power)
     values = np.empty(len(decimals))
     rest = float(power - int(float(power)))
-    _divide(frozen(buffer_of(decimals, np.uint32, 4)), float(power), rest, values)
-    if len(unsure := np.flatnonzero(np.isnan(values))):
-        values[unsure] = on_axis(decimals.take(unsure).cast(pa.large_string()))[0]
+    _divide_int128(frozen(buffer_of(decimals, np.uint32, 4)), float(power), rest, values)
+    if len(near_ties := np.flatnonzero(np.isnan(values))):
+        values[near_ties] = on_axis(decimals.take(near_ties).cast(pa.large_string()))[0]
     return values
 
 
 @kernel()
-def _divide(limbs: np.ndarray, power: float, power_rest: float, out: np.ndarray) -> None:
-    """128-bit integers over `power + power_rest`, rounded once. NaN if too near a tie to tell.
+def _divide_int128(limbs: np.ndarray, power: float, power_rest: float, out: np.ndarray) -> None:
+    """Divide 128-bit integers, each of four 32-bit limbs, by `power + power_rest`.
 
-    Sums and the product keep their rounding errors (Dekker), which gives about 100 bits.
+    Double-double arithmetic (with Dekker's exact product) gives about 100 bits, so the quotient is
+    rounded only once. The result is NaN where it is too near a tie to be sure of the rounding.
     """
     splitter = 2.0**27 + 1
     power_high = power * splitter - (power * splitter - power)
@@ -117,20 +133,20 @@ def _divide(limbs: np.ndarray, power: float, power_rest: float, out: np.ndarray)
     for i in range(len(out)):
         whole, rest = np.float64(np.int32(limbs[4 * i + 3])), 0.0
         for j in range(2, -1, -1):
-            above, limb = whole * 2.0**32, np.float64(limbs[4 * i + j])
-            whole = above + limb
-            rest = rest * 2.0**32 + (limb - (whole - above))
+            shifted, limb = whole * 2.0**32, np.float64(limbs[4 * i + j])
+            whole = shifted + limb
+            rest = rest * 2.0**32 + (limb - (whole - shifted))
         quotient = whole / power
         high = quotient * splitter - (quotient * splitter - quotient)
         low, product = quotient - high, quotient * power
         error = high * power_high - product + high * power_low + low * power_high + low * power_low
-        more = (whole - product - error + rest - quotient * power_rest) / power
-        nearest = quotient + more * (1 + 1e-9)
-        out[i] = nearest if nearest == quotient + more * (1 - 1e-9) else np.nan
+        correction = (whole - product - error + rest - quotient * power_rest) / power
+        nearest = quotient + correction * (1 + 1e-9)
+        out[i] = nearest if nearest == quotient + correction * (1 - 1e-9) else np.nan
 
 
 def numbers_of(batch: Batch, name: str) -> tuple[np.ndarray, np.ndarray, bool]:
-    """`on_axis` of a column, and whether all those values are finite. Computed once a batch."""
+    """A column's `on_axis` values and mask, and whether all values are finite. Cached per batch."""
 
     def compute() -> tuple[np.ndarray, np.ndarray, bool]:
         values, valid = on_axis(batch.stored(name))
@@ -140,52 +156,54 @@ def numbers_of(batch: Batch, name: str) -> tuple[np.ndarray, np.ndarray, bool]:
 
 
 def as_times(values: Sequence[int | None], type_: pa.DataType) -> pa.Array:
-    """Positions on a time column's axis, as that column's type."""
-    return pa.array(values, _storage(type_)).view(type_)
+    """Tick counts as an Arrow array of the temporal type `type_`."""
+    return pa.array(values, _storage_type(type_)).view(type_)
 
 
 def present(values: np.ndarray, valid: np.ndarray) -> np.ndarray:
-    """Which rows are neither null nor NaN; empty if all of them are."""
+    """The mask of rows that are neither null nor NaN. An empty mask means all rows."""
     if all_finite(values):
         return valid
     return valid & (values == values) if len(valid) else values == values
 
 
 def is_infinite(values: np.ndarray, type_: pa.DataType) -> np.ndarray:
-    """Which positions on a column's axis are infinite numbers, dates or timestamps."""
+    """The mask of `on_axis` values that are infinite numbers, dates or timestamps."""
     end = infinity(type_)
     return np.isinf(values) if end is None else (values >= end) | (values <= -end)
 
 
-def has_infinite_times(values: np.ndarray, type_: pa.DataType) -> bool:
-    """A quicker test than `is_infinite`, for dates and timestamps only."""
+def _has_infinite_times(values: np.ndarray, type_: pa.DataType) -> bool:
+    """Whether any date or timestamp is infinite. This is faster than `is_infinite`."""
     end = infinity(type_)
     return end is not None and len(values) > 0 and (values.max() >= end or values.min() <= -end)
 
 
 def without_infinite_times(values: np.ndarray, valid: np.ndarray, type_: pa.DataType) -> np.ndarray:
-    """`valid`, less the rows whose date or timestamp is infinite."""
-    if not has_infinite_times(values, type_):
+    """The validity mask `valid`, with infinite dates and timestamps marked as invalid."""
+    if not _has_infinite_times(values, type_):
         return valid
     return frozen(~is_infinite(values, type_) & (valid if len(valid) else True))
 
 
 def cast_times(array: pa.Array, wanted: pa.DataType) -> pa.Array:
-    """Dates or timestamps in another unit. Infinity is the largest count of ticks in each."""
+    """Cast dates or timestamps to another unit, keeping infinite values infinite."""
     ticks, end = on_axis(array)[0], infinity(wanted)
-    if not (end and has_infinite_times(ticks, array.type)):
+    if not (end and _has_infinite_times(ticks, array.type)):
         return array.cast(wanted)
     infinite = pc.and_(is_infinite(ticks, array.type), array.is_valid())
-    ends = as_times([-end, end], wanted).take((ticks > 0).view(np.int8))
-    return pc.if_else(infinite, ends, pc.if_else(infinite, None, array).cast(wanted))
+    infinities = as_times([-end, end], wanted).take((ticks > 0).view(np.int8))
+    return pc.if_else(infinite, infinities, pc.if_else(infinite, None, array).cast(wanted))
 
 
 def all_finite(values: np.ndarray) -> bool:
+    """Whether no value is NaN or infinite."""
     return values.dtype.kind != "f" or _zero_if_finite(values) == 0
 
 
 @kernel(REORDER)
 def _zero_if_finite(values: np.ndarray) -> float:
+    """0 if all values are finite, or else NaN. The loop has no branch, so it vectorizes."""
     total = 0.0
     for i in range(len(values)):
         total += values[i] * 0.0
@@ -193,7 +211,10 @@ def _zero_if_finite(values: np.ndarray) -> float:
 
 
 def between(low: Any, high: Any, share: float) -> float | Fraction:
-    """The point `share` of the way from `low` to `high`: exact for integers, NumPy's for floats."""
+    """Interpolate linearly from `low` (at `share` 0) to `high` (at `share` 1).
+
+    Integers give an exact fraction. Floats are rounded as in NumPy's quantiles.
+    """
     if isinstance(low, (int, np.integer)):
         return int(low) + (int(high) - int(low)) * Fraction(share)
     low, high = float(low), float(high)
@@ -204,7 +225,10 @@ def between(low: Any, high: Any, share: float) -> float | Fraction:
 
 
 def plain_numbers(values: Sequence[Any]) -> np.ndarray:
-    """Values as float64, or as objects if that would change one. None is missing."""
+    """Python numbers as a float64 array, or an object array if float64 would round one.
+
+    None becomes NaN.
+    """
     values = [np.nan if value is None else value for value in values]
     fits = all(
         isinstance(value, float) or (isinstance(value, int) and abs(value) <= EXACT_IN_FLOAT)
@@ -214,8 +238,8 @@ def plain_numbers(values: Sequence[Any]) -> np.ndarray:
 
 
 #: The two hexadecimal digits of each byte.
-_DIGITS = np.frombuffer(bytes(range(256)).hex().encode(), np.uint16)
-_LENGTH = 36
+_HEX_DIGITS = np.frombuffer(bytes(range(256)).hex().encode(), np.uint16)
+_UUID_LENGTH = 36
 
 
 def uuid_text(array: pa.Array) -> pa.Array:
@@ -223,38 +247,40 @@ def uuid_text(array: pa.Array) -> pa.Array:
     stored, rows = array.storage, len(array)
     if stored.null_count == rows:
         return pa.nulls(rows, pa.large_string())
-    digits = _DIGITS.take(buffer_of(stored, np.uint8, 16)).view(np.uint8).reshape(rows, 32)
+    digits = _HEX_DIGITS.take(buffer_of(stored, np.uint8, 16)).view(np.uint8).reshape(rows, 32)
     text = np.insert(digits, [8, 12, 16, 20], ord("-"), axis=1)
-    ends = np.arange(rows + 1, dtype=np.int64) * _LENGTH
+    offsets = np.arange(rows + 1, dtype=np.int64) * _UUID_LENGTH
     valid = stored.is_valid().buffers()[1] if stored.null_count else None
-    buffers = [valid, pa.py_buffer(ends), pa.py_buffer(np.ascontiguousarray(text))]
+    buffers = [valid, pa.py_buffer(offsets), pa.py_buffer(np.ascontiguousarray(text))]
     return pa.Array.from_buffers(pa.large_string(), rows, buffers)
 
 
-#: Between these magnitudes, even the fourth power of a difference of two floats fits a float.
+#: Values between these magnitudes need no scaling: even a difference's fourth power fits a float64.
 SMALLEST, LARGEST = 2.0**-150, 2.0**150
-_LEAST_NORMAL = 2.0**-1022
-#: Without its other bits, a float is the greatest power of two that it reaches.
-_EXPONENT = 0x7FF << 52
+_MIN_NORMAL = 2.0**-1022
+#: The exponent bits of a float64. Masking with them rounds down to a power of two.
+_EXPONENT_BITS = 0x7FF << 52
 
 
 @kernel()
 def unit_between(low: Any, high: Any) -> float:
-    """What to divide values from `low` to `high` by. It is 1 for ordinary data."""
+    """The power of two by which to divide values from `low` to `high`. It is 1 for most data."""
     size = max(abs(np.float64(low)), abs(np.float64(high)))
     if size == 0 or SMALLEST <= size <= LARGEST:
         return 1.0
-    return np.int64(np.float64(max(size, _LEAST_NORMAL)).view(np.int64) & _EXPONENT).view(
-        np.float64
-    )
+    bits = np.float64(max(size, _MIN_NORMAL)).view(np.int64)
+    return np.int64(bits & _EXPONENT_BITS).view(np.float64)
 
 
 def units_of(sizes: Any) -> np.ndarray:
-    """`unit_between` for values of up to each of these magnitudes."""
+    """Vectorized `unit_between`: the divisor for each of the largest absolute values `sizes`."""
     ordinary = (sizes == 0) | ((sizes >= SMALLEST) & (sizes <= LARGEST))
-    return np.where(ordinary, 1.0, np.maximum(np.ldexp(0.5, np.frexp(sizes)[1]), _LEAST_NORMAL))
+    return np.where(ordinary, 1.0, np.maximum(np.ldexp(0.5, np.frexp(sizes)[1]), _MIN_NORMAL))
 
 
 def conversion(sizes: Any, units: np.ndarray) -> np.ndarray:
-    """The factors from the units of `sizes` to larger `units`. Zeros have no unit to convert."""
+    """The factors that rescale values from `units_of(sizes)` to the larger divisors `units`.
+
+    The factor is 1 where the size is 0, because zeros are the same at any scale.
+    """
     return np.where(sizes == 0, units, units_of(sizes)) / units

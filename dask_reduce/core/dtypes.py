@@ -1,7 +1,8 @@
-"""Kinds of column, and turning the names that a user gives into columns of a schema.
+"""Column types: their kinds, time units, saved names and compatibility.
 
-Also the units of time columns, the names that plans give to types, and whether a column's type
-is still compatible with the type that it had in the fit.
+Read `Kind` first. `require` and `choose` resolve a user's column labels against a schema.
+`type_name` names a type in saved plans, and `family` decides whether a column's type is still
+compatible with its type in the fit.
 """
 
 import difflib
@@ -18,14 +19,14 @@ from dask_reduce.errors import ColumnError, DataError, InputTypeError, Parameter
 
 #: Field metadata: the column's type is known only once its rows are read.
 UNTYPED = b"dask_reduce.untyped"
-#: Field metadata: the user knows the column by an integer, of which its name is the text.
+#: Field metadata: the user's label for the column is an integer, and its name is `str(label)`.
 NUMBERED = b"dask_reduce.numbered"
-#: Field metadata: the error to give if the column is used, since its files disagree on its type.
+#: Field metadata: the files disagree on the column's type. The value is the error message.
 CONFLICT = b"dask_reduce.conflict"
 
 
 class Kind(enum.Enum):
-    """What can be done with a column."""
+    """The broad class of a column's type, which decides the operations that accept it."""
 
     NUMBER = "number"
     TIME = "time"
@@ -35,6 +36,7 @@ class Kind(enum.Enum):
 
 NUMBERS = (Kind.NUMBER,)
 ORDERED = (Kind.NUMBER, Kind.TIME)
+#: Every kind whose values can be compared for equality and grouped.
 FLAT = (Kind.NUMBER, Kind.TIME, Kind.CATEGORY)
 
 
@@ -54,17 +56,22 @@ def is_uuid(type_: pa.DataType) -> bool:
 
 
 def is_untyped(field: pa.Field) -> bool:
+    """Whether the column's type is known only once its rows are read, as for pandas objects."""
     return UNTYPED in (field.metadata or ())
 
 
 def conflict_of(field: pa.Field) -> str | None:
-    """Why the column cannot be read, if its files disagree on its type."""
+    """The error message for a column whose files disagree on its type, or else None."""
     message = (field.metadata or {}).get(CONFLICT)
     return message and os.fsdecode(message)
 
 
 def kind_of(field: pa.Field) -> Kind:
-    """Raises for a column with a type conflict, so that no choice by kind passes it over."""
+    """The kind of a column.
+
+    Raises `DataError` if its files disagree on its type, so that a selection by kind never skips
+    such a column silently.
+    """
     type_, types = field.type, pa.types
     if types.is_floating(type_) or types.is_integer(type_) or types.is_decimal(type_):
         return Kind.NUMBER
@@ -80,12 +87,12 @@ def kind_of(field: pa.Field) -> Kind:
 
 
 def label_of(field: pa.Field) -> Any:
-    """What the user calls the column."""
+    """The user's label for a column: its name, or an integer if the input was labelled so."""
     return int(field.name) if NUMBERED in (field.metadata or ()) else field.name
 
 
 def as_names(columns: Any) -> list[str]:
-    """One label or several, as a list of names."""
+    """One column label, several or None, as a list of column names."""
     if columns is None:
         return []
     several = isinstance(columns, Iterable) and not isinstance(columns, str)
@@ -93,17 +100,21 @@ def as_names(columns: Any) -> list[str]:
 
 
 def unknown_column(name: str, known: Iterable[str]) -> ColumnError:
-    """The error for a name that is not among `known`, with the nearest one that is."""
-    folded = {candidate.casefold(): candidate for candidate in known}
-    nearest = difflib.get_close_matches(name.casefold(), folded, n=1)
+    """The error for a name that is not in `known`. It suggests the closest match."""
+    by_casefold = {candidate.casefold(): candidate for candidate in known}
+    nearest = difflib.get_close_matches(name.casefold(), by_casefold, n=1)
     if nearest:
-        return ColumnError(f"There is no column {name!r}. Did you mean {folded[nearest[0]]!r}?")
-    shown = ", ".join(map(repr, list(folded.values())[:10])) + (", ..." * (len(folded) > 10))
+        return ColumnError(
+            f"There is no column {name!r}. Did you mean {by_casefold[nearest[0]]!r}?"
+        )
+    shown = ", ".join(map(repr, list(by_casefold.values())[:10])) + (
+        ", ..." * (len(by_casefold) > 10)
+    )
     return ColumnError(f"There is no column {name!r}. The columns are {shown or 'none'}.")
 
 
 def require(schema: pa.Schema, columns: Any, kinds: Collection[Kind] = tuple(Kind)) -> list[str]:
-    """The names of `columns`, each checked to exist and to be of one of `kinds`."""
+    """The names of `columns`, each checked to exist, to be named once and to be of `kinds`."""
     names = as_names(columns)
     seen = set()
     for name in names:
@@ -113,9 +124,9 @@ def require(schema: pa.Schema, columns: Any, kinds: Collection[Kind] = tuple(Kin
             raise ParameterError(f"Column {name!r} is named twice. Name it once.")
         seen.add(name)
         field = schema.field(name)
-        # Flags count as 0 and 1, and a column of nulls as anything, when asked for by name.
-        adapts = pa.types.is_boolean(field.type) or pa.types.is_null(field.type)
-        if kind_of(field) not in kinds and not adapts:
+        # When named explicitly, a boolean column (as 0 and 1) or an all-null one suits any kind.
+        suits_any_kind = pa.types.is_boolean(field.type) or pa.types.is_null(field.type)
+        if kind_of(field) not in kinds and not suits_any_kind:
             wanted = " or ".join(kind.value for kind in kinds)
             raise InputTypeError(
                 f"Column {name!r} holds {field.type}, but a {wanted} column is needed here."
@@ -126,7 +137,7 @@ def require(schema: pa.Schema, columns: Any, kinds: Collection[Kind] = tuple(Kin
 def choose(
     schema: pa.Schema, columns: Any, kinds: Collection[Kind], without: Collection[str] = ()
 ) -> list[str]:
-    """The named columns, or by default all of the right kinds; in both cases not `without`."""
+    """The names of `columns`, or of all columns of `kinds` if it is None, except `without`."""
     if columns is None:
         names = [field.name for field in schema if kind_of(field) in kinds]
     else:
@@ -135,11 +146,12 @@ def choose(
 
 
 def subset(schema: pa.Schema, names: Iterable[str]) -> pa.Schema:
+    """The schema of the named columns, in the order of `names`."""
     return pa.schema([schema.field(name) for name in names])
 
 
 def unused_name(schema: pa.Schema, stem: str) -> str:
-    """A name for a working column that hides none of the user's."""
+    """A name for a temporary column: `stem`, prefixed with underscores until it is unique."""
     return stem if schema.get_field_index(stem) < 0 else unused_name(schema, f"_{stem}")
 
 
@@ -149,16 +161,20 @@ NANOSECONDS = {"D": DAY, "s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 
 
 def unit(type_: pa.DataType) -> str:
+    """The unit of a temporal type, as a key of `NANOSECONDS`."""
     return "D" if pa.types.is_date32(type_) else getattr(type_, "unit", "ms")
 
 
 def tick(type_: pa.DataType) -> int:
-    """One step on a time column's axis, in nanoseconds."""
+    """The length of one tick (one unit) of a temporal type, in nanoseconds."""
     return NANOSECONDS[unit(type_)]
 
 
 def infinity(type_: pa.DataType) -> int | None:
-    """The ticks that stand for `infinity`, as DuckDB writes it. Their negative is `-infinity`."""
+    """The tick count that encodes `infinity` in a date or timestamp, or None for other types.
+
+    This is DuckDB's convention. The negated count encodes `-infinity`.
+    """
     dated = pa.types.is_date(type_) or pa.types.is_timestamp(type_)
     return 2 ** (type_.bit_width - 1) - 1 if dated else None
 
@@ -186,7 +202,7 @@ _NAMED_TYPES = {
     **{f"duration[{step}]": pa.duration(step) for step in ("s", "ms", "us", "ns")},
     "month_day_nano_interval": pa.month_day_nano_interval(),
 }
-_NAMES = {(type_.id, unit(type_)): name for name, type_ in _NAMED_TYPES.items()}
+_TYPE_NAMES = {(type_.id, unit(type_)): name for name, type_ in _NAMED_TYPES.items()}
 _CONTAINERS = {
     pa.ListType: "list",
     pa.LargeListType: "large_list",
@@ -199,11 +215,11 @@ _CONTAINERS = {
 def type_name(type_: pa.DataType) -> str:
     """The name of a type in plans and result tables.
 
-    Saved plans hold these names, so they must not change when Arrow prints a type differently.
+    Saved plans contain these names, so they must not change when Arrow prints a type differently.
     """
     if pa.types.is_timestamp(type_) and type_.tz:
         return f"timestamp[{type_.unit}, tz={type_.tz}]"
-    if name := _NAMES.get((type_.id, unit(type_))):
+    if name := _TYPE_NAMES.get((type_.id, unit(type_))):
         return name
     if pa.types.is_decimal(type_):
         return f"decimal{type_.bit_width}({type_.precision}, {type_.scale})"
@@ -217,13 +233,13 @@ def type_name(type_: pa.DataType) -> str:
     if pa.types.is_map(type_):
         return _map_name(type_)
     if pa.types.is_fixed_size_list(type_):
-        return f"fixed_size_list<{_children(type_)}>[{type_.list_size}]"
+        return f"fixed_size_list<{_child_names(type_)}>[{type_.list_size}]"
     if container := _CONTAINERS.get(type(type_)):
-        return f"{container}<{_children(type_)}>"
+        return f"{container}<{_child_names(type_)}>"
     return str(type_)  # unions and other extension types, whose names are only shown to people
 
 
-def _children(type_: pa.DataType) -> str:
+def _child_names(type_: pa.DataType) -> str:
     return ", ".join(
         f"{child.name}: {type_name(child.type)}{'' if child.nullable else ' not null'}"
         for child in map(type_.field, range(type_.num_fields))
@@ -250,12 +266,13 @@ def named_type(name: str) -> pa.DataType:
 
 
 def saved_type(type_: pa.DataType) -> list[Any]:
-    """A time type as plans hold it beside cuts and thresholds: a name, and the zone apart."""
+    """A temporal type as plans store it with cuts and thresholds: `[name, time zone]`."""
     zone = getattr(type_, "tz", None)
     return [type_name(pa.timestamp(type_.unit) if zone else type_), zone]
 
 
 def loaded_type(saved: list[Any]) -> pa.DataType:
+    """The inverse of `saved_type`."""
     type_, zone = named_type(saved[0]), saved[1]
     if not pa.types.is_temporal(type_):
         raise ValueError(f"{type_} is not a time")
@@ -277,7 +294,7 @@ _FAMILIES = {
 def family(type_: pa.DataType | str) -> str:
     """The family of a type or a `type_name`. Values of one family can be compared.
 
-    It is empty for the null type, which may stand for anything, and for unusual types.
+    It is the empty string for the null type, which is compatible with all, and for unusual types.
     """
     return _family_of_name(type_ if isinstance(type_, str) else type_name(type_))
 
@@ -285,17 +302,18 @@ def family(type_: pa.DataType | str) -> str:
 @functools.lru_cache(1024)
 def _family_of_name(name: str) -> str:
     values = name.removeprefix("dictionary<values=")
-    return next((found for pattern, found in _FAMILIES.items() if re.match(pattern, values)), "")
+    return next((label for pattern, label in _FAMILIES.items() if re.match(pattern, values)), "")
 
 
 def require_same_family(name: str, type_: pa.DataType, fitted: pa.DataType | str) -> None:
-    """Refuse a column whose type is of another family than its type in the fit, `fitted`."""
+    """Raise unless a column's type is in the same family as `fitted`, its type in the fit."""
     before, now = family(fitted), family(type_)
     if before and now and before != now:
         raise changed_type(name, type_, before)
 
 
 def changed_type(name: str, type_: pa.DataType, fitted: pa.DataType | str) -> InputTypeError:
+    """The error for a column whose type is incompatible with `fitted`, its type in the fit."""
     return InputTypeError(
         f"Column {name!r} holds {type_}, but held {fitted} in fit. Convert it, or fit again."
     )

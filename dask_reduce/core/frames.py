@@ -1,4 +1,7 @@
-"""Lossless conversion between Arrow and pandas."""
+"""Lossless conversion between Arrow and pandas.
+
+`schema_of` and `frame_batch` read a DataFrame. `to_pandas` and `to_frame` convert back.
+"""
 
 import datetime
 from collections import Counter
@@ -16,13 +19,13 @@ from dask_reduce.core.dtypes import NUMBERED, UNTYPED, is_text, is_untyped, labe
 from dask_reduce.core.jit import frozen
 from dask_reduce.errors import DataError, InputTypeError, first_line
 
-_NOT_ARROW = (pa.ArrowException, TypeError, OverflowError)
+_CONVERSION_ERRORS = (pa.ArrowException, TypeError, OverflowError)
 #: The type for dates of which some are infinite, or outside the years 1 to 9999.
 FAR_DATES = pa.timestamp("ms")
 
 
 def plain_type(type_: pa.DataType) -> pa.DataType:
-    """The one spelling that we use for types that Arrow can spell in several ways."""
+    """The canonical form of a type that Arrow can represent in several ways."""
     if pa.types.is_primitive(type_):
         return type_
     if pa.types.is_string_view(type_):
@@ -37,13 +40,18 @@ def plain_type(type_: pa.DataType) -> pa.DataType:
 
 
 def require_distinct(names: Sequence[str], source: str) -> None:
+    """Raise if a column name repeats. `source` names the input in the message."""
     repeated = [name for name, count in Counter(names).items() if count > 1]
     if repeated:
         raise DataError(f"{source} has more than one column named {repeated[0]!r}. Rename one.")
 
 
 def schema_of(frame: pd.DataFrame, has_rows: bool = True) -> pa.Schema:
-    """The Arrow schema of a frame. Without rows, objects and categories stay untyped."""
+    """The Arrow schema of a frame.
+
+    Pass `has_rows=False` for a Dask frame's empty `meta`. Its object and categorical columns are
+    then marked `UNTYPED`, because their types depend on their values.
+    """
     require_distinct([str(label) for label in frame.columns], "The frame")
     fields = []
     for position, (label, dtype) in enumerate(frame.dtypes.items()):
@@ -64,27 +72,28 @@ def _is_numpy_number(dtype: Any) -> bool:
 
 
 def _from_numpy(values: np.ndarray) -> pa.Array:
-    """NaN becomes null. Arrow would look for it a value at a time."""
+    """NumPy numbers as an Arrow array with null for NaN. Arrow's own check is not vectorized."""
     array = pa.array(values)
-    if values.dtype.kind != "f" or (given := values == values).all():
+    if values.dtype.kind != "f" or (valid := values == values).all():
         return array
-    mask = pa.py_buffer(np.packbits(given, bitorder="little"))
+    mask = pa.py_buffer(np.packbits(valid, bitorder="little"))
     return pa.Array.from_buffers(array.type, len(array), [mask, array.buffers()[1]])
 
 
 def _type_of(column: pd.Series) -> pa.DataType | None:
+    """The Arrow type of a pandas column, or None if Arrow cannot convert the column."""
     if not pd.api.types.is_object_dtype(column.dtype):
         column = column.iloc[:0]
     elif pd.api.types.infer_dtype(column) == "string":
         return pa.large_string()
     try:
-        return plain_type(pa.array(_labelled(column)).type)
-    except _NOT_ARROW:
+        return plain_type(pa.array(_with_text_categories(column)).type)
+    except _CONVERSION_ERRORS:
         return None
 
 
-def _labelled(column: pd.Series) -> pd.Series:
-    """Arrow cannot compare the intervals that `pd.cut` makes, so they go by their labels."""
+def _with_text_categories(column: pd.Series) -> pd.Series:
+    """Replace interval and period categories, which Arrow cannot compare, by their labels."""
     categories = getattr(column.dtype, "categories", None)
     if isinstance(categories, (pd.IntervalIndex, pd.PeriodIndex)):
         return column.cat.rename_categories(categories.astype(str))
@@ -101,10 +110,10 @@ def frame_batch(frame: pd.DataFrame, schema: pa.Schema) -> Batch:
             if _is_numpy_number(column.dtype):
                 array = _from_numpy(frozen(column.to_numpy()))
             else:
-                array = one_chunk(pa.array(_labelled(column)))
+                array = one_chunk(pa.array(_with_text_categories(column)))
             wanted = plain_type(array.type) if is_untyped(field) else field.type
             return array if array.type == wanted else array.cast(wanted)
-        except _NOT_ARROW as error:
+        except _CONVERSION_ERRORS as error:
             raise InputTypeError(
                 f"Column {name!r} cannot be read ({first_line(error)}). "
                 "Give it one type with astype()."
@@ -114,26 +123,26 @@ def frame_batch(frame: pd.DataFrame, schema: pa.Schema) -> Batch:
 
 
 def to_pandas(array: pa.Array | pa.ChunkedArray, nullable: bool = False) -> Any:
-    """A column's values for pandas.
+    """An Arrow column as a NumPy array or a pandas extension array.
 
-    Integers and flags take pandas' nullable types if they hold a null, or if `nullable` says
-    that another part of the column may. Types that NumPy lacks stay in Arrow.
+    Integers and booleans get pandas' nullable dtypes if they contain a null, or if `nullable` says
+    that another partition of the column may. Types that NumPy lacks stay backed by Arrow.
     """
     type_, types = array.type, pa.types
-    whole = types.is_integer(type_) or types.is_boolean(type_)
-    if whole and (nullable or array.null_count):
+    integral = types.is_integer(type_) or types.is_boolean(type_)
+    if integral and (nullable or array.null_count):
         masked = pd.array(np.empty(0, type_.to_pandas_dtype())).dtype
         return masked.__from_arrow__(array)
     if types.is_floating(type_) and array.null_count:
         return _with_nan(array)
-    if whole or types.is_floating(type_):
+    if integral or types.is_floating(type_):
         return np.require(array.to_numpy(zero_copy_only=False), requirements="W")
     if types.is_dictionary(type_):
         array = one_chunk(array)
         codes = array.indices.fill_null(-1).to_numpy()
         categories = pd.Index(to_pandas(array.dictionary))
         return pd.Categorical.from_codes(codes, categories, type_.ordered)
-    if types.is_date(type_) and not nullable and not is_printable(array):
+    if types.is_date(type_) and not nullable and not _is_printable(array):
         return to_pandas(printable(array))
     if not (
         types.is_timestamp(type_)
@@ -150,8 +159,11 @@ def to_pandas(array: pa.Array | pa.ChunkedArray, nullable: bool = False) -> Any:
     return column.array
 
 
-def is_printable(array: pa.Array | pa.ChunkedArray) -> bool:
-    """pandas cannot print a date, or a time in a zone but UTC, outside the years 1 to 9999."""
+def _is_printable(array: pa.Array | pa.ChunkedArray) -> bool:
+    """Whether pandas can print every value.
+
+    It cannot print a date, or a timestamp in a zone other than UTC, outside the years 1 to 9999.
+    """
     if not pa.types.is_date(array.type) and getattr(array.type, "tz", None) in (None, "UTC"):
         return True
     try:
@@ -162,35 +174,36 @@ def is_printable(array: pa.Array | pa.ChunkedArray) -> bool:
 
 
 def printable(array: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
-    """The same values; if pandas could not print them, as timestamps without a zone or in UTC."""
-    if is_printable(array):
+    """The array, cast to naive or UTC timestamps if pandas could not otherwise print it."""
+    if _is_printable(array):
         return array
     wanted = FAR_DATES if pa.types.is_date(array.type) else pa.timestamp(array.type.unit, "UTC")
     return cast_times(one_chunk(array), wanted)
 
 
 def _with_nan(array: pa.Array | pa.ChunkedArray) -> np.ndarray:
-    """Floats with NaN for null. Arrow would branch at each value."""
+    """Floats as a NumPy array with NaN for null. Bit masks avoid Arrow's branch on each value."""
     out, start = np.empty(len(array), array.type.to_pandas_dtype()), 0
     bits = np.dtype(f"u{out.itemsize}")
     nan = np.array(np.nan, out.dtype).view(bits)
     for chunk in filter(len, getattr(array, "chunks", [array])):
-        own, values = out[start : start + len(chunk)], buffer_of(chunk, out.dtype)
+        target, values = out[start : start + len(chunk)], buffer_of(chunk, out.dtype)
         start += len(chunk)
         if chunk.null_count:
-            words = np.bitwise_xor(values.view(bits), nan, out=own.view(bits))
+            words = np.bitwise_xor(values.view(bits), nan, out=target.view(bits))
             words *= valid_rows(chunk)
             words ^= nan
         else:
-            own[:] = values
+            target[:] = values
     return out
 
 
 def to_frame(table: pa.Table, schema: pa.Schema, nullable: bool = False) -> pd.DataFrame:
-    """A table as a frame, under the labels that `schema` gives its columns."""
+    """A table as a DataFrame, with the column labels of `schema`. See `to_pandas` on `nullable`."""
     for name, column in zip(table.column_names, table.columns, strict=True):
-        # A change of zone would change every row's hour, and a Dask partition's types are fixed.
-        if (nullable or pa.types.is_timestamp(column.type)) and not is_printable(column):
+        # `printable` cannot help here: another zone would change every row's hour, and a Dask
+        # partition must keep the dtypes of its `meta`.
+        if (nullable or pa.types.is_timestamp(column.type)) and not _is_printable(column):
             raise DataError(
                 f"Column {name!r} has a {column.type} that is infinite or outside the years 1 to "
                 "9999, which pandas cannot show. Leave out the column or those rows, or use "

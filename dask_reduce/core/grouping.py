@@ -1,4 +1,9 @@
-"""Rows grouped by the values of some columns. Groups match on values, never on codes."""
+"""Group-by within a batch, and the matching of groups between batches.
+
+Read `By` first. To *factorize* rows is to give each an integer *code* for its distinct value, as
+`pandas.factorize` does. Codes are local to a batch, so `unite` and `Lookup` match groups by their
+key values. Null is a key like any other, and NaN counts as null.
+"""
 
 import functools
 import math
@@ -19,15 +24,43 @@ from dask_reduce.core.jit import frozen, kernel
 #: Distinct combinations of values: one array for each column, one element for each group.
 Keys = tuple[pa.Array, ...]
 
+#: Integers that span less than this are coded by subtracting their minimum, without hashing.
 _NARROW_RANGE = 1 << 12
-#: Fewer values than this are left to Arrow, whose table grows, but needs no compiling.
-_MANY = 1 << 12
-_GOLDEN = 0x9E3779B97F4A7C15
+#: Arrays up to this length use Arrow's hash table, which resizes but needs no JIT compilation.
+_MAX_ARROW_ROWS = 1 << 12
+#: 2**64 over the golden ratio, the multiplier of Fibonacci hashing.
+_GOLDEN_RATIO = 0x9E3779B97F4A7C15
+
+
+@dataclass(frozen=True)
+class By:
+    """The columns to group rows by. With no columns, all rows form one group."""
+
+    columns: tuple[str, ...] = ()
+
+    def arrays(self, batch: Batch) -> list[pa.Array]:
+        return [batch.stored(name) for name in self.columns]
+
+    def tally(self, batch: Batch) -> "Tally":
+        """The groups in a batch. They are computed once, and cached in the batch."""
+        return batch.shared(None, self, lambda: self._tally(batch))
+
+    def codes(self, batch: Batch) -> tuple[np.ndarray, Keys]:
+        """Each row's code, and each code's key. Cheaper than `tally`, but codes may be unused."""
+        if not self.columns:
+            return self.tally(batch).codes, ()
+        codes, keys = _factorize(self.arrays(batch))
+        return frozen(codes), keys
+
+    def _tally(self, batch: Batch) -> "Tally":
+        if self.columns:
+            return Tally.of(self.arrays(batch))
+        return Tally((), frozen(np.zeros(batch.num_rows, np.int32)), np.array([batch.num_rows]))
 
 
 @dataclass(frozen=True)
 class Tally:
-    """The groups that occur in some rows."""
+    """The non-empty groups of some rows: their keys, each row's code, and each group's size."""
 
     keys: Keys
     codes: np.ndarray
@@ -35,6 +68,7 @@ class Tally:
 
     @classmethod
     def of(cls, arrays: Sequence[pa.Array]) -> Self:
+        """Group rows by their values in `arrays`."""
         codes, keys = _factorize(arrays)
         counts = count_codes(frozen(codes), len(keys[0]), 0)
         if not counts.all():
@@ -50,7 +84,7 @@ class Tally:
 
     @functools.cached_property
     def order(self) -> np.ndarray:
-        """Row numbers, group by group. Empty if there is one group."""
+        """Row positions, stably sorted by group. Empty if there is at most one group."""
         if len(self.counts) <= 1:
             return np.empty(0, np.uint32)
         order = np.empty(len(self.codes), np.uint32)
@@ -58,33 +92,12 @@ class Tally:
         return order
 
 
-@dataclass(frozen=True)
-class By:
-    """A way to group rows. With no columns, all rows are one group."""
-
-    columns: tuple[str, ...] = ()
-
-    def arrays(self, batch: Batch) -> list[pa.Array]:
-        return [batch.stored(name) for name in self.columns]
-
-    def tally(self, batch: Batch) -> Tally:
-        return batch.shared(None, self, lambda: self._tally(batch))
-
-    def codes(self, batch: Batch) -> tuple[np.ndarray, Keys]:
-        """Less work than a tally: each row's code, and each code's key. Some may be unused."""
-        if not self.columns:
-            return self.tally(batch).codes, ()
-        codes, keys = _factorize(self.arrays(batch))
-        return frozen(codes), keys
-
-    def _tally(self, batch: Batch) -> Tally:
-        if self.columns:
-            return Tally.of(self.arrays(batch))
-        return Tally((), frozen(np.zeros(batch.num_rows, np.int32)), np.array([batch.num_rows]))
-
-
 def canonical(array: pa.Array) -> pa.Array:
-    """Equal values spelled alike: NaN is null, -0.0 is 0.0, and text and UUIDs are wide text."""
+    """The array in a form in which equal values have equal bytes.
+
+    Dictionaries are decoded, NaN becomes null, -0.0 becomes 0.0, text and UUIDs become
+    `large_string`, and bytes become `large_binary`.
+    """
     if is_uuid(array.type):
         return uuid_text(array)
     if pa.types.is_dictionary(array.type):
@@ -98,20 +111,20 @@ def canonical(array: pa.Array) -> pa.Array:
 
 
 def repeats(array: pa.Array | pa.ChunkedArray) -> bool:
-    """Whether, going by a sample, the values occur more than about twice each."""
+    """Whether the values occur more than about twice each, estimated from a sample."""
     size = min(len(array), 4 * math.isqrt(len(array)))
-    sample = array.take(_scattered(len(array), size)).drop_null()
-    # If each occurs twice, 4 sqrt(n) of n rows hold 8 repeats.
+    sample = array.take(_sample_indices(len(array), size)).drop_null()
+    # If each value occurs twice, a sample of 4 sqrt(n) of the n rows has 8 duplicates on average.
     return (len(sample) - len(sample.unique())) * size >= 8 * len(sample)
 
 
 @functools.lru_cache(8)
-def _scattered(rows: int, size: int) -> pa.Array:
+def _sample_indices(rows: int, size: int) -> pa.Array:
     return pa.array(np.sort(np.random.default_rng(0).choice(rows, size, replace=False)))
 
 
 def unite(known: Keys, new: Keys) -> tuple[Keys, np.ndarray]:
-    """`known` followed by the keys that it lacks, and where each of `new` is among those."""
+    """The union of two sets of keys, with `known` first, and the index in it of each of `new`."""
     if not new:
         return (), np.zeros(1, np.int32)
     if not known:
@@ -122,39 +135,40 @@ def unite(known: Keys, new: Keys) -> tuple[Keys, np.ndarray]:
 
 
 class Lookup:
-    """Finds rows among many known groups, without hashing the groups anew for each batch."""
+    """Maps rows to their groups among a fixed set of keys, which is factorized only once."""
 
     def __init__(self, known: Keys) -> None:
         codes, values = _hash_encode(known[0])
         self.values, self.pairs = [values], []
         for key in known[1:]:
-            more, values = _hash_encode(key)
-            codes, pairs = _hash_encode(pa.array(codes.astype(np.int64) * len(values) + more))
+            next_codes, values = _hash_encode(key)
+            codes, pairs = _hash_encode(pa.array(codes.astype(np.int64) * len(values) + next_codes))
             self.values.append(values)
             self.pairs.append(pairs)
 
     def slots(self, arrays: Sequence[pa.Array]) -> np.ndarray | None:
-        """Each row's place among the known groups, or None if some row is in none of them."""
-        slots = _places(arrays[0], self.values[0])
+        """Each row's index among the known keys, or None if any row has an unknown key."""
+        slots = _indices_in(arrays[0], self.values[0])
         for array, values, pairs in zip(arrays[1:], self.values[1:], self.pairs, strict=True):
-            if slots is None or (more := _places(array, values)) is None:
+            if slots is None or (next_codes := _indices_in(array, values)) is None:
                 return None
-            slots = _places(pa.array(slots.astype(np.int64) * len(values) + more), pairs)
+            slots = _indices_in(pa.array(slots.astype(np.int64) * len(values) + next_codes), pairs)
         return slots
 
 
-def _places(array: pa.Array, known: pa.Array) -> np.ndarray | None:
+def _indices_in(array: pa.Array, known: pa.Array) -> np.ndarray | None:
+    """Each value's index in `known`, or None if any value is not in it."""
     if pa.types.is_dictionary(array.type):
         codes, values = _encode(array)
-        places = pc.index_in(values.cast(known.type), known).fill_null(-1).to_numpy().take(codes)
+        indices = pc.index_in(values.cast(known.type), known).fill_null(-1).to_numpy().take(codes)
     else:
         both = _concatenate(known, canonical(array))
-        places = _hash_encode(both)[0][len(known) :]
-    return places if places.min() >= 0 and places.max() < len(known) else None
+        indices = _hash_encode(both)[0][len(known) :]
+    return indices if indices.min() >= 0 and indices.max() < len(known) else None
 
 
 def sort_order(keys: Keys) -> np.ndarray:
-    """The order of ascending keys, nulls last."""
+    """The indices that sort the keys in ascending order, with nulls last."""
     if not keys:
         return np.zeros(1, np.int64)
     table = pa.table(list(keys), names=[str(i) for i in range(len(keys))])
@@ -171,20 +185,20 @@ def _concatenate(first: pa.Array, second: pa.Array) -> pa.Array:
 
 
 def _factorize(arrays: Sequence[pa.Array], in_order: bool = False) -> tuple[np.ndarray, Keys]:
-    """A code for each row, and the key of each code; `in_order` numbers them as they appear."""
+    """Each row's code, and each code's key. `in_order` numbers the keys by first appearance."""
     encode = _hash_encode if in_order else _encode
     codes, values = encode(arrays[0])
     keys: Keys = (values,)
     for array in arrays[1:]:
-        more, values = encode(array)
-        codes, pairs = encode(pa.array(codes.astype(np.int64) * len(values) + more))
+        next_codes, values = encode(array)
+        codes, pairs = encode(pa.array(codes.astype(np.int64) * len(values) + next_codes))
         left, right = np.divmod(pairs.to_numpy(), max(1, len(values)))
         keys = (*(key.take(left) for key in keys), values.take(right))
     return codes, keys
 
 
 def _encode(array: pa.Array) -> tuple[np.ndarray, pa.Array]:
-    """Codes and their values, without hashing where possible. Some values may be unused."""
+    """Factorize one column, without hashing where possible. Some codes may be unused."""
     if pa.types.is_dictionary(array.type):
         values, indices = canonical(array.dictionary), array.indices.cast(pa.int32())
         if indices.null_count:
@@ -198,7 +212,7 @@ def _encode(array: pa.Array) -> tuple[np.ndarray, pa.Array]:
             numbers = array.to_numpy()
             low, high = int(numbers.min()), int(numbers.max())
             if high - low < _NARROW_RANGE:
-                codes = numbers.astype(np.int32)  # both terms wrap around alike
+                codes = numbers.astype(np.int32)  # any overflow cancels in the subtraction
                 if low:
                     codes -= np.int64(low).astype(np.int32)
                 return codes, pa.array(np.arange(high - low + 1) + low, array.type)
@@ -206,18 +220,20 @@ def _encode(array: pa.Array) -> tuple[np.ndarray, pa.Array]:
 
 
 def _hash_encode(array: pa.Array) -> tuple[np.ndarray, pa.Array]:
+    """Factorize one column by hashing. Codes are numbered by first appearance."""
     array = canonical(array)
     if array.null_count == len(array):
         return np.zeros(len(array), np.int32), array[:1]
-    if len(array) > _MANY and (numbers := stored_numbers(array)) is not None:
+    if len(array) > _MAX_ARROW_ROWS and (numbers := stored_numbers(array)) is not None:
         words = numbers.view(np.int64) if numbers.itemsize == 8 else numbers.astype(np.int64)
         codes, firsts = factorize_words(words, valid_rows(array))
         return codes, array.take(firsts)
-    if len(array) > _MANY and is_text(array.type) and not repeats(array):
+    if len(array) > _MAX_ARROW_ROWS and is_text(array.type) and not repeats(array):
         codes, firsts = factorize_words(words_of(array), valid_rows(array))
-        again = np.flatnonzero(firsts.take(codes) != np.arange(len(codes), dtype=np.int32))
-        if array.take(again).equals(array.take(firsts.take(codes.take(again)))):  # no collision
-            return codes, array.take(firsts) if len(again) else array
+        duplicates = np.flatnonzero(firsts.take(codes) != np.arange(len(codes), dtype=np.int32))
+        originals = firsts.take(codes.take(duplicates))
+        if array.take(duplicates).equals(array.take(originals)):  # no hash collision
+            return codes, array.take(firsts) if len(duplicates) else array
     encoded = array.dictionary_encode(null_encoding="encode")
     return encoded.indices.to_numpy(), encoded.dictionary
 
@@ -239,70 +255,76 @@ def factorize_rows(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def factorize_words(
     words: np.ndarray, valid: np.ndarray = ALL_VALID
 ) -> tuple[np.ndarray, np.ndarray]:
-    """A code for each 64-bit integer, from 0 in order of appearance, and each code's first row.
+    """Factorize 64-bit integers: each row's code, and the first row that has each code.
 
-    The rows that are not `valid` share one code.
+    Codes are numbered from 0 by first appearance. The rows that are not `valid` share one code.
     """
     if not len(words):
         return np.empty(0, np.int32), np.empty(0, np.int32)
     words = frozen(words).view(np.int64)
     bits, span = len(words).bit_length() + 1, int(words.max()) - int(words.min())
-    factor, shift = _GOLDEN, 64 - bits
-    if span < 1 << bits:  # the low bits alone tell the words apart, and keep neighbours together
+    factor, shift = _GOLDEN_RATIO, 64 - bits
+    if span < 1 << bits:  # the low bits are a perfect hash, and keep close values close in memory
         bits, factor, shift = span.bit_length(), 1, 0
-    table, seen = np.zeros(1 << bits, np.uint32), np.empty(len(words) + 1, np.int64)
+    table, uniques = np.zeros(1 << bits, np.uint32), np.empty(len(words) + 1, np.int64)
     codes, firsts = np.empty(len(words), np.int32), np.empty(len(words), np.int32)
-    used = _probe(words, valid, np.uint64(factor), np.uint64(shift), table, seen, codes, firsts)
+    used = _factorize_by_probing(
+        words, valid, np.uint64(factor), np.uint64(shift), table, uniques, codes, firsts
+    )
     return codes, firsts[:used]
 
 
 @kernel()
-def _probe(
+def _factorize_by_probing(
     words: np.ndarray,
     valid: np.ndarray,
     factor: np.uint64,
     shift: np.uint64,
     table: np.ndarray,
-    seen: np.ndarray,
+    uniques: np.ndarray,
     codes: np.ndarray,
     firsts: np.ndarray,
 ) -> np.uint64:
-    """Open addressing. `table` holds codes counted from 1, and `seen` the word of each."""
-    last, one = np.uint64(len(table) - 1), np.uint64(1)
-    used = null = np.uint64(0)
+    """Fill `codes` and `firsts` by linear probing, and return the number of distinct values.
+
+    An entry of `table` is a code plus 1, or 0 if it is empty. `uniques[entry]` is that code's word.
+    """
+    mask, one = np.uint64(len(table) - 1), np.uint64(1)
+    used = null_entry = np.uint64(0)
     for i in range(len(words)):
         if len(valid) and not valid[i]:
-            if not null:
+            if not null_entry:
                 firsts[used] = i
-                null = used = used + one
-            codes[i] = null - one
+                null_entry = used = used + one
+            codes[i] = null_entry - one
             continue
         word = np.uint64(words[i])
-        place = ((word ^ word >> shift if shift else word) * factor) >> shift & last
-        while table[place] and seen[table[place]] != words[i]:
-            place = (place + one) & last
-        if not table[place]:
+        slot = ((word ^ word >> shift if shift else word) * factor) >> shift & mask
+        while table[slot] and uniques[table[slot]] != words[i]:
+            slot = (slot + one) & mask
+        if not table[slot]:
             firsts[used] = i
-            table[place] = used = used + one
-            seen[used] = words[i]
-        codes[i] = table[place] - one
+            table[slot] = used = used + one
+            uniques[used] = words[i]
+        codes[i] = table[slot] - one
     return used
 
 
 def count_codes(codes: np.ndarray, size: int, first: int) -> np.ndarray:
-    """How often each of `size` consecutive integers, from `first` on, occurs."""
-    # With few codes, four tables in turn keep one count from waiting for the last.
+    """How often each of the integers `first` to `first + size - 1` occurs. Bounds are unchecked."""
+    # With few distinct codes, an increment often stalls on the previous store to the same counter.
+    # Four interleaved tables avoid that.
     if size >= 1024:
         counts = np.zeros(size, np.int64)
-        _count_in_turn(codes, first, counts, counts, counts, counts)
+        _count_interleaved(codes, first, counts, counts, counts, counts)
         return counts
     tables = np.zeros((4, size), np.int64)
-    _count_in_turn(codes, first, *tables)
+    _count_interleaved(codes, first, *tables)
     return tables.sum(axis=0)
 
 
 @kernel()
-def _count_in_turn(
+def _count_interleaved(
     codes: np.ndarray, first: int, a: np.ndarray, b: np.ndarray, c: np.ndarray, d: np.ndarray
 ) -> None:
     for quarter in range(len(codes) // 4):
@@ -316,8 +338,9 @@ def _count_in_turn(
 
 
 @kernel()
-def _order_by_code(codes: np.ndarray, free: np.ndarray, order: np.ndarray) -> None:
+def _order_by_code(codes: np.ndarray, cursors: np.ndarray, order: np.ndarray) -> None:
+    """Counting sort. `cursors` has each code's start in `order`, and is overwritten."""
     for i in range(len(codes)):
         code = np.uint32(codes[i])
-        order[free[code]] = i
-        free[code] += 1
+        order[cursors[code]] = i
+        cursors[code] += 1

@@ -1,4 +1,8 @@
-"""64-bit hashes of values. Samples depend on them, so they must never change."""
+"""Stable 64-bit hashes of values. Seeded samples depend on them, so they must never change.
+
+`words_of` turns each value into a *word*, a uint64: the bits of a number, or a hash of text. Words
+are not uniformly distributed until `mix` or `hash_in` has scrambled them.
+"""
 
 from decimal import Decimal
 
@@ -20,9 +24,10 @@ def mix(word: np.uint64) -> np.uint64:
 
 
 @kernel()
-def _fold_bytes(ends: np.ndarray, data: np.ndarray, words: np.ndarray) -> None:
+def _hash_bytes(offsets: np.ndarray, data: np.ndarray, words: np.ndarray) -> None:
+    """Hash each byte string `data[offsets[i] : offsets[i + 1]]`, eight bytes at a time."""
     for i in range(len(words)):
-        start, end = ends[i], ends[i + 1]
+        start, end = offsets[i], offsets[i + 1]
         state = np.uint64(end - start)
         while start < end:
             size, word = 8 if end - start > 8 else end - start, np.uint64(0)
@@ -36,12 +41,12 @@ def _fold_bytes(ends: np.ndarray, data: np.ndarray, words: np.ndarray) -> None:
 
 
 def number_words(values: np.ndarray) -> np.ndarray:
-    """A word for each number. Adding 0.0 makes -0.0 the same as 0.0."""
+    """The bits of each 64-bit number as a word. Adding 0.0 makes -0.0 the same as 0.0."""
     return frozen((values + 0.0 if values.dtype.kind == "f" else values).view(np.uint64))
 
 
 def words_of(array: pa.Array) -> np.ndarray:
-    """A word for each value of an array without nulls: the same whatever its width or encoding."""
+    """A word for each value of an array without nulls, independent of bit width and encoding."""
     if pa.types.is_dictionary(array.type):
         return frozen(words_of(array.dictionary)[array.indices.to_numpy()])
     if pa.types.is_decimal(array.type):
@@ -51,19 +56,19 @@ def words_of(array: pa.Array) -> np.ndarray:
     if len(array) == 0 or not (is_text(array.type) or is_bytes(array.type)):
         return number_words(on_axis(array)[0])
     array = array.cast(pa.large_binary())
-    _, ends, data = array.buffers()
-    ends = np.frombuffer(ends, np.int64)[array.offset : array.offset + len(array) + 1]
+    _, offsets, data = array.buffers()
+    offsets = np.frombuffer(offsets, np.int64)[array.offset : array.offset + len(array) + 1]
     words = np.empty(len(array), np.uint64)
-    _fold_bytes(frozen(ends), frozen(np.frombuffer(data or b"", np.uint8)), words)
+    _hash_bytes(frozen(offsets), frozen(np.frombuffer(data or b"", np.uint8)), words)
     return frozen(words)
 
 
 def key_words(array: pa.Array) -> np.ndarray:
-    """As `words_of`, but equal values get one word even if their types differ.
+    """As `words_of`, but equal values get the same word even if their types differ.
 
-    A key column's type changes when a file of floats or of finer times joins the table. So a whole
-    number has the word of an integer, another number that of a float64, and a time that of its
-    microseconds. A date has the word of its text, which is how folder names and CSV files hold it.
+    A key column's type changes when a file with floats or a finer time unit is added to the table.
+    So a whole number gets the word of an integer, any other number that of a float64, and a time
+    that of its microseconds. A date gets the word of its text, as in folder names and CSV files.
     """
     type_, types = array.type, pa.types
     if types.is_floating(type_):
@@ -85,19 +90,19 @@ def key_words(array: pa.Array) -> np.ndarray:
 
 def _float_words(values: np.ndarray) -> np.ndarray:
     whole = (values == np.floor(values)) & (values >= -(2.0**63)) & (values < 2.0**64)
-    sizes = np.where(whole, np.abs(values), 0).astype(np.uint64)
-    return np.where(whole, np.where(values < 0, -sizes, sizes), values.view(np.uint64))
+    magnitudes = np.where(whole, np.abs(values), 0).astype(np.uint64)
+    return np.where(whole, np.where(values < 0, -magnitudes, magnitudes), values.view(np.uint64))
 
 
 def _decimal_words(array: pa.Array) -> np.ndarray:
-    words, rest = np.empty(len(array), np.uint64), np.arange(len(array))
+    words, slow_rows = np.empty(len(array), np.uint64), np.arange(len(array))
     if len(array) and pa.types.is_decimal128(array.type) and 0 <= array.type.scale <= 18:
         low, high = buffer_of(array, np.int64, 2).reshape(-1, 2).T
         units, fraction = np.divmod(low, 10**array.type.scale)
         nearest = _float_words(on_axis(array)[0].astype(np.float64))
         words = np.where(fraction, nearest, units.view(np.uint64))
-        rest = np.flatnonzero(high != low >> 63)  # the values that take more than 64 bits
-    words[rest] = [_decimal_word(value) for value in array.take(rest).to_pylist()]
+        slow_rows = np.flatnonzero(high != low >> 63)  # the values that take more than 64 bits
+    words[slow_rows] = [_decimal_word(value) for value in array.take(slow_rows).to_pylist()]
     return words
 
 
@@ -112,6 +117,6 @@ def _decimal_word(value: Decimal) -> int:
 
 @kernel()
 def hash_in(hashes: np.ndarray, words: np.ndarray) -> None:
-    """Fold one more column's words into each row's hash."""
+    """Combine one more column's words into each row's hash, in place."""
     for i in range(len(hashes)):
         hashes[i] = mix(hashes[i] ^ np.uint64(words[i]))

@@ -1,4 +1,7 @@
-"""The one way that kernels are compiled, and the scalar helpers that they share."""
+"""`kernel`, the decorator that compiles all numba code here, and helpers for kernels.
+
+The helpers from `least` on are LLVM intrinsics, which only compiled code can call.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,14 +14,14 @@ from numba.extending import intrinsic, overload
 from dask_reduce._compat.numba_cache import cache_on_disk
 from dask_reduce._compat.numba_codegen import element_pointer, optional_flags
 
-#: Lets sums vectorize, and keeps NaN checks.
+#: Fast-math flags that let sums vectorize, and still respect NaN.
 REORDER = frozenset({"reassoc", "contract"})
-#: Also lets minima vectorize. Only for kernels whose input is known to be finite.
+#: Fast-math flags that also let minima vectorize. The input must be finite.
 FINITE = REORDER | {"nnan", "nsz"}
 
 
 def kernel(fastmath: frozenset[str] = frozenset()) -> Callable[[Callable[..., Any]], Any]:
-    """Compile a serial function that releases the GIL, cached on disk where that is possible."""
+    """Compile a serial function that releases the GIL, and cache it on disk if possible."""
     options: dict[str, Any] = {"nogil": True, "error_model": "numpy", **optional_flags()}
 
     def compile_lazily(function: Callable[..., Any]) -> Any:
@@ -30,7 +33,11 @@ def kernel(fastmath: frozenset[str] = frozenset()) -> Callable[[Callable[..., An
 
 
 def frozen(array: np.ndarray) -> np.ndarray:
-    """A contiguous read-only view, so that Arrow's memory and ours share one compiled kernel."""
+    """A contiguous read-only view of an array, or of a copy if the array is not contiguous.
+
+    Numba compiles a kernel separately for writable and read-only arrays, and Arrow's buffers are
+    read-only. Passing every input as read-only avoids the second compilation.
+    """
     view = np.ascontiguousarray(array).view()
     view.flags.writeable = False
     return view
@@ -46,14 +53,14 @@ def offset(value: Any, origin: Any) -> float:
 @overload(offset, jit_options={"fastmath": False})
 def _compiled_offset(value: Any, origin: Any) -> Any:
     def of_integers(value: Any, origin: Any) -> Any:
-        size = np.float64(np.uint64(max(value, origin)) - np.uint64(min(value, origin)))
-        return size if value >= origin else -size
+        distance = np.float64(np.uint64(max(value, origin)) - np.uint64(min(value, origin)))
+        return distance if value >= origin else -distance
 
     def of_floats(value: Any, origin: Any) -> Any:
         return np.float64(value) - origin
 
-    whole = isinstance(value, numba.types.Integer) and isinstance(origin, numba.types.Integer)
-    return of_integers if whole else of_floats
+    integers = isinstance(value, numba.types.Integer) and isinstance(origin, numba.types.Integer)
+    return of_integers if integers else of_floats
 
 
 def call_llvm(builder: Any, name: str, values: Any, fastmath: tuple[str, ...] = ()) -> Any:
@@ -67,7 +74,7 @@ def call_llvm(builder: Any, name: str, values: Any, fastmath: tuple[str, ...] = 
 
 
 def _extreme(which: str) -> Any:
-    """`min` or `max` of finite values, for kernels. Numba's own do not vectorize for floats."""
+    """Build the intrinsic for `min` or `max` of finite values. Numba's do not vectorize floats."""
 
     @intrinsic
     def extreme(context: Any, number: Any, other: Any) -> Any:
@@ -89,7 +96,10 @@ least, greatest = _extreme("min"), _extreme("max")
 
 
 def _bit_count(count: Callable[..., Any]) -> Any:
-    """A count of a word's bits, for kernels. It is signed, so that sums with it stay integers."""
+    """Build an intrinsic that counts bits of a uint64.
+
+    It returns an int64, because numba makes a float of a variable that may be signed or unsigned.
+    """
 
     @intrinsic
     def counted(context: Any, word: Any) -> Any:
@@ -107,13 +117,13 @@ count_ones = _bit_count(lambda builder, word, false: builder.ctpop(word))
 
 
 def _equal_sixteen(context: Any, array: Any, first: Any, second: Any) -> Any:
-    """For kernels: bit i tells whether `array[first + i] == array[second + i]`, for i below 16."""
+    """For kernels: bit i is set if `array[first + i] == array[second + i]`, for i below 16."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         vector = VectorType(IntType(array.dtype.bitwidth), 16)
         starts = (element_pointer(context, builder, array, values[0], i) for i in values[1:])
-        places = (builder.bitcast(start, vector.as_pointer()) for start in starts)
-        equal = builder.icmp_signed("==", *(builder.load(p, align=1, typ=vector) for p in places))
+        pointers = (builder.bitcast(start, vector.as_pointer()) for start in starts)
+        equal = builder.icmp_signed("==", *(builder.load(p, align=1, typ=vector) for p in pointers))
         return builder.zext(builder.bitcast(equal, IntType(16)), IntType(64))
 
     return numba.uint64(array, numba.uint64, numba.uint64), generate
@@ -123,6 +133,8 @@ equal_sixteen: Any = intrinsic(_equal_sixteen)
 
 
 def _load_big_endian(context: Any, data: Any, at: Any) -> Any:
+    """For kernels: the bytes `data[at : at + 8]` as a big-endian int64. Bounds are unchecked."""
+
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         start = element_pointer(context, builder, data, *values)
         address = builder.bitcast(start, IntType(64).as_pointer())

@@ -1,7 +1,8 @@
-"""A user's value, or the text of a folder's key, as a value of a column's type.
+"""Convert a user's literal, or a Hive partition value, to a column's type without rounding.
 
-Arrow's implicit casts compare a decimal with 0.35 as floats, and refuse many values that have a
-plain meaning. Here a value keeps its exact position, even between two values of the type.
+Arrow's implicit casts compare a decimal with 0.35 as floats, and reject many values whose meaning
+is clear. Here a literal that lies between two values of the type is bracketed by both, so that a
+comparison with it stays exact. Read `neighbours` first.
 """
 
 import datetime
@@ -23,10 +24,10 @@ from dask_reduce.core.arrays import as_times, on_axis
 from dask_reduce.core.dtypes import NANOSECONDS, infinity, is_bytes, is_text, is_uuid, tick
 
 _INFINITY = re.compile(r"[+-]?inf(inity)?", re.IGNORECASE)
-#: No type tells apart numbers whose exponents are beyond this, and 1e999999999 would fill memory.
-_MOST_DIGITS = 400
-_UNREADABLE = (ArithmeticError, LookupError, TypeError, ValueError)
-_FLAGS = {"true": True, "false": False, "1": True, "0": False}
+#: Decimal exponents are clamped to this, which is beyond every type. 1e999999999 would fill memory.
+_MAX_EXPONENT = 400
+_PARSE_ERRORS = (ArithmeticError, LookupError, TypeError, ValueError)
+_BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
 
 
 def compared_type(type_: pa.DataType) -> pa.DataType:
@@ -41,7 +42,7 @@ def compared_type(type_: pa.DataType) -> pa.DataType:
 
 
 def is_missing(value: Any) -> bool:
-    """Whether a value is None, NaN, NaT or another spelling of null."""
+    """Whether a value is None, NaN, NaT or any other representation of null."""
     if isinstance(value, pa.Scalar):
         return not value.is_valid or (
             pa.types.is_floating(value.type) and is_missing(value.as_py())
@@ -50,32 +51,33 @@ def is_missing(value: Any) -> bool:
 
 
 def neighbours(value: Any, type_: pa.DataType) -> tuple[pa.Scalar | None, pa.Scalar | None]:
-    """The greatest value of the type that is at most `value`, and the least that is at least it.
+    """The floor and the ceiling of `value` among the values that the type can represent.
 
-    Both are of the `compared_type`, and None where the type has no such value. They are equal if
-    the type holds `value`. Raises `ValueError` if `value` is not of the type's kind.
+    Both are of the `compared_type`, and either is None if the type has no such value. They are
+    equal if the type represents `value` exactly. Raises `ValueError` if `value` is of the wrong
+    kind, such as a word for a numeric column.
     """
     type_, types = getattr(type_, "value_type", type_), pa.types
     value = _from_arrow(value) if isinstance(value, pa.Scalar) else value
     try:
         if types.is_floating(type_):
-            return _among_floats(value, type_)
+            return _float_neighbours(value, type_)
         if types.is_integer(type_) or types.is_decimal(type_):
-            return _among_numbers(value, type_)
+            return _fixed_point_neighbours(value, type_)
         if types.is_temporal(type_):
-            return _among_times(value, type_)
-        scalar = pa.scalar(_category(value, type_), compared_type(type_))
-    except _UNREADABLE as error:
+            return _time_neighbours(value, type_)
+        scalar = pa.scalar(_category_value(value, type_), compared_type(type_))
+    except _PARSE_ERRORS as error:
         raise _wrong_kind(value, type_) from error
     return scalar, scalar
 
 
 def ticks_of(value: Any, type_: pa.DataType) -> Fraction:
-    """A finite time's exact position on a column's axis. Raises `ValueError` for all else."""
+    """A finite time as an exact number of the type's ticks. Other values raise `ValueError`."""
     try:
         value = _from_arrow(value) if isinstance(value, pa.Scalar) else value
         return Fraction(_nanoseconds(value, type_), tick(type_))
-    except _UNREADABLE as error:
+    except _PARSE_ERRORS as error:
         raise _wrong_kind(value, type_) from error
 
 
@@ -88,7 +90,7 @@ def exactly(value: Any, type_: pa.DataType) -> pa.Scalar | None:
 
 
 def those_held(values: Sequence[Any], type_: pa.DataType) -> pa.Array:
-    """The values that a column of the type can hold, in its `compared_type`."""
+    """Those of `values` that the type represents exactly, as an array of its `compared_type`."""
     compared, kinds = compared_type(type_), set(map(type, values))
     integers = pa.types.is_integer(compared) and kinds <= {int, np.int64}
     if integers or (is_text(getattr(type_, "value_type", type_)) and kinds == {str}):
@@ -98,7 +100,7 @@ def those_held(values: Sequence[Any], type_: pa.DataType) -> pa.Array:
 
 
 def array_of(values: Iterable[Any], type_: pa.DataType) -> pa.Array:
-    """The values as a column of the type. Raises `ValueError` if it cannot hold one of them."""
+    """The values as an array of the type. Raises `ValueError` unless each is representable."""
     scalars = []
     for value in values:
         if (scalar := exactly(value, type_)) is None:
@@ -125,7 +127,10 @@ def _advice(type_: pa.DataType) -> str:
 
 
 def _from_arrow(scalar: pa.Scalar) -> Any:
-    """`as_py` would give 0.3499999940395355 for a float32 of 0.35, and fail on infinite dates."""
+    """An Arrow scalar as a Python value.
+
+    `as_py` alone would give 0.3499999940395355 for a float32 of 0.35, and fail on infinite dates.
+    """
     if pa.types.is_float32(scalar.type):
         return np.float32(scalar.as_py())
     if end := infinity(scalar.type):
@@ -135,8 +140,8 @@ def _from_arrow(scalar: pa.Scalar) -> Any:
     return scalar.as_py()
 
 
-def _number(value: Any) -> Fraction | float:
-    """A number as it is written, so 0.35 is 35/100. Only the infinities are floats."""
+def _exact_number(value: Any) -> Fraction | float:
+    """A number exactly as it is written, so 0.35 is 35/100. Only infinities stay floats."""
     if isinstance(value, Fraction):
         return value
     if isinstance(value, (int, np.integer, np.bool_)) and not isinstance(value, np.timedelta64):
@@ -146,36 +151,42 @@ def _number(value: Any) -> Fraction | float:
     number = Decimal(str(value))
     if number.is_infinite():
         return float(number)
-    if number and abs(number.adjusted()) > _MOST_DIGITS:
-        exponent = _MOST_DIGITS if number.adjusted() > 0 else -_MOST_DIGITS
+    if number and abs(number.adjusted()) > _MAX_EXPONENT:
+        exponent = _MAX_EXPONENT if number.adjusted() > 0 else -_MAX_EXPONENT
         number = Decimal(f"1e{exponent}").copy_sign(number)
     return Fraction(number)
 
 
-def _whole_neighbours(position: Fraction | float, low: int, high: int) -> list[int | None]:
+def _integer_neighbours(position: Fraction | float, low: int, high: int) -> list[int | None]:
+    """The floor and the ceiling of `position` among the integers from `low` to `high`."""
     return [
         None if position < low else math.floor(min(position, high)),
         None if position > high else math.ceil(max(position, low)),
     ]
 
 
-def _among_numbers(value: Any, type_: pa.DataType) -> Any:
+def _fixed_point_neighbours(value: Any, type_: pa.DataType) -> Any:
     if pa.types.is_decimal(type_):
-        most, position = 10**type_.precision - 1, _number(value) * Fraction(10) ** type_.scale
+        largest, position = (
+            10**type_.precision - 1,
+            _exact_number(value) * Fraction(10) ** type_.scale,
+        )
         return tuple(
             None if n is None else pa.scalar(Decimal(f"{n}e{-type_.scale}"), type_)
-            for n in _whole_neighbours(position, -most, most)
+            for n in _integer_neighbours(position, -largest, largest)
         )
-    # A large float prints with its last digits rounded, but stands for one exact integer.
+    # A large float prints with its last digits rounded, but is one exact integer.
     whole = isinstance(value, (float, np.floating)) and float(value).is_integer()
     limits = np.iinfo(type_.to_pandas_dtype())
-    found = _whole_neighbours(_number(int(value) if whole else value), limits.min, limits.max)
-    return tuple(None if n is None else pa.scalar(n, type_) for n in found)
+    bounds = _integer_neighbours(
+        _exact_number(int(value) if whole else value), limits.min, limits.max
+    )
+    return tuple(None if n is None else pa.scalar(n, type_) for n in bounds)
 
 
-def _among_floats(value: Any, type_: pa.DataType) -> Any:
-    """0.1 stands for the nearest float, as in NumPy and SQL. An integer stands only for itself."""
-    number = _number(float(value) if isinstance(value, np.floating) else value)
+def _float_neighbours(value: Any, type_: pa.DataType) -> Any:
+    """0.1 means the nearest float, as in NumPy and SQL. An integer is never rounded."""
+    number = _exact_number(float(value) if isinstance(value, np.floating) else value)
     kind = type_.to_pandas_dtype()
     largest = float(np.finfo(kind).max)
     if isinstance(number, float):
@@ -191,23 +202,26 @@ def _among_floats(value: Any, type_: pa.DataType) -> Any:
     return tuple(pa.scalar(end, compared_type(type_)) for end in (below, above))
 
 
-def _among_times(value: Any, type_: pa.DataType) -> Any:
-    most = 2 ** (type_.bit_width - 1) - 1
-    found: list[int | None]
+def _time_neighbours(value: Any, type_: pa.DataType) -> Any:
+    largest = 2 ** (type_.bit_width - 1) - 1
+    bounds: list[int | None]
     if infinity(type_) and _INFINITY.fullmatch(str(value)):
-        found = [int(math.copysign(1, float(value))) * most] * 2
+        bounds = [int(math.copysign(1, float(value))) * largest] * 2
     else:
         position = ticks_of(value, type_)
-        if infinity(type_) and abs(position) > most:  # beyond every time, but short of infinity
-            position = Fraction(2 * most - 1, 2) * (1 if position > 0 else -1)
-        found = _whole_neighbours(position, -most, most)
-    return tuple(None if n is None else as_times([n], type_)[0] for n in found)
+        if infinity(type_) and abs(position) > largest:  # between the last finite time and infinity
+            position = Fraction(2 * largest - 1, 2) * (1 if position > 0 else -1)
+        bounds = _integer_neighbours(position, -largest, largest)
+    return tuple(None if n is None else as_times([n], type_)[0] for n in bounds)
 
 
 def _nanoseconds(value: Any, type_: pa.DataType) -> int:
-    """Since midnight, or since 1970. A time without a zone is taken to be in the column's."""
+    """A time of day, a duration or an instant (since 1970) in nanoseconds.
+
+    An instant without a zone is read in the column's zone.
+    """
     if pa.types.is_time(type_) and isinstance(value, (str, datetime.time)):
-        clock = _iso(f"1970-01-01 {value}")
+        clock = _parse_iso(f"1970-01-01 {value}")
         if clock.tz is not None or clock.date() != datetime.date(1970, 1, 1):
             raise ValueError("not a time of day")
         return clock.value
@@ -216,7 +230,10 @@ def _nanoseconds(value: Any, type_: pa.DataType) -> int:
             raise ValueError("no unit")
         time = pd.Timedelta(value)
     elif infinity(type_) and isinstance(value, (str, datetime.date, np.datetime64)):
-        time, zone = _iso(value) if isinstance(value, str) else pd.Timestamp(value), _zone(type_)
+        time, zone = (
+            _parse_iso(value) if isinstance(value, str) else pd.Timestamp(value),
+            _zone(type_),
+        )
         if time.tz is None:
             time = time.tz_localize(zone)
         elif not zone:
@@ -232,8 +249,8 @@ def _zone(type_: pa.DataType) -> str | None:
     return getattr(type_, "tz", None)
 
 
-def _iso(text: str) -> pd.Timestamp:
-    """Only ISO 8601 is read, since 01/02/2024 is two different days."""
+def _parse_iso(text: str) -> pd.Timestamp:
+    """Parse a timestamp. Only ISO 8601 is accepted, since a date like 01/02/2024 is ambiguous."""
     if not re.match("[0-9]{4}", text):
         raise ValueError("not ISO 8601")
     with suppress(ValueError):  # far faster, for a lake with thousands of date folders
@@ -241,9 +258,10 @@ def _iso(text: str) -> pd.Timestamp:
     return pd.to_datetime(re.sub(" ?UTC$", "Z", text), format="ISO8601")
 
 
-def _category(value: Any, type_: pa.DataType) -> Any:
+def _category_value(value: Any, type_: pa.DataType) -> Any:
+    """A literal for a boolean, UUID, text or binary column, in a form that `pa.scalar` takes."""
     if pa.types.is_boolean(type_):
-        return _FLAGS[value.lower() if isinstance(value, str) else str(_number(value))]
+        return _BOOLEANS[value.lower() if isinstance(value, str) else str(_exact_number(value))]
     if is_uuid(type_):
         return str(uuid.UUID(bytes=value) if isinstance(value, bytes) else uuid.UUID(str(value)))
     if is_text(type_) and isinstance(value, (uuid.UUID, pd.Interval, pd.Period)):

@@ -1,6 +1,8 @@
-"""Several numeric columns of a batch as centred blocks, ready for BLAS.
+"""Numeric columns of a batch as centred float64 blocks, ready for BLAS.
 
-Dask supplies the parallelism, so BLAS gets one thread while a task uses it.
+A block is transposed: it has one matrix row for each column of the table. Each value has its
+column's *origin*, a value near the data, subtracted before it is rounded to a float, which avoids
+cancellation in sums of products. A *gap* is a null, NaN or infinite value, and becomes 0.
 """
 
 import functools
@@ -19,24 +21,28 @@ from dask_reduce.core.batch import Batch
 from dask_reduce.core.jit import REORDER, frozen, kernel, offset
 
 _BLOCK_CELLS = 1 << 19
-_LEAST_BLOCK_ROWS = 2048
-_FEW_COLUMNS = 48
-_PILOT = 63
+_MIN_BLOCK_ROWS = 2048
+#: Up to this many columns, `add_gram` uses its own kernel instead of BLAS.
+_MAX_KERNEL_COLUMNS = 48
+#: The size of the sample from which `Columns.typical_values` takes a median.
+_PILOT_ROWS = 63
 _FLOAT32 = pa.float32()
-_LEAST_STRIP = 32
-#: A batch with more values than this is not kept decoded from one sweep to the next.
-_KEPT_CELLS = 1 << 25
+_MIN_STRIP_COLUMNS = 32
+#: A batch with more values than this is not kept decoded between two calls of `Centres.strips`.
+_MAX_KEPT_CELLS = 1 << 25
 
-#: Beyond this many columns, a table is worked on in blocks of columns.
+#: Beyond this many columns, a table is processed in strips of columns.
 WIDE = 2048
-#: How many columns a reader should expect `Centres.strips` to hold.
+#: The `Request.held` for `Centres.strips`: about how many columns it keeps in memory.
 STRIP_HELD = 128
 
 
 class Columns:
-    """`values` holds each column on its axis; `gappy` marks the finite rows of those with gaps.
+    """Numeric columns of a batch as NumPy arrays.
 
-    With `narrow`, float32 is left as it is, to be widened only as it is centred.
+    `values[i]` is column i as `on_axis` gives it. `gappy` maps the index of each column that has
+    gaps to the mask of its finite rows. With `narrow`, a float32 column without nulls is not
+    copied, and is widened only as it is centred.
     """
 
     def __init__(self, batch: Batch, names: Sequence[str], narrow: bool = False) -> None:
@@ -57,21 +63,21 @@ class Columns:
 
     @classmethod
     def of_finite(cls, values: list[np.ndarray]) -> Self:
-        """Columns that are already on their axes, and have no gaps."""
+        """Wrap arrays that are already in their `axis_of` dtypes and have no gaps."""
         columns = cls.__new__(cls)
         columns.num_rows, columns.values, columns.gappy = len(values[0]), values, {}
         return columns
 
     def typical_values(self) -> list[Any]:
-        """For each column a value near its median, or 0 if it has none."""
+        """For each column, the median of a small systematic sample, or 0 if no value is finite."""
         typical = []
         for i, values in enumerate(self.values):
             if i in self.gappy:
-                usable = self.gappy[i]
-                step = len(values) // _PILOT + 1
-                some = values[::step][usable[::step]]
-                values = some if len(some) >= _PILOT // 4 else values[usable]
-            pilot = np.sort(values[:: len(values) // _PILOT + 1])
+                valid = self.gappy[i]
+                step = len(values) // _PILOT_ROWS + 1
+                sample = values[::step][valid[::step]]
+                values = sample if len(sample) >= _PILOT_ROWS // 4 else values[valid]
+            pilot = np.sort(values[:: len(values) // _PILOT_ROWS + 1])
             middle = pilot[len(pilot) // 2] if len(pilot) else values.dtype.type(0)
             typical.append(np.float64(middle) if values.dtype.kind == "f" else middle)
         return typical
@@ -79,11 +85,12 @@ class Columns:
     def centred_blocks(
         self, origins: Sequence[Any], spare: int = 0, shifts: np.ndarray | None = None
     ) -> Iterator[tuple[slice, np.ndarray]]:
-        """Runs of rows, with a matrix row for each column: minus its origin, and 0 in the gaps.
+        """Yield slices of rows, each with its centred block. The block's memory is reused.
 
-        Below those are `spare` rows of zeros, for the caller to fill. `shifts` move the origins.
+        Column i is centred on `origins[i] + shifts[i]`. Each block ends with `spare` extra matrix
+        rows, initially zero, for the caller to fill.
         """
-        step = max(_LEAST_BLOCK_ROWS, _BLOCK_CELLS // len(self.values))
+        step = max(_MIN_BLOCK_ROWS, _BLOCK_CELLS // len(self.values))
         scratch = np.zeros((len(self.values) + spare, min(step, self.num_rows)))
         for start in range(0, self.num_rows, step):
             rows = slice(start, min(start + step, self.num_rows))
@@ -94,12 +101,13 @@ class Columns:
     def centre(
         self, rows: slice, origins: Sequence[Any], shifts: np.ndarray | None, out: np.ndarray
     ) -> None:
+        """Write these rows of column i, minus `origins[i] + shifts[i]`, to `out[i]`."""
         for i, values in enumerate(self.values):
-            usable, shift = self.gappy.get(i, ALL_VALID), 0.0 if shifts is None else shifts[i]
-            _centre(values[rows], usable[rows], origins[i], shift, out[i])
+            valid, shift = self.gappy.get(i, ALL_VALID), 0.0 if shifts is None else shifts[i]
+            _centre(values[rows], valid[rows], origins[i], shift, out[i])
 
     def from_first(self, column: int, rows: np.ndarray) -> tuple[Any, np.ndarray]:
-        """The first of some finite rows of a column, and all of them measured from it."""
+        """The first of a column's values at the finite `rows`, and all those values minus it."""
         values = frozen(self.values[column][rows])
         shifted = np.empty(len(values))
         _centre(values, ALL_VALID, values[0], 0.0, shifted)
@@ -108,7 +116,11 @@ class Columns:
 
 @dataclass(frozen=True)
 class Centres:
-    """The centre of column i is `origins[i] + shifts[i]`, which one float may be too coarse for."""
+    """Columns and their centres.
+
+    The centre of column i is `origins[i] + shifts[i]`. The two terms are kept apart, because one
+    float may lack the precision for their sum.
+    """
 
     names: Sequence[str]
     origins: Sequence[Any]
@@ -117,23 +129,25 @@ class Centres:
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
 
-    def at(self, places: Sequence[int]) -> "Centres":
-        names, origins = [self.names[i] for i in places], [self.origins[i] for i in places]
-        return Centres(names, origins, self.shifts[places])
+    def at(self, positions: Sequence[int]) -> "Centres":
+        """The centres of the columns at these positions."""
+        names, origins = [self.names[i] for i in positions], [self.origins[i] for i in positions]
+        return Centres(names, origins, self.shifts[positions])
 
     def blocks(self, batch: Batch) -> Iterator[tuple[slice, np.ndarray]]:
-        """Every column, centred, a run of rows at a time."""
+        """Yield slices of rows, each with the centred block of all columns."""
         columns = Columns(batch, self.names, narrow=True)
         return columns.centred_blocks(self.origins, shifts=self.shifts)
 
     def strips(self, batch: Batch, again: bool = False) -> Iterator[tuple[slice, np.ndarray]]:
-        """Every row, centred, a run of columns at a time, so that few are decoded at once.
+        """Yield slices of columns, each with the centred block (a *strip*) of all rows.
 
-        If they will be swept `again`, the columns of a small batch stay decoded.
+        Columns are released after use, so that few are decoded at once. If `again` says that the
+        caller will iterate a second time, the columns of a small batch stay decoded.
         """
-        width = max(_LEAST_STRIP, _BLOCK_CELLS // batch.num_rows)
+        width = max(_MIN_STRIP_COLUMNS, _BLOCK_CELLS // batch.num_rows)
         scratch = np.empty((min(width, len(self.names)), batch.num_rows))
-        keep = again and batch.num_rows * len(self.names) <= _KEPT_CELLS
+        keep = again and batch.num_rows * len(self.names) <= _MAX_KEPT_CELLS
         for start in range(0, len(self.names), width):
             run = slice(start, start + width)
             names = self.names[run]
@@ -146,16 +160,16 @@ class Centres:
 
 @kernel()
 def _centre(
-    values: np.ndarray, usable: np.ndarray, origin: Any, shift: float, out: np.ndarray
+    values: np.ndarray, valid: np.ndarray, origin: Any, shift: float, out: np.ndarray
 ) -> None:
-    masked = len(usable) > 0
+    masked = len(valid) > 0
     for i in range(len(values)):
-        out[i] = 0.0 if masked and not usable[i] else offset(values[i], origin) - shift
+        out[i] = 0.0 if masked and not valid[i] else offset(values[i], origin) - shift
 
 
 def add_gram(block: np.ndarray, total: np.ndarray) -> None:
     """`total += block @ block.T`, for a block with a multiple of four rows."""
-    if len(block) <= _FEW_COLUMNS and block.shape[1] >= _LEAST_BLOCK_ROWS:
+    if len(block) <= _MAX_KERNEL_COLUMNS and block.shape[1] >= _MIN_BLOCK_ROWS:
         _add_gram(np.ascontiguousarray(block), total)
     else:
         total += block @ block.T
@@ -163,9 +177,9 @@ def add_gram(block: np.ndarray, total: np.ndarray) -> None:
 
 @kernel(REORDER)
 def _add_gram(block: np.ndarray, total: np.ndarray) -> None:
-    """Sixteen dot products at a time. On few columns this is twice as fast as BLAS."""
-    for start in range(0, block.shape[1], _LEAST_BLOCK_ROWS):
-        run = slice(start, start + _LEAST_BLOCK_ROWS)
+    """Accumulate in 4 x 4 register tiles. On few columns this is twice as fast as BLAS."""
+    for start in range(0, block.shape[1], _MIN_BLOCK_ROWS):
+        run = slice(start, start + _MIN_BLOCK_ROWS)
         for i in range(0, len(block), 4):
             a, b, c, d = block[i][run], block[i + 1][run], block[i + 2][run], block[i + 3][run]
             for j in range(0, i + 1, 4):
@@ -187,21 +201,24 @@ def _add_gram(block: np.ndarray, total: np.ndarray) -> None:
 _controller = functools.cache(ThreadpoolController)
 _lock = threading.Lock()
 _limit = ExitStack()
-_users = 0
+_active_tasks = 0
 
 
 @contextmanager
 def one_blas_thread() -> Iterator[None]:
-    """The limit is process-wide: the first task in sets it, and the last one out lifts it."""
-    global _users
+    """Limit BLAS to one thread, because Dask already runs a task on each core.
+
+    The limit is process-wide, so the first task to enter sets it and the last to leave lifts it.
+    """
+    global _active_tasks
     with _lock:
-        if _users == 0:
+        if _active_tasks == 0:
             _limit.enter_context(_controller().limit(limits=1, user_api="blas"))
-        _users += 1
+        _active_tasks += 1
     try:
         yield
     finally:
         with _lock:
-            _users -= 1
-            if _users == 0:
+            _active_tasks -= 1
+            if _active_tasks == 0:
                 _limit.close()

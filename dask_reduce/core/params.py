@@ -1,4 +1,4 @@
-"""Checks of arguments and sizes."""
+"""Validation of arguments. Each check takes the argument's name, to quote in its error."""
 
 import math
 from collections.abc import Collection
@@ -11,7 +11,7 @@ from dask_reduce.errors import DataError, ParameterError
 
 
 def whole_number(name: str, value: Any, least: int = 0, most: int | None = None) -> int:
-    """`value` as an int, or an error that names the argument."""
+    """`value` as an int from `least` to `most` inclusive, or an error that names the argument."""
     is_whole = isinstance(value, Integral) and not isinstance(value, bool)
     if not is_whole or value < least or (most is not None and value > most):
         span = f"of at least {least}" if most is None else f"from {least} to {most:,}"
@@ -72,5 +72,6 @@ def one_of(name: str, value: Any, choices: Collection[str]) -> str:
 
 
 def require_rows(rows: int | None) -> None:
+    """Raise if the input has no rows. An unknown count (None) passes."""
     if rows == 0:
         raise DataError("The input has no rows. Check the path and any filters.")

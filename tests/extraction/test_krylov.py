@@ -36,7 +36,7 @@ def narrow_blocks(monkeypatch):
     monkeypatch.setattr("dask_reduce.extraction.new_columns.WIDE", 20)
     monkeypatch.setattr("dask_reduce.extraction.pca._BLOCK_COLUMNS", 16)
     monkeypatch.setattr("dask_reduce.core.matrix._BLOCK_CELLS", 1)
-    monkeypatch.setattr("dask_reduce.core.matrix._KEPT_CELLS", 0)
+    monkeypatch.setattr("dask_reduce.core.matrix._MAX_KEPT_CELLS", 0)
 
 
 @pytest.mark.usefixtures("narrow_blocks", "small_tasks")
