@@ -74,10 +74,7 @@ def _has_known_layout() -> bool:
     try:
         nodes = _parse_nodes(probe)
         plain = [
-            (
-                kind,
-                [value.as_py() for value in value_set(content)] if kind == "options" else content,
-            )
+            (kind, [v.as_py() for v in value_set(content)] if kind == "options" else content)
             for kind, content in nodes
         ]
         less = [("call", "less"), ("path", ("a", "b")), ("literal", pa.array([1])), ("end", "less")]
@@ -139,7 +136,8 @@ def leaf_columns(parquet: pq.ParquetFile) -> list[str]:
 
 def _walk_type(type_: pa.DataType) -> Iterator[pa.DataType]:
     """A type and all the types inside it. An extension type counts as its storage."""
-    yield (type_ := getattr(type_, "storage_type", type_))
+    type_ = getattr(type_, "storage_type", type_)
+    yield type_
     for index in range(type_.num_fields):
         yield from _walk_type(type_.field(index).type)
 

@@ -61,13 +61,13 @@ def _reachable_from(frame: dd.DataFrame) -> Iterator[Any]:
     """Every object that is reachable through Dask's own objects and plain containers."""
     seen, pending = set(), [frame]
     while pending:
-        if id(value := pending.pop()) not in seen:
-            seen.add(id(value))
-            yield value
-            if type(value) in (list, tuple, set, dict) or type(value).__module__.startswith(
-                "dask."
-            ):
-                pending += gc.get_referents(value)
+        value = pending.pop()
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        yield value
+        if type(value) in (list, tuple, set, dict) or type(value).__module__.startswith("dask."):
+            pending += gc.get_referents(value)
 
 
 def layer_of(expression: Any, layer_type: type[_T]) -> _T | None:

@@ -97,7 +97,8 @@ def _dependencies(value: Any, seen: set[FunctionType]) -> Iterator[bytes]:
     These are a constant's value, or the digest of a definition's module followed, for a function,
     by the dependencies of all that it uses.
     """
-    yield (source := _digest_of_source(value))
+    source = _digest_of_source(value)
+    yield source
     if isinstance(value, FunctionType):
         if (source or not seen) and value not in seen:
             seen.add(value)

@@ -75,7 +75,8 @@ def stored_numbers(array: pa.Array) -> np.ndarray | None:
 
     Times are given as ticks, and decimals of up to 18 digits as their unscaled integers.
     """
-    if (dtype := _buffer_dtype(type_ := array.type)) is not None:
+    type_ = array.type
+    if (dtype := _buffer_dtype(type_)) is not None:
         return buffer_of(array, dtype)
     if pa.types.is_decimal128(type_) and type_.precision <= 18:
         return buffer_of(array, np.int64, 2)[::2]
@@ -87,7 +88,8 @@ def on_axis(array: pa.Array) -> tuple[np.ndarray, np.ndarray]:
 
     Both are read-only. The mask is empty if there are no nulls. Null rows have arbitrary values.
     """
-    axis = axis_of(type_ := array.type)
+    type_ = array.type
+    axis = axis_of(type_)
     if len(array) == 0:
         return frozen(np.empty(0, axis)), ALL_VALID
     if axis.kind == "f" and pa.types.is_decimal(type_):

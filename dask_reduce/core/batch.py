@@ -97,9 +97,9 @@ class Batch:
         With None, the result is kept as long as the batch.
         """
         cache = self._derived.setdefault(name, {})
-        if (value := cache.get(key, cache)) is cache:
-            value = cache[key] = compute()
-        return value
+        if key not in cache:
+            cache[key] = compute()
+        return cache[key]
 
     def release(self, name: str) -> None:
         """Free a decoded column and the cached values that derive from it."""

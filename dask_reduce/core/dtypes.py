@@ -63,7 +63,7 @@ def is_untyped(field: pa.Field) -> bool:
 def conflict_of(field: pa.Field) -> str | None:
     """The error message for a column whose files disagree on its type, or else None."""
     message = (field.metadata or {}).get(CONFLICT)
-    return message and os.fsdecode(message)
+    return os.fsdecode(message) if message else None
 
 
 def kind_of(field: pa.Field) -> Kind:
@@ -107,9 +107,9 @@ def unknown_column(name: str, known: Iterable[str]) -> ColumnError:
         return ColumnError(
             f"There is no column {name!r}. Did you mean {by_casefold[nearest[0]]!r}?"
         )
-    shown = ", ".join(map(repr, list(by_casefold.values())[:10])) + (
-        ", ..." * (len(by_casefold) > 10)
-    )
+    shown = ", ".join(map(repr, list(by_casefold.values())[:10]))
+    if len(by_casefold) > 10:
+        shown += ", ..."
     return ColumnError(f"There is no column {name!r}. The columns are {shown or 'none'}.")
 
 

@@ -96,7 +96,8 @@ def those_held(values: Sequence[Any], type_: pa.DataType) -> pa.Array:
     if integers or (is_text(getattr(type_, "value_type", type_)) and kinds == {str}):
         with suppress(OverflowError, pa.ArrowInvalid):  # Arrow converts a long list far faster
             return pa.array(values, compared)
-    return pa.array((s for value in values if (s := exactly(value, type_)) is not None), compared)
+    scalars = (exactly(value, type_) for value in values)
+    return pa.array((scalar for scalar in scalars if scalar is not None), compared)
 
 
 def array_of(values: Iterable[Any], type_: pa.DataType) -> pa.Array:
@@ -108,22 +109,20 @@ def array_of(values: Iterable[Any], type_: pa.DataType) -> pa.Array:
         scalars.append(scalar)
     array = pa.array(scalars, compared_type(type_))
     if is_uuid(type_):
-        return pa.array([text and uuid.UUID(text).bytes for text in array.to_pylist()], type_)
+        texts = array.to_pylist()
+        return pa.array([None if text is None else uuid.UUID(text).bytes for text in texts], type_)
     if pa.types.is_dictionary(type_):
         return array.cast(type_.value_type).dictionary_encode().cast(type_)
     return array.cast(type_)
 
 
 def _wrong_kind(value: Any, type_: pa.DataType) -> ValueError:
-    return ValueError(f"{value!r} is not a value of type {type_}{_advice(type_)}")
-
-
-def _advice(type_: pa.DataType) -> str:
-    if not (pa.types.is_timestamp(type_) or pa.types.is_date(type_)):
-        return ""
+    message = f"{value!r} is not a value of type {type_}"
     if getattr(type_, "tz", None):
-        return ", such as '2024-12-31 23:59:00+01:00'"
-    return ", such as '2024-12-31' with no zone"
+        message += ", such as '2024-12-31 23:59:00+01:00'"
+    elif pa.types.is_timestamp(type_) or pa.types.is_date(type_):
+        message += ", such as '2024-12-31' with no zone"
+    return ValueError(message)
 
 
 def _from_arrow(scalar: pa.Scalar) -> Any:
@@ -230,10 +229,8 @@ def _nanoseconds(value: Any, type_: pa.DataType) -> int:
             raise ValueError("no unit")
         time = pd.Timedelta(value)
     elif infinity(type_) and isinstance(value, (str, datetime.date, np.datetime64)):
-        time, zone = (
-            _parse_iso(value) if isinstance(value, str) else pd.Timestamp(value),
-            _zone(type_),
-        )
+        time = _parse_iso(value) if isinstance(value, str) else pd.Timestamp(value)
+        zone = getattr(type_, "tz", None)
         if time.tz is None:
             time = time.tz_localize(zone)
         elif not zone:
@@ -243,10 +240,6 @@ def _nanoseconds(value: Any, type_: pa.DataType) -> int:
     if time is pd.NaT:
         raise ValueError("not a time")
     return int(time.asm8.view(np.int64)) * NANOSECONDS[time.unit]
-
-
-def _zone(type_: pa.DataType) -> str | None:
-    return getattr(type_, "tz", None)
 
 
 def _parse_iso(text: str) -> pd.Timestamp:

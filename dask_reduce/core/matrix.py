@@ -153,8 +153,9 @@ class Centres:
             names = self.names[run]
             columns = Columns(batch, names, narrow=True)
             columns.centre(slice(None), self.origins[run], self.shifts[run], scratch)
-            for name in () if keep else names:
-                batch.release(name)
+            if not keep:
+                for name in names:
+                    batch.release(name)
             yield run, scratch[: len(names)]
 
 
