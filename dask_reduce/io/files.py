@@ -61,10 +61,10 @@ def open_files(
         int96 = int96.union(*(footer.int96 for footer in footers if not footer.by_spark))
         repaired = repairs(unified, [footer.schema for footer in footers])
 
-    stored = set(unified.schema.names)
+    stored_names = set(unified.schema.names)
     columns, unified = _with_keys(files, unified)
     keys = [{name: column[i] for name, column in columns.items()} for i in range(len(files))]
-    only_keys = {name: column for name, column in columns.items() if name not in stored}
+    only_keys = {name: column for name, column in columns.items() if name not in stored_names}
     literal_types |= {n: pa.string() for n, key in only_keys.items() if key.type == pa.date32()}
     texts = {name: key for name, key in only_keys.items() if key.type == pa.string()}
     ordered_keys = {name: order for name, key in texts.items() if (order := in_order(key))}
@@ -79,7 +79,13 @@ def open_files(
     else:
 
         def chosen(i: int) -> Any:
-            return files[i], keys[i], _row_groups(files[i], keys[i], footers[i], unified, wanted)
+            groups = dict(enumerate(footers[i].group_rows))
+            if wanted:
+                stored = footers[i].schema
+                possible = possible_groups(files[i], stored, keys[i], unified.schema, wanted)
+                if possible is not None:
+                    groups = {group: rows for group, rows in groups.items() if group in possible}
+            return files[i], keys[i], list(groups.items())
 
         parts = parquet.pack(for_each(files[0].fs, chosen, kept), unified)
     origin = Origin(
@@ -154,18 +160,3 @@ def _with_keys(files: Sequence[File], unified: Unified) -> tuple[dict[str, pa.Ar
                 f"{unified.sources[name]} ({first_line(error)}). Rename one of them."
             ) from error
     return columns, Unified(schema, unified.sources)
-
-
-def _row_groups(
-    file: File,
-    keys: Mapping[str, pa.Scalar],
-    footer: Footer,
-    unified: Unified,
-    wanted: Filter | None,
-) -> list[tuple[int, int]]:
-    possible = None
-    if wanted:
-        possible = possible_groups(file, footer.schema, keys, unified.schema, wanted)
-    return [
-        pair for pair in enumerate(footer.group_rows) if possible is None or pair[0] in possible
-    ]

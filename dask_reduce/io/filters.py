@@ -44,6 +44,17 @@ _FUNCTION_OPERATORS = {
 #: Functions that can let a NaN pass, since a filter takes it for null.
 _NULL_TESTS = {"is_null", "is_in", "invert"}
 
+_Keys = Mapping[str, Sequence[str]]
+_OPERATORS = {
+    "=": operator.eq,
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+}
+
 
 def _nodes(expression: pc.Expression) -> list[Node]:
     if (nodes := expression_nodes(expression)) is None:
@@ -78,18 +89,6 @@ def _parsed_comparison(nodes: list[Node]) -> tuple[tuple[str, ...], str, Any] | 
         case [("call", "is_in"), ("path", path), ("options", options), ("end", _)]:
             return path, "in", value_set(options)
     return None
-
-
-_Keys = Mapping[str, Sequence[str]]
-_OPERATORS = {
-    "=": operator.eq,
-    "==": operator.eq,
-    "!=": operator.ne,
-    "<": operator.lt,
-    "<=": operator.le,
-    ">": operator.gt,
-    ">=": operator.ge,
-}
 
 
 @dataclass(frozen=True)

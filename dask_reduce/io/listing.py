@@ -76,6 +76,46 @@ T = TypeVar("T")
 Entry = dict[str, Any]
 
 
+def list_files(
+    paths: Sequence[PathLike], storage_options: Mapping[str, Any] | None
+) -> tuple[list["File"], list[str]]:
+    """The data files under `paths`, and the folders that are read as a table."""
+    listed: dict[str, tuple[Url, Entry]] = {}
+    folders, roots = [], []
+    checked: set[str] = set()
+    contents: dict[str, Collection[str]] = {}
+    for given in paths:
+        if not name_of(given):
+            raise SourceNotFoundError("The path is empty. Name a file or a folder.")
+        try:
+            url = url_of(given, storage_options)
+            matches, root = url.ask(functools.partial(_matches, url))
+            places = ((Url(url.fs, entry["name"]), _is_folder(entry)) for entry in matches)
+            refuse_table_formats((at if folder else at.parent for at, folder in places), checked)
+            found = _data_files(url, matches, contents) if matches else []
+        except ReduceError:
+            raise
+        except (OSError, ImportError, ValueError) as error:
+            raise SourceError(
+                f"{name_of(given)} cannot be listed ({first_line(error)})."
+            ) from error
+        if not matches:
+            raise SourceNotFoundError(f"{name_of(given)} does not exist. {_advice(url)}")
+        if not found:
+            raise SourceNotFoundError(f"{name_of(given)} holds no Parquet or CSV file.")
+        folders += [str(Url(url.fs, entry["name"])) for entry in matches if _is_folder(entry)]
+        listed |= {entry["name"]: (Url(url.fs, entry["name"]), entry) for entry in found}
+        roots.append(str(Url(url.fs, root)))
+    root = posixpath.dirname(posixpath.commonprefix([f"{root}/" for root in roots]))
+    files = []
+    for url, entry in sorted(listed.values(), key=lambda pair: _natural(str(pair[0]))):
+        table, keys = split_keys(str(url), root)
+        if keys:
+            folders.append(table)
+        files.append(File(url, str(url), entry["size"], _version(entry), keys))
+    return files, list(dict.fromkeys(folders))
+
+
 @dataclass(frozen=True)
 class File:
     """A data file as it was when it was listed."""
@@ -156,50 +196,11 @@ class File:
             )
 
 
-def list_files(
-    paths: Sequence[PathLike], storage_options: Mapping[str, Any] | None
-) -> tuple[list[File], list[str]]:
-    """The data files under `paths`, and the folders that are read as a table."""
-    listed: dict[str, tuple[Url, Entry]] = {}
-    folders, roots = [], []
-    checked: set[str] = set()
-    contents: dict[str, Collection[str]] = {}
-    for given in paths:
-        if not name_of(given):
-            raise SourceNotFoundError("The path is empty. Name a file or a folder.")
-        try:
-            url = url_of(given, storage_options)
-            matches, root = url.ask(functools.partial(_matches, url))
-            places = ((Url(url.fs, entry["name"]), _is_folder(entry)) for entry in matches)
-            refuse_table_formats((at if folder else at.parent for at, folder in places), checked)
-            found = _data_files(url, matches, contents) if matches else []
-        except ReduceError:
-            raise
-        except (OSError, ImportError, ValueError) as error:
-            raise SourceError(
-                f"{name_of(given)} cannot be listed ({first_line(error)})."
-            ) from error
-        if not matches:
-            raise SourceNotFoundError(f"{name_of(given)} does not exist. {_advice(url)}")
-        if not found:
-            raise SourceNotFoundError(f"{name_of(given)} holds no Parquet or CSV file.")
-        folders += [str(Url(url.fs, entry["name"])) for entry in matches if _is_folder(entry)]
-        listed |= {entry["name"]: (Url(url.fs, entry["name"]), entry) for entry in found}
-        roots.append(str(Url(url.fs, root)))
-    root = posixpath.dirname(posixpath.commonprefix([f"{root}/" for root in roots]))
-    files = []
-    for url, entry in sorted(listed.values(), key=lambda pair: _natural(str(pair[0]))):
-        table, keys = split_keys(str(url), root)
-        folders += [table] * bool(keys)
-        files.append(File(url, str(url), entry["size"], _version(entry), keys))
-    return files, list(dict.fromkeys(folders))
-
-
 def _advice(missing: Url) -> str:
     if missing.is_local:
         for folder in (Path(missing.location), Path(missing.location).parent):
-            for old in set_aside(folder):
-                return f"A run was killed as it replaced {folder}. Rename {old} back to it."
+            if backups := set_aside(folder):
+                return f"A run was killed as it replaced {folder}. Rename {backups[0]} back to it."
     return "Check the path."
 
 
@@ -314,9 +315,11 @@ def _tables_of(url: Url, folders: Collection[str]) -> set[Url]:
     """The folders, and those of which they are `key=value` partitions."""
     tables = set()
     for folder in folders:
-        tables.add(table := Url(url.fs, folder))
+        table = Url(url.fs, folder)
+        tables.add(table)
         while "=" in table.name:
-            tables.add(table := table.parent)
+            table = table.parent
+            tables.add(table)
     return tables
 
 
@@ -375,14 +378,16 @@ def _is_hidden(name: str) -> bool:
 
 def _suffix(path: str) -> str:
     stem, suffix = posixpath.splitext(path.lower())
-    return posixpath.splitext(stem)[1] or suffix if infer_compression(path.lower()) else suffix
+    if infer_compression(path.lower()):
+        return posixpath.splitext(stem)[1] or suffix
+    return suffix
 
 
 def _is_data(url: Url, entry: Entry) -> bool | None:
     """None for a file that may hold rows, but cannot be read or may repeat another's."""
     name = posixpath.basename(shown(entry["name"]))
     suffix = _suffix(name)
-    if suffix in _PARQUET + _CSV or suffix == ".txt" == _suffix(url.location):
+    if suffix in _PARQUET + _CSV or (suffix == ".txt" and _suffix(url.location) == ".txt"):
         return True
     if entry["name"].endswith("/"):  # an object that stands for a folder
         return False

@@ -78,11 +78,13 @@ class Originals:
         types = self._logical_types(names)
         # Arrow's writer marks either all times of day in a file as UTC, or none.
         has_local_times = any(type_ == "Time" for _, type_ in types)
-        refused = {
-            name: f"{type_}, beside one without" if type_ == _UTC_TIME else type_
-            for name, type_ in types
-            if (has_local_times if type_ == _UTC_TIME else not _WRITABLE.fullmatch(type_))
-        }
+        refused = {}
+        for name, type_ in types:
+            if type_ == _UTC_TIME:
+                if has_local_times:
+                    refused[name] = f"{type_}, beside one without"
+            elif not _WRITABLE.fullmatch(type_):
+                refused[name] = type_
         if refused:
             listed = ", ".join(f"{name!r} ({type_})" for name, type_ in refused.items())
             raise DataError(
@@ -158,7 +160,8 @@ class Originals:
 def _is_like(stored: pa.Field, field: pa.Field) -> bool:
     """Whether a column has its file's type, but for the zone and unit given to int96 times."""
     type_ = plain_type(stored.type)
-    return field.type in (type_, zoned := with_zone(type_, "UTC"), in_nanoseconds(zoned))
+    zoned = with_zone(type_, "UTC")
+    return field.type in (type_, zoned, in_nanoseconds(zoned))
 
 
 def _alike(stored: pa.Schema, schema: pa.Schema) -> set[str]:

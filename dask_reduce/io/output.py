@@ -31,7 +31,7 @@ from dask_reduce.io.temporary import temporary_folder
 _LEAST_PROBED = 1 << 11
 _TRIAL_ROWS, _TRIAL_BYTES = 100_000, 4 << 20
 #: Spark reads these from version 3.3 on. Before 2026 it could not read BYTE_STREAM_SPLIT.
-_FOR_WHOLE_NUMBERS, _FOR_TEXT = "DELTA_BINARY_PACKED", "DELTA_BYTE_ARRAY"
+_INTEGER_ENCODING, _TEXT_ENCODING = "DELTA_BINARY_PACKED", "DELTA_BYTE_ARRAY"
 _HIGH_LEVEL = 9
 
 
@@ -77,9 +77,9 @@ def _smallest(column: pa.ChunkedArray) -> str | None:
     """None stands for a dictionary."""
     type_, encodings = column.type, [None, "PLAIN"]
     if pa.types.is_integer(type_) or pa.types.is_timestamp(type_) or pa.types.is_date(type_):
-        encodings.append(_FOR_WHOLE_NUMBERS)
+        encodings.append(_INTEGER_ENCODING)
     elif pa.types.is_string(type_) or pa.types.is_large_string(type_):
-        encodings.append(_FOR_TEXT)
+        encodings.append(_TEXT_ENCODING)
     elif pa.types.is_dictionary(type_):
         return None
     rows = min(_TRIAL_ROWS, _TRIAL_BYTES * len(column) // max(column.nbytes, 1) + 1)
@@ -147,14 +147,16 @@ def _write_file(path: Path, tables: Iterable[pa.Table], style: PartStyle) -> int
     writer, rows = None, 0
     try:
         for table in _row_groups(tables):
-            writer = writer or pq.ParquetWriter(
-                attempt,
-                style.schema or table.schema,
-                compression="zstd",
-                write_page_checksum=True,
-                write_time_adjusted_to_utc=style.utc_times,
-                **(smallest_options if style.smallest else quick_options)(table),
-            )
+            if writer is None:
+                encodings = smallest_options(table) if style.smallest else quick_options(table)
+                writer = pq.ParquetWriter(
+                    attempt,
+                    style.schema or table.schema,
+                    compression="zstd",
+                    write_page_checksum=True,
+                    write_time_adjusted_to_utc=style.utc_times,
+                    **encodings,
+                )
             writer.write_table(
                 table if table.schema == writer.schema else table.cast(writer.schema)
             )
@@ -327,13 +329,13 @@ class Output:
             raise OutputExistsError(
                 f"{folder} already exists. Write to another folder, or ask to overwrite it."
             )
-        strangers = (
-            entry.name
-            for entry in entries
-            if (entry.is_symlink() or entry.is_mount() if isinstance(entry, Path) else not logged)
-            or not self.is_ours(entry)
-        )
-        stranger = next(strangers, None)
+
+        def is_replaceable(entry: Place) -> bool:
+            if isinstance(entry, Path):
+                return not (entry.is_symlink() or entry.is_mount()) and self.is_ours(entry)
+            return logged and self.is_ours(entry)
+
+        stranger = next((entry.name for entry in entries if not is_replaceable(entry)), None)
         if isinstance(folder, Url) and entries and not stranger:
             stranger = store.first_stray(folder, folder.sizes())
         if stranger:

@@ -152,7 +152,7 @@ class _Reader:
     def _reopen(self, streaming: bool) -> None:
         if self._encoded or streaming:
             # Without a buffer, Arrow loads each column chunk whole.
-            buffer = min(_BUFFER_BYTES, _ALL_BUFFERS_BYTES // len(self.names)) * streaming
+            buffer = min(_BUFFER_BYTES, _ALL_BUFFERS_BYTES // len(self.names)) if streaming else 0
             self.parquet = self._opened(read_dictionary=self._encoded, buffer_size=buffer)
 
     @functools.cached_property

@@ -28,6 +28,13 @@ from dask_reduce.io.stores import for_each
 
 _LEAST_ROWS = 1 << 12
 
+#: How a `File.version` ends if the store gives neither an ETag nor a generation.
+_UNMARKED = "None, None, None]"
+_SECOND = 10**9
+#: Past either of these, the footers would take longer than a quick answer should.
+_MOST_FILES, _MOST_CHUNKS = 2000, 100_000
+_FIRST_DAY, _LAST_DAY = np.array(["0001-01-01", "9999-12-31"], "M8[D]").astype(int)
+
 
 def split(part: Part, most: int) -> Sequence[Part]:
     """At most `most` parts with the same rows in the same order. A row group stays whole."""
@@ -56,11 +63,6 @@ def _split_piece(piece: Piece, most: int) -> list[Piece]:
 def _runs(size: int, most: int) -> list[slice]:
     count = max(1, min(size, most))
     return [slice(i * size // count, (i + 1) * size // count) for i in range(count)]
-
-
-#: How a `File.version` ends if the store gives neither an ETag nor a generation.
-_UNMARKED = "None, None, None]"
-_SECOND = 10**9
 
 
 @dataclass(frozen=True)
@@ -137,11 +139,6 @@ def stamp(file: File) -> str | None:
     if changed % _SECOND == 0 and time.time_ns() - changed < 2 * _SECOND:
         return None  # a clock this coarse would give the next write the same time
     return repr([status.st_size, status.st_mtime_ns, changed, status.st_ino])
-
-
-#: Past either of these, the footers would take longer than a quick answer should.
-_MOST_FILES, _MOST_CHUNKS = 2000, 100_000
-_FIRST_DAY, _LAST_DAY = np.array(["0001-01-01", "9999-12-31"], "M8[D]").astype(int)
 
 
 class Extents:

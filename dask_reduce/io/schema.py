@@ -262,7 +262,9 @@ def check_comparison(
         texts = texts - set(keys)
     for text in sorted(filter((_NUMERAL if numerals else _PERIOD).fullmatch, texts)):
         meant = meaning(text)
-        for key in (k for k in keys if compare(k, text) != compare(meanings[k], meant)):
+        for key in keys:
+            if compare(key, text) == compare(meanings[key], meant):
+                continue
             remedy = f"the number {meant}" if numerals else "text as the folders write it"
             raise ParameterError(
                 f"The folder key {name!r} is text, and {key!r} compares with {text!r} one way as "

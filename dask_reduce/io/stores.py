@@ -27,11 +27,26 @@ from fsspec.implementations.local import LocalFileSystem
 
 from dask_reduce.errors import ParameterError, ReduceError, first_line
 
+S = TypeVar("S")
 T = TypeVar("T")
 
 #: Seconds before each further try.
 _WAITS = (0.2, 1.0, 4.0)
 _PASSING = (errno.EIO, errno.EAGAIN, errno.EBUSY, errno.ESTALE)  # as network disks give them
+
+#: A secret key may hold a slash. Digits before one are a port, but a bucket has none.
+_USER = r"(?<=://)(?:[^/]*|[^/:@]*:(?!\d+/)[^@]*|(?:(?<=s3://)|(?<=s3a://))[^/:@]*:[^@]*)@"
+_QUERY = r"(?<=[^/])\?[^/]*=.*"  # elsewhere than on the web, a bare ? is a wildcard
+_URL = re.compile(r"\w+://\S+")
+_SECRET_OPTION = re.compile(r"key|secret|token|pass|user|credential|auth|header|sas|connection_str")
+_LASTING = (ValueError, TypeError, LookupError, ImportError, NotImplementedError, IsADirectoryError)
+_PARALLEL_REQUESTS = 16
+#: One of fsspec's chained URLs: a protocol follows a `::`, or an archive or a cache comes first.
+_CHAIN = re.compile(r".*::\w+://|(zip|tar|libarchive|(simple|file|block)cache|cached)(://.*)?::")
+#: Fetching a gap this small is quicker than another request.
+_GAP_BYTES = 1 << 13
+_REQUEST_BYTES = 1 << 23
+_HELD_BYTES = 1 << 27
 
 
 def is_transient(error: BaseException) -> bool:
@@ -58,14 +73,6 @@ def resumed(start: Callable[[], Iterable[T]]) -> Iterator[T]:
 def retried(work: Callable[[], T]) -> T:
     [result] = resumed(lambda: [work()])
     return result
-
-
-#: A secret key may hold a slash. Digits before one are a port, but a bucket has none.
-_USER = r"(?<=://)(?:[^/]*|[^/:@]*:(?!\d+/)[^@]*|(?:(?<=s3://)|(?<=s3a://))[^/:@]*:[^@]*)@"
-_QUERY = r"(?<=[^/])\?[^/]*=.*"  # elsewhere than on the web, a bare ? is a wildcard
-_URL = re.compile(r"\w+://\S+")
-_SECRET_OPTION = re.compile(r"key|secret|token|pass|user|credential|auth|header|sas|connection_str")
-_LASTING = (ValueError, TypeError, LookupError, ImportError, NotImplementedError, IsADirectoryError)
 
 
 def shown(url: str) -> str:
@@ -122,12 +129,6 @@ def _kind_of(error: Exception) -> type[OSError]:
         return PermissionError
     lasting = isinstance(error, _LASTING) or getattr(error, "errno", None) == errno.EINVAL
     return OSError if lasting else ConnectionError
-
-
-S = TypeVar("S")
-_PARALLEL_REQUESTS = 16
-#: One of fsspec's chained URLs: a protocol follows a `::`, or an archive or a cache comes first.
-_CHAIN = re.compile(r".*::\w+://|(zip|tar|libarchive|(simple|file|block)cache|cached)(://.*)?::")
 
 
 @dataclass(frozen=True, repr=False)
@@ -277,12 +278,6 @@ def for_each(fs: fsspec.AbstractFileSystem, work: Callable[[S], T], items: Seque
         return [work(item) for item in items]
     with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
         return list(pool.map(work, items))
-
-
-#: Fetching a gap this small is quicker than another request.
-_GAP_BYTES = 1 << 13
-_REQUEST_BYTES = 1 << 23
-_HELD_BYTES = 1 << 27
 
 
 class RemoteFile(io.RawIOBase):

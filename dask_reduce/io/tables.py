@@ -26,6 +26,11 @@ TABLE_MARKERS = {
 #: The folders of a transactional Hive table, which are numbered by write.
 _HIVE_WRITE = re.compile(r"(base|(delete_)?delta_[0-9]{7,})_[0-9]{7,}(_[0-9]{4})?(_v[0-9]+)?")
 
+STREAM_LOG = "_spark_metadata"
+TRANSACTION_MARKER = re.compile(r"_(started|committed)_(.+)")
+TRANSACTION_IN_NAME = re.compile(r"-tid-([0-9]+)-")
+_BATCH = re.compile(r"([0-9]+)(\.compact)?")
+
 
 def refuse_hive_transactions(folder: Url, subfolders: Iterable[str]) -> None:
     if any(map(_HIVE_WRITE.fullmatch, subfolders)):
@@ -84,12 +89,6 @@ def _marker_in(folder: Url) -> str | None:
     return None
 
 
-STREAM_LOG = "_spark_metadata"
-TRANSACTION_MARKER = re.compile(r"_(started|committed)_(.+)")
-TRANSACTION_IN_NAME = re.compile(r"-tid-([0-9]+)-")
-_BATCH = re.compile(r"([0-9]+)(\.compact)?")
-
-
 def outside_stream_log(
     table: Url, names: Collection[str], is_wanted: Callable[[str], bool]
 ) -> set[str]:
@@ -133,7 +132,7 @@ def _moved_to(table: Url, path: str, present: Collection[str]) -> str:
         start -= 1
     # The table's own folder may be named like a partition.
     places = [(table / "/".join(parts[i:])).location for i in range(start, len(parts))]
-    likely = places[min("=" in table.name, len(places) - 1)]
+    likely = places[1] if "=" in table.name and len(places) > 1 else places[0]
     return next((place for place in places if place in present), likely)
 
 
@@ -143,7 +142,8 @@ def outside_transactions(
     """Those of the files in `folder` that its `_committed_*` files removed or never added."""
     commits = [folder / marker for marker in markers if marker.startswith("_committed_")]
     changes = for_each(folder.fs, _changes, commits)
-    added, removed = ({name for change in changes for name in change[i]} for i in (0, 1))
+    added = {name for names_added, _ in changes for name in names_added}
+    removed = {name for _, names_removed in changes for name in names_removed}
     transactions = {marker.split("_", 2)[2] for marker in markers}
     stale = removed & set(names)
     for name in sorted(set(names) - added - removed):

@@ -40,14 +40,15 @@ def is_working_folder(name: str) -> bool:
 @contextmanager
 def staged(folder: Path) -> Iterator[Path]:
     """A hidden folder on the mount of `folder`. Whatever has its name at the end is deleted."""
-    made, staging = [parent for parent in folder.parents if not parent.exists()], None
+    made = [parent for parent in folder.parents if not parent.exists()]
+    staging = None
     try:
-        yield (staging := _new_staging(folder))
+        staging = _new_staging(folder)
+        yield staging
     finally:
         if staging:
-            _discard(
-                staging, _inside(folder) if staging.parent == folder else _sibling(folder, "new")
-            )
+            trash = _inside(folder) if staging.parent == folder else _sibling(folder, "new")
+            _discard(staging, trash)
         for parent in made:
             with suppress(OSError):
                 parent.rmdir()
@@ -179,11 +180,13 @@ def _move(source: Path, target: Path) -> None:
 
 def _exchange(first: Path, second: Path) -> bool:
     """Swap two folders in one step. Linux can, on its local file systems but not on NFS."""
-    rename = sys.platform == "linux" and getattr(ctypes.CDLL(None), "renameat2", None)
-    if not rename:
+    rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    if rename is None:
         return False
-    here = _CURRENT_FOLDER
-    return rename(here, os.fsencode(first), here, os.fsencode(second), _EXCHANGE) == 0
+    return (
+        rename(_CURRENT_FOLDER, os.fsencode(first), _CURRENT_FOLDER, os.fsencode(second), _EXCHANGE)
+        == 0
+    )
 
 
 def set_aside(folder: Path) -> list[Path]:

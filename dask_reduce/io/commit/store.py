@@ -45,6 +45,16 @@ _FIXTURE = re.compile(
     r"|\.Spotlight-V100|\.TemporaryItems|\.ipynb_checkpoints|\.gitkeep|\.gitignore|\.keep"
 )
 
+LOG = "_dask_reduce"
+#: For other tools: there only while the parts in view are exactly those of the newest commit.
+SUCCESS = "_SUCCESS"
+_RUN = r"([0-9]+-[0-9a-f]{16})"
+_PART = re.compile(rf"(?:^|/)part-[0-9]+-{_RUN}\.parquet$")
+_PART_OR_GUARD = re.compile(rf"(?:^|/)part-(?:[0-9]+|0-UNFINISHED)-{_RUN}\.parquet$")
+_STAGED = re.compile(rf"^{LOG}/{_RUN}/")
+_RECORD = re.compile(rf"{LOG}/([0-9]+)(\.json|-[0-9a-f]{{16}}--[^/]+)")
+_BEGUN = ".begun"
+
 
 def guard_name(run: str) -> str:
     return f"part-0-UNFINISHED-{run}.parquet"
@@ -62,17 +72,6 @@ def is_litter(name: str) -> bool:
 def is_fixture(name: str) -> bool:
     """Whether this belongs to the folder or its volume, and so stays when the data is replaced."""
     return bool(_FIXTURE.fullmatch(name))
-
-
-LOG = "_dask_reduce"
-#: For other tools: there only while the parts in view are exactly those of the newest commit.
-SUCCESS = "_SUCCESS"
-_RUN = r"([0-9]+-[0-9a-f]{16})"
-_PART = re.compile(rf"(?:^|/)part-[0-9]+-{_RUN}\.parquet$")
-_PART_OR_GUARD = re.compile(rf"(?:^|/)part-(?:[0-9]+|0-UNFINISHED)-{_RUN}\.parquet$")
-_STAGED = re.compile(rf"^{LOG}/{_RUN}/")
-_RECORD = re.compile(rf"{LOG}/([0-9]+)(\.json|-[0-9a-f]{{16}}--[^/]+)")
-_BEGUN = ".begun"
 
 
 @dataclass(frozen=True)
@@ -129,7 +128,8 @@ def newest(folder: Url) -> Commit | None:
     while number:
         if commit := _numbered(folder, number):
             return commit
-        if number == (number := _last_number(folder)):
+        previous, number = number, _last_number(folder)
+        if number == previous:
             raise _damaged(folder, number)
     return None
 
@@ -324,7 +324,7 @@ def uncommitted(root: Url, names: Collection[str], is_wanted: Callable[[str], bo
     parts = {name for name in names if is_part(name) or is_guard(name)}
     for location in sorted({posixpath.dirname(name) for name in parts}):
         output = _output_of(Url(root.fs, location))
-        commit = output and newest(output)
+        commit = newest(output) if output else None
         own = {name for name in parts if posixpath.dirname(name) == location}
         if not commit and (output or any(map(is_guard, own))):
             raise SourceError(

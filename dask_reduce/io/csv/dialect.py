@@ -134,7 +134,9 @@ class Dialect:
             _column_names(header, below),
             has_rows=skipped + len(lines) > header.end or len(head) >= _HEAD_CHARACTERS,
             padded=len(header.cells) > 1 and all(c.startswith(" ") for c in header.cells[1:]),
-            worded_row=below[0][:2] if below and not _has_values(below[0]) else None,
+            worded_row=(below[0].start, below[0].end)
+            if below and not _has_values(below[0])
+            else None,
         )
 
 
@@ -264,7 +266,7 @@ def _are_titles(lines: Sequence[Row], table: Sequence[Row]) -> bool:
     if any(map(_has_values, lines)) or not all(re.search(note, line) for line in others):
         return False
     if set_apart:
-        return verdict or (verdict is None and is_phrase)
+        return is_phrase if verdict is None else verdict
     # Words above only a few numbers may be data, under a first line that names one column.
     return bool(verdict) and len(below) >= (2 if is_phrase else 5)
 
@@ -288,16 +290,18 @@ def _is_header(rows: Sequence[Row]) -> bool | None:
         some = list(itertools.islice(filled, _CELLS_COMPARED))
         has_values = 2 * sum(map(is_value, some)) > len(some)
         if has_values and name.lower() in MISSING:
-            hints += bool(name or position)  # an index has no name
+            if name or position > 0:  # pandas writes its index first, without a name
+                hints += 1
         elif (pattern := _pattern(name)) and 2 * [*map(_pattern, some)].count(pattern) > len(some):
             if name.isalpha():
-                hints += name not in _SHORT_NAMES and len(some) > 1
+                if name not in _SHORT_NAMES and len(some) > 1:
+                    hints += 1
             elif stems[_stem(name)] == 1 or _stem(name) in map(_stem, some):  # not col1, col2
                 patterned += 1
         elif has_values:
             above_values += 1
-        else:
-            hints += bool(name) and name in map(str.strip, column)
+        elif name and name in map(str.strip, column):
+            hints += 1
     if above_values > patterned:
         return True
     return False if patterned or hints else None

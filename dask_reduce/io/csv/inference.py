@@ -87,7 +87,9 @@ class ColumnSurvey:
         self.name, self.given = name, options.formats.get(name)
         own, plan = self.given or "", fitted or ""
         self.is_text = own == TEXT if own else options.as_text or plan == TEXT
-        self.mark = own if own in MARKS else options.decimal or (plan if plan in MARKS else None)
+        self.mark = own if own in MARKS else options.decimal
+        if not self.mark and plan in MARKS:
+            self.mark = plan
         self.date_format = own if "%" in own else options.date_format
         if not self.date_format and "%" in plan:
             self.date_format = plan
