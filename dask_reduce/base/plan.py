@@ -26,8 +26,8 @@ import pandas as pd
 
 from dask_reduce.errors import PlanError, ReduceError, SourceNotFoundError, first_line
 from dask_reduce.io.commit.store import read_committed
-from dask_reduce.io.output import writing
 from dask_reduce.io.stores import PathLike, Url, name_of, place_of
+from dask_reduce.io.writer import writing
 
 FORMAT = "dask_reduce"
 FORMAT_VERSION = 3

@@ -24,10 +24,11 @@ from dask_reduce.engine.step import Edit, Step
 from dask_reduce.engine.tasks import Graph
 from dask_reduce.errors import DataError
 from dask_reduce.io.metadata import Originals
-from dask_reduce.io.output import Output, PartStyle, is_our_subfolder, part_sizes, write_part
+from dask_reduce.io.output import Output, is_our_subfolder
 from dask_reduce.io.parquet import ParquetPart
 from dask_reduce.io.schema import Unified, in_nanoseconds
 from dask_reduce.io.stores import PathLike, Place
+from dask_reduce.io.writer import PartStyle, part_sizes, write_part
 
 
 def require_copyable(dataset: Dataset, names: Collection[str]) -> None:

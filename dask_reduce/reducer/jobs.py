@@ -9,8 +9,9 @@ from dask_reduce.base.plan import is_plan
 from dask_reduce.engine.dataset import Dataset
 from dask_reduce.engine.sources import read
 from dask_reduce.engine.write import Written, require_copyable, write_into
-from dask_reduce.io.output import Output, PartStyle, is_our_subfolder, writing
+from dask_reduce.io.output import Output, is_our_subfolder
 from dask_reduce.io.stores import Place
+from dask_reduce.io.writer import PartStyle, writing
 from dask_reduce.reducer.reducer import Reducer
 
 #: What tells our report from a page of the user's, which must not be replaced.

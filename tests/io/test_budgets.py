@@ -20,7 +20,7 @@ LONG = "long text " * 50
 
 @pytest.fixture(autouse=True)
 def small_budget(monkeypatch):
-    for module in ("core.batch", "io.layout", "io.output"):
+    for module in ("core.batch", "io.layout", "io.writer"):
         monkeypatch.setattr(f"dask_reduce.{module}.WIDE_BYTES", BUDGET)
     monkeypatch.setattr("dask_reduce.io.parquet._SMALL_ROWS", 500)
     monkeypatch.setattr("dask_reduce.io.parquet._LEAST_STEP", 16)
