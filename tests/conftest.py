@@ -22,8 +22,8 @@ def as_input(request, tmp_path):
 @pytest.fixture
 def small_tasks(monkeypatch):
     """Splits small inputs as a large one would be: many tasks, of several batches each."""
-    monkeypatch.setattr("dask_reduce.io.layout._LEAST_PART_CELLS", 1)
-    monkeypatch.setattr("dask_reduce.io.layout._LEAST_PART_ROWS", 1)
+    monkeypatch.setattr("dask_reduce.io.layout._MIN_PART_CELLS", 1)
+    monkeypatch.setattr("dask_reduce.io.layout._MIN_PART_ROWS", 1)
     monkeypatch.setattr("dask_reduce.core.batch.MAX_ROWS", 256)
 
 

@@ -1,4 +1,4 @@
-"""Files as one table."""
+"""Opening a set of Parquet or CSV files as one table. Start at `open_files`."""
 
 import hashlib
 import os
@@ -13,21 +13,21 @@ from dask_reduce.errors import DataError, ParameterError, SourceError, first_lin
 from dask_reduce.io import parquet
 from dask_reduce.io.csv.dialect import CsvOptions
 from dask_reduce.io.csv.reader import CsvPart, survey
-from dask_reduce.io.filters import Filter, possible_groups
+from dask_reduce.io.filters import Filter, prune_row_groups
 from dask_reduce.io.footers import Footer, empty_columns
 from dask_reduce.io.layout import Layout, Origin, Part
 from dask_reduce.io.listing import File, list_files
 from dask_reduce.io.schema import (
     Unified,
-    converted,
-    in_order,
-    inferred,
+    infer_key,
     key_texts,
+    parse_key,
     repairs,
+    sorted_key_values,
     unify,
     with_zone,
 )
-from dask_reduce.io.stores import PathLike, for_each
+from dask_reduce.io.stores import PathLike, map_requests
 
 
 def open_files(
@@ -37,60 +37,68 @@ def open_files(
     csv: Mapping[str, Any] | None,
     fitted_formats: Mapping[str, str] | None = None,
 ) -> tuple[Layout, Filter | None]:
-    """The layout, without what `filters` rules out, and the filter if rows must still meet it."""
+    """List the files, unify their schemas, and pack their rows into parts.
+
+    Returns the layout, without the files and row groups that `filters` rules out, and the filter
+    that must still be applied to the rows, if any. `csv` holds the user's `CsvOptions`, and
+    `fitted_formats` the CSV column formats of a saved plan.
+    """
     files, folders = list_files(paths, storage_options)
-    kinds = {file.is_csv: file.path for file in files}
-    if len(kinds) > 1:
+    example_paths = {file.is_csv: file.path for file in files}
+    if len(example_paths) > 1:
         raise SourceError(
-            f"The input mixes Parquet ({kinds[False]}) and CSV ({kinds[True]}). "
+            f"The input mixes Parquet ({example_paths[False]}) and CSV ({example_paths[True]}). "
             "Choose one with a pattern such as '**/*.parquet'."
         )
     repaired: tuple[str, ...] = ()
     literal_types: dict[str, pa.DataType] = {}
     int96: frozenset[str] = frozenset()
     if files[0].is_csv:
-        sheets, unified = survey(files, CsvOptions.of(csv), fitted_formats or {})
+        csv_tables, unified = survey(files, CsvOptions.from_mapping(csv), fitted_formats or {})
     elif csv:
         raise ParameterError("CSV options were given, but the input is Parquet. Leave them out.")
     else:
-        footers, instants = _with_instants(for_each(files[0].fs, Footer.of, files))
+        footers, localized_names = _localize_int96(map_requests(files[0].fs, Footer.read, files))
         unified = _unify_footers(files, footers)
         literal_types = {
-            name: with_zone(unified.schema.field(name).type, None) for name in instants
+            name: with_zone(unified.schema.field(name).type, None) for name in localized_names
         }
         int96 = int96.union(*(footer.int96 for footer in footers if not footer.by_spark))
         repaired = repairs(unified, [footer.schema for footer in footers])
 
     stored_names = set(unified.schema.names)
-    columns, unified = _with_keys(files, unified)
-    keys = [{name: column[i] for name, column in columns.items()} for i in range(len(files))]
-    only_keys = {name: column for name, column in columns.items() if name not in stored_names}
-    literal_types |= {n: pa.string() for n, key in only_keys.items() if key.type == pa.date32()}
-    texts = {name: key for name, key in only_keys.items() if key.type == pa.string()}
-    ordered_keys = {name: order for name, key in texts.items() if (order := in_order(key))}
-    wanted = None if filters is None else Filter.of(filters, unified.schema, ordered_keys)
+    key_columns, unified = _add_hive_keys(files, unified)
+    keys = [{name: column[i] for name, column in key_columns.items()} for i in range(len(files))]
+    path_keys = {name: column for name, column in key_columns.items() if name not in stored_names}
+    literal_types |= {n: pa.string() for n, key in path_keys.items() if key.type == pa.date32()}
+    text_keys = {name: key for name, key in path_keys.items() if key.type == pa.string()}
+    ordered_keys = {
+        name: order for name, key in text_keys.items() if (order := sorted_key_values(key))
+    }
+    row_filter = None if filters is None else Filter.of(filters, unified.schema, ordered_keys)
     kept: Sequence[int] = range(len(files))
-    if wanted and set(wanted.columns) <= only_keys.keys():
-        kept, wanted = wanted.rows(columns, len(files)).tolist(), None
+    # A filter on hive keys alone is fully applied by choosing files.
+    if row_filter and set(row_filter.columns) <= path_keys.keys():
+        kept, row_filter = row_filter.rows(key_columns, len(files)).tolist(), None
 
     parts: Sequence[Part]
     if files[0].is_csv:
-        parts = [CsvPart(sheets[i], keys[i], unified.schema) for i in kept]
+        parts = [CsvPart(csv_tables[i], keys[i], unified.schema) for i in kept]
     else:
 
-        def chosen(i: int) -> Any:
+        def select_row_groups(i: int) -> Any:
             groups = dict(enumerate(footers[i].group_rows))
-            if wanted:
+            if row_filter:
                 stored = footers[i].schema
-                possible = possible_groups(files[i], stored, keys[i], unified.schema, wanted)
+                possible = prune_row_groups(files[i], stored, keys[i], unified.schema, row_filter)
                 if possible is not None:
                     groups = {group: rows for group, rows in groups.items() if group in possible}
             return files[i], keys[i], list(groups.items())
 
-        parts = parquet.pack(for_each(files[0].fs, chosen, kept), unified)
+        parts = parquet.pack(map_requests(files[0].fs, select_row_groups, kept), unified)
     origin = Origin(
         paths=(*folders, *(file.path for file in files)),
-        hive_keys=tuple(columns),
+        hive_keys=tuple(key_columns),
         stored_bytes=sum(files[i].size for i in kept),
         repairs=repaired,
         ordered_keys=ordered_keys,
@@ -100,14 +108,14 @@ def open_files(
     identity = repr([[(file.path, file.version, file.keys) for file in files], csv])
     fingerprint = None if filters is not None else hashlib.sha256(os.fsencode(identity)).hexdigest()
     parts = parts or [parquet.ParquetPart((), unified)]
-    return Layout(unified.schema, parts, origin, fingerprint), wanted
+    return Layout(unified.schema, parts, origin, fingerprint), row_filter
 
 
-def _with_instants(footers: list[Footer]) -> tuple[list[Footer], set[str]]:
-    """The footers with their int96 times in UTC, and the columns that only this gives a zone.
+def _localize_int96(footers: list[Footer]) -> tuple[list[Footer], set[str]]:
+    """Give int96 timestamps the zone UTC. Also return the columns that no file gives a zone.
 
-    Spark, Hive and Trino store instants as int96, which has no mark for a zone. Where another file
-    has the column as times without a zone, that file decides.
+    Spark, Hive and Trino store instants as int96, which cannot record a time zone. If another file
+    declares the column as timestamps without a zone, the column stays without one.
     """
     names = {name for footer in footers for name in footer.int96}
     if not names:
@@ -120,7 +128,7 @@ def _with_instants(footers: list[Footer]) -> tuple[list[Footer], set[str]]:
     }
     names -= {name for name, type_ in declared if with_zone(type_, "UTC") != type_}
 
-    def zoned(footer: Footer) -> Footer:
+    def localize(footer: Footer) -> Footer:
         schema = footer.schema
         for index in map(schema.get_field_index, names & footer.int96):
             field = schema.field(index)
@@ -128,24 +136,24 @@ def _with_instants(footers: list[Footer]) -> tuple[list[Footer], set[str]]:
         return replace(footer, schema=schema)
 
     zoned_elsewhere = {name for name, type_ in declared if with_zone(type_, None) != type_}
-    return [*map(zoned, footers)], names - zoned_elsewhere
+    return [*map(localize, footers)], names - zoned_elsewhere
 
 
 def _unify_footers(files: Sequence[File], footers: Sequence[Footer]) -> Unified:
     paths, schemas = [file.path for file in files], [footer.schema for footer in footers]
     if all(schema.equals(schemas[0]) for schema in schemas):
         return unify(paths, schemas)
-    # Writers make up a type for a column that has no values, so that type must not count.
-    empty = for_each(files[0].fs, empty_columns, files)
+    # Writers make up a type for an all-null column, so such a type is ignored.
+    empty = map_requests(files[0].fs, empty_columns, files)
     return unify(paths, schemas, empty, defer_conflicts=True)
 
 
-def _with_keys(files: Sequence[File], unified: Unified) -> tuple[dict[str, pa.Array], Unified]:
-    """Each hive key's value for each file, and the schema with the keys that it lacked."""
+def _add_hive_keys(files: Sequence[File], unified: Unified) -> tuple[dict[str, pa.Array], Unified]:
+    """Return each hive key's value for each file, and the schema extended by the hive keys."""
     columns, schema = key_texts([file.keys for file in files]), unified.schema
     for name, texts in columns.items():
         if name not in schema.names:
-            columns[name] = inferred(texts)
+            columns[name] = infer_key(texts)
             schema = schema.append(pa.field(name, columns[name].type))
             continue
         # Some file stores the key as a column too. Its values and type take precedence.
@@ -153,7 +161,7 @@ def _with_keys(files: Sequence[File], unified: Unified) -> tuple[dict[str, pa.Ar
             continue
         type_ = schema.field(name).type
         try:
-            columns[name] = converted(texts, type_)
+            columns[name] = parse_key(texts, type_)
         except (ValueError, pa.ArrowException) as error:
             raise DataError(
                 f"The folder key {name!r} does not fit the {type_} column of that name in "

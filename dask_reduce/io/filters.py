@@ -1,7 +1,7 @@
-"""Row filters: pyarrow's lists of `(column, operator, value)`, or an Arrow expression.
+"""Row filters, given as pyarrow's lists of `(column, operator, value)` or as an Arrow expression.
 
-A filter's values are converted exactly to their columns' types. Folder names and footer statistics
-then rule out the row groups that cannot match.
+`Filter.of` converts a filter's literals exactly to their columns' types. `prune_row_groups` then
+uses hive keys and footer statistics to skip row groups that cannot match (predicate pushdown).
 """
 
 import functools
@@ -29,10 +29,10 @@ from dask_reduce.errors import ParameterError, ReduceError, first_line
 from dask_reduce.io.listing import File
 from dask_reduce.io.schema import NUMERAL_TYPE, check_comparison, is_numeral
 
-#: From a column's path, an operator and a value to the expression that replaces the comparison.
+#: Maps a column's path, an operator and a literal to the expression that replaces the comparison.
 Rewrite = Callable[[tuple[str, ...], str, Any], pc.Expression]
 
-#: Each function's operator, and the operator if its two arguments change places.
+#: For each Arrow function: its operator, and the operator with the arguments swapped.
 _FUNCTION_OPERATORS = {
     "equal": ("==", "=="),
     "not_equal": ("!=", "!="),
@@ -41,10 +41,10 @@ _FUNCTION_OPERATORS = {
     "greater": (">", "<"),
     "greater_equal": (">=", "<="),
 }
-#: Functions that can let a NaN pass, since a filter takes it for null.
+#: Functions through which a NaN can pass, because a filter treats NaN as null.
 _NULL_TESTS = {"is_null", "is_in", "invert"}
 
-_Keys = Mapping[str, Sequence[str]]
+_OrderedKeys = Mapping[str, Sequence[str]]
 _OPERATORS = {
     "=": operator.eq,
     "==": operator.eq,
@@ -54,6 +54,61 @@ _OPERATORS = {
     ">": operator.gt,
     ">=": operator.ge,
 }
+
+
+@dataclass(frozen=True)
+class Filter:
+    """A validated row filter, with the names of the columns that it reads."""
+
+    #: Each literal in the expression has the `compared_type` of its column.
+    expression: pc.Expression
+    columns: tuple[str, ...]
+    #: Whether a null or a NaN might pass the filter. True if that is unknown.
+    tests_nulls: bool
+    #: The user's filters, kept if the type of a column is known only once its rows are read.
+    untyped: Any = None
+
+    @classmethod
+    def of(cls, filters: Any, schema: pa.Schema, ordered_keys: _OrderedKeys) -> Self:
+        """Validate the user's `filters` against `schema`, and convert their literals.
+
+        `ordered_keys` is as in `layout.Origin`. Raises `ParameterError` for an invalid filter.
+        """
+        try:
+            compare = functools.partial(_comparison, schema, ordered_keys)
+            if isinstance(filters, pc.Expression):
+                nodes = _nodes(filters)
+                referenced = (path[0] for kind, path in nodes if kind == "path")
+                names = require(schema, dict.fromkeys(referenced))
+                expression = _rewrite_comparisons(nodes, compare)
+            else:
+                groups = filters if isinstance(filters[0][0], (list, tuple)) else [filters]
+                names = require(schema, dict.fromkeys(str(t[0]) for g in groups for t in g))
+                terms = ([compare((str(n),), *rest) for n, *rest in group] for group in groups)
+                conjunctions = (functools.reduce(operator.and_, group) for group in terms)
+                expression = functools.reduce(operator.or_, conjunctions)
+            called = called_functions(expression)
+            row_filter = cls(expression, tuple(names), called is None or bool(called & _NULL_TESTS))
+            # A trial run on one row of nulls reports type errors before any data is read.
+            row_filter.rows({name: pa.nulls(1, schema.field(name).type) for name in names}, 1)
+        except ReduceError:
+            raise
+        except (pa.ArrowException, TypeError, ValueError, LookupError) as error:
+            raise ParameterError(
+                f"filters={filters!r} cannot be applied ({first_line(error)}). "
+                "Give (column, operator, value) tuples, each value of its column's type."
+            ) from error
+        untyped = any(map(is_untyped, subset(schema, names)))
+        return replace(row_filter, untyped=filters) if untyped else row_filter
+
+    def rows(self, columns: Mapping[str, pa.Array], num_rows: int) -> np.ndarray:
+        """Return the sorted indices of the rows that pass. NaN counts as null."""
+        if self.untyped is not None:
+            schema = pa.schema((name, columns[name].type) for name in self.columns)
+            return self.of(self.untyped, schema, {}).rows(columns, num_rows)
+        arrays = [_comparable(columns[name]) for name in self.columns]
+        table = pa.table([*arrays, np.arange(num_rows)], names=[*self.columns, "\0row"])
+        return np.sort(table.filter(self.expression).column("\0row").to_numpy())
 
 
 def _nodes(expression: pc.Expression) -> list[Node]:
@@ -66,17 +121,18 @@ def _nodes(expression: pc.Expression) -> list[Node]:
     return nodes
 
 
-def _with_comparisons(nodes: list[Node], rewrite: Rewrite) -> pc.Expression:
-    """The expression after `rewrite` of each comparison of a column with a literal or a set."""
+def _rewrite_comparisons(nodes: list[Node], rewrite: Rewrite) -> pc.Expression:
+    """Apply `rewrite` to each comparison of a column with a literal or a set of literals."""
     result: list[Node] = []
     for node in nodes:
         result.append(node)
-        if term := _parsed_comparison(result[-4:]):
+        if term := _parse_comparison(result[-4:]):
             result[-4:] = _nodes(rewrite(*term))
     return expression_of(result)
 
 
-def _parsed_comparison(nodes: list[Node]) -> tuple[tuple[str, ...], str, Any] | None:
+def _parse_comparison(nodes: list[Node]) -> tuple[tuple[str, ...], str, Any] | None:
+    """Return the column path, operator and literal if `nodes` form one comparison, else None."""
     match nodes:
         case [("call", name), ("path", path), ("literal", value), ("end", _)] if (
             name in _FUNCTION_OPERATORS
@@ -91,72 +147,23 @@ def _parsed_comparison(nodes: list[Node]) -> tuple[tuple[str, ...], str, Any] | 
     return None
 
 
-@dataclass(frozen=True)
-class Filter:
-    #: Each value in it is of the `compared_type` of its column.
-    expression: pc.Expression
-    columns: tuple[str, ...]
-    #: Whether a null, or a NaN, might pass. True if that cannot be told.
-    tests_nulls: bool
-    #: The user's filters, kept if the type of a column is known only once its rows are read.
-    untyped: Any = None
-
-    @classmethod
-    def of(cls, filters: Any, schema: pa.Schema, ordered_keys: _Keys) -> Self:
-        """`ordered_keys` has the values of the text columns from folders such as `month=01`."""
-        try:
-            compare = functools.partial(_comparison, schema, ordered_keys)
-            if isinstance(filters, pc.Expression):
-                nodes = _nodes(filters)
-                read = (path[0] for kind, path in nodes if kind == "path")
-                names = require(schema, dict.fromkeys(read))
-                expression = _with_comparisons(nodes, compare)
-            else:
-                groups = filters if isinstance(filters[0][0], (list, tuple)) else [filters]
-                names = require(schema, dict.fromkeys(str(t[0]) for g in groups for t in g))
-                terms = ([compare((str(n),), *rest) for n, *rest in group] for group in groups)
-                each = (functools.reduce(operator.and_, group) for group in terms)
-                expression = functools.reduce(operator.or_, each)
-            called = called_functions(expression)
-            made = cls(expression, tuple(names), called is None or bool(called & _NULL_TESTS))
-            made.rows({name: pa.nulls(1, schema.field(name).type) for name in names}, 1)
-        except ReduceError:
-            raise
-        except (pa.ArrowException, TypeError, ValueError, LookupError) as error:
-            raise ParameterError(
-                f"filters={filters!r} cannot be applied ({first_line(error)}). "
-                "Give (column, operator, value) tuples, each value of its column's type."
-            ) from error
-        untyped = any(map(is_untyped, subset(schema, names)))
-        return replace(made, untyped=filters) if untyped else made
-
-    def rows(self, columns: Mapping[str, pa.Array], num_rows: int) -> np.ndarray:
-        """The numbers of the rows that pass. NaN counts as null."""
-        if self.untyped is not None:
-            schema = pa.schema((name, columns[name].type) for name in self.columns)
-            return self.of(self.untyped, schema, {}).rows(columns, num_rows)
-        arrays = [_comparable(columns[name]) for name in self.columns]
-        table = pa.table([*arrays, np.arange(num_rows)], names=[*self.columns, "\0row"])
-        return np.sort(table.filter(self.expression).column("\0row").to_numpy())
-
-
 def _comparable(array: pa.Array) -> pa.Array:
     wanted = compared_type(array.type)
-    as_it_is = array.type == wanted and not pa.types.is_floating(wanted)
-    return array if as_it_is else canonical(array).cast(wanted)
+    is_comparable = array.type == wanted and not pa.types.is_floating(wanted)
+    return array if is_comparable else canonical(array).cast(wanted)
 
 
 def _comparison(
-    schema: pa.Schema, ordered_keys: _Keys, path: tuple[str, ...], how: str, value: Any
+    schema: pa.Schema, ordered_keys: _OrderedKeys, path: tuple[str, ...], op: str, value: Any
 ) -> pc.Expression:
-    """One term, with its value in the column's own type. It is null where the column is null."""
-    if how == "not in":
+    """Build one comparison, with its literal in the column's type. A null row gives null."""
+    if op == "not in":
         return ~_comparison(schema, ordered_keys, path, "in", value)
-    if how != "in" and how not in _OPERATORS:
-        raise ValueError(f"{how!r} is not one of {', '.join(_OPERATORS)}, in and not in")
-    if how == "in" and (isinstance(value, (str, bytes)) or not isinstance(value, Iterable)):
+    if op != "in" and op not in _OPERATORS:
+        raise ValueError(f"{op!r} is not one of {', '.join(_OPERATORS)}, in and not in")
+    if op == "in" and (isinstance(value, (str, bytes)) or not isinstance(value, Iterable)):
         raise ValueError(f"'in' and 'not in' take a list, not {value!r}")
-    values = list(value) if how == "in" else [value]
+    values = list(value) if op == "in" else [value]
     column, type_ = pc.field(*path), schema.field(path[0]).type
     for step in path[1:]:
         type_ = type_.field(step).type
@@ -165,56 +172,67 @@ def _comparison(
         if any(map(_is_number, plain)) and all(map(is_numeral, keys)):
             column, type_ = column.cast(NUMERAL_TYPE), NUMERAL_TYPE
         else:
-            compare = operator.eq if how in ("in", "!=") else _OPERATORS[how]
+            compare = operator.eq if op in ("in", "!=") else _OPERATORS[op]
             check_comparison(path[0], keys, compare, {v for v in plain if isinstance(v, str)})
     if pa.types.is_null(type_):
-        if how == "in":
+        if op == "in":
             return column.is_null() if any(map(is_missing, values)) else column.is_valid()
         return column.cast(pa.bool_())
     if kind_of(pa.field("", type_)) not in FLAT:
-        return column.isin(values) if how == "in" else _OPERATORS[how](column, value)
-    if how == "in":
+        return column.isin(values) if op == "in" else _OPERATORS[op](column, value)
+    if op == "in":
         return column.isin(those_held(values, type_))
-    if (same := exactly(value, type_)) is not None:
-        return _OPERATORS[how](column, same)
-    # No row equals the value, so an inequality holds from the value's neighbour on.
+    if (exact := exactly(value, type_)) is not None:
+        return _OPERATORS[op](column, exact)
+    # The column's type cannot represent the literal. No row equals it, and an inequality is
+    # equivalent to one with the nearest representable value.
     below, above = neighbours(value, type_)
-    if how in ("<", "<=") and below is not None:
+    if op in ("<", "<=") and below is not None:
         return column <= below
-    if how in (">", ">=") and above is not None:
+    if op in (">", ">=") and above is not None:
         return column >= above
-    return column == column if how == "!=" else column != column
+    # These are constant true and constant false, except that they keep nulls null.
+    return column == column if op == "!=" else column != column
 
 
 def _is_number(value: Any) -> bool:
     return isinstance(value, Number) and not is_missing(value)
 
 
-def possible_groups(
-    file: File, stored: pa.Schema, keys: Mapping[str, pa.Scalar], schema: pa.Schema, wanted: Filter
+def prune_row_groups(
+    file: File,
+    stored: pa.Schema,
+    keys: Mapping[str, pa.Scalar],
+    schema: pa.Schema,
+    row_filter: Filter,
 ) -> set[int] | None:
-    """The row groups that may hold a matching row, or None if the statistics cannot be trusted."""
+    """Return the row groups that may hold a match, or None if statistics cannot decide.
+
+    `stored` is the file's own schema, `keys` its hive keys, and `schema` the unified schema.
+    """
     import pyarrow.dataset as ds  # slow to import
 
-    for name in wanted.columns:
+    for name in row_filter.columns:
         type_ = (stored if name in stored.names else schema).field(name).type
         # Statistics leave NaN out, and do not count it as a null.
-        hides_nan = pa.types.is_floating(getattr(type_, "value_type", type_)) and wanted.tests_nulls
-        converted = compared_type(type_) != getattr(type_, "value_type", type_)
-        if hides_nan or converted or type_ != schema.field(name).type:
+        hides_nan = (
+            pa.types.is_floating(getattr(type_, "value_type", type_)) and row_filter.tests_nulls
+        )
+        needs_cast = compared_type(type_) != getattr(type_, "value_type", type_)
+        if hides_nan or needs_cast or type_ != schema.field(name).type:
             return None
-    facts = [
+    key_conditions = [
         pc.field(name) == key if key.is_valid else pc.field(name).is_null()
         for name, key in keys.items()
-        if name not in stored.names and name in wanted.columns
+        if name not in stored.names and name in row_filter.columns
     ]
     parquet = ds.ParquetFileFormat(ds.ParquetReadOptions(coerce_int96_timestamp_unit="us"))
-    known = functools.reduce(operator.and_, facts, pc.scalar(True))
+    partition = functools.reduce(operator.and_, key_conditions, pc.scalar(True))
 
     def groups(source: object) -> set[int] | None:
-        fragment = parquet.make_fragment(source, partition_expression=known)
+        fragment = parquet.make_fragment(source, partition_expression=partition)
         try:
-            return {group.id for group in fragment.subset(wanted.expression, schema).row_groups}
+            return {group.id for group in fragment.subset(row_filter.expression, schema).row_groups}
         except (pa.ArrowNotImplementedError, pa.ArrowTypeError):
             return None  # the filter's values are not of the statistics' type
 

@@ -1,8 +1,8 @@
-"""What a Parquet file's footer tells without decoding its rows: columns, row groups and widths.
+"""What a Parquet file's footer says about its columns, row groups and decoded sizes.
 
-A footer gives only the size of the encoded pages. Dictionary and prefix encoding store a repeated
-text once, so a page of a few kilobytes can decode to gigabytes. `widths_of` bounds the decoded
-size by the longest text in the dictionary page.
+`Footer` holds the schema and the row counts. `estimate_widths` finds the decoded bytes per row,
+which the footer does not record: dictionary and prefix encoding store a repeated string once, so a
+page of a few kilobytes can decode to gigabytes. The longest string in the dictionary gives a bound.
 """
 
 import re
@@ -20,53 +20,29 @@ from dask_reduce.core.batch import WIDE_BYTES, rows_within, value_bytes
 from dask_reduce.core.frames import require_distinct
 from dask_reduce.io.listing import File
 
+#: The column names under which pandas and Dask store an index that has no name.
 UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
+#: The metadata key under which Spark stores its own schema.
 SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"
 
 _TIMESTAMP = pa.timestamp("us").id
 _FIXED_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "INT96": 8}
-_DICTIONARY = {"PLAIN_DICTIONARY", "RLE_DICTIONARY"}
-_PREFIXES = "DELTA_BYTE_ARRAY"
-#: For each column, so many row groups are probed, and none more once they pass so many bytes.
-_MOST_PROBES, _MOST_PROBED_BYTES = 8, 1 << 20
-#: A probe would slow a small file down, so it is spared if the worst case is so many batches.
+_DICTIONARY_ENCODINGS = {"PLAIN_DICTIONARY", "RLE_DICTIONARY"}
+_PREFIX_ENCODING = "DELTA_BYTE_ARRAY"
+#: Limits, per column, on the number and total size of the chunks that are probed for long strings.
+_MAX_PROBES, _MAX_PROBED_BYTES = 8, 1 << 20
+#: Probing would slow small files down. It is skipped if the worst case fits in this many batches.
 _UNPROBED_BATCHES = 4
 _PROBED_ROWS = 32
-#: Text is repetitive if its dictionary makes it this many times smaller.
-_SHRINKS = 8
+#: Text is repetitive if dictionary encoding compresses it by at least this factor.
+_MIN_COMPRESSION_RATIO = 8
 _PROBE_BUFFER_BYTES = 1 << 16
-
-
-def open_parquet(source: object, unit: str = "us", **options: Any) -> pq.ParquetFile:
-    """`unit` is that of int96 times. Nanoseconds cannot hold the years that Spark writes."""
-    return pq.ParquetFile(
-        source,
-        coerce_int96_timestamp_unit=unit,
-        pre_buffer=False,
-        page_checksum_verification=True,
-        **options,
-    )
-
-
-def _footer(source: object) -> tuple[pa.Schema, pq.FileMetaData]:
-    parquet = open_parquet(source)
-    return parquet.schema_arrow, parquet.metadata
-
-
-def range_indexes(schema: pa.Schema, rows: int) -> dict[str, range]:
-    """pandas stores an index of evenly spaced integers only in its own metadata."""
-    if b'"range"' not in (schema.metadata or {}).get(b"pandas", b""):
-        return {}
-    indexes = [i for i in schema.pandas_metadata["index_columns"] if isinstance(i, dict)]
-    named = {
-        str(i["name"] or "__index_level_0__"): range(i["start"], i["stop"], i["step"])
-        for i in indexes
-    }
-    return {n: span for n, span in named.items() if len(span) == rows and n not in schema.names}
 
 
 @dataclass(frozen=True)
 class Footer:
+    """One Parquet file's schema, and the row count of each of its row groups."""
+
     schema: pa.Schema
     group_rows: list[int]
     #: The columns that hold int96 timestamps, at any depth.
@@ -75,8 +51,9 @@ class Footer:
     by_spark: bool
 
     @classmethod
-    def of(cls, file: File) -> "Footer":
-        schema, metadata = file.inspect(_footer)
+    def read(cls, file: File) -> "Footer":
+        """Read the footer. A named range index becomes a column; an unnamed one is dropped."""
+        schema, metadata = file.inspect(_read_footer)
         for name in range_indexes(schema, metadata.num_rows):
             schema = schema.append(pa.field(name, pa.int64()))
         by_spark = SPARK_SCHEMA in (schema.metadata or ()) and "parquet-mr" in metadata.created_by
@@ -89,19 +66,50 @@ class Footer:
         return cls(schema, rows, _int96_columns(schema, metadata), by_spark)
 
 
+def open_parquet(source: object, unit: str = "us", **options: Any) -> pq.ParquetFile:
+    """Open a Parquet file with page checksums verified, reading int96 timestamps in `unit`.
+
+    The default is microseconds, because nanoseconds cannot hold all the years that Spark writes.
+    """
+    return pq.ParquetFile(
+        source,
+        coerce_int96_timestamp_unit=unit,
+        pre_buffer=False,
+        page_checksum_verification=True,
+        **options,
+    )
+
+
+def _read_footer(source: object) -> tuple[pa.Schema, pq.FileMetaData]:
+    parquet = open_parquet(source)
+    return parquet.schema_arrow, parquet.metadata
+
+
+def range_indexes(schema: pa.Schema, rows: int) -> dict[str, range]:
+    """Return, by name, the pandas `RangeIndex` levels, which are stored only in the metadata."""
+    if b'"range"' not in (schema.metadata or {}).get(b"pandas", b""):
+        return {}
+    indexes = [i for i in schema.pandas_metadata["index_columns"] if isinstance(i, dict)]
+    named = {
+        str(i["name"] or "__index_level_0__"): range(i["start"], i["stop"], i["step"])
+        for i in indexes
+    }
+    return {n: span for n, span in named.items() if len(span) == rows and n not in schema.names}
+
+
 def _int96_columns(schema: pa.Schema, metadata: pq.FileMetaData) -> frozenset[str]:
     if not any(type_.id == _TIMESTAMP or type_.num_fields for type_ in schema.types):
         return frozenset()
     leaves = map(metadata.schema.column, range(metadata.num_columns))
     paths = [leaf.path for leaf in leaves if leaf.physical_type == "INT96"]
     nested = (field.name for field in schema if field.type.num_fields)
-    holders = (name for name in nested if any(path.startswith(f"{name}.") for path in paths))
-    return frozenset(holders).union(set(paths).intersection(schema.names))
+    parents = (name for name in nested if any(path.startswith(f"{name}.") for path in paths))
+    return frozenset(parents).union(set(paths).intersection(schema.names))
 
 
 def empty_columns(file: File) -> set[str]:
-    """The columns that the footer's statistics show to hold only nulls."""
-    schema, metadata = file.inspect(_footer)
+    """Return the columns that hold only nulls, according to the footer's statistics."""
+    schema, metadata = file.inspect(_read_footer)
     if metadata.num_rows == 0:
         return set(schema.names)
     groups = [metadata.row_group(i) for i in range(metadata.num_row_groups)]
@@ -109,7 +117,7 @@ def empty_columns(file: File) -> set[str]:
         metadata.schema.column(i).path
         for i in range(metadata.num_columns)
         if all(
-            (known := group.column(i).statistics) and known.null_count == group.num_rows
+            (statistics := group.column(i).statistics) and statistics.null_count == group.num_rows
             for group in groups
         )
     }
@@ -117,21 +125,24 @@ def empty_columns(file: File) -> set[str]:
 
 @dataclass
 class Width:
-    """A column's decoded bytes for each row, in the row group where they are most."""
+    """A column's decoded bytes per row, in the row group where that is largest."""
 
-    #: What the footer shows.
+    #: The uncompressed size according to the footer.
     stored: float = 0.0
-    #: If every row held the longest repeated text. The true mean is at most twice this.
-    most: float = 0.0
+    #: The size if every row held the longest repeated string. The true mean is at most twice this.
+    bound: float = 0.0
 
 
-def widths_of(
+def estimate_widths(
     parquet: pq.ParquetFile,
     groups: Sequence[int],
     names: Sequence[str],
     reopen: Callable[..., pq.ParquetFile],
 ) -> dict[str, Width]:
-    """The widths of some columns in some row groups. `reopen` takes `ParquetFile`'s options."""
+    """Estimate the `Width` of the columns `names` in the row groups `groups`.
+
+    `reopen` opens the same file again, and takes the options of `ParquetFile`.
+    """
     widths: dict[str, Width] = defaultdict(Width)
     if not names:
         return widths
@@ -145,66 +156,71 @@ def widths_of(
         values = np.array([chunk.num_values for chunk in chunks])
         if (physical := chunks[0].physical_type) != "BYTE_ARRAY":
             size = _FIXED_BYTES.get(physical) or metadata.schema.column(leaf).length
-            stored = most = size * (values / rows).max()
+            stored = bound = size * (values / rows).max()
         else:
             sizes = np.array([chunk.total_uncompressed_size for chunk in chunks], np.float64)
             stored, longest = (sizes / rows).max(), 0
-            # No text is longer than its chunk, which is proof enough for a small file.
+            # No string is longer than its chunk. For a small file, that bound makes probing
+            # needless.
             if values.sum() > rows_within(sizes.max() * len(names), _UNPROBED_BATCHES):
-                probed = _probed(sizes, rows)
-                longest = max(_longest(reopen, groups[i], leaf, chunks[i]) for i in probed)
-            most = max(stored, longest * (values / rows).max())
+                probed = _chunks_to_probe(sizes, rows)
+                longest = max(_longest_string(reopen, groups[i], leaf, chunks[i]) for i in probed)
+            bound = max(stored, longest * (values / rows).max())
         width.stored += stored
-        width.most += most
+        width.bound += bound
     return widths
 
 
 def is_repetitive(chunks: Sequence[pq.ColumnChunkMetaData], width: Width) -> bool:
-    """Whether text is stored in a few bits a row, or in a small share of its decoded size.
+    """Whether a text column is best read as a dictionary array.
 
-    Arrow must be able to read it as a dictionary, which rules out delta-encoded pages.
+    That is so if it is stored in a few bits per row, or in a small share of its decoded size. Arrow
+    cannot read delta-encoded pages as a dictionary.
     """
     if any("DELTA" in encoding for chunk in chunks for encoding in chunk.encodings):
         return False
     stored = sum(chunk.total_uncompressed_size for chunk in chunks)
     rows = sum(chunk.num_values for chunk in chunks)
-    return stored < 3 * rows or stored < min(rows * width.most / _SHRINKS, WIDE_BYTES / _SHRINKS)
+    return stored < 3 * rows or stored < min(
+        rows * width.bound / _MIN_COMPRESSION_RATIO, WIDE_BYTES / _MIN_COMPRESSION_RATIO
+    )
 
 
-def _probed(sizes: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """Which chunks to look into. Those with the fewest bytes a row can hide most, so go first."""
+def _chunks_to_probe(sizes: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Choose the chunks to probe. Those with the fewest bytes per row can expand most."""
     order = np.argsort(sizes / rows, kind="stable")
-    order = order[np.linspace(0, len(order) - 1, min(len(order), _MOST_PROBES)).astype(int)]
-    return order[: sizes[order].cumsum().searchsorted(_MOST_PROBED_BYTES) + 1]
+    order = order[np.linspace(0, len(order) - 1, min(len(order), _MAX_PROBES)).astype(int)]
+    return order[: sizes[order].cumsum().searchsorted(_MAX_PROBED_BYTES) + 1]
 
 
-def _longest(
+def _longest_string(
     reopen: Callable[..., pq.ParquetFile], group: int, leaf: int, chunk: pq.ColumnChunkMetaData
 ) -> int:
-    """The longest text in a chunk's dictionary or, if that tells little, in its first rows."""
-    has_dictionary = not _DICTIONARY.isdisjoint(chunk.encodings)
-    if not has_dictionary and _PREFIXES not in chunk.encodings:
+    """Return the size of the longest string in a chunk's dictionary, or else in its first rows."""
+    has_dictionary = not _DICTIONARY_ENCODINGS.isdisjoint(chunk.encodings)
+    if not has_dictionary and _PREFIX_ENCODING not in chunk.encodings:
         return 0
-    # Pages this large hold more than indices, so the writer gave its dictionary up as too varied.
+    # Data pages of 4 or more bytes per value hold more than dictionary indices, which means that
+    # the writer fell back to plain encoding.
     dictionary_bytes = chunk.data_page_offset - (chunk.dictionary_page_offset or 0)
     has_dictionary &= chunk.total_compressed_size - dictionary_bytes < 4 * chunk.num_values
     encoded = [leaf] if has_dictionary else None
     parquet = reopen(read_dictionary=encoded, buffer_size=_PROBE_BUFFER_BYTES)
     if (first := first_rows_of_leaf(parquet, group, leaf, _PROBED_ROWS)) is None:
         return chunk.total_uncompressed_size
-    values = _leaf_of(first)
+    values = _leaf_values(first)
     if has_dictionary:
-        # The first value brings the whole dictionary. Arrow gives none for an extension type.
+        # Reading one value loads the whole dictionary, except for an extension type.
         if not (isinstance(values, pa.DictionaryArray) and len(values.dictionary)):
             return chunk.total_uncompressed_size
         values = values.dictionary
     return int(value_bytes(values).max(initial=0))
 
 
-def _leaf_of(array: pa.Array) -> pa.Array:
-    """The innermost values of a column of which one leaf was read."""
+def _leaf_values(array: pa.Array) -> pa.Array:
+    """Return the innermost values of a nested column of which only one leaf was read."""
     if isinstance(array, pa.ExtensionArray):
-        return _leaf_of(array.storage)
+        return _leaf_values(array.storage)
     if isinstance(array, pa.StructArray):
-        return _leaf_of(array.field(0))
-    return _leaf_of(array.values) if array.type.num_fields else array
+        return _leaf_values(array.field(0))
+    return _leaf_values(array.values) if array.type.num_fields else array

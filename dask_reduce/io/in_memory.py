@@ -1,4 +1,8 @@
-"""Frames, Arrow tables and Arrow datasets as sources."""
+"""Layouts for pandas frames, Arrow tables and Arrow datasets.
+
+The entry points are `frame_layout`, `table_layout` and `arrow_dataset_layout`. Each has its own
+class of `layout.Part`.
+"""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -25,16 +29,16 @@ from dask_reduce.core.batch import (
 )
 from dask_reduce.core.frames import frame_batch, plain_type, require_distinct, schema_of
 from dask_reduce.errors import SourceError, first_line
-from dask_reduce.io.footers import widths_of
-from dask_reduce.io.layout import Layout, Origin, rebatched, rows_per_part
-from dask_reduce.io.stores import resumed, scrubbed, shown
+from dask_reduce.io.footers import estimate_widths
+from dask_reduce.io.layout import Layout, Origin, coalesce_batches, rows_per_part
+from dask_reduce.io.stores import iter_with_retries, redact_message, shown
 
-#: A frame's text is measured on this many rows, since converting all of it may not fit.
+#: A frame's text is measured on a sample of this many rows, since all of it may not fit in memory.
 _MEASURED_ROWS = 1024
-#: Arrow's scanner cannot be given a size in bytes, so wide columns come in few rows at a time.
+#: The scanner's batch size for wide columns. It is small because Arrow has no limit in bytes.
 _SCANNED_ROWS = 1 << 12
-#: The scanner is given Parquet rows up to the bytes of this many batches. A larger row group is
-#: streamed, in steps of the smaller share.
+#: In units of one batch's bytes: the largest Parquet row group that is given to Arrow's scanner,
+#: and the step in which a larger row group is streamed.
 _SCANNED_BATCHES, _STREAMED_BATCHES = 4, 0.25
 #: The read buffers of all streamed columns together. Large reads suit an object store.
 _BUFFERS_BYTES = 1 << 24
@@ -42,6 +46,8 @@ _BUFFERS_BYTES = 1 << 24
 
 @dataclass(frozen=True, eq=False)
 class FramePart:
+    """Consecutive rows of a pandas frame, converted to Arrow one batch at a time."""
+
     frame: pd.DataFrame
     schema: pa.Schema
 
@@ -57,16 +63,18 @@ class FramePart:
             yield frame_batch(self.frame.iloc[start : start + step], self.schema)
 
     def width(self, names: Sequence[str]) -> float:
-        """An estimate of the decoded bytes a row in these wide columns."""
+        """Estimate the decoded bytes per row of the wide columns `names` from a sample."""
         rows = np.random.default_rng(0).choice(self.rows, min(self.rows, _MEASURED_ROWS), False)
         wanted = set(names)
-        places = [i for i, label in enumerate(self.frame.columns) if str(label) in wanted]
-        sample = frame_batch(self.frame.iloc[:, places].iloc[rows], self.schema)
+        positions = [i for i, label in enumerate(self.frame.columns) if str(label) in wanted]
+        sample = frame_batch(self.frame.iloc[:, positions].iloc[rows], self.schema)
         return wide_bytes(sample.to_arrow(names)) / max(len(rows), 1)
 
 
 @dataclass(frozen=True, eq=False)
 class TablePart:
+    """Consecutive rows of an Arrow table."""
+
     table: pa.Table
     schema: pa.Schema
 
@@ -83,7 +91,7 @@ class TablePart:
             yield self._batch(self.table)
 
     def width(self, names: Sequence[str]) -> float:
-        """The decoded bytes a row in these wide columns."""
+        """Return the decoded bytes per row of the wide columns `names`."""
         return wide_bytes(self.table.select(names)) / max(self.rows, 1)
 
     def _batch(self, rows: pa.Table) -> Batch:
@@ -106,7 +114,7 @@ def _unpickle_table(stream: pa.Buffer, schema: pa.Schema) -> TablePart:
 
 @dataclass(frozen=True, eq=False)
 class FragmentPart:
-    """A fragment of an Arrow dataset, or all of one, with the rows that Arrow's scanner gives."""
+    """One fragment of an Arrow dataset, or a whole dataset that does not expose its fragments."""
 
     fragment: Any = field(repr=False)  # its path may be a signed URL
     options: dict[str, Any]
@@ -116,36 +124,42 @@ class FragmentPart:
     def read(self, request: Request) -> Iterator[Batch]:
         wanted = pa.schema([self.schema.field(name) for name in request.columns])
         try:
-            batches = resumed(lambda: self._batches(wanted))
+            batches = iter_with_retries(lambda: self._batches(wanted))
             cast = (batch.cast(wanted) if len(wanted) else batch for batch in batches)
-            yield from rebatched(cast, self.schema, request)
+            yield from coalesce_batches(cast, self.schema, request)
         except (OSError, pa.ArrowException) as error:
             name = getattr(self.fragment, "path", "The Arrow dataset")
-            cause = scrubbed(first_line(error), name, {})
+            cause = redact_message(first_line(error), name, {})
             raise SourceError(f"{shown(name)} cannot be read ({cause}).") from None
 
     def _batches(self, wanted: pa.Schema) -> Iterator[pa.RecordBatch]:
-        """The scanner does not wait for its consumer, so it may hold all the rows it is given."""
+        """Read the fragment in bounded memory.
+
+        Arrow's scanner has no backpressure and may buffer all the rows that it is given. So a large
+        Parquet fragment is scanned by row group, and a large row group is streamed.
+        """
         fragment = self.fragment
         if not (hasattr(fragment, "split_by_row_group") and wanted and fragment.num_row_groups):
-            yield from self._scanned(fragment, wanted)
+            yield from self._scan(fragment, wanted)
             return
         width = _decoded_width(fragment, wanted.names)
-        most = rows_within(width, _SCANNED_BATCHES)
-        for piece in fragment.split_by_row_group() if _row_count(fragment) > most else [fragment]:
-            if _row_count(piece) > most:
-                yield from self._streamed(piece, wanted, rows_within(width, _STREAMED_BATCHES))
+        max_rows = rows_within(width, _SCANNED_BATCHES)
+        for piece in (
+            fragment.split_by_row_group() if _row_count(fragment) > max_rows else [fragment]
+        ):
+            if _row_count(piece) > max_rows:
+                yield from self._stream(piece, wanted, rows_within(width, _STREAMED_BATCHES))
             else:
-                yield from self._scanned(piece, wanted)
+                yield from self._scan(piece, wanted)
 
-    def _scanned(self, fragment: Any, wanted: pa.Schema) -> Iterator[pa.RecordBatch]:
+    def _scan(self, fragment: Any, wanted: pa.Schema) -> Iterator[pa.RecordBatch]:
         options = {"columns": wanted.names, "use_threads": False, "batch_readahead": 1}
         if wide_names(wanted, wanted.names):
             options["batch_size"] = _SCANNED_ROWS
         return fragment.to_batches(**options, **self.options)
 
-    def _streamed(self, fragment: Any, wanted: pa.Schema, step: int) -> Iterator[pa.RecordBatch]:
-        """The scanner's rows of a Parquet fragment, decoded only as they are asked for."""
+    def _stream(self, fragment: Any, wanted: pa.Schema, step: int) -> Iterator[pa.RecordBatch]:
+        """Yield the same rows as the scanner would, decoding only `step` rows at a time."""
         from pyarrow.dataset import get_partition_keys  # slow to import
 
         stored = set(fragment.physical_schema.names)
@@ -156,7 +170,7 @@ class FragmentPart:
         names = [name for name in wanted.names if name in stored]
         groups, buffer = [group.id for group in fragment.row_groups], _BUFFERS_BYTES // len(wanted)
         with fragment.open() as source:
-            parquet = _reader(fragment, source, buffer_size=buffer)
+            parquet = _open_fragment(fragment, source, buffer_size=buffer)
             for batch in parquet.iter_batches(step, groups, names, use_threads=False):
                 repeats = np.zeros(batch.num_rows, np.int32)
                 columns = [
@@ -170,8 +184,8 @@ def _row_count(fragment: Any) -> int:
     return sum(group.num_rows for group in fragment.row_groups)
 
 
-def _reader(fragment: Any, source: pa.NativeFile, **options: Any) -> pq.ParquetFile:
-    """A reader that decodes a Parquet fragment's file with the settings of its dataset."""
+def _open_fragment(fragment: Any, source: pa.NativeFile, **options: Any) -> pq.ParquetFile:
+    """Open a Parquet fragment's file with the decoding options of its dataset."""
     scan_options = fragment.format.default_fragment_scan_options
     return pq.ParquetFile(
         source,
@@ -185,19 +199,19 @@ def _reader(fragment: Any, source: pa.NativeFile, **options: Any) -> pq.ParquetF
 
 
 def _decoded_width(fragment: Any, names: Sequence[str]) -> float:
-    """About the most bytes that a row of a Parquet fragment takes in these columns, decoded."""
+    """Estimate an upper bound on a Parquet fragment's decoded bytes per row in these columns."""
     stored = fragment.physical_schema
     wide = wide_names(stored, set(names).intersection(stored.names))
     groups = [group.id for group in fragment.row_groups if group.num_rows]
     if not (wide and groups):
         return 8 * len(names)
     with fragment.open() as source:
-        reopen = functools.partial(_reader, fragment, source)
-        widths = widths_of(reopen(), groups, wide, reopen)
-    return 8 * len(names) + sum(width.most for width in widths.values())
+        reopen = functools.partial(_open_fragment, fragment, source)
+        widths = estimate_widths(reopen(), groups, wide, reopen)
+    return 8 * len(names) + sum(width.bound for width in widths.values())
 
 
-def _slices(rows: int, columns: int) -> list[slice]:
+def _part_slices(rows: int, columns: int) -> list[slice]:
     step = rows_per_part(rows, columns)
     return [slice(start, start + step) for start in range(0, max(rows, 1), step)]
 
@@ -209,21 +223,24 @@ def _plain_schema(schema: pa.Schema) -> pa.Schema:
 
 def frame_layout(frame: pd.DataFrame) -> Layout:
     schema = schema_of(frame)
-    return Layout(schema, [FramePart(frame.iloc[rows], schema) for rows in _slices(*frame.shape)])
+    return Layout(
+        schema, [FramePart(frame.iloc[rows], schema) for rows in _part_slices(*frame.shape)]
+    )
 
 
 def table_layout(table: pa.Table) -> Layout:
     schema = _plain_schema(table.schema)
-    return Layout(schema, [TablePart(table[rows], schema) for rows in _slices(*table.shape)])
+    return Layout(schema, [TablePart(table[rows], schema) for rows in _part_slices(*table.shape)])
 
 
-def _paths_of(dataset: Any) -> tuple[str, ...]:
+def _dataset_paths(dataset: Any) -> tuple[str, ...]:
     if (root := table_root(dataset)) is None:
         return tuple(map(shown, dataset.files))
     return (unquote(shown(root)).removeprefix("file://"),)
 
 
 def arrow_dataset_layout(dataset: Any) -> Layout:
+    """Return a layout with one part per fragment, or a single part if there are no fragments."""
     schema = _plain_schema(dataset.schema)
     if not hasattr(dataset, "files"):
         return Layout(schema, [FragmentPart(dataset, {}, schema)])
@@ -233,5 +250,5 @@ def arrow_dataset_layout(dataset: Any) -> Layout:
         ]
     except ValueError:  # a filtered dataset does not give out its fragments
         parts = []
-    origin = Origin(paths=_paths_of(dataset))
+    origin = Origin(paths=_dataset_paths(dataset))
     return Layout(schema, parts or [FragmentPart(dataset, {}, schema)], origin)

@@ -1,4 +1,4 @@
-"""What a source is before any graph exists: a schema, and parts that can be read apart."""
+"""`Layout`, the description of a source: a schema, and parts that are read independently."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,9 +16,9 @@ from dask_reduce.core.batch import (
     wide_names,
 )
 
-_LEAST_PART_CELLS = 1 << 20
-_LEAST_PART_ROWS = 1 << 15
-_PARTS_WANTED = 16
+_MIN_PART_CELLS = 1 << 20
+_MIN_PART_ROWS = 1 << 15
+_TARGET_PARTS = 16
 
 
 class Part(Protocol):
@@ -35,24 +35,27 @@ class Part(Protocol):
 class Origin:
     """Where a table's rows come from."""
 
-    #: The files and folders that are read, which an output must not replace or join.
+    #: The files and folders that are read. An output must not replace them or lie inside them.
     paths: tuple[str, ...] = ()
     #: Columns that come from `key=value` folder names.
     hive_keys: tuple[str, ...] = ()
     #: The size of the files, if all of them are known.
     stored_bytes: int | None = None
-    #: What it took to give the files one schema, in words.
+    #: Messages for the user on how the files' differing schemas were reconciled.
     repairs: tuple[str, ...] = ()
-    #: For each hive key that is text but has an order, such as `month=01`: its values in order.
+    #: The sorted values of each hive key that is text but has a natural order, such as `month=01`.
     ordered_keys: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    #: Date keys as text, and int96 times without a zone: the types in plans of formats 1 and 2.
+    #: The types that plans of formats 1 and 2 recorded for some columns: text for hive keys that
+    #: are dates, and no zone for int96 timestamps.
     literal_types: Mapping[str, pa.DataType] = field(default_factory=dict)
-    #: The int96 columns that may hold nanoseconds, which only writing keeps.
+    #: The int96 columns that may hold nanoseconds. Only a written copy preserves those digits.
     int96: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
 class Layout:
+    """A table's schema and its parts in row order. Each part becomes one Dask partition."""
+
     schema: pa.Schema
     parts: Sequence[Part]
     origin: Origin = Origin()
@@ -61,39 +64,39 @@ class Layout:
 
 
 def rows_per_part(rows: int, columns: int) -> int:
-    """How large a task should be.
+    """Return the target row count of a part, for a table of this shape.
 
-    This depends on the data alone, so that no result depends on the machine that computes it.
+    It depends on the data alone, so that no result depends on the machine that computes it.
     """
     columns = max(columns, 1)
-    least = _LEAST_PART_CELLS * min(-(-columns // 8), 4)  # each column has a fixed cost in a task
-    cells = min(max(rows * columns // _PARTS_WANTED, least), MAX_CELLS)
-    return max(-(-cells // columns), min(_LEAST_PART_ROWS, MAX_CELLS // columns))
+    min_cells = _MIN_PART_CELLS * min(-(-columns // 8), 4)  # each column has a fixed cost in a task
+    cells = min(max(rows * columns // _TARGET_PARTS, min_cells), MAX_CELLS)
+    return max(-(-cells // columns), min(_MIN_PART_ROWS, MAX_CELLS // columns))
 
 
-def enough_rows(request: Request) -> int:
-    """From this size on, a batch gains little from being joined to others."""
+def min_batch_rows(request: Request) -> int:
+    """Return the row count above which a batch gains little from being joined to others."""
     return rows_per_batch(len(request.columns)) // 4
 
 
-def rebatched(
+def coalesce_batches(
     tables: Iterable[pa.Table | pa.RecordBatch], schema: pa.Schema, request: Request
 ) -> Iterator[Batch]:
     """Join small tables into full batches, which spreads the fixed costs of a batch."""
-    enough, wide = enough_rows(request), wide_names(schema, request.columns)
-    waiting: list[pa.Table] = []
+    min_rows, wide = min_batch_rows(request), wide_names(schema, request.columns)
+    pending: list[pa.Table] = []
     rows = size = 0
 
-    def joined() -> Batch:
-        table = pa.concat_tables(waiting) if request.columns else pa.table({"": pa.nulls(rows)})
-        waiting.clear()
+    def flush() -> Batch:
+        table = pa.concat_tables(pending) if request.columns else pa.table({"": pa.nulls(rows)})
+        pending.clear()
         return Batch.of(table, schema)
 
     for table in tables:
-        waiting.append(pa.table(table))
+        pending.append(pa.table(table))
         rows, size = rows + table.num_rows, size + (wide_bytes(table.select(wide)) if wide else 0)
-        if rows >= enough or size >= WIDE_BYTES:
-            yield joined()
+        if rows >= min_rows or size >= WIDE_BYTES:
+            yield flush()
             rows = size = 0
     if rows:
-        yield joined()
+        yield flush()

@@ -1,4 +1,8 @@
-"""Paths, globs and URLs as a list of data files in natural order."""
+"""Expanding paths, globs and URLs into a list of data files. Start at `list_files`.
+
+Hidden files, documentation and uncommitted files are skipped. A file that might hold rows but
+cannot be read is an error, so that no rows are lost silently.
+"""
 
 import fnmatch
 import functools
@@ -26,34 +30,34 @@ from dask_reduce.errors import (
     SourceNotFoundError,
     first_line,
 )
-from dask_reduce.io.commit.local import set_aside
+from dask_reduce.io.commit.local import find_backups
 from dask_reduce.io.commit.store import uncommitted
 from dask_reduce.io.schema import split_keys
 from dask_reduce.io.stores import (
     PathLike,
     RemoteFile,
     Url,
-    for_each,
     is_transient,
+    map_requests,
     name_of,
-    retried,
+    resolve_url,
     shown,
-    url_of,
+    with_retries,
 )
 from dask_reduce.io.tables import (
     STREAM_LOG,
     TABLE_MARKERS,
     TRANSACTION_IN_NAME,
     TRANSACTION_MARKER,
-    outside_stream_log,
-    outside_transactions,
+    excluded_by_stream_log,
+    excluded_by_transactions,
     refuse_hive_transactions,
     refuse_table_format,
     refuse_table_formats,
 )
 
-_PARQUET = (".parquet", ".parq", ".pq")
-_CSV = (".csv", ".tsv")
+_PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
+_CSV_SUFFIXES = (".csv", ".tsv")
 #: Names of files that hold no rows: documents, code, checksums, and what describes a dataset.
 _NOT_DATA = re.compile(
     r".*\.(md|rst|html?|pdf|docx?|png|jpe?g|gif|svg|py|ipynb|r|sh|sql|ya?ml|toml|ini|cfg|avsc"
@@ -64,7 +68,7 @@ _NOT_DATA = re.compile(
     re.IGNORECASE,
 )
 #: Endings of a backup, or of a file that its writer has not yet renamed.
-_SPARE = re.compile(
+_BACKUP_SUFFIX = re.compile(
     r"(~|\.(bak|backup|old|orig|te?mp|part|partial|filepart|crdownload|inprogress))$",
     re.IGNORECASE,
 )
@@ -73,26 +77,27 @@ _HIDDEN_ENDINGS = ("._COPYING_", "_$folder$")
 _WILDCARD = re.compile(r"[*?\[]")
 _STREAM_BYTES = 1 << 23
 T = TypeVar("T")
+#: What fsspec's `info` returns for a file or folder: its name, size, type and more.
 Entry = dict[str, Any]
 
 
 def list_files(
     paths: Sequence[PathLike], storage_options: Mapping[str, Any] | None
 ) -> tuple[list["File"], list[str]]:
-    """The data files under `paths`, and the folders that are read as a table."""
+    """Return the data files under `paths` in natural order, and the folders read as tables."""
     listed: dict[str, tuple[Url, Entry]] = {}
     folders, roots = [], []
     checked: set[str] = set()
-    contents: dict[str, Collection[str]] = {}
+    listing_cache: dict[str, Collection[str]] = {}
     for given in paths:
         if not name_of(given):
             raise SourceNotFoundError("The path is empty. Name a file or a folder.")
         try:
-            url = url_of(given, storage_options)
-            matches, root = url.ask(functools.partial(_matches, url))
+            url = resolve_url(given, storage_options)
+            matches, root = url.request(functools.partial(_match_entries, url))
             places = ((Url(url.fs, entry["name"]), _is_folder(entry)) for entry in matches)
             refuse_table_formats((at if folder else at.parent for at, folder in places), checked)
-            found = _data_files(url, matches, contents) if matches else []
+            entries = _data_files(url, matches, listing_cache) if matches else []
         except ReduceError:
             raise
         except (OSError, ImportError, ValueError) as error:
@@ -100,15 +105,17 @@ def list_files(
                 f"{name_of(given)} cannot be listed ({first_line(error)})."
             ) from error
         if not matches:
-            raise SourceNotFoundError(f"{name_of(given)} does not exist. {_advice(url)}")
-        if not found:
+            raise SourceNotFoundError(
+                f"{name_of(given)} does not exist. {_missing_path_advice(url)}"
+            )
+        if not entries:
             raise SourceNotFoundError(f"{name_of(given)} holds no Parquet or CSV file.")
         folders += [str(Url(url.fs, entry["name"])) for entry in matches if _is_folder(entry)]
-        listed |= {entry["name"]: (Url(url.fs, entry["name"]), entry) for entry in found}
+        listed |= {entry["name"]: (Url(url.fs, entry["name"]), entry) for entry in entries}
         roots.append(str(Url(url.fs, root)))
     root = posixpath.dirname(posixpath.commonprefix([f"{root}/" for root in roots]))
     files = []
-    for url, entry in sorted(listed.values(), key=lambda pair: _natural(str(pair[0]))):
+    for url, entry in sorted(listed.values(), key=lambda pair: _natural_sort_key(str(pair[0]))):
         table, keys = split_keys(str(url), root)
         if keys:
             folders.append(table)
@@ -121,10 +128,12 @@ class File:
     """A data file as it was when it was listed."""
 
     url: Url
-    #: Its name for people and for records, which holds no secret.
+    #: The name for messages and records, with any credentials removed.
     path: str
     size: int
+    #: Changes when the file is rewritten. See `_version`.
     version: str
+    #: The hive keys in the file's path.
     keys: Mapping[str, str | None]
 
     @property
@@ -133,35 +142,35 @@ class File:
 
     @property
     def is_csv(self) -> bool:
-        return _suffix(self.path) in (*_CSV, ".txt")
+        return _suffix(self.path) in (*_CSV_SUFFIXES, ".txt")
 
     @contextmanager
     def reading(self, as_format: str) -> Iterator[None]:
-        """Name this file in whatever goes wrong inside."""
+        """Turn a read error in the block into a `SourceError` that names this file."""
         try:
             yield
         except ReduceError:
             raise
         except (OSError, EOFError, pa.ArrowException, zlib.error, zipfile.BadZipFile) as error:
             if is_transient(error) or isinstance(error, PermissionError):
-                raise self._unreachable(error) from error
+                raise self._access_error(error) from error
             self.check_unchanged()
             raise SourceError(
                 f"{self.path} cannot be read as {as_format} ({first_line(error)}). "
                 "Repair it, or move it out of the input."
             ) from error
 
-    def inspect(self, look: Callable[[Any], T]) -> T:
-        """What `look` finds in the open Parquet file, tried again after a transient error."""
+    def inspect(self, read: Callable[[Any], T]) -> T:
+        """Open the Parquet file and return `read(source)`, retrying after transient errors."""
 
         def once() -> T:
             with self.open() as source:
-                return look(source)
+                return read(source)
 
         with self.reading("Parquet"):
-            return retried(once)
+            return with_retries(once)
 
-    def _unreachable(self, error: BaseException) -> SourceError:
+    def _access_error(self, error: BaseException) -> SourceError:
         return SourceError(
             f"{self.path} cannot be read ({first_line(error)}). Check the access to it."
         )
@@ -172,23 +181,25 @@ class File:
         return RemoteFile(self.url, self.size, block_size)
 
     @contextmanager
-    def unpacked(self) -> Iterator[Any]:
-        """The content as a stream, without the compression that the name shows."""
+    def open_decompressed(self) -> Iterator[Any]:
+        """Open the file as a stream, decompressed according to its suffix."""
         with open(self.path, "rb") if self.url.is_local else self.open(_STREAM_BYTES) as stored:
             compression = infer_compression(self.path.lower())
             with decompressed(stored, compression) as stream:
                 yield stream
 
     def check_unchanged(self) -> None:
+        """Raise `SourceChangedError` if the file was rewritten or removed since it was listed."""
         if self.url.is_local:
-            with suppress(OSError):  # ten times as fast as fsspec, which explains any trouble below
+            # `os.stat` is ten times as fast as fsspec. Any failure is diagnosed by fsspec below.
+            with suppress(OSError):
                 status = os.stat(self.path)
                 if _version({"size": status.st_size, "mtime": status.st_mtime}) == self.version:
                     return
         try:
             entry = self.url.info()
         except OSError as error:
-            raise self._unreachable(error) from error
+            raise self._access_error(error) from error
         if entry is None or _version(entry) != self.version:
             raise SourceChangedError(
                 f"{self.path} was changed or removed after it was listed. "
@@ -196,10 +207,10 @@ class File:
             )
 
 
-def _advice(missing: Url) -> str:
+def _missing_path_advice(missing: Url) -> str:
     if missing.is_local:
         for folder in (Path(missing.location), Path(missing.location).parent):
-            if backups := set_aside(folder):
+            if backups := find_backups(folder):
                 return f"A run was killed as it replaced {folder}. Rename {backups[0]} back to it."
     return "Check the path."
 
@@ -208,8 +219,8 @@ def _is_folder(entry: Entry) -> bool:
     return entry["type"] == "directory"
 
 
-def _matches(url: Url) -> tuple[list[Entry], str]:
-    """What `path` names, and the folder that all of it lies in."""
+def _match_entries(url: Url) -> tuple[list[Entry], str]:
+    """Return the entries that a path or glob names, and the folder that contains them all."""
     fs, path = url.fs, url.location
     fs.invalidate_cache()
     plain = str(url) if url.is_web else path
@@ -220,16 +231,22 @@ def _matches(url: Url) -> tuple[list[Entry], str]:
     if not _WILDCARD.search(plain):
         return [], root
     below = path[len(root) :].lstrip("/").split("/")
-    found = dict.fromkeys(_expanded(root, below)) if url.is_local else fs.glob(path)
-    names = [name for name in found if not any(map(_is_hidden, name[len(root) :].split("/")))]
-    return for_each(fs, fs.info, names), root
+    paths = dict.fromkeys(_glob_local(root, below)) if url.is_local else fs.glob(path)
+    names = [name for name in paths if not any(map(_is_hidden, name[len(root) :].split("/")))]
+    return map_requests(fs, fs.info, names), root
 
 
-def _expanded(folder: str, pattern: Sequence[str], above: Collection[int] = ()) -> Iterator[str]:
-    """The local paths that match. fsspec's glob skips linked folders and unreadable ones."""
+def _glob_local(
+    folder: str, pattern: Sequence[str], ancestors: Collection[int] = ()
+) -> Iterator[str]:
+    """Yield the local paths that match. fsspec's glob would skip linked and unreadable folders.
+
+    `ancestors` holds the inodes of the folders being visited, which stops cycles of links.
+    """
     first, *rest = pattern
     if first == "**" and not rest:
-        first = "*"  # a folder that matches stands for all that is below it
+        # A folder that matches is later walked recursively.
+        first = "*"
     if os.path.lexists(literal := posixpath.join(folder, first)):
         paths = [literal]
     elif os.path.isdir(folder) and _WILDCARD.search(first):
@@ -241,49 +258,54 @@ def _expanded(folder: str, pattern: Sequence[str], above: Collection[int] = ()) 
         yield from paths
     elif first != "**":
         for path in filter(os.path.isdir, paths):
-            yield from _expanded(path, rest)
-    elif (identity := os.stat(folder).st_ino) not in above:
-        yield from _expanded(folder, rest)
+            yield from _glob_local(path, rest)
+    elif (identity := os.stat(folder).st_ino) not in ancestors:
+        yield from _glob_local(folder, rest)
         for path in filter(os.path.isdir, paths):
-            yield from _expanded(path, pattern, {*above, identity})
+            yield from _glob_local(path, pattern, {*ancestors, identity})
 
 
 def _data_files(
-    url: Url, matches: list[Entry], contents: dict[str, Collection[str]]
+    url: Url, matches: list[Entry], listing_cache: dict[str, Collection[str]]
 ) -> list[Entry]:
-    """The files to read. `contents` keeps the names in each folder that has been listed."""
-    found = _walk(url, matches, contents)
-    named = [entry["name"] for entry in matches] == [url.location]
-    if named and not _is_folder(matches[0]):
-        data, unknown = found, []
+    """Return the files to read. `listing_cache` caches the names in each folder that was listed."""
+    candidates = _walk(url, matches, listing_cache)
+    is_literal = [entry["name"] for entry in matches] == [url.location]
+    if is_literal and not _is_folder(matches[0]):
+        data, unknown = candidates, []
     else:
-        verdicts = for_each(url.fs, lambda entry: _is_data(url, entry), found)
-        data = list(itertools.compress(found, verdicts))
-        unknown = [entry for entry, verdict in zip(found, verdicts, strict=True) if verdict is None]
+        verdicts = map_requests(url.fs, lambda entry: _is_data(url, entry), candidates)
+        data = list(itertools.compress(candidates, verdicts))
+        unknown = [
+            entry for entry, verdict in zip(candidates, verdicts, strict=True) if verdict is None
+        ]
     names = [entry["name"] for entry in (*data, *unknown)]
-    stale = set() if url.is_web else _uncommitted(url, named, names, contents)
-    if stranger := next((entry for entry in unknown if entry["name"] not in stale), None):
-        if _SPARE.search(stranger["name"]):
+    excluded = set() if url.is_web else _excluded_by_logs(url, is_literal, names, listing_cache)
+    if suspect := next((entry for entry in unknown if entry["name"] not in excluded), None):
+        if _BACKUP_SUFFIX.search(suspect["name"]):
             raise SourceError(
-                f"{Url(url.fs, stranger['name'])} is named as a backup or an unfinished file, so "
+                f"{Url(url.fs, suspect['name'])} is named as a backup or an unfinished file, so "
                 "its rows may be there twice. Rename it, move it out of the input, or choose the "
                 "files with a pattern such as '**/*.parquet'."
             )
-        what = "is neither Parquet nor named as CSV" if stranger["size"] else "is empty"
+        what = "is neither Parquet nor named as CSV" if suspect["size"] else "is empty"
         raise SourceError(
-            f"{Url(url.fs, stranger['name'])} {what}, so rows may be missing. Repair it, move it "
+            f"{Url(url.fs, suspect['name'])} {what}, so rows may be missing. Repair it, move it "
             "out of the input, or choose the files with a pattern such as '**/*.parquet'."
         )
-    if data and all(entry["name"] in stale for entry in data):
+    if data and all(entry["name"] in excluded for entry in data):
         raise SourceNotFoundError(f"{url} holds no rows that their writer has committed.")
-    return [entry for entry in data if entry["name"] not in stale]
+    return [entry for entry in data if entry["name"] not in excluded]
 
 
-def _uncommitted(
-    url: Url, named: bool, names: list[str], contents: dict[str, Collection[str]]
+def _excluded_by_logs(
+    url: Url, is_literal: bool, names: list[str], listing_cache: dict[str, Collection[str]]
 ) -> set[str]:
-    """Those of the files that a commit log, ours or Spark's, leaves out of their table."""
-    matches = url.location.__eq__ if named else glob_matcher(url.location)
+    """Return the files among `names` that a commit log, ours or Spark's, excludes.
+
+    `is_literal` is true if `url` is a literal path and not a glob.
+    """
+    matches = url.location.__eq__ if is_literal else glob_matcher(url.location)
 
     def is_wanted(name: str) -> bool:
         return any(matches(str(p)) for p in (name, *PurePosixPath(name).parents))
@@ -291,28 +313,28 @@ def _uncommitted(
     by_folder: dict[str, list[str]] = {}
     for name in names:
         by_folder.setdefault(posixpath.dirname(name), []).append(name)
-    # A file that was named is worth a listing of its folder only if Databricks wrote it.
+    # The folder of an explicitly named file is listed only if Databricks wrote the file.
     unlisted = [
         folder
         for folder, own in by_folder.items()
-        if folder not in contents and (not named or TRANSACTION_IN_NAME.search(own[0]))
+        if folder not in listing_cache and (not is_literal or TRANSACTION_IN_NAME.search(own[0]))
     ]
-    listings = for_each(url.fs, Url.iterdir, [Url(url.fs, folder) for folder in unlisted])
+    listings = map_requests(url.fs, Url.iterdir, [Url(url.fs, folder) for folder in unlisted])
     for folder, entries in zip(unlisted, listings, strict=True):
-        contents[folder] = {entry.name for entry in entries}
+        listing_cache[folder] = {entry.name for entry in entries}
 
-    stale = uncommitted(url, names, is_wanted)
+    excluded = uncommitted(url, names, is_wanted)
     for folder, own in by_folder.items():
-        if markers := [*filter(TRANSACTION_MARKER.fullmatch, contents.get(folder, ()))]:
-            stale |= outside_transactions(Url(url.fs, folder), markers, own, is_wanted)
-    for table in _tables_of(url, by_folder):
-        if _has_stream_log(table, contents):
-            stale |= outside_stream_log(table, names, is_wanted)
-    return stale
+        if markers := [*filter(TRANSACTION_MARKER.fullmatch, listing_cache.get(folder, ()))]:
+            excluded |= excluded_by_transactions(Url(url.fs, folder), markers, own, is_wanted)
+    for table in _table_roots(url, by_folder):
+        if _has_stream_log(table, listing_cache):
+            excluded |= excluded_by_stream_log(table, names, is_wanted)
+    return excluded
 
 
-def _tables_of(url: Url, folders: Collection[str]) -> set[Url]:
-    """The folders, and those of which they are `key=value` partitions."""
+def _table_roots(url: Url, folders: Collection[str]) -> set[Url]:
+    """Return the possible table roots: the folders, and the parents of `key=value` folders."""
     tables = set()
     for folder in folders:
         table = Url(url.fs, folder)
@@ -323,25 +345,26 @@ def _tables_of(url: Url, folders: Collection[str]) -> set[Url]:
     return tables
 
 
-def _has_stream_log(table: Url, contents: Mapping[str, Collection[str]]) -> bool:
-    if table.location in contents:
-        return STREAM_LOG in contents[table.location]
+def _has_stream_log(table: Url, listing_cache: Mapping[str, Collection[str]]) -> bool:
+    if table.location in listing_cache:
+        return STREAM_LOG in listing_cache[table.location]
     with suppress(PermissionError):
         return (table / STREAM_LOG).is_dir()
     return False
 
 
-def _walk(url: Url, matches: list[Entry], contents: dict[str, Collection[str]]) -> list[Entry]:
-    """The files in and below `matches`, a level at a time so that a store lists them at once."""
+def _walk(url: Url, matches: list[Entry], listing_cache: dict[str, Collection[str]]) -> list[Entry]:
+    """Return the files in and below `matches`. Each level of folders is listed concurrently."""
     fs, files = url.fs, []
 
     def children(folder: Entry) -> list[Entry]:
-        listed = url.ask(lambda: fs.ls(folder["name"], detail=True))
-        # A store may hold an object and a folder of one name, and lists the folder among its own.
+        listed = url.request(lambda: fs.ls(folder["name"], detail=True))
+        # A store may hold an object and a folder of the same name, and may list a folder as its own
+        # child.
         own = folder["name"].rstrip("/")
         listed = [child for child in listed if child["name"].rstrip("/") != own]
         names = [posixpath.basename(child["name"].rstrip("/")) for child in listed]
-        contents[own] = set(names)
+        listing_cache[own] = set(names)
         if TABLE_MARKERS.keys() & names:
             refuse_table_format(Url(fs, folder["name"]))
         folders = {name for name, child in zip(names, listed, strict=True) if _is_folder(child)}
@@ -355,17 +378,20 @@ def _walk(url: Url, matches: list[Entry], contents: dict[str, Collection[str]]) 
     level: list[tuple[Entry, set[Any]]] = [(entry, set()) for entry in matches]
     while level:
         folders = []
-        for entry, above in level:
+        for entry, ancestors in level:
             if entry.get("islink"):
-                entry = fs.info(entry["name"])  # of what the link points to
+                # Follow the link.
+                entry = fs.info(entry["name"])
                 if _is_folder(entry):
                     refuse_table_formats([Url(fs, entry["name"])], set())
             if not _is_folder(entry):
                 files.append(entry)
-            elif (identity := entry.get("ino", entry["name"])) not in above:
-                folders.append((entry, above | {identity}))
-        below = for_each(fs, children, [entry for entry, _ in folders])
-        level = [(c, above) for (_, above), own in zip(folders, below, strict=True) for c in own]
+            elif (identity := entry.get("ino", entry["name"])) not in ancestors:
+                folders.append((entry, ancestors | {identity}))
+        below = map_requests(fs, children, [entry for entry, _ in folders])
+        level = [
+            (c, ancestors) for (_, ancestors), own in zip(folders, below, strict=True) for c in own
+        ]
     return files
 
 
@@ -377,6 +403,7 @@ def _is_hidden(name: str) -> bool:
 
 
 def _suffix(path: str) -> str:
+    """Return the lowercase suffix, ignoring that of a compression: `.csv` for `a.csv.gz`."""
     stem, suffix = posixpath.splitext(path.lower())
     if infer_compression(path.lower()):
         return posixpath.splitext(stem)[1] or suffix
@@ -384,28 +411,33 @@ def _suffix(path: str) -> str:
 
 
 def _is_data(url: Url, entry: Entry) -> bool | None:
-    """None for a file that may hold rows, but cannot be read or may repeat another's."""
+    """Whether a file holds rows. None if it might, but is unreadable or may be a duplicate."""
     name = posixpath.basename(shown(entry["name"]))
     suffix = _suffix(name)
-    if suffix in _PARQUET + _CSV or (suffix == ".txt" and _suffix(url.location) == ".txt"):
+    if suffix in _PARQUET_SUFFIXES + _CSV_SUFFIXES or (
+        suffix == ".txt" and _suffix(url.location) == ".txt"
+    ):
         return True
-    if entry["name"].endswith("/"):  # an object that stands for a folder
+    # This is an object store's placeholder for a folder.
+    if entry["name"].endswith("/"):
         return False
-    if _SPARE.search(name) and not (_WILDCARD.search(url.name) and _SPARE.search(url.name)):
-        return False if _NOT_DATA.fullmatch(_SPARE.sub("", name)) else None
+    if _BACKUP_SUFFIX.search(name) and not (
+        _WILDCARD.search(url.name) and _BACKUP_SUFFIX.search(url.name)
+    ):
+        return False if _NOT_DATA.fullmatch(_BACKUP_SUFFIX.sub("", name)) else None
     # Writers use many other suffixes, and Hive none at all.
     start = functools.partial(url.fs.cat_file, entry["name"], start=0, end=4)
-    if entry["size"] != 0 and url.ask(start) == b"PAR1":
+    if entry["size"] != 0 and url.request(start) == b"PAR1":
         return True
     return False if _NOT_DATA.fullmatch(name) else None
 
 
 def _version(entry: Mapping[str, Any]) -> str:
-    """What stores report, alike in a listing and for one file, that a rewrite would change."""
+    """Return the attributes that a rewrite changes, and that `ls` and `info` report alike."""
     return repr([entry.get(mark) for mark in ("size", "mtime", "ETag", "etag", "generation")])
 
 
-def _natural(path: str) -> tuple[list[Any], str]:
-    """part-2 sorts before part-10."""
+def _natural_sort_key(path: str) -> tuple[list[Any], str]:
+    """Return a key for natural sort order, in which part-2 comes before part-10."""
     pieces = re.split(r"([0-9]+)", path)
     return [int(piece) if i % 2 else piece for i, piece in enumerate(pieces)], path

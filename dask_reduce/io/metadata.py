@@ -1,4 +1,8 @@
-"""What a copy of Parquet files keeps beside their values: metadata, and the meaning of types."""
+"""Carrying metadata over from Parquet files to a copy of them. Start at `Originals`.
+
+The metadata of pandas, GeoParquet and Spark is merged across files and adjusted to the copy's
+columns. Any other key is kept if all files agree on it.
+"""
 
 import json
 import re
@@ -17,24 +21,24 @@ from dask_reduce.errors import DataError
 from dask_reduce.io.footers import SPARK_SCHEMA, UNNAMED_INDEX, open_parquet
 from dask_reduce.io.listing import File
 from dask_reduce.io.schema import in_nanoseconds, unify, with_zone
-from dask_reduce.io.stores import for_each
+from dask_reduce.io.stores import map_requests
 
 #: The logical types that Arrow writes back as it read them.
-_WRITABLE = re.compile("None|Null|String|Int|Decimal|Date|Time|Timestamp|JSON|UUID|Float16")
+_WRITABLE_TYPES = re.compile("None|Null|String|Int|Decimal|Date|Time|Timestamp|JSON|UUID|Float16")
 _UTC_TIME = "Time with a zone"
-#: Keys that describe how one file was written.
-_OF_THE_FILE = re.compile(
+#: Metadata keys that describe how one file was written. They are never copied.
+_PER_FILE_KEYS = re.compile(
     rb"ARROW:schema|dask_reduce\.file|content_defined_chunking|duckdb\..*bloom_filter"
 )
-#: Keys that describe all columns, in a form that is not edited here.
-_OF_THE_COLUMNS = re.compile(rb"(parquet\.)?avro\.schema|iceberg\.schema|huggingface|r")
+#: Metadata keys that describe all columns. They are copied only if no column changes.
+_WHOLE_SCHEMA_KEYS = re.compile(rb"(parquet\.)?avro\.schema|iceberg\.schema|huggingface|r")
 #: Spark's names for the types of hive keys and weights.
 _SPARK_TYPES = {"int64": "long", "double": "double", "string": "string", "date32[day]": "date"}
 
 
 @dataclass(frozen=True)
-class _Original:
-    """One file's footer."""
+class _FileMetadata:
+    """The schema, metadata and logical types of one input file."""
 
     path: str
     schema: pa.Schema
@@ -43,8 +47,8 @@ class _Original:
     logical_types: frozenset[tuple[str, str]]
 
     @classmethod
-    def of(cls, file: File) -> "_Original":
-        def inspect(source: object) -> "_Original":
+    def read(cls, file: File) -> "_FileMetadata":
+        def inspect(source: object) -> "_FileMetadata":
             parquet = open_parquet(source)
             schema = parquet.schema_arrow
             metadata = (schema.metadata or {}) | (parquet.metadata.metadata or {})
@@ -64,17 +68,17 @@ def _logical_types(parquet: pq.ParquetFile, schema: pa.Schema) -> Iterator[tuple
 
 
 class Originals:
-    """The footers of the files that are copied."""
+    """The footers of the input files, from which the metadata of their copy is derived."""
 
     def __init__(self, files: Sequence[File]) -> None:
-        self._files = for_each(files[0].fs, _Original.of, files)
+        self._files = map_requests(files[0].fs, _FileMetadata.read, files)
         self._fields: dict[str, list[pa.Field]] = {}
         for file in self._files:
             for field in file.schema:
                 self._fields.setdefault(field.name, []).append(field)
 
     def require_writable(self, names: Collection[str]) -> None:
-        """Refuse a column whose type would mean something else in the copy."""
+        """Raise `DataError` if Arrow cannot write back the logical type of one of these columns."""
         types = self._logical_types(names)
         # Arrow's writer marks either all times of day in a file as UTC, or none.
         has_local_times = any(type_ == "Time" for _, type_ in types)
@@ -83,7 +87,7 @@ class Originals:
             if type_ == _UTC_TIME:
                 if has_local_times:
                     refused[name] = f"{type_}, beside one without"
-            elif not _WRITABLE.fullmatch(type_):
+            elif not _WRITABLE_TYPES.fullmatch(type_):
                 refused[name] = type_
         if refused:
             listed = ", ".join(f"{name!r} ({type_})" for name, type_ in refused.items())
@@ -102,13 +106,13 @@ class Originals:
         return sorted({pair for f in self._files for pair in f.logical_types if pair[0] in wanted})
 
     def unread_indexes(self, read: pa.Schema) -> list[pa.Field]:
-        """The levels of pandas' unnamed index that the reader leaves out."""
+        """Return the levels of pandas' unnamed index that are missing from the schema `read`."""
         names = [n for n in filter(UNNAMED_INDEX.fullmatch, self._fields) if n not in read.names]
         schemas = [pa.schema(f for f in file.schema if f.name in names) for file in self._files]
         return list(unify([file.path for file in self._files], schemas).schema)
 
     def with_indexes(self, names: Sequence[str], indexes: Sequence[str]) -> list[str]:
-        """`names` with each index level at the place that it has in the files."""
+        """Return `names` with each index level inserted at its position in the files."""
         result, stored = list(names), list(self._fields)
         for index in indexes:
             later = set(stored[stored.index(index) :])
@@ -116,24 +120,37 @@ class Originals:
         return result
 
     def described(self, schema: pa.Schema, written: Collection[str]) -> pa.Schema:
-        """`schema` with all the metadata that holds true of it. `written` have new values."""
+        """Return `schema` with all the input's metadata that is still valid for it.
+
+        `written` names the columns whose values were changed.
+        """
         fields = [self._field(field, field.name in written) for field in schema]
-        same = {f.name for f in schema if any(_is_like(o, f) for o in self._fields.get(f.name, ()))}
+        same = {
+            f.name
+            for f in schema
+            if any(_has_stored_type(o, f) for o in self._fields.get(f.name, ()))
+        }
         metadata = {
             key: value
             for key, value in self._files[0].metadata.items()
             if all(file.metadata.get(key) == value for file in self._files)
-            and not _OF_THE_FILE.fullmatch(key)
-            and (same == {*schema.names} == {*self._fields} or not _OF_THE_COLUMNS.fullmatch(key))
+            and not _PER_FILE_KEYS.fullmatch(key)
+            and (
+                same == {*schema.names} == {*self._fields} or not _WHOLE_SCHEMA_KEYS.fullmatch(key)
+            )
         }
-        for key, merge in ((b"pandas", _pandas), (b"geo", _geo), (SPARK_SCHEMA, _spark)):
+        for key, merge in (
+            (b"pandas", _merge_pandas),
+            (b"geo", _merge_geo),
+            (SPARK_SCHEMA, _merge_spark),
+        ):
             try:
-                found = [
-                    (json.loads(file.metadata[key]), _alike(file.schema, schema))
+                parsed = [
+                    (json.loads(file.metadata[key]), _unchanged_columns(file.schema, schema))
                     for file in self._files
                     if key in file.metadata
                 ]
-                merged = merge(found, schema) if found else None
+                merged = merge(parsed, schema) if parsed else None
             except DataError:
                 raise
             except (ValueError, LookupError, TypeError, AttributeError):
@@ -144,50 +161,52 @@ class Originals:
         return pa.schema(fields, metadata)
 
     def _field(self, field: pa.Field, written: bool) -> pa.Field:
+        """Return `field` with the nullability and the metadata on which the input files agree."""
         stored = self._fields.get(field.name, [])
-        alike = [other for other in stored if _is_like(other, field)]
-        if not alike:
+        unchanged = [other for other in stored if _has_stored_type(other, field)]
+        if not unchanged:
             return pa.field(field.name, field.type)
         agreed = {
             key: value
-            for key, value in (alike[0].metadata or {}).items()
-            if all((other.metadata or {}).get(key) == value for other in alike)
+            for key, value in (unchanged[0].metadata or {}).items()
+            if all((other.metadata or {}).get(key) == value for other in unchanged)
         }
         nullable = written or len(stored) < len(self._files) or any(f.nullable for f in stored)
         return pa.field(field.name, field.type, nullable, agreed or None)
 
 
-def _is_like(stored: pa.Field, field: pa.Field) -> bool:
-    """Whether a column has its file's type, but for the zone and unit given to int96 times."""
+def _has_stored_type(stored: pa.Field, field: pa.Field) -> bool:
+    """Whether a column has its stored type, ignoring the zone and unit given to int96 times."""
     type_ = plain_type(stored.type)
     zoned = with_zone(type_, "UTC")
     return field.type in (type_, zoned, in_nanoseconds(zoned))
 
 
-def _alike(stored: pa.Schema, schema: pa.Schema) -> set[str]:
+def _unchanged_columns(stored: pa.Schema, schema: pa.Schema) -> set[str]:
     fields = {field.name: field for field in schema}
-    return {f.name for f in stored if f.name in fields and _is_like(f, fields[f.name])}
+    return {f.name for f in stored if f.name in fields and _has_stored_type(f, fields[f.name])}
 
 
-#: For each file that has a key: its parsed value, and the columns that keep that file's type.
-_Found = Sequence[tuple[Any, set[str]]]
+#: For each file that has a metadata key: the parsed value, and the columns whose type is unchanged.
+_ParsedMetadata = Sequence[tuple[Any, set[str]]]
 
 
-def _pandas(found: _Found, schema: pa.Schema) -> dict[str, Any]:
+def _merge_pandas(parsed: _ParsedMetadata, schema: pa.Schema) -> dict[str, Any]:
+    """Merge pandas' metadata. An index level is kept only if every file has it."""
     names, entries, labels = set(schema.names), dict[str, Any](), dict[str, Any]()
-    for described, alike in found:
-        for entry in described["columns"]:
+    for metadata, unchanged in parsed:
+        for entry in metadata["columns"]:
             name = entry.get("field_name", entry["name"])
             labels[name] = entry["name"]
-            if name in alike:
+            if name in unchanged:
                 entries.setdefault(name, entry)
     # The reader makes a column of a named range, and of an unnamed one beside a stored index.
     indexes = [
         [
             level if isinstance(level, str) else str(level["name"] or "__index_level_0__")
-            for level in described["index_columns"]
+            for level in metadata["index_columns"]
         ]
-        for described, _ in found
+        for metadata, _ in parsed
     ]
     levels: list[Any] = [
         name for name in indexes[0] if name in names and all(name in i for i in indexes)
@@ -195,8 +214,8 @@ def _pandas(found: _Found, schema: pa.Schema) -> dict[str, Any]:
     for name in levels:
         untyped = {"pandas_type": "object", "numpy_type": "object", "metadata": None}
         entries.setdefault(name, {"name": labels.get(name, name), "field_name": name} | untyped)
-    first = found[0][0]
-    if not levels and all(d["index_columns"] == first["index_columns"] for d, _ in found):
+    first = parsed[0][0]
+    if not levels and all(d["index_columns"] == first["index_columns"] for d, _ in parsed):
         levels = [i for i in first["index_columns"] if isinstance(i, dict) and not i["name"]]
     merged = first | {"index_columns": levels, "columns": list(entries.values())}
     if not names <= {*labels, *entries}:
@@ -205,12 +224,12 @@ def _pandas(found: _Found, schema: pa.Schema) -> dict[str, Any]:
     return merged
 
 
-def _geo(found: _Found, schema: pa.Schema) -> dict[str, Any] | None:
-    """GeoParquet's metadata. A bounding box stays only if all files have the same one."""
+def _merge_geo(parsed: _ParsedMetadata, schema: pa.Schema) -> dict[str, Any] | None:
+    """Merge GeoParquet metadata. A bounding box is kept only if all files have the same one."""
     columns: dict[str, Any] = {}
-    for described, alike in found:
-        for name in filter(alike.__contains__, described["columns"]):
-            new = described["columns"][name]
+    for metadata, unchanged in parsed:
+        for name in filter(unchanged.__contains__, metadata["columns"]):
+            new = metadata["columns"][name]
             old = columns.get(name, new)
             if any(old.get(k, "") != new.get(k, "") for k in ("crs", "encoding", "edges", "epoch")):
                 raise DataError(
@@ -220,22 +239,25 @@ def _geo(found: _Found, schema: pa.Schema) -> dict[str, Any] | None:
             columns[name] = {key: value for key, value in old.items() if new.get(key) == value}
             kinds = [old.get("geometry_types"), new.get("geometry_types")]
             if kinds[0] != kinds[1]:  # an empty list means any kind
-                united = sorted({*kinds[0], *kinds[1]}) if all(kinds) else []
-                columns[name]["geometry_types"] = united
+                union = sorted({*kinds[0], *kinds[1]}) if all(kinds) else []
+                columns[name]["geometry_types"] = union
     for column in columns.values():
         with suppress(KeyError):
             if column["covering"]["bbox"]["xmin"][0] not in schema.names:
                 del column["covering"]
     if not columns:
         return None
-    first = found[0][0]
+    first = parsed[0][0]
     primary = first["primary_column"] if first["primary_column"] in columns else next(iter(columns))
     return first | {"primary_column": primary, "columns": columns}
 
 
-def _spark(found: _Found, schema: pa.Schema) -> dict[str, Any] | None:
-    """Spark reads only the columns that this lists, so it must list all or be left out."""
-    known = {f["name"]: f for d, alike in found for f in d["fields"] if f["name"] in alike}
+def _merge_spark(parsed: _ParsedMetadata, schema: pa.Schema) -> dict[str, Any] | None:
+    """Merge Spark's schemas, or return None if some column's Spark type is unknown.
+
+    Spark reads only the columns that this metadata lists, so an incomplete list would hide data.
+    """
+    known = {f["name"]: f for d, unchanged in parsed for f in d["fields"] if f["name"] in unchanged}
     for field in schema:
         if field.name not in known:
             if not (type_ := _SPARK_TYPES.get(type_name(field.type))):
@@ -246,4 +268,4 @@ def _spark(found: _Found, schema: pa.Schema) -> dict[str, Any] | None:
                 "nullable": True,
                 "metadata": {},
             }
-    return found[0][0] | {"fields": [known[name] for name in schema.names]}
+    return parsed[0][0] | {"fields": [known[name] for name in schema.names]}

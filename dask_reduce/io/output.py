@@ -1,6 +1,6 @@
-"""An output folder that appears whole or not at all, and replaces only what we wrote.
+"""`Output`, a folder that is written atomically and replaces only what dask_reduce wrote.
 
-How each column of a Parquet file is encoded.
+This module decides whether a folder may be written. `commit` publishes the finished files.
 """
 
 import os
@@ -13,23 +13,24 @@ from typing import Any
 
 from dask_reduce.errors import OutputError, OutputExistsError
 from dask_reduce.io.commit import local, store
-from dask_reduce.io.commit.store import is_fixture, is_litter
-from dask_reduce.io.stores import PathLike, Place, Url, place_of, url_of
-from dask_reduce.io.tables import refuse_output_in_table, with_parents
+from dask_reduce.io.commit.store import is_preserved, is_sidecar
+from dask_reduce.io.stores import PathLike, Place, Url, place_of, resolve_url
+from dask_reduce.io.tables import refuse_output_in_table, with_ancestors
 from dask_reduce.io.writer import is_our_part, writing
 
-#: The tables and the other files of each kind of output that has subfolders.
-_LAYOUTS = (
+#: For each kind of output that has subfolders: the names of its tables, and of its other files.
+_JOB_OUTPUTS = (
     (("data",), ("plan.json", "plan.models.json", "report.html")),
     (("train", "test"), ()),
 )
 
 
 class Output:
-    """A folder to write, checked when this is made and again just before it is replaced.
+    """An output folder, validated on construction and again just before it is replaced.
 
-    `is_ours` tells whether an entry at the top of the folder is one that this kind of job writes.
-    Without it, the folder is one table, whose parts lie at its top.
+    `inputs` are the paths being read, which the output must neither contain nor lie inside.
+    `is_ours` says whether a top-level entry is one that this kind of job writes. Without it, the
+    folder is a single table with its part files at the top level.
     """
 
     def __init__(
@@ -59,8 +60,8 @@ class Output:
                 names = (os.path.expanduser(s.removeprefix("file://")) for s in inputs)
                 self._refuse_inputs(Path(s).resolve() for s in names if "://" not in s)
                 local.recover(folder)
-            refuse_output_in_table(url_of(folder, None))
-            self._check()
+            refuse_output_in_table(resolve_url(folder, None))
+            self._check_replaceable()
             _refuse_output_in_output(folder)
 
     def _refuse_inputs(self, sources: Iterable[PurePath]) -> None:
@@ -74,17 +75,17 @@ class Output:
                     "Write to another folder."
                 )
 
-    def _check(self) -> bool:
-        """Whether the folder holds anything, all of which may be replaced."""
+    def _check_replaceable(self) -> bool:
+        """Raise unless all the folder's contents may be replaced. Return whether it has any."""
         folder = self.folder
         with suppress(PermissionError):  # a store may grant rights only below `folder/`
             if folder.is_file():
                 raise OutputExistsError(f"{folder} is a file. The output must be a folder.")
-        entries = _contents(folder)
-        logged = isinstance(folder, Url) and folder / store.LOG in entries
-        if logged:
+        entries = _data_entries(folder)
+        has_log = isinstance(folder, Url) and folder / store.LOG in entries
+        if has_log:
             entries.remove(folder / store.LOG)
-        unfinished = logged and not self._run.replaces
+        unfinished = has_log and not self._run.previous_commit
         if entries and not (self.overwrite or unfinished):
             raise OutputExistsError(
                 f"{folder} already exists. Write to another folder, or ask to overwrite it."
@@ -93,21 +94,21 @@ class Output:
         def is_replaceable(entry: Place) -> bool:
             if isinstance(entry, Path):
                 return not (entry.is_symlink() or entry.is_mount()) and self.is_ours(entry)
-            return logged and self.is_ours(entry)
+            return has_log and self.is_ours(entry)
 
-        stranger = next((entry.name for entry in entries if not is_replaceable(entry)), None)
-        if isinstance(folder, Url) and entries and not stranger:
-            stranger = store.first_stray(folder, folder.sizes())
-        if stranger:
+        foreign = next((entry.name for entry in entries if not is_replaceable(entry)), None)
+        if isinstance(folder, Url) and entries and not foreign:
+            foreign = store.first_foreign_part(folder, folder.sizes())
+        if foreign:
             raise OutputExistsError(
-                f"{folder} holds {stranger}, which this kind of job did not write, so it is "
+                f"{folder} holds {foreign}, which this kind of job did not write, so it is "
                 "not replaced. Write to another folder."
             )
         return bool(entries)
 
     @contextmanager
     def staged(self) -> Iterator[Place]:
-        """A hidden folder to fill. It becomes the output only if all goes well."""
+        """Yield a hidden staging folder, which becomes the output if the block succeeds."""
         folder = self.folder
         with ExitStack() as stack:
             with writing(folder):
@@ -117,39 +118,42 @@ class Output:
             yield staging
             with writing(folder):
                 if isinstance(folder, Path):
-                    local.swap(staging, folder, self._check)
+                    local.swap(staging, folder, self._check_replaceable)
                 else:
-                    self._check()
+                    self._check_replaceable()
                 stack.close()
 
 
 def is_our_subfolder(entry: Place) -> bool:
-    """Whether this holds only parts that were written as a subfolder of an output."""
-    return entry.is_dir() and all(_is_litter(e) or is_our_part(e, True) for e in entry.iterdir())
+    """Whether `entry` is a folder of only part files that were written to an output's subfolder."""
+    return entry.is_dir() and all(
+        _is_sidecar_file(e) or is_our_part(e, True) for e in entry.iterdir()
+    )
 
 
-def _is_litter(entry: Place) -> bool:
-    return is_litter(entry.name) and entry.is_file()
+def _is_sidecar_file(entry: Place) -> bool:
+    return is_sidecar(entry.name) and entry.is_file()
 
 
-def _contents(folder: Place) -> list[Any]:
-    """The entries that would be lost if `folder` were replaced."""
+def _data_entries(folder: Place) -> list[Any]:
+    """Return the entries that would be lost if `folder` were replaced."""
     if isinstance(folder, Path) and not folder.is_dir():
         return []
     entries: list[Any] = sorted(folder.iterdir(), key=str)
     return [
         entry
         for entry in entries
-        if not (is_fixture(entry.name) or local.is_working_folder(entry.name))
-        and not _is_litter(entry)
+        if not (is_preserved(entry.name) or local.is_working_folder(entry.name))
+        and not _is_sidecar_file(entry)
     ]
 
 
 def _refuse_output_in_output(folder: Place) -> None:
     inner = folder
-    for above in with_parents([url_of(folder, None).parent], set()):
+    for above in with_ancestors([resolve_url(folder, None).parent], set()):
         parent = Path(above.location) if above.is_local else above
-        with suppress(PermissionError):  # rights may end at `folder`
+        # The user may have no access above `folder`.
+        with suppress(PermissionError):
             if (parent / store.LOG).is_dir() or (
                 isinstance(parent, Path) and _is_local_output(parent, inner.name)
             ):
@@ -160,8 +164,8 @@ def _refuse_output_in_output(folder: Place) -> None:
         inner = parent
 
 
-def _is_local_output(folder: Path, entered: str) -> bool:
-    """Whether this is a table of ours, or holds just what a job wrote and the entry `entered`."""
+def _is_local_output(folder: Path, child_name: str) -> bool:
+    """Whether `folder` is a table that we wrote, or a job's output plus the entry `child_name`."""
 
     def has_part(table: Path, nested: bool) -> bool:
         return any(is_our_part(part, nested) for part in islice(table.glob("part-*.parquet"), 3))
@@ -170,6 +174,6 @@ def _is_local_output(folder: Path, entered: str) -> bool:
         return True
     return any(
         all(has_part(folder / table, True) for table in tables)
-        and {entry.name for entry in _contents(folder)} <= {entered, *tables, *files}
-        for tables, files in _LAYOUTS
+        and {entry.name for entry in _data_entries(folder)} <= {child_name, *tables, *files}
+        for tables, files in _JOB_OUTPUTS
     )

@@ -1,4 +1,8 @@
-"""Reading Parquet row groups as batches, and packing row groups into parts."""
+"""Reading Parquet row groups as batches of bounded size, and packing row groups into parts.
+
+`pack` builds the `ParquetPart`s. `_PieceReader._plan_batches` chooses how each `Piece` of a part is
+decoded: one column at a time on demand, all at once, or as a stream.
+"""
 
 import functools
 import itertools
@@ -28,38 +32,40 @@ from dask_reduce.core.dtypes import is_text, subset, tick
 from dask_reduce.io.footers import (
     UNNAMED_INDEX,
     Width,
+    estimate_widths,
     is_repetitive,
     open_parquet,
     range_indexes,
-    widths_of,
 )
-from dask_reduce.io.layout import enough_rows, rebatched, rows_per_part
+from dask_reduce.io.layout import coalesce_batches, min_batch_rows, rows_per_part
 from dask_reduce.io.listing import File
 from dask_reduce.io.schema import Unified
-from dask_reduce.io.stores import RemoteFile, resumed, retried
+from dask_reduce.io.stores import RemoteFile, iter_with_retries, with_retries
 
 T = TypeVar("T")
 
 _FILES_PER_PART = 128
 _SMALL_ROWS = 1 << 15
-#: More readers than this at once do not fit in the processor's cache.
+#: More column readers than this at once do not fit in the processor's cache.
 _COLUMNS_AT_ONCE = 32
-#: A stream holds a batch while it decodes the next, and pages of every column. So its batches
-#: get only this share of the budget of values.
-_STREAMED_SHARE = 4
-#: Short text that is decoded a column at a time gets the budget of this many batches, which makes
-#: it about as large as the budget of values.
+#: A stream holds one batch while it decodes the next, plus pages of every column. So the number of
+#: values in its batches is divided by this.
+_STREAM_DIVISOR = 4
+#: Short text that is decoded one column at a time may take the bytes of this many batches, which is
+#: about the memory of a full batch of numbers.
 _SHORT_BATCHES = 6
-#: A column of more than `_LONG` bytes a row is decoded in many steps for each batch, since its
-#: longest values may lie together.
-_LONG, _STEPS = 64, 16
-#: One long text in a dictionary does not make the steps shorter than this.
-_LEAST_STEP = 256
+#: A column of more than `_LONG_BYTES` per row is decoded in `_LONG_STEPS` steps per batch, because
+#: its longest values may be adjacent.
+_LONG_BYTES, _LONG_STEPS = 64, 16
+#: The minimum rows per step, however long the longest string in a dictionary is.
+_MIN_STEP_ROWS = 256
 _BUFFER_BYTES, _ALL_BUFFERS_BYTES = 1 << 20, 1 << 27
 
 _TIMESTAMP = pa.timestamp("us").id
 _DAY = 86_400_000_000
+#: Julian day 0 in microseconds since 1970. int96 timestamps count days from there.
 _JULIAN_START = -2_440_588 * _DAY
+#: The error, modulo 2**64 microseconds, that arises when a negative int96 is read as unsigned.
 _UNSIGNED_EXCESS = (2**32 * _DAY + 2**64 // 1000 + 2**63) % 2**64 - 2**63
 
 
@@ -75,6 +81,8 @@ class Piece:
 
 @dataclass(frozen=True)
 class ParquetPart:
+    """A `layout.Part` that consists of row groups from one or more Parquet files."""
+
     pieces: tuple[Piece, ...]
     unified: Unified
 
@@ -83,48 +91,54 @@ class ParquetPart:
         return sum(piece.rows for piece in self.pieces)
 
     def read(self, request: Request) -> Iterator[Batch]:
-        enough = min(_SMALL_ROWS, enough_rows(request))
-        for small, pieces in itertools.groupby(self.pieces, lambda piece: piece.rows < enough):
+        min_rows = min(_SMALL_ROWS, min_batch_rows(request))
+        for small, pieces in itertools.groupby(self.pieces, lambda piece: piece.rows < min_rows):
             if small and len(self.pieces) > 1 and request.columns:
                 wanted = subset(self.unified.schema, request.columns)
-                read = functools.partial(_Reader.tables, wanted=wanted)
+                read = functools.partial(_PieceReader.tables, wanted=wanted)
                 tables = (table for piece in pieces for table in self._read(piece, request, read))
-                yield from rebatched(tables, self.unified.schema, request)
+                yield from coalesce_batches(tables, self.unified.schema, request)
             else:
                 for piece in pieces:
-                    yield from self._read(piece, request, _Reader.batches)
+                    yield from self._read(piece, request, _PieceReader.batches)
 
     def width(self, names: Sequence[str]) -> float:
-        """An estimate of the decoded bytes a row in these wide columns, from the first piece."""
+        """Estimate the decoded bytes per row of the wide columns `names` from the first piece."""
         request = Request.whole(names)
-        estimates = (self._read(piece, request, _Reader.width) for piece in self.pieces[:1])
+        estimates = (self._read(piece, request, _PieceReader.width) for piece in self.pieces[:1])
         return sum(itertools.chain(*estimates))
 
     def time_extents(self, names: Sequence[str]) -> tuple[set[str], set[str]]:
-        """The columns with digits below a microsecond, and those that nanoseconds cannot hold."""
-        fine, far = set(), set()
+        """Return the int96 columns that need nanoseconds, and those that overflow nanoseconds."""
+        needing, overflowing = set(), set()
         for piece in self.pieces:
-            for name, is_fine, is_far in self._read(piece, Request.whole(names), _Reader.extents):
-                if is_fine:
-                    fine.add(name)
-                if is_far:
-                    far.add(name)
-        return fine, far
+            for name, needs_ns, overflows_ns in self._read(
+                piece, Request.whole(names), _PieceReader.nanosecond_flags
+            ):
+                if needs_ns:
+                    needing.add(name)
+                if overflows_ns:
+                    overflowing.add(name)
+        return needing, overflowing
 
     def _read(
-        self, piece: Piece, request: Request, read: Callable[["_Reader"], Iterator[T]]
+        self, piece: Piece, request: Request, read: Callable[["_PieceReader"], Iterator[T]]
     ) -> Iterator[T]:
+        """Apply `read` to a reader of `piece`, with retries and checks for a changed file."""
+
         def start() -> Iterator[T]:
             piece.file.check_unchanged()
             with piece.file.open() as source:
-                yield from read(_Reader(source, piece, self.unified, request))
+                yield from read(_PieceReader(source, piece, self.unified, request))
 
         with piece.file.reading("Parquet"):
-            yield from resumed(start)
+            yield from iter_with_retries(start)
         piece.file.check_unchanged()
 
 
-class _Reader:
+class _PieceReader:
+    """Decodes the requested columns of one `Piece` from its open file."""
+
     def __init__(self, source: object, piece: Piece, unified: Unified, request: Request) -> None:
         self.piece, self.unified, self.request = piece, unified, request
         self.source = source
@@ -133,10 +147,11 @@ class _Reader:
         self.stored = self.parquet.schema_arrow
         stored = set(self.stored.names)
         self.names = [name for name in request.columns if name in stored]
-        #: For each column that is read in nanoseconds: its stream, a row, and the rows from there.
+        #: For each column that is read in nanoseconds: its stream, the number of the first buffered
+        #: row, and the buffered arrays.
         self._cursors: dict[str, tuple[Iterator[pa.Array], int, list[pa.Array]]] = {}
         if isinstance(source, RemoteFile):
-            source.expect(self._byte_ranges())
+            source.prefetch(self._byte_ranges())
 
     def _byte_ranges(self) -> Iterator[tuple[int, int]]:
         names = set(self.names)
@@ -146,18 +161,18 @@ class _Reader:
                 start = chunk.dictionary_page_offset or chunk.data_page_offset
                 yield start, start + chunk.total_compressed_size
 
-    def _opened(self, **options: Any) -> pq.ParquetFile:
+    def _open(self, **options: Any) -> pq.ParquetFile:
         return open_parquet(self.source, metadata=self.metadata, **options)
 
     def _reopen(self, streaming: bool) -> None:
-        if self._encoded or streaming:
+        if self._dictionary_columns or streaming:
             # Without a buffer, Arrow loads each column chunk whole.
             buffer = min(_BUFFER_BYTES, _ALL_BUFFERS_BYTES // len(self.names)) if streaming else 0
-            self.parquet = self._opened(read_dictionary=self._encoded, buffer_size=buffer)
+            self.parquet = self._open(read_dictionary=self._dictionary_columns, buffer_size=buffer)
 
     @functools.cached_property
-    def _encoded(self) -> list[str]:
-        """Text columns with few distinct values: cheaper to leave encoded."""
+    def _dictionary_columns(self) -> list[str]:
+        """The text columns with so few distinct values that they are read as dictionaries."""
         if self.piece.rows < _SMALL_ROWS:
             return []
         text = {name for name in self._widths if is_text(self.unified.schema.field(name).type)}
@@ -173,103 +188,114 @@ class _Reader:
     @functools.cached_property
     def _widths(self) -> dict[str, Width]:
         wide = [name for name in self.names if is_wide(self.stored.field(name).type)]
-        return widths_of(self.parquet, self.piece.groups, wide, self._opened)
+        return estimate_widths(self.parquet, self.piece.groups, wide, self._open)
 
     def _fits(self, held: int) -> bool:
-        """Whether all rows of the `held` widest columns, and of any long ones, fit in a batch."""
-        widths = sorted((width.most for width in self._widths.values()), reverse=True)
-        long, short = sum(width for width in widths if width > _LONG), sum(widths[:held])
+        """Whether all rows of the `held` widest columns, and of all long ones, fit in a batch."""
+        widths = sorted((width.bound for width in self._widths.values()), reverse=True)
+        long, short = sum(width for width in widths if width > _LONG_BYTES), sum(widths[:held])
         return self.piece.rows <= min(rows_within(long), rows_within(short, _SHORT_BATCHES))
 
-    def _step(self, rows: int) -> int:
-        """How many of a batch's `rows` can be decoded before their size is known."""
-        widths = [width for name, width in self._widths.items() if name not in self._encoded]
-        stored, most = sum(w.stored for w in widths), sum(w.most for w in widths)
-        share = 1 / _STEPS if any(width.stored > _LONG for width in widths) else 0.9
-        return min(rows, rows_within(stored, share), max(_LEAST_STEP, rows_within(most, 0.9)))
+    def _step_rows(self, rows: int) -> int:
+        """Return how many of a batch's `rows` can safely be decoded before their size is known."""
+        widths = [
+            width for name, width in self._widths.items() if name not in self._dictionary_columns
+        ]
+        stored, bound = sum(w.stored for w in widths), sum(w.bound for w in widths)
+        share = 1 / _LONG_STEPS if any(width.stored > _LONG_BYTES for width in widths) else 0.9
+        return min(rows, rows_within(stored, share), max(_MIN_STEP_ROWS, rows_within(bound, 0.9)))
 
     def _stream(self, step: int) -> Iterator[pa.RecordBatch]:
         self._reopen(streaming=True)
         return self.parquet.iter_batches(step, self.piece.groups, self.names, use_threads=False)
 
     def width(self) -> Iterator[float]:
-        """The mean size of the first rows, or what the footer shows if that is more."""
+        """Yield the mean size of the first rows, or the footer's figure if that is larger."""
         if self.names:
-            first = next(self._stream(self._step(_LEAST_STEP)))
+            first = next(self._stream(self._step_rows(_MIN_STEP_ROWS)))
             stored = sum(width.stored for width in self._widths.values())
             yield max(stored, wide_bytes(first) / first.num_rows)
 
     def _column_stream(self, name: str, unit: str) -> Iterator[pa.Array]:
-        parquet = self._opened(unit=unit, buffer_size=_BUFFER_BYTES)
-        step = _LEAST_STEP if self.stored.field(name).type.num_fields else _SMALL_ROWS
+        parquet = self._open(unit=unit, buffer_size=_BUFFER_BYTES)
+        step = _MIN_STEP_ROWS if self.stored.field(name).type.num_fields else _SMALL_ROWS
         batches = parquet.iter_batches(step, self.piece.groups, [name], use_threads=False)
         return (batch.column(name) for batch in batches)
 
-    def extents(self) -> Iterator[tuple[str, bool, bool]]:
-        """For runs of each column: whether they need nanoseconds, and whether they exceed them."""
+    def nanosecond_flags(self) -> Iterator[tuple[str, bool, bool]]:
+        """Yield (name, needs nanoseconds, overflows nanoseconds) for each chunk of each column."""
         for name in self.names:
             streams = self._column_stream(name, "us"), self._column_stream(name, "ns")
             for runs in zip(*streams, strict=True):
                 for coarse, fine in zip(*map(_timestamps, runs), strict=True):
                     ticks, exact = (times.view(pa.int64()).to_numpy() for times in (coarse, fine))
-                    most = (2**63 - 1) // tick(coarse.type) - 1
-                    # Out of range, both sides wrap around alike.
+                    max_ticks = (2**63 - 1) // tick(coarse.type) - 1
+                    # On overflow, both sides of the comparison wrap around in the same way.
                     differs = ticks * (tick(coarse.type) // tick(fine.type)) != exact
-                    yield name, differs.any(), ((ticks > most) | (ticks < -most)).any()
+                    yield name, differs.any(), ((ticks > max_ticks) | (ticks < -max_ticks)).any()
 
     def _in_nanoseconds(self, name: str, start: int, num_rows: int) -> pa.Array:
-        """Some rows of a column. Arrow takes one int96 unit for a file, so this opens it again."""
-        stream, first, held = self._cursors.get(name) or (self._column_stream(name, "ns"), 0, [])
-        end = first + sum(map(len, held))
+        """Return some rows of an int96 column in nanoseconds. `start` must never decrease.
+
+        Arrow takes one int96 unit per open file, so the file is opened a second time.
+        """
+        stream, first, buffered = self._cursors.get(name) or (
+            self._column_stream(name, "ns"),
+            0,
+            [],
+        )
+        end = first + sum(map(len, buffered))
         with self.piece.file.reading("Parquet"):
             while end < start + num_rows:
                 if end <= start:
-                    first, held = end, []
-                held.append(next(stream))
-                end += len(held[-1])
-        rest = pa.chunked_array(held)[start - first :]
+                    first, buffered = end, []
+                buffered.append(next(stream))
+                end += len(buffered[-1])
+        rest = pa.chunked_array(buffered)[start - first :]
         self._cursors[name] = stream, start, rest.chunks
         return one_chunk(rest[:num_rows])
 
     def batches(self) -> Iterator[Batch]:
-        return itertools.starmap(self._batch, self._runs())
+        return itertools.starmap(self._batch, self._plan_batches())
 
     def tables(self, wanted: pa.Schema) -> Iterator[pa.Table]:
-        """The same rows, all decoded. A file that needs no mending is passed on whole."""
-        for start, num_rows, decoded in self._runs():
+        """Yield the rows fully decoded. Tables that need no conversion are passed on unchanged."""
+        for start, num_rows, decoded in self._plan_batches():
             if decoded is not None and decoded.schema.equals(wanted) and not self._int96:
                 yield decoded
             else:
                 yield self._batch(start, num_rows, decoded).to_arrow(wanted.names)
 
-    def _runs(self) -> Iterator[tuple[int, int, pa.Table | None]]:
-        """Each batch's first row and size, and its columns unless they are decoded on demand."""
+    def _plan_batches(self) -> Iterator[tuple[int, int, pa.Table | None]]:
+        """Yield each batch's first row, row count, and table (None to decode columns on demand)."""
         rows, held = self.piece.rows, self.request.held
-        at_once = rows_per_batch(max(len(self.names), held))
+        batch_rows = rows_per_batch(max(len(self.names), held))
         if not self.names:
             for start in range(0, rows, MAX_ROWS):
                 yield start, min(MAX_ROWS, rows - start), None
-        elif min(_SMALL_ROWS, at_once) <= rows <= rows_per_batch(held) and self._fits(held):
+        elif min(_SMALL_ROWS, batch_rows) <= rows <= rows_per_batch(held) and self._fits(held):
             self._reopen(streaming=False)
             yield 0, rows, None
         else:
             start = 0
-            for decoded in self._decoded(at_once):
+            for decoded in self._decode_tables(batch_rows):
                 yield start, decoded.num_rows, decoded
                 start += decoded.num_rows
 
-    def _decoded(self, at_once: int) -> Iterator[pa.Table]:
+    def _decode_tables(self, batch_rows: int) -> Iterator[pa.Table]:
+        """Decode all requested columns, in tables of at most `batch_rows` rows."""
         rows = self.piece.rows
-        # A stream holds a page of every column twice over, and here a page is the whole chunk.
-        small = rows <= at_once or (rows < _SMALL_ROWS and len(self.piece.groups) == 1)
+        # A stream holds two copies of a page of every column. In a small row group, one page is the
+        # whole chunk, so streaming would save no memory.
+        small = rows <= batch_rows or (rows < _SMALL_ROWS and len(self.piece.groups) == 1)
         if small and self._fits(len(self.names)):
-            whole, size = self._by_columns(), _evenly(rows, at_once)
+            whole, size = self._read_column_blocks(), _even_size(rows, batch_rows)
             return (whole.slice(first, size) for first in range(0, rows, size))
-        shared = rows_per_batch(_STREAMED_SHARE * len(self.names))
-        size = _evenly(rows, min(at_once, max(shared, _SMALL_ROWS)))
-        return regrouped(self._stream(self._step(size)), size)
+        shared = rows_per_batch(_STREAM_DIVISOR * len(self.names))
+        size = _even_size(rows, min(batch_rows, max(shared, _SMALL_ROWS)))
+        return regrouped(self._stream(self._step_rows(size)), size)
 
-    def _by_columns(self) -> pa.Table:
+    def _read_column_blocks(self) -> pa.Table:
         columns = []
         for first in range(0, len(self.names), _COLUMNS_AT_ONCE):
             names = self.names[first : first + _COLUMNS_AT_ONCE]
@@ -278,16 +304,18 @@ class _Reader:
         return pa.Table.from_arrays(columns, self.names)
 
     def _batch(self, start: int, num_rows: int, decoded: pa.Table | None) -> Batch:
-        """A batch of rows already decoded or, if none are, of the whole piece on demand."""
+        """Return a batch of `decoded` or, if that is None, of the whole piece, read lazily."""
         piece, stored = self.piece, set(self.names)
 
         def load(name: str) -> pa.Array:
             if name not in stored:
-                if (twin := self.unified.twins.get(name)) and twin in self.stored.names:
-                    times = self._in_nanoseconds(twin, start, num_rows)
+                if (
+                    int96_name := self.unified.nanosecond_columns.get(name)
+                ) and int96_name in self.stored.names:
+                    times = self._in_nanoseconds(int96_name, start, num_rows)
                     return self.unified.conform(times, name, piece.file.path)
-                if name in self._ranges:
-                    index = self._index(self._ranges[name], start, num_rows)
+                if name in self._range_indexes:
+                    index = self._index_values(self._range_indexes[name], start, num_rows)
                     return self.unified.conform(index, name, piece.file.path)
                 return constant_column(piece.keys, self.unified.schema.field(name), num_rows)
             if decoded is not None:
@@ -295,20 +323,21 @@ class _Reader:
             else:
                 with piece.file.reading("Parquet"):
                     read = self.parquet.read_row_groups
-                    table = retried(lambda: read(piece.groups, [name], use_threads=False))
+                    table = with_retries(lambda: read(piece.groups, [name], use_threads=False))
                 array = one_chunk(table.column(name))
-            return self.unified.conform(self._repaired(array, name), name, piece.file.path)
+            return self.unified.conform(self._repair_int96(array, name), name, piece.file.path)
 
         return Batch(self.unified.schema, num_rows, load)
 
     @functools.cached_property
-    def _ranges(self) -> dict[str, range]:
-        """Row numbers do not stand in for another file's index of times or text."""
+    def _range_indexes(self) -> dict[str, range]:
+        """The file's range indexes, but no unnamed one where other files index by times or text."""
         numbers = {field.name for field in self.unified.schema if pa.types.is_integer(field.type)}
-        found = range_indexes(self.stored, self.metadata.num_rows).items()
-        return {n: span for n, span in found if n in numbers or not UNNAMED_INDEX.fullmatch(n)}
+        indexes = range_indexes(self.stored, self.metadata.num_rows).items()
+        return {n: span for n, span in indexes if n in numbers or not UNNAMED_INDEX.fullmatch(n)}
 
-    def _index(self, values: range, start: int, num_rows: int) -> pa.Array:
+    def _index_values(self, values: range, start: int, num_rows: int) -> pa.Array:
+        """Return a range index's values for some rows of the piece, allowing for skipped groups."""
         sizes = np.array(
             [self.metadata.row_group(i).num_rows for i in range(self.metadata.num_row_groups)]
         )
@@ -324,8 +353,11 @@ class _Reader:
         leaves = map(self.metadata.schema.column, range(self.metadata.num_columns))
         return {leaf.path for leaf in leaves if leaf.physical_type == "INT96"}
 
-    def _repaired(self, array: pa.Array, name: str) -> pa.Array:
-        """Arrow reads int96 days as unsigned, but Spark's wrap around after the year 287,000."""
+    def _repair_int96(self, array: pa.Array, name: str) -> pa.Array:
+        """Correct Spark's int96 times after the year 287,000.
+
+        Spark's values wrap around to negative days there, and Arrow reads the days as unsigned.
+        """
         if array.type.id != _TIMESTAMP or name not in self._int96:
             return array
         ticks = array.view(pa.int64())
@@ -334,7 +366,7 @@ class _Reader:
 
 
 def _timestamps(array: pa.Array) -> Iterator[pa.Array]:
-    """The timestamps of a column, at any depth, without the nulls."""
+    """Yield the timestamp arrays of a column, at any depth, without their nulls."""
     type_ = array.type
     if pa.types.is_timestamp(type_):
         yield array.drop_null()
@@ -345,13 +377,13 @@ def _timestamps(array: pa.Array) -> Iterator[pa.Array]:
         yield from _timestamps(array.values)
 
 
-def _evenly(rows: int, most: int) -> int:
-    """The size of the fewest equal runs of at most `most` rows."""
-    return math.ceil(rows / math.ceil(rows / most))
+def _even_size(rows: int, max_rows: int) -> int:
+    """Return the size that divides `rows` into the fewest equal runs of at most `max_rows` rows."""
+    return math.ceil(rows / math.ceil(rows / max_rows))
 
 
 def constant_column(keys: Mapping[str, pa.Scalar], field: pa.Field, rows: int) -> pa.Array:
-    """A column that a file lacks: its hive key's value, or else nulls."""
+    """Return a column that the file does not store: its hive key repeated, or else nulls."""
     key = keys.get(field.name)
     if key is None or not key.is_valid:
         return pa.nulls(rows, field.type)
@@ -364,7 +396,10 @@ def pack(
     files: Iterable[tuple[File, Mapping[str, pa.Scalar], Sequence[tuple[int, int]]]],
     unified: Unified,
 ) -> list[ParquetPart]:
-    """Parts of about equal size, from each file's keys and its (row group, row count) pairs."""
+    """Pack row groups, in order, into parts of about equal size.
+
+    Each item of `files` is a file, its hive keys, and its (row group, row count) pairs.
+    """
     files = list(files)
     total = sum(rows for _, _, groups in files for _, rows in groups)
     target = rows_per_part(total, len(unified.schema))

@@ -1,6 +1,7 @@
-"""One schema for many files: the union of their columns, with types widened without loss.
+"""One schema for many files: their columns with types widened without loss, plus their hive keys.
 
-Columns that are stored in `key=value` folder names.
+`unify` builds the schema, and `Unified.conform` casts a file's column to it. The second half of the
+module, from `split_keys` on, parses hive keys: columns stored in `key=value` folder names.
 """
 
 import operator
@@ -26,14 +27,16 @@ from dask_reduce.errors import DataError, ParameterError, first_line
 
 @dataclass(frozen=True)
 class Unified:
+    """The common schema of several files, with what is needed to cast their columns to it."""
+
     schema: pa.Schema
     #: For each column, the file that gave it its type.
     sources: Mapping[str, str]
-    #: Columns that no file has, each with the int96 column that it gives in nanoseconds.
-    twins: Mapping[str, str] = dataclass_field(default_factory=dict)
+    #: Maps each virtual column to the stored int96 column that it reads in nanoseconds.
+    nanosecond_columns: Mapping[str, str] = dataclass_field(default_factory=dict)
 
     def conform(self, array: pa.Array, name: str, path: str) -> pa.Array:
-        """A file's column in the common type. Text may stay dictionary-encoded."""
+        """Cast a column of the file `path` to the common type. Text may stay dictionary-encoded."""
         wanted = self.schema.field(name).type
         if array.type == wanted:
             return array
@@ -58,21 +61,23 @@ class Unified:
 
 
 def with_zone(type_: pa.DataType, zone: str | None) -> pa.DataType:
-    """The type with each of its timestamps, at any depth, given `zone` if it has none.
+    """Return the type with `zone` given to each timestamp, at any depth, that has no zone.
 
-    A `zone` of None takes the zones away.
+    A `zone` of None removes all zones.
     """
-    return _with_times(type_, lambda t: t if zone and t.tz else pa.timestamp(t.unit, zone))
+    return _map_timestamps(type_, lambda t: t if zone and t.tz else pa.timestamp(t.unit, zone))
 
 
 def in_nanoseconds(type_: pa.DataType) -> pa.DataType:
-    """The type with each of its timestamps, at any depth, in nanoseconds."""
-    return _with_times(type_, lambda t: pa.timestamp("ns", t.tz))
+    """Return the type with each of its timestamps, at any depth, in nanoseconds."""
+    return _map_timestamps(type_, lambda t: pa.timestamp("ns", t.tz))
 
 
-def _with_times(type_: pa.DataType, change: Callable[[pa.DataType], pa.DataType]) -> pa.DataType:
+def _map_timestamps(
+    type_: pa.DataType, change: Callable[[pa.DataType], pa.DataType]
+) -> pa.DataType:
     def inner(field: pa.Field) -> pa.Field:
-        return field.with_type(_with_times(field.type, change))
+        return field.with_type(_map_timestamps(field.type, change))
 
     if pa.types.is_timestamp(type_):
         return change(type_)
@@ -93,9 +98,10 @@ def unify(
     empty: Sequence[set[str]] = (),
     defer_conflicts: bool = False,
 ) -> Unified:
-    """`empty` lists, for each file, the columns whose type need not count as they hold no value.
+    """Return the union of the files' columns, each in a type that holds all its values.
 
-    With `defer_conflicts`, a column that no one type can hold is an error only once it is used.
+    `empty` lists each file's all-null columns, whose types are ignored. A column with no common
+    type raises `DataError`: at once or, with `defer_conflicts`, only when it is used.
     """
     conflicts: dict[str, str] = {}
     types: dict[str, pa.DataType] = {}
@@ -118,7 +124,7 @@ def unify(
                 fallbacks.setdefault(name, type_)
                 type_ = pa.null()
             known = types.get(name, pa.null())
-            wider = known if known == type_ else _widened(known, type_)
+            wider = known if known == type_ else _common_type(known, type_)
             if wider is None:
                 conflicts.setdefault(
                     name,
@@ -141,18 +147,22 @@ def unify(
 
 
 def repairs(unified: Unified, schemas: Sequence[pa.Schema]) -> tuple[str, ...]:
-    """What it took to give the files one schema, in words."""
+    """Describe, for the user, each column that was widened, is missing or has a type conflict."""
     if all(schema.equals(schemas[0]) for schema in schemas):
         return ()
     conflicts = {f.name: conflict for f in unified.schema if (conflict := conflict_of(f))}
-    seen = Counter((field.name, plain_type(field.type)) for schema in schemas for field in schema)
-    present, made = Counter[str](), [*conflicts.values()]
-    for (name, type_), files in seen.items():
+    file_counts = Counter(
+        (field.name, plain_type(field.type)) for schema in schemas for field in schema
+    )
+    present, messages = Counter[str](), [*conflicts.values()]
+    for (name, type_), files in file_counts.items():
         present[name] += files
         if type_ != (wanted := unified.schema.field(name).type) and name not in conflicts:
-            made.append(f"{name!r} is {type_} in {files:,} of the files, and is read as {wanted}.")
+            messages.append(
+                f"{name!r} is {type_} in {files:,} of the files, and is read as {wanted}."
+            )
     return (
-        *made,
+        *messages,
         *(
             f"{name!r} is absent from {len(schemas) - files:,} of the files, and is null there."
             for name, files in present.items()
@@ -161,7 +171,8 @@ def repairs(unified: Unified, schemas: Sequence[pa.Schema]) -> tuple[str, ...]:
     )
 
 
-def _widened(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
+def _common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
+    """Return a type that holds the values of both types, or None if there is none."""
     if pa.types.is_null(first) or pa.types.is_null(second):
         return second if pa.types.is_null(first) else first
     pair = [t.value_type if pa.types.is_dictionary(t) else t for t in (first, second)]
@@ -189,9 +200,9 @@ def _leaf_types(type_: pa.DataType) -> Iterator[pa.DataType]:
         yield from _leaf_types(type_.field(index).type)
 
 
-#: Holds every key that `is_numeral` accepts.
+#: A type that holds every hive key that `is_numeral` accepts.
 NUMERAL_TYPE = pa.decimal128(38, 18)
-_NULL = "__HIVE_DEFAULT_PARTITION__"
+_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 _DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")
 _NUMERAL = re.compile(r"-?[0-9]{1,20}(\.[0-9]{1,18})?")
@@ -200,35 +211,40 @@ _PERIOD = re.compile(r"[0-9]{4}([-_/.:T ]?[HMQW]?[0-9])+Z?")
 
 
 def split_keys(path: str, root: str) -> tuple[str, dict[str, str | None]]:
-    """The folder above a file's keys; and the keys below `root`, or that `root` ends with."""
+    """Return the folder above a file's `key=value` folders, and the hive keys in its path.
+
+    Keys count if they lie below `root`, or if `root` ends with them.
+    """
     folders = path.split("/")[:-1]
     start = min(len(root.rstrip("/").split("/")), len(folders))
     while start and "=" in folders[start - 1]:
         start -= 1
     keyed = [i for i in range(start, len(folders)) if "=" in folders[i]]
     pairs = (folders[i].split("=", 1) for i in keyed)
-    keys = {unquote(key): None if value == _NULL else unquote(value) for key, value in pairs}
+    keys = {unquote(key): None if value == _HIVE_NULL else unquote(value) for key, value in pairs}
     return "/".join(folders[: min(keyed, default=len(folders))]), keys
 
 
 def key_texts(keys: Sequence[Mapping[str, str | None]]) -> dict[str, pa.Array]:
-    """Each key's text for each file."""
-    names = dict.fromkeys(name for of_file in keys for name in of_file)
-    return {name: pa.array([of_file.get(name) for of_file in keys], pa.string()) for name in names}
+    """Return, for each hive key, an array with its text in each file."""
+    names = dict.fromkeys(name for file_keys in keys for name in file_keys)
+    return {
+        name: pa.array([file_keys.get(name) for file_keys in keys], pa.string()) for name in names
+    }
 
 
-def converted(texts: pa.Array, type_: pa.DataType) -> pa.Array:
-    """A key in the given type. Raises `ValueError` if that cannot hold one of its values."""
+def parse_key(texts: pa.Array, type_: pa.DataType) -> pa.Array:
+    """Parse a hive key's texts as `type_`. Raises `ValueError` if a value does not fit."""
     encoded = texts.dictionary_encode()
     return array_of(encoded.dictionary.to_pylist(), type_).take(encoded.indices)
 
 
-def inferred(texts: pa.Array) -> pa.Array:
-    """A key as integers or dates if all of its values read back the same, so 007 stays text."""
+def infer_key(texts: pa.Array) -> pa.Array:
+    """Parse a hive key as integers or dates if all values round-trip, so that 007 stays text."""
     for pattern, type_ in ((_INTEGER, pa.int64()), (_DATE, pa.date32())):
         if all(map(pattern.fullmatch, _distinct(texts))):
             with suppress(ValueError):  # 2024-02-30
-                return converted(texts, type_)
+                return parse_key(texts, type_)
     return texts
 
 
@@ -236,8 +252,8 @@ def is_numeral(text: str) -> bool:
     return bool(_NUMERAL.fullmatch(text))
 
 
-def in_order(texts: pa.Array) -> tuple[str, ...] | None:
-    """A text key's values from first to last, if they are numbers or periods of one form."""
+def sorted_key_values(texts: pa.Array) -> tuple[str, ...] | None:
+    """Return a text key's values sorted, if all are numbers or periods of one form; else None."""
     values = _distinct(texts)
     if all(map(is_numeral, values)):
         return tuple(sorted(values, key=Decimal))
@@ -250,22 +266,22 @@ def in_order(texts: pa.Array) -> tuple[str, ...] | None:
 def check_comparison(
     name: str, keys: Sequence[str], compare: Callable[[Any, Any], bool], texts: set[str]
 ) -> None:
-    """Raise if a text picks other folders as text than as the number or period that it spells.
+    """Raise if a literal selects other folders as text than as the number or period it denotes.
 
-    `keys` come from `in_order`. Either reading may be meant: "2" is above "10" as the start of a
-    postcode, but not as a month. A text that is one of the keys equals only that key.
+    `keys` come from `sorted_key_values`. Either reading may be meant: "2" is above "10" as the
+    start of a postcode, but not as a month. A literal that is one of the keys equals only that key.
     """
     numerals = all(map(is_numeral, keys))
-    meaning: Callable[[str], Any] = Decimal if numerals else _numbers_in
-    meanings = {key: meaning(key) for key in keys}
+    parse: Callable[[str], Any] = Decimal if numerals else _numbers_in
+    parsed_keys = {key: parse(key) for key in keys}
     if compare is operator.eq:
         texts = texts - set(keys)
     for text in sorted(filter((_NUMERAL if numerals else _PERIOD).fullmatch, texts)):
-        meant = meaning(text)
+        parsed = parse(text)
         for key in keys:
-            if compare(key, text) == compare(meanings[key], meant):
+            if compare(key, text) == compare(parsed_keys[key], parsed):
                 continue
-            remedy = f"the number {meant}" if numerals else "text as the folders write it"
+            remedy = f"the number {parsed}" if numerals else "text as the folders write it"
             raise ParameterError(
                 f"The folder key {name!r} is text, and {key!r} compares with {text!r} one way as "
                 f"text and another as a {'number' if numerals else 'period'}. "

@@ -1,10 +1,9 @@
-"""Places on a local disk or in a store that fsspec reaches.
+"""Access to local disks and remote stores through fsspec, with retries and without leaking secrets.
 
-Trying again after an error that may pass.
-
-Keeping credentials out of names and errors.
-
-A file in a store, read by byte ranges.
+- `Url` is a path in any store. `resolve_url` and `place_of` build one from the user's input.
+- `with_retries` and `iter_with_retries` repeat a request after a transient error.
+- `shown`, `redact_message` and `redacting_errors` keep credentials out of names and error messages.
+- `RemoteFile` reads a remote file by byte ranges.
 """
 
 import bisect
@@ -30,67 +29,80 @@ from dask_reduce.errors import ParameterError, ReduceError, first_line
 S = TypeVar("S")
 T = TypeVar("T")
 
-#: Seconds before each further try.
-_WAITS = (0.2, 1.0, 4.0)
-_PASSING = (errno.EIO, errno.EAGAIN, errno.EBUSY, errno.ESTALE)  # as network disks give them
+#: The seconds to wait before each retry.
+_RETRY_DELAYS = (0.2, 1.0, 4.0)
+#: Network file systems give these for temporary failures.
+_TRANSIENT_ERRNOS = (errno.EIO, errno.EAGAIN, errno.EBUSY, errno.ESTALE)
 
-#: A secret key may hold a slash. Digits before one are a port, but a bucket has none.
-_USER = r"(?<=://)(?:[^/]*|[^/:@]*:(?!\d+/)[^@]*|(?:(?<=s3://)|(?<=s3a://))[^/:@]*:[^@]*)@"
-_QUERY = r"(?<=[^/])\?[^/]*=.*"  # elsewhere than on the web, a bare ? is a wildcard
+#: Matches the credentials in a URL. A secret key may contain a slash. Digits between a colon and a
+#: slash are a port, except in S3 URLs, which have no port.
+_CREDENTIALS = r"(?<=://)(?:[^/]*|[^/:@]*:(?!\d+/)[^@]*|(?:(?<=s3://)|(?<=s3a://))[^/:@]*:[^@]*)@"
+#: Matches a query string. Outside HTTP, a `?` without a `=` is a glob wildcard.
+_QUERY = r"(?<=[^/])\?[^/]*=.*"
 _URL = re.compile(r"\w+://\S+")
 _SECRET_OPTION = re.compile(r"key|secret|token|pass|user|credential|auth|header|sas|connection_str")
-_LASTING = (ValueError, TypeError, LookupError, ImportError, NotImplementedError, IsADirectoryError)
+_PERMANENT = (
+    ValueError,
+    TypeError,
+    LookupError,
+    ImportError,
+    NotImplementedError,
+    IsADirectoryError,
+)
 _PARALLEL_REQUESTS = 16
-#: One of fsspec's chained URLs: a protocol follows a `::`, or an archive or a cache comes first.
+#: Matches fsspec's chained URLs: a protocol follows `::`, or an archive or a cache comes first.
 _CHAIN = re.compile(r".*::\w+://|(zip|tar|libarchive|(simple|file|block)cache|cached)(://.*)?::")
 #: Fetching a gap this small is quicker than another request.
-_GAP_BYTES = 1 << 13
-_REQUEST_BYTES = 1 << 23
-_HELD_BYTES = 1 << 27
+_MAX_GAP_BYTES = 1 << 13
+_MAX_REQUEST_BYTES = 1 << 23
+#: The most that one open file prefetches.
+_MAX_PREFETCH_BYTES = 1 << 27
 
 
 def is_transient(error: BaseException) -> bool:
+    """Whether a retry might succeed after this error."""
     if isinstance(error, ReduceError) or not isinstance(error, OSError):
         return False
-    return isinstance(error, (ConnectionError, TimeoutError)) or error.errno in _PASSING
+    return isinstance(error, (ConnectionError, TimeoutError)) or error.errno in _TRANSIENT_ERRNOS
 
 
-def resumed(start: Callable[[], Iterable[T]]) -> Iterator[T]:
-    """Each item of `start()` once. After a transient error it starts again, and skips ahead."""
-    given, waits = 0, iter(_WAITS)
+def iter_with_retries(start: Callable[[], Iterable[T]]) -> Iterator[T]:
+    """Yield each item of `start()` once. After a transient error, restart and skip ahead."""
+    yielded, delays = 0, iter(_RETRY_DELAYS)
     while True:
         try:
-            for item in itertools.islice(start(), given, None):
-                given, waits = given + 1, iter(_WAITS)
+            for item in itertools.islice(start(), yielded, None):
+                yielded, delays = yielded + 1, iter(_RETRY_DELAYS)
                 yield item
             return
         except OSError as error:
-            if not is_transient(error) or (wait := next(waits, None)) is None:
+            if not is_transient(error) or (delay := next(delays, None)) is None:
                 raise
-        time.sleep(wait)
+        time.sleep(delay)
 
 
-def retried(work: Callable[[], T]) -> T:
-    [result] = resumed(lambda: [work()])
+def with_retries(work: Callable[[], T]) -> T:
+    """Return `work()`, retrying after transient errors."""
+    [result] = iter_with_retries(lambda: [work()])
     return result
 
 
 def shown(url: str) -> str:
-    """A URL without the parts that may hold a secret. A local path is left as it is."""
+    """Return a URL without its credentials and query. A local path is returned unchanged."""
     if url.startswith(("http://", "https://")):
         url = url.partition("?")[0]
-    return re.sub(_USER, "", re.sub(_QUERY, "", url)) if "://" in url else url
+    return re.sub(_CREDENTIALS, "", re.sub(_QUERY, "", url)) if "://" in url else url
 
 
-def scrubbed(text: str, url: str, options: Mapping[str, Any]) -> str:
-    """Another library's words, without the secrets of a URL and its storage options."""
+def redact_message(text: str, url: str, options: Mapping[str, Any]) -> str:
+    """Remove the secrets of a URL and of its storage options from another library's message."""
     secrets = [*_secret_values(options, False)]
     if "://" in url:
-        secrets += [found.strip("?@") for found in re.findall(f"{_USER}|{_QUERY}", url)]
+        secrets += [match.strip("?@") for match in re.findall(f"{_CREDENTIALS}|{_QUERY}", url)]
     for secret in sorted(filter(None, secrets), key=len, reverse=True):
         for spelling in (secret, repr(secret)[1:-1]):
             text = text.replace(spelling, "***")
-    return _URL.sub(lambda found: shown(found[0]), text)
+    return _URL.sub(lambda match: shown(match[0]), text)
 
 
 def _secret_values(value: Any, secret: bool) -> Iterator[str]:
@@ -104,21 +116,22 @@ def _secret_values(value: Any, secret: bool) -> Iterator[str]:
 
 
 @contextmanager
-def guarded(fs: fsspec.AbstractFileSystem, url: str) -> Iterator[None]:
-    """Whatever a store's client raises becomes a built-in `OSError` that holds no secret.
+def redacting_errors(fs: fsspec.AbstractFileSystem, url: str) -> Iterator[None]:
+    """Turn any error of a store's client into a built-in `OSError` that contains no secret.
 
-    It is a `ConnectionError` if another try may work. The original is left out of the traceback.
+    The result is a `ConnectionError` if a retry may work. The original error is left out of the
+    traceback.
     """
     try:
         yield
     except Exception as error:
         if isinstance(fs, LocalFileSystem) or isinstance(error, ReduceError):
             raise
-        text = scrubbed(str(error), url, fs.storage_options) or type(error).__name__
-        raise _kind_of(error)(first_line(Exception(text))) from None
+        text = redact_message(str(error), url, fs.storage_options) or type(error).__name__
+        raise _builtin_error_type(error)(first_line(Exception(text))) from None
 
 
-def _kind_of(error: Exception) -> type[OSError]:
+def _builtin_error_type(error: Exception) -> type[OSError]:
     for kind in (FileNotFoundError, FileExistsError, PermissionError):
         if isinstance(error, kind):
             return kind
@@ -127,16 +140,16 @@ def _kind_of(error: Exception) -> type[OSError]:
     forbidden = str(error).startswith("Forbidden") or 403 in statuses
     if forbidden or "Credential" in type(error).__name__:
         return PermissionError
-    lasting = isinstance(error, _LASTING) or getattr(error, "errno", None) == errno.EINVAL
-    return OSError if lasting else ConnectionError
+    permanent = isinstance(error, _PERMANENT) or getattr(error, "errno", None) == errno.EINVAL
+    return OSError if permanent else ConnectionError
 
 
 @dataclass(frozen=True, repr=False)
 class Url:
-    """As much of `pathlib.Path` as jobs use, for any store. It prints without its secrets."""
+    """A path in any store, with a subset of `pathlib.Path`'s methods. It prints without secrets."""
 
     fs: fsspec.AbstractFileSystem
-    #: As `fs` knows it, which for HTTP includes any password or signature.
+    #: The path as `fs` takes it. For HTTP, it includes any password or signature.
     location: str
 
     def __str__(self) -> str:
@@ -161,24 +174,24 @@ class Url:
 
     @property
     def is_web(self) -> bool:
-        """A web server has files, but no folders to look around in or write to."""
+        """Whether this is an HTTP URL, whose folders can be neither listed nor written to."""
         return self.location.startswith(("http://", "https://"))
 
-    def ask(self, work: Callable[[], T]) -> T:
-        """Make a request of the store: again after a transient error, and with safe errors."""
+    def request(self, work: Callable[[], T]) -> T:
+        """Run the request `work`, with retries and with secrets removed from its errors."""
 
         def once() -> T:
-            with guarded(self.fs, self.location):
+            with redacting_errors(self.fs, self.location):
                 return work()
 
-        return retried(once)
+        return with_retries(once)
 
     def info(self) -> dict[str, Any] | None:
-        """What the store says now, or None if nothing is there."""
+        """Return fsspec's `info`, bypassing its cache, or None if nothing is at this path."""
         self.fs.invalidate_cache(self.location)
         self.fs.invalidate_cache(self.parent.location)  # adlfs answers from the parent's listing
         try:
-            return self.ask(lambda: self.fs.info(self.location))
+            return self.request(lambda: self.fs.info(self.location))
         except (FileNotFoundError, NotADirectoryError):
             return None
 
@@ -191,44 +204,44 @@ class Url:
     def iterdir(self) -> list[Self]:
         self.fs.invalidate_cache(self.location)
         try:
-            names = self.ask(lambda: self.fs.ls(self.location, detail=False))
+            names = self.request(lambda: self.fs.ls(self.location, detail=False))
         except FileNotFoundError:
             return []
         below = {name.rstrip("/") for name in names} - {self.location}
         return [replace(self, location=name) for name in sorted(below)]
 
     def sizes(self) -> dict[str, int]:
-        """The size of every file below, by its relative name."""
+        """Return the size of every file below this folder, by relative path."""
         self.fs.invalidate_cache()
-        found = self.ask(lambda: self.fs.find(self.location, detail=True))
+        entries = self.request(lambda: self.fs.find(self.location, detail=True))
         prefix = f"{self.location}/"
         return {
             name.removeprefix(prefix): entry["size"]
-            for name, entry in found.items()
+            for name, entry in entries.items()
             if name.startswith(prefix) and not name.endswith("/")
         }
 
     def mkdir(self) -> None:
-        """An object store's folders exist only through the files in them."""
+        """Do nothing, since an object store's folders exist only through the files in them."""
 
     def read_bytes(self) -> bytes:
         self.fs.invalidate_cache(self.location)
-        return self.ask(lambda: self.fs.cat_file(self.location))
+        return self.request(lambda: self.fs.cat_file(self.location))
 
     def write_text(self, text: str, encoding: str = "utf-8", errors: str = "strict") -> None:
         content = text.encode(encoding, errors)
-        self.ask(lambda: self.fs.pipe_file(self.location, content))
+        self.request(lambda: self.fs.pipe_file(self.location, content))
 
 
 Place = Path | Url
 PathLike = str | os.PathLike[str] | Url
 
 
-def url_of(path: PathLike, storage_options: Mapping[str, Any] | None) -> Url:
-    """Raises `OSError` if the URL's file system cannot be set up."""
+def resolve_url(path: PathLike, storage_options: Mapping[str, Any] | None) -> Url:
+    """Return the `Url` of a path. Raises `OSError` if its file system cannot be set up."""
     if isinstance(path, Url):
         return path
-    given, options = _spelled(path), storage_options or {}
+    given, options = _path_text(path), storage_options or {}
     if re.match(r"s3a?://", given) and shown(given) != given.partition("?versionId=")[0]:
         raise ParameterError(
             f"{shown(given)} was given with credentials or a query, which s3:// does not take. "
@@ -238,33 +251,33 @@ def url_of(path: PathLike, storage_options: Mapping[str, Any] | None) -> Url:
         chained = _CHAIN.match(given)
         if "://" not in given and not chained:  # fsspec would find a protocol in `data:2024`
             given = str(Path(os.path.expanduser(re.sub("^file:(?=/)", "", given))).absolute())
-        # fsspec splits any path at `::`, so one that is part of a name is hidden from it.
+        # fsspec splits every path at `::`, so a `::` that is part of a name is masked.
         masked = given if chained else given.replace("::", "\0")
         fs, location = fsspec.url_to_fs(masked, **options)
         return Url(fs, location if "\0" in given else location.replace("\0", "::"))
     except Exception as error:
-        text = scrubbed(str(error), given, options)
+        text = redact_message(str(error), given, options)
         raise OSError(first_line(Exception(text))) from None
 
 
 def place_of(path: PathLike, storage_options: Mapping[str, Any] | None) -> Place:
-    """An absolute local path, or else a `Url`."""
+    """Return an absolute `Path` for a local path, or else a `Url`."""
     if isinstance(path, Url):
         return path
-    given = _spelled(path).removeprefix("file://")
+    given = _path_text(path).removeprefix("file://")
     if "://" not in given:
         return Path(os.path.expanduser(given)).resolve()
-    url = url_of(given, storage_options)
+    url = resolve_url(given, storage_options)
     return Path(url.location).resolve() if url.is_local else url
 
 
 def name_of(path: PathLike) -> str:
-    """What to call a path in a message."""
-    return str(path) if isinstance(path, Url) else shown(_spelled(path))
+    """Return a path's name for messages, without secrets."""
+    return str(path) if isinstance(path, Url) else shown(_path_text(path))
 
 
-def _spelled(path: str | os.PathLike[str]) -> str:
-    """`Path("s3://bucket")` drops a slash, and would be taken for a local folder."""
+def _path_text(path: str | os.PathLike[str]) -> str:
+    """Return a path as text, restoring the slash that `Path("s3://bucket")` drops."""
     text = os.fspath(path)
     scheme = re.match(r"(\w+):/(?!/)", text)
     if scheme and scheme[1] != "file" and scheme[1] in fsspec.available_protocols():
@@ -272,8 +285,10 @@ def _spelled(path: str | os.PathLike[str]) -> str:
     return text
 
 
-def for_each(fs: fsspec.AbstractFileSystem, work: Callable[[S], T], items: Sequence[S]) -> list[T]:
-    """`work` on each item: side by side, unless on a local disk, where there is no wait to hide."""
+def map_requests(
+    fs: fsspec.AbstractFileSystem, work: Callable[[S], T], items: Sequence[S]
+) -> list[T]:
+    """Map `work` over `items`: in threads for a remote store, and serially for a local disk."""
     if len(items) < 2 or isinstance(fs, LocalFileSystem):
         return [work(item) for item in items]
     with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
@@ -281,7 +296,7 @@ def for_each(fs: fsspec.AbstractFileSystem, work: Callable[[S], T], items: Seque
 
 
 class RemoteFile(io.RawIOBase):
-    """Fetches what is asked for and no more, unless `block_size` allows reading ahead."""
+    """A seekable remote file that fetches only the requested bytes, unless given a `block_size`."""
 
     def __init__(self, url: Url, size: int, block_size: int | None = None) -> None:
         self._url, self._size = url, size
@@ -292,8 +307,8 @@ class RemoteFile(io.RawIOBase):
             self._options["size"] = size  # saves a request
         self._file: Any = None
         self._position = 0
-        self._expected: list[list[int]] = []
-        self._held: list[tuple[int, bytes]] = []
+        self._to_prefetch: list[list[int]] = []
+        self._cache: list[tuple[int, bytes]] = []
 
     def readable(self) -> bool:
         return True
@@ -305,34 +320,41 @@ class RemoteFile(io.RawIOBase):
         self._position = (0, self._position, self._size)[whence] + offset
         return self._position
 
-    def expect(self, ranges: Iterable[tuple[int, int]]) -> None:
-        """At the next read, fetch all these at once, near ones joined, if they fit in memory."""
-        joined: list[list[int]] = []
+    def prefetch(self, ranges: Iterable[tuple[int, int]]) -> None:
+        """Have the next read fetch these byte ranges concurrently, if they fit in memory.
+
+        Ranges that lie close together are coalesced into one request.
+        """
+        coalesced: list[list[int]] = []
         for start, end in sorted(ranges):
-            if self._find(start, end) is not None:
+            if self._from_cache(start, end) is not None:
                 continue
-            first, last = joined[-1] if joined else (0, 0)
-            if joined and start - last <= _GAP_BYTES and end - first <= _REQUEST_BYTES:
-                joined[-1][1] = end
+            first, last = coalesced[-1] if coalesced else (0, 0)
+            if coalesced and start - last <= _MAX_GAP_BYTES and end - first <= _MAX_REQUEST_BYTES:
+                coalesced[-1][1] = end
             else:
-                joined.append([start, end])
-        # Other clients may share one connection, or one position, between their open files.
-        if self._url.fs.async_impl and sum(end - start for start, end in joined) <= _HELD_BYTES:
-            self._expected = joined
+                coalesced.append([start, end])
+        # A synchronous client may share one connection, or one position, between its open files.
+        if (
+            self._url.fs.async_impl
+            and sum(end - start for start, end in coalesced) <= _MAX_PREFETCH_BYTES
+        ):
+            self._to_prefetch = coalesced
 
     def read(self, size: int = -1) -> bytes:
         start = self._position
         end = self._size if size < 0 else min(start + size, self._size)
         if start >= end:
             return b""
-        if self._expected:
-            fetched = for_each(self._url.fs, self._fetch_apart, self._expected)
-            self._held, self._expected = sorted(self._held + fetched), []
-        if (content := self._find(start, end)) is None:
+        if self._to_prefetch:
+            fetched = map_requests(self._url.fs, self._fetch_with_own_handle, self._to_prefetch)
+            self._cache, self._to_prefetch = sorted(self._cache + fetched), []
+        if (content := self._from_cache(start, end)) is None:
             self._file = self._file or self._open()
             content = self._fetch(self._file, start, end)
-            if not self._held and end == self._size:
-                self._held = [(start, content)]  # with its footer comes all of a small file
+            if not self._cache and end == self._size:
+                # The read of a small file's footer covers the whole file, so it is cached.
+                self._cache = [(start, content)]
         self._position = end
         return content
 
@@ -344,26 +366,26 @@ class RemoteFile(io.RawIOBase):
     def close(self) -> None:
         if self._file:
             self._file.close()
-        self._held = []
+        self._cache = []
         super().close()
 
-    def _find(self, start: int, end: int) -> bytes | None:
-        if at := bisect.bisect_right(self._held, start, key=lambda held: held[0]):
-            for first, content in self._held[max(at - 2, 0) : at]:  # the tail may overlap another
+    def _from_cache(self, start: int, end: int) -> bytes | None:
+        if at := bisect.bisect_right(self._cache, start, key=lambda cached: cached[0]):
+            for first, content in self._cache[max(at - 2, 0) : at]:  # the tail may overlap another
                 if end <= first + len(content):
                     return content[start - first : end - first]
         return None
 
     def _open(self) -> Any:
-        with guarded(self._url.fs, self._url.location):
+        with redacting_errors(self._url.fs, self._url.location):
             return self._url.fs.open(self._url.location, "rb", **self._options)
 
-    def _fetch_apart(self, span: list[int]) -> tuple[int, bytes]:
+    def _fetch_with_own_handle(self, span: list[int]) -> tuple[int, bytes]:
         with self._open() as file:
             return span[0], self._fetch(file, *span)
 
     def _fetch(self, file: Any, start: int, end: int) -> bytes:
-        with guarded(self._url.fs, self._url.location):
+        with redacting_errors(self._url.fs, self._url.location):
             file.seek(start)
             content = file.read(end - start)
         if len(content) != end - start:

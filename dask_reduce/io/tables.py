@@ -1,9 +1,11 @@
-"""Folders whose log, not their files, says what the table holds.
+"""Tables whose transaction log, and not their folder listing, says which files hold the rows.
 
-Which files Spark's streaming sink, or Databricks' transactional writer, has committed.
+Delta, Iceberg, Hudi and transactional Hive tables are refused, because reading their files directly
+would bring back deleted rows.
 
-Both write their files in view and record the finished ones apart. A failed or retried task leaves
-files whose rows are incomplete or are there twice.
+The logs of Spark's streaming sink and of Databricks' transactional writer are read. Both write
+visible files first and record the finished ones afterwards, so a failed or retried task leaves
+files with incomplete or duplicate rows.
 """
 
 import json
@@ -15,13 +17,14 @@ from contextlib import contextmanager, suppress
 from urllib.parse import unquote
 
 from dask_reduce.errors import OutputError, SourceError, first_line
-from dask_reduce.io.stores import Url, for_each
+from dask_reduce.io.stores import Url, map_requests
 
-_OWN_LIBRARY = "Open it with its own library, and pass that as an Arrow dataset or table."
+_OWN_LIBRARY_ADVICE = "Open it with its own library, and pass that as an Arrow dataset or table."
+#: For each subfolder that marks a table format: the format's name, and advice for the user.
 TABLE_MARKERS = {
     "_delta_log": ("a Delta", "Pass deltalake.DeltaTable(path).to_pyarrow_dataset() instead."),
-    "metadata": ("an Iceberg", _OWN_LIBRARY),
-    ".hoodie": ("a Hudi", _OWN_LIBRARY),
+    "metadata": ("an Iceberg", _OWN_LIBRARY_ADVICE),
+    ".hoodie": ("a Hudi", _OWN_LIBRARY_ADVICE),
 }
 #: The folders of a transactional Hive table, which are numbered by write.
 _HIVE_WRITE = re.compile(r"(base|(delete_)?delta_[0-9]{7,})_[0-9]{7,}(_[0-9]{4})?(_v[0-9]+)?")
@@ -33,6 +36,7 @@ _BATCH = re.compile(r"([0-9]+)(\.compact)?")
 
 
 def refuse_hive_transactions(folder: Url, subfolders: Iterable[str]) -> None:
+    """Raise `SourceError` if the names of the subfolders show a transactional Hive table."""
     if any(map(_HIVE_WRITE.fullmatch, subfolders)):
         raise SourceError(
             f"{folder} is a transactional Hive table; read as plain files, it would bring back "
@@ -41,13 +45,17 @@ def refuse_hive_transactions(folder: Url, subfolders: Iterable[str]) -> None:
 
 
 def refuse_table_formats(folders: Iterable[Url], checked: set[str]) -> None:
-    """Look above `folders` too: a partition of such a table is no safer to read than the whole."""
-    if unchecked := with_parents(folders, checked):
-        for_each(unchecked[0].fs, refuse_table_format, unchecked)
+    """Apply `refuse_table_format` to the folders and their ancestors, unless already `checked`.
+
+    Ancestors count because one partition of such a table is no safer to read than the whole.
+    """
+    if unchecked := with_ancestors(folders, checked):
+        map_requests(unchecked[0].fs, refuse_table_format, unchecked)
 
 
 def refuse_table_format(folder: Url) -> None:
-    if marker := _marker_in(folder):
+    """Raise `SourceError` if the folder is the root of a Delta, Iceberg or Hudi table."""
+    if marker := _table_marker(folder):
         name, advice = TABLE_MARKERS[marker]
         raise SourceError(
             f"{folder} is {name} table; read as plain Parquet, it would bring back deleted "
@@ -56,8 +64,11 @@ def refuse_table_format(folder: Url) -> None:
 
 
 def refuse_output_in_table(output: Url) -> None:
-    folders = with_parents([output.parent], set())
-    for folder, marker in zip(folders, for_each(output.fs, _marker_in, folders), strict=True):
+    """Raise `OutputError` if the output lies inside a Delta, Iceberg or Hudi table."""
+    folders = with_ancestors([output.parent], set())
+    for folder, marker in zip(
+        folders, map_requests(output.fs, _table_marker, folders), strict=True
+    ):
         if marker:
             raise OutputError(
                 f"{output} is inside {folder}, {TABLE_MARKERS[marker][0]} table, whose cleaning "
@@ -65,12 +76,12 @@ def refuse_output_in_table(output: Url) -> None:
             )
 
 
-def with_parents(folders: Iterable[Url], checked: set[str]) -> list[Url]:
-    """The folders and all above them that are not yet in `checked`, which gains them."""
+def with_ancestors(folders: Iterable[Url], checked: set[str]) -> list[Url]:
+    """Return the folders and their ancestors that are not in `checked`, and add them to it."""
     unchecked = []
     given = dict.fromkeys(folders)
     local = (folder for folder in given if folder.is_local)
-    # A link hides the folders above its target.
+    # The target of a symbolic link has ancestors of its own.
     for folder in (*given, *(Url(f.fs, os.path.realpath(f.location)) for f in local)):
         while folder.location.strip("/") and not folder.is_web and str(folder) not in checked:
             checked.add(str(folder))
@@ -79,7 +90,7 @@ def with_parents(folders: Iterable[Url], checked: set[str]) -> list[Url]:
     return unchecked
 
 
-def _marker_in(folder: Url) -> str | None:
+def _table_marker(folder: Url) -> str | None:
     for marker in TABLE_MARKERS:
         with suppress(PermissionError):
             if (log := folder / marker).is_dir() and (
@@ -89,10 +100,13 @@ def _marker_in(folder: Url) -> str | None:
     return None
 
 
-def outside_stream_log(
+def excluded_by_stream_log(
     table: Url, names: Collection[str], is_wanted: Callable[[str], bool]
 ) -> set[str]:
-    """Those of the files below `table` that its `_spark_metadata` does not list."""
+    """Return the files among `names` below `table` that its `_spark_metadata` does not list.
+
+    Raises `SourceError` if a committed file for which `is_wanted` is true is missing.
+    """
     log = table / STREAM_LOG
     batches = sorted(
         (int(batch[1]), bool(batch[2]), entry.name)
@@ -107,14 +121,18 @@ def outside_stream_log(
             f"{log} lacks batch {min(gap)}, so it cannot tell which files were committed. "
             "Restore it, or delete that folder to read every file."
         )
-    logged = [path for paths in for_each(log.fs, _added, list(current.values())) for path in paths]
+    logged = [
+        path
+        for paths in map_requests(log.fs, _added_paths, list(current.values()))
+        for path in paths
+    ]
     below = {name for name in names if name.startswith(f"{table.location}/")}
-    committed = {_moved_to(table, path, below) for path in logged}
+    committed = {_current_path(table, path, below) for path in logged}
     _require_present(table, set(filter(is_wanted, committed - below)))
     return below - committed
 
 
-def _added(batch: Url) -> list[str]:
+def _added_paths(batch: Url) -> list[str]:
     content = batch.read_bytes()
     with _parsing(batch):
         version, *lines = content.decode().splitlines()
@@ -124,28 +142,31 @@ def _added(batch: Url) -> list[str]:
         return [unquote(entry["path"]) for entry in entries if entry.get("action") != "delete"]
 
 
-def _moved_to(table: Url, path: str, present: Collection[str]) -> str:
-    """The log holds the URL that a file was written to, and the table may have moved since."""
+def _current_path(table: Url, path: str, present: Collection[str]) -> str:
+    """Return the current path of a logged file. The table may have moved since it was written."""
     parts = path.split("/")
     start = len(parts) - 1
     while start and "=" in parts[start - 1]:
         start -= 1
     # The table's own folder may be named like a partition.
-    places = [(table / "/".join(parts[i:])).location for i in range(start, len(parts))]
-    likely = places[1] if "=" in table.name and len(places) > 1 else places[0]
-    return next((place for place in places if place in present), likely)
+    candidates = [(table / "/".join(parts[i:])).location for i in range(start, len(parts))]
+    likely = candidates[1] if "=" in table.name and len(candidates) > 1 else candidates[0]
+    return next((place for place in candidates if place in present), likely)
 
 
-def outside_transactions(
+def excluded_by_transactions(
     folder: Url, markers: Collection[str], names: Collection[str], is_wanted: Callable[[str], bool]
 ) -> set[str]:
-    """Those of the files in `folder` that its `_committed_*` files removed or never added."""
+    """Return the files among `names` that the `_committed_*` records removed or never added.
+
+    Raises `SourceError` if a committed file for which `is_wanted` is true is missing.
+    """
     commits = [folder / marker for marker in markers if marker.startswith("_committed_")]
-    changes = for_each(folder.fs, _changes, commits)
+    changes = map_requests(folder.fs, _read_changes, commits)
     added = {name for names_added, _ in changes for name in names_added}
     removed = {name for _, names_removed in changes for name in names_removed}
     transactions = {marker.split("_", 2)[2] for marker in markers}
-    stale = removed & set(names)
+    excluded = removed & set(names)
     for name in sorted(set(names) - added - removed):
         if not (writer := TRANSACTION_IN_NAME.search(posixpath.basename(name))):
             raise SourceError(
@@ -154,13 +175,14 @@ def outside_transactions(
                 "files to read every file."
             )
         if writer[1] in transactions:  # VACUUM deletes the markers of old, finished transactions
-            stale.add(name)
+            excluded.add(name)
     if not any(marker.startswith("_committed_vacuum") for marker in markers):
         _require_present(folder, set(filter(is_wanted, added - removed - set(names))))
-    return stale
+    return excluded
 
 
-def _changes(commit: Url) -> list[list[str]]:
+def _read_changes(commit: Url) -> list[list[str]]:
+    """Return the paths that a `_committed_*` record adds, and those that it removes."""
     content = commit.read_bytes()
     with _parsing(commit):
         record = json.loads(content)

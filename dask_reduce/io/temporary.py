@@ -1,4 +1,4 @@
-"""Temporary disk space that is always given back, and is named when it runs out."""
+"""Temporary folders that are always removed, and errors that say which disk is full."""
 
 import errno
 import os
@@ -9,17 +9,20 @@ from contextlib import contextmanager
 
 from dask_reduce.errors import OutputError, ReduceError, first_line
 
-_FULL = tuple(map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)))
+_DISK_FULL_MESSAGES = tuple(map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)))
 _in_use: set[str] = set()
 
 
 def full_disk_in(error: BaseException | None) -> str | None:
-    """The system's words for a full disk, if `error` quotes them. Not every error has an errno."""
-    return next((words for words in _FULL if words in str(error)), None)
+    """Return the system's message for a full disk if `error` contains one, or else None.
+
+    The text is searched because not every library's error has an errno.
+    """
+    return next((message for message in _DISK_FULL_MESSAGES if message in str(error)), None)
 
 
 def temporary_disk_error(folder: str | None, cause: str) -> OutputError:
-    """`folder` is Dask's `temporary-directory`, or None for the system's."""
+    """Return the error for an unwritable `temporary-directory`. None means the system's default."""
     return OutputError(
         f"The temporary folder {folder or tempfile.tempdir or 'of this system'} cannot be written "
         f"({cause}). Free space there, or set DASK_TEMPORARY_DIRECTORY to another folder wherever "
@@ -29,7 +32,7 @@ def temporary_disk_error(folder: str | None, cause: str) -> OutputError:
 
 @contextmanager
 def using_temporary_disk(parent: str | None) -> Iterator[None]:
-    """Blame the temporary folder `parent` for any `OSError` inside."""
+    """Report any `OSError` in the block as a failure to write to the temporary folder `parent`."""
     try:
         yield
     except OSError as error:
@@ -38,7 +41,10 @@ def using_temporary_disk(parent: str | None) -> Iterator[None]:
 
 @contextmanager
 def temporary_folder(parent: str | None) -> Iterator[str]:
-    """A private folder in `parent`. Of the errors inside, only a full disk is blamed on it."""
+    """Create a private folder in `parent`, and remove it when the block ends.
+
+    A full disk in the block is raised as `OutputError`. Other errors pass through unchanged.
+    """
     with using_temporary_disk(parent):
         folder = tempfile.mkdtemp(prefix="dask-reduce-", dir=parent)
     _in_use.add(folder)
@@ -56,12 +62,12 @@ def temporary_folder(parent: str | None) -> Iterator[str]:
 
 
 def require_room(folder: str, size: int) -> None:
-    """Fail as a full disk would, before a write that could not report one."""
+    """Raise ENOSPC unless `size` bytes are free. Call it before a write that cannot report that."""
     if shutil.disk_usage(folder).free < size:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), folder)
 
 
 def remove_temporary_folders() -> None:
-    """For a process that exits without waiting for the threads that use them."""
+    """Remove all folders still in use, before the process exits without joining its threads."""
     for folder in _in_use.copy():
         shutil.rmtree(folder, ignore_errors=True)

@@ -1,6 +1,6 @@
-"""An output folder that appears whole or not at all, and replaces only what we wrote.
+"""Writing one Parquet part file, and choosing its column encodings. Start at `write_part`.
 
-How each column of a Parquet file is encoded.
+Each file gets a marker in its footer, by which `is_our_part` recognizes it as safe to overwrite.
 """
 
 import json
@@ -24,16 +24,20 @@ from dask_reduce.io.commit.store import STAGED, is_guard
 from dask_reduce.io.stores import PathLike, Place, Url, name_of
 from dask_reduce.io.temporary import temporary_folder
 
-_LEAST_PROBED = 1 << 11
+#: A table with fewer rows is dictionary-encoded without testing its columns for repeats.
+_MIN_PROBED_ROWS = 1 << 11
+#: Limits on the sample of a column on which encodings are compared.
 _TRIAL_ROWS, _TRIAL_BYTES = 100_000, 4 << 20
 #: Spark reads these from version 3.3 on. Before 2026 it could not read BYTE_STREAM_SPLIT.
 _INTEGER_ENCODING, _TEXT_ENCODING = "DELTA_BINARY_PACKED", "DELTA_BYTE_ARRAY"
-_HIGH_LEVEL = 9
-_MARK = b"dask_reduce.file"
+_HIGH_ZSTD_LEVEL = 9
+_MARKER_KEY = b"dask_reduce.file"
 
 
 @dataclass(frozen=True)
 class PartStyle:
+    """Options for writing a part file."""
+
     #: Whether the part's folder is a subfolder of the output.
     nested: bool = False
     #: Whether to spend time on finding each column's smallest encoding.
@@ -47,24 +51,26 @@ class PartStyle:
 def write_part(
     path: Place, tables: Iterable[pa.Table], style: PartStyle, temporary: str | None
 ) -> int:
-    """Stage the file that is to be `path`, unless there are no tables, and return its row count.
+    """Write `tables` to `path` plus the suffix `STAGED`, and return the row count.
 
-    A file for a store is first written below the folder `temporary`.
+    No file is written if there are no tables. A file for an object store is first written below the
+    local folder `temporary`, and then uploaded.
     """
     with writing(path):
         if isinstance(path, Path):
             return _write_file(path, tables, style)
-        # A stream that fails halfway is published when it is closed; an upload is not.
+        # Closing a remote stream after an error would publish half a file. A failed upload
+        # publishes nothing.
         with temporary_folder(temporary) as folder:
             rows = _write_file(Path(folder, path.name), tables, style)
             if (file := Path(folder, path.name + STAGED)).exists():
-                path.ask(lambda: path.fs.put_file(str(file), path.location + STAGED))
+                path.request(lambda: path.fs.put_file(str(file), path.location + STAGED))
             return rows
 
 
 @contextmanager
 def writing(path: PathLike) -> Iterator[None]:
-    """Name `path` in whatever goes wrong inside."""
+    """Turn an `OSError` in the block into an `OutputError` that names `path`."""
     try:
         yield
     except ReduceError:
@@ -74,6 +80,7 @@ def writing(path: PathLike) -> Iterator[None]:
 
 
 def part_sizes(folder: Place) -> list[int]:
+    """Return the size in bytes of each staged part file in `folder`."""
     if isinstance(folder, Path):
         return [part.stat().st_size for part in folder.glob(f"*{STAGED}")]
     with writing(folder):
@@ -86,7 +93,7 @@ def _write_file(path: Path, tables: Iterable[pa.Table], style: PartStyle) -> int
     try:
         for table in _row_groups(tables):
             if writer is None:
-                encodings = smallest_options(table) if style.smallest else quick_options(table)
+                encodings = _smallest_encodings(table) if style.smallest else _fast_encodings(table)
                 writer = pq.ParquetWriter(
                     attempt,
                     style.schema or table.schema,
@@ -100,7 +107,7 @@ def _write_file(path: Path, tables: Iterable[pa.Table], style: PartStyle) -> int
             )
             rows += table.num_rows
         if writer:
-            writer.add_key_value_metadata({_MARK: _mark(path, rows, nested=style.nested)})
+            writer.add_key_value_metadata({_MARKER_KEY: _marker(path, rows, nested=style.nested)})
             writer.close()
             attempt.replace(path.with_name(path.name + STAGED))
     except (ReduceError, OSError):
@@ -114,39 +121,44 @@ def _write_file(path: Path, tables: Iterable[pa.Table], style: PartStyle) -> int
 
 
 def _row_groups(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
-    waiting: list[pa.Table] = []
+    """Join small tables into tables of a good size for one row group."""
+    pending: list[pa.Table] = []
     rows = size = 0
     for table in tables:
-        waiting.append(table)
+        pending.append(table)
         rows, size = rows + table.num_rows, size + wide_bytes(table)
         if rows >= rows_per_batch(table.num_columns) // 4 or size >= WIDE_BYTES // 2:
-            yield pa.concat_tables(waiting, promote_options="permissive")
-            waiting, rows, size = [], 0, 0
-    if waiting:
-        yield pa.concat_tables(waiting, promote_options="permissive")
+            yield pa.concat_tables(pending, promote_options="permissive")
+            pending, rows, size = [], 0, 0
+    if pending:
+        yield pa.concat_tables(pending, promote_options="permissive")
 
 
-def _mark(path: Path, rows: int, **more: bool) -> bytes:
-    # Other tools copy a footer's metadata along, so the mark names the file that it is for.
-    return json.dumps({"name": path.name, "rows": rows, **more}).encode()
+def _marker(path: Path, rows: int, **extra: bool) -> bytes:
+    # Other tools copy footer metadata into their own files, so the marker names its file.
+    return json.dumps({"name": path.name, "rows": rows, **extra}).encode()
 
 
 def is_our_part(path: Place, nested: bool = False) -> bool:
-    """Whether we wrote this file: into a subfolder of an output if `nested`, or else at its top."""
+    """Whether we wrote this file: to an output's subfolder if `nested`, else to its top level."""
     if isinstance(path, Url):
         return store.is_part(path.name) or is_guard(path.name)
     with suppress(OSError, pa.ArrowException):
         footer = pq.read_metadata(path)
-        mark = (footer.metadata or {}).get(_MARK)
-        if mark == _mark(path, footer.num_rows):  # the mark of 0.3.0, which lacks `nested`
+        marker = (footer.metadata or {}).get(_MARKER_KEY)
+        # The marker of version 0.3.0 lacks `nested`.
+        if marker == _marker(path, footer.num_rows):
             return path.parent.name != "data" or nested == (path.parents[1] / "plan.json").exists()
-        return mark == _mark(path, footer.num_rows, nested=nested)
+        return marker == _marker(path, footer.num_rows, nested=nested)
     return False
 
 
-def quick_options(table: pa.Table) -> dict[str, Any]:
-    """A dictionary for the columns whose values repeat. For others it costs both time and space."""
-    if table.num_rows < _LEAST_PROBED or any(map(_is_nested, table.schema.types)):
+def _fast_encodings(table: pa.Table) -> dict[str, Any]:
+    """Return writer options that dictionary-encode only the columns whose values repeat.
+
+    For other columns, a dictionary costs both time and space.
+    """
+    if table.num_rows < _MIN_PROBED_ROWS or any(map(_is_nested, table.schema.types)):
         return {"use_dictionary": True}
     names = [
         field.name
@@ -156,11 +168,14 @@ def quick_options(table: pa.Table) -> dict[str, Any]:
     return {"use_dictionary": names}
 
 
-def smallest_options(table: pa.Table) -> dict[str, Any]:
-    """The encoding that makes each column's first rows smallest; a dictionary if nested."""
+def _smallest_encodings(table: pa.Table) -> dict[str, Any]:
+    """Return writer options with the encoding that makes each column's first rows smallest.
+
+    Nested columns are always dictionary-encoded.
+    """
     nested = pa.schema(field for field in table.schema if _is_nested(field.type))
     best = {
-        field.name: _smallest(table[field.name])
+        field.name: _best_encoding(table[field.name])
         for field in table.schema
         if not _is_nested(field.type)
     }
@@ -168,7 +183,7 @@ def smallest_options(table: pa.Table) -> dict[str, Any]:
     return {
         "use_dictionary": [name for name, encoding in best.items() if encoding is None],
         "column_encoding": {name: encoding for name, encoding in best.items() if encoding},
-        "compression_level": _HIGH_LEVEL,
+        "compression_level": _HIGH_ZSTD_LEVEL,
     }
 
 
@@ -177,13 +192,13 @@ def _is_nested(type_: pa.DataType) -> bool:
 
 
 def _leaf_paths(schema: pa.Schema) -> list[str]:
-    """The names by which Arrow's writer knows the leaves of nested columns."""
+    """Return the names by which Arrow's writer knows the leaves of nested columns."""
     pq.write_metadata(schema, sink := pa.BufferOutputStream())
     return [leaf.path for leaf in pq.read_metadata(pa.BufferReader(sink.getvalue())).schema]
 
 
-def _smallest(column: pa.ChunkedArray) -> str | None:
-    """None stands for a dictionary."""
+def _best_encoding(column: pa.ChunkedArray) -> str | None:
+    """Return the encoding that compresses a sample of the column best. None means a dictionary."""
     type_, encodings = column.type, [None, "PLAIN"]
     if pa.types.is_integer(type_) or pa.types.is_timestamp(type_) or pa.types.is_date(type_):
         encodings.append(_INTEGER_ENCODING)

@@ -12,7 +12,7 @@ import pytest
 
 import dask_reduce as dr
 from dask_reduce._compat import arrow
-from dask_reduce.io.footers import widths_of
+from dask_reduce.io.footers import estimate_widths
 
 
 class WithoutReader:
@@ -75,8 +75,10 @@ def test_leaves_are_matched_to_columns_with_and_without_the_reader(tmp_path):
 def test_without_the_reader_the_width_of_text_is_still_bounded(tmp_path):
     texts = pa.DictionaryArray.from_arrays(np.zeros(50_000, np.int32), ["x" * 50_000])
     pq.write_table(pa.table({"text": texts}), path := tmp_path / "a.parquet", store_schema=False)
-    widths = widths_of(WithoutReader(path), [0], ["text"], lambda **o: WithoutReader(path, **o))
-    assert 50_000 <= widths["text"].most < 100_000
+    widths = estimate_widths(
+        WithoutReader(path), [0], ["text"], lambda **o: WithoutReader(path, **o)
+    )
+    assert 50_000 <= widths["text"].bound < 100_000
 
 
 def test_a_struct_with_the_fields_of_a_variant_is_cleared_only_by_a_known_schema_text(tmp_path):

@@ -120,7 +120,7 @@ def test_wide_tables_go_in_strips_or_are_compacted(limit, monkeypatch, small_tas
 @pytest.mark.usefixtures("small_tasks")
 def test_many_partitions_share_tasks_and_give_the_same(monkeypatch):
     frame, tasks, results = mixed_frame(6000), [], []
-    monkeypatch.setattr("dask_reduce.io.layout._PARTS_WANTED", 75)
+    monkeypatch.setattr("dask_reduce.io.layout._TARGET_PARTS", 75)
     for threads in (1, 2):
         with dask.config.set(num_workers=threads):
             graph = dr.scan(frame, RowsInOrder(), dr.Moments(["x", "y"], by="label"))

@@ -23,7 +23,7 @@ def small_budget(monkeypatch):
     for module in ("core.batch", "io.layout", "io.writer"):
         monkeypatch.setattr(f"dask_reduce.{module}.WIDE_BYTES", BUDGET)
     monkeypatch.setattr("dask_reduce.io.parquet._SMALL_ROWS", 500)
-    monkeypatch.setattr("dask_reduce.io.parquet._LEAST_STEP", 16)
+    monkeypatch.setattr("dask_reduce.io.parquet._MIN_STEP_ROWS", 16)
 
 
 def size(value):

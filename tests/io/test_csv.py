@@ -85,7 +85,7 @@ def test_what_is_ambiguous_names_the_option(tmp_path, content, option, value, ex
 
 def test_types_follow_every_row_of_every_file(tmp_path, monkeypatch):
     monkeypatch.setattr("dask_reduce.io.csv.reader._BLOCK_BYTES", 1024)
-    monkeypatch.setattr("dask_reduce.io.csv.reader._HELD_BYTES", 1024)
+    monkeypatch.setattr("dask_reduce.io.csv.reader._MAX_CACHED_BYTES", 1024)
     (tmp_path / "1.csv").write_text("a,b,c\n" + "1,1,1\n" * 2000 + '1.5,"two\nlines",1\n')
     (tmp_path / "2.csv").write_text("c,a\n12345678901234567890,2\n")
     with pytest.raises(dr.SourceError, match=r"'two\\nlines' in row 2,001 of .*1.csv"):
@@ -123,7 +123,7 @@ def test_bad_files(tmp_path, content, message):
 @pytest.mark.parametrize("seed", range(24))
 def test_any_mix_of_habits_gives_the_clean_table(tmp_path, monkeypatch, seed):
     monkeypatch.setattr("dask_reduce.io.csv.reader._BLOCK_BYTES", 2048)
-    monkeypatch.setattr("dask_reduce.io.csv.reader._HELD_BYTES", 1024)
+    monkeypatch.setattr("dask_reduce.io.csv.reader._MAX_CACHED_BYTES", 1024)
     rng = random.Random(seed)
     delimiter, mark, end = rng.choice(",;\t"), rng.choice(".,"), rng.choice(["\n", "\r\n"])
     notes = ["plain", "two\nlines", 'a "quote"', "a;b,c\td", "gap\n\nbetween", "Zoë"]

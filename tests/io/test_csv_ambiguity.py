@@ -35,7 +35,7 @@ def refusal(read):
 @pytest.fixture(params=[64, 1 << 24], ids=["small blocks", "one block"])
 def blocks(request, monkeypatch):
     monkeypatch.setattr("dask_reduce.io.csv.reader._BLOCK_BYTES", request.param)
-    monkeypatch.setattr("dask_reduce.io.csv.reader._HELD_BYTES", request.param)
+    monkeypatch.setattr("dask_reduce.io.csv.reader._MAX_CACHED_BYTES", request.param)
 
 
 def advised_skips(message):

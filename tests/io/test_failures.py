@@ -94,7 +94,7 @@ def test_a_full_disk_leaves_the_old_output_whole(tmp_path, full_at):
 @pytest.fixture
 def flaky(monkeypatch):
     """Makes the reads that `fails` picks, by their number, end in an I/O error."""
-    monkeypatch.setattr("dask_reduce.io.stores._WAITS", (0, 0, 0))
+    monkeypatch.setattr("dask_reduce.io.stores._RETRY_DELAYS", (0, 0, 0))
 
     def install(fails):
         reads = itertools.count()

@@ -1,1 +1,5 @@
-"""Making a finished output visible in one step: on a disk (`local`), or in an object `store`."""
+"""Publishing a finished output atomically.
+
+`local` does it with renames on a file system. `store` does it with a commit log in an object store,
+and defines the file names that both use.
+"""

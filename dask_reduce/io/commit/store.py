@@ -1,19 +1,21 @@
-"""Committing an output in a store that has no rename.
+"""Committing an output in an object store, which has no rename. Start at `Run`.
 
-A run is named `N-ID`, where commit N - 1 was the newest when it began. It stages its files in a
-hidden folder, puts up a guard, copies its parts into view under names that end in `-N-ID.parquet`,
-and then creates `_dask_reduce/N.json`, which lists its files. A store lets only one run create that
-name, so it is the moment of the commit. Only then is the earlier output deleted, and the guard.
+A run is named `N-ID`, where commit N - 1 was the newest when it began. It takes these steps:
 
-Every other run numbered N or less can no longer commit, so anyone may delete its files. Commits
-are never deleted: a slow run could otherwise take a number for a second time. The folder
-`_dask_reduce/N-ID/` outlasts a run's parts in view, so a part with neither such a folder nor a
-commit came from elsewhere.
+- It stages its files in a hidden folder.
+- It writes a guard file (see `GUARD_TEXT`).
+- It copies its parts into the output, under names that end in `-N-ID.parquet`.
+- It creates the record `_dask_reduce/N.json`, which lists its files. A store lets only one run
+  create that name, so this is the commit point.
+- It deletes the previous output, and then the guard.
 
-Polars reads every file below a folder that is not empty, whatever its name. So a finished commit
-is sealed: its list moves into the name of an empty file, and `N.json` is emptied.
+No other run numbered N or less can commit after that, so any process may delete such a run's files.
+Records are never deleted, or a slow run could commit the same number again. The folder
+`_dask_reduce/N-ID/` is removed only after a run's parts are committed or deleted, so a part with
+neither that folder nor a record was written by something else.
 
-The files in an output folder that are not its data: staged parts, guards and litter.
+Polars reads every non-empty file below a folder, whatever its name. So a finished commit is sealed:
+its file list is encoded in the name of an empty file, and `N.json` is emptied.
 """
 
 import itertools
@@ -26,33 +28,36 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 
 from dask_reduce.errors import OutputExistsError, SourceError
-from dask_reduce.io.stores import Url, for_each
+from dask_reduce.io.stores import Url, map_requests
 
-#: Ends a part's name until it is published. Dask reads every `*.parquet`, even in hidden folders.
+#: The suffix of an unpublished part. Dask reads every `*.parquet`, even in hidden folders.
 STAGED = ".staged"
-#: Several files cannot be replaced in one step. While they are, a guard lies among them: a file
-#: that is named like a part but is not Parquet, so that readers fail and do not mix two runs' rows.
+#: Several files cannot be replaced atomically, so a guard file with this text lies among them
+#: meanwhile. It is named like a part but is not Parquet, so that readers fail instead of mixing the
+#: rows of two runs.
 GUARD_TEXT = (
     "dask_reduce is replacing the files in this folder, or was killed while it did. Until the job "
     "has run to its end, they are not one whole table. Do not delete this file.\n"
 )
 _GUARD = re.compile(r"(?:^|/)part-0-UNFINISHED-[0-9a-f-]+\.parquet$")
-_LITTER = re.compile(
+_SIDECAR = re.compile(
     r"\.DS_Store|\._.+|\.directory|Thumbs\.db|[Dd]esktop\.ini|_SUCCESS|\..+\.crc|.+_\$folder\$"
 )
-_FIXTURE = re.compile(
+_PRESERVED = re.compile(
     r"lost\+found|\.snapshots?|\.zfs|\.nfs[0-9a-f]+|\.Trash(es|-[0-9]+)?|\.fseventsd"
     r"|\.Spotlight-V100|\.TemporaryItems|\.ipynb_checkpoints|\.gitkeep|\.gitignore|\.keep"
 )
 
+#: The subfolder of an output that holds its commit log.
 LOG = "_dask_reduce"
-#: For other tools: there only while the parts in view are exactly those of the newest commit.
+#: A marker for other tools. It exists only while the visible parts are those of the newest commit.
 SUCCESS = "_SUCCESS"
 _RUN = r"([0-9]+-[0-9a-f]{16})"
 _PART = re.compile(rf"(?:^|/)part-[0-9]+-{_RUN}\.parquet$")
 _PART_OR_GUARD = re.compile(rf"(?:^|/)part-(?:[0-9]+|0-UNFINISHED)-{_RUN}\.parquet$")
-_STAGED = re.compile(rf"^{LOG}/{_RUN}/")
+_IN_STAGING = re.compile(rf"^{LOG}/{_RUN}/")
 _RECORD = re.compile(rf"{LOG}/([0-9]+)(\.json|-[0-9a-f]{{16}}--[^/]+)")
+#: An empty file that keeps a run's staging folder in existence.
 _BEGUN = ".begun"
 
 
@@ -61,30 +66,33 @@ def guard_name(run: str) -> str:
 
 
 def is_guard(name: str) -> bool:
+    """Whether `name` is that of a guard file. See `GUARD_TEXT`."""
     return bool(_GUARD.search(name))
 
 
-def is_litter(name: str) -> bool:
-    """Whether a file browser or Hadoop left this note on a folder's files. It may go with them."""
-    return bool(_LITTER.fullmatch(name))
+def is_sidecar(name: str) -> bool:
+    """Whether this is a file browser's or Hadoop's sidecar file, which may go with the data."""
+    return bool(_SIDECAR.fullmatch(name))
 
 
-def is_fixture(name: str) -> bool:
-    """Whether this belongs to the folder or its volume, and so stays when the data is replaced."""
-    return bool(_FIXTURE.fullmatch(name))
+def is_preserved(name: str) -> bool:
+    """Whether this entry belongs to the folder or its volume, and stays when data is replaced."""
+    return bool(_PRESERVED.fullmatch(name))
 
 
 @dataclass(frozen=True)
 class Commit:
+    """The record of a committed run. Its fields are the keys of `N.json`."""
+
     run: str
     #: Relative to the output folder.
     files: tuple[str, ...] = field(compare=False)
-    #: Files of the earlier output, such as a report, that nothing in this one replaces.
+    #: Files of the previous output, such as a report, that this commit removes without replacing.
     dropped: tuple[str, ...] = field(default=(), compare=False)
 
     @property
     def seal(self) -> str:
-        """The list of files as one name, such as `N-ID--data.3-parts--plan.json`."""
+        """The file list encoded as one file name, such as `N-ID--data.3-parts--plan.json`."""
         folders = [posixpath.dirname(name) for name in self.files if is_part(name)]
         counts = (
             f"{folder}.{len(list(same))}-parts" for folder, same in itertools.groupby(folders)
@@ -92,7 +100,7 @@ class Commit:
         return "--".join([self.run, *counts, *itertools.filterfalse(is_part, self.files)])
 
     @classmethod
-    def of_seal(cls, seal: str) -> "Commit":
+    def from_seal(cls, seal: str) -> "Commit":
         run, *entries = seal.split("--")
         files = []
         for entry in entries:
@@ -106,63 +114,66 @@ def _part_names(folder: str, count: int, run: str) -> list[str]:
     return [posixpath.join(folder, f"part-{i:0{digits}}-{run}.parquet") for i in range(count)]
 
 
-def _number(run: str) -> int:
+def _run_number(run: str) -> int:
     return int(run.partition("-")[0])
 
 
 def is_part(name: str) -> bool:
+    """Whether `name` has the form of a part file that a `Run` publishes."""
     return bool(_PART.search(name))
 
 
-def _log_of(folder: Url) -> list[str]:
+def _log_names(folder: Url) -> list[str]:
     return [entry.name for entry in (folder / LOG).iterdir()]
 
 
 def _last_number(folder: Url) -> int:
-    records = (name for name in _log_of(folder) if re.fullmatch(r"[0-9]+\.json", name))
+    records = (name for name in _log_names(folder) if re.fullmatch(r"[0-9]+\.json", name))
     return max((int(name.removesuffix(".json")) for name in records), default=0)
 
 
-def newest(folder: Url) -> Commit | None:
+def newest_commit(folder: Url) -> Commit | None:
+    """Return the newest commit of the output `folder`, or None if it has none."""
     number = _last_number(folder)
     while number:
-        if commit := _numbered(folder, number):
+        if commit := _read_commit(folder, number):
             return commit
         previous, number = number, _last_number(folder)
         if number == previous:
-            raise _damaged(folder, number)
+            raise _damaged_error(folder, number)
     return None
 
 
-def _numbered(folder: Url, number: int) -> Commit | None:
-    """None if a later commit has taken its place, and its list is gone."""
+def _read_commit(folder: Url, number: int) -> Commit | None:
+    """Return commit `number`, or None if a later commit has removed its file list."""
     content = (folder / LOG / f"{number}.json").read_bytes()
     if not content:
-        seals = (name for name in _log_of(folder) if re.match(f"{_RUN}--", name))
-        return next((Commit.of_seal(seal) for seal in seals if _number(seal) == number), None)
+        seals = (name for name in _log_names(folder) if re.match(f"{_RUN}--", name))
+        return next((Commit.from_seal(seal) for seal in seals if _run_number(seal) == number), None)
     with suppress(ValueError, LookupError, TypeError, AttributeError):
         fields = json.loads(content)
-        if _number(fields["run"]) == number:
+        if _run_number(fields["run"]) == number:
             return Commit(fields["run"], tuple(fields["files"]), tuple(fields["dropped"]))
-    raise _damaged(folder, number)
+    raise _damaged_error(folder, number)
 
 
-def _damaged(folder: Url, number: int) -> SourceError:
+def _damaged_error(folder: Url, number: int) -> SourceError:
     record = folder / LOG / f"{number}.json"
     return SourceError(f"{record} is damaged. Delete {folder}, and write it again.")
 
 
-def first_stray(folder: Url, names: Iterable[str]) -> str | None:
-    """Of some files in the output `folder`, one that looks like a part, but no run here wrote."""
+def first_foreign_part(folder: Url, names: Iterable[str]) -> str | None:
+    """Return the first of `names` that is named like a part, but that no run in `folder` wrote."""
     runs: dict[str, set[str]] = {}
     for name in names:
         if (part := _PART.search(name)) and not name.startswith(f"{LOG}/"):
             runs.setdefault(part[1], set()).add(name)
-    # Each look is at something that changes later than the one before, so a live run is no stray.
+    # The staging folder, the record and the file are checked in the order in which a run changes
+    # them, so that the part of a concurrent run is never reported.
     for run, parts in sorted(runs.items()):
         if not (folder / LOG / run).is_dir():
             with suppress(FileNotFoundError):
-                if commit := _numbered(folder, _number(run)):
+                if commit := _read_commit(folder, _run_number(run)):
                     parts -= set(commit.files)
             for name in sorted(parts):
                 if (folder / name).is_file():
@@ -171,54 +182,62 @@ def first_stray(folder: Url, names: Iterable[str]) -> str | None:
 
 
 class Run:
-    """One try at writing `folder`. It fails if another commits after this is made.
+    """One attempt to write `folder`. It fails if another run commits after it was created.
 
-    `is_table` tells whether the parts lie at the top of `folder`. Polars could not read such a
-    folder with staged files below it, so they go beside it if the store allows that.
+    `is_table` says whether the parts lie at the top of `folder`. Polars could not read such a
+    folder with staged files below it, so they are staged in a sibling if the store allows that.
     """
 
     def __init__(self, folder: Url, is_table: bool) -> None:
         self.folder, self._is_table = folder, is_table
-        self.replaces = last = newest(folder)
-        self.name = f"{_number(last.run) + 1 if last else 1}-{uuid.uuid4().hex[:16]}"
+        self.previous_commit = last = newest_commit(folder)
+        self.name = f"{_run_number(last.run) + 1 if last else 1}-{uuid.uuid4().hex[:16]}"
         self.staging = folder / LOG / self.name
-        self._beside: Url | None = None
+        self._sibling: Url | None = None
         self._may_have_committed = False
-        if last and (folder / LOG / last.run).is_dir() and not first_stray(folder, folder.sizes()):
-            self._settle()  # for a run that was killed after its commit
+        if (
+            last
+            and (folder / LOG / last.run).is_dir()
+            and not first_foreign_part(folder, folder.sizes())
+        ):
+            # The last run may have been killed between its commit and its clean-up.
+            self._clean_up()
 
-    def _stage_beside(self) -> None:
+    def _stage_in_sibling(self) -> None:
+        """Stage in a sibling of the output folder, if the permissions allow it."""
         if self.folder.parent.location.strip("/"):
-            beside = self.folder.parent / f".{self.folder.name}{STAGED}"
+            sibling = self.folder.parent / f".{self.folder.name}{STAGED}"
             with suppress(OSError):  # this needs the rights to list, to write and to delete
-                beside.sizes()
-                (beside / self.name / _BEGUN).write_text("")
-                _remove(beside / self.name, [_BEGUN])
-                self._beside, self.staging = beside, beside / self.name
+                sibling.sizes()
+                (sibling / self.name / _BEGUN).write_text("")
+                _remove(sibling / self.name, [_BEGUN])
+                self._sibling, self.staging = sibling, sibling / self.name
 
     @contextmanager
     def staged(self) -> Iterator[Url]:
-        (self.staging / _BEGUN).write_text("")  # learn now, not after the fit, that we may not
+        """Yield the staging folder, and commit its files if the block succeeds."""
+        # A missing write permission is reported now, before any expensive work.
+        (self.staging / _BEGUN).write_text("")
         try:
             if self._is_table:
-                self._stage_beside()
+                self._stage_in_sibling()
             yield self.staging
             self._commit()
         except BaseException as error:
-            winner = self.replaces
+            winner = self.previous_commit
             with suppress(OSError):
-                winner = newest(self.folder)
-                # A request that got no answer may yet arrive.
-                undecided = self._may_have_committed and winner == self.replaces
-                self._settle(failed=None if undecided else self.name)
-            if isinstance(error, Exception) and winner and winner != self.replaces:
+                winner = newest_commit(self.folder)
+                # A commit request that timed out may still take effect.
+                undecided = self._may_have_committed and winner == self.previous_commit
+                self._clean_up(failed=None if undecided else self.name)
+            if isinstance(error, Exception) and winner and winner != self.previous_commit:
                 if winner.run == self.name:
                     return
-                raise self._overtaken() from None
+                raise self._conflict_error() from None
             raise
-        self._settle()
+        self._clean_up()
 
-    def _overtaken(self) -> OutputExistsError:
+    def _conflict_error(self) -> OutputExistsError:
         return OutputExistsError(
             f"Another run finished writing {self.folder} after this one began, and its output "
             "stays. Write to another folder."
@@ -226,8 +245,8 @@ class Run:
 
     def _commit(self) -> None:
         folder, staged = self.folder, sorted(self.staging.sizes().keys() - {_BEGUN})
-        if newest(folder) != self.replaces:
-            raise self._overtaken()
+        if newest_commit(folder) != self.previous_commit:
+            raise self._conflict_error()
         parts = [name for name in staged if name.endswith(STAGED)]
         others = [name for name in staged if not name.endswith(STAGED)]
         copies: dict[str, str] = {}
@@ -237,57 +256,68 @@ class Run:
         _remove(folder, [SUCCESS])
         for subfolder in sorted({posixpath.dirname(name) for name in parts}):
             (folder / posixpath.join(subfolder, guard_name(self.name))).write_text(GUARD_TEXT)
-        for_each(folder.fs, lambda name: _copy(self.staging / name, folder / copies[name]), parts)
-        record = folder / LOG / f"{_number(self.name)}.json"
-        earlier = (*self.replaces.files, *self.replaces.dropped) if self.replaces else ()
+        map_requests(
+            folder.fs, lambda name: _copy(self.staging / name, folder / copies[name]), parts
+        )
+        record = folder / LOG / f"{_run_number(self.name)}.json"
+        earlier = (
+            (*self.previous_commit.files, *self.previous_commit.dropped)
+            if self.previous_commit
+            else ()
+        )
         dropped = tuple(name for name in earlier if not is_part(name) and name not in others)
         commit = Commit(self.name, (*copies.values(), *others), dropped)
         content = json.dumps(asdict(commit)).encode()
         self._may_have_committed = True
-        record.ask(lambda: folder.fs.pipe_file(record.location, content, mode="create"))
+        record.request(lambda: folder.fs.pipe_file(record.location, content, mode="create"))
 
-    def _settle(self, failed: str | None = None) -> None:
-        """Make what is in view match the newest commit. Anyone may do this, at any time."""
+    def _clean_up(self, failed: str | None = None) -> None:
+        """Make the visible files match the newest commit. Any process may do this at any time.
+
+        The files of the run `failed`, and of every run that can no longer commit, are deleted.
+        """
         folder = self.folder
-        commit, present = newest(folder), folder.sizes()
-        kept, number = (commit.run, _number(commit.run)) if commit else (None, 0)
+        commit, present = newest_commit(folder), folder.sizes()
+        kept, number = (commit.run, _run_number(commit.run)) if commit else (None, 0)
 
-        def is_over(run: str) -> bool:
-            return run == failed or _number(run) <= number
+        def has_ended(run: str) -> bool:
+            return run == failed or _run_number(run) <= number
 
-        found = ((name, _STAGED.match(name) or _PART_OR_GUARD.search(name)) for name in present)
-        runs = {name: run[1] for name, run in found if run}
-        over = {name for name, run in runs.items() if is_over(run)}
-        begun, guards = {n for n in over if n.endswith(_BEGUN)}, set(filter(is_guard, over))
-        dead = {name for name in over - begun - guards if runs[name] != kept}
-        # Staged files go first, so that a slow earlier run has nothing left to copy into view.
-        if self._beside:
-            staged = ((name, re.match(f"{_RUN}/", name)) for name in self._beside.sizes())
-            _remove(self._beside, [name for name, run in staged if run and is_over(run[1])])
-        hidden = set(filter(_STAGED.match, dead))
+        matches = (
+            (name, _IN_STAGING.match(name) or _PART_OR_GUARD.search(name)) for name in present
+        )
+        runs = {name: run[1] for name, run in matches if run}
+        ended = {name for name, run in runs.items() if has_ended(run)}
+        begun, guards = {n for n in ended if n.endswith(_BEGUN)}, set(filter(is_guard, ended))
+        obsolete = {name for name in ended - begun - guards if runs[name] != kept}
+        # Staged files are deleted first, so that a slow earlier run has nothing left to publish.
+        if self._sibling:
+            staged = ((name, re.match(f"{_RUN}/", name)) for name in self._sibling.sizes())
+            _remove(self._sibling, [name for name, run in staged if run and has_ended(run[1])])
+        hidden = set(filter(_IN_STAGING.match, obsolete))
         _remove(folder, hidden)
-        _remove(folder, dead - hidden)
+        _remove(folder, obsolete - hidden)
         if commit:
             _publish(folder, commit, present)
-        _remove(folder, set(filter(_STAGED.match, over - begun - dead)))
+        _remove(folder, set(filter(_IN_STAGING.match, ended - begun - obsolete)))
         _remove(folder, guards)
         _remove(folder, begun)
-        in_view = {name for name in runs.keys() - dead - guards if not _STAGED.match(name)}
-        if commit and in_view == set(filter(is_part, commit.files)):
+        visible = {name for name in runs.keys() - obsolete - guards if not _IN_STAGING.match(name)}
+        if commit and visible == set(filter(is_part, commit.files)):
             (folder / SUCCESS).write_text("")
 
 
 def _publish(folder: Url, commit: Commit, present: Mapping[str, int]) -> None:
-    """Put a commit's plan and report in view, and leave only empty records in the log."""
-    staging, number = f"{LOG}/{commit.run}", _number(commit.run)
+    """Copy a commit's other files, such as its plan, into the output, and seal its record."""
+    staging, number = f"{LOG}/{commit.run}", _run_number(commit.run)
     if f"{staging}/{_BEGUN}" not in present:
         return
     _remove(folder, present.keys() & commit.dropped)
     for name in commit.files:
         if not is_part(name) and f"{staging}/{name}" in present:
-            with suppress(FileNotFoundError):  # someone else has settled it
+            with suppress(FileNotFoundError):  # another process has published it
                 _copy(folder / staging / name, folder / name)
-    if Commit.of_seal(commit.seal).files != commit.files:
+    if Commit.from_seal(commit.seal).files != commit.files:
         return  # 0.3.0 left gaps in the numbers of its parts
     (folder / LOG / commit.seal).write_text("")
     for name, size in present.items():
@@ -299,19 +329,19 @@ def _publish(folder: Url, commit: Commit, present: Mapping[str, int]) -> None:
 
 
 def _copy(source: Url, target: Url) -> None:
-    source.ask(lambda: source.fs.cp_file(source.location, target.location))
+    source.request(lambda: source.fs.cp_file(source.location, target.location))
 
 
 def _remove(folder: Url, names: Collection[str]) -> None:
     def remove(file: Url) -> None:
         with suppress(FileNotFoundError):
-            file.ask(lambda: file.fs.rm_file(file.location))
+            file.request(lambda: file.fs.rm_file(file.location))
 
-    for_each(folder.fs, remove, [folder / name for name in names])
+    map_requests(folder.fs, remove, [folder / name for name in names])
 
 
-def _output_of(folder: Url) -> Url | None:
-    """The output that `folder` is, or is a subfolder of."""
+def _enclosing_output(folder: Url) -> Url | None:
+    """Return `folder` or its parent, whichever has a commit log, or else None."""
     for candidate in (folder, folder.parent):
         with suppress(PermissionError):
             if candidate.location.strip("/") and (candidate / LOG).is_dir():
@@ -320,11 +350,15 @@ def _output_of(folder: Url) -> Url | None:
 
 
 def uncommitted(root: Url, names: Collection[str], is_wanted: Callable[[str], bool]) -> set[str]:
-    """Those of the listed files that no finished run has written. Other files are not ours."""
+    """Return the part and guard files among `names` that are not in their output's newest commit.
+
+    Raises `SourceError` if an output is unfinished, holds a foreign part, or lacks a committed part
+    for which `is_wanted` is true.
+    """
     parts = {name for name in names if is_part(name) or is_guard(name)}
     for location in sorted({posixpath.dirname(name) for name in parts}):
-        output = _output_of(Url(root.fs, location))
-        commit = newest(output) if output else None
+        output = _enclosing_output(Url(root.fs, location))
+        commit = newest_commit(output) if output else None
         own = {name for name in parts if posixpath.dirname(name) == location}
         if not commit and (output or any(map(is_guard, own))):
             raise SourceError(
@@ -341,7 +375,9 @@ def uncommitted(root: Url, names: Collection[str], is_wanted: Callable[[str], bo
                 "was just replaced, read it again; otherwise write it again."
             )
         here = own - listed
-        if stray := first_stray(output, (n.removeprefix(f"{output.location}/") for n in here)):
+        if stray := first_foreign_part(
+            output, (n.removeprefix(f"{output.location}/") for n in here)
+        ):
             raise SourceError(
                 f"{output / stray} looks like a part of {output}, but no run there wrote it. Move "
                 "it out. To read several outputs as one, give each a subfolder of one folder."
@@ -351,9 +387,9 @@ def uncommitted(root: Url, names: Collection[str], is_wanted: Callable[[str], bo
 
 
 def read_committed(file: Url) -> bytes:
-    """A file such as `plan.json`, which a killed run may have committed but not yet put in view."""
+    """Read a file such as `plan.json`, even if a killed run committed but never published it."""
     if not file.is_web:
         with suppress(FileNotFoundError, PermissionError):
-            if (commit := newest(file.parent)) and file.name in commit.files:
+            if (commit := newest_commit(file.parent)) and file.name in commit.files:
                 return (file.parent / LOG / commit.run / file.name).read_bytes()
     return file.read_bytes()

@@ -1,7 +1,7 @@
 """Reading CSV files as Arrow batches, in two passes.
 
 `survey` reads every cell as text, to count the rows and infer each column's type. A `CsvPart` then
-converts one file's cells to those types. Blank rows and rows of totals are handled in both passes.
+converts one file's cells to those types. Both passes drop blank rows and trailing totals alike.
 """
 
 import functools
@@ -18,32 +18,79 @@ import pyarrow.csv
 from dask_reduce.core.batch import Batch, Request
 from dask_reduce.core.dtypes import require
 from dask_reduce.errors import SourceError
-from dask_reduce.io.csv.dialect import CsvOptions, Dialect, refuse_open_end
-from dask_reduce.io.csv.formats import UNNAMED, Spelling
-from dask_reduce.io.csv.inference import ColumnSurvey, Place
+from dask_reduce.io.csv.dialect import CsvDialect, CsvOptions, refuse_unclosed_quote
+from dask_reduce.io.csv.formats import UNNAMED_PREFIX, CellParser
+from dask_reduce.io.csv.inference import ColumnInference, RowLocation
 from dask_reduce.io.listing import File
 from dask_reduce.io.parquet import constant_column
 from dask_reduce.io.schema import Unified, unify
-from dask_reduce.io.stores import resumed
+from dask_reduce.io.stores import iter_with_retries
 
-_BLOCK_BYTES = _HELD_BYTES = 1 << 24
+_BLOCK_BYTES = 1 << 24
+#: An input up to this size keeps its cells in memory between the two passes.
+_MAX_CACHED_BYTES = 1 << 24
 _TOTAL = re.compile(
     r"((grand |sub[- ]?)?total[es]?\b.*|totaal|sum|summe|gesamt\w*|average|mean|合计|合計|итого):?",
     re.IGNORECASE,
 )
-#: More rows than this with such a label, one after another, are data.
-_MOST_TOTALS = 3
+#: More consecutive rows than this with a label such as Total are taken for data.
+_MAX_TOTAL_ROWS = 3
+
+
+def survey(
+    files: Sequence[File], options: CsvOptions, fitted: Mapping[str, str]
+) -> tuple[list["CsvTable"], Unified]:
+    """Read the files once, to count their rows and infer the type of each column.
+
+    `fitted` holds the column formats of a saved plan, which apply where `options` give none.
+    """
+    dialects = [CsvDialect.detect(file, options) for file in files]
+    as_text = [pa.schema(dict.fromkeys(dialect.names, pa.string())) for dialect in dialects]
+    unified = unify([file.path for file in files], as_text)
+    require(unified.schema, options.formats)
+    columns = {
+        name: ColumnInference(name, options, fitted.get(name)) for name in unified.schema.names
+    }
+    rows, size = [0] * len(files), 0
+    cached: dict[int, list[pa.RecordBatch]] = defaultdict(list)
+    for i, (file, dialect) in enumerate(zip(files, dialects, strict=True)):
+        last_cell = None
+        for cells in _read_cells(file, dialect):
+            last_cell = cells.columns[-1][-1].as_py()
+            location = RowLocation(file.path, rows[i], dialect.delimiter, dialect.possible_header)
+            for name, column in zip(dialect.names, cells.columns, strict=True):
+                columns[name].add(column, location)
+            rows[i], size = rows[i] + cells.num_rows, size + cells.get_total_buffer_size()
+            cached[i].append(cells)
+            if size > _MAX_CACHED_BYTES:
+                cached.clear()
+        refuse_unclosed_quote(file, dialect, last_cell)
+    parsers, formats, types = {}, {}, {}
+    for name, inference in columns.items():
+        best, format_ = inference.choose_parser()
+        if format_:
+            formats[name] = format_
+        if best:
+            parsers[name], types[name] = best, best.type
+        elif inference.filled or not name.startswith(UNNAMED_PREFIX):
+            types[name] = pa.string() if inference.filled else pa.null()
+    csv_tables = [
+        CsvTable(file, dialects[i], rows[i], parsers, formats, fitted, cached[i])
+        for i, file in enumerate(files)
+    ]
+    return csv_tables, Unified(pa.schema(types), unified.sources)
 
 
 @dataclass(frozen=True)
-class Sheet:
-    """A CSV file, and how to read it. A column without a spelling is text."""
+class CsvTable:
+    """One CSV file with its dialect, its row count and its columns' parsers."""
 
     file: File
-    dialect: Dialect
+    dialect: CsvDialect
     rows: int
-    spelling: Mapping[str, Spelling]
-    #: For each column that shows it, the value that the option `formats` would have.
+    #: The parser of each column that is not text.
+    spelling: Mapping[str, CellParser]
+    #: Each column's format where the cells determine it, as the option `formats` would give it.
     formats: Mapping[str, str]
     #: The formats of a plan, if the files were opened for one.
     fitted: Mapping[str, str]
@@ -53,7 +100,9 @@ class Sheet:
 
 @dataclass(frozen=True)
 class CsvPart:
-    sheet: Sheet
+    """A `layout.Part` that consists of one whole CSV file."""
+
+    sheet: CsvTable
     keys: Mapping[str, pa.Scalar]
     schema: pa.Schema
 
@@ -63,67 +112,25 @@ class CsvPart:
 
     def read(self, request: Request) -> Iterator[Batch]:
         self.sheet.file.check_unchanged()
-        for cells in self.sheet.cells or _cells(self.sheet.file, self.sheet.dialect):
+        for cells in self.sheet.cells or _read_cells(self.sheet.file, self.sheet.dialect):
             yield Batch(self.schema, cells.num_rows, functools.partial(self._column, cells))
 
     def _column(self, cells: pa.RecordBatch, name: str) -> pa.Array:
         field = self.schema.field(name)
         if name not in self.sheet.dialect.names or pa.types.is_null(field.type):
             return constant_column(self.keys, field, cells.num_rows)
-        if spelling := self.sheet.spelling.get(name):
+        if parser := self.sheet.spelling.get(name):
             with self.sheet.file.reading("CSV"):
-                return spelling.read(cells.column(name), self.sheet.dialect.options.missing)
+                return parser.read(cells.column(name), self.sheet.dialect.options.missing)
         text = cells.column(name)
         return _empty_as_null(pc.utf8_ltrim(text, " ")) if self.sheet.dialect.padded else text
 
 
-def survey(
-    files: Sequence[File], options: CsvOptions, fitted: Mapping[str, str]
-) -> tuple[list[Sheet], Unified]:
-    """Read the files once, to count their rows and find the type of each column.
-
-    `fitted` has the formats of a plan. They decide what `options` leave open.
-    """
-    dialects = [Dialect.of(file, options) for file in files]
-    as_text = [pa.schema(dict.fromkeys(dialect.names, pa.string())) for dialect in dialects]
-    unified = unify([file.path for file in files], as_text)
-    require(unified.schema, options.formats)
-    columns = {name: ColumnSurvey(name, options, fitted.get(name)) for name in unified.schema.names}
-    rows, size = [0] * len(files), 0
-    held: dict[int, list[pa.RecordBatch]] = defaultdict(list)
-    for i, (file, dialect) in enumerate(zip(files, dialects, strict=True)):
-        last_cell = None
-        for cells in _cells(file, dialect):
-            last_cell = cells.columns[-1][-1].as_py()
-            place = Place(file.path, rows[i], dialect.delimiter, dialect.worded_row)
-            for name, column in zip(dialect.names, cells.columns, strict=True):
-                columns[name].add(column, place)
-            rows[i], size = rows[i] + cells.num_rows, size + cells.get_total_buffer_size()
-            held[i].append(cells)
-            if size > _HELD_BYTES:
-                held.clear()
-        refuse_open_end(file, dialect, last_cell)
-    spelling, formats, types = {}, {}, {}
-    for name, found in columns.items():
-        chosen, format_ = found.reading()
-        if format_:
-            formats[name] = format_
-        if chosen:
-            spelling[name], types[name] = chosen, chosen.type
-        elif found.filled or not name.startswith(UNNAMED):
-            types[name] = pa.string() if found.filled else pa.null()
-    sheets = [
-        Sheet(file, dialects[i], rows[i], spelling, formats, fitted, held[i])
-        for i, file in enumerate(files)
-    ]
-    return sheets, Unified(pa.schema(types), unified.sources)
-
-
-def _cells(file: File, dialect: Dialect) -> Iterator[pa.RecordBatch]:
-    """The file's rows of data, as text."""
+def _read_cells(file: File, dialect: CsvDialect) -> Iterator[pa.RecordBatch]:
+    """Yield the file's data rows, with every column as text."""
     if not dialect.has_rows:
         return
-    batches: Iterable[pa.RecordBatch] = resumed(lambda: _parsed(file, dialect))
+    batches: Iterable[pa.RecordBatch] = iter_with_retries(lambda: _parse_file(file, dialect))
     if len(dialect.names) == 1:
         batches = _without_blank_lines(file, dialect, batches)
     elif dialect.options.totals != "keep":
@@ -134,9 +141,12 @@ def _cells(file: File, dialect: Dialect) -> Iterator[pa.RecordBatch]:
 
 
 def _without_blank_lines(
-    file: File, dialect: Dialect, batches: Iterable[pa.RecordBatch]
+    file: File, dialect: CsvDialect, batches: Iterable[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
-    """In one column, pandas writes a null as "". Arrow writes a blank line, which may be no row."""
+    """Apply the option `blank_rows` to a file of one column.
+
+    A blank line is ambiguous there. Arrow writes a null as a blank line, whereas pandas writes "".
+    """
     blank_rows, seen_blank = dialect.options.blank_rows, False
     for cells in batches:
         text = cells.column(0)
@@ -154,28 +164,31 @@ def _without_blank_lines(
 
 
 def _without_totals(
-    file: File, dialect: Dialect, batches: Iterable[pa.RecordBatch]
+    file: File, dialect: CsvDialect, batches: Iterable[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
-    """Rows with a label such as Total are held back, until a row of data follows them."""
-    waiting: list[pa.RecordBatch] = []
+    """Drop trailing rows with a label such as Total, or raise if the option `totals` is unset.
+
+    Such rows are buffered, and are yielded after all if a row of data follows them.
+    """
+    pending: list[pa.RecordBatch] = []
     for cells in batches:
         labels = (_total_label(cells, row) for row in reversed(range(cells.num_rows)))
-        totals = len([*itertools.takewhile(bool, itertools.islice(labels, _MOST_TOTALS + 1))])
-        kept = cells.num_rows - (totals if totals <= _MOST_TOTALS else 0)
+        totals = len([*itertools.takewhile(bool, itertools.islice(labels, _MAX_TOTAL_ROWS + 1))])
+        kept = cells.num_rows - (totals if totals <= _MAX_TOTAL_ROWS else 0)
         if kept:
-            yield from [*waiting, cells[:kept]]
-            waiting = []
+            yield from [*pending, cells[:kept]]
+            pending = []
         if kept < cells.num_rows:
-            waiting.append(cells[kept:])
-    if waiting and dialect.options.totals is None:
+            pending.append(cells[kept:])
+    if pending and dialect.options.totals is None:
         raise SourceError(
-            f"{file.path} ends with a row {_total_label(waiting[0], 0)[:60]!r}, which looks like a "
+            f"{file.path} ends with a row {_total_label(pending[0], 0)[:60]!r}, which looks like a "
             "total. Set the CSV option totals=skip to leave it out, or totals=keep if it is data."
         )
 
 
 def _total_label(cells: pa.RecordBatch, row: int) -> str:
-    """The row's first cell if it names a total and digits follow. Otherwise empty."""
+    """Return the row's first filled cell if it names a total and digits follow, or else ""."""
     filled = filter(None, (column[row].as_py() for column in cells.columns))
     label = next(filled, "")
     return label if _TOTAL.fullmatch(label.strip()) and re.search(r"\d", "".join(filled)) else ""
@@ -185,12 +198,12 @@ def _empty_as_null(text: pa.Array) -> pa.Array:
     return pc.if_else(pc.equal(text, ""), None, text)
 
 
-def _parsed(file: File, dialect: Dialect) -> Iterator[pa.RecordBatch]:
-    """With one column, a blank line is given as null and a quoted empty cell as empty text."""
+def _parse_file(file: File, dialect: CsvDialect) -> Iterator[pa.RecordBatch]:
+    """Parse the file as text. In a single column, a blank line is null and `""` is empty text."""
     file.check_unchanged()
-    several = len(dialect.names) > 1
-    skips_blank = several and dialect.options.blank_rows != "keep"
-    with file.unpacked() as source:
+    is_multicolumn = len(dialect.names) > 1
+    skips_blank = is_multicolumn and dialect.options.blank_rows != "keep"
+    with file.open_decompressed() as source:
         reader = pyarrow.csv.open_csv(
             source,
             pyarrow.csv.ReadOptions(
@@ -203,7 +216,7 @@ def _parsed(file: File, dialect: Dialect) -> Iterator[pa.RecordBatch]:
             pyarrow.csv.ParseOptions(
                 delimiter=dialect.delimiter,
                 newlines_in_values=True,
-                ignore_empty_lines=several,
+                ignore_empty_lines=is_multicolumn,
                 invalid_row_handler=lambda row: (
                     "error" if row.text.strip(f'{dialect.delimiter} \t"\x1a') else "skip"
                 ),
@@ -212,7 +225,7 @@ def _parsed(file: File, dialect: Dialect) -> Iterator[pa.RecordBatch]:
                 column_types=dict.fromkeys(dialect.names, pa.string()),
                 null_values=[""],
                 strings_can_be_null=True,
-                quoted_strings_can_be_null=several,
+                quoted_strings_can_be_null=is_multicolumn,
             ),
         )
         for cells in reader:

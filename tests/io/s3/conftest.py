@@ -42,7 +42,7 @@ def server(running, monkeypatch):
     }.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setitem(fsspec.config.conf, "s3", running.options)
-    monkeypatch.setattr("dask_reduce.io.stores._WAITS", (0, 0, 0))
+    monkeypatch.setattr("dask_reduce.io.stores._RETRY_DELAYS", (0, 0, 0))
     running.reset()
     return running
 

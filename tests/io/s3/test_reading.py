@@ -54,7 +54,7 @@ def test_only_the_needed_bytes_are_fetched(fs, bucket, server):
 
 
 def test_a_row_group_too_large_to_hold_is_streamed(fs, bucket, server, monkeypatch):
-    monkeypatch.setattr("dask_reduce.io.stores._HELD_BYTES", 1 << 20)
+    monkeypatch.setattr("dask_reduce.io.stores._MAX_PREFETCH_BYTES", 1 << 20)
     values = np.random.default_rng(0).random(1_200_000)
     put(fs, f"{bucket}/a.parquet", {"x": values}, row_group_size=len(values), use_dictionary=False)
     assert dr.moments(bucket).compute().loc["x", "mean"] == pytest.approx(values.mean())
