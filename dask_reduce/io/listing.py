@@ -268,7 +268,7 @@ def _glob_local(
 def _data_files(
     url: Url, matches: list[Entry], listing_cache: dict[str, Collection[str]]
 ) -> list[Entry]:
-    """Return the files to read. `listing_cache` caches the names in each folder that was listed."""
+    """Return the files to read. `listing_cache` holds the names in each listed folder."""
     candidates = _walk(url, matches, listing_cache)
     is_literal = [entry["name"] for entry in matches] == [url.location]
     if is_literal and not _is_folder(matches[0]):
@@ -316,17 +316,17 @@ def _excluded_by_logs(
     # The folder of an explicitly named file is listed only if Databricks wrote the file.
     unlisted = [
         folder
-        for folder, own in by_folder.items()
-        if folder not in listing_cache and (not is_literal or TRANSACTION_IN_NAME.search(own[0]))
+        for folder, paths in by_folder.items()
+        if folder not in listing_cache and (not is_literal or TRANSACTION_IN_NAME.search(paths[0]))
     ]
     listings = map_requests(url.fs, Url.iterdir, [Url(url.fs, folder) for folder in unlisted])
     for folder, entries in zip(unlisted, listings, strict=True):
         listing_cache[folder] = {entry.name for entry in entries}
 
     excluded = uncommitted(url, names, is_wanted)
-    for folder, own in by_folder.items():
+    for folder, paths in by_folder.items():
         if markers := [*filter(TRANSACTION_MARKER.fullmatch, listing_cache.get(folder, ()))]:
-            excluded |= excluded_by_transactions(Url(url.fs, folder), markers, own, is_wanted)
+            excluded |= excluded_by_transactions(Url(url.fs, folder), markers, paths, is_wanted)
     for table in _table_roots(url, by_folder):
         if _has_stream_log(table, listing_cache):
             excluded |= excluded_by_stream_log(table, names, is_wanted)
@@ -361,10 +361,10 @@ def _walk(url: Url, matches: list[Entry], listing_cache: dict[str, Collection[st
         listed = url.request(lambda: fs.ls(folder["name"], detail=True))
         # A store may hold an object and a folder of the same name, and may list a folder as its own
         # child.
-        own = folder["name"].rstrip("/")
-        listed = [child for child in listed if child["name"].rstrip("/") != own]
+        location = folder["name"].rstrip("/")
+        listed = [child for child in listed if child["name"].rstrip("/") != location]
         names = [posixpath.basename(child["name"].rstrip("/")) for child in listed]
-        listing_cache[own] = set(names)
+        listing_cache[location] = set(names)
         if TABLE_MARKERS.keys() & names:
             refuse_table_format(Url(fs, folder["name"]))
         folders = {name for name, child in zip(names, listed, strict=True) if _is_folder(child)}
@@ -390,7 +390,9 @@ def _walk(url: Url, matches: list[Entry], listing_cache: dict[str, Collection[st
                 folders.append((entry, ancestors | {identity}))
         below = map_requests(fs, children, [entry for entry, _ in folders])
         level = [
-            (c, ancestors) for (_, ancestors), own in zip(folders, below, strict=True) for c in own
+            (c, ancestors)
+            for (_, ancestors), location in zip(folders, below, strict=True)
+            for c in location
         ]
     return files
 

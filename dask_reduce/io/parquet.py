@@ -45,6 +45,7 @@ from dask_reduce.io.stores import RemoteFile, iter_with_retries, with_retries
 T = TypeVar("T")
 
 _FILES_PER_PART = 128
+#: Pieces with fewer rows are small: they are joined into batches, and their text is fully decoded.
 _SMALL_ROWS = 1 << 15
 #: More column readers than this at once do not fit in the processor's cache.
 _COLUMNS_AT_ONCE = 32
@@ -112,9 +113,8 @@ class ParquetPart:
         """Return the int96 columns that need nanoseconds, and those that overflow nanoseconds."""
         needing, overflowing = set(), set()
         for piece in self.pieces:
-            for name, needs_ns, overflows_ns in self._read(
-                piece, Request.whole(names), _PieceReader.nanosecond_flags
-            ):
+            flags = self._read(piece, Request.whole(names), _PieceReader.nanosecond_flags)
+            for name, needs_ns, overflows_ns in flags:
                 if needs_ns:
                     needing.add(name)
                 if overflows_ns:
@@ -165,6 +165,7 @@ class _PieceReader:
         return open_parquet(self.source, metadata=self.metadata, **options)
 
     def _reopen(self, streaming: bool) -> None:
+        """Open the file again, if dictionary columns or streaming need other reader options."""
         if self._dictionary_columns or streaming:
             # Without a buffer, Arrow loads each column chunk whole.
             buffer = min(_BUFFER_BYTES, _ALL_BUFFERS_BYTES // len(self.names)) if streaming else 0
@@ -239,11 +240,9 @@ class _PieceReader:
 
         Arrow takes one int96 unit per open file, so the file is opened a second time.
         """
-        stream, first, buffered = self._cursors.get(name) or (
-            self._column_stream(name, "ns"),
-            0,
-            [],
-        )
+        if name not in self._cursors:
+            self._cursors[name] = self._column_stream(name, "ns"), 0, []
+        stream, first, buffered = self._cursors[name]
         end = first + sum(map(len, buffered))
         with self.piece.file.reading("Parquet"):
             while end < start + num_rows:
@@ -261,7 +260,7 @@ class _PieceReader:
     def tables(self, wanted: pa.Schema) -> Iterator[pa.Table]:
         """Yield the rows fully decoded. Tables that need no conversion are passed on unchanged."""
         for start, num_rows, decoded in self._plan_batches():
-            if decoded is not None and decoded.schema.equals(wanted) and not self._int96:
+            if decoded is not None and decoded.schema.equals(wanted) and not self._int96_paths:
                 yield decoded
             else:
                 yield self._batch(start, num_rows, decoded).to_arrow(wanted.names)
@@ -309,9 +308,8 @@ class _PieceReader:
 
         def load(name: str) -> pa.Array:
             if name not in stored:
-                if (
-                    int96_name := self.unified.nanosecond_columns.get(name)
-                ) and int96_name in self.stored.names:
+                int96_name = self.unified.nanosecond_columns.get(name)
+                if int96_name and int96_name in self.stored.names:
                     times = self._in_nanoseconds(int96_name, start, num_rows)
                     return self.unified.conform(times, name, piece.file.path)
                 if name in self._range_indexes:
@@ -331,7 +329,10 @@ class _PieceReader:
 
     @functools.cached_property
     def _range_indexes(self) -> dict[str, range]:
-        """The file's range indexes, but no unnamed one where other files index by times or text."""
+        """The file's pandas range indexes. An unnamed one counts only if its column is integer.
+
+        Otherwise row numbers would fill a column in which other files store times or text.
+        """
         numbers = {field.name for field in self.unified.schema if pa.types.is_integer(field.type)}
         indexes = range_indexes(self.stored, self.metadata.num_rows).items()
         return {n: span for n, span in indexes if n in numbers or not UNNAMED_INDEX.fullmatch(n)}
@@ -347,7 +348,7 @@ class _PieceReader:
         return pa.array(values.start + values.step * rows)
 
     @functools.cached_property
-    def _int96(self) -> set[str]:
+    def _int96_paths(self) -> set[str]:
         if all(type_.id != _TIMESTAMP for type_ in self.stored.types):
             return set()
         leaves = map(self.metadata.schema.column, range(self.metadata.num_columns))
@@ -358,7 +359,7 @@ class _PieceReader:
 
         Spark's values wrap around to negative days there, and Arrow reads the days as unsigned.
         """
-        if array.type.id != _TIMESTAMP or name not in self._int96:
+        if array.type.id != _TIMESTAMP or name not in self._int96_paths:
             return array
         ticks = array.view(pa.int64())
         wrapped = pc.less(ticks, _JULIAN_START)

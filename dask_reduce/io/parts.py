@@ -93,8 +93,8 @@ class Stretch:
         """Return values that, with the schema and each file's `stamp`, determine the rows."""
         details: list[Any]
         if isinstance(self.part, CsvPart):
-            sheet = self.part.sheet
-            details = [sheet.dialect, sheet.spelling, self.part.keys]
+            table = self.part.sheet
+            details = [table.dialect, table.spelling, self.part.keys]
         else:
             details = [(piece.groups, piece.rows, piece.keys) for piece in self.part.pieces]
         return [[file.path for file in self.files], details, self.index, self.count]

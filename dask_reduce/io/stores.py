@@ -100,8 +100,8 @@ def redact_message(text: str, url: str, options: Mapping[str, Any]) -> str:
     if "://" in url:
         secrets += [match.strip("?@") for match in re.findall(f"{_CREDENTIALS}|{_QUERY}", url)]
     for secret in sorted(filter(None, secrets), key=len, reverse=True):
-        for spelling in (secret, repr(secret)[1:-1]):
-            text = text.replace(spelling, "***")
+        for form in (secret, repr(secret)[1:-1]):
+            text = text.replace(form, "***")
     return _URL.sub(lambda match: shown(match[0]), text)
 
 

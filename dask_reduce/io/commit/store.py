@@ -260,11 +260,8 @@ class Run:
             folder.fs, lambda name: _copy(self.staging / name, folder / copies[name]), parts
         )
         record = folder / LOG / f"{_run_number(self.name)}.json"
-        earlier = (
-            (*self.previous_commit.files, *self.previous_commit.dropped)
-            if self.previous_commit
-            else ()
-        )
+        last = self.previous_commit
+        earlier = (*last.files, *last.dropped) if last else ()
         dropped = tuple(name for name in earlier if not is_part(name) and name not in others)
         commit = Commit(self.name, (*copies.values(), *others), dropped)
         content = json.dumps(asdict(commit)).encode()
