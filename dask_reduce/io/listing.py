@@ -390,9 +390,9 @@ def _walk(url: Url, matches: list[Entry], listing_cache: dict[str, Collection[st
                 folders.append((entry, ancestors | {identity}))
         below = map_requests(fs, children, [entry for entry, _ in folders])
         level = [
-            (c, ancestors)
-            for (_, ancestors), location in zip(folders, below, strict=True)
-            for c in location
+            (child, ancestors)
+            for (_, ancestors), entries in zip(folders, below, strict=True)
+            for child in entries
         ]
     return files
 
