@@ -1,0 +1,217 @@
+"""Writing one Parquet part file, and choosing its column encodings. Start at `write_part`.
+
+Each file gets a marker in its footer, by which `is_our_part` recognizes it as safe to overwrite.
+"""
+
+import json
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from dask_reduce._compat.arrow import abandon
+from dask_reduce.core.batch import WIDE_BYTES, rows_per_batch, wide_bytes
+from dask_reduce.core.dtypes import ORDERED, is_text, kind_of
+from dask_reduce.core.grouping import repeats
+from dask_reduce.errors import DataError, OutputError, ReduceError, first_line
+from dask_reduce.io.commit import store
+from dask_reduce.io.commit.store import STAGED, is_guard
+from dask_reduce.io.stores import PathLike, Place, Url, name_of
+from dask_reduce.io.temporary import temporary_folder
+
+#: A table with fewer rows is dictionary-encoded without testing its columns for repeats.
+_MIN_PROBED_ROWS = 1 << 11
+#: Limits on the sample of a column on which encodings are compared.
+_TRIAL_ROWS, _TRIAL_BYTES = 100_000, 4 << 20
+#: Spark reads these from version 3.3 on. Before 2026 it could not read BYTE_STREAM_SPLIT.
+_INTEGER_ENCODING, _TEXT_ENCODING = "DELTA_BINARY_PACKED", "DELTA_BYTE_ARRAY"
+_HIGH_ZSTD_LEVEL = 9
+_MARKER_KEY = b"dask_reduce.file"
+
+
+@dataclass(frozen=True)
+class PartStyle:
+    """Options for writing a part file."""
+
+    #: Whether the part's folder is a subfolder of the output.
+    nested: bool = False
+    #: Whether to spend time on finding each column's smallest encoding.
+    smallest: bool = False
+    #: The schema with the metadata to store, if there is any.
+    schema: pa.Schema | None = None
+    #: Whether times of day are marked as UTC.
+    utc_times: bool = False
+
+
+def write_part(
+    path: Place, tables: Iterable[pa.Table], style: PartStyle, temporary: str | None
+) -> int:
+    """Write `tables` to `path` plus the suffix `STAGED`, and return the row count.
+
+    No file is written if there are no tables. A file for an object store is first written below the
+    local folder `temporary`, and then uploaded.
+    """
+    with writing(path):
+        if isinstance(path, Path):
+            return _write_file(path, tables, style)
+        # Closing a remote stream after an error would publish half a file. A failed upload
+        # publishes nothing.
+        with temporary_folder(temporary) as folder:
+            rows = _write_file(Path(folder, path.name), tables, style)
+            if (file := Path(folder, path.name + STAGED)).exists():
+                path.request(lambda: path.fs.put_file(str(file), path.location + STAGED))
+            return rows
+
+
+@contextmanager
+def writing(path: PathLike) -> Iterator[None]:
+    """Turn an `OSError` in the block into an `OutputError` that names `path`."""
+    try:
+        yield
+    except ReduceError:
+        raise
+    except OSError as error:
+        raise OutputError(f"{name_of(path)} cannot be written ({first_line(error)}).") from error
+
+
+def part_sizes(folder: Place) -> list[int]:
+    """Return the size in bytes of each staged part file in `folder`."""
+    if isinstance(folder, Path):
+        return [part.stat().st_size for part in folder.glob(f"*{STAGED}")]
+    with writing(folder):
+        return [size for name, size in folder.sizes().items() if name.endswith(STAGED)]
+
+
+def _write_file(path: Path, tables: Iterable[pa.Table], style: PartStyle) -> int:
+    attempt = path.with_name(f".{uuid.uuid4().hex}")  # a retried task must not share a name
+    writer, rows = None, 0
+    try:
+        for table in _row_groups(tables):
+            if writer is None:
+                encodings = _smallest_encodings(table) if style.smallest else _fast_encodings(table)
+                writer = pq.ParquetWriter(
+                    attempt,
+                    style.schema or table.schema,
+                    compression="zstd",
+                    write_page_checksum=True,
+                    write_time_adjusted_to_utc=style.utc_times,
+                    **encodings,
+                )
+            writer.write_table(
+                table if table.schema == writer.schema else table.cast(writer.schema)
+            )
+            rows += table.num_rows
+        if writer:
+            writer.add_key_value_metadata({_MARKER_KEY: _marker(path, rows, nested=style.nested)})
+            writer.close()
+            attempt.replace(path.with_name(path.name + STAGED))
+    except (ReduceError, OSError):
+        raise
+    except pa.ArrowException as error:
+        raise DataError(f"The data cannot be stored as Parquet ({first_line(error)}).") from error
+    finally:
+        if writer:
+            abandon(writer)
+    return rows
+
+
+def _row_groups(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    """Join small tables into tables of a good size for one row group."""
+    pending: list[pa.Table] = []
+    rows = size = 0
+    for table in tables:
+        pending.append(table)
+        rows, size = rows + table.num_rows, size + wide_bytes(table)
+        if rows >= rows_per_batch(table.num_columns) // 4 or size >= WIDE_BYTES // 2:
+            yield pa.concat_tables(pending, promote_options="permissive")
+            pending, rows, size = [], 0, 0
+    if pending:
+        yield pa.concat_tables(pending, promote_options="permissive")
+
+
+def _marker(path: Path, rows: int, **extra: bool) -> bytes:
+    # Other tools copy footer metadata into their own files, so the marker names its file.
+    return json.dumps({"name": path.name, "rows": rows, **extra}).encode()
+
+
+def is_our_part(path: Place, nested: bool = False) -> bool:
+    """Whether we wrote this file: to an output's subfolder if `nested`, else to its top level."""
+    if isinstance(path, Url):
+        return store.is_part(path.name) or is_guard(path.name)
+    with suppress(OSError, pa.ArrowException):
+        footer = pq.read_metadata(path)
+        marker = (footer.metadata or {}).get(_MARKER_KEY)
+        # The marker of version 0.3.0 lacks `nested`.
+        if marker == _marker(path, footer.num_rows):
+            return path.parent.name != "data" or nested == (path.parents[1] / "plan.json").exists()
+        return marker == _marker(path, footer.num_rows, nested=nested)
+    return False
+
+
+def _fast_encodings(table: pa.Table) -> dict[str, Any]:
+    """Return writer options that dictionary-encode only the columns whose values repeat.
+
+    For other columns, a dictionary costs both time and space.
+    """
+    if table.num_rows < _MIN_PROBED_ROWS or any(map(_is_nested, table.schema.types)):
+        return {"use_dictionary": True}
+    names = [
+        field.name
+        for field, column in zip(table.schema, table.columns, strict=True)
+        if not (kind_of(field) in ORDERED or is_text(field.type)) or repeats(column)
+    ]
+    return {"use_dictionary": names}
+
+
+def _smallest_encodings(table: pa.Table) -> dict[str, Any]:
+    """Return writer options with the encoding that makes each column's first rows smallest.
+
+    Nested columns are always dictionary-encoded.
+    """
+    nested = pa.schema(field for field in table.schema if _is_nested(field.type))
+    best = {
+        field.name: _best_encoding(table[field.name])
+        for field in table.schema
+        if not _is_nested(field.type)
+    }
+    best |= dict.fromkeys(_leaf_paths(nested))
+    return {
+        "use_dictionary": [name for name, encoding in best.items() if encoding is None],
+        "column_encoding": {name: encoding for name, encoding in best.items() if encoding},
+        "compression_level": _HIGH_ZSTD_LEVEL,
+    }
+
+
+def _is_nested(type_: pa.DataType) -> bool:
+    return getattr(type_, "storage_type", type_).num_fields > 0
+
+
+def _leaf_paths(schema: pa.Schema) -> list[str]:
+    """Return the names by which Arrow's writer knows the leaves of nested columns."""
+    pq.write_metadata(schema, sink := pa.BufferOutputStream())
+    return [leaf.path for leaf in pq.read_metadata(pa.BufferReader(sink.getvalue())).schema]
+
+
+def _best_encoding(column: pa.ChunkedArray) -> str | None:
+    """Return the encoding that compresses a sample of the column best. None means a dictionary."""
+    type_, encodings = column.type, [None, "PLAIN"]
+    if pa.types.is_integer(type_) or pa.types.is_timestamp(type_) or pa.types.is_date(type_):
+        encodings.append(_INTEGER_ENCODING)
+    elif pa.types.is_string(type_) or pa.types.is_large_string(type_):
+        encodings.append(_TEXT_ENCODING)
+    elif pa.types.is_dictionary(type_):
+        return None
+    rows = min(_TRIAL_ROWS, _TRIAL_BYTES * len(column) // max(column.nbytes, 1) + 1)
+    trial = pa.table({"values": column[:rows]})
+
+    def size(encoding: str | None) -> int:
+        options = {"use_dictionary": encoding is None, "column_encoding": encoding}
+        pq.write_table(trial, sink := pa.MockOutputStream(), compression="zstd", **options)
+        return sink.size()
+
+    return min(encodings, key=size)
