@@ -86,12 +86,12 @@ from .stats.progressive import Estimate as Estimate
 from .stats.progressive import Progressive as Progressive
 from .stats.progressive import progressive as progressive
 from .stats.quantiles import quantiles as quantiles
+from .summaries.batch_column import Cells as Cells
 from .summaries.covariance import Correlation as Correlation
 from .summaries.covariance import Covariance as Covariance
 from .summaries.moments import Moments as Moments
 from .summaries.profile import Profile as Profile
 from .summaries.quantile_sketch import Quantiles as Quantiles
-from .summaries.summary import Cells as Cells
 from .summaries.summary import ColumnState as ColumnState
 from .summaries.summary import ColumnSummary as ColumnSummary
 from .summaries.summary import Summary as Summary

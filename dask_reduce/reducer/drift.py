@@ -25,8 +25,9 @@ from dask_reduce.reducer.drift_baseline import Portrait, lapses, names_of
 from dask_reduce.reducer.reducer import Reducer
 from dask_reduce.reducer.shrink import require_compatible, with_fitted_keys
 from dask_reduce.stats import chi_square
+from dask_reduce.summaries.batch_column import Cells
 from dask_reduce.summaries.bin_totals import bin_codes
-from dask_reduce.summaries.summary import Cells, ColumnSummary
+from dask_reduce.summaries.summary import ColumnSummary
 
 _LEAST_PSI, _CHANCE = 0.1, 0.001
 _LEAST_SHARE = 1e-4  # what an empty cell counts as, since its logarithm would be infinite

@@ -7,21 +7,21 @@ from numpy.typing import ArrayLike
 
 from dask_reduce.core.jit import kernel
 
-_LEAST_EXPECTED = 0.5
+_MIN_EXPECTED = 0.5
 
 
-def p_value(freedom: ArrayLike, statistic: ArrayLike) -> Any:
+def p_value(df: ArrayLike, statistic: ArrayLike) -> Any:
     """The chance that a chi-square with these degrees of freedom exceeds `statistic`."""
     from scipy.special import chdtrc  # slow to import
 
-    return chdtrc(freedom, statistic)
+    return chdtrc(df, statistic)
 
 
-def critical_value(freedom: ArrayLike, alpha: ArrayLike) -> Any:
+def critical_value(df: ArrayLike, alpha: ArrayLike) -> Any:
     """The value that a chi-square with these degrees of freedom exceeds with chance `alpha`."""
     from scipy.special import chdtri  # slow to import
 
-    return chdtri(freedom, alpha)
+    return chdtri(df, alpha)
 
 
 def expected_counts(table: np.ndarray) -> np.ndarray:
@@ -39,23 +39,24 @@ def g_statistic(table: np.ndarray) -> float:
 
     It equals the mutual information in nats, times twice the number of rows counted.
     """
-    seen = table > 0
-    return 2 * float(table[seen] @ np.log(table[seen] / expected_counts(table)[seen]))
+    nonzero = table > 0
+    return 2 * float(table[nonzero] @ np.log(table[nonzero] / expected_counts(table)[nonzero]))
 
 
 @kernel()
 def pearson_of_two_rows(left: np.ndarray, right: np.ndarray) -> float:
     """Pearson's statistic for two bins' class counts, as ChiMerge uses it.
 
-    An expected count near 0 would let one row of a rare class look decisive, so it is raised.
+    An expected count near 0 would let one row of a rare class look decisive, so the denominator is
+    at least 0.5.
     """
-    above = below = 0.0
+    left_rows = right_rows = 0.0
     for k in range(len(left)):
-        above, below = above + left[k], below + right[k]
+        left_rows, right_rows = left_rows + left[k], right_rows + right[k]
     total = 0.0
     for k in range(len(left)):
-        share = (left[k] + right[k]) / (above + below)
-        gap = (left[k] * below - right[k] * above) / (above + below)
-        for rows in (above, below):
-            total += gap * gap / max(rows * share, _LEAST_EXPECTED)
+        share = (left[k] + right[k]) / (left_rows + right_rows)
+        residual = (left[k] * right_rows - right[k] * left_rows) / (left_rows + right_rows)
+        for rows in (left_rows, right_rows):
+            total += residual * residual / max(rows * share, _MIN_EXPECTED)
     return total

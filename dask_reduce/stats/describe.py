@@ -1,11 +1,11 @@
-"""Moments, covariance, correlation and profiles. Each is one pass, and returns a Delayed.
+"""The public functions `moments`, `covariance`, `correlation` and `profile`.
 
-Spearman's correlation, from all rows and in bounded memory.
+Each builds a Dask graph around a summary from `summaries`, and returns a Delayed.
 """
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Literal
 
 import pandas as pd
 from dask.delayed import Delayed
@@ -20,38 +20,11 @@ from dask_reduce.summaries.covariance import Correlation, Covariance, CrossProdu
 from dask_reduce.summaries.moments import Moments
 from dask_reduce.summaries.profile import Profile
 from dask_reduce.summaries.quantile_sketch import Distributions
-from dask_reduce.summaries.ranks import GappyPairs, RankProducts, Ranks
+from dask_reduce.summaries.ranks import IncompletePairs, RankProducts, Ranks
+from dask_reduce.typing import Columns, Data
 
 
-def spearman(dataset: Dataset, columns: Any) -> Delayed:
-    """The third pass reads nothing unless a column has gaps."""
-    (empty := CrossProducts(columns)).bind(dataset.schema)
-    request = Request.whole(empty.columns)
-    first = summarize(dataset, Distributions(empty.columns))
-    ranked = call("rank", functools.partial(_ranked, empty), first)
-    second = summarize_later(dataset, request, ranked, "summarize")
-    third = summarize_later(dataset, request, call("rank", _reranked, second), "summarize")
-    return call("finish", _matrix, second, third)
-
-
-def _ranked(empty: CrossProducts, first: Sequence[Distributions]) -> tuple[RankProducts]:
-    (seen,) = first
-    ranks = [Ranks.of(name, seen.state(name).points()) for name in seen.names]
-    return (RankProducts(empty, ranks, int(seen.groups.rows.sum())),)
-
-
-def _reranked(second: Sequence[RankProducts]) -> tuple[GappyPairs]:
-    return (GappyPairs(second[0]),)
-
-
-def _matrix(second: Sequence[RankProducts], third: Sequence[GappyPairs]) -> pd.DataFrame:
-    products = second[0].products
-    matrix = products.correlation()
-    third[0].correct(matrix)
-    return pd.DataFrame(matrix, products.labels, products.labels)
-
-
-def moments(data: Any, columns: Any = None, by: Any = None) -> Delayed:
+def moments(data: Data, columns: Columns | None = None, by: Columns | None = None) -> Delayed:
     """Counts, moments and extremes of number columns: one pass, exact up to rounding.
 
     Null and NaN are counted in ``nulls`` and infinities in ``infinite``; ``count`` and the rest
@@ -60,17 +33,27 @@ def moments(data: Any, columns: Any = None, by: Any = None) -> Delayed:
 
     Parameters
     ----------
-    data
+    data : path, DataFrame, array or Dataset
         Anything that :func:`read` takes.
-    columns
+    columns : label or list of labels, default=None
         By default, every number column.
-    by
+    by : label or list of labels, default=None
         One or more columns to group by. Null is a group. At most 250,000 groups.
 
     Returns
     -------
     dask.delayed.Delayed
         Computes to a frame with a row for each column, or for each (group, column).
+
+    See Also
+    --------
+    Moments : The same summary, to share a pass with others in :func:`scan`.
+    profile : Adds quantiles, distinct counts and the most frequent values.
+
+    References
+    ----------
+    .. [1] P. Pébay, "Formulas for Robust, One-Pass Parallel Computation of Covariances and
+       Arbitrary-Order Statistical Moments", Sandia report SAND2008-6212, 2008.
 
     Examples
     --------
@@ -85,11 +68,33 @@ def moments(data: Any, columns: Any = None, by: Any = None) -> Delayed:
     return scan_one(data, Moments(columns, by))
 
 
-def covariance(data: Any, columns: Any = None) -> Delayed:
+def covariance(data: Data, columns: Columns | None = None) -> Delayed:
     """The covariance matrix (n - 1) of number columns: one pass, exact up to rounding.
 
     Each entry uses the rows where both columns are finite, as pandas does. Memory grows with the
     square of the columns, of which there may be 6,000.
+
+    Parameters
+    ----------
+    data : path, DataFrame, array or Dataset
+        Anything that :func:`read` takes.
+    columns : label or list of labels, default=None
+        By default, every number column.
+
+    Returns
+    -------
+    dask.delayed.Delayed
+        Computes to a square frame.
+
+    See Also
+    --------
+    Covariance : The same summary, to share a pass with others in :func:`scan`.
+    correlation : The matrix scaled to correlations.
+
+    References
+    ----------
+    .. [1] T. F. Chan, G. H. Golub and R. J. LeVeque, "Algorithms for computing the sample
+       variance", The American Statistician 37(3), 242-247. Batches merge by its pairwise update.
 
     Examples
     --------
@@ -102,23 +107,36 @@ def covariance(data: Any, columns: Any = None) -> Delayed:
     return scan_one(data, Covariance(columns))
 
 
-def correlation(data: Any, columns: Any = None, method: str = "pearson") -> Delayed:
+def correlation(
+    data: Data, columns: Columns | None = None, method: Literal["pearson", "spearman"] = "pearson"
+) -> Delayed:
     """The correlation matrix of number columns, under the rules of :func:`covariance`.
 
     A column that is constant on a pair's rows gives NaN.
 
     Parameters
     ----------
-    data
+    data : path, DataFrame, array or Dataset
         Anything that :func:`read` takes.
-    columns
+    columns : label or list of labels, default=None
         By default, every number column.
-    method
+    method : {"pearson", "spearman"}, default="pearson"
         "pearson" takes one pass, and is exact up to rounding. "spearman" takes two passes over
-        all rows, and a third if there are gaps, to rank each pair on its own rows as pandas does.
-        It is exact for columns with at most 8,192 distinct values. Beyond that, each rank is
-        within 0.25% of the column's values, so a coefficient is within 0.02 unless ties or gaps
-        take up most of the rows. Each column with gaps takes up to 64 kB for every other column.
+        all rows, and a third if values are missing, to rank each pair on its complete rows as
+        pandas does. It is exact for columns with at most 8,192 distinct values. Beyond that, each
+        rank is off by at most 0.25% of the column's count, so a coefficient is within 0.02 unless
+        most rows are tied or missing. Each column with missing values takes up to 64 kB for every
+        other column.
+
+    Returns
+    -------
+    dask.delayed.Delayed
+        Computes to a square frame.
+
+    See Also
+    --------
+    Correlation : Pearson's correlation, to share a pass with other summaries in :func:`scan`.
+    RedundancyFilter : Drops columns that are highly correlated.
 
     Examples
     --------
@@ -129,11 +147,11 @@ def correlation(data: Any, columns: Any = None, method: str = "pearson") -> Dela
     y -1.0  1.0
     """
     if one_of("method", method, ["pearson", "spearman"]) == "spearman":
-        return spearman(read(data), columns)
+        return _spearman(read(data), columns)
     return scan_one(data, Correlation(columns))
 
 
-def profile(data: Any, columns: Any = None) -> Delayed:
+def profile(data: Data, columns: Columns | None = None) -> Delayed:
     """Counts, moments, distinct count, quantiles and top values of every column, in one pass.
 
     All of it is exact for a column with at most 8,192 distinct values, and ``exact`` says so.
@@ -141,6 +159,31 @@ def profile(data: Any, columns: Any = None) -> Delayed:
     and counts in ``top`` are within 0.2% of the rows. Nested columns have ``analysed`` false,
     and only their counts. Nulls and infinities are treated as in :func:`moments`. Memory is
     about 1 MB a column at most.
+
+    Parameters
+    ----------
+    data : path, DataFrame, array or Dataset
+        Anything that :func:`read` takes.
+    columns : label or list of labels, default=None
+        By default, every column.
+
+    Returns
+    -------
+    dask.delayed.Delayed
+        Computes to a frame with a row for each column.
+
+    See Also
+    --------
+    Profile : The same summary, for :func:`scan` or :func:`progressive`.
+    moments : Only the moments, optionally by group.
+    quantiles : Any quantiles, optionally exact or by group.
+
+    References
+    ----------
+    .. [1] O. Ertl, "New cardinality estimation algorithms for HyperLogLog sketches",
+       arXiv:1702.01284, 2017. Used for ``distinct``.
+    .. [2] J. Misra and D. Gries, "Finding repeated elements", Science of Computer Programming
+       2(2), 143-152, 1982. Used for ``top`` in categorical columns.
 
     Examples
     --------
@@ -153,3 +196,40 @@ def profile(data: Any, columns: Any = None) -> Delayed:
     city        1         1  NaN       [(Oslo, 2)]
     """
     return scan_one(data, Profile(columns))
+
+
+def _spearman(dataset: Dataset, columns: Columns | None) -> Delayed:
+    """Spearman's correlation in three passes: sketch, rank, and re-rank the incomplete pairs.
+
+    The third pass reads nothing unless a column has missing values.
+    """
+    (empty := CrossProducts(columns)).bind(dataset.schema)
+    request = Request.whole(empty.columns)
+    first = summarize(dataset, Distributions(empty.columns))
+    ranked = call("rank", functools.partial(_start_rank_products, empty), first)
+    second = summarize_later(dataset, request, ranked, "summarize")
+    third = summarize_later(
+        dataset, request, call("rank", _start_incomplete_pairs, second), "summarize"
+    )
+    return call("finish", _spearman_matrix, second, third)
+
+
+def _start_rank_products(
+    empty: CrossProducts, first: Sequence[Distributions]
+) -> tuple[RankProducts]:
+    (sketches,) = first
+    ranks = [Ranks.of(name, sketches.state(name).points()) for name in sketches.names]
+    return (RankProducts(empty, ranks, int(sketches.groups.rows.sum())),)
+
+
+def _start_incomplete_pairs(second: Sequence[RankProducts]) -> tuple[IncompletePairs]:
+    return (IncompletePairs(second[0]),)
+
+
+def _spearman_matrix(
+    second: Sequence[RankProducts], third: Sequence[IncompletePairs]
+) -> pd.DataFrame:
+    products = second[0].products
+    matrix = products.correlation()
+    third[0].correct(matrix)
+    return pd.DataFrame(matrix, products.labels, products.labels)

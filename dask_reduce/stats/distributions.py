@@ -1,11 +1,12 @@
-"""Fitting distributions and testing them, in two passes.
+"""The public function `fit_distributions`, and its result `DistributionFits`.
 
-What `fit_distributions` finds.
+`_FirstPass` fits the families from the first pass's sums, sets up the second pass's counts, and
+builds the result.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -33,32 +34,136 @@ from dask_reduce.summaries.likelihood import IntervalCounts, JointProducts, Like
 from dask_reduce.summaries.moments import Moments
 from dask_reduce.summaries.summary import Groups, held_columns
 from dask_reduce.terminal import printable_lines
+from dask_reduce.typing import Column, Columns, Data
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_JOINT = "multivariate_normal"
+_MAX_JOINT_COLUMNS = 1000
+_MAX_N_BINS = 1000
+_MAX_FITS = 100_000
+_MEASURES = ("log_likelihood", "aic", *TEST_COLUMNS)
 _CURVE_POINTS = 300
 
 
-def levels_of(index: pd.Index) -> pd.DataFrame:
-    """A column for each level, by position. A name may repeat, or be taken for a position."""
+def fit_distributions(
+    data: Data,
+    columns: Columns | None = None,
+    by: Columns | None = None,
+    *,
+    families: str | Sequence[str] | None = None,
+    confidence: float = 0.95,
+    n_bins: int | None = None,
+) -> Delayed:
+    """Fit distributions by maximum likelihood, and test each with Pearson's chi-square.
+
+    Two passes over all rows, exact up to rounding: one fits, and one counts the values in
+    intervals that each fit makes equally likely. Memory is a few kilobytes for each group and
+    column, and a covariance matrix for each group. Nulls and infinities are left out; the
+    multivariate normal uses the rows that have none. Given enough rows every test rejects, so
+    judge by ``effect_size``: 0.1 is a small departure, and 0.5 a large one.
+
+    Parameters
+    ----------
+    data : path, DataFrame, array or Dataset
+        Anything that :func:`read` takes.
+    columns : label or list of labels, default=None
+        By default, every number column.
+    by : label or list of labels, default=None
+        One or more columns to group by, such as the class. Null is a group. At most 1,000
+        groups, and 100,000 groups times columns.
+    families : str or list of str, default=None
+        Any of ``"normal"``, ``"lognormal"``, ``"exponential"``, ``"gamma"`` and
+        ``"multivariate_normal"``. By default all, the last only for 2 to 1,000 columns.
+    confidence : float, default=0.95
+        The level of the confidence intervals.
+    n_bins : int, default=None
+        The number of intervals in the test; by default 2 n**0.4, up to 64. There are fewer where
+        one would expect under five rows.
+
+    Returns
+    -------
+    dask.delayed.Delayed
+        Computes to a :class:`DistributionFits`.
+
+    See Also
+    --------
+    moments : Means, variances, skew and kurtosis in one pass.
+    quantiles : Describes a distribution without assuming a family.
+
+    References
+    ----------
+    .. [1] K. Pearson, Philosophical Magazine, Series 5, 50, 157-175, 1900. The chi-square test.
+
+    Examples
+    --------
+    >>> import numpy as np, pandas as pd, dask_reduce as dr
+    >>> frame = pd.DataFrame({"wait": np.random.default_rng(0).gamma(3, 2, 100_000)})
+    >>> found = dr.fit_distributions(frame).compute()
+    >>> found.best[["family", "shape", "scale", "effect_size"]].round(1)
+           family  shape  scale  effect_size
+    column
+    wait    gamma    3.0    2.0          0.0
+    """
+    chosen = [one_of("families", name, [*FAMILIES, _JOINT]) for name in as_names(families)]
+    if families is not None and not chosen:
+        raise ParameterError("families is empty. Name at least one.")
+    fraction("confidence", confidence)
+    intervals = None if n_bins is None else whole_number("n_bins", n_bins, 4, _MAX_N_BINS)
+    dataset, sums = read(data), Likelihoods(columns, by, MAX_CLASSES)
+    require_rows(dataset.num_rows)
+    sums.bind(dataset.schema)
+    width = len(sums.names)
+    sums.groups.limit = min(MAX_CLASSES, max(_MAX_FITS // width, 1))
+    if _JOINT in chosen and width > _MAX_JOINT_COLUMNS:
+        raise LimitError(
+            f"The multivariate normal takes at most {_MAX_JOINT_COLUMNS:,} columns, not "
+            f"{width:,}. Choose fewer."
+        )
+    summaries: list[Any] = [sums]
+    if _JOINT in chosen or (not chosen and 2 <= width <= _MAX_JOINT_COLUMNS):
+        summaries.append(JointProducts(sums.names, Groups(sums.groups.by, sums.groups.limit)))
+        summaries[-1].bind(dataset.schema)
+    single = [name for name in FAMILIES if name in chosen or not chosen]
+    fitted = call("fit", _FirstPass, summarize(dataset, *summaries), single, intervals)
+    request = Request(tuple(sums.columns), min(len(sums.columns), len(held_columns(summaries)) + 1))
+    counts = summarize_later(
+        dataset, request, call("start", _FirstPass.counters, fitted), "measure"
+    )
+    return call("finish", _FirstPass.result, fitted, counts, confidence)
+
+
+def _index_levels(index: pd.Index) -> pd.DataFrame:
+    """An index as a frame whose columns are numbered, since level names may repeat or be ints."""
     return index.set_names(list(range(index.nlevels))).to_frame(index=False)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class DistributionFits:
-    """Fitted distributions. With `by`, every table has the groups as its outer index.
+    """The result of :func:`fit_distributions`.
+
+    With `by`, every table has the groups as its outer index.
 
     Attributes
     ----------
     fits : pandas.DataFrame
         A row for each column and family: `shape`, `loc` and `scale` as in ``scipy.stats``;
         `log_likelihood` and `aic`; the test's `chi2`, `df` and `p_value`; `effect_size` and
-        `max_gap`, which do not grow with the rows; `best`, which marks the least AIC; and a
+        `max_gap`, which do not grow with the rows; `best`, which marks the lowest AIC; and a
         `note` that says why anything is missing.
     moments : pandas.DataFrame
         What :func:`moments` gives, with confidence limits for the mean and the variance.
     multivariate : pandas.DataFrame or None
         The multivariate normal's complete rows, `rank`, likelihood and test.
     mean, covariance, correlation : pandas.Series and pandas.DataFrames, or None
-        Its parameters. As a maximum-likelihood estimate, the covariance divides by n.
+        The multivariate normal's parameters. The covariance divides by n, as the
+        maximum-likelihood estimate does.
+
+    See Also
+    --------
+    fit_distributions : Returns this object, and has an example.
+    moments : The moments without fits.
     """
 
     fits: pd.DataFrame
@@ -86,12 +191,25 @@ class DistributionFits:
             parts.append(f"The multivariate normal:\n{test}")
         return printable_lines("\n\n".join(parts))
 
-    def plot_fit(self, column: Any = None, group: Any = None, ax: Any = None) -> Any:
-        """A column's histogram under its fitted densities. Returns the axes.
+    def plot_fit(
+        self, column: Column | None = None, group: Hashable = None, ax: "Axes | None" = None
+    ) -> "Axes":
+        """Plot a column's histogram with its fitted densities.
 
-        `column` may be left out if there is one. `group` is a value of `by`, or a tuple of them.
+        Parameters
+        ----------
+        column : label, default=None
+            May be left out if only one column was fitted.
+        group : scalar or tuple, default=None
+            With `by`, the group's value, or a tuple with a value for each column of `by`.
+        ax : matplotlib.axes.Axes, default=None
+            By default, new axes.
+
+        Returns
+        -------
+        matplotlib.axes.Axes
         """
-        place = self._place(column, group)
+        place = self._row_of(column, group)
         (fit, counts), key = self._histograms[place], self.moments.index[place]
         *groups, label = key if isinstance(key, tuple) else (key,)
         if len(fit.bars) < 2:
@@ -110,8 +228,9 @@ class DistributionFits:
         ax.legend(frameon=False)
         return ax
 
-    def _place(self, column: Any, group: Any) -> int:
-        keys, by = levels_of(self.moments.index), list(self.moments.index.names)[:-1]
+    def _row_of(self, column: Any, group: Any) -> int:
+        """The position of a column and group among the rows of `moments`."""
+        keys, by = _index_levels(self.moments.index), list(self.moments.index.names)[:-1]
         labels = keys.iloc[:, -1].astype(str)
         if column is None and labels.nunique() > 1:
             raise ParameterError("Several columns were fitted. Name the one to plot.")
@@ -126,93 +245,8 @@ class DistributionFits:
         return int(chosen.fillna(False).argmax())
 
 
-_JOINT = "multivariate_normal"
-_MOST_JOINT_COLUMNS = 1000
-_MOST_INTERVALS = 1000
-_MOST_FITS = 100_000
-_MEASURES = ("log_likelihood", "aic", *TEST_COLUMNS)
-
-
-def fit_distributions(
-    data: Any,
-    columns: Any = None,
-    by: Any = None,
-    *,
-    families: Any = None,
-    confidence: float = 0.95,
-    n_bins: int | None = None,
-) -> Delayed:
-    """Fit distributions by maximum likelihood, and test each with Pearson's chi-square.
-
-    Two passes over all rows, exact up to rounding: one fits, and one counts the values in
-    intervals that each fit makes equally likely. Memory is a few kilobytes for each group and
-    column, and a covariance matrix for each group. Nulls and infinities are left out; the
-    multivariate normal uses the rows that have none. Given enough rows every test rejects, so
-    judge by ``effect_size``: 0.1 is a small departure, and 0.5 a large one.
-
-    Parameters
-    ----------
-    data
-        Anything that :func:`read` takes.
-    columns
-        By default, every number column.
-    by
-        One or more columns to group by, such as the class. Null is a group. At most 1,000
-        groups, and 100,000 groups times columns.
-    families
-        Any of ``"normal"``, ``"lognormal"``, ``"exponential"``, ``"gamma"`` and
-        ``"multivariate_normal"``. By default all, the last only for 2 to 1,000 columns.
-    confidence
-        The level of the confidence intervals.
-    n_bins
-        The intervals that the test uses; by default 2 n**0.4, up to 64. There are fewer where
-        one would expect under five rows.
-
-    Returns
-    -------
-    dask.delayed.Delayed
-        Computes to a :class:`DistributionFits`.
-
-    Examples
-    --------
-    >>> import numpy as np, pandas as pd, dask_reduce as dr
-    >>> frame = pd.DataFrame({"wait": np.random.default_rng(0).gamma(3, 2, 100_000)})
-    >>> found = dr.fit_distributions(frame).compute()
-    >>> found.best[["family", "shape", "scale", "effect_size"]].round(1)
-           family  shape  scale  effect_size
-    column
-    wait    gamma    3.0    2.0          0.0
-    """
-    chosen = [one_of("families", name, [*FAMILIES, _JOINT]) for name in as_names(families)]
-    if families is not None and not chosen:
-        raise ParameterError("families is empty. Name at least one.")
-    fraction("confidence", confidence)
-    intervals = None if n_bins is None else whole_number("n_bins", n_bins, 4, _MOST_INTERVALS)
-    dataset, sums = read(data), Likelihoods(columns, by, MAX_CLASSES)
-    require_rows(dataset.num_rows)
-    sums.bind(dataset.schema)
-    width = len(sums.names)
-    sums.groups.limit = min(MAX_CLASSES, max(_MOST_FITS // width, 1))
-    if _JOINT in chosen and width > _MOST_JOINT_COLUMNS:
-        raise LimitError(
-            f"The multivariate normal takes at most {_MOST_JOINT_COLUMNS:,} columns, not "
-            f"{width:,}. Choose fewer."
-        )
-    summaries: list[Any] = [sums]
-    if _JOINT in chosen or (not chosen and 2 <= width <= _MOST_JOINT_COLUMNS):
-        summaries.append(JointProducts(sums.names, Groups(sums.groups.by, sums.groups.limit)))
-        summaries[-1].bind(dataset.schema)
-    single = [name for name in FAMILIES if name in chosen or not chosen]
-    fitted = call("fit", _FirstPass, summarize(dataset, *summaries), single, intervals)
-    request = Request(tuple(sums.columns), min(len(sums.columns), len(held_columns(summaries)) + 1))
-    counts = summarize_later(
-        dataset, request, call("start", _FirstPass.counters, fitted), "measure"
-    )
-    return call("finish", _FirstPass.tested, fitted, counts, confidence)
-
-
 class _FirstPass:
-    """What the first pass found. Both passes give a group the same slot in every summary."""
+    """The fits from the first pass. A group has the same slot in every summary of both passes."""
 
     def __init__(
         self, summaries: Sequence[Any], families: Sequence[str], intervals: int | None
@@ -233,6 +267,7 @@ class _FirstPass:
             ]
 
     def counters(self) -> list[Any]:
+        """The empty summaries of the second pass."""
         cuts = {name: [fit.cuts for fit in fits] for name, fits in self.columns.items()}
         counters: list[Any] = [IntervalCounts(cuts, self.sums.groups)]
         if self.joint:
@@ -242,14 +277,15 @@ class _FirstPass:
             counter.bind(self.sums.schema)
         return counters
 
-    def tested(self, counters: Sequence[Any], confidence: float) -> DistributionFits:
+    def result(self, counters: Sequence[Any], confidence: float) -> DistributionFits:
+        """The result, given the second pass's filled `counters`."""
         moments, slots = self._moments(confidence), self.sums.groups.order().tolist()
         histograms = [
             (fits[slot], counters[0].state(name).counts[slot])
             for slot in slots
             for name, fits in self.columns.items()
         ]
-        fits = self._table(histograms, moments.index)
+        fits = self._fits_table(histograms, moments.index)
         if not self.joint:
             return DistributionFits(fits, moments, None, None, None, None, histograms)
         joint = [self.joint[slot] for slot in slots]
@@ -270,7 +306,7 @@ class _FirstPass:
         table = moments.result()
         return table.assign(**confidence_limits(table, confidence))
 
-    def _table(
+    def _fits_table(
         self, histograms: Sequence[tuple[ColumnFit, np.ndarray]], outer: pd.Index
     ) -> pd.DataFrame:
         records = []
@@ -278,7 +314,7 @@ class _FirstPass:
             rows = [fit.record(family, counts) for family in self.families]
             best = min((row for row in rows if "aic" in row), key=lambda r: r["aic"], default=None)
             records += [row | {"best": row is best} for row in rows]
-        keys = levels_of(outer.repeat(len(self.families)))
+        keys = _index_levels(outer.repeat(len(self.families)))
         keys[outer.nlevels] = list(self.families) * len(outer)
         index = pd.MultiIndex.from_frame(keys, names=[*outer.names, "family"])
         names = ["count", "shape", "loc", "scale", *_MEASURES, "best", "note"]

@@ -59,7 +59,7 @@ def xlog2x(x: float, table: np.ndarray) -> float:
 
 
 def running_counts(counts: np.ndarray) -> np.ndarray:
-    """A histogram's class counts before each cell, and after the last."""
+    """Cumulative class counts: row i has the sum of a histogram's cells before cell i."""
     running = np.zeros((len(counts) + 1, counts.shape[1]), np.int64)
     np.cumsum(counts, axis=0, out=running[1:])
     return running

@@ -1,8 +1,9 @@
-"""Intervals for the means and quantiles of summaries, from how their partitions differ.
+"""Confidence intervals for means and quantiles, from a random sample of partitions.
 
-How far a mean over some partitions may be from the mean over all of them.
-
-Rows of one partition may be alike, so the partitions are the sample, never the rows.
+Read `interval_table` first. This is cluster sampling: the rows of one partition may be alike, so
+the sample consists of partitions, never of rows. The partitions that were read are merged into at
+most `N_UNITS` *units*, and the variation between units gives the intervals. The intervals are then
+widened for unread partitions that may differ from all that were read.
 """
 
 import math
@@ -13,6 +14,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from dask_reduce.core.arrays import plain_numbers
 from dask_reduce.core.dtypes import Kind, kind_of
@@ -24,22 +26,30 @@ from dask_reduce.summaries.quantile_sketch import Quantiles, as_column
 from dask_reduce.summaries.summary import ColumnSummary, Summary
 from dask_reduce.summaries.weighted_points import Points
 
-#: Standard errors by which a mean of independent rows is seldom off.
-_CHANCE = 2
-#: Partitions are dealt into this many units, whose differences give the intervals.
-UNITS = 32
-#: Unmet kinds of partition are allowed for until any as common as this would have been met.
-COMMON = 0.1
-#: The same, for the intervals that end a reading: nothing later can correct those.
-COMMON_TO_STOP = 0.05
+#: A unit's mean within this many standard errors of the overall mean is put down to chance.
+_CHANCE_ERRORS = 2
+#: The partitions are assigned to this many units in turn.
+N_UNITS = 32
+#: The intervals allow for a kind of partition that the sample has missed, until any kind with at
+#: least this share of the partitions would have been sampled.
+RARE_SHARE = 0.1
+#: The stricter share for intervals that stop the reading, since no later partition corrects them.
+RARE_SHARE_TO_STOP = 0.05
+#: The summaries for which there are intervals.
+WITH_INTERVALS = (Moments, Quantiles, Profile)
+_KEYS = ["by", "group", "column", "statistic"]
+_FIELDS = ["estimate", "low", "high"]
+#: The quantiles, denser in the tails, at which the margin of the distribution function is computed.
+_TRIAL_LEVELS = 1 / (1 + np.exp(np.linspace(-7, 7, 57)))
+_PROFILE_Q = np.array([q for q in POSITIONS.values() if 0 < q < 1])
 
 
 @dataclass(frozen=True)
-class Design:
-    """What is known of a random sample of partitions, apart from its values."""
+class SampleDesign:
+    """The sampling design: what is known of a sample of partitions, apart from its values."""
 
     confidence: float
-    common: float
+    rare_share: float
     partitions_read: int
     #: The share of the partitions that was read, and of the rows where that is known.
     partition_share: float
@@ -47,23 +57,24 @@ class Design:
     #: Each unread partition's share of the table's rows, if that is known.
     unread_shares: np.ndarray | None
     unread_rows: int | None
-    #: What the footers tell, and the partitions that are still unread.
+    #: Each partition's minimum and maximum from the Parquet footers, and the unread partitions.
     extents: Extents | None
     unread: Sequence[int]
 
-    def unmet(self, units: np.ndarray | int) -> np.ndarray:
-        """The share of the rows that may be unlike any in so many `units` with values.
+    def unsampled_share(self, units: np.ndarray | int) -> np.ndarray:
+        """The share of rows that may be unlike the sample, given how many `units` have values.
 
-        However well the partitions read agree, they say nothing of a kind that they all missed.
+        If a few partitions differ from the rest, a small sample may miss them all, however well the
+        partitions in it agree.
         """
-        met = np.where(np.less(units, UNITS), units, self.partitions_read)
-        missed = self.missable * self.partition_share / np.maximum(met, 1)
+        sampled = np.where(np.less(units, N_UNITS), units, self.partitions_read)
+        missed = self.max_missed * self.partition_share / np.maximum(sampled, 1)
         largest = 0 if self.unread_shares is None else self.unread_shares.max()
-        room = np.where(missed > self.common, -np.expm1(-missed), 0)
-        return np.maximum(room, largest if largest > self.common else 0)
+        share = np.where(missed > self.rare_share, -np.expm1(-missed), 0)
+        return np.maximum(share, largest if largest > self.rare_share else 0)
 
-    def reach(self, name: str) -> tuple[float, float]:
-        """The least and greatest mean that an unread partition can have."""
+    def mean_bounds(self, name: str) -> tuple[float, float]:
+        """Bounds on an unread partition's mean, from the footers; infinite if unknown."""
         if self.extents is None:
             return -np.inf, np.inf
         ends = self.extents.of(name)[self.unread][self.extents.rows[self.unread] > 0]
@@ -71,110 +82,50 @@ class Design:
             return -np.inf, np.inf
         return ends.min(), ends.max()
 
-    def strays(self, name: str, least: np.ndarray, most: np.ndarray) -> np.ndarray:
-        """The unread partitions that lie wholly below `least`, and those wholly above `most`.
+    def outlying_partitions(self, name: str, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+        """Totals of the unread partitions whose footers put them below `low` or above `high`.
 
-        For each side and statistic: their share of the table's rows, and the sum of each one's
-        share times its far end.
+        The result is indexed by [side, total, statistic]. The first total is those partitions'
+        share of the table's rows. The second is the sum of each one's share times its most extreme
+        value.
         """
         if self.extents is None or not self.extents.rows.any():
-            return np.zeros((2, 2, len(least)))
+            return np.zeros((2, 2, len(low)))
         shares = self.extents.rows[self.unread] / self.extents.rows.sum()
-        low, high = self.extents.of(name)[self.unread].T
-        sides = (low, high[:, None] < least), (high, low[:, None] > most)
+        minima, maxima = self.extents.of(name)[self.unread].T
+        sides = (minima, maxima[:, None] < low), (maxima, minima[:, None] > high)
         return np.array([[shares, shares * np.nan_to_num(far)] @ beyond for far, beyond in sides])
 
     @property
     def unread_units(self) -> float | None:
-        """How many equal units would vary as the unread partitions do, if their sizes are known."""
+        """The effective number of units in the unread partitions, if their sizes are known."""
         if (shares := self.unread_shares) is None:
             return None
-        return float(shares.sum() ** 2 / (shares @ shares) * min(UNITS / self.partitions_read, 1))
+        return float(shares.sum() ** 2 / (shares @ shares) * min(N_UNITS / self.partitions_read, 1))
 
     @property
-    def missable(self) -> float:
-        """So many partitions can all have been missed, as often as the confidence allows."""
+    def max_missed(self) -> float:
+        """The largest number of partitions that the sample may all miss, at this confidence."""
         return math.log((1 - self.confidence) / 2) / math.log1p(-self.partition_share)
 
     @property
-    def deviations(self) -> float:
+    def z_score(self) -> float:
         """The margin of a normal estimate, in standard errors."""
         return NormalDist().inv_cdf((1 + self.confidence) / 2)
 
 
-def least_units(confidence: float) -> int:
-    """Fewer could, too often, all come from one half of the table."""
-    return math.ceil(math.log2(2 / (1 - confidence)))
-
-
-def independent_units(design: Design, sizes: np.ndarray) -> float:
-    """How many independent rows the units are worth if all the rows within each are alike."""
-    effective, share = sizes.sum() ** 2 / (sizes @ sizes), design.partition_share
-    if design.unread_units is not None:
-        effective = min(effective, design.unread_units * share / (1 - share))
-    return float(effective * -math.log1p(-share) / share)
-
-
-def margins(
-    design: Design, sizes: np.ndarray, means: np.ndarray, spread: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """How far the truth may lie below and above the pooled mean; infinite if nothing is known.
-
-    `sizes` and `means` have a row for each unit, which is one or more partitions that were read,
-    and a column for each statistic; `spread` is the rows' standard deviation.
-
-    The margin is Student's, from the jackknife, plus room for
-    unread partitions that lie beyond all that were read. Without that room, sorted or skewed data
-    falls outside a 95% interval one time in six.
-    """
-    from scipy.special import stdtrit
-
-    tail, unread = (1 - design.confidence) / 2, 1 - design.row_share
-    units, total = np.count_nonzero(sizes, axis=0), sizes.sum(axis=0)
-    with np.errstate(all="ignore"):
-        shares, means = sizes / total, np.where(sizes > 0, means, 0)
-        offsets = means - (shares * means).sum(axis=0)
-        pulls = offsets * shares / (1 - shares)
-        effective = 1 / (shares * shares).sum(axis=0)
-        odds = 1 / design.partition_share - 1
-        others = effective * odds if design.unread_units is None else design.unread_units
-        variance = (units - 1) / units * (pulls * pulls).sum(axis=0) * (1 + effective / others)
-        student = stdtrit(np.maximum(effective - 1, 1), 1 - tail) * unread * np.sqrt(variance)
-
-        hidden = np.minimum(max(design.missable, 1) / (units * odds), 1) * unread
-        # A small unit has little pull, but shows how far a large one may lie, chance aside.
-        chance = np.where(sizes > 0, _CHANCE * spread / np.sqrt(sizes), np.inf)
-        down, up = (
-            np.maximum(side * pulls * (units - 1), side * offsets - chance).max(axis=0)
-            for side in (-1, 1)
-        )
-        # A longer tail on one side is taken to go on as it began.
-        skew = np.nan_to_num(np.clip(up / down, 1 / units, units), nan=1)
-        below = student + hidden * down * np.maximum(1 / skew, 1)
-        above = student + hidden * up * np.maximum(skew, 1)
-    known = (units >= least_units(design.confidence)) & np.isfinite(below + above)
-    return np.where(known, below, np.inf), np.where(known, above, np.inf)
-
-
-WITH_INTERVALS = (Moments, Quantiles, Profile)
-_KEYS = ["by", "group", "column", "statistic"]
-_FIELDS = ["estimate", "low", "high"]
-_TRIED = 1 / (1 + np.exp(np.linspace(-7, 7, 57)))
-_PROFILE_Q = np.array([q for q in POSITIONS.values() if 0 < q < 1])
-
-
 def interval_table(
-    totals: Sequence[Summary], units: Sequence[Sequence[Summary]], design: Design | None
+    totals: Sequence[Summary], units: Sequence[Sequence[Summary]], design: SampleDesign | None
 ) -> pd.DataFrame:
-    """A row for each mean and quantile of the `totals`, which the `units` add up to.
+    """The estimate and interval of each mean and quantile in `totals`, a row for each.
 
-    No `design` means that all was read.
+    `units[u][i]` is unit u's part of `totals[i]`. A `design` of None means that all rows were read.
     """
     tables = [
         table
         for i, total in enumerate(totals)
         if isinstance(total, WITH_INTERVALS)
-        for table in _tables(total, [unit[i] for unit in units], design)
+        for table in _column_tables(total, [unit[i] for unit in units], design)
     ]
     table = pd.concat(tables or [pd.DataFrame(columns=[*_KEYS, *_FIELDS])])
     groupings = len(set(table["by"]) - {""})
@@ -187,10 +138,70 @@ def interval_table(
     return pd.DataFrame(values, index).iloc[np.lexsort(codes[::-1])]
 
 
-def _tables(
-    total: ColumnSummary, units: Sequence[Any], design: Design | None
+def min_units(confidence: float) -> int:
+    """The fewest units that give an interval. Fewer may too often all lie in one half."""
+    return math.ceil(math.log2(2 / (1 - confidence)))
+
+
+def _worst_case_sample_size(design: SampleDesign, sizes: np.ndarray) -> float:
+    """The effective sample size if all the rows within each unit were identical."""
+    effective, share = sizes.sum() ** 2 / (sizes @ sizes), design.partition_share
+    if design.unread_units is not None:
+        effective = min(effective, design.unread_units * share / (1 - share))
+    return float(effective * -math.log1p(-share) / share)
+
+
+def _margins(
+    design: SampleDesign, sizes: np.ndarray, means: np.ndarray, spread: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """How far the true mean may lie below and above the sample's; infinite if unknown.
+
+    `sizes` and `means` have a row for each unit and a column for each statistic. `spread` is the
+    rows' standard deviation.
+
+    The margin is Student's t times the jackknife standard error, plus an allowance for unread
+    partitions more extreme than all that were read. Without the allowance, a 95% interval for
+    sorted or skewed data misses one time in six.
+    """
+    from scipy.special import stdtrit
+
+    tail, unread = (1 - design.confidence) / 2, 1 - design.row_share
+    units, total = np.count_nonzero(sizes, axis=0), sizes.sum(axis=0)
+    with np.errstate(all="ignore"):
+        shares, means = sizes / total, np.where(sizes > 0, means, 0)
+        offsets = means - (shares * means).sum(axis=0)
+        influence = offsets * shares / (1 - shares)
+        effective = 1 / (shares * shares).sum(axis=0)
+        odds = 1 / design.partition_share - 1
+        others = effective * odds if design.unread_units is None else design.unread_units
+        variance = (
+            (units - 1) / units * (influence * influence).sum(axis=0) * (1 + effective / others)
+        )
+        student = stdtrit(np.maximum(effective - 1, 1), 1 - tail) * unread * np.sqrt(variance)
+
+        allowance = np.minimum(max(design.max_missed, 1) / (units * odds), 1) * unread
+        # A small unit has little influence, but its offset beyond chance shows how far a large unit
+        # may lie.
+        chance = np.where(sizes > 0, _CHANCE_ERRORS * spread / np.sqrt(sizes), np.inf)
+        down, up = (
+            np.maximum(side * influence * (units - 1), side * offsets - chance).max(axis=0)
+            for side in (-1, 1)
+        )
+        # If one tail is longer, the unread partitions are assumed to extend it in proportion.
+        skew = np.nan_to_num(np.clip(up / down, 1 / units, units), nan=1)
+        below = student + allowance * down * np.maximum(1 / skew, 1)
+        above = student + allowance * up * np.maximum(skew, 1)
+    known = (units >= min_units(design.confidence)) & np.isfinite(below + above)
+    return np.where(known, below, np.inf), np.where(known, above, np.inf)
+
+
+def _column_tables(
+    total: ColumnSummary, units: Sequence[Any], design: SampleDesign | None
 ) -> Iterator[pd.DataFrame]:
-    """Values are kept as objects, since one column's may be times and another's large integers."""
+    """Yield one summary's intervals, as a frame for each column.
+
+    The frames have dtype object, since one column may have times and another large integers.
+    """
     if not total.groups.rows.any():
         return
     order = total.groups.order()
@@ -202,16 +213,18 @@ def _tables(
         whole, parts = total.state(name), [unit.state(name) for unit in units]
         moments = [getattr(state, "moments", state) for state in (whole, *parts)]
         if not isinstance(total, Quantiles) and moments[0]:
-            ends = _means(name, moments, slots, design)[order].tolist()
+            ends = _mean_intervals(name, moments, slots, design)[order].tolist()
             rows += [(group, "mean", *end) for group, end in zip(groups, ends, strict=True)]
-        spreads = [getattr(state, "distribution", state) for state in (whole, *parts)]
-        if not isinstance(total, Moments) and spreads[0]:
+        distributions = [getattr(state, "distribution", state) for state in (whole, *parts)]
+        if not isinstance(total, Moments) and distributions[0]:
             q = total.q if isinstance(total, Quantiles) else _PROFILE_Q
-            for group, points, pieces in zip(groups, *_points(spreads, slots, order), strict=True):
-                found = _quantiles(name, points, pieces, q, design)
+            for group, points, pieces in zip(
+                groups, *_group_points(distributions, slots, order), strict=True
+            ):
+                intervals = _quantile_intervals(name, points, pieces, q, design)
                 rows += [
-                    (group, f"{100 * share:.10g}%", *_shown(ends, field))
-                    for share, ends in zip(q, found, strict=True)
+                    (group, f"{100 * share:.10g}%", *_in_column_type(ends, field))
+                    for share, ends in zip(q, intervals, strict=True)
                 ]
         if rows:
             columns = ["group", "statistic", *_FIELDS]
@@ -219,10 +232,10 @@ def _tables(
             yield pd.DataFrame(rows, columns=columns, dtype=object).assign(by=by, column=label)
 
 
-def _means(
-    name: str, states: Sequence[Any], slots: Sequence[np.ndarray], design: Design | None
+def _mean_intervals(
+    name: str, states: Sequence[Any], slots: Sequence[np.ndarray], design: SampleDesign | None
 ) -> np.ndarray:
-    """The estimate and its interval for each slot. The first state is the sum of the others."""
+    """Each slot's (mean, low, high). `states` has the total's moments, then each unit's."""
     whole, *parts = states
     mean = np.where(whole.sums[:, 0] > 0, whole.marks[:, 0] + whole.sums[:, 1], np.nan)
     if design is None:
@@ -233,26 +246,29 @@ def _means(
     with np.errstate(all="ignore"):
         count, units = whole.scaled[:, 0], whole.units
         spread = np.sqrt(whole.scaled[:, 2] / count)
-        below, above = margins(design, sizes, (means - mean) / units, spread)
+        below, above = _margins(design, sizes, (means - mean) / units, spread)
         below, above, spread = below * units, above * units, spread * units
-        # Units that happen to agree are no more telling than rows drawn one by one.
-        least = design.deviations * spread * np.sqrt((1 - design.row_share) / count)
+        # Units may agree by chance, so the margin is at least that of independent rows.
+        least = design.z_score * spread * np.sqrt((1 - design.row_share) / count)
         low, high = mean - np.maximum(below, least), mean + np.maximum(above, least)
         least, most = (np.where(sizes > 0, means, fill) for fill in (np.inf, -np.inf))
-        under, over = design.strays(name, least.min(axis=0), most.max(axis=0))
+        under, over = design.outlying_partitions(name, least.min(axis=0), most.max(axis=0))
         low, high = low + under[1] - under[0] * mean, high + over[1] - over[0] * mean
-        unmet, (floor, ceiling) = design.unmet(np.count_nonzero(sizes, axis=0)), design.reach(name)
-        low -= np.where(unmet > 0, unmet * np.maximum(low - floor, 0), 0)
-        high += np.where(unmet > 0, unmet * np.maximum(ceiling - high, 0), 0)
-    # Equal values say nothing of how large the first other one will be.
+        unsampled_share, (floor, ceiling) = (
+            design.unsampled_share(np.count_nonzero(sizes, axis=0)),
+            design.mean_bounds(name),
+        )
+        low -= np.where(unsampled_share > 0, unsampled_share * np.maximum(low - floor, 0), 0)
+        high += np.where(unsampled_share > 0, unsampled_share * np.maximum(ceiling - high, 0), 0)
+    # If all values so far are equal, nothing bounds the first different one.
     known = (whole.marks[:, 1] < whole.marks[:, 2]) & np.isfinite(high - low)
     return np.column_stack([mean, np.where(known, low, -np.inf), np.where(known, high, np.inf)])
 
 
-def _points(
+def _group_points(
     states: Sequence[Any], slots: Sequence[np.ndarray], order: np.ndarray
 ) -> tuple[list[Points], list[list[Points]]]:
-    """For each group in order: its points, and those of each unit that has some."""
+    """For each group in `order`: the total's points, and the points of each non-empty unit."""
     whole, *parts = states
     pieces: dict[int, list[Points]] = {slot: [] for slot in order.tolist()}
     for part, at in zip(parts, slots, strict=True):
@@ -262,14 +278,14 @@ def _points(
     return [whole.points(slot) for slot in pieces], list(pieces.values())
 
 
-def _quantiles(
-    name: str, points: Points, pieces: Sequence[Points], q: np.ndarray, design: Design | None
+def _quantile_intervals(
+    name: str, points: Points, pieces: Sequence[Points], q: np.ndarray, design: SampleDesign | None
 ) -> list[tuple[Any, Any, Any]]:
-    """Each estimate and its interval, which is open where it reaches past the values read."""
+    """Each quantile's (estimate, low, high). An end beyond the values read is infinite."""
     estimates = points.quantiles(q)
     if design is None:
         return [(estimate,) * 3 for estimate in estimates]
-    if len(pieces) < least_units(design.confidence):
+    if len(pieces) < min_units(design.confidence):
         return [(estimate, -np.inf, np.inf) for estimate in estimates]
     low, high = _rank_interval(name, points, pieces, q, design)
     slack = 2 * points.error / points.count
@@ -283,43 +299,48 @@ def _quantiles(
 
 
 def _rank_interval(
-    name: str, points: Points, pieces: Sequence[Points], q: np.ndarray, design: Design
+    name: str, points: Points, pieces: Sequence[Points], q: np.ndarray, design: SampleDesign
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Between which shares of the rows read each of the whole table's quantiles lies.
+    """The two quantile levels of the sample between which each true quantile lies.
 
     This is Woodruff's interval, with the widest margin of any value that could be the quantile.
     """
-    ranks = np.concatenate([q, _TRIED])
+    ranks = np.concatenate([q, _TRIAL_LEVELS])
     values = points.at_ranks(np.rint(ranks * (points.count - 1)).astype(np.int64))
     sizes = np.array([piece.count for piece in pieces], float)
     counts = np.array([_counts_below(piece, values) for piece in pieces])
     ranks, shares = np.tile(ranks, 2)[:, None], counts.sum(axis=0) / points.count
     table = np.broadcast_to(sizes[:, None], counts.shape)
-    below, above = margins(design, table, counts / table, np.sqrt(shares * (1 - shares)))
+    below, above = _margins(design, table, counts / table, np.sqrt(shares * (1 - shares)))
     below, above = below[:, None], above[:, None]
-    # If more rows lie below a value than it seems, the quantile is lower.
+    # If more rows lie below a value than the sample suggests, the quantile is lower.
     low = q - np.where((ranks <= q) & (ranks + above >= q), above, 0).max(axis=0)
     high = q + np.where((ranks >= q) & (ranks - below <= q), below, 0).max(axis=0)
     middles = np.array([piece.at_ranks(np.array([piece.count // 2])) for piece in pieces], float)
-    under, over = design.strays(name, middles.min(axis=0), middles.max(axis=0))[:, 0]
-    unmet = design.unmet(len(pieces))
-    low, high = 1 - (1 - low) / (1 - under) / (1 - unmet), high / (1 - over) / (1 - unmet)
+    under, over = design.outlying_partitions(name, middles.min(axis=0), middles.max(axis=0))[:, 0]
+    unsampled_share = design.unsampled_share(len(pieces))
+    low, high = (
+        1 - (1 - low) / (1 - under) / (1 - unsampled_share),
+        high / (1 - over) / (1 - unsampled_share),
+    )
 
     # At best the rows are independent, and at worst each unit is worth one row.
-    widest = _binomial(q, independent_units(design, sizes), design)
+    widest = _binomial_interval(q, _worst_case_sample_size(design, sizes), design)
     if len(points.values) == 1:
         return widest
-    narrowest = _binomial(q, points.count / (1 - design.row_share), design)
+    narrowest = _binomial_interval(q, points.count / (1 - design.row_share), design)
     low = np.minimum(np.maximum(low, widest[0]), narrowest[0])
     high = np.maximum(np.minimum(high, widest[1]), narrowest[1])
-    if design.unread_rows is not None:  # all the unread rows could lie on one side, but no more
+    if design.unread_rows is not None:  # at worst, all unread rows lie on one side
         growth = 1 + design.unread_rows / points.count
         low, high = np.maximum(low, 1 - (1 - q) * growth), np.minimum(high, q * growth)
     return low, high
 
 
-def _binomial(q: np.ndarray, draws: float, design: Design) -> tuple[np.ndarray, np.ndarray]:
-    """Between which shares of so many independent draws each quantile lies. 0 and 1 are open."""
+def _binomial_interval(
+    q: np.ndarray, draws: float, design: SampleDesign
+) -> tuple[np.ndarray, np.ndarray]:
+    """The binomial interval of quantile levels for `draws` independent rows. 0 or 1 is open."""
     from scipy.special import bdtrik
 
     tail = (1 - design.confidence) / 2
@@ -337,8 +358,8 @@ def _counts_below(points: Points, values: np.ndarray) -> np.ndarray:
     return np.concatenate([[0], np.cumsum(points.weights)])[np.concatenate(places)]
 
 
-def _shown(ends: Sequence[Any], field: Any) -> list[Any]:
-    """Times have no infinity, so an open end of theirs is null."""
+def _in_column_type(ends: Sequence[Any], field: pa.Field) -> list[Any]:
+    """An estimate and its ends in the column's type. An infinite end of a time becomes null."""
     if kind_of(field) is Kind.TIME:
         ticks = [None if end in (-np.inf, np.inf) else end for end in ends]
         return pd.Series(as_column(ticks, field)).tolist()

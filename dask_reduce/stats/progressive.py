@@ -1,6 +1,7 @@
-"""Answers at any time: summaries of the partitions, read in random order.
+"""Online aggregation: summaries of the partitions in random order, with an answer after each.
 
-What the partitions that were read so far say about the whole table.
+Read `progressive` first. It returns a `Progressive`, which reads the partitions and yields an
+`Estimate` after each. An estimate is a view of an immutable `Snapshot` of the summaries so far.
 """
 
 import datetime
@@ -23,223 +24,80 @@ from dask_reduce.engine.sources import read
 from dask_reduce.errors import ParameterError
 from dask_reduce.io.parts import Extents
 from dask_reduce.stats.intervals import (
-    COMMON,
-    COMMON_TO_STOP,
-    UNITS,
+    N_UNITS,
+    RARE_SHARE,
+    RARE_SHARE_TO_STOP,
     WITH_INTERVALS,
-    Design,
+    SampleDesign,
     interval_table,
-    least_units,
+    min_units,
 )
 from dask_reduce.summaries.covariance import CrossProducts
 from dask_reduce.summaries.profile import Profile
 from dask_reduce.summaries.summary import Summary
+from dask_reduce.typing import Data, Seed
 
-#: These give the same result, within their bounds, in whatever order they merge.
+#: These summaries give the same result, within their error bounds, in any order of merging.
 _ORDER_FREE = (*WITH_INTERVALS, CrossProducts)
-
-
-class RowCount(Summary):
-    columns = ()
-    rows = 0
-
-    def update(self, batch: Batch) -> None:
-        self.rows += batch.num_rows
-
-    def merge(self, other: Self) -> None:
-        self.rows += other.rows
-
-
-@dataclass(frozen=True, eq=False)
-class Reading:
-    """The summaries of the first `turns` partitions of `order`. It never changes.
-
-    So an estimate stays valid as the reading goes on, and Ctrl-C cannot leave one half merged.
-    """
-
-    empty: Sequence[Summary]
-    order: Sequence[int]
-    #: The row counts, in that order, if all are known.
-    sizes: np.ndarray | None
-    extents: Extents | None = None
-    turns: int = 0
-    rows: int = 0
-    units: tuple[Sequence[Summary], ...] = ()
-    #: The other summaries must merge in row order. By (first, last + 1) of adjacent partitions.
-    runs: Mapping[tuple[int, int], Sequence[Summary]] = field(default_factory=dict)
-
-    @property
-    def complete(self) -> bool:
-        return self.turns == len(self.order)
-
-    @property
-    def share(self) -> float:
-        if self.sizes is not None and (total := int(self.sizes.sum())):
-            return self.rows / total
-        return self.turns / len(self.order)
-
-    def intervals(self, confidence: float, common: float = COMMON) -> pd.DataFrame:
-        """They allow for unmet kinds of partition, until one that `common` would have been met."""
-        design, shares, rows = None, None, None
-        if self.share < 1:
-            if self.sizes is not None:
-                sizes = self.sizes[self.turns :]
-                shares, rows = sizes / self.sizes.sum(), int(sizes.sum())
-            read = self.turns, self.turns / len(self.order), self.share
-            unread = self.order[self.turns :]
-            design = Design(confidence, common, *read, shares, rows, self.extents, unread)
-        return interval_table(self.pooled, self.units, design)
-
-    def _parted(self, summaries: Sequence[Summary]) -> tuple[list[Summary], list[Summary]]:
-        free: list[Summary] = [summary for summary in summaries if isinstance(summary, _ORDER_FREE)]
-        return free, [summary for summary in summaries if not isinstance(summary, _ORDER_FREE)]
-
-    def plus(self, summaries: Sequence[Summary], rows: int) -> "Reading":
-        """With the next partition."""
-        (free, ordered), (no_free, no_ordered) = self._parted(summaries), self._parted(self.empty)
-        at, units = self.turns % UNITS, list(self.units)
-        units[at : at + 1] = [merged(no_free, units[at], free) if at < len(units) else free]
-        runs = dict(self.runs)
-        if ordered:
-            part = self.order[self.turns]
-            runs[part, part + 1] = ordered
-            spans = sorted(span for span in runs if span[0] <= part + 1 and span[1] >= part)
-            runs[spans[0][0], spans[-1][1]] = merged(no_ordered, *map(runs.pop, spans))
-        return replace(
-            self, turns=self.turns + 1, rows=self.rows + rows, units=tuple(units), runs=runs
-        )
-
-    @functools.cached_property
-    def pooled(self) -> Sequence[Summary]:
-        """The order-free summaries of all that was read."""
-        in_order = np.argsort(self.order[: len(self.units)])
-        return merged(self._parted(self.empty)[0], *(self.units[i] for i in in_order))
-
-    def totals(self) -> list[Summary]:
-        ordered = merged(self._parted(self.empty)[1], *(self.runs[s] for s in sorted(self.runs)))
-        free, others = iter(self.pooled), iter(ordered)
-        return [next(free if isinstance(s, _ORDER_FREE) else others) for s in self.empty]
-
-
-@dataclass(frozen=True, repr=False, eq=False)
-class Estimate:
-    """The answer so far of :func:`progressive`. Results and intervals are made when asked for.
-
-    Attributes
-    ----------
-    stopped : str or None
-        Why the reading ended here: "complete", "time_budget", "precision" or "interrupt".
-    confidence : float
-    """
-
-    reading: Reading
-    confidence: float
-    stopped: str | None = None
-
-    @property
-    def complete(self) -> bool:
-        """Whether everything was read, so that this is the full result."""
-        return self.reading.complete
-
-    @property
-    def rows_read(self) -> int:
-        return self.reading.rows
-
-    @property
-    def partitions_read(self) -> int:
-        return self.reading.turns
-
-    @property
-    def partitions(self) -> int:
-        return len(self.reading.order)
-
-    @property
-    def total_rows(self) -> int | None:
-        """The rows of the whole table, or None while only reading can tell."""
-        if self.reading.sizes is None:
-            return self.rows_read if self.complete else None
-        return int(self.reading.sizes.sum())
-
-    @property
-    def share(self) -> float:
-        """The share of the rows that was read; or of the partitions, if rows are not known."""
-        return self.reading.share
-
-    @functools.cached_property
-    def results(self) -> tuple[Any, ...]:
-        """What :func:`scan` would give for the rows that were read. Counts are not scaled up."""
-        return tuple(map(self._result_of, self.reading.totals()))
-
-    @property
-    def result(self) -> Any:
-        """The result of the only summary, or else `results`."""
-        return self.results[0] if len(self.results) == 1 else self.results
-
-    @functools.cached_property
-    def intervals(self) -> pd.DataFrame:
-        """``estimate``, ``low`` and ``high`` of each mean and quantile of the whole table.
-
-        The index is (column, statistic), after ``group`` if a summary has groups, and after
-        ``by`` if summaries group in different ways.
-        """
-        return self.reading.intervals(self.confidence)
-
-    def _result_of(self, summary: Summary) -> Any:
-        result = summary.result()
-        if type(summary) is Profile and not self.complete:
-            result["exact"] = False
-        return result
-
-    def __repr__(self) -> str:
-        return (
-            f"Estimate({self.share:.1%} read: {self.rows_read:,} rows, {self.partitions_read:,} "
-            f"of {self.partitions:,} partitions, stopped={self.stopped!r})"
-        )
-
-
 _SECONDS = {"ms": 0.001, "": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
 #: The precision is tested each time that the partitions read have grown by this factor.
 _GROWTH = 1.1
 
 
 def progressive(
-    data: Any,
+    data: Data,
     *summaries: Summary,
-    time_budget: Any = None,
+    time_budget: float | str | datetime.timedelta | np.timedelta64 | None = None,
     precision: float | None = None,
     tolerance: float | None = None,
     confidence: float = 0.95,
-    random_state: int | None = None,
+    random_state: Seed = None,
 ) -> "Progressive":
     """Run summaries over the partitions in random order, with an answer after each.
 
-    Iterate for each :class:`Estimate`, or call ``compute()`` for the last. Ctrl-C stops either
-    and keeps the answer. Doing so again resumes, and at most one pass is read in all. Memory is
-    that of 32 copies of the summaries; one of your own is kept for each run of adjacent
-    partitions. Nulls are treated as each summary treats them.
+    Iterate for each :class:`Estimate`, or call ``compute()`` for the last. Ctrl-C stops either and
+    keeps the answer. Iterating or computing again resumes, and at most one pass is read in all.
+    Memory is that of 32 copies of the summaries; a custom summary is kept once for each run of
+    adjacent partitions. Nulls are treated as each summary treats them.
 
-    Means and quantiles have intervals that come from how the partitions differ, so sorted and
-    clustered files widen them. Until a kind of partition that makes up a tenth of them would have
-    been met, which takes 22 of 32 partitions and at most 37, they allow for one: a mean is then
-    bounded only by Parquet footers. A stop at a precision waits likewise for a twentieth, which
-    takes 29 of 32 and at most 74. A rarer kind is allowed for only if its footers show it.
+    Means and quantiles have confidence intervals that come from the variation between partitions,
+    so sorted and clustered files widen them. A small sample may miss a kind of partition entirely.
+    The intervals allow for that until any kind that makes up a tenth of the partitions would have
+    been sampled, which takes 22 of 32 partitions and never more than 37. Until then, only Parquet
+    footers can bound a mean. Stopping at a precision waits likewise for a twentieth, which takes 29
+    of 32 and never more than 74. A rarer kind is allowed for only if its footers reveal it.
 
     Parameters
     ----------
-    data
+    data : path, DataFrame, array or Dataset
         Anything that :func:`read` takes.
-    *summaries
+    *summaries : Summary
         Empty summaries, as for :func:`scan`.
-    time_budget
-        Stop after this long: seconds, a timedelta, or text such as "10s", "2m" or "500ms".
-        Each time, at least one more partition with rows is awaited.
-    precision, tolerance
+    time_budget : float, str or timedelta, default=None
+        Stop after this long: seconds, a timedelta, or text such as "10s", "2m" or "500ms". Each run
+        still reads at least one more partition with rows.
+    precision, tolerance : float, default=None
         Stop once both ends of every interval of a number column are within
         ``precision * abs(estimate) + tolerance`` of the estimate.
-    confidence
-        How often each interval is to hold the whole table's value.
-    random_state
+    confidence : float, default=0.95
+        How often each interval should contain the whole table's value.
+    random_state : int, default=None
         The seed of the order. It gives the same estimates on any scheduler.
+
+    Returns
+    -------
+    Progressive
+        No partition is summarized until you iterate over it or call ``compute()``.
+
+    See Also
+    --------
+    scan : Runs the same summaries over all rows.
+    Estimate : The answer after each partition.
+
+    References
+    ----------
+    .. [1] R. S. Woodruff, "Confidence intervals for medians and other position measures", Journal
+       of the American Statistical Association 47(260), 635-646, 1952.
 
     Examples
     --------
@@ -260,6 +118,187 @@ def progressive(
     return run.resume(time_budget=time_budget, precision=precision, tolerance=tolerance)
 
 
+class RowCount(Summary):
+    columns = ()
+    rows = 0
+
+    def update(self, batch: Batch) -> None:
+        self.rows += batch.num_rows
+
+    def merge(self, other: Self) -> None:
+        self.rows += other.rows
+
+
+@dataclass(frozen=True, eq=False)
+class Snapshot:
+    """The summaries of the first `n_read` partitions of `order`.
+
+    A snapshot is immutable, so an estimate stays valid while reading continues, and Ctrl-C cannot
+    leave one half merged.
+    """
+
+    empty: Sequence[Summary]
+    order: Sequence[int]
+    #: The partitions' row counts in reading order, if all are known.
+    sizes: np.ndarray | None
+    extents: Extents | None = None
+    n_read: int = 0
+    rows: int = 0
+    #: The order-free summaries, merged into the units from which intervals are computed.
+    units: tuple[Sequence[Summary], ...] = ()
+    #: The other summaries must merge in row order. They are kept for each run of adjacent
+    #: partitions, keyed by (first, last + 1).
+    runs: Mapping[tuple[int, int], Sequence[Summary]] = field(default_factory=dict)
+
+    @property
+    def complete(self) -> bool:
+        return self.n_read == len(self.order)
+
+    @property
+    def share(self) -> float:
+        if self.sizes is not None and (total := int(self.sizes.sum())):
+            return self.rows / total
+        return self.n_read / len(self.order)
+
+    def intervals(self, confidence: float, rare_share: float = RARE_SHARE) -> pd.DataFrame:
+        """The confidence intervals. See `intervals.RARE_SHARE` for `rare_share`."""
+        design, shares, rows = None, None, None
+        if self.share < 1:
+            if self.sizes is not None:
+                sizes = self.sizes[self.n_read :]
+                shares, rows = sizes / self.sizes.sum(), int(sizes.sum())
+            read = self.n_read, self.n_read / len(self.order), self.share
+            unread = self.order[self.n_read :]
+            design = SampleDesign(confidence, rare_share, *read, shares, rows, self.extents, unread)
+        return interval_table(self.pooled, self.units, design)
+
+    def _split_order_free(
+        self, summaries: Sequence[Summary]
+    ) -> tuple[list[Summary], list[Summary]]:
+        """The order-free summaries, and the others."""
+        free: list[Summary] = [summary for summary in summaries if isinstance(summary, _ORDER_FREE)]
+        return free, [summary for summary in summaries if not isinstance(summary, _ORDER_FREE)]
+
+    def with_partition(self, summaries: Sequence[Summary], rows: int) -> "Snapshot":
+        """A new snapshot that also has the next partition's summaries and row count."""
+        (free, ordered), (empty_free, empty_ordered) = (
+            self._split_order_free(summaries),
+            self._split_order_free(self.empty),
+        )
+        unit, units = self.n_read % N_UNITS, list(self.units)
+        units[unit : unit + 1] = [
+            merged(empty_free, units[unit], free) if unit < len(units) else free
+        ]
+        runs = dict(self.runs)
+        if ordered:
+            part = self.order[self.n_read]
+            runs[part, part + 1] = ordered
+            spans = sorted(span for span in runs if span[0] <= part + 1 and span[1] >= part)
+            runs[spans[0][0], spans[-1][1]] = merged(empty_ordered, *map(runs.pop, spans))
+        return replace(
+            self, n_read=self.n_read + 1, rows=self.rows + rows, units=tuple(units), runs=runs
+        )
+
+    @functools.cached_property
+    def pooled(self) -> Sequence[Summary]:
+        """The order-free summaries of all that was read."""
+        in_order = np.argsort(self.order[: len(self.units)])
+        return merged(self._split_order_free(self.empty)[0], *(self.units[i] for i in in_order))
+
+    def totals(self) -> list[Summary]:
+        """Every summary merged over the partitions read, in the order that the user gave."""
+        ordered = merged(
+            self._split_order_free(self.empty)[1], *(self.runs[s] for s in sorted(self.runs))
+        )
+        free, others = iter(self.pooled), iter(ordered)
+        return [next(free if isinstance(s, _ORDER_FREE) else others) for s in self.empty]
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Estimate:
+    """The answer so far of :func:`progressive`. Results and intervals are computed on first use.
+
+    Attributes
+    ----------
+    stopped : {"complete", "time_budget", "precision", "interrupt"} or None
+        Why the reading ended here, or None if it goes on.
+    confidence : float
+        The confidence level of `intervals`.
+
+    See Also
+    --------
+    progressive : Produces estimates, and has an example.
+    Progressive : Resumes the reading.
+    """
+
+    snapshot: Snapshot
+    confidence: float
+    stopped: str | None = None
+
+    @property
+    def complete(self) -> bool:
+        """Whether everything was read, so that this is the full result."""
+        return self.snapshot.complete
+
+    @property
+    def rows_read(self) -> int:
+        """The number of rows that the results cover."""
+        return self.snapshot.rows
+
+    @property
+    def partitions_read(self) -> int:
+        """The number of partitions that the results cover."""
+        return self.snapshot.n_read
+
+    @property
+    def partitions(self) -> int:
+        """The number of partitions in the whole table."""
+        return len(self.snapshot.order)
+
+    @property
+    def total_rows(self) -> int | None:
+        """The whole table's row count, or None if that is unknown until all is read."""
+        if self.snapshot.sizes is None:
+            return self.rows_read if self.complete else None
+        return int(self.snapshot.sizes.sum())
+
+    @property
+    def share(self) -> float:
+        """The share of the rows that was read; or of the partitions, if rows are not known."""
+        return self.snapshot.share
+
+    @functools.cached_property
+    def results(self) -> tuple[Any, ...]:
+        """What :func:`scan` would give for the rows that were read. Counts are not scaled up."""
+        return tuple(map(self._result_of, self.snapshot.totals()))
+
+    @property
+    def result(self) -> Any:
+        """The result of the only summary, or else `results`."""
+        return self.results[0] if len(self.results) == 1 else self.results
+
+    @functools.cached_property
+    def intervals(self) -> pd.DataFrame:
+        """``estimate``, ``low`` and ``high`` of each mean and quantile of the whole table.
+
+        The index is (column, statistic), after ``group`` if a summary has groups, and after
+        ``by`` if summaries group in different ways.
+        """
+        return self.snapshot.intervals(self.confidence)
+
+    def _result_of(self, summary: Summary) -> Any:
+        result = summary.result()
+        if type(summary) is Profile and not self.complete:
+            result["exact"] = False
+        return result
+
+    def __repr__(self) -> str:
+        return (
+            f"Estimate({self.share:.1%} read: {self.rows_read:,} rows, {self.partitions_read:,} "
+            f"of {self.partitions:,} partitions, stopped={self.stopped!r})"
+        )
+
+
 @dataclass(frozen=True)
 class _Limits:
     seconds: float = math.inf
@@ -268,18 +307,26 @@ class _Limits:
 
 
 class Progressive:
-    """A reading that can be stopped and resumed. :func:`progressive` makes it."""
+    """A pass over a table that can be stopped and resumed. Create it with :func:`progressive`.
+
+    Iterate over it for an :class:`Estimate` after each partition, or call `compute` for the last.
+
+    See Also
+    --------
+    progressive : Describes the limits and the intervals, and has an example.
+    Estimate : The answer after each partition.
+    """
 
     def __init__(
-        self, data: Any, summaries: Sequence[Summary], confidence: float, seed: int | None
+        self, data: Data, summaries: Sequence[Summary], confidence: float, seed: int | None
     ) -> None:
         self._dataset = dataset = finer(read(data))
         self._request, self._empty = bound(dataset, [*summaries, RowCount()])
         order = np.random.default_rng(seed).permutation(dataset.npartitions)
         sizes = None if dataset.num_rows is None else np.array(dataset.part_rows)[order]
         extents = extents_of(dataset, self._request.columns)
-        reading = Reading(self._empty[:-1], order.tolist(), sizes, extents)
-        self._latest = Estimate(reading, confidence)
+        snapshot = Snapshot(self._empty[:-1], order.tolist(), sizes, extents)
+        self._latest = Estimate(snapshot, confidence)
         self._limits = _Limits()
         self._feed: Feed | None = None
 
@@ -291,11 +338,14 @@ class Progressive:
     def resume(
         self,
         *,
-        time_budget: Any = None,
+        time_budget: float | str | datetime.timedelta | np.timedelta64 | None = None,
         precision: float | None = None,
         tolerance: float | None = None,
     ) -> Self:
-        """Replace all the limits, and return this object. With none, it will read to the end."""
+        """Replace all the limits, and return this object. With none, it will read to the end.
+
+        The parameters are those of :func:`progressive`.
+        """
         for name, value in (("precision", precision), ("tolerance", tolerance)):
             if value is None:
                 continue
@@ -322,7 +372,7 @@ class Progressive:
         deadline, next_test = time.monotonic() + limits.seconds, 0.0
         try:
             stopped = "complete" if self._latest.complete else None
-            if not stopped and self.estimate and self._precise(limits):
+            if not stopped and self.estimate and self._is_precise(limits):
                 stopped = "precision"
             while not stopped:
                 if not self._advance(
@@ -334,7 +384,7 @@ class Progressive:
                 elif self.estimate:
                     if self._latest.partitions_read >= next_test:
                         next_test = _GROWTH * self._latest.partitions_read
-                        stopped = "precision" if self._precise(limits) else None
+                        stopped = "precision" if self._is_precise(limits) else None
                     if not stopped:
                         yield self._latest
             self._latest = replace(self._latest, stopped=stopped)
@@ -349,48 +399,50 @@ class Progressive:
         yield self._latest
 
     def _advance(self, deadline: float) -> bool:
-        reading = self._latest.reading
+        """Add the next partition. Return False if it is not ready by `deadline`."""
+        snapshot = self._latest.snapshot
         if self._feed is None:
-            self._feed = Feed(self._dataset, self._request, self._empty, reading.order)
-        taken: Any = self._feed.take(reading.turns, deadline)
+            self._feed = Feed(self._dataset, self._request, self._empty, snapshot.order)
+        taken: Any = self._feed.take(snapshot.n_read, deadline)
         if taken is not None:
             self._latest = Estimate(
-                reading.plus(taken[:-1], taken[-1].rows), self._latest.confidence
+                snapshot.with_partition(taken[:-1], taken[-1].rows), self._latest.confidence
             )
         return taken is not None
 
-    def _precise(self, limits: _Limits) -> bool:
-        too_few = self._latest.reading.turns < least_units(self._latest.confidence)
+    def _is_precise(self, limits: _Limits) -> bool:
+        """Whether every numeric interval is within the precision and tolerance."""
+        too_few = self._latest.snapshot.n_read < min_units(self._latest.confidence)
         if too_few or not (limits.precision or limits.tolerance):
             return False
-        table = self._latest.reading.intervals(self._latest.confidence, COMMON_TO_STOP)
+        table = self._latest.snapshot.intervals(self._latest.confidence, RARE_SHARE_TO_STOP)
         numbers = table[[isinstance(value, Real) for value in table["estimate"]]].astype(float)
         middle, low, high = numbers.to_numpy().T
         allowed = limits.precision * np.abs(middle) + limits.tolerance
         return len(numbers) > 0 and bool(np.all(np.maximum(middle - low, high - middle) <= allowed))
 
     def _keep_answer(self) -> bool:
-        """After Ctrl-C: whether there is an answer to stop with."""
+        """After Ctrl-C, mark the latest estimate as stopped. Return whether there is one."""
         if self.estimate:
             stopped = "complete" if self._latest.complete else "interrupt"
             self._latest = replace(self._latest, stopped=stopped)
         return self.estimate is not None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_feed": None}  # tasks under way belong to this process
+        return {**vars(self), "_feed": None}  # running tasks cannot be pickled
 
     def __repr__(self) -> str:
         return f"Progressive({self.estimate or 'nothing read yet'})"
 
 
 def seconds_of(name: str, duration: Any) -> float:
-    """A duration in seconds, or an error that names the argument."""
+    """Parse seconds, a timedelta or text such as "2m" into seconds. `name` is for the error."""
     seconds = duration
     if isinstance(duration, (datetime.timedelta, np.timedelta64)):
         seconds = pd.Timedelta(duration).total_seconds()
     elif isinstance(duration, str):
-        found = re.fullmatch(r"(\d+\.?\d*|\.\d+) ?(ms|s|min|m|h|)", duration.strip())
-        seconds = found and float(found[1]) * _SECONDS[found[2]]
+        match = re.fullmatch(r"(\d+\.?\d*|\.\d+) ?(ms|s|min|m|h|)", duration.strip())
+        seconds = match and float(match[1]) * _SECONDS[match[2]]
     if not is_real(seconds) or not seconds >= 0:
         raise ParameterError(
             f"{name} must be a duration such as 10s, 500ms, 2m or 1h, not {duration!r}."

@@ -1,6 +1,8 @@
-"""Quantiles: within a proven rank error in one pass, or exact in a few.
+"""The public function `quantiles`: approximate in one pass, or exact in a few.
 
-Quantiles of many groups. A sketch saves nothing on a small group, so those are shuffled.
+With few groups, each gets a sketch. With many, a sketch would save nothing on a small group. The
+first pass then only counts the groups, and `Routes` sends each group one of two ways: small groups
+are shuffled into buckets and sorted, and large groups are sketched in a second pass.
 """
 
 import copy
@@ -22,23 +24,99 @@ from dask_reduce.engine.shuffle import deal, shuffle
 from dask_reduce.engine.sources import read
 from dask_reduce.engine.step import Edit, Step
 from dask_reduce.errors import SourceChangedError
+from dask_reduce.summaries.batch_column import Cells
 from dask_reduce.summaries.exact_quantiles import Brackets, rounds_needed
 from dask_reduce.summaries.quantile_sketch import Quantiles
-from dask_reduce.summaries.summary import Cells
 from dask_reduce.summaries.weighted_points import Points
+from dask_reduce.typing import Columns, Data
 
 #: A table of up to this many values is never shuffled, and a bucket holds about as many.
 _BUCKET_VALUES = 1 << 21
-#: One read keeps a sketch for each group and column, up to this many in all.
-_MOST_SKETCHES = 1024
+#: The first pass keeps a sketch for each group and column, up to this many in all.
+_MAX_SKETCHES = 1024
 #: A group with more rows than this is several times larger than its sketch.
 _LARGE_ROWS = 1 << 17
 
-#: For each column and slot of a group, its quantiles.
-Solved = dict[tuple[str, int], list[Any]]
+#: The quantiles for each (column name, group's slot).
+GroupQuantiles = dict[tuple[str, int], list[Any]]
 
 
-def bucket_count(dataset: Dataset, columns: int) -> int:
+def quantiles(
+    data: Data,
+    q: float | Sequence[float] | np.ndarray,
+    columns: Columns | None = None,
+    by: Columns | None = None,
+    exact: bool = False,
+) -> Delayed:
+    """Quantiles of number and time columns, interpolated linearly as NumPy's are.
+
+    One pass gives a rank error of at most 0.001 on any data, in each group. This is a bound, not
+    a probability. With at most 8,192 distinct values there is no error. Nulls, NaN and
+    infinities are left out. Memory is about 1 MB for each group and column at most.
+
+    If a large table has more than 1,024 groups times columns, the first pass only counts the
+    groups. Small groups are then shuffled through the disk, and their quantiles are exact.
+
+    Parameters
+    ----------
+    data : path, DataFrame, array or Dataset
+        Anything that :func:`read` takes.
+    q : float or list of float
+        The quantiles, from 0 to 1.
+    columns : label or list of labels, default=None
+        By default, every number and time column.
+    by : label or list of labels, default=None
+        One or more columns to group by. Null is a group.
+    exact : bool, default=False
+        Read again until there is no error: usually once more, and never more than three times
+        below a trillion rows. Memory stays bounded.
+
+    Returns
+    -------
+    dask.delayed.Delayed
+        Computes to what ``DataFrame.quantile`` or ``DataFrameGroupBy.quantile`` would give.
+
+    See Also
+    --------
+    Quantiles : The one-pass sketch, to share a pass with other summaries in :func:`scan`.
+    QuantileBinner : Bins columns at their quantiles.
+
+    References
+    ----------
+    .. [1] R. J. Hyndman and Y. Fan, "Sample quantiles in statistical packages", The American
+       Statistician 50(4), 361-365, 1996. The linear method is one of its definitions.
+
+    Examples
+    --------
+    >>> import pandas as pd, dask_reduce as dr
+    >>> dr.quantiles(pd.DataFrame({"x": [1, 2, 3, 10]}), [0.25, 0.5]).compute()
+             x
+    0.25  1.75
+    0.50  2.50
+    """
+    dataset, summary = read(data), Quantiles(q, columns, by)
+    _, (bound_summary,) = bound(dataset, [summary])
+    assert isinstance(bound_summary, Quantiles)
+    grouping = bound_summary.groups.by
+    if not (grouping.columns and (buckets := _bucket_count(dataset, len(bound_summary.names)))):
+        sketches = summarize(dataset, summary)
+        brackets = _exact_brackets(dataset, summary, sketches, dataset.num_rows) if exact else None
+        return call("finish", _result, sketches, brackets)
+
+    first = summarize_later(dataset, *bound(dataset, [FewQuantiles(q, columns, by)]), "summarize")
+    routes = call("route", Routes.after, first, buckets)
+    large = Mapped(dataset, KeepSketched(grouping), state=routes)
+    request, (empty,) = bound(large, [LargeQuantiles(q, columns, by)])
+    second = summarize_later(
+        large, request, call("start", _start_large_groups, empty, routes), "summarize"
+    )
+    sketches = call("merge", _pick_sketches, first, second)
+    brackets = _exact_brackets(large, summary, sketches, dataset.num_rows) if exact else None
+    small = _shuffled_quantiles(dataset, bound_summary, routes, buckets)
+    return call("finish", _combined_result, first, small, sketches, brackets)
+
+
+def _bucket_count(dataset: Dataset, columns: int) -> int:
     """How many buckets all rows would need, or 0 if they are few enough to need no shuffle."""
     rows = dataset.most_rows or unwrapped(dataset)[0].num_rows
     if rows is None:
@@ -48,24 +126,24 @@ def bucket_count(dataset: Dataset, columns: int) -> int:
 
 
 class FewQuantiles(Quantiles):
-    """Quantiles while the groups are few. Beyond that, it only counts each group's rows."""
+    """The first pass: sketches while the groups are few, and otherwise only their row counts."""
 
     @property
-    def gave_up(self) -> bool:
-        return len(self.groups) > max(_MOST_SKETCHES // len(self.names), 2)
+    def too_many_groups(self) -> bool:
+        return len(self.groups) > max(_MAX_SKETCHES // len(self.names), 2)
 
     @property
-    def open_names(self) -> Sequence[str]:
-        return () if self.gave_up else self.names
+    def active_names(self) -> Sequence[str]:
+        return () if self.too_many_groups else self.names
 
     def check_size(self) -> None:
-        if self.gave_up:
+        if self.too_many_groups:
             self.states.clear()
         super().check_size()
 
 
 class LargeQuantiles(Quantiles):
-    """The second read's sketches, of the groups that are too large for a bucket."""
+    """The second pass: sketches of the groups that are too large to shuffle."""
 
     needed = True
 
@@ -76,20 +154,20 @@ class LargeQuantiles(Quantiles):
 
 @dataclass(frozen=True)
 class Routes:
-    """Where each group's rows go after the first read."""
+    """Which shuffle bucket each group goes to after the first pass, if any."""
 
     by: By
     lookup: Lookup | None
-    #: For each slot, its rows, and its bucket or else -1 if it is sketched.
+    #: For each slot: the group's row count, and its bucket, or -1 if the group is sketched.
     rows: np.ndarray
     buckets: np.ndarray
 
     @classmethod
     def after(cls, first: Sequence[FewQuantiles], buckets: int) -> Self:
-        """Small groups fill the buckets in turn, with equal shares of their rows."""
+        """Assign the small groups to buckets in slot order, with about equal rows in each."""
         (summary,) = first
         groups, rows = summary.groups, summary.groups.rows
-        if not summary.gave_up:
+        if not summary.too_many_groups:
             return cls(groups.by, None, rows, np.full(len(rows), -1))
         small = rows <= min(_LARGE_ROWS, _BUCKET_VALUES // len(summary.names))
         sent = np.where(small, rows, 0)
@@ -120,7 +198,7 @@ class KeepSketched(Step):
         return Edit(np.flatnonzero(routes.buckets[routes.slots(batch)] < 0))
 
 
-def shuffled_quantiles(
+def _shuffled_quantiles(
     dataset: Dataset, summary: Quantiles, routes: Delayed, buckets: int
 ) -> Delayed:
     """The exact quantiles of the small groups. If there are none, nothing is read."""
@@ -129,21 +207,27 @@ def shuffled_quantiles(
     width = len(summary.columns)
     smaller = divided(dataset, lambda part: math.ceil((part.rows or 0) * width / _BUCKET_VALUES))
     batches = smaller.batches(Request(tuple(summary.columns), 16 * width))
-    received = shuffle(batches.map(_dealt, routes, names), buckets, slices=1, any_scheduler=True)
-    return received.run("sort", _solved, names, summary.q).gather("collect", _joined, routes)
+    received = shuffle(
+        batches.map(_split_by_bucket, routes, names), buckets, slices=1, any_scheduler=True
+    )
+    return received.run("sort", _bucket_quantiles, names, summary.q).gather(
+        "collect", _join_buckets, routes
+    )
 
 
-def _dealt(
+def _split_by_bucket(
     routes: Routes, names: Sequence[str], batches: Iterable[Batch]
 ) -> Iterator[tuple[int, pa.Table]]:
-    """Each bucket's rows. Column i is named str(i), and the groups' slots come last."""
+    """Yield (bucket, rows). Column i is named str(i), and the column "slot" has the group."""
     for batch in batches if (routes.buckets >= 0).any() else ():
         slots = routes.slots(batch)
         table = pa.table({str(i): batch[name] for i, name in enumerate(names)} | {"slot": slots})
         yield from deal(table, routes.buckets[slots])
 
 
-def _solved(names: Sequence[str], q: np.ndarray, rows: pa.Table | None) -> tuple[int, Solved]:
+def _bucket_quantiles(
+    names: Sequence[str], q: np.ndarray, rows: pa.Table | None
+) -> tuple[int, GroupQuantiles]:
     """A bucket's row count, and its groups' quantiles."""
     if rows is None:
         return 0, {}
@@ -157,117 +241,65 @@ def _solved(names: Sequence[str], q: np.ndarray, rows: pa.Table | None) -> tuple
     return rows.num_rows, solved
 
 
-def _joined(routes: Routes, *buckets: tuple[int, Solved]) -> Solved:
+def _join_buckets(routes: Routes, *buckets: tuple[int, GroupQuantiles]) -> GroupQuantiles:
     if sum(rows for rows, _ in buckets) != routes.rows[routes.buckets >= 0].sum():
         raise SourceChangedError.on_second_read()
     return {key: values for _, solved in buckets for key, values in solved.items()}
 
 
-def quantiles(
-    data: Any, q: Any, columns: Any = None, by: Any = None, exact: bool = False
+def _exact_brackets(
+    dataset: Dataset, summary: Quantiles, first: Delayed, rows: int | None
 ) -> Delayed:
-    """Quantiles of number and time columns, interpolated linearly as NumPy's are.
-
-    One pass gives a rank error of at most 0.001 on any data, in each group. This is a bound, not
-    a probability. With at most 8,192 distinct values there is no error. Nulls, NaN and
-    infinities are left out. Memory is about 1 MB for each group and column at most.
-
-    If a large table has more than 1,024 groups times columns, the first pass only counts the
-    groups. Small groups are then shuffled through the disk, and their quantiles are exact.
-
-    Parameters
-    ----------
-    data
-        Anything that :func:`read` takes.
-    q
-        A number from 0 to 1, or a list of them.
-    columns
-        By default, every number and time column.
-    by
-        One or more columns to group by. Null is a group.
-    exact
-        Read again until there is no error: usually once more, and never more than three times
-        below a trillion rows. Memory stays bounded.
-
-    Returns
-    -------
-    dask.delayed.Delayed
-        Computes to what ``DataFrame.quantile`` or ``DataFrameGroupBy.quantile`` would give.
-
-    Examples
-    --------
-    >>> import pandas as pd, dask_reduce as dr
-    >>> dr.quantiles(pd.DataFrame({"x": [1, 2, 3, 10]}), [0.25, 0.5]).compute()
-             x
-    0.25  1.75
-    0.50  2.50
-    """
-    dataset, summary = read(data), Quantiles(q, columns, by)
-    _, (bound_summary,) = bound(dataset, [summary])
-    assert isinstance(bound_summary, Quantiles)
-    grouping = bound_summary.groups.by
-    if not (grouping.columns and (buckets := bucket_count(dataset, len(bound_summary.names)))):
-        sketches = summarize(dataset, summary)
-        brackets = _narrowed(dataset, summary, sketches, dataset.num_rows) if exact else None
-        return call("finish", _laid_out, sketches, brackets)
-
-    first = summarize_later(dataset, *bound(dataset, [FewQuantiles(q, columns, by)]), "summarize")
-    routes = call("route", Routes.after, first, buckets)
-    large = Mapped(dataset, KeepSketched(grouping), state=routes)
-    request, (empty,) = bound(large, [LargeQuantiles(q, columns, by)])
-    second = summarize_later(large, request, call("start", _if_needed, empty, routes), "summarize")
-    sketches = call("merge", _filled, first, second)
-    brackets = _narrowed(large, summary, sketches, dataset.num_rows) if exact else None
-    small = shuffled_quantiles(dataset, bound_summary, routes, buckets)
-    return call("finish", _laid_out_together, first, small, sketches, brackets)
-
-
-def _narrowed(dataset: Dataset, summary: Quantiles, first: Delayed, rows: int | None) -> Delayed:
-    """Brackets that have closed on every quantile."""
+    """Add the passes that narrow every quantile's bracket until it is exact."""
     request, _ = bound(dataset, [summary])
-    brackets = call("bracket", _bracket, first)
+    brackets = call("bracket", _first_brackets, first)
     for _round in range(rounds_needed(rows)):
         filled = summarize_later(dataset, request, brackets, "narrow")
-        brackets = call("bracket", _narrow, first, filled)
+        brackets = call("bracket", _next_brackets, first, filled)
     return brackets
 
 
-def _if_needed(empty: LargeQuantiles, routes: Routes) -> tuple[Quantiles]:
+def _start_large_groups(empty: LargeQuantiles, routes: Routes) -> tuple[Quantiles]:
     empty = copy.copy(empty)
     empty.needed = routes.lookup is not None and bool((routes.buckets < 0).any())
     return (empty,)
 
 
-def _filled(first: Sequence[FewQuantiles], second: Sequence[Quantiles]) -> Sequence[Quantiles]:
-    return second if first[0].gave_up else first
+def _pick_sketches(
+    first: Sequence[FewQuantiles], second: Sequence[Quantiles]
+) -> Sequence[Quantiles]:
+    return second if first[0].too_many_groups else first
 
 
-def _bracket(first: Sequence[Quantiles]) -> tuple[Brackets]:
+def _first_brackets(first: Sequence[Quantiles]) -> tuple[Brackets]:
     return (Brackets.after(first[0]),)
 
 
-def _narrow(first: Sequence[Quantiles], filled: Sequence[Brackets]) -> tuple[Brackets]:
+def _next_brackets(first: Sequence[Quantiles], filled: Sequence[Brackets]) -> tuple[Brackets]:
     return (filled[0].narrowed(first[0]),)
 
 
-def _solver(
+def _quantile_getter(
     sketches: Sequence[Quantiles], brackets: Sequence[Brackets] | None
 ) -> Callable[[str, int], list[Any]]:
     return sketches[0].quantiles if brackets is None else brackets[0].quantiles
 
 
-def _laid_out(sketches: Sequence[Quantiles], brackets: Sequence[Brackets] | None) -> Any:
-    return sketches[0].laid_out(_solver(sketches, brackets))
+def _result(sketches: Sequence[Quantiles], brackets: Sequence[Brackets] | None) -> Any:
+    return sketches[0].to_pandas_result(_quantile_getter(sketches, brackets))
 
 
-def _laid_out_together(
+def _combined_result(
     first: Sequence[Quantiles],
-    small: Solved,
+    small: GroupQuantiles,
     sketches: Sequence[Quantiles],
     brackets: Sequence[Brackets] | None,
 ) -> Any:
-    """`first` knows all groups. The sketched ones have other slots in `sketches`."""
-    solve, sketched = _solver(sketches, brackets), sketches[0].groups
+    """The result for shuffled and sketched groups together.
+
+    `first` has all groups. The sketched groups have different slots in `sketches`.
+    """
+    solve, sketched = _quantile_getter(sketches, brackets), sketches[0].groups
     slots = unite(first[0].groups.keys, sketched.keys)[1].tolist() if len(sketched) else []
     large = {
         (name, slot): solve(name, i) for name in first[0].names for i, slot in enumerate(slots)
@@ -275,4 +307,4 @@ def _laid_out_together(
     solved = small | large
     if not len(solved) == len(small) + len(large) == len(first[0].groups) * len(first[0].names):
         raise SourceChangedError.on_second_read()
-    return first[0].laid_out(lambda name, slot: solved[name, slot])
+    return first[0].to_pandas_result(lambda name, slot: solved[name, slot])

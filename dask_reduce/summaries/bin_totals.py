@@ -1,4 +1,8 @@
-"""Which bin each value falls in, and exact totals for given bins."""
+"""Assigning values to bins, and exact totals for bins whose cut points are known.
+
+`bin_codes` finds each value's bin. `BinTotals` counts and averages the bins, `BinEnds` finds their
+extremes, and `ByBins` groups rows by bin.
+"""
 
 import math
 from collections.abc import Mapping
@@ -13,17 +17,21 @@ from dask_reduce.core.batch import Batch
 from dask_reduce.core.dtypes import ORDERED, require
 from dask_reduce.core.grouping import By
 from dask_reduce.core.jit import frozen, kernel, offset
+from dask_reduce.summaries.batch_column import Cells
 from dask_reduce.summaries.bucketing import Grid
 from dask_reduce.summaries.pooling import merge_means
-from dask_reduce.summaries.summary import Cells, ColumnSummary, grown
+from dask_reduce.summaries.summary import ColumnSummary, grown
 
 _BLOCK = 1024  # values; they stay in the first-level cache
-_FEW_VALUES = 2048  # for these, a plain search costs less than laying out a grid
-_UNITS = ("s", "ms", "us", "ns")
+_FEW_VALUES = 2048  # up to this many, a binary search is faster than building a grid
+_TIME_UNITS = ("s", "ms", "us", "ns")
 
 
 def cuts_on_axis(cuts: np.ndarray, axis: np.dtype) -> np.ndarray:
-    """Cuts that split values of type `axis` alike. Those above its range are left out."""
+    """Convert cuts to the dtype `axis`, so that they split its values in the same way.
+
+    Cuts above an integer dtype's range are dropped.
+    """
     if axis.kind == "f" or cuts.dtype == axis:
         return frozen(cuts.astype(axis))
     limits = np.iinfo(axis)
@@ -32,17 +40,17 @@ def cuts_on_axis(cuts: np.ndarray, axis: np.dtype) -> np.ndarray:
 
 
 def bin_codes(values: np.ndarray, cuts: np.ndarray) -> np.ndarray:
-    """How many cuts are at or below each value: bins are closed on the left."""
+    """Each value's bin as int16: the number of cuts at or below it. Bins are closed on the left."""
     cuts = cuts_on_axis(cuts, values.dtype)
     if len(cuts) == 0:
         return np.zeros(len(values), np.int16)
     if len(values) <= _FEW_VALUES:
         return cuts.searchsorted(values, "right").astype(np.int16)
     values, grid = frozen(values), Grid.around(cuts)
-    inside = np.bincount(grid.buckets(cuts), minlength=grid.size)
-    earlier = (inside.cumsum() - inside).astype(np.uint32)
-    step = 1 << int(inside.max()).bit_length() - 1
-    # The search may look past the last cut, and finds that cut again there.
+    cuts_per_bucket = np.bincount(grid.buckets(cuts), minlength=grid.size)
+    earlier = (cuts_per_bucket.cumsum() - cuts_per_bucket).astype(np.uint32)
+    step = 1 << int(cuts_per_bucket.max()).bit_length() - 1
+    # The search may read past the last cut, so that cut is repeated as padding.
     padded = np.full(len(cuts) + 2 * step, cuts[-1])
     padded[1 : len(cuts) + 1] = cuts
     codes = grid.buckets(values)
@@ -56,22 +64,26 @@ def _count_cuts(
     earlier: np.ndarray,
     padded: np.ndarray,
     first_step: int,
-    found: np.ndarray,
+    passed: np.ndarray,
     codes: np.ndarray,
 ) -> None:
-    """Turn buckets into bins: the cuts in earlier buckets, then a search, mostly of one step."""
-    cuts = np.int32(len(padded) - 2 * first_step)
+    """Replace each bucket number in `codes` by the value's bin.
+
+    A branchless binary search, usually of one step, starts from `earlier[bucket]`, the number of
+    cuts in earlier buckets. `passed` is scratch space.
+    """
+    n_cuts = np.int32(len(padded) - 2 * first_step)
     for start in range(0, len(values), _BLOCK):
         block, out = values[start : start + _BLOCK], codes[start : start + _BLOCK]
         for i in range(len(block)):
-            found[i] = earlier[out[i]]
+            passed[i] = earlier[out[i]]
         step = np.uint32(first_step)
         while step:
             for i in range(len(block)):
-                found[i] += step * np.uint32(block[i] >= padded[found[i] + step])
+                passed[i] += step * np.uint32(block[i] >= padded[passed[i] + step])
             step = np.uint32(step >> 1)
         for i in range(len(block)):
-            out[i] = np.int32(found[i]) if np.int32(found[i]) < cuts else cuts
+            out[i] = np.int32(passed[i]) if np.int32(passed[i]) < n_cuts else n_cuts
 
 
 @dataclass(frozen=True)
@@ -87,15 +99,15 @@ class ByBins(By):
         (name,) = require(batch.schema, self.columns, ORDERED)
         column, cuts = batch.stored(name), np.array(self.cuts)
         if self.unit and (unit := getattr(column.type, "unit", self.unit)) != self.unit:
-            cuts = cuts * 1000.0 ** (_UNITS.index(unit) - _UNITS.index(self.unit))
+            cuts = cuts * 1000.0 ** (_TIME_UNITS.index(unit) - _TIME_UNITS.index(self.unit))
         values, valid = on_axis(column)
-        given = present(values, valid)
+        not_null = present(values, valid)
         codes = bin_codes(values, cuts)
-        return [pa.array(codes, mask=~given if len(given) else None)]
+        return [pa.array(codes, mask=~not_null if len(not_null) else None)]
 
 
 class ColumnBins:
-    """For each bin, the finite values' mean, and their count in each group."""
+    """One column's finite values in fixed bins: `counts[slot, bin]` and `means[bin]`."""
 
     def __init__(self, cuts: np.ndarray) -> None:
         self.cuts = cuts
@@ -106,16 +118,17 @@ class ColumnBins:
     def nbytes(self) -> int:
         return self.counts.nbytes + self.means.nbytes
 
-    def add(self, cells: Cells, slots: np.ndarray) -> None:
-        values, valid = on_axis(cells.array)
-        valid = without_infinite_times(values, valid, cells.array.type)
+    def add(self, column: Cells, slots: np.ndarray) -> None:
+        values, valid = on_axis(column.array)
+        valid = without_infinite_times(values, valid, column.array.type)
         counts = np.zeros((len(slots), len(self.means)), np.int64)
         origins, sums = np.zeros(len(self.means), values.dtype), np.zeros(len(self.means))
-        bins, seen = bin_codes(values, self.cuts), np.zeros(len(sums), np.bool_)
-        _total(values, valid, bins, cells.groups.codes, counts, seen, origins, sums)
+        bins, has_origin = bin_codes(values, self.cuts), np.zeros(len(sums), np.bool_)
+        _sum_bins(values, valid, bins, column.groups.codes, counts, has_origin, origins, sums)
         rows = np.maximum(counts.sum(axis=0), 1)
         means = origins + sums / rows
-        if not np.isfinite(means).all():  # a sum overflowed, which one of shares cannot
+        # A sum overflowed. Dividing each value by its bin's count first avoids that.
+        if not np.isfinite(means).all():
             used = np.isfinite(values) & (valid if len(valid) else True)
             shares = np.bincount(bins[used], values[used] / rows[bins[used]], len(rows))
             means = np.where(np.isfinite(means), means, shares)
@@ -146,30 +159,30 @@ class BinTotals(ColumnSummary[ColumnBins]):
 
 
 @kernel()
-def _total(
+def _sum_bins(
     values: np.ndarray,
     valid: np.ndarray,
     bins: np.ndarray,
     groups: np.ndarray,
     counts: np.ndarray,
-    seen: np.ndarray,
+    has_origin: np.ndarray,
     origins: np.ndarray,
     sums: np.ndarray,
 ) -> None:
-    """Each bin's sum is measured from its first value."""
+    """Count and sum the finite values by bin. A bin's sum is of offsets from its first value."""
     masked = len(valid) > 0
     for i in range(len(values)):
         value, bin_ = values[i], np.uint16(bins[i])
         if value - value != 0 or (masked and not valid[i]):
             continue
-        if not seen[bin_]:
-            origins[bin_], seen[bin_] = value, True
+        if not has_origin[bin_]:
+            origins[bin_], has_origin[bin_] = value, True
         counts[np.uint32(groups[i]), bin_] += 1
         sums[bin_] += offset(value, origins[bin_])
 
 
 class ColumnEnds:
-    """Each bin's least and greatest finite value."""
+    """The minimum and maximum finite value in each bin of one column."""
 
     def __init__(self, cuts: np.ndarray, axis: np.dtype) -> None:
         limits: Any = np.finfo(axis) if axis.kind == "f" else np.iinfo(axis)
@@ -180,19 +193,22 @@ class ColumnEnds:
     def nbytes(self) -> int:
         return self.ends.nbytes
 
-    def add(self, cells: Cells, slots: np.ndarray) -> None:
-        values = cells.finite.values
-        _widen(values, bin_codes(values, self.cuts), self.ends)
+    def add(self, column: Cells, slots: np.ndarray) -> None:
+        values = column.finite.values
+        _update_extremes(values, bin_codes(values, self.cuts), self.ends)
 
     def merge(self, other: Self, slots: np.ndarray) -> None:
         np.minimum(self.ends[:, 0], other.ends[:, 0], out=self.ends[:, 0])
         np.maximum(self.ends[:, 1], other.ends[:, 1], out=self.ends[:, 1])
 
     def filled(self, where_empty: Any) -> np.ndarray:
+        """The (minimum, maximum) of each bin, with `where_empty` for bins without values."""
         return np.where(self.ends[:, :1] <= self.ends[:, 1:], self.ends, where_empty)
 
 
 class BinEnds(ColumnSummary[ColumnEnds]):
+    """The exact minimum and maximum of bins that are already chosen."""
+
     kinds = ORDERED
     shared = BinTotals.shared
 
@@ -205,7 +221,7 @@ class BinEnds(ColumnSummary[ColumnEnds]):
 
 
 @kernel()
-def _widen(values: np.ndarray, bins: np.ndarray, ends: np.ndarray) -> None:
+def _update_extremes(values: np.ndarray, bins: np.ndarray, ends: np.ndarray) -> None:
     for i in range(len(values)):
         bin_ = np.uint16(bins[i])
         if values[i] < ends[bin_, 0]:

@@ -1,7 +1,4 @@
-"""How often each value of a column occurs, in each group.
-
-An estimate of the number of distinct values: HyperLogLog, with Ertl's estimator.
-"""
+"""Value counts by group (`Counts`, a Misra-Gries summary) and distinct counts (`HyperLogLog`)."""
 
 import math
 from typing import Self
@@ -14,68 +11,71 @@ from dask_reduce.core.dtypes import FLAT
 from dask_reduce.core.grouping import Keys, Tally, unite
 from dask_reduce.core.hashing import mix
 from dask_reduce.core.jit import frozen, kernel, leading_zeros
-from dask_reduce.summaries.summary import Cells, ColumnSummary, grown
+from dask_reduce.summaries.batch_column import Cells
+from dask_reduce.summaries.summary import ColumnSummary, grown
 from dask_reduce.summaries.weighted_points import EXACT_VALUES, Points
 
 _SIEVE_BITS = 18
-#: Distinct values are counted exactly while they take at most this much.
+#: Counts stay exact while the distinct values take at most this many bytes.
 EXACT_BYTES = 1 << 25
-#: Once counts are no longer exact, the values kept take at most this much, or number this many.
-_INEXACT_BYTES, _LEAST_VALUES = 1 << 21, 512
+#: Once counts are inexact: the bytes that the values may take, and how many are kept regardless.
+_INEXACT_BYTES, _MIN_VALUES = 1 << 21, 512
 
 
 class ColumnCounts:
-    """Counts by value (rows of `counts`) and group (its columns). Nulls are counted apart.
+    """One column's `counts[value, slot]`, for the values in `keys[0]`. Nulls are in `nulls[slot]`.
 
-    Past `EXACT_VALUES` distinct values, the rarest are forgotten by the Misra-Gries rule. A count
-    then falls short by at most rows / EXACT_VALUES, and so any commoner value is still present.
+    Beyond `EXACT_VALUES` distinct values, the Misra-Gries algorithm evicts the rarest. `counters`
+    has its decremented counter for each value. A count is then too low by at most rows /
+    EXACT_VALUES, so every more frequent value is still present.
 
-    Long texts are also forgotten once they pass `EXACT_BYTES`, and then fewer are kept. A count
-    then falls short by at most rows / `_LEAST_VALUES`.
+    Long texts are also evicted once they exceed `EXACT_BYTES`, and then fewer values are kept. A
+    count is then too low by at most rows / `_MIN_VALUES`.
     """
 
     def __init__(self) -> None:
         self.keys: Keys = ()
         self.counts = np.zeros((0, 0), np.int64)
-        self.credit = np.zeros(0, np.int64)
+        self.counters = np.zeros(0, np.int64)
         self.nulls = np.zeros(0, np.int64)
         self.exact = True
         #: The column has at least this many distinct values.
-        self.least_distinct = 0
+        self.min_distinct = 0
 
     @property
     def nbytes(self) -> int:
-        return self.counts.nbytes + self.credit.nbytes + sum(key.nbytes for key in self.keys)
+        return self.counts.nbytes + self.counters.nbytes + sum(key.nbytes for key in self.keys)
 
-    def add(self, cells: Cells, slots: np.ndarray) -> None:
-        if cells.words is None:
-            tally, groups, charge = cells.tally, cells.groups.codes, 0
+    def add(self, column: Cells, slots: np.ndarray) -> None:
+        if column.words is None:
+            tally, groups, decrement = column.tally, column.groups.codes, 0
         else:
-            rows, charge = _candidates(cells.array, cells.words)
-            tally, groups = Tally.of([cells.array.take(rows)]), frozen(cells.groups.codes[rows])
-            self.exact, self.least_distinct = False, EXACT_VALUES + 1
+            rows, decrement = _candidate_rows(column.array, column.words)
+            tally, groups = Tally.of([column.array.take(rows)]), frozen(column.groups.codes[rows])
+            self.exact, self.min_distinct = False, EXACT_VALUES + 1
         null = tally.keys[0].is_null().to_numpy(zero_copy_only=False)
-        credit = self._charged(np.where(null, 0, np.maximum(tally.counts - charge, 0)))
-        kept = np.flatnonzero(credit > 0)
+        counters = self._decremented(np.where(null, 0, np.maximum(tally.counts - decrement, 0)))
+        kept = np.flatnonzero(counters > 0)
         if len(slots) == 1:
             counts = np.concatenate([tally.counts[kept], [tally.counts[null].sum()]])[:, None]
         else:
-            # The last two rows of the table take the nulls and the forgotten values.
+            # The last two rows of the table take the nulls and the evicted values.
             row_of = np.where(null, len(kept), len(kept) + 1)
             row_of[kept] = np.arange(len(kept))
             counts = np.zeros((len(kept) + 2, len(slots)), np.int64)
             cross_count(tally.codes, row_of, groups, counts)
         keys = (tally.keys[0].take(kept),)
-        self._include(keys, counts[: len(kept)], credit[kept], counts[len(kept)], slots)
+        self._include(keys, counts[: len(kept)], counters[kept], counts[len(kept)], slots)
 
     def merge(self, other: Self, slots: np.ndarray) -> None:
         self.exact &= other.exact
-        self.least_distinct = max(self.least_distinct, other.least_distinct)
+        self.min_distinct = max(self.min_distinct, other.min_distinct)
         if other.keys:
             slots = slots[: len(other.nulls)]
-            self._include(other.keys, other.counts, other.credit, other.nulls, slots)
+            self._include(other.keys, other.counts, other.counters, other.nulls, slots)
 
     def reserve(self, groups: int) -> None:
+        """Grow the arrays to at least this many groups."""
         self.nulls = grown(self.nulls, groups)
         self.counts = grown(self.counts.T, groups).T
 
@@ -83,61 +83,64 @@ class ColumnCounts:
         self,
         keys: Keys,
         counts: np.ndarray,
-        credit: np.ndarray,
+        counters: np.ndarray,
         nulls: np.ndarray,
         slots: np.ndarray,
     ) -> None:
         self.reserve(slots.max() + 1)
         self.keys, rows = unite(self.keys, keys)
         self.counts = grown(self.counts, len(self.keys[0]))
-        self.credit = grown(self.credit, len(self.keys[0]))
+        self.counters = grown(self.counters, len(self.keys[0]))
         np.add.at(self.counts, (rows[:, None], slots), counts)
-        np.add.at(self.credit, rows, credit)
+        np.add.at(self.counters, rows, counters)
         np.add.at(self.nulls, slots, nulls)
-        self.credit = self._charged(self.credit, self._capacity())
-        if not (kept := self.credit > 0).all():
+        self.counters = self._decremented(self.counters, self._capacity())
+        if not (kept := self.counters > 0).all():
             self.keys = (self.keys[0].filter(kept),)
-            self.counts, self.credit = self.counts[kept], self.credit[kept]
+            self.counts, self.counters = self.counts[kept], self.counters[kept]
 
     def _capacity(self) -> int:
         """How many of the values may be kept."""
         (values,), budget = self.keys, EXACT_BYTES if self.exact else _INEXACT_BYTES
         if values.nbytes <= budget:
             return EXACT_VALUES
-        totals = value_bytes(values)[np.argsort(-self.credit, kind="stable")].cumsum()
-        return int(np.clip(totals.searchsorted(_INEXACT_BYTES), _LEAST_VALUES, EXACT_VALUES))
+        totals = value_bytes(values)[np.argsort(-self.counters, kind="stable")].cumsum()
+        return int(np.clip(totals.searchsorted(_INEXACT_BYTES), _MIN_VALUES, EXACT_VALUES))
 
-    def _charged(self, credit: np.ndarray, capacity: int = EXACT_VALUES) -> np.ndarray:
-        """`credit`, lowered until at most `capacity` entries are positive."""
-        distinct = int(np.count_nonzero(credit))
-        self.least_distinct = max(self.least_distinct, min(distinct, EXACT_VALUES + 1))
+    def _decremented(self, counters: np.ndarray, capacity: int = EXACT_VALUES) -> np.ndarray:
+        """The Misra-Gries step: lower all counters until at most `capacity` are positive."""
+        distinct = int(np.count_nonzero(counters))
+        self.min_distinct = max(self.min_distinct, min(distinct, EXACT_VALUES + 1))
         if distinct <= capacity:
-            return credit
+            return counters
         self.exact = False
-        return credit - np.sort(credit)[-capacity - 1]
+        return counters - np.sort(counters)[-capacity - 1]
 
 
-def _candidates(array: pa.Array, words: np.ndarray) -> tuple[np.ndarray, int]:
-    """Rows that include all nulls and all values that outlast the charge; and that charge.
+def _candidate_rows(array: pa.Array, words: np.ndarray) -> tuple[np.ndarray, int]:
+    """The rows that may survive the Misra-Gries decrement, with all nulls; and that decrement.
 
-    Hashes only rule values out. One that two values share counts too many rows, never too few.
+    Hashes only rule values out. A collision keeps too many rows, never too few.
     """
-    seen = Points.of(words.view(np.int64))
-    charge = int(np.sort(seen.weights)[-EXACT_VALUES - 1])
+    hash_counts = Points.of(words.view(np.int64))
+    decrement = int(np.sort(hash_counts.weights)[-EXACT_VALUES - 1])
     sieve = np.zeros(1 << _SIEVE_BITS, np.bool_)
-    sieve[_top_bits(seen.values[seen.weights > charge].view(np.uint64))] = True
+    sieve[_top_bits(hash_counts.values[hash_counts.weights > decrement].view(np.uint64))] = True
     kept = passed = sieve.take(_top_bits(words))
     if array.null_count:
         kept = array.is_null().to_numpy(zero_copy_only=False).copy()
         kept[~kept] = passed
-    return np.flatnonzero(kept), charge
+    return np.flatnonzero(kept), decrement
 
 
 def _top_bits(words: np.ndarray) -> np.ndarray:
+    """Each word's index in the sieve, by Fibonacci hashing."""
     return (words * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(64 - _SIEVE_BITS)).view(np.int64)
 
 
 class Counts(ColumnSummary[ColumnCounts]):
+    """The value counts of each column that is not nested, by group."""
+
     kinds = FLAT
     needs_columns = False
 
@@ -154,18 +157,22 @@ def cross_count(
         counts[np.uint64(row_of[np.uint32(keys[i])]), np.uint32(groups[i])] += 1
 
 
-_BITS = 14  # 16 KiB, for a standard error of 0.8%
+_REGISTER_BITS = 14  # 16 KiB, for a standard error of 0.8%
 _BLOCK = 1024
 _NEGATIVE_ZERO = np.uint64(1 << 63)
 
 
-class Distinct:
+class HyperLogLog:
+    """A HyperLogLog sketch of the number of distinct values, with Ertl's improved estimator."""
+
     def __init__(self) -> None:
-        self.registers = np.zeros(1 << _BITS, np.uint8)
+        self.registers = np.zeros(1 << _REGISTER_BITS, np.uint8)
 
     def add(self, words: np.ndarray) -> None:
-        """Take in a 64-bit word for each value. The bits of -0.0 count as those of 0.0."""
-        _observe(frozen(words.view(np.uint64)), np.empty(_BLOCK, np.uint64), self.registers)
+        """Add a 64-bit word for each value. The bits of -0.0 count as those of 0.0."""
+        _update_registers(
+            frozen(words.view(np.uint64)), np.empty(_BLOCK, np.uint64), self.registers
+        )
 
     def merge(self, other: Self) -> None:
         np.maximum(self.registers, other.registers, out=self.registers)
@@ -185,7 +192,7 @@ class Distinct:
 
 
 @kernel()
-def _observe(words: np.ndarray, hashes: np.ndarray, registers: np.ndarray) -> None:
+def _update_registers(words: np.ndarray, hashes: np.ndarray, registers: np.ndarray) -> None:
     for start in range(0, len(words), _BLOCK):
         block = words[start : start + _BLOCK]
         for i in range(len(block)):

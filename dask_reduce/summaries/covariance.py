@@ -1,10 +1,12 @@
-"""Centred cross products of numeric columns, over the complete pairs of each two.
+"""Centred cross products of number columns.
 
-Parts of the scatter matrix about known means, for tables too wide to hold all of it.
+`CrossProducts` holds the whole matrix, over pairwise complete rows. The subclasses of `ScatterSum`
+compute parts of the scatter matrix about known means, for tables too wide to hold all of it.
 """
 
 import copy
 from abc import abstractmethod
+from collections.abc import Collection
 from typing import Any, Self
 
 import numpy as np
@@ -17,25 +19,28 @@ from dask_reduce.core.dtypes import NUMBERS, choose, label_of
 from dask_reduce.core.jit import frozen, offset
 from dask_reduce.core.matrix import Centres, Columns, add_gram, one_blas_thread
 from dask_reduce.errors import DataError, LimitError
-from dask_reduce.summaries.pooling import Pairs
+from dask_reduce.summaries.pooling import PairwiseSums
 from dask_reduce.summaries.summary import Summary
+from dask_reduce.typing import Column
 
 MAX_COLUMNS = 6000
-_CANCELLED = 1e-6  # a centred sum this much smaller than the raw one has lost too many digits
+_CANCELLATION = 1e-6  # a centred sum this much smaller than the raw one has lost too many digits
 
 
 class CrossProducts(Summary):
-    """`pairs`, with its means measured from `origins`, which are values of the columns.
+    """Centred sums of products for every two columns, over the rows where both are finite.
 
-    `pairs` is that of the columns divided by `units`, which are 1 for ordinary data.
+    The means in `pairs` are offsets from `origins`, which are values of the columns. `pairs`
+    describes the columns divided by `units`, which are 1 unless squares would overflow or
+    underflow.
     """
 
-    def __init__(self, columns: Any = None) -> None:
+    def __init__(self, columns: Column | Collection[Column] | None = None) -> None:
         self.columns = columns
         self.rows = 0
         self.origins: list[Any] = []
-        self.pairs: Pairs | None = None
-        #: For each column, a magnitude that has the same unit as its greatest one.
+        self.pairs: PairwiseSums | None = None
+        #: For each column, a magnitude for which `units_of` gives the column's unit.
         self.sizes: Any = 0.0
 
     @property
@@ -59,12 +64,12 @@ class CrossProducts(Summary):
     def add(self, columns: Columns) -> None:
         origins = columns.typical_values()
         with one_blas_thread(), np.errstate(over="ignore", invalid="ignore"):
-            pairs = _measure(columns, origins)
-            sizes = _sizes(columns, origins, self._full(pairs.squares).diagonal())
+            pairs = _batch_pairs(columns, origins)
+            sizes = _magnitudes(columns, origins, self._as_square(pairs.squares).diagonal())
             if ((units := units_of(sizes)) != 1).any():
                 scaled = copy.copy(columns)
                 scaled.values = [*map(frozen, _in_units(columns.values, units))]
-                pairs = _measure(scaled, _in_units(origins, units))
+                pairs = _batch_pairs(scaled, _in_units(origins, units))
             self._include(columns.num_rows, origins, sizes, pairs)
 
     def merge(self, other: Self) -> None:
@@ -72,13 +77,15 @@ class CrossProducts(Summary):
             with np.errstate(over="ignore", invalid="ignore"):
                 self._include(other.rows, other.origins, other.sizes, other.pairs)
 
-    def _include(self, rows: int, origins: list[Any], sizes: np.ndarray, pairs: Pairs) -> None:
+    def _include(
+        self, rows: int, origins: list[Any], sizes: np.ndarray, pairs: PairwiseSums
+    ) -> None:
         self.rows += rows
         if self.pairs is None:
             self.origins, self.sizes, self.pairs = origins, sizes, pairs
             return
-        # A column with no value so far has no origin worth keeping.
-        empty = self._full(self.pairs.counts).diagonal() == 0
+        # A column without values so far takes the origin of the new rows.
+        empty = self._as_square(self.pairs.counts).diagonal() == 0
         self.origins = [b if e else a for a, b, e in zip(self.origins, origins, empty, strict=True)]
         before, self.sizes = self.sizes, np.maximum(self.sizes, sizes)
         units = self.units
@@ -86,13 +93,15 @@ class CrossProducts(Summary):
         ours = self.pairs.converted(conversion(before, units))
         self.pairs = ours.joined(pairs.converted(conversion(sizes, units)), shift)
 
-    def _full(self, sums: np.ndarray) -> np.ndarray:
+    def _as_square(self, sums: np.ndarray) -> np.ndarray:
         return np.broadcast_to(sums, (len(self.columns),) * 2)
 
-    def expanded(self) -> Pairs:
-        """`pairs`, with an entry for every two columns."""
-        pairs = self.pairs or Pairs(*[np.zeros((1, 1))] * 4)
-        return Pairs(*map(self._full, (pairs.counts, pairs.means, pairs.squares, pairs.products)))
+    def expanded(self) -> PairwiseSums:
+        """`pairs`, with every array broadcast to a square matrix."""
+        pairs = self.pairs or PairwiseSums(*[np.zeros((1, 1))] * 4)
+        return PairwiseSums(
+            *map(self._as_square, (pairs.counts, pairs.means, pairs.squares, pairs.products))
+        )
 
     def covariance(self) -> np.ndarray:
         pairs = self.expanded()
@@ -107,7 +116,7 @@ class CrossProducts(Summary):
         return matrix
 
     def mean_filled(self) -> tuple[np.ndarray, np.ndarray]:
-        """The column means, and the covariance in `units` once each gap holds its column's mean."""
+        """The column means, and the covariance in `units` after imputing missing values by them."""
         pairs = self.expanded()
         means = pairs.means.diagonal()
         drift = pairs.means - means[:, None]
@@ -117,21 +126,65 @@ class CrossProducts(Summary):
 
 
 class Covariance(CrossProducts):
-    """The summary behind :func:`covariance`, for use in :func:`scan`."""
+    """The summary behind :func:`covariance`, for use in :func:`scan`.
 
-    def result(self) -> Any:
+    The result, null rule, precision and memory are those of :func:`covariance`.
+
+    Parameters
+    ----------
+    columns : label or list of labels, default=None
+        By default, every number column.
+
+    See Also
+    --------
+    covariance : Computes this summary alone.
+    Correlation : The same sums, scaled to correlations.
+
+    Examples
+    --------
+    >>> import pandas as pd, dask_reduce as dr
+    >>> frame = pd.DataFrame({"x": [1, 2, 3], "y": [2, 4, 6]})
+    >>> dr.scan(frame, dr.Covariance()).compute()[0]
+         x    y
+    x  1.0  2.0
+    y  2.0  4.0
+    """
+
+    def result(self) -> pd.DataFrame:
         return pd.DataFrame(self.covariance(), self.labels, self.labels)
 
 
 class Correlation(CrossProducts):
-    """The summary behind :func:`correlation`, for use in :func:`scan`."""
+    """The summary behind Pearson's :func:`correlation`, for use in :func:`scan`.
 
-    def result(self) -> Any:
+    The result, null rule, precision and memory are those of :func:`correlation`.
+
+    Parameters
+    ----------
+    columns : label or list of labels, default=None
+        By default, every number column.
+
+    See Also
+    --------
+    correlation : Computes this summary alone, or Spearman's correlation.
+    Covariance : The same sums, unscaled.
+
+    Examples
+    --------
+    >>> import pandas as pd, dask_reduce as dr
+    >>> frame = pd.DataFrame({"x": [1, 2, 3], "y": [6, 4, 2]})
+    >>> dr.scan(frame, dr.Correlation()).compute()[0].round(6)
+         x    y
+    x  1.0 -1.0
+    y -1.0  1.0
+    """
+
+    def result(self) -> pd.DataFrame:
         return pd.DataFrame(self.correlation(), self.labels, self.labels)
 
 
 def unscaled(products: np.ndarray, units: np.ndarray) -> np.ndarray:
-    """Products of columns that were divided by `units`, in the columns' own units."""
+    """Convert products of columns that were divided by `units` back to the original scale."""
     if (units == 1).all():
         return products
     powers = np.frexp(units)[1] - 1
@@ -140,14 +193,14 @@ def unscaled(products: np.ndarray, units: np.ndarray) -> np.ndarray:
 
 
 def _in_units(columns: list[Any], units: np.ndarray) -> list[Any]:
-    """Integers have the unit 1, and stay exact."""
+    """Divide each column by its unit. Integers have the unit 1, so they stay exact."""
     if (units == 1).all():
         return columns
     return [each if unit == 1 else each / unit for each, unit in zip(columns, units, strict=True)]
 
 
-def _sizes(columns: Columns, origins: list[Any], squares: np.ndarray) -> np.ndarray:
-    """Magnitudes that set the units. A column is read again only if its sums leave a doubt."""
+def _magnitudes(columns: Columns, origins: list[Any], squares: np.ndarray) -> np.ndarray:
+    """Each column's magnitude, estimated from its sums. Only an extreme column is scanned again."""
     sizes = np.maximum(np.abs(np.array(origins, np.float64)), np.sqrt(np.abs(squares)))
     for i in np.flatnonzero(~((sizes >= SMALLEST) & (sizes <= LARGEST))).tolist():
         values = columns.values[i][columns.gappy.get(i, slice(None))]
@@ -155,37 +208,42 @@ def _sizes(columns: Columns, origins: list[Any], squares: np.ndarray) -> np.ndar
     return sizes
 
 
-def _measure(columns: Columns, origins: list[Any]) -> Pairs:
-    size, gappy = len(origins), columns.gappy
-    # Below the values go a row of ones, which stands for every column without gaps, and a mask
-    # for each other column. One product then gives the products, the sums and the counts.
-    masks = 1 + len(gappy)
-    masks += -(size + masks) % 4  # rows of zeros fill the last tile
-    total, raw_squares = np.zeros((size + masks,) * 2), np.zeros((size, masks))
-    for rows, block in columns.centred_blocks(origins, spare=masks):
+def _batch_pairs(columns: Columns, origins: list[Any]) -> PairwiseSums:
+    """The centred sums of one batch, with means as offsets from `origins`."""
+    size, valid = len(origins), columns.gappy
+    # A validity mask is stacked below the values for each column with missing values, and one
+    # row of ones for all others. One Gram matrix then has the products, sums and counts.
+    n_masks = 1 + len(valid)
+    n_masks += -(size + n_masks) % 4  # rows of zeros fill the last tile
+    total, raw_squares = np.zeros((size + n_masks,) * 2), np.zeros((size, n_masks))
+    for rows, block in columns.centred_blocks(origins, spare=n_masks):
         block[size] = 1
-        for row, column in enumerate(gappy, size + 1):
-            block[row] = gappy[column][rows]
+        for row, column in enumerate(valid, size + 1):
+            block[row] = valid[column][rows]
         add_gram(block, total)
-        if gappy:
+        if valid:
             raw_squares += np.square(block[:size]) @ block[size:].T
     raw_products, sums, counts = total[:size, :size], total[:size, size:], total[size:, size:]
-    if gappy:
+    if valid:
         mask_of = np.zeros(size, np.intp)
-        mask_of[list(gappy)] = np.arange(1, len(gappy) + 1)
+        mask_of[list(valid)] = np.arange(1, len(valid) + 1)
         sums, raw_squares = sums[:, mask_of], raw_squares[:, mask_of]
         counts = counts[np.ix_(mask_of, mask_of)]
     else:
         sums, raw_squares, counts = sums[:, :1], raw_products.diagonal()[:, None], counts[:1, :1]
     means = sums / np.maximum(counts, 1)
-    pairs = Pairs(counts.copy(), means, raw_squares - sums * means, raw_products - sums * means.T)
-    if gappy:
-        _remeasure(pairs, columns, origins, pairs.squares < _CANCELLED * raw_squares)
+    pairs = PairwiseSums(
+        counts.copy(), means, raw_squares - sums * means, raw_products - sums * means.T
+    )
+    if valid:
+        _recompute_pairs(pairs, columns, origins, pairs.squares < _CANCELLATION * raw_squares)
     return pairs
 
 
-def _remeasure(pairs: Pairs, columns: Columns, origins: list[Any], unsure: np.ndarray) -> None:
-    """Redo the pairs whose shared rows lie far from an origin, centred on those rows alone."""
+def _recompute_pairs(
+    pairs: PairwiseSums, columns: Columns, origins: list[Any], unsure: np.ndarray
+) -> None:
+    """Recompute the `unsure` pairs, which lost digits to cancellation, about their own means."""
     single, every = pairs.counts <= 1, np.ones(columns.num_rows, np.bool_)
     pairs.squares[single] = pairs.products[single] = 0
     for i, j in np.argwhere(np.triu(unsure | unsure.T) & ~single):
@@ -201,7 +259,7 @@ def _remeasure(pairs: Pairs, columns: Columns, origins: list[Any], unsure: np.nd
 
 
 class ScatterSum(Summary):
-    """A sum over rows of centred values, in which a gap counts as the mean."""
+    """A sum over rows that are centred on known means. A missing value counts as the mean."""
 
     def __init__(self, centres: Centres) -> None:
         self.centres = centres
@@ -209,9 +267,9 @@ class ScatterSum(Summary):
         self.total: Any = 0.0
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        twin = copy.copy(self)  # only the total ever changes
-        twin.total = copy.copy(self.total)
-        return twin
+        clone = copy.copy(self)  # only the total ever changes
+        clone.total = copy.copy(self.total)
+        return clone
 
     def bind(self, schema: pa.Schema) -> None:
         self.columns = self.centres.names
@@ -230,9 +288,10 @@ class ScatterSum(Summary):
 
 
 class ScatterBlock(ScatterSum):
-    """The first `split` columns against the others; or against themselves, if there are none.
+    """A block of the scatter matrix: the first `split` columns against the remaining columns.
 
-    The columns are divided by `units`.
+    If none remain, the block is of the first columns against themselves. The columns are divided by
+    `units`.
     """
 
     def __init__(self, centres: Centres, units: np.ndarray, split: int) -> None:

@@ -1,10 +1,10 @@
-"""Counts by value and class, for bins that are chosen only after the read.
+"""Approximate counts by value and class, for bins that are chosen only after the pass.
 
-The distribution of each ordered column, with the classes of each point's rows.
-
-Rows are pooled into points without regard to their class. A sketch for each class would move the
-classes apart by its rank error, and a test of significance takes that for a signal.
-Batches that differ in their class shares do the same, and `ClassPoints.unevenness` says how much.
+`ClassPoints` keeps one quantile sketch for each column, with class counts at each point. A sketch
+for each class would shift the classes against each other by the rank error, which a significance
+test would mistake for a signal. Batches with different class shares cause a similar shift, which
+`ClassPoints.unevenness` bounds. `ClassHistograms` accepts a sketch for each class when there are
+many classes.
 """
 
 from typing import Self
@@ -15,15 +15,16 @@ import pyarrow as pa
 from dask_reduce.core.arrays import axis_of, without_infinite_times
 from dask_reduce.core.dtypes import ORDERED
 from dask_reduce.core.jit import kernel
+from dask_reduce.summaries.batch_column import Cells
 from dask_reduce.summaries.bin_totals import cuts_on_axis
-from dask_reduce.summaries.bucketing import Classes
+from dask_reduce.summaries.bucketing import ClassCodes
 from dask_reduce.summaries.quantile_sketch import ColumnDistribution, Sketch
-from dask_reduce.summaries.summary import Cells, ColumnSummary, grown
+from dask_reduce.summaries.summary import ColumnSummary, grown
 from dask_reduce.summaries.weighted_points import Points
 
 
 class ColumnClassPoints:
-    """One sketch, whose points have a count for each slot."""
+    """One column's quantile sketch, whose points have a count for each class's slot."""
 
     def __init__(self, type_: pa.DataType) -> None:
         self.sketch = Sketch(axis_of(type_))
@@ -32,17 +33,17 @@ class ColumnClassPoints:
     def nbytes(self) -> int:
         return self.sketch.nbytes
 
-    def add(self, cells: Cells, slots: np.ndarray) -> None:
-        (values, valid, all_finite), codes = cells.numbers, cells.groups.codes
-        valid = without_infinite_times(values, valid, cells.array.type)
+    def add(self, column: Cells, slots: np.ndarray) -> None:
+        (values, valid, all_finite), codes = column.numbers, column.groups.codes
+        valid = without_infinite_times(values, valid, column.array.type)
         if len(valid) or not all_finite:
             kept_values, kept_codes = np.empty_like(values), np.empty_like(codes)
             size = _keep_finite(values, valid, codes, kept_values, kept_codes)
             values, codes = kept_values[:size], kept_codes[:size]
-        # The batch numbers the classes in its own way.
-        own = Sketch(self.sketch.axis)
-        own.add(values, Classes(codes, len(slots)))
-        self.sketch.merge(own, slots)
+        # The batch has its own class numbers, which the merge maps to slots.
+        batch_sketch = Sketch(self.sketch.axis)
+        batch_sketch.add(values, ClassCodes(codes, len(slots)))
+        self.sketch.merge(batch_sketch, slots)
 
     def merge(self, other: Self, slots: np.ndarray) -> None:
         self.sketch.merge(other.sketch, slots)
@@ -54,17 +55,17 @@ class ColumnClassPoints:
         return self.sketch.points()
 
 
-class WatchedClassPoints(ColumnClassPoints):
-    """Also notes the batches' class shares, which are the same for every column."""
+class TrackedClassPoints(ColumnClassPoints):
+    """Also tracks how class shares vary between batches. One column can do this for all."""
 
     def __init__(self, type_: pa.DataType) -> None:
         super().__init__(type_)
         #: For each slot, the sum over the batches of rows * (the slot's share of them)**2.
         self.squares = np.zeros(0)
 
-    def add(self, cells: Cells, slots: np.ndarray) -> None:
-        super().add(cells, slots)
-        self._include(cells.groups.counts**2 / max(len(cells.array), 1), slots)
+    def add(self, column: Cells, slots: np.ndarray) -> None:
+        super().add(column, slots)
+        self._include(column.groups.counts**2 / max(len(column.array), 1), slots)
 
     def merge(self, other: Self, slots: np.ndarray) -> None:
         super().merge(other, slots)
@@ -75,25 +76,29 @@ class WatchedClassPoints(ColumnClassPoints):
         self.squares = grown(self.squares, len(added)) + added
 
     def unevenness(self, rows: np.ndarray) -> np.ndarray:
-        """For each slot, a bound on the mean gap between its share of a batch and of all rows.
+        """For each class, a bound on the mean absolute deviation of its share of a batch.
 
-        Times the rank error, it is about how many of the slot's rows are displaced among the rest.
+        Times the rank error, this is about how many of the class's rows are shifted against the
+        other classes. `rows` has each class's total row count.
         """
         shares, squares = rows / rows.sum(), grown(self.squares, len(rows)) / rows.sum()
         return np.minimum(np.sqrt(np.maximum(squares - shares**2, 0)), 2 * shares * (1 - shares))
 
 
 class ClassPoints(ColumnSummary[ColumnClassPoints]):
+    """A quantile sketch with class counts for each ordered column. The groups are the classes."""
+
     kinds = ORDERED
 
     def new_state(self, field: pa.Field) -> ColumnClassPoints:
-        return (WatchedClassPoints if field.name == self.names[0] else ColumnClassPoints)(
+        return (TrackedClassPoints if field.name == self.names[0] else ColumnClassPoints)(
             field.type
         )
 
     def unevenness(self) -> np.ndarray:
+        """How much each class's share varies between batches. See `TrackedClassPoints`."""
         first = self.state(self.names[0])
-        assert isinstance(first, WatchedClassPoints)
+        assert isinstance(first, TrackedClassPoints)
         return first.unevenness(self.groups.rows)
 
 
@@ -105,6 +110,7 @@ def _keep_finite(
     kept_values: np.ndarray,
     kept_codes: np.ndarray,
 ) -> int:
+    """Copy the finite, non-null values and their codes, and return how many there are."""
     kept, masked = np.uint64(0), len(valid) > 0
     for i in range(len(values)):
         kept_values[kept], kept_codes[kept] = values[i], codes[i]
@@ -116,17 +122,21 @@ _FEW_CLASSES = 16
 
 
 class ColumnHistogram:
-    """The rows of a few classes share their points. Many would make each point too large."""
+    """One column's distribution by class.
+
+    With few classes, all rows go into the one sketch `shared`. With many, its class counts would be
+    too large, so rows go into `apart`, which has a sketch for each class. Both may hold rows.
+    """
 
     def __init__(self, type_: pa.DataType) -> None:
-        self.shared, self.apart = WatchedClassPoints(type_), ColumnDistribution(type_)
+        self.shared, self.apart = TrackedClassPoints(type_), ColumnDistribution(type_)
 
     @property
     def nbytes(self) -> int:
         return self.shared.nbytes + self.apart.nbytes
 
-    def add(self, cells: Cells, slots: np.ndarray) -> None:
-        (self.shared if slots.max() < _FEW_CLASSES else self.apart).add(cells, slots)
+    def add(self, column: Cells, slots: np.ndarray) -> None:
+        (self.shared if slots.max() < _FEW_CLASSES else self.apart).add(column, slots)
 
     def merge(self, other: Self, slots: np.ndarray) -> None:
         self.apart.merge(other.apart, slots)
@@ -134,7 +144,7 @@ class ColumnHistogram:
             self.shared.merge(other.shared, slots)
             return
         for run in other.shared.sketch.runs:
-            for slot, own in zip(slots.tolist(), _by_class(run), strict=False):
+            for slot, own in zip(slots.tolist(), _split_by_class(run), strict=False):
                 if own.count:
                     self.apart.sketch(slot).place(own)
 
@@ -143,11 +153,13 @@ class ColumnHistogram:
         self.apart.compact()
 
     def runs(self, classes: np.ndarray) -> list[Points]:
-        """The points of these slots, without their classes."""
+        """The sorted runs of points for the slots in `classes`, without class counts."""
         runs = [run for slot in classes.tolist() for run in self.apart.sketch(slot).runs]
         for run in self.shared.sketch.runs:
             assert run.classes is not None
-            runs.append(_weighted(run, run.classes[:, classes[classes < run.classes.shape[1]]]))
+            runs.append(
+                _restrict_to_classes(run, run.classes[:, classes[classes < run.classes.shape[1]]])
+            )
         return [run for run in runs if run.count]
 
     def counts(self, cuts: np.ndarray, slots: int) -> np.ndarray:
@@ -155,14 +167,14 @@ class ColumnHistogram:
         counts = np.zeros((len(cuts) + 1, slots))
         for slot, sketch in self.apart.sketches.items():
             for run in sketch.runs:
-                counts[:, slot] += _binned(run.values, run.weights, cuts)
+                counts[:, slot] += _sum_by_bin(run.values, run.weights, cuts)
         for run in self.shared.sketch.runs:
             assert run.classes is not None
-            counts[:, : run.classes.shape[1]] += _binned(run.values, run.classes, cuts)
+            counts[:, : run.classes.shape[1]] += _sum_by_bin(run.values, run.classes, cuts)
         return counts
 
 
-def _binned(ascending: np.ndarray, weights: np.ndarray, cuts: np.ndarray) -> np.ndarray:
+def _sum_by_bin(ascending: np.ndarray, weights: np.ndarray, cuts: np.ndarray) -> np.ndarray:
     """The sum of `weights`, along their first axis, in each bin."""
     places = ascending.searchsorted(cuts_on_axis(cuts, ascending.dtype))
     starts = np.full(len(cuts) + 2, len(ascending))
@@ -173,19 +185,23 @@ def _binned(ascending: np.ndarray, weights: np.ndarray, cuts: np.ndarray) -> np.
     return sums
 
 
-def _weighted(run: Points, classes: np.ndarray) -> Points:
-    """Only the rows that some columns of the run's class counts hold."""
+def _restrict_to_classes(run: Points, classes: np.ndarray) -> Points:
+    """A run reweighted to some classes. `classes` has those columns of the run's class counts."""
     weights = classes @ np.ones(classes.shape[1], np.int64)
-    seen, count = weights > 0, int(weights.sum())
-    return Points(run.values[seen], weights[seen], count, run.error * count // run.count, run.exact)
+    nonzero, count = weights > 0, int(weights.sum())
+    return Points(
+        run.values[nonzero], weights[nonzero], count, run.error * count // run.count, run.exact
+    )
 
 
-def _by_class(run: Points) -> list[Points]:
+def _split_by_class(run: Points) -> list[Points]:
     assert run.classes is not None
-    return [_weighted(run, counts[:, None]) for counts in run.classes.T]
+    return [_restrict_to_classes(run, counts[:, None]) for counts in run.classes.T]
 
 
 class ClassHistograms(ColumnSummary[ColumnHistogram]):
+    """A `ColumnHistogram` for each ordered column. The groups are the classes."""
+
     kinds = ORDERED
 
     def new_state(self, field: pa.Field) -> ColumnHistogram:

@@ -1,6 +1,8 @@
-"""What fitting distributions needs of a table: sums for the fits, then counts to test them.
+"""The summaries behind `fit_distributions`: sums for the fits, then counts for their tests.
 
-The evenly spaced values, such as tenths or multiples of 5, that a column was rounded to.
+The first pass runs `Likelihoods` for single columns and `JointProducts` for the multivariate
+normal. The second runs `IntervalCounts` and `ShellCounts`. `Rounding` detects the step, such as 0.1
+or 5, to which a column was rounded.
 """
 
 import math
@@ -18,61 +20,68 @@ from dask_reduce.core.grouping import count_codes
 from dask_reduce.core.jit import frozen
 from dask_reduce.core.matrix import Centres, Columns, one_blas_thread
 from dask_reduce.errors import LimitError, SourceChangedError
+from dask_reduce.summaries.batch_column import Cells
 from dask_reduce.summaries.bin_totals import bin_codes
 from dask_reduce.summaries.covariance import CrossProducts
 from dask_reduce.summaries.moments import ColumnMoments
-from dask_reduce.summaries.summary import MAX_BYTES, Cells, ColumnSummary, Groups, Summary
+from dask_reduce.summaries.summary import MAX_BYTES, ColumnSummary, Groups, Summary
 
-_MOST_PLACES = 9
-_PILOT = 64
-#: A float's error must be this small a share of a decimal place, for that place to be read.
-_LEGIBLE = 1 / 16
+_MAX_PLACES = 9
+_PILOT_SIZE = 64
+#: A decimal place is detectable only if the float error is at most this share of it.
+_MAX_PLACE_ERROR = 1 / 16
 
 
 class Rounding:
-    """Every value so far has `places` decimals, and is `anchor` plus a multiple of `step`."""
+    """Detects the grid to which a column's values were rounded.
+
+    Every value so far has `places` decimals, and is `anchor` plus a multiple of `step`.
+    """
 
     def __init__(self, type_: pa.DataType) -> None:
-        self.narrow = type_ == pa.float32()
+        self.is_float32 = type_ == pa.float32()
         #: The relative error of a decimal that was stored, or computed, as this type.
-        self.error = 2.0**-23 if self.narrow else 2.0**-50
+        self.error = 2.0**-23 if self.is_float32 else 2.0**-50
         self.places = 0
         self.largest = 0.0
         self.anchor: Fraction | None = None
         self.step = Fraction(0)
 
     @property
-    def _possible(self) -> bool:
+    def _may_be_rounded(self) -> bool:
+        """Whether the values may still be rounded, at a place that their floats can resolve."""
         if self.places == 0:
             return self.largest <= 2**53
-        blur = self.largest * self.error * 10**self.places
-        return self.places <= _MOST_PLACES and blur <= _LEGIBLE
+        float_error = self.largest * self.error * 10**self.places
+        return self.places <= _MAX_PLACES and float_error <= _MAX_PLACE_ERROR
 
     def add(self, values: np.ndarray) -> None:
-        """Take in finite values."""
-        if len(values) == 0 or not self._possible:
+        """Add finite values."""
+        if len(values) == 0 or not self._may_be_rounded:
             return
-        units = self._units(values) if values.dtype.kind == "f" or self.places else values
+        units = self._as_multiples(values) if values.dtype.kind == "f" or self.places else values
         if units is None:
             return
         unit, least = Fraction(1, 10**self.places), units.min()
-        for part in (units[:_PILOT], units):
-            if self.step != unit:  # which it soon is, and no step can be finer
-                spans = (part - least).view(np.uint64)  # right even where the difference wraps
+        for part in (units[:_PILOT_SIZE], units):
+            if self.step != unit:  # no step is finer than `unit`, and the pilot usually reaches it
+                # correct even if the int64 difference overflows
+                spans = (part - least).view(np.uint64)
                 self._include(int(least) * unit, int(np.gcd.reduce(spans)) * unit)
 
-    def _units(self, values: np.ndarray) -> np.ndarray | None:
-        """The values as counts of their last decimal place, if they have one."""
+    def _as_multiples(self, values: np.ndarray) -> np.ndarray | None:
+        """The values as integer multiples of their last decimal place, or None if unrounded."""
         self.largest = max(self.largest, -float(values.min()), float(values.max()))
-        while self._possible:
-            if self._whole(values[:_PILOT]) is not None:
-                units = self._whole(values)
+        while self._may_be_rounded:
+            if self._scaled_integers(values[:_PILOT_SIZE]) is not None:
+                units = self._scaled_integers(values)
                 if units is not None:
                     return units
             self.places += 1
         return None
 
-    def _whole(self, values: np.ndarray) -> np.ndarray | None:
+    def _scaled_integers(self, values: np.ndarray) -> np.ndarray | None:
+        """The values times 10**places as integers, or None if any is not near an integer."""
         scaled, slack = values * 10.0**self.places, self.error if self.places else 0
         units = np.rint(scaled)
         near = np.abs(scaled - units) <= slack * np.abs(units)
@@ -88,20 +97,20 @@ class Rounding:
         if self.anchor is None:
             self.anchor = anchor
         spans = (self.step, step, anchor - self.anchor)
-        parts = 10**_MOST_PLACES
+        parts = 10**_MAX_PLACES
         self.step = Fraction(math.gcd(*(int(span * parts) for span in spans)), parts)
 
     @property
     def spacing(self) -> float:
         """The step, or 0 if the values are not rounded."""
-        return float(self.step) if self._possible else 0.0
+        return float(self.step) if self._may_be_rounded else 0.0
 
     def halfway(self, points: np.ndarray) -> np.ndarray:
         """The nearest points that lie halfway between two values that the column can hold."""
         if self.anchor is not None and (step := self.spacing):
             start = float(self.anchor % self.step)
             return start + (np.floor((points - start) / step) + 0.5) * step
-        if not self.narrow:
+        if not self.is_float32:
             return points
         with np.errstate(over="ignore"):
             stored = points.astype(np.float32)
@@ -114,12 +123,12 @@ _TINY = 5e-324
 
 
 class _Logarithms(Cells):
-    """Some cells' logarithms. Those of values that have none are finite, and meaningless."""
+    """The logarithms of a column's values. A value of 0 or less gives a meaningless finite one."""
 
-    def __init__(self, cells: Cells) -> None:
-        values = np.maximum(cells.finite.values, _TINY)
-        self.array = cells.array
-        self.finite = cells.finite._replace(values=frozen(np.log(values, out=values)))
+    def __init__(self, column: Cells) -> None:
+        values = np.maximum(column.finite.values, _TINY)
+        self.array = column.array
+        self.finite = column.finite._replace(values=frozen(np.log(values, out=values)))
 
 
 class ColumnLikelihood:
@@ -133,11 +142,11 @@ class ColumnLikelihood:
     def nbytes(self) -> int:
         return self.values.nbytes + self.logs.nbytes
 
-    def add(self, cells: Cells, slots: np.ndarray) -> None:
-        self.values.add(cells, slots)
+    def add(self, column: Cells, slots: np.ndarray) -> None:
+        self.values.add(column, slots)
         if np.any(self.values.marks[slots, 1] > 0):
-            self.logs.add(_Logarithms(cells), slots)
-        self.rounding.add(cells.finite.values)
+            self.logs.add(_Logarithms(column), slots)
+        self.rounding.add(column.finite.values)
 
     def merge(self, other: Self, slots: np.ndarray) -> None:
         self.values.merge(other.values, slots)
@@ -146,11 +155,13 @@ class ColumnLikelihood:
 
 
 class Likelihoods(ColumnSummary[ColumnLikelihood]):
+    """The sufficient statistics for fitting distributions to each column and group."""
+
     def new_state(self, field: pa.Field) -> ColumnLikelihood:
         return ColumnLikelihood(field.type)
 
 
-def _counted(values: np.ndarray, cuts: np.ndarray) -> np.ndarray:
+def _count_intervals(values: np.ndarray, cuts: np.ndarray) -> np.ndarray:
     """How many values fall in each interval. Intervals are closed on the left."""
     values = values.astype(np.float64, copy=False)
     if len(values) < _FEW_VALUES:
@@ -160,7 +171,7 @@ def _counted(values: np.ndarray, cuts: np.ndarray) -> np.ndarray:
 
 
 class ColumnIntervals:
-    """For each group, how many finite values fall between its own cuts."""
+    """One column's counts of finite values, by group and by interval of that group's cuts."""
 
     def __init__(self, cuts: Sequence[np.ndarray]) -> None:
         self.cuts = cuts
@@ -170,9 +181,9 @@ class ColumnIntervals:
     def nbytes(self) -> int:
         return self.counts.nbytes
 
-    def add(self, cells: Cells, slots: np.ndarray) -> None:
-        for i, slot in enumerate(_known(slots, len(self.cuts))):
-            counts = _counted(cells.finite.of_group(i), self.cuts[slot])
+    def add(self, column: Cells, slots: np.ndarray) -> None:
+        for i, slot in enumerate(_checked_slots(slots, len(self.cuts))):
+            counts = _count_intervals(column.finite.of_group(i), self.cuts[slot])
             self.counts[slot, : len(counts)] += counts
 
     def merge(self, other: Self, slots: np.ndarray) -> None:
@@ -180,7 +191,7 @@ class ColumnIntervals:
 
 
 class IntervalCounts(ColumnSummary[ColumnIntervals]):
-    """A second look at `groups`, which keep their slots."""
+    """The second pass's counts between `cuts[name][slot]`, with the first pass's slots."""
 
     shared = (*ColumnSummary.shared, "cuts")
 
@@ -192,7 +203,8 @@ class IntervalCounts(ColumnSummary[ColumnIntervals]):
         return ColumnIntervals(self.cuts[field.name])
 
 
-def _known(slots: np.ndarray, groups: int) -> list[int]:
+def _checked_slots(slots: np.ndarray, groups: int) -> list[int]:
+    """The slots as a list. Raises if there is a group that the first pass did not have."""
     if slots.max() >= groups:
         raise SourceChangedError.on_second_read()
     return slots.tolist()
@@ -208,6 +220,7 @@ class _CompleteRows(Summary):
         self.columns = list(dict.fromkeys([*self.groups.by.columns, *self.names]))
 
     def split(self, batch: Batch) -> Iterator[tuple[int, Columns]]:
+        """Count the batch's groups, and yield each group's slot and complete rows."""
         tally = self.groups.by.tally(batch)
         slots = self.groups.add(tally.keys, tally.counts)
         columns, bounds = Columns(batch, self.names), tally.bounds
@@ -216,7 +229,7 @@ class _CompleteRows(Summary):
             kept = np.flatnonzero(np.logical_and.reduce(masks)[rows])
             rows, bounds = rows[kept], kept.searchsorted(bounds)
             ordered = [frozen(values[rows]) for values in columns.values]
-        else:  # the column summaries have already put these in order
+        else:  # the column summaries have already ordered these values by group
             ordered = [Cells.of(batch, name, self.groups.by).finite.values for name in self.names]
         for slot, (start, stop) in zip(slots.tolist(), pairwise(bounds.tolist()), strict=True):
             if start < stop:
@@ -224,11 +237,13 @@ class _CompleteRows(Summary):
 
 
 class JointProducts(_CompleteRows):
+    """Each group's cross products over its complete rows, for the multivariate normal."""
+
     def __init__(self, names: Sequence[str], groups: Groups) -> None:
         super().__init__(names, groups)
         self.products: dict[int, CrossProducts] = {}
 
-    def _of(self, slot: int) -> CrossProducts:
+    def _group_products(self, slot: int) -> CrossProducts:
         if 8 * len(self.groups) * len(self.names) ** 2 > MAX_BYTES // 4:
             raise LimitError(
                 f"A covariance of {len(self.names):,} columns for each of {len(self.groups):,} "
@@ -240,12 +255,12 @@ class JointProducts(_CompleteRows):
     def update(self, batch: Batch) -> None:
         with one_blas_thread():
             for slot, columns in self.split(batch):
-                self._of(slot).add(columns)
+                self._group_products(slot).add(columns)
 
     def merge(self, other: Self) -> None:
         slots = self.groups.add(other.groups.keys, other.groups.rows)
         for slot, products in other.products.items():
-            self._of(int(slots[slot])).merge(products)
+            self._group_products(int(slots[slot])).merge(products)
 
 
 @dataclass(frozen=True)
@@ -261,14 +276,14 @@ class Shells:
 
     def distances(self, columns: Columns) -> np.ndarray:
         distances = np.empty(columns.num_rows)
-        for run, block in columns.centred_blocks(self.centres.origins, shifts=self.centres.shifts):
-            white = self.whitening @ block
-            np.einsum("ij,ij->j", white, white, out=distances[run])
+        for rows, block in columns.centred_blocks(self.centres.origins, shifts=self.centres.shifts):
+            whitened = self.whitening @ block
+            np.einsum("ij,ij->j", whitened, whitened, out=distances[rows])
         return distances
 
 
 class ShellCounts(_CompleteRows):
-    """A second look at `groups`: how many rows fall in each of their shells."""
+    """The second pass's count of each group's complete rows in each of its `Shells`."""
 
     def __init__(self, names: Sequence[str], groups: Groups, shells: Mapping[int, Shells]) -> None:
         super().__init__(names, groups.emptied())
@@ -279,7 +294,7 @@ class ShellCounts(_CompleteRows):
         with one_blas_thread():
             for slot, columns in self.split(batch):
                 if shells := self.shells.get(slot):
-                    self.counts[slot] += _counted(shells.distances(columns), shells.cuts)
+                    self.counts[slot] += _count_intervals(shells.distances(columns), shells.cuts)
 
     def merge(self, other: Self) -> None:
         for slot, counts in other.counts.items():

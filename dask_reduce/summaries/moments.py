@@ -1,7 +1,7 @@
-"""Counts, extremes and the first four moments."""
+"""Counts, extremes and the first four moments of each column. Read `Moments` first."""
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -10,19 +10,22 @@ import pyarrow as pa
 from dask_reduce.core.arrays import axis_of, plain_numbers, unit_between, units_of
 from dask_reduce.core.dtypes import ORDERED
 from dask_reduce.core.jit import FINITE, greatest, kernel, least, offset
+from dask_reduce.summaries.batch_column import Cells
 from dask_reduce.summaries.pooling import merge_moments
-from dask_reduce.summaries.summary import Cells, ColumnSummary, grown
+from dask_reduce.summaries.summary import ColumnSummary, grown
 from dask_reduce.summaries.weighted_points import Points
 
 _BLOCK = 2048  # values; both passes over a block stay in the first-level cache
 
 
 class ColumnMoments:
-    """For each group: `marks` is (origin, least, greatest), on the column's axis, and `scaled` is
-    (count, mean - origin, and the sums of the 2nd, 3rd and 4th powers about the mean).
+    """The moments of one column, with a row for each group in every array.
 
-    The origin is a value of the group, so nothing is lost to a large common offset. `scaled` is
-    that of the values divided by the group's entry in `units`.
+    A row of `marks` is (origin, minimum, maximum), in the dtype that `axis_of` gives. The origin is
+    one of the group's values, so that a large common offset costs no precision.
+
+    A row of `scaled` is (count, mean - origin, M2, M3, M4), where Mk is the sum of the k-th powers
+    of the deviations from the mean. The values are first divided by the group's entry in `units`.
     """
 
     def __init__(self, type_: pa.DataType, groups: int = 0) -> None:
@@ -41,11 +44,12 @@ class ColumnMoments:
 
     @property
     def units(self) -> np.ndarray:
+        """Each group's divisor: 1, or a power of two that keeps M4 within a float's range."""
         return units_of(self.sizes)
 
     @property
     def sums(self) -> np.ndarray:
-        """`scaled` in the column's own units, in which the powers may not fit a float."""
+        """`scaled` multiplied back by `units`. The higher powers may overflow or underflow."""
         sums, units = self.scaled.copy(), self.units[:, None]
         with np.errstate(over="ignore"):
             for power in range(1, 5):
@@ -53,18 +57,19 @@ class ColumnMoments:
         return sums
 
     def reserve(self, groups: int) -> None:
+        """Grow the arrays to at least this many groups."""
         if groups > len(self.scaled):
             self.marks, self.scaled = grown(self.marks, groups), grown(self.scaled, groups)
             self.infinite = grown(self.infinite, groups)
 
-    def add(self, cells: Cells, slots: np.ndarray) -> None:
-        values, bounds, infinite = cells.finite
+    def add(self, column: Cells, slots: np.ndarray) -> None:
+        values, bounds, infinite = column.finite
         self.reserve(max(slots.tolist()) + 1)
-        most = len(slots) + len(values) // _BLOCK
-        marks, sums = np.empty((most, 3), values.dtype), np.empty((most, 5))
-        owners = np.empty(most, np.int64)
-        blocks = _measure(values, bounds, slots, np.empty(_BLOCK), owners, marks, sums)
-        merge_moments(marks, sums, owners[:blocks], self.marks, self.scaled)
+        max_blocks = len(slots) + len(values) // _BLOCK
+        marks, sums = np.empty((max_blocks, 3), values.dtype), np.empty((max_blocks, 5))
+        block_slots = np.empty(max_blocks, np.int64)
+        blocks = _block_moments(values, bounds, slots, np.empty(_BLOCK), block_slots, marks, sums)
+        merge_moments(marks, sums, block_slots[:blocks], self.marks, self.scaled)
         if np.count_nonzero(infinite):
             np.add.at(self.infinite, slots, infinite)
 
@@ -76,7 +81,7 @@ class ColumnMoments:
             np.add.at(self.infinite, slots, other.infinite)
 
     def points(self) -> Points:
-        """The first group as just its least and greatest value."""
+        """A two-point sketch of the first group: its minimum and its maximum."""
         count = int(self.scaled[:1, 0].sum())
         ends = np.unique(self.marks[:1, 1:] if count else self.marks[:0])
         weights = np.diff(np.linspace(0, count, len(ends) + 1).astype(np.int64))
@@ -119,29 +124,56 @@ def _statistics(columns: Sequence[ColumnMoments], rows: np.ndarray) -> dict[str,
 
 
 class Moments(ColumnSummary[ColumnMoments]):
-    """The summary behind :func:`moments`, for use in :func:`scan`."""
+    """The summary behind :func:`moments`, for use in :func:`scan`.
+
+    The result, null rule, precision and memory are those of :func:`moments`.
+
+    Parameters
+    ----------
+    columns : label or list of labels, default=None
+        By default, every number column.
+    by : label or list of labels, default=None
+        The columns to group by. Null is a group.
+    max_groups : int, default=250_000
+        More groups raise :class:`LimitError`.
+
+    See Also
+    --------
+    moments : Computes this summary alone.
+    Profile : Adds quantiles, distinct counts and the most frequent values.
+
+    Examples
+    --------
+    >>> import pandas as pd, dask_reduce as dr
+    >>> (table,) = dr.scan(pd.DataFrame({"x": [1, 3]}), dr.Moments()).compute()
+    >>> table["mean"].tolist()
+    [2.0]
+    """
 
     def new_state(self, field: pa.Field) -> ColumnMoments:
         return ColumnMoments(field.type, len(self.groups))
 
-    def result(self) -> Any:
+    def result(self) -> pd.DataFrame:
         order = self.groups.order()
-        found = _statistics([*map(self.state, self.names)], self.groups.rows)
-        table = {statistic: values[order].ravel() for statistic, values in found.items()}
+        statistics = _statistics([*map(self.state, self.names)], self.groups.rows)
+        table = {statistic: values[order].ravel() for statistic, values in statistics.items()}
         for extreme in ("min", "max"):
             table[extreme] = plain_numbers(table[extreme].tolist())
         return pd.DataFrame(table, self.groups.index(self.schema, self.labels().rename("column")))
 
 
 class Ranges(Moments):
-    """Moments of times too, for their least and greatest value."""
+    """`Moments` that also accepts time columns, for their minimum and maximum."""
 
     kinds = ORDERED
 
 
 @kernel()
 def _shift_in_units(values: np.ndarray, start: int, unit: float, shifted: np.ndarray) -> float:
-    """Fill `shifted`, and give its sum. Dividing comes first, since a difference may overflow."""
+    """Fill `shifted` with scaled offsets from `values[start]`, and return their sum.
+
+    Each value is divided before the subtraction, since the difference may overflow.
+    """
     total = 0.0
     for i in range(len(shifted)):
         shifted[i] = values[start + i] / unit - values[start] / unit
@@ -150,17 +182,20 @@ def _shift_in_units(values: np.ndarray, start: int, unit: float, shifted: np.nda
 
 
 @kernel(FINITE)
-def _measure(
+def _block_moments(
     values: np.ndarray,
     bounds: np.ndarray,
     slots: np.ndarray,
     shifted: np.ndarray,
-    owners: np.ndarray,
+    block_slots: np.ndarray,
     marks: np.ndarray,
     sums: np.ndarray,
 ) -> int:
-    """A row of `owners`, `marks` and `sums` for each block of each group. Returns how many."""
-    at = 0
+    """Compute two-pass moments for each block of each group, and return the number of blocks.
+
+    Each block fills one row of `block_slots`, `marks` and `sums`. `shifted` is scratch space.
+    """
+    block = 0
     for group in range(len(slots)):
         for start in range(bounds[group], bounds[group + 1], _BLOCK):
             size, total = min(_BLOCK, bounds[group + 1] - start), 0.0
@@ -181,7 +216,18 @@ def _measure(
                 m2 += square
                 m3 += square * deviation
                 m4 += square * square
-            owners[at], marks[at, 0], marks[at, 1], marks[at, 2] = slots[group], origin, low, high
-            sums[at, 0], sums[at, 1], sums[at, 2], sums[at, 3], sums[at, 4] = size, mean, m2, m3, m4
-            at += 1
-    return at
+            block_slots[block], marks[block, 0], marks[block, 1], marks[block, 2] = (
+                slots[group],
+                origin,
+                low,
+                high,
+            )
+            sums[block, 0], sums[block, 1], sums[block, 2], sums[block, 3], sums[block, 4] = (
+                size,
+                mean,
+                m2,
+                m3,
+                m4,
+            )
+            block += 1
+    return block

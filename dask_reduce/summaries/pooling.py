@@ -1,7 +1,7 @@
-"""The means and centred sums of a union of rows, from those of its parts.
+"""Formulas that merge the means and centred sums of disjoint sets of rows.
 
 Adding raw sums of squares would lose most digits when a column's mean is large beside its spread.
-So each part keeps sums about its own mean, and a merge adds a term for the gap between the means.
+So each part keeps sums about its own mean, and a merge adds a term for the difference of the means.
 """
 
 from dataclasses import dataclass
@@ -26,11 +26,11 @@ def squares_between(counts: np.ndarray, means: np.ndarray) -> np.ndarray:
 def pairwise_update(
     counts: np.ndarray | float, more_counts: np.ndarray | float, gaps: np.ndarray | float
 ) -> tuple[Any, Any]:
-    """The two terms of Chan, Golub and LeVeque's update, for adding more rows to some.
+    """The two terms of Chan, Golub and LeVeque's pairwise update, which merges two parts.
 
-    `gaps` are the added rows' means minus the present means. The first term is how far each mean
-    moves. The second, times a column's gap, is what the merge adds to the two parts' centred sums
-    of products with that column.
+    `gaps` are the second part's means minus the first part's. The first term is the change in each
+    mean. The second term, times a column's gap, is what the merge adds to the two parts' centred
+    sums of products with that column.
     """
     total = counts + more_counts  # the counts may be weights below 1
     share = more_counts / (total + (total == 0))
@@ -49,11 +49,11 @@ def merge_means(
 
 
 @dataclass(frozen=True)
-class Pairs:
-    """Sums over the rows where both column i and column j are finite.
+class PairwiseSums:
+    """Centred sums over pairwise complete rows: those where columns i and j are both finite.
 
-    `means[i, j]` and `squares[i, j]` describe column i on those rows. While no value is missing
-    they have a single column and `counts` a single entry, and broadcast.
+    `means[i, j]` and `squares[i, j]` describe column i on those rows. If no value is missing,
+    `means` and `squares` have one column and `counts` has one entry, and they broadcast.
     """
 
     counts: np.ndarray
@@ -61,26 +61,29 @@ class Pairs:
     squares: np.ndarray
     products: np.ndarray
 
-    def converted(self, factors: np.ndarray) -> "Pairs":
+    def converted(self, factors: np.ndarray) -> "PairwiseSums":
         """The sums that the columns would have if each were multiplied by its factor."""
         if (factors == 1).all():
             return self
-        down = factors[:, None]
-        squares, products = self.squares * down * down, self.products * down * factors
-        return Pairs(self.counts, self.means * down, squares, products)
+        row_factors = factors[:, None]
+        squares, products = (
+            self.squares * row_factors * row_factors,
+            self.products * row_factors * factors,
+        )
+        return PairwiseSums(self.counts, self.means * row_factors, squares, products)
 
-    def joined(self, other: "Pairs", shift: np.ndarray) -> "Pairs":
+    def joined(self, other: "PairwiseSums", shift: np.ndarray) -> "PairwiseSums":
         """The sums over both sets of rows.
 
         `shift` is, for each column, the origin of `other.means` minus the origin of `self.means`.
         """
-        step = other.means + shift[:, None] - self.means
-        move, weighted = pairwise_update(self.counts, other.counts, step)
-        return Pairs(
+        gaps = other.means + shift[:, None] - self.means
+        mean_change, weighted = pairwise_update(self.counts, other.counts, gaps)
+        return PairwiseSums(
             self.counts + other.counts,
-            self.means + move,
-            self.squares + other.squares + weighted * step,
-            self.products + other.products + weighted * step.T,
+            self.means + mean_change,
+            self.squares + other.squares + weighted * gaps,
+            self.products + other.products + weighted * gaps.T,
         )
 
 
@@ -94,38 +97,38 @@ def merge_moments(
     laid out as in `ColumnMoments.marks` and `ColumnMoments.scaled`.
     """
     for i in range(len(slots)):
-        at = np.uint64(slots[i])
-        a, b = sums[at, 0], more[i, 0]
+        slot = np.uint64(slots[i])
+        a, b = sums[slot, 0], more[i, 0]
         if a == 0:
             for k in range(3):
-                marks[at, k] = more_marks[i, k]
+                marks[slot, k] = more_marks[i, k]
             for k in range(5):
-                sums[at, k] = more[i, k]
+                sums[slot, k] = more[i, k]
         elif b:
-            ours = unit_between(marks[at, 1], marks[at, 2])
-            theirs = unit_between(more_marks[i, 1], more_marks[i, 2])
-            marks[at, 1] = min(marks[at, 1], more_marks[i, 1])
-            marks[at, 2] = max(marks[at, 2], more_marks[i, 2])
+            scale_a = unit_between(marks[slot, 1], marks[slot, 2])
+            scale_b = unit_between(more_marks[i, 1], more_marks[i, 2])
+            marks[slot, 1] = min(marks[slot, 1], more_marks[i, 1])
+            marks[slot, 2] = max(marks[slot, 2], more_marks[i, 2])
             b1, b2, b3, b4 = more[i, 1], more[i, 2], more[i, 3], more[i, 4]
-            shift = offset(more_marks[i, 0], marks[at, 0])
-            if ours != 1 or theirs != 1:
-                unit = unit_between(marks[at, 1], marks[at, 2])
-                shift = more_marks[i, 0] / unit - marks[at, 0] / unit
+            shift = offset(more_marks[i, 0], marks[slot, 0])
+            if scale_a != 1 or scale_b != 1:
+                unit = unit_between(marks[slot, 1], marks[slot, 2])
+                shift = more_marks[i, 0] / unit - marks[slot, 0] / unit
                 # Only a group of zeros can have a larger unit than the union, and its sums are 0.
-                ours, theirs = min(ours / unit, 1.0), min(theirs / unit, 1.0)
+                scale_a, scale_b = min(scale_a / unit, 1.0), min(scale_b / unit, 1.0)
                 for k in range(1, 5):
-                    sums[at, k] *= ours**k
-                b1, b2, b3, b4 = b1 * theirs, b2 * theirs**2, b3 * theirs**3, b4 * theirs**4
-            a2, a3, n = sums[at, 2], sums[at, 3], a + b
-            step = (shift + b1 - sums[at, 1]) / n
+                    sums[slot, k] *= scale_a**k
+                b1, b2, b3, b4 = b1 * scale_b, b2 * scale_b**2, b3 * scale_b**3, b4 * scale_b**4
+            a2, a3, n = sums[slot, 2], sums[slot, 3], a + b
+            step = (shift + b1 - sums[slot, 1]) / n
             spread = step * step * n * a * b
-            sums[at, 4] += (
+            sums[slot, 4] += (
                 b4
                 + spread * step * step * (a * a - a * b + b * b)
                 + 6 * step * step * (a * a * b2 + b * b * a2)
                 + 4 * step * (a * b3 - b * a3)
             )
-            sums[at, 3] += b3 + spread * step * (a - b) + 3 * step * (a * b2 - b * a2)
-            sums[at, 2] += b2 + spread
-            sums[at, 1] += step * b
-            sums[at, 0] = n
+            sums[slot, 3] += b3 + spread * step * (a - b) + 3 * step * (a * b2 - b * a2)
+            sums[slot, 2] += b2 + spread
+            sums[slot, 1] += step * b
+            sums[slot, 0] = n

@@ -1,4 +1,4 @@
-"""Everything that one read can tell about each column on its own."""
+"""Column profiles: counts, moments, quantiles and frequent values, in one pass."""
 
 from typing import Any, Self
 
@@ -12,12 +12,15 @@ from dask_reduce.core.dtypes import ORDERED, Kind, conflict_of, kind_of, type_na
 from dask_reduce.core.frames import to_pandas
 from dask_reduce.core.grouping import sort_order
 from dask_reduce.core.hashing import words_of
-from dask_reduce.summaries.counts import ColumnCounts, Distinct
+from dask_reduce.summaries.batch_column import Cells
+from dask_reduce.summaries.counts import ColumnCounts, HyperLogLog
 from dask_reduce.summaries.moments import ColumnMoments
 from dask_reduce.summaries.quantile_sketch import ColumnDistribution, as_column
-from dask_reduce.summaries.summary import Cells, ColumnSummary
+from dask_reduce.summaries.summary import ColumnSummary
 from dask_reduce.summaries.weighted_points import EXACT_VALUES, RANK_ERROR, Points
+from dask_reduce.typing import Columns
 
+#: The quantiles of a profile, by their labels.
 POSITIONS = {"min": 0, "1%": 0.01, "25%": 0.25, "50%": 0.5, "75%": 0.75, "99%": 0.99, "max": 1}
 _COUNTS = ("count", "nulls", "infinite", "distinct")
 _MOMENTS = ("mean", "var", "std", "skew", "kurtosis")
@@ -36,7 +39,7 @@ class ColumnProfile:
         # Decimals may differ only in digits that a float lacks.
         by_value = kind is Kind.CATEGORY or pa.types.is_decimal(field.type)
         self.counts = ColumnCounts() if by_value else None
-        self.sketch = Distinct() if distinct and kind is not Kind.OTHER else None
+        self.distinct = HyperLogLog() if distinct and kind is not Kind.OTHER else None
 
     @property
     def _parts(self) -> list[Any]:
@@ -46,94 +49,100 @@ class ColumnProfile:
     def nbytes(self) -> int:
         return sum(part.nbytes for part in self._parts)
 
-    def add(self, cells: Cells, slots: np.ndarray) -> None:
-        self.nulls += cells.array.null_count
-        added = {part: part.add(cells, slots) for part in self._parts}
-        if self.sketch and self.counts:
-            words = cells.words
-            self.sketch.add(words_of(cells.tally.keys[0].drop_null()) if words is None else words)
-        elif self.sketch:
+    def add(self, column: Cells, slots: np.ndarray) -> None:
+        self.nulls += column.array.null_count
+        added = {part: part.add(column, slots) for part in self._parts}
+        if self.distinct and self.counts:
+            words = column.words
+            self.distinct.add(
+                words_of(column.tally.keys[0].drop_null()) if words is None else words
+            )
+        elif self.distinct:
             (run,) = added[self.distribution]
-            self.sketch.add(run.values if run and run.exact else cells.finite.values)
+            self.distinct.add(run.values if run and run.exact else column.finite.values)
 
     def merge(self, other: Self, slots: np.ndarray) -> None:
         self.nulls += other.nulls
         for mine, theirs in zip(self._parts, other._parts, strict=True):
             mine.merge(theirs, slots)
-        if self.sketch and other.sketch:
-            self.sketch.merge(other.sketch)
+        if self.distinct and other.distinct:
+            self.distinct.merge(other.distinct)
 
     def compact(self) -> None:
         if self.distribution:
             self.distribution.compact()
 
     def sizes(self, rows: int, points: Points | None) -> dict[str, Any]:
-        """The counts of values, nulls, infinities and distinct values, and if all are exact."""
+        """The counts of values, nulls, infinities and distinct values, and whether exact."""
         count, infinite, distinct, exact = rows - self.nulls, 0, None, True
         if points and self.distribution:
             count, infinite = points.count, self.distribution.infinite
             distinct, exact = len(points.values), points.exact
         if self.counts:
             count = rows - int(self.counts.nulls.sum())
-            distinct, exact = len(self.counts.credit), exact and self.counts.exact
+            distinct, exact = len(self.counts.counters), exact and self.counts.exact
         if not exact:
-            estimate = self.sketch.estimate() if self.sketch else 0
-            least = EXACT_VALUES + 1
+            estimate = self.distinct.estimate() if self.distinct else 0
+            min_distinct = EXACT_VALUES + 1
             if self.counts and not self.distribution:
-                least = self.counts.least_distinct
-            distinct = min(max(estimate, least), count)
+                min_distinct = self.counts.min_distinct
+            distinct = min(max(estimate, min_distinct), count)
         sizes = (count, rows - count - infinite, infinite, distinct)
         return {**dict(zip(_COUNTS, sizes, strict=True)), "exact": exact}
 
     def describe(self, rows: int) -> dict[str, Any]:
+        """This column's row of the profile, given the table's row count."""
         points = self.distribution.points() if self.distribution else None
         row = self.sizes(rows, points)
         if self.moments:
             statistics = self.moments.statistics(np.array([rows]))
             row |= {name: statistics[name][0] for name in _MOMENTS}
         if points:
-            found = points.quantiles(np.array([*POSITIONS.values()]))
-            positions = as_column(found, self.field, keep_zone=True)
-            row |= dict(zip(POSITIONS, _listed(positions), strict=True))
+            quantiles = points.quantiles(np.array([*POSITIONS.values()]))
+            positions = as_column(quantiles, self.field, keep_zone=True)
+            row |= dict(zip(POSITIONS, _to_list(positions), strict=True))
             if pa.types.is_decimal(self.field.type) and points.values.dtype.kind == "f":
                 digits = np.abs(points.values).max(initial=0) * 10.0**self.field.type.scale
                 row["exact"] &= bool(digits <= EXACT_IN_FLOAT)
         return row | {"top": self._top(points)}
 
     def _top(self, points: Points | None) -> list[tuple[Any, int]]:
+        """The most frequent values, with their counts."""
         if self.counts and self.counts.keys:
             order = sort_order(self.counts.keys)
             counts = self.counts.counts[order, 0]
-            best = _commonest(counts, 0)
-            values = _listed(to_pandas(self.counts.keys[0].take(order[best])))
+            best = _largest_counts(counts, 0)
+            values = _to_list(to_pandas(self.counts.keys[0].take(order[best])))
         elif points:
             counts = points.weights
-            # An inexact point's weight proves a repeated value only beyond the error.
-            best = _commonest(counts, 0 if points.exact else 2 * RANK_ERROR * points.count)
+            # An inexact point proves a repeated value only if its weight exceeds the rank error.
+            best = _largest_counts(counts, 0 if points.exact else 2 * RANK_ERROR * points.count)
             values = points.values[best].tolist()
             if kind_of(self.field) is Kind.TIME:
-                values = _listed(as_column(values, self.field, keep_zone=True))
+                values = _to_list(as_column(values, self.field, keep_zone=True))
         else:
             return []
         return list(zip(values, counts[best].tolist(), strict=True))
 
 
-def _commonest(counts: np.ndarray, above: float) -> np.ndarray:
-    least = np.sort(counts)[-_TOP:][:1].sum()
-    candidates = np.flatnonzero(counts > max(above, least))
-    if least > above:
-        candidates = np.append(candidates, np.flatnonzero(counts == least)[:_TOP])
+def _largest_counts(counts: np.ndarray, above: float) -> np.ndarray:
+    """The indices of the `_TOP` largest counts that exceed `above`. Ties go to the earliest."""
+    cutoff = np.sort(counts)[-_TOP:][:1].sum()
+    candidates = np.flatnonzero(counts > max(above, cutoff))
+    if cutoff > above:
+        candidates = np.append(candidates, np.flatnonzero(counts == cutoff)[:_TOP])
     return candidates[np.argsort(-counts[candidates], kind="stable")[:_TOP]]
 
 
-def _listed(values: Any) -> list[Any]:
+def _to_list(values: Any) -> list[Any]:
+    """The values as a list of printable Python objects, with None for nulls."""
     if isinstance(values, np.ndarray) and values.dtype == np.float64:
         return [None if value != value else value for value in values.tolist()]
     try:
         listed = [None if pd.isna(value) else value for value in pd.Series(values).tolist()]
         repr(listed)
     except (OverflowError, NotImplementedError, ValueError):
-        # Python cannot hold this date in its zone, or this text, so give it as NumPy's or as bytes.
+        # Python cannot represent this date or decode this text. Use datetime64 or bytes.
         array = one_chunk(pa.array(values))
         if pa.types.is_temporal(array.type):
             return list(array.to_numpy(zero_copy_only=False))
@@ -142,14 +151,35 @@ def _listed(values: Any) -> list[Any]:
 
 
 class Profile(ColumnSummary[ColumnProfile]):
-    """The summary behind :func:`profile`, for use in :func:`scan`."""
+    """The summary behind :func:`profile`, for use in :func:`scan`.
+
+    The result, null rule, error bounds and memory are those of :func:`profile`.
+
+    Parameters
+    ----------
+    columns : label or list of labels, default=None
+        By default, every column.
+
+    See Also
+    --------
+    profile : Computes this summary alone.
+    Moments : Only the moments, optionally by group.
+    Quantiles : Any quantiles, optionally by group.
+
+    Examples
+    --------
+    >>> import pandas as pd, dask_reduce as dr
+    >>> (table,) = dr.scan(pd.DataFrame({"x": [1, 2, 2]}), dr.Profile()).compute()
+    >>> table["distinct"].tolist()
+    [2]
+    """
 
     kinds = tuple(Kind)
     needs_columns = False
 
-    def __init__(self, columns: Any = None) -> None:
+    def __init__(self, columns: Columns | None = None) -> None:
         super().__init__(columns)
-        #: Why some columns cannot be read: their files disagree on the type.
+        #: The reason for each column that cannot be read because its files disagree on the type.
         self.conflicts: dict[str, str] = {}
 
     def bind(self, schema: pa.Schema) -> None:
@@ -161,7 +191,7 @@ class Profile(ColumnSummary[ColumnProfile]):
     def new_state(self, field: pa.Field) -> ColumnProfile:
         return ColumnProfile(field)
 
-    def result(self) -> Any:
+    def result(self) -> pd.DataFrame:
         fields = [self.schema.field(name) for name in self.names]
         rows = [self.state(name).describe(int(self.groups.rows[0])) for name in self.names]
 

@@ -1,9 +1,10 @@
-"""The distribution of each ordered column, in one read and bounded memory.
+"""A deterministic, mergeable quantile sketch, and the summaries that keep one for each column.
 
-Quantiles from a distribution, laid out as pandas lays them out.
+Read `Sketch` first. `Distributions` has a sketch for each column and group, and `Quantiles` turns
+those into a pandas result.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from itertools import pairwise
@@ -17,21 +18,30 @@ from dask_reduce.core.arrays import EXACT_IN_FLOAT, as_times, axis_of, plain_num
 from dask_reduce.core.dtypes import ORDERED, Kind, kind_of
 from dask_reduce.core.frames import printable, to_pandas
 from dask_reduce.errors import DataError, ParameterError
-from dask_reduce.summaries.bucketing import Classes, summarize
-from dask_reduce.summaries.summary import MAX_GROUPS, Cells, ColumnSummary
+from dask_reduce.summaries.batch_column import Cells
+from dask_reduce.summaries.bucketing import ClassCodes, summarize_values
+from dask_reduce.summaries.summary import MAX_GROUPS, ColumnSummary
 from dask_reduce.summaries.weighted_points import EXACT_VALUES, Points
+from dask_reduce.typing import Columns
 
+#: A level's runs are merged into one when there are this many.
 _FAN_IN = 8
 _RUN_OVERHEAD = 400  # bytes of Python objects
-_LOOSE_VALUES, _LOOSE_PIECES = 1 << 14, 32
-_PILOT = 32
+#: The buffer is flushed at this many values, or this many arrays.
+_BUFFER_VALUES, _BUFFER_PIECES = 1 << 14, 32
+#: How many leading values are checked for repeats.
+_PILOT_SIZE = 32
 
 
 class Sketch:
-    """Runs of points, merged only with runs of a like row count.
+    """A quantile sketch: sorted *runs* of weighted points, in levels by their row count.
 
-    So a row is thinned a logarithmic number of times, in whatever order sketches are merged.
-    A few values that seldom repeat would each stay a point, so they wait loose for more.
+    A run is merged and thinned only with runs of its own level. So a row is thinned a logarithmic
+    number of times, in whatever order sketches are merged. A small array without repeats would not
+    shrink, so it waits in a buffer for more values.
+
+    `axis` is the values' dtype. See `spread_limit` for `detail`. Up to `exact_values` distinct
+    values are kept exactly.
     """
 
     def __init__(self, axis: np.dtype, detail: int = 0, exact_values: int = EXACT_VALUES) -> None:
@@ -40,36 +50,41 @@ class Sketch:
         self.exact_values = exact_values
         self.nbytes = 0
         self._levels: dict[int, list[Points]] = {}
-        self._loose: list[tuple[np.ndarray, Classes | None]] = []
-        self._loose_count = 0
-        self._loose_run: Points | None = None
+        self._buffer: list[tuple[np.ndarray, ClassCodes | None]] = []
+        self._buffer_count = 0
+        self._cached_run: Points | None = None
 
     @property
     def runs(self) -> list[Points]:
-        """Asking changes nothing, so what follows does not depend on who has looked."""
+        """All runs, with the buffer as the last. Reading them does not affect later results."""
         runs = [run for level in self._levels.values() for run in level]
-        return [*runs, self._gathered()] if self._loose else runs
+        return [*runs, self._buffer_run()] if self._buffer else runs
 
-    def add(self, values: np.ndarray, classes: Classes | None = None) -> Points | None:
-        """Take in some finite values. Returns the points made of them, if that was done now."""
+    def add(self, values: np.ndarray, classes: ClassCodes | None = None) -> Points | None:
+        """Add finite values. Return the run that was made of them, or None if there is none yet."""
         if len(values) == 0:
             return None
-        pilot = values[:_PILOT].tolist()
+        pilot = values[:_PILOT_SIZE].tolist()
         if len(values) <= EXACT_VALUES and len(set(pilot)) == len(pilot):
-            self._keep(values.copy(), classes and Classes(classes.codes.copy(), classes.size))
+            self._add_to_buffer(
+                values.copy(), classes and ClassCodes(classes.codes.copy(), classes.size)
+            )
             return None
-        self.place(run := summarize(values, self.detail, self.exact_values, classes))
+        self.place(run := summarize_values(values, self.detail, self.exact_values, classes))
         return run
 
     def merge(self, other: Self, slots: np.ndarray | None = None) -> None:
-        """The other's i-th class, if it has classes, is our `slots[i]`."""
+        """Add another sketch. If it has class counts, its class i becomes class `slots[i]`."""
         for level in other._levels.values():
             for run in level:
                 self.place(run if slots is None else run.relabelled(slots))
-        for values, classes in other._loose:
-            self._keep(values, classes if classes is None or slots is None else classes.at(slots))
+        for values, classes in other._buffer:
+            self._add_to_buffer(
+                values, classes if classes is None or slots is None else classes.relabelled(slots)
+            )
 
     def place(self, run: Points) -> None:
+        """Add a run to its level, and merge that level if it is full."""
         level = self._levels.setdefault(run.count.bit_length() // 3, [])
         level.append(run)
         self.nbytes += run.nbytes + _RUN_OVERHEAD
@@ -80,43 +95,44 @@ class Sketch:
             self.place(joined)
 
     def compact(self) -> None:
-        """Merge all runs now. It saves memory, and spends some of the allowed error early."""
+        """Merge all runs now, which saves memory but uses some of the error budget early."""
         if runs := self.runs:
             joined = Points.merged(runs)
-            self._drop_loose()
+            self._clear_buffer()
             self._levels, self.nbytes = {}, 0
             self.place(joined.thinned(self.detail, self.exact_values) if runs[1:] else joined)
 
     def points(self) -> Points:
+        """All runs merged into one, without thinning."""
         return Points.merged(self.runs or [Points.of(np.empty(0, self.axis))])
 
-    def _keep(self, values: np.ndarray, classes: Classes | None) -> None:
-        self._loose.append((values, classes))
-        self._loose_count, self._loose_run = self._loose_count + len(values), None
-        self.nbytes += _loose_bytes(values, classes)
-        if self._loose_count >= _LOOSE_VALUES or len(self._loose) >= _LOOSE_PIECES:
-            run = self._gathered()
-            self._drop_loose()
+    def _add_to_buffer(self, values: np.ndarray, classes: ClassCodes | None) -> None:
+        self._buffer.append((values, classes))
+        self._buffer_count, self._cached_run = self._buffer_count + len(values), None
+        self.nbytes += _buffered_bytes(values, classes)
+        if self._buffer_count >= _BUFFER_VALUES or len(self._buffer) >= _BUFFER_PIECES:
+            run = self._buffer_run()
+            self._clear_buffer()
             self.place(run)
 
-    def _gathered(self) -> Points:
-        if self._loose_run is None:
-            values = np.concatenate([values for values, _ in self._loose])
-            classes = Classes.joined([classes for _, classes in self._loose if classes])
-            self._loose_run = summarize(values, self.detail, self.exact_values, classes)
-        return self._loose_run
+    def _buffer_run(self) -> Points:
+        if self._cached_run is None:
+            values = np.concatenate([values for values, _ in self._buffer])
+            classes = ClassCodes.joined([classes for _, classes in self._buffer if classes])
+            self._cached_run = summarize_values(values, self.detail, self.exact_values, classes)
+        return self._cached_run
 
-    def _drop_loose(self) -> None:
-        self.nbytes -= sum(_loose_bytes(*piece) for piece in self._loose)
-        self._loose, self._loose_count, self._loose_run = [], 0, None
+    def _clear_buffer(self) -> None:
+        self.nbytes -= sum(_buffered_bytes(*piece) for piece in self._buffer)
+        self._buffer, self._buffer_count, self._cached_run = [], 0, None
 
 
-def _loose_bytes(values: np.ndarray, classes: Classes | None) -> int:
+def _buffered_bytes(values: np.ndarray, classes: ClassCodes | None) -> int:
     return values.nbytes + (classes.codes.nbytes if classes else 0) + _RUN_OVERHEAD // 2
 
 
 class ColumnDistribution:
-    """A sketch for each group."""
+    """One column's quantile sketch for each group, and its count of infinities."""
 
     def __init__(self, type_: pa.DataType, detail: int = 0) -> None:
         self.axis = axis_of(type_)
@@ -133,8 +149,8 @@ class ColumnDistribution:
             self.sketches[slot] = Sketch(self.axis, self.detail)
         return self.sketches[slot]
 
-    def add(self, cells: Cells, slots: np.ndarray) -> list[Points | None]:
-        finite = cells.finite
+    def add(self, column: Cells, slots: np.ndarray) -> list[Points | None]:
+        finite = column.finite
         self.infinite += sum(finite.infinite.tolist())
         spans = zip(slots.tolist(), pairwise(finite.bounds.tolist()), strict=True)
         return [self.sketch(slot).add(finite.values[start:stop]) for slot, (start, stop) in spans]
@@ -149,7 +165,7 @@ class ColumnDistribution:
             sketch.compact()
 
     def widen(self, name: str) -> None:
-        """Move to the float axis."""
+        """Convert the sketches to float64. `name` is the column's, for the error message."""
         self.axis = np.dtype(np.float64)
         for slot, sketch in list(self.sketches.items()):
             del self.sketches[slot]
@@ -167,7 +183,10 @@ class ColumnDistribution:
 
 
 class Distributions(ColumnSummary[ColumnDistribution]):
-    """Weighted points for each column and group. `detail` also keeps gaps and tails."""
+    """A quantile sketch for each ordered column and group.
+
+    A positive `detail` also preserves the gaps between values and the tails; see `spread_limit`.
+    """
 
     kinds = ORDERED
 
@@ -182,9 +201,9 @@ class Distributions(ColumnSummary[ColumnDistribution]):
 
 
 def as_column(positions: list[Any], field: pa.Field, keep_zone: bool = False) -> Any:
-    """Positions on a column's axis, as the values that a user would expect to see.
+    """Convert a sketch's numbers, such as quantiles, to the pandas type that suits the column.
 
-    Times that pandas cannot print in their own zone are in UTC, unless `keep_zone`.
+    Times that pandas cannot print in their own zone are given in UTC, unless `keep_zone`.
     """
     if kind_of(field) is Kind.TIME:
         ticks = [None if position is None else round(position) for position in positions]
@@ -203,9 +222,39 @@ def as_column(positions: list[Any], field: pa.Field, keep_zone: bool = False) ->
 
 
 class Quantiles(Distributions):
-    """The summary behind :func:`quantiles`, for use in :func:`scan`."""
+    """The summary behind :func:`quantiles`, for use in :func:`scan`.
 
-    def __init__(self, q: Any, columns: Any = None, by: Any = None) -> None:
+    The result, null rule and error bound are those of :func:`quantiles` in one pass. This summary
+    never shuffles, so it needs up to about 1 MB for each group and column.
+
+    Parameters
+    ----------
+    q : float or list of float
+        The quantiles, from 0 to 1.
+    columns : label or list of labels, default=None
+        By default, every number and time column.
+    by : label or list of labels, default=None
+        The columns to group by. Null is a group.
+
+    See Also
+    --------
+    quantiles : Also gives exact quantiles, and handles many groups.
+    Profile : Fixed quantiles along with other statistics.
+
+    Examples
+    --------
+    >>> import pandas as pd, dask_reduce as dr
+    >>> (medians,) = dr.scan(pd.DataFrame({"x": [1, 2, 3, 10]}), dr.Quantiles(0.5)).compute()
+    >>> medians.tolist()
+    [2.5]
+    """
+
+    def __init__(
+        self,
+        q: float | Sequence[float] | np.ndarray,
+        columns: Columns | None = None,
+        by: Columns | None = None,
+    ) -> None:
         super().__init__(columns, by)
         given = np.asarray(q)
         numeric = given.dtype.kind in "iuf" and given.ndim <= 1 and given.size > 0
@@ -214,13 +263,14 @@ class Quantiles(Distributions):
         self.q = np.atleast_1d(given).astype(np.float64)
         self.scalar = given.ndim == 0
 
-    def result(self) -> Any:
-        return self.laid_out(self.quantiles)
+    def result(self) -> pd.DataFrame | pd.Series:
+        return self.to_pandas_result(self.quantiles)
 
     def quantiles(self, name: str, slot: int) -> list[Any]:
         return self.state(name).points(slot).quantiles(self.q)
 
-    def laid_out(self, quantiles_of: Callable[[str, int], list[Any]]) -> Any:
+    def to_pandas_result(self, quantiles_of: Callable[[str, int], list[Any]]) -> Any:
+        """Arrange the values of `quantiles_of(name, slot)` as pandas' `quantile` does."""
         slots = self.groups.order().tolist()
         columns = {
             label: as_column(

@@ -1,22 +1,18 @@
-"""What a summary is, and the shape that column-by-column summaries share.
+"""The base classes of all summaries. Read `Summary` first.
 
-One column of one batch, in the forms that summaries consume. Each is computed once.
-
-Any summary, once for each group of rows.
+`ColumnSummary` keeps an independent `ColumnState` for each column. `Groups` numbers the groups of a
+group-by, and `PerGroup` runs any summary once for each group.
 """
 
 import copy
-import functools
-import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
-from typing import Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from dask_reduce.core.arrays import numbers_of, without_infinite_times
 from dask_reduce.core.batch import Batch
 from dask_reduce.core.dtypes import (
     FLAT,
@@ -24,113 +20,16 @@ from dask_reduce.core.dtypes import (
     Kind,
     as_names,
     choose,
-    is_bytes,
-    is_text,
     label_of,
     require,
 )
 from dask_reduce.core.frames import printable, to_pandas
-from dask_reduce.core.grouping import By, Keys, Tally, sort_order, unite
-from dask_reduce.core.hashing import words_of
-from dask_reduce.core.jit import frozen, kernel
+from dask_reduce.core.grouping import By, Keys, sort_order, unite
 from dask_reduce.errors import DataError, LimitError
-from dask_reduce.summaries.weighted_points import EXACT_VALUES, count_distinct
+from dask_reduce.summaries.batch_column import Cells
+from dask_reduce.typing import Columns
 
-
-class Finite(NamedTuple):
-    """The finite values, group by group: group i is `values[bounds[i]:bounds[i + 1]]`."""
-
-    values: np.ndarray
-    bounds: np.ndarray
-    infinite: np.ndarray
-
-    def of_group(self, group: int) -> np.ndarray:
-        return self.values[self.bounds[group] : self.bounds[group + 1]]
-
-
-class Cells:
-    def __init__(self, batch: Batch, name: str, by: By) -> None:
-        # The batch holds this object, and a cycle would delay freeing both.
-        self._batch, self._name = weakref.proxy(batch), name
-        self.array = batch.stored(name)
-        self.groups = by.tally(batch)
-
-    @classmethod
-    def of(cls, batch: Batch, name: str, by: By) -> "Cells":
-        return batch.shared(name, by, lambda: cls(batch, name, by))
-
-    @property
-    def numbers(self) -> tuple[np.ndarray, np.ndarray, bool]:
-        return numbers_of(self._batch, self._name)
-
-    @functools.cached_property
-    def finite(self) -> Finite:
-        values, valid, all_finite = self.numbers
-        order, bounds = self.groups.order, self.groups.bounds
-        given, valid = valid, without_infinite_times(values, valid, self.array.type)
-        if len(order) == 0 and len(valid) == 0 and all_finite:
-            return Finite(values, bounds, np.zeros(1, np.int64))
-        out, ends = np.empty_like(values), np.zeros(len(bounds), np.int64)
-        infinite = np.zeros(len(bounds) - 1, np.int64)
-        _gather_finite(values, valid, all_finite, order, bounds, out, ends, infinite)
-        if valid is not given:
-            endless = ~valid & (given if len(given) else True)
-            infinite = np.bincount(self.groups.codes[endless], minlength=len(infinite))
-        return Finite(frozen(out[: ends[-1]]), ends, infinite)
-
-    @functools.cached_property
-    def tally(self) -> Tally:
-        return Tally.of([self.array])
-
-    @functools.cached_property
-    def words(self) -> np.ndarray | None:
-        """A hash of each value that is not null, for text too varied to be worth a tally."""
-        type_ = self.array.type
-        if len(self.array) < 4 * EXACT_VALUES or not (is_text(type_) or is_bytes(type_)):
-            return None
-        pilot = words_of(self.array[: 2 * EXACT_VALUES].drop_null())
-        if count_distinct(np.sort(pilot)) <= EXACT_VALUES:
-            return None
-        return words_of(self.array.drop_null())
-
-
-@kernel()
-def _gather_finite(
-    values: np.ndarray,
-    valid: np.ndarray,
-    all_finite: bool,
-    order: np.ndarray,
-    bounds: np.ndarray,
-    out: np.ndarray,
-    ends: np.ndarray,
-    infinite: np.ndarray,
-) -> None:
-    masked, ordered = len(valid) > 0, len(order) > 0
-    kept = np.uint64(0)
-    for group in range(len(infinite)):
-        start, stop = np.uint64(bounds[group]), np.uint64(bounds[group + 1])
-        if all_finite and not masked:
-            for place in range(start, stop):
-                out[place] = values[order[place]]
-            kept = stop
-        elif all_finite and not ordered:
-            for place in range(start, stop):
-                out[kept] = values[place]
-                kept += np.uint64(valid[place])
-        else:
-            endless = 0
-            for place in range(start, stop):
-                row = np.uint64(order[place]) if ordered else place
-                value = values[row]
-                given = valid[row] if masked else True
-                out[kept] = value
-                kept += np.uint64(given & (value - value == 0))
-                endless += given & (abs(value) == np.inf)
-            infinite[group] = endless
-        ends[group + 1] = kept
-
-
-#: The most groups that one summary keeps apart, unless it says otherwise.
+#: The default limit on the number of groups in one summary.
 MAX_GROUPS = 250_000
 #: The most memory that the groups' keys may take. Adding a group copies them several times.
 MAX_KEY_BYTES = 1 << 26
@@ -141,12 +40,21 @@ MAX_BYTES = 1 << 30
 class Summary(ABC):
     """A small, mergeable digest of a table. Subclass it to run your own in :func:`scan`.
 
-    Each task works on a deep copy of the empty summary that you pass, so it must be picklable.
+    Implement `update` and `merge`, and usually `result`. Each task updates a deep copy of the empty
+    summary that you pass, so it must be picklable. The copies are then merged in row order, and
+    either side of a merge may be empty. The result should not depend on how the rows were split
+    into batches. Nulls reach `update` as Arrow nulls.
 
     Attributes
     ----------
-    columns
+    columns : list of labels or None
         The columns that `update` reads. None means all of them.
+
+    See Also
+    --------
+    scan : Runs several summaries in one pass.
+    ColumnSummary : A base class for statistics of each column, with grouping.
+    progressive : Runs summaries with an estimate after each partition.
 
     Examples
     --------
@@ -167,29 +75,34 @@ class Summary(ABC):
     columns: Any = None
 
     def bind(self, schema: pa.Schema) -> None:
-        """Settle `columns` against the table's schema, before any row is read."""
+        """Check `columns` against the schema and make it a list of names, before any read."""
         self.columns = choose(schema, self.columns, tuple(Kind))
 
     @abstractmethod
     def update(self, batch: Batch) -> None:
-        """Take in one batch, which has at least one row."""
+        """Add one batch, which has at least one row. ``batch[name]`` is an Arrow array."""
 
     @abstractmethod
     def merge(self, other: Self) -> None:
-        """Take in the summary of later rows, and leave that summary unchanged."""
+        """Add the summary of later rows to this one. `other` must stay unchanged."""
 
     @property
     def finished(self) -> bool:
-        """Whether no row can change the result, so that none need be read."""
+        """Whether no further row can change the result, so that the scan may skip reading."""
         return False
 
     def result(self) -> Any:
-        """What :func:`scan` gives for this summary."""
+        """The value that :func:`scan` returns for this summary; by default, the summary."""
         return self
 
 
 class Groups:
-    """The groups met so far, each with a slot number and a count of rows."""
+    """The groups of a group-by that have occurred so far, and their row counts.
+
+    A group's *slot* is its position in `keys` and `rows`, and in any per-group array of the
+    summary. A new group takes the next slot, so two summaries may number the same groups
+    differently. Without grouping columns there is one group, in slot 0.
+    """
 
     def __init__(self, by: By, limit: int = MAX_GROUPS) -> None:
         self.by = by
@@ -223,7 +136,7 @@ class Groups:
         return slots.astype(np.int64)
 
     def emptied(self) -> "Groups":
-        """The same groups in the same slots, with no rows: what a second read starts from."""
+        """A copy with the same slots and no rows, with which a second pass starts."""
         groups = copy.copy(self)
         groups.rows = np.zeros_like(self.rows)
         return groups
@@ -233,7 +146,7 @@ class Groups:
         return sort_order(self.keys) if len(self) else np.empty(0, np.int64)
 
     def index(self, schema: pa.Schema, inner: pd.Index | None = None) -> pd.Index:
-        """The index of a result with the groups in order, and within each the labels `inner`."""
+        """A result's index: the groups by ascending key, each with the labels `inner`."""
         if not self.by.columns:
             return pd.RangeIndex(1) if inner is None else inner
         slots = np.repeat(self.order(), 1 if inner is None else len(inner))
@@ -248,38 +161,139 @@ class Groups:
 
 
 class ColumnState(Protocol):
-    """What a summary knows of one column, for each slot of its groups."""
+    """The protocol of the state that a :class:`ColumnSummary` keeps for one column.
+
+    One state covers all groups. It stores each group's statistics under the group's *slot*, a
+    number from 0 that the summary assigns. Any call may bring slots that the state has not seen.
+    Without ``by``, the only slot is 0. A state must be picklable.
+
+    A state may also have a method ``compact()``, which is called to shrink it when the summary
+    exceeds its memory limit.
+
+    See Also
+    --------
+    ColumnSummary : Creates the states. Its example implements this protocol with groups.
+    Cells : What `add` receives.
+
+    Examples
+    --------
+    A state for a summary without groups can ignore the slots.
+
+    >>> import pandas as pd, dask_reduce as dr
+    >>> class Total:
+    ...     nbytes, value = 8, 0.0
+    ...     def add(self, column, slots):
+    ...         self.value += float(column.finite.values.sum())
+    ...     def merge(self, other, slots):
+    ...         self.value += other.value
+    >>> class Totals(dr.ColumnSummary):
+    ...     def new_state(self, field):
+    ...         return Total()
+    ...     def result(self):
+    ...         return {name: self.state(name).value for name in self.names}
+    >>> dr.scan(pd.DataFrame({"x": [1, 2], "y": [0.5, None]}), Totals()).compute()
+    ({'x': 3.0, 'y': 0.5},)
+    """
 
     @property
-    def nbytes(self) -> int: ...
+    def nbytes(self) -> int:
+        """The approximate memory of the state, which counts toward the summary's limit."""
 
-    def add(self, cells: Cells, slots: np.ndarray) -> object:
-        """Take in a batch's column; its i-th group has the slot `slots[i]`."""
+    def add(self, column: Cells, slots: np.ndarray, /) -> object:
+        """Add one column of a batch. The batch's group i belongs in slot ``slots[i]``."""
 
     def merge(self, other: Self, slots: np.ndarray) -> None:
-        """Take in another state; its i-th group has the slot `slots[i]`."""
+        """Add the state of later rows, unchanged. Its slot i belongs in slot ``slots[i]``."""
 
 
 State = TypeVar("State", bound=ColumnState)
 
 
 class ColumnSummary(Summary, Generic[State]):
-    """A summary that treats each column on its own, so that a scan need hold only one."""
+    """A base class for summaries that treat each column independently, optionally by group.
+
+    Implement `new_state`, which returns a :class:`ColumnState`, and `result`. The base class
+    chooses the columns, numbers the groups and merges the states. A scan takes one pass and decodes
+    one column at a time, so a wide table needs little memory. If the states together exceed 1 GiB,
+    the scan raises :class:`LimitError`. Each state decides how to treat nulls.
+
+    Parameters
+    ----------
+    columns : label or list of labels, default=None
+        By default, every column of the accepted `kinds` that is not in `by`.
+    by : label or list of labels, default=None
+        The columns to group by. Null is a group.
+    max_groups : int, default=250_000
+        More groups raise :class:`LimitError`.
+
+    Attributes
+    ----------
+    kinds : collection of Kind
+        A class attribute: the kinds of column that are accepted. By default, only numbers.
+        ``Quantiles.kinds`` adds times, and ``Profile.kinds`` accepts every column.
+    names : list of str
+        The names of the summarized columns, once the scan has started.
+    schema : pyarrow.Schema
+        The table's schema, once the scan has started.
+    groups : Groups
+        ``groups.rows[slot]`` is a group's row count. ``groups.order()`` gives the slots by
+        ascending key, and ``groups.index(schema)`` the matching pandas index.
+
+    See Also
+    --------
+    ColumnState : The protocol of the states.
+    Summary : The base class for a summary that needs several columns at once.
+    scan : Runs summaries.
+
+    Examples
+    --------
+    >>> import collections, pandas as pd, dask_reduce as dr
+    >>> class NegativeCount:
+    ...     def __init__(self):
+    ...         self.counts = collections.Counter()
+    ...     @property
+    ...     def nbytes(self):
+    ...         return 100 * len(self.counts)
+    ...     def add(self, column, slots):
+    ...         for group, slot in enumerate(slots):
+    ...             self.counts[slot] += int((column.finite.of_group(group) < 0).sum())
+    ...     def merge(self, other, slots):
+    ...         for other_slot, count in other.counts.items():
+    ...             self.counts[slots[other_slot]] += count
+    >>> class Negatives(dr.ColumnSummary):
+    ...     def new_state(self, field):
+    ...         return NegativeCount()
+    ...     def result(self):
+    ...         slots = self.groups.order()
+    ...         table = {n: [self.state(n).counts[s] for s in slots] for n in self.names}
+    ...         return pd.DataFrame(table, self.groups.index(self.schema))
+    >>> frame = pd.DataFrame({"g": ["b", "a", "b"], "x": [-1, 2, -3], "y": [1, -1, None]})
+    >>> dr.scan(frame, Negatives(by="g")).compute()[0]
+       x  y
+    g
+    a  0  1
+    b  2  0
+    """
 
     kinds: ClassVar[Collection[Kind]] = NUMBERS
     #: Whether a table without a column of these kinds is an error.
     needs_columns = True
-    #: Every task copies its summaries, but for these attributes, which never change.
+    #: Attributes that never change after `bind`. Copies of the summary share them.
     shared: ClassVar[tuple[str, ...]] = ("schema", "names", "columns")
 
-    def __init__(self, columns: Any = None, by: Any = None, max_groups: int = MAX_GROUPS) -> None:
-        self.names = columns
+    def __init__(
+        self,
+        columns: Columns | None = None,
+        by: Columns | By | None = None,
+        max_groups: int = MAX_GROUPS,
+    ) -> None:
+        self.names: Any = columns
         self.groups = Groups(by if isinstance(by, By) else By(tuple(as_names(by))), max_groups)
         self.states: dict[str, State] = {}
 
     @abstractmethod
     def new_state(self, field: pa.Field) -> State:
-        """The state of a column of which nothing is known yet."""
+        """Create the empty state for the column with this name and Arrow type."""
 
     def bind(self, schema: pa.Schema) -> None:
         by = require(schema, self.groups.by.columns, FLAT)
@@ -293,23 +307,25 @@ class ColumnSummary(Summary, Generic[State]):
         self.columns = list(dict.fromkeys([*by, *self.names]))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        twin = copy.copy(self)
+        clone = copy.copy(self)
         for name, value in vars(self).items():
             if name not in self.shared:
-                setattr(twin, name, copy.deepcopy(value, memo))
-        return twin
+                setattr(clone, name, copy.deepcopy(value, memo))
+        return clone
 
     def state(self, name: str) -> State:
+        """The state of a column, which is created on first use."""
         if name not in self.states:
             self.states[name] = self.new_state(self.schema.field(name))
         return self.states[name]
 
     @property
-    def open_names(self) -> Sequence[str]:
-        """The columns whose states still take in rows."""
+    def active_names(self) -> Sequence[str]:
+        """The columns whose states still need to be updated."""
         return self.names
 
     def labels(self) -> pd.Index:
+        """The labels of `names` as the user gave them, such as an array's column numbers."""
         return pd.Index([label_of(self.schema.field(name)) for name in self.names])
 
     def update(self, batch: Batch) -> None:
@@ -326,18 +342,19 @@ class ColumnSummary(Summary, Generic[State]):
         return sum(state.nbytes for state in self.states.values()) > MAX_BYTES
 
     def compact(self) -> None:
-        """Let the states that can do so spend some of their allowed error on taking less memory."""
+        """Shrink the states that have a `compact` method, within their error bounds."""
         for state in self.states.values():
             if hasattr(state, "compact"):
                 state.compact()
 
     def only(self, names: Sequence[str]) -> Self:
-        """This bound, empty summary for some of its columns."""
-        twin = copy.deepcopy(self)
-        twin.names, twin.columns = names, list(dict.fromkeys([*self.groups.by.columns, *names]))
-        return twin
+        """A copy of this bound, empty summary, restricted to some of its columns."""
+        clone = copy.deepcopy(self)
+        clone.names, clone.columns = names, list(dict.fromkeys([*self.groups.by.columns, *names]))
+        return clone
 
     def check_size(self) -> None:
+        """Compact the states if they exceed `MAX_BYTES`, and raise if they still do."""
         if not self._too_large:
             return
         self.compact()
@@ -359,17 +376,17 @@ def held_columns(summaries: Sequence[Summary]) -> set[str]:
 
 
 def update_together(summaries: Sequence[Summary], batch: Batch) -> None:
-    """Give one batch to all summaries, decoding each column once and dropping it when done."""
+    """Update all summaries with one batch, decoding each column once and then releasing it."""
     held = held_columns(summaries)
-    takers: dict[str, list[tuple[ColumnSummary, np.ndarray]]] = {}
+    readers: dict[str, list[tuple[ColumnSummary, np.ndarray]]] = {}
     for summary in summaries:
         if isinstance(summary, ColumnSummary):
             tally = summary.groups.by.tally(batch)
             slots = summary.groups.add(tally.keys, tally.counts)
-            for name in summary.open_names:
-                takers.setdefault(name, []).append((summary, slots))
-    for name, waiting in takers.items():
-        for summary, slots in waiting:
+            for name in summary.active_names:
+                readers.setdefault(name, []).append((summary, slots))
+    for name, column_readers in readers.items():
+        for summary, slots in column_readers:
             summary.state(name).add(Cells.of(batch, name, summary.groups.by), slots)
         if name not in held:
             batch.release(name)
@@ -390,7 +407,7 @@ def grown(array: np.ndarray, size: int) -> np.ndarray:
 
 
 class PerGroup(Summary):
-    """`parts[slot]` is a copy of `empty` that has seen the rows of one group."""
+    """Runs a summary for each group: `parts[slot]` is a copy of `empty` with that group's rows."""
 
     def __init__(self, by: Sequence[str], empty: Summary, max_groups: int) -> None:
         self.groups = Groups(By(tuple(by)), max_groups)

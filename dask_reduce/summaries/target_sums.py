@@ -1,4 +1,9 @@
-"""Each column against a target: the sums behind their correlation."""
+"""Sums that relate each column to a target.
+
+`Paired` is for a numeric target: cross products with each ordered column, and the target's sum for
+each category. `GroupSums` is for classes: each column's sum in each class. All sums are of offsets
+from an *origin*, a value of the column, so that a large mean costs no precision.
+"""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -11,9 +16,10 @@ from dask_reduce.core.batch import Batch
 from dask_reduce.core.dtypes import FLAT, ORDERED, kind_of
 from dask_reduce.core.grouping import By, Tally
 from dask_reduce.core.jit import REORDER, frozen, kernel, offset
+from dask_reduce.summaries.batch_column import Cells
 from dask_reduce.summaries.counts import ColumnCounts
 from dask_reduce.summaries.pooling import pairwise_update
-from dask_reduce.summaries.summary import Cells, ColumnSummary, grown
+from dask_reduce.summaries.summary import ColumnSummary, grown
 
 _BLOCK = 2048  # values; they stay in the first-level cache
 _FEW_GROUPS = 4
@@ -21,19 +27,19 @@ _ROWS_AND_SUM = np.arange(2)
 
 
 def from_origin(array: pa.Array) -> tuple[Any, np.ndarray]:
-    """A column's first finite value, and each value measured from it, with NaN in the gaps."""
+    """A column's first finite value, and each value's offset from it, or NaN if not finite."""
     return _from_origin(*on_axis(array))
 
 
 @kernel()
-def _usable(values: np.ndarray, valid: np.ndarray, row: int) -> bool:
+def _is_finite(values: np.ndarray, valid: np.ndarray, row: int) -> bool:
     return values[row] - values[row] == 0 and (len(valid) == 0 or valid[row])
 
 
 @kernel()
 def _first_finite(values: np.ndarray, valid: np.ndarray) -> Any:
     for i in range(len(values)):
-        if _usable(values, valid, i):
+        if _is_finite(values, valid, i):
             return values[i]
     return np.zeros(1, values.dtype)[0]
 
@@ -42,30 +48,32 @@ def _first_finite(values: np.ndarray, valid: np.ndarray) -> Any:
 def _from_origin(values: np.ndarray, valid: np.ndarray) -> tuple[Any, np.ndarray]:
     origin, out = _first_finite(values, valid), np.empty(len(values))
     for i in range(len(values)):
-        out[i] = offset(values[i], origin) if _usable(values, valid, i) else np.nan
+        out[i] = offset(values[i], origin) if _is_finite(values, valid, i) else np.nan
     return origin, out
 
 
 @dataclass(frozen=True)
-class _Targets(Tally):
+class _TargetTally(Tally):
+    """A tally of one group that also has the target's origin and its offsets from that origin."""
+
     origin: Any
     values: np.ndarray
 
 
 @dataclass(frozen=True)
-class _Beside(By):
-    """All rows as one group, which brings the values of the target to each column."""
+class _WithTarget(By):
+    """Puts all rows in one group, and passes the target to each column's state in the tally."""
 
     def _tally(self, batch: Batch) -> Tally:
         rows = By().tally(batch)
         (target,) = self.arrays(batch)
-        return _Targets((pa.array([True]),), rows.codes, rows.counts, *from_origin(target))
+        return _TargetTally((pa.array([True]),), rows.codes, rows.counts, *from_origin(target))
 
 
 class NumberPair:
-    """A column and the target, over the rows where both are finite.
+    """The means and centred products of a column and the target, where both are finite.
 
-    `means` and `products` are those of the two divided by `units`, which are 1 for ordinary data.
+    Both are first divided by `units`, which are 1 unless squares would overflow or underflow.
     """
 
     nbytes = 100
@@ -74,17 +82,17 @@ class NumberPair:
         self.count = 0.0
         self.origins: tuple[Any, Any] = (0, 0)
         self.means, self.products = np.zeros(2), np.zeros((2, 2))
-        #: For each of the two, a magnitude that has the same unit as its greatest.
+        #: For the column and the target, a magnitude for which `units_of` gives its unit.
         self.sizes = np.zeros(2)
 
     @property
     def units(self) -> np.ndarray:
         return units_of(self.sizes)
 
-    def add(self, cells: Cells, slots: np.ndarray) -> None:
-        targets: Any = cells.groups
-        values, valid = on_axis(cells.array)
-        origin, count, means, products = _measure(values, valid, targets.values)
+    def add(self, column: Cells, slots: np.ndarray) -> None:
+        targets: Any = column.groups
+        values, valid = on_axis(column.array)
+        origin, count, means, products = _pair_sums(values, valid, targets.values)
         origins, squares = (origin, targets.origin), products.diagonal()
         if count == 0:
             return
@@ -100,7 +108,7 @@ class NumberPair:
             if ((units := units_of(sizes)) != 1).any():
                 with np.errstate(over="ignore"):  # only in the rows that are left out
                     values = values if units[0] == 1 else frozen(values / units[0])
-                    *_, means, products = _measure(values, valid, targets.values / units[1])
+                    *_, means, products = _pair_sums(values, valid, targets.values / units[1])
         self._include(origins, sizes, count, means, products)
 
     def merge(self, other: Self, slots: np.ndarray) -> None:
@@ -126,26 +134,29 @@ class NumberPair:
                     self.means, means, shift = self.means * ours, means * theirs, shift / self.units
                     self.products = self.products * np.outer(ours, ours)
                     products = products * np.outer(theirs, theirs)
-                step = means + shift - self.means
-                move, weighted = pairwise_update(self.count, count, step)
-                self.products = self.products + products + weighted[:, None] * step
-                self.count, self.means = self.count + count, self.means + move
+                gaps = means + shift - self.means
+                mean_change, weighted = pairwise_update(self.count, count, gaps)
+                self.products = self.products + products + weighted[:, None] * gaps
+                self.count, self.means = self.count + count, self.means + mean_change
 
 
 @kernel(REORDER)
-def _measure(
+def _pair_sums(
     values: np.ndarray, valid: np.ndarray, targets: np.ndarray
 ) -> tuple[Any, float, np.ndarray, np.ndarray]:
-    """An origin, the count, the means and the products. Sums start from a row, to keep digits."""
+    """The column's origin, and the count, means and centred products of the complete rows.
+
+    The sums are of offsets from the first complete row, which avoids cancellation.
+    """
     first, masked = 0, len(valid) > 0
     while first < len(values) - 1 and not (
-        _usable(values, valid, first) and targets[first] == targets[first]
+        _is_finite(values, valid, first) and targets[first] == targets[first]
     ):
         first += 1
-    origin, level = values[first], targets[first]
+    origin, target_origin = values[first], targets[first]
     count = a = b = aa = ab = bb = 0.0
     for i in range(len(values)):
-        u, v = offset(values[i], origin), targets[i] - level
+        u, v = offset(values[i], origin), targets[i] - target_origin
         both = (abs(u) < np.inf) & (v == v) & (valid[i] if masked else True)
         u, v = u if both else 0.0, v if both else 0.0
         count, a, b = count + np.float64(both), a + u, b + v
@@ -154,16 +165,19 @@ def _measure(
     products = np.empty((2, 2))
     products[0, 0], products[1, 1] = aa - a * x, bb - b * y
     products[0, 1] = products[1, 0] = ab - a * y
-    return origin, count, np.array([x, level + y]), products
+    return origin, count, np.array([x, target_origin + y]), products
 
 
-def _move(origin: Any, new: Any) -> np.ndarray:
-    """The matrix that takes a count and a sum from one origin to another."""
+def _origin_change(origin: Any, new: Any) -> np.ndarray:
+    """The matrix that converts a (count, sum of offsets) row from `origin` to the origin `new`."""
     return np.array([[1, offset(origin, new)], [0, 1]])
 
 
 class CategoryPair(ColumnCounts):
-    """For each category, its rows with a finite target, and their sum measured from `origin`."""
+    """For each category, the count and the sum of the finite targets, as offsets from `origin`.
+
+    The two take the place of two groups in `ColumnCounts.counts`.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -171,32 +185,33 @@ class CategoryPair(ColumnCounts):
         self.nulls: Any = np.zeros(2)
         self.origin: Any = None
 
-    def add(self, cells: Cells, slots: np.ndarray) -> None:
-        targets: Any = cells.groups
-        given = targets.values == targets.values
-        codes, (keys,) = cells.tally.codes[given], cells.tally.keys
+    def add(self, column: Cells, slots: np.ndarray) -> None:
+        targets: Any = column.groups
+        has_target = targets.values == targets.values
+        codes, (keys,) = column.tally.codes[has_target], column.tally.keys
         if len(codes) == 0:
             return
         rows = np.bincount(codes, minlength=len(keys))
-        totals = np.stack([rows, np.bincount(codes, targets.values[given], len(keys))], axis=1)
-        totals = totals @ self._move_from(targets.origin)
+        totals = np.stack([rows, np.bincount(codes, targets.values[has_target], len(keys))], axis=1)
+        totals = totals @ self._change_from(targets.origin)
         null = keys.is_null().to_numpy(zero_copy_only=False)
-        credit = self._charged(np.where(null, 0, rows))
-        kept = np.flatnonzero(credit > 0)
+        counters = self._decremented(np.where(null, 0, rows))
+        kept = np.flatnonzero(counters > 0)
         nulls = totals[null].sum(axis=0)
-        self._include((keys.take(kept),), totals[kept], credit[kept], nulls, _ROWS_AND_SUM)
+        self._include((keys.take(kept),), totals[kept], counters[kept], nulls, _ROWS_AND_SUM)
 
     def merge(self, other: Self, slots: np.ndarray) -> None:
         self.exact &= other.exact
         if other.keys:
-            move = self._move_from(other.origin)
+            move = self._change_from(other.origin)
             totals, nulls = other.counts @ move, other.nulls @ move
-            self._include(other.keys, totals, other.credit, nulls, _ROWS_AND_SUM)
+            self._include(other.keys, totals, other.counters, nulls, _ROWS_AND_SUM)
 
-    def _move_from(self, origin: Any) -> np.ndarray:
+    def _change_from(self, origin: Any) -> np.ndarray:
+        """The matrix that converts totals to this state's origin, which the first call sets."""
         if self.origin is None:
             self.origin = origin
-        return _move(origin, self.origin)
+        return _origin_change(origin, self.origin)
 
 
 class Paired(ColumnSummary[Any]):
@@ -205,14 +220,14 @@ class Paired(ColumnSummary[Any]):
     kinds = FLAT
 
     def __init__(self, columns: list[str], target: str) -> None:
-        super().__init__([*columns, target], _Beside((target,)))
+        super().__init__([*columns, target], _WithTarget((target,)))
 
     def new_state(self, field: pa.Field) -> NumberPair | CategoryPair:
         return NumberPair() if kind_of(field) in ORDERED else CategoryPair()
 
 
 class ColumnSums:
-    """For each group, the count of the finite values, and their sum measured from `origin`."""
+    """For each group, the count of one column's finite values and their sum of offsets."""
 
     def __init__(self) -> None:
         self.origin: Any = 0
@@ -222,8 +237,8 @@ class ColumnSums:
     def nbytes(self) -> int:
         return self.totals.nbytes
 
-    def add(self, cells: Cells, slots: np.ndarray) -> None:
-        origin, totals = _sum_groups(*on_axis(cells.array), cells.groups.codes, len(slots))
+    def add(self, column: Cells, slots: np.ndarray) -> None:
+        origin, totals = _sum_groups(*on_axis(column.array), column.groups.codes, len(slots))
         self._include(origin, totals, slots)
 
     def merge(self, other: Self, slots: np.ndarray) -> None:
@@ -233,7 +248,7 @@ class ColumnSums:
         if not self.totals.any():
             self.origin = origin
         self.totals = grown(self.totals, slots.max(initial=-1) + 1)
-        np.add.at(self.totals, slots, totals @ _move(origin, self.origin))
+        np.add.at(self.totals, slots, totals @ _origin_change(origin, self.origin))
 
 
 @kernel(REORDER)
@@ -243,27 +258,29 @@ def _sum_groups(
     origin, totals, masked = _first_finite(values, valid), np.zeros((size, 2)), len(valid) > 0
     if size > _FEW_GROUPS:
         for i in range(len(values)):
-            if _usable(values, valid, i):
+            if _is_finite(values, valid, i):
                 totals[np.uint32(groups[i]), 0] += 1
                 totals[np.uint32(groups[i]), 1] += offset(values[i], origin)
         return origin, totals
     # For a few groups, a vectorized sweep for each is faster.
     for start in range(0, len(values), _BLOCK):
-        run = slice(start, start + _BLOCK)
-        block, codes, given = values[run], groups[run], valid[run]
+        rows = slice(start, start + _BLOCK)
+        block, codes, block_valid = values[rows], groups[rows], valid[rows]
         for group in range(size):
             count = total = 0.0
             for i in range(len(block)):
                 u = offset(block[i], origin)
-                own = (abs(u) < np.inf) & (codes[i] == group) & (given[i] if masked else True)
-                count, total = count + np.float64(own), total + (u if own else 0.0)
+                in_group = (
+                    (abs(u) < np.inf) & (codes[i] == group) & (block_valid[i] if masked else True)
+                )
+                count, total = count + np.float64(in_group), total + (u if in_group else 0.0)
             totals[group, 0] += count
             totals[group, 1] += total
     return origin, totals
 
 
 class GroupSums(ColumnSummary[ColumnSums]):
-    """Enough for each group's means, at a fraction of the cost of its moments."""
+    """Each column's count and sum by group, at a fraction of the cost of `Moments`."""
 
     def new_state(self, field: pa.Field) -> ColumnSums:
         return ColumnSums()

@@ -1,4 +1,7 @@
-"""Weighted points that stand for a set of values, with a proven bound on their ranks."""
+"""Weighted points that approximate a set of values, with a deterministic bound on rank error.
+
+Read `Points` first. *Thinning* moves the weight of some points onto their neighbours.
+"""
 
 import functools
 import math
@@ -16,25 +19,56 @@ EXACT_VALUES = 8192
 #: No rank is ever off by more than this share of the values.
 RANK_ERROR = 0.001
 _ONE_EACH = np.empty(0, np.int64)
-#: Short runs without ties share these weights, which halves their size. Nothing writes to weights.
+#: Short runs without ties share this array as weights, which halves their size. Never modify it.
 _ONES = np.ones(EXACT_VALUES, np.int64)
 
 
 def allowed_error(count: int) -> float:
-    """How many rows the ranks of `count` values may be off by.
+    """The error budget: by how many rows the ranks of `count` values may be off.
 
-    The share grows with each doubling. Errors add when points are merged, so that growth is
-    what leaves room to thin them again.
+    The budget's share of the rows grows with each doubling of `count`. Errors add up when points
+    are merged, so that growth is what allows the merged points to be thinned again.
     """
     return count * min(0.99 * RANK_ERROR, RANK_ERROR * (0.07 + 0.02 * math.log2(max(count, 1))))
 
 
 @dataclass(frozen=True)
 class Points:
-    """Ascending values that all occur in the data, and how many rows each stands for.
+    """A column's distribution, as ascending values that each represent some number of rows.
 
-    For any x, the weight at or below x is within `error` of the true count. The least and the
-    greatest value are always present. `classes`, if kept, splits each weight by class.
+    A custom binner receives this from the quantile sketch of one pass. Nulls, NaN and infinities
+    are left out. A sketch with at most 8,192 distinct values is exact. Beyond that, its `error` is
+    at most 0.1% of the rows. Do not modify the arrays, which may be shared.
+
+    Attributes
+    ----------
+    values : numpy.ndarray
+        Distinct ascending values that all occur in the data, including the minimum and the maximum.
+        A time is an integer count of its type's unit.
+    weights : numpy.ndarray of int
+        How many rows each value represents.
+    count : int
+        The sum of the weights.
+    error : int, default=0
+        For any x, the weight at or below x is within this many rows of the true count.
+    exact : bool, default=True
+        Whether every distinct value is present with its true count.
+    classes : numpy.ndarray or None, default=None
+        If classes were counted, each weight split by class, with shape (values, classes).
+
+    See Also
+    --------
+    Binner : Chooses cut points from these.
+    quantiles : Quantiles from the same sketch.
+
+    Examples
+    --------
+    >>> import numpy as np, dask_reduce as dr
+    >>> points = dr.Points.of(np.array([3.0, 1.0, 3.0, 7.0]))
+    >>> points.values.tolist(), points.weights.tolist()
+    ([1.0, 3.0, 7.0], [1, 2, 1])
+    >>> points.quantiles(np.array([0.5, 1.0]))
+    [3.0, 7.0]
     """
 
     values: np.ndarray
@@ -46,24 +80,26 @@ class Points:
 
     @classmethod
     def of(cls, values: np.ndarray) -> Self:
-        """Every distinct one of some finite values."""
+        """Exact points for an array of finite values."""
         return cls.of_sorted(np.sort(values))
 
     @classmethod
     def of_sorted(cls, ascending: np.ndarray) -> Self:
-        values, weights = _collapsed(ascending, _ONE_EACH)
+        """Exact points for finite values that are already in ascending order."""
+        values, weights = _join_equal(ascending, _ONE_EACH)
         if len(values) == len(ascending) <= len(_ONES):
             weights = _ONES[: len(values)]
         return cls(values, weights, len(ascending))
 
     @classmethod
     def merged(cls, runs: Sequence["Points"]) -> "Points":
+        """The points of the union of several sets of rows. Their errors add up."""
         if len(runs) <= 1:
             return runs[0] if runs else cls.of(np.empty(0))
         values = np.concatenate([run.values for run in runs])
         weights = np.concatenate([run.weights for run in runs])
         order = values.argsort(kind="stable")  # merges the sorted runs
-        values, weights = _collapsed(values.take(order), weights.take(order))
+        values, weights = _join_equal(values.take(order), weights.take(order))
         tables = [run.classes for run in runs if run.classes is not None]
         return cls(
             values,
@@ -71,7 +107,7 @@ class Points:
             sum(run.count for run in runs),
             sum(run.error for run in runs),
             all(run.exact for run in runs),
-            pooled(_stacked(tables), order, weights) if tables else None,
+            pooled(_stack_padded(tables), order, weights) if tables else None,
         )
 
     @property
@@ -79,7 +115,7 @@ class Points:
         return 2 * self.values.nbytes + (0 if self.classes is None else self.classes.nbytes)
 
     def relabelled(self, slots: np.ndarray) -> "Points":
-        """With class i renumbered as `slots[i]`. Several may become one."""
+        """A copy with class i renumbered as `slots[i]`. Several classes may become one."""
         assert self.classes is not None
         places = slots[: self.classes.shape[1]].tolist()
         if places == list(range(len(places))):
@@ -89,17 +125,24 @@ class Points:
         return replace(self, classes=moved)
 
     def thinned(self, detail: int, exact_values: int = EXACT_VALUES) -> "Points":
-        """Fewer points, within the allowed error. See `spread_limit` for `detail`."""
+        """Fewer points, within the sketch's error budget. See `coarsened` for `detail`.
+
+        Exact points are returned unchanged if there are at most `exact_values`.
+        """
         if self.exact and len(self.values) <= exact_values:
             return self
         return self.coarsened(int(allowed_error(self.count)) - self.error, detail)
 
-    def coarsened(self, most_moved: int, detail: int) -> "Points":
-        """Move light points onto a neighbour, at most `most_moved` rows from either side."""
+    def coarsened(self, max_moved: int, detail: int) -> "Points":
+        """Fewer points, each of which absorbs at most `max_moved` rows from either side.
+
+        A positive `detail` also limits how far rows move, which preserves gaps and tails about as
+        well as the best quantizer with that many levels.
+        """
         limit = spread_limit(self.values, self.weights, detail)
         values, weights = np.empty_like(self.values), np.empty_like(self.weights)
         size, moved = _thin(
-            self.values, self.weights, self.count, most_moved, limit, values, weights
+            self.values, self.weights, self.count, max_moved, limit, values, weights
         )
         values, weights = values[:size].copy(), weights[:size].copy()
         classes = self.classes
@@ -113,7 +156,10 @@ class Points:
         return self.values[self.weights[:-1].cumsum().searchsorted(ranks, side="right")]
 
     def quantiles(self, q: np.ndarray) -> list[Any]:
-        """NumPy's linear quantiles: floats on a float axis, else exact; None if empty."""
+        """Quantiles by NumPy's linear method, or a None for each if there are no rows.
+
+        Float values give floats. Integer values give exact integers or fractions.
+        """
         if not self.count:
             return [None] * len(q)
         ranks, shares = quantile_ranks(self.count, q)
@@ -122,12 +168,13 @@ class Points:
 
 
 def quantile_ranks(count: int, q: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For each quantile, the rank below it and its share of the way to the next rank."""
+    """For each quantile, the rank below it and the fraction of the way to the next rank."""
     shares, ranks = np.modf(q * (count - 1))
     return ranks.astype(np.int64), shares
 
 
 def interpolated(lows: np.ndarray, highs: np.ndarray, shares: np.ndarray) -> list[Any]:
+    """Interpolate linearly from each low to its high, exactly if they are integers."""
     ends = zip(lows.tolist(), highs.tolist(), shares.tolist(), strict=True)
     return [low if low == high else between(low, high, share) for low, high, share in ends]
 
@@ -137,7 +184,7 @@ def count_distinct(ascending: np.ndarray) -> int:
 
 
 def thinned_sorted(ascending: np.ndarray, detail: int, exact_values: int) -> Points:
-    """Thinned points for sorted values. Without ties, their ranks depend only on the count."""
+    """Thinned points for sorted values. With few ties, precomputed ranks are selected."""
     count = len(ascending)
     if count > exact_values and not detail:
         ranks = _thinned_ranks(count, int(allowed_error(count)))
@@ -149,39 +196,39 @@ def thinned_sorted(ascending: np.ndarray, detail: int, exact_values: int) -> Poi
 
 
 @functools.lru_cache(16)
-def _thinned_ranks(count: int, most_moved: int) -> Points:
-    """The columns of a batch mostly have the same count, and so share these."""
+def _thinned_ranks(count: int, max_moved: int) -> Points:
+    """The ranks that survive thinning `count` distinct values. A batch's columns share them."""
     ranks = Points(np.arange(count, dtype=np.float64), np.ones(count, np.int64), count)
-    ranks = ranks.coarsened(most_moved, 0)
+    ranks = ranks.coarsened(max_moved, 0)
     return replace(ranks, values=ranks.values.astype(np.intp))
 
 
-def _collapsed(values: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _join_equal(values: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     distinct, totals = np.empty_like(values), np.empty(len(values), np.int64)
-    size = _collapse(values, weights, distinct, totals)
+    size = _join_equal_into(values, weights, distinct, totals)
     if size == len(values):
         return distinct, totals
     return distinct[:size].copy(), totals[:size].copy()
 
 
 @kernel()
-def _collapse(
+def _join_equal_into(
     values: np.ndarray, weights: np.ndarray, distinct: np.ndarray, totals: np.ndarray
 ) -> int:
-    """Join equal neighbours. Empty `weights` means one row each."""
+    """Join equal neighbours, and return how many remain. Empty `weights` means one row each."""
     last, total = -1, 0
     for i in range(len(values)):
         value = values[i]
-        fresh = i == 0 or value != values[np.uint64(i - 1)]
-        last += fresh
-        total = (0 if fresh else total) + (weights[i] if len(weights) else 1)
+        is_new = i == 0 or value != values[np.uint64(i - 1)]
+        last += is_new
+        total = (0 if is_new else total) + (weights[i] if len(weights) else 1)
         distinct[np.uint64(last)] = value - value if value == 0 else value  # not -0.0
         totals[np.uint64(last)] = total
     return last + 1
 
 
-def _stacked(tables: Sequence[np.ndarray]) -> np.ndarray:
-    """Tables one below the other. One that is narrower has not met the later classes."""
+def _stack_padded(tables: Sequence[np.ndarray]) -> np.ndarray:
+    """Stack tables of class counts, padding with zeros those that lack the later classes."""
     width = max(table.shape[1] for table in tables)
     stacked, start = np.zeros((sum(map(len, tables)), width), np.int64), 0
     for table in tables:
@@ -198,14 +245,16 @@ def _add_columns(table: np.ndarray, places: np.ndarray, out: np.ndarray) -> None
 
 
 def pooled(classes: np.ndarray, order: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Add up consecutive rows of `classes[order]` until they make each of `weights`."""
+    """Sum consecutive rows of `classes[order]` into rows whose totals equal `weights`."""
     table = np.zeros((len(weights), classes.shape[1]), np.int64)
-    _pool(classes, order, weights, table)
+    _sum_class_rows(classes, order, weights, table)
     return table
 
 
 @kernel()
-def _pool(classes: np.ndarray, order: np.ndarray, weights: np.ndarray, table: np.ndarray) -> None:
+def _sum_class_rows(
+    classes: np.ndarray, order: np.ndarray, weights: np.ndarray, table: np.ndarray
+) -> None:
     point = filled = 0
     for i in range(len(order)):
         if point == len(weights):  # only empty rows are left
@@ -220,10 +269,11 @@ def _pool(classes: np.ndarray, order: np.ndarray, weights: np.ndarray, table: np
 
 
 def spread_limit(values: np.ndarray, weights: np.ndarray, detail: int) -> float:
-    """The most that sqrt(rows moved) * distance may be, so that gaps and tails survive thinning.
+    """The limit on sqrt(rows moved) * distance moved that preserves gaps and tails in thinning.
 
-    The quantizer of least squared error gives each cell an equal share of the summed
-    (weight * width**2) ** (1/3). This is the limit at which there would be `detail` such cells.
+    The quantizer of least squared error gives each cell an equal share of the summed (weight *
+    width**2) ** (1/3). At this limit there would be `detail` such cells. A `detail` of 0 means no
+    limit.
     """
     if detail == 0:
         return math.inf
@@ -239,7 +289,10 @@ def spread_limit(values: np.ndarray, weights: np.ndarray, detail: int) -> float:
 
 @kernel()
 def _cube_roots(values: np.ndarray, weights: np.ndarray, scale: float, sizes: np.ndarray) -> None:
-    """A third of a float's bits is its cube root within 4%, at a tenth of the cost."""
+    """Fill `sizes` with (weight * gap**2) ** (1/3) for each gap between adjacent values.
+
+    Dividing a float's bits by 3 gives its cube root within 4%, at a tenth of the cost.
+    """
     for i in range(len(sizes)):
         gap = offset(values[i + 1], values[i]) * scale
         size = min(gap * gap * min(weights[i], weights[i + 1]), 1e300)
@@ -249,7 +302,7 @@ def _cube_roots(values: np.ndarray, weights: np.ndarray, scale: float, sizes: np
 
 @kernel()
 def water_level(sizes: np.ndarray, parts: int) -> float:
-    """The level at which `sizes`, each cut down to it, add up to `parts` times that level."""
+    """Water-filling: the level at which `sizes`, each capped at it, sum to `parts` times it."""
     level, above = np.inf, -1
     while True:
         rest, now_above = 0.0, 0
@@ -267,20 +320,20 @@ def _thin(
     values: np.ndarray,
     weights: np.ndarray,
     count: int,
-    most_moved: int,
+    max_moved: int,
     limit: float,
     kept_values: np.ndarray,
     kept_weights: np.ndarray,
 ) -> tuple[int, int]:
-    """How many points are kept, and the most rows that moved."""
+    """Thin greedily from the left. Return the number of points kept, and the most rows moved."""
     kept = before = worst = i = 0
     scale = 1 / limit
-    tie = max(count // 512, 4 * most_moved)
+    tie = max(count // 512, 4 * max_moved)
     while i < len(values):
         # Cells shrink toward both ends, which keeps the extremes and sharpens tail quantiles.
-        cap = min(most_moved, min(before >> 4, (count - before) >> 5))
+        cap = min(max_moved, min(before >> 4, (count - before) >> 5))
         first, left, right = i, 0, 0
-        # The neighbours of a large tie stay too, so that a cut beside it can part it from them.
+        # The neighbours of a very frequent value are kept, so that a cut can isolate that value.
         after_tie = i > 0 and weights[i - 1] > tie
         while not after_tie and left + weights[i] <= cap and weights[i + 1] <= cap:
             gap = offset(values[i + 1], values[first]) * scale
@@ -290,7 +343,7 @@ def _thin(
             i += 1
         centre = i
         i += 1
-        # A value heavier than the cap takes on no neighbours.
+        # A value whose weight exceeds the cap absorbs no neighbours.
         while weights[centre] <= cap and right + weights[i] <= cap and weights[i + 1] <= tie:
             gap = offset(values[i], values[centre]) * scale
             if (right + weights[i]) * gap * gap > 1:

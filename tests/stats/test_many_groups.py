@@ -14,7 +14,7 @@ Q = [0, 0.3, 0.5, 1]
 @pytest.fixture(autouse=True)
 def small_limits(monkeypatch):
     monkeypatch.setattr("dask_reduce.stats.quantiles._BUCKET_VALUES", 10_000)
-    monkeypatch.setattr("dask_reduce.stats.quantiles._MOST_SKETCHES", 20)
+    monkeypatch.setattr("dask_reduce.stats.quantiles._MAX_SKETCHES", 20)
     monkeypatch.setattr("dask_reduce.io.parquet._FILES_PER_PART", 1)
 
 

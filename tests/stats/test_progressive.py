@@ -19,7 +19,7 @@ import dask_reduce as dr
 from dask_reduce.cli.main import main
 from dask_reduce.engine.scan import Feed, extents_of, summarize
 from dask_reduce.io.parquet import ParquetPart
-from dask_reduce.stats.progressive import Estimate, Reading
+from dask_reduce.stats.progressive import Estimate, Snapshot
 
 Q = [0.1, 0.5, 0.9]
 
@@ -156,10 +156,10 @@ def test_intervals_cover_the_truth(parts, unevenness, known):
     turns, covered, bounded = (parts // 3, parts * 5 // 6), [], []
     for _ in range(40):
         order = rng.permutation(parts)
-        reading = Reading(empty, order.tolist(), sizes[order] if known else None)
+        reading = Snapshot(empty, order.tolist(), sizes[order] if known else None)
         for part in order[: turns[-1]]:
-            reading = reading.plus(filled[part], sizes[part])
-            if reading.turns in turns:
+            reading = reading.with_partition(filled[part], sizes[part])
+            if reading.n_read in turns:
                 table = Estimate(reading, 0.95).intervals
                 covered.append((table["low"] <= truth) & (truth <= table["high"]))
                 bounded.append(np.isfinite(table["high"] - table["low"]))
@@ -215,9 +215,9 @@ def test_a_large_unread_partition_is_not_judged_by_small_ones():
     pieces = [frame[:3000], *(frame[i : i + 140] for i in range(3000, 10_000, 140))]
     empty, *filled = (summarize(dr.read(p), dr.Moments()).compute() for p in [frame[:0], *pieces])
     order = list(range(50, -1, -1))
-    reading = Reading(empty, order, np.array([len(pieces[part]) for part in order]))
+    reading = Snapshot(empty, order, np.array([len(pieces[part]) for part in order]))
     for part in order[:40]:
-        reading = reading.plus(filled[part], 140)
+        reading = reading.with_partition(filled[part], 140)
     _, low, high = Estimate(reading, 0.95).intervals.iloc[0]
     assert low <= frame["x"].mean() <= high
 

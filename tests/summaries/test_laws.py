@@ -12,8 +12,8 @@ import dask_reduce as dr
 from dask_reduce.core.grouping import By, sort_order
 from dask_reduce.core.matrix import Centres
 from dask_reduce.summaries.bin_totals import BinEnds, BinTotals, bin_codes
-from dask_reduce.summaries.bucketing import Classes, summarize
-from dask_reduce.summaries.counts import Distinct
+from dask_reduce.summaries.bucketing import ClassCodes, summarize_values
+from dask_reduce.summaries.counts import HyperLogLog
 from dask_reduce.summaries.covariance import CrossProducts, ScatterBlock, ScatterTimes
 from dask_reduce.summaries.histograms import ClassHistograms, ClassPoints
 from dask_reduce.summaries.likelihood import (
@@ -238,7 +238,7 @@ def test_each_class_is_counted_within_the_error(shape, size, classes):
     rng = np.random.default_rng(2)
     values = SHAPES[shape](rng, size)
     codes = np.where(values > np.median(values), 0, rng.integers(0, classes, size)).astype("i4")
-    points = summarize(values, 0, EXACT_VALUES, Classes(codes, classes))
+    points = summarize_values(values, 0, EXACT_VALUES, ClassCodes(codes, classes))
     np.testing.assert_array_equal(points.classes.sum(axis=1), points.weights)
     np.testing.assert_array_equal(points.classes.sum(axis=0), np.bincount(codes))
     for k in range(classes):
@@ -268,7 +268,7 @@ def test_a_sketch_stays_small():
 
 @pytest.mark.parametrize("size", [0, 1, 1000, 40_000, 2_000_000])
 def test_distinct_estimate(size):
-    sketch = Distinct()
+    sketch = HyperLogLog()
     sketch.add(np.arange(size, dtype=np.uint64))
     assert sketch.estimate() == pytest.approx(size, rel=0.025)
 
