@@ -203,7 +203,8 @@ def _spearman(dataset: Dataset, columns: Columns | None) -> Delayed:
 
     The third pass reads nothing unless a column has missing values.
     """
-    (empty := CrossProducts(columns)).bind(dataset.schema)
+    empty = CrossProducts(columns)
+    empty.bind(dataset.schema)
     request = Request.whole(empty.columns)
     first = summarize(dataset, Distributions(empty.columns))
     ranked = call("rank", functools.partial(_start_rank_products, empty), first)

@@ -185,7 +185,9 @@ class DistributionFits:
 
     def __repr__(self) -> str:
         shown = ["family", "shape", "loc", "scale", "p_value", "effect_size"]
-        parts = [f"The best family for each column:\n{self.best[shown]}"] * bool(len(self.fits))
+        parts = []
+        if len(self.fits):
+            parts.append(f"The best family for each column:\n{self.best[shown]}")
         if self.multivariate is not None:
             test = self.multivariate[["count", "rank", "p_value", "effect_size"]]
             parts.append(f"The multivariate normal:\n{test}")
@@ -237,7 +239,9 @@ class DistributionFits:
         chosen = labels == (labels[0] if column is None else str(column))
         if not chosen.any():
             raise unknown_column(str(column), labels)
-        values = group if isinstance(group, tuple) else (group,) * (bool(by) or group is not None)
+        values = group if isinstance(group, tuple) else (group,)
+        if group is None and not by:  # with `by`, None names the null group
+            values = ()
         for i, value in enumerate(values[: len(by)]):
             chosen &= keys.iloc[:, i].isna() if pd.isna(value) else keys.iloc[:, i] == value
         if len(values) != len(by) or not chosen.any():

@@ -23,6 +23,14 @@ from dask_reduce.summaries.covariance import CrossProducts, unscaled
 from dask_reduce.summaries.likelihood import ColumnLikelihood, Shells
 
 _LARGE_SHAPE = 1e3  # from here on, Stirling's series is more exact than a difference of logarithms
+TEST_COLUMNS = ("chi2", "df", "p_value", "effect_size", "max_gap")
+
+_MIN_EXPECTED = 5
+_MAX_DEFAULT_INTERVALS = 64
+_MAX_BARS = 40
+#: If range / mean is below this, subtracting logarithms loses too many digits, so a series is used.
+_NARROW_RANGE = 1e-3
+_TOO_FEW = "too few rows or distinct values to test"
 
 
 @dataclass(frozen=True)
@@ -86,10 +94,8 @@ class Normal(Family):
 
 class Lognormal(Family):
     def __init__(self, stats: SufficientStatistics) -> None:
-        self.shape, self.scale = (
-            math.sqrt(stats.log_variance),
-            stats.mean * math.exp(-stats.log_gap),
-        )
+        self.shape = math.sqrt(stats.log_variance)
+        self.scale = stats.mean * math.exp(-stats.log_gap)
         self.log_density = _normal_log_density(self.shape) - stats.log_mean
 
     def cdf(self, x: np.ndarray) -> np.ndarray:
@@ -137,7 +143,9 @@ class Gamma(Family):
 def _gamma_shape(gap: float) -> float:
     """The k at which `log(k) - digamma(k) = gap`, by Newton's method on 1 / k."""
     k = (3 + math.sqrt(9 + 12 * gap)) / (12 * gap)  # solves the series' first two terms
-    for _ in range(8 if k < _LARGE_SHAPE else 0):
+    if k >= _LARGE_SHAPE:
+        return float(k)
+    for _ in range(8):
         excess, slope = math.log(k) - special.digamma(k) - gap, 1 / k - special.zeta(2, k)
         k = 1 / (1 / k + excess / (k * k * slope))
     return float(k)
@@ -149,16 +157,6 @@ FAMILIES: dict[str, type[Family]] = {
     "exponential": Exponential,
     "gamma": Gamma,
 }
-
-
-TEST_COLUMNS = ("chi2", "df", "p_value", "effect_size", "max_gap")
-
-_MIN_EXPECTED = 5
-_MAX_DEFAULT_INTERVALS = 64
-_MAX_BARS = 40
-#: If range / mean is below this, subtracting logarithms loses too many digits, so a series is used.
-_NARROW_RANGE = 1e-3
-_TOO_FEW = "too few rows or distinct values to test"
 
 
 def _equal_shares(count: int, intervals: int | None) -> np.ndarray:
@@ -240,8 +238,9 @@ class ColumnFit:
         """Fit one family and choose its test's cuts. Return why that failed, or ""."""
         if unsupported_reason := FAMILIES[name].unsupported_reason(stats):
             return unsupported_reason
-        uses_logs = name in ("lognormal", "gamma")
-        spreads = [stats.std, *[stats.log_variance, stats.log_gap] * uses_logs]
+        spreads = [stats.std]
+        if name in ("lognormal", "gamma"):
+            spreads += [stats.log_variance, stats.log_gap]
         if not all(0 < spread < math.inf for spread in spreads):
             return "its spread does not fit in a float"
         model = self.models[name] = FAMILIES[name](stats)

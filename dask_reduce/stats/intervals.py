@@ -174,9 +174,8 @@ def _margins(
         effective = 1 / (shares * shares).sum(axis=0)
         odds = 1 / design.partition_share - 1
         others = effective * odds if design.unread_units is None else design.unread_units
-        variance = (
-            (units - 1) / units * (influence * influence).sum(axis=0) * (1 + effective / others)
-        )
+        jackknife = (units - 1) / units * (influence * influence).sum(axis=0)
+        variance = jackknife * (1 + effective / others)
         student = stdtrit(np.maximum(effective - 1, 1), 1 - tail) * unread * np.sqrt(variance)
 
         allowance = np.minimum(max(design.max_missed, 1) / (units * odds), 1) * unread
@@ -249,17 +248,16 @@ def _mean_intervals(
         below, above = _margins(design, sizes, (means - mean) / units, spread)
         below, above, spread = below * units, above * units, spread * units
         # Units may agree by chance, so the margin is at least that of independent rows.
-        least = design.z_score * spread * np.sqrt((1 - design.row_share) / count)
-        low, high = mean - np.maximum(below, least), mean + np.maximum(above, least)
-        least, most = (np.where(sizes > 0, means, fill) for fill in (np.inf, -np.inf))
-        under, over = design.outlying_partitions(name, least.min(axis=0), most.max(axis=0))
+        min_margin = design.z_score * spread * np.sqrt((1 - design.row_share) / count)
+        low, high = mean - np.maximum(below, min_margin), mean + np.maximum(above, min_margin)
+        lowest = np.where(sizes > 0, means, np.inf).min(axis=0)
+        highest = np.where(sizes > 0, means, -np.inf).max(axis=0)
+        under, over = design.outlying_partitions(name, lowest, highest)
         low, high = low + under[1] - under[0] * mean, high + over[1] - over[0] * mean
-        unsampled_share, (floor, ceiling) = (
-            design.unsampled_share(np.count_nonzero(sizes, axis=0)),
-            design.mean_bounds(name),
-        )
-        low -= np.where(unsampled_share > 0, unsampled_share * np.maximum(low - floor, 0), 0)
-        high += np.where(unsampled_share > 0, unsampled_share * np.maximum(ceiling - high, 0), 0)
+        unsampled = design.unsampled_share(np.count_nonzero(sizes, axis=0))
+        floor, ceiling = design.mean_bounds(name)
+        low -= np.where(unsampled > 0, unsampled * np.maximum(low - floor, 0), 0)
+        high += np.where(unsampled > 0, unsampled * np.maximum(ceiling - high, 0), 0)
     # If all values so far are equal, nothing bounds the first different one.
     known = (whole.marks[:, 1] < whole.marks[:, 2]) & np.isfinite(high - low)
     return np.column_stack([mean, np.where(known, low, -np.inf), np.where(known, high, np.inf)])
@@ -318,11 +316,9 @@ def _rank_interval(
     high = q + np.where((ranks >= q) & (ranks - below <= q), below, 0).max(axis=0)
     middles = np.array([piece.at_ranks(np.array([piece.count // 2])) for piece in pieces], float)
     under, over = design.outlying_partitions(name, middles.min(axis=0), middles.max(axis=0))[:, 0]
-    unsampled_share = design.unsampled_share(len(pieces))
-    low, high = (
-        1 - (1 - low) / (1 - under) / (1 - unsampled_share),
-        high / (1 - over) / (1 - unsampled_share),
-    )
+    unsampled = design.unsampled_share(len(pieces))
+    low = 1 - (1 - low) / (1 - under) / (1 - unsampled)
+    high = high / (1 - over) / (1 - unsampled)
 
     # At best the rows are independent, and at worst each unit is worth one row.
     widest = _binomial_interval(q, _worst_case_sample_size(design, sizes), design)

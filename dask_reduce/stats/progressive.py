@@ -181,14 +181,13 @@ class Snapshot:
 
     def with_partition(self, summaries: Sequence[Summary], rows: int) -> "Snapshot":
         """A new snapshot that also has the next partition's summaries and row count."""
-        (free, ordered), (empty_free, empty_ordered) = (
-            self._split_order_free(summaries),
-            self._split_order_free(self.empty),
-        )
+        free, ordered = self._split_order_free(summaries)
+        empty_free, empty_ordered = self._split_order_free(self.empty)
         unit, units = self.n_read % N_UNITS, list(self.units)
-        units[unit : unit + 1] = [
-            merged(empty_free, units[unit], free) if unit < len(units) else free
-        ]
+        if unit < len(units):
+            units[unit] = merged(empty_free, units[unit], free)
+        else:
+            units.append(free)
         runs = dict(self.runs)
         if ordered:
             part = self.order[self.n_read]
@@ -375,9 +374,9 @@ class Progressive:
             if not stopped and self.estimate and self._is_precise(limits):
                 stopped = "precision"
             while not stopped:
-                if not self._advance(
-                    deadline if self._latest.rows_read > rows_before else math.inf
-                ):
+                # The deadline applies only once this run has read some rows.
+                has_new_rows = self._latest.rows_read > rows_before
+                if not self._advance(deadline if has_new_rows else math.inf):
                     stopped = "time_budget"
                 elif self._latest.complete:
                     stopped = "complete"
@@ -442,7 +441,7 @@ def seconds_of(name: str, duration: Any) -> float:
         seconds = pd.Timedelta(duration).total_seconds()
     elif isinstance(duration, str):
         match = re.fullmatch(r"(\d+\.?\d*|\.\d+) ?(ms|s|min|m|h|)", duration.strip())
-        seconds = match and float(match[1]) * _SECONDS[match[2]]
+        seconds = float(match[1]) * _SECONDS[match[2]] if match else None
     if not is_real(seconds) or not seconds >= 0:
         raise ParameterError(
             f"{name} must be a duration such as 10s, 500ms, 2m or 1h, not {duration!r}."

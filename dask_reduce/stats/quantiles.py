@@ -98,7 +98,8 @@ def quantiles(
     _, (bound_summary,) = bound(dataset, [summary])
     assert isinstance(bound_summary, Quantiles)
     grouping = bound_summary.groups.by
-    if not (grouping.columns and (buckets := _bucket_count(dataset, len(bound_summary.names)))):
+    buckets = _bucket_count(dataset, len(bound_summary.names)) if grouping.columns else 0
+    if not buckets:
         sketches = summarize(dataset, summary)
         brackets = _exact_brackets(dataset, summary, sketches, dataset.num_rows) if exact else None
         return call("finish", _result, sketches, brackets)
@@ -219,7 +220,9 @@ def _split_by_bucket(
     routes: Routes, names: Sequence[str], batches: Iterable[Batch]
 ) -> Iterator[tuple[int, pa.Table]]:
     """Yield (bucket, rows). Column i is named str(i), and the column "slot" has the group."""
-    for batch in batches if (routes.buckets >= 0).any() else ():
+    if (routes.buckets < 0).all():
+        return
+    for batch in batches:
         slots = routes.slots(batch)
         table = pa.table({str(i): batch[name] for i, name in enumerate(names)} | {"slot": slots})
         yield from deal(table, routes.buckets[slots])

@@ -49,7 +49,7 @@ def bin_codes(values: np.ndarray, cuts: np.ndarray) -> np.ndarray:
     values, grid = frozen(values), Grid.around(cuts)
     cuts_per_bucket = np.bincount(grid.buckets(cuts), minlength=grid.size)
     earlier = (cuts_per_bucket.cumsum() - cuts_per_bucket).astype(np.uint32)
-    step = 1 << int(cuts_per_bucket.max()).bit_length() - 1
+    step = 1 << (int(cuts_per_bucket.max()).bit_length() - 1)
     # The search may read past the last cut, so that cut is repeated as padding.
     padded = np.full(len(cuts) + 2 * step, cuts[-1])
     padded[1 : len(cuts) + 1] = cuts

@@ -29,6 +29,20 @@ from dask_reduce.summaries.weighted_points import (
 #: A bucket's number takes 16 bits.
 _MAX_BUCKETS = 1 << 16
 _BUCKETS_PER_MARK = 256
+_SORT_BELOW = 1 << 14  # values; under this, sorting is cheaper than preparing buckets
+#: Integers that span at most this many values are counted directly.
+_NARROW_RANGE = 4096
+_FEW_CLASSES = 16  # with more classes, a second sweep counts them by cell
+#: The approximate size of the pilot sample.
+_PILOT_SIZE = 1024
+_WINDOW = 32  # pilot values over which density is measured
+_BUCKET_SHARE = 0.0005  # the target share of the rows in the fullest bucket
+_MARGIN = 2 << 52  # in keys: the grid reaches two doublings of distance past the pilot
+_LIMITS = {
+    "f": (-np.inf, np.inf),
+    "i": (-(2**63), 2**63 - 1),
+    "u": (np.uint64(0), np.uint64(2**64 - 1)),
+}
 
 
 class Grid(NamedTuple):
@@ -84,22 +98,6 @@ def _locate(values: np.ndarray, grid: Grid, out: np.ndarray) -> None:
     for i in range(len(values)):
         bucket = (_grid_key(values[i], grid.centre, grid.scale) >> grid.shift) - grid.first
         out[i] = min(max(bucket, 0), grid.size - 1)
-
-
-_SORT_BELOW = 1 << 14  # values; under this, sorting is cheaper than preparing buckets
-#: Integers that span at most this many values are counted directly.
-_NARROW_RANGE = 4096
-_FEW_CLASSES = 16  # with more classes, a second sweep counts them by cell
-#: The approximate size of the pilot sample.
-_PILOT_SIZE = 1024
-_WINDOW = 32  # pilot values over which density is measured
-_BUCKET_SHARE = 0.0005  # the target share of the rows in the fullest bucket
-_MARGIN = 2 << 52  # in keys: the grid reaches two doublings of distance past the pilot
-_LIMITS = {
-    "f": (-np.inf, np.inf),
-    "i": (-(2**63), 2**63 - 1),
-    "u": (np.uint64(0), np.uint64(2**64 - 1)),
-}
 
 
 @dataclass(frozen=True)
@@ -163,12 +161,8 @@ def _by_counting(values: np.ndarray, classes: ClassCodes | None) -> Points | Non
     table = None if classes is None else classes.crosstab(values, low, size)
     counts = count_codes(values, size, low) if table is None else table.sum(axis=1)
     (occurring,) = counts.nonzero()
-    return Points(
-        occurring + low,
-        counts[occurring],
-        len(values),
-        classes=None if table is None else table[occurring],
-    )
+    by_class = None if table is None else table[occurring]
+    return Points(occurring + low, counts[occurring], len(values), classes=by_class)
 
 
 def _on_grid(
@@ -178,37 +172,38 @@ def _on_grid(
     buckets, cell_of = grid.buckets(values), np.empty(grid.size, np.int64)
     few_classes = classes if classes and classes.size <= _FEW_CLASSES else None
     by_bucket = np.zeros((grid.size, few_classes.size if few_classes else 1), np.uint32)
-    ends, codes = np.empty(2 * grid.size, values.dtype), few_classes and frozen(few_classes.codes)
+    ends = np.empty(2 * grid.size, values.dtype)
+    codes = frozen(few_classes.codes) if few_classes else None
     _count_buckets(values, buckets, codes, *_LIMITS[values.dtype.kind], by_bucket.ravel(), ends)
     counts = functools.reduce(np.add, by_bucket.T[1:], by_bucket[:, 0].copy())
+
     max_moved = int(0.8 * allowed_error(len(values)))
     inexact = np.count_nonzero(counts) > exact_values or _has_more_distinct(values, exact_values)
     one_per_cell = inexact and not detail
-    counts = counts[
-        : _join_small_buckets(counts, ends, len(values), 2 * max_moved * one_per_cell, cell_of)
-    ]
+    max_cell_rows = 2 * max_moved if one_per_cell else 0
+    n_cells = _join_small_buckets(counts, ends, len(values), max_cell_rows, cell_of)
+    counts = counts[:n_cells]
+
     # A cell's extremes give the values of up to two rows, but not which row has which class.
-    exact_rows, limit = 2 if classes is None else 1, np.inf
+    exact_rows = 2 if classes is None else 1
+    limit = np.inf
     coarse = np.zeros(len(counts), np.bool_)
     if not one_per_cell:
         points = _cell_points(counts, ends, coarse, exact_rows, False)[0]
         if inexact or len(points.values) > exact_values:
             limit = spread_limit(points.values, points.weights, detail)
         else:
-            max_moved = -1
+            max_moved = -1  # the points must be exact, so every inexact cell is coarse
     runs = []
     if _mark_coarse(counts, ends, exact_rows, max_moved, limit, coarse):
         rows = np.empty(len(values) + 1, np.int64)
         rows = rows[: _rows_in(buckets, coarse.take(cell_of), rows)]
-        coarse_values, coarse_classes = (
-            values.take(rows),
-            classes and ClassCodes(classes.codes[rows], classes.size),
-        )
-        runs.append(
-            _by_sorting(coarse_values, coarse_classes, 0, len(rows))
-            if coarse_classes
-            else Points.of(coarse_values)
-        )
+        if classes:
+            coarse_classes = ClassCodes(classes.codes[rows], classes.size)
+            runs.append(_by_sorting(values.take(rows), coarse_classes, 0, len(rows)))
+        else:
+            runs.append(Points.of(values.take(rows)))
+
     # Two points a cell locate class boundaries better, but are too large with many classes.
     one_per_cell = one_per_cell and not few_classes
     points, lower = _cell_points(counts, ends, coarse, exact_rows, one_per_cell)
@@ -235,6 +230,7 @@ def _cell_points(
     size, rows, error = _write_cell_points(
         counts, ends, coarse, exact_rows, one_per_cell, values, weights, lower
     )
+    # Adding 0 turns -0.0 into 0.0.
     return Points(values[:size] + 0, weights[:size].copy(), rows, error, error == 0), lower
 
 

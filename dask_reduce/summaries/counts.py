@@ -20,6 +20,9 @@ _SIEVE_BITS = 18
 EXACT_BYTES = 1 << 25
 #: Once counts are inexact: the bytes that the values may take, and how many are kept regardless.
 _INEXACT_BYTES, _MIN_VALUES = 1 << 21, 512
+_REGISTER_BITS = 14  # 16 KiB of HyperLogLog registers, for a standard error of 0.8%
+_BLOCK = 1024
+_NEGATIVE_ZERO = np.uint64(1 << 63)
 
 
 class ColumnCounts:
@@ -155,11 +158,6 @@ def cross_count(
     """Count each row at `counts[row_of[key], group]`."""
     for i in range(len(keys)):
         counts[np.uint64(row_of[np.uint32(keys[i])]), np.uint32(groups[i])] += 1
-
-
-_REGISTER_BITS = 14  # 16 KiB, for a standard error of 0.8%
-_BLOCK = 1024
-_NEGATIVE_ZERO = np.uint64(1 << 63)
 
 
 class HyperLogLog:

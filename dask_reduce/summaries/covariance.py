@@ -86,7 +86,10 @@ class CrossProducts(Summary):
             return
         # A column without values so far takes the origin of the new rows.
         empty = self._as_square(self.pairs.counts).diagonal() == 0
-        self.origins = [b if e else a for a, b, e in zip(self.origins, origins, empty, strict=True)]
+        self.origins = [
+            new if is_empty else old
+            for old, new, is_empty in zip(self.origins, origins, empty, strict=True)
+        ]
         before, self.sizes = self.sizes, np.maximum(self.sizes, sizes)
         units = self.units
         shift = np.array([*map(offset, _in_units(origins, units), _in_units(self.origins, units))])

@@ -137,9 +137,8 @@ class BracketContents:
                 new_ends[:, i], exact[i] = _value_bounds(points, ranks[i]), points.error == 0
         else:
             places = starts + np.array([ranks, ranks + 1]) - at_ends[0]
-            inside = (
-                buffered.take(places, mode="clip") + 0 if len(buffered) else ends[0]
-            )  # not -0.0
+            # Adding 0 turns -0.0 into 0.0.
+            inside = buffered.take(places, mode="clip") + 0 if len(buffered) else ends[0]
             new_ends = np.where(places < starts, ends[0], np.where(places < stops, inside, ends[1]))
         lows, highs = search.lows.copy(), search.highs.copy()
         lows[search.open], highs[search.open] = new_ends

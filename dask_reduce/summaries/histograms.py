@@ -22,6 +22,9 @@ from dask_reduce.summaries.quantile_sketch import ColumnDistribution, Sketch
 from dask_reduce.summaries.summary import ColumnSummary, grown
 from dask_reduce.summaries.weighted_points import Points
 
+#: Up to this many classes share one sketch in a `ColumnHistogram`.
+_FEW_CLASSES = 16
+
 
 class ColumnClassPoints:
     """One column's quantile sketch, whose points have a count for each class's slot."""
@@ -91,9 +94,9 @@ class ClassPoints(ColumnSummary[ColumnClassPoints]):
     kinds = ORDERED
 
     def new_state(self, field: pa.Field) -> ColumnClassPoints:
-        return (TrackedClassPoints if field.name == self.names[0] else ColumnClassPoints)(
-            field.type
-        )
+        if field.name == self.names[0]:
+            return TrackedClassPoints(field.type)
+        return ColumnClassPoints(field.type)
 
     def unevenness(self) -> np.ndarray:
         """How much each class's share varies between batches. See `TrackedClassPoints`."""
@@ -118,9 +121,6 @@ def _keep_finite(
     return int(kept)
 
 
-_FEW_CLASSES = 16
-
-
 class ColumnHistogram:
     """One column's distribution by class.
 
@@ -136,7 +136,10 @@ class ColumnHistogram:
         return self.shared.nbytes + self.apart.nbytes
 
     def add(self, column: Cells, slots: np.ndarray) -> None:
-        (self.shared if slots.max() < _FEW_CLASSES else self.apart).add(column, slots)
+        if slots.max() < _FEW_CLASSES:
+            self.shared.add(column, slots)
+        else:
+            self.apart.add(column, slots)
 
     def merge(self, other: Self, slots: np.ndarray) -> None:
         self.apart.merge(other.apart, slots)

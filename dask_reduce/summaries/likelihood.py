@@ -30,6 +30,8 @@ _MAX_PLACES = 9
 _PILOT_SIZE = 64
 #: A decimal place is detectable only if the float error is at most this share of it.
 _MAX_PLACE_ERROR = 1 / 16
+_SORT_BELOW = 1 << 15  # values; under this, sorting is the faster way to count intervals
+_TINY = 5e-324  # the smallest positive float
 
 
 class Rounding:
@@ -118,10 +120,6 @@ class Rounding:
         return (stored.astype(np.float64) + beyond) / 2
 
 
-_FEW_VALUES = 1 << 15
-_TINY = 5e-324
-
-
 class _Logarithms(Cells):
     """The logarithms of a column's values. A value of 0 or less gives a meaningless finite one."""
 
@@ -164,7 +162,7 @@ class Likelihoods(ColumnSummary[ColumnLikelihood]):
 def _count_intervals(values: np.ndarray, cuts: np.ndarray) -> np.ndarray:
     """How many values fall in each interval. Intervals are closed on the left."""
     values = values.astype(np.float64, copy=False)
-    if len(values) < _FEW_VALUES:
+    if len(values) < _SORT_BELOW:
         below = np.concatenate([[0], np.sort(values).searchsorted(cuts), [len(values)]])
         return below[1:] - below[:-1]
     return count_codes(frozen(bin_codes(values, cuts)), len(cuts) + 1, 0)

@@ -216,18 +216,9 @@ def _block_moments(
                 m2 += square
                 m3 += square * deviation
                 m4 += square * square
-            block_slots[block], marks[block, 0], marks[block, 1], marks[block, 2] = (
-                slots[group],
-                origin,
-                low,
-                high,
-            )
-            sums[block, 0], sums[block, 1], sums[block, 2], sums[block, 3], sums[block, 4] = (
-                size,
-                mean,
-                m2,
-                m3,
-                m4,
-            )
+            block_slots[block] = slots[group]
+            marks[block, 0], marks[block, 1], marks[block, 2] = origin, low, high
+            sums[block, 0], sums[block, 1] = size, mean
+            sums[block, 2], sums[block, 3], sums[block, 4] = m2, m3, m4
             block += 1
     return block

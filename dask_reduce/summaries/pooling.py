@@ -66,10 +66,8 @@ class PairwiseSums:
         if (factors == 1).all():
             return self
         row_factors = factors[:, None]
-        squares, products = (
-            self.squares * row_factors * row_factors,
-            self.products * row_factors * factors,
-        )
+        squares = self.squares * row_factors * row_factors
+        products = self.products * row_factors * factors
         return PairwiseSums(self.counts, self.means * row_factors, squares, products)
 
     def joined(self, other: "PairwiseSums", shift: np.ndarray) -> "PairwiseSums":

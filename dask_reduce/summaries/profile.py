@@ -127,7 +127,7 @@ class ColumnProfile:
 
 def _largest_counts(counts: np.ndarray, above: float) -> np.ndarray:
     """The indices of the `_TOP` largest counts that exceed `above`. Ties go to the earliest."""
-    cutoff = np.sort(counts)[-_TOP:][:1].sum()
+    cutoff = np.sort(counts)[-_TOP:][0] if len(counts) else 0
     candidates = np.flatnonzero(counts > max(above, cutoff))
     if cutoff > above:
         candidates = np.append(candidates, np.flatnonzero(counts == cutoff)[:_TOP])

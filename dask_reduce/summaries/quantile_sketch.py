@@ -66,11 +66,11 @@ class Sketch:
             return None
         pilot = values[:_PILOT_SIZE].tolist()
         if len(values) <= EXACT_VALUES and len(set(pilot)) == len(pilot):
-            self._add_to_buffer(
-                values.copy(), classes and ClassCodes(classes.codes.copy(), classes.size)
-            )
+            copied = ClassCodes(classes.codes.copy(), classes.size) if classes else None
+            self._add_to_buffer(values.copy(), copied)
             return None
-        self.place(run := summarize_values(values, self.detail, self.exact_values, classes))
+        run = summarize_values(values, self.detail, self.exact_values, classes)
+        self.place(run)
         return run
 
     def merge(self, other: Self, slots: np.ndarray | None = None) -> None:
@@ -100,7 +100,7 @@ class Sketch:
             joined = Points.merged(runs)
             self._clear_buffer()
             self._levels, self.nbytes = {}, 0
-            self.place(joined.thinned(self.detail, self.exact_values) if runs[1:] else joined)
+            self.place(joined.thinned(self.detail, self.exact_values) if len(runs) > 1 else joined)
 
     def points(self) -> Points:
         """All runs merged into one, without thinning."""

@@ -133,13 +133,17 @@ class IncompletePairs(Summary):
         self.pairs = [
             (i, j) for j in whole.incomplete for i in range(size) if self.table_of[i] < 0 or i < j
         ]
-        self.tables, self.squares = [], []
-        for counts in whole.counts if self.pairs else ():
+        #: For each column, its midranks and their sum of squares, on each partner's complete rows.
+        self.tables: list[np.ndarray] = []
+        self.squares: list[np.ndarray] = []
+        self.sums = np.zeros(len(self.pairs))
+        if not self.pairs:
+            return
+        for counts in whole.counts:
             shared = np.vstack([counts[-1] - counts[:-1], counts[-1]])[:, :-1]
             midranks = _midranks(shared)
             self.tables.append(np.pad(midranks, [(0, 0), (0, 1)]))  # a missing value adds 0
             self.squares.append((shared * np.square(midranks)).sum(axis=1))
-        self.sums = np.zeros(len(self.pairs))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         clone = copy.copy(self)  # only the sums ever change

@@ -265,15 +265,13 @@ def _sum_groups(
     # For a few groups, a vectorized sweep for each is faster.
     for start in range(0, len(values), _BLOCK):
         rows = slice(start, start + _BLOCK)
-        block, codes, block_valid = values[rows], groups[rows], valid[rows]
+        block, codes, mask = values[rows], groups[rows], valid[rows]
         for group in range(size):
             count = total = 0.0
             for i in range(len(block)):
                 u = offset(block[i], origin)
-                in_group = (
-                    (abs(u) < np.inf) & (codes[i] == group) & (block_valid[i] if masked else True)
-                )
-                count, total = count + np.float64(in_group), total + (u if in_group else 0.0)
+                used = (abs(u) < np.inf) & (codes[i] == group) & (mask[i] if masked else True)
+                count, total = count + np.float64(used), total + (u if used else 0.0)
             totals[group, 0] += count
             totals[group, 1] += total
     return origin, totals
