@@ -1,11 +1,12 @@
-"""Validation of arguments. Each check takes the argument's name, to quote in its error."""
+"""Validation of arguments. Each check takes the argument's name, to quote in its error.
+
+The command line imports this module for `--help`, so it must not import NumPy.
+"""
 
 import math
 from collections.abc import Collection
 from numbers import Integral, Real
 from typing import Any
-
-import numpy as np
 
 from dask_reduce.errors import DataError, ParameterError
 
@@ -21,7 +22,7 @@ def whole_number(name: str, value: Any, least: int = 0, most: int | None = None)
 
 def is_real(value: Any) -> bool:
     """Whether `value` is a real number. A boolean or a NumPy duration does not count."""
-    return isinstance(value, Real) and not isinstance(value, (bool, np.timedelta64))
+    return isinstance(value, Real) and not isinstance(value, bool) and _numpy_kind(value) != "m"
 
 
 def real_number(
@@ -58,7 +59,7 @@ def fraction(name: str, value: Any) -> float:
 
 def flag(name: str, value: Any) -> bool:
     """`value` as a bool, or an error that names the argument."""
-    if not isinstance(value, (bool, np.bool_)):
+    if not isinstance(value, bool) and _numpy_kind(value) != "b":
         raise ParameterError(f"{name} must be True or False, not {value!r}.")
     return bool(value)
 
@@ -69,6 +70,11 @@ def one_of(name: str, value: Any, choices: Collection[str]) -> str:
         listed = ", ".join(map(repr, choices))
         raise ParameterError(f"{name} must be one of {listed}, not {value!r}.")
     return value
+
+
+def _numpy_kind(value: Any) -> str | None:
+    """The `dtype.kind` of a NumPy scalar, or None for any other value."""
+    return value.dtype.kind if getattr(value, "shape", None) == () else None
 
 
 def require_rows(rows: int | None) -> None:
