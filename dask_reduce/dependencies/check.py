@@ -46,7 +46,10 @@ def measure(
         return Measured(relation.on_all_rows(measure_codes, candidates, allowed))
     jobs = []
     for pivot, served in relation.pivots(candidates.lhs).items():
-        jobs += [(pivot, chosen) for chosen in (served[:, None] if pivot.skewed else [served])]
+        if pivot.skewed:  # a job for each candidate
+            jobs += [(pivot, one) for one in served[:, None]]
+        else:
+            jobs.append((pivot, served))
     for skewed in (False, True):
         alike = [job for job in jobs if job[0].skewed == skewed]
         for start in range(0, len(alike), ROUTES_A_GRAPH):
@@ -82,7 +85,8 @@ def _run(
     A skewed one has a single candidate X -> A. Its rows are first dealt by X and A, counted, and
     cut down to each X's two commonest; only those are then dealt by X.
     """
-    coding, each, skewed, senders = relation.coding, relation.buckets, jobs[0][0].skewed, []
+    coding, each, skewed = relation.coding, relation.buckets, jobs[0][0].skewed
+    senders = []
     for pivot, (lhs, rhs) in jobs:
         used = sorted({*bitsets.members(np.bitwise_or.reduce(lhs)), *rhs.tolist()})
         tables = relation.tables(used)
@@ -126,7 +130,8 @@ def measure_table(
     if table is None:
         return added(candidates)
     weights = _column(table, COUNT, 1) if COUNT in table.column_names else _UNWEIGHTED
-    counts = measure_codes(codes := coding.of(table), candidates, allowed, weights=weights)
+    codes = coding.of(table)
+    counts = measure_codes(codes, candidates, allowed, weights=weights)
     counts += _column(table, _RARER, 0).sum()
     if not examples or not counts[0, 0]:
         return Measured(counts)
@@ -155,10 +160,8 @@ def _commonest(lhs: Sequence[int], coding: Coding, table: pa.Table | None) -> It
     if table is None:
         return
     table = _counted(coding, table)
-    firsts, counts = (
-        Partition.of(coding.of(table), lhs).labels(table.num_rows),
-        _column(table, COUNT, 1),
-    )
+    firsts = Partition.of(coding.of(table), lhs).labels(table.num_rows)
+    counts = _column(table, COUNT, 1)
     order = np.lexsort((-counts, firsts))
     places = np.arange(len(order)) - firsts[order].searchsorted(firsts[order])
     rarer = np.zeros(len(order), np.int64)
@@ -198,7 +201,8 @@ def _of_batches(
 ) -> Condensed:
     rows: Condensed = []
     for batch in batches:
-        if (rows := gather(rows, [_condensed(coding, [*map(batch.pop, names)])])) is None:
+        rows = gather(rows, [_condensed(coding, [*map(batch.pop, names)])])
+        if rows is None:
             break
     return rows
 

@@ -90,7 +90,9 @@ class Dependencies:
 
     def __repr__(self) -> str:
         limit = "" if self.max_lhs is None else f", with max_lhs={self.max_lhs}"
-        lines = [*map(str, self[:_SHOWN]), *["..."] * (len(self) > _SHOWN)]
+        lines = [*map(str, self[:_SHOWN])]
+        if len(self) > _SHOWN:
+            lines.append("...")
         return "\n  ".join([f"{len(self):,} dependencies{limit}", *lines])
 
     @property
@@ -110,13 +112,9 @@ class Dependencies:
     def to_frame(self) -> pd.DataFrame:
         """A row for each dependency, with the fields of :class:`Dependency`."""
         defaults = {"error": 0.0, "binned": False, "holds_on_raw": True}
-        frame = pd.DataFrame(self._columns())
-        frame = frame.assign(
-            **{name: value for name, value in defaults.items() if name not in frame}
-        )
-        return frame[
-            [field.name for field in dataclasses.fields(Dependency) if field.name in frame]
-        ]
+        columns = defaults | self._columns()
+        names = [field.name for field in dataclasses.fields(Dependency) if field.name in columns]
+        return pd.DataFrame({name: columns[name] for name in names})
 
     def to_json(self) -> str:
         """An object with the columns, `max_lhs`, the keys and the dependencies."""
@@ -317,9 +315,10 @@ def _against_raw(
     raw: Relation, found: Candidates, binned: Sequence[int], max_error: float
 ) -> dict[str, np.ndarray]:
     (mask,) = bitsets.from_members([binned], raw.width)
-    involved = (found.lhs & mask).any(axis=1) | np.isin(found.rhs, binned)
+    unsure = np.isin(found.rhs, binned)
+    involved = (found.lhs & mask).any(axis=1) | unsure
     # Unbinning a left side only splits its groups, so only a binned right side can fail.
-    unsure, holds = np.isin(found.rhs, binned), np.ones(len(involved), np.bool_)
+    holds = np.ones(len(involved), np.bool_)
     allowed = allowed_removals(max_error, raw.rows)
     holds[unsure] = removals(raw, allowed, found.where(unsure)) <= allowed
     return {"binned": involved, "holds_on_raw": holds}

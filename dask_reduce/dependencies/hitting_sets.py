@@ -96,7 +96,7 @@ class Refutations:
 
     def maximal_sets(self, rhs: int) -> np.ndarray:
         """The largest agree sets that lack `rhs`."""
-        (own,) = bitsets.from_members([[rhs] * (rhs < self.width)], self.width)
+        (own,) = bitsets.from_members([[rhs] if rhs < self.width else []], self.width)
         return self.everything & ~(self.differences[rhs] | own)
 
     def agree_sets(self) -> np.ndarray:

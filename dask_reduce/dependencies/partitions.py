@@ -80,7 +80,8 @@ class Partition(NamedTuple):
 
     @classmethod
     def of(cls, codes: np.ndarray, columns: Iterable[int]) -> "Partition":
-        (one,) = bitsets.from_members([columns := list(columns)], len(codes))
+        columns = list(columns)
+        (one,) = bitsets.from_members([columns], len(codes))
         path = Path.of(codes, len(columns))
         depth = descend(path, one)
         starts = path.starts[depth, : path.groups[depth] + 1].astype(np.int64)
@@ -285,10 +286,8 @@ def _agreements(
     words, mask, padded = recent.shape[1], (1 << row_bits) - 1, by_row.shape[1]
     found, count, flat = np.empty((len(keys), words), np.uint64), 0, by_row.ravel()
     for i in range(1, len(keys)):
-        first, second = (
-            np.uint64((keys[i - 1] & mask) * padded),
-            np.uint64((keys[i] & mask) * padded),
-        )
+        first = np.uint64((keys[i - 1] & mask) * padded)
+        second = np.uint64((keys[i] & mask) * padded)
         hashed = np.uint64(0)
         for word in range(words):
             agreed = np.uint64(0)

@@ -166,7 +166,10 @@ def dealt(
         for column in by:
             values = one_chunk(table.column(str(column)))
             # A null that equals nothing may go anywhere, and so makes no bucket heavy.
-            words = np.arange(len(values), dtype=np.uint64) * (not coding.nulls_equal)
+            if coding.nulls_equal:
+                words = np.zeros(len(values), np.uint64)
+            else:
+                words = np.arange(len(values), dtype=np.uint64)
             words[values.is_valid().to_numpy(zero_copy_only=False)] = words_of(values.drop_null())
             hash_in(hashes, frozen(words))
         yield from deal(table, (hashes % np.uint64(buckets)).astype(np.int32))

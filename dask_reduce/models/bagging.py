@@ -196,11 +196,11 @@ class AverageSampler(MetaEstimatorMixin, Estimator):
         if self.combine is None:
             return not can_average
         votes = one_of("combine", self.combine, ("mean", "vote")) == "vote"
-        if not (_classifies(self) if votes else can_average):
-            lacking, other = ("classes", "mean") if votes else ("probabilities", "vote")
-            raise ParameterError(
-                f"{type(self.estimator).__name__} predicts no {lacking}. Use combine={other!r}."
-            )
+        name = type(self.estimator).__name__
+        if votes and not _classifies(self):
+            raise ParameterError(f"{name} predicts no classes. Use combine='mean'.")
+        if not votes and not can_average:
+            raise ParameterError(f"{name} predicts no probabilities. Use combine='vote'.")
         return votes
 
     def _rows(self, examples: TrainingTable, count: int) -> int:

@@ -81,7 +81,7 @@ class Trees(Model):
             {
                 "input": dataclasses.asdict(coding.key),
                 "cuts": [cuts.tolist() for cuts in coding.cuts],
-                "levels": coding.levels and coding.levels.to_json(),
+                "levels": None if coding.levels is None else coding.levels.to_json(),
                 "named": coding.named,
             }
             for coding in self.codings
@@ -89,7 +89,10 @@ class Trees(Model):
         return {
             "codings": codings,
             "xgboost": json.loads(self.booster.save_raw("json")),
-            **{name: getattr(self, name) for name in ("classes", "origin", "unit", "log_odds")},
+            "classes": self.classes,
+            "origin": self.origin,
+            "unit": self.unit,
+            "log_odds": self.log_odds,
         }
 
     @classmethod
@@ -98,7 +101,7 @@ class Trees(Model):
             InputCoding(
                 Input(**coding["input"]),
                 [np.array(cuts, float) for cuts in coding["cuts"]],
-                coding["levels"] and Levels.from_json(coding["levels"]),
+                None if coding["levels"] is None else Levels.from_json(coding["levels"]),
                 coding["named"],
             )
             for coding in saved["codings"]
@@ -126,7 +129,8 @@ class _Chunks(xgb.DataIter):
         self, count: int, make: Callable[[int], dict[str, Any]], folder: str | None
     ) -> None:
         self.count, self.make, self.position = count, make, 0
-        super().__init__(cache_prefix=folder and os.path.join(folder, "pages"), on_host=False)
+        prefix = None if folder is None else os.path.join(folder, "pages")
+        super().__init__(cache_prefix=prefix, on_host=False)
 
     def next(self, input_data: Callable[..., None]) -> bool:
         if self.position == self.count:
@@ -222,14 +226,14 @@ class Boosting(Learner):
             while waited < patience and len(losses) < _MOST_ROUNDS:
                 training.check()
                 booster.update(matrices[0], len(losses))
-                margins = booster.predict(matrices[1], output_margin=True).reshape(
-                    len(stopping), -1
-                )
-                losses.append(
-                    mean_loss(margins, stopping.target, stopping.weights, training.classes)
-                )
-                gained = losses[-1] < least - tolerance * losses[0]
-                least, waited = (losses[-1], 0) if gained else (least, waited + 1)
+                margins = booster.predict(matrices[1], output_margin=True)
+                margins = margins.reshape(len(stopping), -1)
+                loss = mean_loss(margins, stopping.target, stopping.weights, training.classes)
+                losses.append(loss)
+                if loss < least - tolerance * losses[0]:
+                    least, waited = loss, 0
+                else:
+                    waited += 1
 
         boost(_PATIENCE[0])
         if first["colsample_bytree"] < 1:

@@ -110,9 +110,8 @@ class NestedSamples:
         held = self.ranks < self.held_out[self.slots]
         fold, rare = self.ranks[held] % count, self.held_out[self.slots[held]] < count
         features, target = self.test
-        return [
-            (features[mask], target[mask]) for i in range(count) for mask in [rare | (fold == i)]
-        ]
+        masks = (rare | (fold == i) for i in range(count))
+        return [(features[mask], target[mask]) for mask in masks]
 
     def sizes(self, start: int | None, growth: float) -> Iterator[int]:
         if start is None:
@@ -154,10 +153,8 @@ class _KeepWithKeys(KeepBottomK):
     def __init__(self, by: By, keys: RandomKeys, columns: Sequence[str], schema: pa.Schema) -> None:
         super().__init__(by, keys)
         self.columns = columns
-        self.added = pa.schema(
-            (unused_name(schema, stem), type_)
-            for stem, type_ in {"stratum": "int64", "key": "uint64", "position": "int64"}.items()
-        )
+        types = {"stratum": "int64", "key": "uint64", "position": "int64"}
+        self.added = pa.schema((unused_name(schema, stem), type_) for stem, type_ in types.items())
         self.writes = self.added.names
 
     def output(self, schema: pa.Schema) -> pa.Schema:

@@ -44,7 +44,7 @@ class Encoder:
     def fit(cls, rows: Examples, classes: int, indicated: int) -> tuple[Self, list[np.ndarray]]:
         """The encoder, and the columns of these standardized rows."""
         inputs, for_training, for_others = list(rows.columns), {}, {}
-        for key in filter(lambda key: key.is_category, inputs):
+        for key in (key for key in inputs if key.is_category):
             totals = LevelTotals(classes)
             totals.add(rows.columns[key], rows)
             for_training[key], for_others[key] = totals.levels()
@@ -92,7 +92,9 @@ class Coefficients(Model):
             "inputs": [dataclasses.asdict(key) for key in self.inputs],
             "levels": [levels.to_json() for levels in self.encoder.levels.values()],
             "classes": self.classes,
-            **{name: getattr(self, name).tolist() for name in ("scales", "slopes", "intercepts")},
+            "scales": self.scales.tolist(),
+            "slopes": self.slopes.tolist(),
+            "intercepts": self.intercepts.tolist(),
         }
 
     @classmethod
@@ -251,5 +253,6 @@ def _weight_argument(estimator: Any) -> str | None:
     """What `fit` calls the rows' weights, if it takes any."""
     if isinstance(estimator, Pipeline):
         step, last = estimator.steps[-1]
-        return (inner := _weight_argument(last)) and f"{step}__{inner}"
+        inner = _weight_argument(last)
+        return None if inner is None else f"{step}__{inner}"
     return "sample_weight" if has_fit_parameter(estimator, "sample_weight") else None

@@ -119,7 +119,9 @@ def score(model: Predictor, dataset: Dataset, target: str, weights: str | None =
         raise DataError("No row has both a target and some weight, so there is no score.")
     if model.classes is not None:
         return float(sums.correct / sums.weight)
-    return float(1 - sums.squared_error / sums.squares if sums.squares else sums.squared_error == 0)
+    if not sums.squares:  # a constant target
+        return 1.0 if sums.squared_error == 0 else 0.0
+    return float(1 - sums.squared_error / sums.squares)
 
 
 class _ScoreSums(Summary):

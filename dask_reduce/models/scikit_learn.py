@@ -169,7 +169,8 @@ MODELS = {
 
 def model_for(name: str, dataset: Dataset, target: str) -> Any:
     """A classifier or a regressor, as the target calls for. All of them take nulls."""
-    model = MODELS[name][_has_classes(dataset, target)]()
+    regressor, classifier = MODELS[name]
+    model = classifier() if _has_classes(dataset, target) else regressor()
     if name == "boosting":
         return model.set_params(early_stopping=False)  # its own split fails on a class of one row
     if name == "linear":

@@ -78,7 +78,8 @@ def allocate(sizes: np.ndarray, shares: np.ndarray, total: int, least: int) -> n
             f"Taking at least {least:,} from each of {np.count_nonzero(sizes):,} strata needs "
             f"{floor.sum():,} rows, but only {total:,} were asked for. Ask for more."
         )
-    if total > (reach := np.where(shares > 0, sizes, floor)).sum():
+    reach = np.where(shares > 0, sizes, floor)
+    if total > reach.sum():
         # Strata without a share take what is left once the others are used up.
         return reach + allocate(sizes - reach, sizes - reach, total - reach.sum(), 0)
 

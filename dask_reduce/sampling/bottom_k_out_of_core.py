@@ -177,8 +177,9 @@ class OutOfCoreBottomK:
         if request.columns:
             rows = Mapped(self.dataset, Select(request.columns), self.starts)
             most_rows = self.dataset.num_rows if most_rows is None else most_rows
+            may_be_large = most_rows is None or 2 * most_rows > MOST_HELD
             # A round that turns out not to be needed reads nothing.
-            for _ in range(_NARROWING_ROUNDS * (most_rows is None or 2 * most_rows > MOST_HELD)):
+            for _ in range(_NARROWING_ROUNDS if may_be_large else 0):
                 counted = summarize_later(
                     rows, request, _for_each(WindowHistogram, windows), "narrow"
                 )

@@ -140,7 +140,8 @@ def estimate_share(
     share = goal.shares(found, rows)
     tail = (1 - confidence) / 2
     low = betaincinv(found, rows - found + 1, tail)
-    high = np.where(found < rows, betaincinv(found + (len(found) > 1), rows - found, 1 - tail), 1)
+    successes = found if len(found) == 1 else found + 1  # negative binomial, or Clopper-Pearson
+    high = np.where(found < rows, betaincinv(successes, rows - found, 1 - tail), 1)
     table = {"share": share, "low": low, "high": high, "count": found, "rows": rows}
     return pd.DataFrame(table, goal.labels)
 

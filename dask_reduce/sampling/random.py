@@ -71,9 +71,13 @@ def rates_of(batch: Batch, name: str) -> np.ndarray:
             rates = (rates.view(np.int64) * valid).view(np.float64)
         if not finite:
             rates = np.where(rates == rates, rates, 0.0)
-        if (bad := rates.min()) < 0 or (not finite and (bad := rates.max()) == np.inf):
+        extreme = rates.min()
+        if extreme >= 0 and not finite:
+            extreme = rates.max()
+        if extreme < 0 or extreme == np.inf:
             raise DataError(
-                f"The weights in {name!r} include {bad:g}. They must be finite and not negative."
+                f"The weights in {name!r} include {extreme:g}. "
+                "They must be finite and not negative."
             )
         return frozen(rates)
 
@@ -100,8 +104,9 @@ class ArrivalTimes:
         words = self.keys.of_rows(batch)
         rates = _EQUAL if self.weights is None else rates_of(batch, self.weights)
         until, expected = float(as_time(limit)), 0.0
-        if self.replace and (total := float(rates.sum()) if len(rates) else batch.num_rows):
-            expected = until * total
+        if self.replace:
+            total = float(rates.sum()) if len(rates) else batch.num_rows
+            expected = until * total if total else 0.0
         if expected > _MOST_DRAWS:
             raise LimitError(
                 f"About {expected:,.0f} draws would fall on {batch.num_rows:,} neighbouring rows, "
@@ -271,13 +276,11 @@ def random_sample(
         raise ParameterError("weights must be a column's name. Add the weights to the table first.")
     size, dataset = Size.of(n, frac, replace), read(data)
     keys = RandomKeys.of(dataset.schema, random_state, "sample", key)
-    if weights is not None:
-        (weights,) = require(dataset.schema, weights, NUMBERS)
-    draw = functools.partial(
-        _sample, dataset, size, ArrivalTimes(keys, weights, bool(replace)), output_weight
-    )
-    if weights is not None:
-        sample = draw(first(summarize(dataset, WeightCounts(weights), label="count")))
+    weight_column = None if weights is None else require(dataset.schema, weights, NUMBERS)[0]
+    arrivals = ArrivalTimes(keys, weight_column, bool(replace))
+    draw = functools.partial(_sample, dataset, size, arrivals, output_weight)
+    if weight_column is not None:
+        sample = draw(first(summarize(dataset, WeightCounts(weight_column), label="count")))
     elif keys.columns:
         sample = draw(one_stratum(dataset.starts()))
     else:
@@ -305,7 +308,8 @@ def _sample(
 
 
 def _quota(size: Size, strata: Groups) -> np.ndarray:
-    require_enough(total := size.total(strata.rows[0]), strata.rows[0])
+    total = size.total(strata.rows[0])
+    require_enough(total, strata.rows[0])
     return np.array([total])
 
 
@@ -329,7 +333,8 @@ def _require_usable(counts: StratumCounts, count: int) -> None:
 
 
 def _window_with(arrivals: ArrivalTimes, size: Size, counts: StratumCounts) -> tuple[Window]:
-    _require_usable(counts, count := _count(size, counts))
+    count = _count(size, counts)
+    _require_usable(counts, count)
     quotas = np.array([count])
     fewest, most = likely_ranks(quotas, arrivals)
     low, high = (

@@ -170,7 +170,8 @@ class Order:
     def __init__(self, dataset: Dataset, lasting: bool = False) -> None:
         names = [] if dataset.steady else _witnesses(dataset.schema)
         self._keys = RandomKeys.of(dataset.schema, 0, "order", names, null_is_value=True)
-        self._dataset, self._reading = dataset, self._read(dataset, lasting) if names else None
+        self._dataset = dataset
+        self._reading = self._read(dataset, lasting) if names else None
 
     def _read(self, dataset: Dataset, lasting: bool) -> Delayed:
         names = self._keys.columns
@@ -218,8 +219,10 @@ def _reading(*parts: tuple[int, int]) -> _Reading:
 def _first_reading(name: str, memory: dict[str, Any], *parts: tuple[int, int]) -> _Reading:
     """A cluster gives each computation its own copy of `memory`, so its scheduler remembers."""
     if client := client_of_task():
-        if (first := client.get_metadata([name], None)) is None:
-            client.set_metadata([name], first := parts)
+        first = client.get_metadata([name], None)
+        if first is None:
+            first = parts
+            client.set_metadata([name], parts)
         return _reading(*first)
     return memory.setdefault(name, _reading(*parts))
 

@@ -103,7 +103,8 @@ def stratified_sample(
         weighted = output_weight is not None and min_per_stratum is None
         quotas = _Shares(Size.of(n, frac), method == "equal", least, int(keys.salt[0]), weighted)
         most_rows = quotas.size.known(dataset.num_rows)
-    if len(variables := require(dataset.schema, variable, NUMBERS)) != (method == "neyman"):
+    variables = require(dataset.schema, variable, NUMBERS)
+    if len(variables) != (1 if method == "neyman" else 0):
         raise ParameterError(
             "allocation='neyman' and variable, the one column whose spread decides, go together."
         )
@@ -128,8 +129,9 @@ class _Shares:
 
     def __call__(self, strata: Groups) -> np.ndarray:
         total = self.size.total(strata.rows.sum())
-        least = max(self.least, int(self.weighted and total > 0))
-        if self.weighted and 0 < total < (count := np.count_nonzero(strata.rows)):
+        least = max(self.least, 1) if self.weighted and total > 0 else self.least
+        count = np.count_nonzero(strata.rows)
+        if self.weighted and 0 < total < count:
             raise DataError(
                 f"A sample of {total:,} rows cannot have weights that stand for all {count:,} "
                 "strata. Ask for more rows, or give min_per_stratum=0 to leave some strata out."

@@ -268,10 +268,8 @@ class WindowKeys(Summary):
     def _last_needed(self) -> tuple[list[np.ndarray], np.ndarray]:
         """The runs as one, and where in it each stratum's quota is reached; -1 if it is not."""
         slots, keys, positions = joined = [*map(np.concatenate, zip(*self.inside, strict=True))]
-        ranks, counts = (
-            self.window.quotas - self.below - 1,
-            np.bincount(slots, None, len(self.below)),
-        )
+        ranks = self.window.quotas - self.below - 1
+        counts = np.bincount(slots, minlength=len(self.below))
         reached = (ranks >= 0) & (ranks < counts)
         # Sorting one word of stratum and key is many times faster than sorting by three arrays.
         # Only the entries that share the wanted word then need all three.

@@ -81,10 +81,9 @@ def train_test_split(
     (80, {'a': 18, 'b': 2})
     """
     size, dataset = size_of_test(test_size), read(data)
-    by, together, identity = (
-        _columns(dataset.schema, argument, given)
-        for argument, given in {"stratify": stratify, "group": group, "key": key}.items()
-    )
+    by = _columns(dataset.schema, "stratify", stratify)
+    together = _columns(dataset.schema, "group", group)
+    identity = _columns(dataset.schema, "key", key)
     if by and together:
         raise ParameterError("A group may span strata, so give either stratify or group.")
     if bins is not None and not by:
