@@ -1,8 +1,8 @@
-"""Exact error and redundancy of given dependencies, on a table of any size.
+"""The exact g3 error and redundancy of given dependencies, on a table of any size.
 
-One dependency, measured on the distinct rows and their counts.
-
-A few columns mostly have few distinct rows, and those need no shuffle, however large the table is.
+`measure` takes many dependencies, and shuffles a table that does not fit in memory. `measure_one`
+first tries to reduce the table to its distinct rows and their counts. A few columns usually have
+few distinct rows, and then no shuffle is needed, however large the table is.
 """
 
 import functools
@@ -16,34 +16,48 @@ from dask_reduce.core.batch import Batch, one_chunk
 from dask_reduce.core.grouping import Tally, canonical
 from dask_reduce.dependencies import bitsets
 from dask_reduce.dependencies.hitting_sets import Candidates
-from dask_reduce.dependencies.partitions import Partition, Path, measures
-from dask_reduce.dependencies.relation import ROUTES_A_GRAPH, Coding, Pivot, Relation, dealt, joined
+from dask_reduce.dependencies.partitions import Partition, PartitionStack, measures
+from dask_reduce.dependencies.relation import (
+    SHUFFLES_PER_GRAPH,
+    Pivot,
+    Relation,
+    RowEncoder,
+    hash_partition,
+    joined,
+)
 from dask_reduce.engine.graph import broadcast, call
 from dask_reduce.engine.shuffle import shuffle_each
 
-#: Columns of condensed rows: how many rows each stands for, and how many rarer ones it replaced.
-COUNT, _RARER = "rows", "rarer"
+#: Extra columns of deduplicated rows: the number of rows that each represents, and the number of
+#: rows with rarer right sides that were dropped from its group.
+_COUNT, _RARER = "rows", "rarer"
 _UNWEIGHTED = np.empty(0, np.int64)
 
 
-class Measured(NamedTuple):
-    #: For each candidate: the fewest rows to remove for it to hold, or else a lower bound above
-    #: those allowed; and the rows whose left side occurs more than once.
+class Measurement(NamedTuple):
+    """The measurements of some candidate dependencies."""
+
+    #: Two counts per candidate. The first is the fewest rows to remove for it to hold, or a lower
+    #: bound once that exceeds the allowed number. The second is the redundancy: the rows whose left
+    #: side occurs more than once.
     counts: np.ndarray
-    #: If asked for, condensed rows that violate the first candidate.
+    #: Pairs of deduplicated rows that violate the first candidate, if they were requested.
     examples: Sequence[pa.Table] = ()
 
 
 def measure(
     relation: Relation, candidates: Candidates, allowed: int, examples: int = 0
-) -> Measured:
-    """Only a table that does not fit gives `examples`."""
+) -> Measurement:
+    """Measure each candidate, counting its removals exactly up to `allowed`.
+
+    Only a table that does not fit in memory gives `examples`.
+    """
     counts = np.zeros((len(candidates.rhs), 2), np.int64)
-    shown: list[pa.Table] = []
+    violating: list[pa.Table] = []
     if not len(counts):
-        return Measured(counts)
+        return Measurement(counts)
     if relation.fits:
-        return Measured(relation.on_all_rows(measure_codes, candidates, allowed))
+        return Measurement(relation.on_all_rows(measure_codes, candidates, allowed))
     jobs = []
     for pivot, served in relation.pivots(candidates.lhs).items():
         if pivot.skewed:  # a job for each candidate
@@ -51,184 +65,201 @@ def measure(
         else:
             jobs.append((pivot, served))
     for skewed in (False, True):
-        alike = [job for job in jobs if job[0].skewed == skewed]
-        for start in range(0, len(alike), ROUTES_A_GRAPH):
-            some = alike[start : start + ROUTES_A_GRAPH]
-            results = _run(relation, [(p, candidates.where(c)) for p, c in some], allowed, examples)
-            for (_, chosen), result in zip(some, results, strict=True):
+        same_kind = [job for job in jobs if job[0].skewed == skewed]
+        for start in range(0, len(same_kind), SHUFFLES_PER_GRAPH):
+            group = same_kind[start : start + SHUFFLES_PER_GRAPH]
+            results = _measure_shuffled(
+                relation, [(p, candidates.where(c)) for p, c in group], allowed, examples
+            )
+            for (_, chosen), result in zip(group, results, strict=True):
                 counts[chosen] = result.counts
-                shown += result.examples
-    return Measured(counts, shown)
+                violating += result.examples
+    return Measurement(counts, violating)
 
 
 def measure_codes(
     codes: np.ndarray,
     candidates: Candidates,
     allowed: int,
-    kept: int | None = None,
+    max_rows: int | None = None,
     weights: np.ndarray = _UNWEIGHTED,
 ) -> np.ndarray:
-    """`Measured.counts` of rows that are in memory."""
-    path = Path.of(codes, bitsets.sizes(candidates.lhs).max())
-    path = path._replace(kept=kept or path.kept)
-    order = path.visiting_order(candidates.lhs)
+    """The `Measurement.counts` of rows in memory. `max_rows` is that of `PartitionStack`."""
+    stack = PartitionStack.of(codes, bitsets.sizes(candidates.lhs).max())
+    stack = stack._replace(max_rows=max_rows or stack.max_rows)
+    order = stack.visiting_order(candidates.lhs)
     counts = np.empty((len(order), 2), np.int64)
-    counts[order] = measures(path, *candidates.where(order), weights, allowed)
+    counts[order] = measures(stack, *candidates.where(order), weights, allowed)
     return counts
 
 
-def _run(
+def _measure_shuffled(
     relation: Relation, jobs: Sequence[tuple[Pivot, Candidates]], allowed: int, examples: int
-) -> Sequence[Measured]:
-    """One graph for several pivots, which are all skewed or all not.
+) -> Sequence[Measurement]:
+    """Measure several pivots in one graph. Either all of them are skewed, or none is.
 
-    A skewed one has a single candidate X -> A. Its rows are first dealt by X and A, counted, and
-    cut down to each X's two commonest; only those are then dealt by X.
+    A skewed pivot has a single candidate X -> A. Its rows are first shuffled by X and A, counted,
+    and reduced to the two most frequent of each X. Only those rows are then shuffled by X.
     """
-    coding, each, skewed = relation.coding, relation.buckets, jobs[0][0].skewed
+    encoder, n_buckets, skewed = relation.encoder, relation.buckets, jobs[0][0].skewed
     senders = []
     for pivot, (lhs, rhs) in jobs:
         used = sorted({*bitsets.members(np.bitwise_or.reduce(lhs)), *rhs.tolist()})
         tables = relation.tables(used)
         if skewed:
-            tables = tables.map(map, functools.partial(_counted, coding))
-        senders.append(tables.map(dealt, used if skewed else pivot.columns, coding, each))
-    buckets = shuffle_each(senders, each)
+            tables = tables.map(map, functools.partial(_distinct_with_counts, encoder))
+        senders.append(
+            tables.map(hash_partition, used if skewed else pivot.columns, encoder, n_buckets)
+        )
+    buckets = shuffle_each(senders, n_buckets)
     if skewed:
         senders = [
-            own.map(_commonest, pivot.columns, coding).map(dealt, pivot.columns, coding, each)
-            for (pivot, _), own in zip(jobs, buckets, strict=True)
+            job_buckets.map(_two_most_frequent, pivot.columns, encoder).map(
+                hash_partition, pivot.columns, encoder, n_buckets
+            )
+            for (pivot, _), job_buckets in zip(jobs, buckets, strict=True)
         ]
-        buckets = shuffle_each(senders, each)
+        buckets = shuffle_each(senders, n_buckets)
     totals = []
-    for (_, candidates), own in zip(jobs, buckets, strict=True):
+    for (_, candidates), job_buckets in zip(jobs, buckets, strict=True):
         shared = broadcast(candidates)
-        parts = own.run("measure", measure_table, coding, shared, allowed, examples)
-        totals.append(parts.tree_merge(functools.partial(added, most=examples), shared))
-    return call("finish", _listed, *totals).compute()
+        parts = job_buckets.run("measure", measure_table, encoder, shared, allowed, examples)
+        totals.append(
+            parts.tree_merge(functools.partial(sum_measured, max_examples=examples), shared)
+        )
+    return call("finish", _as_tuple, *totals).compute()
 
 
-def _listed(*results: Measured) -> Sequence[Measured]:
+def _as_tuple(*results: Measurement) -> Sequence[Measurement]:
     return results
 
 
-def added(candidates: Candidates, *parts: Measured, most: int = 0) -> Measured:
-    """The total over sets of rows, with at most `most` examples."""
+def sum_measured(candidates: Candidates, *parts: Measurement, max_examples: int = 0) -> Measurement:
+    """Sum the measurements of disjoint sets of rows, keeping at most `max_examples` examples."""
     counts = sum((part.counts for part in parts), np.zeros((len(candidates.rhs), 2), np.int64))
-    return Measured(counts, [table for part in parts for table in part.examples][:most])
+    return Measurement(counts, [table for part in parts for table in part.examples][:max_examples])
 
 
-def _column(table: pa.Table, name: str, default: int) -> np.ndarray:
+def _counts_column(table: pa.Table, name: str, default: int) -> np.ndarray:
     if name in table.column_names:
         return np.array(table.column(name), np.int64)
     return np.full(table.num_rows, default, np.int64)
 
 
 def measure_table(
-    coding: Coding, candidates: Candidates, allowed: int, examples: int, table: pa.Table | None
-) -> Measured:
+    encoder: RowEncoder, candidates: Candidates, allowed: int, examples: int, table: pa.Table | None
+) -> Measurement:
+    """Measure the candidates on one bucket, which is None if it is empty."""
     if table is None:
-        return added(candidates)
-    weights = _column(table, COUNT, 1) if COUNT in table.column_names else _UNWEIGHTED
-    codes = coding.of(table)
+        return sum_measured(candidates)
+    weights = _counts_column(table, _COUNT, 1) if _COUNT in table.column_names else _UNWEIGHTED
+    codes = encoder.encode(table)
     counts = measure_codes(codes, candidates, allowed, weights=weights)
-    counts += _column(table, _RARER, 0).sum()
+    counts += _counts_column(table, _RARER, 0).sum()
     if not examples or not counts[0, 0]:
-        return Measured(counts)
+        return Measurement(counts)
     lhs = bitsets.members(candidates.lhs[0])
-    firsts, values = Partition.of(codes, lhs).labels(table.num_rows), codes[candidates.rhs[0]]
-    broken, shown = np.zeros((2, table.num_rows), np.bool_)
-    broken[firsts[values != values[firsts]]] = True
-    shown[np.flatnonzero(broken)[:examples]] = True
-    (top,) = _commonest(lhs, coding, table.filter(shown[firsts]))
-    groups = Partition.of(coding.of(top), lhs)
+    group_of_row, values = Partition.of(codes, lhs).labels(table.num_rows), codes[candidates.rhs[0]]
+    violated, shown = np.zeros((2, table.num_rows), np.bool_)
+    violated[group_of_row[values != values[group_of_row]]] = True
+    shown[np.flatnonzero(violated)[:examples]] = True
+    (top,) = _two_most_frequent(lhs, encoder, table.filter(shown[group_of_row]))
+    groups = Partition.of(encoder.encode(top), lhs)
     pairs = groups.rows[: 2 * examples].reshape(-1, 2)
-    return Measured(counts, [top.take(pair).drop_columns(_RARER) for pair in pairs])
+    return Measurement(counts, [top.take(pair).drop_columns(_RARER) for pair in pairs])
 
 
-def _counted(coding: Coding, table: pa.Table) -> pa.Table:
+def _distinct_with_counts(encoder: RowEncoder, table: pa.Table) -> pa.Table:
     """Each distinct row once, with its count."""
     columns = [name for name in table.column_names if name.isdigit()]
-    firsts = Partition.of(coding.of(table), map(int, columns)).labels(table.num_rows)
+    firsts = Partition.of(encoder.encode(table), map(int, columns)).labels(table.num_rows)
     counts = np.zeros(table.num_rows, np.int64)
-    np.add.at(counts, firsts, _column(table, COUNT, 1))
-    return table.select(columns).append_column(COUNT, [counts]).filter(counts > 0)
+    np.add.at(counts, firsts, _counts_column(table, _COUNT, 1))
+    return table.select(columns).append_column(_COUNT, [counts]).filter(counts > 0)
 
 
-def _commonest(lhs: Sequence[int], coding: Coding, table: pa.Table | None) -> Iterator[pa.Table]:
-    """The two commonest distinct rows of each group, the commoner first."""
+def _two_most_frequent(
+    lhs: Sequence[int], encoder: RowEncoder, table: pa.Table | None
+) -> Iterator[pa.Table]:
+    """The two most frequent distinct rows of each `lhs` group, the more frequent first."""
     if table is None:
         return
-    table = _counted(coding, table)
-    firsts = Partition.of(coding.of(table), lhs).labels(table.num_rows)
-    counts = _column(table, COUNT, 1)
-    order = np.lexsort((-counts, firsts))
-    places = np.arange(len(order)) - firsts[order].searchsorted(firsts[order])
+    table = _distinct_with_counts(encoder, table)
+    group_of_row = Partition.of(encoder.encode(table), lhs).labels(table.num_rows)
+    counts = _counts_column(table, _COUNT, 1)
+    order = np.lexsort((-counts, group_of_row))
+    ranks = np.arange(len(order)) - group_of_row[order].searchsorted(group_of_row[order])
     rarer = np.zeros(len(order), np.int64)
-    np.add.at(rarer, (np.arange(len(order)) - places)[places > 1], counts[order][places > 1])
-    yield table.take(order[places <= 1]).append_column(_RARER, [rarer[places <= 1]])
+    np.add.at(rarer, (np.arange(len(order)) - ranks)[ranks > 1], counts[order][ranks > 1])
+    yield table.take(order[ranks <= 1]).append_column(_RARER, [rarer[ranks <= 1]])
 
 
-_GLANCE = 1 << 14  # rows
-_NEARLY_ALL = 0.9
+_PROBE_ROWS = 1 << 14  # rows
+_MAX_DISTINCT_SHARE = 0.9
 
-#: Rows with their counts, in the order that they first occur; or None if there are too many.
-Condensed = list[pa.Table] | None
+#: Distinct rows with their counts, in order of first occurrence, or None if there are too many.
+_Deduplicated = list[pa.Table] | None
 
 
-def measure_one(relation: Relation, candidate: Candidates, examples: int) -> Measured:
+def measure_one(relation: Relation, candidate: Candidates, examples: int) -> Measurement:
     """As `measure`, for a candidate that has all the columns of the relation."""
-    coding, rows = relation.coding, relation.rows
-    gather = functools.partial(_gathered, coding, rows if relation.fits else relation.bucket_rows)
+    encoder, rows = relation.encoder, relation.rows
+    gather = functools.partial(
+        _merge_deduplicated, encoder, rows if relation.fits else relation.bucket_rows
+    )
     names = relation.names
-    parts = relation.batches(names).run("count", _of_batches, gather, coding, names)
-    condensed = parts.tree_merge(gather, broadcast([]))
-    measured = call("measure", _measured, condensed, coding, candidate, rows, examples)
+    parts = relation.batches(names).run("count", _deduplicate_batches, gather, encoder, names)
+    deduplicated = parts.tree_merge(gather, broadcast([]))
+    measured = call(
+        "measure", _measure_deduplicated, deduplicated, encoder, candidate, rows, examples
+    )
     return measured.compute() or measure(relation, candidate, rows, examples)
 
 
-def _measured(
-    rows: Condensed, coding: Coding, candidate: Candidates, allowed: int, examples: int
-) -> Measured | None:
-    return measure_table(coding, candidate, allowed, examples, joined(rows)) if rows else None
+def _measure_deduplicated(
+    rows: _Deduplicated, encoder: RowEncoder, candidate: Candidates, allowed: int, examples: int
+) -> Measurement | None:
+    return measure_table(encoder, candidate, allowed, examples, joined(rows)) if rows else None
 
 
-def _of_batches(
-    gather: functools.partial[Condensed],
-    coding: Coding,
+def _deduplicate_batches(
+    gather: functools.partial[_Deduplicated],
+    encoder: RowEncoder,
     names: Sequence[str],
     batches: Iterable[Batch],
-) -> Condensed:
-    rows: Condensed = []
+) -> _Deduplicated:
+    rows: _Deduplicated = []
     for batch in batches:
-        rows = gather(rows, [_condensed(coding, [*map(batch.pop, names)])])
+        rows = gather(rows, [_deduplicate(encoder, [*map(batch.pop, names)])])
         if rows is None:
             break
     return rows
 
 
-def _gathered(coding: Coding, most: int, *parts: Condensed) -> Condensed:
+def _merge_deduplicated(encoder: RowEncoder, max_rows: int, *parts: _Deduplicated) -> _Deduplicated:
+    """Concatenate deduplicated parts. Returns None if more than `max_rows` rows remain."""
     if any(part is None for part in parts):
         return None
     tables = [table for part in parts for table in part or ()]
-    if sum(map(len, tables)) <= most:
+    if sum(map(len, tables)) <= max_rows:
         return tables
     *columns, counts = map(one_chunk, joined(tables).columns)
-    table = _condensed(coding, columns, counts.to_numpy())
-    return [table] if len(table) <= most else None
+    table = _deduplicate(encoder, columns, counts.to_numpy())
+    return [table] if len(table) <= max_rows else None
 
 
-def _condensed(
-    coding: Coding, columns: Sequence[pa.Array], counts: np.ndarray | None = None
+def _deduplicate(
+    encoder: RowEncoder, columns: Sequence[pa.Array], counts: np.ndarray | None = None
 ) -> pa.Table:
-    """Equal rows as one, unless the first rows show that few are equal."""
+    """Replace equal rows by one with a count, unless the first rows are nearly all distinct."""
     size = len(columns[0])
-    if not coding.nulls_equal:
+    if not encoder.nulls_equal:
         columns = [*map(canonical, columns)]
-    unequal_nulls = not coding.nulls_equal and any(column.null_count for column in columns)
+    unequal_nulls = not encoder.nulls_equal and any(column.null_count for column in columns)
     if (
         unequal_nulls
-        or len(Tally.of([c[:_GLANCE] for c in columns]).counts) > _NEARLY_ALL * _GLANCE
+        or len(Tally.of([c[:_PROBE_ROWS] for c in columns]).counts)
+        > _MAX_DISTINCT_SHARE * _PROBE_ROWS
     ):
         counts = np.ones(size, np.int64) if counts is None else counts
     else:
@@ -238,4 +269,4 @@ def _condensed(
         order = firsts.argsort()
         totals = tally.counts if counts is None else np.bincount(tally.codes, counts)
         columns, counts = [key.take(order) for key in tally.keys], totals[order].astype(np.int64)
-    return pa.table({str(i): canonical(c) for i, c in enumerate(columns)} | {COUNT: counts})
+    return pa.table({str(i): canonical(c) for i, c in enumerate(columns)} | {_COUNT: counts})

@@ -1,11 +1,11 @@
-"""Finding functional dependencies, and checking one."""
+"""The public functions `discover_dependencies` and `check_dependency`, and their results."""
 
 import dataclasses
 import itertools
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -18,23 +18,30 @@ from dask_reduce.core.params import one_of, real_number, whole_number
 from dask_reduce.dependencies import bitsets
 from dask_reduce.dependencies.check import measure, measure_one
 from dask_reduce.dependencies.exact import DepMinerSteps, depminer, exact_dependencies
-from dask_reduce.dependencies.hitting_sets import Bounds, Candidates
+from dask_reduce.dependencies.hitting_sets import Candidates, SearchLimits
 from dask_reduce.dependencies.lattice import allowed_removals, approximate_dependencies, removals
 from dask_reduce.dependencies.relation import Relation
 from dask_reduce.engine.casts import settled
 from dask_reduce.engine.dataset import Dataset
 from dask_reduce.engine.sources import read
 from dask_reduce.errors import DataError, LimitError, ParameterError
+from dask_reduce.typing import Column, Columns, Data
+
+if TYPE_CHECKING:
+    from dask_reduce.binning.base import Binner
 
 MAX_COLUMNS = 1000
-_APPROXIMATE_LHS = 3
-_SHOWN = 10
-_CHUNK = 4096
+_DEFAULT_APPROXIMATE_LHS = 3
+_MAX_SHOWN = 10
+_ITERATION_CHUNK = 4096
 
 
 @dataclass(frozen=True)
 class Dependency:
-    """Rows that are equal on `lhs` are equal on `rhs`, once a share `error` of them is removed."""
+    """A functional dependency: rows that are equal on `lhs` are equal on `rhs`.
+
+    It holds once the fraction `error` of the rows is removed (the g3 error).
+    """
 
     lhs: tuple[Any, ...]
     rhs: Any
@@ -43,7 +50,7 @@ class Dependency:
     binned: bool = False
     #: Whether it also holds, within the same `max_error`, on the values before binning.
     holds_on_raw: bool = True
-    #: The rows whose `lhs` occurs more than once. Known after `Dependencies.ranked`.
+    #: The number of rows whose `lhs` occurs more than once. It is set by `Dependencies.ranked`.
     redundancy: int | None = None
 
     def __str__(self) -> str:
@@ -62,23 +69,28 @@ class Dependencies:
         The longest left side searched, if that is fewer than the columns allow.
     steps : DepMinerSteps or None
         The intermediate results of ``algorithm="depminer"``.
+
+    See Also
+    --------
+    discover_dependencies : Finds the dependencies.
+    Dependency : One item.
     """
 
     columns: tuple[Any, ...]
     max_lhs: int | None
     steps: DepMinerSteps | None
     _relation: Relation
-    _found: Candidates
+    _dependencies: Candidates
     _keys: np.ndarray
     #: Arrays for those fields of `Dependency` that are not at their default.
     _fields: dict[str, np.ndarray]
 
     def __len__(self) -> int:
-        return len(self._found.rhs)
+        return len(self._dependencies.rhs)
 
     def __iter__(self) -> Iterator[Dependency]:
-        for start in range(0, len(self), _CHUNK):
-            chunk = self[start : start + _CHUNK]._columns()
+        for start in range(0, len(self), _ITERATION_CHUNK):
+            chunk = self[start : start + _ITERATION_CHUNK]._columns()
             for values in zip(*chunk.values(), strict=True):
                 yield Dependency(**dict(zip(chunk, values, strict=True)))
 
@@ -86,26 +98,26 @@ class Dependencies:
         if isinstance(chosen, (int, np.integer)):
             return next(iter(self[np.array([chosen])]))
         fields = {name: values[chosen] for name, values in self._fields.items()}
-        return replace(self, _found=self._found.where(chosen), _fields=fields)
+        return replace(self, _dependencies=self._dependencies.where(chosen), _fields=fields)
 
     def __repr__(self) -> str:
         limit = "" if self.max_lhs is None else f", with max_lhs={self.max_lhs}"
-        lines = [*map(str, self[:_SHOWN])]
-        if len(self) > _SHOWN:
+        lines = [*map(str, self[:_MAX_SHOWN])]
+        if len(self) > _MAX_SHOWN:
             lines.append("...")
         return "\n  ".join([f"{len(self):,} dependencies{limit}", *lines])
 
     @property
     def keys(self) -> list[tuple[Any, ...]]:
         """The minimal sets of columns on which no two rows agree, within `max_lhs`."""
-        return self._named(self._keys)
+        return self._column_labels(self._keys)
 
     def ranked(self) -> "Dependencies":
-        """The same, by falling `redundancy`. This reads the data again.
+        """The same dependencies, by descending `redundancy`. This reads the data again.
 
         A near-key determines everything but explains no repeated value, so it comes last.
         """
-        redundancy = measure(self._relation, self._found, allowed=-1).counts[:, 1]
+        redundancy = measure(self._relation, self._dependencies, allowed=-1).counts[:, 1]
         measured = replace(self, _fields=self._fields | {"redundancy": redundancy})
         return measured[np.argsort(-redundancy, kind="stable")]
 
@@ -123,20 +135,20 @@ class Dependencies:
         return json.dumps(about | {"dependencies": listed})
 
     def _columns(self) -> dict[str, Sequence[Any]]:
-        rhs = [self.columns[i] for i in self._found.rhs.tolist()]
+        rhs = [self.columns[i] for i in self._dependencies.rhs.tolist()]
         fields = {name: values.tolist() for name, values in self._fields.items()}
-        return {"lhs": self._named(self._found.lhs), "rhs": rhs, **fields}
+        return {"lhs": self._column_labels(self._dependencies.lhs), "rhs": rhs, **fields}
 
-    def _named(self, sets: np.ndarray) -> list[tuple[Any, ...]]:
+    def _column_labels(self, sets: np.ndarray) -> list[tuple[Any, ...]]:
         members = np.nonzero(bitsets.to_flags(sets, len(self.columns)))[1].tolist()
         labels = map(self.columns.__getitem__, members)
         return [tuple(itertools.islice(labels, size)) for size in bitsets.sizes(sets).tolist()]
 
 
 def discover_dependencies(
-    data: Any,
-    columns: Any = None,
-    discretize: Any = None,
+    data: Data,
+    columns: Columns | None = None,
+    discretize: "Binner | None" = None,
     max_lhs: int | None = None,
     max_error: float = 0.0,
     nulls_equal: bool = True,
@@ -152,24 +164,41 @@ def discover_dependencies(
 
     Parameters
     ----------
-    data
+    data : table or path
         Anything that :func:`read` takes.
-    columns
-        By default, all but nested ones. At most 1,000.
-    discretize
+    columns : list of columns, default=None
+        The columns to search, at most 1,000. By default all but the nested ones.
+    discretize : binner, default=None
         A binner to apply first. An unfitted one without `columns` bins the float columns.
-    max_lhs
+    max_lhs : int, default=None
         The most columns on a left side. By default any number, or 3 if `max_error` is set.
-    max_error
-        The share of the rows that may be removed to make a dependency hold (g3).
-    nulls_equal
+    max_error : float, default=0.0
+        The fraction of the rows that may be removed to make a dependency hold (the g3 error).
+    nulls_equal : bool, default=True
         Whether null equals null. If not, a null equals nothing, on either side.
-    algorithm
-        "depminer" compares all pairs of at most 5,000 rows, and keeps its ``steps``.
-    max_dependencies
-        The search stops with an error, never a partial list, when it passes this many.
-    bucket_rows
-        The rows that one task may hold. A larger table is shuffled.
+    algorithm : {"hybrid", "depminer"}, default="hybrid"
+        "hybrid" alternates between comparing pairs of rows and validating candidates, like HyFD
+        [1]_. "depminer" (Dep-Miner) compares all pairs of at most 5,000 rows, and keeps its
+        intermediate ``steps``.
+    max_dependencies : int, default=2_000_000
+        Beyond this many dependencies the search raises an error. It never gives a partial list.
+    bucket_rows : int, default=None
+        The number of rows that one task may hold. A larger table is shuffled.
+
+    Returns
+    -------
+    Dependencies
+        The dependencies, shortest left side first, and the keys.
+
+    See Also
+    --------
+    check_dependency : Measures one dependency, and shows rows that violate it.
+    find_reduct : Finds a few columns that determine a class.
+
+    References
+    ----------
+    .. [1] T. Papenbrock and F. Naumann, "A hybrid approach to functional dependency discovery",
+           SIGMOD 2016.
 
     Examples
     --------
@@ -183,43 +212,44 @@ def discover_dependencies(
     real_number("max_error", max_error, least=0, below=1)
     if max_error and algorithm == "depminer":
         raise ParameterError("algorithm='depminer' finds exact dependencies only.")
-    raw, names = _comparable(read(data), columns)
+    raw, names = _comparable_columns(read(data), columns)
     width, labels = len(names), tuple(label_of(raw.schema.field(name)) for name in names)
     if max_lhs is None:
-        max_lhs = _APPROXIMATE_LHS if max_error else width
-    bounds = Bounds(
+        max_lhs = _DEFAULT_APPROXIMATE_LHS if max_error else width
+    limits = SearchLimits(
         whole_number("max_lhs", max_lhs), whole_number("max_dependencies", max_dependencies, 1)
     )
-    dataset, binned = (raw, []) if discretize is None else _discretized(raw, names, discretize)
+    dataset, binned = (raw, []) if discretize is None else _discretize(raw, names, discretize)
     relation = _relation(dataset, names, nulls_equal, bucket_rows)
 
     steps, fields = None, {}
     if algorithm == "depminer":
-        exact, steps = depminer(relation, labels, bounds)
-        found = exact.where(exact.rhs < width)
+        exact, steps = depminer(relation, labels, limits)
+        dependencies = exact.where(exact.rhs < width)
     elif max_error:
-        found, lost = approximate_dependencies(relation, max_error, bounds)
-        fields["error"] = lost / relation.rows
-        exact = exact_dependencies(relation, replace(bounds, keys_only=True))
+        dependencies, removed = approximate_dependencies(relation, max_error, limits)
+        fields["error"] = removed / relation.rows
+        exact = exact_dependencies(relation, replace(limits, keys_only=True))
     else:
-        exact = exact_dependencies(relation, bounds)
-        found = exact.where(exact.rhs < width)
+        exact = exact_dependencies(relation, limits)
+        dependencies = exact.where(exact.rhs < width)
     keys = exact.lhs[exact.rhs == width]
     if binned:
         unbinned = _relation(raw, names, nulls_equal, bucket_rows)
-        fields |= _against_raw(unbinned, found, binned, max_error)
-    limit = bounds.max_lhs if max_lhs < width else None
+        fields |= _binning_fields(unbinned, dependencies, binned, max_error)
+    limit = limits.max_lhs if max_lhs < width else None
     result = Dependencies(
-        labels, limit, steps, relation, found, keys[_shortest_first(keys, width)], fields
+        labels, limit, steps, relation, dependencies, keys[_shortest_first(keys, width)], fields
     )
-    return result[_shortest_first(found.lhs, width)]
+    return result[_shortest_first(dependencies.lhs, width)]
 
 
 @dataclass(frozen=True)
 class DependencyCheck:
     """How far one dependency is from holding."""
 
-    #: The least share of the rows to remove for it to hold (g3), and their number.
+    #: The smallest fraction of the rows to remove for the dependency to hold (g3), and their
+    #: number.
     error: float
     violating_rows: int
     #: Pairs of rows that agree on the left side but not on the right, and how often each occurs.
@@ -231,19 +261,43 @@ class DependencyCheck:
 
 
 def check_dependency(
-    data: Any,
-    lhs: Any,
-    rhs: Any,
+    data: Data,
+    lhs: Columns,
+    rhs: Column,
     nulls_equal: bool = True,
     *,
     examples: int = 5,
     bucket_rows: int | None = None,
 ) -> DependencyCheck:
-    """Measure `lhs` -> `rhs` exactly, and give up to `examples` pairs of rows that violate it.
+    """Measure exactly how far the dependency `lhs` -> `rhs` is from holding.
 
-    Reads only those columns, and once if their distinct rows fit in a bucket. Memory and
-    the other arguments are as in
-    :func:`discover_dependencies`.
+    Reads only those columns, and in one pass if their distinct rows fit in a bucket. No process
+    holds more than a bucket.
+
+    Parameters
+    ----------
+    data : table or path
+        Anything that :func:`read` takes.
+    lhs : column or list of columns
+        The left side.
+    rhs : str or int
+        The right side.
+    nulls_equal : bool, default=True
+        Whether null equals null. If not, a null equals nothing, on either side.
+    examples : int, default=5
+        The most pairs of violating rows to return.
+    bucket_rows : int, default=None
+        The number of rows that one task may hold.
+
+    Returns
+    -------
+    DependencyCheck
+        The g3 error, the number of violating rows, and the examples.
+
+    See Also
+    --------
+    discover_dependencies : Finds all minimal dependencies.
+    consistency : Measures how well some columns determine a class.
 
     Examples
     --------
@@ -261,7 +315,7 @@ def check_dependency(
     dataset = read(data)
     if len(as_names(rhs)) != 1:
         raise ParameterError(f"rhs must name one column, not {rhs!r}.")
-    dataset, names = _comparable(dataset, [*as_names(lhs), *as_names(rhs)])
+    dataset, names = _comparable_columns(dataset, [*as_names(lhs), *as_names(rhs)])
     relation, last = _relation(dataset, names, nulls_equal, bucket_rows), len(names) - 1
     candidate = Candidates(
         bitsets.from_members([range(last)], len(names)), np.array([last], np.int32)
@@ -276,7 +330,8 @@ def check_dependency(
     return DependencyCheck(int(counts[0, 0]) / relation.rows, int(counts[0, 0]), shown)
 
 
-def _comparable(dataset: Dataset, columns: Any) -> tuple[Dataset, list[str]]:
+def _comparable_columns(dataset: Dataset, columns: Any) -> tuple[Dataset, list[str]]:
+    """The dataset with the chosen columns' types resolved, and the names that can be compared."""
     dataset = settled(dataset, choose(dataset.schema, columns, tuple(Kind)))
     names = choose(dataset.schema, columns, FLAT)
     if not names:
@@ -293,7 +348,7 @@ def _relation(
     return Relation(dataset, names, nulls_equal, rows)
 
 
-def _discretized(raw: Dataset, names: Sequence[str], binner: Any) -> tuple[Dataset, list[int]]:
+def _discretize(raw: Dataset, names: Sequence[str], binner: Any) -> tuple[Dataset, list[int]]:
     """The binned data, and which of `names` are binned."""
     from sklearn.base import clone  # slow to import
 
@@ -311,16 +366,17 @@ def _discretized(raw: Dataset, names: Sequence[str], binner: Any) -> tuple[Datas
     return binner.transform(raw), [i for i, name in enumerate(names) if name in binned]
 
 
-def _against_raw(
-    raw: Relation, found: Candidates, binned: Sequence[int], max_error: float
+def _binning_fields(
+    raw: Relation, dependencies: Candidates, binned: Sequence[int], max_error: float
 ) -> dict[str, np.ndarray]:
+    """The fields `binned` and `holds_on_raw` of dependencies that were found on binned data."""
     (mask,) = bitsets.from_members([binned], raw.width)
-    unsure = np.isin(found.rhs, binned)
-    involved = (found.lhs & mask).any(axis=1) | unsure
+    unsure = np.isin(dependencies.rhs, binned)
+    involved = (dependencies.lhs & mask).any(axis=1) | unsure
     # Unbinning a left side only splits its groups, so only a binned right side can fail.
     holds = np.ones(len(involved), np.bool_)
     allowed = allowed_removals(max_error, raw.rows)
-    holds[unsure] = removals(raw, allowed, found.where(unsure)) <= allowed
+    holds[unsure] = removals(raw, allowed, dependencies.where(unsure)) <= allowed
     return {"binned": involved, "holds_on_raw": holds}
 
 

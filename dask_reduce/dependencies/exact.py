@@ -1,9 +1,11 @@
-"""Every minimal exact dependency, from the sets of columns on which two rows agree.
+"""Every minimal exact dependency, from agree sets: the sets of columns on which two rows agree.
 
-The default search proposes candidates, validates them, and feeds the violations back. On a table
-that does not fit in memory, rows are dealt by a pivot, so all pairs that agree on it share a
-bucket. Each bucket then finishes the search for every left side that contains the pivot.
-Dep-Miner instead compares all pairs of rows, and shows each intermediate result.
+`exact_dependencies` proposes candidates from the known agree sets, validates them, and adds the
+agree sets of the violations, until all candidates hold. A table that does not fit in memory is
+shuffled by a few pivot columns, so that all pairs of rows that agree on the pivot share a bucket.
+Each bucket then finishes the search for every left side that contains the pivot.
+
+`depminer` instead compares all pairs of rows, and keeps each intermediate result.
 """
 
 import functools
@@ -17,141 +19,48 @@ import numpy as np
 import pyarrow as pa
 
 from dask_reduce.dependencies import bitsets
-from dask_reduce.dependencies.hitting_sets import Bounds, Candidates, Refutations
+from dask_reduce.dependencies.hitting_sets import Candidates, NegativeCover, SearchLimits
 from dask_reduce.dependencies.partitions import (
     Partition,
-    Path,
+    PartitionStack,
     all_agree_sets,
     descend,
     neighbour_agree_sets,
     violations,
 )
-from dask_reduce.dependencies.relation import ROUTES_A_GRAPH, Coding, Pivot, Relation, dealt
+from dask_reduce.dependencies.relation import (
+    SHUFFLES_PER_GRAPH,
+    Pivot,
+    Relation,
+    RowEncoder,
+    hash_partition,
+)
 from dask_reduce.engine.graph import broadcast, concatenated
 from dask_reduce.engine.shuffle import shuffle_each
 from dask_reduce.errors import LimitError
 
-_CERTAIN = 1e12
-_HOPELESS = 1e-3
-_STAKE = 0.25
-_MOST_ORDERS = 200
-
-
-def surely_more_than(codes: np.ndarray, max_lhs: int, most: int) -> bool:
-    """Whether some distinct rows have more than `most` minimal dependencies. False is no proof.
-
-    A random order of the columns starts with any one set of k columns with chance 1 / C(width, k).
-    So the minimal dependencies whose left side is one of its prefixes, each counted C(width, k)
-    times, average at most the number of all. The evidence is the wealth from betting that they
-    average more than the limit. If they do not, it reaches `_CERTAIN` with a chance of at most
-    1 / `_CERTAIN` (Ville's inequality).
-    """
-    columns = np.flatnonzero(codes.any(axis=1))
-    width, longest = len(columns), min(max_lhs, len(columns))
-    # No left side of a column contains another, so there are no more than sets of the middle size.
-    if width * math.comb(width, min(longest, width // 2)) <= most:
-        return False
-    path, random, evidence = Path.of(codes, longest), np.random.default_rng(0), 1.0
-    for _ in range(_MOST_ORDERS):
-        counted = _counted(path._replace(order=random.permutation(columns)), longest)
-        evidence *= 1 - _STAKE + _STAKE * min(counted, most << 64) / most
-        if not _HOPELESS < evidence < _CERTAIN:
-            break
-    return evidence >= _CERTAIN
-
-
-def _counted(path: Path, longest: int) -> int:
-    """The minimal dependencies with a prefix of `path.order` on the left, over their chance."""
-    order, total = path.order, 0
-    size = descend(path, bitsets.from_members([order[:longest]], len(path.codes))[0])
-    determined = _determined(path, order[:size], order[size:])
-    while size:
-        shorter = _determined(path, order[: size - 1], np.append(determined, order[size - 1]))
-        minimal = np.setdiff1d(determined, shorter)
-        for left_out in reversed(range(size - 1)):  # in this order, most of the path is kept
-            if len(minimal):
-                rest = np.delete(order[:size], left_out)
-                minimal = np.setdiff1d(minimal, _determined(path, rest, minimal))
-        total += len(minimal) * math.comb(len(order), size)
-        size, determined = size - 1, shorter
-    return total
-
-
-def _determined(path: Path, lhs: np.ndarray, rhs: np.ndarray) -> np.ndarray:
-    """Those of the columns `rhs` that `lhs` determines."""
-    width = len(path.codes)
-    agreed = violations(
-        path, bitsets.from_members([lhs], width).repeat(len(rhs), axis=0), rhs.astype(np.int32), 1
-    )
-    return rhs[bitsets.to_flags(agreed, width)[:, rhs].all(axis=0)]
-
-
 _ALL_PAIRS_UP_TO = 1024  # rows
-_FEW_AGREE_SETS = 1 << 17  # more than this are slower to sift than candidates are to validate
-_PAIRS_A_ROUND = 1 << 15
+#: With more agree sets than this, minimizing them is slower than validating candidates.
+_MAX_AGREE_SETS = 1 << 17
+_PAIRS_PER_ROUND = 1 << 15
+_MAX_DEPMINER_ROWS = 5000
+#: The sequential test of `surely_more_than` stops when its evidence leaves this range.
+_MIN_EVIDENCE, _MAX_EVIDENCE = 1e-3, 1e12
+_STAKE = 0.25
+_MAX_ORDERS = 200
 
 
-def complete(
-    codes: np.ndarray, given: tuple[int, ...], known: np.ndarray, bounds: Bounds
-) -> np.ndarray:
-    """Agree sets that, with `known`, refute all that is false here of left sides with `given`."""
-    width, size = codes.shape
-    refutations = Refutations(width, bounds.max_lhs, given, keys_only=bounds.keys_only)
-    refutations.add(known)
-    # One of each set of equal rows is enough, once it is noted that there are such rows.
-    distinct = Partition.of(codes, range(width)).labels(size) == np.arange(size)
-    if not distinct.all():
-        codes = np.ascontiguousarray(codes[:, distinct])
-        refutations.add(refutations.everything[None])
-    if codes.shape[1] <= _ALL_PAIRS_UP_TO:
-        every = bitsets.distinct(all_agree_sets(codes))
-        if len(every) <= _FEW_AGREE_SETS:
-            return np.concatenate([refutations.agree_sets(), every])
-
-    if not given:  # a bucket starts from what a sample has shown instead
-        if not bounds.keys_only and surely_more_than(codes, bounds.max_lhs, bounds.max_candidates):
-            raise bounds.exceeded()
-        refutations.add(neighbour_agree_sets(codes))
-    path = Path.of(codes, min(bounds.max_lhs, width), given)
-    valid = dict.fromkeys(refutations.differences, known[:0])
-    unsettled, most = list(valid), bounds.max_candidates
-    while unsettled:
-        fresh = {}
-        for rhs in unsettled:
-            proposed = refutations.left_sides(rhs, most + 1)
-            # What was proposed before, and is again, has passed.
-            fresh[rhs], valid[rhs] = bitsets.without(proposed, valid[rhs]), proposed
-            if sum(map(len, valid.values())) > most:
-                raise bounds.exceeded()
-        candidates = Candidates.of(fresh, width)
-        candidates = candidates.where(path.visiting_order(candidates.lhs))
-        tries = 1 + _PAIRS_A_ROUND // max(len(candidates.rhs), 1)
-        unsettled = refutations.add(violations(path, *candidates, tries))
-    return refutations.agree_sets()
-
-
-def unrefuted(refutations: Refutations, bounds: Bounds) -> Candidates:
-    """Every minimal dependency and key that nothing refutes."""
-    found, room = {}, bounds.max_dependencies + 1
-    for rhs in refutations.differences:
-        found[rhs] = refutations.left_sides(rhs, room)
-        room -= len(found[rhs])
-        if room <= 0:
-            raise bounds.exceeded()
-    return Candidates.of(found, refutations.width)
-
-
-def exact_dependencies(relation: Relation, bounds: Bounds) -> Candidates:
+def exact_dependencies(relation: Relation, limits: SearchLimits) -> Candidates:
     """The minimal dependencies, and the minimal keys."""
-    refutations = Refutations(relation.width, bounds.max_lhs, keys_only=bounds.keys_only)
-    nothing = refutations.agree_sets()
+    cover = NegativeCover(relation.width, limits.max_lhs, keys_only=limits.keys_only)
+    nothing = cover.agree_sets()
     if relation.fits:
-        refutations.add(relation.on_all_rows(complete, (), nothing, bounds))
-        return unrefuted(refutations, bounds)
+        cover.add(relation.on_all_rows(_search_in_memory, (), nothing, limits))
+        return _unrefuted_candidates(cover, limits)
     sample = relation.sample
     try:
-        refutations.add(complete(sample, (), nothing, bounds))
-        candidates = unrefuted(refutations, bounds)
+        cover.add(_search_in_memory(sample, (), nothing, limits))
+        candidates = _unrefuted_candidates(cover, limits)
     except LimitError as error:
         raise LimitError(
             f"{error} That was on a sample of {sample.shape[1]:,} rows, and all rows may have "
@@ -164,56 +73,165 @@ def exact_dependencies(relation: Relation, bounds: Bounds) -> Candidates:
             unchecked = unchecked[~relation.serves(pivot, unchecked)]
         if not len(unchecked):
             return candidates
-        pivots = list(itertools.islice(relation.pivots(unchecked), ROUTES_A_GRAPH))
-        refutations.add(_round(relation, pivots, refutations.agree_sets(), bounds))
+        pivots = list(itertools.islice(relation.pivots(unchecked), SHUFFLES_PER_GRAPH))
+        cover.add(_search_pivots(relation, pivots, cover.agree_sets(), limits))
         finished += pivots
-        candidates = unrefuted(refutations, bounds)
+        candidates = _unrefuted_candidates(cover, limits)
 
 
-def _round(
-    relation: Relation, pivots: Sequence[Pivot], known: np.ndarray, bounds: Bounds
+def _search_in_memory(
+    codes: np.ndarray, given: tuple[int, ...], known: np.ndarray, limits: SearchLimits
 ) -> np.ndarray:
-    coding, each, senders = relation.coding, relation.buckets, []
+    """Finish the search on rows in memory, for the left sides that contain the columns `given`.
+
+    Returns agree sets that, together with `total_if_known`, refute every such dependency that is false here.
+    """
+    width, size = codes.shape
+    cover = NegativeCover(width, limits.max_lhs, given, keys_only=limits.keys_only)
+    cover.add(known)
+    # Duplicate rows add only the agree set of all columns, so one copy of each is enough.
+    distinct = Partition.of(codes, range(width)).labels(size) == np.arange(size)
+    if not distinct.all():
+        codes = np.ascontiguousarray(codes[:, distinct])
+        cover.add(cover.all_columns[None])
+    if codes.shape[1] <= _ALL_PAIRS_UP_TO:
+        all_sets = bitsets.distinct(all_agree_sets(codes))
+        if len(all_sets) <= _MAX_AGREE_SETS:
+            return np.concatenate([cover.agree_sets(), all_sets])
+
+    if not given:  # a bucket starts from the agree sets of a sample instead
+        if not limits.keys_only and surely_more_than(codes, limits.max_lhs, limits.max_candidates):
+            raise limits.exceeded()
+        cover.add(neighbour_agree_sets(codes))
+    stack = PartitionStack.of(codes, min(limits.max_lhs, width), given)
+    valid = dict.fromkeys(cover.differences, known[:0])
+    pending, limit = list(valid), limits.max_candidates
+    while pending:
+        unvalidated = {}
+        for rhs in pending:
+            proposed = cover.left_sides(rhs, limit + 1)
+            # A candidate that is proposed again was not refuted, so it needs no second validation.
+            unvalidated[rhs], valid[rhs] = bitsets.without(proposed, valid[rhs]), proposed
+            if sum(map(len, valid.values())) > limit:
+                raise limits.exceeded()
+        candidates = Candidates.of(unvalidated, width)
+        candidates = candidates.where(stack.visiting_order(candidates.lhs))
+        tries = 1 + _PAIRS_PER_ROUND // max(len(candidates.rhs), 1)
+        pending = cover.add(violations(stack, *candidates, tries))
+    return cover.agree_sets()
+
+
+def _unrefuted_candidates(cover: NegativeCover, limits: SearchLimits) -> Candidates:
+    """Every minimal dependency and key that no known agree set refutes."""
+    by_rhs, remaining = {}, limits.max_dependencies + 1
+    for rhs in cover.differences:
+        by_rhs[rhs] = cover.left_sides(rhs, remaining)
+        remaining -= len(by_rhs[rhs])
+        if remaining <= 0:
+            raise limits.exceeded()
+    return Candidates.of(by_rhs, cover.width)
+
+
+def surely_more_than(codes: np.ndarray, max_lhs: int, limit: int) -> bool:
+    """A fast randomized test for more than `limit` minimal dependencies. False proves nothing.
+
+    The rows must be distinct. A random order of the columns starts with a given set of k columns
+    with probability 1 / C(width, k). So counting each minimal dependency whose left side is a
+    prefix of the order C(width, k) times gives an estimate whose mean is at most the true number.
+    The evidence is a test martingale that bets on a mean above the limit. If the mean is not above
+    it, the evidence reaches `_MAX_EVIDENCE` with probability at most 1 / `_MAX_EVIDENCE` (Ville's
+    inequality).
+    """
+    columns = np.flatnonzero(codes.any(axis=1))
+    width, longest = len(columns), min(max_lhs, len(columns))
+    # A column's minimal left sides form an antichain, so the middle binomial bounds their number.
+    if width * math.comb(width, min(longest, width // 2)) <= limit:
+        return False
+    stack, rng, evidence = PartitionStack.of(codes, longest), np.random.default_rng(0), 1.0
+    for _ in range(_MAX_ORDERS):
+        estimate = _estimate_count(stack._replace(order=rng.permutation(columns)), longest)
+        evidence *= 1 - _STAKE + _STAKE * min(estimate, limit << 64) / limit
+        if not _MIN_EVIDENCE < evidence < _MAX_EVIDENCE:
+            break
+    return evidence >= _MAX_EVIDENCE
+
+
+def _estimate_count(stack: PartitionStack, longest: int) -> int:
+    """Count the minimal dependencies whose left side is a prefix, by inverse probability."""
+    order, total = stack.order, 0
+    size = descend(stack, bitsets.from_members([order[:longest]], len(stack.codes))[0])
+    determined = _determined(stack, order[:size], order[size:])
+    while size:
+        shorter = _determined(stack, order[: size - 1], np.append(determined, order[size - 1]))
+        minimal = np.setdiff1d(determined, shorter)
+        for left_out in reversed(range(size - 1)):  # this order reuses most partitions
+            if len(minimal):
+                rest = np.delete(order[:size], left_out)
+                minimal = np.setdiff1d(minimal, _determined(stack, rest, minimal))
+        total += len(minimal) * math.comb(len(order), size)
+        size, determined = size - 1, shorter
+    return total
+
+
+def _determined(stack: PartitionStack, lhs: np.ndarray, rhs: np.ndarray) -> np.ndarray:
+    """Those of the columns `rhs` that `lhs` determines."""
+    width = len(stack.codes)
+    agreed = violations(
+        stack, bitsets.from_members([lhs], width).repeat(len(rhs), axis=0), rhs.astype(np.int32), 1
+    )
+    return rhs[bitsets.to_flags(agreed, width)[:, rhs].all(axis=0)]
+
+
+def _search_pivots(
+    relation: Relation, pivots: Sequence[Pivot], known: np.ndarray, limits: SearchLimits
+) -> np.ndarray:
+    """Shuffle the table by each pivot, search every bucket, and merge the agree sets found."""
+    encoder, n_buckets, senders = relation.encoder, relation.buckets, []
     for pivot in pivots:
         tables = relation.tables()
         if pivot.skewed:
-            tables = tables.map(_witnesses, pivot.columns, coding)
-        senders.append(tables.map(dealt, pivot.columns, coding, each))
-    start = broadcast(known)
-    found = [
-        buckets.run("search", _search, coding, pivot.columns, start, bounds)
-        for pivot, buckets in zip(pivots, shuffle_each(senders, each), strict=True)
+            tables = tables.map(_witness_rows, pivot.columns, encoder)
+        senders.append(tables.map(hash_partition, pivot.columns, encoder, n_buckets))
+    shared_known = broadcast(known)
+    results = [
+        buckets.run("search", _search_bucket, encoder, pivot.columns, shared_known, limits)
+        for pivot, buckets in zip(pivots, shuffle_each(senders, n_buckets), strict=True)
     ]
-    merge = functools.partial(_strongest, relation.width)
-    return concatenated(found).tree_merge(merge, start).compute()
+    merge = functools.partial(_merge_agree_sets, relation.width)
+    return concatenated(results).tree_merge(merge, shared_known).compute()
 
 
-def _search(
-    coding: Coding,
+def _search_bucket(
+    encoder: RowEncoder,
     given: tuple[int, ...],
     known: np.ndarray,
-    bounds: Bounds,
+    limits: SearchLimits,
     table: pa.Table | None,
 ) -> np.ndarray:
-    return known[:0] if table is None else complete(coding.of(table), given, known, bounds)
+    return (
+        known[:0]
+        if table is None
+        else _search_in_memory(encoder.encode(table), given, known, limits)
+    )
 
 
-def _strongest(width: int, *agree_sets: np.ndarray) -> np.ndarray:
-    refutations = Refutations(width, width)
-    refutations.add(np.concatenate(agree_sets))
-    return refutations.agree_sets()
+def _merge_agree_sets(width: int, *agree_sets: np.ndarray) -> np.ndarray:
+    """Merge agree sets, keeping only those that are maximal for some right side."""
+    cover = NegativeCover(width, width)
+    cover.add(np.concatenate(agree_sets))
+    return cover.agree_sets()
 
 
-def _witnesses(
-    columns: tuple[int, ...], coding: Coding, tables: Iterable[pa.Table]
+def _witness_rows(
+    columns: tuple[int, ...], encoder: RowEncoder, tables: Iterable[pa.Table]
 ) -> Iterator[pa.Table]:
-    """Enough rows to judge exactly this left side, however large its groups are.
+    """Reduce each table to enough rows to decide the left side `columns`, even with huge groups.
 
-    Of each group these are the first two rows and, for each column, one that differs there from
-    the first. A lone row stays, since its value may occur in another partition.
+    Each group keeps its first two rows and, for each column, one row that differs there from the
+    first. A singleton is kept, since its value may occur in another partition.
     """
     for table in tables:
-        codes, numbers = coding.of(table), np.arange(table.num_rows)
+        codes, numbers = encoder.encode(table), np.arange(table.num_rows)
         groups = Partition.of(codes, columns)
         firsts = groups.labels(table.num_rows)
         kept = firsts == numbers
@@ -226,18 +244,15 @@ def _witnesses(
         yield table.filter(kept)
 
 
-_DEPMINER_ROWS = 5000
-
-
 @dataclass(frozen=True, repr=False)
 class DepMinerSteps:
-    """Rows are known by their position in the table, and column sets are tuples of names."""
+    """Dep-Miner's intermediate results. Rows are positions, and column sets tuples of names."""
 
     #: For each column, its groups of equal rows, without the groups of one.
     stripped_partitions: dict[Any, list[tuple[int, ...]]]
     #: Those groups that no other group, of any column, contains.
     maximal_classes: list[tuple[int, ...]]
-    #: Each set of columns on which exactly some two rows agree.
+    #: For each pair of rows, the set of columns on which they agree, without repeats.
     agree_sets: list[tuple[Any, ...]]
     #: For each column, the largest agree sets without it.
     maximal_sets: dict[Any, list[tuple[Any, ...]]]
@@ -248,29 +263,30 @@ class DepMinerSteps:
 
 
 def depminer(
-    relation: Relation, labels: Sequence[Any], bounds: Bounds
+    relation: Relation, labels: Sequence[Any], limits: SearchLimits
 ) -> tuple[Candidates, DepMinerSteps]:
-    if relation.rows > _DEPMINER_ROWS:
+    """Run Dep-Miner. Returns the minimal dependencies and keys, and the intermediate results."""
+    if relation.rows > _MAX_DEPMINER_ROWS:
         raise LimitError(
-            f"algorithm='depminer' compares every two rows, and takes at most {_DEPMINER_ROWS:,}; "
-            f"this table has {relation.rows:,}. Use the default algorithm."
+            f"algorithm='depminer' compares every two rows, and takes at most "
+            f"{_MAX_DEPMINER_ROWS:,}; this table has {relation.rows:,}. Use the default algorithm."
         )
     codes = relation.on_all_rows(np.asarray)
     # Rows that share no maximal class agree on nothing, so all pairs give the same agree sets.
     agree_sets = bitsets.distinct(all_agree_sets(codes))
-    refutations = Refutations(relation.width, bounds.max_lhs, compared=len(agree_sets))
-    refutations.add(agree_sets)
-    found = unrefuted(refutations, bounds)
+    cover = NegativeCover(relation.width, limits.max_lhs, compared=len(agree_sets))
+    cover.add(agree_sets)
+    dependencies = _unrefuted_candidates(cover, limits)
 
     def named(sets: np.ndarray) -> list[tuple[Any, ...]]:
         return [tuple(labels[i] for i in one) for one in sorted(map(bitsets.members, sets))]
 
     partitions = [_groups(Partition.of(codes, [column])) for column in range(relation.width)]
-    return found, DepMinerSteps(
+    return dependencies, DepMinerSteps(
         dict(zip(labels, partitions, strict=True)),
         _maximal_classes(codes, partitions),
         named(agree_sets),
-        {label: named(refutations.maximal_sets(i)) for i, label in enumerate(labels)},
+        {label: named(cover.maximal_sets(i)) for i, label in enumerate(labels)},
     )
 
 

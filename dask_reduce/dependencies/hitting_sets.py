@@ -1,7 +1,8 @@
-"""From agree sets to minimal left sides.
+"""From agree sets to minimal left sides, by enumerating minimal hitting sets.
 
 Two rows that differ on A refute X -> A unless they also differ somewhere in X. So the minimal left
-sides of A are the minimal sets that meet every such pair's set of differing columns.
+sides of A are the minimal hitting sets of those pairs' difference sets. `NegativeCover` holds the
+difference sets, and `Candidates` holds dependencies.
 """
 
 from dataclasses import dataclass
@@ -14,18 +15,19 @@ from dask_reduce.dependencies import bitsets
 from dask_reduce.dependencies.bitsets import bit
 from dask_reduce.errors import LimitError
 
-#: A set is tested against this many smaller ones. One that escapes costs time, not correctness.
-_COMPARED = 4096
+#: A set is tested for minimality against this many smaller sets. A superset that is missed costs
+#: time, but changes no result.
+_MAX_COMPARISONS = 4096
 _EDGES_TRIED = 128
 
 
 #: Candidates can outnumber the dependencies for a while, so a small limit does not apply to them.
-_LEAST_CANDIDATES = 100_000
+_MIN_CANDIDATE_LIMIT = 100_000
 
 
 @dataclass(frozen=True)
-class Bounds:
-    """How far a search may go."""
+class SearchLimits:
+    """The limits of a search."""
 
     max_lhs: int
     max_dependencies: int
@@ -34,9 +36,10 @@ class Bounds:
 
     @property
     def max_candidates(self) -> int:
-        return max(self.max_dependencies, _LEAST_CANDIDATES)
+        return max(self.max_dependencies, _MIN_CANDIDATE_LIMIT)
 
     def exceeded(self) -> LimitError:
+        """The error to raise when the search finds too many dependencies."""
         return LimitError(
             f"The search outgrew max_dependencies={self.max_dependencies:,}, so it was "
             "stopped. Set a smaller max_lhs, choose fewer columns, or raise max_dependencies."
@@ -44,7 +47,10 @@ class Bounds:
 
 
 class Candidates(NamedTuple):
-    """Dependencies as arrays. The right side `width`, one past the last column, means a key."""
+    """Dependencies as arrays: a bitset for each left side, and a column index for each right side.
+
+    The right side `width`, one past the last column, means that the left side is a key.
+    """
 
     lhs: np.ndarray
     rhs: np.ndarray
@@ -59,11 +65,11 @@ class Candidates(NamedTuple):
         return Candidates(self.lhs[chosen], self.rhs[chosen])
 
 
-class Refutations:
-    """For each right side, the minimal sets of other columns on which a pair of rows differs.
+class NegativeCover:
+    """The known non-dependencies: for each right side, the minimal difference sets of row pairs.
 
-    Only pairs that agree on `given` are kept, and every left side contains `given`.
-    With `keys_only`, the only right side is `width`, which stands for a key.
+    Only pairs that agree on the columns `given` are kept, and every left side contains `given`.
+    With `keys_only`, the only right side is `width`, which means a key.
     """
 
     def __init__(
@@ -71,12 +77,12 @@ class Refutations:
         width: int,
         max_lhs: int,
         given: tuple[int, ...] = (),
-        compared: int = _COMPARED,
+        compared: int = _MAX_COMPARISONS,
         keys_only: bool = False,
     ) -> None:
         self.width, self.compared = width, compared
-        self.room = min(max_lhs, width) - len(given)
-        self.given, self.everything = bitsets.from_members([given, range(width)], width)
+        self.max_added = min(max_lhs, width) - len(given)
+        self.given, self.all_columns = bitsets.from_members([given, range(width)], width)
         none = bitsets.from_members([], width)
         right_sides = [width] if keys_only else range(width + 1)
         self.differences = {rhs: none for rhs in right_sides if rhs not in given}
@@ -84,11 +90,11 @@ class Refutations:
     def add(self, agree_sets: np.ndarray) -> list[int]:
         """Take in more agree sets, and return the right sides whose left sides may have changed."""
         agree_sets = bitsets.distinct(agree_sets[bitsets.containing(agree_sets, self.given)])
-        new = self.everything & ~agree_sets
+        new = self.all_columns & ~agree_sets
         new = new[np.argsort(bitsets.sizes(new), kind="stable")]
         changed = []
         for rhs, known in self.differences.items():
-            minimal, grew = _minimal(known, new, rhs, rhs == self.width, self.compared)
+            minimal, grew = _merge_minimal(known, new, rhs, rhs == self.width, self.compared)
             if grew:
                 self.differences[rhs] = minimal
                 changed.append(rhs)
@@ -97,27 +103,28 @@ class Refutations:
     def maximal_sets(self, rhs: int) -> np.ndarray:
         """The largest agree sets that lack `rhs`."""
         (own,) = bitsets.from_members([[rhs] if rhs < self.width else []], self.width)
-        return self.everything & ~(self.differences[rhs] | own)
+        return self.all_columns & ~(self.differences[rhs] | own)
 
     def agree_sets(self) -> np.ndarray:
-        """Enough agree sets to make the same refutations again."""
+        """A small set of agree sets from which this cover can be rebuilt."""
         return bitsets.distinct(np.concatenate([*map(self.maximal_sets, self.differences)]))
 
-    def left_sides(self, rhs: int, most: int) -> np.ndarray:
-        """The minimal left sides that nothing refutes, or `most` of them if there are more."""
-        return _hitting_sets(self.differences[rhs], self.width, self.room, most) | self.given
+    def left_sides(self, rhs: int, limit: int) -> np.ndarray:
+        """The minimal left sides of `rhs` that are not refuted, up to `limit` of them."""
+        return _hitting_sets(self.differences[rhs], self.width, self.max_added, limit) | self.given
 
 
 @kernel()
-def _minimal(
+def _merge_minimal(
     known: np.ndarray, new: np.ndarray, rhs: int, is_key: bool, compared: int
 ) -> tuple[np.ndarray, bool]:
-    """The sets with no subset among `known` and, less `rhs`, those of `new` that hold it.
+    """Merge difference sets, and keep the minimal ones. Also returns whether a new set was kept.
 
-    Both inputs, and the result, are in order of size.
+    Only the sets of `new` that contain `rhs` are used, with `rhs` removed. Both inputs, and the
+    result, are sorted by size.
     """
     words = known.shape[1]
-    kept, one = np.empty((len(known) + len(new), words), np.uint64), np.empty(words, np.uint64)
+    kept, current = np.empty((len(known) + len(new), words), np.uint64), np.empty(words, np.uint64)
     count = i = j = last_hit = 0
     grew = False
     while True:
@@ -132,50 +139,54 @@ def _minimal(
                 excess += count_ones(new[j, word]) - count_ones(known[i, word])
             is_new = excess < 0
         for word in range(words):
-            one[word] = new[j, word] if is_new else known[i, word]
-        one[rhs >> 6] &= ~bit(rhs)
+            current[word] = new[j, word] if is_new else known[i, word]
+        current[rhs >> 6] &= ~bit(rhs)
         i, j = i + (not is_new), j + is_new
         covered = False
         if count and (is_new or grew):
             for k in range(-1, min(count, compared)):
                 other = last_hit if k < 0 else k
-                outside = kept[other, 0] & ~one[0]
+                outside = kept[other, 0] & ~current[0]
                 if outside == 0:
                     for word in range(1, words):
-                        outside |= kept[other, word] & ~one[word]
+                        outside |= kept[other, word] & ~current[word]
                     if outside == 0:
                         covered, last_hit = True, other
                         break
         if not covered:
             for word in range(words):
-                kept[count, word] = one[word]
+                kept[count, word] = current[word]
             count += 1
             grew |= is_new
 
 
 @kernel()
-def _hitting_sets(edges: np.ndarray, width: int, largest: int, most: int) -> np.ndarray:
-    """Murakami and Uno's MMCS: a depth-first search that keeps each chosen column necessary."""
-    words, spans = edges.shape[1], (len(edges) + 63) >> 6
-    found = np.zeros((16, words), np.uint64)
-    if len(edges) == 0 or largest <= 0:
-        return found[: int(len(edges) == 0 and largest >= 0)]
-    deepest = min(largest, len(edges))
-    # These are sets of edges. At depth d, row d * (d - 1) / 2 + i of `critical` holds the edges
-    # that only the i-th chosen column meets.
-    meets = np.zeros((width, spans), np.uint64)
-    unmet = np.zeros((deepest + 1, spans), np.uint64)
-    critical = np.empty((deepest * (deepest + 1) // 2, spans), np.uint64)
+def _hitting_sets(edges: np.ndarray, width: int, max_size: int, limit: int) -> np.ndarray:
+    """Up to `limit` minimal hitting sets of `edges`, each of at most `max_size` columns.
+
+    This is Murakami and Uno's MMCS, a depth-first search in which every chosen column keeps a
+    critical edge: one that no other chosen column hits.
+    """
+    words, edge_words = edges.shape[1], (len(edges) + 63) >> 6
+    results = np.zeros((16, words), np.uint64)
+    if len(edges) == 0 or max_size <= 0:
+        return results[: int(len(edges) == 0 and max_size >= 0)]
+    max_depth = min(max_size, len(edges))
+    # These are bitsets of edges. At depth d, row d * (d - 1) / 2 + i of `critical` holds the edges
+    # that only the i-th chosen column hits.
+    hits = np.zeros((width, edge_words), np.uint64)
+    uncovered = np.zeros((max_depth + 1, edge_words), np.uint64)
+    critical = np.empty((max_depth * (max_depth + 1) // 2, edge_words), np.uint64)
     for edge in range(len(edges)):
-        unmet[0, edge >> 6] |= bit(edge)
+        uncovered[0, edge >> 6] |= bit(edge)
         for column in range(width):
             if edges[edge, column >> 6] & bit(column):
-                meets[column, edge >> 6] |= bit(edge)
-    allowed = np.full((deepest + 1, words), ~np.uint64(0))
-    to_try, chosen = np.zeros((deepest + 1, words), np.uint64), np.empty(deepest, np.int64)
-    _branch(edges, unmet[0], allowed[0], to_try[0])
+                hits[column, edge >> 6] |= bit(edge)
+    allowed = np.full((max_depth + 1, words), ~np.uint64(0))
+    to_try, chosen = np.zeros((max_depth + 1, words), np.uint64), np.empty(max_depth, np.int64)
+    _branch(edges, uncovered[0], allowed[0], to_try[0])
     depth = count = 0
-    while count < most:
+    while count < limit:
         column = -1
         for word in range(words):
             if to_try[depth, word]:
@@ -191,43 +202,47 @@ def _hitting_sets(edges: np.ndarray, width: int, largest: int, most: int) -> np.
         left = np.uint64(1)
         for i in range(depth):
             left = np.uint64(0)
-            for span in range(spans):
-                rest = critical[above + i, span] & ~meets[column, span]
-                critical[below + i, span] = rest
+            for edge_word in range(edge_words):
+                rest = critical[above + i, edge_word] & ~hits[column, edge_word]
+                critical[below + i, edge_word] = rest
                 left |= rest
             if left == 0:
                 break
-        if left == 0:  # the column would make an earlier one needless, here and deeper down
+        if left == 0:  # an earlier column would lose its last critical edge
             continue
         left = np.uint64(0)
-        for span in range(spans):
-            critical[below + depth, span] = unmet[depth, span] & meets[column, span]
-            unmet[depth + 1, span] = unmet[depth, span] & ~meets[column, span]
-            left |= unmet[depth + 1, span]
+        for edge_word in range(edge_words):
+            critical[below + depth, edge_word] = (
+                uncovered[depth, edge_word] & hits[column, edge_word]
+            )
+            uncovered[depth + 1, edge_word] = uncovered[depth, edge_word] & ~hits[column, edge_word]
+            left |= uncovered[depth + 1, edge_word]
         chosen[depth] = column
         for word in range(words):
             allowed[depth + 1, word] = allowed[depth, word]
         allowed[depth, column >> 6] |= bit(column)
         if left == 0:
-            if count == len(found):
-                found = np.concatenate((found, np.zeros_like(found)))
+            if count == len(results):
+                results = np.concatenate((results, np.zeros_like(results)))
             for i in range(depth + 1):
-                found[count, chosen[i] >> 6] |= bit(chosen[i])
+                results[count, chosen[i] >> 6] |= bit(chosen[i])
             count += 1
-        elif depth + 1 < deepest:
+        elif depth + 1 < max_depth:
             depth += 1
-            _branch(edges, unmet[depth], allowed[depth], to_try[depth])
-    return found[:count].copy()
+            _branch(edges, uncovered[depth], allowed[depth], to_try[depth])
+    return results[:count].copy()
 
 
 @kernel()
-def _branch(edges: np.ndarray, unmet: np.ndarray, allowed: np.ndarray, to_try: np.ndarray) -> None:
-    """Move the allowed columns of an unmet edge that has few of them into `to_try`."""
+def _branch(
+    edges: np.ndarray, uncovered: np.ndarray, allowed: np.ndarray, to_try: np.ndarray
+) -> None:
+    """Choose an uncovered edge with few allowed columns, and move those columns to `to_try`."""
     best, fewest, tried = 0, 1 << 30, 0
-    for span in range(len(unmet)):
-        rest = unmet[span]
+    for edge_word in range(len(uncovered)):
+        rest = uncovered[edge_word]
         while rest and fewest > 1 and tried < _EDGES_TRIED:
-            edge = 64 * span + trailing_zeros(rest)
+            edge = 64 * edge_word + trailing_zeros(rest)
             rest ^= bit(edge)
             choices = 0
             for word in range(len(allowed)):

@@ -1,8 +1,9 @@
-"""Stripped partitions: the groups of rows that agree on some columns, without the lone rows.
+"""Stripped partitions, and the kernels that compute agree sets and errors from them.
 
-A lone row is dropped for good, so these are used only on rows whose groups are complete.
-
-Agree sets of rows that sorting makes neighbours. They agree on much, and so refute much.
+A stripped partition is the groups of rows that agree on some columns, without the singletons. A
+dropped singleton never returns, so every group must be complete within the rows given.
+`PartitionStack` refines a partition one column at a time. `violations` and `measures` test
+candidates on it, and `neighbour_agree_sets` samples pairs of rows that are likely to refute many.
 """
 
 import math
@@ -21,7 +22,7 @@ from dask_reduce.dependencies.bitsets import bit
 
 
 def encode(table: pa.Table, width: int, nulls_equal: bool) -> np.ndarray:
-    """Exact codes, by (column, row). Column i is named str(i)."""
+    """Dictionary-encode a table as int32 codes by (column, row). Column i is named str(i)."""
     codes = np.zeros((width, table.num_rows), np.int32)
     for name in filter(str.isdigit, table.column_names if table.num_rows else ()):
         codes[int(name)] = column_codes(table.column(name), nulls_equal)
@@ -29,6 +30,7 @@ def encode(table: pa.Table, width: int, nulls_equal: bool) -> np.ndarray:
 
 
 def column_codes(column: pa.ChunkedArray, nulls_equal: bool) -> np.ndarray:
+    """A code for each value. Unless `nulls_equal`, each null gets a code of its own."""
     values = one_chunk(column)
     codes = Tally.of([values]).codes
     if nulls_equal or not values.null_count:
@@ -37,8 +39,8 @@ def column_codes(column: pa.ChunkedArray, nulls_equal: bool) -> np.ndarray:
     return np.where(values.is_null().to_numpy(zero_copy_only=False), apart, codes)
 
 
-class Path(NamedTuple):
-    """The partitions by ever more columns, kept so that the next set can share its first ones.
+class PartitionStack(NamedTuple):
+    """The stripped partitions of each prefix of a column set, for the next set to reuse.
 
     At depth d, group g is `rows[d, starts[d, g]:starts[d, g + 1]]`, for g below `groups[d]`.
     """
@@ -51,30 +53,34 @@ class Path(NamedTuple):
     groups: np.ndarray
     #: Working space: a zero for each code, and two entries for each row.
     slots: np.ndarray
-    spare: np.ndarray
-    #: Groups that start beyond this many rows are forgotten. Such a path can only refute.
-    kept: int
+    scratch: np.ndarray
+    #: Groups that start beyond this many rows are dropped. A truncated stack can refute a
+    #: dependency, but cannot confirm one.
+    max_rows: int
 
     @classmethod
-    def of(cls, codes: np.ndarray, deepest: int, first: Iterable[int] = ()) -> "Path":
-        """Columns are taken in the order `first`, then the one with the most values on."""
+    def of(cls, codes: np.ndarray, max_depth: int, first: Iterable[int] = ()) -> "PartitionStack":
+        """An empty stack. It refines by the columns `first`, then by descending cardinality."""
         size = codes.shape[1]
         highest = codes.max(axis=1, initial=0)
-        spread = np.minimum(highest, size).astype(np.int64)
-        spread[list(first)] = size + 1
-        rows = np.empty((deepest + 1, size + 2), np.uint32)
-        starts = np.empty((deepest + 1, size // 2 + 2), np.uint32)
-        groups = np.zeros(deepest + 1, np.int64)
+        cardinality = np.minimum(highest, size).astype(np.int64)
+        cardinality[list(first)] = size + 1
+        rows = np.empty((max_depth + 1, size + 2), np.uint32)
+        starts = np.empty((max_depth + 1, size // 2 + 2), np.uint32)
+        groups = np.zeros(max_depth + 1, np.int64)
         rows[0, :size], starts[0, :2], groups[0] = np.arange(size), (0, size), size > 1
-        order, columns = np.argsort(-spread, kind="stable"), np.full(deepest + 1, -1)
-        slots, spare = np.zeros(highest.max() + 1, np.uint32), np.empty((2, size + 1), np.uint32)
-        return cls(codes, order, columns, rows, starts, groups, slots, spare, size)
+        order, columns = np.argsort(-cardinality, kind="stable"), np.full(max_depth + 1, -1)
+        slots, scratch = np.zeros(highest.max() + 1, np.uint32), np.empty((2, size + 1), np.uint32)
+        return cls(codes, order, columns, rows, starts, groups, slots, scratch, size)
 
     def visiting_order(self, sets: np.ndarray) -> np.ndarray:
+        """An order of column sets in which neighbours share as many partitions as possible."""
         return np.lexsort(bitsets.prefix_keys(sets, self.order))
 
 
 class Partition(NamedTuple):
+    """One stripped partition. Group g is `rows[starts[g]:starts[g + 1]]`."""
+
     rows: np.ndarray
     starts: np.ndarray
 
@@ -82,10 +88,10 @@ class Partition(NamedTuple):
     def of(cls, codes: np.ndarray, columns: Iterable[int]) -> "Partition":
         columns = list(columns)
         (one,) = bitsets.from_members([columns], len(codes))
-        path = Path.of(codes, len(columns))
-        depth = descend(path, one)
-        starts = path.starts[depth, : path.groups[depth] + 1].astype(np.int64)
-        return cls(path.rows[depth, : starts[-1]].astype(np.int64), starts)
+        stack = PartitionStack.of(codes, len(columns))
+        depth = descend(stack, one)
+        starts = stack.starts[depth, : stack.groups[depth] + 1].astype(np.int64)
+        return cls(stack.rows[depth, : starts[-1]].astype(np.int64), starts)
 
     def labels(self, size: int) -> np.ndarray:
         """For each of `size` rows, the first row of its group."""
@@ -95,36 +101,40 @@ class Partition(NamedTuple):
 
 
 @kernel()
-def descend(path: Path, columns: np.ndarray) -> int:
-    """Bring the path to a set of columns, and return the depth at which its partition is."""
+def descend(stack: PartitionStack, columns: np.ndarray) -> int:
+    """Refine the stack to a bitset of columns, and return the depth of that set's partition."""
     depth = 0
-    for column in path.order:
-        if path.groups[depth] == 0:
+    for column in stack.order:
+        if stack.groups[depth] == 0:
             break
         if columns[column >> 6] & bit(column):
-            if path.columns[depth] != column:
-                path.columns[depth], path.columns[depth + 1] = column, -1
-                groups = _refine(path, depth, column)
-                while groups > 1 and path.starts[depth + 1, groups - 1] > path.kept:
+            if stack.columns[depth] != column:
+                stack.columns[depth], stack.columns[depth + 1] = column, -1
+                groups = _refine(stack, depth, column)
+                while groups > 1 and stack.starts[depth + 1, groups - 1] > stack.max_rows:
                     groups -= 1
-                path.groups[depth + 1] = groups
+                stack.groups[depth + 1] = groups
             depth += 1
     return depth
 
 
 @kernel()
-def _refine(path: Path, depth: int, column: int) -> np.int64:
+def _refine(stack: PartitionStack, depth: int, column: int) -> np.int64:
     """Split each group at one depth by one more column, into the next depth.
 
     Whether a value repeats is unpredictable, so no step branches on it.
     """
-    codes, slots, (gathered, seen) = path.codes[column], path.slots, (path.spare[0], path.spare[1])
-    rows, starts = path.rows[depth], path.starts[depth]
-    new_rows, new_starts = path.rows[depth + 1], path.starts[depth + 1]
+    codes, slots, (gathered, seen) = (
+        stack.codes[column],
+        stack.slots,
+        (stack.scratch[0], stack.scratch[1]),
+    )
+    rows, starts = stack.rows[depth], stack.starts[depth]
+    new_rows, new_starts = stack.rows[depth + 1], stack.starts[depth + 1]
     one, two = np.uint64(1), np.uint64(2)
     groups = filled = np.uint64(0)
-    discard = np.uint64(len(rows) - 2)  # lone rows are written past the real ones
-    for group in range(path.groups[depth]):
+    discard = np.uint64(len(rows) - 2)  # singletons are written past the real rows
+    for group in range(stack.groups[depth]):
         start, stop = np.uint64(starts[group]), np.uint64(starts[group + 1])
         if stop - start == two:
             first, second = rows[start], rows[start + one]
@@ -139,7 +149,7 @@ def _refine(path: Path, depth: int, column: int) -> np.int64:
             values += np.uint64(slots[code] == 0)
             slots[code] += 1
         if values < stop - start:
-            # A slot held its code's count, and now gets the next free place of its group.
+            # Each slot changes from its code's count to the next free position of its group.
             for i in range(values):
                 count = np.uint64(slots[seen[i]])
                 repeats = np.uint64(count > one)
@@ -175,23 +185,23 @@ def _mark_agreements(codes: np.ndarray, agreed: np.ndarray) -> None:
         done += row
 
 
-def violations(path: Path, lhs: np.ndarray, rhs: np.ndarray, tries: int) -> np.ndarray:
-    """Agree sets that refute each false candidate: one, and up to `tries` from its groups."""
-    found = np.zeros((len(lhs) * (tries + 1), lhs.shape[1]), np.uint64)
-    return found[: _find_violations(path, lhs, rhs, tries, found)]
+def violations(stack: PartitionStack, lhs: np.ndarray, rhs: np.ndarray, tries: int) -> np.ndarray:
+    """Agree sets that refute the false candidates: at least one each, and about `tries` at most."""
+    agree_sets = np.zeros((len(lhs) * (tries + 1), lhs.shape[1]), np.uint64)
+    return agree_sets[: _find_violations(stack, lhs, rhs, tries, agree_sets)]
 
 
 @kernel()
 def _find_violations(
-    path: Path, lhs: np.ndarray, rhs: np.ndarray, tries: int, found: np.ndarray
+    stack: PartitionStack, lhs: np.ndarray, rhs: np.ndarray, tries: int, agree_sets: np.ndarray
 ) -> int:
-    codes, width, count = path.codes, len(path.codes), 0
+    codes, width, count = stack.codes, len(stack.codes), 0
     for candidate in range(len(lhs)):
-        depth = descend(path, lhs[candidate])
-        rows, starts, groups = path.rows[depth], path.starts[depth], path.groups[depth]
+        depth = descend(stack, lhs[candidate])
+        rows, starts, groups = stack.rows[depth], stack.starts[depth], stack.groups[depth]
         is_key, values = rhs[candidate] == width, codes[min(rhs[candidate], width - 1)]
         end = np.int64(starts[groups]) if groups else 0
-        # Look at every neighbouring pair until one violates; from there on, only at a few.
+        # Test every adjacent pair until one violates the candidate, and then only a few more.
         place, step, group = 1, 1, 0
         refuted = False
         while place < end:
@@ -202,7 +212,7 @@ def _find_violations(
             if is_key or values[first] != values[second]:
                 for column in range(width):
                     if codes[column, first] == codes[column, second]:
-                        found[count, column >> 6] |= bit(column)
+                        agree_sets[count, column >> 6] |= bit(column)
                 count += 1
                 if not refuted:
                     refuted, step = True, (end - place) // tries + 1
@@ -212,30 +222,31 @@ def _find_violations(
 
 @kernel()
 def measures(
-    path: Path, lhs: np.ndarray, rhs: np.ndarray, weights: np.ndarray, allowed: int
+    stack: PartitionStack, lhs: np.ndarray, rhs: np.ndarray, weights: np.ndarray, allowed: int
 ) -> np.ndarray:
-    """For each candidate: the least weight to remove for it to hold, counted only until that
-    passes `allowed`; and the weight of the rows whose left side occurs more than once.
+    """Two numbers for each candidate: its g3 removals, and its redundancy.
 
-    With no `weights`, each row weighs 1.
+    The removals are the least weight to remove for it to hold, counted only until they exceed
+    `allowed`. The redundancy is the weight of the rows whose left side occurs more than once. With
+    empty `weights`, each row weighs 1.
     """
-    result, totals = np.zeros((len(lhs), 2), np.int64), np.zeros(len(path.slots), np.int64)
+    result, totals = np.zeros((len(lhs), 2), np.int64), np.zeros(len(stack.slots), np.int64)
     weighted, repeated = len(weights) > 0, 0
     for weight in weights:
         repeated += weight if weight > 1 else 0
     for candidate in range(len(lhs)):
-        depth = descend(path, lhs[candidate])
-        rows, starts, values = path.rows[depth], path.starts[depth], path.codes[rhs[candidate]]
-        groups, removed = path.groups[depth], 0
+        depth = descend(stack, lhs[candidate])
+        rows, starts, values = stack.rows[depth], stack.starts[depth], stack.codes[rhs[candidate]]
+        groups, removed = stack.groups[depth], 0
         for group in range(groups):
             start = stop = np.uint64(starts[group])
-            end, commonest = np.uint64(starts[group + 1]), 0
-            while stop < end and removed - commonest <= allowed:
+            end, majority = np.uint64(starts[group + 1]), 0
+            while stop < end and removed - majority <= allowed:
                 code, weight = np.uint32(values[rows[stop]]), weights[rows[stop]] if weighted else 1
                 totals[code] += weight
-                commonest, removed = max(commonest, totals[code]), removed + weight
+                majority, removed = max(majority, totals[code]), removed + weight
                 stop += np.uint64(1)
-            removed -= commonest
+            removed -= majority
             for i in range(start, stop):
                 totals[np.uint32(values[rows[i]])] = 0
             if removed > allowed:
@@ -247,28 +258,32 @@ def measures(
     return result
 
 
-_REMEMBERED = 1 << 16
+_RECENT_SETS = 1 << 16
 
 
 def neighbour_agree_sets(codes: np.ndarray) -> np.ndarray:
-    """Mostly distinct agree sets, from a sort with each column first and the rest shuffled."""
+    """The agree sets of rows that are adjacent after sorting (the sorted neighbourhood method).
+
+    There is one sort per column, with that column first and the others in random order. Such rows
+    agree on many columns, and so refute many candidates. Most repeated sets are dropped.
+    """
     width, size = codes.shape
     by_row = np.zeros((size, -(-width // 16) * 16), np.int32)
     by_row[:, :width] = codes.T
     bits = np.array([int(highest).bit_length() for highest in codes.max(axis=1)])
-    recent = np.full((_REMEMBERED, width // 64 + 1), ~np.uint64(0))
-    found, random, varying = [recent[:0]], np.random.default_rng(0), np.flatnonzero(bits)
+    recent = np.full((_RECENT_SETS, width // 64 + 1), ~np.uint64(0))
+    agree_sets, rng, varying = [recent[:0]], np.random.default_rng(0), np.flatnonzero(bits)
     for first in varying:
-        order = np.r_[first, random.permutation(varying[varying != first])]
-        keys = _packed(codes, order, bits, size.bit_length())
+        order = np.r_[first, rng.permutation(varying[varying != first])]
+        keys = _sort_keys(codes, order, bits, size.bit_length())
         keys.sort()
-        found.append(_agreements(by_row, keys, size.bit_length(), width, recent))
-    return np.concatenate(found)
+        agree_sets.append(_adjacent_agree_sets(by_row, keys, size.bit_length(), width, recent))
+    return np.concatenate(agree_sets)
 
 
 @kernel()
-def _packed(codes: np.ndarray, order: np.ndarray, bits: np.ndarray, row_bits: int) -> np.ndarray:
-    """For each row, as many of its codes as fit in a word above its number."""
+def _sort_keys(codes: np.ndarray, order: np.ndarray, bits: np.ndarray, row_bits: int) -> np.ndarray:
+    """A sort key for each row: as many of its codes as fit in a word, above its row number."""
     keys, free = np.arange(codes.shape[1]), 63
     for column in order:
         if bits[column] <= free - row_bits:
@@ -280,11 +295,12 @@ def _packed(codes: np.ndarray, order: np.ndarray, bits: np.ndarray, row_bits: in
 
 
 @kernel()
-def _agreements(
+def _adjacent_agree_sets(
     by_row: np.ndarray, keys: np.ndarray, row_bits: int, width: int, recent: np.ndarray
 ) -> np.ndarray:
+    """The agree sets of adjacent rows, except those found in the hash table `recent`."""
     words, mask, padded = recent.shape[1], (1 << row_bits) - 1, by_row.shape[1]
-    found, count, flat = np.empty((len(keys), words), np.uint64), 0, by_row.ravel()
+    agree_sets, count, flat = np.empty((len(keys), words), np.uint64), 0, by_row.ravel()
     for i in range(1, len(keys)):
         first = np.uint64((keys[i - 1] & mask) * padded)
         second = np.uint64((keys[i] & mask) * padded)
@@ -297,10 +313,10 @@ def _agreements(
                 ) << np.uint64(start & 63)
             if word == words - 1:
                 agreed &= (np.uint64(1) << np.uint64(width & 63)) - np.uint64(1)
-            found[count, word], hashed = agreed, mix(hashed ^ agreed)
+            agree_sets[count, word], hashed = agreed, mix(hashed ^ agreed)
         slot, is_new = hashed & np.uint64(len(recent) - 1), False
         for word in range(words):
-            is_new |= recent[slot, word] != found[count, word]
-            recent[slot, word] = found[count, word]
+            is_new |= recent[slot, word] != agree_sets[count, word]
+            recent[slot, word] = agree_sets[count, word]
         count += is_new
-    return found[:count].copy()
+    return agree_sets[:count].copy()

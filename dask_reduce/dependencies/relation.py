@@ -1,4 +1,4 @@
-"""The table under study, and how its rows are dealt into buckets that fit in memory."""
+"""The table that is searched, and its hash partitioning into buckets that fit in memory."""
 
 import functools
 import math
@@ -23,31 +23,32 @@ from dask_reduce.engine.shuffle import deal
 from dask_reduce.sampling.bottom_k_out_of_core import KeepBottomK, OutOfCoreBottomK
 from dask_reduce.sampling.random_keys import RandomKeys
 
-#: How many ways of dealing the rows one graph takes on. Each puts a copy of them on disk.
-ROUTES_A_GRAPH = 8
-#: A shuffle holds several copies of what passes through it, so its batches and buckets are smaller.
-_SHARE = 8
-_LEAST_SAMPLE = 64
-_SAMPLE_ROWS = 1 << 17
-_CELLS_A_TASK = 1 << 20  # values to code
+#: The number of shuffles in one graph. Each puts a copy of the rows on disk.
+SHUFFLES_PER_GRAPH = 8
+#: A shuffle holds several copies of its rows, so its batches and buckets are this many times
+#: smaller.
+_SHUFFLE_OVERHEAD = 8
+_MIN_SAMPLE_ROWS = 64
+_MAX_SAMPLE_ROWS = 1 << 17
+_CELLS_PER_TASK = 1 << 20  # values to encode
 
 
 @dataclass(frozen=True)
 class Pivot:
-    """Columns to deal rows by. It is skewed if one of its groups would overfill a bucket."""
+    """Columns to shuffle rows by. A pivot is skewed if one of its groups overfills a bucket."""
 
     columns: tuple[int, ...]
     skewed: bool
 
 
 @dataclass(frozen=True)
-class Coding:
-    """What a task needs to compare rows."""
+class RowEncoder:
+    """The settings that a task needs to dictionary-encode a table of the relation."""
 
     width: int
     nulls_equal: bool
 
-    def of(self, table: pa.Table) -> np.ndarray:
+    def encode(self, table: pa.Table) -> np.ndarray:
         return encode(table, self.width, self.nulls_equal)
 
 
@@ -59,16 +60,16 @@ class Relation:
     ) -> None:
         self.dataset, self.names = dataset, names
         self.width = len(names)
-        self.coding = Coding(self.width, nulls_equal)
+        self.encoder = RowEncoder(self.width, nulls_equal)
         self.rows = dataset.num_rows or int(dask.compute(dataset.starts())[0][-1])
         require_rows(self.rows)
         # A table somewhat larger than a bucket is still better off without a shuffle.
         self.fits = self.rows <= (bucket_rows or MAX_CELLS // self.width)
-        self.bucket_rows = bucket_rows or MAX_CELLS // _SHARE // self.width
+        self.bucket_rows = bucket_rows or MAX_CELLS // _SHUFFLE_OVERHEAD // self.width
         self.buckets = math.ceil(self.rows / self.bucket_rows)
 
     def batches(self, names: Sequence[str], dataset: Dataset | None = None) -> Partitioned:
-        held = len(names) * (1 if self.fits else _SHARE)
+        held = len(names) * (1 if self.fits else _SHUFFLE_OVERHEAD)
         return (self.dataset if dataset is None else dataset).batches(Request(tuple(names), held))
 
     def tables(
@@ -80,24 +81,24 @@ class Relation:
         return self.batches([*names.values()], dataset).map(_tables, names)
 
     def on_all_rows(self, function: Callable[..., Any], *args: Any) -> Any:
-        """`function(codes, *args)` in one task: the case of a single bucket."""
+        """Compute `function(codes, *args)` on the encoded table, in one task."""
         return self._in_one_task(self.dataset, self.rows, function, *args)
 
     def _in_one_task(
         self, dataset: Dataset, rows: int, function: Callable[..., Any], *args: Any
     ) -> Any:
         parts = self.tables(dataset=dataset).run("read", list)
-        step, nulls_equal = max(_CELLS_A_TASK // rows, 1), self.coding.nulls_equal
+        step, nulls_equal = max(_CELLS_PER_TASK // rows, 1), self.encoder.nulls_equal
         strips = [
-            parts.gather("code", _coded, range(self.width)[i : i + step], nulls_equal)
+            parts.gather("code", _encode_columns, range(self.width)[i : i + step], nulls_equal)
             for i in range(0, self.width, step)
         ]
-        return call("search", _on_codes, function, args, *strips).compute()
+        return call("search", _call_on_codes, function, args, *strips).compute()
 
     @functools.cached_property
     def sample(self) -> np.ndarray:
-        """The codes of some random rows. They guide the work, and never decide a result."""
-        size = min(self.rows, max(_LEAST_SAMPLE, min(self.bucket_rows, _SAMPLE_ROWS)))
+        """The codes of a random sample. It guides the search, and never decides a result."""
+        size = min(self.rows, max(_MIN_SAMPLE_ROWS, min(self.bucket_rows, _MAX_SAMPLE_ROWS)))
         drawing = OutOfCoreBottomK(
             self.dataset, KeepBottomK(By(), RandomKeys.of(self.dataset.schema, 0, "guide"))
         )
@@ -105,32 +106,34 @@ class Relation:
         return self._in_one_task(drawing.sample(thresholds), size, np.asarray)
 
     def pivots(self, sets: np.ndarray) -> dict[Pivot, np.ndarray]:
-        """A few pivots, each with the numbers of the sets that it serves, most useful first.
+        """A few pivots, most useful first, each with the indices of the column sets that it serves.
 
-        Rows that agree on a set agree on any part of it, so a set needs only as many of its
-        columns as will spread the rows evenly.
+        Rows that agree on a set agree on any subset, so a pivot needs only enough of a set's
+        columns to spread the rows evenly.
         """
         largest = functools.cache(self._largest_group)
         order = sorted(range(self.width), key=lambda column: largest((column,)))
         flags = bitsets.to_flags(sets, self.width)
-        waiting, chosen = np.ones(len(sets), np.bool_), {}
+        unserved, chosen = np.ones(len(sets), np.bool_), {}
         for first in np.lexsort(bitsets.prefix_keys(sets, np.array(order))):
-            if not waiting[first]:
+            if not unserved[first]:
                 continue
             columns = [column for column in order if flags[first, column]]
             prefixes = (tuple(columns[:size]) for size in range(1, len(columns) + 1))
             even = next((p for p in prefixes if largest(p) <= self.bucket_rows / 2), None)
             pivot = Pivot(even or tuple(columns), skewed=even is None)
-            served = waiting & self.serves(pivot, sets)
+            served = unserved & self.serves(pivot, sets)
             chosen[pivot] = np.flatnonzero(served)
-            waiting &= ~served
+            unserved &= ~served
         return chosen
 
     def serves(self, pivot: Pivot, sets: np.ndarray) -> np.ndarray:
+        """A mask of the column sets that can be checked after a shuffle by `pivot`."""
         (own,) = bitsets.from_members([pivot.columns], self.width)
         return (sets == own).all(axis=1) if pivot.skewed else bitsets.containing(sets, own)
 
     def _largest_group(self, columns: tuple[int, ...]) -> float:
+        """The estimated size of the largest group of rows that agree on `columns`."""
         starts = Partition.of(self.sample, columns).starts
         return np.diff(starts).max(initial=0) * self.rows / self.sample.shape[1]
 
@@ -148,25 +151,32 @@ def joined(tables: Sequence[pa.Table]) -> pa.Table:
     return pa.concat_tables(tables, promote_options="permissive")
 
 
-def _coded(columns: range, nulls_equal: bool, *parts: Sequence[pa.Table]) -> list[np.ndarray]:
+def _encode_columns(
+    columns: range, nulls_equal: bool, *parts: Sequence[pa.Table]
+) -> list[np.ndarray]:
     table = joined([table.select(columns) for part in parts for table in part])
     return [column_codes(column, nulls_equal) for column in table.columns]
 
 
-def _on_codes(function: Callable[..., Any], args: Sequence[Any], *strips: list[np.ndarray]) -> Any:
+def _call_on_codes(
+    function: Callable[..., Any], args: Sequence[Any], *strips: list[np.ndarray]
+) -> Any:
     return function(np.stack([codes for strip in strips for codes in strip], dtype=np.int32), *args)
 
 
-def dealt(
-    by: Sequence[int], coding: Coding, buckets: int, tables: Iterable[pa.Table]
+def hash_partition(
+    by: Sequence[int], encoder: RowEncoder, buckets: int, tables: Iterable[pa.Table]
 ) -> Iterator[tuple[int, pa.Table]]:
-    """Each table's rows for each bucket. The hash only routes them."""
+    """Hash-partition tables by the columns `by`, yielding (bucket, rows).
+
+    The hash only routes the rows, so a collision changes no result.
+    """
     for table in tables:
         hashes = np.zeros(table.num_rows, np.uint64)
         for column in by:
             values = one_chunk(table.column(str(column)))
-            # A null that equals nothing may go anywhere, and so makes no bucket heavy.
-            if coding.nulls_equal:
+            # A null that equals nothing may go to any bucket, so such nulls are spread out.
+            if encoder.nulls_equal:
                 words = np.zeros(len(values), np.uint64)
             else:
                 words = np.arange(len(values), dtype=np.uint64)

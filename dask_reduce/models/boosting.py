@@ -1,4 +1,7 @@
-"""Learners that XGBoost grows: gradient-boosted trees, the default, and a random forest."""
+"""The XGBoost learners: `Boosting`, which is the default learner, and `Forest`.
+
+Both train on the byte matrix of `encoding.fit_codings`, and give a `Trees` model.
+"""
 
 import dataclasses
 import itertools
@@ -14,7 +17,13 @@ import xgboost as xgb
 
 from dask_reduce.engine.runtime import trim_heaps
 from dask_reduce.io.temporary import require_room
-from dask_reduce.models.encoding import InputCoding, Levels, Slot, fit_codings, matrix_of
+from dask_reduce.models.encoding import (
+    InputCoding,
+    MatrixColumn,
+    TargetEncoding,
+    encode_matrix,
+    fit_codings,
+)
 from dask_reduce.models.inputs import Columns, Examples, Input
 from dask_reduce.models.learner import (
     FitOptions,
@@ -28,13 +37,15 @@ from dask_reduce.models.learner import (
 
 @dataclass(frozen=True)
 class Trees(Model):
+    """A fitted XGBoost booster, with the encodings of its inputs."""
+
     codings: Sequence[InputCoding]
     booster: xgb.Booster
     classes: int
-    #: A number target was fitted from this origin, in this unit.
+    #: A numeric target was standardized as `(target - origin) / unit`.
     origin: float
     unit: float
-    #: Whether the trees sum to log odds, rather than to the classes' shares.
+    #: Whether the trees sum to log odds, rather than to class probabilities.
     log_odds: bool = True
 
     @property
@@ -42,25 +53,25 @@ class Trees(Model):
         return [coding.key for coding in self.codings]
 
     def predict(self, rows: Examples) -> np.ndarray:
-        return self._predicted(matrix_of(self.codings, rows))
+        return self._predict_matrix(encode_matrix(self.codings, rows))
 
     def predict_changed(self, rows: Examples, changes: Iterable[Columns]) -> Iterator[np.ndarray]:
-        """Only the changed columns are coded again."""
-        matrix, codings = matrix_of(self.codings, rows), {c.key: c for c in self.codings}
+        """As `Model.predict_changed`, but only the changed columns are encoded again."""
+        matrix, codings = encode_matrix(self.codings, rows), {c.key: c for c in self.codings}
         ends = itertools.accumulate(len(coding.layout) for coding in self.codings)
-        slots = {
+        columns_of = {
             c.key: range(end - len(c.layout), end)
             for c, end in zip(self.codings, ends, strict=True)
         }
         for change in changes:
-            places = [place for key in change for place in slots[key]]
-            before = matrix[:, places]
+            indices = [place for key in change for place in columns_of[key]]
+            before = matrix[:, indices]
             changed = dataclasses.replace(rows, columns=change)
-            matrix[:, places] = matrix_of([codings[key] for key in change], changed)
-            yield self._predicted(matrix)
-            matrix[:, places] = before
+            matrix[:, indices] = encode_matrix([codings[key] for key in change], changed)
+            yield self._predict_matrix(matrix)
+            matrix[:, indices] = before
 
-    def _predicted(self, matrix: np.ndarray) -> np.ndarray:
+    def _predict_matrix(self, matrix: np.ndarray) -> np.ndarray:
         margins = self.booster.inplace_predict(matrix, predict_type="margin")
         margins = margins.reshape(len(matrix), -1)
         if not self.classes:
@@ -72,7 +83,7 @@ class Trees(Model):
 
     @property
     def size(self) -> int:
-        """A tree has one leaf more than it has splits."""
+        """The number of leaves. A tree has one more leaf than it has splits."""
         splits = np.sum([*self.booster.get_score().values()])
         return int(splits) + int(self.booster.attr("trees") or 0)
 
@@ -101,7 +112,7 @@ class Trees(Model):
             InputCoding(
                 Input(**coding["input"]),
                 [np.array(cuts, float) for cuts in coding["cuts"]],
-                None if coding["levels"] is None else Levels.from_json(coding["levels"]),
+                None if coding["levels"] is None else TargetEncoding.from_json(coding["levels"]),
                 coding["named"],
             )
             for coding in saved["codings"]
@@ -110,20 +121,21 @@ class Trees(Model):
         return cls(codings, booster, *(saved[n] for n in ("classes", "origin", "unit", "log_odds")))
 
 
-_STOPPING_SHARE, _MOST_STOPPING_ROWS, _LEAST_STOPPING_ROWS = 0.125, 100_000, 10
-#: For each phase, the rounds without a gain that end it.
+#: The size of the validation set for early stopping.
+_VALIDATION_SHARE, _MAX_VALIDATION_ROWS, _MIN_VALIDATION_ROWS = 0.125, 100_000, 10
+#: For each phase, the number of rounds without improvement that ends it.
 _PATIENCE = 10, 6
-_MOST_ROUNDS = 1000
-#: The rounds if too few rows can be set aside to stop by.
+_MAX_ROUNDS = 1000
+#: The number of rounds if there are too few rows for a validation set.
 _FIXED_ROUNDS = 40
-#: A gain of less than this share of the first round's loss does not count. With many classes a
-#: round grows many trees, so it must gain more.
-_TOLERANCE, _MOST_TOLERANCE = 5e-5, 2e-3
+#: An improvement below this fraction of the first round's loss is ignored. With many classes a
+#: round grows many trees, so the tolerance is higher.
+_TOLERANCE, _MAX_TOLERANCE = 5e-5, 2e-3
 _FOREST_TREES = 40
 
 
-class _Chunks(xgb.DataIter):
-    """Hands XGBoost one chunk after another. It asks for each of them two or three times."""
+class _ChunkIterator(xgb.DataIter):
+    """Feeds XGBoost one chunk at a time. XGBoost iterates over the chunks two or three times."""
 
     def __init__(
         self, count: int, make: Callable[[int], dict[str, Any]], folder: str | None
@@ -143,24 +155,27 @@ class _Chunks(xgb.DataIter):
         self.position = 0
 
 
-def _quantized(
+def _quantile_matrix(
     codings: Sequence[InputCoding],
     chunks: Sequence[Examples],
     training: FitOptions,
     in_memory: bool = False,
 ) -> xgb.DMatrix:
-    """With a folder, XGBoost keeps the matrix there, and only a few numbers a row in memory."""
+    """XGBoost's training matrix for some chunks.
+
+    With `training.folder`, the matrix is kept on disk, and memory holds only a few numbers per row.
+    """
     layout = _layout(codings)
     types = [slot.feature_type for slot in layout]
     options: Any = {"enable_categorical": True, "nthread": training.threads}
-    # The matrix holds bin numbers already, so XGBoost takes its own bins from a list of them.
-    codes = np.minimum(np.arange(256)[:, None], [slot.greatest_code for slot in layout])
+    # The values are bin numbers already, so a reference matrix of all of them fixes XGBoost's bins.
+    codes = np.minimum(np.arange(256)[:, None], [slot.max_code for slot in layout])
     options["ref"] = xgb.QuantileDMatrix(codes.astype(np.uint8), feature_types=types, **options)
 
     def arguments(index: int) -> dict[str, Any]:
         training.check()
         rows = chunks[index]
-        matrix = matrix_of(codings, rows)
+        matrix = encode_matrix(codings, rows)
         return {
             "data": matrix,
             "label": rows.target,
@@ -171,33 +186,35 @@ def _quantized(
     if in_memory or training.folder is None:
         if len(chunks) == 1:
             return xgb.QuantileDMatrix(**arguments(0), **options)
-        return xgb.QuantileDMatrix(_Chunks(len(chunks), arguments, None), **options)
+        return xgb.QuantileDMatrix(_ChunkIterator(len(chunks), arguments, None), **options)
     # XGBoost aborts the process if a page cannot be written. A page holds up to two bytes for each
     # value, an offset for each row, and each column's bins.
     pages = (len(rows) * (2 * len(layout) + 8) + 8192 * len(layout) for rows in chunks)
     require_room(training.folder, sum(pages))
-    return xgb.ExtMemQuantileDMatrix(_Chunks(len(chunks), arguments, training.folder), **options)
+    return xgb.ExtMemQuantileDMatrix(
+        _ChunkIterator(len(chunks), arguments, training.folder), **options
+    )
 
 
-def _layout(codings: Sequence[InputCoding]) -> list[Slot]:
+def _layout(codings: Sequence[InputCoding]) -> list[MatrixColumn]:
     return [slot for coding in codings for slot in coding.layout]
 
 
-def _without_large_categories(
+def _exclude_high_cardinality(
     data: xgb.DMatrix, codings: Sequence[InputCoding]
 ) -> dict[str, float]:
-    """Parameters under which each tree samples exactly the other columns."""
-    allowed = np.array([not slot.large for slot in _layout(codings)], float)
+    """Set feature weights, and return parameters, that exclude high-cardinality level columns."""
+    allowed = np.array([not slot.high_cardinality for slot in _layout(codings)], float)
     data.set_info(feature_weights=allowed)
     return {"colsample_bytree": min((allowed.sum() + 0.5) / len(allowed), 1)}
 
 
 class Boosting(Learner):
-    """Two phases of boosting, each with early stopping on a part of the training rows.
+    """Gradient-boosted trees in two phases, each with early stopping on a validation set.
 
-    In the first phase, large categories are seen only through their target means. In the second,
-    trees may also split on sets of their levels. Such splits find interactions, but overfit too
-    fast to be allowed from the start.
+    In the first phase, high-cardinality categories enter only through their target encoding. In the
+    second, trees may also split on sets of their levels. Such splits find interactions, but overfit
+    too fast to be allowed from the start.
     """
 
     name = "gradient boosting"
@@ -206,75 +223,81 @@ class Boosting(Learner):
         return 38 + 12 * (classes if classes > 2 else 1)
 
     def fit(self, chunks: Sequence[Examples], training: FitOptions) -> Trees:
-        standard = Standardized.of(chunks, training.classes)
-        fitted, stopping = _set_aside(standard)
-        for_training, codings = fit_codings(fitted)
-        matrices = [_quantized(for_training, fitted, training)]
-        first, second = _phases(standard, training)
-        first |= _without_large_categories(matrices[0], codings)
-        if stopping is None:
-            booster = xgb.train(first, matrices[0], _FIXED_ROUNDS)
-            return _model(codings, booster, _FIXED_ROUNDS, training.outputs, standard)
-        matrices.append(_quantized(codings, [stopping], training, in_memory=True))
+        standardized = Standardized.of(chunks, training.classes)
+        train, validation = _split_validation(standardized)
+        for_training, codings = fit_codings(train)
+        matrices = [_quantile_matrix(for_training, train, training)]
+        first_phase, second_phase = _phase_parameters(standardized, training)
+        first_phase |= _exclude_high_cardinality(matrices[0], codings)
+        if validation is None:
+            booster = xgb.train(first_phase, matrices[0], _FIXED_ROUNDS)
+            return _final_model(codings, booster, _FIXED_ROUNDS, training.outputs, standardized)
+        matrices.append(_quantile_matrix(codings, [validation], training, in_memory=True))
         if training.folder is not None:
             trim_heaps()
-        booster, losses = xgb.Booster(first, matrices), list[float]()
-        tolerance = min(_TOLERANCE * max(training.outputs / 2, 1), _MOST_TOLERANCE)
+        booster, losses = xgb.Booster(first_phase, matrices), list[float]()
+        tolerance = min(_TOLERANCE * max(training.outputs / 2, 1), _MAX_TOLERANCE)
 
         def boost(patience: int) -> None:
-            least, waited = math.inf, 0
-            while waited < patience and len(losses) < _MOST_ROUNDS:
+            best_loss, stale_rounds = math.inf, 0
+            while stale_rounds < patience and len(losses) < _MAX_ROUNDS:
                 training.check()
                 booster.update(matrices[0], len(losses))
                 margins = booster.predict(matrices[1], output_margin=True)
-                margins = margins.reshape(len(stopping), -1)
-                loss = mean_loss(margins, stopping.target, stopping.weights, training.classes)
+                margins = margins.reshape(len(validation), -1)
+                loss = mean_loss(margins, validation.target, validation.weights, training.classes)
                 losses.append(loss)
-                if loss < least - tolerance * losses[0]:
-                    least, waited = loss, 0
+                if loss < best_loss - tolerance * losses[0]:
+                    best_loss, stale_rounds = loss, 0
                 else:
-                    waited += 1
+                    stale_rounds += 1
 
         boost(_PATIENCE[0])
-        if first["colsample_bytree"] < 1:
-            booster.set_param(second)
+        if first_phase["colsample_bytree"] < 1:
+            booster.set_param(second_phase)
             boost(_PATIENCE[1])
-        return _model(codings, booster, int(np.argmin(losses)) + 1, training.outputs, standard)
+        return _final_model(
+            codings, booster, int(np.argmin(losses)) + 1, training.outputs, standardized
+        )
 
 
-class _WithoutStoppingRows(Sequence[Examples]):
-    """Chunks without the rows that decide when to stop."""
+class _WithoutValidationRows(Sequence[Examples]):
+    """A lazy view of the chunks without their validation rows."""
 
-    def __init__(self, chunks: Sequence[Examples], least_unit: float) -> None:
-        self.chunks, self.least_unit = chunks, least_unit
+    def __init__(self, chunks: Sequence[Examples], min_unit: float) -> None:
+        self.chunks, self.min_unit = chunks, min_unit
 
     def __len__(self) -> int:
         return len(self.chunks)
 
     def __getitem__(self, index: Any) -> Any:
         rows = self.chunks[index]
-        return rows.take(np.flatnonzero(rows.units >= self.least_unit))
+        return rows.take(np.flatnonzero(rows.units >= self.min_unit))
 
 
-def _set_aside(chunks: Standardized) -> tuple[Standardized, Examples | None]:
-    """The rows to fit, and those that decide when to stop, unless those would be too few."""
-    bound = min(_STOPPING_SHARE, _MOST_STOPPING_ROWS / chunks.rows) * 2.0**32
-    aside = Examples.joined(
+def _split_validation(chunks: Standardized) -> tuple[Standardized, Examples | None]:
+    """Split off a validation set for early stopping. It is None if it would be too small."""
+    bound = min(_VALIDATION_SHARE, _MAX_VALIDATION_ROWS / chunks.rows) * 2.0**32
+    validation = Examples.joined(
         [c.take(np.flatnonzero(c.units < bound)).materialized() for c in chunks]
     )
-    telling = len(aside) // 5
-    if len(chunks.shares):  # rows of the commonest class tell little on their own
-        telling = len(aside) - np.bincount(aside.target).max(initial=0)
-    if telling < _LEAST_STOPPING_ROWS or 2 * len(aside) > chunks.rows:
+    informative = len(validation) // 5
+    if len(chunks.shares):  # rows of the majority class say little about the loss
+        informative = len(validation) - np.bincount(validation.target).max(initial=0)
+    if informative < _MIN_VALIDATION_ROWS or 2 * len(validation) > chunks.rows:
         return chunks, None
-    return dataclasses.replace(chunks, chunks=_WithoutStoppingRows(chunks.chunks, bound)), aside
+    return dataclasses.replace(
+        chunks, chunks=_WithoutValidationRows(chunks.chunks, bound)
+    ), validation
 
 
-def _phases(rows: Standardized, training: FitOptions) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The first phase's parameters, and what the second changes.
+def _phase_parameters(
+    rows: Standardized, training: FitOptions
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """XGBoost's parameters for the first phase, and the changes for the second.
 
-    Depth and penalties follow the sum of the loss's second derivatives, which measures how much
-    the rows can tell: a million rows with a hundred positives are a small table.
+    Depth and regularization depend on the sum of the loss's second derivatives (the Hessian), which
+    measures the information in the rows: a million rows with a hundred positives are a small table.
     """
     classes, curvature = training.classes, float(rows.rows)
     first: dict[str, Any] = {"objective": "reg:squarederror", "eta": 0.25, "min_child_weight": 5}
@@ -291,11 +314,11 @@ def _phases(rows: Standardized, training: FitOptions) -> tuple[dict[str, Any], d
         "seed": training.seed,
         "nthread": training.threads,
     }
-    least_leaf = float(np.clip(curvature / 1000, 5, 200))
-    return first, {"colsample_bytree": 1, "max_depth": 5, "min_child_weight": least_leaf}
+    min_leaf_weight = float(np.clip(curvature / 1000, 5, 200))
+    return first, {"colsample_bytree": 1, "max_depth": 5, "min_child_weight": min_leaf_weight}
 
 
-def _model(
+def _final_model(
     codings: Sequence[InputCoding],
     booster: xgb.Booster,
     rounds: int,
@@ -303,14 +326,14 @@ def _model(
     rows: Standardized,
     log_odds: bool = True,
 ) -> Trees:
-    booster = booster[:rounds]  # a copy, which also lets go of the training rows
+    booster = booster[:rounds]  # a copy, which also releases the training matrix
     booster.set_param({"nthread": 1})
     booster.set_attr(trees=str(rounds * trees_in_round))
     return Trees(codings, booster, len(rows.shares), rows.origin, rows.unit, log_odds)
 
 
 class Forest(Learner):
-    """Deep trees on random rows and columns, fitted to the values or to the classes' indicators."""
+    """A random forest of regression trees, fitted to the values or to one-hot classes."""
 
     name = "a random forest"
 
@@ -319,14 +342,14 @@ class Forest(Learner):
 
     def fit(self, chunks: Sequence[Examples], training: FitOptions) -> Trees:
         classes = training.classes
-        standard = Standardized.of(chunks, classes)
-        for_training, codings = fit_codings(standard)
-        rows = Examples.joined([*standard])
+        standardized = Standardized.of(chunks, classes)
+        for_training, codings = fit_codings(standardized)
+        rows = Examples.joined([*standardized])
         if classes:
             indicators = np.eye(classes, dtype=np.float32)[:, -training.outputs :]
             rows = dataclasses.replace(rows, target=indicators[rows.target])
-        data = _quantized(for_training, [rows], training, in_memory=True)
-        parameters = _without_large_categories(data, codings) | {
+        data = _quantile_matrix(for_training, [rows], training, in_memory=True)
+        parameters = _exclude_high_cardinality(data, codings) | {
             "num_parallel_tree": _FOREST_TREES,
             "eta": 1,
             "max_depth": 12,
@@ -338,4 +361,6 @@ class Forest(Learner):
             "nthread": training.threads,
         }
         booster = xgb.train(parameters, data, 1)
-        return _model(codings, booster, 1, _FOREST_TREES * training.outputs, standard, False)
+        return _final_model(
+            codings, booster, 1, _FOREST_TREES * training.outputs, standardized, False
+        )

@@ -18,80 +18,82 @@ from dask_reduce.summaries.bin_totals import bin_codes
 from dask_reduce.summaries.summary import grown
 
 _QUANTILES, _SORTED_ROWS = 244, 100_000
-#: Extra cuts near both ends, where a rare class often lies.
+#: Extra quantiles near both ends, where a rare class often lies.
 _TAILS = np.array([2.0**-9, 2.0**-10, 2.0**-12, 2.0**-14])
-_MOST_GOALS, _MOST_LEVELS = 8, 250_000
-FOLDS = 5
-#: A level with fewer rows gets out-of-fold means, since a row's own label would show in its mean.
-_FREQUENT = 1000
-#: A category with up to this many levels needs no target means.
+_MAX_OUTPUTS, _MAX_LEVELS = 8, 250_000
+_FOLDS = 5
+#: A level with fewer rows gets out-of-fold means, or a row's own label would leak into its mean.
+_FREQUENT_LEVEL_ROWS = 1000
+#: A category with up to this many levels needs no target encoding.
 _FEW_LEVELS = 16
-#: Of a larger category, the commonest levels with so many rows get codes of their own.
-_LEVEL_ROWS, _MOST_CODES = 50, 255
-#: How many of a column's values, from all chunks together, are kept to find its quantiles.
-_SKETCHED_CELLS, _MOST_SKETCHED = 8_000_000, 100_000
+#: In a larger category, the most frequent levels with at least this many rows get their own codes.
+_MIN_LEVEL_ROWS, _MAX_CODES = 50, 255
+#: Limits on the values sampled to find quantiles: over all columns, and for one column.
+_MAX_SAMPLED_CELLS, _MAX_SAMPLED_ROWS = 8_000_000, 100_000
 #: With many inputs, searching their histograms takes most of the time, so each gets fewer bins.
 _WIDE_INPUTS, _WIDE_CUTS = 200, 48
 
 
 def quantile_cuts(values: np.ndarray) -> np.ndarray:
-    """At most 254 cuts, midway between values. A very common value takes only one bin."""
-    some = values[:: len(values) // _SORTED_ROWS + 1]
+    """At most 254 quantile cut points, midway between values. A frequent value takes one bin."""
+    sample = values[:: len(values) // _SORTED_ROWS + 1]
     ends = [np.fmin.reduce(values), np.fmax.reduce(values)] if len(values) else []
-    distinct, counts = np.unique(np.append(some, ends), return_counts=True)
+    distinct, counts = np.unique(np.append(sample, ends), return_counts=True)
     known = ~np.isnan(distinct)
     distinct, counts = distinct[known].astype(np.float64), counts[known]
     if len(distinct) > _QUANTILES:
-        running = np.minimum(counts, counts.sum() / _QUANTILES).cumsum()
+        cumulative = np.minimum(counts, counts.sum() / _QUANTILES).cumsum()
         shares = np.r_[_TAILS, np.arange(1, _QUANTILES) / _QUANTILES, 1 - _TAILS]
-        lower = np.unique(running[:-2].searchsorted(shares * running[-1]))
+        lower = np.unique(cumulative[:-2].searchsorted(shares * cumulative[-1]))
         return (distinct[lower] + distinct[lower + 1]) / 2
     return (distinct[:-1] + distinct[1:]) / 2
 
 
 def quantile_codes(values: np.ndarray, cuts: np.ndarray) -> np.ndarray:
-    """Each value's bin, from 1. Null is 0: XGBoost is much slower on a matrix with gaps."""
+    """Each value's bin, from 1. Null is 0, since XGBoost is much slower with missing values."""
     codes = bin_codes(values.astype(np.float64), cuts).astype(np.uint8)
     codes += 1
     codes[np.isnan(values)] = 0
     return codes
 
 
-def goal_table(classes: int) -> np.ndarray:
-    """For each class, the numbers that are averaged to encode a category.
+def _class_vectors(classes: int) -> np.ndarray:
+    """For each class, the vector that target encoding averages.
 
-    Few classes get indicators. Many get a fixed random code, so that every class still counts.
+    A few classes get one-hot vectors. Many get fixed random binary codes, so that every class
+    counts.
     """
-    if classes <= _MOST_GOALS + 1:
+    if classes <= _MAX_OUTPUTS + 1:
         return np.eye(classes, dtype=np.float32)[:, 1:]
-    return (np.random.default_rng(0).random((classes, _MOST_GOALS)) < 0.5).astype(np.float32)
+    return (np.random.default_rng(0).random((classes, _MAX_OUTPUTS)) < 0.5).astype(np.float32)
 
 
 @dataclass(frozen=True)
-class Levels:
+class TargetEncoding:
     """One category column's target encoding: each level's mean target, shrunk to the overall mean.
 
     The strength of the shrinkage is the ratio of the variance within levels to that between them,
     estimated by the method of moments.
     """
 
-    #: The levels' hashes, the commonest first. One more place, the last, takes unseen levels.
+    #: The levels' hashes, most frequent first. Unseen levels get the index after the last.
     hashes: np.ndarray
-    #: By (level, fold, goal), measured from the overall mean. Only training rows have folds.
+    #: Deviations from the overall mean, by (level, fold, output). Only training rows have folds.
     means: np.ndarray
 
-    def places(self, values: np.ndarray) -> np.ndarray:
+    def level_indices(self, values: np.ndarray) -> np.ndarray:
+        """Each value's level index."""
         found = pc.index_in(pa.array(values), pa.array(self.hashes))
         return found.fill_null(len(self.hashes)).to_numpy()
 
-    def cells(self, places: np.ndarray, rows: Examples) -> np.ndarray:
-        """Each row's place in each of the `tables`."""
+    def cells(self, indices: np.ndarray, rows: Examples) -> np.ndarray:
+        """Each row's (level, fold) cell, as an index into each of the `tables`."""
         folds = self.means.shape[1]
-        return places if folds == 1 else places * folds + (rows.units % folds).astype(np.int32)
+        return indices if folds == 1 else indices * folds + (rows.units % folds).astype(np.int32)
 
     @property
     def tables(self) -> np.ndarray:
-        """For each goal, the means of all cells."""
+        """The means by (output, cell)."""
         return self.means.reshape(-1, self.means.shape[2]).T
 
     def to_json(self) -> dict[str, Any]:
@@ -102,43 +104,47 @@ class Levels:
         return cls(np.array(saved["hashes"], np.uint32), np.array(saved["means"], np.float32))
 
 
-class LevelTotals:
-    """Gathers what `Levels` are made from, a chunk of rows at a time."""
+class TargetEncodingSums:
+    """Accumulates the sums that `TargetEncoding` are fitted from, one chunk of rows at a time."""
 
     def __init__(self, classes: int) -> None:
         self.classes = classes
         self.hashes = np.empty(0, np.uint32)
-        #: By (level, fold): the weight, then the weighted sum of each goal.
-        self.totals = np.zeros((0, FOLDS, 1 + (goal_table(classes).shape[1] if classes else 1)))
+        #: By (level, fold): the total weight, then the weighted sum of each output.
+        self.totals = np.zeros(
+            (0, _FOLDS, 1 + (_class_vectors(classes).shape[1] if classes else 1))
+        )
         self.squares = np.zeros(self.totals.shape[2] - 1)
 
     def add(self, values: np.ndarray, rows: Examples) -> None:
-        """The weights should average 1, and a number target should be standardized."""
+        """Add a chunk. Its weights should average 1, and a numeric target be standardized."""
         coded = pa.array(np.r_[self.hashes, values]).dictionary_encode()
-        cells = coded.indices.to_numpy()[len(self.hashes) :] * FOLDS + rows.units % FOLDS
+        cells = coded.indices.to_numpy()[len(self.hashes) :] * _FOLDS + rows.units % _FOLDS
         self.hashes = coded.dictionary.to_numpy()
         self.totals = grown(self.totals, len(self.hashes))
-        goals = (
-            [g[rows.target] for g in goal_table(self.classes).T] if self.classes else [rows.target]
+        outputs = (
+            [g[rows.target] for g in _class_vectors(self.classes).T]
+            if self.classes
+            else [rows.target]
         )
-        for i, amounts in enumerate([rows.weights, *(goal * rows.weights for goal in goals)]):
-            sums = np.bincount(cells, amounts, len(self.hashes) * FOLDS)
-            self.totals[:, :, i] += sums.reshape(-1, FOLDS)
-        self.squares += [np.square(goal, dtype=np.float64) @ rows.weights for goal in goals]
-        if len(self.hashes) > 2 * _MOST_LEVELS:
-            self._keep_commonest()
+        for i, amounts in enumerate([rows.weights, *(output * rows.weights for output in outputs)]):
+            sums = np.bincount(cells, amounts, len(self.hashes) * _FOLDS)
+            self.totals[:, :, i] += sums.reshape(-1, _FOLDS)
+        self.squares += [np.square(output, dtype=np.float64) @ rows.weights for output in outputs]
+        if len(self.hashes) > 2 * _MAX_LEVELS:
+            self._keep_most_frequent()
 
-    def _keep_commonest(self) -> None:
-        order = np.lexsort((self.hashes, -self.counts))[:_MOST_LEVELS]
+    def _keep_most_frequent(self) -> None:
+        order = np.lexsort((self.hashes, -self.counts))[:_MAX_LEVELS]
         self.hashes, self.totals = self.hashes[order], self.totals[order]
 
     @property
     def counts(self) -> np.ndarray:
         return self.totals[:, :, 0].sum(axis=1)
 
-    def levels(self) -> tuple[Levels, Levels]:
-        """The encoding for the training rows, and that for all other rows."""
-        self._keep_commonest()
+    def levels(self) -> tuple[TargetEncoding, TargetEncoding]:
+        """The out-of-fold encoding for the training rows, and the encoding for all other rows."""
+        self._keep_most_frequent()
         totals = grown(self.totals, len(self.hashes) + 1)
         fold_counts, weight = totals[:, :, :1], totals[:, :, 0].sum()
         mean = totals[:, :, 1:].sum(axis=(0, 1)) / weight
@@ -147,64 +153,64 @@ class LevelTotals:
         variance = self.squares / weight - mean**2
         between = (sums**2 / np.maximum(counts, 1e-30)).sum(axis=(0, 1)) - len(counts) * variance
         shrinkage = np.clip(variance * weight / np.maximum(between, 1e-30), 1, 1000)
-        rare = counts < _FREQUENT
+        rare = counts < _FREQUENT_LEVEL_ROWS
         out_of_fold = (sums - rare * fold_sums) / (counts - rare * fold_counts + shrinkage)
         return (
-            Levels(self.hashes, out_of_fold.astype(np.float32)),
-            Levels(self.hashes, (sums / (counts + shrinkage)).astype(np.float32)),
+            TargetEncoding(self.hashes, out_of_fold.astype(np.float32)),
+            TargetEncoding(self.hashes, (sums / (counts + shrinkage)).astype(np.float32)),
         )
 
 
 @dataclass(frozen=True)
 class InputCoding:
-    """One input as columns of bytes.
+    """Encodes one input as columns of bytes.
 
-    A number becomes its quantile bin. A small category becomes its level. A large one becomes the
-    quantile bins of its target means, and then its level.
+    A number becomes its quantile bin. A low-cardinality category becomes its level index. A
+    high-cardinality category becomes the quantile bins of its target means, then its level index.
     """
 
     key: Input
     #: The cuts of each ordered column.
     cuts: Sequence[np.ndarray]
-    levels: Levels | None = None
-    #: How many levels have codes of their own. The others share one.
+    levels: TargetEncoding | None = None
+    #: The number of levels that have their own codes. The others share one code.
     named: int = 0
 
     def columns(self, rows: Examples) -> list[np.ndarray]:
         values = rows.columns[self.key]
         if self.levels is None:
             return [quantile_codes(values, self.cuts[0])]
-        places = self.levels.places(values)
-        cells = self.levels.cells(places, rows)
+        indices = self.levels.level_indices(values)
+        cells = self.levels.cells(indices, rows)
         pairs = zip(self.levels.tables, self.cuts, strict=False)
         columns = [quantile_codes(means, cuts)[cells] for means, cuts in pairs]
         if self.named:
-            columns.append(np.minimum(places, self.named).astype(np.uint8))
+            columns.append(np.minimum(indices, self.named).astype(np.uint8))
         return columns
 
     @property
-    def layout(self) -> list["Slot"]:
-        slots = [Slot("q", len(cuts) + 1, False) for cuts in self.cuts]
-        return [*slots, Slot("c", self.named, bool(slots))] if self.named else slots
+    def layout(self) -> list["MatrixColumn"]:
+        slots = [MatrixColumn("q", len(cuts) + 1, False) for cuts in self.cuts]
+        return [*slots, MatrixColumn("c", self.named, bool(slots))] if self.named else slots
 
 
 @dataclass(frozen=True)
-class Slot:
-    """One column of the matrix."""
+class MatrixColumn:
+    """Describes one column of the encoded matrix."""
 
-    #: XGBoost's name for ordered or categorical.
+    #: XGBoost's feature type: "q" for quantitative, or "c" for categorical.
     feature_type: str
-    greatest_code: int
-    #: Whether it holds the levels of a large category.
-    large: bool
+    max_code: int
+    #: Whether the column holds the levels of a high-cardinality category.
+    high_cardinality: bool
 
 
 def fit_codings(chunks: Standardized) -> tuple[list[InputCoding], list[InputCoding]]:
-    """The codings for these training rows, and those for all other rows. It takes one pass."""
+    """Fit the encodings in one pass: one list for the training rows, and one for all other rows."""
     inputs = list(chunks[0].columns)
-    totals = {key: LevelTotals(len(chunks.shares)) for key in inputs if key.is_category}
+    totals = {key: TargetEncodingSums(len(chunks.shares)) for key in inputs if key.is_category}
     samples: dict[Input, list[np.ndarray]] = {key: [] for key in inputs}
-    stride = chunks.rows // min(_SKETCHED_CELLS // len(inputs) + 1000, _MOST_SKETCHED) + 1
+    stride = chunks.rows // min(_MAX_SAMPLED_CELLS // len(inputs) + 1000, _MAX_SAMPLED_ROWS) + 1
     ends, start = dict.fromkeys(inputs, np.array([np.nan, np.nan], np.float32)), 0
     for chunk in chunks:
         for key, values in chunk.columns.items():
@@ -215,7 +221,7 @@ def fit_codings(chunks: Standardized) -> tuple[list[InputCoding], list[InputCodi
                 both = np.append(values, ends[key])
                 ends[key] = np.array([np.fmin.reduce(both), np.fmax.reduce(both)])
         start = (start - len(chunk)) % stride
-        del chunk, values  # or they would be held beside the next chunk
+        del chunk, values  # free them before the next chunk is read
     if len(chunks) > 1:
         trim_heaps()
     for_training, for_others = [], []
@@ -230,13 +236,14 @@ def fit_codings(chunks: Standardized) -> tuple[list[InputCoding], list[InputCodi
         out_of_fold, levels = totals[key].levels()
         cuts, named = [], len(levels.hashes)
         if named > _FEW_LEVELS:
-            means = out_of_fold.means[levels.places(sample), np.arange(len(sample)) % FOLDS]
-            cuts = [quantile_cuts(goal) for goal in means.T]
-            named = min(int(np.count_nonzero(totals[key].counts >= _LEVEL_ROWS)), _MOST_CODES)
+            means = out_of_fold.means[levels.level_indices(sample), np.arange(len(sample)) % _FOLDS]
+            cuts = [quantile_cuts(output) for output in means.T]
+            named = min(int(np.count_nonzero(totals[key].counts >= _MIN_LEVEL_ROWS)), _MAX_CODES)
         for_training.append(InputCoding(key, cuts, out_of_fold, named))
         for_others.append(InputCoding(key, cuts, levels, named))
     return for_training, for_others
 
 
-def matrix_of(codings: Sequence[InputCoding], rows: Examples) -> np.ndarray:
+def encode_matrix(codings: Sequence[InputCoding], rows: Examples) -> np.ndarray:
+    """The rows as the byte matrix that XGBoost takes."""
     return np.stack([column for coding in codings for column in coding.columns(rows)], axis=1)

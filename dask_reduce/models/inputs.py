@@ -1,4 +1,7 @@
-"""Arrow columns as the arrays that a model reads, and labelled rows as learners take them."""
+"""Model inputs: Arrow columns as NumPy arrays, and labelled rows as learners take them.
+
+An `Input` says how one column is read. `Examples` holds the arrays of some rows, with their target.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,20 +18,21 @@ from dask_reduce.core.grouping import Tally, canonical
 from dask_reduce.core.hashing import hash_in, words_of
 
 #: Infinities are clipped to this, so that sums of squares stay finite.
-VERY_LARGE = 1e30
+_MAX_MAGNITUDE = 1e30
 _NUMBER = r"(?P<number>(?:^-)?(?:\d+\.?\d*|^\.\d+)(?:[eE][-+]?\d{1,2}$)?)"
 _ORDERED_BYTES = 3  # a float32 holds 24 bits exactly
 
-#: Of a text, "order" is its place when sorted, and "shape" is what is left without its numbers.
+#: How a column is read. For text, "order" is the sort position, and "shape" is the text without its
+#: numbers.
 Form = Literal["number", "category", "first number", "last number", "all digits", "order", "shape"]
 
 
 @dataclass(frozen=True)
 class Input:
-    """One reading of a column. A column may have several: a code is a number and a category.
+    """One feature read from a column. A column may give several, as a number and as a category.
 
     A category is read as a 32-bit hash, with 0 for null, so no vocabulary is needed. Every other
-    form is a float32, with NaN for null.
+    form is a float32, with NaN for null. Saved models hold these fields by name.
     """
 
     column: str
@@ -37,7 +41,7 @@ class Input:
     #: For "order", `origin` counts the leading bytes that all values share.
     origin: float = 0
     unit: float = 1
-    #: For a time column, the nanoseconds in one of the ticks that `origin` and `unit` count.
+    #: For a time column, the nanoseconds per tick, the unit that `origin` and `unit` are given in.
     tick: int | None = None
     #: Whether the column is read after the user's own PCA and binner.
     derived: bool = False
@@ -52,11 +56,11 @@ class Input:
             blank = np.uint32(0) if self.is_category else np.float32(np.nan)
             return np.full(len(array), blank)
         if self.form == "number" and not pa.types.is_dictionary(array.type):
-            return self._of_values(array)
+            return self._convert(array)
         tally = Tally.of([array])
-        return self._of_values(tally.keys[0]).take(tally.codes)
+        return self._convert(tally.keys[0]).take(tally.codes)
 
-    def _of_values(self, array: pa.Array) -> np.ndarray:
+    def _convert(self, array: pa.Array) -> np.ndarray:
         if self.form in FROM_TEXT:
             array = FROM_TEXT[self.form](array.cast(pa.large_string()))
         if self.is_category:
@@ -75,29 +79,29 @@ class Input:
         return numbers
 
     def scaled(self, values: np.ndarray) -> np.ndarray:
-        """Positions on the column's axis, as this input reads them."""
+        """Shift, scale and clip a column's numeric values to this input's float32 values."""
         with np.errstate(over="ignore", invalid="ignore"):
             if self.origin or self.unit != 1:
                 exact = values.dtype.kind != "f" and 2**53 < abs(self.origin) < 2**63
                 if exact:  # such integers differ only in digits that a float64 lacks
                     values = values.view(np.int64) - int(self.origin)
                 values = (values - (0.0 if exact else float(self.origin))) / self.unit
-            return np.clip(values.astype(np.float32), -VERY_LARGE, VERY_LARGE)
+            return np.clip(values.astype(np.float32), -_MAX_MAGNITUDE, _MAX_MAGNITUDE)
 
 
 @dataclass(frozen=True)
 class Rank(Input):
-    """Text read as its place in a known order, such as that of the folders `month=01` and on."""
+    """Text read as its rank in a known order, such as that of folders like `month=01`."""
 
     order: tuple[str, ...] = ()
 
-    def _of_values(self, array: pa.Array) -> np.ndarray:
-        places = pc.index_in(canonical(array), pa.array(self.order, pa.large_string()))
-        return places.cast(pa.float32()).to_numpy(zero_copy_only=False)
+    def _convert(self, array: pa.Array) -> np.ndarray:
+        ranks = pc.index_in(canonical(array), pa.array(self.order, pa.large_string()))
+        return ranks.cast(pa.float32()).to_numpy(zero_copy_only=False)
 
 
 def spelled(values: pa.Array) -> pa.Array:
-    """Categories as bytes, the same for 1, 1.0 and true."""
+    """Categories as canonical bytes, so that 1, 1.0 and true are equal."""
     if pa.types.is_boolean(values.type):
         values = values.cast(pa.int8())
     values = canonical(values)
@@ -116,18 +120,19 @@ def _first_numbers(text: pa.Array) -> pa.Array:
     """The first number in each text, or null: 1234.5 for "$1,234.50", and 17 for "order-17"."""
     text = pc.utf8_trim_whitespace(text)
     text = pc.replace_substring(pc.replace_substring_regex(text, r",(\d{3})\b", r"\1"), ",", ".")
-    return _extracted(text, _NUMBER)
+    return _extract_number(text, _NUMBER)
 
 
-def _extracted(text: pa.Array, pattern: str) -> pa.Array:
+def _extract_number(text: pa.Array, pattern: str) -> pa.Array:
     return pc.struct_field(pc.extract_regex(text, pattern), "number").cast(pa.float64())
 
 
+#: The function that derives each form from a text column.
 FROM_TEXT: dict[Form, Callable[[pa.Array], pa.Array]] = {
     "first number": _first_numbers,
-    "last number": lambda text: _extracted(text, r"(?P<number>\d{1,15})\D*$"),
-    # As a fraction, so that a time without its seconds sorts among those with them.
-    "all digits": lambda text: _extracted(
+    "last number": lambda text: _extract_number(text, r"(?P<number>\d{1,15})\D*$"),
+    # The digits are read as a fraction, so that a time without seconds sorts among those with them.
+    "all digits": lambda text: _extract_number(
         pc.utf8_replace_slice(pc.replace_substring_regex(text, r"\D", ""), 0, 0, "0."),
         r"(?P<number>0\.\d{1,15})",
     ),
@@ -136,22 +141,23 @@ FROM_TEXT: dict[Form, Callable[[pa.Array], pa.Array]] = {
 
 
 def _leading_bytes(values: pa.Array, skip: int) -> np.ndarray:
+    """A number that sorts like the values: their first bytes after `skip`, read in base 256."""
     heads = pc.binary_slice(spelled(values), skip, skip + _ORDERED_BYTES).fill_null(b"")
     padded = pc.binary_join_element_wise(
         heads, *(pa.scalar(text, heads.type) for text in (bytes(_ORDERED_BYTES), b""))
     )
     fixed = pc.binary_slice(padded, 0, _ORDERED_BYTES).cast(pa.binary(_ORDERED_BYTES))
     digits = np.frombuffer(fixed.buffers()[1], np.uint8, _ORDERED_BYTES * len(values))
-    places = digits.reshape(-1, _ORDERED_BYTES) @ 256.0 ** np.arange(_ORDERED_BYTES)[::-1]
+    ranks = digits.reshape(-1, _ORDERED_BYTES) @ 256.0 ** np.arange(_ORDERED_BYTES)[::-1]
     valid = values.is_valid().to_numpy(zero_copy_only=False)
-    return np.where(valid, places, np.nan).astype(np.float32)
+    return np.where(valid, ranks, np.nan).astype(np.float32)
 
 
 Columns = Mapping[Input, np.ndarray]
 
 
 class LazyColumns(Mapping[Input, np.ndarray]):
-    """Columns that are made on each request, so that a copy of all of them is never held."""
+    """Columns that are computed on each access, so that they are never all in memory at once."""
 
     def __init__(self, inputs: Iterable[Input], make: Callable[[Input], np.ndarray]) -> None:
         self._inputs, self._make = dict.fromkeys(inputs), make
@@ -171,11 +177,13 @@ class LazyColumns(Mapping[Input, np.ndarray]):
 
 @dataclass(frozen=True)
 class Examples:
+    """Labelled rows: an array for each input, and each row's target, weight and sampling unit."""
+
     columns: Columns
     #: Class numbers from 0, or the values to predict.
     target: np.ndarray
     weights: np.ndarray
-    #: A random 32-bit number that rows share if they are not independent, as copies are not.
+    #: A random 32-bit number per independent unit. Dependent rows, such as duplicates, share one.
     units: np.ndarray
 
     def __len__(self) -> int:
@@ -199,14 +207,17 @@ class Examples:
         )
 
     def only(self, inputs: Iterable[Input]) -> Self:
+        """The same rows, with only these inputs."""
         return replace(self, columns=LazyColumns(inputs, self.columns.__getitem__))
 
     def materialized(self) -> Self:
-        """With columns of its own, so that it can be sent to another process."""
+        """The same rows with their columns computed, so that they can go to another process."""
         return replace(self, columns=dict(self.columns))
 
     @classmethod
     def joined(cls, pieces: Sequence[Self]) -> Self:
+        """Concatenate the rows of several pieces."""
+
         def column(key: Input) -> np.ndarray:
             return np.concatenate([piece.columns[key] for piece in pieces])
 

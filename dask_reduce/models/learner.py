@@ -1,4 +1,4 @@
-"""What every learner and every trained model offers."""
+"""The interfaces of a `Learner` and of the `Model` that it fits, and what learners share."""
 
 import itertools
 from abc import ABC, abstractmethod
@@ -14,22 +14,22 @@ from dask_reduce.models.inputs import Columns, Examples, Input
 _CELLS_AT_ONCE = 1_000_000
 
 
-def _never() -> None:
+def _never_cancel() -> None:
     pass
 
 
 @dataclass(frozen=True)
 class FitOptions:
-    """What a learner is told beside its rows."""
+    """What a learner needs to know besides its training rows."""
 
     #: The number of classes, or 0 for a number target.
     classes: int
     seed: int = 0
     threads: int = 1
-    #: Where to keep the rows' quantized form. If None, it is held in memory.
+    #: A folder for the quantized training matrix. If None, the matrix is held in memory.
     folder: str | None = None
-    #: Called now and then. It raises if the model is no longer wanted.
-    check: Callable[[], None] = _never
+    #: Called periodically during a fit. It raises to cancel the fit.
+    check: Callable[[], None] = _never_cancel
 
     @property
     def outputs(self) -> int:
@@ -38,6 +38,8 @@ class FitOptions:
 
 
 class Model(ABC):
+    """A fitted model that predicts from `Examples`."""
+
     @property
     @abstractmethod
     def inputs(self) -> Sequence[Input]: ...
@@ -47,11 +49,11 @@ class Model(ABC):
         """A column of predicted values, or a column of probabilities for each class."""
 
     def predict_changed(self, rows: Examples, changes: Iterable[Columns]) -> Iterator[np.ndarray]:
-        """For each change, the predictions for the rows with its columns in place of theirs."""
-        waiting, at_once = iter(changes), _CELLS_AT_ONCE // (len(rows) * len(rows.columns)) + 1
-        while some := list(itertools.islice(waiting, at_once)):
-            copies = [*map(rows.with_columns, some)]
-            yield from np.split(self.predict(Examples.joined(copies)), len(some))
+        """For each change, the predictions after its columns replace those of `rows`."""
+        remaining, at_once = iter(changes), _CELLS_AT_ONCE // (len(rows) * len(rows.columns)) + 1
+        while group := list(itertools.islice(remaining, at_once)):
+            copies = [*map(rows.with_columns, group)]
+            yield from np.split(self.predict(Examples.joined(copies)), len(group))
 
     @property
     def size(self) -> int | None:
@@ -65,7 +67,7 @@ class Model(ABC):
 
 @dataclass(frozen=True)
 class Constant(Model):
-    """What is left of any learner if its rows all have one target."""
+    """The model that any learner gives if all its training rows have the same target."""
 
     outputs: int
 
@@ -78,7 +80,9 @@ class Constant(Model):
 
 
 class Learner(ABC):
-    #: For people.
+    """A training algorithm. Learners of the same type and settings are equal."""
+
+    #: The name shown in reports.
     name: str
 
     def __eq__(self, other: object) -> bool:
@@ -89,7 +93,7 @@ class Learner(ABC):
 
     @abstractmethod
     def fit(self, chunks: Sequence[Examples], training: FitOptions) -> Model:
-        """The chunks may be on disk, in which case each access reads one."""
+        """Train a model. The chunks may be on disk, and then each access reads one."""
 
     def row_bytes(self, inputs: int, classes: int) -> int:
         """About how much memory each training row takes."""
@@ -110,6 +114,7 @@ class Standardized(Sequence[Examples]):
 
     @classmethod
     def of(cls, chunks: Sequence[Examples], classes: int) -> Self:
+        """Measure the chunks in one pass. `classes` is 0 for a numeric target."""
         sizes, totals, means, spreads, shares = [], [], [], [], np.zeros(classes)
         for chunk in chunks:
             sizes.append(len(chunk))
@@ -141,15 +146,15 @@ def _root_mean_square(values: np.ndarray, weights: Any) -> float:
 
 
 def from_margins(margins: np.ndarray, classes: int) -> np.ndarray:
-    """Log odds as probabilities. The margins of a number target are its predictions."""
+    """Convert log odds to probabilities. The margins of a regression are returned unchanged."""
     if classes == 2:
         return expit(margins * np.array([-1, 1], margins.dtype))
     return softmax(margins, axis=1) if classes else margins
 
 
 def mean_loss(margins: np.ndarray, target: np.ndarray, weights: np.ndarray, classes: int) -> float:
-    """The log loss, or the squared error."""
+    """The weighted mean log loss, or squared error if `classes` is 0."""
     if not classes:
         return float(np.average((margins[:, 0] - target) ** 2, weights=weights))
-    chances = from_margins(margins, classes)[np.arange(len(target)), target]
-    return float(np.average(-np.log(np.maximum(chances, 1e-30)), weights=weights))
+    probabilities = from_margins(margins, classes)[np.arange(len(target)), target]
+    return float(np.average(-np.log(np.maximum(probabilities, 1e-30)), weights=weights))

@@ -1,10 +1,11 @@
-"""Incremental sampling: train on growing samples until more rows stop helping.
+"""Incremental (progressive) sampling: train on growing samples until more rows stop helping.
 
-Held-out rows and nested samples from one read, and how models trained on those compare.
+`incremental_sample` is the loop. `_NestedSamples` fetches the held-out rows and the largest sample
+in one pass, and cuts each smaller sample from those. `_CurvePoint` compares two sizes.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 from scipy.special import stdtrit
+from sklearn.base import BaseEstimator
 from sklearn.metrics import check_scoring
 
 from dask_reduce.base.plots import INK, axes
@@ -23,168 +25,59 @@ from dask_reduce.engine.apply import same_kind
 from dask_reduce.engine.dataset import Mapped, estimated_width
 from dask_reduce.engine.step import Edit
 from dask_reduce.errors import DataError, ParameterError, first_line
-from dask_reduce.models.scikit_learn import TrainingTable, features_of, running, seeded, target_of
+from dask_reduce.models.scikit_learn import (
+    TrainingTable,
+    as_data_errors,
+    features_of,
+    seeded_clone,
+    target_of,
+)
 from dask_reduce.sampling.allocation import Size
 from dask_reduce.sampling.bottom_k_in_memory import ranks_within
 from dask_reduce.sampling.bottom_k_out_of_core import KeepBottomK, OutOfCoreBottomK, SamplingStep
-from dask_reduce.sampling.random_keys import Order, RandomKeys, seed_of
+from dask_reduce.sampling.random_keys import RandomKeys, seed_of
+from dask_reduce.sampling.row_order import RowOrder
 from dask_reduce.sampling.stratified import quotas_for
 from dask_reduce.sampling.thresholds import Thresholds
-from dask_reduce.sampling.train_test import rows_to_test, size_of_test
+from dask_reduce.sampling.train_test import count_test_rows, parse_test_size
+from dask_reduce.typing import Columns, Data, Seed, TargetLike
 
-_MOST_ROWS, _MOST_CELLS = 1_000_000, 1 << 24
-_MOST_HELD_OUT, _HELD_OUT_SHARE = 50_000, 0.2
-_START, _LEAST_START, _START_SHARE = 1000, 50, 32
-_FOLDS, _LEAST_FOLD = 20, 5
+_MAX_ROWS, _MAX_CELLS = 1_000_000, 1 << 24
+_MAX_HELD_OUT, _HELD_OUT_SHARE = 50_000, 0.2
+_START, _MIN_START, _START_DIVISOR = 1000, 50, 32
+_FOLDS, _MIN_FOLD_ROWS = 20, 5
 _CONFIDENCE = 0.95
-#: In standard errors. The test is repeated at each size, so it is stricter than `_CONFIDENCE`.
-_CLEAR_ERRORS = 4
-
-
-@dataclass(frozen=True)
-class CurvePoint:
-    rows: int
-    model: Any
-    score: float
-    folds: np.ndarray
-
-    def against(self, best: "CurvePoint | None", tolerance: float) -> dict[str, Any]:
-        """Its row of the curve. Scores on the same folds share much noise, which cancels."""
-        gain = noise = np.nan
-        improved = True
-        if best:
-            gain, noise = self.score - best.score, _standard_error(self.folds - best.folds)
-            by_chance = stdtrit(len(self.folds) - 1, _CONFIDENCE) * np.nan_to_num(noise)
-            improved = bool(gain > max(tolerance * abs(best.score), by_chance))
-        own = {"rows": self.rows, "score": self.score, "error": _standard_error(self.folds)}
-        return own | {"gain": gain, "gain_error": noise, "improved": improved}
-
-
-def _standard_error(folds: np.ndarray) -> float:
-    return float(folds.std(ddof=1) / math.sqrt(len(folds))) if len(folds) > 1 else np.nan
-
-
-class NestedSamples:
-    """In each stratum's random order, the first rows are held out, and the next are trained on."""
-
-    def __init__(
-        self, examples: TrainingTable, keys: RandomKeys, test: Size | None, most: int | None
-    ) -> None:
-        self.strata, self.shares = examples.counts.strata, examples.sizes
-        rows, width = int(self.shares.sum()), len(examples.features) + 1
-        fitting = max(_START, rows_within(estimated_width(examples.dataset, examples.features), 2))
-        test = test or Size(min(_MOST_HELD_OUT, fitting, max(1, round(_HELD_OUT_SHARE * rows))))
-        # Each class keeps a row to train on, and is tested if it has another.
-        spare = np.maximum(self.shares - 1, 0)
-        tested = int(np.clip(rows_to_test(test, rows), np.count_nonzero(spare), spare.sum()))
-        if tested < 2:
-            raise DataError(f"{rows:,} rows are too few to hold some out for a score.")
-        self.held_out = quotas_for(self.strata, spare, tested, least=1)
-        if most is None:
-            most = max(_START, min(_MOST_ROWS, _MOST_CELLS // width, 2 * fitting))
-        self.most = int(min(whole_number("max_rows", most, 1), rows - tested))
-        self._fetch(examples, keys, self.held_out + self._quotas(self.most))
-        self.test = self._examples(self.ranks < self.held_out[self.slots])
-        self.folds = self._folds()
-
-    def _quotas(self, rows: int) -> np.ndarray:
-        return quotas_for(self.strata, self.shares - self.held_out, rows, least=1)
-
-    def _fetch(self, examples: TrainingTable, keys: RandomKeys, quotas: np.ndarray) -> None:
-        columns = [*examples.features, examples.target]
-        step = _KeepWithKeys(self.strata.by, keys, columns, examples.dataset.schema)
-        bottom_k = OutOfCoreBottomK(examples.dataset, step, examples.counts)
-        rows = int(quotas.sum())
-        table = bottom_k.sample(bottom_k.thresholds(lambda strata: quotas, rows)).to_arrow()
-        self.slots, drawn, self.positions = (table.column(name).to_numpy() for name in step.writes)
-        self.ranks = ranks_within(self.slots, drawn)
-        self.table, self.labels, self.target = table, examples.labels, examples.target
-
-    def _examples(self, chosen: np.ndarray) -> tuple[pd.DataFrame, np.ndarray]:
-        table = self.table.filter(chosen)
-        return features_of(table, self.labels), target_of(table, self.target)
-
-    def _folds(self) -> list[tuple[pd.DataFrame, np.ndarray]]:
-        """A class too rare to divide is in every fold, since some scores need every class."""
-        count = int(np.clip(self.held_out.max() // _LEAST_FOLD, 1, _FOLDS))
-        held = self.ranks < self.held_out[self.slots]
-        fold, rare = self.ranks[held] % count, self.held_out[self.slots[held]] < count
-        features, target = self.test
-        masks = (rare | (fold == i) for i in range(count))
-        return [(features[mask], target[mask]) for mask in masks]
-
-    def sizes(self, start: int | None, growth: float) -> Iterator[int]:
-        if start is None:
-            start = max(_LEAST_START, min(_START, self.most // _START_SHARE))
-            start = max(start, 2 * int(np.count_nonzero(self.shares)))
-        rows = min(whole_number("start", start, 1), self.most)
-        while rows < self.most:
-            yield rows
-            rows = max(rows + 1, round(rows * growth))
-            if rows * math.sqrt(growth) > self.most:
-                break  # a small last step would gain little, and so look like a level curve
-        yield self.most
-
-    def training(self, rows: int) -> np.ndarray:
-        """Which of the pool's rows are in the sample of a size."""
-        ranks = self.ranks - self.held_out[self.slots]
-        return (ranks >= 0) & (ranks < self._quotas(rows)[self.slots])
-
-    def trial(self, rows: int, model: Any, scorer: Any) -> CurvePoint:
-        examples = self._examples(self.training(rows))
-        with running(model):
-            model.fit(*examples)
-            score, *folds = (float(scorer(model, *held)) for held in (self.test, *self.folds))
-        if not math.isfinite(score):
-            raise DataError(f"The score after {rows:,} rows is {score}. Choose another scoring.")
-        return CurvePoint(rows, model, score, np.array(folds))
-
-    def beats_chance(self, trial: CurvePoint, scorer: Any) -> bool:
-        """Whether a model clearly scores better on the folds than with their targets shuffled."""
-        shuffled = np.random.default_rng(0).permutation
-        with running(trial.model):
-            gains = trial.folds - [scorer(trial.model, X, shuffled(y)) for X, y in self.folds]
-        return bool(gains.mean() > _CLEAR_ERRORS * np.nan_to_num(_standard_error(gains)))
-
-
-class _KeepWithKeys(KeepBottomK):
-    """Gives some columns of the rows drawn, then each one's stratum, key and position."""
-
-    def __init__(self, by: By, keys: RandomKeys, columns: Sequence[str], schema: pa.Schema) -> None:
-        super().__init__(by, keys)
-        self.columns = columns
-        types = {"stratum": "int64", "key": "uint64", "position": "int64"}
-        self.added = pa.schema((unused_name(schema, stem), type_) for stem, type_ in types.items())
-        self.writes = self.added.names
-
-    def output(self, schema: pa.Schema) -> pa.Schema:
-        return pa.schema([*subset(schema, self.columns), *self.added])
-
-    def edit(self, batch: Batch, last: Thresholds) -> Edit:
-        slots, keys, rows = self.drawn(batch, last)
-        added = dict(zip(self.writes, (slots, keys, rows + batch.start), strict=True))
-        return Edit(rows, lambda name: pa.array(added[name]), self.checksum(batch, last))
+#: The margin for beating chance, in standard errors. This test is repeated at each size, so it is
+#: stricter than `_CONFIDENCE`.
+_CHANCE_MARGIN = 4
 
 
 @dataclass(frozen=True)
 class LearningCurve:
-    """What :func:`incremental_sample` found.
+    """The result of :func:`incremental_sample`.
 
     Attributes
     ----------
-    n_rows, score
-        The size chosen, and its score on the held-out rows.
-    converged
+    n_rows : int
+        The chosen sample size.
+    score : float
+        The held-out score at that size.
+    converged : bool
         Whether the score levelled off. If not, `n_rows` is the largest size tried.
-    n_held_out
-        The rows that every score is from. No sample contains them.
-    curve
+    n_held_out : int
+        The number of rows that every score is measured on. No sample contains them.
+    curve : pandas.DataFrame
         For each size tried: the `score` and its standard `error`; the `gain` over the last size
-        that improved, and its standard error `gain_error`; and whether this one `improved`.
-    estimator
+        that improved, and its standard error `gain_error`; and whether this size `improved`.
+    estimator : scikit-learn estimator
         The model trained on the chosen sample.
-    sample
-        That sample with all its columns, of the same kind as the data and as lazy.
+    sample : same kind as the data
+        The chosen sample, with all its columns. Lazy input stays lazy.
+
+    See Also
+    --------
+    incremental_sample : Computes the curve.
+    AverageSampler : Combines the models of many samples.
     """
 
     n_rows: int
@@ -196,7 +89,7 @@ class LearningCurve:
     sample: Any = field(repr=False)
 
     def plot_curve(self, ax: Any = None) -> Any:
-        """The score against the sample's size, with two standard errors on either side."""
+        """Plot the score against the sample size, with a band of two standard errors each way."""
         title = "Learning curve" if self.converged else "Learning curve, not yet level"
         ax = axes(ax, title, "Rows trained on", f"Score on {self.n_held_out:,} held-out rows")
         sizes, score, error = self.curve.index, self.curve["score"], self.curve["error"]
@@ -212,48 +105,67 @@ class LearningCurve:
 
 
 def incremental_sample(
-    data: Any,
-    target: Any,
-    estimator: Any,
+    data: Data,
+    target: TargetLike,
+    estimator: BaseEstimator,
     *,
-    columns: Any = None,
-    scoring: Any = None,
+    columns: Columns | None = None,
+    scoring: str | Callable[..., float] | None = None,
     start: int | None = None,
     growth: float = 2,
     max_rows: int | None = None,
     test_size: float | None = None,
     tolerance: float = 0.002,
     patience: int = 2,
-    random_state: int | None = None,
-    key: Any = None,
+    random_state: Seed = None,
+    key: Columns | None = None,
 ) -> LearningCurve:
     """Train on nested, growing random samples, and stop when the held-out score stops improving.
 
-    A size improves on the last one that did if its gain is above both `tolerance` and what noise
-    explains, by a one-sided t test at 95% over 20 folds of the held-out rows. A classifier's
-    samples are stratified, and hold every class. Rows without a target are left out. Takes two
-    passes over the target and one over the features, and holds the held-out rows and `max_rows`.
+    This is progressive sampling [1]_. A size counts as an improvement if its gain over the last
+    improvement exceeds `tolerance` and is significant, by a one-sided paired t test at 95% over 20
+    folds of the held-out rows. A classifier's samples are stratified, and contain every class. Rows
+    with a null target are left out. Takes two passes over the target and one over the features.
+    Memory holds the held-out rows and `max_rows` rows.
 
     Parameters
     ----------
-    data
+    data : table or path
         Anything that :func:`read` takes.
-    target
-        A column's name, or an array.
-    estimator, columns, random_state, key
+    target : column or array
+        The values to predict.
+    estimator : scikit-learn estimator
+        Any classifier or regressor.
+    columns, random_state, key : default=None
         As in :class:`AverageSampler`.
-    scoring
-        A scikit-learn scorer, or its name. By default, the estimator's ``score``.
-    start, growth
-        The first size, by default 1,000 or less for a small table; and the factor to the next.
-    max_rows
+    scoring : str or callable, default=None
+        A scikit-learn scorer, or its name. By default the estimator's ``score``.
+    start : int, default=None
+        The first size. By default 1,000, or less for a small table.
+    growth : float, default=2
+        The factor from one size to the next.
+    max_rows : int, default=None
         The largest size. By default a million rows, or 2**24 values if that is fewer.
-    test_size
-        The rows to hold out, as a share or a count. By default a fifth, but at most 50,000.
-    tolerance
-        The least gain that matters, as a share of the score.
-    patience
-        Stop after this many sizes in a row without an improvement, once the model beats chance.
+    test_size : float or int, default=None
+        The rows to hold out, as a fraction or a count. By default a fifth, but at most 50,000.
+    tolerance : float, default=0.002
+        The smallest gain that matters, as a fraction of the score.
+    patience : int, default=2
+        Stop after this many consecutive sizes without improvement, once the model beats chance.
+
+    Returns
+    -------
+    LearningCurve
+        The chosen size, its sample and model, and the score at each size.
+
+    See Also
+    --------
+    AverageSampler : Combines the models of many samples.
+    train_test_split : Holds out rows for a test.
+
+    References
+    ----------
+    .. [1] F. Provost, D. Jensen and T. Oates, "Efficient progressive sampling", KDD 1999.
 
     Examples
     --------
@@ -266,40 +178,183 @@ def incremental_sample(
     real_number("growth", growth, above=1)
     real_number("tolerance", tolerance, least=0)
     patience, seed = whole_number("patience", patience, 1), seed_of(random_state)
-    size = None if test_size is None else size_of_test(test_size)
-    examples = TrainingTable.of(data, target, estimator, columns)
+    size = None if test_size is None else parse_test_size(test_size)
+    table = TrainingTable.of(data, target, estimator, columns)
     try:
         scorer = check_scoring(estimator, scoring)
     except (TypeError, ValueError) as error:
         raise ParameterError(f"scoring cannot be used ({first_line(error)}).") from error
-    pool = NestedSamples(
-        examples, RandomKeys.of(examples.dataset.schema, seed, "sample", key), size, max_rows
+    samples = _NestedSamples(
+        table, RandomKeys.of(table.dataset.schema, seed, "sample", key), size, max_rows
     )
     trials: list[dict[str, Any]] = []
-    best: CurvePoint | None = None
-    waited = 0
-    for rows in pool.sizes(start, growth):
-        trial = pool.trial(rows, seeded(estimator, (seed,)), scorer)
-        trials.append(trial.against(best, tolerance))
-        best, waited = (trial, 0) if trials[-1]["improved"] else (best, waited + 1)
+    best: _CurvePoint | None = None
+    stale_sizes = 0
+    for rows in samples.sizes(start, growth):
+        trial = samples.fit_and_score(rows, seeded_clone(estimator, (seed,)), scorer)
+        trials.append(trial.compare_with(best, tolerance))
+        best, stale_sizes = (trial, 0) if trials[-1]["improved"] else (best, stale_sizes + 1)
         # A curve can be flat because the model has yet to learn anything.
-        if waited >= patience and pool.beats_chance(trial, scorer):
+        if stale_sizes >= patience and samples.beats_chance(trial, scorer):
             break
-    chosen = best if best and waited >= patience else trial
-    picked = _Pick(pool.positions[pool.training(chosen.rows)])
-    sample = Mapped(examples.source, picked, examples.counts.starts(), None, chosen.rows)
+    chosen = best if best and stale_sizes >= patience else trial
+    picked = _KeepPositions(samples.positions[samples.training_mask(chosen.rows)])
+    sample = Mapped(table.source, picked, table.counts.starts(), None, chosen.rows)
     return LearningCurve(
         chosen.rows,
         chosen.score,
-        waited >= patience,
-        int(pool.held_out.sum()),
+        stale_sizes >= patience,
+        int(samples.held_out.sum()),
         pd.DataFrame(trials).set_index("rows"),
         chosen.model,
-        same_kind(data, Order(examples.source).checked(sample)),
+        same_kind(data, RowOrder(table.source).checked(sample)),
     )
 
 
-class _Pick(SamplingStep):
+@dataclass(frozen=True)
+class _CurvePoint:
+    """The model trained on `rows` rows, with its score on all held-out rows and on each fold."""
+
+    rows: int
+    model: Any
+    score: float
+    folds: np.ndarray
+
+    def compare_with(self, best: "_CurvePoint | None", tolerance: float) -> dict[str, Any]:
+        """This point's row of the curve, with a paired t test against the best point so far."""
+        gain = noise = np.nan
+        improved = True
+        if best:
+            gain, noise = self.score - best.score, _standard_error(self.folds - best.folds)
+            by_chance = stdtrit(len(self.folds) - 1, _CONFIDENCE) * np.nan_to_num(noise)
+            improved = bool(gain > max(tolerance * abs(best.score), by_chance))
+        own = {"rows": self.rows, "score": self.score, "error": _standard_error(self.folds)}
+        return own | {"gain": gain, "gain_error": noise, "improved": improved}
+
+
+def _standard_error(folds: np.ndarray) -> float:
+    return float(folds.std(ddof=1) / math.sqrt(len(folds))) if len(folds) > 1 else np.nan
+
+
+class _NestedSamples:
+    """A held-out set, and nested training samples of up to `max_rows` rows, all in memory.
+
+    In each stratum's random order, the first rows are held out, and the next are for training.
+    """
+
+    def __init__(
+        self, source: TrainingTable, keys: RandomKeys, test: Size | None, max_rows: int | None
+    ) -> None:
+        self.strata, self.stratum_sizes = source.counts.strata, source.sizes
+        rows, width = int(self.stratum_sizes.sum()), len(source.features) + 1
+        affordable_rows = max(
+            _START, rows_within(estimated_width(source.dataset, source.features), 2)
+        )
+        test = test or Size(
+            min(_MAX_HELD_OUT, affordable_rows, max(1, round(_HELD_OUT_SHARE * rows)))
+        )
+        # Each class keeps a row to train on, and is tested if it has another.
+        testable = np.maximum(self.stratum_sizes - 1, 0)
+        test_rows = int(
+            np.clip(count_test_rows(test, rows), np.count_nonzero(testable), testable.sum())
+        )
+        if test_rows < 2:
+            raise DataError(f"{rows:,} rows are too few to hold some out for a score.")
+        self.held_out = quotas_for(self.strata, testable, test_rows, least=1)
+        if max_rows is None:
+            max_rows = max(_START, min(_MAX_ROWS, _MAX_CELLS // width, 2 * affordable_rows))
+        self.max_rows = int(min(whole_number("max_rows", max_rows, 1), rows - test_rows))
+        self._fetch(source, keys, self.held_out + self._quotas(self.max_rows))
+        self.test = self._features_and_target(self.ranks < self.held_out[self.slots])
+        self.folds = self._folds()
+
+    def _quotas(self, rows: int) -> np.ndarray:
+        return quotas_for(self.strata, self.stratum_sizes - self.held_out, rows, least=1)
+
+    def _fetch(self, source: TrainingTable, keys: RandomKeys, quotas: np.ndarray) -> None:
+        columns = [*source.features, source.target]
+        step = _KeepWithKeys(self.strata.by, keys, columns, source.dataset.schema)
+        bottom_k = OutOfCoreBottomK(source.dataset, step, source.counts)
+        rows = int(quotas.sum())
+        table = bottom_k.sample(bottom_k.thresholds(lambda strata: quotas, rows)).to_arrow()
+        self.slots, drawn, self.positions = (table.column(name).to_numpy() for name in step.writes)
+        self.ranks = ranks_within(self.slots, drawn)
+        self.table, self.labels, self.target = table, source.labels, source.target
+
+    def _features_and_target(self, chosen: np.ndarray) -> tuple[pd.DataFrame, np.ndarray]:
+        table = self.table.filter(chosen)
+        return features_of(table, self.labels), target_of(table, self.target)
+
+    def _folds(self) -> list[tuple[pd.DataFrame, np.ndarray]]:
+        """Split the held-out rows into folds.
+
+        A class that is too rare to divide is in every fold, since some scores need every class.
+        """
+        count = int(np.clip(self.held_out.max() // _MIN_FOLD_ROWS, 1, _FOLDS))
+        held_out = self.ranks < self.held_out[self.slots]
+        fold, rare = self.ranks[held_out] % count, self.held_out[self.slots[held_out]] < count
+        features, target = self.test
+        masks = (rare | (fold == i) for i in range(count))
+        return [(features[mask], target[mask]) for mask in masks]
+
+    def sizes(self, start: int | None, growth: float) -> Iterator[int]:
+        """The sample sizes to try, in a geometric schedule."""
+        if start is None:
+            start = max(_MIN_START, min(_START, self.max_rows // _START_DIVISOR))
+            start = max(start, 2 * int(np.count_nonzero(self.stratum_sizes)))
+        rows = min(whole_number("start", start, 1), self.max_rows)
+        while rows < self.max_rows:
+            yield rows
+            rows = max(rows + 1, round(rows * growth))
+            if rows * math.sqrt(growth) > self.max_rows:
+                break  # a small last step would gain little, and so look like convergence
+        yield self.max_rows
+
+    def training_mask(self, rows: int) -> np.ndarray:
+        """A mask of the fetched rows that are in the training sample of this size."""
+        ranks = self.ranks - self.held_out[self.slots]
+        return (ranks >= 0) & (ranks < self._quotas(rows)[self.slots])
+
+    def fit_and_score(self, rows: int, model: Any, scorer: Any) -> _CurvePoint:
+        """Fit `model` on the sample of this size, and score it."""
+        source = self._features_and_target(self.training_mask(rows))
+        with as_data_errors(model):
+            model.fit(*source)
+            score, *folds = (
+                float(scorer(model, *held_out)) for held_out in (self.test, *self.folds)
+            )
+        if not math.isfinite(score):
+            raise DataError(f"The score after {rows:,} rows is {score}. Choose another scoring.")
+        return _CurvePoint(rows, model, score, np.array(folds))
+
+    def beats_chance(self, trial: _CurvePoint, scorer: Any) -> bool:
+        """Whether a model clearly scores better on the folds than with their targets shuffled."""
+        shuffled = np.random.default_rng(0).permutation
+        with as_data_errors(trial.model):
+            gains = trial.folds - [scorer(trial.model, X, shuffled(y)) for X, y in self.folds]
+        return bool(gains.mean() > _CHANCE_MARGIN * np.nan_to_num(_standard_error(gains)))
+
+
+class _KeepWithKeys(KeepBottomK):
+    """Outputs some columns of the drawn rows, then each row's stratum, random key and position."""
+
+    def __init__(self, by: By, keys: RandomKeys, columns: Sequence[str], schema: pa.Schema) -> None:
+        super().__init__(by, keys)
+        self.columns = columns
+        types = {"stratum": "int64", "key": "uint64", "position": "int64"}
+        self.added = pa.schema((unused_name(schema, stem), type_) for stem, type_ in types.items())
+        self.writes = self.added.names
+
+    def output(self, schema: pa.Schema) -> pa.Schema:
+        return pa.schema([*subset(schema, self.columns), *self.added])
+
+    def edit(self, batch: Batch, thresholds: Thresholds) -> Edit:
+        slots, keys, rows = self.drawn(batch, thresholds)
+        added = dict(zip(self.writes, (slots, keys, rows + batch.start), strict=True))
+        return Edit(rows, lambda name: pa.array(added[name]), self.checksum(batch, thresholds))
+
+
+class _KeepPositions(SamplingStep):
     """Keeps the rows at some ascending positions."""
 
     def __init__(self, positions: np.ndarray) -> None:

@@ -1,4 +1,8 @@
-"""Learners that take a matrix of floats: ridge and logistic regression, and the user's own."""
+"""Learners that take a matrix of floats: ridge and logistic regression, and the user's estimator.
+
+`Encoder` builds the matrix. `Linear` and `BestColumn` fit a `Coefficients` model, and `Given` wraps
+a scikit-learn estimator.
+"""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -10,7 +14,12 @@ from scipy.optimize import minimize
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import has_fit_parameter
 
-from dask_reduce.models.encoding import Levels, LevelTotals, quantile_codes, quantile_cuts
+from dask_reduce.models.encoding import (
+    TargetEncoding,
+    TargetEncodingSums,
+    quantile_codes,
+    quantile_cuts,
+)
 from dask_reduce.models.inputs import Examples, Input
 from dask_reduce.models.learner import (
     FitOptions,
@@ -20,36 +29,36 @@ from dask_reduce.models.learner import (
     from_margins,
     mean_loss,
 )
-from dask_reduce.models.scikit_learn import running, seeded
+from dask_reduce.models.scikit_learn import as_data_errors, seeded_clone
 
-#: A category with up to this many levels gets an indicator for each, and a larger one target means.
-_INDICATED_LEVELS = 16
-#: Numbers are winsorized at this many standard deviations, which tames a stray code like 999999.
-_FARTHEST = 10
-_MOST_ITERATIONS = 100
-#: Weights that differ by less than this are not worth the time that they cost some learners.
-_EVEN = 0.05
+#: A category with up to this many levels is one-hot encoded. A larger one is target encoded.
+_MAX_ONE_HOT_LEVELS = 16
+#: Numbers are winsorized at this many standard deviations, to limit a stray code like 999999.
+_MAX_DEVIATIONS = 10
+_MAX_ITERATIONS = 100
+#: Weights that differ by less than this are ignored, since weights slow some estimators down.
+_WEIGHT_TOLERANCE = 0.05
 
 
 @dataclass(frozen=True)
 class Encoder:
-    """Gives numbers as they are, small categories as indicators, and others as target means."""
+    """Passes numbers through, one-hot encodes small categories, and target encodes the others."""
 
     inputs: Sequence[Input]
-    levels: Mapping[Input, Levels]
-    #: The most levels that get indicators.
-    indicated: int
+    levels: Mapping[Input, TargetEncoding]
+    #: The largest number of levels that are one-hot encoded.
+    max_one_hot: int
 
     @classmethod
-    def fit(cls, rows: Examples, classes: int, indicated: int) -> tuple[Self, list[np.ndarray]]:
-        """The encoder, and the columns of these standardized rows."""
+    def fit(cls, rows: Examples, classes: int, max_one_hot: int) -> tuple[Self, list[np.ndarray]]:
+        """Fit to standardized rows. Returns the encoder, and the rows' out-of-fold encoding."""
         inputs, for_training, for_others = list(rows.columns), {}, {}
         for key in (key for key in inputs if key.is_category):
-            totals = LevelTotals(classes)
+            totals = TargetEncodingSums(classes)
             totals.add(rows.columns[key], rows)
             for_training[key], for_others[key] = totals.levels()
-        columns = cls(inputs, for_training, indicated).columns(rows)
-        return cls(inputs, for_others, indicated), columns
+        columns = cls(inputs, for_training, max_one_hot).columns(rows)
+        return cls(inputs, for_others, max_one_hot), columns
 
     def columns(self, rows: Examples) -> list[np.ndarray]:
         columns: list[np.ndarray] = []
@@ -57,21 +66,23 @@ class Encoder:
             if (levels := self.levels.get(key)) is None:
                 columns.append(rows.columns[key])
                 continue
-            places = levels.places(rows.columns[key])
-            if len(levels.hashes) <= self.indicated:
-                columns += [(places == i).astype(np.float32) for i in range(len(levels.hashes))]
+            indices = levels.level_indices(rows.columns[key])
+            if len(levels.hashes) <= self.max_one_hot:
+                columns += [(indices == i).astype(np.float32) for i in range(len(levels.hashes))]
             else:
-                columns += [*levels.tables[:, levels.cells(places, rows)]]
+                columns += [*levels.tables[:, levels.cells(indices, rows)]]
         return columns
 
 
 @dataclass(frozen=True)
 class Coefficients(Model):
+    """A fitted linear or logistic model."""
+
     encoder: Encoder
     classes: int
     #: For each encoded column: its mean, its standard deviation, and 1 if it had nulls.
     scales: np.ndarray
-    #: By (standardized column, output). A column with nulls is followed by their indicator.
+    #: By (standardized column, output). A column with nulls is followed by a missing indicator.
     slopes: np.ndarray
     intercepts: np.ndarray
 
@@ -80,7 +91,7 @@ class Coefficients(Model):
         return self.encoder.inputs
 
     def predict(self, rows: Examples) -> np.ndarray:
-        matrix = _standardized(self.encoder.columns(rows), self.scales)
+        matrix = _design_matrix(self.encoder.columns(rows), self.scales)
         return from_margins(matrix @ self.slopes + self.intercepts, self.classes)
 
     @property
@@ -101,12 +112,13 @@ class Coefficients(Model):
     def from_json(cls, saved: Mapping[str, Any]) -> Self:
         inputs = [Input(**key) for key in saved["inputs"]]
         categories = (key for key in inputs if key.is_category)
-        levels = dict(zip(categories, map(Levels.from_json, saved["levels"]), strict=True))
+        levels = dict(zip(categories, map(TargetEncoding.from_json, saved["levels"]), strict=True))
         arrays = (np.array(saved[name], float) for name in ("scales", "slopes", "intercepts"))
-        return cls(Encoder(inputs, levels, _INDICATED_LEVELS), saved["classes"], *arrays)
+        return cls(Encoder(inputs, levels, _MAX_ONE_HOT_LEVELS), saved["classes"], *arrays)
 
 
 def _scale(values: np.ndarray) -> tuple[float, float, float]:
+    """A column's winsorized mean and standard deviation, and whether it has nulls."""
     known = values[~np.isnan(values)].astype(np.float64)
     if not len(known):
         return 0, 1, 0
@@ -114,12 +126,13 @@ def _scale(values: np.ndarray) -> tuple[float, float, float]:
     return inner.mean(), inner.std() or known.std() or 1, len(known) < len(values)
 
 
-def _standardized(columns: Sequence[np.ndarray], scales: np.ndarray) -> np.ndarray:
+def _design_matrix(columns: Sequence[np.ndarray], scales: np.ndarray) -> np.ndarray:
+    """The design matrix: standardized columns with 0 for null, and their missing indicators."""
     matrix = np.empty((len(columns) + int(scales[:, 2].sum()), len(columns[0])), np.float32)
     lines = iter(matrix)
     for values, (mean, deviation, has_nulls) in zip(columns, scales, strict=True):
         line, missing = next(lines), np.isnan(values)
-        line[:] = np.clip((values - mean) / deviation, -_FARTHEST, _FARTHEST)
+        line[:] = np.clip((values - mean) / deviation, -_MAX_DEVIATIONS, _MAX_DEVIATIONS)
         line[missing] = 0
         if has_nulls:
             next(lines)[:] = missing
@@ -132,20 +145,21 @@ class Linear(Learner):
     name = "a linear model"
 
     def fit(self, chunks: Sequence[Examples], training: FitOptions) -> Coefficients:
-        standard, classes = Standardized.of(chunks, training.classes), training.classes
-        rows = Examples.joined([*standard])
-        encoder, columns = Encoder.fit(rows, classes, _INDICATED_LEVELS)
+        standardized, classes = Standardized.of(chunks, training.classes), training.classes
+        rows = Examples.joined([*standardized])
+        encoder, columns = Encoder.fit(rows, classes, _MAX_ONE_HOT_LEVELS)
         scales = np.array([_scale(values) for values in columns], float)
-        matrix = _standardized(columns, scales)
+        matrix = _design_matrix(columns, scales)
         del columns
         if classes:
             slopes, intercepts = _logistic(matrix, rows.target, rows.weights, training)
         else:
-            slopes, intercepts = (standard.unit * part for part in _ridge(matrix, rows))
-        return Coefficients(encoder, classes, scales, slopes, intercepts + standard.origin)
+            slopes, intercepts = (standardized.unit * part for part in _ridge(matrix, rows))
+        return Coefficients(encoder, classes, scales, slopes, intercepts + standardized.origin)
 
 
 def _ridge(matrix: np.ndarray, rows: Examples) -> tuple[np.ndarray, np.ndarray]:
+    """The slopes and intercept of weighted ridge regression, from the normal equations."""
     roots = np.sqrt(rows.weights, dtype=np.float64)
     centres = rows.weights @ matrix / len(rows)
     centred = (matrix - centres) * roots[:, None]
@@ -157,7 +171,10 @@ def _ridge(matrix: np.ndarray, rows: Examples) -> tuple[np.ndarray, np.ndarray]:
 def _logistic(
     matrix: np.ndarray, target: np.ndarray, weights: np.ndarray, training: FitOptions
 ) -> tuple[np.ndarray, np.ndarray]:
-    """By L-BFGS. scikit-learn's own cannot be stopped, nor its warnings silenced in a thread."""
+    """The slopes and intercepts of logistic regression, by L-BFGS.
+
+    scikit-learn's solver cannot be cancelled, and its warnings cannot be silenced in one thread.
+    """
     classes, outputs, rows = training.classes, training.outputs, len(target)
 
     def objective(flat: np.ndarray) -> tuple[float, np.ndarray]:
@@ -176,33 +193,35 @@ def _logistic(
     entropy = max(float(-shares @ np.log(shares)), 1e-6)
     start = np.zeros((matrix.shape[1] + 1, outputs))
     start[-1] = np.diff(np.log(shares)) if classes == 2 else np.log(shares)
-    options = {"maxiter": _MOST_ITERATIONS, "ftol": 1e-6}
-    found = minimize(objective, start.ravel(), jac=True, method="L-BFGS-B", options=options).x
-    return found.reshape(-1, outputs)[:-1], found[-outputs:]
+    options = {"maxiter": _MAX_ITERATIONS, "ftol": 1e-6}
+    optimum = minimize(objective, start.ravel(), jac=True, method="L-BFGS-B", options=options).x
+    return optimum.reshape(-1, outputs)[:-1], optimum[-outputs:]
 
 
 class BestColumn(Linear):
-    """A linear model of the one number column whose ranks follow the target best."""
+    """A linear model of the one numeric column whose ranks correlate best with the target."""
 
     name = "the best single column"
 
     def fit(self, chunks: Sequence[Examples], training: FitOptions) -> Coefficients:
         rows = Examples.joined([*Standardized.of(chunks, training.classes)])
-        goal = (rows.target - np.average(rows.target, weights=rows.weights)) * rows.weights
+        centred_target = (
+            rows.target - np.average(rows.target, weights=rows.weights)
+        ) * rows.weights
 
         def strength(key: Input) -> float:
             if key.is_category:
                 return -1
             values = rows.columns[key]
             ranks = quantile_codes(values, quantile_cuts(values[:: len(values) // 5000 + 1]))
-            return abs(goal @ ranks) / (ranks.std() or np.inf)
+            return abs(centred_target @ ranks) / (ranks.std() or np.inf)
 
         best = max(rows.columns, key=strength)
         return super().fit([chunk.only([best]) for chunk in chunks], training)
 
 
 @dataclass(frozen=True)
-class _GivenModel(Model):
+class _EstimatorModel(Model):
     encoder: Encoder
     classes: int
     estimator: Any
@@ -214,21 +233,21 @@ class _GivenModel(Model):
     def predict(self, rows: Examples) -> np.ndarray:
         estimator = self.estimator
         matrix = np.stack(self.encoder.columns(rows), axis=1, dtype=np.float64)
-        with running(estimator):
+        with as_data_errors(estimator):
             if not self.classes:
                 return estimator.predict(matrix).reshape(-1, 1)
             if hasattr(estimator, "predict_proba"):
-                chances = estimator.predict_proba(matrix)
+                probabilities = estimator.predict_proba(matrix)
             else:
                 margins = estimator.decision_function(matrix).reshape(len(matrix), -1)
-                chances = from_margins(margins, len(estimator.classes_))
-        every = np.zeros((len(matrix), self.classes))
-        every[:, estimator.classes_] = chances
-        return every
+                probabilities = from_margins(margins, len(estimator.classes_))
+        all_classes = np.zeros((len(matrix), self.classes))
+        all_classes[:, estimator.classes_] = probabilities
+        return all_classes
 
 
 class Given(Learner):
-    """A scikit-learn estimator. It gets numbers with NaN for null, and target means."""
+    """The user's scikit-learn estimator. It gets NaN for null, and target-encoded categories."""
 
     def __init__(self, estimator: Any) -> None:
         self.estimator = estimator
@@ -240,17 +259,17 @@ class Given(Learner):
         encoder, columns = Encoder.fit(rows, training.classes, 0)
         matrix = np.stack(columns, axis=1, dtype=np.float64)
         target = np.concatenate([chunk.target for chunk in chunks])
-        estimator = seeded(self.estimator, [training.seed])
+        estimator = seeded_clone(self.estimator, [training.seed])
         argument, weights = _weight_argument(estimator), {}
-        if argument and np.ptp(rows.weights) > _EVEN:
+        if argument and np.ptp(rows.weights) > _WEIGHT_TOLERANCE:
             weights[argument] = rows.weights.astype(np.float64)
-        with running(estimator):
+        with as_data_errors(estimator):
             estimator.fit(matrix, target, **weights)
-        return _GivenModel(encoder, training.classes, estimator)
+        return _EstimatorModel(encoder, training.classes, estimator)
 
 
 def _weight_argument(estimator: Any) -> str | None:
-    """What `fit` calls the rows' weights, if it takes any."""
+    """The name of the sample weight parameter of the estimator's `fit`, or None."""
     if isinstance(estimator, Pipeline):
         step, last = estimator.steps[-1]
         inner = _weight_argument(last)

@@ -26,7 +26,7 @@ PREDICTION = "prediction"
 
 
 class Predictor(ABC):
-    """A fitted model. Predicting never changes it."""
+    """A fitted model that predicts one batch at a time. Predicting never changes it."""
 
     #: The feature columns that it needs.
     reads: Sequence[str]
@@ -41,18 +41,18 @@ class Predictor(ABC):
         """Each row's class code, or its predicted number."""
 
     def probabilities(self, batch: Batch) -> np.ndarray:
-        """A matrix by (class, row). Only some classifiers have one."""
+        """The probabilities by (class, row). Only some classifiers have them."""
         raise NotImplementedError
 
     @abstractmethod
     def truth_and_prediction(self, batch: Batch, target: str) -> tuple[np.ndarray, np.ndarray]:
-        """Two arrays that can be compared. A row whose truth is NaN is not scored."""
+        """The true and predicted values, in comparable form. A NaN truth is not scored."""
 
 
 class Predict(Step):
-    """Gives the `keep` columns, then the prediction or each class's probability.
+    """A step that outputs the `keep` columns, then the prediction or each class's probability.
 
-    Its state is `state_of(model)`. As a task's result, the model goes to each worker only once.
+    Its state is `state_of(model)`. That is a task's result, so Dask sends it to each worker once.
     """
 
     def __init__(
@@ -88,9 +88,9 @@ class Predict(Step):
 
 
 def predictions(data: Any, model: Predictor, labels: Sequence[Any], probabilities: bool) -> Any:
-    """A NumPy array for data in memory. Files give a dataset, and Dask collections stay lazy.
+    """A model's predictions or probabilities, as a NumPy array if the data is in memory.
 
-    The columns of an array are taken to be `labels`.
+    Files give a dataset, and Dask collections stay lazy. An array's columns are named by `labels`.
     """
     names = [PREDICTION]
     if probabilities and model.classes is not None:

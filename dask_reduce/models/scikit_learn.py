@@ -1,6 +1,7 @@
-"""Rows as what a scikit-learn estimator learns from.
+"""The adapter between datasets and the user's scikit-learn estimators.
 
-Ready-made scikit-learn models, for the sampling commands that take a model by name.
+`TrainingTable` chooses the features and counts the target. `features_of` and `target_of` convert
+rows to what an estimator takes. `MODELS` holds the estimators that the command line offers by name.
 """
 
 import functools
@@ -42,7 +43,7 @@ class _HasTarget(By):
     """One stratum for the rows whose target is a finite number, and null for the others."""
 
     def arrays(self, batch: Batch) -> list[pa.Array]:
-        missing = ~np.isfinite(_feature(canonical(batch.stored(self.columns[0]))))
+        missing = ~np.isfinite(_to_estimator_array(canonical(batch.stored(self.columns[0]))))
         return [pa.array(np.zeros(batch.num_rows, np.int8), mask=missing)]
 
 
@@ -50,18 +51,18 @@ class _HasTarget(By):
 class TrainingTable:
     """A table's features and target, counted by class."""
 
-    #: The table as it was given, and with its target as a column of one type.
+    #: `source` is the table as given. `dataset` also has the target, as a column of a single type.
     source: Dataset
     dataset: Dataset
     features: list[str]
     target: str
     counts: StratumCounts
-    #: For each stratum of `counts`, the rows that can be learnt from.
+    #: For each stratum of `counts`, the number of rows that have a usable target.
     sizes: np.ndarray
 
     @classmethod
     def of(cls, data: Any, y: Any, estimator: Any, columns: Any) -> Self:
-        """Takes a pass over the target."""
+        """Validate the estimator, choose the features, and count the target in one pass."""
         if isinstance(estimator, type) or not hasattr(estimator, "__sklearn_tags__"):
             raise InputTypeError(
                 f"{estimator!r} is not a scikit-learn estimator. Give an instance of one."
@@ -70,7 +71,7 @@ class TrainingTable:
         dataset, target, _ = with_target_and_weights(data, source, y)
         require_rows(dataset.num_rows)
         if columns is None:
-            columns = _usable(dataset.schema, estimator)
+            columns = _default_features(dataset.schema, estimator)
             if is_array(data) and {*source.schema.names} - {*columns, target}:
                 raise InputTypeError(
                     "An array argument must be all numbers: no string, or other object, among the "
@@ -95,26 +96,30 @@ class TrainingTable:
 
     @property
     def labels(self) -> dict[str, Any]:
-        """What the user calls each feature."""
+        """The user's label for each feature column."""
         return {name: label_of(self.dataset.schema.field(name)) for name in self.features}
 
 
-def _usable(schema: pa.Schema, estimator: Any) -> list[str]:
-    """Numbers and flags, or every column for a pipeline that encodes or picks its own."""
+def _default_features(schema: pa.Schema, estimator: Any) -> list[str]:
+    """The number and boolean columns, or all for a pipeline that encodes or selects its own."""
     if _ENCODERS & {type(part).__name__ for part in estimator.get_params().values()}:
         return schema.names
     return [f.name for f in schema if kind_of(f) in NUMBERS or pa.types.is_boolean(f.type)]
 
 
 def features_of(table: pa.Table, labels: dict[str, Any]) -> pd.DataFrame:
+    """The features as a pandas frame, whose columns are renamed by `labels`."""
     return pd.DataFrame(
-        {label: _feature(one_chunk(table.column(name))) for name, label in labels.items()},
+        {
+            label: _to_estimator_array(one_chunk(table.column(name)))
+            for name, label in labels.items()
+        },
         copy=False,
     )
 
 
-def _feature(array: pa.Array) -> Any:
-    """Estimators know NaN, but not infinities, decimals or pandas' nullable types."""
+def _to_estimator_array(array: pa.Array) -> Any:
+    """Convert a column for scikit-learn, which takes no infinities, decimals or nullable types."""
     types, type_ = pa.types, array.type
     inexact = types.is_floating(type_) or types.is_decimal(type_) or types.is_null(type_)
     whole = types.is_integer(type_) or types.is_boolean(type_)
@@ -125,23 +130,23 @@ def _feature(array: pa.Array) -> Any:
 
 
 def target_of(table: pa.Table, name: str) -> np.ndarray:
-    return np.asarray(_feature(canonical(one_chunk(table.column(name)))))
+    return np.asarray(_to_estimator_array(canonical(one_chunk(table.column(name)))))
 
 
-def seeded(estimator: Any, seed: Sequence[int]) -> Any:
-    """An unfitted copy, in which every `random_state` that was left open follows from `seed`."""
-    open_ = [
+def seeded_clone(estimator: Any, seed: Sequence[int]) -> Any:
+    """An unfitted clone, in which every `random_state` that was None is derived from `seed`."""
+    unset = [
         name
         for name, value in estimator.get_params().items()
         if name.rpartition("__")[2] == "random_state" and value is None
     ]
-    states = np.random.SeedSequence(seed).generate_state(len(open_)) >> 1
-    return clone(estimator).set_params(**dict(zip(open_, states.tolist(), strict=True)))
+    states = np.random.SeedSequence(seed).generate_state(len(unset)) >> 1
+    return clone(estimator).set_params(**dict(zip(unset, states.tolist(), strict=True)))
 
 
 @contextmanager
-def running(model: Any) -> Iterator[None]:
-    """A model's complaint about its data becomes one of our errors."""
+def as_data_errors(model: Any) -> Iterator[None]:
+    """Turn a `ValueError` that a model raises about its data into a `DataError`."""
     try:
         yield
     except ValueError as error:
@@ -153,7 +158,7 @@ def running(model: Any) -> Iterator[None]:
 
 @contextmanager
 def one_thread() -> Iterator[None]:
-    """Inside a task. Unlike that of BLAS, OpenMP's limit belongs to the calling thread."""
+    """Limit BLAS and OpenMP to one thread. Use it inside a task: OpenMP's limit is per thread."""
     with one_blas_thread(), _controller().select(user_api="openmp").limit(limits=1):
         yield
 
@@ -168,7 +173,7 @@ MODELS = {
 
 
 def model_for(name: str, dataset: Dataset, target: str) -> Any:
-    """A classifier or a regressor, as the target calls for. All of them take nulls."""
+    """The named classifier or regressor, whichever suits the target. All of them accept nulls."""
     regressor, classifier = MODELS[name]
     model = classifier() if _has_classes(dataset, target) else regressor()
     if name == "boosting":
@@ -179,7 +184,7 @@ def model_for(name: str, dataset: Dataset, target: str) -> Any:
 
 
 def _has_classes(dataset: Dataset, target: str) -> bool:
-    """This takes a pass over the target."""
+    """Whether the target holds classes. This takes a pass over the target."""
     require(dataset.schema, target, FLAT)
     try:
         return Target.of_groups(stratum_counts(dataset, By((target,))).compute().strata).has_classes

@@ -1,6 +1,7 @@
-"""Sharing a sample out among strata.
+"""Defining strata, counting their rows, and allocating a sample among them.
 
-Strata that are bins of a number, and strata that a user names by their values.
+`allocate` turns a sample size into a quota for each stratum. `count_strata` builds the pass that
+counts the strata, which are the values or the bins of some columns.
 """
 
 import functools
@@ -34,13 +35,14 @@ from dask_reduce.summaries.moments import Moments
 
 @dataclass(frozen=True)
 class Size:
-    """A sample's size, as a count or as a share of the rows."""
+    """A sample size, as a count `n` or as a fraction of the rows."""
 
     n: int | None
     frac: float = 0
 
     @classmethod
-    def of(cls, n: Any, frac: Any, replace: bool = False) -> Self:
+    def from_arguments(cls, n: Any, frac: Any, replace: bool = False) -> Self:
+        """Validate the user's `n` and `frac`, of which exactly one must be given."""
         if (n is None) == (frac is None):
             raise ParameterError("Give the sample's size as either n or frac.")
         if n is not None:
@@ -49,61 +51,65 @@ class Size:
         return cls(None, float(frac))
 
     def total(self, rows: int) -> int:
+        """The number of rows to draw from a table of `rows` rows."""
         return math.floor(self.frac * rows + 0.5) if self.n is None else self.n
 
-    def known(self, rows: int | None, replace: bool = False) -> int | None:
-        """The count, if no read is needed to tell. Raises at once if it cannot be met."""
+    def total_if_known(self, rows: int | None, replace: bool = False) -> int | None:
+        """The number of rows to draw, or None if that depends on an unknown row count.
+
+        Raises at once if the table is known to be too small.
+        """
         if rows is None:
             return self.n
         if not replace or rows == 0:
-            require_enough(self.total(rows), rows)
+            require_enough_rows(self.total(rows), rows)
         return self.total(rows)
 
 
-def require_enough(total: int, rows: int) -> None:
+def require_enough_rows(total: int, rows: int) -> None:
     if total > rows:
         raise DataError(f"A sample of {total:,} rows was asked for, but there are only {rows:,}.")
 
 
 def allocate(sizes: np.ndarray, shares: np.ndarray, total: int, least: int) -> np.ndarray:
-    """Whole quotas in proportion to `shares`, by the Sainte-Laguë method.
+    """Split `total` into integer quotas in proportion to `shares` (the Sainte-Laguë method).
 
-    Each is at least `least`, but no more than its stratum's size. No quota shrinks as `total`
+    Each quota is at least `least`, but at most its stratum's size. No quota shrinks as `total`
     grows, so samples are nested. Ties go to the earlier stratum.
     """
-    floor = np.minimum(sizes, least)
-    require_enough(total, sizes.sum())
-    if total < floor.sum():
+    minimums = np.minimum(sizes, least)
+    require_enough_rows(total, sizes.sum())
+    if total < minimums.sum():
         raise DataError(
             f"Taking at least {least:,} from each of {np.count_nonzero(sizes):,} strata needs "
-            f"{floor.sum():,} rows, but only {total:,} were asked for. Ask for more."
+            f"{minimums.sum():,} rows, but only {total:,} were asked for. Ask for more."
         )
-    reach = np.where(shares > 0, sizes, floor)
-    if total > reach.sum():
+    capacity = np.where(shares > 0, sizes, minimums)
+    if total > capacity.sum():
         # Strata without a share take what is left once the others are used up.
-        return reach + allocate(sizes - reach, sizes - reach, total - reach.sum(), 0)
+        return capacity + allocate(sizes - capacity, sizes - capacity, total - capacity.sum(), 0)
 
     def quotas(scale: float) -> np.ndarray:
-        return np.clip(np.floor(shares * scale + 0.5), floor, sizes).astype(np.int64)
+        return np.clip(np.floor(shares * scale + 0.5), minimums, sizes).astype(np.int64)
 
     low, high = 0.0, float(np.max(sizes / np.where(shares > 0, shares, 1), initial=0)) + 1
     while low < (middle := (low + high) / 2) < high:
-        given = quotas(middle).sum()
-        if given == total:
+        allocated = quotas(middle).sum()
+        if allocated == total:
             return quotas(middle)
-        low, high = (middle, high) if given < total else (low, middle)
-    fewer = quotas(low)
-    tied = np.flatnonzero(quotas(high) > fewer)
-    fewer[tied[: total - fewer.sum()]] += 1
-    return fewer
+        low, high = (middle, high) if allocated < total else (low, middle)
+    result = quotas(low)
+    tied = np.flatnonzero(quotas(high) > result)
+    result[tied[: total - result.sum()]] += 1
+    return result
 
 
-_MOST_BINS = 1000
-_GRID = 64  # about so many quantiles show where the ties are
+_MAX_BINS = 1000
+_QUANTILE_GRID = 64  # about this many quantiles are computed, to reveal heavily tied values
 
 
 @dataclass(frozen=True)
-class _Binned(By):
+class _ByBinsAndValues(By):
     """Groups by the bin numbers of some columns, and the values of the others."""
 
     binned: tuple[ByBins, ...] = ()
@@ -116,21 +122,26 @@ class _Binned(By):
 def count_strata(
     dataset: Dataset, by: Any, bins: Any, variable: str | None = None
 ) -> tuple[By, Delayed]:
-    """The strata's grouping; and their `StratumCounts`, then the `Moments` of any `variable`."""
+    """The grouping that defines the strata, and the lazy pass that counts them.
+
+    The pass gives a tuple: the `StratumCounts`, then the `Moments` of `variable` if there is one.
+    """
     names = require(dataset.schema, by, FLAT)
     binned = [
-        _bins_of(dataset, dataset.schema.field(name), wanted)
+        _column_bins(dataset, dataset.schema.field(name), wanted)
         for name, wanted in _bins_by_column(dataset.schema, names, bins).items()
     ]
-    empty = call("bin", functools.partial(_summaries, dataset.schema, names, variable), *binned)
+    empty = call(
+        "bin", functools.partial(_empty_summaries, dataset.schema, names, variable), *binned
+    )
     request = Request.whole(dict.fromkeys(names if variable is None else [*names, variable]))
     return By(tuple(names)), summarize_later(dataset, request, empty, "count")
 
 
-def _summaries(
+def _empty_summaries(
     schema: pa.Schema, names: Sequence[str], variable: str | None, *binned: ByBins
 ) -> tuple[Any, ...]:
-    by = _Binned(tuple(names), binned)
+    by = _ByBinsAndValues(tuple(names), binned)
     if variable is None:
         return (StratumCounts(by),)
     (moments := Moments([variable], by)).bind(schema)
@@ -138,6 +149,7 @@ def _summaries(
 
 
 def _bins_by_column(schema: pa.Schema, names: Sequence[str], bins: Any) -> dict[str, Any]:
+    """The user's `bins` as a mapping from column names to bin counts or cut points."""
     if bins is None:
         return {}
     if isinstance(bins, Mapping):
@@ -154,22 +166,23 @@ def _bins_by_column(schema: pa.Schema, names: Sequence[str], bins: Any) -> dict[
     return {ordered[0]: bins}
 
 
-def _bins_of(dataset: Dataset, field: pa.Field, wanted: Any) -> ByBins | Delayed:
-    if isinstance(wanted, Integral):
-        count = whole_number("bins", wanted, 1, _MOST_BINS)
-        steps = count * math.ceil(_GRID / count)
+def _column_bins(dataset: Dataset, field: pa.Field, bins: Any) -> ByBins | Delayed:
+    """One column's bins. Equal-frequency bins are lazy, since they need its quantiles."""
+    if isinstance(bins, Integral):
+        count = whole_number("bins", bins, 1, _MAX_BINS)
+        steps = count * math.ceil(_QUANTILE_GRID / count)
         # Estimated quantiles would depend on the partitioning, and then so would the sample.
         grid = quantiles(dataset, np.arange(steps + 1) / steps, field.name, exact=True)
-        return call("bin", _equal_counts, field, count, grid)
+        return call("bin", _equal_frequency_bins, field, count, grid)
     try:
-        cuts = _on_axis(field, list(wanted))
+        cuts = _on_axis(field, list(bins))
         usable = all(map(math.isfinite, cuts)) and all(map(operator.lt, cuts, cuts[1:]))
-        if not usable or len(cuts) >= _MOST_BINS or isinstance(wanted, str):
+        if not usable or len(cuts) >= _MAX_BINS or isinstance(bins, str):
             raise ValueError("no cut points")
     except (TypeError, ValueError, pa.ArrowException) as error:
         raise ParameterError(
-            f"The bins of {field.name!r} must be a count, or up to {_MOST_BINS - 1} ascending "
-            f"inner cut points of its type, not {wanted!r}. The end bins are unbounded already."
+            f"The bins of {field.name!r} must be a count, or up to {_MAX_BINS - 1} ascending "
+            f"inner cut points of its type, not {bins!r}. The end bins are unbounded already."
         ) from error
     return ByBins((field.name,), tuple(cuts))
 
@@ -180,24 +193,27 @@ def _on_axis(field: pa.Field, values: Sequence[Any]) -> list[Any]:
     return [int(value) if isinstance(value, Integral) else float(value) for value in values]
 
 
-def _equal_counts(field: pa.Field, bins: int, table: pd.DataFrame) -> ByBins:
-    """A value that fills a bin keeps it to itself, and later bins share the rows above it."""
+def _equal_frequency_bins(field: pa.Field, bins: int, table: pd.DataFrame) -> ByBins:
+    """Equal-frequency bins, from a table of evenly spaced quantiles.
+
+    A value frequent enough to fill a bin gets its own, and the later bins share the rows above it.
+    """
     grid = np.array(_on_axis(field, table.iloc[:, 0].dropna().tolist()))
-    whole = axis_of(field.type).kind != "f"
+    is_integer = axis_of(field.type).kind != "f"
     cuts, first = [], 0
-    for left in range(bins, 1, -1):
+    for remaining in range(bins, 1, -1):
         if first >= len(grid) or grid[first] == grid[-1]:
             break
-        cut = grid[first + math.ceil((len(grid) - 1 - first) / left)].item()
+        cut = grid[first + math.ceil((len(grid) - 1 - first) / remaining)].item()
         if cut == grid[first]:
-            cut = math.floor(cut) + 1 if whole else math.nextafter(cut, math.inf)
+            cut = math.floor(cut) + 1 if is_integer else math.nextafter(cut, math.inf)
         cuts.append(cut)
         first = int(grid.searchsorted(cut))
     return ByBins((field.name,), tuple(cuts))
 
 
-def typed(name: str, values: Sequence[Any], type_: pa.DataType) -> pa.Array:
-    """A user's values, spelled as the keys of a column's groups are."""
+def as_group_keys(name: str, values: Sequence[Any], type_: pa.DataType) -> pa.Array:
+    """Convert a user's values to the canonical form of a column's group keys."""
     type_ = getattr(type_, "value_type", type_)
     try:
         array = array_of(values, type_)
@@ -209,11 +225,11 @@ def typed(name: str, values: Sequence[Any], type_: pa.DataType) -> pa.Array:
     return canonical(array)
 
 
-def counts_of(name: str, counts: Any, least: int) -> dict[Any, int]:
-    """A user's mapping from values to row counts, checked."""
+def check_counts(name: str, counts: Any, minimum: int) -> dict[Any, int]:
+    """Validate a user's mapping from values to row counts."""
     if not isinstance(counts, (Mapping, pd.Series)) or len(counts) == 0:
         raise ParameterError(f"{name} must map at least one value to a count, not {counts!r}.")
     return {
-        value: whole_number(f"The count of {value!r}", count, least)
+        value: whole_number(f"The count of {value!r}", count, minimum)
         for value, count in counts.items()
     }

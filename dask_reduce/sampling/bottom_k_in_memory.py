@@ -25,33 +25,33 @@ from dask_reduce.engine.step import Select
 from dask_reduce.sampling.random_keys import LAST_KEY, RandomKeys
 from dask_reduce.summaries.summary import Groups, Summary
 
-# A batch offers so many times its expected part of a sample, and so many rows more.
-_SURPLUS, _SPARE_ROWS = 2, 32
-#: A budget of bytes leaves a sample at least this many rows.
-_LEAST_ROWS = 256
-#: The usual budget for a sample that keeps its text.
+# A batch contributes this multiple of its expected part of the sample, plus this many rows.
+_OVERSAMPLING, _EXTRA_ROWS = 2, 32
+#: A byte budget never cuts a sample below this many rows.
+_MIN_ROWS = 256
+#: The usual byte budget of a sample that keeps its text columns.
 SAMPLE_BYTES = 1 << 25
-_LONGEST_UNHASHED = 64  # bytes
+_MAX_UNHASHED_LENGTH = 64  # bytes
 #: A balanced sample keeps at least this many rows of a class, so that each has a neighbour.
-_LEAST_OF_CLASS = 2
-#: Classes are cut to one size if the largest has more than this many times the rows of a small one.
-_MOST_IMBALANCE = 2
-#: The smallest classes do not set that size if they have at most this share of the minority rows.
-_STRAY_SHARE = 0.1
+_MIN_CLASS_ROWS = 2
+#: Classes are downsampled if the largest has more than this multiple of a small class's rows.
+_MAX_IMBALANCE = 2
+#: In choosing that small class, the smallest are ignored up to this share of the minority rows.
+_IGNORED_CLASS_SHARE = 0.1
 
-#: Rows, and the key of each.
-_Run = tuple[np.ndarray, pa.Table]
+#: Random keys, and the rows that they belong to.
+_Chunk = tuple[np.ndarray, pa.Table]
 
 
 class BottomK(Summary):
-    """The `size` rows with the smallest keys, among those that have a `target`.
+    """The `size` rows with the smallest random keys, among the rows that have a `target`.
 
-    It can share a read with other summaries, of a dataset that is `numbered`. Each partition then
-    holds up to `size` rows until it is merged; `drawn` holds far fewer.
+    It can share a pass with other summaries, over a dataset from `numbered`. Each partition then
+    holds up to `size` rows until it is merged. `drawn` takes its own pass, and holds far fewer.
 
-    It ends early, with the row at which its text and other wide columns pass `most_bytes`.
-    For a method that only asks whether texts are equal, `hashed` keeps long ones as their hashes,
-    except in the target.
+    The sample ends early at the row where its text and other wide columns exceed `most_bytes`. With
+    `hashed`, long texts outside the target are replaced by their hashes, which suits a method that
+    only tests them for equality.
     """
 
     def __init__(
@@ -66,16 +66,17 @@ class BottomK(Summary):
         self.columns = list(dict.fromkeys([*columns, *([] if target is None else [target])]))
         self.size, self.keys, self.target = size, keys, target
         self.most_bytes, self.hashed = most_bytes, hashed
-        #: How many rows it was drawn from.
+        #: The number of rows that the sample was drawn from.
         self.rows = 0
-        self._runs: list[_Run] = []
-        #: No larger key is in the sample.
+        self._chunks: list[_Chunk] = []
+        #: An upper bound on the keys in the sample.
         self._limit = LAST_KEY
-        #: The share of the sample that a batch offers for each of its rows.
+        #: The fraction of `size` that a batch contributes for each of its rows.
         self._share = 1.0
-        #: No row with a key up to this one was held back.
-        self._complete = LAST_KEY
-        self._alone = False
+        #: Every row whose key is at most this was contributed by its batch.
+        self._complete_up_to = LAST_KEY
+        #: Whether no other summary shares the pass, so that a batch's columns can be released.
+        self._owns_pass = False
 
     def __deepcopy__(self, memo: Any) -> Self:
         return copy.copy(self)  # no attribute is changed in place, and a schema is slow to copy
@@ -86,59 +87,63 @@ class BottomK(Summary):
     def drawn(
         self, dataset: Dataset, held: int | None = None, starts: np.ndarray | None = None
     ) -> "BottomK":
-        """This sample of a dataset, now, in a read of its own.
+        """Compute this sample of a dataset now, in a pass of its own.
 
-        It takes a second read only if the sample lies in under half of the table, as when the
-        other files have no target. `held` is how many columns are needed at once; by default all.
-        The partitions' `starts`, if they are known, may spare a read.
+        Each batch contributes about twice its expected part of the sample. A second pass is needed
+        only if the sample lies in under half of the table, as when the other files have no target.
+        `held` is the number of columns in memory at once, by default all. Known row offsets of the
+        partitions, `starts`, can save a pass that counts rows.
         """
         self.bind(dataset.schema)
         if starts is None:
             (starts,) = dask.compute(dataset.starts())
-        placed = Mapped(dataset, Select(self.columns), starts)
+        positioned = Mapped(dataset, Select(self.columns), starts)
         request = Request(tuple(self.columns), held or len(self.columns))
 
         def read(share: float, limit: np.uint64) -> BottomK:
             empty = copy.copy(self)
-            empty._share, empty._limit, empty._alone = share, limit, True
-            (found,) = summarize_later(placed, request, (empty,), "sample").compute()
-            found._trim()
-            return found
+            empty._share, empty._limit, empty._owns_pass = share, limit, True
+            (sample,) = summarize_later(positioned, request, (empty,), "sample").compute()
+            sample._trim()
+            return sample
 
-        found = read(_SURPLUS / max(1, starts[-1]), LAST_KEY)
-        return found if found._limit <= found._complete else read(1.0, found._limit)
+        sample = read(_OVERSAMPLING / max(1, starts[-1]), LAST_KEY)
+        return sample if sample._limit <= sample._complete_up_to else read(1.0, sample._limit)
 
     def update(self, batch: Batch) -> None:
         keys, rows = self.keys.of_rows(batch), labelled_rows(batch, self.target)
         eligible = keys if rows is None else keys[rows]
         self.rows += len(eligible)
         share = self._share * batch.num_rows
-        offered = math.ceil(share * self.size) + _SPARE_ROWS
+        offered = math.ceil(share * self.size) + _EXTRA_ROWS
         if offered < self.size:
-            limit = _kth(eligible, offered, LAST_KEY)
-            self._complete = min(self._complete, limit)
+            limit = _kth_smallest(eligible, offered, LAST_KEY)
+            self._complete_up_to = min(self._complete_up_to, limit)
         else:
-            limit = self._limit = _kth(eligible, self.size, self._limit)
+            limit = self._limit = _kth_smallest(eligible, self.size, self._limit)
         chosen = np.flatnonzero(eligible <= min(limit, self._limit))
         chosen = chosen if rows is None else rows[chosen]
         if len(chosen):
-            runs = [(keys[chosen], self._table_of(batch, chosen))]
+            chunks = [(keys[chosen], self._take_rows(batch, chosen))]
             if share < 1:
-                least = math.ceil(share * _LEAST_ROWS) + _SPARE_ROWS
-                limit = _last_within(runs, share * self.most_bytes, least)
-                runs, self._complete = _up_to(runs, limit), min(self._complete, limit)
-            self._include(runs)
+                least = math.ceil(share * _MIN_ROWS) + _EXTRA_ROWS
+                limit = _key_at_budget(chunks, share * self.most_bytes, least)
+                chunks, self._complete_up_to = (
+                    _up_to(chunks, limit),
+                    min(self._complete_up_to, limit),
+                )
+            self._include(chunks)
 
-    def _table_of(self, batch: Batch, rows: np.ndarray) -> pa.Table:
+    def _take_rows(self, batch: Batch, rows: np.ndarray) -> pa.Table:
         taken, columns = batch.take(rows), {}
         for name in self.columns:
             columns[name] = self.as_kept(name, taken[name])
-            if self._alone:
+            if self._owns_pass:
                 batch.release(name)
         return pa.table(columns)
 
     def as_kept(self, name: str, values: pa.Array) -> pa.Array:
-        """Values of a column, in the form that the sample has them."""
+        """Convert a column's values to the form that the sample stores, with long text hashed."""
         is_text = self.schema.field(name).type in TEXT_AND_BYTES
         return (
             _hash_long_text(values) if self.hashed and is_text and name != self.target else values
@@ -146,29 +151,32 @@ class BottomK(Summary):
 
     def merge(self, other: Self) -> None:
         self.rows += other.rows
-        self._complete = min(self._complete, other._complete)
-        self._include(other._runs)
+        self._complete_up_to = min(self._complete_up_to, other._complete_up_to)
+        self._include(other._chunks)
 
     def result(self) -> pa.Table:
         """The rows, in the table's order."""
         self._trim()
-        return concatenate(self.schema, *(table for _, table in self._runs))
+        return concatenate(self.schema, *(table for _, table in self._chunks))
 
-    def _include(self, runs: Sequence[_Run]) -> None:
-        self._runs = [*self._runs, *runs]
-        rows = sum(len(keys) for keys, _ in self._runs)
-        if rows > 2 * self.size or _exceed(self._runs, _SURPLUS * self.most_bytes):
+    def _include(self, chunks: Sequence[_Chunk]) -> None:
+        self._chunks = [*self._chunks, *chunks]
+        rows = sum(len(keys) for keys, _ in self._chunks)
+        if rows > 2 * self.size or _over_budget(self._chunks, _OVERSAMPLING * self.most_bytes):
             self._trim()
 
     def _trim(self) -> None:
-        if self._runs:
-            limit = _kth(np.concatenate([k for k, _ in self._runs]), self.size, self._limit)
-            self._limit = min(limit, _last_within(self._runs, self.most_bytes, _LEAST_ROWS))
-            self._runs = _up_to(self._runs, self._limit)
+        """Drop the rows beyond the size limit and the byte budget."""
+        if self._chunks:
+            limit = _kth_smallest(
+                np.concatenate([k for k, _ in self._chunks]), self.size, self._limit
+            )
+            self._limit = min(limit, _key_at_budget(self._chunks, self.most_bytes, _MIN_ROWS))
+            self._chunks = _up_to(self._chunks, self._limit)
 
 
 class BalancedBottomK(BottomK):
-    """A bottom-k sample of each class. A rare class has as many rows as a common one, or all.
+    """A bottom-k sample of each class, with equal quotas as far as the class sizes allow.
 
     It takes its columns, total size, keys and target from `plain`, and is filled by `summarize`.
     """
@@ -179,9 +187,9 @@ class BalancedBottomK(BottomK):
         self.groups = Groups(By((str(self.target),)), MAX_CLASSES + 1)
 
     def __deepcopy__(self, memo: Any) -> Self:
-        twin = copy.copy(self)
-        twin.groups = copy.deepcopy(self.groups, memo)
-        return twin
+        duplicate = copy.copy(self)
+        duplicate.groups = copy.deepcopy(self.groups, memo)
+        return duplicate
 
     def update(self, batch: Batch) -> None:
         tally, keys = self.groups.by.tally(batch), self.keys.of_rows(batch)
@@ -194,21 +202,21 @@ class BalancedBottomK(BottomK):
             best = rows[keys[rows].argpartition(quota)[:quota]] if len(rows) > quota else rows
             chosen[best] = wanted
         if len(rows := np.flatnonzero(chosen)):
-            self._include([(keys[rows], self._table_of(batch, rows))])
+            self._include([(keys[rows], self._take_rows(batch, rows))])
 
     def merge(self, other: Self) -> None:
         self.groups.add(other.groups.keys, other.groups.rows)
         super().merge(other)
 
     def result(self) -> pa.Table:
-        """The rows, in the table's order. Classes far larger than the others are cut down."""
+        """The rows, in the table's order. Classes far larger than the others are downsampled."""
         quota = self._quota()
         sizes = np.minimum(self._class_sizes(), quota)
         if len(minority := sizes[:-1].cumsum()):
-            small = sizes[minority.searchsorted(_STRAY_SHARE * minority[-1], "right")]
-            if sizes[-1] > _MOST_IMBALANCE * small:
-                quota = max(small, _LEAST_OF_CLASS)
-        return self._bottom(quota)[1]
+            small = sizes[minority.searchsorted(_IGNORED_CLASS_SHARE * minority[-1], "right")]
+            if sizes[-1] > _MAX_IMBALANCE * small:
+                quota = max(small, _MIN_CLASS_ROWS)
+        return self._bottom_of_each_class(quota)[1]
 
     def _class_sizes(self) -> np.ndarray:
         """The rows seen of each class, ascending."""
@@ -218,18 +226,19 @@ class BalancedBottomK(BottomK):
         return np.sort(self.groups.rows[labelled])
 
     def _quota(self) -> int:
-        """The most rows of one class. It only falls, so a dropped row is never needed later."""
+        """The row limit per class. It never rises, so a dropped row is never needed later."""
         sizes = self._class_sizes()
         shares = (self.size - sizes.cumsum() + sizes) // np.arange(len(sizes), 0, -1)
         full = shares[shares < sizes]
-        return max(int(full[0]), _LEAST_OF_CLASS) if len(full) else self.size
+        return max(int(full[0]), _MIN_CLASS_ROWS) if len(full) else self.size
 
     def _trim(self) -> None:
-        self._runs = [self._bottom(self._quota())]
+        self._chunks = [self._bottom_of_each_class(self._quota())]
 
-    def _bottom(self, quota: int) -> _Run:
-        keys = np.concatenate([keys for keys, _ in self._runs])
-        table = concatenate(self.schema, *(table for _, table in self._runs))
+    def _bottom_of_each_class(self, quota: int) -> _Chunk:
+        """The `quota` rows of each class that have the smallest keys."""
+        keys = np.concatenate([keys for keys, _ in self._chunks])
+        table = concatenate(self.schema, *(table for _, table in self._chunks))
         kept = np.flatnonzero(ranks_within(encode_classes(table[self.target])[0], keys) < quota)
         return keys[kept], table.take(kept)
 
@@ -244,15 +253,16 @@ def ranks_within(strata: np.ndarray, keys: np.ndarray) -> np.ndarray:
 
 def _hash_long_text(array: pa.Array) -> pa.Array:
     """Long texts as their 64-bit hashes, padded so that none equals a text that was kept."""
-    long = pc.greater(pc.binary_length(array), _LONGEST_UNHASHED)
+    long = pc.greater(pc.binary_length(array), _MAX_UNHASHED_LENGTH)
     if not long.true_count:
         return array
-    hashes = pc.ascii_lpad(pa.array(words_of(array)).cast(pa.string()), _LONGEST_UNHASHED + 1)
+    hashes = pc.ascii_lpad(pa.array(words_of(array)).cast(pa.string()), _MAX_UNHASHED_LENGTH + 1)
     return pc.if_else(long, hashes.cast(array.type), array)
 
 
-def _up_to(runs: Sequence[_Run], limit: np.uint64) -> list[_Run]:
-    kept = [(keys, table, np.flatnonzero(keys <= limit)) for keys, table in runs]
+def _up_to(chunks: Sequence[_Chunk], limit: np.uint64) -> list[_Chunk]:
+    """The rows whose key is at most `limit`."""
+    kept = [(keys, table, np.flatnonzero(keys <= limit)) for keys, table in chunks]
     return [
         (keys, table) if len(rows) == len(keys) else (keys[rows], table.take(rows))
         for keys, table, rows in kept
@@ -260,30 +270,30 @@ def _up_to(runs: Sequence[_Run], limit: np.uint64) -> list[_Run]:
     ]
 
 
-def _exceed(runs: Sequence[_Run], most_bytes: float) -> bool:
-    return most_bytes < math.inf and sum(wide_bytes(table) for _, table in runs) > most_bytes
+def _over_budget(chunks: Sequence[_Chunk], max_bytes: float) -> bool:
+    return max_bytes < math.inf and sum(wide_bytes(table) for _, table in chunks) > max_bytes
 
 
-def _last_within(runs: Sequence[_Run], most_bytes: float, least: int) -> np.uint64:
-    """The key at which the rows, by ascending key, pass `most_bytes` and number `least`."""
-    if not _exceed(runs, most_bytes):
+def _key_at_budget(chunks: Sequence[_Chunk], max_bytes: float, min_rows: int) -> np.uint64:
+    """The first key at which the rows so far exceed `max_bytes` and number at least `min_rows`."""
+    if not _over_budget(chunks, max_bytes):
         return LAST_KEY
-    keys = np.concatenate([keys for keys, _ in runs])
+    keys = np.concatenate([keys for keys, _ in chunks])
     order = keys.argsort()
-    totals = np.concatenate([row_bytes(table) for _, table in runs])[order].cumsum()
-    last = max(int(totals.searchsorted(most_bytes, "right")), least - 1)
+    totals = np.concatenate([row_bytes(table) for _, table in chunks])[order].cumsum()
+    last = max(int(totals.searchsorted(max_bytes, "right")), min_rows - 1)
     return keys[order[last]] if last < len(keys) else LAST_KEY
 
 
-def _kth(keys: np.ndarray, count: int, limit: np.uint64) -> np.uint64:
-    """The largest of the `count` smallest keys, or `limit` if that is less or there are fewer."""
+def _kth_smallest(keys: np.ndarray, count: int, limit: np.uint64) -> np.uint64:
+    """The `count`-th smallest key, or `limit` if fewer than `count` keys are at most `limit`."""
     if np.count_nonzero(keys <= limit) < count:
         return limit
     return np.partition(keys, count - 1)[count - 1]
 
 
 def numbered(dataset: Dataset) -> Dataset:
-    """The same rows, in batches that know their position. Unknown row counts take a read."""
+    """The same rows, in batches that carry their row offset. Unknown row counts take a pass."""
     return Mapped(dataset, Select(dataset.schema.names), dataset.starts())
 
 
@@ -297,7 +307,7 @@ def bounded_sample(
     most_bytes: float = math.inf,
     hashed: bool = False,
 ) -> BottomK:
-    """A `BottomK` by position, `drawn` now."""
+    """Compute a `BottomK` now, with random keys that are hashes of the row positions."""
     keys = RandomKeys.of(dataset.schema, random_state, "bounded")
     return BottomK(columns, size, keys, target, most_bytes, hashed).drawn(
         dataset, held=2, starts=starts

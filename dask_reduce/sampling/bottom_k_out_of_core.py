@@ -26,15 +26,15 @@ from dask_reduce.engine.step import Edit, Select, Step
 from dask_reduce.errors import ParameterError
 from dask_reduce.sampling.random_keys import KeySource
 from dask_reduce.sampling.thresholds import (
-    MOST_HELD,
+    MAX_HELD_KEYS,
     StratumIndex,
     StratumKeys,
     Thresholds,
     Window,
     WindowHistogram,
     WindowKeys,
-    checksum_of,
     keys_between,
+    strata_checksum,
 )
 from dask_reduce.summaries.summary import Groups, Summary
 
@@ -42,18 +42,18 @@ _NARROWING_ROUNDS = 2
 
 
 class StratumCounts(Summary):
-    """The rows in each stratum, and in each partition."""
+    """The number of rows in each stratum, and in each partition."""
 
     def __init__(self, by: By) -> None:
         self.columns = list(by.columns)
         self.strata = Groups(by)
-        self._merged: list[int] = []
+        self._merged_part_rows: list[int] = []
 
     @classmethod
-    def of_starts(cls, starts: np.ndarray) -> Self:
+    def from_starts(cls, starts: np.ndarray) -> Self:
         """The counts of a table that is one stratum, from its partitions' row offsets."""
         counts = cls(By())
-        counts.strata.rows[0], counts._merged = starts[-1], np.diff(starts).tolist()
+        counts.strata.rows[0], counts._merged_part_rows = starts[-1], np.diff(starts).tolist()
         return counts
 
     def bind(self, schema: pa.Schema) -> None:
@@ -65,18 +65,19 @@ class StratumCounts(Summary):
 
     def merge(self, other: Self) -> None:
         self.strata.add(other.strata.keys, other.strata.rows)
-        self._merged += other.part_rows
+        self._merged_part_rows += other.part_rows
 
     @property
     def part_rows(self) -> list[int]:
-        return self._merged or [int(self.strata.rows.sum())]
+        return self._merged_part_rows or [int(self.strata.rows.sum())]
 
     def starts(self) -> np.ndarray:
+        """Each partition's row offset, followed by the total number of rows."""
         return running_total(*self.part_rows)
 
 
 class SamplingStep(Step):
-    """A step that keeps some rows, and may add how many rows each stands for."""
+    """A step that keeps some rows, and can add a column of sampling weights."""
 
     keeps_rows = False
 
@@ -100,7 +101,7 @@ class SamplingStep(Step):
         return schema.append(field) if index < 0 else schema.set(index, field)
 
     def weight(self, batch: Batch, rows: np.ndarray, factors: np.ndarray) -> pa.Array:
-        """The output's weights: the sample's own `factors`, times any that the rows had."""
+        """The output weights of `rows`: their sampling weights, times any existing weights."""
         if self.weights is not None:
             given = batch[self.weights].take(rows).cast(pa.float64(), safe=False)
             factors = factors * given.to_numpy(zero_copy_only=False)
@@ -116,31 +117,44 @@ class KeepBottomK(SamplingStep):
         super().__init__([*by.columns, *keys.columns], output_weight, weights)
         self.by, self.keys = by, keys
 
-    def drawn(self, batch: Batch, last: Thresholds) -> StratumKeys:
-        found, _ = keys_between(batch, last.strata, self.keys, np.zeros_like(last.keys), last.keys)
-        tied = np.flatnonzero(found.keys == last.keys[found.slots])
-        late = tied[found.rows[tied] + batch.start > last.positions[found.slots[tied]]]
-        return StratumKeys(*(np.delete(array, late) for array in found)) if len(late) else found
+    def drawn(self, batch: Batch, thresholds: Thresholds) -> StratumKeys:
+        """The batch's sampled rows. A tie with the threshold key is decided by row position."""
+        drawn, _ = keys_between(
+            batch, thresholds.strata, self.keys, np.zeros_like(thresholds.keys), thresholds.keys
+        )
+        tied = np.flatnonzero(drawn.keys == thresholds.keys[drawn.slots])
+        past_threshold = tied[
+            drawn.rows[tied] + batch.start > thresholds.positions[drawn.slots[tied]]
+        ]
+        return (
+            StratumKeys(*(np.delete(array, past_threshold) for array in drawn))
+            if len(past_threshold)
+            else drawn
+        )
 
-    def checksum(self, batch: Batch, last: Thresholds) -> int:
-        return checksum_of(batch, last.strata, self.keys) if last.checksums else 0
+    def checksum(self, batch: Batch, thresholds: Thresholds) -> int:
+        return strata_checksum(batch, thresholds.strata, self.keys) if thresholds.checksums else 0
 
-    def factors(self, batch: Batch, found: StratumKeys, last: Thresholds) -> np.ndarray:
-        return last.weights[found.slots]
+    def sampling_weights(
+        self, batch: Batch, drawn: StratumKeys, thresholds: Thresholds
+    ) -> np.ndarray:
+        """The sampling weight of each drawn row."""
+        return thresholds.weights[drawn.slots]
 
-    def edit(self, batch: Batch, last: Thresholds) -> Edit:
-        found = self.drawn(batch, last)
+    def edit(self, batch: Batch, thresholds: Thresholds) -> Edit:
+        drawn = self.drawn(batch, thresholds)
 
         def weight(name: str) -> pa.Array:
-            return self.weight(batch, found.rows, self.factors(batch, found, last))
+            return self.weight(batch, drawn.rows, self.sampling_weights(batch, drawn, thresholds))
 
-        return Edit(found.rows, weight, self.checksum(batch, last))
+        return Edit(drawn.rows, weight, self.checksum(batch, thresholds))
 
-    def verify(self, part: int, checksum: int, last: Thresholds) -> bool:
-        return checksum == (last.checksums[part] if last.checksums else 0)
+    def verify(self, part: int, checksum: int, thresholds: Thresholds) -> bool:
+        return checksum == (thresholds.checksums[part] if thresholds.checksums else 0)
 
 
 def check_weight_column(schema: pa.Schema, output_weight: str, weights: str | None) -> None:
+    """Raise if `output_weight` is not a name, or would overwrite a column other than `weights`."""
     if not isinstance(output_weight, str):
         raise ParameterError(f"output_weight must be a column's name, not {output_weight!r}.")
     if output_weight in schema.names and weights != output_weight:
@@ -162,22 +176,25 @@ class OutOfCoreBottomK:
         self.starts = call("starts", StratumCounts.starts, self.counts)
 
     def thresholds(
-        self, allocate: Callable[[Groups], np.ndarray] | Delayed, most_rows: int | None = None
+        self, allocation: Callable[[Groups], np.ndarray] | Delayed, most_rows: int | None = None
     ) -> Delayed:
-        """The thresholds that give each stratum the number of rows that `allocate` says."""
+        """The lazy `Thresholds` for the quotas that `allocation` computes from the counted strata."""
         windows = call(
-            "allocate", functools.partial(_window, self.step.keys), allocate, self.counts
+            "allocate", functools.partial(_initial_window, self.step.keys), allocation, self.counts
         )
         return first(self.search(windows, most_rows))
 
     def search(self, windows: Delayed, most_rows: int | None = None) -> Delayed:
-        """The thresholds of several windows, from the same reads."""
+        """The lazy `Thresholds` of each of several windows, all found in the same passes.
+
+        `most_rows` is an upper bound on the sample size. A small sample needs no narrowing pass.
+        """
         request = Request.whole(dict.fromkeys([*self.step.by.columns, *self.step.keys.columns]))
         rows: Dataset = Positions(self.dataset, self.starts)
         if request.columns:
             rows = Mapped(self.dataset, Select(request.columns), self.starts)
             most_rows = self.dataset.num_rows if most_rows is None else most_rows
-            may_be_large = most_rows is None or 2 * most_rows > MOST_HELD
+            may_be_large = most_rows is None or 2 * most_rows > MAX_HELD_KEYS
             # A round that turns out not to be needed reads nothing.
             for _ in range(_NARROWING_ROUNDS if may_be_large else 0):
                 counted = summarize_later(
@@ -189,20 +206,24 @@ class OutOfCoreBottomK:
         return _for_each(WindowKeys.thresholds, filled)
 
     def sample(self, thresholds: Delayed, most_rows: int | None = None) -> Mapped:
+        """The lazy dataset of the rows up to `thresholds`."""
         return Mapped(self.dataset, self.step, self.starts, thresholds, most_rows)
 
 
 def stratum_counts(dataset: Dataset, by: By) -> Delayed:
+    """The lazy `StratumCounts` of a dataset."""
     if not by.columns:
         return one_stratum(dataset.starts())
     return first(summarize(dataset, StratumCounts(by), label="count"))
 
 
 def one_stratum(starts: np.ndarray | Delayed) -> Delayed:
-    return call("census", StratumCounts.of_starts, starts)
+    """The lazy `StratumCounts` of an unstratified table, from its partitions' row offsets."""
+    return call("census", StratumCounts.from_starts, starts)
 
 
 def first(results: Delayed) -> Delayed:
+    """The first item of a lazy tuple."""
     return call("first", operator.itemgetter(0), results)
 
 
@@ -214,7 +235,7 @@ def _each(function: Callable[[Any], Any], items: Sequence[Any]) -> tuple[Any, ..
     return tuple(map(function, items))
 
 
-def _window(
+def _initial_window(
     keys: KeySource, allocate: Callable[[Groups], np.ndarray], counts: StratumCounts
 ) -> tuple[Window]:
-    return (Window.of_uniform(StratumIndex(counts.strata), keys, allocate(counts.strata)),)
+    return (Window.for_uniform_keys(StratumIndex(counts.strata), keys, allocate(counts.strata)),)

@@ -1,9 +1,9 @@
 """Inverse sampling: draw until the rare values have appeared often enough."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -20,7 +20,7 @@ from dask_reduce.engine.graph import call
 from dask_reduce.engine.sources import read
 from dask_reduce.errors import DataError, ParameterError
 from dask_reduce.io.filters import Filter
-from dask_reduce.sampling.allocation import counts_of, typed
+from dask_reduce.sampling.allocation import as_group_keys, check_counts
 from dask_reduce.sampling.bottom_k_out_of_core import (
     KeepBottomK,
     OutOfCoreBottomK,
@@ -30,41 +30,60 @@ from dask_reduce.sampling.bottom_k_out_of_core import (
 from dask_reduce.sampling.random_keys import RandomKeys
 from dask_reduce.sampling.thresholds import Thresholds
 from dask_reduce.summaries.summary import Groups
+from dask_reduce.typing import Column, Columns, Data, Seed
+
+#: A row filter, written as the `filters` of `read`.
+Condition: TypeAlias = pc.Expression | Sequence[Any]
 
 
 def inverse_sample(
-    data: Any,
-    by: Any = None,
+    data: Data,
+    by: Column | None = None,
     counts: Mapping[Any, int] | None = None,
     *,
-    where: Any = None,
+    where: Condition | None = None,
     n: int | None = None,
-    random_state: int | None = None,
-    key: Any = None,
+    random_state: Seed = None,
+    key: Columns | None = None,
     output_weight: str | None = None,
-    weights: Any = None,
+    weights: Column | None = None,
 ) -> Any:
-    """Draw rows in random order until each named value has appeared its number of times.
+    """Draw rows in random order until each named value has appeared a given number of times.
 
-    The sample is every row drawn, in the table's order. The value that is completed last appears
-    exactly its number of times. :func:`estimate_share` gives the values' shares from it. Passes,
-    memory and the other arguments are those of :func:`stratified_sample`; `output_weight` takes
-    one more pass over `by`.
+    The value that reaches its count last appears exactly that many times. Passes and memory are
+    those of :func:`stratified_sample`, and `output_weight` takes one more pass over `by`.
 
     Parameters
     ----------
-    data
-        Anything that :func:`read` takes. The result is of the same kind.
-    by
+    data : table or path
+        Anything that :func:`read` takes.
+    by : str or int, default=None
         The column that holds the values.
-    counts
-        How often each value must appear. None stands for null.
-    where, n
-        In place of those two: a condition, written as the `filters` of :func:`read`, and how many
-        rows must meet it.
-    output_weight
-        A column to add, holding how many rows each stands for. A value's weights add up to its
-        share by :func:`estimate_share`, times the table's rows.
+    counts : mapping, default=None
+        How often each value must appear. The value None means null.
+    where : filter, default=None
+        In place of `by` and `counts`: a condition, written as the `filters` of :func:`read`.
+    n : int, default=None
+        How many rows must meet `where`.
+    random_state, key, weights : default=None
+        As in :func:`stratified_sample`.
+    output_weight : str, default=None
+        A column of sampling weights to add. A value's weights add up to its share by
+        :func:`estimate_share`, times the number of rows in the table.
+
+    Returns
+    -------
+    same kind as `data`
+        Every row drawn, in the table's order.
+
+    See Also
+    --------
+    estimate_share : Estimates the values' shares of the table from this sample.
+    stratified_sample : Draws a fixed number of rows of each value.
+
+    References
+    ----------
+    .. [1] J. B. S. Haldane, "On a method of estimating frequencies", Biometrika 33, 1945.
 
     Examples
     --------
@@ -75,46 +94,59 @@ def inverse_sample(
     5
     """
     dataset = read(data)
-    goal = _goal(dataset, by, counts, where, n)
+    rule = _stopping_rule(dataset, by, counts, where, n)
     keys = RandomKeys.of(dataset.schema, random_state, "sample", key)
-    bottom_k = OutOfCoreBottomK(dataset, KeepBottomK(goal.by, keys, output_weight, weights))
-    last = call("threshold", _last, bottom_k.thresholds(goal.quotas, sum(goal.counts)))
+    bottom_k = OutOfCoreBottomK(dataset, KeepBottomK(rule.by, keys, output_weight, weights))
+    thresholds = call(
+        "threshold", _common_threshold, bottom_k.thresholds(rule.quotas, sum(rule.counts))
+    )
     if output_weight is not None:
-        drawn = stratum_counts(bottom_k.sample(last), goal.by)
-        last = call("weigh", goal.weighted, last, bottom_k.counts, drawn)
-    return same_kind(data, bottom_k.sample(last))
+        drawn = stratum_counts(bottom_k.sample(thresholds), rule.by)
+        thresholds = call("weigh", rule.with_weights, thresholds, bottom_k.counts, drawn)
+    return same_kind(data, bottom_k.sample(thresholds))
 
 
 def estimate_share(
-    sample: Any,
-    by: Any = None,
+    sample: Data,
+    by: Column | None = None,
     counts: Mapping[Any, int] | None = None,
     *,
-    where: Any = None,
+    where: Condition | None = None,
     n: int | None = None,
     confidence: float = 0.95,
 ) -> pd.DataFrame:
-    """Estimate the share that each value has in the table, from an :func:`inverse_sample` of it.
+    """Estimate each value's share of a table from an :func:`inverse_sample` of that table.
 
-    A value's plain share of the sample is too high, since drawing stopped on it. For one value,
-    drawn r times among N rows, (r - 1) / (N - 1) has no bias. With several, the 1 is divided among
-    those that may have come last. The interval is the exact negative binomial one for one value,
-    and Clopper and Pearson's for several. It is wider than needed if the sample is much of the
-    table. Reads the columns named, once and now, and holds only counts.
+    A value's plain share of the sample is too high, because drawing stopped on that value. For one
+    value drawn r times among N rows, (r - 1) / (N - 1) is unbiased [1]_. With several values, the 1
+    is divided among those that may have come last. The interval is the exact negative binomial
+    interval for one value, and the Clopper-Pearson interval for several. It is conservative if the
+    sample is a large part of the table. Takes one pass over the named columns, now, and holds only
+    counts.
 
     Parameters
     ----------
-    sample
-        What :func:`inverse_sample` gave, or a copy of it.
-    by, counts, where, n
-        As they were given to it.
-    confidence
-        How often the interval is to hold the true share.
+    sample : table or path
+        The result of :func:`inverse_sample`, or a copy of it.
+    by, counts, where, n : default=None
+        The arguments that :func:`inverse_sample` was given.
+    confidence : float, default=0.95
+        The confidence level of the interval.
 
     Returns
     -------
     pandas.DataFrame
-        A row for each value: `share`, `low`, `high`, and the sample's `count` of it and `rows`.
+        A row for each value: its `share`, the interval from `low` to `high`, its `count` in the
+        sample, and the sample's number of `rows`.
+
+    See Also
+    --------
+    inverse_sample : Draws the sample.
+    progressive : Estimates other statistics from part of a table.
+
+    References
+    ----------
+    .. [1] J. B. S. Haldane, "On a method of estimating frequencies", Biometrika 33, 1945.
 
     Examples
     --------
@@ -129,40 +161,44 @@ def estimate_share(
 
     fraction("confidence", confidence)
     dataset = read(sample)
-    goal = _goal(dataset, by, counts, where, n)
-    strata = stratum_counts(dataset, goal.by).compute().strata
-    found, rows = goal.found(strata), int(strata.rows.sum())
-    if (found < goal.counts).any() or not (found == goal.counts).any():
+    rule = _stopping_rule(dataset, by, counts, where, n)
+    strata = stratum_counts(dataset, rule.by).compute().strata
+    observed, rows = rule.observed_counts(strata), int(strata.rows.sum())
+    if (observed < rule.counts).any() or not (observed == rule.counts).any():
         raise DataError(
-            f"This is not an inverse sample for the counts {list(goal.counts)}: it has "
-            f"{found.tolist()} such rows. Give what inverse_sample returned, and its arguments."
+            f"This is not an inverse sample for the counts {list(rule.counts)}: it has "
+            f"{observed.tolist()} such rows. Give what inverse_sample returned, and its arguments."
         )
-    share = goal.shares(found, rows)
+    share = rule.shares(observed, rows)
     tail = (1 - confidence) / 2
-    low = betaincinv(found, rows - found + 1, tail)
-    successes = found if len(found) == 1 else found + 1  # negative binomial, or Clopper-Pearson
-    high = np.where(found < rows, betaincinv(successes, rows - found, 1 - tail), 1)
-    table = {"share": share, "low": low, "high": high, "count": found, "rows": rows}
-    return pd.DataFrame(table, goal.labels)
+    low = betaincinv(observed, rows - observed + 1, tail)
+    successes = (
+        observed if len(observed) == 1 else observed + 1
+    )  # negative binomial, or Clopper-Pearson
+    high = np.where(observed < rows, betaincinv(successes, rows - observed, 1 - tail), 1)
+    table = {"share": share, "low": low, "high": high, "count": observed, "rows": rows}
+    return pd.DataFrame(table, rule.labels)
 
 
 @dataclass(frozen=True)
-class _Named(By):
+class _ByNamedValue(By):
     """A stratum for each named value, keyed by its index, and stratum -1 for all other rows."""
 
     values: tuple[Any, ...] = ()
 
     def arrays(self, batch: Batch) -> list[pa.Array]:
-        column, (codes, (found,)) = batch.stored(self.columns[0]), By(self.columns).codes(batch)
-        if pa.types.is_null(found.type):
+        column, (codes, (distinct,)) = batch.stored(self.columns[0]), By(self.columns).codes(batch)
+        if pa.types.is_null(distinct.type):
             indices = pa.array([self.values.index(None) if None in self.values else None], "int32")
         else:
-            indices = pc.index_in(found, typed(self.columns[0], self.values, column.type))
+            indices = pc.index_in(
+                distinct, as_group_keys(self.columns[0], self.values, column.type)
+            )
         return [pa.DictionaryArray.from_arrays(codes, indices.fill_null(-1), safe=False)]
 
 
 @dataclass(frozen=True)
-class _Meeting(By):
+class _ByCondition(By):
     """Stratum 0 for the rows that meet a condition, and -1 for the others."""
 
     condition: Any = dataclasses.field(default=None, hash=False)
@@ -177,41 +213,50 @@ class _Meeting(By):
 
 
 @dataclass(frozen=True)
-class _Goal:
-    """How often the strata of `by` must appear, and what the user calls them."""
+class _StoppingRule:
+    """How often each stratum of `by` must appear, and the user's label for each."""
 
     by: By
     counts: tuple[int, ...]
     labels: pd.Index
 
-    def found(self, strata: Groups) -> np.ndarray:
+    def observed_counts(self, strata: Groups) -> np.ndarray:
+        """The number of rows in each of the named strata."""
         rows = np.zeros(len(self.counts) + 1, np.int64)
         if strata.keys:
             rows[strata.keys[0].to_numpy()] = strata.rows
         return rows[:-1]
 
-    def shares(self, found: np.ndarray, rows: int) -> np.ndarray:
-        """Each value's share of the rows drawn before the last one, which has no bias (Haldane)."""
-        maybe_last = found * (found == self.counts)
-        return (found - maybe_last / maybe_last.sum()) / (rows - 1) if rows > 1 else found / rows
+    def shares(self, observed: np.ndarray, rows: int) -> np.ndarray:
+        """Haldane's unbiased estimate: each value's share of the rows drawn before the last."""
+        maybe_last = observed * (observed == self.counts)
+        return (
+            (observed - maybe_last / maybe_last.sum()) / (rows - 1) if rows > 1 else observed / rows
+        )
 
-    def weighted(self, last: Thresholds, table: StratumCounts, sample: StratumCounts) -> Thresholds:
-        found, rows = self.found(sample.strata), int(sample.strata.rows.sum())
-        each = np.append(self.shares(found, rows) / found, 1 / max(rows - 1, 1))
-        weights = table.strata.rows.sum() * each[table.strata.keys[0].to_numpy()]
-        return dataclasses.replace(last, weights=weights)
+    def with_weights(
+        self, thresholds: Thresholds, table: StratumCounts, sample: StratumCounts
+    ) -> Thresholds:
+        """The thresholds, with the sampling weight of each stratum filled in."""
+        observed, rows = self.observed_counts(sample.strata), int(sample.strata.rows.sum())
+        row_shares = np.append(self.shares(observed, rows) / observed, 1 / max(rows - 1, 1))
+        weights = table.strata.rows.sum() * row_shares[table.strata.keys[0].to_numpy()]
+        return dataclasses.replace(thresholds, weights=weights)
 
     def quotas(self, strata: Groups) -> np.ndarray:
-        for label, count, exist in zip(self.labels, self.counts, self.found(strata), strict=True):
-            if count > exist:
+        """Each stratum's required count. Raises if the table has too few such rows."""
+        for label, count, available in zip(
+            self.labels, self.counts, self.observed_counts(strata), strict=True
+        ):
+            if count > available:
                 raise DataError(
                     f"{count:,} rows with {self.labels.name} = {label!r} were asked for, "
-                    f"but there are only {exist:,}."
+                    f"but there are only {available:,}."
                 )
         return np.array([*self.counts, 0])[strata.keys[0].to_numpy()]
 
 
-def _goal(dataset: Dataset, by: Any, counts: Any, where: Any, n: Any) -> _Goal:
+def _stopping_rule(dataset: Dataset, by: Any, counts: Any, where: Any, n: Any) -> _StoppingRule:
     schema, keys = dataset.schema, dataset.origin.ordered_keys
     if (by is None and counts is None) == (where is None and n is None):
         raise ParameterError("Give either by and counts, or where and n.")
@@ -219,19 +264,23 @@ def _goal(dataset: Dataset, by: Any, counts: Any, where: Any, n: Any) -> _Goal:
         if where is None or not (condition := Filter.of(where, schema, keys)).columns:
             raise ParameterError("where must be a condition on at least one column.")
         label = pd.Index([str(condition.expression)], name="where")
-        return _Goal(_Meeting(condition.columns, condition), (whole_number("n", n, 1),), label)
-    counts, names = counts_of("counts", counts, 1), require(schema, by, FLAT)
+        return _StoppingRule(
+            _ByCondition(condition.columns, condition), (whole_number("n", n, 1),), label
+        )
+    counts, names = check_counts("counts", counts, 1), require(schema, by, FLAT)
     if len(names) != 1:
         raise ParameterError(f"by must name one column, not {by!r}.")
     if not is_untyped(field := schema.field(names[0])):
-        typed(field.name, tuple(counts), field.type)
+        as_group_keys(field.name, tuple(counts), field.type)
     labels = pd.Index(list(counts), object, name=field.name)
-    return _Goal(_Named(tuple(names), tuple(counts)), tuple(counts.values()), labels)
+    return _StoppingRule(_ByNamedValue(tuple(names), tuple(counts)), tuple(counts.values()), labels)
 
 
-def _last(each: Thresholds) -> Thresholds:
-    """Every stratum is drawn until the last of them is complete."""
-    key, position = max(zip(each.keys, each.positions, strict=True))
+def _common_threshold(thresholds: Thresholds) -> Thresholds:
+    """Give every stratum the largest threshold, since drawing ends when all counts are reached."""
+    key, position = max(zip(thresholds.keys, thresholds.positions, strict=True))
     return dataclasses.replace(
-        each, keys=np.full_like(each.keys, key), positions=np.full_like(each.positions, position)
+        thresholds,
+        keys=np.full_like(thresholds.keys, key),
+        positions=np.full_like(thresholds.positions, position),
     )

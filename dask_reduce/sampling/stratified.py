@@ -1,7 +1,7 @@
-"""Stratified sampling."""
+"""Stratified sampling: a bottom-k sample of each stratum, with quotas set by an allocation rule."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,66 +16,93 @@ from dask_reduce.engine.apply import same_kind
 from dask_reduce.engine.graph import call
 from dask_reduce.engine.sources import read
 from dask_reduce.errors import DataError, ParameterError
-from dask_reduce.sampling.allocation import Size, allocate, count_strata, counts_of, typed
+from dask_reduce.sampling.allocation import (
+    Size,
+    allocate,
+    as_group_keys,
+    check_counts,
+    count_strata,
+)
 from dask_reduce.sampling.bottom_k_out_of_core import KeepBottomK, OutOfCoreBottomK, first
 from dask_reduce.sampling.random_keys import RandomKeys
 from dask_reduce.summaries.summary import Groups
+from dask_reduce.typing import Column, Columns, Data, Seed
+
+#: A bin count, or inner cut points, or a mapping from columns to either.
+StrataBins = int | Collection[Any]
 
 
 def stratified_sample(
-    data: Any,
-    by: Any,
+    data: Data,
+    by: Columns,
     n: int | None = None,
     allocation: str | Mapping[Any, int] = "proportional",
     min_per_stratum: int | None = None,
     *,
     frac: float | None = None,
-    bins: Any = None,
-    variable: Any = None,
-    random_state: int | None = None,
-    key: Any = None,
+    bins: StrataBins | None = None,
+    variable: Column | None = None,
+    random_state: Seed = None,
+    key: Columns | None = None,
     output_weight: str | None = None,
-    weights: Any = None,
+    weights: Column | None = None,
 ) -> Any:
-    """Sample exactly `n` rows without replacement, each stratum on its own, in their order.
+    """Draw exactly `n` rows without replacement, sampling each stratum separately.
 
-    The same seed gives the same rows whatever the partitioning, columns or scheduler, and a
-    larger sample contains a smaller one. Takes two passes over the `by` columns (up to four for
-    millions of rows from very many strata), and one over the rest. Memory grows only with the
-    strata; the sample stays lazy.
+    The same seed gives the same rows whatever the partitioning, columns or scheduler, and a larger
+    sample contains a smaller one. Takes two passes over the `by` columns (up to four for millions
+    of rows from very many strata), and one over the rest. Memory grows only with the number of
+    strata.
 
     Parameters
     ----------
-    data
-        Anything that :func:`read` takes. The result is of the same kind.
-    by
-        One or more columns. Null is a stratum. At most 250,000 strata.
-    n, frac
-        The sample's size, as a count or as a share of the rows. Give one, unless `allocation`
-        holds counts.
-    allocation
-        "proportional" to the strata's sizes; "equal", as far as their sizes allow; "neyman", in
-        proportion to size times the standard deviation of `variable`, but at least one row each;
-        or a mapping from strata to counts. There a stratum is a value, None, a bin's number or a
-        tuple of those, and one that is left out gets no rows.
-    min_per_stratum
-        Take at least this many rows of each stratum, or all of a smaller one. By default 0; but 1
-        with `output_weight` and no mapping, since no weight can stand for a stratum without rows.
-    bins
-        For a number or time column of `by`: how many bins of equal count to use in place of its
-        values, which takes two more passes over it, or their ascending inner cut points. For
-        several such columns, a mapping from each to either.
-    variable
+    data : table or path
+        Anything that :func:`read` takes.
+    by : column or list of columns
+        The columns whose values define the strata. Null is a stratum. At most 250,000 strata.
+    n : int, default=None
+        The number of rows to draw. Give either `n` or `frac`, unless `allocation` holds counts.
+    allocation : {"proportional", "equal", "neyman"} or mapping, default="proportional"
+        "proportional" follows the strata's sizes. "equal" gives equal quotas, as far as the sizes
+        allow. "neyman" [1]_ follows size times the standard deviation of `variable`, with at least
+        one row each. Quotas are rounded by the Sainte-Laguë method. A mapping gives each stratum's
+        count: a key is a value, None, a bin number or a tuple of those, and a stratum that is left
+        out gets no rows.
+    min_per_stratum : int, default=None
+        Take at least this many rows of each stratum, or all of a smaller one. The default is 0, but
+        1 with `output_weight` and no mapping, so that the weights represent every stratum.
+    frac : float, default=None
+        The fraction of the rows to draw.
+    bins : int, sequence or mapping, default=None
+        Stratify a number or time column of `by` by bins. Give a number of equal-frequency bins,
+        which takes two more passes over the column, or ascending inner cut points. For several such
+        columns, give a mapping from each column to either.
+    variable : str or int, default=None
         For "neyman", the column whose mean is to be estimated best. Its nulls are skipped.
-    random_state
-        The seed. By default, one is drawn now.
-    key
+    random_state : int, default=None
+        The seed. By default, a new one is drawn at this call.
+    key : column or list of columns, default=None
         Columns that identify a row. They replace its position as the source of its random key, so
         that reordering the table changes nothing.
-    output_weight
-        A column to add, holding the stratum's size divided by the number drawn from it.
-    weights
+    output_weight : str, default=None
+        A column of sampling weights to add: the stratum's size divided by its quota.
+    weights : str or int, default=None
         A column of existing weights, which `output_weight` is multiplied by.
+
+    Returns
+    -------
+    same kind as `data`
+        The rows drawn, in the table's order. Lazy input stays lazy.
+
+    See Also
+    --------
+    random_sample : Samples without strata, optionally with weights or replacement.
+    inverse_sample : Draws until rare values have appeared often enough.
+
+    References
+    ----------
+    .. [1] J. Neyman, "On the two different aspects of the representative method", Journal of the
+           Royal Statistical Society 97(4), 1934.
 
     Examples
     --------
@@ -95,14 +122,16 @@ def stratified_sample(
     keys = RandomKeys.of(dataset.schema, random_state, "sample", key)
     quotas: Any
     if isinstance(allocation, (Mapping, pd.Series)):
-        quotas = _Counts(counts_of("allocation", allocation, 0), least, dataset.schema)
+        quotas = _FixedAllocation(check_counts("allocation", allocation, 0), least, dataset.schema)
         quotas.check(as_names(by), n, frac)
         method, most_rows = "counts", None if least else sum(quotas.counts.values())
     else:
         method = one_of("allocation", allocation, ("proportional", "equal", "neyman"))
         weighted = output_weight is not None and min_per_stratum is None
-        quotas = _Shares(Size.of(n, frac), method == "equal", least, int(keys.salt[0]), weighted)
-        most_rows = quotas.size.known(dataset.num_rows)
+        quotas = _RuleAllocation(
+            Size.from_arguments(n, frac), method == "equal", least, int(keys.salt[0]), weighted
+        )
+        most_rows = quotas.size.total_if_known(dataset.num_rows)
     variables = require(dataset.schema, variable, NUMBERS)
     if len(variables) != (1 if method == "neyman" else 0):
         raise ParameterError(
@@ -113,17 +142,19 @@ def stratified_sample(
         dataset, KeepBottomK(strata, keys, output_weight, weights), first(counted)
     )
     if variables:
-        quotas = call("allocate", _neyman, quotas, counted)
+        quotas = call("allocate", _with_spreads, quotas, counted)
     return same_kind(data, bottom_k.sample(bottom_k.thresholds(quotas, most_rows), most_rows))
 
 
 @dataclass(frozen=True)
-class _Shares:
+class _RuleAllocation:
+    """Computes proportional, equal or Neyman quotas from the counted strata."""
+
     size: Size
     equal: bool
     least: int
-    lot: int
-    #: Whether weights are to stand for every stratum, so that each needs a row.
+    tie_seed: int
+    #: Whether sampling weights must represent every stratum, so that each needs a row.
     weighted: bool
     spreads: np.ndarray | None = None
 
@@ -136,10 +167,13 @@ class _Shares:
                 f"A sample of {total:,} rows cannot have weights that stand for all {count:,} "
                 "strata. Ask for more rows, or give min_per_stratum=0 to leave some strata out."
             )
-        return quotas_for(strata, strata.rows, total, least, self.equal, self.spreads, self.lot)
+        return quotas_for(
+            strata, strata.rows, total, least, self.equal, self.spreads, self.tie_seed
+        )
 
 
-def _neyman(shares: _Shares, counted: Sequence[Any]) -> _Shares:
+def _with_spreads(shares: _RuleAllocation, counted: Sequence[Any]) -> _RuleAllocation:
+    """Add each stratum's standard deviation to an allocation."""
     counts, moments = counted
     (name,) = moments.names
     statistics = moments.state(name).statistics(counts.strata.rows)
@@ -148,12 +182,14 @@ def _neyman(shares: _Shares, counted: Sequence[Any]) -> _Shares:
     spreads = np.nan_to_num(statistics["std"])
     # The last digits depend on the partitioning, and must not decide a tie.
     spreads = (spreads / (spreads.max(initial=0) or 1)).astype(np.float32).astype(np.float64)
-    # A stratum without spread still has to be seen once.
+    # A stratum with no variance still needs one row to estimate its mean.
     return dataclasses.replace(shares, spreads=spreads, least=max(1, shares.least))
 
 
 @dataclass(frozen=True)
-class _Counts:
+class _FixedAllocation:
+    """Computes quotas from the user's mapping of strata to counts."""
+
     counts: Mapping[Any, int]
     least: int
     schema: pa.Schema
@@ -171,18 +207,18 @@ class _Counts:
         wanted, slots = np.array([*self.counts.values()]), self._slots(strata)
         if len(np.unique(slots)) < len(slots):
             raise ParameterError("allocation names a stratum twice. None and NaN are the same.")
-        exist = np.append(strata.rows, np.zeros_like(wanted))[slots]
-        if (short := np.flatnonzero(wanted > exist)).size:
+        available = np.append(strata.rows, np.zeros_like(wanted))[slots]
+        if (short := np.flatnonzero(wanted > available)).size:
             raise DataError(
                 f"{wanted[short[0]]:,} rows of the stratum {[*self.counts][short[0]]!r} were "
-                f"asked for, but there are only {exist[short[0]]:,}."
+                f"asked for, but there are only {available[short[0]]:,}."
             )
         quotas = np.minimum(strata.rows, self.least)
         np.maximum.at(quotas, slots[wanted > 0], wanted[wanted > 0])
         return quotas
 
     def _slots(self, strata: Groups) -> np.ndarray:
-        """Where each named stratum is. Those that do not occur come after the others."""
+        """The index of each named stratum. Strata absent from the data are numbered last."""
         if not strata.keys:
             return np.arange(len(self.counts))
         named = (s if isinstance(s, tuple) else (s,) for s in self.counts)
@@ -193,7 +229,7 @@ class _Counts:
             # Keys are float64, but 0.1 must find the 0.1 of a narrower column.
             stored = self.schema.field(name).type
             narrow = pa.types.is_floating(stored) and pa.types.is_floating(known.type)
-            given.append(typed(name, values, stored if narrow else known.type))
+            given.append(as_group_keys(name, values, stored if narrow else known.type))
         return unite(strata.keys, tuple(given))[1]
 
 
@@ -204,15 +240,16 @@ def quotas_for(
     least: int,
     equal: bool = False,
     spreads: np.ndarray | None = None,
-    lot: int | None = None,
+    tie_seed: int | None = None,
 ) -> np.ndarray:
-    """Each stratum's quota. Ties follow the strata's values, not the order they were met in.
+    """Each stratum's quota of `total` rows, where `sizes` are the rows available in each.
 
-    Given a seed as `lot`, they are drawn: else, of many small strata, only the first get rows.
+    Ties are broken by the strata's values, so the order of the rows does not matter. With a seed as
+    `tie_seed`, ties are broken at random; otherwise only the first of many small strata get rows.
     """
     order = strata.order()
-    if lot is not None:
-        order = order[np.random.PCG64(lot).random_raw(len(order)).argsort()]
+    if tie_seed is not None:
+        order = order[np.random.PCG64(tie_seed).random_raw(len(order)).argsort()]
     shares = np.ones(len(order)) if equal else sizes[order]
     if spreads is not None:
         shares = shares * spreads[order]

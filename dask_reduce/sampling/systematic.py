@@ -12,39 +12,51 @@ from dask_reduce.engine.sources import read
 from dask_reduce.engine.step import Edit
 from dask_reduce.errors import ParameterError
 from dask_reduce.sampling.bottom_k_out_of_core import SamplingStep
-from dask_reduce.sampling.random_keys import Order, seed_of
+from dask_reduce.sampling.random_keys import seed_of
+from dask_reduce.sampling.row_order import RowOrder
+from dask_reduce.typing import Column, Data, Seed
 
-_LARGEST = 2**62
+_MAX_POSITION = 2**62
 
 
 def systematic_sample(
-    data: Any,
+    data: Data,
     step: int = 2,
     *,
     start: int | None = None,
-    random_state: int | None = None,
+    random_state: Seed = None,
     output_weight: str | None = None,
-    weights: Any = None,
+    weights: Column | None = None,
 ) -> Any:
     """Take every `step`-th row of the whole table, counting across partitions.
 
-    Takes one pass, after a count of the rows if that is not known. Memory is a batch; the sample
-    stays lazy. A table that repeats with the period of `step` gives a biased sample.
+    Takes one pass, after a pass that counts the rows if their number is not known. Memory is one
+    batch. A table that repeats with the period of `step` gives a biased sample.
 
     Parameters
     ----------
-    data
-        Anything that :func:`read` takes. The result is of the same kind.
-    step
+    data : table or path
+        Anything that :func:`read` takes.
+    step : int, default=2
         The distance between the rows taken.
-    start
-        The position of the first. By default, 0.
-    random_state
-        A seed from which to draw `start`, so that each row has a chance of 1 in `step`.
-    output_weight
-        A column to add, holding `step`.
-    weights
+    start : int, default=None
+        The position of the first row taken. By default 0.
+    random_state : int, default=None
+        A seed from which to draw `start`, so that each row is taken with probability 1 / `step`.
+    output_weight : str, default=None
+        A column of sampling weights to add, all equal to `step`.
+    weights : str or int, default=None
         A column of existing weights, which `output_weight` is multiplied by.
+
+    Returns
+    -------
+    same kind as `data`
+        The rows taken, in the table's order. Lazy input stays lazy.
+
+    See Also
+    --------
+    random_sample : Draws rows at random.
+    stratified_sample : Samples each stratum separately.
 
     Examples
     --------
@@ -52,23 +64,23 @@ def systematic_sample(
     >>> dr.systematic_sample(pd.DataFrame({"x": range(10)}), 4, start=1)["x"].tolist()
     [1, 5, 9]
     """
-    step = whole_number("step", step, 1, _LARGEST)
+    step = whole_number("step", step, 1, _MAX_POSITION)
     if random_state is not None:
         if start is not None:
             raise ParameterError("random_state draws the start. Give only one of the two.")
         start = int(np.random.PCG64(seed_of(random_state)).random_raw()) % step
-    start = whole_number("start", 0 if start is None else start, 0, _LARGEST)
+    start = whole_number("start", 0 if start is None else start, 0, _MAX_POSITION)
     dataset = read(data)
-    order = Order(dataset)
+    order = RowOrder(dataset)
     starts = order.starts()
-    sample = Mapped(dataset, _Every(step, start, output_weight, weights), starts)
+    sample = Mapped(dataset, _KeepEveryKth(step, start, output_weight, weights), starts)
     if isinstance(starts, np.ndarray):
         sample.part_rows = np.diff([len(range(start, end, step)) for end in starts]).tolist()
         sample.most_rows = sample.num_rows
     return same_kind(data, order.checked(sample))
 
 
-class _Every(SamplingStep):
+class _KeepEveryKth(SamplingStep):
     def __init__(self, step: int, start: int, output_weight: str | None, weights: Any) -> None:
         super().__init__((), output_weight, weights)
         self.step, self.start = step, start

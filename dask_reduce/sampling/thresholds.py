@@ -15,14 +15,15 @@ from dask_reduce.core.batch import Batch
 from dask_reduce.core.grouping import Lookup, unite
 from dask_reduce.core.jit import frozen, kernel
 from dask_reduce.errors import DataError, SourceChangedError
-from dask_reduce.sampling.random_keys import FEW_ROWS, KeySource, checksum, key_at
+from dask_reduce.sampling.random_keys import FEW_ROWS, KeySource, key_at
+from dask_reduce.sampling.row_order import checksum
 from dask_reduce.summaries.summary import MAX_GROUPS, Groups, Summary
 
 _FEW_STRATA = 2048
 
 
 class StratumKeys(NamedTuple):
-    """Some keys of a batch, with the stratum and the row of each."""
+    """Some random keys of a batch, with the stratum index (slot) and the row of each."""
 
     slots: np.ndarray
     keys: np.ndarray
@@ -37,7 +38,7 @@ class StratumIndex:
         self._lookup = Lookup(groups.keys) if len(groups) > _FEW_STRATA else None
 
     def of_rows(self, batch: Batch, rows: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-        """A code for each of the `rows`, or else for every row; and each code's stratum."""
+        """A group code for each of `rows` (by default all), and the stratum index of each code."""
         count = batch.num_rows if rows is None else len(rows)
         if count == 0 or not self.by.columns:
             return frozen(np.zeros(count, np.int32)), np.zeros(1, np.int64)
@@ -62,58 +63,63 @@ class StratumIndex:
 def keys_between(
     batch: Batch, strata: StratumIndex, source: KeySource, low: np.ndarray, high: np.ndarray
 ) -> tuple[StratumKeys, np.ndarray]:
-    """The keys within their stratum's limits, and each stratum's count below them."""
+    """The keys from their stratum's `low` to its `high`, and each stratum's count below `low`."""
     keys, rows = source.keys_up_to(batch, high.max())
     codes, slots = strata.of_rows(batch, rows)
-    places, below = np.empty(len(keys), np.int64), np.zeros(len(low), np.int64)
-    inside = places[: _between(keys, codes, slots, low[slots], high[slots], places, below)]
-    found = StratumKeys(
+    indices, below = np.empty(len(keys), np.int64), np.zeros(len(low), np.int64)
+    inside = indices[
+        : _select_in_window(keys, codes, slots, low[slots], high[slots], indices, below)
+    ]
+    in_window = StratumKeys(
         slots.take(codes[inside]), keys[inside], inside.copy() if rows is None else rows[inside]
     )
-    return found, below
+    return in_window, below
 
 
-def checksum_of(batch: Batch, strata: StratumIndex, source: KeySource) -> int:
-    """It changes if the rows that are chosen by their values come in another order."""
+def strata_checksum(batch: Batch, strata: StratumIndex, source: KeySource) -> int:
+    """A checksum of the batch's strata and key columns, which changes if the rows are reordered."""
 
-    def marks(some: Batch) -> list[np.ndarray]:
-        codes, slots = strata.of_rows(some, None)
-        return [slots.take(codes).view(np.uint64), *source.marks(some)]
+    def column_words(rows: Batch) -> list[np.ndarray]:
+        codes, slots = strata.of_rows(rows, None)
+        return [slots.take(codes).view(np.uint64), *source.column_words(rows)]
 
-    return checksum(batch, batch.start, marks)
+    return checksum(batch, batch.start, column_words)
 
 
 @kernel()
-def _between(
+def _select_in_window(
     keys: np.ndarray,
     codes: np.ndarray,
     slots: np.ndarray,
     low: np.ndarray,
     high: np.ndarray,
-    places: np.ndarray,
+    indices: np.ndarray,
     below: np.ndarray,
 ) -> int:
-    """Write the places of the keys in their code's window, and count them; add up those below."""
-    found = kept = 0
+    """Write the indices of the keys inside their window to `indices`, and return their number.
+
+    Keys below their window are counted in `below`.
+    """
+    not_above = kept = 0
     for i in range(len(keys)):
-        places[np.uint64(found)] = i
-        found += keys[i] <= high[np.uint32(codes[i])]
-    for i in range(found):
-        place = np.uint64(places[i])
-        code = np.uint32(codes[place])
-        inside = keys[place] >= low[code]
-        places[np.uint64(kept)] = place
+        indices[np.uint64(not_above)] = i
+        not_above += keys[i] <= high[np.uint32(codes[i])]
+    for i in range(not_above):
+        index = np.uint64(indices[i])
+        code = np.uint32(codes[index])
+        inside = keys[index] >= low[code]
+        indices[np.uint64(kept)] = index
         kept += inside
         if not inside:
             below[np.uint64(slots[code])] += 1
     return kept
 
 
-#: The most keys to hold, or buckets to count.
-MOST_HELD = 1 << 21
-# Half the window, in standard deviations. At 10, a miss has a chance below 1e-20. A key column
-# may repeat its values, which makes the count below a given key vary more.
-_WINDOW, _WINDOW_FOR_KEY_COLUMN = 10.0, 500.0
+#: The maximum number of keys to hold, or of histogram buckets to count.
+MAX_HELD_KEYS = 1 << 21
+# Half the window's width, in standard deviations. At 10, the probability of a miss is below 1e-20.
+# A key column may repeat its values, which makes the count below a given key vary more.
+_HALF_WIDTH, _HALF_WIDTH_FOR_KEY_COLUMN = 10.0, 500.0
 _SLOT_BITS = MAX_GROUPS.bit_length()
 
 
@@ -125,20 +131,20 @@ class Thresholds:
     keys: np.ndarray
     positions: np.ndarray
     weights: np.ndarray
-    #: For each partition, or empty if the order of the rows need not be checked.
+    #: A checksum for each partition, or empty if the order of the rows needs no check.
     checksums: Sequence[int]
 
 
 def likely_ranks(quotas: np.ndarray, source: KeySource) -> tuple[np.ndarray, np.ndarray]:
-    """Bounds on how many keys are expected below the one whose rank is the quota."""
-    width = _WINDOW_FOR_KEY_COLUMN if source.identity else _WINDOW
+    """A confidence interval for the k-th smallest key, in expected numbers of keys below it."""
+    width = _HALF_WIDTH_FOR_KEY_COLUMN if source.identity else _HALF_WIDTH
     margin = width * np.sqrt(quotas)
     return quotas - margin, quotas + margin + width**2
 
 
 @dataclass(frozen=True)
 class Window:
-    """For each stratum, limits on the key whose rank is its quota."""
+    """For each stratum, bounds on its threshold, the key whose rank is the stratum's quota."""
 
     strata: StratumIndex
     source: KeySource
@@ -149,12 +155,16 @@ class Window:
     inside: float
 
     @classmethod
-    def of_uniform(cls, strata: StratumIndex, source: KeySource, quotas: np.ndarray) -> Self:
-        """Uniform keys put the k-th smallest near k / rows."""
+    def for_uniform_keys(cls, strata: StratumIndex, source: KeySource, quotas: np.ndarray) -> Self:
+        """The window for uniform keys, whose k-th smallest is near the quantile k / rows."""
         rows, wanted = np.maximum(strata.rows, 1), quotas > 0
-        first, last = (np.clip(rank, 0, rows) * wanted for rank in likely_ranks(quotas, source))
-        low = np.where(wanted, key_at(first / rows), np.uint64(1))
-        return cls(strata, source, quotas, low, key_at(last / rows), (last - first).sum())
+        low_rank, high_rank = (
+            np.clip(rank, 0, rows) * wanted for rank in likely_ranks(quotas, source)
+        )
+        low = np.where(wanted, key_at(low_rank / rows), np.uint64(1))
+        return cls(
+            strata, source, quotas, low, key_at(high_rank / rows), (high_rank - low_rank).sum()
+        )
 
     @property
     def columns(self) -> list[str]:
@@ -167,7 +177,7 @@ class Window:
         return keys_between(batch, self.strata, self.source, self.low, self.high)
 
     def require(self, hit: np.ndarray) -> None:
-        """Raise unless the limits held the key of each stratum that needs one."""
+        """Raise unless the window contained the threshold of every stratum that has a quota."""
         if hit[self.quotas > 0].all():
             return
         if not self.source.identity:
@@ -179,16 +189,16 @@ class Window:
 
 
 class WindowHistogram(Summary):
-    """For each stratum, the count of keys below its window, then in each equal part of it."""
+    """For each stratum, the count of keys below its window, and a histogram of those inside."""
 
     def __init__(self, window: Window) -> None:
         self.window, self.columns = window, window.columns
-        self.size = int(np.clip(MOST_HELD // max(1, len(window.quotas)), 8, 1024))
+        self.size = int(np.clip(MAX_HELD_KEYS // max(1, len(window.quotas)), 8, 1024))
         self.counts: Any = 0
 
     @property
     def finished(self) -> bool:
-        return min(self.window.inside, 2 * self.window.quotas.sum()) <= MOST_HELD
+        return min(self.window.inside, 2 * self.window.quotas.sum()) <= MAX_HELD_KEYS
 
     def _widths(self) -> np.ndarray:
         return (self.window.high - self.window.low) // np.uint64(self.size) + np.uint64(1)
@@ -206,6 +216,7 @@ class WindowHistogram(Summary):
         self.counts = self.counts + other.counts
 
     def narrowed(self) -> Window:
+        """The window reduced to the bucket that contains each stratum's threshold."""
         window = self.window
         if self.finished:
             return window
@@ -225,11 +236,11 @@ class WindowKeys(Summary):
     def __init__(self, window: Window, checked: bool) -> None:
         self.window, self.columns, self.checked = window, window.columns, checked
         self.below = np.zeros(len(window.quotas), np.int64)
-        #: The window's upper limits, once they are lowered for strata whose quota is held.
+        #: The window's upper bounds, lowered for the strata that already hold their quota of keys.
         self.high: Any = None
         self.checksum = 0
         self.checksums: list[int] = []
-        #: Runs of (strata, keys, positions).
+        #: Chunks of (stratum indices, keys, row positions).
         self.inside: list[Any] = [
             (np.empty(0, np.int64), np.empty(0, np.uint64), np.empty(0, np.int64))
         ]
@@ -242,31 +253,35 @@ class WindowKeys(Summary):
         (slots, keys, rows), below = self.window.search(batch)
         self.below += below
         if self.checked:
-            self.checksum += checksum_of(batch, self.window.strata, self.window.source)
+            self.checksum += strata_checksum(batch, self.window.strata, self.window.source)
         self._include([(slots, keys, rows + batch.start)])
 
     def merge(self, other: Self) -> None:
         self.below += other.below
         self.checksums += other.checksums or [other.checksum]
-        runs = other.inside
+        chunks = other.inside
         if self.high is not None:
-            runs = [_kept(run, run[1] <= self.high[run[0]]) for run in runs]
-        self._include(runs)
+            chunks = [_filter_chunk(chunk, chunk[1] <= self.high[chunk[0]]) for chunk in chunks]
+        self._include(chunks)
 
-    def _include(self, runs: Sequence[Any]) -> None:
-        self.inside += runs
-        if sum(len(run[0]) for run in self.inside) > 3 * self.window.quotas.sum() + MOST_HELD // 4:
-            joined, last = self._last_needed()
+    def _include(self, chunks: Sequence[Any]) -> None:
+        """Add chunks of keys. If too many are held, drop those beyond each stratum's quota."""
+        self.inside += chunks
+        if (
+            sum(len(chunk[0]) for chunk in self.inside)
+            > 3 * self.window.quotas.sum() + MAX_HELD_KEYS // 4
+        ):
+            joined, kth = self._find_kth_keys()
             slots, keys, positions = joined
-            self.high = np.where(last < 0, self.window.high, keys[last])
+            self.high = np.where(kth < 0, self.window.high, keys[kth])
             needed = keys <= (limits := self.high[slots])
             tied = np.flatnonzero(keys == limits)
-            ends = last[slots[tied]]
+            ends = kth[slots[tied]]
             needed[tied] = (ends < 0) | (positions[tied] <= positions[ends])
-            self.inside = [_kept(joined, needed)]
+            self.inside = [_filter_chunk(joined, needed)]
 
-    def _last_needed(self) -> tuple[list[np.ndarray], np.ndarray]:
-        """The runs as one, and where in it each stratum's quota is reached; -1 if it is not."""
+    def _find_kth_keys(self) -> tuple[list[np.ndarray], np.ndarray]:
+        """The concatenated chunks, and the index there of each stratum's k-th key, or -1."""
         slots, keys, positions = joined = [*map(np.concatenate, zip(*self.inside, strict=True))]
         ranks = self.window.quotas - self.below - 1
         counts = np.bincount(slots, minlength=len(self.below))
@@ -279,21 +294,22 @@ class WindowKeys(Summary):
         wanted[reached] = ordered[places]
         tied = np.flatnonzero(words == wanted[slots])
         tied = tied[reached[slots[tied]]]
-        last = np.full(len(ranks), -1)
+        kth = np.full(len(ranks), -1)
         if len(tied) == len(places):
-            last[slots[tied]] = tied
-            return joined, last
+            kth[slots[tied]] = tied
+            return joined, kth
         tied = tied[np.lexsort((positions[tied], keys[tied], slots[tied]))]
         firsts = words[tied].searchsorted(wanted[reached])
-        last[reached] = tied[firsts + places - ordered.searchsorted(wanted[reached])]
-        return joined, last
+        kth[reached] = tied[firsts + places - ordered.searchsorted(wanted[reached])]
+        return joined, kth
 
     def thresholds(self) -> Thresholds:
         window = self.window
-        (_, keys, positions), last = self._last_needed()
-        window.require(last >= 0)
-        # A stratum without a quota finds the entry appended here, which no row is at or below.
-        keys, positions = np.append(keys, np.uint64(0))[last], np.append(positions, -1)[last]
+        (_, keys, positions), kth = self._find_kth_keys()
+        window.require(kth >= 0)
+        # A stratum without a quota has index -1, and so gets this sentinel, which excludes all
+        # rows.
+        keys, positions = np.append(keys, np.uint64(0))[kth], np.append(positions, -1)[kth]
         weights = window.strata.rows / np.maximum(window.quotas, 1)
         checksums = (
             (self.checksums or [self.checksum]) if self.checked and not self.finished else []
@@ -301,6 +317,6 @@ class WindowKeys(Summary):
         return Thresholds(window.strata, keys, positions, weights, checksums)
 
 
-def _kept(run: Sequence[np.ndarray], mask: np.ndarray) -> list[np.ndarray]:
+def _filter_chunk(chunk: Sequence[np.ndarray], mask: np.ndarray) -> list[np.ndarray]:
     rows = np.flatnonzero(mask)
-    return [array.take(rows) for array in run]
+    return [array.take(rows) for array in chunk]

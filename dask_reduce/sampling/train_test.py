@@ -1,4 +1,7 @@
-"""Splitting a table into a part to train on and a part to test on."""
+"""Splitting a table into a training set and a test set.
+
+The test set is the rows with the smallest random keys, and the training set is its complement.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -28,49 +31,62 @@ from dask_reduce.sampling.bottom_k_out_of_core import (
     first,
     one_stratum,
 )
-from dask_reduce.sampling.random_keys import Order, RandomKeys, key_at
-from dask_reduce.sampling.stratified import quotas_for
+from dask_reduce.sampling.random_keys import RandomKeys, key_at
+from dask_reduce.sampling.row_order import RowOrder
+from dask_reduce.sampling.stratified import StrataBins, quotas_for
 from dask_reduce.summaries.summary import Groups, Summary
+from dask_reduce.typing import Columns, Data, Seed
 
 _BUCKET_BITS = 16
 
 
 def train_test_split(
-    data: Any,
+    data: Data,
     test_size: float = 0.25,
     *,
-    stratify: Any = None,
-    bins: Any = None,
-    group: Any = None,
-    random_state: int | None = None,
-    key: Any = None,
+    stratify: Columns | None = None,
+    bins: StrataBins | None = None,
+    group: Columns | None = None,
+    random_state: Seed = None,
+    key: Columns | None = None,
 ) -> tuple[Any, Any]:
-    """Put each row in one of two parts, and return (train, test), each in the table's order.
+    """Split the rows at random into a training set and a test set.
 
-    Partitioning, columns and scheduler change nothing, a larger test part contains a smaller one,
-    and the split is independent of a sample with the same seed. Each part takes one pass, after
-    two over `stratify` or one over `group`. Memory is a batch; the parts stay lazy. A Dask frame
-    whose order changes between reads is an error, unless `group` or `key` is given.
+    The result does not depend on the partitioning, columns or scheduler. A larger test set contains
+    a smaller one, and the split is independent of a sample with the same seed. Each set takes one
+    pass, after two over `stratify` or one over `group`. Memory is one batch. A Dask frame whose
+    order changes between passes is an error, unless `group` or `key` is given.
 
     Parameters
     ----------
-    data
-        Anything that :func:`read` takes. The parts are of the same kind.
-    test_size
-        A share of the rows, or their count. It is met exactly, unless `group` or `key` is given.
-    stratify, bins
-        Columns whose strata are each split in that proportion: `by` and `bins` of
-        :func:`stratified_sample`.
-    group
-        Columns whose equal rows stay together, however many groups there are. Null is a group.
-        The size is met to within about half a group, or 0.001% of the rows.
-    random_state
-        The seed. By default one is drawn now; with `key`, it is 0.
-    key
-        Columns that identify a row. Its part then depends on nothing but them (or its `group`),
-        the seed and `test_size`, so it survives appends, deletions and reordering. No exact size
-        can survive those: the table, and each stratum, get `test_size` only on average. Equal
-        numbers or times are the same key, whatever their type or unit.
+    data : table or path
+        Anything that :func:`read` takes.
+    test_size : float or int, default=0.25
+        A fraction of the rows, or their number. It is exact unless `group` or `key` is given.
+    stratify : column or list of columns, default=None
+        Split each stratum of these columns in the same proportion. Null is a stratum.
+    bins : int, sequence or mapping, default=None
+        Bins for the `stratify` columns, as in :func:`stratified_sample`.
+    group : column or list of columns, default=None
+        Rows that are equal on these columns stay together, however many groups there are. Null is a
+        group. The size is met to within about half a group, or 0.001% of the rows.
+    random_state : int, default=None
+        The seed. By default a new one is drawn at this call, but with `key` the default is 0.
+    key : column or list of columns, default=None
+        Columns that identify a row. A row's set then depends only on these columns (or its
+        `group`), the seed and `test_size`, so it survives appends, deletions and reordering. The
+        table and each stratum then meet `test_size` only on average. Equal numbers or times are the
+        same key, whatever their type or unit.
+
+    Returns
+    -------
+    train, test : same kind as `data`
+        Each in the table's order. Lazy input stays lazy.
+
+    See Also
+    --------
+    stratified_sample : Draws one sample of each stratum.
+    incremental_sample : Finds how many training rows a model needs.
 
     Examples
     --------
@@ -80,31 +96,33 @@ def train_test_split(
     >>> len(train), test["label"].value_counts().to_dict()
     (80, {'a': 18, 'b': 2})
     """
-    size, dataset = size_of_test(test_size), read(data)
-    by = _columns(dataset.schema, "stratify", stratify)
-    together = _columns(dataset.schema, "group", group)
-    identity = _columns(dataset.schema, "key", key)
-    if by and together:
+    size, dataset = parse_test_size(test_size), read(data)
+    by = _column_names(dataset.schema, "stratify", stratify)
+    group_columns = _column_names(dataset.schema, "group", group)
+    key_columns = _column_names(dataset.schema, "key", key)
+    if by and group_columns:
         raise ParameterError("A group may span strata, so give either stratify or group.")
     if bins is not None and not by:
         raise ParameterError("bins is used only with stratify. Give that too.")
-    if identity and size.n is not None:
+    if key_columns and size.n is not None:
         raise ParameterError("A count of rows cannot survive appends. With key, give a share.")
-    seed = 0 if identity and random_state is None else random_state
-    keys = RandomKeys.of(dataset.schema, seed, "split", together or identity, bool(together))
-    if identity:
-        train, test = _both(Mapped(dataset, _Below(keys), state=key_at(size.frac)))
-    elif together:
-        counted = summarize(dataset, _GroupRows(keys), label="count")
-        limit = call("threshold", _between_groups, size, counted)
-        train, test = _both(Mapped(dataset, _Below(keys), state=limit))
+    seed = 0 if key_columns and random_state is None else random_state
+    keys = RandomKeys.of(
+        dataset.schema, seed, "split", group_columns or key_columns, bool(group_columns)
+    )
+    if key_columns:
+        train, test = _with_complement(Mapped(dataset, _KeepBelow(keys), state=key_at(size.frac)))
+    elif group_columns:
+        counted = summarize(dataset, _KeyHistogram(keys), label="count")
+        limit = call("threshold", _group_threshold, size, counted)
+        train, test = _with_complement(Mapped(dataset, _KeepBelow(keys), state=limit))
     else:
-        train, test = _exact(dataset, size, keys, by, bins)
+        train, test = _exact_split(dataset, size, keys, by, bins)
     return same_kind(data, train), same_kind(data, test)
 
 
-def _columns(schema: pa.Schema, argument: str, given: Any) -> list[str]:
-    """scikit-learn's function takes the values themselves, so users will give those."""
+def _column_names(schema: pa.Schema, argument: str, given: Any) -> list[str]:
+    """Validate column names. Values, which scikit-learn's function takes, get a clear error."""
     if dask.is_dask_collection(given) or (np.ndim(given) and len(given) > len(schema)):
         raise ParameterError(
             f"{argument} takes the names of columns, not their values. Add those to the table."
@@ -112,7 +130,8 @@ def _columns(schema: pa.Schema, argument: str, given: Any) -> list[str]:
     return require(schema, given, FLAT)
 
 
-def size_of_test(test_size: Any) -> Size:
+def parse_test_size(test_size: Any) -> Size:
+    """Validate `test_size`, which is a row count or a fraction."""
     if isinstance(test_size, Integral):
         if int(test_size) > 0 and not isinstance(test_size, bool):
             return Size(int(test_size))
@@ -125,8 +144,8 @@ def size_of_test(test_size: Any) -> Size:
     )
 
 
-def rows_to_test(size: Size, rows: int) -> int:
-    """Neither part is empty."""
+def count_test_rows(size: Size, rows: int) -> int:
+    """The number of test rows out of `rows`, chosen so that neither set is empty."""
     require_rows(rows)
     if max(1, size.n or 0) >= rows:
         raise DataError(
@@ -135,27 +154,32 @@ def rows_to_test(size: Size, rows: int) -> int:
     return min(max(size.total(rows), 1), rows - 1)
 
 
-def _both(test: Mapped) -> list[Mapped]:
-    return [Mapped(test.parent, _Rest(test.step), test.part_starts, test.state), test]
+def _with_complement(test: Mapped) -> list[Mapped]:
+    return [Mapped(test.parent, _Complement(test.step), test.part_starts, test.state), test]
 
 
-def _exact(
+def _exact_split(
     dataset: Dataset, size: Size, keys: RandomKeys, by: Sequence[str], bins: Any
 ) -> list[Mapped]:
-    most_rows = size.n if dataset.num_rows is None else rows_to_test(size, dataset.num_rows)
-    order = Order(dataset, lasting=True)  # the parts are often computed one after the other
+    """The training and test sets of an exact, optionally stratified, split."""
+    most_rows = size.n if dataset.num_rows is None else count_test_rows(size, dataset.num_rows)
+    order = RowOrder(dataset, lasting=True)  # the parts are often computed one after the other
     counts = first(count_strata(dataset, by, bins)[1]) if by else one_stratum(order.starts())
     bottom_k = OutOfCoreBottomK(dataset, KeepBottomK(By(tuple(by)), keys), counts)
-    last = bottom_k.thresholds(functools.partial(_quotas, size, int(keys.salt[0])), most_rows)
-    return [order.checked(part) for part in _both(bottom_k.sample(last, most_rows))]
+    thresholds = bottom_k.thresholds(functools.partial(_quotas, size, int(keys.salt[0])), most_rows)
+    return [
+        order.checked(part) for part in _with_complement(bottom_k.sample(thresholds, most_rows))
+    ]
 
 
 def _quotas(size: Size, seed: int, strata: Groups) -> np.ndarray:
-    return quotas_for(strata, strata.rows, rows_to_test(size, strata.rows.sum()), 0, lot=seed)
+    return quotas_for(
+        strata, strata.rows, count_test_rows(size, strata.rows.sum()), 0, tie_seed=seed
+    )
 
 
-class _GroupRows(Summary):
-    """The rows in each range of keys. A group has one key, so no range divides it."""
+class _KeyHistogram(Summary):
+    """A histogram of the rows' random keys. A group has one key, so it lies in one bucket."""
 
     def __init__(self, keys: RandomKeys) -> None:
         self.keys, self.columns = keys, keys.columns
@@ -169,9 +193,10 @@ class _GroupRows(Summary):
         self.counts = self.counts + other.counts
 
 
-def _between_groups(size: Size, counted: Sequence[_GroupRows]) -> np.uint64:
+def _group_threshold(size: Size, counted: Sequence[_KeyHistogram]) -> np.uint64:
+    """The bucket boundary that puts the number of test rows nearest to `size`."""
     (summary,) = counted
-    wanted, used = rows_to_test(size, np.sum(summary.counts)), np.flatnonzero(summary.counts)
+    wanted, used = count_test_rows(size, np.sum(summary.counts)), np.flatnonzero(summary.counts)
     if len(used) < 2:
         raise DataError(
             f"group={summary.columns} puts all rows in one group, which cannot be split. "
@@ -181,8 +206,8 @@ def _between_groups(size: Size, counted: Sequence[_GroupRows]) -> np.uint64:
     return np.uint64(used[nearest + 1]) << np.uint64(64 - _BUCKET_BITS)
 
 
-class _Below(SamplingStep):
-    """Keeps the rows whose key is below the state."""
+class _KeepBelow(SamplingStep):
+    """Keeps the rows whose random key is below a limit, which is the step's state."""
 
     def __init__(self, keys: RandomKeys) -> None:
         super().__init__(keys.columns)
@@ -192,7 +217,7 @@ class _Below(SamplingStep):
         return Edit(np.flatnonzero(self.keys.of_rows(batch) < limit))
 
 
-class _Rest(Step):
+class _Complement(Step):
     """Keeps the rows that another step drops."""
 
     keeps_rows = False

@@ -104,7 +104,7 @@ ENDLESS = """
 from dask_reduce.cli.main import main
 from dask_reduce.models import boosting
 
-boosting._PATIENCE, boosting._MOST_ROUNDS = (10**9, 10**9), 10**9
+boosting._PATIENCE, boosting._MAX_ROUNDS = (10**9, 10**9), 10**9
 if __name__ == "__main__":
     main()
 """

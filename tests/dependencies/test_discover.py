@@ -95,7 +95,7 @@ frames = st.builds(random_frame, st.integers(0, 10**6), st.integers(1, 40), st.i
 def test_equals_brute_force(how, monkeypatch):
     if how in ("validation", "buckets"):
         monkeypatch.setattr("dask_reduce.dependencies.exact._ALL_PAIRS_UP_TO", 0)
-        monkeypatch.setattr("dask_reduce.dependencies.relation._LEAST_SAMPLE", 2)
+        monkeypatch.setattr("dask_reduce.dependencies.relation._MIN_SAMPLE_ROWS", 2)
     options = {"buckets": {"bucket_rows": 12}, "depminer": {"algorithm": "depminer"}}.get(how, {})
 
     @settings(max_examples=25 if how == "buckets" else 80)
@@ -149,7 +149,7 @@ def test_check_dependency(bucket_rows):
 @pytest.mark.parametrize("glance", [1, 10_000])
 @pytest.mark.parametrize("parts", [1, 3, 20])
 def test_a_check_counts_repeated_rows_without_a_shuffle(parts, glance, monkeypatch):
-    monkeypatch.setattr("dask_reduce.dependencies.check._GLANCE", glance)
+    monkeypatch.setattr("dask_reduce.dependencies.check._PROBE_ROWS", glance)
     monkeypatch.delattr("dask_reduce.dependencies.check.measure")
     frame = mixed_frame(2000)[["city", "n", "label"]].assign(zero=[0.0, -0.0] * 1000)
     lhs, options = ["city", "n", "zero"], {"bucket_rows": 200} if glance > 1 else {}
@@ -168,7 +168,7 @@ def test_every_kind_of_input(as_input):
 
 
 def test_a_value_seen_once_in_each_of_two_partitions(monkeypatch):
-    monkeypatch.setattr("dask_reduce.dependencies.relation._LEAST_SAMPLE", 2)
+    monkeypatch.setattr("dask_reduce.dependencies.relation._MIN_SAMPLE_ROWS", 2)
     frame = pd.DataFrame({"x": [*range(99), 0], "y": range(100)})
     found = dr.discover_dependencies(partitioned(frame, 4), bucket_rows=20)
     assert (list(map(str, found)), found.keys) == (["y -> x"], [("y",)])
@@ -310,7 +310,7 @@ def test_only_a_true_explosion_is_foreseen(values, max_lhs):
 
 @pytest.mark.parametrize("max_error", [0.02, 0.1])
 def test_errors_are_exact_after_a_look_at_a_few_groups(max_error, monkeypatch):
-    monkeypatch.setattr("dask_reduce.dependencies.lattice._LEAST_LOOK", 1)
+    monkeypatch.setattr("dask_reduce.dependencies.lattice._MIN_PROBE_ROWS", 1)
     for seed in range(4):
         frame = random_frame(seed, 300, 6)
         found = dr.discover_dependencies(partitioned(frame, 1 + seed), max_error=max_error)

@@ -49,8 +49,8 @@ def test_the_time_budget_frees_the_workers(cluster):
     def never_end(patience):
         from dask_reduce.models import boosting
 
-        before = boosting._PATIENCE, boosting._MOST_ROUNDS
-        boosting._PATIENCE, boosting._MOST_ROUNDS = patience
+        before = boosting._PATIENCE, boosting._MAX_ROUNDS
+        boosting._PATIENCE, boosting._MAX_ROUNDS = patience
         return before
 
     before = cluster.run(never_end, ((10**9, 10**9), 10**9))

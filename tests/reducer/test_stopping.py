@@ -20,7 +20,7 @@ def test_no_time_leaves_the_table_unreduced():
 
 def test_the_budget_ends_a_training_that_would_never_end(monkeypatch):
     monkeypatch.setattr(boosting, "_PATIENCE", (10**9, 10**9))
-    monkeypatch.setattr(boosting, "_MOST_ROUNDS", 10**9)
+    monkeypatch.setattr(boosting, "_MAX_ROUNDS", 10**9)
     assert dr.Reducer(time_budget="1s").fit(table(2000), "label").quality_.stopped == "time_budget"
     time.sleep(0.2)
     start = time.process_time()

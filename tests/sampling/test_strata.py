@@ -117,13 +117,13 @@ def test_narrowing_finds_each_strata_smallest_keys(by, key, monkeypatch, tmp_pat
         sample = dr.stratified_sample(data, by, len(expected), "equal", random_state=1, key=key)
         return computed(sample)["row"].tolist()
 
-    monkeypatch.setattr("dask_reduce.sampling.thresholds.MOST_HELD", 100)
+    monkeypatch.setattr("dask_reduce.sampling.thresholds.MAX_HELD_KEYS", 100)
     assert drawn(partitioned(frame, 9)) == expected.tolist()  # held keys are only trimmed
     rounds, narrowed = [], WindowHistogram.narrowed
     monkeypatch.setattr(
         WindowHistogram, "narrowed", lambda b: rounds.append(b.finished) or narrowed(b)
     )
-    monkeypatch.setattr("dask_reduce.sampling.bottom_k_out_of_core.MOST_HELD", 100)
+    monkeypatch.setattr("dask_reduce.sampling.bottom_k_out_of_core.MAX_HELD_KEYS", 100)
     assert drawn(write_lake(tmp_path, frame, 2)) == expected.tolist()
     assert rounds == [False, False]
 
@@ -145,7 +145,7 @@ def test_narrowing_changes_no_weighted_sample(replace, monkeypatch):
     options = {"weights": "n", "replace": replace, "random_state": 0}
     expected = dr.random_sample(mixed_frame(), 400, **options)
     for module in ("thresholds", "bottom_k_out_of_core"):
-        monkeypatch.setattr(f"dask_reduce.sampling.{module}.MOST_HELD", 4)
+        monkeypatch.setattr(f"dask_reduce.sampling.{module}.MAX_HELD_KEYS", 4)
     assert dr.random_sample(mixed_frame(), 400, **options).equals(expected)
 
 

@@ -42,7 +42,7 @@ def test_another_order_is_an_error(way):
 @each_way
 @pytest.mark.usefixtures("small_tasks")
 def test_the_same_order_passes_in_any_batches(way, monkeypatch):
-    monkeypatch.setattr("dask_reduce.sampling.random_keys._ALL_CHECKED", 100)
+    monkeypatch.setattr("dask_reduce.sampling.row_order._LEADING_ROWS", 100)
     frame = dated(1200)
     data = dd.concat([partitioned(part, 1) for part in (frame[:700], frame[:0], frame[700:])])
     assert way(data).compute()["row"].tolist() == way(frame)["row"].tolist()
