@@ -84,7 +84,7 @@ def _search_in_memory(
 ) -> np.ndarray:
     """Finish the search on rows in memory, for the left sides that contain the columns `given`.
 
-    Returns agree sets that, together with `total_if_known`, refute every such dependency that is false here.
+    Returns agree sets that, together with `known`, refute every such dependency that is false here.
     """
     width, size = codes.shape
     cover = NegativeCover(width, limits.max_lhs, given, keys_only=limits.keys_only)

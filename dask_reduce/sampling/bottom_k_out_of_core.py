@@ -178,7 +178,7 @@ class OutOfCoreBottomK:
     def thresholds(
         self, allocation: Callable[[Groups], np.ndarray] | Delayed, most_rows: int | None = None
     ) -> Delayed:
-        """The lazy `Thresholds` for the quotas that `allocation` computes from the counted strata."""
+        """The lazy `Thresholds` for the quotas that `allocation` gives the counted strata."""
         windows = call(
             "allocate", functools.partial(_initial_window, self.step.keys), allocation, self.counts
         )
