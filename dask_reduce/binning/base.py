@@ -1,13 +1,8 @@
-"""What all binners share. A method is only its rule for choosing cuts.
-
-A binner's arguments that may differ from column to column.
-"""
+"""`Binner`, the base class of all binners. A method adds only its rule for choosing cuts."""
 
 import copy
-import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from numbers import Integral
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -18,19 +13,18 @@ from dask_reduce.base.estimator import Transformer
 from dask_reduce.base.plan import Field, Fields
 from dask_reduce.base.sql import Dialect, is_wide_decimal
 from dask_reduce.binning import describing, representatives
+from dask_reduce.binning.arguments import per_column, special_values
 from dask_reduce.binning.bins import (
     Bins,
-    case,
     ceiled_ticks,
-    is_number,
     load_bins,
     numpy_times,
     save_bins,
+    sql_case,
 )
 from dask_reduce.binning.splits import Positions, as_cuts
-from dask_reduce.binning.transform import Bin, ColumnStep, Unbin, Unspecial
-from dask_reduce.core.dtypes import NUMBERS, ORDERED, Kind, choose, kind_of, require, unknown_column
-from dask_reduce.core.literals import ticks_of
+from dask_reduce.binning.transform import Bin, ColumnStep, MaskSpecial, Unbin
+from dask_reduce.core.dtypes import NUMBERS, ORDERED, Kind, choose, kind_of, unknown_column
 from dask_reduce.core.params import one_of, require_rows, whole_number
 from dask_reduce.engine.dataset import Dataset, Mapped
 from dask_reduce.engine.scan import summarize
@@ -42,77 +36,20 @@ from dask_reduce.summaries.summary import ColumnSummary
 from dask_reduce.summaries.weighted_points import Points
 from dask_reduce.typing import Column, Columns, Data, TargetLike
 
-MAX_SPECIAL = 100
-
-
-def for_each(value: Any, schema: pa.Schema, names: Sequence[str], default: Any) -> dict[str, Any]:
-    """One value for all columns, or a mapping, which leaves the others with `default`."""
-    if not isinstance(value, Mapping):
-        return dict.fromkeys(names, value)
-    given = dict(zip(require(schema, list(value)), value.values(), strict=True))
-    return {name: given.get(name, default) for name in names}
-
-
-def named_by(value: Any, columns: Columns | None) -> Any:
-    """`columns`; or without any, the keys of a `value` that is a mapping."""
-    return list(value) if columns is None and isinstance(value, Mapping) else columns
-
-
-def listed(values: Any) -> list[Any]:
-    if values is None:
-        return []
-    # An iterator would be empty the second time, so it is left to be refused as a value.
-    several = isinstance(values, Iterable) and not isinstance(values, (str, Iterator))
-    return list(values) if several else [values]
-
-
-def positions(argument: str, values: Any, field: pa.Field) -> list[Any]:
-    """A user's values, on a column's axis."""
-    timed = kind_of(field) is Kind.TIME
-    for value in listed(values):
-        if is_number(value) == timed or not (timed or math.isfinite(value)):
-            raise ParameterError(
-                f"{argument} for column {field.name!r} must be "
-                f"{'times' if timed else 'finite numbers'}, not {value!r}."
-            )
-    if timed:
-        try:
-            return [ticks_of(value, field.type) for value in listed(values)]
-        except ValueError as error:
-            raise ParameterError(f"In {argument} for column {field.name!r}, {error}.") from error
-    return [int(value) if isinstance(value, Integral) else float(value) for value in listed(values)]
-
-
-def special_values(special: Any, schema: pa.Schema, names: Sequence[str]) -> dict[str, tuple]:
-    """Each column's. Of a list for all columns, each takes the numbers or the times."""
-    chosen, found = for_each(special, schema, names, None), {}
-    kinds = {kind_of(schema.field(name)) is Kind.TIME for name in names}
-    for name, values in chosen.items():
-        timed = kind_of(field := schema.field(name)) is Kind.TIME
-        if len(kinds) > 1 and not isinstance(special, Mapping):
-            values = [value for value in listed(values) if is_number(value) != timed]
-        given = positions("special", values, field)
-        given = [int(tick) for tick in given if tick == int(tick)] if timed else given
-        if len(given) > MAX_SPECIAL:
-            raise ParameterError(f"A column may have {MAX_SPECIAL} special values, not more.")
-        found[name] = tuple(dict.fromkeys(given))
-    return found
-
-
 MAX_BINS = 1024
-#: The outputs that name a bin, and those that are values.
-NAMES, SMOOTHING = ("code", "interval"), ("mean", "median", "mode", "boundary")
+#: The outputs that label a bin, and the outputs that replace a value by one typical of its bin.
+NAMES, VALUE_OUTPUTS = ("code", "interval"), ("mean", "median", "mode", "boundary")
 
 
 @dataclass(frozen=True)
 class Fitting:
-    """What one fit works on."""
+    """The input and the per-column arguments of one fit."""
 
     #: The input, with the target as a column if the method uses one.
     dataset: Dataset
     schema: pa.Schema
     y: TargetLike | None
-    #: For each column, bins without cuts, and how many are asked for.
+    #: For each column, `Bins` that have the special values and the time type, but no cuts yet.
     blank: dict[str, Bins]
     n_bins: dict[str, Any]
     target: str | None = None
@@ -125,9 +62,10 @@ class Fitting:
     def ordinary(self) -> Dataset:
         """`dataset` with nulls for its special values."""
         special = {name: bins for name, bins in self.blank.items() if bins.special}
-        return Mapped(self.dataset, Unspecial(special)) if special else self.dataset
+        return Mapped(self.dataset, MaskSpecial(special)) if special else self.dataset
 
     def bins(self, name: str, cuts: np.ndarray) -> Bins:
+        """Return a column's bins for these cuts. The cuts of a time column are rounded up."""
         blank = self.blank[name]
         if blank.time is not None:
             cuts = np.unique(ceiled_ticks(cuts.tolist(), blank.time))
@@ -135,20 +73,64 @@ class Fitting:
 
 
 class Binner(Transformer):
-    """Replaces each value of some ordered columns by its bin, or by a value for that bin.
+    """Base class of the transformers that replace each value of a column by its bin.
 
-    To add a method, subclass this and write `_positions`.
+    To add an unsupervised method, subclass this and write ``_positions(points, n_bins)``, which
+    returns the cut points of one column. The subclass inherits fitting in one pass, the outputs,
+    nulls, special values, time columns, tables, plots, SQL and saved plans.
 
-    Other estimators use a binner through its public members. `fit` is `begin_fit`, a pass that
-    fills `summary_for`, and `finish_fit`, so several binners can share that pass. `adopt` takes
-    bins that were found elsewhere. `bins_` holds the result by column name, and `step` applies it.
+    Parameters
+    ----------
+    n_bins : int or mapping, default=16
+    output : str, default="code"
+    columns : column label or list of them, default=None
+    special : value, list or mapping, default=None
+        All four are described in :class:`EqualWidthBinner`, as are the fitted attributes.
+
+    See Also
+    --------
+    SupervisedBinner : The base class for methods that use a class label.
+    compare_binners : Measure a new method against the others.
+
+    Notes
+    -----
+    `_positions` is called once for each column that has at least two distinct values. `points` is
+    a :class:`Points`, which summarizes the column without its nulls, infinities and special values:
+
+    - ``points.values`` is an ascending array of distinct values. Times are integer ticks.
+    - ``points.weights`` has the number of rows at each value, and ``points.count`` their sum.
+    - ``points.quantiles(q)`` gives the quantiles for an array of probabilities.
+    - ``points.exact`` is true if every distinct value is there, as it is for up to 8,192 of them.
+      Otherwise ranks are off by at most ``points.error`` rows. The extremes are always exact.
+
+    Return fewer than `n_bins` numbers, in any order. A value equal to a cut goes to the bin above.
+    Repeated cuts, and cuts at or below the minimum, are dropped.
+
+    A subclass with parameters of its own follows scikit-learn's rule: `__init__` names every
+    parameter and only stores it. Validate them in `_check_parameters`, after calling the parent's.
+
+    `fit` is `begin_fit`, a pass that fills the summary from `summary_for`, and `finish_fit`.
+    Other estimators call these three so that several binners share one pass. `bins_` holds the
+    result by column name, and `step` applies it.
+
+    Examples
+    --------
+    Bins that each span the same ratio, for positive values:
+
+    >>> import numpy as np, pandas as pd, dask_reduce as dr
+    >>> class GeometricBinner(dr.Binner):
+    ...     def _positions(self, points, n_bins):
+    ...         return np.geomspace(points.values[0], points.values[-1], n_bins + 1)[1:-1]
+    >>> frame = pd.DataFrame({"x": [1.0, 5.0, 50.0, 1000.0]})
+    >>> GeometricBinner(n_bins=3).fit_transform(frame)["x"].tolist()
+    [0, 0, 1, 2]
     """
 
-    #: For the columns that a mapping in `n_bins` leaves out.
-    _default_bins: ClassVar[Any] = 16
-    #: What `n_bins` may be besides a count.
-    _other_bins: ClassVar[tuple[Any, ...]] = ()
-    _outputs: ClassVar[tuple[str, ...]] = NAMES + SMOOTHING
+    #: The number of bins for the columns that a mapping in `n_bins` leaves out.
+    _default_n_bins: ClassVar[Any] = 16
+    #: The values of `n_bins` that are allowed besides an integer, such as "auto".
+    _other_n_bins: ClassVar[tuple[Any, ...]] = ()
+    _outputs: ClassVar[tuple[str, ...]] = NAMES + VALUE_OUTPUTS
     _saved: ClassVar[Fields] = {
         "float32": Field(list, attribute="_float32", default=(), omit_empty=True),
         "wide_decimals": Field(list, attribute="_wide_decimals", default=(), omit_empty=True),
@@ -156,11 +138,11 @@ class Binner(Transformer):
 
     def __init__(
         self,
-        n_bins: Any = 16,
+        n_bins: int | str | Mapping[Any, int | str | None] | None = 16,
         output: str = "code",
         *,
         columns: Columns | None = None,
-        special: Any = None,
+        special: float | Collection[Any] | None = None,
     ) -> None:
         self.n_bins = n_bins
         self.output = output
@@ -168,7 +150,7 @@ class Binner(Transformer):
         self.special = special
 
     def _positions(self, points: Points, n_bins: Any) -> Positions:
-        """The cuts for a column with at least two distinct values, unless `_cuts` is replaced."""
+        """Return one column's cut points. The class docstring gives the contract."""
         raise NotImplementedError
 
     def summary_for(self, fitting: Fitting) -> ColumnSummary:
@@ -187,19 +169,22 @@ class Binner(Transformer):
         return self
 
     @property
-    def _named(self) -> Any:
+    def _named_labels(self) -> Any:
         """The columns that the arguments name, or None."""
         return self.columns
 
     def _choose(self, schema: pa.Schema, target: Sequence[str]) -> list[str]:
-        return choose(schema, self._named, NUMBERS if self._named is None else ORDERED, target)
+        """Return the names of the columns to bin. Time columns count only when they are named."""
+        return choose(
+            schema, self._named_labels, NUMBERS if self._named_labels is None else ORDERED, target
+        )
 
     def named_columns(self, schema: pa.Schema) -> list[str] | None:
         """The columns of `schema` that the arguments name, or None if they name none."""
-        return None if self._named is None else self._choose(schema, ())
+        return None if self._named_labels is None else self._choose(schema, ())
 
     def check_fit(self, y: TargetLike | None) -> None:
-        """Refuse a fit that cannot work, before anything is read."""
+        """Raise if the parameters or the target are invalid. Reads no data."""
         self._check_parameters()
 
     def begin_fit(self, X: Data, y: TargetLike | None) -> Fitting:
@@ -213,14 +198,14 @@ class Binner(Transformer):
             field = schema.field(name)
             time = field.type if kind_of(field) is Kind.TIME else None
             blank[name] = Bins(special=special, time=time)
-        n_bins = for_each(getattr(self, "n_bins", None), schema, names, self._default_bins)
+        n_bins = per_column(getattr(self, "n_bins", None), schema, names, self._default_n_bins)
         return Fitting(dataset, schema, y, blank, n_bins)
 
     def _check_parameters(self) -> None:
         one_of("output", self.output, self._outputs)
         wanted = getattr(self, "n_bins", 1)
         for n_bins in wanted.values() if isinstance(wanted, Mapping) else [wanted]:
-            if not (isinstance(n_bins, (str, type(None))) and n_bins in self._other_bins):
+            if not (isinstance(n_bins, (str, type(None))) and n_bins in self._other_n_bins):
                 whole_number("n_bins", n_bins, 1, MAX_BINS)
 
     def finish_fit(self, fitting: Fitting, summary: ColumnSummary, refine: bool = True) -> None:
@@ -229,30 +214,33 @@ class Binner(Transformer):
         points = {name: summary.state(name).points() for name in fitting.names}
         field = fitting.schema.field
         bins = {
-            name: self._represented(field(name), fitting.bins(name, cuts), points[name])
+            name: self._with_representatives(field(name), fitting.bins(name, cuts), points[name])
             for name, cuts in self._cuts(fitting, summary, points).items()
         }
-        rough = {name: bins[name].cuts for name in bins if not points[name].exact}
-        if refine and rough and self.output == "mean":
-            bins |= with_exact_means(fitting.ordinary, {name: bins[name] for name in rough})
-        elif refine and rough and self.output == "boundary":
-            (ends,) = summarize(fitting.ordinary, BinEnds(rough), label="refine").compute()
-            for name in rough:
+        inexact = {name: bins[name].cuts for name in bins if not points[name].exact}
+        if refine and inexact and self.output == "mean":
+            bins |= with_exact_means(fitting.ordinary, {name: bins[name] for name in inexact})
+        elif refine and inexact and self.output == "boundary":
+            (ends,) = summarize(fitting.ordinary, BinEnds(inexact), label="refine").compute()
+            for name in inexact:
                 bins[name] = replace(bins[name], ends=ends.state(name).filled(bins[name].ends))
         self.adopt(fitting.schema, fitting.y, bins)
 
     def _cuts(
         self, fitting: Fitting, summary: ColumnSummary, points: Mapping[str, Points]
     ) -> dict[str, np.ndarray]:
+        """Return every column's cuts. Override this if a method needs more than one column."""
         return {name: self._cuts_of(points[name], fitting.n_bins[name]) for name in points}
 
     def _cuts_of(self, points: Points, n_bins: Any) -> np.ndarray:
         return as_cuts(self._positions(points, n_bins) if len(points.values) > 1 else [], points)
 
     def cuts_for(self, points: Points) -> np.ndarray:
+        """Return the cuts that this binner would choose for one summarized column."""
         return self._cuts_of(points, self.n_bins)
 
-    def _represented(self, field: pa.Field, bins: Bins, points: Points) -> Bins:
+    def _with_representatives(self, field: pa.Field, bins: Bins, points: Points) -> Bins:
+        """Add to `bins` the representative values that `output` needs, estimated from `points`."""
         rule = {"median": representatives.bin_medians, "mode": representatives.bin_modes}
         if points.count and self.output in rule:
             return replace(bins, values=rule[self.output](points, bins.cuts))
@@ -263,9 +251,9 @@ class Binner(Transformer):
         return replace(bins, values=representatives.bin_means(points, bins.cuts))
 
     def adopt(self, schema: pa.Schema, y: TargetLike | None, bins: Mapping[str, Bins]) -> None:
-        """Become fitted, with bins that were found elsewhere."""
+        """Mark this binner as fitted with the given bins, without reading any data."""
         self.bins_, self._fitted_output = dict(bins), self.output
-        #: The columns whose special values are rounded to float32, which SQL must be told.
+        #: The float32 columns with special values, which SQL must also test for as float32.
         self._float32 = [
             name for name in bins if bins[name].special and schema.field(name).type == pa.float32()
         ]
@@ -276,21 +264,22 @@ class Binner(Transformer):
     @property
     def cuts_(self) -> dict[Any, np.ndarray]:
         """Each column's ascending inner cut points."""
-        return self._shown("cuts")
+        return self._by_label("cuts")
 
     @property
     def representatives_(self) -> dict[Any, np.ndarray]:
-        """For each column, the value that stands for each bin."""
+        """For each column, each bin's representative value, such as its mean."""
         self._require_values()
-        return self._shown("values")
+        return self._by_label("values")
 
     @property
     def means_(self) -> dict[Any, np.ndarray] | None:
         """Each column's bin means, if it was fitted with ``output="mean"``."""
         self._require_fitted()
-        return self._shown("values") if self._fitted_output == "mean" else None
+        return self._by_label("values") if self._fitted_output == "mean" else None
 
-    def _shown(self, part: str) -> dict[Any, np.ndarray]:
+    def _by_label(self, part: str) -> dict[Any, np.ndarray]:
+        """Return one field of every column's `Bins`, by column label, with ticks as times."""
         self._require_fitted()
         return {
             label: numpy_times(getattr(bins, part), bins.time) if bins.time else getattr(bins, part)
@@ -299,6 +288,7 @@ class Binner(Transformer):
         }
 
     def step(self) -> ColumnStep:
+        """Return the step that transforms batches with the fitted bins."""
         self._check_parameters()
         if self.output not in (*NAMES, self._fitted_output):
             raise ParameterError(
@@ -345,7 +335,7 @@ class Binner(Transformer):
 
     def plot(self, X: Data, column: Column, y: TargetLike | None = None, ax: Any = None) -> Any:
         """Draw one column's cuts over its histogram in `X`, by class if given `y`. One pass."""
-        name = self._binned(column)
+        name = self._fitted_name(column)
         X = self.as_in_fit(X)
         return describing.plot(X, y, name, self.complete_bins()[name], self._input_labels, ax)
 
@@ -358,14 +348,15 @@ class Binner(Transformer):
         self._require_fitted()
         sql = Dialect(dialect)
         if column is not None:
-            return self._sql(sql, self._binned(column))
+            return self._sql(sql, self._fitted_name(column))
         return ",\n".join(f"{self._sql(sql, str(c))} AS {sql.name(c)}" for c in self._labels)
 
     def _sql(self, sql: Dialect, name: str) -> str:
         column = sql.as_float(sql.name(name)) if name in self._wide_decimals else sql.name(name)
-        return case(sql, column, self.step().bins[name], self.output, name in self._float32)
+        return sql_case(sql, column, self.step().bins[name], self.output, name in self._float32)
 
-    def _binned(self, column: Column) -> str:
+    def _fitted_name(self, column: Column) -> str:
+        """Return the name of a fitted column, or raise if there is no such column."""
         self._require_fitted()
         if str(column) not in map(str, self._labels):
             raise unknown_column(str(column), map(str, self._labels))
@@ -390,7 +381,7 @@ class Binner(Transformer):
 
 
 def with_exact_means(dataset: Dataset, bins: Mapping[str, Bins]) -> dict[str, Bins]:
-    """One pass. An empty bin keeps its value."""
+    """Return `bins` with the exact bin means, from one pass. An empty bin keeps its value."""
     cuts = {name: each.cuts for name, each in bins.items()}
     (totals,) = summarize(dataset, BinTotals(cuts), label="refine").compute()
     return {
@@ -402,6 +393,7 @@ def with_exact_means(dataset: Dataset, bins: Mapping[str, Bins]) -> dict[str, Bi
 
 
 def require_binner(argument: str, value: Any) -> Binner:
+    """Return `value` if it is a binner, or raise an error that names `argument`."""
     if not isinstance(value, Binner):
         raise InputTypeError(
             f"{argument} must be a binner, such as KMeansBinner(8), not {value!r}."
@@ -410,7 +402,10 @@ def require_binner(argument: str, value: Any) -> Binner:
 
 
 def range_summary(fitting: Fitting, output: str) -> ColumnSummary:
-    """For a method that needs only each column's range, unless its `output` needs more."""
+    """Return the summary for a method that needs only each column's minimum and maximum.
+
+    Medians and modes as `output` need a quantile sketch, which also has the extremes.
+    """
     if output in ("median", "mode"):
         return Distributions(fitting.names, detail=MAX_BINS)
     return Ranges(fitting.names)

@@ -1,8 +1,7 @@
-"""The fitted bins of one column.
+"""`Bins`, the fitted bins of one column, with their labels, their SQL and their saved form.
 
-Bins as a SQL CASE expression.
-
-Time columns for binners, which count them in ticks of their own unit.
+Cuts and values are plain numbers, called positions. A time's position is its integer count of
+ticks, in the unit of its column.
 """
 
 import math
@@ -22,49 +21,27 @@ from dask_reduce.core.dtypes import DAY, loaded_type, saved_type, tick, unit
 from dask_reduce.errors import DataError
 from dask_reduce.summaries.bin_totals import bin_codes
 
-
-def clipped_ticks(ticks: Sequence[int]) -> np.ndarray:
-    return np.array([min(max(count, -(2**63)), 2**63 - 1) for count in ticks], np.int64)
-
-
-def ceiled_ticks(positions: Sequence[Any], type_: pa.DataType) -> np.ndarray:
-    """Up to ticks that the column can hold. A date64 counts milliseconds, but holds whole days."""
-    step = DAY // tick(type_) if pa.types.is_date(type_) else 1
-    return clipped_ticks([-(-math.ceil(position) // step) * step for position in positions])
-
-
-def time_array(positions: Sequence[Any], type_: pa.DataType) -> pa.Array:
-    return as_times([None if p is None else round(p) for p in positions], type_)
-
-
-def numpy_times(ticks: np.ndarray, type_: pa.DataType) -> np.ndarray:
-    """Instants in UTC, or lengths of time."""
-    kind = "M" if pa.types.is_timestamp(type_) or pa.types.is_date(type_) else "m"
-    with np.errstate(invalid="ignore"):
-        return (ticks.round() if ticks.dtype.kind == "f" else ticks).astype(
-            f"{kind}8[{unit(type_)}]"
-        )
-
-
 _NULL_CODE = np.iinfo(np.int16).min
 _LABEL_DIGITS = 6
 
 
 @dataclass(frozen=True, eq=False)
 class Bins:
-    """Everything is a position on the column's axis; for a time, in ticks of the type `time`."""
+    """The bins of one column. Bin i covers `cuts[i - 1] <= x < cuts[i]`."""
 
     cuts: np.ndarray = field(default_factory=lambda: np.empty(0))
-    #: The value that stands for each bin. It is NaN if the fit saw no value.
+    #: Each bin's representative value. All are NaN if the column had no value in the fit.
     values: np.ndarray | None = None
     #: Each bin's least and greatest value.
     ends: np.ndarray | None = None
     #: Values that belong to no bin. The first has the code -1, the next -2, and so on.
     special: tuple[Any, ...] = ()
+    #: The type of a time column, in whose ticks all positions count. None for a number column.
     time: pa.DataType | None = None
 
     @property
     def empty(self) -> bool:
+        """Whether the column had no value in the fit."""
         return self.values is not None and bool(np.isnan(self.values[0]))
 
     @property
@@ -80,8 +57,8 @@ class Bins:
         def scaled(ticks: Any, whole: Any = round) -> Any:
             if ticks is None or np.isnan(ticks).any():
                 return ticks
-            listed = [whole(Fraction(count) * ratio) for count in ticks.ravel().tolist()]
-            return clipped_ticks(listed).reshape(ticks.shape)
+            counts = [whole(Fraction(count) * ratio) for count in ticks.ravel().tolist()]
+            return clipped_ticks(counts).reshape(ticks.shape)
 
         return replace(
             self,
@@ -93,7 +70,7 @@ class Bins:
         )
 
     def special_codes(self, type_: pa.DataType) -> dict[int, Any]:
-        """The special values that a column of this type can hold, as it holds them."""
+        """Map codes to special values, as `type_` stores them. Skips those it cannot store."""
         codes = dict(zip(range(-1, -len(self.special) - 1, -1), self.special, strict=True))
         if (axis := axis_of(type_)).kind != "f":
             span = range(np.iinfo(axis).min, np.iinfo(axis).max + 1)
@@ -101,7 +78,10 @@ class Bins:
         return {code: float(as_stored(float(v), type_)) for code, v in codes.items()}
 
     def locate(self, array: pa.Array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The values, their codes, and which are not missing (an empty array if none is)."""
+        """Return an array's positions, their bin codes, and a validity mask.
+
+        The mask has length 0 if no value is missing.
+        """
         bins, (values, valid) = self.for_type(array.type), on_axis(array)
         codes = bin_codes(values, bins.cuts)
         for code, special in bins.special_codes(array.type).items():
@@ -109,15 +89,15 @@ class Bins:
         return values, codes, present(values, valid)
 
     def keys(self, array: pa.Array) -> np.ndarray:
-        """Codes, with a negative one for what is missing."""
-        _, codes, given = self.locate(array)
-        return np.where(given, codes, _NULL_CODE) if len(given) else codes
+        """Return an array's bin codes. Missing values get a negative code of their own."""
+        _, codes, valid = self.locate(array)
+        return np.where(valid, codes, _NULL_CODE) if len(valid) else codes
 
     def plain(self, positions: Sequence[Any]) -> list[Any]:
-        """Positions as Python's numbers or times, with None for NaN."""
+        """Convert positions to Python numbers or times, with None for NaN."""
         given = [None if position != position else position for position in positions]
         try:
-            return given if self.time is None else time_array(given, self.time).to_pylist()
+            return given if self.time is None else _time_array(given, self.time).to_pylist()
         except OverflowError as error:
             raise DataError(
                 f"A bin of a {self.time} column reaches outside the years 1 to 9999, and cannot "
@@ -125,24 +105,48 @@ class Bins:
             ) from error
 
     def labels(self) -> list[str]:
-        """A name for each of `codes`."""
+        """Return the text of each of `codes`, such as ``[1, 5)``."""
         cuts = self.plain(self.cuts.tolist())
-        edges = ["-inf", *_distinct_texts(cuts), "inf"]
+        edges = ["-inf", *_format_cuts(cuts), "inf"]
         intervals = [f"[{edges[i]}, {edges[i + 1]})" for i in range(len(cuts) + 1)]
         intervals[0] = "(" + intervals[0][1:]
-        return [*(_text(value, 15) for value in self.plain(self.special[::-1])), *intervals]
+        return [*(_format_value(value, 15) for value in self.plain(self.special[::-1])), *intervals]
+
+
+def clipped_ticks(ticks: Sequence[int]) -> np.ndarray:
+    """Return Python integers as an int64 array, clipped to the range of int64."""
+    return np.array([min(max(count, -(2**63)), 2**63 - 1) for count in ticks], np.int64)
+
+
+def ceiled_ticks(positions: Sequence[Any], type_: pa.DataType) -> np.ndarray:
+    """Round positions up to ticks that a time type can hold. A date64 holds only whole days."""
+    step = DAY // tick(type_) if pa.types.is_date(type_) else 1
+    return clipped_ticks([-(-math.ceil(position) // step) * step for position in positions])
+
+
+def _time_array(positions: Sequence[Any], type_: pa.DataType) -> pa.Array:
+    return as_times([None if p is None else round(p) for p in positions], type_)
+
+
+def numpy_times(ticks: np.ndarray, type_: pa.DataType) -> np.ndarray:
+    """Convert ticks to datetime64 in UTC, or for durations and times of day to timedelta64."""
+    kind = "M" if pa.types.is_timestamp(type_) or pa.types.is_date(type_) else "m"
+    with np.errstate(invalid="ignore"):
+        return (ticks.round() if ticks.dtype.kind == "f" else ticks).astype(
+            f"{kind}8[{unit(type_)}]"
+        )
 
 
 def as_stored(values: Any, type_: pa.DataType) -> Any:
-    """Floats, rounded as a column of this type rounds them: its 99.9 is not the float64 99.9."""
+    """Round float64 values to the precision of `type_`. A float32's 99.9 is not float64's."""
     if not pa.types.is_floating(type_):
         return values
     with np.errstate(over="ignore"):
         return np.asarray(values, np.float64).astype(type_.to_pandas_dtype()).astype(np.float64)
 
 
-def _distinct_texts(cuts: Sequence[Any]) -> list[str]:
-    """With no more digits than it takes to place each cut well between its neighbours."""
+def _format_cuts(cuts: Sequence[Any]) -> list[str]:
+    """Format cuts with enough digits that rounding is small beside the gaps between them."""
     if not cuts or not isinstance(cuts[0], float):
         return list(map(str, cuts))
     gaps = np.diff(np.r_[-np.inf, np.divide(cuts, 2), np.inf])
@@ -150,28 +154,31 @@ def _distinct_texts(cuts: Sequence[Any]) -> list[str]:
     for cut, room in zip(cuts, np.minimum(gaps[1:], gaps[:-1]) / 500, strict=True):
         # Every digit before the point is shown, so that no whole number seems to change bins.
         digits = max(_LABEL_DIGITS, len(str(int(abs(cut)))) + 1 if abs(cut) < 1e16 else 0)
-        while abs(float(_text(cut, digits)) - cut) > room:
+        while abs(float(_format_value(cut, digits)) - cut) > room:
             digits += 1
-        texts.append(_text(cut, digits))
+        texts.append(_format_value(cut, digits))
     return texts
 
 
-def _text(value: Any, digits: int) -> str:
+def _format_value(value: Any, digits: int) -> str:
     return f"{value:.{digits}g}" if isinstance(value, float) else str(value)
 
 
-def case(sql: Dialect, column: str, bins: Bins, output: str, float32: bool) -> str:
-    """`column` is SQL. Null, and NaN, pass none of the tests, and so give null."""
-    results = _results(sql, column, bins, output)
-    tests = [is_special(sql, column, bins, value, float32) for value in bins.special[::-1]]
-    tests += [f"{column} < {cut}" for cut in _literals(sql, bins, bins.cuts.tolist())]
+def sql_case(sql: Dialect, column: str, bins: Bins, output: str, float32: bool) -> str:
+    """Return a CASE expression that bins the SQL expression `column`. Null and NaN give null."""
+    results = _sql_results(sql, column, bins, output)
+    tests = [sql_is_special(sql, column, bins, value, float32) for value in bins.special[::-1]]
+    tests += [f"{column} < {cut}" for cut in _sql_literals(sql, bins, bins.cuts.tolist())]
     tests.append(f"{column} IS NOT NULL" if bins.time else sql.is_number(column))
     branches = (f"WHEN {test} THEN {result}" for test, result in zip(tests, results, strict=True))
     return f"CASE {' '.join(branches)} END"
 
 
-def is_special(sql: Dialect, column: str, bins: Bins, value: Any, float32: bool) -> str:
-    """`float32` is whether the column had that type in the fit. Its 99.9 is 99.90000152587891."""
+def sql_is_special(sql: Dialect, column: str, bins: Bins, value: Any, float32: bool) -> str:
+    """Return the SQL test that `column` equals a special value.
+
+    `float32` says that the column had that type in the fit, so 99.9 may be 99.90000152587891.
+    """
     (plain,) = bins.plain([value])
     test = sql.comparison(column, "=", plain)
     narrow = plain if bins.time else float(as_stored(float(plain), pa.float32()))
@@ -185,7 +192,8 @@ def is_special(sql: Dialect, column: str, bins: Bins, value: Any, float32: bool)
     return test
 
 
-def _results(sql: Dialect, column: str, bins: Bins, output: str) -> list[str]:
+def _sql_results(sql: Dialect, column: str, bins: Bins, output: str) -> list[str]:
+    """Return the SQL result for each of `bins.codes`."""
     if output == "code":
         return list(map(str, bins.codes))
     if output == "interval":
@@ -195,26 +203,27 @@ def _results(sql: Dialect, column: str, bins: Bins, output: str) -> list[str]:
     if bins.empty:
         return unchanged + [column] * len(bins.values)
     if output != "boundary":
-        return unchanged + _literals(sql, bins, bins.values.tolist())
+        return unchanged + _sql_literals(sql, bins, bins.values.tolist())
     assert bins.ends is not None
     whole, results = bins.ends.dtype.kind != "f", unchanged
     for low, high in bins.ends.tolist():
         middle = math.floor(Fraction(low + high, 2)) if whole else low / 2 + high / 2
-        above, upper, lower = _literals(sql, bins, [middle, high, low])
+        above, upper, lower = _sql_literals(sql, bins, [middle, high, low])
         results.append(f"CASE WHEN {column} > {above} THEN {upper} ELSE {lower} END")
     return results
 
 
-def _literals(sql: Dialect, bins: Bins, positions: Sequence[Any]) -> list[str]:
+def _sql_literals(sql: Dialect, bins: Bins, positions: Sequence[Any]) -> list[str]:
     return list(map(sql.literal, bins.plain(positions)))
 
 
 def is_number(value: Any) -> bool:
+    """Whether `value` is a real number. NumPy's timedelta64 claims to be one, but is a time."""
     return isinstance(value, (Real, Decimal)) and not isinstance(value, np.timedelta64)
 
 
 def save_bins(columns: Sequence[Bins], output: str) -> dict[str, Any]:
-    """Fitted bins in a plan: for each part, a list with an entry for each column."""
+    """Return bins as a plan stores them: for each field, a list with an entry per column."""
     return {
         "output": output,
         "cuts": [bins.cuts for bins in columns],
@@ -226,7 +235,7 @@ def save_bins(columns: Sequence[Bins], output: str) -> dict[str, Any]:
 
 
 def load_bins(state: Mapping[str, Any]) -> tuple[list[Bins], str]:
-    """The bins, and the output that they were fitted for. Only "cuts" must be there."""
+    """Return the saved bins and the output that they were fitted for. Only "cuts" is required."""
     absent = [None] * len(state["cuts"])
     means = state.get("means")
     parts = [state.get(part) or absent for part in ("ends", "special", "times")]
@@ -251,9 +260,10 @@ def load_bins(state: Mapping[str, Any]) -> tuple[list[Bins], str]:
     return columns, output
 
 
-def _numbers(listed: list[Any]) -> np.ndarray:
-    if not listed or not all(isinstance(number, int) for number in listed):
-        if any(isinstance(number, str) for number in listed):
+def _numbers(numbers: list[Any]) -> np.ndarray:
+    """Return saved numbers as an array, keeping integers exact."""
+    if not numbers or not all(isinstance(number, int) for number in numbers):
+        if any(isinstance(number, str) for number in numbers):
             raise ValueError("cuts and values must be numbers")
-        return np.array(listed, np.float64)
-    return np.array(listed, np.uint64 if max(listed) >= 2**63 else np.int64)
+        return np.array(numbers, np.float64)
+    return np.array(numbers, np.uint64 if max(numbers) >= 2**63 else np.int64)

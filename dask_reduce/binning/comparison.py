@@ -1,4 +1,4 @@
-"""Several binners side by side."""
+"""`compare_binners`: fit several binners together and measure what each one loses."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -21,10 +21,14 @@ from dask_reduce.summaries.bin_totals import BinTotals, ColumnBins
 from dask_reduce.summaries.histograms import ClassPoints
 from dask_reduce.summaries.moments import Ranges
 from dask_reduce.summaries.summary import ColumnSummary
+from dask_reduce.typing import Columns, Data, TargetLike
 
 
 def compare_binners(
-    data: Any, binners: Any, target: Any = None, columns: Any = None
+    data: Data,
+    binners: Sequence[Binner] | Mapping[Any, Binner],
+    target: TargetLike | None = None,
+    columns: Columns | None = None,
 ) -> pd.DataFrame:
     """Fit several binners in one shared pass, and measure what each one keeps, on all rows.
 
@@ -33,15 +37,15 @@ def compare_binners(
 
     Parameters
     ----------
-    data
+    data : path, Dataset, DataFrame or array
         Anything that :func:`read` takes.
-    binners
+    binners : list or mapping of Binner
         A list of binners, or a mapping from names to them. They are copied, not changed, and
         must agree on the columns and the special values.
-    target
-        The class: a column's name, or an array.
-    columns
-        For the binners that choose none themselves.
+    target : column label or array, default=None
+        The class labels. Supervised binners and the measures of information need them.
+    columns : column label or list of them, default=None
+        The columns to bin, for the binners that name none themselves.
 
     Returns
     -------
@@ -49,10 +53,15 @@ def compare_binners(
         A row for each binner. ``intervals`` counts the bins of all columns. ``variance_lost`` is
         the share of a column's variance that lies within its bins, averaged over the columns.
         ``information_lost`` is the share lost of the columns' summed mutual information with the
-        class. In a small table distinct values always tell the class, so this is then high for
+        class. In a small table distinct values determine the class, so this is then high for
         every method. ``inconsistency`` and ``singletons`` are those of :func:`consistency`.
         ``seconds`` is the method's own work, besides the shared pass. ``binner`` is the fitted
         copy.
+
+    See Also
+    --------
+    Binner : The base class, for adding a method.
+    consistency : The inconsistency of any set of columns.
 
     Examples
     --------
@@ -65,7 +74,7 @@ def compare_binners(
     EqualWidthBinner(n_bins=2)          2               0.5           0.17
     MDLPBinner()                        2               0.0           0.00
     """
-    named = _copies(binners)
+    named = _named_clones(binners)
     source = read(data)
     for binner in named.values():
         if binner.named_columns(source.schema) is None:
@@ -73,17 +82,19 @@ def compare_binners(
     dataset, name = (source, None) if target is None else with_target(data, source, target)
     fittings = {label: binner.begin_fit(dataset, name) for label, binner in named.items()}
     first, *others = fittings.values()
-    if any(_columns(other) != _columns(first) for other in others):
+    if any(_special_by_column(other) != _special_by_column(first) for other in others):
         raise ParameterError("The binners must agree on their columns and special values.")
 
     wanted = {label: binner.summary_for(fittings[label]) for label, binner in named.items()}
     ranges, classes = Ranges(first.names), ClassPoints(first.names, name, MAX_CLASSES + 1)
-    shared = {_kind(s): s for s in [ranges, *wanted.values(), *[classes] * (name is not None)]}
-    seen = dict(zip(shared, summarize(first.ordinary, *shared.values()).compute(), strict=True))
+    shared = {
+        _summary_key(s): s for s in [ranges, *wanted.values(), *[classes] * (name is not None)]
+    }
+    filled = dict(zip(shared, summarize(first.ordinary, *shared.values()).compute(), strict=True))
     seconds = []
     for label, binner in named.items():
         start = time.perf_counter()
-        binner.finish_fit(fittings[label], seen[_kind(wanted[label])])
+        binner.finish_fit(fittings[label], filled[_summary_key(wanted[label])])
         seconds.append(time.perf_counter() - start)
 
     bins = [binner.complete_bins() for binner in named.values()]
@@ -92,20 +103,23 @@ def compare_binners(
     totals = summarize(first.ordinary, *counting, label="measure").compute()
     table: dict[str, Any] = {
         "intervals": [sum(len(b.cuts) + 1 for b in each.values()) for each in bins],
-        "variance_lost": [_variance_lost(each, seen[_kind(ranges)]) for each in totals],
+        "variance_lost": [_variance_lost(each, filled[_summary_key(ranges)]) for each in totals],
     }
     if name is not None:
-        table["information_lost"] = _information_lost(totals, seen[_kind(classes)])
-        found = measure(dataset, name, [{n: b.keys for n, b in each.items()} for each in bins])
-        table["inconsistency"] = [each.inconsistency for each in found]
-        table["singletons"] = [each.singletons for each in found]
+        table["information_lost"] = _information_lost(totals, filled[_summary_key(classes)])
+        consistencies = measure(
+            dataset, name, [{n: b.keys for n, b in each.items()} for each in bins]
+        )
+        table["inconsistency"] = [each.inconsistency for each in consistencies]
+        table["singletons"] = [each.singletons for each in consistencies]
     for binner in named.values():
         binner.adopt(source.schema, target, binner.bins_)  # without a target that was attached
     table |= {"seconds": seconds, "binner": list(named.values())}
     return pd.DataFrame(table, pd.Index(list(named), name="method"))
 
 
-def _copies(binners: Any) -> dict[Any, Binner]:
+def _named_clones(binners: Any) -> dict[Any, Binner]:
+    """Return an unfitted clone of each binner, by its name in the result."""
     if not isinstance(binners, (Mapping, list, tuple)) or not binners:
         raise ParameterError(f"binners must be a list or a mapping of binners, not {binners!r}.")
     if not isinstance(binners, Mapping):
@@ -116,16 +130,18 @@ def _copies(binners: Any) -> dict[Any, Binner]:
     return {name: clone(require_binner("Each", binner)) for name, binner in binners.items()}
 
 
-def _columns(fitting: Fitting) -> dict[str, set[Any]]:
+def _special_by_column(fitting: Fitting) -> dict[str, set[Any]]:
     return {name: set(bins.special) for name, bins in fitting.blank.items()}
 
 
-def _kind(summary: ColumnSummary) -> tuple[type, int]:
-    """Summaries of the same columns that are of one kind can stand in for each other."""
+def _summary_key(summary: ColumnSummary) -> tuple[type, int]:
+    """Return a key that is equal for interchangeable summaries of the same columns."""
     return type(summary), getattr(summary, "detail", 0)
 
 
 def _variance_lost(totals: BinTotals, moments: Ranges) -> float:
+    """Return the within-bin share of the variance, averaged over the columns."""
+
     def lost(name: str) -> float:
         bins, column = totals.state(name), moments.state(name)
         squares = column.scaled[:1, 2].sum()
@@ -140,6 +156,8 @@ def _variance_lost(totals: BinTotals, moments: Ranges) -> float:
 
 
 def _information_lost(totals: Sequence[BinTotals], raw: ClassPoints) -> list[float]:
+    """Return the share of mutual information with the class that each binner loses."""
+
     def information(counts: np.ndarray) -> float:
         return total_entropy(counts.sum(axis=0)) - total_conditional_entropy(
             np.ascontiguousarray(counts)
@@ -150,7 +168,8 @@ def _information_lost(totals: Sequence[BinTotals], raw: ClassPoints) -> list[flo
 
     classes = class_slots(raw.groups, allow_one=True)
     before = sum(
-        information(Histogram.of(raw.state(name).points(), classes).counts) for name in raw.names
+        information(Histogram.from_points(raw.state(name).points(), classes).counts)
+        for name in raw.names
     )
     after = [
         sum(binned(each.state(n), class_slots(each.groups, allow_one=True)) for n in each.names)

@@ -1,4 +1,7 @@
-"""Merging neighbouring intervals of a class histogram, the most alike first."""
+"""Bottom-up merging of adjacent intervals of a class histogram, the most similar pair first.
+
+`counts[cell, class]` is the histogram, and a split is the index of an interval's first cell.
+"""
 
 import math
 import sys
@@ -13,43 +16,54 @@ from dask_reduce.stats.entropy import loss_of_merging
 _OVERALL_LEVEL = 0.01
 
 
-class _Rule(NamedTuple):
-    """Which neighbours merge first, and which merge however few bins are left."""
+class _MergeRule(NamedTuple):
+    """The cost that orders the merges, and the limits that force or forbid one."""
 
-    #: Whether their cost is their chi-square, or else the information lost.
+    #: Whether a pair's cost is its chi-square statistic. Otherwise it is the information lost.
     by_chi: bool = False
-    most_cost: float = -1.0
-    #: If these are given, neighbours that `differ` stay apart.
+    #: Pairs up to this cost merge even when there are few enough bins.
+    max_cost: float = -1.0
+    #: If `slack` is given, a pair that passes `differ_significantly` is never merged.
     slack: np.ndarray = np.empty(0)
     threshold: float = 0.0
 
 
-def least_informative_merged(counts: np.ndarray, splits: np.ndarray, bins: int) -> np.ndarray:
-    """The `splits` that remain when merging stops at `bins` bins."""
+def merge_least_informative(counts: np.ndarray, splits: np.ndarray, bins: int) -> np.ndarray:
+    """Merge the pairs that lose the least information until `bins` remain. Return the splits."""
     intervals = np.add.reduceat(counts, np.r_[0, splits])
-    return splits[_merged(intervals, _Rule(), bins) - 1]
+    return splits[_merge_intervals(intervals, _MergeRule(), bins) - 1]
 
 
 def chi_threshold(counts: np.ndarray, alpha: float | None = None) -> float:
-    """The chi-square at level `alpha`; by default, one that allows for every possible interval."""
+    """Return the critical chi-square at level `alpha`.
+
+    The default level is 0.01 with a Bonferroni correction for the number of possible intervals.
+    """
     freedom = max(int(np.count_nonzero(counts.any(axis=0))) - 1, 1)
     return float(critical_value(freedom, alpha or _OVERALL_LEVEL / math.comb(len(counts) + 1, 2)))
 
 
-def doubtful_merged(counts: np.ndarray, splits: np.ndarray, slack: np.ndarray) -> np.ndarray:
-    """The `splits` that chance, and `slack` misplaced rows of each class, do not explain."""
-    rule = _Rule(False, sys.float_info.max, slack, chi_threshold(counts))
-    return splits[_merged(np.add.reduceat(counts, np.r_[0, splits]), rule, len(counts)) - 1]
+def merge_insignificant(counts: np.ndarray, splits: np.ndarray, slack: np.ndarray) -> np.ndarray:
+    """Drop the splits that chance, or `slack` misplaced rows of each class, could explain."""
+    rule = _MergeRule(False, sys.float_info.max, slack, chi_threshold(counts))
+    return splits[
+        _merge_intervals(np.add.reduceat(counts, np.r_[0, splits]), rule, len(counts)) - 1
+    ]
 
 
-def chi_merged(counts: np.ndarray, threshold: float, most_bins: int) -> np.ndarray:
-    """The splits that remain when all neighbours differ by a chi-square above `threshold`."""
-    return _merged(counts.copy(), _Rule(True, threshold), most_bins)
+def chi_merge(counts: np.ndarray, threshold: float, max_bins: int) -> np.ndarray:
+    """Run ChiMerge and return the splits. Adjacent bins then differ by more than `threshold`."""
+    return _merge_intervals(counts.copy(), _MergeRule(True, threshold), max_bins)
 
 
 @kernel()
-def differ(left: np.ndarray, right: np.ndarray, slack: np.ndarray, threshold: float) -> bool:
-    """Whether two bins pass a chi-square test, though `slack` rows of each class be misplaced."""
+def differ_significantly(
+    left: np.ndarray, right: np.ndarray, slack: np.ndarray, threshold: float
+) -> bool:
+    """Whether two bins' class counts differ by a chi-square above `threshold`.
+
+    Up to `slack` rows of each class are first moved so as to make the bins more alike.
+    """
     above = rows = 0.0
     for k in range(len(left)):
         above, rows = above + left[k], rows + left[k] + right[k]
@@ -60,32 +74,33 @@ def differ(left: np.ndarray, right: np.ndarray, slack: np.ndarray, threshold: fl
     return pearson_of_two_rows(nearer_left, nearer_right) > threshold
 
 
-class Chain(NamedTuple):
-    """The intervals that are left, each with a cost, and a tournament tree of those costs."""
+class IntervalList(NamedTuple):
+    """A doubly linked list of intervals, each with a cost, and a tournament tree of the costs."""
 
     before: np.ndarray
     after: np.ndarray
     costs: np.ndarray
-    #: `tree[1]` is the cheapest interval, and the leftmost of equals.
+    #: `tree[1]` is the interval of least cost. A tie goes to the leftmost.
     tree: np.ndarray
-    left: np.ndarray
+    #: Whether each interval has not yet been merged into another.
+    alive: np.ndarray
 
     @classmethod
-    def of(cls, size: int) -> Self:
+    def unmerged(cls, size: int) -> Self:
         leaves = 1 << size.bit_length()
         places, tree = np.arange(-1, size + 2), np.zeros(2 * leaves, np.int64)
         tree[leaves:] = np.arange(leaves)
-        costs, left = np.full(leaves, np.inf), np.ones(size, np.bool_)
-        return cls(places[:-2].copy(), places[2:], costs, tree, left)
+        costs, alive = np.full(leaves, np.inf), np.ones(size, np.bool_)
+        return cls(places[:-2].copy(), places[2:], costs, tree, alive)
 
     @property
     def splits(self) -> np.ndarray:
-        return np.flatnonzero(self.left)[1:]
+        return np.flatnonzero(self.alive)[1:]
 
 
 @kernel()
-def rank_costs(costs: np.ndarray, tree: np.ndarray, changed: int) -> None:
-    """Mend the tree after one cost has `changed`; or given -1, after all have."""
+def update_tournament(costs: np.ndarray, tree: np.ndarray, changed: int) -> None:
+    """Update the tournament tree for a new cost at index `changed`. Given -1, rebuild it."""
     node = len(costs) - 1 if changed < 0 else (len(costs) + changed) >> 1
     while node:
         a, b = tree[2 * node], tree[2 * node + 1]
@@ -93,37 +108,37 @@ def rank_costs(costs: np.ndarray, tree: np.ndarray, changed: int) -> None:
         node = node - 1 if changed < 0 else node >> 1
 
 
-def _merged(counts: np.ndarray, rule: _Rule, most_bins: int) -> np.ndarray:
-    chain = Chain.of(len(counts))
-    _merge(counts, rule, most_bins, chain)
+def _merge_intervals(counts: np.ndarray, rule: _MergeRule, max_bins: int) -> np.ndarray:
+    chain = IntervalList.unmerged(len(counts))
+    _merge(counts, rule, max_bins, chain)
     return chain.splits
 
 
 @kernel()
-def _cost(left: np.ndarray, right: np.ndarray, rule: _Rule) -> float:
+def _merge_cost(left: np.ndarray, right: np.ndarray, rule: _MergeRule) -> float:
     if rule.by_chi:
         return pearson_of_two_rows(left, right)
-    if len(rule.slack) and differ(left, right, rule.slack, rule.threshold):
+    if len(rule.slack) and differ_significantly(left, right, rule.slack, rule.threshold):
         return np.inf
     return loss_of_merging(left, right)
 
 
 @kernel()
-def _merge(counts: np.ndarray, rule: _Rule, most_bins: int, chain: Chain) -> None:
-    """An interval's cost is for merging it into the one before it."""
-    before, after, costs, tree, left = chain
+def _merge(counts: np.ndarray, rule: _MergeRule, max_bins: int, chain: IntervalList) -> None:
+    """Merge intervals in place. `costs[i]` is the cost of merging i into its predecessor."""
+    before, after, costs, tree, alive = chain
     size = bins = len(counts)
     for i in range(1, size):
-        costs[i] = _cost(counts[i - 1], counts[i], rule)
-    rank_costs(costs, tree, np.int64(-1))
-    while bins > 1 and (bins > most_bins or costs[tree[1]] <= rule.most_cost):
-        gone = tree[1]
-        kept, bins, left[gone] = before[gone], bins - 1, False
+        costs[i] = _merge_cost(counts[i - 1], counts[i], rule)
+    update_tournament(costs, tree, np.int64(-1))
+    while bins > 1 and (bins > max_bins or costs[tree[1]] <= rule.max_cost):
+        removed = tree[1]
+        kept, bins, alive[removed] = before[removed], bins - 1, False
         for k in range(counts.shape[1]):
-            counts[kept, k] += counts[gone, k]
-        after[kept], before[after[gone]] = after[gone], kept
-        for i in (gone, kept, after[gone]):
+            counts[kept, k] += counts[removed, k]
+        after[kept], before[after[removed]] = after[removed], kept
+        for i in (removed, kept, after[removed]):
             costs[i] = np.inf
-            if i != gone and 0 < i < size:
-                costs[i] = _cost(counts[before[i]], counts[i], rule)
-            rank_costs(costs, tree, i)
+            if i != removed and 0 < i < size:
+                costs[i] = _merge_cost(counts[before[i]], counts[i], rule)
+            update_tournament(costs, tree, i)

@@ -1,6 +1,7 @@
-"""The values that stand for bins, as far as weighted points tell.
+"""Statistics of bins, estimated from a column's weighted points, and equal-frequency cuts.
 
-Cuts for bins of equal count. Ranking uses them too, without the estimator's imports.
+The equal-frequency cuts are here, and not with `QuantileBinner`, so that feature ranking can use
+them without importing scikit-learn.
 """
 
 import math
@@ -8,8 +9,8 @@ import math
 import numpy as np
 
 from dask_reduce.binning.splits import (
-    Line,
     Positions,
+    PrefixSums,
     as_cuts,
     balanced_splits,
     cut_before,
@@ -21,12 +22,12 @@ from dask_reduce.summaries.weighted_points import Points, water_level
 
 
 def bin_edges(points: Points, cuts: np.ndarray) -> np.ndarray:
-    """Bin i holds the points from `edges[i]` up to `edges[i + 1]`."""
+    """Return indices such that bin i holds the points `edges[i]:edges[i + 1]`."""
     return bin_codes(points.values, cuts).searchsorted(np.arange(len(cuts) + 2))
 
 
 def bin_middles(points: Points, cuts: np.ndarray) -> np.ndarray:
-    """The end bins are taken to end at the least and the greatest value."""
+    """Return each bin's midpoint. The outer bins end at the column's minimum and maximum."""
     bounds = np.concatenate([points.values[:1], cuts, points.values[-1:]], dtype=np.float64)
     if len(cuts):  # a user's cuts may lie beyond all the values
         bounds[[0, -1]] = min(bounds[:2]), max(bounds[-2:])
@@ -37,7 +38,7 @@ def bin_middles(points: Points, cuts: np.ndarray) -> np.ndarray:
 
 
 def bin_means(points: Points, cuts: np.ndarray) -> np.ndarray:
-    """An empty bin's is its middle."""
+    """Return each bin's weighted mean, or its midpoint if it is empty."""
     if not points.count:
         return np.full(len(cuts) + 1, np.nan)
     means = bin_middles(points, cuts)
@@ -55,8 +56,8 @@ def _fill_means(
             rows += weights[j]
         if not rows:
             continue
-        # Measured from its first value, a bin of one value has exactly that mean.
-        # A bin too wide to measure is safe to sum from 0, since its values differ in sign.
+        # Offsets from the bin's first value make the mean of a single value exact. If those offsets
+        # overflow, the values differ in sign, so it is safe to sum them from 0.
         origin = values[first]
         if offset(values[edges[i + 1] - 1], origin) == np.inf:
             origin -= origin
@@ -66,11 +67,13 @@ def _fill_means(
 
 
 def exact_means(totals: BinTotals, name: str, where_empty: np.ndarray) -> np.ndarray:
+    """Return a column's bin means from `totals`, and `where_empty` for bins without rows."""
     bins = totals.state(name)
     return np.where(bins.counts.sum(axis=0) > 0, bins.means, where_empty)
 
 
 def bin_medians(points: Points, cuts: np.ndarray) -> np.ndarray:
+    """Return each bin's weighted median, or its midpoint if it is empty."""
     ranks = np.cumsum([0, *points.weights])[bin_edges(points, cuts)]
     twice = ranks[:-1] + ranks[1:] - 1
     low, high = points.at_ranks(np.stack([twice // 2, (twice + 1) // 2])).astype(np.float64)
@@ -78,21 +81,23 @@ def bin_medians(points: Points, cuts: np.ndarray) -> np.ndarray:
 
 
 def bin_modes(points: Points, cuts: np.ndarray) -> np.ndarray:
-    line, edges = Line.of(points, by_mode=True), bin_edges(points, cuts)
-    modes = _fillers(points, cuts)
+    """Return each bin's mode, or a value near its midpoint if it is empty."""
+    line, edges = PrefixSums.from_points(points, by_mode=True), bin_edges(points, cuts)
+    modes = _empty_bin_values(points, cuts)
     for i in np.flatnonzero(np.diff(edges)):
         modes[i] = points.values[mode_of(line, edges[i], edges[i + 1])[0]]
     return modes
 
 
 def bin_ends(points: Points, cuts: np.ndarray) -> np.ndarray:
+    """Return each bin's minimum and maximum, in an array of shape (bins, 2)."""
     edges = bin_edges(points, cuts)
     ends = points.values.take(np.stack([edges[:-1], edges[1:] - 1], axis=1), mode="clip")
-    return np.where(np.diff(edges)[:, None] > 0, ends, _fillers(points, cuts)[:, None])
+    return np.where(np.diff(edges)[:, None] > 0, ends, _empty_bin_values(points, cuts)[:, None])
 
 
-def _fillers(points: Points, cuts: np.ndarray) -> np.ndarray:
-    """For bins that hold no value, one of the column's own type."""
+def _empty_bin_values(points: Points, cuts: np.ndarray) -> np.ndarray:
+    """Return a value inside each bin, of the column's dtype, for use if the bin is empty."""
     middles, axis = bin_middles(points, cuts), points.values.dtype
     if axis.kind == "f":
         return middles
@@ -105,10 +110,12 @@ _CANDIDATES_PER_BIN = 32
 
 
 def equal_count_cuts(points: Points, bins: int) -> np.ndarray:
+    """Return the ascending cuts for up to `bins` bins of about equal count."""
     return as_cuts(equal_count_positions(points, bins), points)
 
 
 def equal_count_positions(points: Points, bins: int) -> Positions:
+    """Return the quantiles, or if ties would unbalance those, the most even cuts possible."""
     size = len(points.values)
     if size <= bins:
         return [cut_before(points, index) for index in range(1, size)]
@@ -121,13 +128,13 @@ def equal_count_positions(points: Points, bins: int) -> Positions:
 
 
 def even_splits(weights: np.ndarray, bins: int) -> np.ndarray:
-    """The first point of each bin but the first, for counts as equal as the ties allow."""
+    """Return the splits that make the bins' weights as equal as tied values allow."""
     starts = _candidate_starts(weights, bins)
     return starts[balanced_splits(np.add.reduceat(weights, starts), bins)]
 
 
 def _candidate_starts(weights: np.ndarray, bins: int) -> np.ndarray:
-    """A few places for each bin to start: on both sides of ties, and evenly between them."""
+    """Return the points that may start a bin: around heavy points, and evenly between those."""
     wanted = _CANDIDATES_PER_BIN * bins
     if len(weights) <= wanted:
         return np.arange(len(weights))

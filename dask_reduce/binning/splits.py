@@ -1,6 +1,8 @@
-"""The best split of ordered points into runs, by dynamic programming.
+"""Optimal partitions of ascending weighted points into runs, by dynamic programming.
 
-Summed distances from a run of ordered points to its median or its mode.
+A run is a range of consecutive points, and becomes a bin. A split is the index of the first point
+of a run. `least_squares_splits`, `least_distance_splits` and `balanced_splits` minimize three costs
+with one solver. `cut_before` and `as_cuts` turn splits into cut points.
 """
 
 import math
@@ -14,121 +16,132 @@ from dask_reduce.core.arrays import EXACT_IN_FLOAT, between
 from dask_reduce.core.jit import kernel, leading_zeros, offset
 from dask_reduce.summaries.weighted_points import Points
 
-#: This leaves room for 2**63 rows below the largest float.
-_LARGEST_SUMMED = 2.0**950
+#: A sum of 2**63 values of up to this size does not overflow.
+_MAX_SUMMED = 2.0**950
 
 
-class Line(NamedTuple):
-    """Points, measured from the middle one, with running totals up to each."""
+class PrefixSums(NamedTuple):
+    """Prefix sums that give a run's total distance to any of its points in constant time."""
 
-    places: np.ndarray
+    #: Each point's offset from the middle point.
+    offsets: np.ndarray
+    #: The prefix sums of the weights, and of the weighted offsets.
     rows: np.ndarray
     sums: np.ndarray
-    #: How often each value is known to occur. All equal, they make the median the mode.
+    #: How often each value is known to occur. If all are equal, a run's mode is its median.
     repeats: np.ndarray
 
     @classmethod
-    def of(cls, points: Points, by_mode: bool) -> Self:
-        # A pooled point's weight proves a repeated value only beyond the error.
+    def from_points(cls, points: Points, by_mode: bool) -> Self:
+        # A sketch's point also carries its neighbours' rows. Only a weight above twice the rank
+        # error proves that its value repeats.
         known = by_mode & (points.weights > 2 * points.error)
-        places, rows, sums = _totals(summable(points.values), points.weights)
-        return cls(places, rows, sums, points.weights * known)
+        offsets, rows, sums = _offsets_and_sums(summable(points.values), points.weights)
+        return cls(offsets, rows, sums, points.weights * known)
 
 
 def summable(ascending: np.ndarray) -> np.ndarray:
-    """The values, scaled by a power of two if their distances could overflow in a sum over rows."""
-    huge = np.abs(ascending[[0, -1]]).max() > _LARGEST_SUMMED if len(ascending) else False
-    return ascending * (_LARGEST_SUMMED / 2.0**1023) if huge else ascending
+    """Return the values, scaled by a power of two if sums of their distances could overflow."""
+    huge = np.abs(ascending[[0, -1]]).max() > _MAX_SUMMED if len(ascending) else False
+    return ascending * (_MAX_SUMMED / 2.0**1023) if huge else ascending
 
 
 @kernel()
-def _totals(values: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The sums run outward from the middle, so that a far outlier costs the others no digits."""
+def _offsets_and_sums(
+    values: np.ndarray, weights: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return offsets and prefix sums. Summing outward from the middle limits outliers' harm."""
     size, middle = len(values), len(values) // 2
-    places, rows, sums = np.empty(size), np.zeros(size + 1), np.zeros(size + 1)
+    offsets, rows, sums = np.empty(size), np.zeros(size + 1), np.zeros(size + 1)
     for i in range(size):
-        places[i] = offset(values[i], values[middle])
+        offsets[i] = offset(values[i], values[middle])
         rows[i + 1] = rows[i] + weights[i]
     for i in range(middle, size):
-        sums[i + 1] = sums[i] + weights[i] * places[i]
+        sums[i + 1] = sums[i] + weights[i] * offsets[i]
     for i in range(middle - 1, -1, -1):
-        sums[i] = sums[i + 1] - weights[i] * places[i]
-    return places, rows, sums
+        sums[i] = sums[i + 1] - weights[i] * offsets[i]
+    return offsets, rows, sums
 
 
 @kernel()
-def distance_to(line: Line, first: int, stop: int, centre: int) -> float:
-    places, rows, sums, _ = line
-    below = places[centre] * (rows[centre] - rows[first]) - (sums[centre] - sums[first])
+def distance_to(prefix: PrefixSums, first: int, stop: int, centre: int) -> float:
+    """Return the total weighted distance from the points `first:stop` to the point `centre`."""
+    offsets, rows, sums, _ = prefix
+    below = offsets[centre] * (rows[centre] - rows[first]) - (sums[centre] - sums[first])
     return below + (
-        sums[stop] - sums[centre + 1] - places[centre] * (rows[stop] - rows[centre + 1])
+        sums[stop] - sums[centre + 1] - offsets[centre] * (rows[stop] - rows[centre + 1])
     )
 
 
 @kernel()
-def mode_of(line: Line, first: int, stop: int) -> tuple[int, float]:
-    """Of a run's commonest points, the one nearest to the others; and the summed distance."""
+def mode_of(prefix: PrefixSums, first: int, stop: int) -> tuple[int, float]:
+    """Return the index of a run's mode, and the run's total distance to it.
+
+    Among equally frequent points, the one with the least total distance is the mode.
+    """
     mode, least = first, np.inf
     for i in range(first, stop):
-        if line.repeats[i] >= line.repeats[mode]:
-            distance = distance_to(line, first, stop, i)
-            if line.repeats[i] > line.repeats[mode] or distance < least:
+        if prefix.repeats[i] >= prefix.repeats[mode]:
+            distance = distance_to(prefix, first, stop, i)
+            if prefix.repeats[i] > prefix.repeats[mode] or distance < least:
                 mode, least = i, distance
     return mode, least
 
 
 _NO_TABLE = np.empty((0, 0, 2))
 _NO_BANDS = np.empty((0, 2), np.int64)
-_NO_LINE = Line(np.empty(0), np.empty(0), np.empty(0), np.empty(0, np.int64))
+_NO_PREFIX = PrefixSums(np.empty(0), np.empty(0), np.empty(0), np.empty(0, np.int64))
 Positions = Sequence[float | Fraction]
 
 
-class Splits(NamedTuple):
-    """The best splits into one run, two runs, and so on."""
+class Partitions(NamedTuple):
+    """The solved table: the best partition into one run, into two runs, and so on."""
 
-    #: `starts[r, i]` starts the last of r + 1 runs over the points up to i.
+    #: `starts[r, i]` is where the last run starts, if the points up to i form r + 1 runs.
     starts: np.ndarray
-    #: Each split's cost, in some unit.
+    #: The best cost for each number of runs. Only their ratios are meaningful.
     costs: np.ndarray
 
     def into(self, runs: int) -> np.ndarray:
-        """The first point of each run but the first."""
+        """Return the splits of the best partition into `runs` runs."""
         splits, end = np.empty(runs - 1, np.int64), self.starts.shape[1]
         for run in range(runs - 1, 0, -1):
             end = splits[run - 1] = self.starts[run, end - 1]
         return splits
 
 
-def least_squares_splits(points: Points, runs: int) -> Splits:
-    """For the least squared distance to run means.
+def least_squares_splits(points: Points, runs: int) -> Partitions:
+    """Solve one-dimensional k-means: minimize the squared distance to the run means.
 
-    Some run must span one of the `runs` widest gaps, and none need span a wider one. With the
-    narrowest of them as the unit, the best split's squares neither overflow nor vanish.
+    Distances are measured in units of the narrowest of the `runs` widest gaps. Some run must span
+    one of those gaps, and none need span a wider one, so the best partition's squares neither
+    overflow nor underflow.
     """
     values, weights = summable(points.values), points.weights.astype(np.float64)
     gaps = np.diff(values if values.dtype.kind == "f" else values.view(np.uint64))
     unit = max(float(np.sort(gaps)[-runs:][0]), math.ulp(0))
     table = np.zeros((len(weights).bit_length(), len(weights), 2))
     _range_sums(values, weights, unit, table)
-    return _best_splits(_running(weights), table, _NO_LINE, runs)
+    return _best_splits(_cumulative(weights), table, _NO_PREFIX, runs)
 
 
-def least_distance_splits(line: Line, runs: int) -> np.ndarray:
-    """For the least distance to run medians."""
-    return _best_splits(line.rows, _NO_TABLE, line, runs).into(runs)
+def least_distance_splits(prefix: PrefixSums, runs: int) -> np.ndarray:
+    """Solve one-dimensional k-medians: return the splits of least distance to the run medians."""
+    return _best_splits(prefix.rows, _NO_TABLE, prefix, runs).into(runs)
 
 
 def balanced_splits(weights: np.ndarray, runs: int) -> np.ndarray:
-    """For the least sum of squared run weights: runs as equal as they can be."""
-    running = _running(weights)
-    return _best_splits(running, _NO_TABLE, _NO_LINE, runs, _bands(running, runs)).into(runs)
+    """Return the splits that minimize the sum of squared run weights, making them most equal."""
+    running = _cumulative(weights)
+    return _best_splits(running, _NO_TABLE, _NO_PREFIX, runs, _bands(running, runs)).into(runs)
 
 
 def _bands(running: np.ndarray, runs: int) -> np.ndarray:
-    """For each of some balanced runs, the points that can be its last; unless that rules out few.
+    """Return the range of points at which each balanced run can end, or nothing if too wide.
 
     An end that is off its even share by d adds at least d**2 * (1 / before + 1 / after) to the sum
-    of squares, for so many runs before and after it. No best split adds more than a rough one.
+    of squares, where `before` and `after` count the runs on each side. The optimum adds no more
+    than the partition at the quantiles does, which bounds d.
     """
     before, mean = np.arange(1, runs + 1), running[-1] / runs
     ends = running.searchsorted(before[:-1] * mean)
@@ -139,7 +152,10 @@ def _bands(running: np.ndarray, runs: int) -> np.ndarray:
 
 
 def as_cuts(positions: Positions, points: Points) -> np.ndarray:
-    """Ascending cuts above the least value: floats, or integers where floats cannot be exact."""
+    """Return the distinct positions above the column's minimum, ascending.
+
+    The cuts are floats, or integers if the values are too large for floats to separate.
+    """
     values = points.values
     if not len(positions):
         return np.empty(0)
@@ -151,14 +167,14 @@ def as_cuts(positions: Positions, points: Points) -> np.ndarray:
 
 
 def cut_before(points: Points, index: int, share: float = 0.5) -> float | Fraction:
-    """A cut that parts a point from the one before it, `share` of the way across the gap."""
+    """Return a cut between a point and its predecessor, `share` of the way across the gap."""
     low, high = points.values[index - 1], points.values[index]
     cut = between(low, high, share if 0 < share <= 1 else 0.5)
     return cut if cut > low.item() else high.item()  # neighbouring floats have nothing between
 
 
 def midpoints(values: np.ndarray) -> np.ndarray:
-    """A cut in each gap: floats, or integers where floats cannot be exact."""
+    """Return the midpoint of each gap: floats, or integers where floats cannot be exact."""
     low, high = values[:-1], values[1:]
     if needs_integers(values):
         return high - ((high.view(np.uint64) - low.view(np.uint64)) >> np.uint64(1)).view(low.dtype)
@@ -166,8 +182,8 @@ def midpoints(values: np.ndarray) -> np.ndarray:
     return np.where(middle > low, middle, high)
 
 
-def evenly(first: Fraction, step: Fraction, count: int, exact: bool = False) -> list[Any]:
-    """`first`, `first + step`, ...: as fractions if `exact`, or else each as its nearest float."""
+def evenly_spaced(first: Fraction, step: Fraction, count: int, exact: bool = False) -> list[Any]:
+    """Return `count` terms of `first`, `first + step`, ..., as nearest floats unless `exact`."""
     below = first.denominator * step.denominator
     start, stride = first.numerator * step.denominator, step.numerator * first.denominator
     above = range(start, start + count * stride, stride)
@@ -180,16 +196,16 @@ def needs_integers(values: np.ndarray) -> bool:
     return whole and max(-int(values[0]), int(values[-1])) > EXACT_IN_FLOAT // 2
 
 
-def _running(weights: np.ndarray) -> np.ndarray:
+def _cumulative(weights: np.ndarray) -> np.ndarray:
     return np.concatenate([[0.0], np.cumsum(weights)])
 
 
 @kernel()
 def _range_sums(values: np.ndarray, weights: np.ndarray, unit: float, table: np.ndarray) -> None:
-    """A disjoint sparse table: sums of distance and its square, outward from each block's middle.
+    """Fill a disjoint sparse table with sums of offsets and of their squares.
 
-    Any run is then two entries, measured from a point inside it. Prefix sums would lose a tight
-    cluster's spread to rounding when it lies far from the others.
+    The sums run outward from each block's middle, so any run is two entries, measured from a point
+    inside it. Prefix sums would round away the spread of a tight cluster far from the rest.
     """
     levels, size, _ = table.shape
     for level in range(levels):
@@ -217,10 +233,19 @@ def _median(running: np.ndarray, first: int, last: int, half: float) -> int:
 
 
 def _best_splits(
-    running: np.ndarray, table: np.ndarray, line: Line, runs: int, bands: np.ndarray = _NO_BANDS
-) -> Splits:
-    splits = Splits(np.zeros((runs, len(running) - 1), np.int32), np.empty(runs))
-    _solve(running, table, line, bands, *splits, *np.full((2, len(running)), np.inf))
+    running: np.ndarray,
+    table: np.ndarray,
+    prefix: PrefixSums,
+    runs: int,
+    bands: np.ndarray = _NO_BANDS,
+) -> Partitions:
+    """Solve for the cost that the arguments select.
+
+    The cost is distance to medians if `prefix` is given, squared error if `table` is given, and
+    otherwise the squared weight.
+    """
+    splits = Partitions(np.zeros((runs, len(running) - 1), np.int32), np.empty(runs))
+    _solve(running, table, prefix, bands, *splits, *np.full((2, len(running)), np.inf))
     return splits
 
 
@@ -228,19 +253,23 @@ def _best_splits(
 def _solve(
     running: np.ndarray,
     table: np.ndarray,
-    line: Line,
+    prefix: PrefixSums,
     bands: np.ndarray,
     starts: np.ndarray,
     costs: np.ndarray,
     before: np.ndarray,
     best: np.ndarray,
 ) -> None:
-    """The best start of the last run never moves left as the end moves right, or runs are added."""
+    """Fill `starts` and `costs` by divide-and-conquer dynamic programming.
+
+    The best start of the last run never moves left as its end moves right, or as runs are added.
+    `before` and `best` are the costs of the previous and the current number of runs.
+    """
     runs, size = starts.shape
     before[0] = 0.0
     for run in range(runs):
         begin, end = (bands[run, 0], bands[run, 1]) if len(bands) else (0, size)
-        # The run before has filled `before` only for its own band.
+        # The previous round filled `before` only inside its own band.
         earliest, latest = 0, size if run else 0
         if run and len(bands):
             earliest, latest = bands[run - 1, 0] + 1, bands[run - 1, 1]
@@ -258,13 +287,13 @@ def _solve(
                 median = -1
                 for first in range(max(run, earliest, chosen), high + 1):
                     weight = running[last + 1] - running[first]
-                    if len(line.places):
+                    if len(prefix.offsets):
                         half = running[first] + weight / 2
                         if median < 0:
                             median = _median(running, first, last, half)
                         while running[median + 1] < half:
                             median += 1
-                        cost = distance_to(line, first, last + 1, median)
+                        cost = distance_to(prefix, first, last + 1, median)
                     elif len(table) == 0:
                         cost = weight * weight
                     elif first == last:

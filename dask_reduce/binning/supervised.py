@@ -1,11 +1,10 @@
-"""What the binners that use a class share.
+"""The base classes of the binners that use a class label.
 
-What the binners that judge all columns together share.
-
-Splitting a class histogram in two, and each half again.
+`SupervisedBinner` cuts each column on its own, from that column's class `Histogram`.
+`WholeTableBinner` chooses the cuts of all columns together, for the consistency of the table.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -14,7 +13,7 @@ import numpy as np
 from dask_reduce.base.plan import Field, Fields, record
 from dask_reduce.base.target import MAX_CLASSES, class_slots, with_target
 from dask_reduce.binning.base import MAX_BINS, Binner, Fitting
-from dask_reduce.binning.merging import doubtful_merged, least_informative_merged
+from dask_reduce.binning.merging import merge_insignificant, merge_least_informative
 from dask_reduce.binning.splits import midpoints
 from dask_reduce.core.batch import Batch, one_chunk
 from dask_reduce.core.grouping import Tally
@@ -27,23 +26,25 @@ from dask_reduce.stats.entropy import loss_of_merging
 from dask_reduce.summaries.histograms import ClassPoints
 from dask_reduce.summaries.summary import ColumnSummary
 from dask_reduce.summaries.weighted_points import EXACT_VALUES, RANK_ERROR, Points
+from dask_reduce.typing import Columns, Data, Seed, TargetLike
 
 
 class Histogram(NamedTuple):
-    """The rows that have a class, in cells: one for each value, or for a run of values."""
+    """One column's class counts. A cell is one distinct value, or a range of adjacent values."""
 
-    #: By (cell, class), the cells ascending.
+    #: `counts[cell, class]`, with the cells ascending. Rows without a class are left out.
     counts: np.ndarray
     #: The cut between each cell and the next.
     cuts: np.ndarray
-    #: How many rows the ranks may be off by.
+    #: The sketch's rank error, in rows.
     error: int
-    #: How many rows of each class that error may have moved, if more than chance moves them.
+    #: The rows of each class that the rank error may have misplaced. None if that is less than
+    #: sampling noise.
     slack: np.ndarray | None = None
 
     @classmethod
-    def of(cls, points: Points, classes: np.ndarray) -> Self:
-        """`classes` are the slots to count."""
+    def from_points(cls, points: Points, classes: np.ndarray) -> Self:
+        """Build the histogram. `classes` are the columns of `points.classes` to count."""
         if not points.count:
             return cls(np.zeros((0, len(classes)), np.int64), np.empty(0), 0)
         cuts, fine = midpoints(points.values), points.weights
@@ -52,8 +53,8 @@ class Histogram(NamedTuple):
             cuts = cuts[fine.cumsum().searchsorted(points.weights.cumsum()[:-1])]
         assert points.classes is not None
         counts = points.classes
-        if unmet := max(classes.max() + 1 - counts.shape[1], 0):
-            counts = np.pad(counts, ((0, 0), (0, unmet)))
+        if absent := max(classes.max() + 1 - counts.shape[1], 0):
+            counts = np.pad(counts, ((0, 0), (0, absent)))
         counts = counts.take(classes, axis=1)
         (kept,) = np.nonzero(counts @ np.ones(len(classes), np.int64))
         if len(kept) < len(counts):  # some values have only rows without a class
@@ -61,45 +62,95 @@ class Histogram(NamedTuple):
             counts = counts[kept]
         return cls(counts, cuts, points.error)
 
-    def trusted(self, splits: np.ndarray) -> np.ndarray:
-        """Without the splits that files of unlike class shares could have made."""
+    def significant(self, splits: np.ndarray) -> np.ndarray:
+        """Drop the splits that may be artefacts of merging partitions of unlike class shares."""
         if self.slack is None or not len(splits):
             return splits
-        return doubtful_merged(self.counts, splits, self.slack)
+        return merge_insignificant(self.counts, splits, self.slack)
 
 
-def histograms_of(
+def class_histograms(
     summary: ColumnSummary, points: Mapping[str, Points]
 ) -> Iterator[tuple[str, Histogram]]:
+    """Yield each column's name and class histogram."""
     assert isinstance(summary, ClassPoints)
     classes = class_slots(summary.groups, allow_one=True)
     unevenness, rows = summary.unevenness()[classes], summary.groups.rows[classes]
     for name, column in points.items():
-        histogram = Histogram.of(column, classes)
+        histogram = Histogram.from_points(column, classes)
         slack = histogram.error * unevenness
-        # Below the chance variation of a cell, the method's own test is enough.
+        # A slack below a cell's sampling noise is covered by the method's own test.
         doubtful = histogram.error and np.any(slack**2 * len(histogram.counts) > rows)
         yield name, histogram._replace(slack=slack) if doubtful else histogram
 
 
 class SupervisedBinner(Binner):
-    """A method is its rule for splitting a histogram: `counts[value, class]`, values ascending."""
+    """Base class of the binners that choose each column's cuts from its class counts.
 
-    _default_bins: ClassVar[Any] = None
-    _other_bins: ClassVar[tuple[Any, ...]] = (None,)
-    #: Whether a cut claims a real difference, so that the summary's error must not make one.
+    To add a method, subclass this and write ``_splits(counts, max_bins)``. Fitting takes one pass
+    and needs `y`. Everything else, including how to add parameters, is as in :class:`Binner`.
+
+    Parameters
+    ----------
+    n_bins : int or mapping, default=None
+        The most bins for a column. None is the limit of 1,024.
+    output : str, default="code"
+    columns : column label or list of them, default=None
+    special : value, list or mapping, default=None
+        These three are described in :class:`EqualWidthBinner`.
+
+    See Also
+    --------
+    Binner : The base class for methods that need no class label.
+    MDLPBinner : A short subclass to read.
+
+    Notes
+    -----
+    `_splits` is called once for each column that has at least two cells. ``counts[cell, class]``
+    is an integer array of row counts. A cell is one distinct value, in ascending order. Beyond
+    8,192 distinct values a cell is a narrow range of them, accurate to 0.001 in rank. No cell is
+    empty. Nulls, special values and rows without a class are not counted.
+
+    Return an ascending integer array with the first cell of every bin but the first, so that each
+    entry is from 1 to ``len(counts) - 1``. A split at i cuts midway between cells i - 1 and i. If
+    that makes more than `max_bins` bins, the pairs that lose the least information are merged.
+
+    If the counts are approximate, splits that the approximation alone could have caused are
+    dropped. Set the class attribute ``_tests_cuts = False`` to keep them.
+
+    Examples
+    --------
+    Cut wherever the majority class changes:
+
+    >>> import numpy as np, pandas as pd, dask_reduce as dr
+    >>> class MajorityBinner(dr.SupervisedBinner):
+    ...     def _splits(self, counts, max_bins):
+    ...         return np.flatnonzero(np.diff(counts.argmax(axis=1))) + 1
+    >>> frame = pd.DataFrame({"x": range(6), "label": list("aabbba")})
+    >>> MajorityBinner().fit(frame, "label").cuts_
+    {'x': array([1.5, 4.5])}
+    """
+
+    _default_n_bins: ClassVar[Any] = None
+    _other_n_bins: ClassVar[tuple[Any, ...]] = (None,)
+    #: Whether a cut claims a significant difference, which the sketch's error must not cause.
     _tests_cuts: ClassVar[bool] = True
 
     def __init__(
-        self, n_bins: Any = None, output: str = "code", *, columns: Any = None, special: Any = None
+        self,
+        n_bins: int | Mapping[Any, int | None] | None = None,
+        output: str = "code",
+        *,
+        columns: Columns | None = None,
+        special: float | Collection[Any] | None = None,
     ) -> None:
         super().__init__(n_bins, output, columns=columns, special=special)
 
-    def _splits(self, counts: np.ndarray, most_bins: int) -> np.ndarray:
-        """The first value of each bin but the first. Bins beyond `most_bins` are merged later."""
+    def _splits(self, counts: np.ndarray, max_bins: int) -> np.ndarray:
+        """Return the first cell of each bin but the first. See the class docstring."""
         raise NotImplementedError
 
-    def check_fit(self, y: Any) -> None:
+    def check_fit(self, y: TargetLike | None) -> None:
         super().check_fit(y)
         if y is None:
             raise ParameterError(
@@ -107,7 +158,7 @@ class SupervisedBinner(Binner):
                 "Give the class column's name, or an array."
             )
 
-    def begin_fit(self, X: Any, y: Any) -> Fitting:
+    def begin_fit(self, X: Data, y: TargetLike | None) -> Fitting:
         fitting = super().begin_fit(X, y)
         dataset, target = with_target(X, fitting.dataset, y)
         return replace(fitting, dataset=dataset, target=target)
@@ -119,12 +170,14 @@ class SupervisedBinner(Binner):
         self, fitting: Fitting, summary: ColumnSummary, points: Mapping[str, Points]
     ) -> dict[str, np.ndarray]:
         cuts = {}
-        for name, histogram in histograms_of(summary, points):
-            counts, most = histogram.counts, fitting.n_bins[name] or MAX_BINS
-            splits = self._splits(counts, most) if len(counts) > 1 else np.empty(0, np.int64)
+        for name, histogram in class_histograms(summary, points):
+            counts, max_bins = histogram.counts, fitting.n_bins[name] or MAX_BINS
+            splits = self._splits(counts, max_bins) if len(counts) > 1 else np.empty(0, np.int64)
             if histogram.error and self._tests_cuts:
-                splits = _without_blur(counts, histogram.trusted(splits), 3 * histogram.error)
-            cuts[name] = histogram.cuts[limited(counts, splits, most) - 1]
+                splits = _drop_blurred_bins(
+                    counts, histogram.significant(splits), 3 * histogram.error
+                )
+            cuts[name] = histogram.cuts[limit_bins(counts, splits, max_bins) - 1]
         return cuts
 
     def __sklearn_tags__(self) -> Any:
@@ -133,17 +186,29 @@ class SupervisedBinner(Binner):
         return tags
 
 
-def limited(counts: np.ndarray, splits: np.ndarray, most_bins: int) -> np.ndarray:
-    """At most `most_bins` bins, by merging the neighbours that lose the least information."""
-    return (
-        least_informative_merged(counts, splits, most_bins) if len(splits) >= most_bins else splits
-    )
+def split_recursively(cells: int, best_split: Callable[[int, int], int]) -> np.ndarray:
+    """Split a range of cells in two, then each half, and return all the splits, ascending.
+
+    `best_split(first, stop)` returns the first cell of the right half, or 0 to leave a range whole.
+    """
+    splits, stack = [], [(0, cells)]
+    while stack:
+        first, stop = stack.pop()
+        if stop - first > 1 and (split := best_split(first, stop)):
+            splits.append(split)
+            stack += [(first, split), (split, stop)]
+    return np.array(sorted(splits), np.int64)
 
 
-def _without_blur(counts: np.ndarray, splits: np.ndarray, blur: int) -> np.ndarray:
-    """Pooled points mix the rows on both sides of a sharp edge, which must not make a bin.
+def limit_bins(counts: np.ndarray, splits: np.ndarray, max_bins: int) -> np.ndarray:
+    """Return splits for at most `max_bins` bins, merging those that lose least information."""
+    return merge_least_informative(counts, splits, max_bins) if len(splits) >= max_bins else splits
 
-    Such a bin has under `blur` rows, and class shares between those of its neighbours.
+
+def _drop_blurred_bins(counts: np.ndarray, splits: np.ndarray, blur: int) -> np.ndarray:
+    """Drop the thin bins that a sketch creates by mixing rows from both sides of a sharp edge.
+
+    Such a bin has fewer than `blur` rows, and class shares between those of its neighbours.
     """
     while len(splits) > 1:
         bins = np.add.reduceat(counts, np.r_[0, splits])
@@ -165,49 +230,59 @@ MAX_SAMPLE_ROWS = 1_000_000
 
 
 @dataclass(frozen=True)
-class Rows:
-    """A sample. Each value is the number of its histogram's cell, or else a negative code."""
+class CellSample:
+    """A sample of rows, with each value replaced by the index of its histogram cell."""
 
+    #: By column, each row's cell. Nulls and special values have negative codes.
     points: dict[str, np.ndarray]
     classes: np.ndarray
     #: The consistency of the values before binning.
     raw: Consistency
-    #: Whether these are all the rows that have a class.
+    #: Whether the sample holds every row that has a class.
     whole: bool
 
     @classmethod
-    def of(cls, sample: BottomK, fitting: Fitting, histograms: Mapping[str, Histogram]) -> Self:
+    def from_sample(
+        cls, sample: BottomK, fitting: Fitting, histograms: Mapping[str, Histogram]
+    ) -> Self:
         table = sample.result()
         points = {
             name: replace(blank, cuts=histograms[name].cuts).keys(one_chunk(table.column(name)))
             for name, blank in fitting.blank.items()
         }
         classes = Tally.of([one_chunk(table.column(fitting.target))]).codes
-        (words,) = fingerprints(Batch.of(table, table.schema), [dict.fromkeys(fitting.names)])
+        (words,) = fingerprints(
+            Batch.of(table, table.schema), [dict.fromkeys(fitting.names)]
+        )
         return cls(points, classes, Granules(words, classes).consistency, len(words) == sample.rows)
 
     def codes(self, name: str, splits: np.ndarray) -> np.ndarray:
+        """Return each row's bin in one column. Negative codes are kept."""
         points = self.points[name]
         bins = splits.searchsorted(np.arange(max(points.max(), 0) + 1), "right")
         return np.where(points < 0, points, bins.take(points, mode="clip"))
 
     def granules(self, splits: Splits) -> Granules:
-        return Granules.of((self.codes(name, splits[name]) for name in splits), self.classes)
+        """Group the rows that are in the same bin in every column."""
+        return Granules.of(
+            (self.codes(name, splits[name]) for name in splits), self.classes
+        )
 
 
 class WholeTableBinner(SupervisedBinner):
-    """Searches on a bounded sample, and measures the outcome on all rows."""
+    """A binner that searches all columns' cuts on a sample, and measures them on all rows."""
 
     sample_rows: int
-    random_state: int | None
+    random_state: Seed
     _saved: ClassVar[Fields] = {
         "consistency": record(Consistency),
         "sample": Field(attribute="sample_rows_"),
     }
 
     def _search(
-        self, fitting: Fitting, histograms: Mapping[str, Histogram], rows: Rows, seed: int
+        self, fitting: Fitting, histograms: Mapping[str, Histogram], rows: CellSample, seed: int
     ) -> tuple[Splits, Consistency]:
+        """Return every column's splits, and the consistency of the whole table under them."""
         raise NotImplementedError
 
     def _check_parameters(self) -> None:
@@ -218,28 +293,18 @@ class WholeTableBinner(SupervisedBinner):
     def _cuts(
         self, fitting: Fitting, summary: ColumnSummary, points: Mapping[str, Points]
     ) -> dict[str, np.ndarray]:
-        histograms, seed = dict(histograms_of(summary, points)), seed_of(self.random_state)
+        histograms, seed = dict(class_histograms(summary, points)), seed_of(self.random_state)
         sample = bounded_sample(
             fitting.dataset, fitting.names, self.sample_rows, seed, fitting.target
         )
-        rows = Rows.of(sample, fitting, histograms)
+        rows = CellSample.from_sample(sample, fitting, histograms)
         splits, self.consistency_ = self._search(fitting, histograms, rows, seed)
         self.sample_rows_ = len(rows.classes)
         return {name: histograms[name].cuts[splits[name] - 1] for name in splits}
 
 
 def binned_view(fitting: Fitting, histograms: Mapping[str, Histogram], splits: Splits) -> View:
+    """Return the view under which `roughsets` compares rows by their bins."""
     return {
         name: fitting.bins(name, histograms[name].cuts[splits[name] - 1]).keys for name in splits
     }
-
-
-def split_recursively(cells: int, best_split: Callable[[int, int], int]) -> np.ndarray:
-    """`best_split` gives the first cell of a range's right half, or 0 to leave it whole."""
-    splits, waiting = [], [(0, cells)]
-    while waiting:
-        first, stop = waiting.pop()
-        if stop - first > 1 and (split := best_split(first, stop)):
-            splits.append(split)
-            waiting += [(first, split), (split, stop)]
-    return np.array(sorted(splits), np.int64)

@@ -1,4 +1,4 @@
-"""Replacing values by their bins, and bins by their values."""
+"""The steps that apply fitted bins to batches: `Bin`, its inverse `Unbin`, and `MaskSpecial`."""
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
@@ -20,18 +20,19 @@ INTERVALS = pa.dictionary(pa.int32(), pa.large_string(), ordered=True)
 
 
 class ColumnStep(Step):
-    """Replaces each of some columns on its own, under the same name."""
+    """A step that replaces each column in `bins`, independently and under the same name."""
 
     def __init__(self, bins: Mapping[str, Bins]) -> None:
         self.bins = bins
         self.writes, self.reads = bins, list(bins)
 
     @abstractmethod
-    def type_of(self, name: str, type_: pa.DataType) -> pa.DataType: ...
+    def output_type(self, name: str, type_: pa.DataType) -> pa.DataType:
+        """Return the output type of a column whose input type is `type_`."""
 
     @abstractmethod
-    def replaced(self, name: str, array: pa.Array, type_: pa.DataType) -> pa.Array:
-        """The new column, of type `type_`."""
+    def replace_column(self, name: str, array: pa.Array, type_: pa.DataType) -> pa.Array:
+        """Return the output column for `array`. Its type must be `type_`."""
 
     def check(self, schema: pa.Schema) -> None:
         for name, bins in self.bins.items():
@@ -47,41 +48,49 @@ class ColumnStep(Step):
 
     def _typed(self, field: pa.Field) -> pa.Field:
         metadata = {key: text for key, text in (field.metadata or {}).items() if key != UNTYPED}
-        return pa.field(field.name, self.type_of(field.name, field.type), metadata=metadata or None)
+        return pa.field(
+            field.name, self.output_type(field.name, field.type), metadata=metadata or None
+        )
 
     def edit(self, batch: Batch, state: Any) -> Edit:
         def column(name: str) -> pa.Array:
-            type_ = self.type_of(name, batch.schema.field(name).type)
-            return self.replaced(name, batch.pop(name), type_)
+            type_ = self.output_type(name, batch.schema.field(name).type)
+            return self.replace_column(name, batch.pop(name), type_)
 
         return Edit(column=column)
 
 
-def masked(values: np.ndarray, given: np.ndarray, type_: pa.DataType) -> pa.Array:
-    """Positions on an axis as an array of some type, null where they are not `given`."""
+def masked_array(values: np.ndarray, valid: np.ndarray, type_: pa.DataType) -> pa.Array:
+    """Return positions as an Arrow array of `type_`. An empty `valid` mask means no nulls."""
     if pa.types.is_temporal(type_):
         with np.errstate(invalid="ignore"):
             ticks = values.round() if values.dtype.kind == "f" else values
-            return masked(ticks, given, pa.type_for_alias(f"int{type_.bit_width}")).view(type_)
+            return masked_array(ticks, valid, pa.type_for_alias(f"int{type_.bit_width}")).view(
+                type_
+            )
     data = np.ascontiguousarray(values, type_.to_pandas_dtype())
-    bits = pa.py_buffer(np.packbits(given, bitorder="little")) if len(given) else None
+    bits = pa.py_buffer(np.packbits(valid, bitorder="little")) if len(valid) else None
     return pa.Array.from_buffers(type_, len(data), [bits, pa.py_buffer(data)])
 
 
 def float_type(type_: pa.DataType) -> pa.DataType:
+    """Return the float type for a column's smoothed values: float32 only for narrow floats."""
     return pa.float32() if type_ in (pa.float16(), pa.float32()) else pa.float64()
 
 
 class Bin(ColumnStep):
-    """Values become what `form`, a binner's `output`, says. Null and NaN become null."""
+    """Replace values by their bin's code, label or representative. Null and NaN become null.
+
+    `form` is the binner's `output` parameter.
+    """
 
     def __init__(self, bins: Mapping[str, Bins], form: str) -> None:
         super().__init__(bins)
         self.form = form
-        #: Made once, from the bins as they were fitted.
+        #: The labels come from the fitted bins, so they do not depend on a batch's time unit.
         self.labels = {n: b.labels() for n, b in bins.items() if form == "interval"}
 
-    def type_of(self, name: str, type_: pa.DataType) -> pa.DataType:
+    def output_type(self, name: str, type_: pa.DataType) -> pa.DataType:
         bins = self.bins[name]
         if self.form == "code":
             return pa.int8() if len(bins.cuts) < 128 else pa.int16()
@@ -89,36 +98,41 @@ class Bin(ColumnStep):
             return INTERVALS
         if bins.time is not None:
             return bins.time if pa.types.is_null(type_) else type_
-        own = bins.ends if self.form == "boundary" else bins.values
-        if own is None or own.dtype.kind == "f" or not pa.types.is_integer(type_):
+        targets = bins.ends if self.form == "boundary" else bins.values
+        if targets is None or targets.dtype.kind == "f" or not pa.types.is_integer(type_):
             return float_type(type_)
         limits = np.iinfo(type_.to_pandas_dtype())
-        fits = limits.min <= int(own.min()) and int(own.max()) <= limits.max
-        return type_ if fits else pa.from_numpy_dtype(own.dtype)
+        fits = limits.min <= int(targets.min()) and int(targets.max()) <= limits.max
+        return type_ if fits else pa.from_numpy_dtype(targets.dtype)
 
-    def replaced(self, name: str, array: pa.Array, type_: pa.DataType) -> pa.Array:
+    def replace_column(self, name: str, array: pa.Array, type_: pa.DataType) -> pa.Array:
         bins = self.bins[name].for_type(array.type)
-        values, codes, given = bins.locate(array)
+        values, codes, valid = bins.locate(array)
         if self.form == "code":
-            return masked(codes, given, type_)
+            return masked_array(codes, valid, type_)
         if self.form == "interval":
-            indices = masked(codes + len(bins.special), given, type_.index_type)
+            indices = masked_array(codes + len(bins.special), valid, type_.index_type)
             labels = pa.array(self.labels[name], type_.value_type)
             return pa.DictionaryArray.from_arrays(indices, labels, ordered=True, safe=False)
         assert bins.values is not None
-        if bins.empty:  # the fit has no value to offer, so the column's own stay
-            return masked(values, given, type_)
+        if bins.empty:  # the fit saw no value, so the input is kept
+            return masked_array(values, valid, type_)
         if self.form == "boundary":
             assert bins.ends is not None
-            smooth = _nearer(values, *bins.ends.T.take(codes, axis=1, mode="clip"))
+            smooth = _nearer_end(values, *bins.ends.T.take(codes, axis=1, mode="clip"))
         else:
-            own = bins.values
-            own = own if bins.time is None else clipped_ticks([*map(round, own.tolist())])
-            smooth = own.take(codes, mode="clip")
-        return masked(np.where(codes < 0, values, smooth) if bins.special else smooth, given, type_)
+            targets = bins.values
+            targets = (
+                targets if bins.time is None else clipped_ticks([*map(round, targets.tolist())])
+            )
+            smooth = targets.take(codes, mode="clip")
+        return masked_array(
+            np.where(codes < 0, values, smooth) if bins.special else smooth, valid, type_
+        )
 
 
-def _nearer(values: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+def _nearer_end(values: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """Return `low` or `high`, whichever is nearer to each value, without integer overflow."""
     if values.dtype != low.dtype or low.dtype.kind == "f":
         return np.where(values > low / 2 + high / 2, high, low)
     half = (high.view(np.uint64) - low.view(np.uint64)) >> np.uint64(1)
@@ -126,7 +140,7 @@ def _nearer(values: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray
 
 
 class Unbin(ColumnStep):
-    """Codes or interval labels become the values that stand for their bins."""
+    """Replace codes or interval labels by the representative values of their bins."""
 
     def __init__(self, bins: Mapping[str, Bins], form: str) -> None:
         super().__init__(bins)
@@ -135,10 +149,10 @@ class Unbin(ColumnStep):
     def check(self, schema: pa.Schema) -> None:
         require(schema, self.reads, *[NUMBERS] * (self.form == "code"))
 
-    def type_of(self, name: str, type_: pa.DataType) -> pa.DataType:
+    def output_type(self, name: str, type_: pa.DataType) -> pa.DataType:
         return self.bins[name].time or pa.float64()
 
-    def replaced(self, name: str, array: pa.Array, type_: pa.DataType) -> pa.Array:
+    def replace_column(self, name: str, array: pa.Array, type_: pa.DataType) -> pa.Array:
         bins, array = self.bins[name], canonical(array)
         assert bins.values is not None
         if self.form == "code":
@@ -155,18 +169,18 @@ class Unbin(ColumnStep):
         )
 
 
-class Unspecial(ColumnStep):
-    """Special values become null, so that a fit leaves them out."""
+class MaskSpecial(ColumnStep):
+    """Replace special values by null, so that a fit leaves them out."""
 
-    def type_of(self, name: str, type_: pa.DataType) -> pa.DataType:
+    def output_type(self, name: str, type_: pa.DataType) -> pa.DataType:
         return type_
 
-    def replaced(self, name: str, array: pa.Array, type_: pa.DataType) -> pa.Array:
+    def replace_column(self, name: str, array: pa.Array, type_: pa.DataType) -> pa.Array:
         values, valid = on_axis(array)
-        given = present(values, valid)
-        given = given.copy() if len(given) else np.ones(len(values), np.bool_)
+        valid_rows = present(values, valid)
+        valid_rows = valid_rows.copy() if len(valid_rows) else np.ones(len(values), np.bool_)
         for special in self.bins[name].special_codes(array.type).values():
-            given &= values != special
+            valid_rows &= values != special
         if pa.types.is_floating(type_) or pa.types.is_integer(type_):
-            return masked(values, given, type_)
-        return pc.if_else(pa.array(given), array, None)
+            return masked_array(values, valid_rows, type_)
+        return pc.if_else(pa.array(valid_rows), array, None)

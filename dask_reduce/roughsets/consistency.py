@@ -1,13 +1,14 @@
-"""How well columns determine the class, measured on every row of a table of any size.
+"""How well some columns determine the class: the inconsistency rate and the dependency degree.
 
-Groups of rows that are equal on some columns, and how well they tell the classes.
+Rows that are equal on the columns form a group, or granule. `Granules` measures rows in memory.
+`consistency` and `measure` handle any size, by hashing rows and shuffling their counts.
 """
 
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
@@ -36,6 +37,7 @@ from dask_reduce.sampling.bottom_k_in_memory import BottomK
 from dask_reduce.sampling.random_keys import RandomKeys
 from dask_reduce.stats.entropy import conditional_entropy
 from dask_reduce.summaries.counts import Counts
+from dask_reduce.typing import Columns, Data, TargetLike
 
 
 @dataclass(frozen=True, repr=False)
@@ -44,11 +46,19 @@ class Consistency:
 
     Attributes
     ----------
-    rows, groups
+    rows, groups : int
         The rows that have a class, and the groups that they form.
-    outvoted, decided, alone
-        The rows outside their group's majority class; in a group of one class; in a group of
-        one row.
+    outvoted : int
+        The rows outside their group's majority class.
+    decided : int
+        The rows in a group of one class: the size of the positive region.
+    alone : int
+        The rows in a group of one row.
+
+    See Also
+    --------
+    consistency : Returns these counts.
+    find_reduct : Finds few columns with the same dependency degree.
     """
 
     rows: int = 0
@@ -85,9 +95,10 @@ class Consistency:
 
 
 class Granules:
-    """Rows in memory, by group. `labels` numbers the groups from 0, and `firsts` has a row of each.
+    """Rows in memory, grouped by equal `words`: 64-bit hashes or packed codes.
 
-    Rows are equal if their `words` are. A row may stand for several: its weight.
+    `labels` gives each row's group, numbered from 0, and `firsts` one row of each group. `weights`,
+    if given, is the number of original rows that each row represents.
     """
 
     def __init__(
@@ -98,11 +109,11 @@ class Granules:
 
     @classmethod
     def of(cls, codes: Iterable[np.ndarray], classes: np.ndarray) -> "Granules":
-        """Codes and classes are 32-bit integers."""
+        """Group the rows that are equal on all columns. Codes and classes are 32-bit integers."""
         return functools.reduce(cls.refined, codes, cls(np.zeros(len(classes), np.uint64), classes))
 
     def refined(self, codes: np.ndarray) -> "Granules":
-        """The groups of rows that are equal on one more column too."""
+        """Return the groups split further by one more column."""
         return Granules(_paired(self.labels, codes), self.classes, self.weights)
 
     @functools.cached_property
@@ -159,26 +170,27 @@ def _paired(labels: np.ndarray, codes: np.ndarray) -> np.ndarray:
 
 @kernel()
 def _add_rows(labels: np.ndarray, weights: np.ndarray, sizes: np.ndarray) -> None:
-    """Empty `weights` means one row each."""
+    """Add each row's weight to its group's size. Empty `weights` means a weight of 1."""
     for i in range(len(labels)):
         sizes[np.uint32(labels[i])] += weights[i] if len(weights) else 1
 
 
-#: Columns to compare rows by, each with what turns it into integer codes, or None for its values.
+#: The columns on which rows are compared. Each maps to a function that bins it into integer codes,
+#: or to None to compare its values.
 View = Mapping[str, Callable[[pa.Array], np.ndarray] | None]
 
 #: The most group counts that one task holds.
 BUCKET_ROWS = 1 << 20
 #: A task measures about this many at a time, since that takes several copies of them.
-_JUDGED_ROWS = 1 << 17
-#: This many buckets go straight from task to task, and more through a shuffle.
+_SLICE_ROWS = 1 << 17
+#: Up to this many buckets pass directly between tasks. More go through a shuffle.
 _DIRECT_BUCKETS = 4
 _NULL = np.uint64(0x7FF9_1C3A_5B7D_2E4F)  # a NaN, so that no float has this word
-_VIEWS_A_GRAPH = 8  # each puts 20 bytes a group on disk
+_VIEWS_PER_PASS = 8  # each puts 20 bytes a group on disk
 _ROW_BITS = 24
 
 
-def consistency(data: Any, target: Any, columns: Any = None) -> Consistency:
+def consistency(data: Data, target: TargetLike, columns: Columns | None = None) -> Consistency:
     """The inconsistency rate and the dependency degree of the class on some columns.
 
     Rows that are equal on the columns form a group; null equals null. Rows without a class are
@@ -188,12 +200,21 @@ def consistency(data: Any, target: Any, columns: Any = None) -> Consistency:
 
     Parameters
     ----------
-    data
+    data : path, Dataset, DataFrame or array
         Anything that :func:`read` takes. Bin measurements first, or each row is its own group.
-    target
-        A column's name, or an array.
-    columns
+    target : column label or array
+        The class labels.
+    columns : column label or list of them, default=None
         By default, all but the target and nested ones.
+
+    See Also
+    --------
+    find_reduct : A minimal set of columns with the same dependency degree.
+    compare_binners : The inconsistency that each of several binners leaves.
+
+    References
+    ----------
+    Pawlak, Z. (1991). Rough Sets: Theoretical Aspects of Reasoning about Data. Kluwer.
 
     Examples
     --------
@@ -206,43 +227,48 @@ def consistency(data: Any, target: Any, columns: Any = None) -> Consistency:
     return measure(dataset, name, [dict.fromkeys(names)])[0]
 
 
-def decision_table(data: Any, target: Any, columns: Any) -> tuple[Dataset, str, list[str]]:
-    """The data with its target, the target's name, and the names of the conditions.
+def decision_table(
+    data: Data, target: TargetLike, columns: Columns | None
+) -> tuple[Dataset, str, list[str]]:
+    """Return the data with its target, the target's name, and the condition columns' names.
 
-    A pass over the target proves that it holds classes. In a sample, many classes look continuous.
+    One pass checks that the target holds classes. A sample cannot show that, since many classes
+    look continuous in it.
     """
     dataset, name = with_target(data, read(data), target)
     require_rows(dataset.num_rows)
     dataset = settled(dataset, [*choose(dataset.schema, columns, tuple(Kind), [name]), name])
-    (census,) = summarize(dataset, Counts([], name, MAX_CLASSES + 1), label="count").compute()
-    class_slots(census.groups, allow_one=True)
+    (counts,) = summarize(dataset, Counts([], name, MAX_CLASSES + 1), label="count").compute()
+    class_slots(counts.groups, allow_one=True)
     return dataset, name, choose(dataset.schema, columns, FLAT, without=[name])
 
 
 def measure(dataset: Dataset, target: str, views: Sequence[View]) -> list[Consistency]:
-    """The consistency of each view. Several share a read."""
-    found: list[Consistency] = []
-    for start in range(0, len(views), _VIEWS_A_GRAPH):
-        found += _measure(dataset, target, views[start : start + _VIEWS_A_GRAPH])
-    if found and not found[0].rows:
+    """Return the consistency of each view, on all rows. Up to eight views share one pass."""
+    results: list[Consistency] = []
+    for start in range(0, len(views), _VIEWS_PER_PASS):
+        results += _measure(dataset, target, views[start : start + _VIEWS_PER_PASS])
+    if results and not results[0].rows:
         require_classes(target, 0)
-    return found
+    return results
 
 
 def _measure(dataset: Dataset, target: str, views: Sequence[View]) -> Sequence[Consistency]:
     names = dict.fromkeys([target, *(name for view in views for name in view)])
     rows = dataset.num_rows
-    each = dataset.npartitions if rows is None else max(1, math.ceil(rows / BUCKET_ROWS))
-    senders = dataset.batches(Request(tuple(names), 2)).map(_dealt, target, views, each)
-    if each == 1 or (rows is not None and each * len(views) <= _DIRECT_BUCKETS):
-        buckets = shuffle_in_memory(senders, each * len(views), "count")
+    n_buckets = dataset.npartitions if rows is None else max(1, math.ceil(rows / BUCKET_ROWS))
+    senders = dataset.batches(Request(tuple(names), 2)).map(_send_counts, target, views, n_buckets)
+    if n_buckets == 1 or (rows is not None and n_buckets * len(views) <= _DIRECT_BUCKETS):
+        buckets = shuffle_in_memory(senders, n_buckets * len(views), "count")
     else:
-        buckets = shuffle(senders, each * len(views), slices=1)
-    return buckets.run("measure", _judged).gather("finish", _totals, each).compute()
+        buckets = shuffle(senders, n_buckets * len(views), slices=1)
+    return (
+        buckets.run("measure", _measure_bucket).gather("finish", _sum_buckets, n_buckets).compute()
+    )
 
 
 def fingerprints(batch: Batch, views: Sequence[View], keep: bool = False) -> np.ndarray:
-    """For each view, a hash of each row. Unless told to `keep` them, columns are let go."""
+    """Return `hashes[view, row]`. Columns are popped from the batch unless `keep` is true."""
     hashes = np.zeros((len(views), batch.num_rows), np.uint64)
     for name in dict.fromkeys(name for view in views for name in view):
         array = batch.stored(name) if keep else batch.pop(name)
@@ -257,6 +283,7 @@ def fingerprints(batch: Batch, views: Sequence[View], keep: bool = False) -> np.
 
 
 def _words(array: pa.Array) -> np.ndarray:
+    """Return a 64-bit word for each value, equal for equal values. All nulls share one word."""
     if pa.types.is_dictionary(array.type):
         known = np.append(_words(array.dictionary), _NULL)
         codes = array.indices
@@ -264,18 +291,20 @@ def _words(array: pa.Array) -> np.ndarray:
         return frozen(known.take(codes.to_numpy()))
     if pa.types.is_floating(array.type) or pa.types.is_integer(array.type):
         values, valid = on_axis(array)
-        words, given = number_words(values), present(values, valid)
+        words, known_rows = number_words(values), present(values, valid)
     else:
         array = canonical(array)
         words = words_of(array)
-        given = array.is_valid().to_numpy(zero_copy_only=False) if array.null_count else words[:0]
-    return frozen(np.where(given, words, _NULL)) if len(given) else words
+        known_rows = (
+            array.is_valid().to_numpy(zero_copy_only=False) if array.null_count else words[:0]
+        )
+    return frozen(np.where(known_rows, words, _NULL)) if len(known_rows) else words
 
 
-def _dealt(
-    target: str, views: Sequence[View], each: int, batches: Iterable[Batch]
+def _send_counts(
+    target: str, views: Sequence[View], n_buckets: int, batches: Iterable[Batch]
 ) -> Iterator[tuple[int, pa.Table]]:
-    """Counts by (group, class), for each view's buckets."""
+    """Yield (bucket, row counts by group and class). Each view has `n_buckets` buckets."""
     for batch in batches:
         labelled = labelled_rows(batch, target)
         rows = slice(None) if labelled is None else labelled
@@ -287,17 +316,18 @@ def _dealt(
             cells = Granules(pairs, classes)
             groups, sizes = groups[cells.firsts], cells.sizes.astype(np.uint32)
             table = pa.table({"group": groups, "class": classes[cells.firsts], "rows": sizes})
-            buckets = ((groups >> np.uint64(32)) % np.uint64(each)).astype(np.uint16)
+            buckets = ((groups >> np.uint64(32)) % np.uint64(n_buckets)).astype(np.uint16)
             for bucket, counts in deal(table, buckets):
-                yield i * each + bucket, counts
+                yield i * n_buckets + bucket, counts
 
 
-def _judged(table: pa.Table | None) -> Consistency:
+def _measure_bucket(table: pa.Table | None) -> Consistency:
+    """Return the consistency of the groups in one bucket."""
     if table is None:
         return Consistency()
-    if table.num_rows > _JUDGED_ROWS:
+    if table.num_rows > _SLICE_ROWS:
         trim_heaps()
-    parts = max(1, math.ceil(table.num_rows / _JUDGED_ROWS))
+    parts = max(1, math.ceil(table.num_rows / _SLICE_ROWS))
     hashes = (chunk.to_numpy() for chunk in table["group"].chunks)
     part_of = np.concatenate(
         [(each.astype(np.uint32) % parts).astype(np.uint16) for each in hashes]
@@ -310,19 +340,21 @@ def _judged(table: pa.Table | None) -> Consistency:
     return total
 
 
-def _totals(each: int, *buckets: Consistency) -> list[Consistency]:
-    return [sum(buckets[i : i + each], Consistency()) for i in range(0, len(buckets), each)]
+def _sum_buckets(n_buckets: int, *buckets: Consistency) -> list[Consistency]:
+    return [
+        sum(buckets[i : i + n_buckets], Consistency()) for i in range(0, len(buckets), n_buckets)
+    ]
 
 
 def group_sample(dataset: Dataset, target: str, view: View, size: int, seed: int) -> BottomK:
-    """A sample of whole groups. One of single rows would part the rows that contradict."""
+    """Sample whole groups. A sample of single rows would miss most contradicting pairs."""
     keys = _GroupKeys(RandomKeys.of(dataset.schema, seed, "groups").salt, (), view=view)
     return BottomK(list(view), size, keys, target).drawn(dataset)
 
 
 @dataclass(frozen=True, kw_only=True)
 class _GroupKeys(RandomKeys):
-    """The group's luck, and in the last bits the row's own."""
+    """Random keys that keep a group together: its hash, with the row's own key in the low bits."""
 
     view: View
 

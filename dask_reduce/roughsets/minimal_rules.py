@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -24,11 +24,12 @@ from dask_reduce.sampling.stratified import stratified_sample
 from dask_reduce.summaries.counts import Counts
 from dask_reduce.summaries.summary import Summary
 from dask_reduce.terminal import printable_lines
+from dask_reduce.typing import Columns, Data, Seed, TargetLike
 
 #: The search compares each rule with each row of the sample.
 MAX_SAMPLE_ROWS = 100_000
-_FEWEST_ROWS = 100  # of each class in the sample
-_BLOCK = 4096  # rows whose bits are held at a time
+_MIN_CLASS_ROWS = 100  # the rows of each class that the sample should have
+_BLOCK_ROWS = 4096  # rows whose bits are held at a time
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,11 @@ class MinimalRules:
         the whole table that meet the conditions, and ``confidence`` is their share in that class.
     rows, sample_rows : int
         The rows that have a class, and how many of them the rules were found on.
+
+    See Also
+    --------
+    minimal_rules : Returns these rules.
+    RuleList : The ordered rules of a decision tree.
     """
 
     rules: pd.DataFrame
@@ -54,19 +60,36 @@ class MinimalRules:
 
 
 def minimal_rules(
-    data: Any,
-    target: Any,
-    columns: Any = None,
+    data: Data,
+    target: TargetLike,
+    columns: Columns | None = None,
     *,
     sample_rows: int = 10_000,
-    random_state: int | None = 0,
+    random_state: Seed = 0,
 ) -> MinimalRules:
     """Find if-then rules from which no condition can be dropped.
 
     The rules are found on a seeded sample of `sample_rows` rows, at most 100,000, and hold there
-    without exception. A rare class gets up to 100 of
-    those rows. Another pass measures each on all rows. Conditions test equality, so bin
-    measurements first. Other arguments are as in :func:`consistency`.
+    without exception. A rare class gets up to 100 of those rows. Another pass measures each rule
+    on all rows. Conditions test equality, so bin measurements first.
+
+    Parameters
+    ----------
+    data, target, columns
+        As in :func:`consistency`, which also gives the rules for nulls.
+    sample_rows : int, default=10_000
+        The rows held in memory for the search.
+    random_state : int or None, default=0
+        The seed of the sample.
+
+    See Also
+    --------
+    find_reduct : Drops whole columns instead of conditions.
+    C45Classifier : Rules with thresholds, which tolerate noise.
+
+    References
+    ----------
+    Pawlak, Z. (1991). Rough Sets: Theoretical Aspects of Reasoning about Data. Kluwer.
 
     Examples
     --------
@@ -85,10 +108,10 @@ def minimal_rules(
     if sample.rows > size:
         table = _with_rare_classes(table, dataset, name, random_state)
     tallies = [Tally.of([one_chunk(table.column(n))]) for n in [*names, name]]
-    tests = _search(np.array([tally.codes for tally in tallies]))
+    tests = _find_rules(np.array([tally.codes for tally in tallies]))
     matches = _Matches([*names, name], [tally.keys[0] for tally in tallies], tests)
-    (seen,) = summarize(dataset, Labelled(name, matches), label="measure").compute()
-    met, right = seen.summaries[0].counts.T
+    (measured,) = summarize(dataset, Labelled(name, matches), label="measure").compute()
+    met, right = measured.summaries[0].counts.T
     labels = [label_of(dataset.schema.field(n)) for n in names]
     values = [tally.keys[0].to_pylist() for tally in tallies]
     rules = {
@@ -104,12 +127,12 @@ def minimal_rules(
     return MinimalRules(frame.reset_index(drop=True), sample.rows, table.num_rows)
 
 
-def _with_rare_classes(table: pa.Table, dataset: Dataset, target: str, seed: Any) -> pa.Table:
-    """A uniform sample, or a stratified one of its size if it has too few rows of some class."""
+def _with_rare_classes(table: pa.Table, dataset: Dataset, target: str, seed: Seed) -> pa.Table:
+    """Return the uniform sample, or a stratified one if it expects too few rows of some class."""
     labelled = Mapped(Mapped(dataset, Select(table.column_names)), KeepLabelled(target))
-    (census,) = summarize(labelled, Counts([], target, MAX_CLASSES), label="count").compute()
-    rows, size = census.groups.rows, table.num_rows
-    floor = min(_FEWEST_ROWS, size // (2 * len(rows)))
+    (counts,) = summarize(labelled, Counts([], target, MAX_CLASSES), label="count").compute()
+    rows, size = counts.groups.rows, table.num_rows
+    floor = min(_MIN_CLASS_ROWS, size // (2 * len(rows)))
     if rows.min() * size >= floor * rows.sum():
         return table
     return stratified_sample(
@@ -117,24 +140,28 @@ def _with_rare_classes(table: pa.Table, dataset: Dataset, target: str, seed: Any
     ).to_arrow()
 
 
-def _search(codes: np.ndarray) -> np.ndarray:
-    """For each rule, the code that it asks of each column, or -1; and last, its class."""
+def _find_rules(codes: np.ndarray) -> np.ndarray:
+    """Return a row per rule: the code required of each column (-1 for any), then the class."""
     conditions, classes = codes[:-1], codes[-1]
     granules = Granules.of(conditions, classes)
     distinct = granules.cells.firsts[np.argsort(-granules.cells.sizes, kind="stable")]
-    least_telling = np.argsort([-Granules.of([c], classes).entropy for c in conditions])
+    least_informative = np.argsort([-Granules.of([c], classes).entropy for c in conditions])
     rows = np.ascontiguousarray(codes[:, distinct])
-    return _cover(rows, ~granules.undecided[distinct], least_telling.astype(np.int64))
+    return _cover(rows, ~granules.undecided[distinct], least_informative.astype(np.int64))
 
 
 @kernel()
-def _cover(codes: np.ndarray, waiting: np.ndarray, order: np.ndarray) -> np.ndarray:
-    """Make a rule of each waiting row that no earlier rule covers, dropping columns in `order`."""
+def _cover(codes: np.ndarray, uncovered: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """Make a rule from each `uncovered` row, dropping its conditions in `order` where possible.
+
+    A condition must stay if it is the only one that excludes some row of another class. `unmet[i]`
+    counts the remaining conditions that row i fails.
+    """
     size, classes = codes.shape[1], codes[-1]
-    rules, found = np.empty((size, len(codes)), np.int32), 0
+    rules, n_rules = np.empty((size, len(codes)), np.int32), 0
     unmet = np.empty(size, np.int32)
     for row in range(size):
-        if not waiting[row]:
+        if not uncovered[row]:
             continue
         unmet[:] = 0
         for column in order:
@@ -145,18 +172,18 @@ def _cover(codes: np.ndarray, waiting: np.ndarray, order: np.ndarray) -> np.ndar
             values, own, admits = codes[column], codes[column, row], False
             for i in range(size):
                 admits |= (unmet[i] == 1) & (values[i] != own) & (classes[i] != classes[row])
-            rules[found, column] = own if admits else -1
+            rules[n_rules, column] = own if admits else -1
             for i in range(0 if admits else size):
                 unmet[i] -= values[i] != own
         for i in range(size):
-            waiting[i] &= unmet[i] > 0
-        rules[found, -1] = classes[row]
-        found += 1
-    return rules[:found]
+            uncovered[i] &= unmet[i] > 0
+        rules[n_rules, -1] = classes[row]
+        n_rules += 1
+    return rules[:n_rules]
 
 
 class _Matches(Summary):
-    """For each rule, the rows that meet its conditions, and those of them that have its class."""
+    """Counts the rows that meet each rule's conditions, and those of them in its class."""
 
     def __init__(self, names: list[str], values: Sequence[pa.Array], tests: np.ndarray) -> None:
         used = [i for i, codes in enumerate(tests.T) if np.any(codes >= 0)]
@@ -190,16 +217,20 @@ class _Matches(Summary):
 
 @kernel()
 def _count_matches(passed: np.ndarray, pairs: int, tests: np.ndarray, counts: np.ndarray) -> None:
-    bits, met = np.empty((pairs + 1, _BLOCK // 64), np.uint64), np.empty(_BLOCK // 64, np.uint64)
-    for start in range(0, passed.shape[1], _BLOCK):
+    """Add to each rule's two counts, by intersecting the bitsets of its tests."""
+    bits, met = (
+        np.empty((pairs + 1, _BLOCK_ROWS // 64), np.uint64),
+        np.empty(_BLOCK_ROWS // 64, np.uint64),
+    )
+    for start in range(0, passed.shape[1], _BLOCK_ROWS):
         bits[:] = 0
-        rows = min(_BLOCK, passed.shape[1] - start)
+        rows = min(_BLOCK_ROWS, passed.shape[1] - start)
         for column in passed:
             for i in range(rows):
                 bits[column[start + i], i >> 6] |= np.uint64(1) << np.uint64(i & 63)
         for rule in range(len(tests)):
             met[:] = ~np.uint64(0)
-            absent = _BLOCK - rows  # only a rule without conditions takes these for rows
+            absent = _BLOCK_ROWS - rows  # only a rule without conditions takes these for rows
             for test in tests[rule, :-1]:
                 if test >= 0:
                     absent = 0

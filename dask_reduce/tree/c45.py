@@ -1,4 +1,4 @@
-"""Quinlan's C4.5, release 8."""
+"""`C45Classifier`: Quinlan's C4.5, release 8, as a scikit-learn estimator."""
 
 import copy
 import math
@@ -23,13 +23,14 @@ from dask_reduce.tree.export import TreeView
 from dask_reduce.tree.grow import grow, rows_per_task
 from dask_reduce.tree.nodes import LEAF, TreeClassifier
 from dask_reduce.tree.prune import TreeSettings
-from dask_reduce.tree.rules import RuleClass, RuleList, simplified_rules
+from dask_reduce.tree.rules import RuleClassifier, RuleList, simplified_rules
 from dask_reduce.tree.serialization import FittedTree
 from dask_reduce.tree.training import survey
+from dask_reduce.typing import Columns, Data, TargetLike
 
 SAMPLE_ROWS = 20_000
-#: C4.5's own confidence, and the most rows for which it is the default.
-_CONFIDENCE, _SMALL_TABLE = 0.25, 1000
+#: C4.5's default confidence, and the most rows for which it is the default here.
+_CONFIDENCE, _SMALL_TABLE_ROWS = 0.25, 1000
 
 
 class C45Classifier(ClassifierMixin, Estimator):
@@ -45,25 +46,25 @@ class C45Classifier(ClassifierMixin, Estimator):
 
     Parameters
     ----------
-    confidence
+    confidence : float, default=None
         Pruning's confidence level, above 0 and up to 0.5. Lower values prune more. By default
-        C4.5's 0.25 for up to 1,000 rows, then falling with their root: 0.025 for 100,000.
-    min_cases
+        C4.5's 0.25 for up to 1,000 rows, then falling as 1 / sqrt(rows): 0.025 for 100,000.
+    min_cases : float, default=2
         A test needs two branches with at least this weight of cases.
-    max_depth
+    max_depth : int, default=None
         The most tests on a path. By default, no limit.
-    prune, subtree_raising
+    prune, subtree_raising : bool, default=True
         Whether to prune, and whether pruning may put a node's largest branch in its place.
-    chance_check
-        Whether to pass over tests that are no better than chance, on columns of more than 20
+    chance_check : bool, default=True
+        Whether to reject tests that are no better than chance, on columns of more than 20
         categories and on thresholds in nodes of more than 1,000 rows. C4.5 itself does not.
-    max_rules
+    max_rules : int, default=None
         The most paths to turn into rules; by default all. Each class's largest leaves come first.
-    categorical
+    categorical : column label or list of them, default=None
         Number or time columns to treat as categories.
-    task_rows
+    task_rows : int, default=None
         A node of up to this many rows is finished in one task. By default, 8 million values' worth.
-    columns
+    columns : column label or list of them, default=None
         The columns to use. By default, all numbers, times and categories.
 
     Attributes
@@ -73,9 +74,21 @@ class C45Classifier(ClassifierMixin, Estimator):
     feature_importances_ : numpy.ndarray
         For each of `feature_names_in_`, its share of the information that the tree's tests gain.
     rules_ : RuleList
-        The simplified rules, judged on a sample if there are more than 20,000 rows.
+        The simplified rules, evaluated on a sample if there are more than 20,000 rows.
     skipped_columns_ : list
         Columns that were not tested, because they have more than 8,192 categories.
+
+    See Also
+    --------
+    GainRatioBinner : C4.5's thresholds on one column, as bins.
+    minimal_rules : Rough-set rules for categorical columns.
+
+    References
+    ----------
+    Quinlan, J. R. (1993). C4.5: Programs for Machine Learning. Morgan Kaufmann.
+
+    Quinlan, J. R. (1996). Improved use of continuous attributes in C4.5. Journal of Artificial
+    Intelligence Research, 4, 77-90.
 
     Examples
     --------
@@ -101,9 +114,9 @@ class C45Classifier(ClassifierMixin, Estimator):
         subtree_raising: bool = True,
         chance_check: bool = True,
         max_rules: int | None = None,
-        categorical: Any = None,
+        categorical: Columns | None = None,
         task_rows: int | None = None,
-        columns: Any = None,
+        columns: Columns | None = None,
     ) -> None:
         self.confidence = confidence
         self.min_cases = min_cases
@@ -116,8 +129,8 @@ class C45Classifier(ClassifierMixin, Estimator):
         self.task_rows = task_rows
         self.columns = columns
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Grow and prune the tree, and draw its rules.
+    def fit(self, X: Data, y: TargetLike, sample_weight: TargetLike | None = None) -> Self:
+        """Grow and prune the tree, and derive its rules.
 
         `y` and `sample_weight` are each a column's name or an array. A weight is a number of
         cases, but weights that average less than 1 are scaled to average 1.
@@ -145,10 +158,10 @@ class C45Classifier(ClassifierMixin, Estimator):
         tree = grow(dataset, training, sample, for_tree, self.task_rows or task_rows)
         clauses = simplified_rules(tree, training, sample, for_rules, self.max_rules)
         self._mark_fitted(source.schema, y, names)
-        self._adopt(FittedTree(training.attributes, training.classes, tree, clauses, *rows))
+        self._set_model(FittedTree(training.attributes, training.classes, tree, clauses, *rows))
         return self
 
-    def predict(self, X: Any) -> Any:
+    def predict(self, X: Data) -> Any:
         """Each row's likeliest class. Only the columns that the tree tests are read.
 
         Data in memory gives a NumPy array. A Dask frame gives a lazy series, a Dask array a lazy
@@ -156,32 +169,32 @@ class C45Classifier(ClassifierMixin, Estimator):
         """
         return self._predict(self._classifier(), X)
 
-    def predict_proba(self, X: Any) -> Any:
+    def predict_proba(self, X: Data) -> Any:
         """Each class's probability, with a column for each of `classes_`. Lazy as `predict` is."""
         return self._predict(self._classifier(), X, probabilities=True)
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(self, X: Data, y: TargetLike, sample_weight: TargetLike | None = None) -> float:
         """The accuracy on the rows that have a target, in one pass."""
         return self._score(self._classifier(), X, y, sample_weight)
 
     @property
     def rules_(self) -> RuleList:
         self._require_fitted()
-        model, twin = self._model, copy.copy(self)  # a later fit must not change these rules
-        step = RuleClass(model.clauses, model.attributes, model.classes)
+        model, snapshot = self._model, copy.copy(self)  # a later fit must not change these rules
+        step = RuleClassifier(model.clauses, model.attributes, model.classes)
         sampled = model.rule_rows < model.rows
-        return RuleList(step, model.rule_rows, sampled, twin._predict, twin._score)
+        return RuleList(step, model.rule_rows, sampled, snapshot._predict, snapshot._score)
 
     def to_text(self, max_depth: int | None = None) -> str:
         """The tree, a line for each branch. A leaf shows its class, then its cases and errors.
 
         A subtree below `max_depth` is shown as a leaf that ends in three dots.
         """
-        return "\n".join(self.view().lines(_depth(max_depth)))
+        return "\n".join(self.view().lines(_depth_limit(max_depth)))
 
     def plot_tree(self, ax: Any = None, max_depth: int | None = None) -> Any:
         """Draw the tree, by default as deep as stays legible, and return the axes."""
-        return self.view().plot(ax, None if max_depth is None else _depth(max_depth))
+        return self.view().plot(ax, None if max_depth is None else _depth_limit(max_depth))
 
     def view(self) -> TreeView:
         """The tree's nodes as arrays, with the text of each one's condition."""
@@ -211,15 +224,15 @@ class C45Classifier(ClassifierMixin, Estimator):
             whole_number("max_rules", self.max_rules)
         if self.task_rows is not None:
             whole_number("task_rows", self.task_rows, 1, 1 << 30)
-        _depth(self.max_depth)
+        _depth_limit(self.max_depth)
 
     def _settings(self, rows: int) -> TreeSettings:
-        # The subtrees that only fit noise grow in number with the rows, and a fixed confidence
-        # lets a fixed share of them pass.
-        confidence = self.confidence or _CONFIDENCE * math.sqrt(min(_SMALL_TABLE / rows, 1))
+        # The number of subtrees that only fit noise grows with the rows, and a fixed confidence
+        # keeps a fixed share of them. So the default confidence falls as the table grows.
+        confidence = self.confidence or _CONFIDENCE * math.sqrt(min(_SMALL_TABLE_ROWS / rows, 1))
         return TreeSettings(
             min_cases=float(self.min_cases),
-            max_depth=_depth(self.max_depth),
+            max_depth=_depth_limit(self.max_depth),
             prune=bool(self.prune),
             raising=bool(self.prune and self.subtree_raising),
             chance_check=bool(self.chance_check),
@@ -227,25 +240,27 @@ class C45Classifier(ClassifierMixin, Estimator):
             deviate=-NormalDist().inv_cdf(confidence),
         )
 
-    def _adopt(self, model: FittedTree) -> None:
+    def _set_model(self, model: FittedTree) -> None:
+        """Store a fitted or loaded model, and derive the public attributes from it."""
         self._model, tree = model, model.tree
         self.classes_ = np.array(model.classes.to_numpy(zero_copy_only=False))
         self.n_nodes_, self.n_leaves_ = tree.size, int(np.count_nonzero(tree.column == LEAF))
         self.depth_ = int(tree.walk()[1].max())
         names = [attribute.name for attribute in model.attributes]
         gains = dict(zip(names, tree.gains(len(names)), strict=True))
-        listed = np.array([gains.get(name, 0.0) for name in as_names(self._input_labels)])
-        self.feature_importances_ = listed / (listed.sum() or 1.0)
+        importances = np.array([gains.get(name, 0.0) for name in as_names(self._input_labels)])
+        self.feature_importances_ = importances / (importances.sum() or 1.0)
         self.skipped_columns_ = [label for label in self._labels if str(label) not in gains]
 
     def _fitted_state(self) -> dict[str, Any]:
         return self._model.to_plan()
 
     def _restore(self, state: Mapping[str, Any]) -> None:
-        self._adopt(FittedTree.from_plan(state))
+        self._set_model(FittedTree.from_plan(state))
 
 
-def _depth(max_depth: Any) -> int:
+def _depth_limit(max_depth: Any) -> int:
+    """Validate `max_depth`, and return it as a machine integer. None means no limit."""
     return (
         sys.maxsize
         if max_depth is None

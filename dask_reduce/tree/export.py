@@ -1,4 +1,4 @@
-"""A tree as text and as a picture."""
+"""A fitted tree as text and as a plot."""
 
 import itertools
 from collections.abc import Sequence
@@ -9,15 +9,16 @@ import numpy as np
 import pyarrow as pa
 
 from dask_reduce.base.plots import COLOURS, INK, axes, plain
-from dask_reduce.tree.nodes import LEAF, Attribute, Tree
+from dask_reduce.tree.attributes import Attribute
+from dask_reduce.tree.nodes import LEAF, Tree
 
-_MOST_DRAWN_BRANCHES = 6
-_MOST_DRAWN_LEAVES = 16
-_LONGEST_LABEL = 22
+_MAX_DRAWN_BRANCHES = 6
+_MAX_DRAWN_LEAVES = 16
+_MAX_LABEL_LENGTH = 22
 
 
-def shown(value: Any, type_: pa.DataType | None = None) -> str:
-    """A name or a value on one line, with nothing in it that a terminal would act on."""
+def format_value(value: Any, type_: pa.DataType | None = None) -> str:
+    """Format a name or a value on one line, escaping control characters."""
     if isinstance(value, float):
         narrow = type_ is not None and pa.types.is_float32(type_)
         return str(np.float32(value) if narrow else value).removesuffix(".0")
@@ -25,20 +26,21 @@ def shown(value: Any, type_: pa.DataType | None = None) -> str:
     return text if text.isprintable() and text.strip() else repr(text)
 
 
-def cases(total: float, errors: float) -> str:
-    """As in C4.5: the cases, and after a slash those among them that are of other classes."""
+def format_cases(total: float, errors: float) -> str:
+    """Format a leaf's weights as C4.5 does: ``(cases)``, or ``(cases/errors)``."""
     return f"({round(total, 2)}/{round(errors, 2)})" if errors > 1e-6 else f"({round(total, 2)})"
 
 
 @dataclass(frozen=True)
 class TreeView:
-    """A tidied tree, with the names of its columns and classes."""
+    """A tree in preorder with its attributes and classes, for display."""
 
     tree: Tree
     attributes: Sequence[Attribute]
     classes: pa.Array
 
     def lines(self, max_depth: int) -> list[str]:
+        """Return a line for each branch, indented by depth, down to `max_depth`."""
         tree, (_, depths) = self.tree, self.tree.walk()
         if tree.size == 1:
             return [self._outcome(0)]
@@ -51,10 +53,11 @@ class TreeView:
         return lines
 
     def condition(self, node: int, rounded: bool = False) -> str:
-        """What the rows of a node other than the root have passed last, such as ``wind <= 5``."""
+        """Return the condition that leads to a node from its parent, such as ``wind <= 5``."""
         return f"{self._name(self.tree.parent[node])} {self._test(node, rounded)}"
 
     def plot(self, ax: Any, max_depth: int | None) -> Any:
+        """Draw the tree and return the axes. A node shows at most its six largest branches."""
         tree, drawn = self.tree, self._drawn(max_depth)
         depths = tree.walk()[1]
         ends = [node for node in sorted(drawn) if not drawn[node]]
@@ -78,16 +81,16 @@ class TreeView:
                 label += "\n..."
             for fill in ("white", colour):  # the first box hides the lines under the second
                 box = {"boxstyle": "round,pad=0.4", "facecolor": fill, "edgecolor": INK}
-                ax.text(x[node], depth, _brief(label), bbox=box, **text)
+                ax.text(x[node], depth, _truncate(label), bbox=box, **text)
             for child in children:
                 ax.plot([x[node], x[child]], [depth, depth + 1], color=COLOURS[-1], zorder=0)
                 box = {"boxstyle": "square,pad=0.1", "facecolor": "white", "edgecolor": "none"}
                 place = 0.4 * x[node] + 0.6 * x[child], depth + 0.6
-                ax.text(*place, _brief(self._test(child, rounded=True)), bbox=box, **text)
+                ax.text(*place, _truncate(self._test(child, rounded=True)), bbox=box, **text)
         return ax
 
     def _drawn(self, max_depth: int | None) -> dict[int, list[int]]:
-        """The nodes to draw, with their children. Without a depth, as many levels as fit."""
+        """Map the nodes to draw to their children. Without a depth, take as many levels as fit."""
         (starts, children), totals = self.tree.children(), self.tree.totals
         drawn: dict[int, list[int]] = {0: []}
         level, ends = [0], 1
@@ -95,36 +98,37 @@ class TreeView:
             more = {}
             for node in level:
                 own = children[starts[node] : starts[node + 1]]
-                more[node] = sorted(own[np.argsort(-totals[own])[:_MOST_DRAWN_BRANCHES]].tolist())
+                more[node] = sorted(own[np.argsort(-totals[own])[:_MAX_DRAWN_BRANCHES]].tolist())
             ends += sum(max(len(own) - 1, 0) for own in more.values())
             level = [child for own in more.values() for child in own]
-            if not level or (max_depth is None and ends > _MOST_DRAWN_LEAVES):
+            if not level or (max_depth is None and ends > _MAX_DRAWN_LEAVES):
                 break
             drawn |= more | {child: [] for child in level}
         return drawn
 
     def _name(self, node: int) -> str:
-        return shown(self.attributes[self.tree.column[node]].name)
+        return format_value(self.attributes[self.tree.column[node]].name)
 
     def _test(self, node: int, rounded: bool = False) -> str:
-        """The outcome of the parent's test that leads to `node`."""
+        """Return a node's condition without the column's name, such as ``<= 5``."""
         parent, branch = self.tree.parent[node], self.tree.branch[node]
         attribute = self.attributes[self.tree.column[parent]]
         if not attribute.ordered:
-            return f"= {shown(attribute.value(branch))}"
+            return f"= {format_value(attribute.value(branch))}"
         value = attribute.value(self.tree.threshold[parent])
         if rounded and isinstance(value, float):
             value = float(f"{value:.6g}")
-        return f"{'>' if branch else '<='} {shown(value, attribute.type)}"
+        return f"{'>' if branch else '<='} {format_value(value, attribute.type)}"
 
     def _outcome(self, node: int, gap: str = " ") -> str:
+        """Return a node's majority class with its cases and errors."""
         counts = self.tree.counts[node]
         total, label = float(counts.sum()), self.classes[counts.argmax()].as_py()
-        return shown(label) + gap + cases(total, total - float(counts.max()))
+        return format_value(label) + gap + format_cases(total, total - float(counts.max()))
 
 
-def _brief(label: str) -> str:
+def _truncate(label: str) -> str:
     lines = label.split("\n")
     return plain(
-        "\n".join(s if len(s) <= _LONGEST_LABEL else s[:_LONGEST_LABEL] + "~" for s in lines)
+        "\n".join(s if len(s) <= _MAX_LABEL_LENGTH else s[:_MAX_LABEL_LENGTH] + "~" for s in lines)
     )

@@ -1,6 +1,8 @@
-"""Growing a whole tree: the top from histograms, then each small node's subtree in one task.
+"""Growing a tree on data of any size. Start at `grow`.
 
-The top of a tree whose rows do not fit in a task: one pass a level, over class histograms.
+Nodes too large for one task are split level by level, from class histograms that take one pass per
+level (`_grow_top`). The rows of each remaining leaf are then sent to a task, which grows that
+leaf's subtree exactly.
 """
 
 import copy
@@ -22,28 +24,29 @@ from dask_reduce.engine.shuffle import deal, shuffle, shuffle_in_memory
 from dask_reduce.errors import LimitError, SourceChangedError
 from dask_reduce.summaries.summary import Summary
 from dask_reduce.tree.nodes import LEAF, Router, Tree
-from dask_reduce.tree.prune import TreeSettings, cut_nodes, may_split
+from dask_reduce.tree.prune import TreeSettings, may_split, prune_by_counts
 from dask_reduce.tree.split import BELOW, choose_test, drop_chance_tests, score_counts
-from dask_reduce.tree.subtree import Space, grow_subtree
+from dask_reduce.tree.subtree import Workspace, grow_subtree
 from dask_reduce.tree.training import CLASS, WEIGHT, Training
 
-MOST_BINS, _FEWEST_BINS = 1024, 32
-#: The numbers that the histograms of one pass should hold, and that those of one node may.
-_PASS_CELLS, _NODE_CELLS = 1 << 22, 1 << 24
+_MAX_BINS, _MIN_BINS = 1024, 32
+#: The target size of all the histograms of one pass, and the limit for one node's, in counts.
+_PASS_CELLS, _MAX_NODE_CELLS = 1 << 22, 1 << 24
 
 
-class Open(NamedTuple):
-    """A leaf that may yet be split. A row counts in full, however small its share here."""
+class OpenLeaf(NamedTuple):
+    """A leaf that may yet be split. `rows` counts each row that reaches it, even in part."""
 
     node: int
     depth: int
     rows: int
 
 
-class Histograms(Summary):
-    """For some leaves of a tree, `counts[leaf, bin, class]`, the bins of all columns in a row.
+class _LeafHistograms(Summary):
+    """The class histograms of some leaves of a tree, as `counts[leaf, bin, class]`.
 
-    A column's first bin is for missing values. After the classes' weights comes a count of rows.
+    The bins of all columns are concatenated, and a column's first bin is for missing values. The
+    last entry on the class axis counts rows, not weight.
     """
 
     def __init__(
@@ -53,14 +56,14 @@ class Histograms(Summary):
         self.router = Router(tree, training.attributes)
         self.slots = np.full(tree.size, -1, np.int32)
         self.slots[leaves] = np.arange(len(leaves))
-        self.starts = _starts(edges)
+        self.starts = _column_starts(edges)
         self.shape = len(leaves), self.starts[-1], len(training.classes) + 1
         self.counts: Any = 0
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        twin = copy.copy(self)  # nothing else changes
-        twin.counts = copy.copy(self.counts)
-        return twin
+        clone = copy.copy(self)  # only `counts` is ever mutated
+        clone.counts = copy.copy(self.counts)
+        return clone
 
     def update(self, batch: Batch) -> None:
         if np.isscalar(self.counts):
@@ -77,14 +80,14 @@ class Histograms(Summary):
                 codes = frozen(attribute.codes(cases.pop(str(column)), self.edges[column]))
                 if not attribute.ordered and codes.max() >= len(attribute.categories or ()):
                     raise SourceChangedError.on_second_read()
-                _count(codes, *entries, self.starts[column] + 1, self.counts)
+                _add_counts(codes, *entries, self.starts[column] + 1, self.counts)
 
     def merge(self, other: Self) -> None:
         self.counts += other.counts
 
 
 @kernel()
-def _count(
+def _add_counts(
     codes: np.ndarray,
     rows: np.ndarray,
     slots: np.ndarray,
@@ -100,14 +103,15 @@ def _count(
         counts[slot, bin_, last] += 1
 
 
-def _starts(edges: Sequence[np.ndarray]) -> np.ndarray:
+def _column_starts(edges: Sequence[np.ndarray]) -> np.ndarray:
+    """Return where each column's bins start in a histogram, and where the last ends."""
     return np.cumsum([0, *(len(column) + 2 for column in edges)])
 
 
-def _edges(training: Training, sample: pa.Table) -> list[np.ndarray]:
-    """For each attribute, the upper ends of its bins: the thresholds to try, or category codes."""
+def _bin_edges(training: Training, sample: pa.Table) -> list[np.ndarray]:
+    """Return each attribute's upper bin edges: the thresholds to try, or its category codes."""
     share = _PASS_CELLS // 16 // (len(training.attributes) * (len(training.classes) + 1))
-    bins, edges = min(max(share, _FEWEST_BINS), MOST_BINS), []
+    bins, edges = min(max(share, _MIN_BINS), _MAX_BINS), []
     for column, attribute in enumerate(training.attributes):
         if attribute.categories is not None:
             edges.append(np.arange(len(attribute.categories)))
@@ -126,38 +130,38 @@ def _edges(training: Training, sample: pa.Table) -> list[np.ndarray]:
     return edges
 
 
-def grow_top(
+def _grow_top(
     dataset: Dataset, training: Training, sample: pa.Table, settings: TreeSettings, task_rows: int
-) -> tuple[Tree, list[Open]]:
-    """Split every node of more than `task_rows` rows. Gives the smaller leaves that are left."""
-    edges = _edges(training, sample)
-    cells = _starts(edges)[-1] * (len(training.classes) + 1)
-    if cells > _NODE_CELLS:
+) -> tuple[Tree, list[OpenLeaf]]:
+    """Split every node of more than `task_rows` rows. Return the tree and its open leaves."""
+    edges = _bin_edges(training, sample)
+    cells = _column_starts(edges)[-1] * (len(training.classes) + 1)
+    if cells > _MAX_NODE_CELLS:
         raise LimitError(
             f"{len(edges):,} columns and {len(training.classes):,} classes need {cells:,} counts "
-            f"for each node, and the limit is {_NODE_CELLS:,}. Choose fewer columns or classes."
+            f"for each node, and the limit is {_MAX_NODE_CELLS:,}. Choose fewer columns or classes."
         )
     at_once = max(1, _PASS_CELLS // cells)
     tree = Tree.leaves(-1, np.zeros(1), np.ones((1, len(training.classes))))
-    large = [Open(0, 0, training.rows)]
-    small: list[Open] = []
+    large = [OpenLeaf(0, 0, training.rows)]
+    small: list[OpenLeaf] = []
     while large:
         leaves, large = large[:at_once], large[at_once:]
-        empty = Histograms(training, edges, tree, [leaf.node for leaf in leaves])
-        (found,) = summarize_later(dataset, training.request, [empty], "count").compute()
+        empty = _LeafHistograms(training, edges, tree, [leaf.node for leaf in leaves])
+        (histograms,) = summarize_later(dataset, training.request, [empty], "count").compute()
         parts, size = [tree], tree.size
-        for leaf, counts in zip(leaves, found.counts, strict=True):
-            columns = np.split(counts, found.starts[1:-1])
+        for leaf, counts in zip(leaves, histograms.counts, strict=True):
+            columns = np.split(counts, histograms.starts[1:-1])
             if columns[0][:, -1].sum() != leaf.rows:
                 raise SourceChangedError.on_second_read()
             tree.counts[leaf.node] = columns[0][:, :-1].sum(axis=0)
-            if not (test := _test(training, edges, columns, leaf.depth, settings)):
+            if not (test := _choose_node_test(training, edges, columns, leaf.depth, settings)):
                 continue
             tree.column[leaf.node], tree.threshold[leaf.node], known = test
             children, rows = _children(leaf.node, known, columns[test[0]][0])
             for i, (total, errors) in enumerate(zip(children.totals, children.errors, strict=True)):
                 if may_split(total, errors, leaf.depth + 1, settings):
-                    child = Open(size + i, leaf.depth + 1, int(rows[i]))
+                    child = OpenLeaf(size + i, leaf.depth + 1, int(rows[i]))
                     (large if child.rows > task_rows else small).append(child)
             parts.append(children)
             size += children.size
@@ -165,14 +169,17 @@ def grow_top(
     return tree, small
 
 
-def _test(
+def _choose_node_test(
     training: Training,
     edges: Sequence[np.ndarray],
     columns: Sequence[np.ndarray],
     depth: int,
     settings: TreeSettings,
 ) -> tuple[int, int, np.ndarray] | None:
-    """A node's column, threshold and the counts of its known cases by branch; None for a leaf."""
+    """Choose a node's test from its histograms, or return None if it stays a leaf.
+
+    Returns the column, the threshold's bits, and each branch's counts of cases that have a value.
+    """
     classes = columns[0][:, :-1].sum(axis=0)
     total = classes.sum()
     if not may_split(total, total - classes.max(), depth, settings):
@@ -196,7 +203,10 @@ def _test(
 
 
 def _children(node: int, known: np.ndarray, missing: np.ndarray) -> tuple[Tree, np.ndarray]:
-    """The branches that have cases, each with its share of those that lack the value; and rows."""
+    """Return a node's non-empty children, and the number of rows that reach each.
+
+    Cases that lack the tested value are shared among the children in proportion to their weights.
+    """
     branches = np.flatnonzero(known[:, -1])
     counts, rows = known[branches, :-1], known[branches, -1] + missing[-1]
     counts = counts + np.outer(counts.sum(axis=1) / counts.sum(), missing[:-1])
@@ -205,54 +215,59 @@ def _children(node: int, known: np.ndarray, missing: np.ndarray) -> tuple[Tree, 
 
 #: The values that one task holds, at about 24 bytes each.
 _TASK_CELLS = 1 << 23
-#: Up to this many values go straight from task to task, and more through a shuffle.
+#: Up to this many values pass directly between tasks. More go through a shuffle.
 _DIRECT_CELLS = 1 << 24
-#: A narrower row counts as so many values, since each row also has its place, node and weight.
-_LEAST_WIDTH = 14
-#: A shuffle holds what each partition sends, so one pass sends only this fraction of the rows.
+#: A row counts as at least this many values, since it also carries an order, a node and a weight.
+_MIN_WIDTH = 14
+#: A shuffle holds everything that is sent, so the rows are spread over this many passes.
 _PASSES = 4
-_FEWEST_TASKS = 16
+_MIN_TASKS = 16
 _ORDER = "order"
 
 
 def rows_per_task(columns: int) -> int:
-    return max(1000, _TASK_CELLS // max(columns + 2, _LEAST_WIDTH))
+    """Return how many rows of `columns` attributes fit in one task's memory."""
+    return max(1000, _TASK_CELLS // max(columns + 2, _MIN_WIDTH))
 
 
 def grow(
     dataset: Dataset, training: Training, sample: pa.Table, settings: TreeSettings, task_rows: int
 ) -> Tree:
-    """The pruned tree. If the sample holds every case, the data is not read again."""
+    """Return the pruned tree. If the sample holds every case, the data is not read again."""
     top = Tree.leaves(-1, np.zeros(1), np.ones((1, len(training.classes))))
-    leaves = [Open(0, 0, training.rows)]
+    leaves = [OpenLeaf(0, 0, training.rows)]
     if training.rows > task_rows:
-        top, leaves = grow_top(dataset, training, sample, settings, task_rows)
+        top, leaves = _grow_top(dataset, training, sample, settings, task_rows)
     elif training.rows == sample.num_rows:
         ranked, rows = training.ranked(sample), np.arange(training.rows, dtype=np.int32)
         weights = sample[WEIGHT].to_numpy().copy()
-        return grow_subtree(ranked, rows, weights, settings, Space.of(ranked))
+        return grow_subtree(ranked, rows, weights, settings, Workspace.for_table(ranked))
     subtrees = []
     pass_rows = max(
-        training.rows // _PASSES, _DIRECT_CELLS // max(len(training.columns), _LEAST_WIDTH)
+        training.rows // _PASSES, _DIRECT_CELLS // max(len(training.columns), _MIN_WIDTH)
     )
-    for buckets in _passes(leaves, task_rows, pass_rows):
+    for buckets in _pack_passes(leaves, task_rows, pass_rows):
         trim_heaps()
-        subtrees += _finished(dataset, _Finish.of(training, settings, top, buckets))
+        subtrees += _grow_subtrees(
+            dataset, _SubtreeGrower.for_buckets(training, settings, top, buckets)
+        )
     trim_heaps()
     if top.size == 1 and subtrees:
         return subtrees[0][1]
     tree = top.grafted(subtrees)
-    tree.column[cut_nodes(tree.parent, tree.totals, tree.errors, settings)] = LEAF
-    return tree.tidied()
+    tree.column[prune_by_counts(tree.parent, tree.totals, tree.errors, settings)] = LEAF
+    return tree.compacted()
 
 
-def _passes(leaves: Sequence[Open], task_rows: int, pass_rows: int) -> Iterator[list[list[Open]]]:
-    """Leaves packed into tasks, and tasks into passes."""
-    room = min(task_rows, sum(leaf.rows for leaf in leaves) // _FEWEST_TASKS)
-    buckets: list[list[Open]] = []
+def _pack_passes(
+    leaves: Sequence[OpenLeaf], task_rows: int, pass_rows: int
+) -> Iterator[list[list[OpenLeaf]]]:
+    """Pack leaves into buckets of one task each, and yield the buckets of each pass."""
+    capacity = min(task_rows, sum(leaf.rows for leaf in leaves) // _MIN_TASKS)
+    buckets: list[list[OpenLeaf]] = []
     filled = sent = 0
     for leaf in sorted(leaves, key=lambda leaf: -leaf.rows):
-        if not buckets or filled + leaf.rows > room:
+        if not buckets or filled + leaf.rows > capacity:
             if sent >= pass_rows:
                 yield buckets
                 buckets, sent = [], 0
@@ -265,30 +280,30 @@ def _passes(leaves: Sequence[Open], task_rows: int, pass_rows: int) -> Iterator[
 
 
 @dataclass(frozen=True, eq=False)
-class _Finish:
-    """Deals rows to the tasks that own their leaves, and grows the subtrees there."""
+class _SubtreeGrower:
+    """Sends rows to the tasks that own their leaves, and grows the subtrees there."""
 
     training: Training
     settings: TreeSettings
     router: Router
-    buckets: Sequence[Sequence[Open]]
+    buckets: Sequence[Sequence[OpenLeaf]]
     bucket_of: np.ndarray
 
     @classmethod
-    def of(
+    def for_buckets(
         cls,
         training: Training,
         settings: TreeSettings,
         top: Tree,
-        buckets: Sequence[Sequence[Open]],
-    ) -> "_Finish":
+        buckets: Sequence[Sequence[OpenLeaf]],
+    ) -> "_SubtreeGrower":
         bucket_of = np.full(top.size, -1)
         for bucket, leaves in enumerate(buckets):
             bucket_of[[leaf.node for leaf in leaves]] = bucket
         return cls(training, settings, Router(top, training.attributes), buckets, bucket_of)
 
-    def dealt(self, part: int, batches: Iterable[Batch]) -> Iterator[tuple[int, pa.Table]]:
-        """A row goes to a task once, however many of its leaves it reaches."""
+    def send_rows(self, part: int, batches: Iterable[Batch]) -> Iterator[tuple[int, pa.Table]]:
+        """Yield (bucket, rows) for a partition. A row goes to each bucket at most once."""
         first = part << 40
         for batch in batches:
             cases = self.training.cases(batch)
@@ -303,12 +318,13 @@ class _Finish:
                 yield from deal(table, pairs >> 32, pairs.astype(np.int32))
 
     def subtrees(self, bucket: int, table: pa.Table | None) -> list[tuple[int, Tree]]:
+        """Grow the subtree of each leaf in a bucket, from the rows that were sent to it."""
         if table is None:
             raise SourceChangedError.on_second_read()
         rows, nodes, weights = self._by_leaf(bucket, table)
         ranked = self.training.ranked(table)
         trim_heaps()
-        space, subtrees = Space.of(ranked), []
+        space, subtrees = Workspace.for_table(ranked), []
         for node, depth, size in self.buckets[bucket]:
             own = slice(*nodes.searchsorted(np.array([node, node + 1], nodes.dtype)))
             if own.stop - own.start != size:
@@ -318,7 +334,7 @@ class _Finish:
         return subtrees
 
     def _by_leaf(self, bucket: int, table: pa.Table) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The rows that reach each of a bucket's leaves, with that leaf and their weight there."""
+        """Return the rows, leaves and weights of a bucket's cases, sorted by leaf."""
         pieces = []
         for piece in self._route(table):
             own = self.bucket_of[piece[1]] == bucket
@@ -333,12 +349,17 @@ class _Finish:
         return self.router.route(lambda column: one_chunk(table.column(column)), table.num_rows)
 
 
-def _finished(dataset: Dataset, finish: _Finish) -> list[tuple[int, Tree]]:
-    columns, buckets, shared = finish.training.columns, len(finish.buckets), broadcast(finish)
-    senders = dataset.batches(finish.training.request).map_with_index(_Finish.dealt, shared)
-    rows = sum(leaf.rows for leaves in finish.buckets for leaf in leaves)
+def _grow_subtrees(dataset: Dataset, grower: _SubtreeGrower) -> list[tuple[int, Tree]]:
+    """Run one pass, and return (leaf, subtree) for every leaf in its buckets."""
+    columns, buckets, shared = grower.training.columns, len(grower.buckets), broadcast(grower)
+    senders = dataset.batches(grower.training.request).map_with_index(
+        _SubtreeGrower.send_rows, shared
+    )
+    rows = sum(leaf.rows for leaves in grower.buckets for leaf in leaves)
     if buckets == 1 or rows * len(columns) <= _DIRECT_CELLS:
         tables = shuffle_in_memory(senders, buckets, "send")
     else:
         tables = shuffle(senders, buckets)
-    return tables.map_with_index(_Finish.subtrees, shared).run("grow", list).chained().compute()
+    return (
+        tables.map_with_index(_SubtreeGrower.subtrees, shared).run("grow", list).chained().compute()
+    )

@@ -1,180 +1,25 @@
-"""A decision tree as flat arrays, and sending rows down it. Nothing here recurses.
+"""A decision tree as flat arrays (`Tree`), routing rows down it, and classifying with it.
 
-The columns that a tree tests, and their values as small integer codes.
-
-Classifying a batch of rows with a fitted tree.
+Nothing here recurses, so a tree may have any depth.
 """
 
-import decimal
-import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from dask_reduce.core.arrays import as_times, axis_of, is_infinite, on_axis, present
 from dask_reduce.core.batch import Batch
-from dask_reduce.core.dtypes import changed_type, family, is_text, tick
-from dask_reduce.core.grouping import Tally, canonical
 from dask_reduce.core.jit import kernel
 from dask_reduce.models.predict import Predictor
 from dask_reduce.stats.entropy import total_entropies_in_bits
-from dask_reduce.summaries.bin_totals import bin_codes
-
-MISSING = -1
-#: `bin_codes` gives 16 bits, and its table pays only for many values.
-_MOST_CUTS, _FEWEST_VALUES = 30_000, 4096
-
-
-@dataclass(frozen=True, eq=False)
-class Attribute:
-    """A column with its `categories` in order, or an ordered one if it has none.
-
-    A test's *operand* is 64 bits: a category's code, or a threshold on the column's axis.
-    """
-
-    name: str
-    type: pa.DataType
-    categories: pa.Array | None = None
-
-    @property
-    def ordered(self) -> bool:
-        return self.categories is None
-
-    def encoded(self, array: pa.Array) -> pa.Array:
-        """Categories as their codes, with one more code for all unseen ones. Others pass."""
-        if self.categories is not None:
-            return positions_in(self.categories, array, self.name)
-        if pa.types.is_dictionary(array.type):
-            array = array.dictionary_decode()
-        if _comparable(array.type, self.type):
-            return array
-        if canonical(array).null_count == len(array):
-            return pa.nulls(len(array), self.type)
-        raise changed_type(self.name, array.type, self.type)
-
-    def codes(self, encoded: pa.Array, thresholds: np.ndarray) -> np.ndarray:
-        """Category codes, or how many of the ascending `thresholds` are below each value."""
-        if not self.ordered:
-            return encoded.fill_null(MISSING).to_numpy()
-        values, valid = on_axis(encoded)
-        below = 0
-        if encoded.type != self.type:
-            below, thresholds = _converted(thresholds, self.type, encoded.type)
-        with np.errstate(over="ignore"):
-            cuts = np.nextafter(thresholds, np.inf) if values.dtype.kind == "f" else thresholds + 1
-        quick = len(values) >= _FEWEST_VALUES and len(cuts) <= _MOST_CUTS
-        if quick and np.isfinite(cuts).all() and (cuts > thresholds).all():
-            codes = bin_codes(values, cuts).astype(np.int32)
-        else:
-            codes = thresholds.searchsorted(values).astype(np.int32)
-        if below:
-            codes += below
-        if len(known := present(values, valid)):
-            codes = np.where(known, codes, MISSING)
-        return codes
-
-    def value(self, operand: int) -> Any:
-        """An operand as the user knows it."""
-        if self.categories is not None:
-            return self.categories[operand].as_py()
-        number = np.int64(operand).view(axis_of(self.type)).item()
-        if pa.types.is_temporal(self.type):
-            if is_infinite(np.array(number), self.type):  # Python has no such date
-                return "infinity" if number > 0 else "-infinity"
-            return as_times([number], self.type)[0].as_py()
-        return _as_decimal(number) if pa.types.is_decimal(self.type) else number + 0
-
-
-def _as_decimal(number: float) -> decimal.Decimal:
-    """The shortest decimal that has this float."""
-    return decimal.Decimal(repr(number).removesuffix(".0"))
-
-
-def positions_in(known: pa.Array, array: pa.Array, name: str) -> pa.Array:
-    """Where each value is in `known`: null if it is missing, and `len(known)` if it is absent."""
-    tally = Tally.of([array])
-    (values,) = tally.keys
-    missing = values.is_null().to_numpy(zero_copy_only=False)
-    found = np.full(len(values), len(known), np.int32)
-    if len(known) and not missing.all():
-        if not _comparable(values.type, known.type):
-            raise changed_type(name, values.type, known.type)
-        if values.type == known.type:
-            found = pc.index_in(values, known).fill_null(len(known)).to_numpy()
-        else:  # Python compares numbers of any two types exactly
-            places = {value: i for i, value in enumerate(known.to_pylist())}
-            found[:] = [places.get(value, len(known)) for value in values.to_pylist()]
-    return pa.array(found, mask=missing).take(tally.codes)
-
-
-def _comparable(first: pa.DataType, second: pa.DataType) -> bool:
-    """Bytes are in the family of text, but no category of bytes equals one of text."""
-    if family(first) == "text":
-        return first == second or (is_text(first) and is_text(second))
-    return family(first) == family(second)
-
-
-def _converted(
-    thresholds: np.ndarray, fitted: pa.DataType, given: pa.DataType
-) -> tuple[int, np.ndarray]:
-    """How many thresholds are below all values of type `given`, and the rest on its axis."""
-    axis = axis_of(given)
-    factor = Fraction(tick(fitted), tick(given)) if pa.types.is_temporal(given) else 1
-    if axis == thresholds.dtype and factor == 1:
-        return 0, thresholds
-    exact = thresholds.tolist()
-    if axis.kind == "f":
-        return 0, np.array(
-            [float(t) if float(t) <= t else math.nextafter(t, -math.inf) for t in exact]
-        )
-    limits = np.iinfo(axis)
-    whole = [t if math.isinf(t) else math.floor(Fraction(t) * factor) for t in exact]
-    inside = [min(t, limits.max) for t in whole if t >= limits.min]
-    return len(whole) - len(inside), np.array(inside, axis)
-
-
-class Coder:
-    """Codes the columns that some tests use, just finely enough to decide those tests.
-
-    Test i is on row `slots[i]` of the codes. It holds for the code `cuts[i]`, and if its operand
-    is a threshold, also for lower codes that are not `MISSING`.
-    """
-
-    def __init__(
-        self, attributes: Sequence[Attribute], columns: np.ndarray, operands: np.ndarray
-    ) -> None:
-        self.used = {int(column): attributes[column] for column in np.unique(columns[columns >= 0])}
-        self.slots = np.full(len(columns), -1, np.int32)
-        self.cuts = np.zeros(len(columns), np.int32)
-        self._thresholds = []
-        for slot, (column, attribute) in enumerate(self.used.items()):
-            tests = np.flatnonzero(columns == column)
-            thresholds = cuts = operands[tests]
-            if attribute.ordered:
-                thresholds, cuts = np.unique(
-                    cuts.view(axis_of(attribute.type)), return_inverse=True
-                )
-            self.slots[tests], self.cuts[tests] = slot, cuts
-            self._thresholds.append(thresholds)
-
-    def codes(self, encoded: Callable[[int], pa.Array], rows: int) -> np.ndarray:
-        """`encoded` gives a column by its number."""
-        codes = np.empty((len(self.used), rows), np.int32)
-        for slot, (column, attribute) in enumerate(self.used.items()):
-            codes[slot] = attribute.codes(encoded(column), self._thresholds[slot])
-        return codes
-
+from dask_reduce.tree.attributes import MISSING, Attribute, Coder, positions_in
 
 LEAF = -1
 
 
 class Tree(NamedTuple):
-    """One element for each node. The root is first, and a parent precedes its children."""
+    """Parallel arrays with one element per node. The root is first; parents precede children."""
 
     parent: np.ndarray
     #: The outcome that leads here: a category's code, or 0 up to a threshold and 1 above it.
@@ -188,6 +33,7 @@ class Tree(NamedTuple):
 
     @classmethod
     def leaves(cls, parent: int, branches: np.ndarray, counts: np.ndarray) -> "Tree":
+        """Return new leaves under `parent`, one for each of `branches`."""
         size = len(counts)
         columns = np.full(size, parent), branches, np.full(size, LEAF), np.zeros(size)
         parents, branch, column, threshold = (array.astype(np.int64) for array in columns)
@@ -195,7 +41,7 @@ class Tree(NamedTuple):
 
     @classmethod
     def joined(cls, parts: Sequence["Tree"]) -> "Tree":
-        """The nodes of all parts, whose `parent` already counts from the first part's root."""
+        """Concatenate the nodes of parts whose `parent` already indexes the concatenation."""
         return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
     @property
@@ -211,16 +57,16 @@ class Tree(NamedTuple):
         return self.totals - self.counts.max(axis=1)
 
     def children(self) -> tuple[np.ndarray, np.ndarray]:
-        """Where each node's children start in a list of them all, and that list."""
+        """Return `starts` and `nodes`: node i's children are `nodes[starts[i]:starts[i + 1]]`."""
         order = np.lexsort((self.branch, self.parent))
         return self.parent[order].searchsorted(np.arange(self.size + 1)), order
 
     def walk(self) -> tuple[np.ndarray, np.ndarray]:
-        """The nodes that the root leads to, in reading order, and their depths."""
-        return _walk(*self.children(), self.column)
+        """Return the nodes reachable from the root, in preorder, and their depths."""
+        return _preorder(*self.children(), self.column)
 
-    def tidied(self) -> "Tree":
-        """Only the nodes that the root leads to, in reading order."""
+    def compacted(self) -> "Tree":
+        """Return the tree without unreachable nodes, renumbered in preorder."""
         order, _ = self.walk()
         place = np.full(self.size + 1, -1)
         place[order] = np.arange(len(order))
@@ -229,7 +75,7 @@ class Tree(NamedTuple):
         return tree._replace(parent=place[tree.parent])
 
     def grafted(self, subtrees: Sequence[tuple[int, "Tree"]]) -> "Tree":
-        """With each subtree in the place of the leaf that it is paired with."""
+        """Return the tree with each (leaf, subtree) pair's leaf replaced by its subtree."""
         top = self._replace(column=self.column.copy(), threshold=self.threshold.copy())
         parts, size = [top], top.size
         for leaf, subtree in subtrees:
@@ -240,7 +86,7 @@ class Tree(NamedTuple):
         return Tree.joined(parts)
 
     def gains(self, columns: int) -> np.ndarray:
-        """The information about the class that the tests of each column give, in all."""
+        """Return each column's information gain, summed over the nodes that test it."""
         entropy = total_entropies_in_bits(self.counts)
         gain = entropy - np.bincount(self.parent[1:], entropy[1:], self.size)
         tests = self.column != LEAF
@@ -248,26 +94,26 @@ class Tree(NamedTuple):
 
 
 @kernel()
-def _walk(
+def _preorder(
     starts: np.ndarray, children: np.ndarray, column: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     order, depths = np.empty(len(column), np.int64), np.empty(len(column), np.int64)
-    waiting = np.zeros((len(column), 2), np.int64)
+    stack = np.zeros((len(column), 2), np.int64)
     top, size = 1, 0
     while top:
         top -= 1
-        node, depth = waiting[top, 0], waiting[top, 1]
+        node, depth = stack[top, 0], stack[top, 1]
         order[size], depths[size] = node, depth
         size += 1
         if column[node] != LEAF:
             for i in range(starts[node + 1] - 1, starts[node] - 1, -1):
-                waiting[top, 0], waiting[top, 1] = children[i], depth + 1
+                stack[top, 0], stack[top, 1] = children[i], depth + 1
                 top += 1
     return order[:size], depths[:size]
 
 
 class RoutedRows(NamedTuple):
-    """Which share of which row ends at which node. The rows ascend."""
+    """Parallel arrays: `shares[i]` of row `rows[i]` ends at `nodes[i]`. The rows ascend."""
 
     rows: np.ndarray
     nodes: np.ndarray
@@ -290,11 +136,13 @@ class Router:
         self._branches = children, tree.branch[children], shares[children]
 
     def route(self, encoded: Callable[[int], pa.Array], rows: int) -> Iterator[RoutedRows]:
-        """In pieces of bounded size, since a missing value sends a row down every branch."""
+        """Yield where the rows end, in bounded pieces: a missing value takes every branch."""
         codes, row = self.coder.codes(encoded, rows), 0
-        room = rows + len(self._tests)
+        capacity = rows + len(self._tests)
         while row < rows:
-            out = RoutedRows(np.empty(room, np.int32), np.empty(room, np.int32), np.empty(room))
+            out = RoutedRows(
+                np.empty(capacity, np.int32), np.empty(capacity, np.int32), np.empty(capacity)
+            )
             size, row = _route(codes, row, self._tests, *self._branches, out)
             yield RoutedRows(*(array[:size] for array in out))
 
@@ -309,7 +157,8 @@ def _route(
     shares: np.ndarray,
     out: RoutedRows,
 ) -> tuple[int, int]:
-    waiting, parts = np.empty(len(tests), np.int64), np.empty(len(tests))
+    """Route rows from `row` on until `out` is full. Return the entries filled and the next row."""
+    stack, parts = np.empty(len(tests), np.int64), np.empty(len(tests))
     size = 0
     while row < codes.shape[1] and size + len(tests) <= len(out.rows):
         node, share, top = np.uint64(0), 1.0, 0
@@ -318,7 +167,7 @@ def _route(
             code = 0 if slot < 0 else codes[np.uint32(slot), np.uint64(row)]
             if code == MISSING:
                 for i in range(first, last):
-                    waiting[top], parts[top] = children[i], share * shares[i]
+                    stack[top], parts[top] = children[i], share * shares[i]
                     top += 1
             elif cut >= 0:
                 node = np.uint64(children[np.uint64(first + (code > cut))])
@@ -335,13 +184,13 @@ def _route(
             if top == 0:
                 break
             top -= 1
-            node, share = np.uint64(waiting[top]), parts[top]
+            node, share = np.uint64(stack[top]), parts[top]
         row += 1
     return size, row
 
 
 class CodedClassifier(Predictor):
-    """A tree or a rule list, which both test the codes of a tree's attributes."""
+    """The base of the tree and rule-list predictors, which both test attribute codes."""
 
     classes: pa.Array
 
@@ -354,11 +203,14 @@ class CodedClassifier(Predictor):
         return truth.to_numpy(), self.predict(batch)
 
     def encoded(self, batch: Batch) -> Callable[[int], pa.Array]:
+        """Return a function that loads and encodes an attribute of `batch`, given its number."""
         used = self.coder.used
         return lambda column: used[column].encoded(batch.stored(used[column].name))
 
 
 class TreeClassifier(CodedClassifier):
+    """Predicts with a tree, averaging the class shares of the leaves that a row reaches."""
+
     def __init__(self, tree: Tree, attributes: Sequence[Attribute], classes: pa.Array) -> None:
         self.router = Router(tree, attributes)
         self.shares = tree.counts / tree.totals[:, None]
@@ -375,12 +227,12 @@ class TreeClassifier(CodedClassifier):
     def _classify(self, batch: Batch, table: np.ndarray) -> np.ndarray:
         codes = np.empty(batch.num_rows, np.int32)
         for arrivals in self.router.route(self.encoded(batch), batch.num_rows):
-            _mix(*arrivals, self.shares, codes, table)
+            _average_leaves(*arrivals, self.shares, codes, table)
         return codes
 
 
 @kernel()
-def _mix(
+def _average_leaves(
     rows: np.ndarray,
     nodes: np.ndarray,
     parts: np.ndarray,
@@ -388,16 +240,16 @@ def _mix(
     codes: np.ndarray,
     table: np.ndarray,
 ) -> None:
-    """Each row's likeliest class, and its probabilities if `table` has room for them."""
+    """Fill `codes` with each row's likeliest class, and a non-empty `table` with probabilities."""
     mixed = np.zeros(shares.shape[1])
     for i in range(len(rows)):
         for class_ in range(len(mixed)):
             mixed[class_] += parts[i] * shares[nodes[i], class_]
         if i + 1 == len(rows) or rows[i + 1] != rows[i]:
-            best, most = 0, -1.0
+            best, largest = 0, -1.0
             for class_ in range(len(mixed)):
-                if mixed[class_] > most:
-                    best, most = class_, mixed[class_]
+                if mixed[class_] > largest:
+                    best, largest = class_, mixed[class_]
                 if table.shape[1]:
                     table[class_, rows[i]] = min(mixed[class_], 1.0)
                 mixed[class_] = 0.0

@@ -1,6 +1,7 @@
-"""From the paths of a tree to a short, ordered list of rules, judged on some cases.
+"""A tree's paths as a short, ordered list of if-then rules.
 
-A tree's if-then rules, which predict by themselves.
+`simplified_rules` derives the list, as `Clause` tuples of codes, from a sample of the cases.
+`RuleList` is what users see: it prints, predicts and writes SQL.
 """
 
 import functools
@@ -17,29 +18,33 @@ import pyarrow as pa
 from dask_reduce.base.sql import Dialect
 from dask_reduce.core.batch import Batch, one_chunk
 from dask_reduce.core.jit import kernel, trailing_zeros
-from dask_reduce.tree.export import cases, shown
-from dask_reduce.tree.nodes import LEAF, Attribute, CodedClassifier, Coder, Tree
+from dask_reduce.tree.attributes import Attribute, Coder
+from dask_reduce.tree.export import format_cases, format_value
+from dask_reduce.tree.nodes import LEAF, CodedClassifier, Tree
 from dask_reduce.tree.prune import TreeSettings, expected_errors
-from dask_reduce.tree.split import SMALL
+from dask_reduce.tree.split import EPSILON
 from dask_reduce.tree.training import CLASS, WEIGHT, Training
+from dask_reduce.typing import Data, TargetLike
 
 AT_MOST, ABOVE, EQUALS = "<=", ">", "="
-#: Each takes a bit for each case.
+#: The most tests whose results are cached. A result takes one bit per case.
 _CACHED_TESTS = 4096
-#: The share of a class that may lie in leaves that the sample barely saw, and be left to chance.
-_MOST_UNSEEN = 0.05
-#: A sample with fewer rows of a leaf cannot tell which of its tests are needed.
-_FEWEST_ROWS = 30
+#: If more than this share of a class lies in undersampled leaves, their paths are not simplified.
+_MAX_UNDERSAMPLED_SHARE = 0.05
+#: A leaf with fewer rows in the sample is undersampled: too few to show which tests it needs.
+_MIN_LEAF_ROWS = 30
 
 
 class Test(NamedTuple):
+    """One condition: an attribute's number, an operator, and an operand (see `Attribute`)."""
+
     column: int
     operator: str
     operand: int
 
 
 class Clause(NamedTuple):
-    """A rule in codes, with the weight of the cases that it decides and of those it gets wrong."""
+    """A rule in codes, with the weight of the cases that it decides and of its errors."""
 
     tests: tuple[Test, ...]
     class_: int
@@ -48,7 +53,7 @@ class Clause(NamedTuple):
 
 
 class RuleMatcher:
-    """Decides some tests on coded rows. No test holds for a missing value."""
+    """Evaluates tests on coded rows. No test holds for a missing value."""
 
     def __init__(self, attributes: Sequence[Attribute], tests: Sequence[Test]) -> None:
         tests = list(dict.fromkeys(tests))
@@ -66,24 +71,27 @@ class RuleMatcher:
         return codes[slot] > cut if test.operator == ABOVE else codes[slot] == cut
 
 
-class _Cases:
-    """The sample that rules are judged on. A set of its rows is an array of bits."""
+class _RuleSample:
+    """The sample on which rules are evaluated. Sets of its rows are bitsets."""
 
     def __init__(self, training: Training, sample: pa.Table, paths: Sequence[Clause]) -> None:
-        judge = RuleMatcher(training.attributes, [test for path in paths for test in path.tests])
-        codes = judge.coder.codes(lambda column: one_chunk(sample.column(column)), sample.num_rows)
+        matcher = RuleMatcher(training.attributes, [test for path in paths for test in path.tests])
+        codes = matcher.coder.codes(
+            lambda column: one_chunk(sample.column(column)), sample.num_rows
+        )
         self.classes, self.weights = np.array(sample[CLASS], np.int32), np.array(sample[WEIGHT])
-        self.width, words = len(training.classes), -(-sample.num_rows // 64)
-        self.every = np.full(words, np.iinfo(np.uint64).max, "<u8")
+        self.n_classes, words = len(training.classes), -(-sample.num_rows // 64)
+        self.all_rows = np.full(words, np.iinfo(np.uint64).max, "<u8")
 
         @functools.lru_cache(_CACHED_TESTS)
         def bits(test: Test) -> np.ndarray:
-            packed = np.packbits(judge.holds(test, codes), bitorder="little")
+            packed = np.packbits(matcher.holds(test, codes), bitorder="little")
             return np.concatenate([packed, np.zeros(8 * words - len(packed), np.uint8)]).view("<u8")
 
         self.bits = bits
 
     def covered(self, rule: Clause, among: np.ndarray) -> np.ndarray:
+        """Return the bitset of the rows in `among` that pass all of the rule's tests."""
         return functools.reduce(np.bitwise_and, map(self.bits, rule.tests), among)
 
     def rows(self, bits: np.ndarray) -> np.ndarray:
@@ -93,20 +101,20 @@ class _Cases:
     def counts(self, bits: np.ndarray) -> np.ndarray:
         """The weight of each class."""
         rows = self.rows(bits)
-        return np.bincount(self.classes[rows], self.weights[rows], self.width)
+        return np.bincount(self.classes[rows], self.weights[rows], self.n_classes)
 
 
 def simplified_rules(
-    tree: Tree, training: Training, sample: pa.Table, settings: TreeSettings, most: int | None
+    tree: Tree, training: Training, sample: pa.Table, settings: TreeSettings, max_rules: int | None
 ) -> list[Clause]:
-    """The rules in the order in which they are tried. The last has no test.
+    """Return the rules in the order in which they are tried. The last, the default, has no test.
 
-    Simplifying trades a few errors for fewer tests, but a few errors can be all of a rare class.
-    If a class would lose too much, the paths to the leaves at stake come first, unsimplified.
+    Simplifying trades a few errors for fewer tests, but a few errors can be all of a rare class. If
+    a class would lose too many cases, the paths to its affected leaves come first, unsimplified.
     """
-    leaves = _largest_leaves(tree, most) if tree.size > 1 else np.empty(0, np.intp)
+    leaves = _largest_leaves(tree, max_rules) if tree.size > 1 else np.empty(0, np.intp)
     paths = list(_paths(tree, training, leaves.tolist()))
-    cases = _Cases(training, sample, paths)
+    cases = _RuleSample(training, sample, paths)
     simplified = []
     for path in paths:
         holding = np.stack([*map(cases.bits, path.tests)])
@@ -114,85 +122,92 @@ def simplified_rules(
         simplified.append((Clause(tuple(itertools.compress(path.tests, kept)), path.class_), rate))
 
     share = sample.num_rows / training.rows
-    members = [cases.rows(cases.covered(path, cases.every)) for path in paths]
+    members = [cases.rows(cases.covered(path, cases.all_rows)) for path in paths]
     labels = np.array([path.class_ for path in paths], np.intp)
     sizes = tree.counts[0] * share
     # The rarer a class, the smaller the share of it that may be lost.
     allowed = sizes * sizes / sizes.sum()
-    right = tree.counts[leaves, labels] * share
-    # What the rules do with a leaf that the sample barely saw is unknown, so all of it is at stake.
-    unseen = np.array([share < 1 and len(rows) < _FEWEST_ROWS for rows in members], bool)
-    whole = (
-        unseen & (np.bincount(labels, right * unseen, cases.width) > _MOST_UNSEEN * sizes)[labels]
+    correct = tree.counts[leaves, labels] * share
+    # How the rules treat an undersampled leaf is unknown, so all its cases count as at risk.
+    undersampled = np.array([share < 1 and len(rows) < _MIN_LEAF_ROWS for rows in members], bool)
+    verbatim = (
+        undersampled
+        & (
+            np.bincount(labels, correct * undersampled, cases.n_classes)
+            > _MAX_UNDERSAMPLED_SHARE * sizes
+        )[labels]
     )
     while True:
         first = []
-        for i in np.flatnonzero(whole):
-            counts = np.bincount(cases.classes[members[i]], cases.weights[members[i]], cases.width)
-            counts = tree.counts[leaves[i]] * share if unseen[i] else counts
+        for i in np.flatnonzero(verbatim):
+            counts = np.bincount(
+                cases.classes[members[i]], cases.weights[members[i]], cases.n_classes
+            )
+            counts = tree.counts[leaves[i]] * share if undersampled[i] else counts
             total = counts.sum()
             first.append(paths[i]._replace(cases=total, errors=total - counts[labels[i]]))
-        rates = dict(itertools.compress(simplified, ~whole))
-        rules, given = _ordered(first, rates, cases, tree.counts[0], settings)
-        missed = cases.weights * (given != cases.classes)
+        rates = dict(itertools.compress(simplified, ~verbatim))
+        rules, predicted = _order_rules(first, rates, cases, tree.counts[0], settings)
+        missed = cases.weights * (predicted != cases.classes)
         lost = [missed[r] @ (cases.classes[r] == c) for r, c in zip(members, labels, strict=True)]
-        stake = np.where(unseen, right, lost) * ~whole
-        more = (stake > 0) & (np.bincount(labels, stake, cases.width) > allowed)[labels]
+        at_risk = np.where(undersampled, correct, lost) * ~verbatim
+        more = (at_risk > 0) & (np.bincount(labels, at_risk, cases.n_classes) > allowed)[labels]
         if not more.any():
             return rules
-        whole |= more
+        verbatim |= more
 
 
-def _ordered(
+def _order_rules(
     first: Sequence[Clause],
     rates: Mapping[Clause, float],
-    cases: _Cases,
+    cases: _RuleSample,
     priors: np.ndarray,
     settings: TreeSettings,
 ) -> tuple[list[Clause], np.ndarray]:
-    """`first`, the useful ones of the other rules, and the default; and each case's class by them.
+    """Return `first`, the useful rules of `rates` and a default; and each case's predicted class.
 
-    Next comes the rule that is surest on the cases still left, if its class leads among them.
+    The next rule is always the one of lowest pessimistic error rate on the cases still uncovered. A
+    rule is dropped if its class is not the majority of those that it covers.
     """
-    rules, left, given = [], cases.every.copy(), np.empty_like(cases.classes)
+    rules, uncovered, predicted = [], cases.all_rows.copy(), np.empty_like(cases.classes)
 
     def add(rule: Clause) -> None:
-        covered = cases.covered(rule, left)
-        given[cases.rows(covered)] = rule.class_
-        left[:] &= ~covered
+        covered = cases.covered(rule, uncovered)
+        predicted[cases.rows(covered)] = rule.class_
+        uncovered[:] &= ~covered
         rules.append(rule)
 
     for rule in first:
         add(rule)
-    waiting = sorted((rate, i, rule) for i, (rule, rate) in enumerate(rates.items()))
-    while waiting:
-        _, i, rule = heapq.heappop(waiting)
-        counts = cases.counts(cases.covered(rule, left))
-        total, right = counts.sum(), counts[rule.class_]
-        if right <= np.delete(counts, rule.class_).max() + SMALL:
+    heap = sorted((rate, i, rule) for i, (rule, rate) in enumerate(rates.items()))
+    while heap:
+        _, i, rule = heapq.heappop(heap)
+        counts = cases.counts(cases.covered(rule, uncovered))
+        total, correct = counts.sum(), counts[rule.class_]
+        if correct <= np.delete(counts, rule.class_).max() + EPSILON:
             continue
-        rate = expected_errors(total, total - right, settings) / total
-        if waiting and rate > waiting[0][0]:
-            heapq.heappush(waiting, (rate, i, rule))
+        rate = expected_errors(total, total - correct, settings) / total
+        if heap and rate > heap[0][0]:
+            heapq.heappush(heap, (rate, i, rule))
         else:
-            add(rule._replace(cases=total, errors=total - right))
-    counts = cases.counts(left)
+            add(rule._replace(cases=total, errors=total - correct))
+    counts = cases.counts(uncovered)
     default = int(np.lexsort((priors, counts))[-1])
     add(Clause((), default, counts.sum(), counts.sum() - counts[default]))
-    return rules, given
+    return rules, predicted
 
 
-def _largest_leaves(tree: Tree, most: int | None) -> np.ndarray:
-    """The classes take turns, so that a rare one has rules too."""
+def _largest_leaves(tree: Tree, max_rules: int | None) -> np.ndarray:
+    """Return up to `max_rules` leaves. Classes take turns, so that a rare one has rules too."""
     leaves = np.flatnonzero(tree.column == LEAF)
     classes = tree.counts[leaves].argmax(axis=1)
     order = np.lexsort((-tree.totals[leaves], classes))
     turns = np.arange(len(order)) - classes[order].searchsorted(classes[order])
-    return np.sort(leaves[order[np.argsort(turns, kind="stable")[:most]]])
+    return np.sort(leaves[order[np.argsort(turns, kind="stable")[:max_rules]]])
 
 
 def _paths(tree: Tree, training: Training, leaves: Iterable[int]) -> Iterator[Clause]:
-    """Equal tests are one object, since most of them lie on many paths."""
+    """Yield each leaf's path as a rule. Equal tests are interned, since paths share most."""
     known: dict[Test, Test] = {}
     for leaf in leaves:
         path = _path(tree, training, leaf)
@@ -200,7 +215,7 @@ def _paths(tree: Tree, training: Training, leaves: Iterable[int]) -> Iterator[Cl
 
 
 def _path(tree: Tree, training: Training, leaf: int) -> Clause:
-    """The tests that lead to a leaf, without those that a later one implies."""
+    """Return the tests that lead to a leaf, without those that a deeper one implies."""
     tests: dict[tuple[int, str], int] = {}
     node = leaf
     while node:
@@ -223,13 +238,15 @@ def _drop_tests(
     class_: int,
     settings: TreeSettings,
 ) -> tuple[np.ndarray, float]:
-    """Which tests stay, and the rule's pessimistic error rate. `holding` has a bit for each case.
+    """Generalize a rule. Return a mask of the tests kept, and its pessimistic error rate.
 
-    While the rate is no worse without some test, the one that it is best without goes.
+    `holding[test]` is the bitset of the cases that pass a test. The test whose removal gives the
+    lowest rate is dropped repeatedly, while the rate does not rise.
     """
     tests, words = holding.shape
     kept = np.ones(tests, np.bool_)
-    # The cases that only test i shuts out, and in the last row those that pass all.
+    # The weight and errors of the cases that fail only test i; in the last row, of those that fail
+    # none.
     sums = np.empty((tests + 1, 2))
     for remaining in range(tests, 0, -1):
         sums[:] = 0.0
@@ -250,13 +267,13 @@ def _drop_tests(
                         sums[test, 0] += weights[row]
                         sums[test, 1] += weights[row] * (classes[row] != class_)
         total, errors = sums[tests, 0], sums[tests, 1]
-        rate = expected_errors(total, errors, settings) / total if total > SMALL else 1.0
+        rate = expected_errors(total, errors, settings) / total if total > EPSILON else 1.0
         best, least = -1, math.inf
         for test in range(tests if remaining > 1 else 0):
             wider = total + sums[test, 0]
             if kept[test]:
                 expected = expected_errors(wider, errors + sums[test, 1], settings)
-                without = expected / wider if wider > SMALL else 1.0
+                without = expected / wider if wider > EPSILON else 1.0
                 if without <= least:
                     best, least = test, without
         if least > rate + 1e-12:
@@ -265,8 +282,8 @@ def _drop_tests(
     return kept, rate
 
 
-#: Rows to try all rules on at a time, so that their codes stay in the processor's cache.
-_BLOCK = 1 << 16
+#: All rules are tried on this many rows at a time, so that the codes stay in the CPU cache.
+_BLOCK_ROWS = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -279,7 +296,7 @@ class RuleCondition:
     type: pa.DataType = field(repr=False, compare=False)
 
     def __str__(self) -> str:
-        return f"{shown(self.column)} {self.operator} {shown(self.value, self.type)}"
+        return f"{format_value(self.column)} {self.operator} {format_value(self.value, self.type)}"
 
 
 @dataclass(frozen=True)
@@ -298,7 +315,7 @@ class TreeRule:
     def __str__(self) -> str:
         tests = " and ".join(map(str, self.conditions))
         start = f"if {tests} then" if tests else "otherwise"
-        return f"{start} {shown(self.label)} {cases(self.cases, self.errors)}"
+        return f"{start} {format_value(self.label)} {format_cases(self.cases, self.errors)}"
 
     def _sql(self, sql: Dialect) -> str:
         bounded = {c.column for c in self.conditions if c.operator == AT_MOST}
@@ -311,25 +328,32 @@ class TreeRule:
         return f"WHEN {' AND '.join(parts)} THEN {sql.literal(self.label)}"
 
 
-class RuleClass(CodedClassifier):
+class RuleClassifier(CodedClassifier):
+    """Predicts the class of the first rule that holds."""
+
     def __init__(
         self, clauses: Sequence[Clause], attributes: Sequence[Attribute], classes: pa.Array
     ) -> None:
         self.clauses = clauses
-        self.judge = RuleMatcher(attributes, [test for clause in clauses for test in clause.tests])
-        super().__init__(self.judge.coder, classes)
+        self.matcher = RuleMatcher(
+            attributes, [test for clause in clauses for test in clause.tests]
+        )
+        super().__init__(self.matcher.coder, classes)
 
     def predict(self, batch: Batch) -> np.ndarray:
         codes = self.coder.codes(self.encoded(batch), batch.num_rows)
-        found = np.full(batch.num_rows, self.clauses[-1].class_, np.int32)
-        for start in range(0, batch.num_rows, _BLOCK):
-            block, out = codes[:, start : start + _BLOCK], found[start : start + _BLOCK]
+        predicted = np.full(batch.num_rows, self.clauses[-1].class_, np.int32)
+        for start in range(0, batch.num_rows, _BLOCK_ROWS):
+            block, out = (
+                codes[:, start : start + _BLOCK_ROWS],
+                predicted[start : start + _BLOCK_ROWS],
+            )
             for (first, *rest), class_, *_ in reversed(self.clauses[:-1]):
-                holds = self.judge.holds(first, block)
+                holds = self.matcher.holds(first, block)
                 for test in rest:
-                    holds &= self.judge.holds(test, block)
+                    holds &= self.matcher.holds(test, block)
                 out[holds] = class_
-        return found
+        return predicted
 
 
 class RuleList:
@@ -345,11 +369,16 @@ class RuleList:
         How many rows the rules were simplified and counted on.
     sampled : bool
         Whether those were a sample of the training rows.
+
+    See Also
+    --------
+    C45Classifier : Its `rules_` is a rule list.
+    minimal_rules : Rough-set rules, which have no order.
     """
 
     def __init__(
         self,
-        step: RuleClass,
+        step: RuleClassifier,
         rows: int,
         sampled: bool,
         predict: Callable[[CodedClassifier, Any], Any],
@@ -363,8 +392,10 @@ class RuleList:
     def _readable(self, clause: Clause) -> TreeRule:
         conditions = []
         for column, operator, operand in clause.tests:
-            known = self._step.coder.used[column]
-            conditions.append(RuleCondition(known.name, operator, known.value(operand), known.type))
+            attribute = self._step.coder.used[column]
+            conditions.append(
+                RuleCondition(attribute.name, operator, attribute.value(operand), attribute.type)
+            )
         label = self._step.classes[clause.class_].as_py()
         return TreeRule(tuple(conditions), label, float(clause.cases), float(clause.errors))
 
@@ -381,11 +412,11 @@ class RuleList:
         note = [f"(counted on a sample of {self.rows:,} rows)"] * self.sampled
         return "\n".join([*map(str, self._rules), str(self._otherwise), *note])
 
-    def predict(self, X: Any) -> Any:
+    def predict(self, X: Data) -> Any:
         """Each row's class by these rules, in the form that the classifier's `predict` gives."""
         return self._predict(self._step, X)
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(self, X: Data, y: TargetLike, sample_weight: TargetLike | None = None) -> float:
         """The accuracy of these rules, in one pass."""
         return self._score(self._step, X, y, sample_weight)
 

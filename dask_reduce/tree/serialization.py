@@ -1,4 +1,4 @@
-"""A fitted tree and its rules as lists, numbers and text; and back, with checks."""
+"""`FittedTree`: a fitted tree and its rules, saved as JSON values and validated on loading."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
@@ -9,16 +9,19 @@ import pyarrow as pa
 from dask_reduce.core import dtypes
 from dask_reduce.core.arrays import as_times, axis_of, on_axis
 from dask_reduce.core.dtypes import is_bytes
-from dask_reduce.tree.nodes import LEAF, Attribute, Tree
+from dask_reduce.tree.attributes import Attribute
+from dask_reduce.tree.nodes import LEAF, Tree
 from dask_reduce.tree.rules import ABOVE, AT_MOST, EQUALS, Clause, Test
 
 
 class FittedTree(NamedTuple):
+    """Everything that a fitted `C45Classifier` needs, and that its plan stores."""
+
     attributes: list[Attribute]
     classes: pa.Array
     tree: Tree
     clauses: list[Clause]
-    #: The training rows, and how many of them judged the rules.
+    #: The number of training rows, and of those on which the rules were evaluated.
     rows: int
     rule_rows: int
 
@@ -27,10 +30,17 @@ class FittedTree(NamedTuple):
         thresholds = map(self._saved_operand, tree.column.tolist(), tree.threshold.tolist())
         return {
             "attributes": [
-                {"name": a.name, "type": _saved_type(a.type), "categories": _saved(a.categories)}
+                {
+                    "name": a.name,
+                    "type": _saved_type(a.type),
+                    "categories": _saved_values(a.categories),
+                }
                 for a in self.attributes
             ],
-            "classes": {"type": _saved_type(self.classes.type), "values": _saved(self.classes)},
+            "classes": {
+                "type": _saved_type(self.classes.type),
+                "values": _saved_values(self.classes),
+            },
             "tree": {
                 **{name: getattr(tree, name).tolist() for name in ("parent", "branch", "column")},
                 "threshold": list(thresholds),
@@ -59,8 +69,10 @@ class FittedTree(NamedTuple):
         attributes = []
         for saved in plan["attributes"]:
             type_ = _loaded_type(saved["type"])
-            attributes.append(Attribute(saved["name"], type_, _loaded(saved["categories"], type_)))
-        classes = _loaded(plan["classes"]["values"], _loaded_type(plan["classes"]["type"]))
+            attributes.append(
+                Attribute(saved["name"], type_, _loaded_values(saved["categories"], type_))
+            )
+        classes = _loaded_values(plan["classes"]["values"], _loaded_type(plan["classes"]["type"]))
 
         def operand(column: int, saved: Any) -> int:
             if column == LEAF or not attributes[column].ordered:
@@ -85,11 +97,11 @@ class FittedTree(NamedTuple):
         ]
         _check_tree(tree, attributes)
         _check_rules(clauses, attributes, len(classes))
-        return cls(attributes, classes, tree.tidied(), clauses, plan["rows"], plan["rule_rows"])
+        return cls(attributes, classes, tree.compacted(), clauses, plan["rows"], plan["rule_rows"])
 
 
 def _check_tree(tree: Tree, attributes: Sequence[Attribute]) -> None:
-    """Kernels trust these arrays."""
+    """Raise ValueError for a malformed tree. The kernels index these arrays without checks."""
     parent, branch = tree.parent[1:], tree.branch[1:]
     if tree.parent[0] != -1 or ((parent < 0) | (parent > np.arange(len(parent)))).any():
         raise ValueError("a node must come after its parent")
@@ -112,14 +124,14 @@ def _check_rules(clauses: Sequence[Clause], attributes: Sequence[Attribute], cla
     if not clauses:
         raise ValueError("the rules must end with a default class")
     for clause in clauses:
-        sound = 0 <= clause.class_ < classes and bool(clause.tests) != (clause is clauses[-1])
+        valid = 0 <= clause.class_ < classes and bool(clause.tests) != (clause is clauses[-1])
         for column, operator, operand in clause.tests:
             categories = attributes[column].categories
             if categories is None:
-                sound &= column >= 0 and operator in (AT_MOST, ABOVE)
+                valid &= column >= 0 and operator in (AT_MOST, ABOVE)
             else:
-                sound &= column >= 0 and operator == EQUALS and 0 <= operand < len(categories)
-        if not sound:
+                valid &= column >= 0 and operator == EQUALS and 0 <= operand < len(categories)
+        if not valid:
             raise ValueError("a rule must suit the columns and classes")
 
 
@@ -143,7 +155,8 @@ def _saved_number(number: Any) -> Any:
     return str(number) if number in (np.inf, -np.inf) else number
 
 
-def _saved(values: pa.Array | None) -> list[Any] | None:
+def _saved_values(values: pa.Array | None) -> list[Any] | None:
+    """Return categories or classes as JSON values."""
     if values is None:
         return None
     if pa.types.is_temporal(values.type):
@@ -153,7 +166,7 @@ def _saved(values: pa.Array | None) -> list[Any] | None:
     return [*map(str if pa.types.is_decimal(values.type) else _saved_number, values.to_pylist())]
 
 
-def _loaded(saved: list[Any] | None, type_: pa.DataType) -> Any:
+def _loaded_values(saved: list[Any] | None, type_: pa.DataType) -> Any:
     if saved is None:
         return None
     if pa.types.is_temporal(type_):

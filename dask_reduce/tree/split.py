@@ -1,11 +1,8 @@
 """How C4.5 scores the tests of a node, and chooses one.
 
-Rows and histograms are both given as `SortedCells`, so exact and binned growth score alike.
-
-Checks that a test is better than chance, where C4.5's own penalties are too weak.
-
-Without them, noise gives a node hundreds of branches, or peels a few rows off it at each of
-thousands of levels.
+Both rows and histograms are scored as `SortedCells`, so exact and binned growth agree.
+`drop_chance_tests` adds significance checks where C4.5's own penalties are too weak. Without them,
+noise gives a node hundreds of branches, or splits off a few rows at each of thousands of levels.
 """
 
 import math
@@ -17,15 +14,17 @@ from dask_reduce.core.jit import kernel
 from dask_reduce.stats.entropy import xlog2x
 
 #: Weights that differ by less than this are equal.
-SMALL = 1e-6
-#: A `Score`: whether there is a test, its gain in bits a case, its gain ratio, and
+EPSILON = 1e-6
+#: The fields of a `Score`: whether there is a test, its gain in bits per case, its gain ratio, and
 #: for a threshold the codes on either side of it.
 USABLE, GAIN, RATIO, BELOW, ABOVE = range(5)
 #: For categories the last two are instead Pearson's statistic and its degrees of freedom.
 CHI_SQUARE, FREEDOM = BELOW, ABOVE
+#: The mask for the low half of a key in `SortedCells`.
 POSITION = (1 << 32) - 1
-#: A box has two corners to the power of the classes, so it saves work only for a few.
-_MOST_BOXED = 5
+#: The bound in `score_threshold` checks 2**classes corners, so it pays only up to this many
+#: classes.
+_MAX_BOUNDED_CLASSES = 5
 _NO_TABLE = np.zeros(1)
 _NO_TEST = 0.0, 0.0, 0.0, 0.0, 0.0
 
@@ -35,142 +34,151 @@ Score = tuple[float, float, float, float, float]
 class SortedCells(NamedTuple):
     """A column's known values in ascending order. A cell is a row, or an entry of a histogram."""
 
-    #: The value's code in the high half, and a `POSITION` in the next two arrays in the low half.
+    #: The value's code in the high 32 bits, and an index into the next two arrays in the low 32.
     keys: np.ndarray
     classes: np.ndarray
     weights: np.ndarray
     n_classes: int
 
     @classmethod
-    def of(cls, counts: np.ndarray) -> "SortedCells":
-        """Of a histogram, `counts[code, class]`."""
+    def from_counts(cls, counts: np.ndarray) -> "SortedCells":
+        """Return the non-zero cells of a histogram, `counts[code, class]`."""
         codes, classes = np.nonzero(counts)
         keys, weights = codes << 32 | np.arange(len(codes)), counts[codes, classes]
         return cls(keys, classes.astype(np.int32), weights.astype(np.float64), counts.shape[1])
 
 
 def score_counts(counts: np.ndarray, ordered: bool, total: float, min_cases: float) -> Score:
-    """The score of a histogram, `counts[code, class]`."""
-    cells, score = SortedCells.of(counts), score_threshold if ordered else score_branches
+    """Score the best test on one column from its histogram, `counts[code, class]`."""
+    cells, score = SortedCells.from_counts(counts), score_threshold if ordered else score_branches
     return score(cells, float(total), float(min_cases), _NO_TABLE) if len(cells.keys) else _NO_TEST
 
 
 @kernel()
-def _tie(total: float) -> float:
-    """Gains this close are equal. It shrinks for large nodes, whose real gains can be tiny."""
-    return min(SMALL, 0.01 / total)
+def _gain_tolerance(total: float) -> float:
+    """Return the tolerance for equal gains. It shrinks for large nodes, whose gains are tiny."""
+    return min(EPSILON, 0.01 / total)
 
 
 @kernel()
-def _scored(
-    gain: float, sizes: float, known: float, total: float, table: np.ndarray
+def _gain_and_ratio(
+    gain: float, sizes: float, known: float, total: float, xlogx: np.ndarray
 ) -> tuple[float, float]:
-    """Gain a case, and gain ratio. The cases without a value count as one more branch."""
-    spread = xlog2x(total, table) - sizes - xlog2x(total - known, table)
-    return gain / total, gain / spread if spread > SMALL else 0.0
+    """Return the gain per case and the gain ratio. Missing values count as one more branch."""
+    split_info = xlog2x(total, xlogx) - sizes - xlog2x(total - known, xlogx)
+    return gain / total, gain / split_info if split_info > EPSILON else 0.0
 
 
 @kernel()
-def _entropy_after(marks: np.ndarray, last: int, run: int, corner: int, table: np.ndarray) -> float:
-    """Of a cut that has each class's cases up to the end of `run`, or else up to its start.
+def _entropy_after(
+    prefix_counts: np.ndarray, last: int, run: int, corner: int, xlogx: np.ndarray
+) -> float:
+    """Return the total entropy after a cut at one corner of a run's box of class counts.
 
-    Bit c of `corner` chooses the start for class c.
+    The left side has each class's cases up to the end of `run`, or up to its start if that class's
+    bit is set in `corner`.
     """
     left = right = purity = 0.0
-    for class_ in range(marks.shape[1]):
-        own = marks[run - (corner & 1), class_]
-        others, corner = marks[last, class_] - own, corner >> 1
-        purity += xlog2x(own, table) + xlog2x(others, table)
+    for class_ in range(prefix_counts.shape[1]):
+        own = prefix_counts[run - (corner & 1), class_]
+        others, corner = prefix_counts[last, class_] - own, corner >> 1
+        purity += xlog2x(own, xlogx) + xlog2x(others, xlogx)
         left, right = left + own, right + others
-    return xlog2x(left, table) + xlog2x(right, table) - purity
+    return xlog2x(left, xlogx) + xlog2x(right, xlogx) - purity
 
 
 @kernel()
-def score_threshold(cells: SortedCells, total: float, min_cases: float, table: np.ndarray) -> Score:
-    """The threshold of most gain. `total` includes the cases without a value.
+def score_threshold(cells: SortedCells, total: float, min_cases: float, xlogx: np.ndarray) -> Score:
+    """Score the threshold of greatest gain. `total` includes the cases without a value.
 
-    Logarithms are the cost, so the cells are first only counted, in runs. Entropy is concave in
-    the class counts, so no cut inside a run beats the best corner of the box between its ends.
-    Most runs can be passed over for that reason, and the result is still exact.
+    Logarithms dominate the time, so the cells are first only counted, in runs. The class counts at
+    the two ends of a run span a box. Entropy is concave in those counts, so no cut inside the run
+    beats the box's best corner. That bound skips most runs, and the result is still exact.
     """
-    keys, classes, weights, width = cells
+    keys, classes, weights, n_classes = cells
     span = len(keys) + 1
-    if width <= _MOST_BOXED:
-        span = int(4 + math.sqrt(len(keys)) / 12) << width
+    if n_classes <= _MAX_BOUNDED_CLASSES:
+        span = int(4 + math.sqrt(len(keys)) / 12) << n_classes
     # At the end of each run: the class counts so far; its last cell, and its number of values.
-    marks = np.zeros((len(keys) // span + 2, width))
-    ends, sizes = np.zeros((len(marks), 2), np.int64), np.zeros(len(marks))
-    left, terms = np.zeros(width), np.zeros(width)
+    prefix_counts = np.zeros((len(keys) // span + 2, n_classes))
+    ends, sizes = np.zeros((len(prefix_counts), 2), np.int64), np.zeros(len(prefix_counts))
+    left, terms = np.zeros(n_classes), np.zeros(n_classes)
     runs, values, ends_only = np.int64(0), 0, np.int64(0)
     final = len(keys) - 1
-    due = min(span - 1, final)
+    run_end = min(span - 1, final)
     for i in range(len(keys)):
         cell = np.uint64(keys[i] & POSITION)
         left[np.uint32(classes[cell])] += weights[cell]
         last = (keys[i] >> 32 != keys[np.uint64(min(i + 1, final))] >> 32) | (i == final)
         values += last
-        if i >= due and last:
+        if i >= run_end and last:
             runs += 1
-            for class_ in range(width):
-                marks[runs, class_] = left[class_]
+            for class_ in range(n_classes):
+                prefix_counts[runs, class_] = left[class_]
                 sizes[runs] += left[class_]
             ends[runs, 0], ends[runs, 1] = i + 1, values
-            values, due = 0, min(i + span, final)
-    known, margin = sizes[runs], _tie(total) * total
-    least = max(min(0.1 * known / width, 25.0), min_cases) - SMALL
+            values, run_end = 0, min(i + span, final)
+    known, margin = sizes[runs], _gain_tolerance(total) * total
+    min_side = max(min(0.1 * known / n_classes, 25.0), min_cases) - EPSILON
     # Entropies are in bits for all cases together.
-    before = best = reachable = _entropy_after(marks, runs, runs, ends_only, table)
+    before = best = reachable = _entropy_after(prefix_counts, runs, runs, ends_only, xlogx)
     for run in range(1, runs):
-        if least <= sizes[run] <= known - least:
-            reachable = min(reachable, _entropy_after(marks, runs, run, ends_only, table))
+        if min_side <= sizes[run] <= known - min_side:
+            reachable = min(reachable, _entropy_after(prefix_counts, runs, run, ends_only, xlogx))
     choices, chosen, on_left = 0, 0, 0.0
     for run in range(1, runs + 1):
         start, stop, size = ends[run - 1, 0], ends[run, 0], sizes[run - 1]
         if ends[run, 1] == 1:
-            if run < runs and least <= sizes[run] <= known - least:
+            if run < runs and min_side <= sizes[run] <= known - min_side:
                 choices += 1
-                after = _entropy_after(marks, runs, run, ends_only, table)
+                after = _entropy_after(prefix_counts, runs, run, ends_only, xlogx)
                 if after < best - margin:
                     best, chosen, on_left = after, stop, sizes[run]
             continue
-        if run < runs and least <= size and sizes[run] <= known - least:
-            bar, corner = min(best - margin, reachable + 4 * margin), ends_only
-            while corner < 1 << width and _entropy_after(marks, runs, run, corner, table) >= bar:
+        if run < runs and min_side <= size and sizes[run] <= known - min_side:
+            bound, corner = min(best - margin, reachable + 4 * margin), ends_only
+            while (
+                corner < 1 << n_classes
+                and _entropy_after(prefix_counts, runs, run, corner, xlogx) >= bound
+            ):
                 corner += 1
-            if corner == 1 << width:
+            if corner == 1 << n_classes:
                 choices += ends[run, 1]
                 continue
         purity = 0.0
-        for class_ in range(width):
-            own = left[class_] = marks[run - 1, class_]
-            terms[class_] = xlog2x(own, table) + xlog2x(marks[runs, class_] - own, table)
+        for class_ in range(n_classes):
+            own = left[class_] = prefix_counts[run - 1, class_]
+            terms[class_] = xlog2x(own, xlogx) + xlog2x(prefix_counts[runs, class_] - own, xlogx)
             purity += terms[class_]
         for i in range(start, min(stop, final)):
             cell = np.uint64(keys[i] & POSITION)
             moved = np.uint32(classes[cell])
             left[moved] += weights[cell]
             size += weights[cell]
-            term = xlog2x(left[moved], table) + xlog2x(marks[runs, moved] - left[moved], table)
+            term = xlog2x(left[moved], xlogx) + xlog2x(
+                prefix_counts[runs, moved] - left[moved], xlogx
+            )
             purity += term - terms[moved]
             terms[moved] = term
-            if keys[i] >> 32 != keys[i + 1] >> 32 and least <= size <= known - least:
+            if keys[i] >> 32 != keys[i + 1] >> 32 and min_side <= size <= known - min_side:
                 choices += 1
-                after = xlog2x(size, table) + xlog2x(known - size, table) - purity
+                after = xlog2x(size, xlogx) + xlog2x(known - size, xlogx) - purity
                 if after < best - margin:
                     best, chosen, on_left = after, i + 1, size
+    # Release 8 charges log2 of the number of thresholds that could have been chosen.
     gain = before - best - math.log2(max(choices, 1))
     if gain <= margin:
         return _NO_TEST
-    both = xlog2x(on_left, table) + xlog2x(known - on_left, table)
-    gain, ratio = _scored(gain, both, known, total, table)
+    both = xlog2x(on_left, xlogx) + xlog2x(known - on_left, xlogx)
+    gain, ratio = _gain_and_ratio(gain, both, known, total, xlogx)
     return 1.0, gain, ratio, float(keys[chosen - 1] >> 32), float(keys[chosen] >> 32)
 
 
 @kernel()
-def score_branches(cells: SortedCells, total: float, min_cases: float, table: np.ndarray) -> Score:
-    """The test with a branch for each code."""
-    keys, classes, weights, width = cells
-    totals, own = np.zeros(width), np.zeros(width)
+def score_branches(cells: SortedCells, total: float, min_cases: float, xlogx: np.ndarray) -> Score:
+    """Score the multiway test that has a branch for each category."""
+    keys, classes, weights, n_classes = cells
+    totals, own = np.zeros(n_classes), np.zeros(n_classes)
     for key in keys:
         totals[classes[key & POSITION]] += weights[key & POSITION]
     known = purity = sizes = size = squares = 0.0
@@ -178,7 +186,7 @@ def score_branches(cells: SortedCells, total: float, min_cases: float, table: np
     for weight in totals:
         known, purity, present = (
             known + weight,
-            purity - xlog2x(weight, table),
+            purity - xlog2x(weight, xlogx),
             present + int(weight > 0),
         )
     for i in range(len(keys)):
@@ -189,24 +197,24 @@ def score_branches(cells: SortedCells, total: float, min_cases: float, table: np
             for j in range(first, i + 1):
                 class_ = classes[keys[j] & POSITION]
                 if own[class_] > 0:
-                    purity += xlog2x(own[class_], table)
+                    purity += xlog2x(own[class_], xlogx)
                     squares += own[class_] / size * own[class_] / totals[class_]
                     own[class_] = 0.0
-            sizes += xlog2x(size, table)
-            branches, large = branches + 1, large + (size >= min_cases - SMALL)
+            sizes += xlog2x(size, xlogx)
+            branches, large = branches + 1, large + (size >= min_cases - EPSILON)
             size, first = 0.0, i + 1
     if large < 2:
         return _NO_TEST
-    gain = max(xlog2x(known, table) - sizes + purity, 0.0)
-    gain, ratio = _scored(gain, sizes, known, total, table)
+    gain = max(xlog2x(known, xlogx) - sizes + purity, 0.0)
+    gain, ratio = _gain_and_ratio(gain, sizes, known, total, xlogx)
     return 1.0, gain, ratio, known * (squares - 1), (branches - 1.0) * (present - 1)
 
 
 @kernel()
 def choose_test(scores: np.ndarray, typical: np.ndarray, total: float) -> int:
-    """The column of highest gain ratio among those of at least average gain, or -1.
+    """Return the column of highest gain ratio among those of at least average gain, or -1.
 
-    Only `typical` columns make the average: one with very many categories would inflate it.
+    Only `typical` columns count in the average. One with very many categories would inflate it.
     """
     gains, tests = 0.0, 0
     for column in range(len(scores)):
@@ -216,15 +224,15 @@ def choose_test(scores: np.ndarray, typical: np.ndarray, total: float) -> int:
     best, ratio = -1, 0.0
     for column in range(len(scores) if tests else 0):
         enough = scores[column, GAIN] >= gains / tests - 1e-3
-        if enough and scores[column, RATIO] > ratio + _tie(total):
+        if enough and scores[column, RATIO] > ratio + _gain_tolerance(total):
             best, ratio = column, scores[column, RATIO]
     return best
 
 
-#: What a column is checked as.
+#: The kinds of column for `drop_chance_tests`. A column of few categories is not checked.
 FEW_CATEGORIES, MANY_CATEGORIES, ORDERED = range(3)
-MOST_UNCHECKED_CATEGORIES = 20
-_MOST_UNCHECKED_ROWS = 1000
+MAX_UNCHECKED_CATEGORIES = 20
+_MAX_UNCHECKED_ROWS = 1000
 _DEVIATIONS = 4
 
 
@@ -232,14 +240,15 @@ _DEVIATIONS = 4
 def drop_chance_tests(
     scores: np.ndarray, checks: np.ndarray, counts: np.ndarray, row_weight: float
 ) -> None:
-    """`counts` are the node's, by class. `row_weight` is the weight of the average case's row.
+    """Zero the gain ratio, in place, of each test that is no better than chance.
 
-    Heavy rows are no more evidence than light ones, so a large node is judged by its rows.
+    `counts` is the node's weight by class, and `row_weight` the weight of the average case's row. A
+    heavy row is no more evidence than a light one, so a large node's statistics count rows.
     """
     total, classes = 0.0, 0
     for weight in counts:
         total, classes = total + weight, classes + (weight > 0)
-    large = total / row_weight > _MOST_UNCHECKED_ROWS
+    large = total / row_weight > _MAX_UNCHECKED_ROWS
     unit = row_weight if large else 1.0
     for column in range(len(scores)):
         score = scores[column]

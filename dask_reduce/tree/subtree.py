@@ -1,9 +1,8 @@
-"""Growing and pruning a subtree whose rows are in memory, depth first on a stack of our own.
+"""Growing and pruning a subtree whose rows are in memory. Start at `grow_subtree`.
 
-A node's rows are a range of one list, which is reordered in place. Rows that lack the tested
-value lie after the branch being visited, with their weights scaled, and then move on to the next.
-
-The rows of one node, when they are in memory: ordering them, and finding their best test.
+Growth is depth first, on an explicit stack. A node's rows are a range of one array, which is
+reordered in place. Rows that lack the tested value follow the branch being visited, with their
+weights scaled, and then move on to the next branch.
 """
 
 import math
@@ -12,14 +11,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dask_reduce.core.jit import kernel, leading_zeros
-from dask_reduce.tree.nodes import LEAF, MISSING, Tree
-from dask_reduce.tree.prune import CUT, RAISE, TreeSettings, expected_errors, may_split, verdict
+from dask_reduce.tree.attributes import MISSING
+from dask_reduce.tree.nodes import LEAF, Tree
+from dask_reduce.tree.prune import (
+    CUT,
+    RAISE,
+    TreeSettings,
+    expected_errors,
+    may_split,
+    pruning_decision,
+)
 from dask_reduce.tree.split import (
     ABOVE,
     BELOW,
+    EPSILON,
     MANY_CATEGORIES,
     POSITION,
-    SMALL,
     SortedCells,
     choose_test,
     drop_chance_tests,
@@ -27,19 +34,21 @@ from dask_reduce.tree.split import (
     score_threshold,
 )
 
-CATEGORY, WHOLE, FLOAT = range(3)
-_MOST_BITS = 11
-_FEW = 24
+#: The kinds of column in a `Ranked` table.
+CATEGORY, INTEGER, FLOAT = range(3)
+#: The widest digit of the radix sort, and the most keys that insertion sort takes instead.
+_MAX_RADIX_BITS, _MAX_INSERTION_SORT = 11, 24
 
 
 class Ranked(NamedTuple):
     """A table whose ordered values are replaced by their ranks."""
 
-    #: By column and row.
+    #: `codes[column, row]` is a rank or a category's code, or `MISSING`.
     codes: np.ndarray
-    #: The bits of the value that each rank stands for, by column and rank.
+    #: `values[column, rank]` holds the 64 bits of the value that has that rank.
     values: np.ndarray
     kinds: np.ndarray
+    #: These three are the properties of `Training` of the same names.
     typical: np.ndarray
     checks: np.ndarray
     row_weight: float
@@ -48,8 +57,8 @@ class Ranked(NamedTuple):
     xlogx: np.ndarray
 
 
-class Space(NamedTuple):
-    """Working memory that all nodes of a subtree share."""
+class Workspace(NamedTuple):
+    """Scratch arrays that all nodes of a subtree share."""
 
     keys: np.ndarray
     spare: np.ndarray
@@ -60,12 +69,12 @@ class Space(NamedTuple):
     tally: np.ndarray
 
     @classmethod
-    def of(cls, table: Ranked) -> "Space":
+    def for_table(cls, table: Ranked) -> "Workspace":
         columns, rows = table.codes.shape
         return cls(
             np.empty(rows, np.int64),
             np.empty(rows, np.int64),
-            np.empty(1 << _MOST_BITS, np.uint32),
+            np.empty(1 << _MAX_RADIX_BITS, np.uint32),
             np.empty(rows, np.int32),
             np.empty((columns, 5)),
             np.empty(table.n_classes),
@@ -73,10 +82,11 @@ class Space(NamedTuple):
 
 
 @kernel()
-def cells_in_order(codes: np.ndarray, cut: int, rows: np.ndarray, space: Space) -> np.ndarray:
-    """The keys of the rows that have a value, by code; or given a `cut`, by their side of it.
+def _sorted_keys(codes: np.ndarray, cut: int, rows: np.ndarray, space: Workspace) -> np.ndarray:
+    """Return `SortedCells` keys for the rows that have a value.
 
-    Sorting ranks at each node is nearly as fast as keeping each column sorted, in far less memory.
+    They are sorted by code, or if `cut` is not negative, by their side of it. A radix sort at each
+    node is nearly as fast as keeping every column sorted, and takes far less memory.
     """
     keys, spare, counters = space.keys, space.spare, space.counters
     size, low, high = 0, 1 << 31, 0
@@ -87,7 +97,7 @@ def cells_in_order(codes: np.ndarray, cut: int, rows: np.ndarray, space: Space) 
         keys[np.uint64(size)] = code << 32 | i
         size += known
         low, high = min(low, code if known else low), max(high, code)
-    if size <= _FEW:
+    if size <= _MAX_INSERTION_SORT:
         for i in range(1, size):
             key, j = keys[i], i
             while j and keys[j - 1] > key:
@@ -96,7 +106,7 @@ def cells_in_order(codes: np.ndarray, cut: int, rows: np.ndarray, space: Space) 
             keys[j] = key
     elif low < high:
         bits = 64 - leading_zeros(np.uint64(high - low))
-        passes = -(-bits // min(_MOST_BITS, 65 - leading_zeros(np.uint64(size))))
+        passes = -(-bits // min(_MAX_RADIX_BITS, 65 - leading_zeros(np.uint64(size))))
         width = -(-bits // passes)
         mask, least = (1 << width) - 1, low << 32
         for shift in range(32, 32 + bits, width):
@@ -116,20 +126,20 @@ def cells_in_order(codes: np.ndarray, cut: int, rows: np.ndarray, space: Space) 
 
 
 @kernel()
-def best_test(
+def _best_test(
     table: Ranked,
     rows: np.ndarray,
     weights: np.ndarray,
     total: float,
     settings: TreeSettings,
-    space: Space,
+    space: Workspace,
 ) -> tuple[int, int]:
-    """The column to test or -1, and the rank of its threshold or -1."""
+    """Return the column to test (or -1), and the rank of its threshold (or -1)."""
     min_cases = settings.min_cases
     for i in range(len(rows)):
         space.classes[i] = table.classes[rows[i]]
     for column in range(len(table.codes)):
-        keys = cells_in_order(table.codes[column], np.int64(-1), rows, space)
+        keys = _sorted_keys(table.codes[column], np.int64(-1), rows, space)
         cells = SortedCells(keys, space.classes, weights, table.n_classes)
         if table.kinds[column] == CATEGORY:
             score = score_branches(cells, total, min_cases, table.xlogx)
@@ -151,7 +161,7 @@ def best_test(
     first = below
     while above - below > 1:
         rank = (below + above) >> 1
-        if table.kinds[column] == WHOLE:
+        if table.kinds[column] == INTEGER:
             inside = np.uint64(whole[rank] - whole[first]) <= half
         else:
             inside = np.int64(whole[rank]).view(np.float64) <= middle
@@ -159,41 +169,45 @@ def best_test(
     return column, below
 
 
-def _record(whole: str, real: str) -> np.dtype:
+def _record_dtype(whole: str, real: str) -> np.dtype:
     fields = [(name, np.int64) for name in whole.split()]
     return np.dtype(fields + [(name, np.float64) for name in real.split()])
 
 
-#: Children are linked in descending order of branch. The root is nobody's child, so 0 is none.
-_NODE = _record("parent branch column cut child sibling rows", "total expected")
-#: One visit to a node. `cursor` to `stop` are the known rows of the branch being visited.
-_VISIT = _record(
+#: A node's children form a linked list, in descending order of branch. The root is nobody's child,
+#: so 0 ends a list. `cut` is a threshold's rank, and `expected` the pessimistic errors.
+_NODE = _record_dtype("parent branch column cut child sibling rows", "total expected")
+#: A stack frame. `start:end` are the node's rows, and `cursor:stop` the rows with a value in the
+#: branch being visited. `errors` and `made` are training errors as a leaf and as a subtree.
+#: `as_leaf`, `as_is` and `as_branch` are the pessimistic errors that `pruning_decision` compares.
+_VISIT = _record_dtype(
     "node start end purpose stage cursor stop missing aside previous largest nodes_before",
     "known most errors made as_leaf as_is as_branch",
 )
-#: Why a node is visited: it is new; it has more rows since a branch was raised; or to find what
-#: raising it would cost, which changes nothing.
+#: The purpose of a visit. `_GROW` grows a new node. `_REFILL` recounts a raised branch with its new
+#: rows. `_TRY` estimates the errors of raising a branch, and changes nothing.
 _GROW, _REFILL, _TRY = range(3)
+#: The stages of a visit: count the rows and choose a test, visit each branch, prune, and return.
 _ENTER, _BRANCHES, _DECIDE, _LEAVE = range(4)
 
 
 class _Work(NamedTuple):
-    """Growth so far. It stops when an array is full, and goes on with longer ones."""
+    """The state of `_grow`, which returns when an array is full and resumes with longer ones."""
 
     nodes: np.ndarray
     counts: np.ndarray
     visits: np.ndarray
-    #: The open visits' rows that lack the tested value, and their own weights.
+    #: A stack of the rows that lack an open visit's tested value, with their unscaled weights.
     aside: np.ndarray
     aside_weights: np.ndarray
 
     def with_room(self, size: int, top: int, rows: int) -> "_Work":
         aside = self.visits["aside"][top] + rows
         lengths = size + 1, size + 1, top + 2, aside, aside
-        return _Work(*map(_at_least, self, lengths))
+        return _Work(*map(_extended, self, lengths))
 
 
-def _at_least(array: np.ndarray, length: int) -> np.ndarray:
+def _extended(array: np.ndarray, length: int) -> np.ndarray:
     if len(array) >= length:
         return array
     longer = np.zeros((max(2 * length, 256), *array.shape[1:]), array.dtype)
@@ -202,9 +216,9 @@ def _at_least(array: np.ndarray, length: int) -> np.ndarray:
 
 
 def grow_subtree(
-    table: Ranked, rows: np.ndarray, weights: np.ndarray, settings: TreeSettings, space: Space
+    table: Ranked, rows: np.ndarray, weights: np.ndarray, settings: TreeSettings, space: Workspace
 ) -> Tree:
-    """The pruned tree for some rows of a table. `rows` and `weights` are reordered."""
+    """Return the pruned tree for some rows of a table. Reorders `rows` and `weights` in place."""
     root, visit = np.zeros(1, _NODE), np.zeros(1, _VISIT)
     root["parent"] = root["column"] = root["cut"] = -1
     visit["end"] = len(rows)
@@ -216,7 +230,7 @@ def grow_subtree(
     nodes = work.nodes[:size]
     column = nodes["column"].copy()
     threshold = np.where(nodes["cut"] >= 0, table.values[column, nodes["cut"]], 0)
-    return Tree(nodes["parent"], nodes["branch"], column, threshold, work.counts[:size]).tidied()
+    return Tree(nodes["parent"], nodes["branch"], column, threshold, work.counts[:size]).compacted()
 
 
 @kernel()
@@ -225,12 +239,15 @@ def _grow(
     rows: np.ndarray,
     weights: np.ndarray,
     settings: TreeSettings,
-    space: Space,
+    space: Workspace,
     work: _Work,
     size: int,
     top: int,
 ) -> tuple[int, int]:
-    """Gives the number of nodes, and the top of the stack, which is -1 once the tree is done."""
+    """Run visits until the tree is done or `work` is full.
+
+    Returns the number of nodes, and the top of the stack, which is -1 once the tree is done.
+    """
     (nodes, counts, visits, aside, aside_weights), tally = work, space.tally
     while top >= 0 and size < len(nodes) and top + 1 < len(visits):
         if visits[top].aside + len(rows) > len(aside):
@@ -242,11 +259,11 @@ def _grow(
         below, start, end, purpose = -1, visit.start, visit.end, visit.purpose
 
         if visit.stage == _ENTER:
-            total, errors = _tally(table.classes, own, own_weights, tally)
+            total, errors = _count_classes(table.classes, own, own_weights, tally)
             visit.errors, visit.as_is, visit.as_branch = errors, 0.0, math.inf
             visit.as_leaf = expected_errors(total, errors, settings)
             visit.stage, visit.nodes_before = _LEAVE, size
-            # Node 0 stands for a branch that does not exist, in a trial.
+            # In a `_TRY` visit, node 0 marks a branch that does not exist.
             exists = visit.node > 0 or top == 0
             # A node only ever gains rows, so the same number means the same rows.
             if exists and node.rows == len(own) and abs(node.total - total) < 1e-9:
@@ -257,17 +274,17 @@ def _grow(
                 for class_ in range(len(tally)):
                     counts[visit.node, class_] = tally[class_]
             if purpose == _GROW and may_split(total, errors, top, settings):
-                test = best_test(table, own, own_weights, total, settings, space)
+                test = _best_test(table, own, own_weights, total, settings, space)
                 node.column, node.cut = test
             if not exists or node.column == LEAF:
                 visit.as_is = visit.as_leaf
                 visit.made = errors
                 continue
             codes = table.codes[node.column]
-            keys = cells_in_order(codes, node.cut, own, space)
+            keys = _sorted_keys(codes, node.cut, own, space)
             known, visit.known = (
                 len(keys),
-                _arrange(codes, keys, own, own_weights, spare, spare_weights),
+                _sort_rows(codes, keys, own, own_weights, spare, spare_weights),
             )
             visit.cursor = visit.stop = start + known
             visit.missing, visit.previous, visit.most = len(own) - known, 0, -1.0
@@ -277,7 +294,7 @@ def _grow(
             codes = table.codes[node.column]
             if visit.missing and visit.cursor < visit.stop:
                 stop = visit.stop + visit.missing
-                _take_back(codes, rows, weights, visit.cursor, stop, spare, spare_weights)
+                _restore_missing(codes, rows, weights, visit.cursor, stop, spare, spare_weights)
             visit.stop = visit.cursor
             if visit.cursor == start:
                 visit.stage = _LEAVE if purpose == _TRY else _DECIDE
@@ -310,12 +327,12 @@ def _grow(
                     size += 1
                 if purpose != _TRY:
                     nodes[below].parent = visit.node
-                if weight > visit.most + SMALL:
+                if weight > visit.most + EPSILON:
                     visit.largest, visit.most = below, weight
 
         elif visit.stage == _DECIDE:
             saved = visit.errors - visit.made if purpose == _GROW else math.inf
-            outcome = verdict(saved, visit.as_leaf, visit.as_is, visit.as_branch, settings)
+            outcome = pruning_decision(saved, visit.as_leaf, visit.as_is, visit.as_branch, settings)
             visit.stage = _LEAVE
             if outcome == CUT:
                 node.column, node.cut, node.child = LEAF, -1, 0
@@ -348,10 +365,10 @@ def _grow(
 
 
 @kernel()
-def _tally(
+def _count_classes(
     classes: np.ndarray, rows: np.ndarray, weights: np.ndarray, tally: np.ndarray
 ) -> tuple[float, float]:
-    """Fill `tally` by class, and give its total and the part outside the largest class."""
+    """Fill `tally` with each class's weight. Return the total and the errors as a leaf."""
     for class_ in range(len(tally)):
         tally[class_] = 0.0
     for i in range(len(rows)):
@@ -363,7 +380,7 @@ def _tally(
 
 
 @kernel()
-def _arrange(
+def _sort_rows(
     codes: np.ndarray,
     keys: np.ndarray,
     rows: np.ndarray,
@@ -371,7 +388,10 @@ def _arrange(
     aside: np.ndarray,
     aside_weights: np.ndarray,
 ) -> float:
-    """Order rows by their `keys`, and give the weight of those. The rest go last, and `aside`."""
+    """Reorder rows by their `keys`, and return the weight of the rows that have one.
+
+    Rows without a value go last, and are also copied to `aside`.
+    """
     for i in range(len(rows)):
         aside[i], aside_weights[i] = rows[i], weights[i]
     known, missing = 0.0, 0
@@ -391,7 +411,7 @@ def _arrange(
 def _last_branch(
     codes: np.ndarray, cut: int, rows: np.ndarray, weights: np.ndarray, start: int, stop: int
 ) -> tuple[int, int, float]:
-    """The branch of the last of some arranged rows, where its rows start, and their weight."""
+    """Return the last branch in sorted rows `start:stop`, its first index, and its weight."""
     code = np.int64(codes[rows[stop - 1]])
     branch = code if cut < 0 else np.int64(code > cut)
     lowest, weight = code if cut < 0 else branch * (cut + 1), 0.0
@@ -402,7 +422,7 @@ def _last_branch(
 
 
 @kernel()
-def _take_back(
+def _restore_missing(
     codes: np.ndarray,
     rows: np.ndarray,
     weights: np.ndarray,

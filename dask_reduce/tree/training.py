@@ -1,4 +1,4 @@
-"""The first pass of a tree's fit, and the labelled, weighted cases that later passes see."""
+"""The first pass of a tree's fit (`survey`), and what it learns about the data (`Training`)."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -21,24 +21,24 @@ from dask_reduce.sampling.random_keys import RandomKeys
 from dask_reduce.stats.entropy import xlog2x_table
 from dask_reduce.summaries.counts import Counts
 from dask_reduce.summaries.summary import Summary
-from dask_reduce.tree.nodes import Attribute, positions_in
+from dask_reduce.tree.attributes import Attribute, positions_in
 from dask_reduce.tree.split import (
     FEW_CATEGORIES,
     MANY_CATEGORIES,
-    MOST_UNCHECKED_CATEGORIES,
+    MAX_UNCHECKED_CATEGORIES,
     ORDERED,
 )
-from dask_reduce.tree.subtree import CATEGORY, FLOAT, WHOLE, Ranked
+from dask_reduce.tree.subtree import CATEGORY, FLOAT, INTEGER, Ranked
 
-#: In a table of cases, the attributes are named by their numbers, and these follow.
+#: A table of cases names its attributes "0", "1", ..., and ends with these two columns.
 CLASS, WEIGHT = "class", "weight"
-#: C4.5 leaves a column out of the average gain if it has this many categories a case.
-_ATYPICAL = 0.3
-_HEAVIEST = 1e100
+#: C4.5 leaves a column out of the average gain if it has this many categories per case.
+_ATYPICAL_CATEGORIES = 0.3
+_MAX_WEIGHT = 1e100
 
 
 class _Survey(Summary):
-    """The classes, the categories, the total weight and a sample."""
+    """Collects the classes, each column's categories, the sums of the weights, and a sample."""
 
     def __init__(
         self, categories: Counts, sample: BottomK, target: str, weight: str | None
@@ -55,7 +55,7 @@ class _Survey(Summary):
         self.rows += batch.num_rows
         self.sample.update(batch)
         batch, weights = only_weighted(batch, self.target, self.weight)
-        self.sums += weights.sum(), np.square(np.minimum(weights, _HEAVIEST)).sum()
+        self.sums += weights.sum(), np.square(np.minimum(weights, _MAX_WEIGHT)).sum()
         if batch.num_rows:
             self.categories.update(batch)
 
@@ -67,13 +67,14 @@ class _Survey(Summary):
 
 @dataclass(frozen=True, eq=False)
 class Training:
-    """What is known of the data before a tree is grown."""
+    """The attributes, classes and weights of the training data, and how to encode its batches."""
 
     attributes: list[Attribute]
     classes: pa.Array
     target: str
     weight: str | None
-    #: The rows that count, and the sums of their given weights and of the squares of those.
+    #: The number of rows with a class and a weight, their total weight, and their squared weights'
+    #: sum.
     rows: int
     total: float
     squares: float
@@ -85,39 +86,40 @@ class Training:
 
     @property
     def request(self) -> Request:
-        """Batches a quarter of the usual size, since their values are coded and copied."""
+        """Asks for batches a quarter of the usual size, since their values are coded and copied."""
         return Request(tuple(self.columns), 4 * len(self.columns))
 
     @property
     def typical(self) -> np.ndarray:
-        """The attributes that make the average gain."""
-        many = _ATYPICAL * max(self.total, self.rows) - 1e-6
+        """A mask of the attributes that count in the average gain."""
+        many = _ATYPICAL_CATEGORIES * max(self.total, self.rows) - 1e-6
         few = np.array([len(a.categories or ()) < many for a in self.attributes], bool)
         return few if few.any() else ~few
 
     @property
     def checks(self) -> np.ndarray:
-        """Which check against chance each attribute gets."""
+        """Each attribute's kind for `drop_chance_tests`."""
         sizes = np.array([len(a.categories or ()) for a in self.attributes])
-        checks = np.where(sizes > MOST_UNCHECKED_CATEGORIES, MANY_CATEGORIES, FEW_CATEGORIES)
+        checks = np.where(sizes > MAX_UNCHECKED_CATEGORIES, MANY_CATEGORIES, FEW_CATEGORIES)
         return np.where([a.ordered for a in self.attributes], ORDERED, checks)
 
     @property
     def row_weight(self) -> float:
-        return max(1.0, self.squares / self.total / self._unit)
+        """The weight of the row that the average case belongs to, and at least 1."""
+        return max(1.0, self.squares / self.total / self._case_weight)
 
     @property
-    def _unit(self) -> float:
-        """The given weight of one case. Were it always 1, tiny weights would never split."""
+    def _case_weight(self) -> float:
+        """The user's weight that counts as one case. If that were 1, tiny weights never split."""
         return min(1.0, self.total / self.rows)
 
     def cases(self, batch: Batch) -> Batch:
-        """The rows that count, with each column encoded when it is asked for."""
+        """Return a batch's rows that have a class and a weight, with columns encoded lazily."""
         batch, weights = only_weighted(batch, self.target, self.weight)
 
         def load(name: str) -> pa.Array:
             if name == WEIGHT:
-                return pa.array(weights / self._unit)
+                return pa.array(weights / self._case_weight)
             if name == CLASS:
                 codes = positions_in(self.classes, batch.stored(self.target), self.target)
                 if (codes.to_numpy() == len(self.classes)).any():
@@ -129,10 +131,12 @@ class Training:
         return Batch(batch.schema, batch.num_rows, load)
 
     def table(self, cases: Batch) -> pa.Table:
+        """Load every column of a batch from `cases` into a table."""
         names = [*map(str, range(len(self.attributes))), CLASS, WEIGHT]
         return pa.table({name: cases.pop(name) for name in names})
 
     def ranked(self, table: pa.Table) -> Ranked:
+        """Rank a table of cases, for growing subtrees in memory."""
         shape = len(self.attributes), table.num_rows
         codes, values = np.empty(shape, np.int32), np.zeros(shape, np.int64)
         kinds = np.full(shape[0], CATEGORY)
@@ -147,7 +151,7 @@ class Training:
             codes[column] = -1
             distinct, codes[column, rows] = np.unique(numbers[rows], return_inverse=True)
             values[column, : len(distinct)] = distinct.view(np.int64)
-            kinds[column] = FLOAT if numbers.dtype.kind == "f" else WHOLE
+            kinds[column] = FLOAT if numbers.dtype.kind == "f" else INTEGER
         classes, xlogx = np.array(table[CLASS], np.int32), xlog2x_table(table.num_rows)
         flags = self.typical, self.checks, self.row_weight
         return Ranked(codes, values, kinds, *flags, classes, len(self.classes), xlogx)
@@ -161,38 +165,40 @@ def survey(
     weight: str | None,
     sample_rows: int,
 ) -> tuple[Training, pa.Table]:
-    """One pass. The table is a sample of the cases, which depends only on their order.
+    """Read the data once, and return its `Training` and a sample as a table of cases.
 
-    A column with too many categories to count exactly is left out of the attributes.
+    The sample depends only on the order of the rows. A column with too many categories to count
+    exactly is left out of the attributes.
     """
     schema = dataset.schema
     nominal = [n for n in names if n in categorical or kind_of(schema.field(n)) is Kind.CATEGORY]
     columns = [*names, *([] if weight is None else [weight])]
     sample = BottomK(columns, sample_rows, RandomKeys.of(schema, 0, "tree"), target, hashed=True)
     empty = _Survey(Counts(nominal, target, MAX_CLASSES), sample, target, weight)
-    (found,) = summarize(numbered(dataset), empty, label="survey").compute()
-    require_rows(found.rows)
-    if not found.sample.rows:
+    (surveyed,) = summarize(numbered(dataset), empty, label="survey").compute()
+    require_rows(surveyed.rows)
+    if not surveyed.sample.rows:
         require_classes(target, 0)
-    if not 0 < found.sums[0] < _HEAVIEST:
+    if not 0 < surveyed.sums[0] < _MAX_WEIGHT:
         raise DataError("The sample weights are all zero, or far too large. Give other weights.")
-    groups = found.categories.groups
+    groups = surveyed.categories.groups
     classes = groups.keys[0].take(class_slots(groups))
     attributes = []
     for name in names:
         if name not in nominal:
             attributes.append(Attribute(name, schema.field(name).type))
-        elif (state := found.categories.state(name)).exact:
+        elif (state := surveyed.categories.state(name)).exact:
             values = state.keys[0].take(sort_order(state.keys))
             attributes.append(Attribute(name, values.type, values))
     training = Training(
-        attributes, classes, target, weight, int(groups.rows.sum()), *found.sums.tolist()
+        attributes, classes, target, weight, int(groups.rows.sum()), *surveyed.sums.tolist()
     )
+    # The sample may store categories as hashes, so it is encoded against hashed categories.
     hashed = [
         a
         if a.categories is None
-        else replace(a, categories=found.sample.as_kept(a.name, a.categories))
+        else replace(a, categories=surveyed.sample.as_kept(a.name, a.categories))
         for a in attributes
     ]
-    cases = replace(training, attributes=hashed).cases(Batch.of(found.sample.result(), schema))
+    cases = replace(training, attributes=hashed).cases(Batch.of(surveyed.sample.result(), schema))
     return training, training.table(cases)

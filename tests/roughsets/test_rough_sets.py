@@ -143,6 +143,6 @@ def test_many_classes_in_a_small_sample_are_still_classes():
 
 @pytest.mark.parametrize("columns", [["city"], ["x", "y", "n", "city"]])
 def test_a_bucket_is_measured_in_parts(columns, monkeypatch, small_tasks):
-    monkeypatch.setattr("dask_reduce.roughsets.consistency._JUDGED_ROWS", 5)
+    monkeypatch.setattr("dask_reduce.roughsets.consistency._SLICE_ROWS", 5)
     expected = by_groups(coarse()[[*columns, "label"]], "label")
     assert dr.consistency(coarse(), "label", columns) == expected

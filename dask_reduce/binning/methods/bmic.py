@@ -1,6 +1,6 @@
 """BMIC: boundary points' values merging and inconsistency checking."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from numbers import Integral
 from typing import Any, ClassVar
 
@@ -8,22 +8,24 @@ import numpy as np
 
 from dask_reduce.base.plan import Fields, record
 from dask_reduce.binning.base import MAX_BINS, Fitting
-from dask_reduce.binning.merging import Chain, rank_costs
+from dask_reduce.binning.merging import IntervalList, update_tournament
 from dask_reduce.binning.supervised import (
+    CellSample,
     Histogram,
-    Rows,
     Splits,
     WholeTableBinner,
     binned_view,
-    limited,
+    limit_bins,
 )
 from dask_reduce.core.jit import kernel
 from dask_reduce.core.params import real_number, whole_number
 from dask_reduce.roughsets.consistency import Consistency, group_sample, measure
 from dask_reduce.stats.entropy import loss_of_merging, total_entropy
+from dask_reduce.typing import Columns, Seed
 
-_ROUNDS = 3
-_AIM = 0.5  # of the tolerance, on a sample: the cuts suit it better than the other rows
+_MAX_ROUNDS = 3
+#: The share of the tolerance to aim for on a sample, since cuts overfit the rows that chose them.
+_SAMPLE_TOLERANCE = 0.5
 
 
 class BMICBinner(WholeTableBinner):
@@ -43,10 +45,15 @@ class BMICBinner(WholeTableBinner):
 
     Parameters
     ----------
-    minority
-        A number of rows or, below 1, a share of them.
-    tolerance
-        A share of the rows. It can be out of reach for `n_bins`, or for the rank error.
+    minority : int or float, default=3
+        The largest interval that step 2 merges: a number of rows or, below 1, a share of them.
+    tolerance : float, default=0.01
+        The inconsistency that binning may add, as a share of the rows. A low `n_bins`, or the rank
+        error, can put it out of reach.
+    sample_rows : int, default=50_000
+        The rows that step 3 holds in memory, up to 1,000,000.
+    random_state : int or None, default=0
+        The seed of the samples.
 
     The other parameters and attributes are those of :class:`MDLPBinner`.
 
@@ -56,6 +63,11 @@ class BMICBinner(WholeTableBinner):
         Of the binned columns after and before binning, on all rows.
     sample_rows_ : int
         How many rows step 3 saw at a time.
+
+    See Also
+    --------
+    FishSwarmBinner : A stochastic search for all columns' cuts.
+    consistency : The measure that step 3 restores.
 
     Examples
     --------
@@ -73,15 +85,15 @@ class BMICBinner(WholeTableBinner):
 
     def __init__(
         self,
-        n_bins: Any = None,
+        n_bins: int | Mapping[Any, int | None] | None = None,
         output: str = "code",
         *,
         minority: float = 3,
         tolerance: float = 0.01,
         sample_rows: int = 50_000,
-        random_state: int | None = 0,
-        columns: Any = None,
-        special: Any = None,
+        random_state: Seed = 0,
+        columns: Columns | None = None,
+        special: float | Collection[Any] | None = None,
     ) -> None:
         super().__init__(n_bins, output, columns=columns, special=special)
         self.minority = minority
@@ -97,8 +109,8 @@ class BMICBinner(WholeTableBinner):
             real_number("minority, as a share,", self.minority, least=0, below=1)
         real_number("tolerance", self.tolerance, least=0, most=1)
 
-    def _splits(self, counts: np.ndarray, most_bins: int) -> np.ndarray:
-        """Steps 1 and 2."""
+    def _splits(self, counts: np.ndarray, max_bins: int) -> np.ndarray:
+        """Run steps 1 and 2 on one column."""
         if len(counts) < 2:
             return np.empty(0, np.int64)
         rows = self.minority * counts.sum() if self.minority < 1 else self.minority
@@ -106,54 +118,56 @@ class BMICBinner(WholeTableBinner):
         counts = counts.take(commonest_first, 1)
         labels = counts.argmax(axis=1)
         starts = np.flatnonzero(np.diff(labels, prepend=-1))
-        runs, chain = np.add.reduceat(counts, starts), Chain.of(len(starts))
-        _absorb(runs, runs.sum(axis=1), labels[starts], int(rows), chain)
+        runs, chain = np.add.reduceat(counts, starts), IntervalList.unmerged(len(starts))
+        _merge_minorities(runs, runs.sum(axis=1), labels[starts], int(rows), chain)
         return starts[chain.splits]
 
     def _search(
-        self, fitting: Fitting, histograms: Mapping[str, Histogram], rows: Rows, seed: int
+        self, fitting: Fitting, histograms: Mapping[str, Histogram], rows: CellSample, seed: int
     ) -> tuple[Splits, Consistency]:
         assert fitting.target is not None
-        most = {name: n_bins or MAX_BINS for name, n_bins in fitting.n_bins.items()}
+        max_bins = {name: n_bins or MAX_BINS for name, n_bins in fitting.n_bins.items()}
         counts = {name: histogram.counts for name, histogram in histograms.items()}
         splits = {
-            name: limited(
-                each.counts, each.trusted(self._splits(each.counts, most[name])), most[name]
+            name: limit_bins(
+                each.counts,
+                each.significant(self._splits(each.counts, max_bins[name])),
+                max_bins[name],
             )
             for name, each in histograms.items()
         }
-        aim = self.tolerance * (1 if rows.whole else _AIM)
-        _restore_cuts(rows, counts, splits, most, aim)
+        aim = self.tolerance * (1 if rows.whole else _SAMPLE_TOLERANCE)
+        _restore_cuts(rows, counts, splits, max_bins, aim)
         if rows.whole:
             self.raw_consistency_ = rows.raw
             return splits, rows.granules(splits).consistency
-        for attempt in range(_ROUNDS):
+        for attempt in range(_MAX_ROUNDS):
             view = binned_view(fitting, histograms, splits)
             sample = group_sample(
                 fitting.dataset, fitting.target, view, self.sample_rows, seed + attempt
             )
-            groups = Rows.of(sample, fitting, histograms)
-            reached = _restore_cuts(groups, counts, splits, most, aim)
+            groups = CellSample.from_sample(sample, fitting, histograms)
+            reached = _restore_cuts(groups, counts, splits, max_bins, aim)
             views = [binned_view(fitting, histograms, splits)]
             views += [dict.fromkeys(splits)] * (attempt == 0)
-            found, *raw = measure(fitting.dataset, fitting.target, views)
+            measured, *raw = measure(fitting.dataset, fitting.target, views)
             (self.raw_consistency_,) = raw or [self.raw_consistency_]
-            excess = found.outvoted - self.raw_consistency_.outvoted
-            if not reached or excess <= self.tolerance * found.rows:
+            excess = measured.outvoted - self.raw_consistency_.outvoted
+            if not reached or excess <= self.tolerance * measured.rows:
                 break
-        return splits, found
+        return splits, measured
 
 
 @kernel()
-def _absorb(
-    counts: np.ndarray, rows: np.ndarray, labels: np.ndarray, minority: int, chain: Chain
+def _merge_minorities(
+    counts: np.ndarray, rows: np.ndarray, labels: np.ndarray, minority: int, chain: IntervalList
 ) -> None:
-    """Merge the minority intervals, the smallest first, and then neighbours of one label."""
-    before, after, costs, tree, left = chain
+    """Merge minority intervals, the smallest first, and then neighbours with the same label."""
+    before, after, costs, tree, alive = chain
     size = len(counts)
     for i in range(size):
         costs[i] = rows[i]
-    rank_costs(costs, tree, np.int64(-1))
+    update_tournament(costs, tree, np.int64(-1))
     while costs[tree[1]] <= minority and after[0] < size:
         i = tree[1]
         if i and (
@@ -163,15 +177,15 @@ def _absorb(
         ):
             i = before[i]
         while True:
-            gone, label = after[i], 0
+            removed, label = after[i], 0
             for k in range(counts.shape[1]):
-                counts[i, k] += counts[gone, k]
+                counts[i, k] += counts[removed, k]
                 label = k if counts[i, k] > counts[i, label] else label
-            labels[i], left[gone] = label, False
-            costs[i], costs[gone] = costs[i] + costs[gone], np.inf
-            after[i], before[after[gone]] = after[gone], i
-            rank_costs(costs, tree, gone)
-            rank_costs(costs, tree, i)
+            labels[i], alive[removed] = label, False
+            costs[i], costs[removed] = costs[i] + costs[removed], np.inf
+            after[i], before[after[removed]] = after[removed], i
+            update_tournament(costs, tree, removed)
+            update_tournament(costs, tree, i)
             if i and labels[before[i]] == label:
                 i = before[i]
             elif after[i] == size or labels[after[i]] != label:
@@ -179,45 +193,47 @@ def _absorb(
 
 
 def _restore_cuts(
-    rows: Rows,
+    rows: CellSample,
     counts: Mapping[str, np.ndarray],
     splits: Splits,
-    most: Mapping[str, int],
+    max_bins: Mapping[str, int],
     tolerance: float,
 ) -> bool:
-    """Step 3, which adds to `splits`. Tells whether the sample came within the tolerance."""
+    """Run step 3, adding to `splits` in place. Return whether the sample met the tolerance."""
     granules, points = rows.granules(splits), rows.points
     outvoted, allowed = granules.consistency.outvoted, rows.raw.outvoted + tolerance * rows.raw.rows
     if outvoted <= allowed:
         return True
     undecided, groups, cells = granules.undecided, granules.labels, granules.cells.labels
-    waiting, size = np.flatnonzero(undecided), len(granules.cells.firsts)
+    pending, size = np.flatnonzero(undecided), len(granules.cells.firsts)
     orders = {name: np.argsort(points[name], kind="stable") for name in splits}
     gains = {name: _information_gains(counts[name], splits[name]) for name in splits}
     while outvoted > allowed:
-        offers = {}
+        candidates = {}
         for name in splits:
-            if len(splits[name]) + 1 < most[name]:
-                saved, gain, split, left = _best_cut(
+            if len(splits[name]) + 1 < max_bins[name]:
+                saved, gain, split, remaining = _best_cut(
                     orders[name], points[name], undecided, groups, cells, size, gains[name]
                 )
-                orders[name] = orders[name][:left]
+                orders[name] = orders[name][:remaining]
                 if split:
-                    offers[name, split] = saved, gain
-        if not offers:
+                    candidates[name, split] = saved, gain
+        if not candidates:
             return False
-        name, split = max(offers, key=offers.__getitem__)
+        name, split = max(candidates, key=candidates.__getitem__)
         edges, place = [0, *splits[name].tolist(), None], splits[name].searchsorted(split)
         splits[name], bin_ = np.insert(splits[name], place, split), slice(*edges[place : place + 2])
         gains[name][bin_] = _information_gains(counts[name][bin_], np.array([split - bin_.start]))
-        outvoted, size, left = _part(waiting, points[name], split, undecided, groups, cells, size)
-        waiting = waiting[:left]
+        outvoted, size, remaining = _split_groups(
+            pending, points[name], split, undecided, groups, cells, size
+        )
+        pending = pending[:remaining]
     return True
 
 
 @kernel()
-def _part(
-    waiting: np.ndarray,
+def _split_groups(
+    pending: np.ndarray,
     points: np.ndarray,
     split: int,
     undecided: np.ndarray,
@@ -225,15 +241,18 @@ def _part(
     cells: np.ndarray,
     size: int,
 ) -> tuple[int, int, int]:
-    """Number the groups and cells of the `waiting` rows anew after a cut, and drop decided rows.
+    """Renumber the groups and cells of the `pending` rows after a cut, in place.
 
-    All numbers are below `size`. Gives the rows outvoted, the new size, and the rows still waiting.
+    A group is the rows with equal bins, and a cell is a group's rows of one class. Their numbers
+    are below `size`. Rows whose group now has one class are dropped from `pending`.
+
+    Returns the rows outside their group's majority, the new `size`, and the rows still pending.
     """
     group_of, cell_of = np.zeros(2 * size, np.int32), np.zeros(2 * size, np.int32)
-    seen, most = np.zeros(2 * size + 1, np.int32), np.zeros(2 * size + 1, np.int32)
-    kinds, n_groups, n_cells, outvoted = np.zeros(2 * size + 1, np.int32), 0, 0, 0
-    for i in range(len(waiting)):
-        row = np.uint32(waiting[i])
+    cell_sizes, majorities = np.zeros(2 * size + 1, np.int32), np.zeros(2 * size + 1, np.int32)
+    n_classes, n_groups, n_cells, outvoted = np.zeros(2 * size + 1, np.int32), 0, 0, 0
+    for i in range(len(pending)):
+        row = np.uint32(pending[i])
         side = points[row] >= split
         old_group, old_cell = np.uint32(2 * groups[row] + side), np.uint32(2 * cells[row] + side)
         new_group, new_cell = group_of[old_group] == 0, cell_of[old_cell] == 0
@@ -242,24 +261,24 @@ def _part(
         cell_of[old_cell] += n_cells * new_cell
         group, cell = np.uint32(group_of[old_group] - 1), np.uint32(cell_of[old_cell] - 1)
         groups[row], cells[row] = group, cell
-        seen[cell] += 1
-        grew = seen[cell] > most[group]
-        most[group] += grew
-        kinds[group] += new_cell
+        cell_sizes[cell] += 1
+        grew = cell_sizes[cell] > majorities[group]
+        majorities[group] += grew
+        n_classes[group] += new_cell
         outvoted += 1 - grew
-    left = 0
-    for i in range(len(waiting)):
-        row = waiting[np.uint64(left)] = np.uint32(waiting[i])
-        undecided[row] = kinds[np.uint32(groups[row])] > 1
-        left += undecided[row]
-    return outvoted, n_cells, left
+    remaining = 0
+    for i in range(len(pending)):
+        row = pending[np.uint64(remaining)] = np.uint32(pending[i])
+        undecided[row] = n_classes[np.uint32(groups[row])] > 1
+        remaining += undecided[row]
+    return outvoted, n_cells, remaining
 
 
 @kernel()
 def _information_gains(counts: np.ndarray, splits: np.ndarray) -> np.ndarray:
-    """What a cut before each point would tell of the class. It is -1 where none is possible.
+    """Return the information gain of a new split before each cell.
 
-    A cut within a run of one class, or where there is one already, is not.
+    The gain is -1 at an existing split, and inside a run of one class.
     """
     gains = np.zeros(len(counts))
     left, right = np.zeros(counts.shape[1], np.int64), np.zeros(counts.shape[1], np.int64)
@@ -295,30 +314,37 @@ def _best_cut(
     n_cells: int,
     gains: np.ndarray,
 ) -> tuple[int, float, int, int]:
-    """Of the cuts that part an undecided group: the rows saved, the gain, and the cut (or 0).
+    """Find the split of one column that lowers the inconsistency most. Ties go by `gains`.
 
-    Decided rows stay so. They are dropped from `order`, whose new length is given last.
+    Only splits that divide a group of several classes count. Rows in groups of one class never
+    matter again, so they are dropped from `order`, the rows sorted by this column.
+
+    Returns the inconsistent rows saved, the gain, the split (or 0), and the new length of `order`.
     """
     size = 0
     for row in order:
         order[size] = row
         size += undecided[row] & (points[row] >= 0)
-    # For the rows before each point, and those from it on: their groups' majorities, and groups.
-    majorities, met = np.zeros(len(gains) + 1, np.int64), np.zeros(len(gains) + 1, np.int64)
+    # Prefix sums of these arrays give, for each split, the rise in majority rows and the number of
+    # groups that it divides. One sweep counts the left sides, and one the right.
+    majority_steps, group_steps = (
+        np.zeros(len(gains) + 1, np.int64),
+        np.zeros(len(gains) + 1, np.int64),
+    )
     for backward in (False, True):
-        seen, most = np.zeros(n_cells, np.int32), np.zeros(n_cells, np.int32)
+        cell_sizes, largest = np.zeros(n_cells, np.int32), np.zeros(n_cells, np.int32)
         for i in range(size):
             row = np.uint32(order[size - 1 - i if backward else i])
             cell, group, point = np.uint32(cells[row]), np.uint32(groups[row]), points[row] + 1
-            seen[cell] += 1
-            grew, fresh = seen[cell] > most[group], most[group] == 0
-            most[group] += grew
-            majorities[np.uint32(point)] += -np.int64(grew) if backward else grew
-            met[np.uint32(point)] += -np.int64(fresh) if backward else fresh
-    best, saved, parted = (-1, -1.0, 0), 0, 0
+            cell_sizes[cell] += 1
+            grew, fresh = cell_sizes[cell] > largest[group], largest[group] == 0
+            largest[group] += grew
+            majority_steps[np.uint32(point)] += -np.int64(grew) if backward else grew
+            group_steps[np.uint32(point)] += -np.int64(fresh) if backward else fresh
+    best, saved, divided = (-1, -1.0, 0), 0, 0
     for split in range(1, len(gains)):
-        saved, parted = saved + majorities[split], parted + met[split]
+        saved, divided = saved + majority_steps[split], divided + group_steps[split]
         better = saved > best[0] or (saved == best[0] and gains[split] > best[1])
-        if parted and gains[split] >= 0 and better:
+        if divided and gains[split] >= 0 and better:
             best = saved, gains[split], split
     return best[0], best[1], best[2], size

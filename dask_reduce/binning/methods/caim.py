@@ -1,4 +1,4 @@
-"""Kurgan and Cios' bins of greatest class-attribute interdependence."""
+"""CAIM: class-attribute interdependence maximization."""
 
 import numpy as np
 
@@ -11,8 +11,18 @@ class CAIMBinner(SupervisedBinner):
     """Add the cut that most raises the mean over bins of (largest class count)**2 / rows.
 
     Cuts are added while that mean rises, and in any case until there is a bin for each class. So
-    even a column of noise gets that many, unless `n_bins` is less. All else is as for
-    :class:`MDLPBinner`.
+    even a column of noise gets that many, unless `n_bins` is less. Passes, memory, error bounds and
+    the parameters are those of :class:`MDLPBinner`.
+
+    See Also
+    --------
+    MDLPBinner : Gives a column of noise a single bin.
+    ChiMergeBinner : Bottom-up merging by a chi-square test.
+
+    References
+    ----------
+    Kurgan, L. A. and Cios, K. J. (2004). CAIM discretization algorithm. IEEE Transactions on
+    Knowledge and Data Engineering, 16(2), 145-153.
 
     Examples
     --------
@@ -24,18 +34,18 @@ class CAIMBinner(SupervisedBinner):
 
     _tests_cuts = False
 
-    def _splits(self, counts: np.ndarray, most_bins: int) -> np.ndarray:
+    def _splits(self, counts: np.ndarray, max_bins: int) -> np.ndarray:
         running = running_counts(counts)
         classes = np.count_nonzero(running[-1])
         total, splits = _score(running, 0, len(counts)), []
-        offers = {(0, len(counts)): _best_split(running, 0, len(counts))}
-        while len(offers) < min(most_bins, len(counts)):
-            first, stop = max(sorted(offers), key=lambda interval: offers[interval][0])
-            (gain, split), bins = offers[first, stop], len(offers)
+        candidates = {(0, len(counts)): _best_split(running, 0, len(counts))}
+        while len(candidates) < min(max_bins, len(counts)):
+            first, stop = max(sorted(candidates), key=lambda interval: candidates[interval][0])
+            (gain, split), bins = candidates[first, stop], len(candidates)
             if bins >= classes and (total + gain) / (bins + 1) <= total / bins:
                 break
-            del offers[first, stop]
-            offers |= {
+            del candidates[first, stop]
+            candidates |= {
                 pair: _best_split(running, *pair) for pair in ((first, split), (split, stop))
             }
             total += gain
@@ -45,16 +55,17 @@ class CAIMBinner(SupervisedBinner):
 
 @kernel()
 def _score(running: np.ndarray, first: int, stop: int) -> float:
-    most = rows = 0
+    """Return an interval's term of the CAIM criterion: (largest class count)**2 / rows."""
+    largest = rows = 0
     for k in range(running.shape[1]):
         count = running[stop, k] - running[first, k]
-        most, rows = max(most, count), rows + count
-    return float(most) * most / rows
+        largest, rows = max(largest, count), rows + count
+    return float(largest) * largest / rows
 
 
 @kernel()
 def _best_split(running: np.ndarray, first: int, stop: int) -> tuple[float, int]:
-    """How much an interval's best split adds to the summed scores, and that split."""
+    """Return how much an interval's best split adds to the summed scores, and that split."""
     best, chosen = -np.inf, 0
     for split in range(first + 1, stop):
         score = _score(running, first, split) + _score(running, split, stop)

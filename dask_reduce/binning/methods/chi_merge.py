@@ -1,25 +1,38 @@
-"""Kerber's bins: neighbours merge until a chi-square test tells them apart."""
+"""ChiMerge: adjacent intervals merge until a chi-square test separates them."""
 
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 
-from dask_reduce.binning.merging import chi_merged, chi_threshold
+from dask_reduce.binning.merging import chi_merge, chi_threshold
 from dask_reduce.binning.supervised import SupervisedBinner
 from dask_reduce.core.params import fraction
+from dask_reduce.typing import Columns
 
 
 class ChiMergeBinner(SupervisedBinner):
     """Merge the two most alike neighbouring intervals, until all differ significantly.
 
     An expected count below 0.5 counts as 0.5 in the statistic's denominator. Merging goes on until
-    there are at most `n_bins`. All else is as for :class:`MDLPBinner`.
+    there are at most `n_bins`. Passes, memory, error bounds and the other parameters are those of
+    :class:`MDLPBinner`.
 
     Parameters
     ----------
-    alpha
+    alpha : float, default=None
         The level of each test. By default it is 0.01 over the number of possible intervals, since
         at a fixed level a column of noise keeps more cuts the more values it has.
+
+    See Also
+    --------
+    MDLPBinner : Top-down splitting by entropy.
+    CAIMBinner : Few bins, each dominated by one class.
+
+    References
+    ----------
+    Kerber, R. (1992). ChiMerge: Discretization of numeric attributes. Proceedings of the Tenth
+    National Conference on Artificial Intelligence, 123-128.
 
     Examples
     --------
@@ -31,12 +44,12 @@ class ChiMergeBinner(SupervisedBinner):
 
     def __init__(
         self,
-        n_bins: Any = None,
+        n_bins: int | Mapping[Any, int | None] | None = None,
         output: str = "code",
         *,
         alpha: float | None = None,
-        columns: Any = None,
-        special: Any = None,
+        columns: Columns | None = None,
+        special: float | Collection[Any] | None = None,
     ) -> None:
         super().__init__(n_bins, output, columns=columns, special=special)
         self.alpha = alpha
@@ -46,5 +59,5 @@ class ChiMergeBinner(SupervisedBinner):
         if self.alpha is not None:
             fraction("alpha", self.alpha)
 
-    def _splits(self, counts: np.ndarray, most_bins: int) -> np.ndarray:
-        return chi_merged(counts, chi_threshold(counts, self.alpha), most_bins)
+    def _splits(self, counts: np.ndarray, max_bins: int) -> np.ndarray:
+        return chi_merge(counts, chi_threshold(counts, self.alpha), max_bins)

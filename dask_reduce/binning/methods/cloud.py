@@ -1,8 +1,8 @@
-"""Bins with soft edges: the cloud model."""
+"""Cloud-model binning: bins with Gaussian membership functions, and so with soft edges."""
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from dask_reduce.binning.base import Binner, Fitting
 from dask_reduce.binning.bins import Bins, numpy_times
 from dask_reduce.binning.representatives import even_splits
 from dask_reduce.binning.splits import as_cuts, needs_integers
-from dask_reduce.binning.transform import Bin, masked
+from dask_reduce.binning.transform import Bin, masked_array
 from dask_reduce.core.batch import Batch
 from dask_reduce.core.dtypes import tick, unit
 from dask_reduce.core.jit import offset
@@ -21,10 +21,12 @@ from dask_reduce.engine.step import Edit, Step
 from dask_reduce.errors import DataError
 from dask_reduce.summaries.summary import ColumnSummary
 from dask_reduce.summaries.weighted_points import Points
+from dask_reduce.typing import Columns, Data
 
-_MOST_CELLS = 128
-_PIECES = 3  # of each hill, at least: its low flank, its top and its high flank
-_MOST_AUTOMATIC = 16
+_MAX_CELLS = 128
+#: A peak of the density is cut into at least this many pieces: two flanks and a top.
+_MIN_PIECES = 3
+_MAX_AUTO_BINS = 16
 _DETAIL = 1024
 
 
@@ -35,7 +37,8 @@ class CloudBinner(Binner):
     pieces of equal count. A piece is a fuzzy number, with its mean Ex and its standard deviation
     En. The closest neighbours merge, within a hill before across a valley, and a cloud's He is the
     spread of its pieces' En. Membership is exp(-(x - Ex)**2 / (2 En**2)), and 0 beyond the centre
-    of a neighbouring cloud, which keeps the bins in order. One pass.
+    of a neighbouring cloud, which keeps the bins in order. Fitting takes one pass, and
+    works on a quantile sketch of each column.
 
     With ``n_bins="auto"`` there is a cloud for each hill, up to 16; a single hill keeps its three
     pieces. The other parameters, attributes and rules for nulls are those of
@@ -45,6 +48,11 @@ class CloudBinner(Binner):
     ----------
     clouds_ : dict
         For each column, a frame with a row for each bin: ``Ex``, ``En`` and ``He``.
+
+    See Also
+    --------
+    KMeansBinner : Bins of least squared error, with hard edges.
+    QuantileBinner : Bins of equal count.
 
     Examples
     --------
@@ -58,16 +66,16 @@ class CloudBinner(Binner):
     0  0.6  0.0
     """
 
-    _default_bins = "auto"
-    _other_bins = ("auto",)
+    _default_n_bins = "auto"
+    _other_n_bins = ("auto",)
 
     def __init__(
         self,
-        n_bins: Any = "auto",
+        n_bins: int | str | Mapping[Any, int | str] = "auto",
         output: str = "code",
         *,
-        columns: Any = None,
-        special: Any = None,
+        columns: Columns | None = None,
+        special: float | Collection[Any] | None = None,
     ) -> None:
         super().__init__(n_bins, output, columns=columns, special=special)
 
@@ -91,7 +99,7 @@ class CloudBinner(Binner):
             frames[label] = pd.DataFrame({"Ex": centres, "En": widths, "He": spreads})
         return frames
 
-    def memberships(self, X: Any) -> Any:
+    def memberships(self, X: Data) -> Any:
         """Replace each binned column `x` by its memberships `x_0`, `x_1`, ... Lazy for lazy input.
 
         A null or special value has null memberships.
@@ -110,27 +118,27 @@ class CloudBinner(Binner):
 
 
 def _clouds(points: Points, n_bins: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Ex, En and He of each cloud, and the cuts at which neighbours' memberships are equal."""
+    """Return each cloud's Ex, En and He, and the cuts where adjacent memberships are equal."""
     if len(points.values) < 2:
         return np.array([[next(iter(points.values), np.nan), 0.0, 0.0]]), np.empty(0)
     if not points.exact:
         points = points.coarsened(points.count // _DETAIL, _DETAIL)
-    # Measured from the middle, and in a unit that keeps squares from overflowing or underflowing.
+    # Large integers are centred, and values are scaled, so that squares stay in a float's range.
     values, weights = points.values, points.weights
     origin = values[len(values) // 2].item() if needs_integers(values) else 0
-    places = np.array([offset(v, origin) for v in values.tolist()]) if origin else values
-    size = float(np.abs(places.astype(np.float64)).max())
+    scaled = np.array([offset(v, origin) for v in values.tolist()]) if origin else values
+    size = float(np.abs(scaled.astype(np.float64)).max())
     scale = size if size < 1e-100 else max(size * 1e-100, 1.0)
-    places = places / scale
+    scaled = scaled / scale
 
-    hills = [0, *_valleys(places, weights), len(values)]
+    hills = [0, *_valleys(scaled, weights), len(values)]
     if n_bins == "auto":
-        n_bins = min(len(hills) - 1, _MOST_AUTOMATIC) if len(hills) > 2 else _PIECES
-    starts = _pieces(weights, hills, n_bins)
-    pieces = _fuzzy_numbers(places, weights, starts)
-    firsts = _merged(places, weights, starts, set(hills), n_bins)
-    rows, centres, widths = _fuzzy_numbers(places, weights, firsts)
-    spreads = _fuzzy_numbers(pieces[2], pieces[0], starts.searchsorted(firsts))[2]
+        n_bins = min(len(hills) - 1, _MAX_AUTO_BINS) if len(hills) > 2 else _MIN_PIECES
+    starts = _piece_starts(weights, hills, n_bins)
+    pieces = _run_moments(scaled, weights, starts)
+    firsts = _merge_pieces(scaled, weights, starts, set(hills), n_bins)
+    rows, centres, widths = _run_moments(scaled, weights, firsts)
+    spreads = _run_moments(pieces[2], pieces[0], starts.searchsorted(firsts))[2]
     # A cloud of one value still needs a width.
     room = np.diff(np.r_[-np.inf, centres, np.inf])
     room = np.minimum(room[1:], room[:-1]) if len(rows) > 1 else 1.0
@@ -144,45 +152,46 @@ def _clouds(points: Points, n_bins: Any) -> tuple[np.ndarray, np.ndarray]:
     return clouds[: len(cuts) + 1], cuts
 
 
-def _valleys(places: np.ndarray, weights: np.ndarray) -> list[int]:
-    """The first point after each dip in the density that chance would not explain.
+def _valleys(scaled: np.ndarray, weights: np.ndarray) -> list[int]:
+    """Return the index of the first point after each significant dip in the density.
 
-    The density is measured on cells of equal count, so that it suits every scale alike.
+    The density is measured on cells of equal count, so that it adapts to every scale.
     """
     count = int(weights.sum())
-    cells = min(math.isqrt(count), _MOST_CELLS, len(weights) - 1)
+    cells = min(math.isqrt(count), _MAX_CELLS, len(weights) - 1)
     if cells < 3:
         return []
     bounds = np.r_[0, even_splits(weights[:-1], cells), len(weights) - 1]
     rows = np.add.reduceat(weights[:-1], bounds[:-1])
     with np.errstate(divide="ignore"):
-        levels = np.log(rows) - np.log(np.diff(places[bounds]))
-    doubts = np.maximum(2.5 / np.sqrt(rows), 0.15)
-    # The last value has no width to spread over, and is given its neighbour's.
-    levels = np.r_[levels, np.log(weights[-1]) - np.log(places[-1] - places[-2] or 1)]
-    doubts = np.r_[doubts, max(2.5 / math.sqrt(weights[-1]), 0.15) if weights[-1] > 9 else np.inf]
+        log_densities = np.log(rows) - np.log(np.diff(scaled[bounds]))
+    margins = np.maximum(2.5 / np.sqrt(rows), 0.15)
+    # The last value has no cell width, so it takes the gap before it.
+    log_densities = np.r_[log_densities, np.log(weights[-1]) - np.log(scaled[-1] - scaled[-2] or 1)]
+    margins = np.r_[margins, max(2.5 / math.sqrt(weights[-1]), 0.15) if weights[-1] > 9 else np.inf]
     valleys, peak, dip = [], -np.inf, None
-    for cell, (level, doubt) in enumerate(zip(levels, doubts, strict=True)):
-        if dip is not None and level - doubt > levels[dip] + doubts[dip]:
-            valleys.append(_break_in(places, bounds[dip], bounds[dip + 1]))
+    for cell, (log_density, margin) in enumerate(zip(log_densities, margins, strict=True)):
+        if dip is not None and log_density - margin > log_densities[dip] + margins[dip]:
+            valleys.append(_sparsest_gap(scaled, bounds[dip], bounds[dip + 1]))
             peak, dip = -np.inf, None
-        if level + doubt < peak and (dip is None or level < levels[dip]):
+        if log_density + margin < peak and (dip is None or log_density < log_densities[dip]):
             dip = cell
-        peak = max(peak, level - doubt)
+        peak = max(peak, log_density - margin)
     return valleys
 
 
-def _break_in(places: np.ndarray, first: int, last: int) -> int:
-    """The point after a cell's emptiest place: the widest half of its widest half, and so on."""
+def _sparsest_gap(scaled: np.ndarray, first: int, last: int) -> int:
+    """Return the point after a cell's sparsest spot, found by repeatedly taking the wider half."""
     while (gaps := (last - first + 1) // 2) < last - first:
-        spans = places[first + gaps : last + 1] - places[first : last + 1 - gaps]
+        spans = scaled[first + gaps : last + 1] - scaled[first : last + 1 - gaps]
         first += int(spans.argmax())
         last = first + gaps
     return last
 
 
-def _pieces(weights: np.ndarray, hills: Sequence[int], n_bins: int) -> np.ndarray:
-    each = max(_PIECES, math.ceil(n_bins / (len(hills) - 1)))
+def _piece_starts(weights: np.ndarray, hills: Sequence[int], n_bins: int) -> np.ndarray:
+    """Cut each hill into pieces of equal count, and return the first point of every piece."""
+    each = max(_MIN_PIECES, math.ceil(n_bins / (len(hills) - 1)))
     sizes = np.diff(hills)
     while np.minimum(sizes, each).sum() < min(n_bins, len(weights)):
         each *= 2
@@ -194,20 +203,21 @@ def _pieces(weights: np.ndarray, hills: Sequence[int], n_bins: int) -> np.ndarra
     )
 
 
-def _fuzzy_numbers(places: np.ndarray, weights: np.ndarray, starts: np.ndarray) -> np.ndarray:
-    """The weight, mean and standard deviation of each run."""
-    sizes, rows = np.diff(np.r_[starts, len(places)]), np.add.reduceat(weights, starts)
-    shifted = places - places[starts].repeat(sizes)
+def _run_moments(scaled: np.ndarray, weights: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """Return the weight, mean and standard deviation of each run, as three rows."""
+    sizes, rows = np.diff(np.r_[starts, len(scaled)]), np.add.reduceat(weights, starts)
+    shifted = scaled - scaled[starts].repeat(sizes)
     means = np.add.reduceat(weights * shifted, starts) / rows
     squares = np.add.reduceat(weights * (shifted - means.repeat(sizes)) ** 2, starts)
-    return np.array([rows, places[starts] + means, np.sqrt(squares / rows)])
+    return np.array([rows, scaled[starts] + means, np.sqrt(squares / rows)])
 
 
-def _merged(
-    places: np.ndarray, weights: np.ndarray, starts: np.ndarray, valleys: set[int], n_bins: int
+def _merge_pieces(
+    scaled: np.ndarray, weights: np.ndarray, starts: np.ndarray, valleys: set[int], n_bins: int
 ) -> np.ndarray:
+    """Merge the closest adjacent pieces down to `n_bins`, crossing valleys only if needed."""
     while len(starts) > n_bins:
-        _, centres, widths = _fuzzy_numbers(places, weights, starts)
+        _, centres, widths = _run_moments(scaled, weights, starts)
         with np.errstate(divide="ignore"):
             apart = np.diff(centres) / (widths[1:] + widths[:-1])
         across = [start in valleys for start in starts[1:].tolist()]
@@ -216,6 +226,8 @@ def _merged(
 
 
 class _Memberships(Step):
+    """The step that replaces each binned column by one membership column for each cloud."""
+
     def __init__(self, bins: Mapping[str, Bins], clouds: Mapping[str, np.ndarray]) -> None:
         self.bins, self.clouds, self.reads = bins, clouds, list(bins)
         self.writes: dict[str, tuple[str, int]] = {
@@ -239,7 +251,7 @@ class _Memberships(Step):
         def membership(label: str) -> pa.Array:
             name, i = self.writes[label]
             bins, array = self.bins[name], batch.stored(name)
-            values, codes, given = batch.shared(name, self, lambda: bins.locate(array))
+            values, codes, valid = batch.shared(name, self, lambda: bins.locate(array))
             if bins.time and array.type != pa.null():
                 values = values * (tick(array.type) / tick(bins.time))
             centres, widths = (
@@ -250,7 +262,7 @@ class _Memberships(Step):
                 gaps = values - centres[i + 1]
                 degree = np.exp(-np.square(np.where(gaps == 0, 0, gaps / widths[i])) / 2)
             degree[(values < centres[i]) | (values > centres[i + 2])] = 0
-            known = (codes >= 0) & (given if len(given) else True) & (degree == degree)
-            return masked(degree, known, pa.float64())
+            known = (codes >= 0) & (valid if len(valid) else True) & (degree == degree)
+            return masked_array(degree, known, pa.float64())
 
         return Edit(column=membership)

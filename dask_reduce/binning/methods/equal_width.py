@@ -1,9 +1,9 @@
-"""Bins of equal width."""
+"""Equal-width binning."""
 
 from fractions import Fraction
 
 from dask_reduce.binning.base import Binner, Fitting, range_summary
-from dask_reduce.binning.splits import Positions, evenly, needs_integers
+from dask_reduce.binning.splits import Positions, evenly_spaced, needs_integers
 from dask_reduce.summaries.summary import ColumnSummary
 from dask_reduce.summaries.weighted_points import Points
 
@@ -17,14 +17,14 @@ class EqualWidthBinner(Binner):
 
     Parameters
     ----------
-    n_bins
-        From 1 to 1,024, or a mapping from columns to that. Those left out get the default.
-    output
+    n_bins : int or mapping, default=16
+        From 1 to 1,024. A mapping gives a number for each column; other columns get the default.
+    output : {"code", "interval", "mean", "median", "mode", "boundary"}, default="code"
         "code" is the bin's number from 0, and "interval" its label. "mean", "median" and "mode"
         are those of its fitted values; "boundary" is the nearer of their least and greatest.
-    columns
+    columns : column label or list of them, default=None
         By default, every number column. Time columns are binned when named. Others pass through.
-    special
+    special : value, list or mapping, default=None
         Values, such as -999, that belong to no bin; or a mapping from columns to such values.
         They are left out of the fit, get the codes -1, -2, ..., and are never smoothed.
 
@@ -33,10 +33,15 @@ class EqualWidthBinner(Binner):
     cuts_ : dict
         Each column's ascending inner cut points.
     representatives_ : dict
-        The value that stands for each bin: the mean, median or mode that `output` names.
-        Otherwise it is the mean as far as the first pass tells; for this binner, the middle.
+        Each bin's representative value: the mean, median or mode that `output` names. For other
+        outputs it is the first pass's estimate of the mean, which for this binner is the midpoint.
     means_ : dict or None
-        The same, if `output` is "mean".
+        `representatives_` if `output` is "mean", and otherwise None.
+
+    See Also
+    --------
+    QuantileBinner : Bins of equal count, which outliers do not distort.
+    FixedBinner : Bins at cuts that you give.
 
     Examples
     --------
@@ -53,4 +58,4 @@ class EqualWidthBinner(Binner):
         low, high = map(Fraction, points.values[[0, -1]].tolist())
         # Rounded once, so that a cut at 0.3 is the same float as the value 0.3.
         step = (high - low) / n_bins
-        return evenly(low + step, step, n_bins - 1, needs_integers(points.values))
+        return evenly_spaced(low + step, step, n_bins - 1, needs_integers(points.values))

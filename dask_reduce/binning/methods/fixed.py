@@ -2,20 +2,17 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from dask_reduce.binning.arguments import as_list, as_positions, named_or_keys, per_column
 from dask_reduce.binning.base import (
     MAX_BINS,
     Binner,
     Fitting,
-    for_each,
-    listed,
-    named_by,
-    positions,
     range_summary,
 )
 from dask_reduce.binning.bins import as_stored, clipped_ticks, is_number
@@ -24,21 +21,28 @@ from dask_reduce.core.dtypes import Kind, kind_of
 from dask_reduce.errors import ParameterError
 from dask_reduce.summaries.summary import ColumnSummary
 from dask_reduce.summaries.weighted_points import Points
+from dask_reduce.typing import Columns
 
 
 class FixedBinner(Binner):
     """Bin at cuts of your own.
 
-    `fit` takes one pass, for the values that stand for the bins.
+    `fit` takes one pass, with constant memory unless `output` is "median" or "mode", to find the
+    bins' representative values.
 
     Parameters
     ----------
-    cuts
+    cuts : list or mapping
         Ascending inner cut points; or a mapping from columns to them, which also chooses the
         columns. A value equal to a cut goes to the bin above. For a time column, give times or
         their text.
 
     The other parameters, attributes and rules for nulls are those of :class:`EqualWidthBinner`.
+
+    See Also
+    --------
+    EqualWidthBinner : Evenly spaced cuts over the column's range.
+    Rounder : Round to a power of ten, or to a length of time.
 
     Examples
     --------
@@ -49,7 +53,12 @@ class FixedBinner(Binner):
     """
 
     def __init__(
-        self, cuts: Any, output: str = "code", *, columns: Any = None, special: Any = None
+        self,
+        cuts: float | Collection[Any],
+        output: str = "code",
+        *,
+        columns: Columns | None = None,
+        special: float | Collection[Any] | None = None,
     ) -> None:
         self.cuts = cuts
         self.output = output
@@ -57,20 +66,21 @@ class FixedBinner(Binner):
         self.special = special
 
     @property
-    def _named(self) -> Any:
-        return named_by(self.cuts, self.columns)
+    def _named_labels(self) -> Any:
+        return named_or_keys(self.cuts, self.columns)
 
     def _choose(self, schema: pa.Schema, target: Sequence[str]) -> list[str]:
         names = super()._choose(schema, target)
-        self._given(schema, names)
+        self._cuts_by_column(schema, names)
         return names
 
-    def _given(self, schema: pa.Schema, names: Sequence[str]) -> dict[str, np.ndarray]:
+    def _cuts_by_column(self, schema: pa.Schema, names: Sequence[str]) -> dict[str, np.ndarray]:
+        """Return each column's validated cuts. A shared list is validated once for each type."""
         given, checked = {}, {}
-        for name, cuts in for_each(self.cuts, schema, names, None).items():
+        for name, cuts in per_column(self.cuts, schema, names, None).items():
             field = schema.field(name)
             if (id(cuts), field.type) not in checked:
-                checked[id(cuts), field.type] = _checked(cuts, field)
+                checked[id(cuts), field.type] = _validate_cuts(cuts, field)
             given[name] = checked[id(cuts), field.type].copy()
         return given
 
@@ -80,15 +90,16 @@ class FixedBinner(Binner):
     def _cuts(
         self, fitting: Fitting, summary: ColumnSummary, points: Mapping[str, Points]
     ) -> dict[str, np.ndarray]:
-        return self._given(fitting.schema, fitting.names)
+        return self._cuts_by_column(fitting.schema, fitting.names)
 
 
-def _checked(cuts: Any, field: pa.Field) -> np.ndarray:
+def _validate_cuts(cuts: Any, field: pa.Field) -> np.ndarray:
+    """Validate a user's cuts, and return them at the precision of the column."""
     if cuts is None:
         raise ParameterError(f"cuts has none for column {field.name!r}.")
     # The end bins are unbounded anyway, so infinite outer edges say nothing.
-    inner = [cut for cut in listed(cuts) if not (is_number(cut) and math.isinf(cut))]
-    given = positions("cuts", inner, field)
+    inner = [cut for cut in as_list(cuts) if not (is_number(cut) and math.isinf(cut))]
+    given = as_positions("cuts", inner, field)
     if len(given) >= MAX_BINS or any(a >= b for a, b in itertools.pairwise(given)):
         raise ParameterError(
             f"The cuts for column {field.name!r} must ascend, and be fewer than {MAX_BINS:,}."

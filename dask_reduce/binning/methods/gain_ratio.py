@@ -1,5 +1,6 @@
-"""Bins at C4.5's thresholds."""
+"""Binning at the thresholds of a C4.5 tree on one column."""
 
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from dask_reduce.tree.split import (
     drop_chance_tests,
     score_threshold,
 )
+from dask_reduce.typing import Columns
 
 _XLOGX = xlog2x_table(4096)
 
@@ -22,9 +24,24 @@ _XLOGX = xlog2x_table(4096)
 class GainRatioBinner(SupervisedBinner):
     """Cut each column where an unpruned C4.5 tree on that column alone would.
 
-    A split must gain more than release 8's penalty for the thresholds tried, and leave `min_cases`
-    rows on each side. In a range of more than 1,000 rows it must also beat chance for the number of
-    classes, as in :class:`C45Classifier`. All else is as for :class:`MDLPBinner`.
+    A split must gain more information than C4.5 release 8's penalty for the thresholds tried. In a
+    range of more than 1,000 rows it must also pass the chance check of :class:`C45Classifier`.
+    Passes, memory, error bounds and the other parameters are those of :class:`MDLPBinner`.
+
+    Parameters
+    ----------
+    min_cases : int, default=2
+        The fewest rows that a split may leave on either side.
+
+    See Also
+    --------
+    MDLPBinner : Entropy splits with a stricter stopping rule.
+    C45Classifier : The tree on all columns.
+
+    References
+    ----------
+    Quinlan, J. R. (1996). Improved use of continuous attributes in C4.5. Journal of Artificial
+    Intelligence Research, 4, 77-90.
 
     Examples
     --------
@@ -36,12 +53,12 @@ class GainRatioBinner(SupervisedBinner):
 
     def __init__(
         self,
-        n_bins: Any = None,
+        n_bins: int | Mapping[Any, int | None] | None = None,
         output: str = "code",
         *,
         min_cases: int = 2,
-        columns: Any = None,
-        special: Any = None,
+        columns: Columns | None = None,
+        special: float | Collection[Any] | None = None,
     ) -> None:
         super().__init__(n_bins, output, columns=columns, special=special)
         self.min_cases = min_cases
@@ -50,8 +67,8 @@ class GainRatioBinner(SupervisedBinner):
         super()._check_parameters()
         whole_number("min_cases", self.min_cases, 1)
 
-    def _splits(self, counts: np.ndarray, most_bins: int) -> np.ndarray:
-        cells, running = SortedCells.of(counts), running_counts(counts)
+    def _splits(self, counts: np.ndarray, max_bins: int) -> np.ndarray:
+        cells, running = SortedCells.from_counts(counts), running_counts(counts)
         bounds = cells.keys.searchsorted(np.arange(len(counts) + 1) << 32)
         checks = np.array([ORDERED])
 

@@ -1,4 +1,4 @@
-"""Bins of least squared error."""
+"""Optimal one-dimensional k-means binning."""
 
 import copy
 import math
@@ -20,10 +20,12 @@ from dask_reduce.errors import InputTypeError, ParameterError
 from dask_reduce.summaries.quantile_sketch import Distributions
 from dask_reduce.summaries.summary import ColumnSummary
 from dask_reduce.summaries.weighted_points import EXACT_VALUES, Points
+from dask_reduce.typing import Data, TargetLike
 
 _DETAIL_PER_BIN = 24
-_LEAST_DETAIL = 512
-_MOST_AUTOMATIC = 16
+_MIN_DETAIL = 512
+_MAX_AUTO_BINS = 16
+#: A column has clusters if its error falls below this share of a smooth distribution's.
 _CLUSTERED = 0.5
 
 
@@ -38,6 +40,16 @@ class KMeansBinner(Binner):
     Parameters, attributes and the rules for nulls are those of :class:`EqualWidthBinner`.
     With ``n_bins="auto"`` each column gets up to 16 bins, by the elbow of its error curve.
 
+    See Also
+    --------
+    OptimalBinner : Least distance to the bin medians or modes.
+    CloudBinner : Bins with soft edges, at the valleys of the density.
+
+    References
+    ----------
+    Wang, H. and Song, M. (2011). Ckmeans.1d.dp: Optimal k-means clustering in one dimension by
+    dynamic programming. The R Journal, 3(2), 29-33.
+
     Examples
     --------
     >>> import pandas as pd, dask_reduce as dr
@@ -48,11 +60,11 @@ class KMeansBinner(Binner):
     {'x': array([7.])}
     """
 
-    _other_bins = ("auto",)
+    _other_n_bins = ("auto",)
     #: The columns that have held only None.
-    _waiting: set[str]
+    _null_columns: set[str]
 
-    def partial_fit(self, X: Any, y: Any = None) -> Self:
+    def partial_fit(self, X: Data, y: TargetLike | None = None) -> Self:
         """Add more rows to those fitted so far, and choose the cuts anew.
 
         Earlier rows cannot be read again, so bin means come from the weighted points. A column
@@ -60,68 +72,72 @@ class KMeansBinner(Binner):
         """
         if not self.__sklearn_is_fitted__():
             fitting = self.begin_fit(X, y)
-            (seen,) = summarize(fitting.ordinary, self.summary_for(fitting)).compute()
-            self.finish_fit(fitting, seen, refine=False)
-        elif not hasattr(self, "_seen"):
+            (summary,) = summarize(fitting.ordinary, self.summary_for(fitting)).compute()
+            self.finish_fit(fitting, summary, refine=False)
+        elif not hasattr(self, "_summary"):
             raise ParameterError("A loaded binner has only its cuts, and cannot go on fitting.")
         else:
             self._check_parameters()
             self._check_width(X, self._input_labels)
             X = self.as_in_fit(X)
-            fitting, seen = self._continued(read(X), y), copy.deepcopy(self._seen)
+            fitting, summary = self._next_fitting(read(X), y), copy.deepcopy(self._summary)
             (more,) = summarize(fitting.ordinary, self.summary_for(fitting)).compute()
-            _merge_into(seen, more, self._waiting)
-            typed = {field.name for field in fitting.schema} - _typeless(fitting.schema)
-            waiting = self._waiting - typed
-            self.finish_fit(fitting, seen, refine=False)
-            self._waiting = waiting
+            _merge_into(summary, more, self._null_columns)
+            typed = {field.name for field in fitting.schema} - _null_typed(fitting.schema)
+            null_columns = self._null_columns - typed
+            self.finish_fit(fitting, summary, refine=False)
+            self._null_columns = null_columns
         return self
 
-    def _continued(self, dataset: Dataset, y: Any) -> Fitting:
+    def _next_fitting(self, dataset: Dataset, y: Any) -> Fitting:
+        """Check that more data suits the fitted columns, and return the `Fitting` for it."""
         Bin(self.bins_, "code").check(dataset.schema)
         for name, bins in self.bins_.items():
             type_ = dataset.schema.field(name).type
             if bins.time is not None and type_ != bins.time:
                 raise InputTypeError(f"Column {name!r} holds {type_}, but held {bins.time} so far.")
-        arrived = self._waiting.intersection(self._choose(dataset.schema, as_names(target_name(y))))
+        arrived = self._null_columns.intersection(
+            self._choose(dataset.schema, as_names(target_name(y)))
+        )
         names = [name for name in dataset.schema.names if name in self.bins_ or name in arrived]
         return self._fitting(dataset, names if arrived else list(self.bins_), y)
 
     def summary_for(self, fitting: Fitting) -> Distributions:
-        most = max(map(_most_bins, fitting.n_bins.values()), default=1)
-        return Distributions(fitting.names, detail=detail_for(most))
+        max_bins = max(map(_bin_limit, fitting.n_bins.values()), default=1)
+        return Distributions(fitting.names, detail=detail_for(max_bins))
 
     def finish_fit(self, fitting: Fitting, summary: ColumnSummary, refine: bool = True) -> None:
         super().finish_fit(fitting, summary, refine)
-        self._seen, self._waiting = summary, _typeless(fitting.schema)
+        self._summary, self._null_columns = summary, _null_typed(fitting.schema)
 
     def _positions(self, points: Points, n_bins: Any) -> Positions:
-        most = _most_bins(n_bins)
-        points = condensed(points, detail_for(most))
-        most = min(most, len(points.values))
-        best = least_squares_splits(points, most)
+        max_bins = _bin_limit(n_bins)
+        points = condensed(points, detail_for(max_bins))
+        max_bins = min(max_bins, len(points.values))
+        best = least_squares_splits(points, max_bins)
         if n_bins == "auto":
-            most = _elbow(best.costs, points.count)
-            best = least_squares_splits(points, most)  # its unit depends on the number of bins
-        splits = best.into(most)
+            max_bins = _elbow(best.costs, points.count)
+            best = least_squares_splits(points, max_bins)  # its unit depends on the number of bins
+        splits = best.into(max_bins)
         shares = _shares_of_gaps(summable(points.values), points.weights, splits)
         return [cut_before(points, *each) for each in zip(splits, shares.tolist(), strict=True)]
 
 
-def _typeless(schema: pa.Schema) -> set[str]:
+def _null_typed(schema: pa.Schema) -> set[str]:
     return {field.name for field in schema if pa.types.is_null(field.type)}
 
 
-def _most_bins(n_bins: Any) -> int:
-    return _MOST_AUTOMATIC if n_bins == "auto" else n_bins
+def _bin_limit(n_bins: Any) -> int:
+    return _MAX_AUTO_BINS if n_bins == "auto" else n_bins
 
 
 def detail_for(n_bins: int) -> int:
-    return max(_LEAST_DETAIL, _DETAIL_PER_BIN * n_bins)
+    """Return the number of weighted points to keep for finding `n_bins` bins."""
+    return max(_MIN_DETAIL, _DETAIL_PER_BIN * n_bins)
 
 
 def condensed(points: Points, detail: int) -> Points:
-    """Few enough points for dynamic programming. Exact ones stay, if they fit a summary."""
+    """Coarsen the points for dynamic programming. Up to 8,192 exact values are all kept."""
     if points.exact and len(points.values) <= EXACT_VALUES:
         return points
     return points.coarsened(points.count // detail, detail)
@@ -142,22 +158,24 @@ def _elbow(errors: np.ndarray, rows: int) -> int:
     return int((np.linspace(1, shares[-1], len(bins)) - shares).argmax()) + 1
 
 
-def _merge_into(seen: Any, more: Distributions, waiting: set[str]) -> None:
-    """Merge summaries of two inputs, in which a column may have had different types."""
-    seen.names, seen.schema = more.names, more.schema
-    seen.states = {name: state for name, state in seen.states.items() if name not in waiting}
-    for name in seen.names:
+def _merge_into(summary: Any, more: Distributions, null_columns: set[str]) -> None:
+    """Merge the summary `more` into `summary`. A column's type may differ between them."""
+    summary.names, summary.schema = more.names, more.schema
+    summary.states = {
+        name: state for name, state in summary.states.items() if name not in null_columns
+    }
+    for name in summary.names:
         if pa.types.is_null(more.schema.field(name).type):
             more.states.pop(name, None)
-        elif seen.state(name).axis != more.state(name).axis:
-            seen.state(name).widen(name)
+        elif summary.state(name).axis != more.state(name).axis:
+            summary.state(name).widen(name)
             more.state(name).widen(name)
-    seen.merge(more)
+    summary.merge(more)
 
 
 @kernel()
 def _shares_of_gaps(values: np.ndarray, weights: np.ndarray, splits: np.ndarray) -> np.ndarray:
-    """How far across the gap at each split the midpoint of the two runs' means lies."""
+    """Return where the midpoint of adjacent run means lies, as a share of each split's gap."""
     shares = np.empty(len(splits))
     for i, split in enumerate(splits):
         first = splits[i - 1] if i else 0

@@ -1,4 +1,4 @@
-"""Fayyad and Irani's bins of least description length."""
+"""Fayyad and Irani's entropy binning, stopped by the minimum description length principle."""
 
 import functools
 import math
@@ -11,21 +11,35 @@ from dask_reduce.stats.entropy import running_counts, total_entropy, total_entro
 
 
 class MDLPBinner(SupervisedBinner):
-    """Split each column where the class entropy falls most, while a split pays for its own bits.
+    """Split each column recursively where the class entropy falls most.
+
+    Splitting stops by the minimum description length principle (MDLP): a split must gain more
+    information than it takes to describe.
 
     One pass gathers each column's class counts. With at most 8,192 distinct values the cuts are
-    exact, and equal Weka's; beyond that they are within 0.001 in rank. A column that tells nothing
-    of the class, as with a single class, gets one bin. Rows without a class choose no cut. Memory
-    is about 1 MB for each column and class.
+    exact, and equal Weka's; beyond that they are within 0.001 in rank. A column that is independent
+    of the class gets one bin, as do all if there is one class. Rows without a class do not affect
+    the cuts. Memory is about 1 MB for each column and class.
 
     Parameters
     ----------
-    n_bins
-        The most bins, or a mapping from columns to that. Where the method makes more, those that
-        tell the least are merged. None is the limit of 1,024.
+    n_bins : int or mapping, default=None
+        The most bins, or a mapping from columns to that. If the method makes more, the least
+        informative are merged. None is the limit of 1,024.
 
     `fit` needs `y`: the name of a column with up to 1,000 classes, or an array. The other
     parameters, attributes and rules for nulls are those of :class:`EqualWidthBinner`.
+
+    See Also
+    --------
+    ChiMergeBinner : Bottom-up merging by a chi-square test.
+    BMICBinner : Cuts chosen for all columns together.
+
+    References
+    ----------
+    Fayyad, U. M. and Irani, K. B. (1993). Multi-interval discretization of continuous-valued
+    attributes for classification learning. Thirteenth International Joint Conference on Artificial
+    Intelligence, 1022-1027.
 
     Examples
     --------
@@ -35,28 +49,29 @@ class MDLPBinner(SupervisedBinner):
     {'x': array([19.5, 44.5])}
     """
 
-    def _splits(self, counts: np.ndarray, most_bins: int) -> np.ndarray:
+    def _splits(self, counts: np.ndarray, max_bins: int) -> np.ndarray:
         return split_recursively(
-            len(counts), functools.partial(_paying_split, running_counts(counts))
+            len(counts), functools.partial(_accepted_split, running_counts(counts))
         )
 
 
-def _paying_split(running: np.ndarray, first: int, stop: int) -> int:
+def _accepted_split(running: np.ndarray, first: int, stop: int) -> int:
+    """Return the best split of a range if it passes the MDL criterion, and otherwise 0."""
     best, gain = _best_split(running, first, stop)
     if not best:
         return 0
     whole, left = running[stop] - running[first], running[best] - running[first]
-    rows, classes, price = whole.sum(), np.count_nonzero(whole), 0.0
+    rows, classes, mdl_cost = whole.sum(), np.count_nonzero(whole), 0.0
     for sign, part in ((-1, whole), (1, left), (1, whole - left)):
-        price += sign * np.count_nonzero(part) * total_entropy(part) / part.sum()
+        mdl_cost += sign * np.count_nonzero(part) * total_entropy(part) / part.sum()
     # The second and third terms are log(3**classes - 2).
-    price += math.log(rows - 1) + classes * math.log(3) + math.log1p(-2 * 3.0**-classes)
-    return best if gain > price else 0
+    mdl_cost += math.log(rows - 1) + classes * math.log(3) + math.log1p(-2 * 3.0**-classes)
+    return best if gain > mdl_cost else 0
 
 
 @kernel()
 def _best_split(running: np.ndarray, first: int, stop: int) -> tuple[int, float]:
-    """The split that lowers the entropy most, or 0; and by how much."""
+    """Return the split that lowers the total entropy most (or 0), and the decrease."""
     before = least = total_entropy_between(running, first, stop)
     best = 0
     for split in range(first + 1, stop):

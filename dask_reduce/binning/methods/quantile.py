@@ -1,4 +1,4 @@
-"""Bins of equal count."""
+"""Equal-frequency binning."""
 
 from dask_reduce.binning.base import Binner
 from dask_reduce.binning.representatives import equal_count_positions
@@ -15,6 +15,11 @@ class QuantileBinner(Binner):
     bins, unless there are fewer distinct values.
 
     Parameters, attributes and the rules for nulls are those of :class:`EqualWidthBinner`.
+
+    See Also
+    --------
+    EqualWidthBinner : Bins of equal width.
+    KMeansBinner : Bins of least squared error.
 
     Examples
     --------

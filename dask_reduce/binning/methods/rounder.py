@@ -1,12 +1,10 @@
-"""Rounding, with halves away from zero.
-
-Times rounded as their own clock shows them.
-"""
+"""`Rounder`: rounding numbers to a power of ten, and times to a length on their local clock."""
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from datetime import timedelta
 from decimal import Decimal
 from fractions import Fraction
 from numbers import Integral
@@ -18,78 +16,24 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dask_reduce.base.sql import Dialect
+from dask_reduce.binning.arguments import named_or_keys, per_column
 from dask_reduce.binning.base import (
     MAX_BINS,
     NAMES,
-    SMOOTHING,
+    VALUE_OUTPUTS,
     Binner,
     Fitting,
-    for_each,
-    named_by,
     range_summary,
 )
-from dask_reduce.binning.bins import Bins, as_stored, is_number, is_special
-from dask_reduce.binning.splits import as_cuts, evenly
-from dask_reduce.binning.transform import ColumnStep, float_type, masked
+from dask_reduce.binning.bins import Bins, as_stored, is_number, sql_is_special
+from dask_reduce.binning.splits import as_cuts, evenly_spaced
+from dask_reduce.binning.transform import ColumnStep, float_type, masked_array
 from dask_reduce.core.dtypes import DAY, Kind, kind_of, tick
 from dask_reduce.core.jit import frozen, kernel
 from dask_reduce.errors import DataError, LimitError, ParameterError
 from dask_reduce.summaries.summary import ColumnSummary
 from dask_reduce.summaries.weighted_points import Points
-
-
-def rounded_ticks(ticks: pa.Array, length: int, type_: pa.DataType) -> pa.Array:
-    """The int64 ticks of a time column, to multiples of `length`. Halves go to the later time.
-
-    A duration's go away from zero, and a time of day can round up to midnight.
-    """
-    if pa.types.is_duration(type_):
-        return _to_multiple(ticks, length, "half_towards_infinity")
-    if getattr(type_, "tz", None) not in (None, "UTC"):
-        return _in_zone(ticks, length, type_)
-    rounded = _to_multiple(ticks, length)
-    if pa.types.is_time(type_):
-        return pc.if_else(pc.less(rounded, DAY // tick(type_)), rounded, 0)
-    return rounded
-
-
-def _to_multiple(ticks: pa.Array, length: int, mode: str = "half_up") -> pa.Array:
-    return pc.round_to_multiple(ticks, pa.scalar(length, pa.int64()), mode)
-
-
-def _in_zone(ticks: pa.Array, length: int, type_: pa.DataType) -> pa.Array:
-    def shown(instants: pa.Array) -> pa.Array:
-        return pc.local_timestamp(instants.view(type_)).view(pa.int64())
-
-    local = shown(ticks)
-    wanted = _to_multiple(local, length)
-    # Keeping a time's own offset tells apart the two hours that the clock shows twice.
-    near = pc.add_checked(ticks, pc.subtract(wanted, local))
-    named = pc.assume_timezone(
-        wanted.view(pa.timestamp(type_.unit)), type_.tz, ambiguous="earliest", nonexistent="latest"
-    )
-    reached = shown(near)
-    return pc.if_else(pc.equal(reached, _to_multiple(reached, length)), near, named.cast("int64"))
-
-
-def turning_ticks(low: int, high: int, length: int, type_: pa.DataType) -> np.ndarray:
-    """The ticks above `low`, up to `high`, that round otherwise than the tick before.
-
-    Days differ in length where clocks change, so each is found by bisection.
-    """
-
-    def rounded(ticks: np.ndarray) -> np.ndarray:
-        return rounded_ticks(pa.array(ticks), length, type_).to_numpy()
-
-    marks = np.array([*range(low, high, max(length // 4, 1)), high], np.int64)
-    (turns,) = np.nonzero(np.diff(rounded(marks)))
-    before, after, left = marks[turns], marks[turns + 1], rounded(marks[turns])
-    while np.any(after - before > 1):
-        middle = before + (after - before) // 2
-        same = rounded(middle) == left
-        before, after = np.where(same, middle, before), np.where(same, after, middle)
-    return after
-
+from dask_reduce.typing import Columns
 
 MOST_PLACES = 18
 
@@ -102,16 +46,21 @@ class Rounder(Binner):
 
     Parameters
     ----------
-    places
+    places : int, str, timedelta or mapping, default=0
         How many digits left of the point become zero: 2 rounds to hundreds, and -2 to
         hundredths. For a time column, a length of time such as "15min", on the clock of the
         column's zone. A mapping from columns to either also chooses the columns.
-    output
+    output : str, default="rounded"
         "rounded" rounds any value. The outputs of :class:`EqualWidthBinner` take the fitted
         values that round alike as a bin; so do `cuts_`, `table` and `plot`. For these, a column
         may span 1,024 multiples; `cuts_` leaves out one that spans more.
 
     The other parameters and the rules for nulls are those of :class:`EqualWidthBinner`.
+
+    See Also
+    --------
+    FixedBinner : Bins at cuts that you give.
+    EqualWidthBinner : A chosen number of evenly spaced bins.
 
     Examples
     --------
@@ -121,10 +70,15 @@ class Rounder(Binner):
     [[1450, -250], [1500, -300], [1000, 0]]
     """
 
-    _outputs = ("rounded", *NAMES, *SMOOTHING)
+    _outputs = ("rounded", *NAMES, *VALUE_OUTPUTS)
 
     def __init__(
-        self, places: Any = 0, output: str = "rounded", *, columns: Any = None, special: Any = None
+        self,
+        places: int | str | timedelta | Mapping[Any, int | str | timedelta] = 0,
+        output: str = "rounded",
+        *,
+        columns: Columns | None = None,
+        special: float | Collection[Any] | None = None,
     ) -> None:
         self.places = places
         self.output = output
@@ -132,14 +86,14 @@ class Rounder(Binner):
         self.special = special
 
     @property
-    def _named(self) -> Any:
-        return named_by(self.places, self.columns)
+    def _named_labels(self) -> Any:
+        return named_or_keys(self.places, self.columns)
 
     def _choose(self, schema: pa.Schema, target: Sequence[str]) -> list[str]:
         names = super()._choose(schema, target)
-        for name, places in for_each(self.places, schema, names, None).items():
+        for name, places in per_column(self.places, schema, names, None).items():
             field = schema.field(name)
-            _multiple(name, places, field.type if kind_of(field) is Kind.TIME else None)
+            _rounding_unit(name, places, field.type if kind_of(field) is Kind.TIME else None)
         return names
 
     def _places(self, name: str) -> Any:
@@ -155,37 +109,37 @@ class Rounder(Binner):
     ) -> dict[str, np.ndarray]:
         cuts = {}
         for name, blank in fitting.blank.items():
-            multiple = _multiple(name, self._places(name), blank.time)
-            with _overflow_named(name):
-                halves = _halves(points[name], multiple, fitting.schema.field(name).type)
+            multiple = _rounding_unit(name, self._places(name), blank.time)
+            with _reporting_overflow(name):
+                halves = _halfway_cuts(points[name], multiple, fitting.schema.field(name).type)
             if halves is None and self.output != "rounded":
-                raise _too_many(name)
+                raise _too_many_bins(name)
             cuts[name] = np.empty(0) if halves is None else as_cuts(halves, points[name])
         return cuts
 
-    def _represented(self, field: pa.Field, bins: Bins, points: Points) -> Bins:
+    def _with_representatives(self, field: pa.Field, bins: Bins, points: Points) -> Bins:
         if self.output != "rounded" or not points.count:
-            return super()._represented(field, bins, points)
-        multiple = _multiple(field.name, self._places(field.name), bins.time)
-        steps = _steps(points, multiple, field.type)
+            return super()._with_representatives(field, bins, points)
+        multiple = _rounding_unit(field.name, self._places(field.name), bins.time)
+        steps = _multiples_spanned(points, multiple, field.type)
         if steps is None:
-            return bins  # without values, since these are not its real bins
+            return bins  # too many bins to list, which `values=None` records
         if bins.time is not None:
             firsts = pa.array([points.values[0], *bins.cuts], pa.int64())
-            values = rounded_ticks(firsts, math.ceil(multiple), bins.time).to_numpy()
+            values = _round_ticks(firsts, math.ceil(multiple), bins.time).to_numpy()
         else:
-            multiple = _on_axis(multiple, points)
-            values = np.array(evenly(steps[0] * multiple, multiple, len(bins.cuts) + 1))
+            multiple = _effective_unit(multiple, points)
+            values = np.array(evenly_spaced(steps[0] * multiple, multiple, len(bins.cuts) + 1))
         return replace(bins, values=values)
 
-    def _shown(self, part: str) -> dict[Any, np.ndarray]:
-        shown = super()._shown(part)
+    def _by_label(self, part: str) -> dict[Any, np.ndarray]:
+        shown = super()._by_label(part)
         return {c: shown[c] for c in shown if self.bins_[str(c)].values is not None}
 
     def complete_bins(self) -> dict[str, Bins]:
         for name, bins in super().complete_bins().items():
             if bins.values is None:
-                raise _too_many(name)
+                raise _too_many_bins(name)
         return self.bins_
 
     def describe(self, name: str) -> str:
@@ -205,7 +159,7 @@ class Rounder(Binner):
         if bins.time is not None:
             raise ParameterError("SQL has no standard way to round times. Use output='code'.")
         exact = sql.exact_decimal(column)
-        tests = (is_special(sql, column, bins, v, name in self._float32) for v in bins.special)
+        tests = (sql_is_special(sql, column, bins, v, name in self._float32) for v in bins.special)
         kept = "".join(f"WHEN {test} THEN {column} " for test in tests)
         return (
             f"CASE {kept}WHEN {column} BETWEEN -1e19 AND 1e19 "
@@ -214,15 +168,15 @@ class Rounder(Binner):
         )
 
 
-def _too_many(name: str) -> LimitError:
+def _too_many_bins(name: str) -> LimitError:
     return LimitError(
         f"Column {name!r} spans more than {MAX_BINS:,} rounded values, too many for bins. "
         "Round to more places."
     )
 
 
-def _multiple(name: str, places: Any, time: pa.DataType | None) -> Fraction:
-    """What the column's values become multiples of, on its axis."""
+def _rounding_unit(name: str, places: Any, time: pa.DataType | None) -> Fraction:
+    """Validate `places`, and return the rounding unit: a number, or a count of ticks."""
     if time is None:
         whole = isinstance(places, Integral) and not isinstance(places, (bool, np.timedelta64))
         if whole and abs(places) <= MOST_PLACES:
@@ -239,52 +193,59 @@ def _multiple(name: str, places: Any, time: pa.DataType | None) -> Fraction:
 
 
 @contextlib.contextmanager
-def _overflow_named(name: str) -> Iterator[None]:
+def _reporting_overflow(name: str) -> Iterator[None]:
+    """Turn Arrow's overflow error into a `DataError` that names the column."""
     try:
         yield
     except pa.ArrowInvalid as error:
         raise DataError(f"Column {name!r} overflows its type when it is rounded.") from error
 
 
-def _on_axis(multiple: Fraction, points: Points) -> Fraction:
+def _effective_unit(multiple: Fraction, points: Points) -> Fraction:
+    """Return the rounding unit, raised to 1 for an integer column."""
     return multiple if points.values.dtype.kind == "f" else max(multiple, Fraction(1))
 
 
-def _steps(points: Points, multiple: Fraction, type_: pa.DataType) -> range | None:
-    """The multiples that the values span. None if they are too many for bins."""
+def _multiples_spanned(points: Points, multiple: Fraction, type_: pa.DataType) -> range | None:
+    """Return the range of k for which k * `multiple` is a rounded value. None if too long."""
     ends = points.values[[0, -1]]
     ends = ends.astype(np.float32) if float_type(type_) == pa.float32() else ends
-    steps = [Fraction(str(value)) / _on_axis(multiple, points) for value in ends]
+    steps = [Fraction(str(value)) / _effective_unit(multiple, points) for value in ends]
     first, last = (math.floor(abs(s) + Fraction(1, 2)) * (1 if s > 0 else -1) for s in steps)
-    # A zone's clock can show a multiple more at each end.
+    # In a time zone, the wall clock can reach one more multiple at each end.
     most = MAX_BINS - 2 * bool(getattr(type_, "tz", None))
     return range(first, last + 1) if last - first < most else None
 
 
-def _halves(points: Points, multiple: Fraction, type_: pa.DataType) -> list[Any] | None:
-    """The least value that rounds to each multiple but the first. None if there are too many."""
+def _halfway_cuts(points: Points, multiple: Fraction, type_: pa.DataType) -> list[Any] | None:
+    """Return the cuts: the least value that rounds to each multiple but the first.
+
+    Returns None if there would be too many bins.
+    """
     if not points.count:
         return []
-    if (steps := _steps(points, multiple, type_)) is None:
+    if (steps := _multiples_spanned(points, multiple, type_)) is None:
         return None
     if pa.types.is_temporal(type_):
         low, high = points.values[[0, -1]].tolist()
-        return turning_ticks(low, high, math.ceil(multiple), type_).tolist()
-    multiple = _on_axis(multiple, points)
+        return _time_cuts(low, high, math.ceil(multiple), type_).tolist()
+    multiple = _effective_unit(multiple, points)
     if points.values.dtype.kind != "f":
         doubled = ((2 * step + 1) * int(multiple) for step in steps[:-1])
         return [(twice + 1) // 2 if twice > 0 else twice // 2 + 1 for twice in doubled]
-    halves = evenly((steps[0] + Fraction(1, 2)) * multiple, multiple, len(steps) - 1)
+    halves = evenly_spaced((steps[0] + Fraction(1, 2)) * multiple, multiple, len(steps) - 1)
     floats = as_stored(np.array(halves, np.float64), type_)
     return np.where(floats > 0, floats, np.nextafter(floats, np.inf)).tolist()
 
 
 class _Round(ColumnStep):
+    """The step for ``output="rounded"``. Special values pass unchanged."""
+
     def __init__(self, bins: Mapping[str, Bins], places: Mapping[str, Any]) -> None:
         super().__init__(bins)
         self.places = places
 
-    def type_of(self, name: str, type_: pa.DataType) -> pa.DataType:
+    def output_type(self, name: str, type_: pa.DataType) -> pa.DataType:
         if self.bins[name].time is not None:
             return self.bins[name].time if pa.types.is_null(type_) else type_
         if pa.types.is_decimal(type_):
@@ -292,49 +253,112 @@ class _Round(ColumnStep):
             return (pa.decimal128 if digits <= 38 else pa.decimal256)(digits, type_.scale)
         if not pa.types.is_integer(type_):
             return float_type(type_)
-        multiple, own = 10 ** max(self.places[name], 0), np.dtype(type_.to_pandas_dtype())
-        most = (np.iinfo(own).max + multiple // 2) // multiple * multiple
-        wider = (f"{own.kind}{size}" for size in (1, 2, 4) if size >= own.itemsize)
-        fitting = (dtype for dtype in wider if most <= np.iinfo(dtype).max)
-        return pa.from_numpy_dtype(next(fitting, f"{own.kind}8"))
+        multiple, dtype_in = 10 ** max(self.places[name], 0), np.dtype(type_.to_pandas_dtype())
+        largest = (np.iinfo(dtype_in).max + multiple // 2) // multiple * multiple
+        wider = (f"{dtype_in.kind}{size}" for size in (1, 2, 4) if size >= dtype_in.itemsize)
+        fitting = (dtype for dtype in wider if largest <= np.iinfo(dtype).max)
+        return pa.from_numpy_dtype(next(fitting, f"{dtype_in.kind}8"))
 
-    def replaced(self, name: str, array: pa.Array, type_: pa.DataType) -> pa.Array:
+    def replace_column(self, name: str, array: pa.Array, type_: pa.DataType) -> pa.Array:
         bins = self.bins[name].for_type(array.type)
-        multiple = _multiple(name, self.places[name], bins.time)
+        multiple = _rounding_unit(name, self.places[name], bins.time)
         if multiple <= 1 and pa.types.is_integer(type_):
             return array.cast(type_)
-        values, codes, given = Bins(special=bins.special).locate(array)
+        values, codes, valid = Bins(special=bins.special).locate(array)
         ordinary = codes == 0 if bins.special else None
-        with _overflow_named(name):
+        with _reporting_overflow(name):
             if pa.types.is_floating(type_):
                 numbers = frozen(values.astype(type_.to_pandas_dtype(), copy=False))
-                rounded = _rounded(numbers, float(multiple.numerator), float(multiple.denominator))
-                result = masked(rounded, given, type_)
+                rounded = _round_floats(
+                    numbers, float(multiple.numerator), float(multiple.denominator)
+                )
+                result = masked_array(rounded, valid, type_)
             elif pa.types.is_decimal(type_):
                 result = array.cast(type_)
                 result = pc.round(result, -self.places[name], "half_towards_infinity")
             else:
-                wanted = given if ordinary is None else ordinary & (given if len(given) else True)
-                whole = masked(values, wanted, pa.from_numpy_dtype(values.dtype))
+                wanted = valid if ordinary is None else ordinary & (valid if len(valid) else True)
+                whole = masked_array(values, wanted, pa.from_numpy_dtype(values.dtype))
                 if bins.time:
-                    whole = rounded_ticks(whole, math.ceil(multiple), bins.time)
+                    whole = _round_ticks(whole, math.ceil(multiple), bins.time)
                 else:
                     step = pa.scalar(math.ceil(multiple), whole.type)
                     whole = pc.round_to_multiple(whole, step, "half_towards_infinity")
-                result = masked(whole.fill_null(0).to_numpy(), given, type_)
+                result = masked_array(whole.fill_null(0).to_numpy(), valid, type_)
         return result if ordinary is None else pc.if_else(ordinary, result, array.cast(type_))
 
 
 @kernel()
-def _rounded(values: np.ndarray, above: float, below: float) -> np.ndarray:
-    """To multiples of `above / below`, of which one is 1. Each step rounds only once."""
+def _round_floats(values: np.ndarray, numerator: float, denominator: float) -> np.ndarray:
+    """Round floats to multiples of `numerator / denominator`, one of which is 1.
+
+    Multiplying or dividing by an exact power of ten keeps each candidate correctly rounded.
+    """
     out = np.empty(len(values), values.dtype)
     for i in range(len(values)):
         size = abs(np.float64(values[i]))
-        steps = np.floor(size * below / above)
+        steps = np.floor(size * denominator / numerator)
         # Each candidate is rounded as the column would store it.
-        up = size >= values.dtype.type((2 * steps + 1) * above / (2 * below))
-        kept = (size == values.dtype.type(steps * above / below)) | (not steps < 2.0**51)
-        rounded = size if kept else (steps + up) * above / below
+        up = size >= values.dtype.type((2 * steps + 1) * numerator / (2 * denominator))
+        kept = (size == values.dtype.type(steps * numerator / denominator)) | (not steps < 2.0**51)
+        rounded = size if kept else (steps + up) * numerator / denominator
         out[i] = math.copysign(rounded, values[i]) + 0.0
     return out
+
+
+def _round_ticks(ticks: pa.Array, length: int, type_: pa.DataType) -> pa.Array:
+    """Round the int64 ticks of a time column to multiples of `length`.
+
+    Halves go to the later time, or for durations away from zero. A time of day can wrap to
+    midnight.
+    """
+    if pa.types.is_duration(type_):
+        return _to_multiple(ticks, length, "half_towards_infinity")
+    if getattr(type_, "tz", None) not in (None, "UTC"):
+        return _round_in_zone(ticks, length, type_)
+    rounded = _to_multiple(ticks, length)
+    if pa.types.is_time(type_):
+        return pc.if_else(pc.less(rounded, DAY // tick(type_)), rounded, 0)
+    return rounded
+
+
+def _to_multiple(ticks: pa.Array, length: int, mode: str = "half_up") -> pa.Array:
+    return pc.round_to_multiple(ticks, pa.scalar(length, pa.int64()), mode)
+
+
+def _round_in_zone(ticks: pa.Array, length: int, type_: pa.DataType) -> pa.Array:
+    """Round instants by the wall-clock time of their zone, across daylight saving changes."""
+
+    def wall_clock(instants: pa.Array) -> pa.Array:
+        return pc.local_timestamp(instants.view(type_)).view(pa.int64())
+
+    local = wall_clock(ticks)
+    wanted = _to_multiple(local, length)
+    # Keeping the instant's UTC offset distinguishes the hour that repeats when clocks go back.
+    near = pc.add_checked(ticks, pc.subtract(wanted, local))
+    localized = pc.assume_timezone(
+        wanted.view(pa.timestamp(type_.unit)), type_.tz, ambiguous="earliest", nonexistent="latest"
+    )
+    reached = wall_clock(near)
+    return pc.if_else(
+        pc.equal(reached, _to_multiple(reached, length)), near, localized.cast("int64")
+    )
+
+
+def _time_cuts(low: int, high: int, length: int, type_: pa.DataType) -> np.ndarray:
+    """Return the ticks in (`low`, `high`] at which the rounded value changes.
+
+    Days differ in length where clocks change, so each tick is found by bisection.
+    """
+
+    def rounded(ticks: np.ndarray) -> np.ndarray:
+        return _round_ticks(pa.array(ticks), length, type_).to_numpy()
+
+    marks = np.array([*range(low, high, max(length // 4, 1)), high], np.int64)
+    (turns,) = np.nonzero(np.diff(rounded(marks)))
+    before, after, left = marks[turns], marks[turns + 1], rounded(marks[turns])
+    while np.any(after - before > 1):
+        middle = before + (after - before) // 2
+        same = rounded(middle) == left
+        before, after = np.where(same, middle, before), np.where(same, after, middle)
+    return after
