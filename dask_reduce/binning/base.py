@@ -163,9 +163,8 @@ class Binner(Transformer):
         Exact means and boundaries take a second pass, unless the first saw every distinct value.
         """
         fitting = self.begin_fit(X, y)
-        self.finish_fit(
-            fitting, summarize(fitting.ordinary, self.summary_for(fitting)).compute()[0]
-        )
+        (summary,) = summarize(fitting.ordinary, self.summary_for(fitting)).compute()
+        self.finish_fit(fitting, summary)
         return self
 
     @property
@@ -281,11 +280,12 @@ class Binner(Transformer):
     def _by_label(self, part: str) -> dict[Any, np.ndarray]:
         """Return one field of every column's `Bins`, by column label, with ticks as times."""
         self._require_fitted()
-        return {
-            label: numpy_times(getattr(bins, part), bins.time) if bins.time else getattr(bins, part)
-            for label in self._labels
-            if (bins := self.bins_.get(str(label)))
-        }
+        arrays = {}
+        for label in self._labels:
+            if bins := self.bins_.get(str(label)):
+                array = getattr(bins, part)
+                arrays[label] = numpy_times(array, bins.time) if bins.time else array
+        return arrays
 
     def step(self) -> ColumnStep:
         """Return the step that transforms batches with the fitted bins."""
@@ -376,7 +376,8 @@ class Binner(Transformer):
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.transformer_tags.preserves_dtype = ["float64", "float32"] * (self.output not in NAMES)
+        labelled = self.output in NAMES
+        tags.transformer_tags.preserves_dtype = [] if labelled else ["float64", "float32"]
         return tags
 
 

@@ -95,9 +95,12 @@ class Bins:
 
     def plain(self, positions: Sequence[Any]) -> list[Any]:
         """Convert positions to Python numbers or times, with None for NaN."""
-        given = [None if position != position else position for position in positions]
+        numbers = [None if position != position else position for position in positions]
+        if self.time is None:
+            return numbers
         try:
-            return given if self.time is None else _time_array(given, self.time).to_pylist()
+            ticks = [None if number is None else round(number) for number in numbers]
+            return as_times(ticks, self.time).to_pylist()
         except OverflowError as error:
             raise DataError(
                 f"A bin of a {self.time} column reaches outside the years 1 to 9999, and cannot "
@@ -122,10 +125,6 @@ def ceiled_ticks(positions: Sequence[Any], type_: pa.DataType) -> np.ndarray:
     """Round positions up to ticks that a time type can hold. A date64 holds only whole days."""
     step = DAY // tick(type_) if pa.types.is_date(type_) else 1
     return clipped_ticks([-(-math.ceil(position) // step) * step for position in positions])
-
-
-def _time_array(positions: Sequence[Any], type_: pa.DataType) -> pa.Array:
-    return as_times([None if p is None else round(p) for p in positions], type_)
 
 
 def numpy_times(ticks: np.ndarray, type_: pa.DataType) -> np.ndarray:
@@ -230,7 +229,7 @@ def save_bins(columns: Sequence[Bins], output: str) -> dict[str, Any]:
         "means" if output == "mean" else "values": [bins.values for bins in columns],
         "ends": [bins.ends for bins in columns],
         "special": [bins.special for bins in columns],
-        "times": [bins.time and saved_type(bins.time) for bins in columns],
+        "times": [saved_type(bins.time) if bins.time else None for bins in columns],
     }
 
 

@@ -87,9 +87,9 @@ def compare_binners(
 
     wanted = {label: binner.summary_for(fittings[label]) for label, binner in named.items()}
     ranges, classes = Ranges(first.names), ClassPoints(first.names, name, MAX_CLASSES + 1)
-    shared = {
-        _summary_key(s): s for s in [ranges, *wanted.values(), *[classes] * (name is not None)]
-    }
+    shared = {_summary_key(summary): summary for summary in [ranges, *wanted.values()]}
+    if name is not None:
+        shared[_summary_key(classes)] = classes
     filled = dict(zip(shared, summarize(first.ordinary, *shared.values()).compute(), strict=True))
     seconds = []
     for label, binner in named.items():

@@ -91,8 +91,9 @@ def plot(X: Any, y: Any, name: str, bins: Bins, labels: Sequence[Any], ax: Any) 
     edges = np.linspace(low - margin, high + margin, _BARS + 1)
 
     def to_axis(positions: np.ndarray) -> np.ndarray:
-        instants = bins.time and "zone" in family(bins.time)
-        return numpy_times(positions, bins.time) if instants else positions
+        if bins.time and "zone" in family(bins.time):
+            return numpy_times(positions, bins.time)
+        return positions
 
     layers = {"": points.weights}
     if classes:

@@ -251,22 +251,18 @@ class CellSample:
             for name, blank in fitting.blank.items()
         }
         classes = Tally.of([one_chunk(table.column(fitting.target))]).codes
-        (words,) = fingerprints(
-            Batch.of(table, table.schema), [dict.fromkeys(fitting.names)]
-        )
+        (words,) = fingerprints(Batch.of(table, table.schema), [dict.fromkeys(fitting.names)])
         return cls(points, classes, Granules(words, classes).consistency, len(words) == sample.rows)
 
-    def codes(self, name: str, splits: np.ndarray) -> np.ndarray:
+    def _bin_codes(self, name: str, splits: np.ndarray) -> np.ndarray:
         """Return each row's bin in one column. Negative codes are kept."""
-        points = self.points[name]
-        bins = splits.searchsorted(np.arange(max(points.max(), 0) + 1), "right")
-        return np.where(points < 0, points, bins.take(points, mode="clip"))
+        cells = self.points[name]
+        bins = splits.searchsorted(np.arange(max(cells.max(), 0) + 1), "right")
+        return np.where(cells < 0, cells, bins.take(cells, mode="clip"))
 
     def granules(self, splits: Splits) -> Granules:
         """Group the rows that are in the same bin in every column."""
-        return Granules.of(
-            (self.codes(name, splits[name]) for name in splits), self.classes
-        )
+        return Granules.of((self._bin_codes(name, splits[name]) for name in splits), self.classes)
 
 
 class WholeTableBinner(SupervisedBinner):

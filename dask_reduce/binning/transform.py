@@ -147,7 +147,10 @@ class Unbin(ColumnStep):
         self.form = form
 
     def check(self, schema: pa.Schema) -> None:
-        require(schema, self.reads, *[NUMBERS] * (self.form == "code"))
+        if self.form == "code":
+            require(schema, self.reads, NUMBERS)
+        else:
+            require(schema, self.reads)
 
     def output_type(self, name: str, type_: pa.DataType) -> pa.DataType:
         return self.bins[name].time or pa.float64()
@@ -164,9 +167,9 @@ class Unbin(ColumnStep):
             stray = array.filter(pc.and_(array.is_valid(), places.is_null()))[0].as_py()
             raise DataError(f"Column {name!r} holds {stray!r}, which is none of its bins.")
         values = bins.plain([*bins.special[::-1], *bins.values.tolist()])
-        return pa.array(values if bins.time else [v and float(v) for v in values], type_).take(
-            places
-        )
+        if bins.time is None:
+            values = [None if value is None else float(value) for value in values]
+        return pa.array(values, type_).take(places)
 
 
 class MaskSpecial(ColumnStep):

@@ -261,8 +261,6 @@ class C45Classifier(ClassifierMixin, Estimator):
 
 def _depth_limit(max_depth: Any) -> int:
     """Validate `max_depth`, and return it as a machine integer. None means no limit."""
-    return (
-        sys.maxsize
-        if max_depth is None
-        else min(whole_number("max_depth", max_depth, 1), sys.maxsize)
-    )
+    if max_depth is None:
+        return sys.maxsize
+    return min(whole_number("max_depth", max_depth, 1), sys.maxsize)

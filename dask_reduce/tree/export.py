@@ -47,8 +47,10 @@ class TreeView:
         lines = []
         for node in np.flatnonzero(depths <= max_depth)[1:]:
             line = "|   " * (depths[node] - 1) + self.condition(node)
-            if tree.column[node] == LEAF or depths[node] == max_depth:
-                line += f": {self._outcome(node)}" + " ..." * int(tree.column[node] != LEAF)
+            if tree.column[node] == LEAF:
+                line += f": {self._outcome(node)}"
+            elif depths[node] == max_depth:
+                line += f": {self._outcome(node)} ..."
             lines.append(line)
         return lines
 
@@ -76,7 +78,9 @@ class TreeView:
                 colour = COLOURS[tree.counts[node].argmax() % len(COLOURS)] + "55"
             elif children:
                 hidden = np.count_nonzero(tree.parent == node) - len(children)
-                label = self._name(node) + f"\nand {hidden:,} more branches" * bool(hidden)
+                label = self._name(node)
+                if hidden:
+                    label += f"\nand {hidden:,} more branches"
             else:
                 label += "\n..."
             for fill in ("white", colour):  # the first box hides the lines under the second

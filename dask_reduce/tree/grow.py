@@ -74,9 +74,11 @@ class _LeafHistograms(Summary):
         classes, weights = cases.pop(CLASS).to_numpy(), cases.pop(WEIGHT).to_numpy()
         for rows, nodes, shares in self.router.route(lambda i: cases.stored(str(i)), len(classes)):
             wanted = np.flatnonzero(self.slots[nodes] >= 0)
+            if not len(wanted):
+                continue
             rows, slots = rows[wanted], self.slots[nodes[wanted]]
             entries = rows, slots, classes[rows], weights[rows] * shares[wanted]
-            for column, attribute in enumerate(self.training.attributes if len(rows) else ()):
+            for column, attribute in enumerate(self.training.attributes):
                 codes = frozen(attribute.codes(cases.pop(str(column)), self.edges[column]))
                 if not attribute.ordered and codes.max() >= len(attribute.categories or ()):
                     raise SourceChangedError.on_second_read()
@@ -117,7 +119,8 @@ def _bin_edges(training: Training, sample: pa.Table) -> list[np.ndarray]:
             edges.append(np.arange(len(attribute.categories)))
             continue
         values, valid = on_axis(one_chunk(sample.column(column)))
-        values = np.sort(values[known] if len(known := present(values, valid)) else values)
+        known = present(values, valid)
+        values = np.sort(values[known] if len(known) else values)
         chosen, repeats = np.unique(values, return_counts=True)
         if len(chosen) > bins:
             picks = values[np.linspace(0, len(values) - 1, bins).astype(int)]

@@ -409,8 +409,10 @@ class RuleList:
         return self._rules[index]
 
     def __repr__(self) -> str:
-        note = [f"(counted on a sample of {self.rows:,} rows)"] * self.sampled
-        return "\n".join([*map(str, self._rules), str(self._otherwise), *note])
+        lines = [*map(str, self._rules), str(self._otherwise)]
+        if self.sampled:
+            lines.append(f"(counted on a sample of {self.rows:,} rows)")
+        return "\n".join(lines)
 
     def predict(self, X: Data) -> Any:
         """Each row's class by these rules, in the form that the classifier's `predict` gives."""

@@ -91,7 +91,9 @@ class FittedTree(NamedTuple):
         clauses = [
             Clause(
                 tuple(Test(c, sign, operand(c, saved)) for c, sign, saved in rule["tests"]),
-                *(int(rule["class"]), float(rule["cases"]), float(rule["errors"])),
+                int(rule["class"]),
+                float(rule["cases"]),
+                float(rule["errors"]),
             )
             for rule in plan["rules"]
         ]

@@ -184,11 +184,9 @@ def score_branches(cells: SortedCells, total: float, min_cases: float, xlogx: np
     known = purity = sizes = size = squares = 0.0
     branches = large = first = present = 0
     for weight in totals:
-        known, purity, present = (
-            known + weight,
-            purity - xlog2x(weight, xlogx),
-            present + int(weight > 0),
-        )
+        known += weight
+        purity -= xlog2x(weight, xlogx)
+        present += int(weight > 0)
     for i in range(len(keys)):
         cell = np.uint64(keys[i] & POSITION)
         own[classes[cell]] += weights[cell]

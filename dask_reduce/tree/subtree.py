@@ -282,10 +282,8 @@ def _grow(
                 continue
             codes = table.codes[node.column]
             keys = _sorted_keys(codes, node.cut, own, space)
-            known, visit.known = (
-                len(keys),
-                _sort_rows(codes, keys, own, own_weights, spare, spare_weights),
-            )
+            known = len(keys)
+            visit.known = _sort_rows(codes, keys, own, own_weights, spare, spare_weights)
             visit.cursor = visit.stop = start + known
             visit.missing, visit.previous, visit.most = len(own) - known, 0, -1.0
             visit.stage = _BRANCHES

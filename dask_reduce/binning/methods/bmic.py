@@ -149,9 +149,11 @@ class BMICBinner(WholeTableBinner):
             groups = CellSample.from_sample(sample, fitting, histograms)
             reached = _restore_cuts(groups, counts, splits, max_bins, aim)
             views = [binned_view(fitting, histograms, splits)]
-            views += [dict.fromkeys(splits)] * (attempt == 0)
+            if attempt == 0:  # the unbinned columns share the first measuring pass
+                views.append(dict.fromkeys(splits))
             measured, *raw = measure(fitting.dataset, fitting.target, views)
-            (self.raw_consistency_,) = raw or [self.raw_consistency_]
+            if raw:
+                self.raw_consistency_ = raw[0]
             excess = measured.outvoted - self.raw_consistency_.outvoted
             if not reached or excess <= self.tolerance * measured.rows:
                 break

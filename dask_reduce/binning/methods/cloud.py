@@ -254,10 +254,8 @@ class _Memberships(Step):
             values, codes, valid = batch.shared(name, self, lambda: bins.locate(array))
             if bins.time and array.type != pa.null():
                 values = values * (tick(array.type) / tick(bins.time))
-            centres, widths = (
-                np.r_[-np.inf, self.clouds[name][:, 0], np.inf],
-                self.clouds[name][:, 1],
-            )
+            centres = np.r_[-np.inf, self.clouds[name][:, 0], np.inf]
+            widths = self.clouds[name][:, 1]
             with np.errstate(all="ignore"):
                 gaps = values - centres[i + 1]
                 degree = np.exp(-np.square(np.where(gaps == 0, 0, gaps / widths[i])) / 2)

@@ -50,9 +50,8 @@ class MDLPBinner(SupervisedBinner):
     """
 
     def _splits(self, counts: np.ndarray, max_bins: int) -> np.ndarray:
-        return split_recursively(
-            len(counts), functools.partial(_accepted_split, running_counts(counts))
-        )
+        best_split = functools.partial(_accepted_split, running_counts(counts))
+        return split_recursively(len(counts), best_split)
 
 
 def _accepted_split(running: np.ndarray, first: int, stop: int) -> int:

@@ -213,8 +213,8 @@ def _multiples_spanned(points: Points, multiple: Fraction, type_: pa.DataType) -
     steps = [Fraction(str(value)) / _effective_unit(multiple, points) for value in ends]
     first, last = (math.floor(abs(s) + Fraction(1, 2)) * (1 if s > 0 else -1) for s in steps)
     # In a time zone, the wall clock can reach one more multiple at each end.
-    most = MAX_BINS - 2 * bool(getattr(type_, "tz", None))
-    return range(first, last + 1) if last - first < most else None
+    limit = MAX_BINS - 2 if getattr(type_, "tz", None) else MAX_BINS
+    return range(first, last + 1) if last - first < limit else None
 
 
 def _halfway_cuts(points: Points, multiple: Fraction, type_: pa.DataType) -> list[Any] | None:
