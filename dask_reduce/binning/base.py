@@ -50,26 +50,26 @@ class Fitting:
     schema: pa.Schema
     y: TargetLike | None
     #: For each column, `Bins` that have the special values and the time type, but no cuts yet.
-    blank: dict[str, Bins]
+    uncut: dict[str, Bins]
     n_bins: dict[str, Any]
     target: str | None = None
 
     @property
     def names(self) -> list[str]:
-        return list(self.blank)
+        return list(self.uncut)
 
     @property
-    def ordinary(self) -> Dataset:
+    def without_special(self) -> Dataset:
         """`dataset` with nulls for its special values."""
-        special = {name: bins for name, bins in self.blank.items() if bins.special}
+        special = {name: bins for name, bins in self.uncut.items() if bins.special}
         return Mapped(self.dataset, MaskSpecial(special)) if special else self.dataset
 
     def bins(self, name: str, cuts: np.ndarray) -> Bins:
         """Return a column's bins for these cuts. The cuts of a time column are rounded up."""
-        blank = self.blank[name]
-        if blank.time is not None:
-            cuts = np.unique(ceiled_ticks(cuts.tolist(), blank.time))
-        return replace(blank, cuts=cuts)
+        uncut = self.uncut[name]
+        if uncut.time is not None:
+            cuts = np.unique(ceiled_ticks(cuts.tolist(), uncut.time))
+        return replace(uncut, cuts=cuts)
 
 
 class Binner(Transformer):
@@ -163,7 +163,7 @@ class Binner(Transformer):
         Exact means and boundaries take a second pass, unless the first saw every distinct value.
         """
         fitting = self.begin_fit(X, y)
-        (summary,) = summarize(fitting.ordinary, self.summary_for(fitting)).compute()
+        (summary,) = summarize(fitting.without_special, self.summary_for(fitting)).compute()
         self.finish_fit(fitting, summary)
         return self
 
@@ -192,13 +192,13 @@ class Binner(Transformer):
         return self._fitting(*self._open(X, y), y)
 
     def _fitting(self, dataset: Dataset, names: Sequence[str], y: TargetLike | None) -> Fitting:
-        schema, blank = dataset.schema, {}
+        schema, uncut = dataset.schema, {}
         for name, special in special_values(self.special, schema, names).items():
             field = schema.field(name)
             time = field.type if kind_of(field) is Kind.TIME else None
-            blank[name] = Bins(special=special, time=time)
+            uncut[name] = Bins(special=special, time=time)
         n_bins = per_column(getattr(self, "n_bins", None), schema, names, self._default_n_bins)
-        return Fitting(dataset, schema, y, blank, n_bins)
+        return Fitting(dataset, schema, y, uncut, n_bins)
 
     def _check_parameters(self) -> None:
         one_of("output", self.output, self._outputs)
@@ -218,9 +218,11 @@ class Binner(Transformer):
         }
         inexact = {name: bins[name].cuts for name in bins if not points[name].exact}
         if refine and inexact and self.output == "mean":
-            bins |= with_exact_means(fitting.ordinary, {name: bins[name] for name in inexact})
+            bins |= with_exact_means(
+                fitting.without_special, {name: bins[name] for name in inexact}
+            )
         elif refine and inexact and self.output == "boundary":
-            (ends,) = summarize(fitting.ordinary, BinEnds(inexact), label="refine").compute()
+            (ends,) = summarize(fitting.without_special, BinEnds(inexact), label="refine").compute()
             for name in inexact:
                 bins[name] = replace(bins[name], ends=ends.state(name).filled(bins[name].ends))
         self.adopt(fitting.schema, fitting.y, bins)

@@ -93,7 +93,7 @@ class Bins:
         _, codes, valid = self.locate(array)
         return np.where(valid, codes, _NULL_CODE) if len(valid) else codes
 
-    def plain(self, positions: Sequence[Any]) -> list[Any]:
+    def to_python(self, positions: Sequence[Any]) -> list[Any]:
         """Convert positions to Python numbers or times, with None for NaN."""
         numbers = [None if position != position else position for position in positions]
         if self.time is None:
@@ -109,11 +109,14 @@ class Bins:
 
     def labels(self) -> list[str]:
         """Return the text of each of `codes`, such as ``[1, 5)``."""
-        cuts = self.plain(self.cuts.tolist())
+        cuts = self.to_python(self.cuts.tolist())
         edges = ["-inf", *_format_cuts(cuts), "inf"]
         intervals = [f"[{edges[i]}, {edges[i + 1]})" for i in range(len(cuts) + 1)]
         intervals[0] = "(" + intervals[0][1:]
-        return [*(_format_value(value, 15) for value in self.plain(self.special[::-1])), *intervals]
+        return [
+            *(_format_value(value, 15) for value in self.to_python(self.special[::-1])),
+            *intervals,
+        ]
 
 
 def clipped_ticks(ticks: Sequence[int]) -> np.ndarray:
@@ -178,16 +181,16 @@ def sql_is_special(sql: Dialect, column: str, bins: Bins, value: Any, float32: b
 
     `float32` says that the column had that type in the fit, so 99.9 may be 99.90000152587891.
     """
-    (plain,) = bins.plain([value])
-    test = sql.comparison(column, "=", plain)
-    narrow = plain if bins.time else float(as_stored(float(plain), pa.float32()))
-    if narrow == plain:
+    (python_value,) = bins.to_python([value])
+    test = sql.comparison(column, "=", python_value)
+    as_float32 = python_value if bins.time else float(as_stored(float(python_value), pa.float32()))
+    if as_float32 == python_value:
         return test
     if float32:
-        return f"({test} OR {sql.comparison(column, '=', narrow)})"
-    if sql.dialect in ("duckdb", "postgres") and 0 < abs(narrow) < math.inf:
+        return f"({test} OR {sql.comparison(column, '=', as_float32)})"
+    if sql.dialect in ("duckdb", "postgres") and 0 < abs(as_float32) < math.inf:
         # COALESCE casts a decimal to the column's type, which may be `real` in the database.
-        return f"{column} = COALESCE({sql.literal(Decimal(str(plain)))}, {column})"
+        return f"{column} = COALESCE({sql.literal(Decimal(str(python_value)))}, {column})"
     return test
 
 
@@ -213,7 +216,7 @@ def _sql_results(sql: Dialect, column: str, bins: Bins, output: str) -> list[str
 
 
 def _sql_literals(sql: Dialect, bins: Bins, positions: Sequence[Any]) -> list[str]:
-    return list(map(sql.literal, bins.plain(positions)))
+    return list(map(sql.literal, bins.to_python(positions)))
 
 
 def is_number(value: Any) -> bool:

@@ -90,7 +90,9 @@ def compare_binners(
     shared = {_summary_key(summary): summary for summary in [ranges, *wanted.values()]}
     if name is not None:
         shared[_summary_key(classes)] = classes
-    filled = dict(zip(shared, summarize(first.ordinary, *shared.values()).compute(), strict=True))
+    filled = dict(
+        zip(shared, summarize(first.without_special, *shared.values()).compute(), strict=True)
+    )
     seconds = []
     for label, binner in named.items():
         start = time.perf_counter()
@@ -100,7 +102,7 @@ def compare_binners(
     bins = [binner.complete_bins() for binner in named.values()]
     by = By(() if name is None else (name,))
     counting = (BinTotals({n: b.cuts for n, b in each.items()}, by) for each in bins)
-    totals = summarize(first.ordinary, *counting, label="measure").compute()
+    totals = summarize(first.without_special, *counting, label="measure").compute()
     table: dict[str, Any] = {
         "intervals": [sum(len(b.cuts) + 1 for b in each.values()) for each in bins],
         "variance_lost": [_variance_lost(each, filled[_summary_key(ranges)]) for each in totals],
@@ -131,7 +133,7 @@ def _named_clones(binners: Any) -> dict[Any, Binner]:
 
 
 def _special_by_column(fitting: Fitting) -> dict[str, set[Any]]:
-    return {name: set(bins.special) for name, bins in fitting.blank.items()}
+    return {name: set(bins.special) for name, bins in fitting.uncut.items()}
 
 
 def _summary_key(summary: ColumnSummary) -> tuple[type, int]:

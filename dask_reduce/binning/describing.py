@@ -68,7 +68,7 @@ def _bounds_frame(bins: Bins) -> pd.DataFrame:
     open_ = np.nan if bins.time else np.inf
     parts = {"low": [-open_, *cuts], "high": [*cuts, open_], "representative": values}
     columns = {
-        part: plain_numbers(bins.plain([*special, *positions, np.nan]))
+        part: plain_numbers(bins.to_python([*special, *positions, np.nan]))
         for part, positions in parts.items()
     }
     codes = pd.array([*bins.codes, None], "Int16")

@@ -36,11 +36,11 @@ class PrefixSums(NamedTuple):
         # A sketch's point also carries its neighbours' rows. Only a weight above twice the rank
         # error proves that its value repeats.
         known = by_mode & (points.weights > 2 * points.error)
-        offsets, rows, sums = _offsets_and_sums(summable(points.values), points.weights)
+        offsets, rows, sums = _offsets_and_sums(scaled_for_summing(points.values), points.weights)
         return cls(offsets, rows, sums, points.weights * known)
 
 
-def summable(ascending: np.ndarray) -> np.ndarray:
+def scaled_for_summing(ascending: np.ndarray) -> np.ndarray:
     """Return the values, scaled by a power of two if sums of their distances could overflow."""
     huge = np.abs(ascending[[0, -1]]).max() > _MAX_SUMMED if len(ascending) else False
     return ascending * (_MAX_SUMMED / 2.0**1023) if huge else ascending
@@ -117,7 +117,7 @@ def least_squares_splits(points: Points, runs: int) -> Partitions:
     one of those gaps, and none need span a wider one, so the best partition's squares neither
     overflow nor underflow.
     """
-    values, weights = summable(points.values), points.weights.astype(np.float64)
+    values, weights = scaled_for_summing(points.values), points.weights.astype(np.float64)
     gaps = np.diff(values if values.dtype.kind == "f" else values.view(np.uint64))
     unit = max(float(np.sort(gaps)[-runs:][0]), math.ulp(0))
     table = np.zeros((len(weights).bit_length(), len(weights), 2))

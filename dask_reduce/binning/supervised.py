@@ -234,29 +234,29 @@ class CellSample:
     """A sample of rows, with each value replaced by the index of its histogram cell."""
 
     #: By column, each row's cell. Nulls and special values have negative codes.
-    points: dict[str, np.ndarray]
+    cells: dict[str, np.ndarray]
     classes: np.ndarray
     #: The consistency of the values before binning.
     raw: Consistency
     #: Whether the sample holds every row that has a class.
-    whole: bool
+    is_complete: bool
 
     @classmethod
     def from_sample(
         cls, sample: BottomK, fitting: Fitting, histograms: Mapping[str, Histogram]
     ) -> Self:
         table = sample.result()
-        points = {
-            name: replace(blank, cuts=histograms[name].cuts).keys(one_chunk(table.column(name)))
-            for name, blank in fitting.blank.items()
+        cells = {
+            name: replace(uncut, cuts=histograms[name].cuts).keys(one_chunk(table.column(name)))
+            for name, uncut in fitting.uncut.items()
         }
         classes = Tally.of([one_chunk(table.column(fitting.target))]).codes
         (words,) = fingerprints(Batch.of(table, table.schema), [dict.fromkeys(fitting.names)])
-        return cls(points, classes, Granules(words, classes).consistency, len(words) == sample.rows)
+        return cls(cells, classes, Granules(words, classes).consistency, len(words) == sample.rows)
 
     def _bin_codes(self, name: str, splits: np.ndarray) -> np.ndarray:
         """Return each row's bin in one column. Negative codes are kept."""
-        cells = self.points[name]
+        cells = self.cells[name]
         bins = splits.searchsorted(np.arange(max(cells.max(), 0) + 1), "right")
         return np.where(cells < 0, cells, bins.take(cells, mode="clip"))
 

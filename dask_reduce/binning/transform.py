@@ -166,7 +166,7 @@ class Unbin(ColumnStep):
         if places.null_count > array.null_count:
             stray = array.filter(pc.and_(array.is_valid(), places.is_null()))[0].as_py()
             raise DataError(f"Column {name!r} holds {stray!r}, which is none of its bins.")
-        values = bins.plain([*bins.special[::-1], *bins.values.tolist()])
+        values = bins.to_python([*bins.special[::-1], *bins.values.tolist()])
         if bins.time is None:
             values = [None if value is None else float(value) for value in values]
         return pa.array(values, type_).take(places)
@@ -180,10 +180,10 @@ class MaskSpecial(ColumnStep):
 
     def replace_column(self, name: str, array: pa.Array, type_: pa.DataType) -> pa.Array:
         values, valid = on_axis(array)
-        valid_rows = present(values, valid)
-        valid_rows = valid_rows.copy() if len(valid_rows) else np.ones(len(values), np.bool_)
+        keep = present(values, valid)
+        keep = keep.copy() if len(keep) else np.ones(len(values), np.bool_)
         for special in self.bins[name].special_codes(array.type).values():
-            valid_rows &= values != special
+            keep &= values != special
         if pa.types.is_floating(type_) or pa.types.is_integer(type_):
-            return masked_array(values, valid_rows, type_)
-        return pc.if_else(pa.array(valid_rows), array, None)
+            return masked_array(values, keep, type_)
+        return pc.if_else(pa.array(keep), array, None)

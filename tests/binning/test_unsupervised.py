@@ -65,7 +65,7 @@ def test_medians_of_many_values_are_near_the_optimum(shape, monkeypatch):
     values = SHAPES[shape](np.random.default_rng(0), 50_000)
     found = dr.OptimalBinner(8).fit(partitioned({"x": values}, 3)).cuts_["x"]
     monkeypatch.setattr(
-        "dask_reduce.binning.methods.optimal.condensed", lambda points, detail: points
+        "dask_reduce.binning.methods.optimal.coarsen", lambda points, detail: points
     )
     exact = dr.OptimalBinner(8).cuts_for(Points.of(values))
     assert distance(values, found, "median") <= 1.01 * distance(values, exact, "median")

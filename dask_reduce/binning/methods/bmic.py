@@ -136,9 +136,9 @@ class BMICBinner(WholeTableBinner):
             )
             for name, each in histograms.items()
         }
-        aim = self.tolerance * (1 if rows.whole else _SAMPLE_TOLERANCE)
+        aim = self.tolerance * (1 if rows.is_complete else _SAMPLE_TOLERANCE)
         _restore_cuts(rows, counts, splits, max_bins, aim)
-        if rows.whole:
+        if rows.is_complete:
             self.raw_consistency_ = rows.raw
             return splits, rows.granules(splits).consistency
         for attempt in range(_MAX_ROUNDS):
@@ -202,7 +202,7 @@ def _restore_cuts(
     tolerance: float,
 ) -> bool:
     """Run step 3, adding to `splits` in place. Return whether the sample met the tolerance."""
-    granules, points = rows.granules(splits), rows.points
+    granules, points = rows.granules(splits), rows.cells
     outvoted, allowed = granules.consistency.outvoted, rows.raw.outvoted + tolerance * rows.raw.rows
     if outvoted <= allowed:
         return True

@@ -149,7 +149,7 @@ class FishSwarmBinner(WholeTableBinner):
                 name, _drop_weak_splits(table.landscape(name), table.splits[name], histograms[name])
             )
         self.history_ = _history(history)
-        if rows.whole:
+        if rows.is_complete:
             return table.splits, table.granules().consistency
         view = binned_view(fitting, histograms, table.splits)
         return table.splits, measure(fitting.dataset, fitting.target, [view])[0]
@@ -204,7 +204,7 @@ class _BinnedSample:
 
     def _add(self, words: np.ndarray, name: str, splits: np.ndarray, times: int) -> None:
         cells = len(self.running[name])
-        _add_hashes(words, self.rows.points[name], splits, cells, self.salts[name], times)
+        _add_hashes(words, self.rows.cells[name], splits, cells, self.salts[name], times)
 
     def _words_for(self, name: str, splits: np.ndarray) -> np.ndarray:
         words = self.words.copy()
@@ -229,7 +229,7 @@ class _BinnedSample:
 
     def landscape(self, name: str) -> _Landscape:
         others = Granules(self._words_for(name, self.splits[name][:0]), self.rows.classes)
-        points, running = self.rows.points[name], self.running[name]
+        points, running = self.rows.cells[name], self.running[name]
         (rows,) = np.nonzero(others.undecided & (points >= 0))
         rows = rows[(others.labels[rows].astype(np.int64) * len(running) + points[rows]).argsort()]
         changes, groups = _boundaries(others.labels[rows], self.rows.classes[rows])

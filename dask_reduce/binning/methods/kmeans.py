@@ -9,7 +9,12 @@ import pyarrow as pa
 
 from dask_reduce.base.target import target_name
 from dask_reduce.binning.base import Binner, Fitting
-from dask_reduce.binning.splits import Positions, cut_before, least_squares_splits, summable
+from dask_reduce.binning.splits import (
+    Positions,
+    cut_before,
+    least_squares_splits,
+    scaled_for_summing,
+)
 from dask_reduce.binning.transform import Bin
 from dask_reduce.core.dtypes import as_names
 from dask_reduce.core.jit import kernel, offset
@@ -72,7 +77,7 @@ class KMeansBinner(Binner):
         """
         if not self.__sklearn_is_fitted__():
             fitting = self.begin_fit(X, y)
-            (summary,) = summarize(fitting.ordinary, self.summary_for(fitting)).compute()
+            (summary,) = summarize(fitting.without_special, self.summary_for(fitting)).compute()
             self.finish_fit(fitting, summary, refine=False)
         elif not hasattr(self, "_summary"):
             raise ParameterError("A loaded binner has only its cuts, and cannot go on fitting.")
@@ -81,7 +86,7 @@ class KMeansBinner(Binner):
             self._check_width(X, self._input_labels)
             X = self.as_in_fit(X)
             fitting, summary = self._next_fitting(read(X), y), copy.deepcopy(self._summary)
-            (more,) = summarize(fitting.ordinary, self.summary_for(fitting)).compute()
+            (more,) = summarize(fitting.without_special, self.summary_for(fitting)).compute()
             _merge_into(summary, more, self._null_columns)
             typed = {field.name for field in fitting.schema} - _null_typed(fitting.schema)
             null_columns = self._null_columns - typed
@@ -112,14 +117,14 @@ class KMeansBinner(Binner):
 
     def _positions(self, points: Points, n_bins: Any) -> Positions:
         max_bins = _bin_limit(n_bins)
-        points = condensed(points, detail_for(max_bins))
+        points = coarsen(points, detail_for(max_bins))
         max_bins = min(max_bins, len(points.values))
         best = least_squares_splits(points, max_bins)
         if n_bins == "auto":
             max_bins = _elbow(best.costs, points.count)
             best = least_squares_splits(points, max_bins)  # its unit depends on the number of bins
         splits = best.into(max_bins)
-        shares = _shares_of_gaps(summable(points.values), points.weights, splits)
+        shares = _shares_of_gaps(scaled_for_summing(points.values), points.weights, splits)
         return [cut_before(points, *each) for each in zip(splits, shares.tolist(), strict=True)]
 
 
@@ -136,7 +141,7 @@ def detail_for(n_bins: int) -> int:
     return max(_MIN_DETAIL, _DETAIL_PER_BIN * n_bins)
 
 
-def condensed(points: Points, detail: int) -> Points:
+def coarsen(points: Points, detail: int) -> Points:
     """Coarsen the points for dynamic programming. Up to 8,192 exact values are all kept."""
     if points.exact and len(points.values) <= EXACT_VALUES:
         return points

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from dask_reduce.binning.base import Binner
-from dask_reduce.binning.methods.kmeans import condensed, detail_for
+from dask_reduce.binning.methods.kmeans import coarsen, detail_for
 from dask_reduce.binning.representatives import even_splits
 from dask_reduce.binning.splits import (
     Positions,
@@ -73,7 +73,7 @@ class OptimalBinner(Binner):
         one_of("algorithm", self.algorithm, ("exact", "greedy"))
 
     def _positions(self, points: Points, n_bins: int) -> Positions:
-        points = condensed(points, detail_for(n_bins))
+        points = coarsen(points, detail_for(n_bins))
         prefix, runs = (
             PrefixSums.from_points(points, self.centre == "mode"),
             min(n_bins, len(points.values)),

@@ -108,8 +108,8 @@ class Rounder(Binner):
         self, fitting: Fitting, summary: ColumnSummary, points: Mapping[str, Points]
     ) -> dict[str, np.ndarray]:
         cuts = {}
-        for name, blank in fitting.blank.items():
-            multiple = _rounding_unit(name, self._places(name), blank.time)
+        for name, uncut in fitting.uncut.items():
+            multiple = _rounding_unit(name, self._places(name), uncut.time)
             with _reporting_overflow(name):
                 halves = _halfway_cuts(points[name], multiple, fitting.schema.field(name).type)
             if halves is None and self.output != "rounded":
