@@ -1,9 +1,12 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dask_reduce.outliers.knn import NeighbourSearch
+from dask_reduce.outliers.knn_search import NeighbourSearch
 
 
 def by_brute_force(points, places, count):
@@ -45,3 +48,11 @@ def test_a_row_is_left_out_only_once_and_only_with_its_own_target():
 def test_many_rows_at_one_place_count_in_proportion(order):
     search = NeighbourSearch(np.zeros((1000, 2)), np.repeat([0.0, 1], [200, 800])[::order])
     assert search.targets_near(np.zeros((2, 1)), np.ones(1), 10).sum() == 8
+
+
+def test_the_filter_imports_without_numbas_undocumented_data_model():
+    code = (
+        "from numba.extending import models; del models.PrimitiveModel; "
+        "from dask_reduce import OutlierFilter"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
