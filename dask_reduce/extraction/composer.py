@@ -51,217 +51,6 @@ _GENERAL_HINT = (
 )
 
 
-class Term(NamedTuple):
-    """A "column" or a "number"; or else an operation on the `arity` values before it."""
-
-    kind: str
-    value: Any = None
-    arity: int = 0
-
-
-def parse(feature: str, text: str) -> list[Term]:
-    """The terms in postfix order. Operators bind as they do in Python."""
-    parser = _Parser(feature, text)
-    parser.sum()
-    parser.expect("")
-    return parser.terms
-
-
-def columns_of(terms: list[Term]) -> list[str]:
-    return list(dict.fromkeys(term.value for term in terms if term.kind == "column"))
-
-
-class _Parser:
-    def __init__(self, feature: str, text: str) -> None:
-        self.feature, self.text = feature, text
-        self.tokens = [(found.lastgroup, found.group()) for found in _TOKEN.finditer(text)]
-        self.tokens = [("sign", ""), *reversed(self.tokens)]
-        self.terms: list[Term] = []
-        self.depth = 0
-
-    def refuse(self, cause: str) -> NoReturn:
-        shown = self.text[:_LONGEST_SHOWN] + "..." * (len(self.text) > _LONGEST_SHOWN)
-        raise ParameterError(f"The expression for {self.feature!r}, {shown!r}, {cause}")
-
-    def unexpected(self) -> NoReturn:
-        token = self.tokens[-1][1]
-        if not token:
-            self.refuse("ends too early.")
-        self.refuse(f"cannot have {token!r} there. {_HINTS.get(token, _GENERAL_HINT)}")
-
-    def take(self, signs: Collection[str]) -> str | None:
-        return self.tokens.pop()[1] if self.tokens[-1][1] in signs else None
-
-    def expect(self, sign: str) -> None:
-        if self.take([sign]) is None:
-            self.unexpected()
-
-    def sum(self) -> None:
-        self.product()
-        while sign := self.take(("+", "-")):
-            self.product()
-            self.terms.append(Term(sign, arity=2))
-
-    def product(self) -> None:
-        self.factor()
-        while sign := self.take(("*", "/", "//", "%")):
-            self.factor()
-            self.terms.append(Term(sign, arity=2))
-
-    def factor(self) -> None:
-        self.depth += 1
-        if self.depth > _MOST_NESTED:
-            self.refuse(f"is nested more than {_MOST_NESTED} deep. Split it into several features.")
-        if sign := self.take(("+", "-")):
-            self.factor()
-            self.terms += [Term("negate", arity=1)] * (sign == "-")
-        else:
-            self.atom()
-            if self.take(["**"]):
-                self.factor()
-                self.terms.append(Term("**", arity=2))
-        self.depth -= 1
-
-    def atom(self) -> None:
-        if self.tokens[-1][0] == "sign":
-            self.expect("(")
-            self.sum()
-            self.expect(")")
-            return
-        kind, token = self.tokens.pop()
-        if kind == "number":
-            # A whole number that int64 cannot hold is taken as a float.
-            whole = token.isdigit() and len(token) < 20 and int(token) < 2**63
-            self.terms.append(Term("number", int(token) if whole else float(token)))
-        elif kind == "quoted":
-            self.terms.append(Term("column", token[1:-1].replace("``", "`")))
-        elif self.take(["("]):
-            self.call(token)
-        else:
-            self.terms.append(Term("column", token))
-
-    def call(self, function: str) -> None:
-        if function not in UNARY + FOLDED:
-            self.refuse(f"calls {function!r}, but the functions are {', '.join(UNARY + FOLDED)}.")
-        self.sum()
-        given = 1
-        while self.take([","]):
-            self.sum()
-            self.terms.append(Term(function, arity=2))
-            given += 1
-        self.expect(")")
-        if (given == 1) != (function in UNARY):
-            wanted = "one argument" if function in UNARY else "two or more arguments"
-            self.refuse(f"must give {function} {wanted}, not {given}.")
-        self.terms += [Term(function, arity=1)] * (given == 1)
-
-
-def _power(base: Any, exponent: Any) -> Any:
-    if np.ndim(exponent) == 0 and exponent != 0:
-        return base ** float(exponent)  # NumPy has fast paths for a plain 2 or 0.5
-    # IEEE 754 makes 1 of NaN ** 0 and of 1 ** NaN.
-    return np.where(np.isnan(base) | np.isnan(exponent), np.nan, np.power(base, exponent))
-
-
-def _without_zeros(divisor: Any) -> Any:
-    return pc.if_else(pc.equal(divisor, 0), None, divisor)
-
-
-def _remainder(dividend: Any, divisor: Any) -> Any:
-    """With the sign of the divisor, as in Python."""
-    divisor = _without_zeros(divisor)
-    divisor = pc.if_else(pc.equal(divisor, -1), 1, divisor)  # the least int64 over -1 overflows
-    rest = pc.subtract(dividend, pc.multiply(pc.divide(dividend, divisor), divisor))
-    return pc.if_else(_rounded_up(rest, divisor), pc.add(rest, divisor), rest)
-
-
-def _floor_divide(dividend: Any, divisor: Any) -> Any:
-    quotient = pc.divide_checked(dividend, _without_zeros(divisor))
-    rest = pc.subtract(dividend, pc.multiply(quotient, divisor))
-    return pc.subtract(quotient, _rounded_up(rest, divisor).cast(pa.int64()))
-
-
-def _rounded_up(rest: Any, divisor: Any) -> Any:
-    """Arrow's division rounds toward zero, which is up where the rest has the other sign."""
-    return pc.less(pc.multiply(pc.sign(rest), pc.sign(divisor)), 0)
-
-
-_OF_FLOATS: dict[str, Callable[..., Any]] = {
-    **{name: getattr(np, name) for name in UNARY if name != "float"},
-    "float": np.asarray,
-    "negate": np.negative,
-    "+": np.add,
-    "-": np.subtract,
-    "*": np.multiply,
-    "/": np.divide,
-    "//": np.floor_divide,
-    "%": np.remainder,
-    "**": _power,
-    "min": np.minimum,
-    "max": np.maximum,
-}
-_OF_INTEGERS: dict[str, Callable[..., Any]] = {
-    "abs": pc.abs_checked,
-    "floor": lambda values: values,
-    "ceil": lambda values: values,
-    "negate": pc.negate_checked,
-    "+": pc.add_checked,
-    "-": pc.subtract_checked,
-    "*": pc.multiply_checked,
-    "//": _floor_divide,
-    "%": _remainder,
-    "min": lambda a, b: pc.min_element_wise(a, b, skip_nulls=False),
-    "max": lambda a, b: pc.max_element_wise(a, b, skip_nulls=False),
-}
-
-
-def evaluate(terms: list[Term], columns: Mapping[str, pa.Array]) -> pa.Array:
-    """Null where an input is missing or the result undefined. Raises OverflowError."""
-    operands = {name: _operand(array) for name, array in columns.items()}
-    stack: list[Any] = []
-    for kind, value, arity in terms:
-        if kind == "column":
-            stack.append(operands[value])
-        elif kind == "number":
-            stack.append(pa.scalar(value) if isinstance(value, int) else np.float64(value))
-        else:
-            stack[-arity:] = [_apply(kind, stack[-arity:])]
-    (result,) = stack
-    if _is_whole(result):
-        return _apply("floor", [result])
-    return pa.array(result, from_pandas=not all_finite(frozen(result)))
-
-
-def _apply(operation: str, operands: list[Any]) -> Any:
-    if operation in _OF_INTEGERS and all(map(_is_whole, operands)):
-        try:
-            return _OF_INTEGERS[operation](*(operand.cast(pa.int64()) for operand in operands))
-        except pa.ArrowInvalid as error:
-            raise OverflowError from error
-    with np.errstate(all="ignore"):
-        return _OF_FLOATS[operation](*map(_floats, operands))
-
-
-def _is_whole(operand: Any) -> bool:
-    return isinstance(operand, (pa.Array, pa.Scalar))
-
-
-def _operand(array: pa.Array) -> Any:
-    if pa.types.is_integer(array.type):
-        return array
-    whole_decimal = pa.types.is_decimal(array.type) and axis_of(array.type).kind == "i"
-    return array.cast(pa.int64()) if whole_decimal or array.type == pa.bool_() else _floats(array)
-
-
-def _floats(operand: Any) -> Any:
-    if isinstance(operand, pa.Scalar):
-        return np.float64(operand.as_py() if operand.is_valid else np.nan)
-    if not isinstance(operand, pa.Array):
-        return operand
-    values, valid = on_axis(operand)
-    return np.where(valid, values, np.nan) if len(valid) else values.astype(np.float64, copy=False)
-
-
 class FeatureComposer(Transformer):
     """Add columns that are computed from others, such as ``{"bmi": "weight / height**2"}``.
 
@@ -373,3 +162,218 @@ class Compose(Step):
                     "Put a column in float(...) to compute it in floating point."
                 ) from None
         return {feature: known[feature] for feature in self.terms}
+
+
+class Term(NamedTuple):
+    """A "column" or a "number"; or else an operation on the `arity` values before it."""
+
+    kind: str
+    value: Any = None
+    arity: int = 0
+
+
+def parse(feature: str, text: str) -> list[Term]:
+    """The terms in postfix order. Operators bind as they do in Python."""
+    parser = _Parser(feature, text)
+    parser.sum()
+    parser.expect("")
+    return parser.terms
+
+
+def columns_of(terms: list[Term]) -> list[str]:
+    return list(dict.fromkeys(term.value for term in terms if term.kind == "column"))
+
+
+class _Parser:
+    def __init__(self, feature: str, text: str) -> None:
+        self.feature, self.text = feature, text
+        self.tokens = [(found.lastgroup, found.group()) for found in _TOKEN.finditer(text)]
+        self.tokens = [("sign", ""), *reversed(self.tokens)]
+        self.terms: list[Term] = []
+        self.depth = 0
+
+    def refuse(self, cause: str) -> NoReturn:
+        shown = self.text[:_LONGEST_SHOWN]
+        if shown != self.text:
+            shown += "..."
+        raise ParameterError(f"The expression for {self.feature!r}, {shown!r}, {cause}")
+
+    def unexpected(self) -> NoReturn:
+        token = self.tokens[-1][1]
+        if not token:
+            self.refuse("ends too early.")
+        self.refuse(f"cannot have {token!r} there. {_HINTS.get(token, _GENERAL_HINT)}")
+
+    def take(self, signs: Collection[str]) -> str | None:
+        return self.tokens.pop()[1] if self.tokens[-1][1] in signs else None
+
+    def expect(self, sign: str) -> None:
+        if self.take([sign]) is None:
+            self.unexpected()
+
+    def sum(self) -> None:
+        self.product()
+        while sign := self.take(("+", "-")):
+            self.product()
+            self.terms.append(Term(sign, arity=2))
+
+    def product(self) -> None:
+        self.factor()
+        while sign := self.take(("*", "/", "//", "%")):
+            self.factor()
+            self.terms.append(Term(sign, arity=2))
+
+    def factor(self) -> None:
+        self.depth += 1
+        if self.depth > _MOST_NESTED:
+            self.refuse(f"is nested more than {_MOST_NESTED} deep. Split it into several features.")
+        if sign := self.take(("+", "-")):
+            self.factor()
+            if sign == "-":
+                self.terms.append(Term("negate", arity=1))
+        else:
+            self.atom()
+            if self.take(["**"]):
+                self.factor()
+                self.terms.append(Term("**", arity=2))
+        self.depth -= 1
+
+    def atom(self) -> None:
+        if self.tokens[-1][0] == "sign":
+            self.expect("(")
+            self.sum()
+            self.expect(")")
+            return
+        kind, token = self.tokens.pop()
+        if kind == "number":
+            # A whole number that int64 cannot hold is taken as a float.
+            whole = token.isdigit() and len(token) < 20 and int(token) < 2**63
+            self.terms.append(Term("number", int(token) if whole else float(token)))
+        elif kind == "quoted":
+            self.terms.append(Term("column", token[1:-1].replace("``", "`")))
+        elif self.take(["("]):
+            self.call(token)
+        else:
+            self.terms.append(Term("column", token))
+
+    def call(self, function: str) -> None:
+        if function not in UNARY + FOLDED:
+            self.refuse(f"calls {function!r}, but the functions are {', '.join(UNARY + FOLDED)}.")
+        self.sum()
+        given = 1
+        while self.take([","]):
+            self.sum()
+            self.terms.append(Term(function, arity=2))
+            given += 1
+        self.expect(")")
+        if (given == 1) != (function in UNARY):
+            wanted = "one argument" if function in UNARY else "two or more arguments"
+            self.refuse(f"must give {function} {wanted}, not {given}.")
+        if given == 1:
+            self.terms.append(Term(function, arity=1))
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    if np.ndim(exponent) == 0 and exponent != 0:
+        return base ** float(exponent)  # NumPy has fast paths for a plain 2 or 0.5
+    # IEEE 754 makes 1 of NaN ** 0 and of 1 ** NaN.
+    return np.where(np.isnan(base) | np.isnan(exponent), np.nan, np.power(base, exponent))
+
+
+def _without_zeros(divisor: Any) -> Any:
+    return pc.if_else(pc.equal(divisor, 0), None, divisor)
+
+
+def _remainder(dividend: Any, divisor: Any) -> Any:
+    """With the sign of the divisor, as in Python."""
+    divisor = _without_zeros(divisor)
+    divisor = pc.if_else(pc.equal(divisor, -1), 1, divisor)  # the least int64 over -1 overflows
+    rest = pc.subtract(dividend, pc.multiply(pc.divide(dividend, divisor), divisor))
+    return pc.if_else(_rounded_up(rest, divisor), pc.add(rest, divisor), rest)
+
+
+def _floor_divide(dividend: Any, divisor: Any) -> Any:
+    quotient = pc.divide_checked(dividend, _without_zeros(divisor))
+    rest = pc.subtract(dividend, pc.multiply(quotient, divisor))
+    return pc.subtract(quotient, _rounded_up(rest, divisor).cast(pa.int64()))
+
+
+def _rounded_up(rest: Any, divisor: Any) -> Any:
+    """Arrow's division rounds toward zero, which is up where the rest has the other sign."""
+    return pc.less(pc.multiply(pc.sign(rest), pc.sign(divisor)), 0)
+
+
+_OF_FLOATS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(np, name) for name in UNARY if name != "float"},
+    "float": np.asarray,
+    "negate": np.negative,
+    "+": np.add,
+    "-": np.subtract,
+    "*": np.multiply,
+    "/": np.divide,
+    "//": np.floor_divide,
+    "%": np.remainder,
+    "**": _power,
+    "min": np.minimum,
+    "max": np.maximum,
+}
+_OF_INTEGERS: dict[str, Callable[..., Any]] = {
+    "abs": pc.abs_checked,
+    "floor": lambda values: values,
+    "ceil": lambda values: values,
+    "negate": pc.negate_checked,
+    "+": pc.add_checked,
+    "-": pc.subtract_checked,
+    "*": pc.multiply_checked,
+    "//": _floor_divide,
+    "%": _remainder,
+    "min": lambda a, b: pc.min_element_wise(a, b, skip_nulls=False),
+    "max": lambda a, b: pc.max_element_wise(a, b, skip_nulls=False),
+}
+
+
+def evaluate(terms: list[Term], columns: Mapping[str, pa.Array]) -> pa.Array:
+    """Null where an input is missing or the result undefined. Raises OverflowError."""
+    operands = {name: _operand(array) for name, array in columns.items()}
+    stack: list[Any] = []
+    for kind, value, arity in terms:
+        if kind == "column":
+            stack.append(operands[value])
+        elif kind == "number":
+            stack.append(pa.scalar(value) if isinstance(value, int) else np.float64(value))
+        else:
+            stack[-arity:] = [_apply(kind, stack[-arity:])]
+    (result,) = stack
+    if _is_whole(result):
+        return _apply("floor", [result])
+    return pa.array(result, from_pandas=not all_finite(frozen(result)))
+
+
+def _apply(operation: str, operands: list[Any]) -> Any:
+    if operation in _OF_INTEGERS and all(map(_is_whole, operands)):
+        try:
+            return _OF_INTEGERS[operation](*(operand.cast(pa.int64()) for operand in operands))
+        except pa.ArrowInvalid as error:
+            raise OverflowError from error
+    with np.errstate(all="ignore"):
+        return _OF_FLOATS[operation](*map(_floats, operands))
+
+
+def _is_whole(operand: Any) -> bool:
+    return isinstance(operand, (pa.Array, pa.Scalar))
+
+
+def _operand(array: pa.Array) -> Any:
+    if pa.types.is_integer(array.type):
+        return array
+    whole_decimal = pa.types.is_decimal(array.type) and axis_of(array.type).kind == "i"
+    return array.cast(pa.int64()) if whole_decimal or array.type == pa.bool_() else _floats(array)
+
+
+def _floats(operand: Any) -> Any:
+    if isinstance(operand, pa.Scalar):
+        return np.float64(operand.as_py() if operand.is_valid else np.nan)
+    if not isinstance(operand, pa.Array):
+        return operand
+    values, valid = on_axis(operand)
+    return np.where(valid, values, np.nan) if len(valid) else values.astype(np.float64, copy=False)

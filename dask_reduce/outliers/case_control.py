@@ -34,7 +34,8 @@ def grouping_columns(reference: pa.Table, names: Sequence[str]) -> list[str]:
         field = reference.schema.field(name)
         (values,) = Tally.of([batch.stored(name)]).keys
         if kind_of(field) is Kind.NUMBER and has_fractions(values):
-            found += [name] if values.null_count else []
+            if values.null_count:
+                found.append(name)
         elif kind_of(field) is Kind.TIME or 1 < len(values) < len(reference):
             found.append(name)
     return found

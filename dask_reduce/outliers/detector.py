@@ -24,6 +24,11 @@ from dask_reduce.outliers.reference import Numbers, Residuals, offsets
 from dask_reduce.outliers.regression import RobustRegression
 from dask_reduce.outliers.subgroups import MISSING, VALUE, Subgroups
 
+_DEVIATIONS = 4.0
+_CERTAINTY = 0.95
+#: Scores that neither clean nor wrong rows often have, in deviations and in shares of neighbours.
+_DOUBTFUL_DEVIATIONS, _DOUBTFUL_SHARES = (3, 6), (0.4, 0.6)
+
 
 @dataclass(frozen=True)
 class Detector:
@@ -64,80 +69,6 @@ class Detector:
             codes = class_codes(batch.stored(target).take(rows), self.classes)
             outliers[rows] = np.isin(codes, self.exposed)
         return scores, outliers
-
-
-@dataclass
-class MarkOutliers(Step):
-    """Drops the outliers, or marks them in the column `flag`; and writes the column `score`."""
-
-    judge: Detector
-    target: str
-    flag: str | None
-    score: str | None
-    #: Whether the target column was added only for this step.
-    borrowed: bool = False
-    #: The target of the whole table, if it is no column.
-    attached: pa.Array | None = None
-
-    def __post_init__(self) -> None:
-        names = [*self.judge.model.names, *(c.column for c in self.judge.groups.conditions)]
-        self.reads = list(dict.fromkeys([*names, *[self.target] * (self.attached is None)]))
-        self.writes = [name for name in (self.flag, self.score) if name is not None]
-        self.keeps_rows = self.flag is not None
-
-    def output(self, schema: pa.Schema) -> pa.Schema:
-        require(schema, self.judge.model.names, NUMBERS)
-        for column, part, _ in self.judge.groups.conditions:
-            require(schema, column, tuple(Kind) if part in (VALUE, MISSING) else (Kind.TIME,))
-        labelled = schema
-        if self.attached is not None:
-            labelled = pa.schema([(self.target, self.attached.type)])
-        require(labelled, self.target, FLAT if self.judge.origin is None else NUMBERS)
-        self._check_classes(labelled.field(self.target))
-        if self.borrowed:
-            schema = schema.remove(schema.get_field_index(self.target))
-        for name, type_ in ((self.flag, pa.bool_()), (self.score, pa.float64())):
-            if name in schema.names:
-                raise DataError(f"There is already a column {name!r}. Choose another name.")
-            schema = schema if name is None else schema.append(pa.field(name, type_))
-        return schema
-
-    def _check_classes(self, field: pa.Field) -> None:
-        """Classes of another type would all count as unseen, and so all be kept."""
-        texts = {isinstance(label, str) for label in self.judge.classes}
-        number = kind_of(field) is Kind.NUMBER
-        if (is_text(field.type) and texts == {False}) or (number and texts == {True}):
-            raise InputTypeError(
-                f"The target holds {field.type}, but in fit it had classes such as "
-                f"{self.judge.classes[0]!r}. Give it the same type."
-            )
-
-    def edit(self, batch: Batch, state: Any) -> Edit:
-        verdict = functools.cache(lambda: self.judge.verdict(self._labelled(batch), self.target))
-        kept = None if self.keeps_rows else np.flatnonzero(~verdict()[1])
-        return Edit(kept, functools.partial(self._column, verdict, kept))
-
-    def _labelled(self, batch: Batch) -> Batch:
-        if self.attached is None:
-            return batch
-        values = self.attached.slice(batch.start, batch.num_rows)
-        return Batch(
-            batch.schema,
-            batch.num_rows,
-            lambda name: values if name == self.target else batch.stored(name),
-        )
-
-    def _column(self, verdict: Callable[[], Any], kept: np.ndarray | None, name: str) -> pa.Array:
-        scores, outliers = verdict()
-        if name == self.flag:
-            return pa.array(outliers)
-        return pa.array(scores if kept is None else scores[kept], from_pandas=True)
-
-
-_DEVIATIONS = 4.0
-_CERTAINTY = 0.95
-#: Scores that neither clean nor wrong rows often have, in deviations and in shares of neighbours.
-_DOUBTFUL_DEVIATIONS, _DOUBTFUL_SHARES = (3, 6), (0.4, 0.6)
 
 
 class DetectorSettings(NamedTuple):
@@ -244,3 +175,74 @@ def class_losses(
     if sampled:  # Clopper and Pearson's upper bound
         worst = np.nan_to_num(betaincinv(share * rows + 1, (1 - share) * rows, _CERTAINTY), nan=1)
     return {"rows": rows, "share": share, "protected": worst > most}
+
+
+@dataclass
+class MarkOutliers(Step):
+    """Drops the outliers, or marks them in the column `flag`; and writes the column `score`."""
+
+    judge: Detector
+    target: str
+    flag: str | None
+    score: str | None
+    #: Whether the target column was added only for this step.
+    borrowed: bool = False
+    #: The target of the whole table, if it is no column.
+    attached: pa.Array | None = None
+
+    def __post_init__(self) -> None:
+        names = [*self.judge.model.names, *(c.column for c in self.judge.groups.conditions)]
+        if self.attached is None:
+            names.append(self.target)
+        self.reads = list(dict.fromkeys(names))
+        self.writes = [name for name in (self.flag, self.score) if name is not None]
+        self.keeps_rows = self.flag is not None
+
+    def output(self, schema: pa.Schema) -> pa.Schema:
+        require(schema, self.judge.model.names, NUMBERS)
+        for column, part, _ in self.judge.groups.conditions:
+            require(schema, column, tuple(Kind) if part in (VALUE, MISSING) else (Kind.TIME,))
+        labelled = schema
+        if self.attached is not None:
+            labelled = pa.schema([(self.target, self.attached.type)])
+        require(labelled, self.target, FLAT if self.judge.origin is None else NUMBERS)
+        self._check_classes(labelled.field(self.target))
+        if self.borrowed:
+            schema = schema.remove(schema.get_field_index(self.target))
+        for name, type_ in ((self.flag, pa.bool_()), (self.score, pa.float64())):
+            if name in schema.names:
+                raise DataError(f"There is already a column {name!r}. Choose another name.")
+            if name is not None:
+                schema = schema.append(pa.field(name, type_))
+        return schema
+
+    def _check_classes(self, field: pa.Field) -> None:
+        """Classes of another type would all count as unseen, and so all be kept."""
+        texts = {isinstance(label, str) for label in self.judge.classes}
+        number = kind_of(field) is Kind.NUMBER
+        if (is_text(field.type) and texts == {False}) or (number and texts == {True}):
+            raise InputTypeError(
+                f"The target holds {field.type}, but in fit it had classes such as "
+                f"{self.judge.classes[0]!r}. Give it the same type."
+            )
+
+    def edit(self, batch: Batch, state: Any) -> Edit:
+        verdict = functools.cache(lambda: self.judge.verdict(self._labelled(batch), self.target))
+        kept = None if self.keeps_rows else np.flatnonzero(~verdict()[1])
+        return Edit(kept, functools.partial(self._column, verdict, kept))
+
+    def _labelled(self, batch: Batch) -> Batch:
+        if self.attached is None:
+            return batch
+        values = self.attached.slice(batch.start, batch.num_rows)
+        return Batch(
+            batch.schema,
+            batch.num_rows,
+            lambda name: values if name == self.target else batch.stored(name),
+        )
+
+    def _column(self, verdict: Callable[[], Any], kept: np.ndarray | None, name: str) -> pa.Array:
+        scores, outliers = verdict()
+        if name == self.flag:
+            return pa.array(outliers)
+        return pa.array(scores if kept is None else scores[kept], from_pandas=True)

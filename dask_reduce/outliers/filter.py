@@ -169,11 +169,12 @@ class OutlierFilter(Transformer):
         self.method_, judge = learn(rows, names, target, settings)
         if grouping := grouping_columns(rows, used):
             judge = levelled(rows, grouping, judge, target)
-            search = rows, grouping, judge, target
             if len(rows) == sample.rows:
-                groups = groups_in(*search)
+                groups = groups_in(rows, grouping, judge, target)
             else:
-                groups = groups_of_table(labelled, starts, sample.rows, *search, self.random_state)
+                groups = groups_of_table(
+                    labelled, starts, sample.rows, rows, grouping, judge, target, self.random_state
+                )
             judge = dataclasses.replace(judge, groups=groups)
         self._judge = judge
         self._target, self.n_samples_, self.n_reference_ = target_name(y), sample.rows, len(rows)
@@ -298,9 +299,8 @@ class OutlierFilter(Transformer):
     def _restore(self, state: Mapping[str, Any]) -> None:
         self._check_parameters()
         super()._restore(state)
-        model = (Neighbours if self.method_.startswith("knn") else RobustRegression).restored(
-            state["model"]
-        )
+        model_type = Neighbours if self.method_.startswith("knn") else RobustRegression
+        model = model_type.restored(state["model"])
         numbers = [*model.origins, state["origin"] or 0]
         if len(numbers) != len(model.names) + 1 or not all(map(math.isfinite, numbers)):
             raise ValueError("the origins do not fit the columns")

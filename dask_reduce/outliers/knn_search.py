@@ -29,6 +29,51 @@ def _has_wide_registers() -> bool:
 #: Six runs of this many values fit the processor's registers.
 LANES = 64 if _has_wide_registers() else 16
 _VECTOR = ir.VectorType(ir.FloatType(), LANES)
+_BLOCK = 64  # points; more than MAX_NEIGHBOURS
+_TILE = 6  # rows that share one read of the points
+_PADDING = 1e32
+
+
+class NeighbourSearch:
+    """Reference rows at the same place are one point, whose targets are kept in order."""
+
+    def __init__(self, places: np.ndarray, targets: np.ndarray) -> None:
+        _, first, point = np.unique(places + 0.0, axis=0, return_index=True, return_inverse=True)
+        # Points keep the order of the rows, which decides between equal distances.
+        point = first.argsort().argsort()[point]
+        self.points = np.ascontiguousarray(places[np.sort(first)])
+        self.targets = targets[np.lexsort((targets, point))]
+        self.bounds = np.concatenate([[0], np.cumsum(np.bincount(point))])
+
+    def _terms(self) -> np.ndarray:
+        """By block, term and point: -2x for each column, the squared norm, then each square."""
+        count, width = self.points.shape
+        terms = np.zeros((-(-count // _BLOCK) * _BLOCK, 2 * width + 1), np.float32)
+        squares = self.points**2
+        terms[:count] = np.column_stack([-2 * self.points, squares.sum(axis=1), squares])
+        terms[count:, width:] = _PADDING
+        blocks = terms.reshape(-1, _BLOCK, 2 * width + 1).transpose(0, 2, 1)
+        aligned = _aligned(blocks.size).reshape(blocks.shape)
+        aligned[:] = blocks
+        return aligned
+
+    def targets_near(self, places: np.ndarray, own: np.ndarray, count: int) -> np.ndarray:
+        """For each column of `places`, the targets of its `count` nearest reference rows.
+
+        Distances skip the coordinates that are NaN. One reference row with the same place and
+        the target `own` is taken to be the row itself, and left out.
+        """
+        terms, found = self._terms(), np.empty((len(own), count))
+        rough = _aligned(_TILE * len(terms) * _BLOCK).reshape(_TILE, -1)
+        reference = map(frozen, (terms, self.points, self.bounds, self.targets))
+        _search(frozen(places), frozen(own), *reference, rough, found)
+        return found
+
+
+def _aligned(size: int) -> np.ndarray:
+    """A vector that straddles two cache lines takes two reads."""
+    spare = np.empty(size + 16, np.float32)
+    return spare[-spare.ctypes.data % 64 // 4 :][:size]
 
 
 class _Lanes(numba.types.Type):
@@ -104,53 +149,6 @@ repeat: Any = intrinsic(_repeat)
 multiply_add: Any = intrinsic(_multiply_add)
 lesser: Any = intrinsic(_lesser)
 at_most: Any = intrinsic(_at_most)
-
-
-_BLOCK = 64  # points; more than MAX_NEIGHBOURS
-_TILE = 6  # rows that share one read of the points
-_PADDING = 1e32
-
-
-class NeighbourSearch:
-    """Reference rows at the same place are one point, whose targets are kept in order."""
-
-    def __init__(self, places: np.ndarray, targets: np.ndarray) -> None:
-        _, first, point = np.unique(places + 0.0, axis=0, return_index=True, return_inverse=True)
-        # Points keep the order of the rows, which decides between equal distances.
-        point = first.argsort().argsort()[point]
-        self.points = np.ascontiguousarray(places[np.sort(first)])
-        self.targets = targets[np.lexsort((targets, point))]
-        self.bounds = np.concatenate([[0], np.cumsum(np.bincount(point))])
-
-    def _terms(self) -> np.ndarray:
-        """By block, term and point: -2x for each column, the squared norm, then each square."""
-        count, width = self.points.shape
-        terms = np.zeros((-(-count // _BLOCK) * _BLOCK, 2 * width + 1), np.float32)
-        squares = self.points**2
-        terms[:count] = np.column_stack([-2 * self.points, squares.sum(axis=1), squares])
-        terms[count:, width:] = _PADDING
-        blocks = terms.reshape(-1, _BLOCK, 2 * width + 1).transpose(0, 2, 1)
-        aligned = _aligned(blocks.size).reshape(blocks.shape)
-        aligned[:] = blocks
-        return aligned
-
-    def targets_near(self, places: np.ndarray, own: np.ndarray, count: int) -> np.ndarray:
-        """For each column of `places`, the targets of its `count` nearest reference rows.
-
-        Distances skip the coordinates that are NaN. One reference row with the same place and
-        the target `own` is taken to be the row itself, and left out.
-        """
-        terms, found = self._terms(), np.empty((len(own), count))
-        rough = _aligned(_TILE * len(terms) * _BLOCK).reshape(_TILE, -1)
-        reference = map(frozen, (terms, self.points, self.bounds, self.targets))
-        _search(frozen(places), frozen(own), *reference, rough, found)
-        return found
-
-
-def _aligned(size: int) -> np.ndarray:
-    """A vector that straddles two cache lines takes two reads."""
-    spare = np.empty(size + 16, np.float32)
-    return spare[-spare.ctypes.data % 64 // 4 :][:size]
 
 
 @kernel()

@@ -34,6 +34,13 @@ CALENDAR: dict[str, Callable[[pa.Array], pa.Array]] = {
 }
 
 
+_FALSE_DISCOVERY_RATE = 0.01
+_LEAST_ODDS_RATIO = 3
+_MOST_CONDITIONS = 3
+#: These bound the time: how often the whole sample is searched, and how many groups are.
+_MOST_ROUNDS, _MOST_REFINED = 20, 200
+
+
 class GroupCondition(NamedTuple):
     column: str
     part: str
@@ -142,13 +149,6 @@ class Subgroups:
         return cls(groups, dict(plan["known"]))
 
 
-_FALSE_DISCOVERY_RATE = 0.01
-_LEAST_ODDS_RATIO = 3
-_MOST_CONDITIONS = 3
-#: These bound the time: how often the whole sample is searched, and how many groups are.
-_MOST_ROUNDS, _MOST_REFINED = 20, 200
-
-
 def find_groups(
     batch: Batch,
     names: Sequence[str],
@@ -225,9 +225,8 @@ class _Search:
         """The binomial p-value of the members' outliers, and whether their odds ratio is high."""
         inside, total = (np.count_nonzero(self.outliers[each]) for each in (members, rows))
         outside, others = total - inside, len(rows) - len(members)
-        strong = inside * (others - outside) >= _LEAST_ODDS_RATIO * outside * (
-            len(members) - inside
-        )
+        inliers = len(members) - inside
+        strong = inside * (others - outside) >= _LEAST_ODDS_RATIO * outside * inliers
         return float(bdtrc(inside - 1, len(members), total / len(rows))), bool(strong)
 
     def _candidates(self, rows: np.ndarray) -> tuple[list[GroupCondition], float]:
@@ -264,10 +263,8 @@ class _Search:
         seconds = self.parts.seconds(column)
         share, rows = self.outliers[rows].mean(), rows[~np.isnan(seconds[rows])]
         times, places = np.unique(seconds[rows], return_inverse=True)
-        sizes, hits = (
-            np.bincount(places),
-            np.bincount(places[self.outliers[rows]], None, len(times)),
-        )
+        sizes = np.bincount(places)
+        hits = np.bincount(places[self.outliers[rows]], minlength=len(times))
         running = np.r_[0, np.cumsum(hits - sizes * np.sqrt(share))]
         stop = int((running - np.minimum.accumulate(running)).argmax())
         if stop:

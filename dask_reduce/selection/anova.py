@@ -70,10 +70,8 @@ class ClassMoments(NamedTuple):
 
     def parts(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """The squares between and within the classes, the classes with values, and the values."""
-        between, groups = (
-            squares_between(self.counts, self.means),
-            np.count_nonzero(self.counts, axis=1),
-        )
+        between = squares_between(self.counts, self.means)
+        groups = np.count_nonzero(self.counts, axis=1)
         return between, self.squares.sum(axis=1), groups, self.counts.sum(axis=1)
 
 

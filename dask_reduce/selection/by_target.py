@@ -129,4 +129,5 @@ def settling(
     types: tuple[bool, bool], name: str, summaries: Mapping[str, Any], most: int = MAX_CLASSES
 ) -> ByTarget:
     """Summaries that suit any target, in a read that settles among its `possible_types`."""
-    return ByTarget(name, {} if types[0] else None, {} if types[1] else None, summaries, most)
+    classes, numbers = types
+    return ByTarget(name, {} if classes else None, {} if numbers else None, summaries, most)

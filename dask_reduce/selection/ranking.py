@@ -27,8 +27,7 @@ from dask_reduce.engine.scan import summarize, summarize_later
 from dask_reduce.engine.sources import read
 from dask_reduce.errors import DataError, LimitError, ParameterError
 from dask_reduce.sampling.bottom_k_in_memory import BalancedBottomK, BottomK, numbered
-from dask_reduce.selection import anova, information
-from dask_reduce.selection import relief as pairwise
+from dask_reduce.selection import anova, information, relief
 from dask_reduce.selection.by_target import (
     MOST_GROUPS,
     TARGET_BINS,
@@ -47,7 +46,11 @@ METHODS = {"t_test": NUMBERS, "anova": NUMBERS} | dict.fromkeys(
     ("chi2", "mutual_info", "gain_ratio", "correlation", "relief", "entropy"), FLAT
 )
 _OF_CLASSES = {"t_test", "anova", "chi2"}
-_OF_TABLES = {"chi2", "mutual_info", "gain_ratio"}
+_OF_TABLES = {
+    "chi2": information.Table.chi2,
+    "mutual_info": information.Table.mutual_info,
+    "gain_ratio": information.Table.gain_ratio,
+}
 _OF_SAMPLES = {"relief", "entropy"}
 _ROWS_PER_CELL = 20
 
@@ -123,7 +126,7 @@ def rank_features(
     ranking = _Ranking(dataset.schema, name, methods, columns)
     sample = None
     if _OF_SAMPLES.intersection(methods):
-        sample = pairwise.sample_of(dataset.schema, ranking.names, name, sample_rows, random_state)
+        sample = relief.sample_of(dataset.schema, ranking.names, name, sample_rows, random_state)
     first = ranking.first_pass(dataset, target_type, sample)
     second = ranking.second_pass(dataset, first, target_type)
     return call("rank", functools.partial(ranking.result, several), first, second)
@@ -150,12 +153,12 @@ class _Ranking:
         for method, names in self.takes.items():
             if not names:
                 raise DataError(f"There is no column that {method} can score.")
-        if len(self.takes.get("entropy", ())) > pairwise.MOST_ENTROPY_COLUMNS:
+        if len(self.takes.get("entropy", ())) > relief.MOST_ENTROPY_COLUMNS:
             raise LimitError(
-                f"The entropy ranking takes at most {pairwise.MOST_ENTROPY_COLUMNS:,} columns, "
+                f"The entropy ranking takes at most {relief.MOST_ENTROPY_COLUMNS:,} columns, "
                 f"not {len(self.names):,}. Choose fewer columns."
             )
-        self.counted = bool(_OF_TABLES.intersection(methods))
+        self.counted = any(method in _OF_TABLES for method in methods)
 
     def _types(self, target_type: str) -> tuple[bool, bool]:
         classes, numbers = possible_types(self.schema, self.target, target_type)
@@ -177,7 +180,9 @@ class _Ranking:
         correlated = "correlation" in self.takes
         classes = self._table_summaries(self.target) if self.counted or correlated else {}
         spread = [*self.takes.get("t_test", ()), *self.takes.get("anova", ())]
-        if spread := list(dict.fromkeys(spread + self.ordered * correlated)):
+        if correlated:
+            spread += self.ordered
+        if spread := list(dict.fromkeys(spread)):
             classes["moments"] = Ranges(spread, self.target, MOST_GROUPS)
         numbers: dict[str, Any] = {"target": Distributions([self.target])} if self.counted else {}
         if correlated:
@@ -185,8 +190,10 @@ class _Ranking:
         either: dict[str, Any] = {}
         if sample and "relief" in self.takes:
             classes["sample"] = BalancedBottomK(sample)
-        if sample:
-            (either if "entropy" in self.takes else numbers)["sample"] = sample
+        if "entropy" in self.takes:
+            either["sample"] = sample
+        elif sample:
+            numbers["sample"] = sample
         may_be_classes, may_be_numbers = self._types(target_type)
         return ByTarget(
             self.target,
@@ -233,7 +240,7 @@ class _Ranking:
         self, method: str, names: Sequence[str], seen: Any, tables: Mapping[str, information.Table]
     ) -> Any:
         if method in _OF_TABLES:
-            return [getattr(tables[name], method)() for name in names]
+            return [_OF_TABLES[method](tables[name]) for name in names]
         if method in _OF_SAMPLES:
             return self._on_sample(method, seen)
         if method == "correlation":
@@ -262,16 +269,15 @@ class _Ranking:
         if method == "entropy":
             rows = (seen.either["sample"] if isinstance(seen, ByTarget) else seen).result()
             require_rows(len(rows))
-            places, changes = pairwise.entropy(rows, self.names)
+            places, changes = relief.entropy(rows, self.names)
             return {"score": places, "change": changes, "sample_rows": len(rows)}
         if seen.is_measured():
-            rows, relief = (
-                (seen.either or seen.numbers)["sample"].result(),
-                pairwise.regression_relief,
-            )
+            rows = (seen.either or seen.numbers)["sample"].result()
+            scores = relief.regression_relief(rows, self.names, self.target)
         else:
-            rows, relief = seen.classes["sample"].result(), pairwise.relief
-        return {"score": relief(rows, self.names, self.target), "sample_rows": len(rows)}
+            rows = seen.classes["sample"].result()
+            scores = relief.relief(rows, self.names, self.target)
+        return {"score": scores, "sample_rows": len(rows)}
 
 
 def _class_moments(seen: Any, names: Sequence[str]) -> anova.ClassMoments:

@@ -147,10 +147,8 @@ def _add_gaps(
             for a in range(len(anchors)):
                 total = distances[a, start : start + _TILE_ROWS]
                 for column in range(strip, min(strip + _TILE_COLUMNS, len(values))):
-                    run, own = (
-                        values[column, start : start + _TILE_ROWS],
-                        values[column, anchors[a]],
-                    )
+                    run = values[column, start : start + _TILE_ROWS]
+                    own = values[column, anchors[a]]
                     unknown = usual[column]
                     for i in range(len(total)):
                         total[i] += _gap(run[i], own, unknown)
@@ -225,7 +223,8 @@ def relief(sample: pa.Table, names: Sequence[str], target: str) -> np.ndarray:
 def regression_relief(sample: pa.Table, names: Sequence[str], target: str) -> np.ndarray:
     """RReliefF: the same, with each near row a miss as far as its target differs."""
     sample = sample.filter(np.isfinite(numbers_in(sample, target)))
-    require_variety(target, values := _tamed(numbers_in(sample, target)))
+    values = _tamed(numbers_in(sample, target))
+    require_variety(target, values)
 
     def weigh(first: np.ndarray, second: np.ndarray) -> np.ndarray:
         misses = np.abs(values[first] - values[second]) / np.ptp(values)

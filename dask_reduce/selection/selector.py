@@ -69,28 +69,6 @@ class Selector(Transformer):
         return tags
 
 
-def how_many(n_features: Any, names: Sequence[str]) -> int:
-    if whole_number("n_features", n_features, 1) > len(names):
-        raise ParameterError(
-            f"n_features is {n_features}, but there are only {len(names)} feature(s). Lower it."
-        )
-    return int(n_features)
-
-
-class Drop(Step):
-    """Removes the `dropped` columns, which may be absent already. The `kept` ones may not."""
-
-    def __init__(self, dropped: Collection[str], kept: Sequence[str]) -> None:
-        self.dropped, self.kept = dropped, kept
-
-    def output(self, schema: pa.Schema) -> pa.Schema:
-        require(schema, self.kept)
-        return subset(schema, (name for name in schema.names if name not in self.dropped))
-
-    def edit(self, batch: Batch, state: Any) -> Edit:
-        return Edit()
-
-
 class FeatureFilter(Selector):
     """Keep the features that :func:`rank_features` scores highest, by count or by threshold.
 
@@ -160,7 +138,7 @@ class FeatureFilter(Selector):
         threshold = self.threshold
         if threshold is not None:
             real_number("threshold", threshold, least=-np.inf, most=np.inf)
-        count = -(-len(names) // 2) if threshold is None else len(names)
+        count = (len(names) + 1) // 2 if threshold is None else len(names)
         if self.n_features is not None:
             count = how_many(self.n_features, names)
         # Reading files again would repeat the pass that types a CSV; a Dask target needs its frame.
@@ -184,3 +162,25 @@ class FeatureFilter(Selector):
         self.scores_ = scores
         self._select(dataset.schema, y, names, set(map(str, kept)))
         return self
+
+
+def how_many(n_features: Any, names: Sequence[str]) -> int:
+    if whole_number("n_features", n_features, 1) > len(names):
+        raise ParameterError(
+            f"n_features is {n_features}, but there are only {len(names)} feature(s). Lower it."
+        )
+    return int(n_features)
+
+
+class Drop(Step):
+    """Removes the `dropped` columns, which may be absent already. The `kept` ones may not."""
+
+    def __init__(self, dropped: Collection[str], kept: Sequence[str]) -> None:
+        self.dropped, self.kept = dropped, kept
+
+    def output(self, schema: pa.Schema) -> pa.Schema:
+        require(schema, self.kept)
+        return subset(schema, (name for name in schema.names if name not in self.dropped))
+
+    def edit(self, batch: Batch, state: Any) -> Edit:
+        return Edit()

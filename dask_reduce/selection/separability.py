@@ -179,10 +179,8 @@ def _criteria(
     for name, matrix in (("between", between), ("within", within)):
         values = np.linalg.eigvalsh(matrix / scale / scale[:, None])
         rank = int(np.count_nonzero(values > criteria.RIDGE / 100))
-        scores[f"trace_{name}"], scores[f"det_{name}"] = (
-            unscaled(matrix, scatter.units).trace(),
-            0.0,
-        )
+        scores[f"trace_{name}"] = unscaled(matrix, scatter.units).trace()
+        scores[f"det_{name}"] = 0.0
         if rank == len(values):
             with np.errstate(over="ignore"):
                 logs = np.log(values) + 2 * (np.log(scale) + np.log(scatter.units))
