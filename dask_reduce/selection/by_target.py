@@ -1,4 +1,7 @@
-"""One read against a target that may turn out to hold classes, or a measurement."""
+"""Summaries for a target whose type, classes or numbers, is only known once it has been read.
+
+`ByTarget` fills the summaries for both types in one pass, so that deciding costs no extra pass.
+"""
 
 from collections.abc import Mapping
 from typing import Any, Self
@@ -19,32 +22,34 @@ from dask_reduce.summaries.summary import Groups, Summary, held_columns, update_
 from dask_reduce.summaries.weighted_points import Points
 
 TARGET_BINS = 10
-#: Rows without a target are a group too.
-MOST_GROUPS = MAX_CLASSES + 1
-_GLANCE = 4096  # rows; a measurement mostly shows itself in so few
+#: One group for each class, and one for the rows without a target.
+MAX_TARGET_GROUPS = MAX_CLASSES + 1
+#: The first rows of a batch are checked alone, since they usually rule out classes cheaply.
+_PROBE_ROWS = 4096
 
 
 def possible_types(
-    schema: pa.Schema, name: str, target_type: str, measured: tuple[Kind, ...] = ORDERED
+    schema: pa.Schema, name: str, target_type: str, numeric_kinds: tuple[Kind, ...] = ORDERED
 ) -> tuple[bool, bool]:
-    """Whether the target may hold classes, and whether it may be a measurement."""
+    """Whether the target may hold classes, and whether it may be numeric, from its dtype alone."""
     if one_of("target_type", target_type, ("auto", "classes", "numbers")) == "numbers":
-        require(schema, name, measured)
+        require(schema, name, numeric_kinds)
         return False, True
-    return True, target_type == "auto" and kind_of(schema.field(name)) in measured
+    return True, target_type == "auto" and kind_of(schema.field(name)) in numeric_kinds
 
 
 def target_bins(field: pa.Field, points: Points, bins: int = TARGET_BINS) -> ByBins:
-    """Bins of equal count, which stand in for the classes of a measurement."""
+    """Equal-count bins of a numeric target, for methods that need classes."""
     cuts = tuple(equal_count_cuts(points, bins).tolist())
     return ByBins((field.name,), cuts, getattr(field.type, "unit", None))
 
 
 class ByTarget(Summary):
-    """Summaries for a target of classes, for a measurement, and for either; None rules one out.
+    """Three sets of named summaries: for a class target, for a numeric target, and for either.
 
-    Only the values tell class numbers from a measurement, so both sets are filled. Those for
-    classes are given up once there are more than `most` values.
+    None in place of a set rules out that type of target. Only the values distinguish class codes
+    from a numeric target, so both sets are filled. The set for classes is dropped once the target
+    has more than `max_classes` distinct values.
     """
 
     def __init__(
@@ -53,16 +58,16 @@ class ByTarget(Summary):
         classes: Mapping[str, Any] | None,
         numbers: Mapping[str, Any] | None,
         either: Mapping[str, Any] | None = None,
-        most: int = MAX_CLASSES,
+        max_classes: int = MAX_CLASSES,
     ) -> None:
-        self.name, self.most = name, most
+        self.name, self.max_classes = name, max_classes
         self.classes, self.numbers, self.either = classes, numbers, either or {}
-        self.groups = Groups(By((name,)), MOST_GROUPS * (1 if numbers is None else 2))
+        self.groups = Groups(By((name,)), MAX_TARGET_GROUPS * (1 if numbers is None else 2))
         self.rows = 0
 
     def _summaries(self) -> list[Summary]:
         return [
-            s for set_ in (self.classes, self.numbers, self.either) for s in (set_ or {}).values()
+            s for named in (self.classes, self.numbers, self.either) for s in (named or {}).values()
         ]
 
     def bind(self, schema: pa.Schema) -> None:
@@ -72,7 +77,7 @@ class ByTarget(Summary):
         self.columns = list(dict.fromkeys([self.name, *names]))
 
     def summarize(self, dataset: Dataset) -> Delayed:
-        """This summary, filled, as a tuple of one. It holds no more columns than its parts do."""
+        """Lazily fill this summary, as a tuple of one, decoding few columns at a time."""
         self.bind(dataset.schema)
         held = min(len(self.columns), len(held_columns(self._summaries())) + 1)
         return summarize_later(dataset, Request(tuple(self.columns), held), (self,), "summarize")
@@ -80,10 +85,10 @@ class ByTarget(Summary):
     def update(self, batch: Batch) -> None:
         self.rows += batch.num_rows
         if self.classes is not None and self.numbers is not None:
-            self._check(Tally.of([batch.stored(self.name)[:_GLANCE]]).keys)
+            self._rule_out_classes(Tally.of([batch.stored(self.name)[:_PROBE_ROWS]]).keys)
         if self.classes is not None:
             tally = self.groups.by.tally(batch)
-            self._count(tally.keys, tally.counts)
+            self._count_classes(tally.keys, tally.counts)
         update_together(self._summaries(), batch)
 
     def merge(self, other: Self) -> None:
@@ -91,7 +96,7 @@ class ByTarget(Summary):
         if other.classes is None:
             self.classes = None
         elif self.classes is not None and other.rows:
-            self._count(other.groups.keys, other.groups.rows)
+            self._count_classes(other.groups.keys, other.groups.rows)
         for mine, theirs in (
             (self.classes, other.classes),
             (self.numbers, other.numbers),
@@ -101,19 +106,23 @@ class ByTarget(Summary):
                 for key, summary in mine.items():
                     summary.merge(theirs[key])
 
-    def _count(self, keys: Keys, rows: Any) -> None:
-        self._check(keys)
+    def _count_classes(self, keys: Keys, rows: Any) -> None:
+        self._rule_out_classes(keys)
         if self.classes is not None:
             self.groups.add(keys, rows)
-            self._check(self.groups.keys)
+            self._rule_out_classes(self.groups.keys)
 
-    def _check(self, keys: Keys) -> None:
+    def _rule_out_classes(self, keys: Keys) -> None:
+        """Drop the summaries for classes if these target values cannot be classes."""
         values = keys[0].drop_null()
-        if self.numbers is not None and (len(values) > self.most or never_discrete(values)):
+        if self.numbers is not None and (len(values) > self.max_classes or never_discrete(values)):
             self.classes = None
 
-    def is_measured(self, ordered: bool = False) -> bool:
-        """Whether the target is a measurement; `ordered`, to a method that uses its order."""
+    def is_numeric(self, ordered: bool = False) -> bool:
+        """Whether to treat the target as numeric, and not as classes.
+
+        `ordered` says that the method can use the target's order, and so prefers numbers.
+        """
         require_rows(self.rows)
         if self.classes is None:
             return True
@@ -125,9 +134,12 @@ class ByTarget(Summary):
         return False
 
 
-def settling(
-    types: tuple[bool, bool], name: str, summaries: Mapping[str, Any], most: int = MAX_CLASSES
+def for_any_target(
+    types: tuple[bool, bool],
+    name: str,
+    summaries: Mapping[str, Any],
+    max_classes: int = MAX_CLASSES,
 ) -> ByTarget:
-    """Summaries that suit any target, in a read that settles among its `possible_types`."""
+    """A `ByTarget` whose summaries suit any target, and which decides between `possible_types`."""
     classes, numbers = types
-    return ByTarget(name, {} if classes else None, {} if numbers else None, summaries, most)
+    return ByTarget(name, {} if classes else None, {} if numbers else None, summaries, max_classes)

@@ -1,4 +1,4 @@
-"""The pairs and triples of features that correlate best with the target."""
+"""`best_combinations`: the pairs and triples of features that correlate best with the target."""
 
 import functools
 import math
@@ -18,29 +18,30 @@ from dask_reduce.engine.graph import call
 from dask_reduce.engine.scan import summarize
 from dask_reduce.engine.sources import read
 from dask_reduce.errors import DataError, LimitError, ParameterError
-from dask_reduce.selection.by_target import possible_types, settling
+from dask_reduce.selection.by_target import for_any_target, possible_types
 from dask_reduce.selection.criteria import MultipleCorrelation
 from dask_reduce.selection.scatter import (
     ScatterMatrices,
     scatter_if_varied,
-    scatter_of,
+    scatter_matrices,
     scatter_summary,
 )
 from dask_reduce.selection.subsets import all_subsets
 from dask_reduce.summaries.summary import MAX_BYTES, PerGroup
+from dask_reduce.typing import Columns, Data, TargetLike
 
-_MOST_COMBINATIONS = 5_000_000
-_MOST_IN_ALL_GROUPS = 20 * _MOST_COMBINATIONS
-_MOST_GROUPS = 1000
+_MAX_COMBINATIONS = 5_000_000
+_MAX_COMBINATIONS_IN_ALL_GROUPS = 20 * _MAX_COMBINATIONS
+_MAX_BY_GROUPS = 1000
 _COLUMNS = ["size", "features", "score", "gain", "p_value", "rows"]
 
 
 def best_combinations(
-    data: Any,
-    target: Any,
+    data: Data,
+    target: TargetLike,
     size: int | Sequence[int] = (2, 3),
-    columns: Any = None,
-    by: Any = None,
+    columns: Columns | None = None,
+    by: Columns | None = None,
     *,
     top: int = 10,
     target_type: str = "auto",
@@ -53,21 +54,21 @@ def best_combinations(
 
     Parameters
     ----------
-    data
+    data : path, Dataset, DataFrame or array
         Anything that :func:`read` takes.
-    target
+    target : column label or array-like
         A column's name, or an array: numbers or classes. With more than two classes, the score
         is the root mean square of the canonical correlations.
-    size
+    size : int or list of int, default=(2, 3)
         How many features to combine, or a list of such counts.
-    columns
+    columns : column label or list of them, default=None
         By default, every number column.
-    by
-        Columns whose groups, at most 1,000, are analysed apart. Null is a group. One in which
-        the target does not vary is left out.
-    top
+    by : column label or list of them, default=None
+        Columns whose groups, at most 1,000, are analysed separately. Null is a group. A group
+        in which the target does not vary is left out.
+    top : int, default=10
         How many of each size to give.
-    target_type
+    target_type : {"auto", "classes", "numbers"}, default="auto"
         As in :func:`rank_features`.
 
     Returns
@@ -76,6 +77,11 @@ def best_combinations(
         Computes to a frame, by group and size, best first: ``size``, ``features``, ``score``,
         its ``gain`` over the best of its subsets, ``p_value`` (of the F test, not corrected for
         the search) and ``rows``. With `by`, the index holds the group.
+
+    See Also
+    --------
+    rank_features : Score each feature on its own.
+    SubsetSelector : Search for the features that are best together.
 
     Examples
     --------
@@ -98,41 +104,47 @@ def best_combinations(
         )
     if not (sizes := [each for each in sizes if each <= len(names)]):
         raise DataError(f"There are only {len(names)} number columns, too few for size={size!r}.")
-    if (count := sum(math.comb(len(names), each) for each in sizes)) > _MOST_COMBINATIONS:
+    if (count := sum(math.comb(len(names), each) for each in sizes)) > _MAX_COMBINATIONS:
         raise LimitError(
-            f"{len(names):,} columns have more than {_MOST_COMBINATIONS:,} such combinations. "
+            f"{len(names):,} columns have more than {_MAX_COMBINATIONS:,} such combinations. "
             "Choose fewer columns or a smaller size, or use SubsetSelector."
         )
     summary = scatter_summary(schema, names, name, target_type, ordered=True)
     if groups:
-        most = min(_MOST_GROUPS, _MOST_IN_ALL_GROUPS // count, MAX_BYTES // (32 * len(names) ** 2))
-        # Whether the target holds classes is settled on all rows, not group by group.
-        parts = {"groups": PerGroup(groups, summary, most)}
-        summary = settling(
+        max_groups = min(
+            _MAX_BY_GROUPS,
+            _MAX_COMBINATIONS_IN_ALL_GROUPS // count,
+            MAX_BYTES // (32 * len(names) ** 2),
+        )
+        # Whether the target holds classes is decided on all rows, not group by group.
+        parts = {"groups": PerGroup(groups, summary, max_groups)}
+        summary = for_any_target(
             possible_types(schema, name, target_type, NUMBERS), name, parts, FEW_CLASSES
         )
-    finish = functools.partial(_combinations, schema, names, sizes, top)
+    finish = functools.partial(_result_frame, schema, names, sizes, top)
     return call("combine", finish, summarize(dataset, summary))
 
 
-def _combinations(
+def _result_frame(
     schema: pa.Schema, names: Sequence[str], sizes: Sequence[int], top: int, filled: Sequence[Any]
 ) -> pd.DataFrame:
-    (seen,), labels = filled, [label_of(schema.field(name)) for name in names]
-    if "groups" not in seen.either:
-        scatter = scatter_of(seen, ordered=True)
-        return pd.DataFrame(_best(scatter, labels, sizes, top), columns=_COLUMNS)
-    measured = seen.is_measured(ordered=True)
-    grouped = seen.either["groups"]
-    found = [scatter_if_varied(grouped.parts[slot], measured) for slot in grouped.groups.order()]
-    rows = [_best(scatter, labels, sizes, top) if scatter else [] for scatter in found]
+    """Build the result frame from the filled summary."""
+    (summary,), labels = filled, [label_of(schema.field(name)) for name in names]
+    if "groups" not in summary.either:
+        scatter = scatter_matrices(summary, ordered=True)
+        return pd.DataFrame(_top_subsets(scatter, labels, sizes, top), columns=_COLUMNS)
+    numeric = summary.is_numeric(ordered=True)
+    grouped = summary.either["groups"]
+    scatters = [scatter_if_varied(grouped.parts[slot], numeric) for slot in grouped.groups.order()]
+    rows = [_top_subsets(scatter, labels, sizes, top) if scatter else [] for scatter in scatters]
     index = grouped.groups.index(schema).repeat([*map(len, rows)])
     return pd.DataFrame([row for group in rows for row in group], index, _COLUMNS)
 
 
-def _best(
+def _top_subsets(
     scatter: ScatterMatrices, labels: Sequence[Any], sizes: Sequence[int], top: int
 ) -> list[Any]:
+    """The result's rows for the `top` subsets of each size."""
     criterion, rows = MultipleCorrelation(scatter), []
     with one_blas_thread():
         for size in sizes:
@@ -142,7 +154,7 @@ def _best(
                 kept = np.argsort(-scores.round(12), kind="stable")[:top]
                 best, scores = best[kept], scores[kept]
             for subset, score in zip(best.tolist(), scores, strict=True):
-                gain = max(score - (criterion.removed(subset).max() if size > 1 else 0), 0)
+                gain = max(score - (criterion.scores_without(subset).max() if size > 1 else 0), 0)
                 features = tuple(labels[i] for i in subset)
                 rows.append(
                     (size, features, score, gain, _p_value(scatter, size, score), scatter.rows)
@@ -151,7 +163,7 @@ def _best(
 
 
 def _p_value(scatter: ScatterMatrices, size: int, score: float) -> float:
-    """Pillai's test, which is exact for a measurement or two classes."""
+    """The p-value of Pillai's trace, which is exact for a numeric target or two classes."""
     from scipy.special import betaincc  # slow to import
 
     fewer, more = sorted((size, scatter.freedom))

@@ -1,7 +1,7 @@
-"""Dropping the columns that another column predicts."""
+"""`RedundancyFilter`: drop each column that is highly correlated with a more useful one."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -12,36 +12,40 @@ from dask_reduce.core.dtypes import label_of
 from dask_reduce.core.jit import frozen
 from dask_reduce.core.params import real_number, require_rows
 from dask_reduce.engine.scan import summarize
-from dask_reduce.selection.scatter import scatter_of, scatter_summary
+from dask_reduce.selection.scatter import scatter_matrices, scatter_summary
 from dask_reduce.selection.selector import Selector
 from dask_reduce.summaries.covariance import CrossProducts
 from dask_reduce.summaries.quantile_sketch import Distributions
 from dask_reduce.summaries.weighted_points import Points, water_level
+from dask_reduce.typing import Columns, Data, TargetLike
 
-_LEAST_COVERAGE = 0.99
-_LEAST_SHARED = 20  # rows, unless the table has fewer; fewer can be in line by chance
-_TIE_PARTS = 50  # no one value counts for more than this part of a column
+#: A survivor must have a value in this share of the rows in which the dropped column has one.
+_MIN_COVERAGE = 0.99
+#: Fewer shared rows can be collinear by chance. A smaller table needs all of its rows.
+_MIN_SHARED_ROWS = 20
+#: In the robust spread, a repeated value weighs at most 1 / this of its column.
+_TIE_PARTS = 50
 _ROUNDING = 1e-12
 
 
 class RedundancyFilter(Selector):
     """Of number columns that are correlated, keep the most useful.
 
-    The most useful is the one most correlated with the target or, without one, the most complete
-    and then the earliest. A column goes only for a survivor that it is itself correlated with,
-    and that has a value in 99% of its rows. It stays if the correlation rests on a few extreme
-    values, such as a shared code for "unknown".
+    The most useful is the one most correlated with the target or, without a target, the most
+    complete and then the earliest. A column is dropped only if it is itself correlated with a kept
+    column, its survivor, which must have a value in 99% of the dropped column's rows. It is kept
+    if the correlation depends on a few extreme values, such as a shared code for "unknown".
 
     One pass. Correlations are exact, over the rows where both columns are finite and there is a
     target. Memory grows with the square of the columns, of which there may be 6,000.
 
     Parameters
     ----------
-    threshold
+    threshold : float, default=0.95
         The least Pearson correlation, of either sign, at which a column is redundant.
-    columns
+    columns : column label or list of them, default=None
         By default, every number column. Other columns pass through.
-    target_type
+    target_type : {"auto", "classes", "numbers"}, default="auto"
         As in :func:`rank_features`.
 
     Attributes
@@ -50,6 +54,12 @@ class RedundancyFilter(Selector):
         The columns that are kept, in the table's order.
     dropped_ : pandas.DataFrame
         For each dropped column, its ``survivor`` and their ``correlation``.
+
+    See Also
+    --------
+    correlation : The correlation matrix of the columns.
+    FeatureFilter : Keep the features that score highest on their own.
+    PCA : Replace number columns by their principal components.
 
     Examples
     --------
@@ -65,7 +75,7 @@ class RedundancyFilter(Selector):
     _saved: ClassVar[Fields] = {"dropped": table("feature", floats=["correlation"])}
 
     def __init__(
-        self, threshold: float = 0.95, *, columns: Any = None, target_type: str = "auto"
+        self, threshold: float = 0.95, *, columns: Columns | None = None, target_type: str = "auto"
     ) -> None:
         self.threshold = threshold
         self.columns = columns
@@ -74,12 +84,12 @@ class RedundancyFilter(Selector):
     def _needs_target(self) -> bool:
         return False
 
-    def fit(self, X: Any, y: Any = None) -> Self:
-        """Find the redundant columns. `y`, a column's name or an array, tells which are useful."""
+    def fit(self, X: Data, y: TargetLike | None = None) -> Self:
+        """Find the redundant columns. `y`, a column's name or an array, ranks their usefulness."""
         real_number("threshold", self.threshold, above=0, most=1)
         source, names = self._candidates(X, y)
         if y is None:
-            products, shapes = summarize(
+            products, sketches = summarize(
                 source, CrossProducts(names), Distributions(names)
             ).compute()
             require_rows(products.rows)
@@ -88,22 +98,26 @@ class RedundancyFilter(Selector):
             dataset, target = with_target(X, source, y)
             more = {"shapes": Labelled(target, Distributions(names))}
             summary = scatter_summary(dataset.schema, names, target, self.target_type, True, more)
-            (seen,) = summary.summarize(dataset).compute()
+            (filled,) = summary.summarize(dataset).compute()
             # Rounded, so that the earlier of two exact copies stays however the rows are split.
-            usefulness = scatter_of(seen, ordered=True).correlations().round(9)
-            (products,), (shapes,) = (seen.either[key].summaries for key in ("products", "shapes"))
-        found = stand_ins(
+            usefulness = scatter_matrices(filled, ordered=True).correlations().round(9)
+            (products,), (sketches,) = (
+                filled.either[key].summaries for key in ("products", "shapes")
+            )
+        redundant = stand_ins(
             products,
             [names[i] for i in np.argsort(-usefulness, kind="stable")],
-            {name: shapes.state(name).points() for name in names},
+            {name: sketches.state(name).points() for name in names},
             min(float(self.threshold), 1 - _ROUNDING),
-            max(min(_LEAST_SHARED, products.rows), 3),
+            max(min(_MIN_SHARED_ROWS, products.rows), 3),
         )
         labels = {name: label_of(source.schema.field(name)) for name in names}
-        rows = [(labels[n], labels[found[n][0]], found[n][1]) for n in names if n in found]
+        rows = [
+            (labels[n], labels[redundant[n][0]], redundant[n][1]) for n in names if n in redundant
+        ]
         table = pd.DataFrame(rows, columns=["feature", "survivor", "correlation"])
         self.dropped_ = table.astype({"correlation": float}).set_index("feature")
-        self._select(source.schema, y, names, set(names) - set(found))
+        self._select(source.schema, y, names, set(names) - set(redundant))
         return self
 
 
@@ -112,41 +126,40 @@ def stand_ins(
     order: Sequence[str],
     points: Mapping[str, Points],
     threshold: float,
-    least_rows: int,
+    min_rows: int,
     same_gaps: bool = False,
 ) -> dict[str, tuple[str, float]]:
-    """For each column that an earlier survivor in `order` predicts: that one, and how well.
+    """Map each redundant column to the surviving column that predicts it, and their correlation.
 
-    The survivor has a value nearly wherever the column does; with `same_gaps`, and nowhere else.
+    Columns earlier in `order` survive first. A survivor has a value nearly wherever the dropped
+    column does. With `same_gaps`, the reverse must hold too.
     """
     position = {name: i for i, name in enumerate(products.columns)}
     pairs, correlation = products.expanded(), products.correlation()
     counts, units = pairs.counts.diagonal(), products.units
     survivors = np.zeros(len(counts), np.bool_)
-    found = {}
+    redundant = {}
     for name in order:
         i = position[name]
         shared = pairs.counts[i]
         strength = np.nan_to_num(np.abs(correlation[i]))
-        needed = _LEAST_COVERAGE * np.maximum(counts[i], counts * same_gaps)
-        candidates = (
-            survivors & (shared >= np.maximum(least_rows, needed)) & (strength >= threshold)
-        )
+        needed = _MIN_COVERAGE * np.maximum(counts[i], counts * same_gaps)
+        candidates = survivors & (shared >= np.maximum(min_rows, needed)) & (strength >= threshold)
         if candidates.any():
             j = np.where(candidates, strength, 0).argmax()
             unexplained = (1 - strength[j] ** 2) * pairs.squares[i, j] / shared[j]
-            if unexplained <= (1 - threshold**2) * _bulk_spread(points[name], units[i]) ** 2:
-                found[name] = products.columns[j], float(correlation[i, j])
+            if unexplained <= (1 - threshold**2) * _robust_spread(points[name], units[i]) ** 2:
+                redundant[name] = products.columns[j], float(correlation[i, j])
                 continue
         survivors[i] = True
-    return found
+    return redundant
 
 
-def _bulk_spread(points: Points, unit: float) -> float:
-    """A generous spread that extreme values cannot inflate, however often one of them occurs.
+def _robust_spread(points: Points, unit: float) -> float:
+    """A robust spread: twice the length of the shortest half (shorth), with ties down-weighted.
 
-    Two unrelated columns that share a code such as 999999 correlate almost perfectly. Beside
-    this spread, what one leaves unexplained of the other is still large.
+    Two unrelated columns that share a code such as 999999 correlate almost perfectly. Such a code
+    cannot inflate this spread, however often it occurs, so their residuals still look large.
     """
     values, weights = points.values, points.weights.astype(np.float64)
     if len(values) < 2:

@@ -1,4 +1,9 @@
-"""Methods that compare rows with each other, and so work on a bounded sample."""
+"""Scores that compare rows with each other, and so work on a bounded sample.
+
+`relief` is ReliefF and `regression_relief` is RReliefF (Robnik-Sikonja and Kononenko).
+`entropy_ranking` ranks features without a target. All three measure distances with `Differences`.
+`neighbour_agreement` is the nearest-neighbour vote of `separability`.
+"""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -23,32 +28,41 @@ from dask_reduce.selection.information import BINS
 from dask_reduce.stats.entropy import total_binary_entropy
 from dask_reduce.summaries.target_sums import from_origin
 
-MOST_ENTROPY_COLUMNS = 1000
-_MOST_CELLS = 1 << 26
+MAX_ENTROPY_COLUMNS = 1000
+_MAX_SAMPLE_CELLS = 1 << 26
 _NEIGHBOURS = 10
-_ANCHORS = 1000
-_COPY = 0.99  # a correlation
-_MOST_COARSE = 16  # columns; among more, near rows differ in them anyway
-_TIE = 1e-9
-_PAIRS = 1 << 15
-_ONE_BY_ONE = 64  # columns; of more, a tenth goes in each round
+#: The most rows whose neighbours ReliefF looks up. These rows are called anchors.
+_MAX_ANCHORS = 1000
+#: Two columns with at least this correlation are near duplicates.
+_DUPLICATE_CORRELATION = 0.99
+#: The most discrete columns that get neighbours of their own. With more, neighbours differ in them
+#: anyway.
+_MAX_DISCRETE_COLUMNS = 16
+_JITTER = 1e-9
+#: The most pairs of rows that the entropy is summed over.
+_MAX_PAIRS = 1 << 15
+#: Above this many columns, the entropy ranking removes a tenth in each round, and not just one.
+_MAX_REMOVED_SINGLY = 64
 _BLOCK_CELLS = 1 << 20
 _TILE_ROWS, _TILE_COLUMNS = 512, 32
+#: Values are clipped at 1.5 times the range of the central 90% beyond that range.
 _TAIL_PARTS, _REACH = 20, 1.5
 
 
-def sample_of(
+def empty_sample(
     schema: pa.Schema, names: Sequence[str], target: str | None, size: Any, random_state: Any
 ) -> BottomK:
-    if whole_number("sample_rows", size, 2) * len(names) > _MOST_CELLS:
+    """An empty bottom-k sample of `size` rows. Raises LimitError if it would be too large."""
+    if whole_number("sample_rows", size, 2) * len(names) > _MAX_SAMPLE_CELLS:
         raise LimitError(
             f"A sample of {size:,} rows and {len(names):,} columns is too large to hold. "
-            f"Give a sample_rows of at most {_MOST_CELLS // len(names):,}."
+            f"Give a sample_rows of at most {_MAX_SAMPLE_CELLS // len(names):,}."
         )
     return BottomK(names, size, RandomKeys.of(schema, random_state, "bounded"), target, hashed=True)
 
 
-def require_variety(target: str, values: np.ndarray) -> None:
+def require_varied_target(target: str, values: np.ndarray) -> None:
+    """Raise DataError if the sampled target has only one value."""
     if len(np.unique(values)) < 2:
         raise DataError(
             f"The target {target!r} has only one value in a sample of {len(values):,} rows. "
@@ -56,13 +70,13 @@ def require_variety(target: str, values: np.ndarray) -> None:
         )
 
 
-def numbers_in(sample: pa.Table, name: str) -> np.ndarray:
-    """A column as floats from an origin of its own, with NaN in the gaps."""
+def column_as_floats(sample: pa.Table, name: str) -> np.ndarray:
+    """A column as floats, measured from an origin near its values, with NaN where missing."""
     return from_origin(one_chunk(sample[name]))[1]
 
 
-def _tamed(values: np.ndarray) -> np.ndarray:
-    """Wild values drawn in. One code such as 999999 would make all the others look equal."""
+def _winsorize(values: np.ndarray) -> np.ndarray:
+    """Clip extreme values. After range scaling, a code such as 999999 would flatten the rest."""
     if not len(known := np.sort(values[values == values])):
         return values
     low, high = known[len(known) // _TAIL_PARTS], known[-1 - len(known) // _TAIL_PARTS]
@@ -71,77 +85,82 @@ def _tamed(values: np.ndarray) -> np.ndarray:
 
 
 class Differences:
-    """How much two rows differ in each column, from 0 to 1.
+    """Relief's diff function: how much two rows differ in each column, from 0 to 1.
 
-    Numbers are scaled by their range. A gap differs from anything as much as two rows do on
-    average, so it is evidence for nothing. Categories, null among them, are equal or not.
+    Numbers are scaled by their range. A missing number differs from any value by the column's mean
+    difference, so it is no evidence either way. Categories, null among them, differ by 0 or 1.
     """
 
     def __init__(self, sample: pa.Table, names: Sequence[str]) -> None:
         self.ordered = np.array([kind_of(sample.schema.field(n)) in ORDERED for n in names])
-        self.values, self.usual = np.empty((len(names), len(sample))), np.zeros(len(names))
+        self.values, self.mean_difference = (
+            np.empty((len(names), len(sample))),
+            np.zeros(len(names)),
+        )
         #: Categories, and numbers with only two values.
-        self.coarse = ~self.ordered
+        self.discrete = ~self.ordered
         for i, name in enumerate(names):
             if not self.ordered[i]:
                 self.values[i] = Tally.of([one_chunk(sample[name])]).codes
                 continue
-            self.values[i] = values = _tamed(numbers_in(sample, name))
+            self.values[i] = values = _winsorize(column_as_floats(sample, name))
             if size := len(known := np.sort(values[values == values])):
                 span = known[-1] - known[0] or 1.0
                 self.values[i] /= span
-                self.coarse[i] = np.count_nonzero(np.diff(known)) == 1
-                self.usual[i] = 2 * (known / span) @ (2 * np.arange(size) - size + 1) / size**2
+                self.discrete[i] = np.count_nonzero(np.diff(known)) == 1
+                self.mean_difference[i] = (
+                    2 * (known / span) @ (2 * np.arange(size) - size + 1) / size**2
+                )
 
     def between(self, column: int, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        """One column's differences, for some pairs of rows."""
-        gaps = np.empty(len(first))
-        _fill_gaps(self.values[column], self.usual[column], first, second, gaps)
-        return gaps
+        """One column's differences between the rows `first[i]` and `second[i]`."""
+        out = np.empty(len(first))
+        _fill_differences(self.values[column], self.mean_difference[column], first, second, out)
+        return out
 
     def originals(self) -> np.ndarray:
-        """For each column, the first of its kind that it is a near copy of, or else itself."""
-        scores = np.zeros(self.values.shape, np.float32)
-        for row, values, ordered in zip(scores, self.values, self.ordered, strict=True):
+        """For each column, the first of the same kind that it nearly duplicates, or itself."""
+        standardized = np.zeros(self.values.shape, np.float32)
+        for row, values, ordered in zip(standardized, self.values, self.ordered, strict=True):
             values = values if ordered else pd.factorize(values)[0]
             if (known := values == values).any():
                 row[known] = values[known] - values[known].mean()
                 row /= np.linalg.norm(row) or 1
-        kinds, found = self.ordered + 2 * self.coarse, np.arange(len(scores))
+        kinds, originals = self.ordered + 2 * self.discrete, np.arange(len(standardized))
         with one_blas_thread():
-            for block in _blocks(np.arange(len(scores)), len(scores)):
-                correlations = np.abs(scores[block] @ scores[: block[-1] + 1].T)
+            for block in _blocks(np.arange(len(standardized)), len(standardized)):
+                correlations = np.abs(standardized[block] @ standardized[: block[-1] + 1].T)
                 for i, row in zip(block, correlations, strict=True):
-                    copies = (row[:i] >= _COPY) & (kinds[:i] == kinds[i])
-                    found[i] = found[copies.argmax()] if copies.any() else i
-        return found
+                    copies = (row[:i] >= _DUPLICATE_CORRELATION) & (kinds[:i] == kinds[i])
+                    originals[i] = originals[copies.argmax()] if copies.any() else i
+        return originals
 
-    def from_each(self, anchors: np.ndarray, columns: Any = slice(None)) -> np.ndarray:
-        """The summed differences of each anchor from every row."""
+    def distances_from(self, anchors: np.ndarray, columns: Any = slice(None)) -> np.ndarray:
+        """Manhattan distances over `columns`, by (anchor, row)."""
         distances = np.zeros((len(anchors), self.values.shape[1]))
-        _add_gaps(self.values[columns], self.usual[columns], anchors, distances)
+        _add_differences(self.values[columns], self.mean_difference[columns], anchors, distances)
         return distances
 
 
 @kernel()
-def _gap(first: float, second: float, unknown: float) -> float:
-    gap = abs(first - second)
-    return unknown if gap != gap else (gap if gap < 1.0 else 1.0)
+def _difference(first: float, second: float, if_missing: float) -> float:
+    difference = abs(first - second)
+    return if_missing if difference != difference else (difference if difference < 1.0 else 1.0)
 
 
 @kernel()
-def _fill_gaps(
-    values: np.ndarray, unknown: float, first: np.ndarray, second: np.ndarray, gaps: np.ndarray
+def _fill_differences(
+    values: np.ndarray, if_missing: float, first: np.ndarray, second: np.ndarray, out: np.ndarray
 ) -> None:
-    for i in range(len(gaps)):
-        gaps[i] = _gap(values[np.uint64(first[i])], values[np.uint64(second[i])], unknown)
+    for i in range(len(out)):
+        out[i] = _difference(values[np.uint64(first[i])], values[np.uint64(second[i])], if_missing)
 
 
 @kernel()
-def _add_gaps(
-    values: np.ndarray, usual: np.ndarray, anchors: np.ndarray, distances: np.ndarray
+def _add_differences(
+    values: np.ndarray, mean_difference: np.ndarray, anchors: np.ndarray, distances: np.ndarray
 ) -> None:
-    """A tile of rows and columns stays in the processor's cache while all anchors use it."""
+    """Add each column's differences to `distances`, in tiles that stay in the CPU cache."""
     for start in range(0, values.shape[1], _TILE_ROWS):
         for strip in range(0, len(values), _TILE_COLUMNS):
             for a in range(len(anchors)):
@@ -149,12 +168,13 @@ def _add_gaps(
                 for column in range(strip, min(strip + _TILE_COLUMNS, len(values))):
                     run = values[column, start : start + _TILE_ROWS]
                     own = values[column, anchors[a]]
-                    unknown = usual[column]
+                    if_missing = mean_difference[column]
                     for i in range(len(total)):
-                        total[i] += _gap(run[i], own, unknown)
+                        total[i] += _difference(run[i], own, if_missing)
 
 
 def _blocks(rows: np.ndarray, width: int) -> list[np.ndarray]:
+    """Split `rows` so that a matrix of one block by `width` has about `_BLOCK_CELLS` cells."""
     return np.array_split(rows, min(len(rows), len(rows) * width // _BLOCK_CELLS + 1))
 
 
@@ -164,50 +184,66 @@ def _nearest(distances: np.ndarray, count: int) -> np.ndarray:
 
 
 def _relief(
-    rows: Differences, groups: np.ndarray, weigh: Callable[[np.ndarray, np.ndarray], np.ndarray]
+    differences: Differences,
+    groups: np.ndarray,
+    weigh: Callable[[np.ndarray, np.ndarray], np.ndarray],
 ) -> np.ndarray:
-    """Each column's weighted differences of some anchors from their nearest rows of every group.
+    """Sum each column's weighted differences between anchors and their neighbours in each group.
 
-    Among few columns, near rows always agree on a category or flag, however much it tells. So
-    each of those is judged on the rows that are nearest in the other columns. Near copies count
-    once in the distance, or near rows would agree so well on them that they scored below noise.
+    `weigh(first, second)` gives the weight of each (anchor, neighbour) pair.
+
+    With few columns, neighbours always agree on a category or boolean, however informative it is.
+    Each such column is therefore scored on the neighbours by the other columns. Near duplicates
+    count once in the distance, or neighbours would agree on them so well that they would score
+    below noise.
     """
     order = groups.argsort(kind="stable")
     members = np.split(order, np.flatnonzero(np.diff(groups[order])) + 1)
-    anchors = order[np.linspace(0, len(order) - 1, min(len(order), _ANCHORS)).round().astype(int)]
-    originals = rows.originals()
+    anchors = order[
+        np.linspace(0, len(order) - 1, min(len(order), _MAX_ANCHORS)).round().astype(int)
+    ]
+    originals = differences.originals()
     distinct = np.unique(originals)
-    counted = distinct if len(distinct) < len(originals) else slice(None)
-    coarse = distinct[rows.coarse[distinct]]
-    apart = coarse if len(coarse) <= _MOST_COARSE else coarse[:0]
-    pairs: list[list[np.ndarray]] = [[] for _ in range(1 + len(apart))]
+    distance_columns = distinct if len(distinct) < len(originals) else slice(None)
+    discrete = distinct[differences.discrete[distinct]]
+    left_out_columns = discrete if len(discrete) <= _MAX_DISCRETE_COLUMNS else discrete[:0]
+    pairs: list[list[np.ndarray]] = [[] for _ in range(1 + len(left_out_columns))]
     rng = np.random.default_rng(0)
     for block in _blocks(anchors, len(groups)):
-        distances = rows.from_each(block, counted)
-        distances += _TIE * rng.random(distances.shape)  # or all would pick the same of equal rows
+        distances = differences.distances_from(block, distance_columns)
+        # Break ties at random, or all anchors would pick the same few among equal rows.
+        distances += _JITTER * rng.random(distances.shape)
         distances[np.arange(len(block)), block] = np.inf
-        own = (rows.from_each(block, slice(i, i + 1)) for i in apart)
-        for found, left_out in zip(pairs, itertools.chain([0], own), strict=True):
+        own = (differences.distances_from(block, slice(i, i + 1)) for i in left_out_columns)
+        for collected, left_out in zip(pairs, itertools.chain([0], own), strict=True):
             rest = distances - left_out
             near = np.hstack([m[_nearest(rest.take(m, axis=1), _NEIGHBOURS)] for m in members])
             first = np.broadcast_to(block[:, None], near.shape)
-            found.append(np.stack([first, near])[:, first != near])
-    scores = np.empty(len(rows.values))
-    judged = [np.arange(len(scores)), *(np.flatnonzero(originals == i) for i in apart)]
-    for found, columns in zip(pairs, judged, strict=True):
-        first, second = np.ascontiguousarray(np.hstack(found))
+            collected.append(np.stack([first, near])[:, first != near])
+    scores = np.empty(len(differences.values))
+    scored_columns = [
+        np.arange(len(scores)),
+        *(np.flatnonzero(originals == i) for i in left_out_columns),
+    ]
+    for collected, columns in zip(pairs, scored_columns, strict=True):
+        first, second = np.ascontiguousarray(np.hstack(collected))
         weights = weigh(first, second)
-        scores[columns] = [weights @ rows.between(i, first, second) for i in columns.tolist()]
-    # Or any category, by differing in full, would outweigh every number.
-    usual = rows.usual[distinct]
-    scores[~rows.ordered] *= usual[usual > 0].mean() if usual.any() else 1
+        scores[columns] = [
+            weights @ differences.between(i, first, second) for i in columns.tolist()
+        ]
+    # Categories differ by a full 1. Scale their scores down so that they do not outweigh numbers.
+    mean_difference = differences.mean_difference[distinct]
+    scores[~differences.ordered] *= (
+        mean_difference[mean_difference > 0].mean() if mean_difference.any() else 1
+    )
     return scores
 
 
 def relief(sample: pa.Table, names: Sequence[str], target: str) -> np.ndarray:
-    """ReliefF: how much more near rows of other classes differ than near rows of the same one.
+    """ReliefF: how much more a column differs at the nearest misses than at the nearest hits.
 
-    The classes must be of like size. A smaller one's rows lie further apart, in noise too.
+    The classes must be of similar size in the sample. The rows of a smaller class lie further
+    apart, even in noise columns.
     """
     classes = encode_classes(sample[target])[0]
     sizes = np.bincount(classes)
@@ -217,14 +253,14 @@ def relief(sample: pa.Table, names: Sequence[str], target: str) -> np.ndarray:
         weights = np.where(own == other, -1, sizes[other] / (len(classes) - sizes[own]))
         return weights / np.minimum(_NEIGHBOURS, sizes[other] - (own == other))
 
-    return _relief(Differences(sample, names), classes, weigh) / min(len(classes), _ANCHORS)
+    return _relief(Differences(sample, names), classes, weigh) / min(len(classes), _MAX_ANCHORS)
 
 
 def regression_relief(sample: pa.Table, names: Sequence[str], target: str) -> np.ndarray:
-    """RReliefF: the same, with each near row a miss as far as its target differs."""
-    sample = sample.filter(np.isfinite(numbers_in(sample, target)))
-    values = _tamed(numbers_in(sample, target))
-    require_variety(target, values)
+    """RReliefF: a neighbour counts as a miss to the degree that its numeric target differs."""
+    sample = sample.filter(np.isfinite(column_as_floats(sample, target)))
+    values = _winsorize(column_as_floats(sample, target))
+    require_varied_target(target, values)
 
     def weigh(first: np.ndarray, second: np.ndarray) -> np.ndarray:
         misses = np.abs(values[first] - values[second]) / np.ptp(values)
@@ -233,77 +269,89 @@ def regression_relief(sample: pa.Table, names: Sequence[str], target: str) -> np
     return _relief(Differences(sample, names), np.zeros(len(values), np.int64), weigh)
 
 
-def _some_pairs(rows: int) -> tuple[np.ndarray, np.ndarray]:
-    """Every pair of a few rows. Of more, pairs that lie at all distances in the table's order."""
-    if rows * (rows - 1) <= 2 * _PAIRS:
+def _row_pairs(rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """All pairs of rows if there are few, and otherwise `_MAX_PAIRS` random pairs."""
+    if rows * (rows - 1) <= 2 * _MAX_PAIRS:
         first, second = np.triu_indices(rows, 1)
         return first, second
     rng = np.random.default_rng(0)  # the sample itself is drawn by the user's seed
-    first = np.arange(_PAIRS) * rows // _PAIRS
-    return first, (first + rng.integers(1, rows, _PAIRS)) % rows
+    first = np.arange(_MAX_PAIRS) * rows // _MAX_PAIRS
+    return first, (first + rng.integers(1, rows, _MAX_PAIRS)) % rows
 
 
 def _entropy(mismatches: Any, squares: Any, categories: int, numbers: int) -> float:
-    """Given how much each pair differs in the categories and in the numbers, and how many each are.
+    """The total binary entropy of the similarities of pairs of rows.
 
-    `squares` is overwritten. Fresh arrays of this size cost more than the logarithms do.
+    For each pair, `mismatches` counts the unequal categories and `squares` sums the squared
+    differences of the numbers. `categories` and `numbers` count the columns of each kind. `squares`
+    is overwritten, because allocating an array costs more than the logarithms do.
     """
-    share = np.sqrt(np.maximum(squares, 0, out=squares), out=squares)
-    share *= -1 / (share.mean() or 1)
-    np.exp2(share, out=share)
+    similarity = np.sqrt(np.maximum(squares, 0, out=squares), out=squares)
+    similarity *= -1 / (similarity.mean() or 1)
+    np.exp2(similarity, out=similarity)
     if categories:
-        share *= numbers
-        share += categories - mismatches
-        share /= categories + numbers
-    return total_binary_entropy(share)
+        similarity *= numbers
+        similarity += categories - mismatches
+        similarity /= categories + numbers
+    return total_binary_entropy(similarity)
 
 
-def entropy(sample: pa.Table, names: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-    """Each column's place in the order of removal, and how much its removal changed the entropy."""
+def entropy_ranking(sample: pa.Table, names: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+    """Rank columns by backward elimination, removing the one that changes the entropy least.
+
+    Returns each column's position in the order of removal, and the change that its removal made.
+    """
     if len(sample) < 2:
         raise DataError("The entropy ranking needs at least 2 rows, but there is only 1 sample.")
-    rows, pairs = Differences(sample, names), _some_pairs(len(sample))
-    squares = [np.square(rows.between(i, *pairs)) for i in range(len(names))]
-    # A constant tells no rows apart, and a column of very many categories tells all apart.
-    idle = [not s.any() or s.mean() > 1 - 1 / BINS for s in squares]
-    gone, left = np.flatnonzero(idle).tolist(), np.flatnonzero(np.logical_not(idle)).tolist()
-    changes = np.where(idle, 0.0, np.nan)
-    while len(left) > 1:
-        sums, numbers = np.zeros((2, len(squares[0]))), int(rows.ordered[left].sum())
-        for i in left:
-            sums[int(rows.ordered[i])] += squares[i]
-        categories = len(left) - numbers
+    differences, pairs = Differences(sample, names), _row_pairs(len(sample))
+    squares = [np.square(differences.between(i, *pairs)) for i in range(len(names))]
+    # Remove first the columns in which no rows differ, or nearly all do, as in an identifier.
+    uninformative = [not s.any() or s.mean() > 1 - 1 / BINS for s in squares]
+    removed, remaining = (
+        np.flatnonzero(uninformative).tolist(),
+        np.flatnonzero(np.logical_not(uninformative)).tolist(),
+    )
+    changes = np.where(uninformative, 0.0, np.nan)
+    while len(remaining) > 1:
+        sums, numbers = np.zeros((2, len(squares[0]))), int(differences.ordered[remaining].sum())
+        for i in remaining:
+            sums[int(differences.ordered[i])] += squares[i]
+        categories = len(remaining) - numbers
         without = [
             _entropy(sums[0], sums[1] - squares[i], categories, numbers - 1)
-            if rows.ordered[i]
+            if differences.ordered[i]
             else _entropy(sums[0] - squares[i], sums[1].copy(), categories - 1, numbers)
-            for i in left
+            for i in remaining
         ]
         whole = _entropy(sums[0], sums[1], categories, numbers)
         change = np.abs(np.array(without) - whole) / sums.shape[1]
-        least = change.argsort(kind="stable")[: len(left) // 10 if len(left) > _ONE_BY_ONE else 1]
-        changes[np.take(left, least)] = change[least]
-        gone += np.take(left, least).tolist()
-        left = np.delete(left, least).tolist()
-    return np.argsort(gone + left) + 1.0, changes
+        weakest = change.argsort(kind="stable")[
+            : len(remaining) // 10 if len(remaining) > _MAX_REMOVED_SINGLY else 1
+        ]
+        changes[np.take(remaining, weakest)] = change[weakest]
+        removed += np.take(remaining, weakest).tolist()
+        remaining = np.delete(remaining, weakest).tolist()
+    return np.argsort(removed + remaining) + 1.0, changes
 
 
-def agreement(
+def neighbour_agreement(
     sample: pa.Table, names: Sequence[str], classes: np.ndarray, neighbours: int
 ) -> np.ndarray:
-    """For each row, whether most of its nearest rows, in standard scores, are of its class."""
-    points = np.stack([numbers_in(sample, name) for name in names], axis=1)
+    """For each row, whether most of its nearest neighbours, by standardized columns, share its
+    class.
+    """
+    points = np.stack([column_as_floats(sample, name) for name in names], axis=1)
     known = points == points
     points = np.where(
         known, points - np.nansum(points, axis=0) / np.maximum(known.sum(axis=0), 1), 0
     )
     points /= units_of(np.abs(points).max(axis=0))
     points /= np.where(points.any(axis=0), points.std(axis=0), 1)
-    halves, agree = np.square(points).sum(axis=1) / 2, np.empty(len(points), np.bool_)
+    half_norms, agree = np.square(points).sum(axis=1) / 2, np.empty(len(points), np.bool_)
     with one_blas_thread():
         for block in _blocks(np.arange(len(points)), len(points)):
             distances = points[block] @ points.T
-            np.subtract(halves, distances, out=distances)
+            np.subtract(half_norms, distances, out=distances)
             distances[np.arange(len(block)), block] = np.inf
             near = _nearest(distances, min(neighbours, len(points) - 1))
             agree[block] = (classes[near] == classes[block, None]).mean(axis=1) > 0.5

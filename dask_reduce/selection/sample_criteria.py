@@ -21,7 +21,7 @@ from dask_reduce.errors import DataError
 from dask_reduce.roughsets.consistency import Granules
 from dask_reduce.selection import information
 from dask_reduce.selection.criteria import Criterion
-from dask_reduce.selection.relief import numbers_in, require_variety
+from dask_reduce.selection.relief import column_as_floats, require_varied_target
 from dask_reduce.summaries.bin_totals import bin_codes
 from dask_reduce.summaries.target_sums import from_origin
 from dask_reduce.summaries.weighted_points import Points
@@ -30,81 +30,95 @@ _FOLDS = 3
 
 
 def _codes(sample: pa.Table, name: str, bins: int) -> np.ndarray:
-    """A column as small integers: equal-count bins, a few repeated numbers, or categories."""
+    """A column as small integers: its equal-count bins or its categories.
+
+    Code 0 holds missing numbers, or the pooled rare categories.
+    """
     if kind_of(sample.schema.field(name)) not in ORDERED:
         tally = Tally.of([one_chunk(sample[name])])
-        apart = information.common(tally.counts, 2)
-        return (apart.cumsum() * apart)[tally.codes]
-    values = numbers_in(sample, name)
+        unpooled = information.frequent_categories(tally.counts, 2)
+        return (unpooled.cumsum() * unpooled)[tally.codes]
+    values = column_as_floats(sample, name)
     points = Points.of(values[values == values])
-    if information.few_repeated(points):
+    if information.has_few_values(points):
         bins = information.BINS
     return np.where(values == values, 1 + bin_codes(values, equal_count_cuts(points, bins)), 0)
 
 
-class _OnSample(Criterion):
-    most_subsets = 1 << 12
-    _MOST_VALUES = 256  # of one column, in a table of two
+class _SampleCriterion(Criterion):
+    """A criterion on a sample. The features, and a numeric target, are binned into codes."""
+
+    max_subsets = 1 << 12
+    # Codes are folded into this many, to bound the contingency table of two features.
+    _MAX_CODES = 256
 
     def __init__(
-        self, sample: pa.Table, names: Sequence[str], target: str, measured: bool, bins: int
+        self, sample: pa.Table, names: Sequence[str], target: str, numeric: bool, bins: int
     ) -> None:
-        if measured:
-            sample = sample.filter(np.isfinite(numbers_in(sample, target)))
+        if numeric:
+            sample = sample.filter(np.isfinite(column_as_floats(sample, target)))
         self.sample, self.codes = sample, [_codes(sample, name, bins) for name in names]
         self.classes = (
-            _codes(sample, target, bins) if measured else encode_classes(sample[target])[0]
+            _codes(sample, target, bins) if numeric else encode_classes(sample[target])[0]
         )
-        require_variety(target, self.classes)
-        self.relevance = np.array([information.of_codes(c, self.classes).score for c in self.codes])
+        require_varied_target(target, self.classes)
+        self.relevance = np.array(
+            [information.table_from_codes(c, self.classes).score for c in self.codes]
+        )
 
     def redundancy(self, feature: int) -> np.ndarray:
-        given = self.codes[feature] % self._MOST_VALUES
-        return np.array([information.of_codes(codes, given).score for codes in self.codes])
+        given = self.codes[feature] % self._MAX_CODES
+        return np.array([information.table_from_codes(codes, given).score for codes in self.codes])
 
     def details(self, subset: Sequence[int]) -> dict[str, float]:
         return {"sample_rows": len(self.classes)}
 
 
-class Inconsistency(_OnSample):
-    """The share of inconsistency that a subset removes, if no row votes for its own class.
+class Inconsistency(_SampleCriterion):
+    """The share of the majority-class errors that a leave-one-out vote avoids.
 
-    Plain inconsistency falls to 0 on any columns that make the groups small, noise included.
+    Rows that are equal in the subset's columns vote on each other's class. The plain inconsistency
+    rate would fall to 0 on any columns that make these groups small, noise included.
     """
 
     def __init__(
-        self, sample: pa.Table, names: Sequence[str], target: str, measured: bool, bins: int
+        self, sample: pa.Table, names: Sequence[str], target: str, numeric: bool, bins: int
     ) -> None:
-        super().__init__(sample, names, target, measured, bins)
+        super().__init__(sample, names, target, numeric, bins)
         sizes = np.bincount(self.classes)
         # Numbered from rare to common, so that the commoner class wins a tied vote.
-        self.classes, self.width = sizes.argsort(kind="stable").argsort()[self.classes], len(sizes)
+        self.classes, self.n_classes = (
+            sizes.argsort(kind="stable").argsort()[self.classes],
+            len(sizes),
+        )
         self.minority = len(self.classes) - int(sizes.max())
 
     def _granules(self, subset: Any) -> Granules:
         return Granules.of([self.codes[i] for i in subset], self.classes)
 
     def _score(self, granules: Granules) -> float:
-        cells, commonest = granules.cells, self.width - 1
+        cells, commonest = granules.cells, self.n_classes - 1
         groups, classes = granules.labels[cells.firsts], self.classes[cells.firsts]
-        votes = cells.sizes * self.width + classes
-        first, second = np.zeros((2, len(granules.firsts)), np.int64)
-        np.maximum.at(first, groups, votes)
-        leads = votes == first[groups]
-        np.maximum.at(second, groups[~leads], votes[~leads])
-        wrong = ~leads | (votes - self.width < np.maximum(second[groups], commonest))
-        # Overruling the commonest class is sometimes right by luck: this is two deviations of that.
-        luck = 2 * math.sqrt(2 * cells.sizes[wrong & (classes == commonest)].sum())
-        return max(1 - (cells.sizes[wrong].sum() + luck) / self.minority, 0.0)
+        # A (group, class) cell's key orders by its rows, and then by its class.
+        votes = cells.sizes * self.n_classes + classes
+        winner, runner_up = np.zeros((2, len(granules.firsts)), np.int64)
+        np.maximum.at(winner, groups, votes)
+        leads = votes == winner[groups]
+        np.maximum.at(runner_up, groups[~leads], votes[~leads])
+        wrong = ~leads | (votes - self.n_classes < np.maximum(runner_up[groups], commonest))
+        # A vote against the commonest class is sometimes right by chance. Allow two standard
+        # deviations for that.
+        by_chance = 2 * math.sqrt(2 * cells.sizes[wrong & (classes == commonest)].sum())
+        return max(1 - (cells.sizes[wrong].sum() + by_chance) / self.minority, 0.0)
 
     def scores(self, subsets: np.ndarray) -> np.ndarray:
         return np.array([self._score(self._granules(subset)) for subset in subsets])
 
-    def added(self, subset: Sequence[int], candidates: np.ndarray) -> np.ndarray:
+    def scores_with(self, subset: Sequence[int], candidates: np.ndarray) -> np.ndarray:
         granules = self._granules(subset)
         return np.array([self._score(granules.refined(self.codes[i])) for i in candidates])
 
-    def merits(self, path: np.ndarray) -> np.ndarray:
+    def penalized(self, path: np.ndarray) -> np.ndarray:
         return path - np.cumsum((1 - path) / math.sqrt(self.minority))
 
     def details(self, subset: Sequence[int]) -> dict[str, float]:
@@ -113,7 +127,7 @@ class Inconsistency(_OnSample):
         return shares | super().details(subset)
 
 
-class CrossValidation(_OnSample):
+class CrossValidation(_SampleCriterion):
     """A scikit-learn estimator's mean score over three folds, the same for every subset."""
 
     def __init__(
@@ -124,30 +138,31 @@ class CrossValidation(_OnSample):
         sample: pa.Table,
         names: Sequence[str],
         target: str,
-        measured: bool,
+        numeric: bool,
         bins: int,
     ) -> None:
-        super().__init__(sample, names, target, measured, bins)
+        super().__init__(sample, names, target, numeric, bins)
         self.model, self.scoring, rows = model, scoring, len(self.classes)
         if rows < 2 * _FOLDS:
             raise DataError(f"Cross-validation needs {2 * _FOLDS} rows, but there are only {rows}.")
         self.features = np.column_stack([self._floats(name) for name in names])
         self.constant = (self.features == self.features[0]).all(axis=0)
-        self.target = self._floats(target) if measured else self.classes
-        # Dealt out class by class, so that each fold has its share of every class.
+        self.target = self._floats(target) if numeric else self.classes
+        # Stratified folds: shuffle within each class, and assign rows to the folds in turn.
         order = np.lexsort([np.random.default_rng(seed).permutation(rows), self.classes])
         fold = order.argsort() % _FOLDS
         self.folds = [(np.flatnonzero(fold != i), np.flatnonzero(fold == i)) for i in range(_FOLDS)]
-        self._score = functools.cache(self._validate)
+        self._score = functools.cache(self._cross_validate)
 
     def _floats(self, name: str) -> np.ndarray:
+        """A column as floats. Missing values take the mean, unless the estimator accepts NaN."""
         origin, values = from_origin(one_chunk(self.sample[name]))
         known = values == values
         if not (known.any() and get_tags(self.model).input_tags.allow_nan):
             values[~known] = values[known].sum() / max(known.sum(), 1)
         return origin + values
 
-    def _validate(self, subset: tuple[int, ...]) -> float:
+    def _cross_validate(self, subset: tuple[int, ...]) -> float:
         from sklearn.model_selection import cross_val_score  # slow to import
 
         if self.constant[list(subset)].all():
@@ -164,5 +179,5 @@ class CrossValidation(_OnSample):
     def scores(self, subsets: np.ndarray) -> np.ndarray:
         return np.array([self._score(tuple(sorted(subset))) for subset in subsets.tolist()])
 
-    def merits(self, path: np.ndarray) -> np.ndarray:
+    def penalized(self, path: np.ndarray) -> np.ndarray:
         return path  # held-out scores gain little by chance

@@ -1,4 +1,8 @@
-"""The covariance of the features, and how much of it the target accounts for."""
+"""Scatter matrices: the covariance of the features, and the part that the target explains.
+
+`scatter_summary` and `scatter_matrices` give `ScatterMatrices` for any target. `ClassProducts` and
+`class_scatter` also give each class's own covariance, at the cost of a matrix for each class.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,7 +17,7 @@ from dask_reduce.core.dtypes import NUMBERS
 from dask_reduce.core.jit import offset
 from dask_reduce.errors import DataError, LimitError
 from dask_reduce.selection.anova import ClassMoments, require_finite
-from dask_reduce.selection.by_target import MOST_GROUPS, ByTarget, possible_types
+from dask_reduce.selection.by_target import MAX_TARGET_GROUPS, ByTarget, possible_types
 from dask_reduce.summaries.covariance import CrossProducts
 from dask_reduce.summaries.moments import Moments
 from dask_reduce.summaries.pooling import pooled_mean
@@ -21,42 +25,44 @@ from dask_reduce.summaries.summary import MAX_BYTES, PerGroup
 from dask_reduce.summaries.target_sums import GroupSums
 
 #: The most classes whose covariances are compared, each with each.
-MOST_DENSITIES = 100
+MAX_DENSITY_CLASSES = 100
 
 
 @dataclass(frozen=True)
 class ScatterMatrices:
-    """Scatter matrices divided by the rows. Each gap holds its column's mean.
+    """The total and between-class scatter, divided by the number of rows.
 
-    Each column is in a unit of its own, which no criterion depends on.
+    Missing values are imputed with their column's mean. Each column is rescaled to avoid overflow,
+    which changes no criterion.
     """
 
     rows: int
     total: np.ndarray
-    #: `factor @ factor.T` is the part of `total` that the target accounts for.
+    #: `factor @ factor.T` is Sb, the part of `total` that the target explains.
     factor: np.ndarray
 
     @property
     def freedom(self) -> int:
-        """The target's: 1 for a measurement, else one less than the classes."""
+        """The target's degrees of freedom: 1 if it is numeric, else the classes less one."""
         return max(self.factor.shape[1] - 1, 1)
 
     @property
     def scale(self) -> np.ndarray:
+        """Each feature's standard deviation, or 1 if it is constant."""
         return np.sqrt(np.where(self.total.diagonal() > 0, self.total.diagonal(), 1.0))
 
     def standardized(self) -> tuple[np.ndarray, np.ndarray]:
-        """`total` and `factor` in standard scores."""
+        """`total` and `factor` for features of unit variance."""
         return self.total / self.scale / self.scale[:, None], self.factor / self.scale[:, None]
 
     def correlations(self) -> np.ndarray:
-        """Each feature's with the target, without a sign."""
+        """Each feature's absolute correlation, or correlation ratio, with the target."""
         return np.minimum(np.linalg.norm(self.factor, axis=1) / self.scale, 1)
 
 
 @dataclass(frozen=True)
 class ClassScatter(ScatterMatrices):
-    """The same with, for each class in the order of their values, its own statistics."""
+    """Scatter matrices with the statistics of each class, in the order of the class labels."""
 
     counts: np.ndarray
     mean: np.ndarray
@@ -64,7 +70,7 @@ class ClassScatter(ScatterMatrices):
     means: np.ndarray
     #: The sums of squares and products about each class's own mean.
     squares: np.ndarray
-    #: What each column was divided by, in all but `mean`.
+    #: The divisor of each column, in every field except `mean`.
     units: np.ndarray
 
 
@@ -76,43 +82,47 @@ def scatter_summary(
     ordered: bool,
     more: Mapping[str, Any] | None = None,
 ) -> ByTarget:
-    """What `scatter_of` needs. It takes one product of all columns, however many classes."""
+    """The empty summary for `scatter_matrices`. It has one cross-product matrix for all classes.
+
+    `ordered` is as in `ByTarget.is_measured`. `more` holds other summaries for the same pass.
+    """
     classes, numbers = possible_types(schema, target, target_type, NUMBERS)
     products = Labelled(target, CrossProducts([*names, target] if numbers else list(names)))
     return ByTarget(
         target,
-        {"sums": GroupSums(list(names), target, MOST_GROUPS)} if classes else None,
+        {"sums": GroupSums(list(names), target, MAX_TARGET_GROUPS)} if classes else None,
         {} if numbers else None,
         {"products": products, **(more or {})},
         FEW_CLASSES if ordered else MAX_CLASSES,
     )
 
 
-def scatter_of(seen: ByTarget, ordered: bool) -> ScatterMatrices:
-    scatter = scatter_if_varied(seen, seen.is_measured(ordered))
+def scatter_matrices(summary: ByTarget, ordered: bool) -> ScatterMatrices:
+    """The matrices of a filled `scatter_summary`. Raises DataError if the target is constant."""
+    scatter = scatter_if_varied(summary, summary.is_numeric(ordered))
     if scatter is None:
-        raise DataError(f"The target {seen.name!r} does not vary. Choose another target.")
+        raise DataError(f"The target {summary.name!r} does not vary. Choose another target.")
     return scatter
 
 
-def scatter_if_varied(seen: ByTarget, measured: bool) -> ScatterMatrices | None:
-    """None if the target has fewer than two values."""
-    (products,) = seen.either["products"].summaries
+def scatter_if_varied(summary: ByTarget, numeric: bool) -> ScatterMatrices | None:
+    """The matrices of a filled `scatter_summary`, or None if the target is constant."""
+    (products,) = summary.either["products"].summaries
     if products.rows < 2:
         return None
     with np.errstate(over="ignore", invalid="ignore"):
         total = products.mean_filled()[1] * ((products.rows - 1) / products.rows)
     require_finite(total.diagonal(), products.columns)
-    if measured:
+    if numeric:
         if not (spread := np.sqrt(total[-1, -1])):
             return None
         return ScatterMatrices(products.rows, total[:-1, :-1], total[:-1, -1:] / spread)
-    (values,) = seen.groups.keys
-    classes = seen.groups.order()[: len(values) - values.null_count]
+    (values,) = summary.groups.keys
+    classes = summary.groups.order()[: len(values) - values.null_count]
     if len(classes) < 2:
         return None
-    assert seen.classes
-    by_class, rows = seen.classes["sums"], seen.groups.rows[classes]
+    assert summary.classes
+    by_class, rows = summary.classes["sums"], summary.groups.rows[classes]
     counts, sums = np.stack([by_class.state(name).totals[classes].T for name in by_class.names], 1)
     sums -= counts * (sums.sum(axis=1) / np.maximum(counts.sum(axis=1), 1))[:, None]
     size = len(sums)
@@ -121,33 +131,34 @@ def scatter_if_varied(seen: ByTarget, measured: bool) -> ScatterMatrices | None:
 
 
 class ClassProducts(PerGroup):
-    """What `class_scatter_of` needs: the cross products of each class."""
+    """The cross products of each class, for `class_scatter`."""
 
     def __init__(self, names: Sequence[str], target: str) -> None:
-        # With gaps, a class takes four matrices of eight-byte numbers.
-        most = min(MOST_DENSITIES, MAX_BYTES // (32 * len(names) ** 2))
-        if most < 2:
+        # With missing values, each class needs four float64 matrices.
+        max_classes = min(MAX_DENSITY_CLASSES, MAX_BYTES // (32 * len(names) ** 2))
+        if max_classes < 2:
             raise LimitError(
                 f"Each class's covariance of {len(names):,} columns is too large to hold. "
                 "Choose fewer columns."
             )
-        super().__init__([target], CrossProducts(list(names)), most + 1)
+        super().__init__([target], CrossProducts(list(names)), max_classes + 1)
 
 
-def kurtoses_of(seen: Moments) -> np.ndarray:
-    """Each column's kurtosis within a class, with gaps at the mean, averaged over the rows."""
-    classes = class_slots(seen.groups)
-    rows = seen.groups.rows[classes]
+def class_kurtoses(summary: Moments) -> np.ndarray:
+    """Each column's within-class kurtosis after mean imputation, weighted by class size."""
+    classes = class_slots(summary.groups)
+    rows = summary.groups.rows[classes]
     with np.errstate(all="ignore"):
-        moments = ClassMoments.of(seen, seen.names, classes)
+        moments = ClassMoments.from_summary(summary, summary.names, classes)
         kurtoses = rows * moments.fourths / moments.squares**2
     known = np.isfinite(kurtoses)
     return np.where(known, kurtoses, 0) @ rows / np.maximum(known @ rows, 1)
 
 
-def class_scatter_of(seen: PerGroup) -> ClassScatter:
-    classes = class_slots(seen.groups)
-    parts, rows = [seen.parts[slot] for slot in classes], seen.groups.rows[classes]
+def class_scatter(summary: PerGroup) -> ClassScatter:
+    """The matrices of a filled `ClassProducts`."""
+    classes = class_slots(summary.groups)
+    parts, rows = [summary.parts[slot] for slot in classes], summary.groups.rows[classes]
     units = units_of(np.max([part.sizes for part in parts], axis=0))
     pairs = [part.expanded().converted(conversion(part.sizes, units)) for part in parts]
     counts = np.array([p.counts.diagonal() for p in pairs])

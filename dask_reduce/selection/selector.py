@@ -1,7 +1,4 @@
-"""What the estimators that keep some columns, and drop others, share.
-
-Keeping the features that rank best.
-"""
+"""`Selector`, the base of the estimators that drop columns, and `FeatureFilter`, the simplest."""
 
 from collections.abc import Collection, Sequence
 from typing import Any, ClassVar, Self
@@ -19,10 +16,11 @@ from dask_reduce.engine.dataset import Dataset
 from dask_reduce.engine.step import Edit, Step
 from dask_reduce.errors import DataError, ParameterError
 from dask_reduce.selection.ranking import METHODS, rank_features
+from dask_reduce.typing import Columns, Data, Seed, TargetLike
 
 
 class Selector(Transformer):
-    """Keeps `selected_` of the columns that it works on. The others pass through."""
+    """A transformer that drops the candidate columns not in `selected_`. Others pass through."""
 
     selected_: list[Any]
     _saved: ClassVar[Fields] = {"selected": Field(list)}
@@ -31,6 +29,7 @@ class Selector(Transformer):
         return True
 
     def _candidates(self, X: Any, y: Any) -> tuple[Dataset, list[str]]:
+        """Open the input, and return it with the names of the columns to choose from."""
         if y is None and self._needs_target():
             raise ParameterError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None. "
@@ -45,6 +44,7 @@ class Selector(Transformer):
     def _select(
         self, schema: pa.Schema, y: Any, names: Sequence[str], kept: Collection[str]
     ) -> None:
+        """Finish a fit that keeps the columns `kept` out of the candidates `names`."""
         self._mark_fitted(schema, y, names)
         self.selected_ = [label for label in self._labels if str(label) in kept]
 
@@ -77,14 +77,20 @@ class FeatureFilter(Selector):
 
     Parameters
     ----------
-    method
+    method : str, default="mutual_info"
         One method of :func:`rank_features`.
-    n_features
+    n_features : int, default=None
         Keep at most this many.
-    threshold
+    threshold : float, default=None
         Drop those that score below this. With neither limit, the better half is kept.
-    columns, target_type, sample_rows, random_state
+    columns : column label or list of them, default=None
+        By default, every column that the method takes.
+    target_type : {"auto", "classes", "numbers"}, default="auto"
         As in :func:`rank_features`.
+    sample_rows : int, default=10000
+        The most rows in the sample of "relief" and "entropy".
+    random_state : int or None, default=0
+        The seed of the sample.
 
     Attributes
     ----------
@@ -92,6 +98,12 @@ class FeatureFilter(Selector):
         The features that are kept, in the table's order.
     scores_ : pandas.DataFrame
         The ranking of all features.
+
+    See Also
+    --------
+    rank_features : Score each feature on its own.
+    RedundancyFilter : Drop columns that are correlated with another.
+    SubsetSelector : Search for the features that are best together.
 
     Examples
     --------
@@ -112,10 +124,10 @@ class FeatureFilter(Selector):
         n_features: int | None = None,
         threshold: float | None = None,
         *,
-        columns: Any = None,
+        columns: Columns | None = None,
         target_type: str = "auto",
         sample_rows: int = 10_000,
-        random_state: int | None = 0,
+        random_state: Seed = 0,
     ) -> None:
         self.method = method
         self.n_features = n_features
@@ -132,7 +144,7 @@ class FeatureFilter(Selector):
     def _needs_target(self) -> bool:
         return self.method != "entropy"
 
-    def fit(self, X: Any, y: Any = None) -> Self:
+    def fit(self, X: Data, y: TargetLike | None = None) -> Self:
         """Rank the features against `y`, which is a column's name or an array."""
         dataset, names = self._candidates(X, y)
         threshold = self.threshold
@@ -140,8 +152,9 @@ class FeatureFilter(Selector):
             real_number("threshold", threshold, least=-np.inf, most=np.inf)
         count = (len(names) + 1) // 2 if threshold is None else len(names)
         if self.n_features is not None:
-            count = how_many(self.n_features, names)
-        # Reading files again would repeat the pass that types a CSV; a Dask target needs its frame.
+            count = check_n_features(self.n_features, names)
+        # Reuse the dataset, since opening a CSV again repeats the pass that infers its types. A
+        # Dask target needs the original frame.
         data = X if dask.is_dask_collection(y) else dataset
         scores = rank_features(
             data,
@@ -164,7 +177,8 @@ class FeatureFilter(Selector):
         return self
 
 
-def how_many(n_features: Any, names: Sequence[str]) -> int:
+def check_n_features(n_features: Any, names: Sequence[str]) -> int:
+    """Return `n_features`, after checking it against the number of candidates."""
     if whole_number("n_features", n_features, 1) > len(names):
         raise ParameterError(
             f"n_features is {n_features}, but there are only {len(names)} feature(s). Lower it."
@@ -173,7 +187,7 @@ def how_many(n_features: Any, names: Sequence[str]) -> int:
 
 
 class Drop(Step):
-    """Removes the `dropped` columns, which may be absent already. The `kept` ones may not."""
+    """Removes the `dropped` columns if they are present, and requires the `kept` columns."""
 
     def __init__(self, dropped: Collection[str], kept: Sequence[str]) -> None:
         self.dropped, self.kept = dropped, kept

@@ -1,4 +1,4 @@
-"""How well the features, all together, part the classes."""
+"""`separability`: how well all features together separate the classes."""
 
 import functools
 from collections.abc import Sequence
@@ -21,10 +21,12 @@ from dask_reduce.engine.sources import read
 from dask_reduce.errors import DataError
 from dask_reduce.sampling.bottom_k_in_memory import numbered
 from dask_reduce.selection import criteria, relief
-from dask_reduce.selection.scatter import ClassProducts, ClassScatter, class_scatter_of
+from dask_reduce.selection.scatter import ClassProducts, ClassScatter, class_scatter
 from dask_reduce.summaries.covariance import unscaled
+from dask_reduce.typing import Columns, Data, Seed, TargetLike
 
-_LEAST_RATIO, _GOOD_RATIO = 3, 10
+#: Rows for each feature.
+_MIN_RATIO, _GOOD_RATIO = 3, 10
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -33,24 +35,33 @@ class Separability:
 
     Attributes
     ----------
-    classes
+    classes : pandas.DataFrame
         Each class's ``rows``, and the ``neighbour_agreement`` of its rows in the sample.
-    means, covariances
+    means, covariances : pandas.DataFrame
         By class, and by (class, feature). Covariances divide by n - 1.
-    within, between, total
+    within, between, total : pandas.DataFrame
         The scatter matrices Sw, Sb and St = Sw + Sb, divided by the rows.
-    criteria
+    criteria : pandas.Series
         The trace and the determinant of Sw and of Sb, which depend on the units; ``det_ratio``,
         which is det Sw / det St; and each exact criterion of :class:`SubsetSelector`, with
         no allowance for heavy tails.
-    pairs
+    pairs : pandas.DataFrame
         ``bhattacharyya`` and ``divergence`` for each two classes, the closest first.
-    neighbour_agreement, sample_rows
-        The share of a sample's rows whose neighbours are mostly of their own class, and its size.
-    rank
-        Of Sw. It is singular if this is below the number of features.
-    rows_per_feature, advice
-        The ratio of rows to features, and what it means.
+    neighbour_agreement : float
+        The share of sampled rows whose neighbours are mostly of their own class.
+    sample_rows : int
+        The size of that sample.
+    rank : int
+        The rank of Sw, which is singular if this is below the number of features.
+    rows_per_feature : float
+        The ratio of rows to features.
+    advice : str
+        Whether that ratio is enough, in words.
+
+    See Also
+    --------
+    separability : The function that computes this result.
+    SubsetSelector : Search for the features that maximize one of the criteria.
     """
 
     classes: pd.DataFrame
@@ -80,13 +91,13 @@ class Separability:
 
 
 def separability(
-    data: Any,
-    target: Any,
-    columns: Any = None,
+    data: Data,
+    target: TargetLike,
+    columns: Columns | None = None,
     *,
     n_neighbors: int = 5,
     sample_rows: int = 5000,
-    random_state: int | None = 0,
+    random_state: Seed = 0,
 ) -> Delayed:
     """Scatter matrices, the criteria that come from them, and neighbour agreement, in one pass.
 
@@ -98,21 +109,28 @@ def separability(
 
     Parameters
     ----------
-    data
+    data : path, Dataset, DataFrame or array
         Anything that :func:`read` takes.
-    target
+    target : column label or array-like
         A column's name, or an array, of classes.
-    columns
+    columns : column label or list of them, default=None
         By default, every number column.
-    n_neighbors
-        How many neighbours vote. They are the nearest in standard scores, within the sample.
-    sample_rows, random_state
-        The most rows, and the seed, of that sample.
+    n_neighbors : int, default=5
+        How many neighbours vote. They are the nearest by standardized columns, within the sample.
+    sample_rows : int, default=5000
+        The most rows in the sample.
+    random_state : int or None, default=0
+        The seed of the sample.
 
     Returns
     -------
     dask.delayed.Delayed
         Computes to a :class:`Separability`.
+
+    See Also
+    --------
+    SubsetSelector : Search for the features that are best together.
+    rank_features : Score each feature on its own.
 
     Examples
     --------
@@ -127,7 +145,7 @@ def separability(
     schema = dataset.schema
     if not (names := choose(schema, columns, NUMBERS, without=[name])):
         raise DataError("There is no number column to work on.")
-    sample = relief.sample_of(schema, names, name, sample_rows, random_state)
+    sample = relief.empty_sample(schema, names, name, sample_rows, random_state)
     filled = summarize(numbered(dataset), ClassProducts(names, name), sample)
     return call("separate", functools.partial(_analysis, schema, names, name, n_neighbors), filled)
 
@@ -135,8 +153,9 @@ def separability(
 def _analysis(
     schema: pa.Schema, names: Sequence[str], target: str, neighbours: int, filled: Sequence[Any]
 ) -> Separability:
+    """Build the result from the filled class products and the sample."""
     products, sample = filled[0], filled[1].result()
-    scatter = class_scatter_of(products)
+    scatter = class_scatter(products)
     features = pd.Index([label_of(schema.field(name)) for name in names])
     classes = products.groups.index(schema)[: len(scatter.counts)]
     classes = classes.astype(to_pandas(products.groups.keys[0].drop_null()).dtype)
@@ -147,7 +166,7 @@ def _analysis(
     first, second = (classes[i] for i in np.triu_indices(len(classes), 1))
     pairs.index = pd.MultiIndex.from_arrays([first, second], names=["first", "second"])
     codes, sampled = encode_classes(sample[target])
-    agree = relief.agreement(sample, names, codes, neighbours)
+    agree = relief.neighbour_agreement(sample, names, codes, neighbours)
     shares = pd.Series(np.bincount(codes, agree) / np.bincount(codes), to_pandas(sampled))
     freedom = np.where(scatter.counts > 1, scatter.counts - 1, np.nan)[:, None, None]
     return Separability(
@@ -174,7 +193,8 @@ def _analysis(
 def _criteria(
     scatter: ClassScatter, within: np.ndarray, between: np.ndarray
 ) -> tuple[pd.Series, pd.DataFrame, int]:
-    everything, scale = np.arange(len(within))[None], scatter.scale
+    """Every criterion on all features, the distances between classes, and the rank of Sw."""
+    all_features, scale = np.arange(len(within))[None], scatter.scale
     scores, pairs = {}, {}
     for name, matrix in (("between", between), ("within", within)):
         values = np.linalg.eigvalsh(matrix / scale / scale[:, None])
@@ -185,29 +205,30 @@ def _criteria(
             with np.errstate(over="ignore"):
                 logs = np.log(values) + 2 * (np.log(scale) + np.log(scatter.units))
                 scores[f"det_{name}"] = np.exp(logs.sum())
-    for name, judge in criteria.OF_SCATTER.items():
-        scores[name] = judge(scatter).scores(everything)[0]
+    for name, criterion_type in criteria.SCATTER_CRITERIA.items():
+        scores[name] = criterion_type(scatter).scores(all_features)[0]
     scores["det_ratio"] = np.exp(-scores["wilks"])
-    for name, distance in criteria.OF_DENSITIES.items():
+    for name, distance in criteria.DENSITY_CRITERIA.items():
         criterion = distance(scatter)
-        pairs[name] = criterion.pairs(everything)[:, 0]
+        pairs[name] = criterion.pairs(all_features)[:, 0]
         scores[name] = criterion.weights @ pairs[name]
     return pd.Series(scores), pd.DataFrame(pairs), rank
 
 
 def _advice(scatter: ClassScatter, rank: int) -> str:
+    """Say whether there are enough rows for the number of features."""
     features, smallest = len(scatter.total), int(scatter.counts.min())
     ratio = scatter.rows / features
     text = f"There are {ratio:,.1f} rows for each feature"
-    if ratio < _LEAST_RATIO:
-        text += f": too few, since under {_LEAST_RATIO} even noise parts the classes."
+    if ratio < _MIN_RATIO:
+        text += f": too few, since under {_MIN_RATIO} even noise parts the classes."
     elif ratio < _GOOD_RATIO:
         text += f": usable, but the criteria flatter, and {_GOOD_RATIO} would be better."
     else:
         text += ", which is enough."
     if ratio < _GOOD_RATIO:
         text += f" Add rows, or keep at most {max(scatter.rows // _GOOD_RATIO, 1):,} features."
-    if smallest < _LEAST_RATIO * features <= scatter.rows:
+    if smallest < _MIN_RATIO * features <= scatter.rows:
         text += f" The smallest class has only {smallest:,} rows, so its covariance is unsure."
     if rank < features:
         text += (

@@ -1,16 +1,17 @@
-"""Choosing the features that are best together.
+"""`SubsetSelector`, and the searches that it runs over subsets of the features.
 
-Ways through the subsets. Each gives the best subset that it finds of each size.
+A search takes a `Criterion` and a subset size, or None to choose the size. It returns the best
+subset that it found of each size that it tried.
 """
 
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
-from sklearn.base import is_classifier, is_regressor
+from sklearn.base import BaseEstimator, is_classifier, is_regressor
 
 from dask_reduce.base import plots
 from dask_reduce.base.plan import Fields, table
@@ -24,34 +25,42 @@ from dask_reduce.errors import LimitError, ParameterError, PlanError
 from dask_reduce.sampling.bottom_k_in_memory import numbered
 from dask_reduce.sampling.random_keys import seed_of
 from dask_reduce.selection import criteria
-from dask_reduce.selection.by_target import MOST_GROUPS, possible_types, settling
+from dask_reduce.selection.by_target import MAX_TARGET_GROUPS, for_any_target, possible_types
 from dask_reduce.selection.criteria import Criterion
 from dask_reduce.selection.information import BINS
-from dask_reduce.selection.relief import sample_of
+from dask_reduce.selection.relief import empty_sample
 from dask_reduce.selection.sample_criteria import CrossValidation, Inconsistency
 from dask_reduce.selection.scatter import (
     ClassProducts,
-    class_scatter_of,
-    kurtoses_of,
-    scatter_of,
+    class_kurtoses,
+    class_scatter,
+    scatter_matrices,
     scatter_summary,
 )
-from dask_reduce.selection.selector import Selector, how_many
+from dask_reduce.selection.selector import Selector, check_n_features
 from dask_reduce.summaries.moments import Moments
+from dask_reduce.typing import Columns, Data, Seed, TargetLike
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 #: For each size, a subset and its score.
-Path = dict[int, tuple[list[int], float]]
+SubsetPath = dict[int, tuple[list[int], float]]
 
 _CRITERIA: dict[str, Any] = {
-    **criteria.OF_SCATTER,
-    **criteria.OF_DENSITIES,
+    **criteria.SCATTER_CRITERIA,
+    **criteria.DENSITY_CRITERIA,
     "inconsistency": Inconsistency,
 }
 _SAMPLE_ROWS = {Inconsistency: 50_000, CrossValidation: 5000}
-_TIED = 1e-9  # scores this close differ by rounding, which depends on the partitions
-_PATIENCE = 5  # sizes past the best one
+#: Relative differences below this are rounding, which depends on the partitioning.
+_TIE_TOLERANCE = 1e-9
+#: How many sizes a search tries beyond the best one so far.
+_PATIENCE = 5
+#: How far the floating search grows beyond the wanted size, so that it can step back to it.
 _OVERSHOOT = 2
-_BLOCK = 1 << 15  # subsets
+#: How many subsets are scored at once.
+_BLOCK_SUBSETS = 1 << 15
 
 
 class SubsetSelector(Selector):
@@ -63,31 +72,33 @@ class SubsetSelector(Selector):
 
     Parameters
     ----------
-    n_features
+    n_features : int, default=None
         How many to keep. By default, the fewest whose score is within `tolerance` of the best,
         once what noise columns could add is taken off.
-    search
+    search : str, default="forward"
         "forward"; "backward" (from at most 1,000 columns for "scatter" and "correlation", else
         128); "floating", which may undo earlier choices; "exhaustive" (at most 1,048,576 subsets,
         or 4,096 on a sample); or "mrmr", which orders by relevance less redundancy.
-    criterion
+    criterion : str or estimator, default="scatter"
         Exact, on all rows: "scatter" is tr(Sw^-1 Sb); "wilks" is -ln(det Sw / det St);
         "correlation" is the multiple correlation; "bhattacharyya" and "divergence" also see
         differences in spread, between at most 100 classes, but count them less in a column whose
         kurtosis is above 9. On a sample: "inconsistency", which takes categories too; or a
         scikit-learn estimator, cross-validated in three folds.
-    columns
+    columns : column label or list of them, default=None
         By default, every column that the criterion takes. Other columns pass through.
-    tolerance
-        The share of the best score that may be given up for fewer features.
-    target_type
-        As in :func:`rank_features`. A classifier or a regressor settles it.
-    scoring
+    tolerance : float, default=0.01
+        The share of the best score that may be traded for fewer features.
+    target_type : {"auto", "classes", "numbers"}, default="auto"
+        As in :func:`rank_features`. A classifier or a regressor as `criterion` overrides it.
+    scoring : str or callable, default=None
         For an estimator, as in scikit-learn.
-    n_bins
+    n_bins : int, default=5
         On a sample, the equal-count bins for each number column.
-    sample_rows, random_state
-        The sample's most rows, by default 50,000 or for an estimator 5,000; and its seed.
+    sample_rows : int, default=None
+        The size of the sample: by default 50,000, or 5,000 for an estimator.
+    random_state : int or None, default=0
+        The seed of the sample and of the folds.
 
     Attributes
     ----------
@@ -98,6 +109,19 @@ class SubsetSelector(Selector):
     path_ : pandas.DataFrame
         For each size that was tried, the best ``score`` and its ``features``, in the order that
         they were added. With a sample, also ``sample_rows``.
+
+    See Also
+    --------
+    FeatureFilter : Keep the features that score highest on their own.
+    best_combinations : Score every pair or triple of features.
+    separability : Measure how well all features together separate the classes.
+
+    References
+    ----------
+    .. [1] P. Pudil, J. Novovicova and J. Kittler, "Floating search methods in feature selection",
+       Pattern Recognition Letters 15(11), 1994.
+    .. [2] H. Peng, F. Long and C. Ding, "Feature selection based on mutual information: criteria of
+       max-dependency, max-relevance, and min-redundancy", IEEE TPAMI 27(8), 2005.
 
     Examples
     --------
@@ -115,15 +139,15 @@ class SubsetSelector(Selector):
         self,
         n_features: int | None = None,
         search: str = "forward",
-        criterion: Any = "scatter",
+        criterion: str | BaseEstimator = "scatter",
         *,
-        columns: Any = None,
+        columns: Columns | None = None,
         tolerance: float = 0.01,
         target_type: str = "auto",
-        scoring: Any = None,
+        scoring: str | Callable[..., float] | None = None,
         n_bins: int = 5,
         sample_rows: int | None = None,
-        random_state: int | None = 0,
+        random_state: Seed = 0,
     ) -> None:
         self.n_features = n_features
         self.search = search
@@ -138,21 +162,21 @@ class SubsetSelector(Selector):
 
     @property
     def _kinds(self) -> Any:  # type: ignore[override]
-        return FLAT if self._judge() is Inconsistency else NUMBERS
+        return FLAT if self._criterion_type() is Inconsistency else NUMBERS
 
-    def _judge(self) -> Any:
+    def _criterion_type(self) -> Any:
         if hasattr(self.criterion, "fit"):
             return CrossValidation
         return _CRITERIA[one_of("criterion, if not an estimator,", self.criterion, _CRITERIA)]
 
-    def fit(self, X: Any, y: Any = None) -> Self:
+    def fit(self, X: Data, y: TargetLike | None = None) -> Self:
         """Search for the best subset against `y`, which is a column's name or an array."""
         search = SEARCHES[one_of("search", self.search, SEARCHES)]
         real_number("tolerance", self.tolerance, least=0, below=1)
         source, names = self._candidates(X, y)
-        size = None if self.n_features is None else how_many(self.n_features, names)
-        self._check_work(len(names), size)
-        criterion = self._measure(*with_target(X, source, y), names)
+        size = None if self.n_features is None else check_n_features(self.n_features, names)
+        self._check_search_size(len(names), size)
+        criterion = self._fit_criterion(*with_target(X, source, y), names)
         with one_blas_thread():  # the matrices are small, and threads would only wait
             path = search(criterion, size)
         size = size or best_size(criterion, path, self.tolerance)
@@ -165,59 +189,66 @@ class SubsetSelector(Selector):
         self._select(source.schema, y, names, {names[i] for i in path[size][0]})
         return self
 
-    def _check_work(self, features: int, size: int | None) -> None:
-        judge = self._judge()
+    def _check_search_size(self, features: int, size: int | None) -> None:
+        """Refuse a search that would take too long, before any row is read."""
+        criterion_type = self._criterion_type()
         subsets = 2**features - 1 if size is None else math.comb(features, size)
-        if self.search == "exhaustive" and subsets > judge.most_subsets:
+        if self.search == "exhaustive" and subsets > criterion_type.max_subsets:
             raise LimitError(
                 f"An exhaustive search of {features:,} columns would try more than "
-                f"{judge.most_subsets:,} subsets. Use search='floating', or fewer columns."
+                f"{criterion_type.max_subsets:,} subsets. Use search='floating', or fewer columns."
             )
-        if self.search == "backward" and features > judge.most_backward:
+        if self.search == "backward" and features > criterion_type.max_backward_features:
             raise LimitError(
-                f"A backward search by this criterion takes at most {judge.most_backward:,} "
-                f"columns, not {features:,}. Use search='floating', or fewer columns."
+                f"A backward search by this criterion takes at most "
+                f"{criterion_type.max_backward_features:,} columns, not {features:,}. "
+                "Use search='floating', or fewer columns."
             )
 
-    def _measure(self, dataset: Dataset, target: str, names: Sequence[str]) -> Criterion:
-        judge, schema = self._judge(), dataset.schema
-        if judge in _SAMPLE_ROWS:
-            return self._on_sample(dataset, target, names)
-        if self.criterion in criteria.OF_DENSITIES:
+    def _fit_criterion(self, dataset: Dataset, target: str, names: Sequence[str]) -> Criterion:
+        """Read the data once, and build the criterion from it."""
+        criterion_type, schema = self._criterion_type(), dataset.schema
+        if criterion_type in _SAMPLE_ROWS:
+            return self._fit_on_sample(dataset, target, names)
+        if self.criterion in criteria.DENSITY_CRITERIA:
             if not possible_types(schema, target, self.target_type)[0]:
                 raise ParameterError(f"{self.criterion} needs classes. Use 'correlation'.")
-            summaries = ClassProducts(names, target), Moments(names, target, MOST_GROUPS)
+            summaries = ClassProducts(names, target), Moments(names, target, MAX_TARGET_GROUPS)
             products, moments = summarize(dataset, *summaries).compute()
-            return judge(class_scatter_of(products), kurtoses_of(moments))
-        ordered = judge is criteria.MultipleCorrelation
+            return criterion_type(class_scatter(products), class_kurtoses(moments))
+        ordered = criterion_type is criteria.MultipleCorrelation
         summary = scatter_summary(schema, names, target, self.target_type, ordered)
-        (seen,) = summary.summarize(dataset).compute()
-        return judge(scatter_of(seen, ordered))
+        (filled,) = summary.summarize(dataset).compute()
+        return criterion_type(scatter_matrices(filled, ordered))
 
-    def _on_sample(self, dataset: Dataset, target: str, names: Sequence[str]) -> Criterion:
-        judge, seed, target_type = self._judge(), seed_of(self.random_state), self.target_type
-        if judge is CrossValidation and is_classifier(self.criterion):
+    def _fit_on_sample(self, dataset: Dataset, target: str, names: Sequence[str]) -> Criterion:
+        criterion_type, seed, target_type = (
+            self._criterion_type(),
+            seed_of(self.random_state),
+            self.target_type,
+        )
+        if criterion_type is CrossValidation and is_classifier(self.criterion):
             target_type = "classes"
-        elif judge is CrossValidation and is_regressor(self.criterion):
+        elif criterion_type is CrossValidation and is_regressor(self.criterion):
             target_type = "numbers"
-        size = _SAMPLE_ROWS[judge] if self.sample_rows is None else self.sample_rows
+        size = _SAMPLE_ROWS[criterion_type] if self.sample_rows is None else self.sample_rows
         bins = whole_number("n_bins", self.n_bins, 2, BINS)
         types = possible_types(dataset.schema, target, target_type)
-        sample = {"sample": sample_of(dataset.schema, names, target, size, seed)}
-        (seen,) = settling(types, target, sample).summarize(numbered(dataset)).compute()
-        measured = seen.is_measured()
-        rows = seen.either["sample"].result()
-        if judge is Inconsistency:
-            return Inconsistency(rows, names, target, measured, bins)
+        sample = {"sample": empty_sample(dataset.schema, names, target, size, seed)}
+        (filled,) = for_any_target(types, target, sample).summarize(numbered(dataset)).compute()
+        numeric = filled.is_numeric()
+        rows = filled.either["sample"].result()
+        if criterion_type is Inconsistency:
+            return Inconsistency(rows, names, target, numeric, bins)
         return CrossValidation(
-            self.criterion, self.scoring, seed, rows, names, target, measured, bins
+            self.criterion, self.scoring, seed, rows, names, target, numeric, bins
         )
 
     @property
     def score_(self) -> float:
         return float(self.path_["score"][len(self.selected_)])
 
-    def plot_path(self, ax: Any = None) -> Any:
+    def plot_path(self, ax: "Axes | None" = None) -> "Axes":
         """Draw the score of each size, with the chosen one marked, and return the axes."""
         from matplotlib.ticker import MaxNLocator
 
@@ -240,120 +271,136 @@ class SubsetSelector(Selector):
 
 
 def all_subsets(features: int, size: int) -> Iterator[np.ndarray]:
-    """Every subset of one size, in lexical order, some thousands at a time."""
+    """Yield every subset of one size, in lexicographic order, as the rows of small arrays."""
     subsets = itertools.combinations(range(features), size)
-    for _ in range(0, math.comb(features, size), _BLOCK):
-        block = itertools.chain.from_iterable(itertools.islice(subsets, _BLOCK))
+    for _ in range(0, math.comb(features, size), _BLOCK_SUBSETS):
+        block = itertools.chain.from_iterable(itertools.islice(subsets, _BLOCK_SUBSETS))
         yield np.fromiter(block, np.intp).reshape(-1, size)
 
 
-def _best(scores: np.ndarray, preference: np.ndarray) -> int:
-    """The highest score. Of tied ones, the most preferred, and then the first."""
-    tied = scores >= scores.max() - _TIED * abs(scores.max())
+def _argmax(scores: np.ndarray, preference: np.ndarray) -> int:
+    """The position of the highest score. Ties go to the highest `preference`, then to the first."""
+    tied = scores >= scores.max() - _TIE_TOLERANCE * abs(scores.max())
     return int(np.where(tied, preference.round(9), -np.inf).argmax())
 
 
-def _others(criterion: Criterion, subset: Sequence[int]) -> np.ndarray:
+def _unselected(criterion: Criterion, subset: Sequence[int]) -> np.ndarray:
     return np.delete(np.arange(len(criterion.relevance)), list(subset))
 
 
-def _grown(criterion: Criterion, subset: list[int]) -> tuple[list[int], float]:
-    candidates = _others(criterion, subset)
-    scores = criterion.added(subset, candidates)
-    best = _best(scores, criterion.relevance[candidates])
+def _add_best(criterion: Criterion, subset: list[int]) -> tuple[list[int], float]:
+    """Add the feature that gives the best score. Returns the new subset and its score."""
+    candidates = _unselected(criterion, subset)
+    scores = criterion.scores_with(subset, candidates)
+    best = _argmax(scores, criterion.relevance[candidates])
     return [*subset, int(candidates[best])], float(scores[best])
 
 
-def _shrunk(criterion: Criterion, subset: list[int]) -> tuple[list[int], float]:
-    scores = criterion.removed(subset)
-    worst = len(subset) - 1 - _best(scores[::-1], -criterion.relevance[subset[::-1]])
-    return _scored(criterion, subset[:worst] + subset[worst + 1 :])
+def _remove_worst(criterion: Criterion, subset: list[int]) -> tuple[list[int], float]:
+    """Remove the feature that is missed least. Returns the new subset and its score."""
+    scores = criterion.scores_without(subset)
+    worst = len(subset) - 1 - _argmax(scores[::-1], -criterion.relevance[subset[::-1]])
+    return _with_score(criterion, subset[:worst] + subset[worst + 1 :])
 
 
-def _scored(criterion: Criterion, subset: list[int]) -> tuple[list[int], float]:
+def _with_score(criterion: Criterion, subset: list[int]) -> tuple[list[int], float]:
     return subset, float(criterion.scores(np.array([subset]))[0])
 
 
-def _merits(criterion: Criterion, path: Path) -> np.ndarray:
-    return criterion.merits(np.array([path[size][1] for size in sorted(path)]))
+def _penalized_scores(criterion: Criterion, path: SubsetPath) -> np.ndarray:
+    return criterion.penalized(np.array([path[size][1] for size in sorted(path)]))
 
 
-def _far_enough(criterion: Criterion, path: Path, size: int | None) -> bool:
-    """Without a size, growing stops a few features after the merit has stopped rising."""
+def _should_stop(criterion: Criterion, path: SubsetPath, size: int | None) -> bool:
+    """Whether to stop growing: at `size`, or else `_PATIENCE` features past the best size."""
     if len(path) == len(criterion.relevance):
         return True
     if size is not None:
         return len(path) >= size
-    return len(path) > _PATIENCE and int(_merits(criterion, path).argmax()) < len(path) - _PATIENCE
+    return (
+        len(path) > _PATIENCE
+        and int(_penalized_scores(criterion, path).argmax()) < len(path) - _PATIENCE
+    )
 
 
-def best_size(criterion: Criterion, path: Path, tolerance: float) -> int:
-    """The fewest features whose merit is within a share `tolerance` of the best."""
-    merits = _merits(criterion, path)
-    return 1 + int((merits >= merits.max() - tolerance * abs(merits.max())).argmax())
+def best_size(criterion: Criterion, path: SubsetPath, tolerance: float) -> int:
+    """The fewest features whose penalized score is within a share `tolerance` of the best."""
+    penalized = _penalized_scores(criterion, path)
+    return 1 + int((penalized >= penalized.max() - tolerance * abs(penalized.max())).argmax())
 
 
-def forward(criterion: Criterion, size: int | None) -> Path:
-    path = {1: _grown(criterion, [])}
-    while not _far_enough(criterion, path, size):
-        path[len(path) + 1] = _grown(criterion, path[len(path)][0])
+def forward(criterion: Criterion, size: int | None) -> SubsetPath:
+    """Sequential forward selection."""
+    path = {1: _add_best(criterion, [])}
+    while not _should_stop(criterion, path, size):
+        path[len(path) + 1] = _add_best(criterion, path[len(path)][0])
     return path
 
 
-def backward(criterion: Criterion, size: int | None) -> Path:
+def backward(criterion: Criterion, size: int | None) -> SubsetPath:
+    """Sequential backward elimination."""
     features = len(criterion.relevance)
-    path = {features: _scored(criterion, list(range(features)))}
-    for now in range(features, size or 1, -1):
-        path[now - 1] = _shrunk(criterion, path[now][0])
+    path = {features: _with_score(criterion, list(range(features)))}
+    for current_size in range(features, size or 1, -1):
+        path[current_size - 1] = _remove_worst(criterion, path[current_size][0])
     return path
 
 
-def floating(criterion: Criterion, size: int | None) -> Path:
-    """Pudil's search: after each step forward, step back for as long as that sets a record."""
-    path: Path = {}
+def floating(criterion: Criterion, size: int | None) -> SubsetPath:
+    """Sequential floating forward selection (Pudil, Novovicova and Kittler).
+
+    After each addition, remove features for as long as that beats the best subset of that size.
+    """
+    path: SubsetPath = {}
 
     def record(subset: list[int], score: float) -> bool:
         known = path.get(len(subset))
-        if better := known is None or score > known[1] + _TIED * abs(known[1]):
+        if better := known is None or score > known[1] + _TIE_TOLERANCE * abs(known[1]):
             path[len(subset)] = subset, score
         return better
 
-    now, max_size = 0, None if size is None else size + _OVERSHOOT
-    while now < max(len(path), 1) or not _far_enough(criterion, path, max_size):
-        record(*_grown(criterion, path[now][0] if now else []))
-        now += 1
-        while now > 2 and record(*_shrunk(criterion, path[now][0])):
-            now -= 1
+    current_size, max_size = 0, None if size is None else size + _OVERSHOOT
+    while current_size < max(len(path), 1) or not _should_stop(criterion, path, max_size):
+        record(*_add_best(criterion, path[current_size][0] if current_size else []))
+        current_size += 1
+        while current_size > 2 and record(*_remove_worst(criterion, path[current_size][0])):
+            current_size -= 1
     return path
 
 
-def exhaustive(criterion: Criterion, size: int | None) -> Path:
+def exhaustive(criterion: Criterion, size: int | None) -> SubsetPath:
     features, path = len(criterion.relevance), {}
-    for now in range(1, features + 1) if size is None else [size]:
-        blocks = list(all_subsets(features, now))
+    for current_size in range(1, features + 1) if size is None else [size]:
+        blocks = list(all_subsets(features, current_size))
         scores = np.concatenate([criterion.scores(block) for block in blocks])
-        best = _best(scores, np.concatenate([criterion.relevance[b].sum(axis=1) for b in blocks]))
-        path[now] = blocks[best // _BLOCK][best % _BLOCK].tolist(), float(scores[best])
+        best = _argmax(scores, np.concatenate([criterion.relevance[b].sum(axis=1) for b in blocks]))
+        path[current_size] = (
+            blocks[best // _BLOCK_SUBSETS][best % _BLOCK_SUBSETS].tolist(),
+            float(scores[best]),
+        )
     return path
 
 
-def mrmr(criterion: Criterion, size: int | None) -> Path:
-    """Peng's order: the most relevance, less the mean redundancy with those already chosen."""
-    path: Path = {}
+def mrmr(criterion: Criterion, size: int | None) -> SubsetPath:
+    """Minimum redundancy, maximum relevance (Peng, Long and Ding).
+
+    Add the feature with the highest relevance less its mean redundancy with those already chosen.
+    """
+    path: SubsetPath = {}
     subset: list[int] = []
     redundancy = np.zeros(len(criterion.relevance))
-    while not (path and _far_enough(criterion, path, size)):
-        candidates = _others(criterion, subset)
+    while not (path and _should_stop(criterion, path, size)):
+        candidates = _unselected(criterion, subset)
         relevance = criterion.relevance[candidates]
         gains = relevance - redundancy[candidates] / max(len(subset), 1)
-        # A constant is redundant with nothing, but must not come before a column that tells.
-        best = _best(np.where(relevance > 0, gains, -np.inf), relevance)
+        # A constant has no redundancy, but must not come before an informative column.
+        best = _argmax(np.where(relevance > 0, gains, -np.inf), relevance)
         subset = [*subset, int(candidates[best])]
-        path[len(subset)] = _scored(criterion, subset)
+        path[len(subset)] = _with_score(criterion, subset)
         redundancy += criterion.redundancy(subset[-1])
     return path
 
 
-SEARCHES: dict[str, Callable[[Criterion, int | None], Path]] = {
+SEARCHES: dict[str, Callable[[Criterion, int | None], SubsetPath]] = {
     search.__name__: search for search in (forward, backward, floating, exhaustive, mrmr)
 }
