@@ -1,10 +1,8 @@
-"""New features from arithmetic on columns.
+"""`FeatureComposer`: new columns from arithmetic expressions.
 
-The value of a parsed expression: exact int64 where it can be, and otherwise float64.
-
-An operand is an Arrow array or scalar of integers, or NumPy floats in which NaN is missing.
-
-Arithmetic on columns, parsed by a grammar of its own. No text is ever run as Python.
+`parse` turns an expression into postfix terms by recursive descent, so no text is ever run as
+Python. `evaluate` runs the terms on a stack, in exact int64 where it can and otherwise in float64.
+An operand is an Arrow array or scalar of integers, or NumPy floats with NaN for missing values.
 """
 
 import functools
@@ -26,16 +24,17 @@ from dask_reduce.core.jit import frozen
 from dask_reduce.engine.step import Edit, Step
 from dask_reduce.errors import DataError, ParameterError
 from dask_reduce.extraction.new_columns import with_new_columns
+from dask_reduce.typing import Columns, Data, TargetLike
 
 #: The functions of one argument, and those of two or more.
 UNARY = (
     *("abs", "sqrt", "exp", "log", "log1p", "log2", "log10"),
     *("sin", "cos", "floor", "ceil", "float"),
 )
-FOLDED = ("min", "max")
+VARIADIC = ("min", "max")
 
-_MOST_NESTED = 50
-_LONGEST_SHOWN = 200
+_MAX_DEPTH = 50
+_MAX_SHOWN_CHARACTERS = 200
 _TOKEN = re.compile(
     r"(?P<number>(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)"
     r"|(?P<name>[^\W\d]\w*)|(?P<quoted>`(?:[^`]|``)*`)|(?P<sign>\*\*|//|\S)"
@@ -59,18 +58,23 @@ class FeatureComposer(Transformer):
     A name that is not one word goes in backticks. Nothing else is allowed, and no text is run
     as Python, so a saved plan is safe to load.
 
-    `fit` reads no rows, and `transform` holds one batch. Integers and flags give exact int64
+    `fit` reads no rows, and `transform` holds one batch. Integers and booleans give exact int64
     under ``+ - * // %``, abs, floor, ceil, min and max, where an overflow is an error; all else
     is float64. The result is null where an input is missing or it is undefined, as 0 / 0 is.
 
     Parameters
     ----------
-    expressions
+    expressions : mapping of str to str
         Each new column's name, and its expression.
-    drop
+    drop : bool, default=False
         Remove the columns that the expressions read.
-    columns
-        The columns that they may read. By default, every number and flag but the target.
+    columns : column label or list of them, default=None
+        The columns that they may read. By default, every number and boolean but the target.
+
+    See Also
+    --------
+    PCA : Replace number columns by their principal components.
+    GridFeatures : Summarize a bitmap on a coarse grid.
 
     Examples
     --------
@@ -86,14 +90,14 @@ class FeatureComposer(Transformer):
     _saved: ClassVar[Fields] = {"expressions": Field(attribute="_expressions")}
 
     def __init__(
-        self, expressions: Mapping[str, str], drop: bool = False, *, columns: Any = None
+        self, expressions: Mapping[str, str], drop: bool = False, *, columns: Columns | None = None
     ) -> None:
         self.expressions = expressions
         self.drop = drop
         self.columns = columns
 
-    def fit(self, X: Any, y: Any = None) -> Self:
-        """Check the expressions against the columns. One named as `y` may not be read."""
+    def fit(self, X: Data, y: TargetLike | None = None) -> Self:
+        """Check the expressions against the columns. They may not read the column named as `y`."""
         step = Compose(self.expressions, self.drop)
         dataset, names = self._open(X, y)
         step.output(dataset.schema)
@@ -114,6 +118,8 @@ class FeatureComposer(Transformer):
 
 
 class Compose(Step):
+    """The step that appends a column for each expression, and may drop the columns read."""
+
     def __init__(self, expressions: Any, drop: bool) -> None:
         pairs = expressions.items() if isinstance(expressions, Mapping) else ()
         if not pairs or not all(isinstance(text, str) for pair in pairs for text in pair):
@@ -126,7 +132,7 @@ class Compose(Step):
         reads: list[str] = []
         earlier: set[str] = set()
         for feature, terms in self.terms.items():
-            if not (names := columns_of(terms)):
+            if not (names := columns_read(terms)):
                 raise ParameterError(
                     f"The expression for {feature!r} reads no column. "
                     "A column that is known by a number goes in backticks: `0`."
@@ -138,12 +144,12 @@ class Compose(Step):
     def output(self, schema: pa.Schema) -> pa.Schema:
         names = require(schema, self.reads, NUMBERS)
         empty = {name: pa.nulls(0, schema.field(name).type) for name in names}
-        made = [pa.field(name, array.type) for name, array in self._features(empty).items()]
-        return pa.schema(with_new_columns(schema, made, set(names) if self.drop else ()))
+        new_fields = [pa.field(name, array.type) for name, array in self._features(empty).items()]
+        return pa.schema(with_new_columns(schema, new_fields, set(names) if self.drop else ()))
 
     def edit(self, batch: Batch, state: Any) -> Edit:
         def column(name: str) -> pa.Array:
-            # `output` had to take a column of unknown type for floats.
+            # `output` declares a column of unknown type as float, so cast it to match.
             return (
                 batch[name].cast("double") if is_untyped(batch.schema.field(name)) else batch[name]
             )
@@ -155,7 +161,9 @@ class Compose(Step):
         known = dict(columns)
         for feature, terms in self.terms.items():
             try:
-                known[feature] = evaluate(terms, {name: known[name] for name in columns_of(terms)})
+                known[feature] = evaluate(
+                    terms, {name: known[name] for name in columns_read(terms)}
+                )
             except OverflowError:
                 raise DataError(
                     f"The feature {feature!r} overflows a 64-bit integer. "
@@ -165,7 +173,7 @@ class Compose(Step):
 
 
 class Term(NamedTuple):
-    """A "column" or a "number"; or else an operation on the `arity` values before it."""
+    """One postfix term. `kind` is "column", "number", or an operation on `arity` operands."""
 
     kind: str
     value: Any = None
@@ -180,20 +188,26 @@ def parse(feature: str, text: str) -> list[Term]:
     return parser.terms
 
 
-def columns_of(terms: list[Term]) -> list[str]:
+def columns_read(terms: list[Term]) -> list[str]:
+    """The distinct columns that the terms read, in order."""
     return list(dict.fromkeys(term.value for term in terms if term.kind == "column"))
 
 
 class _Parser:
+    """A recursive-descent parser, with one method for each level of precedence."""
+
     def __init__(self, feature: str, text: str) -> None:
         self.feature, self.text = feature, text
-        self.tokens = [(found.lastgroup, found.group()) for found in _TOKEN.finditer(text)]
+        self.tokens = [
+            (token_match.lastgroup, token_match.group()) for token_match in _TOKEN.finditer(text)
+        ]
+        # A stack with the next token on top. The empty token marks the end of the text.
         self.tokens = [("sign", ""), *reversed(self.tokens)]
         self.terms: list[Term] = []
         self.depth = 0
 
-    def refuse(self, cause: str) -> NoReturn:
-        shown = self.text[:_LONGEST_SHOWN]
+    def fail(self, cause: str) -> NoReturn:
+        shown = self.text[:_MAX_SHOWN_CHARACTERS]
         if shown != self.text:
             shown += "..."
         raise ParameterError(f"The expression for {self.feature!r}, {shown!r}, {cause}")
@@ -201,10 +215,11 @@ class _Parser:
     def unexpected(self) -> NoReturn:
         token = self.tokens[-1][1]
         if not token:
-            self.refuse("ends too early.")
-        self.refuse(f"cannot have {token!r} there. {_HINTS.get(token, _GENERAL_HINT)}")
+            self.fail("ends too early.")
+        self.fail(f"cannot have {token!r} there. {_HINTS.get(token, _GENERAL_HINT)}")
 
     def take(self, signs: Collection[str]) -> str | None:
+        """Consume and return the next token if it is one of `signs`."""
         return self.tokens.pop()[1] if self.tokens[-1][1] in signs else None
 
     def expect(self, sign: str) -> None:
@@ -225,8 +240,8 @@ class _Parser:
 
     def factor(self) -> None:
         self.depth += 1
-        if self.depth > _MOST_NESTED:
-            self.refuse(f"is nested more than {_MOST_NESTED} deep. Split it into several features.")
+        if self.depth > _MAX_DEPTH:
+            self.fail(f"is nested more than {_MAX_DEPTH} deep. Split it into several features.")
         if sign := self.take(("+", "-")):
             self.factor()
             if sign == "-":
@@ -257,19 +272,19 @@ class _Parser:
             self.terms.append(Term("column", token))
 
     def call(self, function: str) -> None:
-        if function not in UNARY + FOLDED:
-            self.refuse(f"calls {function!r}, but the functions are {', '.join(UNARY + FOLDED)}.")
+        if function not in UNARY + VARIADIC:
+            self.fail(f"calls {function!r}, but the functions are {', '.join(UNARY + VARIADIC)}.")
         self.sum()
-        given = 1
+        n_arguments = 1
         while self.take([","]):
             self.sum()
             self.terms.append(Term(function, arity=2))
-            given += 1
+            n_arguments += 1
         self.expect(")")
-        if (given == 1) != (function in UNARY):
+        if (n_arguments == 1) != (function in UNARY):
             wanted = "one argument" if function in UNARY else "two or more arguments"
-            self.refuse(f"must give {function} {wanted}, not {given}.")
-        if given == 1:
+            self.fail(f"must give {function} {wanted}, not {n_arguments}.")
+        if n_arguments == 1:
             self.terms.append(Term(function, arity=1))
 
 
@@ -280,30 +295,30 @@ def _power(base: Any, exponent: Any) -> Any:
     return np.where(np.isnan(base) | np.isnan(exponent), np.nan, np.power(base, exponent))
 
 
-def _without_zeros(divisor: Any) -> Any:
+def _zeros_to_null(divisor: Any) -> Any:
     return pc.if_else(pc.equal(divisor, 0), None, divisor)
 
 
 def _remainder(dividend: Any, divisor: Any) -> Any:
-    """With the sign of the divisor, as in Python."""
-    divisor = _without_zeros(divisor)
+    """The integer remainder, with the sign of the divisor as in Python."""
+    divisor = _zeros_to_null(divisor)
     divisor = pc.if_else(pc.equal(divisor, -1), 1, divisor)  # the least int64 over -1 overflows
-    rest = pc.subtract(dividend, pc.multiply(pc.divide(dividend, divisor), divisor))
-    return pc.if_else(_rounded_up(rest, divisor), pc.add(rest, divisor), rest)
+    remainder = pc.subtract(dividend, pc.multiply(pc.divide(dividend, divisor), divisor))
+    return pc.if_else(_rounded_up(remainder, divisor), pc.add(remainder, divisor), remainder)
 
 
 def _floor_divide(dividend: Any, divisor: Any) -> Any:
-    quotient = pc.divide_checked(dividend, _without_zeros(divisor))
-    rest = pc.subtract(dividend, pc.multiply(quotient, divisor))
-    return pc.subtract(quotient, _rounded_up(rest, divisor).cast(pa.int64()))
+    quotient = pc.divide_checked(dividend, _zeros_to_null(divisor))
+    remainder = pc.subtract(dividend, pc.multiply(quotient, divisor))
+    return pc.subtract(quotient, _rounded_up(remainder, divisor).cast(pa.int64()))
 
 
-def _rounded_up(rest: Any, divisor: Any) -> Any:
-    """Arrow's division rounds toward zero, which is up where the rest has the other sign."""
-    return pc.less(pc.multiply(pc.sign(rest), pc.sign(divisor)), 0)
+def _rounded_up(remainder: Any, divisor: Any) -> Any:
+    """Where Arrow's division, which truncates toward zero, gave more than the floor."""
+    return pc.less(pc.multiply(pc.sign(remainder), pc.sign(divisor)), 0)
 
 
-_OF_FLOATS: dict[str, Callable[..., Any]] = {
+_FLOAT_OPERATIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in UNARY if name != "float"},
     "float": np.asarray,
     "negate": np.negative,
@@ -317,7 +332,7 @@ _OF_FLOATS: dict[str, Callable[..., Any]] = {
     "min": np.minimum,
     "max": np.maximum,
 }
-_OF_INTEGERS: dict[str, Callable[..., Any]] = {
+_INTEGER_OPERATIONS: dict[str, Callable[..., Any]] = {
     "abs": pc.abs_checked,
     "floor": lambda values: values,
     "ceil": lambda values: values,
@@ -333,7 +348,10 @@ _OF_INTEGERS: dict[str, Callable[..., Any]] = {
 
 
 def evaluate(terms: list[Term], columns: Mapping[str, pa.Array]) -> pa.Array:
-    """Null where an input is missing or the result undefined. Raises OverflowError."""
+    """The expression's values: null where an input is missing or the result is undefined.
+
+    Raises OverflowError if an integer result does not fit int64.
+    """
     operands = {name: _operand(array) for name, array in columns.items()}
     stack: list[Any] = []
     for kind, value, arity in terms:
@@ -344,22 +362,25 @@ def evaluate(terms: list[Term], columns: Mapping[str, pa.Array]) -> pa.Array:
         else:
             stack[-arity:] = [_apply(kind, stack[-arity:])]
     (result,) = stack
-    if _is_whole(result):
+    if _is_integer(result):
+        # The floor of an integer only casts it to int64.
         return _apply("floor", [result])
     return pa.array(result, from_pandas=not all_finite(frozen(result)))
 
 
 def _apply(operation: str, operands: list[Any]) -> Any:
-    if operation in _OF_INTEGERS and all(map(_is_whole, operands)):
+    if operation in _INTEGER_OPERATIONS and all(map(_is_integer, operands)):
         try:
-            return _OF_INTEGERS[operation](*(operand.cast(pa.int64()) for operand in operands))
+            return _INTEGER_OPERATIONS[operation](
+                *(operand.cast(pa.int64()) for operand in operands)
+            )
         except pa.ArrowInvalid as error:
             raise OverflowError from error
     with np.errstate(all="ignore"):
-        return _OF_FLOATS[operation](*map(_floats, operands))
+        return _FLOAT_OPERATIONS[operation](*map(_floats, operands))
 
 
-def _is_whole(operand: Any) -> bool:
+def _is_integer(operand: Any) -> bool:
     return isinstance(operand, (pa.Array, pa.Scalar))
 
 

@@ -1,4 +1,4 @@
-"""A bitmap as the ink in each cell of a coarse grid."""
+"""`GridFeatures`: zoning, which describes a bitmap by the ink in each cell of a coarse grid."""
 
 import math
 from collections.abc import Sequence
@@ -18,9 +18,10 @@ from dask_reduce.engine.step import Step
 from dask_reduce.errors import DataError, ParameterError
 from dask_reduce.extraction.new_columns import Replace
 from dask_reduce.summaries.moments import Moments
+from dask_reduce.typing import Columns, Data, TargetLike
 
-_MOST_CELLS = 100
-_IMAGE_CELLS = 1 << 18  # pixels worked on at once, which stay in the processor's cache
+_MAX_CELLS_PER_SIDE = 100
+_BLOCK_PIXELS = 1 << 18  # pixels worked on at once, which stay in the processor's cache
 
 
 class GridFeatures(Transformer):
@@ -33,28 +34,35 @@ class GridFeatures(Transformer):
 
     Parameters
     ----------
-    shape
+    shape : (int, int), default=None
         The image's height and width, of which one may be -1. By default it is square.
-    grid
+    grid : int or (int, int), default=5
         The cells down and across, or one number for both.
-    crop
+    crop : bool, default=True
         Lay the grid on the smallest box that holds the ink, and not on the whole image.
-    share_of
+    share_of : {"cell", "image"}, default="cell"
         ``"cell"`` gives the share of each cell that ink covers; ``"image"``, each cell's share
         of all the ink.
-    threshold
+    threshold : float, default=0
         Values up to this are blank paper. It may not be negative.
-    full_ink
+    full_ink : float, default=None
         The value of a fully inked pixel; greater ones count as this. By default, the greatest
         value in `fit`.
-    columns
+    columns : column label or list of them, default=None
         The pixels, row by row. By default, every number column but the one named as `y`; or
-        every flag, if there are more of those.
+        every boolean column, if there are more of those.
 
     Attributes
     ----------
     shape_ : tuple of int
+        The height and width of the images.
     full_ink_ : float
+        The value of a fully inked pixel.
+
+    See Also
+    --------
+    PCA : Replace number columns by their principal components.
+    FeatureComposer : Add columns that are computed from others.
 
     Examples
     --------
@@ -76,7 +84,7 @@ class GridFeatures(Transformer):
         share_of: str = "cell",
         threshold: float = 0,
         full_ink: float | None = None,
-        columns: Any = None,
+        columns: Columns | None = None,
     ) -> None:
         self.shape = shape
         self.grid = grid
@@ -86,11 +94,11 @@ class GridFeatures(Transformer):
         self.full_ink = full_ink
         self.columns = columns
 
-    def fit(self, X: Any, y: Any = None) -> Self:
-        """Settle the image's shape, and the value of full ink."""
+    def fit(self, X: Data, y: TargetLike | None = None) -> Self:
+        """Find the image's shape and, unless it is given, the value of full ink."""
         dataset, names = self._open(X, y)
         self._check()
-        shape, full_ink = _shape_of(self.shape, len(names)), self.full_ink
+        shape, full_ink = _resolve_shape(self.shape, len(names)), self.full_ink
         if full_ink is None:
             moments = scan_one(dataset, Moments(names)).compute()
             require_rows(moments[["count", "nulls", "infinite"]].to_numpy().sum())
@@ -110,22 +118,22 @@ class GridFeatures(Transformer):
         return flags if self.columns is None and len(flags) > len(numbers) else numbers
 
     def _check(self) -> None:
-        self._cells()
+        self._grid_shape()
         one_of("share_of", self.share_of, ("cell", "image"))
         real_number("threshold", self.threshold, least=0)
         if self.full_ink is not None:
             real_number("full_ink", self.full_ink, above=self.threshold)
 
-    def _cells(self) -> list[int]:
+    def _grid_shape(self) -> list[int]:
         sides = _pair("grid", [self.grid] * 2 if np.ndim(self.grid) == 0 else self.grid)
-        return [whole_number("grid", side, 1, _MOST_CELLS) for side in sides]
+        return [whole_number("grid", side, 1, _MAX_CELLS_PER_SIDE) for side in sides]
 
     def step(self) -> Step:
-        return InkGrid([str(label) for label in self._labels], self._cells(), self)
+        return InkGrid([str(label) for label in self._labels], self._grid_shape(), self)
 
     def _check_loaded(self) -> None:
         self._check()
-        self.shape_ = _shape_of(self.shape_, len(self._labels))
+        self.shape_ = _resolve_shape(self.shape_, len(self._labels))
         real_number("full_ink", self.full_ink_, above=self.threshold)
 
 
@@ -135,7 +143,8 @@ def _pair(name: str, value: Any) -> list[int]:
     return [int(side) for side in value]
 
 
-def _shape_of(shape: Any, pixels: int) -> tuple[int, int]:
+def _resolve_shape(shape: Any, pixels: int) -> tuple[int, int]:
+    """The (height, width) of an image of `pixels` pixels, with None or -1 resolved."""
     height, width = [math.isqrt(pixels)] * 2 if shape is None else _pair("shape", shape)
     if height == -1 and width > 0:
         height = pixels // width
@@ -151,6 +160,8 @@ def _shape_of(shape: Any, pixels: int) -> tuple[int, int]:
 
 
 class InkGrid(Replace):
+    """The step that replaces the pixel columns by one column for each cell."""
+
     def __init__(self, pixels: Sequence[str], cells: Sequence[int], fitted: GridFeatures) -> None:
         self.down, self.across = cells
         super().__init__(pixels, [f"grid{i}_{j}" for i, j in np.ndindex(self.down, self.across)])
@@ -159,14 +170,14 @@ class InkGrid(Replace):
         self.threshold, self.full_ink = fitted.threshold, fitted.full_ink_
 
     def fill(self, batch: Batch, out: np.ndarray) -> None:
-        step = max(_IMAGE_CELLS // max(len(self.reads), len(self.labels)), 1)
+        step = max(_BLOCK_PIXELS // max(len(self.reads), len(self.labels)), 1)
         for rows, block in self.pixels.blocks(batch):
             for start in range(0, block.shape[1], step):
                 images = block[:, start : start + step].reshape(*self.shape, -1)
                 out[:, rows][:, start : start + step] = self._features(images)
 
     def _features(self, images: np.ndarray) -> np.ndarray:
-        """From (height, width, image) to (cell, image)."""
+        """Turn pixels by (y, x, image) into features by (cell, image)."""
         inked = images > self.threshold
         ink = np.minimum(images, self.full_ink) * inked
         down = _overlaps(inked.any(axis=1) | (not self.crop), self.down)
@@ -180,7 +191,10 @@ class InkGrid(Replace):
 
 
 def _overlaps(inked: Any, cells: int) -> np.ndarray:
-    """The share of each cell's side that each line of pixels takes: (cell, line, image)."""
+    """The share of each cell's side that each line of pixels covers, by (cell, line, image).
+
+    `inked` marks, by (line, image), the lines that the grid must span.
+    """
     first = inked.argmax(axis=0)
     length = len(inked) - inked[::-1].argmax(axis=0) - first
     # Measured in cells from the start of the ink, cell i is from i to i + 1.

@@ -1,8 +1,8 @@
 """The leading eigenvectors of a covariance matrix that is known only through its products.
 
-This is a block Krylov method from a random start. Each pass over the data multiplies one block
-of vectors, and the estimates come from all blocks so far. Their residuals cost no further pass,
-bound their errors, and are the next block.
+`randomized_spectrum` is a randomized block Krylov method. Each pass over the data multiplies one
+block of vectors, and a Rayleigh-Ritz step estimates the eigenpairs from the blocks so far. The
+residuals of the estimates cost no further pass. They bound the errors, and form the next block.
 """
 
 from collections.abc import Callable
@@ -15,55 +15,69 @@ from dask_reduce.stats.eigen import NOISE, Spectrum, count_for_share
 
 MAX_PASSES = 100
 _COMPONENT_CELLS = 10_000_000
-#: Decoding costs far more than multiplying, so spare vectors are a cheap way to save passes.
-_SPARE = 64
+#: Extra vectors in each block. Decoding costs far more than multiplying, so they save passes
+#: cheaply.
+_OVERSAMPLING = 64
+#: The basis is truncated to this many blocks of its leading vectors.
 _BLOCKS_KEPT = 4
 _ROUNDING = 1e-14
-_UNEXPLAINED = 0.01
+_MAX_UNEXPLAINED = 0.01
 
 
-def most_components(width: int) -> int:
+def max_components(width: int) -> int:
+    """The most components of `width` columns that fit the solver's memory limit."""
     return min(width, max(_COMPONENT_CELLS // width, 1))
 
 
 def randomized_spectrum(
-    times: Callable[[np.ndarray], np.ndarray],
+    multiply: Callable[[np.ndarray], np.ndarray],
     diagonal: np.ndarray,
     rows: int,
     wanted: Any,
     tol: float,
-    random: np.random.Generator,
+    rng: np.random.Generator,
 ) -> Spectrum:
-    """`times(vectors)` is `vectors @ matrix`. `wanted` is a count, a share, or None for all."""
+    """The leading eigenpairs, each with a residual of at most `tol` times its eigenvalue.
+
+    `times(vectors)` returns `vectors @ matrix`, and `diagonal` is the matrix's diagonal. `wanted`
+    is a number of components, a share of the variance, or None for all.
+    """
     width, total = len(diagonal), float(diagonal.sum())
-    most = min(most_components(width), rows)
+    max_count = min(max_components(width), rows)
     by_share = not (wanted is None or isinstance(wanted, int))
-    count = min(_SPARE if by_share else wanted or width, most)
+    count = min(_OVERSAMPLING if by_share else wanted or width, max_count)
     basis = images = residuals = np.empty((0, width))
     passes = 0
     while True:
-        block = _next_block(basis, residuals, min(count + _SPARE, width - len(basis)), random)
-        basis, images = np.vstack([basis, block]), np.vstack([images, times(block)])
+        block = _next_block(basis, residuals, min(count + _OVERSAMPLING, width - len(basis)), rng)
+        basis, images = np.vstack([basis, block]), np.vstack([images, multiply(block)])
         passes += 1
-        values, turn = np.linalg.eigh(images @ basis.T)
-        leading = slice(None, -_BLOCKS_KEPT * (count + _SPARE) - 1, -1)
-        values, basis, images = values[leading], turn.T[leading] @ basis, turn.T[leading] @ images
+        values, rotation = np.linalg.eigh(images @ basis.T)
+        leading = slice(None, -_BLOCKS_KEPT * (count + _OVERSAMPLING) - 1, -1)
+        values, basis, images = (
+            values[leading],
+            rotation.T[leading] @ basis,
+            rotation.T[leading] @ images,
+        )
         reached = True
         if by_share and total:
             needed = count_for_share(values / total, wanted)
-            reached, count = needed <= min(len(values), most), min(needed, len(values), most)
-        first = slice(count + _SPARE)
+            reached, count = (
+                needed <= min(len(values), max_count),
+                min(needed, len(values), max_count),
+            )
+        first = slice(count + _OVERSAMPLING)
         residuals = images[first] - values[first, None] * basis[first]
         errors = np.linalg.norm(residuals[:count] / (total or 1), axis=1) * total
-        settled = np.all(errors <= tol * values[:count] + _ROUNDING * total)
-        if not reached and count == most < min(width, rows):
-            hopeless = passes > 2 and (values[:count] + errors).sum() < wanted * total
-            if hopeless or settled or passes == MAX_PASSES:
+        converged = np.all(errors <= tol * values[:count] + _ROUNDING * total)
+        if not reached and count == max_count < min(width, rows):
+            unreachable = passes > 2 and (values[:count] + errors).sum() < wanted * total
+            if unreachable or converged or passes == MAX_PASSES:
                 raise LimitError(
-                    f"{most:,} components, the most for {width:,} columns, explain about "
+                    f"{max_count:,} components, the most for {width:,} columns, explain about "
                     f"{values[:count].sum() / total:.0%} of the variance. Ask for less."
                 )
-        if (settled and reached) or len(basis) == width:
+        if (converged and reached) or len(basis) == width:
             break
         if passes == MAX_PASSES:
             worst = (errors / np.maximum(values[:count], NOISE * total)).max()
@@ -79,8 +93,11 @@ def randomized_spectrum(
 
 
 def _require_explained(diagonal: np.ndarray, explained: np.ndarray) -> None:
-    """A component has no variance only if those before it leave none in any column."""
-    if np.any((diagonal > 0) & (explained < (1 - _UNEXPLAINED) * diagonal)):
+    """Raise DataError if the components leave a column's variance unexplained.
+
+    This is called when a component has no variance, which is only right if none is left to explain.
+    """
+    if np.any((diagonal > 0) & (explained < (1 - _MAX_UNEXPLAINED) * diagonal)):
         raise DataError(
             "The columns' units differ too much for the randomized solver: some components are "
             "lost in the rounding of the first. Standardize, or leave out the largest columns."
@@ -88,15 +105,16 @@ def _require_explained(diagonal: np.ndarray, explained: np.ndarray) -> None:
 
 
 def _next_block(
-    basis: np.ndarray, residuals: np.ndarray, size: int, random: np.random.Generator
+    basis: np.ndarray, residuals: np.ndarray, size: int, rng: np.random.Generator
 ) -> np.ndarray:
-    """`size` orthonormal rows at right angles to `basis`: the residuals, then random ones."""
-    block = random.standard_normal((size, basis.shape[1]))
+    """`size` orthonormal rows orthogonal to `basis`: the residuals, then random ones."""
+    block = rng.standard_normal((size, basis.shape[1]))
     lengths = np.abs(residuals[:size]).max(axis=1, keepdims=True)
-    # A trace of the random start stays, so that residuals that coincide still span a full block.
+    # Keep a little of the random start, so that equal residuals still span a full block.
     block[: len(lengths)] *= 1e-10
     block[: len(lengths)] += residuals[:size] / np.where(lengths > 0, lengths, 1)
-    for _ in range(2):  # once leaves too much of the basis in a direction that nearly cancelled
+    # Orthogonalize twice, since cancellation leaves part of the basis after one round.
+    for _ in range(2):
         block -= block @ basis.T @ basis
         block = np.linalg.qr(block.T)[0].T
     return block

@@ -1,4 +1,4 @@
-"""Steps that make new columns out of number columns."""
+"""Steps that replace number columns by new ones, for `PCA` and `GridFeatures`."""
 
 import functools
 from abc import abstractmethod
@@ -16,28 +16,28 @@ from dask_reduce.errors import DataError
 
 
 def with_new_columns(
-    schema: pa.Schema, made: Sequence[pa.Field], without: Collection[str]
+    schema: pa.Schema, new_fields: Sequence[pa.Field], without: Collection[str]
 ) -> list[pa.Field]:
-    """The fields that pass through, then those that are made. None is overwritten."""
+    """The fields not in `without`, followed by `new_fields`. A name clash is an error."""
     passed = [field for field in schema if field.name not in without]
-    names = {field.name for field in made}
+    names = {field.name for field in new_fields}
     for field in passed:
         if field.name in names:
             raise DataError(f"The input already has a column {field.name!r}. Rename it.")
-    return [*passed, *made]
+    return [*passed, *new_fields]
 
 
 class Replace(Step):
-    """Replaces the columns `reads` by the rows of a matrix.
+    """Replaces the columns `reads` by the float columns `labels`, which a subclass computes.
 
-    The new columns come last, unless `order` gives them a place.
+    The new columns come last, unless `order` lists the output's columns.
     """
 
     def __init__(
         self, reads: Sequence[str], labels: Sequence[Any], order: Sequence[Any] = ()
     ) -> None:
         self.reads, self.labels = reads, labels
-        #: How many of `reads` are held at once. All of the new columns are.
+        #: How many of `reads` are in memory at once, beside all of the new columns.
         self.decoded = len(reads)
         self.order = {str(label): i for i, label in enumerate(order)}
         self.writes: dict[str, int] = {str(label): i for i, label in enumerate(labels)}
@@ -47,7 +47,7 @@ class Replace(Step):
         """Write a row of `out` for each new column."""
 
     def output(self, schema: pa.Schema) -> pa.Schema:
-        made = [
+        new_fields = [
             pa.field(
                 str(label),
                 pa.float64(),
@@ -55,7 +55,7 @@ class Replace(Step):
             )
             for label in self.labels
         ]
-        fields = with_new_columns(schema, made, set(require(schema, self.reads, NUMBERS)))
+        fields = with_new_columns(schema, new_fields, set(require(schema, self.reads, NUMBERS)))
         return pa.schema(sorted(fields, key=lambda f: self.order.get(f.name, len(self.order))))
 
     def needs(self, wanted: Sequence[str]) -> tuple[list[str], int]:
@@ -74,7 +74,7 @@ class Replace(Step):
 
 
 class Affine(Replace):
-    """`matrix @ (reads - centre) + shift`. Gaps take the centre."""
+    """Computes `matrix @ (reads - centre) + shift`. A missing value is imputed with the centre."""
 
     def __init__(
         self,

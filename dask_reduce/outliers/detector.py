@@ -1,6 +1,7 @@
-"""A verdict on every row of a batch, and the step that drops or flags by it.
+"""`Detector`, which scores rows and decides which are outliers.
 
-From the reference sample to a judge: the method, its threshold, and the classes to spare.
+`fit_detector` chooses a model and a threshold from the reference sample. `MarkOutliers` is the step
+that drops or flags rows by a detector.
 """
 
 import functools
@@ -20,30 +21,34 @@ from dask_reduce.core.dtypes import FLAT, NUMBERS, Kind, is_text, kind_of, requi
 from dask_reduce.engine.step import Edit, Step
 from dask_reduce.errors import DataError, InputTypeError, ParameterError
 from dask_reduce.outliers.knn import Neighbours
-from dask_reduce.outliers.reference import Numbers, Residuals, offsets
+from dask_reduce.outliers.reference import ReferenceColumns, Residuals, offsets
 from dask_reduce.outliers.regression import RobustRegression
 from dask_reduce.outliers.subgroups import MISSING, VALUE, Subgroups
 
-_DEVIATIONS = 4.0
-_CERTAINTY = 0.95
-#: Scores that neither clean nor wrong rows often have, in deviations and in shares of neighbours.
-_DOUBTFUL_DEVIATIONS, _DOUBTFUL_SHARES = (3, 6), (0.4, 0.6)
+#: The default threshold for a numeric target, in robust standard deviations.
+_DEFAULT_THRESHOLD = 4.0
+_CONFIDENCE = 0.95
+#: Ranges of scores that are rare among both clean rows and outliers: in standard deviations, and in
+#: shares of the neighbours.
+_AMBIGUOUS_DEVIATIONS, _AMBIGUOUS_SHARES = (3, 6), (0.4, 0.6)
 
 
 @dataclass(frozen=True)
 class Detector:
+    """A fitted model with its threshold, and the classes and subgroups that are exceptions."""
+
     model: RobustRegression | Neighbours
     threshold: float
     #: What a numeric target is measured from. None if the model compares classes.
     origin: Any
     #: The target's classes, if it has any.
     classes: Sequence[Any]
-    #: Where given, only rows of the classes with these codes may be outliers.
-    exposed: Sequence[int] | None = None
+    #: The codes of the classes whose rows may be outliers. None means all classes.
+    unprotected: Sequence[int] | None = None
     groups: Subgroups = field(default_factory=Subgroups)
 
     def target_values(self, batch: Batch, target: str) -> np.ndarray:
-        """Class codes, or offsets from `origin`; NaN where there is none."""
+        """The target as class codes or as offsets from `origin`, with NaN where it is missing."""
         if self.origin is None:
             return class_codes(batch.stored(target), self.classes)
         return offsets(batch, [target], [self.origin])[0]
@@ -54,8 +59,8 @@ class Detector:
         residuals.values[np.isnan(values)] = np.nan
         return residuals
 
-    def verdict(self, batch: Batch, target: str) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's score, NaN where it cannot be judged, and whether it is an outlier."""
+    def detect(self, batch: Batch, target: str) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's score, NaN where it cannot be scored, and whether the row is an outlier."""
         residuals = self.residuals(batch, target)
         scores = residuals.scores()
         if self.groups.groups and len(rows := np.flatnonzero(scores >= self.threshold)):
@@ -65,94 +70,106 @@ class Detector:
             if not finite:
                 scores[np.isinf(numbers) & (valid if len(valid) else True)] = np.inf
         outliers = scores >= self.threshold
-        if self.exposed is not None and len(rows := np.flatnonzero(outliers)):
+        if self.unprotected is not None and len(rows := np.flatnonzero(outliers)):
             codes = class_codes(batch.stored(target).take(rows), self.classes)
-            outliers[rows] = np.isin(codes, self.exposed)
+            outliers[rows] = np.isin(codes, self.unprotected)
         return scores, outliers
 
 
 class DetectorSettings(NamedTuple):
+    """The parameters of `OutlierFilter` that choose and fit the model."""
+
     method: str
     threshold: float | None
     n_neighbors: int
     n_components: float
 
 
-def learn(
+def fit_detector(
     rows: pa.Table, names: Sequence[str], target: str, settings: DetectorSettings
 ) -> tuple[str, Detector]:
-    """The method that suits `settings` and the rows, and its judge."""
+    """Fit a detector to the reference rows. Also returns the method, with "auto" resolved."""
     column, method = one_chunk(rows[target]), settings.method
-    seen = Target.of_column(target, column)
-    discrete = method == "knn_class" or seen.has_classes
-    if method == "auto" and not discrete and seen.is_discrete:
-        discrete = _unordered(Numbers.of(rows, names).varying(), column, settings.n_neighbors)
+    distinct = Target.of_column(target, column)
+    discrete = method == "knn_class" or distinct.has_classes
+    if method == "auto" and not discrete and distinct.is_discrete:
+        discrete = _acts_as_codes(
+            ReferenceColumns.of(rows, names).without_constants(), column, settings.n_neighbors
+        )
     classes = []
     if discrete:
-        seen.require_discrete()  # one class is allowed, since a sample can miss a rare class
-        classes = json_labels(seen.values)
+        distinct.require_discrete()  # one class is allowed, since a sample can miss a rare class
+        classes = json_labels(distinct.values)
     if discrete and method in ("auto", "knn_class"):
-        return "knn_class", _of_classes(rows, names, target, classes, settings)
-    numbers = Numbers.of(rows, [target])
+        return "knn_class", _fit_class_detector(rows, names, target, classes, settings)
+    numbers = ReferenceColumns.of(rows, [target])
     finite = ~np.isnan(numbers.values[:, 0])
     if not finite.any():
         raise DataError(f"The target {target!r} has no finite value. Choose another target.")
     rows, values = rows.filter(finite), numbers.values[finite, 0]
-    features = Numbers.of(rows, names).varying()
+    features = ReferenceColumns.of(rows, names).without_constants()
     model: RobustRegression | Neighbours
     if method == "auto":
-        model = _better(features, values, Batch.of(rows, rows.schema), settings.n_neighbors)
+        model = _choose_model(features, values, Batch.of(rows, rows.schema), settings.n_neighbors)
         method = "regression" if isinstance(model, RobustRegression) else "knn_target"
     elif method == "knn_target":
         model = Neighbours.fit(features, values, settings.n_neighbors, classes=False)
     else:
         kept = settings.n_components if method == "pca_regression" else None
         model = RobustRegression.fit(features, values, kept)
-    threshold = float(settings.threshold or _DEVIATIONS)
+    threshold = float(settings.threshold or _DEFAULT_THRESHOLD)
     return method, Detector(model, threshold, numbers.origins[0], classes)
 
 
-def _unordered(features: Numbers, target: pa.Array, count: int) -> bool:
-    """Whether neighbours often have the same target, but otherwise hardly a closer one."""
+def _acts_as_codes(features: ReferenceColumns, target: pa.Array, count: int) -> bool:
+    """Whether a numeric target behaves like class codes.
+
+    It does if neighbours often have the same target, but an unequal one is hardly closer than
+    chance.
+    """
     ranks = pc.rank(target, tiebreaker="dense").to_numpy().astype(float)
     model = Neighbours.fit(features, ranks, count, classes=True)
     near = np.abs(model.search.targets_near(model.places.T, ranks, count) - ranks[:, None])
-    chance = np.abs(ranks - np.random.default_rng(0).permutation(ranks))
-    if np.mean(near == 0) < max(2 * np.mean(chance == 0), 0.25):
+    shuffled = np.abs(ranks - np.random.default_rng(0).permutation(ranks))
+    if np.mean(near == 0) < max(2 * np.mean(shuffled == 0), 0.25):
         return False
-    return not near.any() or np.median(near[near > 0]) > np.median(chance[chance > 0]) / 2
+    return not near.any() or np.median(near[near > 0]) > np.median(shuffled[shuffled > 0]) / 2
 
 
-def _of_classes(
+def _fit_class_detector(
     rows: pa.Table,
     names: Sequence[str],
     target: str,
     classes: list[Any],
     settings: DetectorSettings,
 ) -> Detector:
+    """Fit the "knn_class" detector. The default threshold rises with the overlap of the classes."""
     threshold = settings.threshold
     if threshold is not None and threshold > 1:
         raise ParameterError(
             f"For classes, threshold is a share of the neighbours, at most 1, not {threshold!r}."
         )
     codes = class_codes(one_chunk(rows[target]), classes)
-    features = Numbers.of(rows, names).varying()
+    features = ReferenceColumns.of(rows, names).without_constants()
     model = Neighbours.fit(features, codes, settings.n_neighbors, classes=True)
     if threshold is None:
-        # Where classes overlap, sound rows too lie among others, so more must disagree.
+        # Where classes overlap, correct rows also lie among other classes, so more neighbours must
+        # disagree.
         scores = model.residuals(Batch.of(rows, rows.schema), codes).scores()
-        low, high = _DOUBTFUL_SHARES
+        low, high = _AMBIGUOUS_SHARES
         sizes = np.bincount(codes.astype(int))
-        torn = np.bincount(codes.astype(int), (scores >= low) & (scores <= high)) / sizes
-        overlap = np.average(torn, weights=np.minimum(sizes, 10 * model.count))
+        ambiguous = np.bincount(codes.astype(int), (scores >= low) & (scores <= high)) / sizes
+        overlap = np.average(ambiguous, weights=np.minimum(sizes, 10 * model.count))
         threshold = min(round(0.65 + 2.5 * overlap, 2), 1)
     return Detector(model, float(threshold), None, classes)
 
 
-def _better(
-    features: Numbers, target: np.ndarray, rows: Batch, count: int
+def _choose_model(
+    features: ReferenceColumns, target: np.ndarray, rows: Batch, count: int
 ) -> RobustRegression | Neighbours:
-    """The regression, unless neighbours predict better or its noise has long tails."""
+    """Fit both models and return the regression, unless it predicts worse or has heavy-tailed
+    noise.
+    """
     if len(target) <= count:
         return RobustRegression.fit(features, target, None)
     neighbours = Neighbours.fit(features, target, count, classes=False)
@@ -160,38 +177,43 @@ def _better(
         linear = RobustRegression.fit(features, target, None)
     except DataError:  # too few rows for the columns
         return neighbours
-    scores, (low, high) = linear.residuals(rows, target).scores(), _DOUBTFUL_DEVIATIONS
-    doubtful = np.count_nonzero((scores >= low) & (scores < high))
+    scores, (low, high) = linear.residuals(rows, target).scores(), _AMBIGUOUS_DEVIATIONS
+    n_ambiguous = np.count_nonzero((scores >= low) & (scores < high))
     close = neighbours.scale is not None and linear.scale <= 1.2 * neighbours.scale
-    return linear if close and doubtful <= 2 + 0.02 * len(target) else neighbours
+    return linear if close and n_ambiguous <= 2 + 0.02 * len(target) else neighbours
 
 
 def class_losses(
-    codes: np.ndarray, outliers: np.ndarray, most: float, sampled: bool
+    codes: np.ndarray, outliers: np.ndarray, max_loss: float, sampled: bool
 ) -> dict[str, np.ndarray]:
-    """Each class's rows, its share of outliers, and whether it might lose more than `most`."""
+    """Each class's rows, its share of outliers, and whether it might lose more than `max_loss`.
+
+    If the rows are a sample, an upper confidence bound on the share decides.
+    """
     rows = np.bincount(codes)
-    worst = share = np.bincount(codes, outliers) / rows
+    upper_bound = share = np.bincount(codes, outliers) / rows
     if sampled:  # Clopper and Pearson's upper bound
-        worst = np.nan_to_num(betaincinv(share * rows + 1, (1 - share) * rows, _CERTAINTY), nan=1)
-    return {"rows": rows, "share": share, "protected": worst > most}
+        upper_bound = np.nan_to_num(
+            betaincinv(share * rows + 1, (1 - share) * rows, _CONFIDENCE), nan=1
+        )
+    return {"rows": rows, "share": share, "protected": upper_bound > max_loss}
 
 
 @dataclass
 class MarkOutliers(Step):
     """Drops the outliers, or marks them in the column `flag`; and writes the column `score`."""
 
-    judge: Detector
+    detector: Detector
     target: str
     flag: str | None
     score: str | None
-    #: Whether the target column was added only for this step.
-    borrowed: bool = False
-    #: The target of the whole table, if it is no column.
+    #: Whether the target column was added only for this step, which then removes it.
+    drop_target: bool = False
+    #: The target values of the whole table, if the target is an array and not a column.
     attached: pa.Array | None = None
 
     def __post_init__(self) -> None:
-        names = [*self.judge.model.names, *(c.column for c in self.judge.groups.conditions)]
+        names = [*self.detector.model.names, *(c.column for c in self.detector.groups.conditions)]
         if self.attached is None:
             names.append(self.target)
         self.reads = list(dict.fromkeys(names))
@@ -199,15 +221,15 @@ class MarkOutliers(Step):
         self.keeps_rows = self.flag is not None
 
     def output(self, schema: pa.Schema) -> pa.Schema:
-        require(schema, self.judge.model.names, NUMBERS)
-        for column, part, _ in self.judge.groups.conditions:
+        require(schema, self.detector.model.names, NUMBERS)
+        for column, part, _ in self.detector.groups.conditions:
             require(schema, column, tuple(Kind) if part in (VALUE, MISSING) else (Kind.TIME,))
         labelled = schema
         if self.attached is not None:
             labelled = pa.schema([(self.target, self.attached.type)])
-        require(labelled, self.target, FLAT if self.judge.origin is None else NUMBERS)
+        require(labelled, self.target, FLAT if self.detector.origin is None else NUMBERS)
         self._check_classes(labelled.field(self.target))
-        if self.borrowed:
+        if self.drop_target:
             schema = schema.remove(schema.get_field_index(self.target))
         for name, type_ in ((self.flag, pa.bool_()), (self.score, pa.float64())):
             if name in schema.names:
@@ -217,21 +239,22 @@ class MarkOutliers(Step):
         return schema
 
     def _check_classes(self, field: pa.Field) -> None:
-        """Classes of another type would all count as unseen, and so all be kept."""
-        texts = {isinstance(label, str) for label in self.judge.classes}
+        """Refuse a target of another type than in fit. All of its classes would count as unseen."""
+        texts = {isinstance(label, str) for label in self.detector.classes}
         number = kind_of(field) is Kind.NUMBER
         if (is_text(field.type) and texts == {False}) or (number and texts == {True}):
             raise InputTypeError(
                 f"The target holds {field.type}, but in fit it had classes such as "
-                f"{self.judge.classes[0]!r}. Give it the same type."
+                f"{self.detector.classes[0]!r}. Give it the same type."
             )
 
     def edit(self, batch: Batch, state: Any) -> Edit:
-        verdict = functools.cache(lambda: self.judge.verdict(self._labelled(batch), self.target))
-        kept = None if self.keeps_rows else np.flatnonzero(~verdict()[1])
-        return Edit(kept, functools.partial(self._column, verdict, kept))
+        detect = functools.cache(lambda: self.detector.detect(self._labelled(batch), self.target))
+        kept = None if self.keeps_rows else np.flatnonzero(~detect()[1])
+        return Edit(kept, functools.partial(self._column, detect, kept))
 
     def _labelled(self, batch: Batch) -> Batch:
+        """The batch, with its slice of `attached` as the target column."""
         if self.attached is None:
             return batch
         values = self.attached.slice(batch.start, batch.num_rows)
@@ -241,8 +264,8 @@ class MarkOutliers(Step):
             lambda name: values if name == self.target else batch.stored(name),
         )
 
-    def _column(self, verdict: Callable[[], Any], kept: np.ndarray | None, name: str) -> pa.Array:
-        scores, outliers = verdict()
+    def _column(self, detect: Callable[[], Any], kept: np.ndarray | None, name: str) -> pa.Array:
+        scores, outliers = detect()
         if name == self.flag:
             return pa.array(outliers)
         return pa.array(scores if kept is None else scores[kept], from_pandas=True)

@@ -1,4 +1,4 @@
-"""Dropping or flagging the rows whose target does not fit their features."""
+"""`OutlierFilter`: drop or flag the rows whose target does not fit their features."""
 
 import contextlib
 import dataclasses
@@ -23,18 +23,24 @@ from dask_reduce.engine.dataset import Dataset, Mapped
 from dask_reduce.engine.sources import named_table, read
 from dask_reduce.engine.step import Attach
 from dask_reduce.errors import DataError, InputTypeError, LimitError, ParameterError
-from dask_reduce.outliers.case_control import grouping_columns, groups_in, groups_of_table, levelled
+from dask_reduce.outliers.case_control import (
+    grouping_columns,
+    groups_in_dataset,
+    groups_in_sample,
+    remove_group_offsets,
+)
 from dask_reduce.outliers.detector import (
     Detector,
     DetectorSettings,
     MarkOutliers,
     class_losses,
-    learn,
+    fit_detector,
 )
 from dask_reduce.outliers.knn import MAX_NEIGHBOURS, Neighbours
 from dask_reduce.outliers.regression import RobustRegression
 from dask_reduce.outliers.subgroups import Subgroups
 from dask_reduce.sampling.bottom_k_in_memory import bounded_sample
+from dask_reduce.typing import Columns, Data, Seed, TargetLike
 
 METHODS = ("auto", "regression", "pca_regression", "knn_class", "knn_target")
 _MAX_COLUMNS = 1000
@@ -47,11 +53,11 @@ class OutlierFilter(Transformer):
     """Drop or flag the rows whose target does not fit their other columns.
 
     `fit` learns a model of the number columns from a seeded reference sample. That takes one pass,
-    after a count of the rows if only reading can tell; or two, if the rows with a target all lie
-    in under half of the table. One more pass looks for groups that the model would drop, but that
-    a category, a whole number or a time explains. Their rows are judged against each other.
-    `transform` then judges every row, lazily. Memory is that of the samples. The same seed gives
-    the same verdicts for any partitioning.
+    or two if the rows with a target all lie in under half of the table. A source that does not
+    store its row counts is counted first. One more pass looks for subgroups that the model would
+    drop, but that a category, a whole number or a time explains. Their rows are scored against
+    each other. `transform` then scores every row, lazily. Memory is that of the samples. The same
+    seed gives the same outliers for any partitioning.
 
     A row without a target is kept, and an infinite target is an outlier. A null, NaN or infinite
     feature never counts against its row: neighbours are found by the other columns, and a
@@ -59,37 +65,41 @@ class OutlierFilter(Transformer):
 
     Parameters
     ----------
-    method
+    method : str, default="auto"
         ``"regression"``: the residual from a robust linear fit. ``"pca_regression"``: the same,
         on principal components. ``"knn_target"``: the distance from the median target of the
         nearest reference rows. ``"knn_class"``: the share of those that have one other class.
         ``"auto"`` is ``"knn_class"`` for categories, and for numbers that are few or act as codes;
         ``"regression"`` where the relation is near linear; and else ``"knn_target"``.
-    threshold
+    threshold : float, default=None
         The score from which a row is an outlier. By default 4 robust standard deviations; or for
         classes, from 0.65 of the neighbours if the classes lie apart to all if they overlap.
-    n_neighbors
+    n_neighbors : int, default=9
         At most 50. They are exact, by Euclidean distance over standardized columns. A row of
         the reference sample is not its own neighbour.
-    n_components
+    n_components : int or float, default=0.95
         For ``"pca_regression"``: a count, or the share of the variance to reach.
-    sample_rows
+    sample_rows : int, default=None
         The most rows to learn from; by default 5,000, or 10 for each column if that is more.
-        The time to judge by neighbours grows in proportion.
-    max_class_loss
+        The time to find neighbours grows in proportion.
+    max_class_loss : float, default=0.5
         A class that might lose more than this share of its rows loses none. Nor does a class
         that the reference sample lacks. 1 turns this protection off.
-    flag
+    flag : str or bool, default=False
         Keep every row, and mark the outliers in a column of this name. True names it "outlier".
-    output_score
+    output_score : str, default=None
         A column to add, with each row's score.
-    columns
+    columns : column label or list of them, default=None
         By default all but nested ones. At most 1,000 may be numbers or booleans.
+    random_state : int or None, default=0
+        The seed of the samples.
 
     Attributes
     ----------
-    method_, threshold_
-        What was used.
+    method_ : str
+        The method that was used, with ``"auto"`` resolved.
+    threshold_ : float
+        The threshold that was used.
     n_samples_, n_reference_ : int
         The rows that have a target, and how many of those are in the reference sample.
     outlier_share_ : float
@@ -98,8 +108,18 @@ class OutlierFilter(Transformer):
         For each class: its reference ``rows``, the ``share`` of them that reach the threshold,
         and whether it is ``protected``. Empty for a continuous target.
     groups_ : pandas.DataFrame
-        The groups that are judged apart: their ``conditions``, each a column, the part of it and
-        a value; and the ``offset`` and ``spread`` of their target about the model.
+        The subgroups that are scored separately: their ``conditions``, each a column, the part
+        of it and a value; and the ``offset`` and ``spread`` of their target about the model.
+
+    See Also
+    --------
+    separability : Measure how well all features together separate the classes.
+    consistency : Measure how often equal rows have different classes.
+
+    References
+    ----------
+    .. [1] V. J. Yohai, "High breakdown-point and high efficiency robust estimates for regression",
+       The Annals of Statistics 15(2), 1987.
 
     Examples
     --------
@@ -130,8 +150,8 @@ class OutlierFilter(Transformer):
         max_class_loss: float = 0.5,
         flag: str | bool = False,
         output_score: str | None = None,
-        columns: Any = None,
-        random_state: int | None = 0,
+        columns: Columns | None = None,
+        random_state: Seed = 0,
     ) -> None:
         self.method = method
         self.threshold = threshold
@@ -144,15 +164,15 @@ class OutlierFilter(Transformer):
         self.columns = columns
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any = None) -> Self:
-        """Learn what is usual from a reference sample. `y` is a column's name, or an array."""
+    def fit(self, X: Data, y: TargetLike | None = None) -> Self:
+        """Fit the model to a reference sample. `y` is a column's name, or an array."""
         self._check_parameters()
         if y is None:
             raise ParameterError("OutlierFilter needs a target. Give y, a column or an array.")
         dataset, used = self._open(X, y)
         labelled, target = with_target(X, dataset, y)
         names = [name for name in used if _is_feature(dataset.schema.field(name))]
-        size, labelled = self._size(names), _typed(labelled, used)
+        size, labelled = self._reference_size(names), _infer_object_types(labelled, used)
         used = [name for name in used if kind_of(labelled.schema.field(name)) in FLAT]
         if self.method not in ("auto", "knn_class"):
             require(labelled.schema, target, NUMBERS)
@@ -161,29 +181,37 @@ class OutlierFilter(Transformer):
         if sample.rows == 0:
             raise DataError(f"The input has no rows with a value for the target {target!r}.")
         rows = sample.result()
-        # The order decides between equal distances, so it must not be that of sorted files.
+        # Row order breaks ties between equal distances, so shuffle away any order that the files
+        # have.
         rows = rows.take(np.random.default_rng(0).permutation(rows.num_rows))
         settings = DetectorSettings(
             self.method, self.threshold, int(self.n_neighbors), self.n_components
         )
-        self.method_, judge = learn(rows, names, target, settings)
+        self.method_, detector = fit_detector(rows, names, target, settings)
         if grouping := grouping_columns(rows, used):
-            judge = levelled(rows, grouping, judge, target)
+            detector = remove_group_offsets(rows, grouping, detector, target)
             if len(rows) == sample.rows:
-                groups = groups_in(rows, grouping, judge, target)
+                groups = groups_in_sample(rows, grouping, detector, target)
             else:
-                groups = groups_of_table(
-                    labelled, starts, sample.rows, rows, grouping, judge, target, self.random_state
+                groups = groups_in_dataset(
+                    labelled,
+                    starts,
+                    sample.rows,
+                    rows,
+                    grouping,
+                    detector,
+                    target,
+                    self.random_state,
                 )
-            judge = dataclasses.replace(judge, groups=groups)
-        self._judge = judge
+            detector = dataclasses.replace(detector, groups=groups)
+        self._detector = detector
         self._target, self.n_samples_, self.n_reference_ = target_name(y), sample.rows, len(rows)
-        self._protect(Batch.of(rows, rows.schema), target)
+        self._protect_classes(Batch.of(rows, rows.schema), target)
         self._mark_fitted(dataset.schema, y, used)
         return self
 
-    def transform(self, X: Any, y: Any = None) -> Any:
-        """Judge every row, and return the same kind of thing as `X`. Lazy input stays lazy.
+    def transform(self, X: Data, y: TargetLike | None = None) -> Any:
+        """Drop or flag the outliers, and return the same type as `X`. Lazy input stays lazy.
 
         `y` is by default the column that was named in `fit`.
         """
@@ -192,22 +220,22 @@ class OutlierFilter(Transformer):
         if y is None:
             raise ParameterError("The filter was fitted on an array y, so transform needs y too.")
         if target_name(y) is not None:
-            return self._apply(X, self._judging(str(y)), self._input_labels)
+            return self._apply(X, self._marking_step(str(y)), self._input_labels)
         self._check_width(X, self._input_labels)
         X = self.as_in_fit(X)
-        judged = self._judged_beside(X, y)
-        return self._in_container(X, self._input_labels, lambda data: same_kind(data, judged))
+        marked = self._transform_with_array(X, y)
+        return self._in_container(X, self._input_labels, lambda data: same_kind(data, marked))
 
-    def _judged_beside(self, X: Any, y: Any) -> Mapped:
-        """For a target that is an array."""
+    def _transform_with_array(self, X: Any, y: Any) -> Mapped:
+        """The lazy result of `transform` for a target that is an array."""
         table = named_table(X, self._input_labels)
         labelled, target = with_target(X if hasattr(y, "chunks") else table, read(table), y)
         if isinstance(labelled, Mapped) and isinstance(labelled.step, Attach):
-            step = self._judging(target, attached=labelled.step.values)
+            step = self._marking_step(target, attached=labelled.step.values)
             return Mapped(labelled.parent, self._in_fitted_order(step), labelled.part_starts)
-        return Mapped(labelled, self._in_fitted_order(self._judging(target, borrowed=True)))
+        return Mapped(labelled, self._in_fitted_order(self._marking_step(target, drop_target=True)))
 
-    def fit_transform(self, X: Any, y: Any = None) -> Any:
+    def fit_transform(self, X: Data, y: TargetLike | None = None) -> Any:
         """`fit`, then `transform` of the same rows."""
         return self.fit(X, y).transform(X, y)
 
@@ -233,7 +261,8 @@ class OutlierFilter(Transformer):
     def _flag_name(self) -> Any:
         return "outlier" if self.flag is True else self.flag or None
 
-    def _size(self, names: Sequence[str]) -> int:
+    def _reference_size(self, names: Sequence[str]) -> int:
+        """The size of the reference sample, after checking the number of features."""
         if not names:
             raise DataError("There is no number column to judge the rows by, the target aside.")
         if len(names) > _MAX_COLUMNS:
@@ -245,9 +274,9 @@ class OutlierFilter(Transformer):
             return max(_REFERENCE_ROWS, _ROWS_PER_COLUMN * len(names))
         return whole_number("sample_rows", self.sample_rows, 2, _MAX_CELLS // len(names))
 
-    def _protect(self, reference: Batch, target: str) -> None:
-        """Judge the reference sample, and expose only the classes that would mostly survive."""
-        classes, (_, outliers) = self._judge.classes, self._judge.verdict(reference, target)
+    def _protect_classes(self, reference: Batch, target: str) -> None:
+        """Score the reference sample, and protect the classes that would lose too many rows."""
+        classes, (_, outliers) = self._detector.classes, self._detector.detect(reference, target)
         losses: dict[str, Any] = {"rows": [], "share": [], "protected": []}
         if classes:
             codes = class_codes(reference.stored(target), classes).astype(int)
@@ -258,55 +287,59 @@ class OutlierFilter(Transformer):
         self._set_losses(losses)
 
     def _set_losses(self, losses: Mapping[str, Any]) -> None:
-        table = pd.DataFrame(losses, pd.Index(self._judge.classes, name="class"))
+        table = pd.DataFrame(losses, pd.Index(self._detector.classes, name="class"))
         self.class_loss_ = table.astype({"rows": int, "share": float, "protected": bool})
         if len(table) and self.max_class_loss < 1:
-            exposed = np.flatnonzero(~self.class_loss_["protected"]).tolist()
-            self._judge = dataclasses.replace(self._judge, exposed=exposed)
+            unprotected = np.flatnonzero(~self.class_loss_["protected"]).tolist()
+            self._detector = dataclasses.replace(self._detector, unprotected=unprotected)
 
     @property
     def threshold_(self) -> float:
-        return self._judge.threshold
+        return self._detector.threshold
 
     @property
     def groups_(self) -> pd.DataFrame:
         rows = [
             ([*map(tuple, conditions)], *((None, None) if spread is None else (centre, spread)))
-            for conditions, centre, spread in self._judge.groups.groups
+            for conditions, centre, spread in self._detector.groups.groups
         ]
         table = pd.DataFrame(rows, columns=["conditions", "offset", "spread"])
         return table.astype({"offset": float, "spread": float})
 
-    def _judging(self, target: str, **source: Any) -> MarkOutliers:
-        return MarkOutliers(self._judge, target, self._flag_name(), self.output_score, **source)
+    def _marking_step(self, target: str, **source: Any) -> MarkOutliers:
+        return MarkOutliers(self._detector, target, self._flag_name(), self.output_score, **source)
 
     def step(self) -> MarkOutliers:
-        # This serves only to name the output, in which the target has no part.
-        return self._judging("", attached=pa.nulls(0))
+        # This step only supplies the output's column names, which do not depend on the target.
+        return self._marking_step("", attached=pa.nulls(0))
 
     def _fitted_state(self) -> dict[str, Any]:
-        judge = self._judge
-        model = {f.name: getattr(judge.model, f.name) for f in dataclasses.fields(judge.model)}
+        detector = self._detector
+        model = {
+            f.name: getattr(detector.model, f.name) for f in dataclasses.fields(detector.model)
+        }
         return super()._fitted_state() | {
-            "threshold": judge.threshold,
-            "origin": judge.origin,
-            "classes": judge.classes,
+            "threshold": detector.threshold,
+            "origin": detector.origin,
+            "classes": detector.classes,
             "class_loss": self.class_loss_.to_dict("list"),
             "model": model,
-            **(judge.groups.to_plan() if judge.groups.groups else {}),
+            **(detector.groups.to_plan() if detector.groups.groups else {}),
         }
 
     def _restore(self, state: Mapping[str, Any]) -> None:
         self._check_parameters()
         super()._restore(state)
         model_type = Neighbours if self.method_.startswith("knn") else RobustRegression
-        model = model_type.restored(state["model"])
+        model = model_type.from_plan(state["model"])
         numbers = [*model.origins, state["origin"] or 0]
         if len(numbers) != len(model.names) + 1 or not all(map(math.isfinite, numbers)):
             raise ValueError("the origins do not fit the columns")
         groups = Subgroups.from_plan(state) if "groups" in state else Subgroups()
         threshold = float(state["threshold"])
-        self._judge = Detector(model, threshold, state["origin"], state["classes"], groups=groups)
+        self._detector = Detector(
+            model, threshold, state["origin"], state["classes"], groups=groups
+        )
         self._set_losses(state["class_loss"])
 
     def __sklearn_tags__(self) -> Any:
@@ -315,8 +348,8 @@ class OutlierFilter(Transformer):
         return tags
 
 
-def _typed(dataset: Dataset, names: Sequence[str]) -> Dataset:
-    """Object columns with their types, at a pass each. Those of mixed type stay unanalysed."""
+def _infer_object_types(dataset: Dataset, names: Sequence[str]) -> Dataset:
+    """Infer the type of each object column, at a pass each. Columns of mixed type stay untyped."""
     for name in names:
         if is_untyped(dataset.schema.field(name)):
             with contextlib.suppress(InputTypeError, DataError):

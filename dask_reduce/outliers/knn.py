@@ -14,19 +14,28 @@ from dask_reduce.core.batch import Batch
 from dask_reduce.core.jit import kernel
 from dask_reduce.core.matrix import Columns
 from dask_reduce.errors import DataError
-from dask_reduce.outliers.reference import NORMAL_MEDIAN, Numbers, Residuals, noise_scale, spreads
+from dask_reduce.outliers.reference import (
+    NORMAL_MAD,
+    ReferenceColumns,
+    Residuals,
+    noise_scale,
+    spreads,
+)
 
 if TYPE_CHECKING:
     from dask_reduce.outliers.knn_search import NeighbourSearch
 
 MAX_NEIGHBOURS = 50
-#: No coordinate may be larger, so that sums of squares fit a float32.
-FARTHEST = 1e12
+#: Coordinates are clipped to this, so that sums of squares fit a float32.
+_MAX_COORDINATE = 1e12
 
 
 @dataclass(frozen=True)
 class Neighbours:
-    """Reference rows at `places`, which are `(columns - origins) / spreads`."""
+    """A k-nearest-neighbour model, with k = `count`. The field names are keys of a saved plan.
+
+    `places` holds the standardized reference rows, `(columns - origins) / spreads`.
+    """
 
     names: list[str]
     origins: list[Any]
@@ -34,27 +43,29 @@ class Neighbours:
     places: np.ndarray
     targets: np.ndarray
     count: int
-    #: How far a target usually is from its neighbours'. None if the targets are class codes.
+    #: The robust standard deviation of a target about its neighbours' median. None for classes.
     scale: float | None
 
     @classmethod
-    def fit(cls, features: Numbers, target: np.ndarray, count: int, classes: bool) -> Self:
+    def fit(cls, features: ReferenceColumns, target: np.ndarray, count: int, classes: bool) -> Self:
+        """Standardize the reference rows. With `classes`, `target` holds class codes."""
         if len(target) <= count:
             raise DataError(
                 f"{len(target):,} rows with a target are too few for {count} neighbours each. "
                 "Lower n_neighbors."
             )
-        spread = spreads(features.tamed())
-        places = _placed(features.values.T.copy(), spread)
+        spread = spreads(features.winsorized())
+        places = _standardize(features.values.T.copy(), spread)
         filled = np.nan_to_num(places.T)
         fitted = cls(features.names, features.origins, spread, filled, target, count, None)
         if classes:
             return fitted
-        middle = _median(fitted.search.targets_near(places, target, count))
-        return replace(fitted, scale=noise_scale(target - middle, target))
+        median = _median(fitted.search.targets_near(places, target, count))
+        return replace(fitted, scale=noise_scale(target - median, target))
 
     @classmethod
-    def restored(cls, state: Mapping[str, Any]) -> Self:
+    def from_plan(cls, state: Mapping[str, Any]) -> Self:
+        """Rebuild the model from a saved plan. Raises ValueError if the plan is inconsistent."""
         width, rows, count = len(state["names"]), len(state["targets"]), int(state["count"])
         spread, places, targets = (
             np.asarray_chkfinite(state[name], float).reshape(shape)
@@ -63,7 +74,7 @@ class Neighbours:
         if not 0 < count <= min(rows - 1, MAX_NEIGHBOURS) or not (spread > 0).all():
             raise ValueError("the neighbours do not fit the reference rows")
         scale = None if state["scale"] is None else float(state["scale"])
-        places = np.clip(places, -FARTHEST, FARTHEST)
+        places = np.clip(places, -_MAX_COORDINATE, _MAX_COORDINATE)
         return cls(state["names"], state["origins"], spread, places, targets, count, scale)
 
     @functools.cached_property
@@ -76,44 +87,45 @@ class Neighbours:
     def residuals(self, batch: Batch, target: np.ndarray) -> Residuals:
         """The share of the commonest other class, or the distance from the neighbours' median."""
         values, scale = np.empty(batch.num_rows), np.ones(batch.num_rows)
-        for rows, places, blank in self._blocks(batch):
-            near = self.search.targets_near(places, target[rows], self.count)
+        for rows, places, all_missing in self._blocks(batch):
+            near_targets = self.search.targets_near(places, target[rows], self.count)
             if self.scale is None:
-                near.sort(axis=1)
-                values[rows] = _commonest_other(near, target[rows]) / self.count
+                near_targets.sort(axis=1)
+                values[rows] = _commonest_other(near_targets, target[rows]) / self.count
             else:
-                middle = _median(near)
-                local = _median(np.abs(near - middle[:, None])) / NORMAL_MEDIAN
-                values[rows], scale[rows] = target[rows] - middle, np.maximum(local, self.scale)
-            values[rows][blank] = np.nan
+                median = _median(near_targets)
+                local = _median(np.abs(near_targets - median[:, None])) / NORMAL_MAD
+                values[rows], scale[rows] = target[rows] - median, np.maximum(local, self.scale)
+            values[rows][all_missing] = np.nan
         return Residuals(values, np.zeros(batch.num_rows), scale)
 
     def _blocks(self, batch: Batch) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
-        """Runs of rows, their places, and which of them have no feature at all."""
+        """Yield slices of rows, their standardized columns, and which rows have only nulls."""
         columns = Columns(batch, self.names)
         for rows, block in columns.centred_blocks(self.origins):
-            blank = np.full(block.shape[1], len(columns.gappy) == len(block))
+            all_missing = np.full(block.shape[1], len(columns.gappy) == len(block))
             for i, usable in columns.gappy.items():
                 block[i, ~usable[rows]] = np.nan
-                blank &= ~usable[rows]
-            yield rows, _placed(block, self.spreads), blank
+                all_missing &= ~usable[rows]
+            yield rows, _standardize(block, self.spreads), all_missing
 
 
-def _placed(offsets: np.ndarray, spread: np.ndarray) -> np.ndarray:
-    """In place. Fit and transform must round alike, or a row would not recognize itself."""
+def _standardize(offsets: np.ndarray, spread: np.ndarray) -> np.ndarray:
+    """Standardize in place. Fit and transform must round alike, so that a row can find itself."""
     with np.errstate(over="ignore"):
         offsets /= spread[:, None]
-    return np.clip(offsets, -FARTHEST, FARTHEST, out=offsets)
+    return np.clip(offsets, -_MAX_COORDINATE, _MAX_COORDINATE, out=offsets)
 
 
 def _median(rows: np.ndarray) -> np.ndarray:
-    """Of each row, which it sorts. For short rows that is far faster than `np.median`."""
+    """The median of each row, by sorting in place. For short rows it beats `np.median` by far."""
     rows.sort(axis=1)
     return (rows[:, rows.shape[1] // 2] + rows[:, (rows.shape[1] - 1) // 2]) / 2
 
 
 @kernel()
 def _commonest_other(ordered: np.ndarray, own: np.ndarray) -> np.ndarray:
+    """For each sorted row of classes, the count of its commonest class other than `own`."""
     counts = np.empty(len(own))
     for i in range(len(own)):
         run = longest = 0

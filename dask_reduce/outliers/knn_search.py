@@ -19,34 +19,45 @@ from dask_reduce._compat.numba_codegen import element_pointer
 from dask_reduce.core.jit import REORDER, call_llvm, count_ones, frozen, kernel, trailing_zeros
 
 
-def _has_wide_registers() -> bool:
+def _has_avx512() -> bool:
     try:
         return bool(binding.get_host_cpu_features().get("avx512f"))
     except RuntimeError:  # LLVM cannot tell on this system
         return False
 
 
-#: Six runs of this many values fit the processor's registers.
-LANES = 64 if _has_wide_registers() else 16
-_VECTOR = ir.VectorType(ir.FloatType(), LANES)
-_BLOCK = 64  # points; more than MAX_NEIGHBOURS
-_TILE = 6  # rows that share one read of the points
+#: The float32 values in one SIMD vector. Six such vectors fit the processor's registers.
+_VECTOR_SIZE = 64 if _has_avx512() else 16
+_LLVM_VECTOR = ir.VectorType(ir.FloatType(), _VECTOR_SIZE)
+#: Reference points in one block. It must exceed `knn.MAX_NEIGHBOURS`.
+_BLOCK = 64
+#: Query rows that share one read of the reference points.
+_TILE = 6
+#: The squared norm of the dummy points that fill the last block.
 _PADDING = 1e32
 
 
 class NeighbourSearch:
-    """Reference rows at the same place are one point, whose targets are kept in order."""
+    """An index of the reference rows. Rows with equal coordinates are merged into one point.
 
-    def __init__(self, places: np.ndarray, targets: np.ndarray) -> None:
-        _, first, point = np.unique(places + 0.0, axis=0, return_index=True, return_inverse=True)
+    The sorted targets of point `i` are `targets[bounds[i] : bounds[i + 1]]`.
+    """
+
+    def __init__(self, coordinates: np.ndarray, targets: np.ndarray) -> None:
+        _, first, point = np.unique(
+            coordinates + 0.0, axis=0, return_index=True, return_inverse=True
+        )
         # Points keep the order of the rows, which decides between equal distances.
         point = first.argsort().argsort()[point]
-        self.points = np.ascontiguousarray(places[np.sort(first)])
+        self.points = np.ascontiguousarray(coordinates[np.sort(first)])
         self.targets = targets[np.lexsort((targets, point))]
         self.bounds = np.concatenate([[0], np.cumsum(np.bincount(point))])
 
     def _terms(self) -> np.ndarray:
-        """By block, term and point: -2x for each column, the squared norm, then each square."""
+        """The points' side of the distance product, by (block, term, point).
+
+        The terms of a point x are -2x for each column, its squared norm, and each column's square.
+        """
         count, width = self.points.shape
         terms = np.zeros((-(-count // _BLOCK) * _BLOCK, 2 * width + 1), np.float32)
         squares = self.points**2
@@ -57,140 +68,158 @@ class NeighbourSearch:
         aligned[:] = blocks
         return aligned
 
-    def targets_near(self, places: np.ndarray, own: np.ndarray, count: int) -> np.ndarray:
-        """For each column of `places`, the targets of its `count` nearest reference rows.
+    def targets_near(self, coordinates: np.ndarray, own: np.ndarray, count: int) -> np.ndarray:
+        """The targets of the `count` nearest reference rows, for each column of `coordinates`.
 
-        Distances skip the coordinates that are NaN. One reference row with the same place and
-        the target `own` is taken to be the row itself, and left out.
+        Distances skip the coordinates that are NaN. One reference row with the same coordinates and
+        the target `own` is taken to be the query row itself, and is left out.
         """
-        terms, found = self._terms(), np.empty((len(own), count))
-        rough = _aligned(_TILE * len(terms) * _BLOCK).reshape(_TILE, -1)
+        terms, near_targets = self._terms(), np.empty((len(own), count))
+        approximate = _aligned(_TILE * len(terms) * _BLOCK).reshape(_TILE, -1)
         reference = map(frozen, (terms, self.points, self.bounds, self.targets))
-        _search(frozen(places), frozen(own), *reference, rough, found)
-        return found
+        _search(frozen(coordinates), frozen(own), *reference, approximate, near_targets)
+        return near_targets
 
 
 def _aligned(size: int) -> np.ndarray:
-    """A vector that straddles two cache lines takes two reads."""
-    spare = np.empty(size + 16, np.float32)
-    return spare[-spare.ctypes.data % 64 // 4 :][:size]
+    """An empty float32 array aligned to a cache line. A vector across two lines takes two reads."""
+    buffer = np.empty(size + 16, np.float32)
+    return buffer[-buffer.ctypes.data % 64 // 4 :][:size]
 
 
-class _Lanes(numba.types.Type):
+class _VectorType(numba.types.Type):
+    """The numba type of a SIMD vector of `_VECTOR_SIZE` float32 values."""
+
     def __init__(self) -> None:
-        super().__init__("Lanes")
+        super().__init__("Float32Vector")
 
 
-@register_model(_Lanes)
-class _Model(models.PrimitiveModel):
+@register_model(_VectorType)
+class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, type_: Any) -> None:
-        super().__init__(manager, type_, _VECTOR)
+        super().__init__(manager, type_, _LLVM_VECTOR)
 
 
-_LANES = _Lanes()
+_vector = _VectorType()
 
 
-def _place(context: Any, builder: Any, array: Any, values: Any) -> Any:
+def _vector_pointer(context: Any, builder: Any, array: Any, values: Any) -> Any:
     start = element_pointer(context, builder, array, *values[:2])
-    return builder.bitcast(start, _VECTOR.as_pointer())
+    return builder.bitcast(start, _LLVM_VECTOR.as_pointer())
 
 
 def _load(context: Any, array: Any, start: Any) -> Any:
-    """The values from position `start` of a contiguous array on."""
+    """Load the vector at flat position `start` of a contiguous array."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.load(_place(context, builder, array, values), align=4, typ=_VECTOR)
+        return builder.load(
+            _vector_pointer(context, builder, array, values), align=4, typ=_LLVM_VECTOR
+        )
 
-    return _LANES(array, numba.int64), generate
+    return _vector(array, numba.int64), generate
 
 
-def _store(context: Any, array: Any, start: Any, lanes: Any) -> Any:
+def _store(context: Any, array: Any, start: Any, vector: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        builder.store(values[2], _place(context, builder, array, values), align=4)
+        builder.store(values[2], _vector_pointer(context, builder, array, values), align=4)
 
-    return numba.void(array, numba.int64, _LANES), generate
+    return numba.void(array, numba.int64, _vector), generate
 
 
-def _repeat(context: Any, number: Any) -> Any:
+def _broadcast(context: Any, number: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        first = builder.insert_element(_VECTOR(None), values[0], ir.IntType(32)(0))
-        return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), LANES)(None))
+        first = builder.insert_element(_LLVM_VECTOR(None), values[0], ir.IntType(32)(0))
+        return builder.shuffle_vector(
+            first, first, ir.VectorType(ir.IntType(32), _VECTOR_SIZE)(None)
+        )
 
-    return _LANES(numba.float32), generate
+    return _vector(numba.float32), generate
 
 
 def _multiply_add(context: Any, first: Any, second: Any, total: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return call_llvm(builder, f"llvm.fmuladd.v{LANES}f32", values)
+        return call_llvm(builder, f"llvm.fmuladd.v{_VECTOR_SIZE}f32", values)
 
-    return _LANES(_LANES, _LANES, _LANES), generate
+    return _vector(_vector, _vector, _vector), generate
 
 
-def _lesser(context: Any, first: Any, second: Any) -> Any:
+def _minimum(context: Any, first: Any, second: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.select(builder.fcmp_ordered("<", *values), *values)
 
-    return _LANES(_LANES, _LANES), generate
+    return _vector(_vector, _vector), generate
 
 
-def _at_most(context: Any, first: Any, second: Any) -> Any:
-    """Bit i tells whether `first[i] <= second[i]`."""
+def _less_equal(context: Any, first: Any, second: Any) -> Any:
+    """A bit mask in which bit i is set if `first[i] <= second[i]`."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        bits = builder.bitcast(builder.fcmp_ordered("<=", *values), ir.IntType(LANES))
+        bits = builder.bitcast(builder.fcmp_ordered("<=", *values), ir.IntType(_VECTOR_SIZE))
         return builder.zext(bits, ir.IntType(64))
 
-    return numba.uint64(_LANES, _LANES), generate
+    return numba.uint64(_vector, _vector), generate
 
 
 load: Any = intrinsic(_load)
 store: Any = intrinsic(_store)
-repeat: Any = intrinsic(_repeat)
+broadcast: Any = intrinsic(_broadcast)
 multiply_add: Any = intrinsic(_multiply_add)
-lesser: Any = intrinsic(_lesser)
-at_most: Any = intrinsic(_at_most)
+minimum: Any = intrinsic(_minimum)
+less_equal: Any = intrinsic(_less_equal)
 
 
 @kernel()
-def _rank(weights: np.ndarray, terms: np.ndarray, rough: np.ndarray, least: np.ndarray) -> None:
-    """`rough = weights.T @ terms`, and the least of it at each position within the blocks."""
-    size = rough.shape[1]
-    for start in range(0, _TILE * _BLOCK, LANES):
-        store(least, start, repeat(np.inf))
+def _approximate_distances(
+    weights: np.ndarray, terms: np.ndarray, approximate: np.ndarray, minima: np.ndarray
+) -> None:
+    """Set `rough = weights.T @ terms`: the squared distances, less each query's own squared norm.
+
+    `minima` gets, for each query and each position within a block, the minimum over all blocks.
+    """
+    size = approximate.shape[1]
+    for start in range(0, _TILE * _BLOCK, _VECTOR_SIZE):
+        store(minima, start, broadcast(np.inf))
     for block in range(len(terms)):
-        for lane in range(0, _BLOCK, LANES):
-            a = b = c = d = e = f = repeat(0)
+        for lane in range(0, _BLOCK, _VECTOR_SIZE):
+            a = b = c = d = e = f = broadcast(0)
             for term in range(len(weights)):
                 values = load(terms, (block * terms.shape[1] + term) * _BLOCK + lane)
-                a = multiply_add(repeat(weights[term, 0]), values, a)
-                b = multiply_add(repeat(weights[term, 1]), values, b)
-                c = multiply_add(repeat(weights[term, 2]), values, c)
-                d = multiply_add(repeat(weights[term, 3]), values, d)
-                e = multiply_add(repeat(weights[term, 4]), values, e)
-                f = multiply_add(repeat(weights[term, 5]), values, f)
+                a = multiply_add(broadcast(weights[term, 0]), values, a)
+                b = multiply_add(broadcast(weights[term, 1]), values, b)
+                c = multiply_add(broadcast(weights[term, 2]), values, c)
+                d = multiply_add(broadcast(weights[term, 3]), values, d)
+                e = multiply_add(broadcast(weights[term, 4]), values, e)
+                f = multiply_add(broadcast(weights[term, 5]), values, f)
             for row, sums in enumerate((a, b, c, d, e, f)):
-                store(rough, row * size + block * _BLOCK + lane, sums)
-                store(least, row * _BLOCK + lane, lesser(load(least, row * _BLOCK + lane), sums))
+                store(approximate, row * size + block * _BLOCK + lane, sums)
+                store(minima, row * _BLOCK + lane, minimum(load(minima, row * _BLOCK + lane), sums))
 
 
 @kernel()
 def _shortlist(
-    rough: np.ndarray, least: np.ndarray, wanted: int, norm: float, width: int, out: np.ndarray
+    approximate: np.ndarray,
+    minima: np.ndarray,
+    wanted: int,
+    norm: float,
+    width: int,
+    out: np.ndarray,
 ) -> int:
-    """The points that may be among the `wanted` nearest, in order, and how many there are."""
+    """Write the points that may be among the `wanted` nearest to `out`, and return their count."""
+    # The `wanted`-th smallest of the minima is an upper bound on the `wanted`-th smallest of all.
     limit = np.float32(np.inf)
-    for value in least:
+    for value in minima:
         below = 0
-        for lane in range(0, _BLOCK, LANES):
-            below += count_ones(at_most(load(least, lane), repeat(value)))
+        for lane in range(0, _BLOCK, _VECTOR_SIZE):
+            below += count_ones(less_equal(load(minima, lane), broadcast(value)))
         limit = min(limit, value if below >= wanted else np.float32(np.inf))
-    # A point within the limit is no farther from the origin than this, less the row's own length.
+    # `reach` bounds the query's length plus that of any point within the limit, and so the float32
+    # rounding error.
     reach = 2 * np.sqrt(norm) + np.sqrt(max(np.float64(limit) + norm, 0.0))
-    cut = repeat(limit + (2 * width + 8) * 2.0**-23 * reach * reach + 1e-30)
+    cut = broadcast(limit + (2 * width + 8) * 2.0**-23 * reach * reach + 1e-30)
     listed = 0
-    for start in range(0, len(rough), LANES):
-        near = at_most(load(rough, start), cut)
-        # The first is written unasked, since a branch here would be hard to predict.
+    for start in range(0, len(approximate), _VECTOR_SIZE):
+        near = less_equal(load(approximate, start), cut)
+        # Write the first candidate unconditionally, since a branch here would be hard to predict.
         out[listed] = start + trailing_zeros(near)
         listed += near != 0
         near &= near - np.uint64(1)
@@ -202,21 +231,21 @@ def _shortlist(
 
 
 @kernel(REORDER)
-def _measure(
-    place: np.ndarray,
+def _exact_nearest(
+    query: np.ndarray,
     points: np.ndarray,
     listed: np.ndarray,
     distances: np.ndarray,
     nearest: np.ndarray,
 ) -> None:
-    """Fill `nearest` with the nearest of the listed points. The earlier wins a tie."""
+    """Fill `nearest` and `distances` from the listed points, in float64. The earlier wins a tie."""
     kept = 0
     for point in listed:
         if point >= len(points):
             break
         distance = 0.0
-        for j in range(len(place)):
-            step = place[j] - points[point, j]
+        for j in range(len(query)):
+            step = query[j] - points[point, j]
             distance += step * step if step == step else 0.0
         if kept == len(nearest) and distance >= distances[kept - 1]:
             continue
@@ -229,8 +258,8 @@ def _measure(
 
 
 @kernel()
-def _first_from(ordered: np.ndarray, start: int, stop: int, value: float) -> int:
-    """`np.searchsorted` within a run, which compiles in a fraction of the time."""
+def _lower_bound(ordered: np.ndarray, start: int, stop: int, value: float) -> int:
+    """`np.searchsorted` on `ordered[start:stop]`. This loop compiles far faster."""
     while start < stop:
         middle = (start + stop) >> 1
         start, stop = (middle + 1, stop) if ordered[middle] < value else (start, middle)
@@ -238,7 +267,7 @@ def _first_from(ordered: np.ndarray, start: int, stop: int, value: float) -> int
 
 
 @kernel()
-def _gather(
+def _gather_targets(
     own: float,
     nearest: np.ndarray,
     distances: np.ndarray,
@@ -246,13 +275,16 @@ def _gather(
     targets: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    """A point with more rows than are wanted gives evenly spaced ones, which stand for all."""
+    """Fill `out` with the targets of the nearest points, leaving out the query row itself.
+
+    A point with more rows than are needed gives evenly spaced ones of its sorted targets.
+    """
     filled = 0
     for i in range(len(nearest)):
         start, stop = bounds[nearest[i]], bounds[nearest[i] + 1]
         rows, itself = stop - start, stop
         if distances[i] == 0:
-            at = _first_from(targets, start, stop, own)
+            at = _lower_bound(targets, start, stop, own)
             if at < stop and targets[at] == own:
                 rows, itself, own = rows - 1, at, np.nan
         taken = min(rows, len(out) - filled)
@@ -264,35 +296,44 @@ def _gather(
 
 @kernel()
 def _search(
-    places: np.ndarray,
+    coordinates: np.ndarray,
     own: np.ndarray,
     terms: np.ndarray,
     points: np.ndarray,
     bounds: np.ndarray,
     targets: np.ndarray,
-    rough: np.ndarray,
-    found: np.ndarray,
+    approximate: np.ndarray,
+    near_targets: np.ndarray,
 ) -> None:
-    width, wanted = len(places), min(found.shape[1] + 1, len(points))
+    """Fill `near_targets` with the neighbours' targets, for `_TILE` query rows at a time."""
+    width, wanted = len(coordinates), min(near_targets.shape[1] + 1, len(points))
     weights = np.zeros((2 * width + 1, _TILE), np.float32)
     tile, norms = np.empty((_TILE, width)), np.empty(_TILE)
-    least, listed = np.empty((_TILE, _BLOCK), np.float32), np.empty(rough.shape[1] + 1, np.uint32)
+    minima, listed = (
+        np.empty((_TILE, _BLOCK), np.float32),
+        np.empty(approximate.shape[1] + 1, np.uint32),
+    )
     distances, nearest = np.empty(wanted), np.empty(wanted, np.uint32)
     for start in range(0, len(own), _TILE):
-        rows, gaps = min(_TILE, len(own) - start), False
+        rows, has_nulls = min(_TILE, len(own) - start), False
         for i in range(rows):
             norm = 0.0
             for j in range(width):
-                tile[i, j] = value = places[j, start + i]
-                given = value == value
-                weights[j, i], weights[width + 1 + j, i] = value if given else 0.0, given
-                norm += value * value if given else 0.0
-                gaps |= not given
+                tile[i, j] = value = coordinates[j, start + i]
+                present = value == value
+                weights[j, i], weights[width + 1 + j, i] = value if present else 0.0, present
+                norm += value * value if present else 0.0
+                has_nulls |= not present
             norms[i] = norm
-        for i in range(rows):  # with gaps, the given columns' squares take the place of the norm
-            weights[width, i] = not gaps
-        _rank(weights if gaps else weights[: width + 1], terms, rough, least)
+        # With missing values, the squares of the present columns replace the squared norm.
         for i in range(rows):
-            count = _shortlist(rough[i], least[i], wanted, norms[i], width, listed)
-            _measure(tile[i], points, listed[:count], distances, nearest)
-            _gather(own[start + i], nearest, distances, bounds, targets, found[start + i])
+            weights[width, i] = not has_nulls
+        _approximate_distances(
+            weights if has_nulls else weights[: width + 1], terms, approximate, minima
+        )
+        for i in range(rows):
+            count = _shortlist(approximate[i], minima[i], wanted, norms[i], width, listed)
+            _exact_nearest(tile[i], points, listed[:count], distances, nearest)
+            _gather_targets(
+                own[start + i], nearest, distances, bounds, targets, near_targets[start + i]
+            )

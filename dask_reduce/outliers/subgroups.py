@@ -1,6 +1,7 @@
-"""Subgroup discovery: finding the groups in which outliers are far commoner than elsewhere.
+"""Subgroup discovery: groups of rows in which outliers are far commoner than elsewhere.
 
-Groups of rows whose unusual target is explained by a category, a code or a time.
+A category, a code or a time explains the unusual targets of such a group, so its rows are scored
+against each other. `find_groups` searches for the groups, and `Subgroups` applies them.
 """
 
 import functools
@@ -20,7 +21,7 @@ from dask_reduce.core.batch import Batch
 from dask_reduce.core.dtypes import Kind, kind_of, tick
 from dask_reduce.core.grouping import Tally
 from dask_reduce.core.params import one_of
-from dask_reduce.outliers.reference import NORMAL_MEDIAN, Residuals
+from dask_reduce.outliers.reference import NORMAL_MAD, Residuals
 
 #: The parts of a column that a condition can test: its value, whether it has none, a range of
 #: times, or the calendar.
@@ -35,13 +36,15 @@ CALENDAR: dict[str, Callable[[pa.Array], pa.Array]] = {
 
 
 _FALSE_DISCOVERY_RATE = 0.01
-_LEAST_ODDS_RATIO = 3
-_MOST_CONDITIONS = 3
-#: These bound the time: how often the whole sample is searched, and how many groups are.
-_MOST_ROUNDS, _MOST_REFINED = 20, 200
+_MIN_ODDS_RATIO = 3
+_MAX_CONDITIONS = 3
+#: Limits on the time: searches of the whole sample, and searches within a group.
+_MAX_ROUNDS, _MAX_REFINED = 20, 200
 
 
 class GroupCondition(NamedTuple):
+    """A test that one `part` of a column, such as its value or its weekday, matches `value`."""
+
     column: str
     part: str
     #: A label. For a period, its exclusive ends in seconds, with None for an open end.
@@ -59,12 +62,13 @@ class Group(NamedTuple):
     spread: float | None
 
     def scores(self, residuals: Residuals) -> np.ndarray:
+        """Scores relative to the group's own centre and spread."""
         if self.spread is None:
             return np.zeros(len(residuals.values))
         return residuals.scores(self.centre, self.spread)
 
 
-class Parts:
+class ConditionMatcher:
     """Evaluates conditions on a batch. Each part of a column is computed once."""
 
     def __init__(self, batch: Batch) -> None:
@@ -73,7 +77,7 @@ class Parts:
         self.seconds = functools.cache(self._seconds)
 
     def _codes(self, column: str, part: str) -> tuple[dict[Any, int], np.ndarray]:
-        """The code of each label, and of each row."""
+        """A code for each distinct label of a column's part, and the code of each row."""
         values = self.batch[column]
         if part == MISSING:
             values = pc.is_null(values, nan_is_null=True)
@@ -83,6 +87,7 @@ class Parts:
         return {label: code for code, label in enumerate(json_labels(tally.keys[0]))}, tally.codes
 
     def _seconds(self, column: str) -> np.ndarray:
+        """A time column in seconds, with NaN for nulls."""
         times = self.batch[column]
         if pa.types.is_null(times.type):
             return np.full(len(times), np.nan)
@@ -108,8 +113,10 @@ def _as_timestamps(times: pa.Array) -> pa.Array:
 
 @dataclass(frozen=True)
 class Subgroups:
+    """The groups that a fit found."""
+
     groups: Sequence[Group] = ()
-    #: The values that the fit saw of each category column that explains a group.
+    #: For each category column in a condition, the values that occurred in the fit.
     known: Mapping[str, Sequence[Any]] = field(default_factory=dict)
 
     @property
@@ -117,8 +124,12 @@ class Subgroups:
         return [condition for group in self.groups for condition in group.conditions]
 
     def scores(self, batch: Batch, residuals: Residuals) -> np.ndarray:
-        """Each row's least score, overall or in any of its groups. NaN for an unknown value."""
-        parts, scores, every = Parts(batch), residuals.scores(), np.arange(batch.num_rows)
+        """Each row's lowest score, overall or in any of its groups. NaN for an unseen category."""
+        parts, scores, every = (
+            ConditionMatcher(batch),
+            residuals.scores(),
+            np.arange(batch.num_rows),
+        )
         for group in self.groups:
             rows = parts.matching(group.conditions, every)
             scores[rows] = np.minimum(scores[rows], group.scores(residuals.take(rows)))
@@ -157,15 +168,15 @@ def find_groups(
     classes: bool,
     outlier_weight: float = 1.0,
 ) -> Subgroups:
-    """The groups that the columns `names` define, in a sample whose rows all have a score.
+    """Find the groups that the columns `names` define, in a sample whose rows all have a score.
 
-    Outliers may be oversampled. Each then stands for `outlier_weight` of the other sampled rows.
+    If outliers were oversampled, `outlier_weight` is their sampling weight relative to other rows.
     """
     search = _Search(batch, names, residuals, threshold, classes, outlier_weight)
-    for _ in range(_MOST_ROUNDS):
-        found = len(search.groups)
+    for _ in range(_MAX_ROUNDS):
+        n_before = len(search.groups)
         search.explain((), np.arange(batch.num_rows))
-        if len(search.groups) == found:
+        if len(search.groups) == n_before:
             break
     known = {}
     for name in dict.fromkeys(c.column for c in Subgroups(search.groups).conditions):
@@ -177,7 +188,8 @@ def find_groups(
     return Subgroups(search.groups, known)
 
 
-def _parts_of(batch: Batch, name: str) -> list[str]:
+def _testable_parts(batch: Batch, name: str) -> list[str]:
+    """The parts of a column that a condition may test."""
     field = batch.schema.field(name)
     if kind_of(field) is Kind.NUMBER and has_fractions(batch[name]):
         return [MISSING]
@@ -188,6 +200,8 @@ def _parts_of(batch: Batch, name: str) -> list[str]:
 
 
 class _Search:
+    """A depth-first search for conjunctions of conditions that are enriched in outliers."""
+
     def __init__(
         self,
         batch: Batch,
@@ -197,9 +211,9 @@ class _Search:
         classes: bool,
         outlier_weight: float,
     ) -> None:
-        self.parts, self.residuals = Parts(batch), residuals
+        self.parts, self.residuals = ConditionMatcher(batch), residuals
         self.threshold, self.classes = threshold, classes
-        self.keys = [(name, part) for name in names for part in _parts_of(batch, name)]
+        self.keys = [(name, part) for name in names for part in _testable_parts(batch, name)]
         #: The outliers that no group has explained yet.
         self.outliers = residuals.scores() >= threshold
         self.weights = np.where(self.outliers, outlier_weight, 1.0)
@@ -207,14 +221,14 @@ class _Search:
         self.refined = 0
 
     def explain(self, conditions: tuple[GroupCondition, ...], rows: np.ndarray) -> None:
-        """Add the groups among `rows`, which are those that meet `conditions`."""
+        """Add the groups within `rows`, which are the rows that meet `conditions`."""
         candidates, level = self._candidates(rows)
         for condition in candidates:
             members, narrower = self.parts.matching([condition], rows), (*conditions, condition)
             # An earlier group may have explained the same rows.
             if self._enrichment(members, rows)[0] > level:
                 continue
-            if len(narrower) < _MOST_CONDITIONS and self.refined < _MOST_REFINED:
+            if len(narrower) < _MAX_CONDITIONS and self.refined < _MAX_REFINED:
                 self.refined += 1
                 self.explain(narrower, members)
             p_value, strong = self._enrichment(members, rows)
@@ -226,60 +240,64 @@ class _Search:
         inside, total = (np.count_nonzero(self.outliers[each]) for each in (members, rows))
         outside, others = total - inside, len(rows) - len(members)
         inliers = len(members) - inside
-        strong = inside * (others - outside) >= _LEAST_ODDS_RATIO * outside * inliers
+        strong = inside * (others - outside) >= _MIN_ODDS_RATIO * outside * inliers
         return float(bdtrc(inside - 1, len(members), total / len(rows))), bool(strong)
 
     def _candidates(self, rows: np.ndarray) -> tuple[list[GroupCondition], float]:
-        """The significant conditions by Benjamini and Hochberg, best first, and their level."""
+        """The conditions that pass the Benjamini-Hochberg procedure, best first, and its cutoff."""
         outliers = self.outliers[rows]
         if not 1 < np.count_nonzero(outliers) < len(rows):
             return [], 0.0
         tests = 0
-        found: list[tuple[float, int, GroupCondition]] = []
+        tested: list[tuple[float, int, GroupCondition]] = []
         for column, part in self.keys:
             if part == PERIOD:
                 tests += 1
-                found += self._period(column, rows)
+                tested += self._period(column, rows)
                 continue
             labels, codes = self.parts.codes(column, part)
             sizes = np.bincount(codes[rows], minlength=len(labels))
-            hits = np.bincount(codes[rows[outliers]], minlength=len(labels))
+            n_outliers = np.bincount(codes[rows[outliers]], minlength=len(labels))
             tests += int(np.count_nonzero(sizes > 1))
-            some = np.flatnonzero(hits > 1)
-            p_values, values = bdtrc(hits[some] - 1, sizes[some], outliers.mean()), list(labels)
-            found += [
-                (p_value, -hits[code], GroupCondition(column, part, values[code]))
-                for code, p_value in zip(some, p_values, strict=True)
+            testable = np.flatnonzero(n_outliers > 1)
+            p_values, values = (
+                bdtrc(n_outliers[testable] - 1, sizes[testable], outliers.mean()),
+                list(labels),
+            )
+            tested += [
+                (p_value, -n_outliers[code], GroupCondition(column, part, values[code]))
+                for code, p_value in zip(testable, p_values, strict=True)
                 if p_value <= _FALSE_DISCOVERY_RATE
             ]
         # Codes follow the order of appearance, which does not depend on the partitioning.
-        found.sort(key=lambda each: each[:2])
+        tested.sort(key=lambda each: each[:2])
         step = _FALSE_DISCOVERY_RATE / max(tests, 1)
-        count = max((i for i, each in enumerate(found, 1) if each[0] <= i * step), default=0)
-        return [each[2] for each in found[:count]], count * step
+        count = max((i for i, each in enumerate(tested, 1) if each[0] <= i * step), default=0)
+        return [each[2] for each in tested[:count]], count * step
 
     def _period(self, column: str, rows: np.ndarray) -> Iterator[tuple[float, int, GroupCondition]]:
-        """The range of times with the greatest excess of outliers: a maximum subarray."""
+        """Yield the time range with the greatest excess of outliers: a maximum subarray."""
         seconds = self.parts.seconds(column)
         share, rows = self.outliers[rows].mean(), rows[~np.isnan(seconds[rows])]
-        times, places = np.unique(seconds[rows], return_inverse=True)
-        sizes = np.bincount(places)
-        hits = np.bincount(places[self.outliers[rows]], minlength=len(times))
-        running = np.r_[0, np.cumsum(hits - sizes * np.sqrt(share))]
+        times, time_codes = np.unique(seconds[rows], return_inverse=True)
+        sizes = np.bincount(time_codes)
+        n_outliers = np.bincount(time_codes[self.outliers[rows]], minlength=len(times))
+        running = np.r_[0, np.cumsum(n_outliers - sizes * np.sqrt(share))]
         stop = int((running - np.minimum.accumulate(running)).argmax())
         if stop:
             start = int(running[:stop].argmin())
-            inside, ends = int(hits[start:stop].sum()), [None, *times.tolist(), None]
-            # Any two outliers could have been its ends.
-            p_value = bdtrc(inside - 1, sizes[start:stop].sum(), share) * hits.sum() ** 2
+            inside, ends = int(n_outliers[start:stop].sum()), [None, *times.tolist(), None]
+            # A Bonferroni correction: any two outliers could have been the ends of the range.
+            p_value = bdtrc(inside - 1, sizes[start:stop].sum(), share) * n_outliers.sum() ** 2
             yield p_value, -inside, GroupCondition(column, PERIOD, [ends[start], ends[stop + 1]])
 
     def _add(self, conditions: tuple[GroupCondition, ...], members: np.ndarray) -> None:
+        """Record the group, if scoring its rows against each other clears any outlier."""
         residuals, weights = self.residuals.take(members), self.weights[members]
         group = Group(conditions, 0.0, None)
         if not self.classes:
-            centre = _median(residuals.values, weights)
-            spread = _median(np.abs(residuals.values - centre), weights) / NORMAL_MEDIAN
+            centre = _weighted_median(residuals.values, weights)
+            spread = _weighted_median(np.abs(residuals.values - centre), weights) / NORMAL_MAD
             group = Group(conditions, centre, spread)
         explained = members[self.outliers[members] & (group.scores(residuals) < self.threshold)]
         if len(explained):
@@ -287,5 +305,5 @@ class _Search:
             self.outliers[explained] = False
 
 
-def _median(values: np.ndarray, weights: np.ndarray) -> float:
+def _weighted_median(values: np.ndarray, weights: np.ndarray) -> float:
     return float(np.quantile(values, 0.5, weights=weights, method="inverted_cdf"))
