@@ -109,8 +109,10 @@ def t_test(moments: ClassMoments) -> Scores:
     errors, means, testable = _squared_errors(moments), moments.means, moments.testable
     best, pairs = np.zeros(len(means)), np.zeros((len(means), 2), np.intp)
     for first in range(means.shape[1] - 1):
-        gaps = np.abs(means[:, first + 1 :] - means[:, [first]])
-        scores = np.where(gaps > 0, gaps / np.sqrt(errors[:, first + 1 :] + errors[:, [first]]), 0)
+        shifts = np.abs(means[:, first + 1 :] - means[:, [first]])
+        scores = np.where(
+            shifts > 0, shifts / np.sqrt(errors[:, first + 1 :] + errors[:, [first]]), 0
+        )
         better = testable & (scores.max(axis=1) > best)
         best[better] = scores[better].max(axis=1)
         pairs[better, 0], pairs[better, 1] = first, first + 1 + scores[better].argmax(axis=1)
