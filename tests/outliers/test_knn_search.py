@@ -1,11 +1,14 @@
-import subprocess
+import importlib
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from numba.extending import models
 
+import dask_reduce
 from dask_reduce.outliers.knn_search import NeighbourSearch
 
 
@@ -50,9 +53,13 @@ def test_many_rows_at_one_place_count_in_proportion(order):
     assert search.targets_near(np.zeros((2, 1)), np.ones(1), 10).sum() == 8
 
 
-def test_the_filter_imports_without_numbas_undocumented_data_model():
-    code = (
-        "from numba.extending import models; del models.PrimitiveModel; "
-        "from dask_reduce import OutlierFilter"
-    )
-    subprocess.run([sys.executable, "-c", code], check=True)
+def test_only_the_search_needs_numbas_undocumented_data_model(monkeypatch):
+    importlib.import_module("dask_reduce.outliers.filter")  # so that its other imports are kept
+    monkeypatch.delattr(models, "PrimitiveModel")
+    monkeypatch.delattr(dask_reduce, "outliers")
+    with mock.patch.dict(sys.modules):
+        for name in [name for name in sys.modules if name.startswith("dask_reduce.outliers")]:
+            del sys.modules[name]
+        importlib.import_module("dask_reduce.outliers.filter")
+        with pytest.raises(AttributeError, match="PrimitiveModel"):
+            importlib.import_module("dask_reduce.outliers.knn_search")
