@@ -54,12 +54,13 @@ def test_many_rows_at_one_place_count_in_proportion(order):
 
 
 def test_only_the_search_needs_numbas_undocumented_data_model(monkeypatch):
-    importlib.import_module("dask_reduce.outliers.filter")  # so that its other imports are kept
+    importlib.import_module("dask_reduce.outliers.detector")  # so that its other imports are kept
     monkeypatch.delattr(models, "PrimitiveModel")
     monkeypatch.delattr(dask_reduce, "outliers")
     with mock.patch.dict(sys.modules):
         for name in [name for name in sys.modules if name.startswith("dask_reduce.outliers")]:
             del sys.modules[name]
-        importlib.import_module("dask_reduce.outliers.filter")
+        # A second import of the filter itself would register a second class for saved plans.
+        importlib.import_module("dask_reduce.outliers.detector")
         with pytest.raises(AttributeError, match="PrimitiveModel"):
             importlib.import_module("dask_reduce.outliers.knn_search")
