@@ -1,9 +1,15 @@
+import importlib
+import sys
+from unittest import mock
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from numba.extending import models
 
-from dask_reduce.outliers.knn import NeighbourSearch
+import dask_reduce
+from dask_reduce.outliers.knn_search import NeighbourSearch
 
 
 def by_brute_force(points, places, count):
@@ -45,3 +51,16 @@ def test_a_row_is_left_out_only_once_and_only_with_its_own_target():
 def test_many_rows_at_one_place_count_in_proportion(order):
     search = NeighbourSearch(np.zeros((1000, 2)), np.repeat([0.0, 1], [200, 800])[::order])
     assert search.targets_near(np.zeros((2, 1)), np.ones(1), 10).sum() == 8
+
+
+def test_only_the_search_needs_numbas_undocumented_data_model(monkeypatch):
+    importlib.import_module("dask_reduce.outliers.detector")  # so that its other imports are kept
+    monkeypatch.delattr(models, "PrimitiveModel")
+    monkeypatch.delattr(dask_reduce, "outliers")
+    with mock.patch.dict(sys.modules):
+        for name in [name for name in sys.modules if name.startswith("dask_reduce.outliers")]:
+            del sys.modules[name]
+        # A second import of the filter itself would register a second class for saved plans.
+        importlib.import_module("dask_reduce.outliers.detector")
+        with pytest.raises(AttributeError, match="PrimitiveModel"):
+            importlib.import_module("dask_reduce.outliers.knn_search")
