@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 from sklearn.metrics import r2_score, roc_auc_score
 
@@ -31,3 +32,20 @@ def loss_by_other_code(reducer, frame, unseen, target="label"):
 
 def features(reducer):
     return reducer.fates_.query("action != 'dropped' and reason == 'feature'").index.tolist()
+
+
+class SlopeThroughZero(RegressorMixin, BaseEstimator):
+    """A model whose pickle holds nothing of scikit-learn's that a release of it could change."""
+
+    def fit(self, X, y):
+        self.slope_ = float(np.sum(X["a"] * y) / np.sum(X["a"] ** 2))
+        return self
+
+    def predict(self, X):
+        return self.slope_ * X["a"].to_numpy()
+
+    def __getstate__(self):
+        return vars(self)
+
+    def __setstate__(self, state):
+        vars(self).update(state)

@@ -5,8 +5,10 @@ sample's number, and a shuffle sends each sample to the task that trains its mod
 """
 
 import functools
+import pickle
 from collections.abc import Iterator, Sequence
-from typing import Any, NoReturn, Self
+from types import SimpleNamespace
+from typing import Any, BinaryIO, NoReturn, Self
 
 import numpy as np
 import pyarrow as pa
@@ -230,6 +232,14 @@ class AverageSampler(MetaEstimatorMixin, Estimator):
         dataset, target, _ = with_target_and_weights(X, read(self.as_in_fit(X)), y)
         return score(self._ensemble, dataset, target)
 
+    @classmethod
+    def from_pickle(cls, file: BinaryIO) -> Self:
+        """Load a sampler that any release pickled. A pickle can run code, so trust its source."""
+        sampler = _RenamingUnpickler(file).load()
+        if old := vars(sampler).pop("_committee", None):  # before version 0.5
+            sampler._ensemble = _Ensemble(old.models, old.labels, old.votes)  # noqa: SLF001
+        return sampler
+
     def _fitted_state(self) -> NoReturn:
         raise PlanError("An AverageSampler holds your models, which JSON cannot. Pickle it.")
 
@@ -241,6 +251,16 @@ class AverageSampler(MetaEstimatorMixin, Estimator):
             tags.classifier_tags.multi_label = False
         tags.input_tags.allow_nan = inner.input_tags.allow_nan
         return tags
+
+
+class _RenamingUnpickler(pickle.Unpickler):
+    """Finds the classes that a pickle from before version 0.5 names."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        moved = {"AverageSampler": AverageSampler, "Committee": SimpleNamespace}
+        if module.startswith("dask_reduce.cases.") and name in moved:
+            return moved[name]
+        return super().find_class(module, name)
 
 
 class _Ensemble(Predictor):

@@ -1,3 +1,4 @@
+import io
 import itertools
 import pickle
 import threading
@@ -5,6 +6,7 @@ import threading
 import dask
 import dask.array as da
 import dask.dataframe as dd
+import learning
 import numpy as np
 import pandas as pd
 import pytest
@@ -16,7 +18,7 @@ from sklearn.metrics import r2_score
 from sklearn.model_selection import cross_val_score
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 from sklearn.utils.estimator_checks import parametrize_with_checks
-from support import computed, mixed_frame, no_compute, partitioned, write_lake
+from support import ROOT, computed, mixed_frame, no_compute, partitioned, write_lake
 
 import dask_reduce as dr
 from dask_reduce.io.parquet import ParquetPart
@@ -193,3 +195,12 @@ def test_use_before_fit_a_missing_column_and_saving(tmp_path):
         model.predict(mixed_frame().drop(columns="x"))
     with pytest.raises(dr.PlanError, match="Pickle it"):
         model.save(tmp_path / "plan.json")
+
+
+@pytest.mark.parametrize("release", ["0.3.0", "0.4.0"])
+def test_a_pickle_of_an_earlier_release_predicts_as_it_did(release):
+    with (ROOT / f"tests/models/pickles/{release}.pickle").open("rb") as file:
+        old = dr.AverageSampler.from_pickle(file)
+    for sampler in (old, dr.AverageSampler.from_pickle(io.BytesIO(pickle.dumps(old)))):
+        assert sampler.predict(learning.table(200)).sum() == pytest.approx(-0.026913617)
+        assert sampler.score(learning.table(200), "b") == pytest.approx(-0.000337102)
