@@ -1,4 +1,4 @@
-"""What all estimators share: scikit-learn's contract, without ever collecting the data."""
+"""The base classes of estimators, which follow scikit-learn's API without collecting the data."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -40,28 +40,30 @@ class NotFittedError(ReduceError, sklearn.exceptions.NotFittedError):
 
 
 class Estimator(BaseEstimator, ABC):
-    """An estimator that knows its columns, and saves as JSON.
+    """An estimator that records its input columns, and is saved as JSON.
 
     Attributes
     ----------
-    feature_names_in_, n_features_in_
-        Every column that `fit` was given but the target, as in scikit-learn.
+    feature_names_in_ : numpy.ndarray of str
+        The columns that `fit` was given, without the target. Set only if all labels are text.
+    n_features_in_ : int
+        The number of those columns.
     columns_ : list
-        Those of them that it works on.
+        The columns that the estimator works on.
     """
 
     columns: Columns | None
     #: The fitted attributes that this class adds to the plan.
     _saved: ClassVar[Fields]
-    #: The kinds of column that it works on.
+    #: The kinds of column that the estimator works on.
     _kinds: ClassVar[Collection[Kind]] = NUMBERS
-    #: How the columns were written, if the fit was on CSV files.
+    #: The format of each column, if the fit was on CSV files.
     _csv_formats: Mapping[str, str] = {}
-    #: Whether it was fitted to date keys as text, and to int96 times without a zone.
+    #: True for plan formats 1 and 2, which read date keys as text and int96 times without a zone.
     _literal_types = False
 
     def _fitted_state(self) -> dict[str, Any]:
-        """The "fitted" part of the plan. Extend this and `_restore` for what is not a field."""
+        """Return the plan's "fitted" part. Extend this and `_restore` for state without a field."""
         return save_fields(self)
 
     def _restore(self, state: Mapping[str, Any]) -> None:
@@ -78,22 +80,26 @@ class Estimator(BaseEstimator, ABC):
         """Called by `load`, so that an estimator can find a file that lies beside its plan."""
 
     def to_plan(self) -> dict[str, Any]:
+        """Return the dictionary that `save` writes."""
         self._require_fitted()
-        plan = {
+        plan: dict[str, Any] = {
             "estimator": saved_name(type(self)),
             "parameters": self.get_params(deep=False),
             "input_columns": self._input_labels,
             "used_columns": self._labels,
             "fitted": self._fitted_state(),
-            **({"csv_formats": self._csv_formats} if self._csv_formats else {}),
-            **({} if self._literal_types else {"inferred_types": True}),
         }
+        if self._csv_formats:
+            plan["csv_formats"] = self._csv_formats
+        if not self._literal_types:
+            plan["inferred_types"] = True
         if self._column_order != self._input_labels:
             plan["column_order"] = self._column_order
         return plan
 
     @classmethod
     def from_plan(cls, plan: Mapping[str, Any]) -> Self:
+        """Rebuild a fitted estimator from the result of `to_plan`."""
         estimator = cls(**plan["parameters"])
         inputs = plan["input_columns"]
         estimator._set_columns(inputs, plan["used_columns"], plan.get("column_order", inputs))
@@ -109,7 +115,7 @@ class Estimator(BaseEstimator, ABC):
         return list(self._labels)
 
     def _open(self, X: Data, y: TargetLike | None) -> tuple[Dataset, list[str]]:
-        """The data, and the names of the columns to work on."""
+        """Begin a fit: return `X` as a dataset, and the names of the columns to work on."""
         dataset = read(X)
         require_rows(dataset.num_rows)
         target = require(dataset.schema, target_name(y))
@@ -127,17 +133,20 @@ class Estimator(BaseEstimator, ABC):
         return self._csv_formats
 
     def as_in_fit(self, X: Data, csv: Mapping[str, Any] | None = None) -> Any:
-        """`X`, with files read as those of the fit were. `csv` has the options for paths."""
+        """Return `X` with its files parsed as the fit's were. `csv` has the options for paths."""
         X = with_formats(X, self._column_formats, csv)
         if self._literal_types and (is_files(X) or isinstance(X, Dataset)):
-            return with_literal_types(dataset := read(X), dataset.schema.names)
+            dataset = read(X)
+            return with_literal_types(dataset, dataset.schema.names)
         return X
 
     def _choose(self, schema: pa.Schema, target: Sequence[str]) -> list[str]:
+        """Return the columns to work on: `columns`, or else all of `_kinds` but the target."""
         return choose(schema, self.columns, self._kinds, without=target)
 
     def _mark_fitted(self, schema: pa.Schema, y: TargetLike | None, names: Sequence[str]) -> None:
-        # A target that is known by its number stays, since an array must keep its columns.
+        """End a fit: record the input columns, and the `names` of those that were used."""
+        # A target given by position stays among the inputs, since an array must keep its width.
         order = [*map(label_of, schema)]
         inputs = [label for label in order if label != target_name(y)]
         self._set_columns(inputs, [label_of(schema.field(name)) for name in names], order)
@@ -145,7 +154,7 @@ class Estimator(BaseEstimator, ABC):
     def _set_columns(
         self, inputs: Sequence[Any], used: Sequence[Any], order: Sequence[Any]
     ) -> None:
-        """`order` is `inputs` with the target in its place."""
+        """Set the column attributes. `order` is `inputs` with the target in its position."""
         self._input_labels, self._labels, self._column_order = list(inputs), list(used), list(order)
         self.n_features_in_ = len(inputs)
         self.__dict__.pop("feature_names_in_", None)
@@ -175,11 +184,74 @@ class Estimator(BaseEstimator, ABC):
 
 # scikit-learn's output wrapping would compute a lazy result, so `set_output` is our own.
 class Transformer(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # type: ignore[call-arg]
-    """An estimator whose fitted state is one `Step`.
+    """The base class of estimators that transform a table with one fitted :class:`Step`.
 
-    A subclass stores a `columns` parameter, and writes `fit` and `step`. Its `fit` gets the data
-    and the chosen columns from `_open`, and ends with `_mark_fitted`. For `save` to work, it lists
-    its fitted attributes in `_saved`, as :mod:`dask_reduce.base.plan` describes.
+    It provides `transform`, `fit_transform`, `set_output`, `get_feature_names_out` and `save`, for
+    every input that :func:`read` takes. `transform` takes one pass, batch by batch. A subclass
+    writes:
+
+    - ``__init__``, which only stores its parameters. One must be ``columns``, where None means
+      every numeric column but the target.
+    - ``fit(X, y=None)``. It begins with ``dataset, names = self._open(X, y)``, which opens the data
+      and resolves ``columns``. It sets its fitted attributes, typically from a :func:`scan`. It
+      ends with ``self._mark_fitted(dataset.schema, y, names)``, and returns ``self``.
+    - :meth:`step`, which builds the step from the fitted attributes.
+    - ``_saved``, if `save` is to work. It maps each key in the plan to a
+      ``dask_reduce.base.plan.Field``, whose argument converts the JSON value back. The key
+      ``"means"`` saves the attribute ``means_``. Parameters are saved too, so they must be JSON
+      values.
+
+    Attributes
+    ----------
+    feature_names_in_ : numpy.ndarray of str
+        The columns that `fit` was given, without the target. Set only if all labels are text.
+    n_features_in_ : int
+        The number of those columns.
+    columns_ : list
+        The columns that the transformer works on.
+
+    See Also
+    --------
+    Step : The change that a transformer applies to each batch.
+    Binner : A transformer to subclass for a new binning method.
+    load : Load a saved transformer.
+
+    Examples
+    --------
+    >>> import tempfile, pandas as pd, pyarrow as pa, pyarrow.compute as pc, dask_reduce as dr
+    >>> from dask_reduce.base.plan import Field
+    >>> class Subtract(dr.Step):
+    ...     def __init__(self, offsets):
+    ...         self.offsets = offsets
+    ...         self.reads = self.writes = list(offsets)
+    ...     def output(self, schema):
+    ...         return pa.schema(
+    ...             f.with_type(pa.float64()) if f.name in self.writes else f for f in schema
+    ...         )
+    ...     def edit(self, batch, state):
+    ...         def column(name):
+    ...             return pc.subtract(batch[name].cast(pa.float64()), self.offsets[name])
+    ...         return dr.Edit(column=column)
+    >>> class Center(dr.Transformer):
+    ...     _saved = {"means": Field(dict)}
+    ...     def __init__(self, columns=None):
+    ...         self.columns = columns
+    ...     def fit(self, X, y=None):
+    ...         dataset, names = self._open(X, y)
+    ...         (moments,) = dr.scan(dataset, dr.Moments(names)).compute()
+    ...         self.means_ = dict(zip(names, moments["mean"]))
+    ...         self._mark_fitted(dataset.schema, y, names)
+    ...         return self
+    ...     def step(self):
+    ...         return Subtract(self.means_)
+    >>> frame = pd.DataFrame({"x": [1, 2, 6], "tag": ["a", "b", "c"]})
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     Center().fit(frame).save(f"{folder}/plan.json")
+    ...     dr.load(f"{folder}/plan.json").transform(frame)
+         x tag
+    0 -2.0   a
+    1 -1.0   b
+    2  3.0   c
     """
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -187,10 +259,10 @@ class Transformer(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # t
 
     @abstractmethod
     def step(self) -> Step:
-        """What `transform` does to each batch of rows. The estimator must be fitted."""
+        """Return the step that `transform` applies to each batch. The estimator must be fitted."""
 
     def transform(self, X: Data) -> Any:
-        """Apply the fitted step to every row, and return the same kind of thing as `X`.
+        """Apply the fitted step to every row, and return the result in the container type of `X`.
 
         Columns are matched by name, and come out in the fitted order. Files give a lazy
         :class:`Dataset`, and Dask collections stay lazy.
@@ -217,9 +289,12 @@ class Transformer(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # t
         return InColumnOrder(step, as_names(self._column_order))
 
     def _in_container(self, X: Data, labels: Sequence[Any], apply: Callable[[Data], Any]) -> Any:
-        """`apply(X)` in the container of `set_output`; for an array, by default of `set_config`."""
-        usual = sklearn.get_config()["transform_output"] if is_array(X) else "default"
-        container = getattr(self, "_sklearn_output_config", {}).get("transform", usual)
+        """Return `apply(X)` in the container chosen by `set_output`.
+
+        For an array, the default is scikit-learn's global ``transform_output`` setting.
+        """
+        default = sklearn.get_config()["transform_output"] if is_array(X) else "default"
+        container = getattr(self, "_sklearn_output_config", {}).get("transform", default)
         if container == "default":
             return apply(X)
         result = apply(named_table(X, labels))
@@ -234,8 +309,10 @@ class Transformer(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # t
             return polars.from_pandas(result)
         return result
 
-    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
-        """The columns that `transform` gives for the fitted columns, the target aside."""
+    def get_feature_names_out(
+        self, input_features: Sequence[str] | np.ndarray | None = None
+    ) -> np.ndarray:
+        """Return the names of the columns that `transform` gives, without the target."""
         self._require_fitted()
         names = [str(label) for label in self._input_labels]
         wanted = names if input_features is None else list(input_features)
@@ -245,6 +322,6 @@ class Transformer(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # t
             raise ParameterError(
                 f"input_features should have length equal to the {len(names)} features of the fit."
             )
-        given = dict(zip(names, wanted, strict=True))
+        renamed = dict(zip(names, wanted, strict=True))
         output = self.step().output(pa.schema(dict.fromkeys(names, pa.null())))
-        return np.array([given.get(name, name) for name in output.names], object)
+        return np.array([renamed.get(name, name) for name in output.names], object)

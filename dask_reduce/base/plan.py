@@ -1,13 +1,12 @@
-"""Fitted estimators as JSON. Loading one runs no code from the file.
+"""Plans: fitted estimators saved as JSON. Loading a plan runs no code from the file.
 
-The fitted attributes that an estimator saves in its plan.
-
-An estimator lists them in `_saved`, by their keys in the plan. A subclass lists only those that
-it adds::
+Start with `load` and `save_plan`. The second half of the module has `Field`, which describes how
+one fitted attribute is saved. An estimator lists its fields in `_saved`, by their keys in the plan,
+and a subclass lists only those that it adds::
 
     _saved = {"mean": array("columns"), "n_samples": Field(int)}
 
-Loading a damaged value raises a built-in error, which `load` reports as a damaged plan.
+A field raises a built-in error for a damaged value, which `load` reports as a damaged plan.
 """
 
 import dataclasses
@@ -28,12 +27,13 @@ from dask_reduce.errors import PlanError, ReduceError, SourceNotFoundError, firs
 from dask_reduce.io.commit.store import read_committed
 from dask_reduce.io.output import writing
 from dask_reduce.io.stores import PathLike, Url, name_of, place_of
+from dask_reduce.typing import StorageOptions
 
 FORMAT = "dask_reduce"
 FORMAT_VERSION = 3
 #: Format 1 had other names for these parameters.
 _RENAMED_IN_2 = {"sample_size": "sample_rows", "reference_size": "sample_rows"}
-_AS_TEXT = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64)
+_SAVED_AS_TEXT = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64)
 
 
 class _UnknownClassError(PlanError):
@@ -41,51 +41,50 @@ class _UnknownClassError(PlanError):
 
 
 def save_plan(
-    plan: Mapping[str, Any], path: PathLike, storage_options: Mapping[str, Any] | None = None
+    plan: Mapping[str, Any], path: PathLike, storage_options: StorageOptions | None = None
 ) -> None:
-    """Write a plan. An earlier file of that name stays whole if this fails."""
+    """Write a plan as JSON. If this fails, an earlier file of that name is left intact."""
     document = {"format": FORMAT, "format_version": FORMAT_VERSION, **plan}
-    save_text(json.dumps(_plain(document), indent=1, allow_nan=False), path, storage_options)
+    save_text(json.dumps(_to_json(document), indent=1, allow_nan=False), path, storage_options)
 
 
-def save_text(text: str, path: PathLike, storage_options: Mapping[str, Any] | None = None) -> None:
-    """Write a file whole or not at all."""
+def save_text(text: str, path: PathLike, storage_options: StorageOptions | None = None) -> None:
+    """Write a text file atomically."""
     with writing(path):
         place = place_of(path, storage_options)
         if isinstance(place, Url):
-            place.write_text(text + "\n")  # a store shows an object whole or not at all
+            place.write_text(text + "\n")  # a write to an object store is atomic
             return
-        attempt = place.with_name(f".{uuid.uuid4().hex}")
+        temporary = place.with_name(f".{uuid.uuid4().hex}")
         try:
-            attempt.write_text(text + "\n", encoding="utf-8")
-            attempt.replace(place)
+            temporary.write_text(text + "\n", encoding="utf-8")
+            temporary.replace(place)
         finally:
-            if attempt.exists():
-                attempt.unlink()
+            if temporary.exists():
+                temporary.unlink()
 
 
-def _plain(value: Any) -> Any:
-    """Strict JSON has no NaN, so that is written as null."""
+def _to_json(value: Any) -> Any:
+    """Convert a value to JSON types. Strict JSON has no NaN or infinity, so those become null."""
     if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
+        return {str(key): _to_json(item) for key, item in value.items()}
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if value is None or isinstance(value, (str, int)):
         return value
-    if isinstance(value, _AS_TEXT):
+    if isinstance(value, _SAVED_AS_TEXT):
         return str(value)
     if isinstance(value, Decimal):
         return int(value) if value == int(value) else float(value)
     if isinstance(value, np.generic):
-        return _plain(value.item())
+        return _to_json(value.item())
     if not isinstance(value, Iterable):
         raise PlanError(f"{value!r} cannot be saved as JSON. Pickle the estimator instead.")
-    return [*map(_plain, value)]
+    return [*map(_to_json, value)]
 
 
-def read_document(
-    path: PathLike, storage_options: Mapping[str, Any] | None = None
-) -> dict[str, Any]:
+def read_document(path: PathLike, storage_options: StorageOptions | None = None) -> dict[str, Any]:
+    """Read a JSON document that this package saved, or raise a `PlanError`."""
     try:
         place = place_of(path, storage_options)
         plan = json.loads(read_committed(place) if isinstance(place, Url) else place.read_bytes())
@@ -110,11 +109,27 @@ def is_plan(path: PathLike) -> bool:
     return True
 
 
-def load(path: PathLike, storage_options: Mapping[str, Any] | None = None) -> Any:
+def load(path: PathLike, storage_options: StorageOptions | None = None) -> Any:
     """Load an estimator that was saved with its ``save`` method.
 
-    `path` may be a URL, whose fsspec file system is given `storage_options`. If the plan holds
-    a subclass of your own, import that class first.
+    No code from the file is run. If the plan holds a subclass of your own, import that class first.
+
+    Parameters
+    ----------
+    path : str or path-like
+        The JSON file, which may be a URL.
+    storage_options : mapping, default=None
+        Passed to the fsspec file system of a URL.
+
+    Returns
+    -------
+    estimator
+        A fitted estimator of the class that was saved.
+
+    See Also
+    --------
+    Transformer : Describes how a subclass saves its fitted attributes.
+    Reducer : Saves a whole reduction as one plan.
 
     Examples
     --------
@@ -143,7 +158,7 @@ def load(path: PathLike, storage_options: Mapping[str, Any] | None = None) -> An
 
 @contextmanager
 def damage_named(name: str) -> Iterator[None]:
-    """What goes wrong in reading a saved document is blamed on that document."""
+    """Report built-in errors in this context as a `PlanError`: the document `name` is damaged."""
     try:
         yield
     except _UnknownClassError:
@@ -154,12 +169,13 @@ def damage_named(name: str) -> Iterator[None]:
 
 
 def from_plan(plan: Mapping[str, Any]) -> Any:
+    """Rebuild the fitted estimator that a plan describes."""
     name = plan["estimator"]
     return (_built_in_class(name) or _user_class(name)).from_plan(plan)
 
 
 def saved_name(cls: type) -> str:
-    """The name under which `from_plan` finds an estimator's class again."""
+    """Return the name under which `from_plan` finds an estimator's class again."""
     if _built_in_class(cls.__name__) not in (None, cls):
         raise PlanError(
             f"Your class {cls.__name__} would be loaded as dask_reduce.{cls.__name__}. Rename it."
@@ -169,12 +185,12 @@ def saved_name(cls: type) -> str:
 
 def _built_in_class(name: str) -> Any:
     package = importlib.import_module(FORMAT)
-    found = getattr(package, name) if name in package.__all__ else None
-    return found if hasattr(found, "from_plan") else None
+    member = getattr(package, name) if name in package.__all__ else None
+    return member if hasattr(member, "from_plan") else None
 
 
 def _user_class(name: str) -> Any:
-    """The user's subclass of this name. A plan never causes an import of the user's code."""
+    """Find the user's subclass of this name among those already imported."""
     from dask_reduce.base.estimator import Estimator  # imports this module
 
     # Subclasses are listed in order of definition, so a class redefined in a notebook wins.
@@ -224,23 +240,23 @@ class Field:
 
 
 def array(*shape: str, finite: bool = True, default: Any = _REQUIRED) -> Field:
-    """An array of floats, with the named axes."""
+    """Return the field for an array of floats with the named axes."""
     convert = np.asarray_chkfinite if finite else np.asarray
     return Field(lambda saved: convert(saved, np.float64), default=default, shape=shape)
 
 
 def record(dataclass: type) -> Field:
-    """A dataclass of plain values."""
+    """Return the field for a dataclass of plain values."""
     return Field(lambda saved: dataclass(**saved), dataclasses.asdict)
 
 
 def table(
     index: str, floats: Collection[str] | Callable[[str], bool], tuples: Collection[str] = ()
 ) -> Field:
-    """A frame, saved as a list for each column.
+    """Return the field for a frame, which is saved as a list for each column.
 
-    JSON keeps neither NaN, infinity nor tuples, so the columns that may hold them are named.
-    If the names vary from fit to fit, `floats` may be a test of a name.
+    JSON keeps neither NaN, infinity nor tuples, so `floats` and `tuples` name the columns that may
+    hold them. If the names vary from fit to fit, `floats` may be a predicate on a name.
     """
 
     def save(frame: pd.DataFrame) -> dict[Any, list[Any]]:
@@ -257,7 +273,7 @@ def table(
 
 
 def save_fields(estimator: object) -> dict[str, Any]:
-    """The "fitted" part of an estimator's plan."""
+    """Return the "fitted" part of an estimator's plan."""
     state = {}
     for key, field in _fields_of(type(estimator)).items():
         value = getattr(estimator, field.attribute or f"{key}_")

@@ -1,4 +1,4 @@
-"""The one style of every plot. Matplotlib is imported only when something is drawn."""
+"""The style that all plots share. Matplotlib is imported only when something is drawn."""
 
 from typing import Any
 
@@ -10,14 +10,14 @@ INK = "#333333"
 
 
 def plain(text: Any) -> str:
-    """A user's text as a label. Matplotlib would read what stands between dollar signs as math."""
+    """Escape a user's text for a label. Matplotlib reads text between dollar signs as math."""
     return printable_lines(str(text)).replace("$", r"\$")
 
 
 def axes(
     ax: Any, title: Any = "", x: Any = "", y: Any = "", size: tuple[float, float] = (7, 4)
 ) -> Any:
-    """The caller's axes, or those of a new figure, labelled and styled."""
+    """Label and style `ax`, or the axes of a new figure if it is None, and return them."""
     if ax is None:
         from matplotlib import pyplot
 

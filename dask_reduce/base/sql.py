@@ -1,4 +1,4 @@
-"""Names and values in a dialect of SQL, where they can only ever be names and values."""
+"""Quoting identifiers and writing literals for a SQL dialect, so that no data can inject SQL."""
 
 import datetime
 import decimal
@@ -15,9 +15,9 @@ from dask_reduce.errors import DataError, ParameterError
 
 _DATES = (datetime.date,)
 _TIMESTAMPS = (*_DATES, datetime.datetime, datetime.timedelta)
-#: The dialects, each with the kinds of time that sqlglot writes for it without loss. For example,
-#: it gives Spark a timestamp for a time of day, and MySQL a cast that rounds to seconds.
-_TIMES: dict[str, tuple[type, ...]] = {
+#: The supported dialects, each with the temporal types that sqlglot writes for it without loss. For
+#: example, it gives Spark a timestamp for a time of day, and MySQL a cast that rounds to seconds.
+_TIME_TYPES: dict[str, tuple[type, ...]] = {
     "duckdb": (*_TIMESTAMPS, datetime.time),
     "postgres": (*_TIMESTAMPS, datetime.time),
     "spark": _TIMESTAMPS,
@@ -35,13 +35,14 @@ class Dialect:
     """Writes the parts of an expression. The default is standard SQL, for DuckDB and PostgreSQL."""
 
     def __init__(self, dialect: str | None = None) -> None:
-        self.dialect = "postgres" if dialect is None else one_of("dialect", dialect, _TIMES)
+        self.dialect = "postgres" if dialect is None else one_of("dialect", dialect, _TIME_TYPES)
         self._standard = dialect is None
 
     def name(self, label: Any) -> str:
+        """Return a column's label as a quoted identifier."""
         from sqlglot import to_identifier  # slow to import
 
-        text = _checked(str(label))
+        text = _require_no_nul(str(label))
         if self.dialect in _SPARK and "${" in text:
             raise DataError(f"Spark would read a variable in the name {text!r}. Rename the column.")
         # SQLite takes an unknown name in double quotes for text, but refuses one in backticks.
@@ -49,6 +50,7 @@ class Dialect:
         return to_identifier(text, quoted=True).sql(quoting)
 
     def literal(self, value: Any) -> str:
+        """Return a value as an exact literal. None and NaN become NULL."""
         value = value.item() if isinstance(value, (np.number, np.bool_)) else value
         if value is None or value != value:
             return "NULL"
@@ -67,16 +69,16 @@ class Dialect:
         return self._time(value)
 
     def comparison(self, column: str, operator: str, value: Any) -> str:
-        """A test of a column that is already quoted."""
+        """Return the comparison of an already quoted column with a value."""
         if self.dialect == "mysql" and isinstance(value, str):  # its collations ignore case
             return f"{column} {operator} CAST({self.literal(value)} AS BINARY)"
         return f"{column} {operator} {self.literal(value)}"
 
     def threshold(self, value: Any, type_: pa.DataType) -> Any:
-        """What a column is to be at most, or above, where its values were compared with `value`.
+        """Return the threshold that splits a column in SQL as the float `value` did in the fit.
 
-        Several wide decimals share one float. The database compares them exactly, so it is given
-        the greatest of those.
+        Several wide decimals round to one float. The database compares decimals exactly, so the
+        threshold is the greatest decimal that rounds to `value`.
         """
         if not is_wide_decimal(type_) or self.dialect == "sqlite":  # SQLite stores them as floats
             return value
@@ -87,17 +89,17 @@ class Dialect:
         return decimal.Decimal(f"{steps}e{-type_.scale}")
 
     def as_float(self, column: str) -> str:
-        """PostgreSQL compares a decimal with `1e0` exactly. Other databases compare floats."""
+        """Cast a column to a float for PostgreSQL, which would compare a decimal exactly."""
         return f"CAST({column} AS DOUBLE PRECISION)" if self.dialect == "postgres" else column
 
     def is_number(self, column: str) -> str:
-        """A test that null and NaN fail. Most databases that have NaN put it above infinity."""
+        """Return a test that null and NaN fail. Most databases with NaN sort it above infinity."""
         if self.dialect in ("sqlite", "mysql"):
             return f"{column} IS NOT NULL"
         return f"{column} <= {self.literal(math.inf)}"
 
     def exact_decimal(self, column: str) -> str:
-        """A number below 1e19 as the decimal that it prints as."""
+        """Return an expression for a number below 1e19 as the decimal that it prints as."""
         if self.dialect not in ("duckdb", "postgres", *_SPARK):
             raise ParameterError(
                 f"Exact rounding cannot be written for {self.dialect}. Use output='code'."
@@ -108,7 +110,7 @@ class Dialect:
     def _text(self, value: str) -> str:
         from sqlglot import exp  # slow to import
 
-        text = exp.Literal.string(_checked(value)).sql(self.dialect)
+        text = exp.Literal.string(_require_no_nul(value)).sql(self.dialect)
         # Spark substitutes variables before it parses, even inside quotes.
         return text.replace("${", r"$\{") if self.dialect in _SPARK else text
 
@@ -117,7 +119,7 @@ class Dialect:
             raise DataError("MySQL has no infinity. Replace it before the fit.")
         if self.dialect == "sqlite":  # it casts the text 'Infinity' to 0
             return f"{sign}9e999"
-        return self._translated(f"CAST('{sign}Infinity' AS DOUBLE PRECISION)")
+        return self._transpile(f"CAST('{sign}Infinity' AS DOUBLE PRECISION)")
 
     def _time(self, value: Any) -> str:
         kind: type
@@ -135,26 +137,26 @@ class Dialect:
             kind, text = datetime.timedelta, f"INTERVAL '{seconds:f}' SECOND"
         else:
             raise DataError(f"SQL has no standard way to write {value!r}.")
-        if kind not in _TIMES[self.dialect]:
+        if kind not in _TIME_TYPES[self.dialect]:
             raise DataError(
                 f"The time {value} cannot be written exactly for {self.dialect}. "
                 "Leave its column out, or make it a number."
             )
-        return self._translated(text)
+        return self._transpile(text)
 
-    def _translated(self, standard: str) -> str:
-        """`standard` must hold no user's text."""
+    def _transpile(self, standard: str) -> str:
+        """Translate standard SQL, which must contain no user's text, to the dialect."""
         from sqlglot import transpile  # slow to import
 
         return standard if self._standard else transpile(standard, "duckdb", self.dialect)[0]
 
 
 def is_wide_decimal(type_: pa.DataType) -> bool:
-    """Whether values of this type are compared as floats, and have more digits than those keep."""
+    """Whether this decimal type is compared as floats, but has more digits than a float keeps."""
     return pa.types.is_decimal(type_) and type_.precision > 15 and axis_of(type_).kind == "f"
 
 
-def _checked(text: str) -> str:
+def _require_no_nul(text: str) -> str:
     if "\0" in text:
         raise DataError(f"SQL cannot hold the null character in {text!r}.")
     return text

@@ -1,7 +1,7 @@
 """The target of a supervised method, and every decision about it.
 
 `Target` decides whether the values are classes or numbers. The functions below it encode classes,
-attach a target or weights to a dataset, and leave out the rows without a target or of weight 0.
+attach a target or weights to a dataset, and drop the rows that have no target or a weight of 0.
 """
 
 import warnings
@@ -30,28 +30,28 @@ from dask_reduce.errors import DataError, InputTypeError, LimitError, ParameterE
 from dask_reduce.summaries.summary import Groups, Summary, update_together
 
 MAX_CLASSES = 1000
-#: Up to this many whole numbers are taken for the names of classes.
+#: A numeric target with at most this many distinct whole numbers is treated as class labels.
 FEW_CLASSES = 20
 
 
 @dataclass(frozen=True)
 class Target:
-    """A target's distinct values, and what follows from them. Every method decides by this class.
+    """A target's distinct values and their counts, which decide between classes and numbers.
 
-    Rows without a value are unlabelled, and are not counted here.
+    Rows with a null target are unlabelled, and are not counted.
     """
 
     name: str
-    #: Ascending and without null. Of a column with very many values, these may be only some.
+    #: The distinct values, ascending and without null. Only a subset unless `complete`.
     values: pa.Array
-    #: The rows that have each value.
+    #: The number of rows with each value.
     counts: np.ndarray
-    #: False if the values are only a sketch of very many.
+    #: False if there were too many distinct values to keep them all.
     complete: bool = True
 
     @classmethod
     def of(cls, name: str, values: pa.Array, counts: np.ndarray) -> Self:
-        """From distinct values in any order, one of which may be null."""
+        """Build a target from distinct values in any order, one of which may be null."""
         order = sort_order((values,))[: len(values) - values.null_count]
         return cls(name, values.take(order), counts[order].astype(np.int64))
 
@@ -75,9 +75,9 @@ class Target:
 
     @property
     def has_classes(self) -> bool:
-        """Whether a model should classify it, rather than regress on it.
+        """Whether a model should classify this target, rather than regress on it.
 
-        Numbers are classes if they repeat, and have two values or up to 20 whole ones.
+        Numbers are classes if they repeat, and there are two of them or up to 20 whole ones.
         """
         if not self.is_ordered:
             return True
@@ -93,10 +93,12 @@ class Target:
         return not never_discrete(self.values) and distinct <= max(FEW_CLASSES, self.rows // 2)
 
     def require_variation(self) -> None:
+        """Raise unless the target has at least two distinct values."""
         if self.complete:
             require_classes(self.name, len(self.values))
 
     def require_discrete(self) -> None:
+        """Raise unless the values can serve as classes."""
         if (len(self.values) > MAX_CLASSES or not self.complete) and not self.is_ordered:
             raise LimitError(
                 f"The target {self.name!r} has more than {MAX_CLASSES:,} distinct values, too many "
@@ -123,6 +125,7 @@ def has_fractions(values: pa.Array) -> bool:
 
 
 def require_classes(name: str, classes: int) -> None:
+    """Raise unless there are at least two classes."""
     if classes == 0:
         raise DataError(f"No row has a value for the target {name!r}. Choose another target.")
     if classes == 1:
@@ -133,7 +136,7 @@ def require_classes(name: str, classes: int) -> None:
 
 
 def class_slots(groups: Groups, allow_one: bool = False) -> np.ndarray:
-    """The slots of the classes, in the order of their values."""
+    """Check that the groups are classes, and return their slots in ascending order of value."""
     target = Target.of_groups(groups)
     if len(target.values) != 1 or not allow_one:
         target.require_variation()
@@ -142,14 +145,14 @@ def class_slots(groups: Groups, allow_one: bool = False) -> np.ndarray:
 
 
 def encode_classes(column: pa.ChunkedArray) -> tuple[np.ndarray, pa.Array]:
-    """Each row's class code, and the classes in ascending order, which the codes index."""
+    """Return each row's class code, and the ascending classes that the codes index."""
     tally = Tally.of([one_chunk(column)])
     order = sort_order(tally.keys)
     return order.argsort()[tally.codes], tally.keys[0].take(order)
 
 
 def json_labels(values: pa.Array) -> list[Any]:
-    """Values in a form that a saved plan holds exactly: numbers, booleans or text."""
+    """Convert values to labels that a saved plan holds exactly: numbers, booleans or text."""
     if pa.types.is_temporal(values.type):
         values = values.cast(pa.string())
     labels = values.to_pylist()
@@ -165,7 +168,7 @@ def _fits_json(value: Any) -> bool:
 
 
 def class_codes(column: pa.Array, labels: Sequence[Any]) -> np.ndarray:
-    """Each row's position in some `json_labels`, as a float: NaN for null, -1 if it is absent."""
+    """Return each row's index in `labels` from `json_labels`: NaN for null, -1 if it is absent."""
     tally = Tally.of([column])
     known = {label: code for code, label in enumerate(labels)} | {None: np.nan}
     codes = [known.get(label, -1) for label in json_labels(tally.keys[0])]
@@ -173,14 +176,14 @@ def class_codes(column: pa.Array, labels: Sequence[Any]) -> np.ndarray:
 
 
 def target_name(y: Any) -> str | None:
-    """The column that `y` names, or None if `y` is absent or an array."""
+    """Return the column that `y` names, or None if `y` is absent or an array."""
     return str(y) if isinstance(y, (str, int, np.integer)) else None
 
 
 def with_target(data: Any, dataset: Dataset, y: Any, role: str = "target") -> tuple[Dataset, str]:
-    """`dataset`, which is `read(data)`, with the target as a column; and that column's name.
+    """Return `dataset`, which is `read(data)`, with the target as a column, and that column's name.
 
-    `role` is what error messages call `y`, and the name of the column if one is added.
+    `role` is the word for `y` in error messages, and the name of the column if one is added.
     """
     if (name := target_name(y)) is not None:
         return dataset, require(dataset.schema, name, FLAT)[0]
@@ -193,19 +196,19 @@ def with_target(data: Any, dataset: Dataset, y: Any, role: str = "target") -> tu
     values = _as_arrow(y, role)
     starts = dataset.starts()
     if isinstance(starts, Delayed):
-        starts = call("check", _of_length, starts, len(values), role)
+        starts = call("check", _require_length, starts, len(values), role)
     else:
-        _of_length(starts, len(values), role)
+        _require_length(starts, len(values), role)
     return Mapped(dataset, Attach(name, values.cast(plain_type(values.type))), starts), name
 
 
 def with_target_and_weights(
     data: Any, dataset: Dataset, y: Any, sample_weight: Any = None
 ) -> tuple[Dataset, str, str | None]:
-    """`with_target` by scikit-learn's conventions. It also returns the weight column's name."""
+    """Like `with_target`, with scikit-learn's checks. Also return the weight column's name."""
     if y is None:
         raise ParameterError("This estimator requires y to be passed, but the target y is None.")
-    given = {"target": _flattened(_array_like(y))}
+    given = {"target": _ravel_column(_array_like(y))}
     if sample_weight is not None:
         given["sample weight"] = chunked_like(data, _array_like(sample_weight))
     names = {}
@@ -219,7 +222,7 @@ def with_target_and_weights(
 
 
 def chunked_like(data: Any, values: Any) -> Any:
-    """`values` with the row chunks of `data`, if both are Dask arrays, so that they align."""
+    """Rechunk `values` to the row chunks of `data` if both are Dask arrays, so that they align."""
     arrays = all(is_instance(given, "dask.array", "Array") for given in (data, values))
     return values.rechunk(data.chunks[:1]) if arrays and not np.isnan(data.shape[0]) else values
 
@@ -230,8 +233,8 @@ def _array_like(values: Any) -> Any:
     return values if usable or target_name(values) is not None else np.asarray(values)
 
 
-def _flattened(y: Any) -> Any:
-    """A table of one column as a vector, with the warning that scikit-learn's checks expect."""
+def _ravel_column(y: Any) -> Any:
+    """Flatten a one-column table, with the warning that scikit-learn's checks expect."""
     if dask.is_dask_collection(y) or np.shape(y)[1:] != (1,):
         return y
     from sklearn.exceptions import DataConversionWarning  # slow to import
@@ -254,14 +257,14 @@ def _as_arrow(values: Any, role: str) -> pa.Array:
         raise InputTypeError(f"The {role} must have one type ({first_line(error)}).") from error
 
 
-def _of_length(starts: np.ndarray, length: int, role: str) -> np.ndarray:
+def _require_length(starts: np.ndarray, length: int, role: str) -> np.ndarray:
     if starts[-1] != length:
         raise DataError(f"The {role} has {length:,} values, but the data has {starts[-1]:,} rows.")
     return starts
 
 
 def labelled_rows(batch: Batch, target: str | None) -> np.ndarray | None:
-    """The rows that have a target, or None if all do."""
+    """Return the positions of the rows that have a target, or None if all do."""
     if target is None:
         return None
     values = batch.stored(target)
@@ -277,17 +280,17 @@ def only_labelled(batch: Batch, target: str | None) -> Batch:
 
 
 def only_weighted(batch: Batch, target: str, weights: str | None) -> tuple[Batch, np.ndarray]:
-    """The rows that have a target and a weight above 0, and the weights of those rows."""
+    """Return the rows that have a target and a weight above 0, and their weights."""
     batch = only_labelled(batch, target)
     if weights is None:
         return batch, np.ones(batch.num_rows)
-    values = _weights_of(batch, weights)
+    values = _read_weights(batch, weights)
     _check_weights(values, weights)
     rows = np.flatnonzero(values)
     return batch if len(rows) == len(values) else batch.take(rows), values[rows].astype(np.float64)
 
 
-def _weights_of(batch: Batch, name: str) -> np.ndarray:
+def _read_weights(batch: Batch, name: str) -> np.ndarray:
     values, valid = on_axis(batch.stored(name))
     return np.where(valid, values, np.nan) if len(valid) else values
 
@@ -301,7 +304,7 @@ def _check_weights(weights: np.ndarray, name: str) -> None:
 
 
 class Labelled(Summary):
-    """Other summaries, of only the rows that have a target."""
+    """Wraps summaries so that they see only the rows that have a target. `rows` counts all rows."""
 
     def __init__(self, target: str | None, *summaries: Summary) -> None:
         self.target = target
@@ -327,7 +330,7 @@ class Labelled(Summary):
 
 
 class KeepWeighted(Step):
-    """Leaves out the rows of weight 0, which no model learns from."""
+    """Drops the rows of weight 0, which no model learns from."""
 
     keeps_rows = False
 
@@ -340,12 +343,14 @@ class KeepWeighted(Step):
 
     def edit(self, batch: Batch, state: Any) -> Edit:
         name, target = self.reads
-        weights, labelled = _weights_of(batch, name), labelled_rows(batch, target)
+        weights, labelled = _read_weights(batch, name), labelled_rows(batch, target)
         _check_weights(weights if labelled is None else weights[labelled], name)
         return Edit(np.flatnonzero(weights != 0) if (weights == 0).any() else None)
 
 
 class KeepLabelled(Step):
+    """Drops the rows that have no target."""
+
     keeps_rows = False
 
     def __init__(self, target: str) -> None:

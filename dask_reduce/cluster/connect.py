@@ -17,16 +17,16 @@ from distributed import Client, LocalCluster, Security
 from dask_reduce._compat import dask_core
 from dask_reduce._compat.distributed import stop_workers
 from dask_reduce.cluster import no_http
-from dask_reduce.cluster.watchdog import PATIENCE, ClusterError, WatchedClient
+from dask_reduce.cluster.watchdog import STALL_SECONDS, ClusterError, WatchedClient
 from dask_reduce.core.params import real_number, whole_number
 from dask_reduce.engine.runtime import temporary_directory
 from dask_reduce.errors import ParameterError, first_line
 from dask_reduce.io.temporary import using_temporary_disk
 
-WAIT = 10.0
-#: A worker's imports and compiler take one share, and each of its threads another.
+_DEFAULT_WAIT_SECONDS = 10.0
+#: A worker needs this many bytes for its imports and compiler, and as many for each thread.
 _MEMORY_SHARE = 384 << 20
-_LOCAL_START = 120.0
+_LOCAL_START_SECONDS = 120.0
 _LOCAL_SETTINGS = {
     f"distributed.{role}.{name}": value
     for role in ("scheduler", "worker")
@@ -34,7 +34,8 @@ _LOCAL_SETTINGS = {
 } | {
     "distributed.worker.profile.enabled": False,  # only the dashboard shows it
     "distributed.admin.tick.interval": "500ms",  # every 20 ms, it takes 4% of a core
-    # Dask's setting makes glibc map and clear new pages for every array, a third of a profile.
+    # With Dask's thresholds, glibc maps and zeroes new pages for every array, which takes a third
+    # of the time of `profile`.
     "distributed.nanny.pre-spawn-environ.MALLOC_MMAP_THRESHOLD_": 16 << 20,
     "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": 64 << 20,
 }
@@ -44,21 +45,36 @@ _LOCAL_SETTINGS = {
 def connect(
     address: str, tls: str | os.PathLike[str] | None = None, wait: float | None = None
 ) -> Iterator[Client]:
-    """In this context, run every graph on a cluster that is checked and watched.
+    """Run every graph in this context on an existing cluster, which is checked and monitored.
 
-    Unlike a plain ``distributed.Client``, this refuses a scheduler or worker with other code, and
-    raises :class:`ClusterError` once no worker has been usable for two minutes.
+    Unlike a plain ``distributed.Client``, this refuses a scheduler or worker that runs different
+    code, and raises :class:`ClusterError` once no worker has been usable for two minutes.
 
     Parameters
     ----------
-    address
-        The scheduler's, such as ``tls://host:8786``.
-    tls
-        A folder with ``ca.pem``, ``client.pem`` and ``client.key``. By default, Dask's own
-        settings name the certificates.
-    wait
+    address : str
+        The scheduler's address, such as ``tls://host:8786``.
+    tls : str or path-like, default=None
+        A folder with ``ca.pem``, ``client.pem`` and ``client.key``. By default, Dask's own settings
+        name the certificates.
+    wait : float, default=None
         Seconds to wait for the scheduler, and then for its first worker. By default these are 10
         and 120, since an adaptive cluster starts a worker only once this client asks for one.
+
+    Yields
+    ------
+    distributed.Client
+
+    See Also
+    --------
+    local_cluster : Start worker processes on this machine.
+    checkpoint : Let a killed job resume.
+
+    Examples
+    --------
+    >>> import dask_reduce as dr
+    >>> with dr.connect("tls://127.0.0.1:8786", tls="certificates"):  # doctest: +SKIP
+    ...     table = dr.profile("lake/").compute()
     """
     if wait is not None:
         real_number("wait, in seconds,", wait, above=0)
@@ -66,7 +82,7 @@ def connect(
         address = f"tls://{address}"
     security = _security(address, tls)
     try:
-        client = WatchedClient(address, wait or WAIT, security=security)
+        client = WatchedClient(address, wait or _DEFAULT_WAIT_SECONDS, security=security)
     except (OSError, ValueError, RuntimeError, AssertionError) as error:
         raise ClusterError(
             f"The scheduler at {address} did not let this client in "
@@ -75,7 +91,8 @@ def connect(
         ) from error
     with client:
         # An adaptive cluster starts a worker for a waiting task, and keeps it for a held result.
-        demand, wait = client.submit(int, pure=False), wait or PATIENCE
+        keep_alive = client.submit(int, pure=False)
+        wait = wait or STALL_SECONDS
         try:
             client.wait_for_workers(1, wait)
         except TimeoutError as error:
@@ -86,7 +103,7 @@ def connect(
         client.check_versions()
         client.check_http_ports(required=False)
         yield client
-        demand.release()
+        keep_alive.release()
 
 
 def _security(address: str, tls: str | os.PathLike[str] | None) -> Security:
@@ -115,22 +132,41 @@ def _security(address: str, tls: str | os.PathLike[str] | None) -> Security:
 def local_cluster(
     workers: int, memory_limit: str | int | None = None, threads: int | None = None
 ) -> Iterator[Client]:
-    """In this context, run every graph on new worker processes, watched as by :func:`connect`.
+    """Run every graph in this context on new worker processes, monitored as by :func:`connect`.
 
     They listen on 127.0.0.1 only, with a certificate made for this run and no HTTP port, so other
     users of the machine cannot use them. A worker that dies is replaced.
 
     Parameters
     ----------
-    workers
-        How many processes.
-    memory_limit
-        For each, such as ``"2GiB"``. By default they share the machine's.
-    threads
-        For each. By default they share the cores, as far as their memory allows.
+    workers : int
+        The number of worker processes.
+    memory_limit : str or int, default=None
+        Each worker's memory, in bytes or as text such as ``"2GiB"``. By default the workers share
+        the machine's memory equally.
+    threads : int, default=None
+        Each worker's threads. By default the workers share the cores, as far as their memory
+        allows.
+
+    Yields
+    ------
+    distributed.Client
+
+    See Also
+    --------
+    connect : Use an existing cluster.
+    checkpoint : Let a killed job resume.
+
+    Examples
+    --------
+    >>> import dask_reduce as dr
+    >>> with dr.local_cluster(2, memory_limit="2GiB"):  # doctest: +SKIP
+    ...     table = dr.profile("lake/").compute()
     """
     whole_number("workers", workers, 1)
-    memory = _bytes(dask_core.memory_limit() // workers if memory_limit is None else memory_limit)
+    memory = _parse_memory_limit(
+        dask_core.memory_limit() // workers if memory_limit is None else memory_limit
+    )
     threads = threads or max(1, min(dask_core.CPU_COUNT // workers, memory // _MEMORY_SHARE - 1))
     with ExitStack() as stack:
         stack.enter_context(dask.config.set(_LOCAL_SETTINGS))
@@ -141,7 +177,7 @@ def local_cluster(
                 )
             )
         stack.enter_context(dask.config.set({"temporary-directory": scratch}))
-        with _interrupts_held():
+        with _sigint_blocked():
             cluster = LocalCluster(
                 n_workers=workers,
                 threads_per_worker=threads,
@@ -154,13 +190,13 @@ def local_cluster(
                 silence_logs=logging.CRITICAL,
             )
             stack.enter_context(cluster)
-            stack.callback(stop_workers, cluster, WAIT)
-        client = stack.enter_context(WatchedClient(cluster, _LOCAL_START))
+            stack.callback(stop_workers, cluster, _DEFAULT_WAIT_SECONDS)
+        client = stack.enter_context(WatchedClient(cluster, _LOCAL_START_SECONDS))
         client.check_http_ports(required=True)
         yield client
 
 
-def _bytes(limit: str | int) -> int:
+def _parse_memory_limit(limit: str | int) -> int:
     try:
         memory = parse_bytes(limit)
     except (ValueError, OverflowError) as error:
@@ -174,8 +210,8 @@ def _bytes(limit: str | int) -> int:
 
 
 @contextmanager
-def _interrupts_held() -> Iterator[None]:
-    """Processes started here never get the terminal's Ctrl-C, so the client alone acts on it."""
+def _sigint_blocked() -> Iterator[None]:
+    """Block SIGINT, so that processes started in this context leave Ctrl-C to the client."""
     if os.name != "posix":
         yield
         return

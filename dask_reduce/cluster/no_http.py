@@ -1,7 +1,7 @@
 """A Dask preload that closes a scheduler's or worker's HTTP port.
 
-Dask opens one even with the dashboard off, and asks for no certificate there. Dask only logs a
-preload's error, so the outcome is noted on the server, where `WatchedClient` checks it.
+Dask opens that port even with the dashboard off, and asks for no certificate on it. Dask only logs
+a preload's error, so the outcome is recorded on the server, where `WatchedClient` checks it.
 """
 
 from typing import Any
@@ -17,6 +17,6 @@ def dask_setup(server: Any) -> None:
 
 
 def was_closed(dask_scheduler: Any = None, dask_worker: Any = None) -> bool | None:
-    """To run on a scheduler or a worker. None if the preload did not run there."""
+    """Whether this scheduler or worker closed its port, or None if the preload did not run."""
     server = dask_worker if dask_scheduler is None else dask_scheduler
     return getattr(server, "dask_reduce_closed_http", None)

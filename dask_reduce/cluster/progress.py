@@ -12,10 +12,14 @@ from dask_reduce._compat.dask_core import keys_to_run
 
 
 class OnProgress(Callback):
-    """In this context, each graph calls `start(its tasks' labels, their count)`, then `advance`."""
+    """A context in which every graph reports its progress.
 
-    #: Those whose context is open. A cluster calls none of Dask's callbacks, so its client does.
-    listening: ClassVar[list["OnProgress"]] = []
+    A graph calls `start(task labels, task count)` once, and `advance()` for each finished task.
+    """
+
+    #: The instances whose context is open. A cluster runs no Dask callbacks, so `WatchedClient`
+    #: calls these itself.
+    active_listeners: ClassVar[list["OnProgress"]] = []
 
     def __init__(self, start: Callable[[set[str], int], None], advance: Callable[[], None]) -> None:
         def started(graph: Any, state: Any) -> None:
@@ -23,15 +27,16 @@ class OnProgress(Callback):
             self.begin((str(key[0]) for key in keys), len(keys))
 
         super().__init__(start_state=started, posttask=lambda *finished: advance())
-        self._announce, self.advance = start, advance
+        self._on_start, self.advance = start, advance
 
     def begin(self, names: Iterable[str], tasks: int) -> None:
-        self._announce({name.partition("-")[0] for name in names}, tasks)
+        """Report the start of a graph of `tasks` tasks, given their key names."""
+        self._on_start({name.partition("-")[0] for name in names}, tasks)
 
     def __enter__(self) -> Self:
-        self.listening.append(self)
+        self.active_listeners.append(self)
         return super().__enter__()
 
     def __exit__(self, *error: Any) -> None:
-        self.listening.remove(self)
+        self.active_listeners.remove(self)
         super().__exit__(*error)

@@ -1,4 +1,4 @@
-"""A client for unattended jobs, which fails where Dask's would wait for ever."""
+"""A client for unattended jobs, which raises an error where Dask's client would wait for ever."""
 
 import os
 import time
@@ -18,19 +18,23 @@ from dask_reduce._compat.distributed import (
 )
 from dask_reduce.cluster import no_http
 from dask_reduce.cluster.progress import OnProgress
-from dask_reduce.engine.checkpoint_store import this_version
+from dask_reduce.engine.checkpoint_store import code_digest
 from dask_reduce.engine.runtime import release_memory
 from dask_reduce.errors import ReduceError
 from dask_reduce.io.temporary import full_disk_in, temporary_disk_error
 
-#: Seconds between looks at a graph, at first and later. The scheduler logs each.
-_FIRST_POLL, _LAST_POLL = 0.2, 2.0
-#: Seconds that a begun job goes on without a usable worker, which covers a restart.
-PATIENCE = 120.0
-#: A cluster cannot work across releases of these.
-_MATCHED = ("python", "dask", "distributed")
-_SAME = "Install the same versions on the client, the scheduler and the workers, and restart them."
-_LOST = "The scheduler was lost, or cancelled the job. See its log, and run the job again."
+#: Seconds between polls of a running graph. They grow, because the scheduler logs each poll.
+_FIRST_POLL, _MAX_POLL = 0.2, 2.0
+#: How long a running job waits without a usable worker. This is enough for a restart.
+STALL_SECONDS = 120.0
+#: The client, the scheduler and the workers must have the same release of these.
+_MATCHED_PACKAGES = ("python", "dask", "distributed")
+_VERSION_ADVICE = (
+    "Install the same versions on the client, the scheduler and the workers, and restart them."
+)
+_SCHEDULER_LOST = (
+    "The scheduler was lost, or cancelled the job. See its log, and run the job again."
+)
 
 
 class ClusterError(ReduceError, OSError):
@@ -38,11 +42,11 @@ class ClusterError(ReduceError, OSError):
 
 
 class WatchedClient(TimeLimitedClient):
-    """Gives no result that a worker with other code may have had a share in."""
+    """A client that detects stalled jobs, and refuses results from workers with different code."""
 
     def __init__(self, address: Any, wait: float, **options: Any) -> None:
-        self._patience = max(wait, PATIENCE)
-        self._checked: set[str] = set()
+        self._stall_seconds = max(wait, STALL_SECONDS)
+        self._checked_workers: set[str] = set()
         super().__init__(address, wait, **options)
 
     def check_http_ports(self, required: bool) -> None:
@@ -58,29 +62,31 @@ class WatchedClient(TimeLimitedClient):
                 )
 
     def check_versions(self) -> None:
+        """Raise unless the scheduler and all workers have the client's releases and code."""
         versions: Any = self.get_versions()
         ours = _releases(versions["client"])
-        workers = {f"The worker {address}": found for address, found in versions["workers"].items()}
-        for who, found in {"The scheduler": versions["scheduler"], **workers}.items():
-            for name, theirs in _releases(found).items():
+        workers = {f"The worker {address}": info for address, info in versions["workers"].items()}
+        for who, info in {"The scheduler": versions["scheduler"], **workers}.items():
+            for name, theirs in _releases(info).items():
                 if theirs != ours[name]:
                     raise ClusterError(
-                        f"{who} has {name} {theirs}, and the client has {ours[name]}. {_SAME}"
+                        f"{who} has {name} {theirs}, and the client has {ours[name]}. "
+                        + _VERSION_ADVICE
                     )
         _require_our_code("The scheduler", self.run_on_scheduler(_version_probe()))
         self._check_workers(list(versions["workers"]))
 
     def _check_workers(self, addresses: Sequence[str]) -> None:
-        if new := [address for address in addresses if address not in self._checked]:
-            # One that has died since cannot answer.
-            found = self.run(_version_probe(), workers=new, on_error="ignore")
-            for address, version in found.items():
+        if new := [address for address in addresses if address not in self._checked_workers]:
+            # A worker that has died in the meantime cannot answer.
+            digests = self.run(_version_probe(), workers=new, on_error="ignore")
+            for address, version in digests.items():
                 _require_our_code(f"The worker {address}", version)
-            self._checked.update(new)
+            self._checked_workers.update(new)
 
     def get(self, dsk: Any, keys: Any, *args: Any, **options: Any) -> Any:
         sync, options["sync"] = options.get("sync", True), False
-        with _explained():
+        with _as_cluster_errors():
             packed = super().get(dsk, keys, *args, **options)
             if not sync:
                 return packed
@@ -94,45 +100,47 @@ class WatchedClient(TimeLimitedClient):
                 raise
             finally:
                 for future in futures:
-                    future.release()  # which withdraws what has not run
+                    future.release()  # this cancels the tasks that have not run
 
     def _temporary_folders(self) -> str:
-        """Those that hold the workers' own, where Dask's shuffle writes."""
+        """Name the parents of the workers' local directories, where Dask's shuffle writes."""
         workers = self.scheduler_info(n_workers=-1)["workers"].values()
         return " or ".join(sorted({os.path.dirname(each["local_directory"]) for each in workers}))
 
     def _watch(self, futures: Sequence[Any]) -> None:
-        keys, shown, moved = [future.key for future in futures], None, time.monotonic()
+        """Wait for the futures, while reporting progress and checking the workers."""
+        keys, reported, last_progress = [future.key for future in futures], None, time.monotonic()
         finished, poll = False, _FIRST_POLL
         while not finished:
             with suppress(TimeoutError):
                 wait(futures, poll)
-            poll = min(1.25 * poll, _LAST_POLL)
+            poll = min(1.25 * poll, _MAX_POLL)
             finished = all(future.done() for future in futures)
             try:
                 status = job_status(self, keys)
             except OSError as error:
-                raise ClusterError(_LOST) from error
+                raise ClusterError(_SCHEDULER_LOST) from error
             self._check_workers(status.workers)
             if status.paused:
                 self.run(release_memory, workers=status.paused, on_error="ignore")
-            if status.usable or status.done > (shown or 0):
-                moved = time.monotonic()
-            elif not finished and time.monotonic() - moved > self._patience:
-                raise _stalled(bool(status.workers), self._patience)
+            if status.usable or status.done > (reported or 0):
+                last_progress = time.monotonic()
+            elif not finished and time.monotonic() - last_progress > self._stall_seconds:
+                raise _stall_error(bool(status.workers), self._stall_seconds)
             if status.tasks:
-                for listener in OnProgress.listening:
-                    if shown is None:
+                for listener in OnProgress.active_listeners:
+                    if reported is None:
                         listener.begin(status.groups, status.tasks)
-                    for _ in range(status.done - (shown or 0)):
+                    for _ in range(status.done - (reported or 0)):
                         listener.advance()
-                shown = max(shown or 0, status.done)  # a lost worker's tasks are done again
+                reported = max(reported or 0, status.done)  # a lost worker's tasks are done again
 
 
 def _version_probe() -> Callable[[], str | None]:
-    """A function that gives a process's version, or None if it lacks the package.
+    """Return a function that gives a process's code digest, or None if it lacks the package.
 
-    It is nested so that it is sent as code. A name could not be looked up without the package.
+    The function is nested so that it is pickled by value. A reference by name could not be resolved
+    without the package.
     """
 
     def probe() -> str | None:
@@ -141,30 +149,30 @@ def _version_probe() -> Callable[[], str | None]:
         if find_spec("dask_reduce") is None:
             return None
         try:
-            from dask_reduce.engine.checkpoint_store import this_version
+            from dask_reduce.engine.checkpoint_store import code_digest
         except ImportError:
             return "unknown"
-        return this_version()
+        return code_digest()
 
     return probe
 
 
 def _releases(versions: Mapping[str, Any]) -> dict[str, str]:
-    found = {name: str(versions["packages"].get(name)) for name in _MATCHED}
-    return found | {"python": ".".join(found["python"].split(".")[:2])}
+    releases = {name: str(versions["packages"].get(name)) for name in _MATCHED_PACKAGES}
+    return releases | {"python": ".".join(releases["python"].split(".")[:2])}
 
 
 def _require_our_code(who: str, version: str | None) -> None:
     if version is None:
-        raise ClusterError(f"{who} does not have dask_reduce. {_SAME}")
-    if version != this_version():
+        raise ClusterError(f"{who} does not have dask_reduce. {_VERSION_ADVICE}")
+    if version != code_digest():
         raise ClusterError(
             f"{who} has another version of dask_reduce: its code is {version}, and the client's "
-            f"is {this_version()}. {_SAME}"
+            f"is {code_digest()}. {_VERSION_ADVICE}"
         )
 
 
-def _stalled(has_workers: bool, seconds: float) -> ClusterError:
+def _stall_error(has_workers: bool, seconds: float) -> ClusterError:
     if has_workers:
         return ClusterError(
             f"The job has waited {seconds:g} s for workers that are paused, being short of memory. "
@@ -174,7 +182,7 @@ def _stalled(has_workers: bool, seconds: float) -> ClusterError:
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def _as_cluster_errors() -> Iterator[None]:
     try:
         yield
     except KilledWorker as error:
@@ -183,4 +191,4 @@ def _explained() -> Iterator[None]:
             "lack of memory. Give each more memory, or fewer threads."
         ) from error
     except (CommClosedError, CancelledError) as error:
-        raise ClusterError(_LOST) from error
+        raise ClusterError(_SCHEDULER_LOST) from error

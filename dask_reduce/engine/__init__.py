@@ -1,1 +1,11 @@
-"""Dask graphs: datasets, steps, scans, shuffles, writing and checkpoints."""
+"""The engine: the only package that builds Dask task graphs. Start with `dataset`.
+
+- Input: `sources` opens any input as a `Dataset`, and `dask_frames` converts Dask DataFrames.
+- Summarizing: `scan` computes summaries in one pass. `checkpoint` and `checkpoint_store` cache
+  them.
+- Transforming: `step` defines batch-wise changes, and `casts` has those that change column types.
+  `apply` and `apply_dask` return a step's result in the input's own container type.
+- Moving rows: `shuffle` groups rows by bucket, and `write` writes Parquet.
+- Graphs: `graph` has the operations that other packages use, `tasks` the low-level builder, and
+  `runtime` what is known of the scheduler's threads and memory.
+"""

@@ -1,4 +1,4 @@
-"""One plain type for each column whose values must compare alike in every partition."""
+"""Casting columns, so that their values have one type and compare alike in every partition."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Self
@@ -15,25 +15,34 @@ from dask_reduce.summaries.summary import Summary
 
 
 def settled(dataset: Dataset, names: Sequence[str]) -> Dataset:
-    """Extension types as their storage, UUIDs as text, and object columns typed in a pass."""
+    """Return the dataset with one concrete Arrow type for each named column.
+
+    Extension types become their storage type, and UUIDs become text. Finding the type of a pandas
+    object column takes a pass over the data.
+    """
     fields = [dataset.schema.field(name) for name in names]
     objects = [f.name for f in fields if is_untyped(f) and pa.types.is_null(f.type)]
     extended = [f.name for f in fields if isinstance(f.type, pa.BaseExtensionType)]
-    schemas = [pa.schema((name, _plain(dataset.schema.field(name).type)) for name in extended)]
+    schemas = [
+        pa.schema((name, _storage_type(dataset.schema.field(name).type)) for name in extended)
+    ]
     if objects:
-        schemas += summarize(dataset, _Types(objects), label="count").compute()[0].schemas
+        schemas += summarize(dataset, _ObservedTypes(objects), label="count").compute()[0].schemas
     unified = unify(["a partition"] * len(schemas), schemas)
     return Mapped(dataset, _Cast(unified)) if unified.schema.names else dataset
 
 
 def retyped(dataset: Dataset, types: Mapping[str, pa.DataType], source: str) -> Dataset:
-    """Some columns cast to the types that `source` calls for."""
+    """Return the dataset with columns cast to `types`. Errors name `source` as requiring them."""
     unified = Unified(pa.schema(types), dict.fromkeys(types, source))
     return Mapped(dataset, _Cast(unified)) if types else dataset
 
 
 def with_literal_types(dataset: Dataset, names: Collection[str]) -> Dataset:
-    """Of the named columns, date keys as their text, and int96 times without a zone."""
+    """Return the dataset with the named columns typed as plan formats 1 and 2 expect.
+
+    Hive partition keys that were read as dates become text, and int96 timestamps lose their zone.
+    """
     types = {
         field.name: literal
         for field in dataset.schema
@@ -45,26 +54,30 @@ def with_literal_types(dataset: Dataset, names: Collection[str]) -> Dataset:
     return retyped(dataset, types, "the plan")
 
 
-def _plain(type_: pa.DataType) -> pa.DataType:
+def _storage_type(type_: pa.DataType) -> pa.DataType:
     return pa.large_string() if is_uuid(type_) else getattr(type_, "storage_type", type_)
 
 
-class _Types(Summary):
+class _ObservedTypes(Summary):
+    """Collects the distinct schemas that some columns have in the batches."""
+
     def __init__(self, columns: Sequence[str]) -> None:
         self.columns = columns
         self.schemas: list[pa.Schema] = []
 
     def update(self, batch: Batch) -> None:
-        self._include([pa.schema((name, _plain(batch[name].type)) for name in self.columns)])
+        self._add([pa.schema((name, _storage_type(batch[name].type)) for name in self.columns)])
 
     def merge(self, other: Self) -> None:
-        self._include(other.schemas)
+        self._add(other.schemas)
 
-    def _include(self, schemas: Sequence[pa.Schema]) -> None:
+    def _add(self, schemas: Sequence[pa.Schema]) -> None:
         self.schemas += [schema for schema in schemas if schema not in self.schemas]
 
 
 class _Cast(Step):
+    """Casts columns to their types in a unified schema."""
+
     def __init__(self, unified: Unified) -> None:
         self.unified = unified
         self.reads = self.writes = unified.schema.names

@@ -1,4 +1,8 @@
-"""Scans that keep the summary of each file, and do not read that file again."""
+"""Checkpointed scans, which cache the summaries of each file and do not read it again.
+
+`checkpoint` turns caching on, and `checkpointed_tasks` builds a scan's tasks. The cache itself is
+in `checkpoint_store`.
+"""
 
 import copy
 import hashlib
@@ -16,7 +20,7 @@ from dask.task_spec import TaskRef
 from dask_reduce.core.batch import Batch, Request
 from dask_reduce.engine.checkpoint_store import CheckpointStore, NotEncodableError, encode, logger
 from dask_reduce.engine.dataset import Dataset, Mapped, Stored, unwrapped, with_source
-from dask_reduce.engine.tasks import Graph, Parcel, folded
+from dask_reduce.engine.tasks import Graph, PackedTuple, merge_in_order
 from dask_reduce.io.layout import rows_per_part
 from dask_reduce.io.parts import Stretch, by_file, by_part, stamp
 from dask_reduce.summaries.covariance import CrossProducts
@@ -24,30 +28,35 @@ from dask_reduce.summaries.summary import ColumnSummary, Summary
 
 Fill = Callable[[Sequence[Summary], Iterable[Batch]], Sequence[Summary]]
 
-_FILES_PER_TASK = 64
-#: Past this size, a summary is worth keeping only if it is smaller than its files.
+_MAX_FILES_PER_TASK = 64
+#: A summary above this size is cached only if it is smaller than its files.
 _SMALL_BYTES = 1 << 25
 #: Summaries, some from higher layers, that only pass rows on to those that they hold.
 _WRAPPERS = {"Labelled", "ByTarget", "PerGroup"}
-_active: ContextVar[CheckpointStore | None] = ContextVar("checkpoints", default=None)
+_active_store: ContextVar[CheckpointStore | None] = ContextVar("checkpoints", default=None)
 
 
 @contextmanager
 def checkpoint(folder: str | os.PathLike[str]) -> Iterator[None]:
-    """Keep the summaries of files in a folder, and use them instead of reading those again.
+    """Cache the summaries of files in a folder, and reuse them instead of reading the files again.
 
-    This holds for every scan that is built inside the ``with`` block. A killed job resumes, and
+    This applies to every scan that is built inside the ``with`` block. A killed job resumes, and
     after files are added only those are read. A checkpoint is used only if the file, the schema,
     the filters and steps, the summary and the package's code are all the same; otherwise the file
     is read. Tables in memory, frames that Dask computes and your own summaries are always read.
 
     Results have the same null rules and error bounds as without checkpoints, and a task needs
-    memory for one more summary. What the last 20 runs did not use is removed.
+    memory for one more summary. Checkpoints that the last 20 runs did not use are removed.
 
     Parameters
     ----------
-    folder
-        Made if it is missing. On a cluster, every worker must see it under the same path.
+    folder : str or path-like
+        Created if it is missing. On a cluster, every worker must see it under the same path.
+
+    See Also
+    --------
+    scan : Compute several summaries in one pass.
+    connect : Run on a cluster.
 
     Examples
     --------
@@ -58,14 +67,14 @@ def checkpoint(folder: str | os.PathLike[str]) -> Iterator[None]:
     ...         dr.moments(f"{folder}/a.parquet").compute()["mean"].tolist()
     [3.0]
     """
-    token = _active.set(CheckpointStore.opened(folder))
+    token = _active_store.set(CheckpointStore.open_run(folder))
     try:
         yield
     finally:
-        _active.reset(token)
+        _active_store.reset(token)
 
 
-def kept_tasks(
+def checkpointed_tasks(
     graph: Graph,
     dataset: Dataset,
     request: Request,
@@ -74,131 +83,150 @@ def kept_tasks(
     label: str,
     fill: Fill,
 ) -> list[TaskRef]:
-    """Tasks that summarize the rows in order through checkpoints; none if those do not apply."""
-    if (store := _active.get()) is None:
+    """Add tasks that summarize the rows in order, loading and saving checkpoints.
+
+    The list is empty if no checkpoint folder is active, or the input is not read from files.
+    """
+    if (store := _active_store.get()) is None:
         return []
-    source, layers, stretches = _unwrapped(dataset)
+    source, layers, stretches = _source_layers_stretches(dataset)
     if not stretches:
         logger.info("No checkpoints are kept of an input that was not given as paths.")
         return []
-    told = [graph.refer(value) for layer in layers for value in (layer.part_starts, layer.state)]
-    placed = _is_placed(layers)
-    runs = [range(i, i + 1) for i in range(len(stretches))]
-    if not placed and _ignores_partitions(empty):
+    step_inputs = [
+        graph.refer(value) for layer in layers for value in (layer.part_starts, layer.state)
+    ]
+    fixed_partitions = _depends_on_partitioning(layers)
+    groups = [range(i, i + 1) for i in range(len(stretches))]
+    if not fixed_partitions and _ignores_partitions(empty):
         stretches = by_file(stretches)
-        runs = _runs(stretches, len(source.schema))
+        groups = _task_groups(stretches, len(source.schema))
     steps = tuple(layer.step for layer in layers)
-    scan = graph.add("start", _Scan.of, store, fill, start, source.schema, steps, request, *told)
-    stretched: Any = copy.copy(source)
-    stretched.parts = stretches
-    readers = with_source(dataset, stretched).readers(graph, request)
+    scan = graph.add(
+        "start", _CachedScan.create, store, fill, start, source.schema, steps, request, *step_inputs
+    )
+    by_stretch: Any = copy.copy(source)
+    by_stretch.parts = stretches
+    readers = with_source(dataset, by_stretch).readers(graph, request)
     return [
         graph.add(
             label,
-            _Scan.summarize,
+            _CachedScan.summarize,
             scan,
-            run.start if placed else None,
-            tuple(stretches[i] for i in run),
-            *(readers[i] for i in run),
+            group.start if fixed_partitions else None,
+            tuple(stretches[i] for i in group),
+            *(readers[i] for i in group),
         )
-        for run in runs
+        for group in groups
     ]
 
 
-def counted_apart(dataset: Dataset, empty: Sequence[Summary]) -> list[bool]:
-    """Which summaries to give a scan of their own, so that the others can be kept by file.
+def needs_separate_scan(dataset: Dataset, empty: Sequence[Summary]) -> list[bool]:
+    """Flag the summaries that need a scan of their own, so that the rest can be cached per file.
 
-    Those count the rows of each partition, and so decode no column unless a filter needs it.
+    The flagged ones count the rows of each partition, so their scan decodes no column unless a
+    filter needs it. The list is empty if a separate scan would not help.
     """
-    if _active.get() is None:
+    if _active_store.get() is None:
         return []
-    _, layers, stretches = _unwrapped(dataset)
-    apart = [not _ignores_partitions([summary]) for summary in empty]
-    reading = any(summary.columns for summary in itertools.compress(empty, apart))
-    return apart if stretches and not (all(apart) or reading or _is_placed(layers)) else []
+    _, layers, stretches = _source_layers_stretches(dataset)
+    separate = [not _ignores_partitions([summary]) for summary in empty]
+    reads_columns = any(summary.columns for summary in itertools.compress(empty, separate))
+    return (
+        separate
+        if stretches and not (all(separate) or reads_columns or _depends_on_partitioning(layers))
+        else []
+    )
 
 
-def _unwrapped(dataset: Dataset) -> tuple[Dataset, list[Mapped], list[Stretch]]:
-    """The source, the steps on it, and its partitions if those are read from files."""
+def _source_layers_stretches(dataset: Dataset) -> tuple[Dataset, list[Mapped], list[Stretch]]:
+    """Return the source, its steps, and its partitions as stretches if it is read from files."""
     source, layers = unwrapped(dataset)
     return source, layers, by_part(source.parts) if isinstance(source, Stored) else []
 
 
-def _is_placed(layers: Sequence[Mapped]) -> bool:
-    """What a step is told of positions, or of an earlier pass, holds for these very partitions."""
+def _depends_on_partitioning(layers: Sequence[Mapped]) -> bool:
+    """A step that uses row offsets, or an earlier pass's result, needs the same partitioning."""
     return any(layer.part_starts is not None or layer.state is not None for layer in layers)
 
 
 def _ignores_partitions(empty: Sequence[Summary] | Delayed) -> bool:
-    """Whether the rows may be cut anywhere. Some summaries report on each partition."""
-    inside: list[Any] = []
+    """Whether the summaries allow any partitioning. Some summaries report on each partition."""
+    objects: list[Any] = []
     try:
-        encode(empty, inside.append)
+        encode(empty, objects.append)
     except NotEncodableError:
         return False
     return all(
         isinstance(value, (ColumnSummary, CrossProducts)) or type(value).__name__ in _WRAPPERS
-        for value in inside
+        for value in objects
         if isinstance(value, Summary)
     )
 
 
-def _runs(stretches: Sequence[Stretch], columns: int) -> list[range]:
-    """The neighbours that share a task."""
+def _task_groups(stretches: Sequence[Stretch], columns: int) -> list[range]:
+    """Group neighbouring stretches into tasks of about one partition's rows each."""
     sizes = [stretch.part.rows // stretch.count for stretch in stretches]
     target = rows_per_part(sum(sizes), columns)
-    runs, first, filled = [], 0, 0
+    groups, first, filled = [], 0, 0
     for i, size in enumerate(sizes):
-        if filled and (filled + size > 1.25 * target or i - first >= _FILES_PER_TASK):
-            runs.append(range(first, i))
+        if filled and (filled + size > 1.25 * target or i - first >= _MAX_FILES_PER_TASK):
+            groups.append(range(first, i))
             first, filled = i, 0
         filled += size
-    return [*runs, range(first, len(sizes))]
+    return [*groups, range(first, len(sizes))]
 
 
 @dataclass(frozen=True)
-class _Scan:
+class _CachedScan:
+    """The part of a checkpointed scan that runs in tasks, and loads or computes each summary."""
+
     store: CheckpointStore
     fill: Fill
     empty: Sequence[Summary]
-    #: A hash of all but the files that the result depends on, or None if that cannot be told.
-    identity: str | None
+    #: A hash of everything that the result depends on except the files. None disables caching.
+    key: str | None
 
     @classmethod
-    def of(
+    def create(
         cls, store: CheckpointStore, fill: Fill, empty: Sequence[Summary], *settings: Any
-    ) -> "_Scan":
-        identity = None
+    ) -> "_CachedScan":
+        key = None
         try:
             if not all(summary.finished for summary in empty):
-                identity = _hash([empty, settings])
+                key = _hash([empty, settings])
         except NotEncodableError as error:
             logger.info("No checkpoints are kept of a scan that depends on %s.", error)
-        return cls(store, fill, empty, identity)
+        return cls(store, fill, empty, key)
 
     def summarize(
-        self, place: int | None, stretches: Sequence[Stretch], *readers: Iterable[Batch]
+        self, partition: int | None, stretches: Sequence[Stretch], *readers: Iterable[Batch]
     ) -> Sequence[Summary]:
-        parts = (self._one(place, *pair) for pair in zip(stretches, readers, strict=True))
-        return Parcel(next(parts)) if len(stretches) == 1 else folded(self.empty, parts)
+        parts = (
+            self._load_or_fill(partition, *pair) for pair in zip(stretches, readers, strict=True)
+        )
+        return (
+            PackedTuple(next(parts)) if len(stretches) == 1 else merge_in_order(self.empty, parts)
+        )
 
-    def _one(
-        self, place: int | None, stretch: Stretch, batches: Iterable[Batch]
+    def _load_or_fill(
+        self, partition: int | None, stretch: Stretch, batches: Iterable[Batch]
     ) -> Sequence[Summary]:
-        if self.identity is None or (proof := _proof(stretch)) is None:
+        if self.key is None or (stamps := _file_stamps(stretch)) is None:
             return self.fill(self.empty, batches)
-        # The name leaves out the proof, so a changed file's checkpoint replaces its old one.
-        name = _hash([self.identity, place, stretch.description()])
-        summaries = self.store.load(name, proof)
+        # The name leaves out the stamps, so a changed file's checkpoint replaces its old one.
+        name = _hash([self.key, partition, stretch.description()])
+        summaries = self.store.load(name, stamps)
         if summaries is None:
             summaries = self.fill(self.empty, batches)
-            if _proof(stretch) == proof:
-                most = max(_SMALL_BYTES, sum(file.size for file in stretch.files))
-                self.store.save(name, proof, summaries, most)
+            if _file_stamps(stretch) == stamps:
+                max_bytes = max(_SMALL_BYTES, sum(file.size for file in stretch.files))
+                self.store.save(name, stamps, summaries, max_bytes)
         return summaries
 
 
-def _proof(stretch: Stretch) -> bytes | None:
+def _file_stamps(stretch: Stretch) -> bytes | None:
+    """Return bytes that change when any of the files does, or None if a store cannot tell."""
     stamps = [stamp(file) for file in stretch.files]
     return None if None in stamps else encode(stamps)
 

@@ -1,9 +1,8 @@
-"""The folder that checkpoints are kept in, each sealed against damage and changed code.
+"""The on-disk store of checkpoints, and the pickle-free format in which it saves summaries.
 
-This package's own objects as bytes and back, without unpickling.
-
-The bytes are a JSON tree and the buffers that it points to. Decoding sets the attributes of blank
-instances: it imports nothing, and calls no function that the bytes name.
+`encode` writes a JSON tree, followed by the buffers that the tree points to. `decode` sets the
+attributes of blank instances of this package's classes: it imports nothing, and calls no function
+that the bytes name. `CheckpointStore` keeps the encoded values in files with a checksum.
 """
 
 import functools
@@ -27,76 +26,79 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dask_reduce._compat.arrow import called_functions
-from dask_reduce.engine.tasks import Parcel
+from dask_reduce.engine.tasks import PackedTuple
 from dask_reduce.errors import OutputError, ParameterError, first_line
 from dask_reduce.terminal import printable
 
 _PACKAGE = "dask_reduce."
-_PLAIN = (type(None), bool, int, float, str)
+_JSON_SCALARS = (type(None), bool, int, float, str)
 _SEQUENCES = {"list": list, "tuple": tuple}
 
 
 class NotEncodableError(Exception):
-    """The bytes could not stand for the value, as with a function or a user's class."""
+    """A value cannot be encoded, because it holds something like a function or a user's class."""
 
 
 def encode(value: Any, on_object: Callable[[Any], None] = lambda value: None) -> bytes:
-    """Equal bytes mean equal values. `on_object` sees each of the package's objects inside."""
+    """Serialize a value, so that equal bytes imply equal values.
+
+    `on_object` is called with each instance of this package's classes inside the value.
+    """
     buffers = bytearray()
 
-    def span(data: Any) -> list[int]:
+    def store(data: Any) -> list[int]:
         start = len(buffers)
         buffers.extend(data)
         return [start, len(buffers)]
 
-    def node(value: Any) -> Any:
-        kind: Any = tuple if isinstance(value, Parcel) else type(value)
-        if kind in _PLAIN:
+    def to_node(value: Any) -> Any:
+        cls: Any = tuple if isinstance(value, PackedTuple) else type(value)
+        if cls in _JSON_SCALARS:
             return value
-        if kind in (list, tuple):
-            return [kind.__name__, *map(node, value)]
-        if kind is dict:
-            return ["dict", *([node(key), node(item)] for key, item in value.items())]
-        if kind is np.ndarray or isinstance(value, np.generic):
-            shape = value.shape if kind is np.ndarray else None
-            return ["numpy", _dtype_name(value.dtype), shape, span(value.tobytes())]
-        if _is_own(kind):
+        if cls in (list, tuple):
+            return [cls.__name__, *map(to_node, value)]
+        if cls is dict:
+            return ["dict", *([to_node(key), to_node(item)] for key, item in value.items())]
+        if cls is np.ndarray or isinstance(value, np.generic):
+            shape = value.shape if cls is np.ndarray else None
+            return ["numpy", _dtype_name(value.dtype), shape, store(value.tobytes())]
+        if _is_package_class(cls):
             on_object(value)
-            attributes = {name: node(item) for name, item in vars(value).items()}
-            return ["object", kind.__module__, kind.__qualname__, attributes]
+            attributes = {name: to_node(item) for name, item in vars(value).items()}
+            return ["object", cls.__module__, cls.__qualname__, attributes]
         if isinstance(value, np.dtype):
             return ["dtype", _dtype_name(value)]
         tag, data = _arrow_bytes(value)
-        return [tag, span(memoryview(data))]
+        return [tag, store(memoryview(data))]
 
     try:
-        tree = json.dumps(node(value), separators=(",", ":"), check_circular=False)
+        tree = json.dumps(to_node(value), separators=(",", ":"), check_circular=False)
     except (RecursionError, TypeError, pa.ArrowException) as error:
         raise NotEncodableError(str(error)) from error
     return b"".join([tree.encode(), b"\n", buffers])
 
 
 def decode(data: bytes) -> Any:
-    """The value that `encode` was given. Its classes must have been imported."""
+    """Return the value that `encode` was given. Its classes must already be imported."""
     end = data.index(b"\n")
     buffers = memoryview(data)[end + 1 :]
 
-    def value(node: Any) -> Any:
+    def from_node(node: Any) -> Any:
         if type(node) is not list:
             return node
         tag, *rest = node
         if tag in _SEQUENCES:
-            return _SEQUENCES[tag](map(value, rest))
+            return _SEQUENCES[tag](map(from_node, rest))
         if tag == "dict":
-            return {value(key): value(item) for key, item in rest}
+            return {from_node(key): from_node(item) for key, item in rest}
         if tag == "object":
             module, name, attributes = rest
-            kind = vars(sys.modules[module])[name]
-            if not (isinstance(kind, type) and _is_own(kind)):
+            cls = vars(sys.modules[module])[name]
+            if not (isinstance(cls, type) and _is_package_class(cls)):
                 raise ValueError(f"{module}.{name} is not a class of this package.")
-            blank: Any = object.__new__(kind)
-            vars(blank).update({name: value(item) for name, item in attributes.items()})
-            return blank
+            instance: Any = object.__new__(cls)
+            vars(instance).update({name: from_node(item) for name, item in attributes.items()})
+            return instance
         if tag == "dtype":
             return np.dtype(rest[0])
         buffer = buffers[slice(*rest[-1])]
@@ -105,15 +107,15 @@ def decode(data: bytes) -> Any:
             return array[0] if rest[1] is None else array.reshape(rest[1]).copy()
         return _FROM_ARROW[tag](pa.py_buffer(bytes(buffer)))  # a copy is aligned
 
-    return value(json.loads(data[:end]))
+    return from_node(json.loads(data[:end]))
 
 
 @functools.cache
-def _is_own(kind: type) -> bool:
+def _is_package_class(cls: type) -> bool:
     """Whether the class is this package's, and has all its state in attributes."""
-    return kind.__module__.startswith(_PACKAGE) and all(
+    return cls.__module__.startswith(_PACKAGE) and all(
         base.__module__.startswith(_PACKAGE) or base in (object, ABC, Generic)
-        for base in kind.__mro__
+        for base in cls.__mro__
     )
 
 
@@ -168,62 +170,63 @@ _FROM_ARROW: dict[str, Callable[[pa.Buffer], Any]] = {
 }
 
 
-#: A checkpoint that none of so many runs has used is removed.
+#: A checkpoint is removed if none of this many latest runs has used it.
 KEPT_RUNS = 20
-_OURS = re.compile(r"[0-9a-f]{32,64}\.(run|summary|partial)")
-_SEAL_BYTES, _SIZE_BYTES = 32, 8
+_OWN_FILE_NAME = re.compile(r"[0-9a-f]{32,64}\.(run|summary|partial)")
+_DIGEST_BYTES, _SIZE_BYTES = 32, 8
 
 logger = logging.getLogger("dask_reduce.checkpoints")
 
 
 @dataclass(frozen=True)
 class CheckpointStore:
-    """Each file holds a seal, a size, and a compressed value.
+    """A folder of checkpoints. Each file holds a digest, a size and an LZ4-compressed value.
 
-    The seal is a hash of the rest, of the caller's `proof` and of the code. So one comparison
-    finds a file that is damaged, stale or under another's name, before any of it is decoded.
+    The digest is a SHA-256 of the rest of the file, its name, the input files' `stamps` and the
+    code's version. So one comparison detects a damaged, stale or renamed file before any of it is
+    decoded.
     """
 
     folder: Path
 
     @classmethod
-    def opened(cls, given: str | os.PathLike[str]) -> Self:
-        """Begin a run, and remove what the last few did not use."""
-        if not isinstance(given, (str, os.PathLike)) or not str(given) or "://" in str(given):
+    def open_run(cls, folder: str | os.PathLike[str]) -> Self:
+        """Open the store, record a new run, and remove what recent runs did not use."""
+        if not isinstance(folder, (str, os.PathLike)) or not str(folder) or "://" in str(folder):
             raise ParameterError(
                 "Checkpoints need the path of a folder, on a disk that all workers share."
             )
-        # Listings skip a name with an underscore, so this may lie inside a lake.
-        store = cls(Path(given).expanduser().absolute() / "_checkpoints")
+        # Listings skip names that start with an underscore, so the store may lie among the data.
+        store = cls(Path(folder).expanduser().absolute() / "_checkpoints")
         try:
             store.folder.mkdir(parents=True, exist_ok=True)
             (store.folder / f"{uuid.uuid4().hex}.run").touch()
             store._prune()
         except OSError as error:
             raise OutputError(
-                f"Checkpoints cannot be kept in {given} ({first_line(error)}). "
+                f"Checkpoints cannot be kept in {folder} ({first_line(error)}). "
                 "Choose a folder that can be written to."
             ) from error
         return store
 
     def _prune(self) -> None:
-        used = {}
-        for name in filter(_OURS.fullmatch, os.listdir(self.folder)):
-            with suppress(FileNotFoundError):  # another run may be at work
-                used[name] = (self.folder / name).stat().st_mtime_ns
-        runs = sorted(time for name, time in used.items() if name.endswith(".run"))
-        for name, time in used.items():
+        last_used = {}
+        for name in filter(_OWN_FILE_NAME.fullmatch, os.listdir(self.folder)):
+            with suppress(FileNotFoundError):  # a concurrent run may have removed it
+                last_used[name] = (self.folder / name).stat().st_mtime_ns
+        runs = sorted(time for name, time in last_used.items() if name.endswith(".run"))
+        for name, time in last_used.items():
             if len(runs) > KEPT_RUNS and time < runs[-KEPT_RUNS - 1]:
                 with suppress(OSError):
                     (self.folder / name).unlink()
 
-    def load(self, name: str, proof: bytes) -> Any:
-        """What was saved with the same name and proof, or else None."""
+    def load(self, name: str, stamps: bytes) -> Any:
+        """Return the value saved with the same name and stamps, or None."""
         path = self.folder / f"{name}.summary"
         try:
             data = memoryview(path.read_bytes())
-            seal, body = data[:_SEAL_BYTES], data[_SEAL_BYTES:]
-            if seal != _seal(name, proof, body):
+            digest, body = data[:_DIGEST_BYTES], data[_DIGEST_BYTES:]
+            if digest != _digest(name, stamps, body):
                 logger.info("%s is stale or damaged, and is made again.", printable(str(path)))
                 return None
             size = int.from_bytes(body[:_SIZE_BYTES])
@@ -234,16 +237,16 @@ class CheckpointStore:
             os.utime(path)
         return value
 
-    def save(self, name: str, proof: bytes, value: Any, most_bytes: int) -> None:
-        """All or nothing. A full disk costs the checkpoint, not the job."""
+    def save(self, name: str, stamps: bytes, value: Any, max_bytes: int) -> None:
+        """Save a value atomically. A full disk loses the checkpoint, but does not fail the job."""
         partial = self.folder / f"{uuid.uuid4().hex}.partial"
         try:
             data = encode(value)
-            if len(data) > most_bytes:
+            if len(data) > max_bytes:
                 logger.info("A summary that is larger than its files is not kept.")
                 return
             body = len(data).to_bytes(_SIZE_BYTES) + pa.compress(data, "lz4", asbytes=True)
-            partial.write_bytes(_seal(name, proof, body) + body)
+            partial.write_bytes(_digest(name, stamps, body) + body)
             partial.replace(self.folder / f"{name}.summary")
         except NotEncodableError as error:
             logger.info("A summary that holds %s is not kept.", error)
@@ -261,19 +264,19 @@ class CheckpointStore:
                 partial.unlink()
 
 
-def _seal(name: str, proof: bytes, body: bytes | memoryview) -> bytes:
-    seal = hashlib.sha256(_code() + name.encode() + hashlib.sha256(proof).digest())
-    seal.update(body)
-    return seal.digest()
+def _digest(name: str, stamps: bytes, body: bytes | memoryview) -> bytes:
+    digest = hashlib.sha256(_environment_digest() + name.encode() + hashlib.sha256(stamps).digest())
+    digest.update(body)
+    return digest.digest()
 
 
-def _code() -> bytes:
-    return hashlib.sha256(f"{this_version()} {np.__version__} {pa.__version__}".encode()).digest()
+def _environment_digest() -> bytes:
+    return hashlib.sha256(f"{code_digest()} {np.__version__} {pa.__version__}".encode()).digest()
 
 
 @functools.cache
-def this_version() -> str:
-    """A digest of the code, since two checkouts can share a release number."""
+def code_digest() -> str:
+    """Return a digest of the package's source, since two checkouts can share a release number."""
     digest, package = hashlib.sha256(), Path(__file__).parents[1]
     for path in sorted(package.rglob("*.py"), key=Path.as_posix):
         digest.update(path.read_bytes().replace(b"\r\n", b"\n"))

@@ -33,6 +33,8 @@ from dask_reduce.io.stores import shown
 
 
 class FrameSource(Dataset):
+    """A dataset whose partitions Dask computes as pandas frames."""
+
     def __init__(self, frame: dd.DataFrame) -> None:
         self.frame = frame.copy()  # assigning a column changes a frame in place
         self.meta = dd.utils.make_meta(frame)
@@ -49,12 +51,14 @@ class FrameSource(Dataset):
         wanted = set(request.columns or self.schema.names[:1])
         labels = [label for label in self.frame.columns if str(label) in wanted]
         return [
-            Task(None, _batches, self.schema, request, recipe, *recipe.references)
-            for recipe in self.recipes(graph, labels, request.ordered)
+            Task(None, _read_partition, self.schema, request, fused, *fused.references)
+            for fused in self.fused_partitions(graph, labels, request.ordered)
         ]
 
-    def recipes(self, graph: Graph, labels: Sequence[Any], ordered: bool) -> list["Recipe"]:
-        """How to make each partition, with at least the given columns."""
+    def fused_partitions(
+        self, graph: Graph, labels: Sequence[Any], ordered: bool
+    ) -> list["FusedPartition"]:
+        """Return the fused tasks of each partition, which give at least the given columns."""
         frame = _optimized(self.frame[list(labels)], ordered)
         if frame.npartitions != self.npartitions:
             frame = _optimized(self.frame, ordered)
@@ -62,24 +66,24 @@ class FrameSource(Dataset):
         copies = {}
         for key, task in shared.items():
             function, *arguments = call_of(task)
-            if type(function) is Rows:
+            if type(function) is PerPassTask:
                 copies[key] = graph.add("apply", function, *arguments)
         graph.tasks.update(shared)
         return [
-            Recipe(function, keys, [copies.get(key, TaskRef(key)) for key in keys])
+            FusedPartition(function, keys, [copies.get(key, TaskRef(key)) for key in keys])
             for function, keys in partitions
         ]
 
 
-class Rows(functools.partial):
-    """Marks a task of ours that makes the rows of several partitions. Each pass runs its own."""
+class PerPassTask(functools.partial):
+    """Marks an engine task that feeds several partitions. Each pass runs its own copy of it."""
 
 
-class Recipe:
-    """The tasks that only one partition needs, run inside the task that uses it.
+class FusedPartition:
+    """The tasks that only one partition needs, fused to run inside the task that uses it.
 
-    Were they left in the graph, two passes would share them, and Dask would hold the whole
-    frame in memory from the first pass to the last.
+    If they stayed in the graph, two passes would share them, and Dask would hold the whole frame in
+    memory from the first pass to the last.
     """
 
     def __init__(
@@ -92,7 +96,7 @@ class Recipe:
 
 
 def _optimized(frame: dd.DataFrame, ordered: bool = False) -> dd.DataFrame:
-    # Tuning joins partitions after a projection. Passes over different columns must agree.
+    # Tuning merges partitions after a projection, but passes over different columns must agree.
     settings: dict[str, Any] = {"optimization.tune.active": False}
     # Dask's disk shuffle, its default without a cluster, orders the rows differently each time.
     if ordered and may_shuffle_on_disk():
@@ -101,14 +105,16 @@ def _optimized(frame: dd.DataFrame, ordered: bool = False) -> dd.DataFrame:
         return frame.optimize()
 
 
-def _batches(schema: pa.Schema, request: Request, recipe: Recipe, *inputs: Any) -> Iterator[Batch]:
-    yield from FramePart(recipe(*inputs), schema).read(request)
+def _read_partition(
+    schema: pa.Schema, request: Request, fused: FusedPartition, *inputs: Any
+) -> Iterator[Batch]:
+    yield from FramePart(fused(*inputs), schema).read(request)
 
 
-class _Layer(UserDict):
-    """The tasks of a frame that we made, and where its rows come from.
+class _TaskLayer(UserDict):
+    """The tasks of a frame that the engine built, and the origin of its rows.
 
-    It is no real dict, or Dask would pickle every task to name the frame.
+    It is not a dict, because Dask would pickle every task of a dict to tokenize the frame.
     """
 
     def __init__(self, tasks: Mapping[Any, Any], origin: Origin, dataset: Dataset | None) -> None:
@@ -124,17 +130,17 @@ class _Layer(UserDict):
 
 
 def dataset_behind(expression: Any) -> Dataset | None:
-    """The dataset with the same rows, if the expression is that of a frame that we made of one."""
-    layer = layer_of(expression, _Layer)
+    """Return the dataset that the engine built this frame expression from, or None."""
+    layer = layer_of(expression, _TaskLayer)
     return None if layer is None else layer.dataset
 
 
 def _origin_of(frame: dd.DataFrame) -> Origin:
-    """The files behind a frame, as far as its expression tells."""
-    layers, given = inputs_of(frame, _Layer)
+    """Return the files that a frame reads, as far as its expression shows them."""
+    layers, input_paths = inputs_of(frame, _TaskLayer)
     origin = layers[-1].origin if layers else Origin()
     paths = [path for layer in layers for path in layer.origin.paths]
-    for path in given:
+    for path in input_paths:
         if "://" in (path := path.removeprefix("file://")):
             paths.append(shown(path))
         else:
@@ -150,26 +156,32 @@ def frame_from_tasks(
     divisions: Any = None,
     dataset: Dataset | None = None,
 ) -> dd.DataFrame:
-    layer, keys = _Layer(graph.tasks, origin, dataset), [part.key for part in parts]
+    """Return a Dask DataFrame whose partitions are the results of `parts`.
+
+    If `dataset` has the same rows, reading the frame later reads that dataset instead.
+    """
+    layer, keys = _TaskLayer(graph.tasks, origin, dataset), [part.key for part in parts]
     return dd.from_graph(layer, meta, divisions or (None,) * (len(keys) + 1), keys, "reduced")
 
 
 def as_dask_frame(dataset: Dataset) -> dd.DataFrame:
+    """Return the dataset as a Dask DataFrame with nullable dtypes."""
     graph, schema = Graph(), dataset.schema
     readers = dataset.readers(graph, Request.whole(schema.names))
     # Every partition must have the same types, so only the footers can call for `FAR_DATES`.
     source, _ = unwrapped(dataset)
     dates = [field.name for field in schema if pa.types.is_date(field.type)]
-    far = far_dates(source.parts if isinstance(source, Stored) else (), dates)
-    convert = functools.partial(_as_frame, schema, far)
+    far_columns = far_dates(source.parts if isinstance(source, Stored) else (), dates)
+    convert = functools.partial(_as_frame, schema, far_columns)
     parts = [graph.add("read", convert, reader) for reader in readers]
-    meta = with_unknown_categories(empty := convert(()), list(empty.columns))
+    empty = convert(())
+    meta = with_unknown_categories(empty, list(empty.columns))
     return frame_from_tasks(graph, parts, meta, dataset.origin)
 
 
-def _as_frame(schema: pa.Schema, far: set[str], batches: Iterable[Batch]) -> pd.DataFrame:
+def _as_frame(schema: pa.Schema, far_columns: set[str], batches: Iterable[Batch]) -> pd.DataFrame:
     table = collect(schema, batches)
-    for name in far:
+    for name in far_columns:
         times = cast_times(one_chunk(table[name]), FAR_DATES)
         table = table.set_column(schema.get_field_index(name), name, times)
     return to_frame(table, schema, nullable=True)

@@ -1,6 +1,6 @@
-"""The lazy Arrow table that every input becomes.
+"""`Dataset`, the lazy partitioned Arrow table that every input becomes.
 
-The start of a dataset, without reading the rest.
+A dataset is a source, usually `Stored`, under any number of `Mapped` layers that each apply a step.
 """
 
 import copy
@@ -27,7 +27,7 @@ from dask_reduce.core.batch import (
 from dask_reduce.core.dtypes import label_of
 from dask_reduce.core.frames import to_frame
 from dask_reduce.engine.graph import Partitioned
-from dask_reduce.engine.step import Step, edited, edits
+from dask_reduce.engine.step import Step, edited, iter_edits
 from dask_reduce.engine.tasks import Graph
 from dask_reduce.io.layout import Layout, Origin, Part
 from dask_reduce.io.parts import split
@@ -36,33 +36,51 @@ if TYPE_CHECKING:
     import dask.dataframe as dd
 
 
-_MEASURED_PARTS = 4
+#: How many partitions `estimated_width` measures.
+_WIDTH_SAMPLE_PARTS = 4
 #: A Dask partition is held whole, so its wide columns get the budget of this many batches.
-_BATCHES_A_PARTITION = 8
+_BATCHES_PER_PARTITION = 8
 
 
 class Dataset(ABC):
     """A lazy Arrow table, from :func:`read` or from a step applied to files.
 
+    It holds no rows of a file. Each use reads the source again, one batch at a time.
+
     Attributes
     ----------
     schema : pyarrow.Schema
+        The names and types of the columns.
+
+    See Also
+    --------
+    read : Open a dataset.
+    write_parquet : Write a dataset without holding it in memory.
+
+    Examples
+    --------
+    >>> import pandas as pd, dask_reduce as dr
+    >>> dataset = dr.read(pd.DataFrame({"x": [1, 2, 3]}))
+    >>> dataset.columns, dataset.num_rows
+    (['x'], 3)
+    >>> dataset.to_arrow()["x"].to_pylist()
+    [1, 2, 3]
     """
 
     schema: pa.Schema
     origin: Origin
-    #: Each partition's row count, or None where only reading can tell.
+    #: Each partition's row count, or None where it is unknown until the partition is read.
     part_rows: Sequence[int | None]
     #: Equal for two datasets only if they have the same rows in the same partitions.
     fingerprint: str | None = None
     #: An upper bound on the rows of a sample, if one is known.
     most_rows: int | None = None
-    #: Whether every read is sure to give the rows in the same order.
+    #: Whether every read is guaranteed to give the rows in the same order.
     steady = False
 
     @abstractmethod
     def readers(self, graph: Graph, request: Request) -> list[Task]:
-        """For each partition, a task to nest in another, which gives an iterator of batches."""
+        """Return a task for each partition that yields its batches, to nest in another task."""
 
     def batches(self, request: Request) -> Partitioned:
         """For each partition, a lazy iterator of its batches."""
@@ -76,12 +94,12 @@ class Dataset(ABC):
 
     @property
     def npartitions(self) -> int:
-        """How many tasks one read takes."""
+        """The number of partitions, which are read in parallel."""
         return len(self.part_rows)
 
     @property
     def num_rows(self) -> int | None:
-        """The row count, or None if only reading can tell."""
+        """The row count, or None if it is unknown until the data is read."""
         known = [rows for rows in self.part_rows if rows is not None]
         return sum(known) if len(known) == self.npartitions else None
 
@@ -97,38 +115,38 @@ class Dataset(ABC):
     def compute(self) -> pd.DataFrame:
         """Read everything into one pandas frame, which must fit in memory.
 
-        Integers and flags with nulls get pandas' nullable types, so no value changes.
+        Integer and boolean columns with nulls get pandas' nullable types, so no value changes.
         """
         return to_frame(self.to_arrow(), self.schema)
 
     def to_dask(self) -> "dd.DataFrame":
-        """The same table as a lazy Dask DataFrame. Integers and flags get nullable types."""
+        """Return the table as a lazy Dask DataFrame, with nullable integer and boolean types."""
         from dask_reduce.engine.dask_frames import as_dask_frame  # slow to import
 
-        rows = rows_within(estimated_width(self, self.schema.names), _BATCHES_A_PARTITION)
+        rows = rows_within(estimated_width(self, self.schema.names), _BATCHES_PER_PARTITION)
         if all((part or 0) <= rows for part in unwrapped(self)[0].part_rows):
             return as_dask_frame(self)
         return as_dask_frame(divided(self, lambda part: -(-(part.rows or 1) // rows)))
 
     def starts(self) -> np.ndarray | Delayed:
-        """Where each partition starts, then the row count. Unknown counts take a read."""
+        """Return each partition's row offset, then the row count. Unknown counts take a pass."""
         if self.num_rows is not None:
             return running_total(*self.part_rows)
-        return self.batches(Request.whole(())).run("count", _count).gather("starts", running_total)
+        return (
+            self.batches(Request.whole(()))
+            .run("count", _count_rows)
+            .gather("starts", running_total)
+        )
 
 
 class Stored(Dataset):
-    """A dataset whose partitions are read directly."""
+    """A dataset whose partitions are read directly from files or from memory."""
 
     steady = True
 
     def __init__(self, layout: Layout) -> None:
-        self.schema, self.origin, self.fingerprint = (
-            layout.schema,
-            layout.origin,
-            layout.fingerprint,
-        )
-        self.parts = layout.parts
+        self.schema, self.origin, self.parts = layout.schema, layout.origin, layout.parts
+        self.fingerprint = layout.fingerprint
         self.part_rows = [part.rows for part in layout.parts]
 
     def readers(self, graph: Graph, request: Request) -> list[Task]:
@@ -138,7 +156,8 @@ class Stored(Dataset):
 class Mapped(Dataset):
     """A dataset with a step applied.
 
-    Given `starts`, each batch knows its position. `starts` and the step's `state` may be Delayed.
+    If `starts` has the parent's row offsets, each batch's `start` is its position in the table.
+    `state` is passed to the step. Both may be Delayed results of an earlier pass.
     """
 
     def __init__(
@@ -157,10 +176,14 @@ class Mapped(Dataset):
 
     def readers(self, graph: Graph, request: Request) -> list[Task]:
         columns, held = self.step.needs(request.columns)
-        # Of a small sample, all columns together weigh no more than one of the parent's.
-        few = self.most_rows is not None and self.most_rows < rows_per_batch(request.held)
-        after = 1 if few and not self.step.keeps_rows else request.held
-        held = min(max(len(columns), after) + len(self.step.writes), after + held)
+        # All columns of a small sample together take no more memory than one parent column.
+        is_small_sample = self.most_rows is not None and self.most_rows < rows_per_batch(
+            request.held
+        )
+        held_downstream = 1 if is_small_sample and not self.step.keeps_rows else request.held
+        held = min(
+            max(len(columns), held_downstream) + len(self.step.writes), held_downstream + held
+        )
         ordered = request.ordered or self.part_starts is not None
         starts, state = graph.refer(self.part_starts), graph.refer(self.state)
         apply = functools.partial(_apply, self.step, self.schema, columns)
@@ -173,7 +196,7 @@ class Mapped(Dataset):
 
 
 class Positions(Dataset):
-    """The rows of another dataset without their columns, so that nothing is read."""
+    """A dataset with the row counts of another and no columns, so that nothing is read."""
 
     def __init__(self, like: Dataset, starts: np.ndarray | Delayed) -> None:
         self.schema, self.origin, self.part_rows = pa.schema([]), like.origin, like.part_rows
@@ -181,11 +204,11 @@ class Positions(Dataset):
 
     def readers(self, graph: Graph, request: Request) -> list[Task]:
         starts = graph.refer(self.part_starts)
-        return [Task(None, _positions, part, starts) for part in range(self.npartitions)]
+        return [Task(None, _empty_batches, part, starts) for part in range(self.npartitions)]
 
 
 def unwrapped(dataset: Dataset) -> tuple[Dataset, list[Mapped]]:
-    """The dataset below all steps, and those with a step, the last applied first."""
+    """Return the dataset's source, and its `Mapped` layers from the outermost inwards."""
     layers = []
     while isinstance(dataset, Mapped):
         layers.append(dataset)
@@ -194,32 +217,32 @@ def unwrapped(dataset: Dataset) -> tuple[Dataset, list[Mapped]]:
 
 
 def with_source(dataset: Dataset, source: Dataset) -> Dataset:
-    """The same steps on another source, which must have the same rows."""
+    """Return the dataset with its source replaced by one that has the same rows."""
     if not isinstance(dataset, Mapped):
         return source
-    twin = copy.copy(dataset)
-    twin.parent = with_source(dataset.parent, source)
-    return twin
+    clone = copy.copy(dataset)
+    clone.parent = with_source(dataset.parent, source)
+    return clone
 
 
-def divided(dataset: Dataset, most: Callable[[Part], int]) -> Dataset:
-    """The same rows, with each partition in at most so many, if they can be read apart."""
-    twin = copy.copy(dataset)
-    twin.fingerprint = None
-    if isinstance(twin, Stored):
-        twin.parts = [piece for part in twin.parts for piece in split(part, most(part))]
-        twin.part_rows = [part.rows for part in twin.parts]
+def divided(dataset: Dataset, max_pieces: Callable[[Part], int]) -> Dataset:
+    """Return the dataset with each partition split into at most `max_pieces(part)`, if possible."""
+    clone = copy.copy(dataset)
+    clone.fingerprint = None
+    if isinstance(clone, Stored):
+        clone.parts = [piece for part in clone.parts for piece in split(part, max_pieces(part))]
+        clone.part_rows = [part.rows for part in clone.parts]
     # A step that uses row offsets, or an earlier pass's result, needs the same partitioning.
-    elif isinstance(twin, Mapped) and twin.part_starts is None and twin.state is None:
-        parent = twin.parent = divided(twin.parent, most)
-        twin.part_rows = parent.part_rows if twin.step.keeps_rows else [None] * parent.npartitions
-    return twin
+    elif isinstance(clone, Mapped) and clone.part_starts is None and clone.state is None:
+        parent = clone.parent = divided(clone.parent, max_pieces)
+        clone.part_rows = parent.part_rows if clone.step.keeps_rows else [None] * parent.npartitions
+    return clone
 
 
 def estimated_width(dataset: Dataset, names: Sequence[str]) -> float:
-    """The decoded bytes a row in the wide columns among `names`, from a few of the source's rows.
+    """Estimate the decoded bytes per row of the wide columns among `names`, from a few source rows.
 
-    A source that cannot be looked into, such as CSV, gives its stored bytes a row, or else 0.
+    A source that cannot be sampled, such as CSV, gives its stored bytes per row, or else 0.
     """
     source, _ = unwrapped(dataset)
     stored = set(source.schema.names)
@@ -228,11 +251,11 @@ def estimated_width(dataset: Dataset, names: Sequence[str]) -> float:
     parts: Sequence[Any] = source.parts if isinstance(source, Stored) else ()
     if not (parts and hasattr(parts[0], "width")):
         return (source.origin.stored_bytes or 0) / source.num_rows if source.num_rows else 0.0
-    places = np.linspace(0, len(parts) - 1, min(len(parts), _MEASURED_PARTS)).astype(int)
-    return max(parts[place].width(wide) for place in places)
+    sampled = np.linspace(0, len(parts) - 1, min(len(parts), _WIDTH_SAMPLE_PARTS)).astype(int)
+    return max(parts[index].width(wide) for index in sampled)
 
 
-def _positions(part: int, starts: np.ndarray) -> Iterator[Batch]:
+def _empty_batches(part: int, starts: np.ndarray) -> Iterator[Batch]:
     for start in range(starts[part], starts[part + 1], MAX_ROWS):
         rows = min(MAX_ROWS, int(starts[part + 1]) - start)
         batch = Batch.of(pa.table({"": pa.nulls(rows)}), pa.schema([]))
@@ -244,47 +267,59 @@ def _read(part: Part, request: Request) -> Iterator[Batch]:
     return part.read(request)
 
 
-def _apply(step: Step, schema: pa.Schema, columns: Sequence[str], *source: Any) -> Iterator[Batch]:
-    for batch, edit in edits(step, *source):
-        most = batch.num_rows
+def _apply(
+    step: Step,
+    schema: pa.Schema,
+    columns: Sequence[str],
+    batches: Iterable[Batch],
+    part: int,
+    starts: np.ndarray | None,
+    state: Any,
+) -> Iterator[Batch]:
+    for batch, edit in iter_edits(step, batches, part, starts, state):
+        max_rows = batch.num_rows
         # A step that repeats rows must not make a batch too large to hold.
-        if edit.rows is not None and len(edit.rows) > most:
+        if edit.rows is not None and len(edit.rows) > max_rows:
             wide = {name: batch.stored(name) for name in wide_names(batch.schema, columns)}
-            fitting = rows_within(wide_bytes(pa.table(wide)) / batch.num_rows)
-            most = max(most, min(rows_per_batch(len(schema)), fitting))
-        for piece in edit.pieces(most):
+            rows_that_fit = rows_within(wide_bytes(pa.table(wide)) / batch.num_rows)
+            max_rows = max(max_rows, min(rows_per_batch(len(schema)), rows_that_fit))
+        for piece in edit.split(max_rows):
             yield edited(step, schema, batch, piece)
 
 
-def _count(batches: Iterable[Batch]) -> int:
+def _count_rows(batches: Iterable[Batch]) -> int:
     return sum(batch.num_rows for batch in batches)
 
 
 def running_total(*counts: Any) -> np.ndarray:
+    """Return 0, then the cumulative sums of `counts`."""
     return np.cumsum([0, *counts])
 
 
 def collect(schema: pa.Schema, batches: Iterable[Batch]) -> pa.Table:
+    """Read the batches into one table."""
     return concatenate(schema, *(batch.to_arrow(schema.names) for batch in batches))
 
 
 def concatenate(schema: pa.Schema, *tables: pa.Table) -> pa.Table:
-    filled = [table for table in tables if table.num_rows] or [schema.empty_table()]
-    return pa.concat_tables(filled, promote_options="permissive").replace_schema_metadata()
+    """Concatenate tables, promoting their types. `schema` is used only if there are no rows."""
+    nonempty = [table for table in tables if table.num_rows] or [schema.empty_table()]
+    return pa.concat_tables(nonempty, promote_options="permissive").replace_schema_metadata()
 
 
 def first_rows(dataset: Dataset, rows: int) -> pa.Table:
+    """Return the first `rows` rows, reading one partition at a time until there are enough."""
     graph, schema = Graph(), dataset.schema
     table = schema.empty_table()
     for reader in dataset.readers(graph, Request.whole(schema.names)):
         if table.num_rows == rows:
             break
-        more = graph.add("read", _first, schema, reader, rows - table.num_rows)
+        more = graph.add("read", _head, schema, reader, rows - table.num_rows)
         table = concatenate(schema, table, graph.delayed(more).compute())
     return table
 
 
-def _first(schema: pa.Schema, batches: Iterable[Batch], rows: int) -> pa.Table:
+def _head(schema: pa.Schema, batches: Iterable[Batch], rows: int) -> pa.Table:
     table = schema.empty_table()
     for batch in batches:
         wanted = np.arange(min(rows - table.num_rows, batch.num_rows))

@@ -26,31 +26,34 @@ from dask_reduce.io.stores import Url
 
 #: A file's name, and the row groups of it that are read, or None for all.
 _Piece = tuple[str, Sequence[int] | None]
-_ENCODED = pa.dictionary(pa.int32(), pa.large_string())
+_DICTIONARY_TEXT = pa.dictionary(pa.int32(), pa.large_string())
 
 
 class FrameFiles(Stored):
-    """The frame's rows in the frame's order, though in other partitions and the files' types."""
+    """The Parquet files that a frame reads, in the frame's row order.
+
+    The partitions are the engine's own, and the column types are those of the files.
+    """
 
     def __init__(self, layout: Layout, read: ParquetRead, partition_rows: Sequence[int]) -> None:
         super().__init__(layout)
         self.frame = read.frame
         #: Where each partition of the frame starts, then the row count.
-        self.edges = running_total(*partition_rows)
-        #: Otherwise each partition's rows are numbered from 0.
+        self.partition_starts = running_total(*partition_rows)
+        #: Without an index, each partition's rows are numbered from 0.
         self.has_index = read.has_index
         joined = any(len(pieces) > 1 for pieces in read.partitions)
-        #: What Dask must read beside the index. Without the hive keys it guesses their types anew
-        #: for each file, and it loses the rows of pieces that are `joined` with no column.
-        self.index_companions = [
+        #: The columns that Dask must read with the index. Without the hive keys, it guesses their
+        #: types anew for each file. With no column at all, it loses the rows of `joined` pieces.
+        self.columns_read_with_index = [
             label
             for i, label in enumerate(self.frame.columns)
             if label in layout.origin.hive_keys or (joined and i == 0)
         ]
 
 
-def _files_of(expression: Any) -> FrameFiles | None:
-    """None unless the expression only reads files that all have one schema."""
+def _open_frame_files(expression: Any) -> FrameFiles | None:
+    """Open the expression's files. Return None unless it only reads files of one schema."""
     if (read := parquet_read(expression)) is None:
         return None
     urls = [Url(read.fs, path) for path in read.paths]
@@ -60,36 +63,38 @@ def _files_of(expression: Any) -> FrameFiles | None:
     try:
         layout, _ = open_files(urls, None, None, None)
         rows = None if layout.origin.repairs else _partition_rows(layout, partitions)
-    except ReduceError:  # what we refuse as a path, Dask may still read
+    except ReduceError:  # Dask may still read files that `open_files` refuses
         return None
     return None if rows is None else FrameFiles(layout, read, rows)
 
 
 def _partition_rows(layout: Layout, partitions: Sequence[Sequence[_Piece]]) -> list[int] | None:
-    """None unless the partitions hold just the layout's row groups, in the same order."""
-    own: dict[str, list[Any]] = {}
+    """Return each partition's row count, or None if the row groups differ from the layout's."""
+    pieces_by_path: dict[str, list[Any]] = {}
     for part in layout.parts:
         for piece in getattr(part, "pieces", ()):
-            own.setdefault(piece.file.path, []).append(piece)
-    runs = [
-        (path, [groups for _, groups in run])
-        for path, run in itertools.groupby(itertools.chain(*partitions), lambda piece: piece[0])
+            pieces_by_path.setdefault(piece.file.path, []).append(piece)
+    cuts_by_file = [
+        (path, [groups for _, groups in group])
+        for path, group in itertools.groupby(itertools.chain(*partitions), lambda piece: piece[0])
     ]
     # A file without rows is listed, but has no piece.
     listed = set(layout.origin.paths)
-    if [path for path, _ in runs if path in own or path not in listed] != list(own):
+    if [path for path, _ in cuts_by_file if path in pieces_by_path or path not in listed] != list(
+        pieces_by_path
+    ):
         return None
     counts: list[int] = []
-    for path, cuts in runs:
-        if path not in own:
+    for path, cuts in cuts_by_file:
+        if path not in pieces_by_path:
             counts += [0] * len(cuts)
         elif cuts == [None]:
-            counts.append(sum(piece.rows for piece in own[path]))
+            counts.append(sum(piece.rows for piece in pieces_by_path[path]))
         else:
-            metadata = own[path][0].file.inspect(pq.read_metadata)
+            metadata = pieces_by_path[path][0].file.inspect(pq.read_metadata)
             chosen = [cut for cut in cuts if cut is not None]
-            every = list(range(metadata.num_row_groups))
-            if len(chosen) < len(cuts) or list(itertools.chain(*chosen)) != every:
+            all_groups = list(range(metadata.num_row_groups))
+            if len(chosen) < len(cuts) or list(itertools.chain(*chosen)) != all_groups:
                 return None
             counts += [sum(metadata.row_group(i).num_rows for i in cut) for cut in chosen]
     remaining = iter(counts)
@@ -97,15 +102,19 @@ def _partition_rows(layout: Layout, partitions: Sequence[Sequence[_Piece]]) -> l
 
 
 def frame_dataset(frame: dd.DataFrame) -> Dataset:
-    """The frame's rows, with the frame's schema, by the fastest way that gives the same values."""
+    """Return a frame as a dataset, reading its source directly if that gives the same values."""
     computed = FrameSource(frame)
     root, sources = trace_columns(frame)
-    dataset = dataset_behind(root) or _files_of(root)
-    step = dataset and _AsFrame.of(dataset, computed, sources)
-    return _Picked(dataset, step, computed) if dataset and step else computed
+    dataset = dataset_behind(root) or _open_frame_files(root)
+    if dataset is None:
+        return computed
+    step = _AsFrame.create(dataset, computed, sources)
+    return computed if step is None else _ProjectedFrame(dataset, step, computed)
 
 
-class _Picked(Mapped):
+class _ProjectedFrame(Mapped):
+    """A frame's columns, read directly from the files or the dataset that it selects them from."""
+
     def __init__(self, parent: Dataset, step: Step, computed: FrameSource) -> None:
         super().__init__(parent, step)
         self.frame, self.origin = computed.frame, computed.origin
@@ -117,16 +126,16 @@ class _AsFrame(Step):
 
     def __init__(self, schema: pa.Schema, sources: Mapping[str, str]) -> None:
         self.schema, self.sources = schema, sources
-        #: The type that each is cast to, if any.
+        #: The type that each written column is cast to, or None for no cast.
         self.writes: dict[str, pa.DataType | None] = {}
-        #: Dask makes categories of hive keys.
+        #: The categories of each hive key, which Dask reads as a categorical.
         self.categories: dict[str, pa.Array] = {}
 
     @classmethod
-    def of(
+    def create(
         cls, dataset: Dataset, frame: FrameSource, sources: Mapping[Any, Any]
     ) -> "_AsFrame | None":
-        """None if pandas could change the values of a column on their way into the frame."""
+        """Return the step, or None if converting a column to pandas could change its values."""
         step = cls(frame.schema, {str(label): str(source) for label, source in sources.items()})
         fields = dict(zip(dataset.schema.names, dataset.schema, strict=True))
         keys = dataset.origin.hive_keys if isinstance(dataset, FrameFiles) else ()
@@ -162,13 +171,13 @@ class _AsFrame(Step):
                 codes = pc.index_in(array.cast(wanted).cast(categories.type), categories)
                 return pa.DictionaryArray.from_arrays(codes, categories)
             encoded = pa.types.is_dictionary(array.type) and is_text(self.schema.field(name).type)
-            return array.cast(_ENCODED if encoded else wanted)
+            return array.cast(_DICTIONARY_TEXT if encoded else wanted)
 
         return Edit(column=column)
 
 
 def _type_in_frame(stored: pa.DataType, field: pa.Field) -> pa.DataType | None:
-    """The type of a stored column once it has been through pandas, if it keeps its values."""
+    """Return a stored column's type after conversion to pandas, or None if values could change."""
     if isinstance(stored, pa.BaseExtensionType):
         return None
     if pa.types.is_dictionary(stored) or pa.types.is_dictionary(field.type):
@@ -181,14 +190,14 @@ def _type_in_frame(stored: pa.DataType, field: pa.Field) -> pa.DataType | None:
 
 
 def _key_categories(files: Any, name: str, dtype: Any) -> pa.Array | None:
-    """The frame's categories for a hive key, if each file's value is among them."""
-    stored = pa.types.is_dictionary(files.schema.field(name).type)  # then the files have it too
-    if stored or not isinstance(dtype, pd.CategoricalDtype):
+    """Return the frame's categories for a hive key, if they cover every file's value."""
+    is_in_files = pa.types.is_dictionary(files.schema.field(name).type)
+    if is_in_files or not isinstance(dtype, pd.CategoricalDtype):
         return None
     categories = pa.array(dtype.categories)
     values = [piece.keys[name] for part in files.parts for piece in part.pieces]
     try:
-        found = pc.is_in(pa.array(values).cast(categories.type), categories, skip_nulls=True)
+        is_known = pc.is_in(pa.array(values).cast(categories.type), categories, skip_nulls=True)
     except pa.ArrowException:
         return None
-    return None if found.false_count else categories
+    return None if is_known.false_count else categories

@@ -1,4 +1,4 @@
-"""Where tasks run: the client, its threads and memory, and a way to stop long tasks early."""
+"""The runtime: the active client, its threads and memory, and cooperative cancellation."""
 
 import ctypes
 import gc
@@ -25,7 +25,7 @@ def active_client() -> Any:
 def client_of_task() -> Any:
     """The client of the worker that is running this task, or None outside a cluster."""
     if distributed := sys.modules.get("distributed"):
-        with suppress(ValueError):  # this is no worker
+        with suppress(ValueError):  # raised outside a worker
             distributed.get_worker()
             return distributed.get_client()
     return None
@@ -45,7 +45,7 @@ def thread_count() -> int:
 
 
 def largest_task() -> tuple[int, int]:
-    """The threads and the bytes of memory that one task can count on, if it runs alone."""
+    """Return the threads and bytes of memory available to one task that runs alone."""
     workers = (client := active_client()) and client.scheduler_info(n_workers=-1)["workers"]
     if not workers:
         return thread_count(), memory_limit()
@@ -54,16 +54,16 @@ def largest_task() -> tuple[int, int]:
 
 
 def release_memory() -> None:
-    """Free all that is unused, since a worker pauses by its resident size."""
+    """Collect garbage and trim the heaps, since a worker pauses when its resident size is high."""
     gc.collect()
     trim_heaps()
 
 
 def trim_heaps() -> None:
-    """Give the system back the freed memory that allocators keep. It takes a few milliseconds.
+    """Return freed memory from the allocators to the system. This takes a few milliseconds.
 
-    Arrow's pool and each thread's arena keep their own, so one phase of a job cannot reuse what
-    another has freed.
+    Arrow's pool and each thread's arena cache freed memory separately, so one phase of a job cannot
+    reuse what another has freed.
     """
     pa.default_memory_pool().release_unused()
     # Arrow's system pool leaves glibc's arenas as they are. Other C libraries have no such call.
@@ -71,50 +71,52 @@ def trim_heaps() -> None:
         libc.malloc_trim(ctypes.c_size_t(0))
 
 
-#: The names of the flags that are raised, in this process.
-_raised: set[str] = set()
+#: The names of the stop flags that are set in this process.
+_set_flags: set[str] = set()
 
 
 class StoppedError(Exception):
-    """The work is no longer wanted."""
+    """Raised inside a task whose stop flag is set."""
 
 
 @dataclass(frozen=True)
 class StopFlag:
-    """Dask cannot interrupt a task, so a long task checks this flag now and then."""
+    """A cancellation flag. Dask cannot interrupt a task, so a long task calls `check` regularly."""
 
     name: str
 
     def check(self) -> None:
-        if self.name in _raised:
+        if self.name in _set_flags:
             raise StoppedError
 
 
 @contextmanager
 def stop_flag(seconds: float | None) -> Iterator[StopFlag]:
-    """A flag that is raised here and on every worker after `seconds`, or on any error."""
+    """Yield a flag that is set here and on every worker after `seconds`, or on any error."""
     flag, client = StopFlag(uuid.uuid4().hex), active_client()
-    timer = threading.Timer(min(seconds or 0, threading.TIMEOUT_MAX), _stop, (flag, client))
+    timer = threading.Timer(
+        min(seconds or 0, threading.TIMEOUT_MAX), _set_flag_everywhere, (flag, client)
+    )
     timer.daemon = True
     if seconds is not None and seconds <= 0:
-        _raise(flag.name)
+        _set_flag(flag.name)
     elif seconds is not None:
         timer.start()
     try:
         yield flag
     except BaseException:
-        _stop(flag, client)
+        _set_flag_everywhere(flag, client)
         raise
     finally:
         timer.cancel()
 
 
-def _stop(flag: StopFlag, client: Any) -> None:
-    _raise(flag.name)
+def _set_flag_everywhere(flag: StopFlag, client: Any) -> None:
+    _set_flag(flag.name)
     if client is not None and client.status == "running":
         with suppress(OSError):  # the cluster is gone, and its tasks with it
-            client.run(_raise, flag.name, on_error="ignore")
+            client.run(_set_flag, flag.name, on_error="ignore")
 
 
-def _raise(name: str) -> None:
-    _raised.add(name)
+def _set_flag(name: str) -> None:
+    _set_flags.add(name)

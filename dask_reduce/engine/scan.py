@@ -1,6 +1,8 @@
-"""Any number of summaries from one read.
+"""Scans: computing any number of summaries in one pass over a dataset.
 
-Each partition's summaries on their own, in a given order, for as long as they are wanted.
+Start with `scan` and `summarize`: each task fills a copy of the summaries, and the copies merge in
+a tree. The last part of the module serves progressive estimates, which take the partitions'
+summaries one at a time and may stop early.
 """
 
 import copy
@@ -20,23 +22,25 @@ from dask.task_spec import DataNode, TaskRef
 from dask_reduce._compat.dask_core import get_dependencies, get_scheduler
 from dask_reduce.core.batch import Batch, Request
 from dask_reduce.core.dtypes import Kind, kind_of
-from dask_reduce.engine.checkpoint import counted_apart, kept_tasks
+from dask_reduce.engine.checkpoint import checkpointed_tasks, needs_separate_scan
 from dask_reduce.engine.dataset import Dataset, Stored, divided, unwrapped
 from dask_reduce.engine.graph import call
 from dask_reduce.engine.runtime import active_client, thread_count
 from dask_reduce.engine.sources import read
-from dask_reduce.engine.tasks import FAN_IN, Graph, Parcel, folded
+from dask_reduce.engine.tasks import FAN_IN, Graph, PackedTuple, merge_in_order
 from dask_reduce.errors import InputTypeError
 from dask_reduce.io.parts import Extents
 from dask_reduce.summaries.moments import Moments
 from dask_reduce.summaries.summary import ColumnSummary, Summary, held_columns, update_together
+from dask_reduce.typing import Data
 
-_STRIP = 500  # columns
-#: With fewer, threads would idle for long while the last tasks end.
-_TASKS_PER_THREAD = 8
+#: A very wide table is summarized in strips of about this many columns.
+_STRIP_COLUMNS = 500
+#: With fewer tasks per thread, threads would idle for long while the last tasks finish.
+_MIN_TASKS_PER_THREAD = 8
 
 
-def scan(data: Any, *summaries: Summary) -> Delayed:
+def scan(data: Data, *summaries: Summary) -> Delayed:
     """Compute several summaries in one pass over the union of their columns.
 
     Each task holds one batch and its own copy of the summaries; these merge in a tree, in row
@@ -44,15 +48,22 @@ def scan(data: Any, *summaries: Summary) -> Delayed:
 
     Parameters
     ----------
-    data
+    data : path, frame, table or array
         Anything that :func:`read` takes.
-    *summaries
+    *summaries : Summary
         Empty summaries, such as :class:`Moments`, or your own :class:`Summary`.
 
     Returns
     -------
     dask.delayed.Delayed
-        Computes to a tuple with the result of each summary.
+        Computes to a tuple with the result of each summary. Each summary documents its own
+        treatment of nulls and its error bound.
+
+    See Also
+    --------
+    Summary : The base class of summaries.
+    progressive : Estimate a summary from part of the data.
+    checkpoint : Reuse the summaries of unchanged files.
 
     Examples
     --------
@@ -65,20 +76,25 @@ def scan(data: Any, *summaries: Summary) -> Delayed:
     return call("finish", _results, summarize(read(data), *summaries))
 
 
-def scan_one(data: Any, summary: Summary) -> Delayed:
-    """The result of a single summary."""
+def scan_one(data: Data, summary: Summary) -> Delayed:
+    """Return the lazy result of a single summary."""
     return call("finish", _only_result, summarize(read(data), summary))
 
 
 def summarize(dataset: Dataset, *summaries: Summary, label: str = "summarize") -> Delayed:
-    """The merged summaries themselves, as a tuple."""
+    """Return the filled summaries themselves, as a lazy tuple. `label` names the tasks."""
     request, empty = bound(dataset, summaries)
-    wide = empty[0] if len(empty) == 1 else None
-    if isinstance(wide, ColumnSummary) and _is_bulky(wide) and _splits(dataset):
+    only = empty[0] if len(empty) == 1 else None
+    if isinstance(only, ColumnSummary) and _needs_strips(only) and _can_read_in_strips(dataset):
         strips = summarize_in_strips(
-            dataset, wide.names, _STRIP, lambda names: [wide.only(names)], _alone, label
+            dataset,
+            only.names,
+            _STRIP_COLUMNS,
+            lambda names: [only.only(names)],
+            _without_extras,
+            label,
         )
-        return call("merge", _side_by_side, wide, *strips)
+        return call("merge", _join_strips, only, *strips)
     return summarize_later(dataset, request, empty, label)
 
 
@@ -90,24 +106,26 @@ def summarize_in_strips(
     finish: Callable[..., tuple[ColumnSummary, Any]],
     label: str,
 ) -> list[Delayed]:
-    """Summarize a wide table in strips of about `width` columns, each in a read of its own.
+    """Summarize a wide table in strips of about `width` columns, with one read for each strip.
 
-    Each column has a state in each task, so thousands at once would fill a worker's memory.
-    `finish` takes a strip's merged summaries, and gives the column summary and whatever else is to
-    be kept. A strip computes to that pair, with the column summary compacted.
+    Every task holds a state for each column, so thousands at once would fill a worker's memory.
+    `finish` takes a strip's merged summaries, and returns its column summary and any extra value.
+    Each returned Delayed computes to that pair, with the column summary compacted.
     """
     size = math.ceil(len(names) / max(round(len(names) / width), 1))
     strips = (summaries_of(names[i : i + size]) for i in range(0, len(names), size))
-    return [call("merge", _compacted, finish, summarize(dataset, *s, label=label)) for s in strips]
+    return [
+        call("merge", _finish_strip, finish, summarize(dataset, *s, label=label)) for s in strips
+    ]
 
 
-def _is_bulky(summary: ColumnSummary) -> bool:
-    """Each strip parses every footer again, which is not worth it for a few numbers a column."""
-    light = isinstance(summary, Moments) and not summary.groups.by.columns
-    return len(summary.names) > 2 * _STRIP and not light
+def _needs_strips(summary: ColumnSummary) -> bool:
+    """Whether a summary is large enough for strips, each of which parses every footer again."""
+    is_small = isinstance(summary, Moments) and not summary.groups.by.columns
+    return len(summary.names) > 2 * _STRIP_COLUMNS and not is_small
 
 
-def _splits(dataset: Dataset) -> bool:
+def _can_read_in_strips(dataset: Dataset) -> bool:
     """Whether reading the columns a few at a time is no more work than reading all at once."""
     source, layers = unwrapped(dataset)
     return isinstance(source, Stored) and all(
@@ -116,26 +134,28 @@ def _splits(dataset: Dataset) -> bool:
     )
 
 
-def _compacted(finish: Callable[..., tuple[ColumnSummary, Any]], summaries: Parcel) -> Parcel:
-    columns, rest = finish(*summaries)
+def _finish_strip(
+    finish: Callable[..., tuple[ColumnSummary, Any]], summaries: PackedTuple
+) -> PackedTuple:
+    columns, extras = finish(*summaries)
     columns.compact()  # in place: nothing else uses it, and doing so twice changes nothing
-    return Parcel([columns, rest])
+    return PackedTuple([columns, extras])
 
 
-def _alone(summary: ColumnSummary) -> tuple[ColumnSummary, None]:
+def _without_extras(summary: ColumnSummary) -> tuple[ColumnSummary, None]:
     return summary, None
 
 
-def _side_by_side(empty: ColumnSummary, *parcels: Parcel) -> Parcel:
-    """The strips met the same groups in the same order, so their slots agree."""
-    whole, strips = copy.copy(empty), [strip for strip, _ in parcels]
+def _join_strips(empty: ColumnSummary, *results: PackedTuple) -> PackedTuple:
+    """Join the strips' summaries into one. They saw the same groups in the same order."""
+    whole, strips = copy.copy(empty), [strip for strip, _ in results]
     whole.groups = strips[0].groups
     whole.states = {name: state for strip in strips for name, state in strip.states.items()}
-    return Parcel([whole])
+    return PackedTuple([whole])
 
 
 def bound(dataset: Dataset, summaries: Sequence[Summary]) -> tuple[Request, tuple[Summary, ...]]:
-    """What the summaries need of a read, and copies of them that are bound to the dataset."""
+    """Return the read request for the summaries, and copies of them bound to the schema."""
     for summary in summaries:
         if not isinstance(summary, Summary):
             raise InputTypeError(
@@ -151,72 +171,80 @@ def bound(dataset: Dataset, summaries: Sequence[Summary]) -> tuple[Request, tupl
 def summarize_later(
     dataset: Dataset, request: Request, empty: Sequence[Summary] | Delayed, label: str
 ) -> Delayed:
-    """As `summarize`, for bound summaries that an earlier pass may still have to make."""
-    if not isinstance(empty, Delayed) and any(apart := counted_apart(dataset, empty)):
-        counters = [summary for summary, own in zip(empty, apart, strict=True) if own]
-        others = [summary for summary, own in zip(empty, apart, strict=True) if not own]
+    """Like `summarize`, for summaries that are already bound and may come from an earlier pass."""
+    if not isinstance(empty, Delayed) and any(separate := needs_separate_scan(dataset, empty)):
+        counters = [
+            summary for summary, is_separate in zip(empty, separate, strict=True) if is_separate
+        ]
+        others = [
+            summary for summary, is_separate in zip(empty, separate, strict=True) if not is_separate
+        ]
         counted = summarize_later(dataset, Request.whole(()), counters, label)
         filled = summarize_later(dataset, request, others, label)
-        return call("merge", _rejoined, apart, counted, filled)
+        return call("merge", _interleave, separate, counted, filled)
     graph = Graph()
-    start, parts = _filled(graph, dataset, request, empty, label, _fan_in(request))
+    start, parts = _add_fill_tasks(graph, dataset, request, empty, label, _fan_in(request))
     return graph.delayed(graph.tree("merge", merged, parts, start, _fan_in(request)))
 
 
 def _fan_in(request: Request) -> int:
-    """Summaries of thousands of columns are too large to wait for many others."""
-    return 2 if len(request.columns) > 2 * _STRIP else FAN_IN
+    """Return the merge tree's fan-in. Very wide summaries merge in pairs, to save memory."""
+    return 2 if len(request.columns) > 2 * _STRIP_COLUMNS else FAN_IN
 
 
-def _filled(
+def _add_fill_tasks(
     graph: Graph,
     dataset: Dataset,
     request: Request,
     empty: Sequence[Summary] | Delayed,
     label: str,
-    size: int,
+    group_size: int,
 ) -> tuple[TaskRef, list[TaskRef]]:
-    """The task that gives the empty summaries, and tasks that each fill a copy.
+    """Add a task that gives the empty summaries and tasks that fill copies, and return both.
 
-    Where there are plenty of partitions, a task takes `size` of them.
+    If there are plenty of partitions, each task reads `group_size` of them.
     """
-    start = graph.refer(empty) if isinstance(empty, Delayed) else graph.add("start", Parcel, empty)
-    if kept := kept_tasks(graph, dataset, request, empty, start, label, fill):
-        return start, kept
+    start = (
+        graph.refer(empty) if isinstance(empty, Delayed) else graph.add("start", PackedTuple, empty)
+    )
+    if checkpointed := checkpointed_tasks(graph, dataset, request, empty, start, label, fill):
+        return start, checkpointed
     readers, streamed = dataset.readers(graph, request), isinstance(unwrapped(dataset)[0], Stored)
-    if not (size > 1 and streamed and _is_plenty(len(readers) // size)):
+    if not (group_size > 1 and streamed and _keeps_threads_busy(len(readers) // group_size)):
         return start, [graph.add(label, fill, start, reader) for reader in readers]
     # The tree's first merges are done as the rows are read, which changes no result.
-    runs = (readers[i : i + size] for i in range(0, len(readers), size))
-    return start, [graph.add(label, _fill_and_merge, start, *run) for run in runs]
+    groups = (readers[i : i + group_size] for i in range(0, len(readers), group_size))
+    return start, [graph.add(label, _fill_and_merge, start, *group) for group in groups]
 
 
-def _is_plenty(tasks: int) -> bool:
-    return tasks >= _TASKS_PER_THREAD and tasks >= _TASKS_PER_THREAD * thread_count()
+def _keeps_threads_busy(tasks: int) -> bool:
+    return tasks >= _MIN_TASKS_PER_THREAD and tasks >= _MIN_TASKS_PER_THREAD * thread_count()
 
 
-def _rejoined(
-    apart: Sequence[bool], counted: Sequence[Summary], filled: Sequence[Summary]
+def _interleave(
+    separate: Sequence[bool], counted: Sequence[Summary], filled: Sequence[Summary]
 ) -> Sequence[Summary]:
+    """Put the summaries of two scans back in their original order."""
     counters, others = iter(counted), iter(filled)
-    return Parcel(next(counters if own else others) for own in apart)
+    return PackedTuple(next(counters if is_separate else others) for is_separate in separate)
 
 
-def fill(empty: Sequence[Summary], batches: Iterable[Batch]) -> Parcel:
-    """Copies of the summaries that have taken in the batches."""
-    summaries = copy.deepcopy(Parcel(empty))
+def fill(empty: Sequence[Summary], batches: Iterable[Batch]) -> PackedTuple:
+    """Return copies of the `empty` summaries, updated with every batch."""
+    summaries = copy.deepcopy(PackedTuple(empty))
     if not all(summary.finished for summary in summaries):
         for batch in batches:
             update_together(summaries, batch)
     return summaries
 
 
-def _fill_and_merge(empty: Sequence[Summary], *readers: Iterable[Batch]) -> Parcel:
-    return folded(empty, (fill(empty, batches) for batches in readers))
+def _fill_and_merge(empty: Sequence[Summary], *readers: Iterable[Batch]) -> PackedTuple:
+    return merge_in_order(empty, (fill(empty, batches) for batches in readers))
 
 
-def merged(empty: Sequence[Summary], *parts: Sequence[Summary]) -> Parcel:
-    return folded(empty, parts)
+def merged(empty: Sequence[Summary], *parts: Sequence[Summary]) -> PackedTuple:
+    """Merge the summaries of consecutive `parts` into copies of the `empty` summaries."""
+    return merge_in_order(empty, parts)
 
 
 def _results(summaries: Sequence[Summary]) -> tuple[Any, ...]:
@@ -227,30 +255,30 @@ def _only_result(summaries: Sequence[Summary]) -> Any:
     return summaries[0].result()
 
 
-_PARTS_WANTED = 32
+_TARGET_PARTITIONS = 32
 #: Tasks submitted for each thread, so that none idles while an earlier partition is awaited.
-_AHEAD = 2
-#: What this many partitions, taken at random, all need is taken to be needed by all.
-_ASKED = 16
-#: Seconds. On some systems Ctrl-C cannot break into a wait.
-_LONGEST_WAIT = 0.25
+_PREFETCH_PER_THREAD = 2
+#: A task that this many partitions all depend on is assumed to be needed by every partition.
+_PROBED_PARTITIONS = 16
+#: Waits are cut into short ones, because on some systems Ctrl-C cannot interrupt a wait.
+_MAX_WAIT_SECONDS = 0.25
 
 
 def finer(dataset: Dataset) -> Dataset:
-    """The same rows in more partitions, if it has few and they can be read apart."""
-    return divided(dataset, lambda part: _PARTS_WANTED // dataset.npartitions)
+    """Return the dataset in more partitions, if it has few and they can be split."""
+    return divided(dataset, lambda part: _TARGET_PARTITIONS // dataset.npartitions)
 
 
 def extents_of(dataset: Dataset, names: Sequence[str]) -> Extents | None:
-    """What footers tell of the number columns among `names` that no step has changed."""
+    """Return the footers' minima and maxima of the numeric `names` that no step has changed."""
     names = [name for name in names if kind_of(dataset.schema.field(name)) is Kind.NUMBER]
     source, layers = unwrapped(dataset)
     names = [name for name in names if not any(name in layer.step.writes for layer in layers)]
     return Extents(source.parts, names) if isinstance(source, Stored) else None
 
 
-class _Threads:
-    """Stands in for every local scheduler, which can only run a graph to its end."""
+class _ThreadRunner:
+    """Runs single tasks on a thread pool, since Dask's local schedulers only run whole graphs."""
 
     def __init__(self) -> None:
         self.threads = thread_count()
@@ -259,7 +287,7 @@ class _Threads:
     def submit(self, tasks: Mapping[Any, Any], key: Any) -> Any:
         return self._pool.submit(dask.get, tasks, key, callbacks=())
 
-    def withdraw(self, future: Any) -> bool:
+    def cancel(self, future: Any) -> bool:
         return future.cancel()
 
     def persist(self, tasks: Mapping[Any, Any], keys: list[Any]) -> list[Any]:
@@ -267,7 +295,9 @@ class _Threads:
         return list(map(DataNode, keys, get(tasks, keys)))
 
 
-class _Cluster:
+class _ClusterRunner:
+    """Runs single tasks on a distributed client."""
+
     def __init__(self, client: Any) -> None:
         self._client = client
 
@@ -278,7 +308,7 @@ class _Cluster:
     def submit(self, tasks: Mapping[Any, Any], key: Any) -> Any:
         return self._client.get(tasks, key, sync=False)
 
-    def withdraw(self, future: Any) -> bool:
+    def cancel(self, future: Any) -> bool:
         return False  # the task may have begun, which the client cannot tell
 
     def persist(self, tasks: Mapping[Any, Any], keys: list[Any]) -> list[Any]:
@@ -286,9 +316,10 @@ class _Cluster:
 
 
 class Feed:
-    """Reads a little ahead. What was begun is kept until it is taken, so none is read twice.
+    """Summarizes partitions one by one in a given order, prefetching a few ahead.
 
-    Results come in the given order, never as they finish: quick partitions are no fair sample.
+    A prefetched result is kept until it is taken, so no partition is read twice. Results never come
+    in order of completion, because the quickest partitions are a biased sample.
     """
 
     def __init__(
@@ -298,57 +329,68 @@ class Feed:
         start, readers = graph.add("start", tuple, empty), dataset.readers(graph, request)
         parts = [graph.add("summarize", fill, start, reader) for reader in readers]
         self._tasks, self._keys = graph.tasks, [parts[i].key for i in order]
-        self._begun: dict[int, Any] = {}
+        self._futures: dict[int, Any] = {}
         client = active_client()
-        self._runner = _Threads() if client is None else _Cluster(client)
+        self._runner = _ThreadRunner() if client is None else _ClusterRunner(client)
 
     def take(self, turn: int, deadline: float) -> Sequence[Summary] | None:
-        """The summaries of the `turn`-th partition, or None once `time.monotonic` passes."""
-        self._begun.pop(turn - 1, None)
+        """Return the `turn`-th partition's summaries, or None at the `time.monotonic` deadline."""
+        self._futures.pop(turn - 1, None)
         if time.monotonic() >= deadline:
             return None
-        self._begin(turn)
+        self._prefetch(turn)
         # A cluster's `result(timeout)` would also cut off the fetch of a finished result.
-        future, done = self._begun[turn], threading.Event()
+        future, done = self._futures[turn], threading.Event()
         future.add_done_callback(lambda _: done.set())
-        while not done.wait(min(deadline - time.monotonic(), _LONGEST_WAIT)):
+        while not done.wait(min(deadline - time.monotonic(), _MAX_WAIT_SECONDS)):
             if time.monotonic() >= deadline:
                 return None
         try:
             return future.result()
         except Exception:
-            del self._begun[turn]  # so that resuming tries it again
+            del self._futures[turn]  # so that resuming tries it again
             raise
 
     def pause(self) -> None:
-        """Withdraw the tasks that have not begun."""
-        for turn, future in reversed(list(self._begun.items())):
-            if self._runner.withdraw(future):
-                del self._begun[turn]
+        """Cancel the tasks that have not started."""
+        for turn, future in reversed(list(self._futures.items())):
+            if self._runner.cancel(future):
+                del self._futures[turn]
 
-    def _begin(self, turn: int) -> None:
-        for later in range(turn, min(turn + _AHEAD * self._runner.threads, len(self._keys))):
-            if later not in self._begun:
+    def _prefetch(self, turn: int) -> None:
+        for later in range(
+            turn, min(turn + _PREFETCH_PER_THREAD * self._runner.threads, len(self._keys))
+        ):
+            if later not in self._futures:
                 key = self._keys[later]
-                tasks = _ancestry(self._tasks, key, self._shared)
-                self._begun[later] = self._runner.submit(tasks, key)
+                tasks = _dependency_closure(self._tasks, key, self._shared)
+                self._futures[later] = self._runner.submit(tasks, key)
 
     @functools.cached_property
     def _shared(self) -> dict[Any, Any]:
-        """What every partition needs, such as a sample's thresholds, computed once.
+        """The results that every partition depends on, such as a sample's thresholds, computed
+        once.
 
-        What only some need is computed for each. Keeping it could mean keeping the whole table.
+        A result that only some partitions need is recomputed for each, since keeping all of those
+        could mean keeping the whole table.
         """
-        asked = (set(_ancestry(self._tasks, key, {})) - {key} for key in self._keys[:_ASKED])
-        common = dict.fromkeys(functools.reduce(set.intersection, asked))
-        reached = {need for key in self._keys for need in _ancestry(self._tasks, key, common)}
+        probed = (
+            set(_dependency_closure(self._tasks, key, {})) - {key}
+            for key in self._keys[:_PROBED_PARTITIONS]
+        )
+        common = dict.fromkeys(functools.reduce(set.intersection, probed))
+        reached = {
+            need for key in self._keys for need in _dependency_closure(self._tasks, key, common)
+        }
         keys = list(reached & common.keys())
         tasks = {key: self._tasks[key] for key in common}
         return dict(zip(keys, self._runner.persist(tasks, keys), strict=True))
 
 
-def _ancestry(tasks: Mapping[Any, Any], key: Any, known: Mapping[Any, Any]) -> dict[Any, Any]:
-    """The tasks that `key` needs, as far back as those whose results are `known`."""
+def _dependency_closure(
+    tasks: Mapping[Any, Any], key: Any, known: Mapping[Any, Any]
+) -> dict[Any, Any]:
+    """Return the tasks that `key` depends on, stopping at those whose results are `known`."""
     needed, waiting = {}, [key]
     while waiting:
         key = waiting.pop()

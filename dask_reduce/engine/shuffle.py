@@ -1,7 +1,7 @@
-"""Bringing rows together by bucket.
+"""Shuffles: bringing together the rows of each bucket from all partitions.
 
-A sender is a partition's iterator of (bucket, table) pairs, which `deal` makes. A shuffle turns the
-senders into one partition for each bucket: a table of its rows, or None if it has none.
+A sender is one partition's iterator of (bucket, table) pairs. `shuffle` turns the senders into one
+partition for each bucket, whose value is a table of its rows, or None if it has none.
 """
 
 import operator
@@ -28,17 +28,20 @@ from dask_reduce.engine.runtime import active_client, temporary_directory
 from dask_reduce.io.layout import Origin
 from dask_reduce.io.temporary import using_temporary_disk
 
-#: The shuffle copies each input several times, in threads that keep the memory. So they are small.
+#: Each sender's output is cut into this many slices. Dask's shuffle copies each input several
+#: times, in threads that keep the freed memory, so inputs must be small.
 _SLICES = 6
+#: The spill file stays in memory up to this size.
 _BUFFERED_BYTES = 1 << 24
 
 
 def deal(
     table: pa.Table, buckets: np.ndarray, rows: np.ndarray | None = None
 ) -> Iterator[tuple[int, pa.Table]]:
-    """Each bucket that gets rows, with those rows in their order.
+    """Yield each non-empty bucket with a table of its rows, in their original order.
 
-    Row i, or else row `rows[i]`, goes to `buckets[i]`. A negative bucket drops the row.
+    Row i, or row `rows[i]` if `rows` is given, goes to `buckets[i]`. A negative bucket drops the
+    row.
     """
     if not len(buckets):
         return
@@ -53,11 +56,11 @@ def deal(
 def shuffle(
     senders: Partitioned, buckets: int, slices: int = _SLICES, any_scheduler: bool = False
 ) -> Partitioned:
-    """Each bucket's rows, in no set order, through Dask's shuffle, which spills to disk.
+    """Return each bucket's rows, in no set order, using Dask's shuffle, which spills to disk.
 
-    Small senders are better off with `slices=1`: Dask joins neighbouring inputs, and slices wait
-    for that. Set `any_scheduler` if the user computes the result, since Dask's peer-to-peer
-    shuffle fails on any scheduler but the present one.
+    Pass `slices=1` for small senders: Dask concatenates neighbouring inputs, and slices wait for
+    that. Set `any_scheduler` if the user computes the result later, since Dask's peer-to-peer
+    shuffle fails on any scheduler but the current one.
     """
     # Both import dask.dataframe, which is slow.
     from dask_reduce._compat.dask_dataframe import set_index_tasks
@@ -68,34 +71,37 @@ def shuffle(
         with dask.config.set({"dataframe.shuffle.method": method}):
             return shuffle(senders, buckets, slices)
     graph = senders.new_graph()
-    packed = [graph.add("send", _packed, sender) for sender in senders.values]
+    packed = [graph.add("send", _serialize, sender) for sender in senders.values]
     parts = [
         graph.add("slice", _slice, whole, i, slices) for whole in packed for i in range(slices)
     ]
-    frame = frame_from_tasks(graph, parts, _packed(()), Origin())
+    frame = frame_from_tasks(graph, parts, _serialize(()), Origin())
     # Explicit divisions give each bucket a partition of its own, which hashing would not.
     graph.tasks, keys = set_index_tasks(frame, "bucket", list(range(buckets + 1)), _SpillFile)
-    return Partitioned([TaskRef(key) for key in keys], graph).map(_unpacked)
+    return Partitioned([TaskRef(key) for key in keys], graph).map(_deserialize)
 
 
 def shuffle_each(jobs: Sequence[Partitioned], buckets: int) -> list[Partitioned]:
-    """As `shuffle` for each job's senders, all in one shuffle."""
-    firsts = range(0, buckets * len(jobs), buckets)
-    senders = [job.map(_renumbered, first) for job, first in zip(jobs, firsts, strict=True)]
+    """Like `shuffle` for each job's senders, with all jobs sharing one shuffle."""
+    offsets = range(0, buckets * len(jobs), buckets)
+    senders = [job.map(_offset_buckets, offset) for job, offset in zip(jobs, offsets, strict=True)]
     received = shuffle(concatenated(senders), buckets * len(jobs))
     graph = received.new_graph()
-    return [Partitioned(received.values[first : first + buckets], graph) for first in firsts]
+    return [Partitioned(received.values[offset : offset + buckets], graph) for offset in offsets]
 
 
-def _renumbered(first: int, sent: Iterable[tuple[int, pa.Table]]) -> Iterator[tuple[int, pa.Table]]:
-    return ((first + bucket, table) for bucket, table in sent)
+def _offset_buckets(
+    offset: int, sent: Iterable[tuple[int, pa.Table]]
+) -> Iterator[tuple[int, pa.Table]]:
+    return ((offset + bucket, table) for bucket, table in sent)
 
 
 class _SpillFile:
-    """Stands in for partd in Dask's shuffle on threads.
+    """A replacement for partd, the on-disk store of Dask's shuffle on threads.
 
-    partd holds 2 GB before it spills, keeps its folder until Python exits, and reads a file that it
-    cannot open as no rows. This file has no name, so the system frees it however the process ends.
+    partd buffers 2 GB before it spills, keeps its folder until Python exits, and reads a file that
+    it cannot open as empty. This file is anonymous, so the system frees it however the process
+    ends.
     """
 
     def __init__(self) -> None:
@@ -130,14 +136,12 @@ def _close(file: Any) -> None:
         file.close()
 
 
-def _packed(routed: Iterable[tuple[int, pa.Table]]) -> pd.DataFrame:
-    """Rows travel as compressed Arrow streams, so pandas changes no type or value."""
+def _serialize(sent: Iterable[tuple[int, pa.Table]]) -> pd.DataFrame:
+    """Pack each table as a compressed Arrow stream, so that pandas changes no type or value."""
+    options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
     buckets, streams = [], []
-    for bucket, table in routed:
-        sink, options = (
-            pa.BufferOutputStream(),
-            pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False),
-        )
+    for bucket, table in sent:
+        sink = pa.BufferOutputStream()
         with pa.ipc.new_stream(sink, table.schema, options=options) as writer:
             writer.write_table(table)
         buckets.append(bucket)
@@ -152,60 +156,69 @@ def _slice(frame: pd.DataFrame, i: int, slices: int) -> pd.DataFrame:
     return frame.iloc[i::slices]
 
 
-def _unpacked(frame: pd.DataFrame) -> pa.Table | None:
+def _deserialize(frame: pd.DataFrame) -> pa.Table | None:
     options = pa.ipc.IpcReadOptions(use_threads=False)
     tables = [pa.ipc.open_stream(stream, options=options).read_all() for stream in frame["rows"]]
     return pa.concat_tables(tables, promote_options="permissive") if tables else None
 
 
-#: Each receiver has an input from each bundle of partitions, so the graph stays small.
+#: `fan_out` joins the partitions into at most this many bundles, which keeps its graph small.
 _BUNDLES = 8
 
 
 def fan_out(
-    dataset: Dataset, number: str, receivers: Sequence[Callable[[pa.Table], Any]]
+    dataset: Dataset, index_column: str, receivers: Sequence[Callable[[pa.Table], Any]]
 ) -> Delayed:
-    """What each receiver makes of the rows that have its index in column `number`, in one read."""
+    """Call receiver i on the rows whose `index_column` is i, in one pass, and list the results."""
     schema, batches = dataset.schema, dataset.batches(Request.whole(dataset.schema.names))
     graph = batches.new_graph()
-    dealt = [graph.add("read", _dealt, schema, number, len(receivers), b) for b in batches.values]
-    if (size := -(-len(dealt) // _BUNDLES)) > 1:
-        runs = (dealt[i : i + size] for i in range(0, len(dealt), size))
-        dealt = [graph.add("bundle", _bundled, schema, *run) for run in runs]
+    split = [
+        graph.add("read", _split_partition, schema, index_column, len(receivers), b)
+        for b in batches.values
+    ]
+    if (size := -(-len(split) // _BUNDLES)) > 1:
+        groups = (split[i : i + size] for i in range(0, len(split), size))
+        split = [graph.add("bundle", _bundle, schema, *group) for group in groups]
     results = []
     for index, receiver in enumerate(receivers):
-        tables = [graph.add("pick", operator.itemgetter(index), hands) for hands in dealt]
-        results.append(graph.add("train", _received, receiver, schema, *tables))
-    return graph.delayed(graph.add("finish", _listed, *results))
+        tables = [
+            graph.add("pick", operator.itemgetter(index), per_receiver) for per_receiver in split
+        ]
+        results.append(graph.add("train", _call_receiver, receiver, schema, *tables))
+    return graph.delayed(graph.add("finish", _as_list, *results))
 
 
-def _dealt(schema: pa.Schema, number: str, count: int, batches: Iterable[Batch]) -> list[pa.Table]:
-    hands: list[list[pa.Table]] = [[] for _ in range(count)]
+def _split_partition(
+    schema: pa.Schema, index_column: str, count: int, batches: Iterable[Batch]
+) -> list[pa.Table]:
+    per_receiver: list[list[pa.Table]] = [[] for _ in range(count)]
     for batch in batches:
-        for bucket, table in deal(batch.to_arrow(schema.names), batch[number].to_numpy()):
-            hands[bucket].append(table)
-    return [concatenate(schema, *tables) for tables in hands]
+        for bucket, table in deal(batch.to_arrow(schema.names), batch[index_column].to_numpy()):
+            per_receiver[bucket].append(table)
+    return [concatenate(schema, *tables) for tables in per_receiver]
 
 
-def _bundled(schema: pa.Schema, *hands: Sequence[pa.Table]) -> list[pa.Table]:
-    return [concatenate(schema, *tables) for tables in zip(*hands, strict=True)]
+def _bundle(schema: pa.Schema, *per_receiver: Sequence[pa.Table]) -> list[pa.Table]:
+    return [concatenate(schema, *tables) for tables in zip(*per_receiver, strict=True)]
 
 
-def _received(receiver: Callable[[pa.Table], Any], schema: pa.Schema, *tables: pa.Table) -> Any:
+def _call_receiver(
+    receiver: Callable[[pa.Table], Any], schema: pa.Schema, *tables: pa.Table
+) -> Any:
     return receiver(concatenate(schema, *tables))
 
 
-def _listed(*results: Any) -> list[Any]:
+def _as_list(*results: Any) -> list[Any]:
     return list(results)
 
 
 def shuffle_in_memory(senders: Partitioned, buckets: int, label: str) -> Partitioned:
-    """As `shuffle`, straight from task to task, for rows that all fit in memory at once."""
-    sent = senders.run(label, list)
-    tables = [Task(None, _joined, bucket, *sent.values) for bucket in range(buckets)]
+    """Like `shuffle`, but directly from task to task, for rows that all fit in memory at once."""
+    sent = senders.group(label, list)
+    tables = [Task(None, _gather_bucket, bucket, *sent.values) for bucket in range(buckets)]
     return Partitioned(tables, sent.new_graph())
 
 
-def _joined(bucket: int, *sent: Sequence[tuple[int, pa.Table]]) -> pa.Table | None:
+def _gather_bucket(bucket: int, *sent: Sequence[tuple[int, pa.Table]]) -> pa.Table | None:
     tables = [table for pairs in sent for number, table in pairs if number == bucket]
     return pa.concat_tables(tables, promote_options="permissive") if tables else None

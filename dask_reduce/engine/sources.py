@@ -1,11 +1,7 @@
-"""Every kind of input as a `Dataset`.
+"""Opening every kind of input as a `Dataset`.
 
-Giving an array's columns the names that a fit saw.
-
-Reading CSV files with the formats that their columns had in a fit.
-
-One day's file may not show what the fit's files did: whether 1,250 has a decimal comma, whether
-01/02/2024 starts with the day, or that a column of digits holds codes.
+Start with `read`. The rest of the module classifies inputs, and reopens them as a fit saw them:
+with the same column names for an array, and the same column formats for CSV files.
 """
 
 import copy
@@ -19,6 +15,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from dask_reduce.core.dtypes import require
 from dask_reduce.engine.dataset import Dataset, Mapped, Stored, unwrapped
@@ -30,38 +27,49 @@ from dask_reduce.io.filters import Filter
 from dask_reduce.io.in_memory import arrow_dataset_layout, frame_layout, table_layout
 from dask_reduce.io.layout import Layout
 from dask_reduce.io.stores import Url
+from dask_reduce.typing import Columns, Data, StorageOptions
 
 
 def read(
-    data: Any,
-    columns: Any = None,
-    filters: Any = None,
-    storage_options: Mapping[str, Any] | None = None,
+    data: Data,
+    columns: Columns | None = None,
+    filters: Sequence[Sequence[Any]] | pc.Expression | None = None,
+    storage_options: StorageOptions | None = None,
     *,
     csv: Mapping[str, Any] | None = None,
 ) -> Dataset:
     """Open a table lazily.
 
     Of Parquet, only the footers are read. CSV has no footer, so it is read once here, as a
-    stream, to settle the type of each column.
+    stream, to infer the type of each column.
 
     Parameters
     ----------
-    data
+    data : path, frame, table or array
         A path, glob or URL, or a list of them; a Dask DataFrame or array; a pandas frame; an
         Arrow table or dataset; or a NumPy array.
-    columns
+    columns : label or list of labels, default=None
         The columns to keep. By default, all.
-    filters
+    filters : list of tuples, list of such lists, or pyarrow.compute.Expression, default=None
         Rows to keep: ``[("month", ">", 6), ...]`` joined by and, a list of such lists joined by
         or, or an Arrow expression. Each value is read in its column's type, so ``0.35`` matches a
         decimal and ``"2024-01-31"`` a date. Files and row groups that cannot match are not read.
-    storage_options
+    storage_options : mapping, default=None
         Passed to the fsspec file system of a URL.
-    csv
+    csv : mapping, default=None
         Any of ``delimiter``, ``encoding``, ``skip_rows``, ``names``, ``totals``, ``blank_rows``,
         ``decimal``, ``date_format``, ``formats``, ``missing`` and ``as_text``. Needed only when an
         error asks for one.
+
+    Returns
+    -------
+    Dataset
+        The lazy table, which every function and estimator accepts as its data.
+
+    See Also
+    --------
+    scan : Compute summaries of a table in one pass.
+    write_parquet : Write a table.
 
     Examples
     --------
@@ -75,29 +83,33 @@ def read(
     if isinstance(filters, (list, tuple)) and not filters:
         filters = None
     if is_files(data):
-        paths = data if isinstance(data, (list, tuple)) else [data]
-        layout, wanted = open_files(paths, filters, storage_options, csv)
+        layout, row_filter = open_files(_as_sequence(data), filters, storage_options, csv)
         dataset: Dataset = Stored(layout)
     elif storage_options or csv:
         raise ParameterError("storage_options and csv apply only to paths and URLs.")
     else:
         dataset = _from_object(data)
         keys = dataset.origin.ordered_keys
-        wanted = None if filters is None else Filter.of(filters, dataset.schema, keys)
-    if wanted:
-        dataset = Mapped(dataset, Where(wanted))
+        row_filter = None if filters is None else Filter.of(filters, dataset.schema, keys)
+    if row_filter:
+        dataset = Mapped(dataset, Where(row_filter))
     if columns is not None:
         dataset = Mapped(dataset, Select(require(dataset.schema, columns)))
     return dataset
 
 
+def _as_sequence(data: Any) -> Sequence[Any]:
+    return data if isinstance(data, (list, tuple)) else [data]
+
+
 def is_files(data: Any) -> bool:
-    items = data if isinstance(data, (list, tuple)) else [data]
+    """Whether `data` is a path or URL, or a non-empty list of them."""
+    items = _as_sequence(data)
     return bool(items) and all(isinstance(item, (str, os.PathLike, Url)) for item in items)
 
 
 def is_instance(data: Any, module: str, name: str) -> bool:
-    """`isinstance`, without importing a slow module that the user has not."""
+    """`isinstance` for a class in a slow module, without importing that module."""
     return module in sys.modules and isinstance(data, getattr(sys.modules[module], name, ()))
 
 
@@ -114,7 +126,7 @@ def is_array(data: Any) -> bool:
 
 
 def as_table(data: Any) -> Any:
-    """Arrays and series as frames, in memory or lazy as they were. Tables pass."""
+    """Convert an array or series to a pandas or Dask frame. Return any other table as it is."""
     if isinstance(data, pd.Series) or is_instance(data, "dask.dataframe", "Series"):
         return data.to_frame()
     if not is_array(data):
@@ -167,7 +179,7 @@ def _from_object(data: Any) -> Dataset:
 
 
 def named_table(data: Any, labels: Sequence[Any]) -> Any:
-    """`data` as a table. The first columns of an array are taken to be `labels`."""
+    """Return `data` as a table. If it is an array, `labels` name its first columns."""
     table = as_table(data)
     if is_array(data):
         return table.rename(columns=dict(zip(table.columns, labels, strict=False)))
@@ -175,7 +187,7 @@ def named_table(data: Any, labels: Sequence[Any]) -> Any:
 
 
 def csv_formats(dataset: Dataset) -> dict[str, str]:
-    """Each column's format, as the CSV option `formats` has it. Empty for other input."""
+    """Return each column's format, as in the CSV option `formats`. Empty for other input."""
     parts = _csv_parts(unwrapped(dataset)[0])
     return dict(parts[0].sheet.formats) if parts else {}
 
@@ -183,18 +195,23 @@ def csv_formats(dataset: Dataset) -> dict[str, str]:
 def with_formats(
     data: Any, formats: Mapping[str, str], csv: Mapping[str, Any] | None = None
 ) -> Any:
-    """Paths and datasets as a dataset whose CSV files are read with `formats`. Other data passes.
+    """Return paths or a dataset as a dataset whose CSV columns are parsed with `formats`.
 
-    `csv` has the options for paths. What a user's options say overrides `formats`.
+    A new file alone may not show what the fit's files did: whether 1,250 has a decimal comma,
+    whether 01/02/2024 starts with the day, or that a column of digits holds codes.
+
+    `csv` has the user's options for paths, which override `formats`. Other data is returned as is.
     """
     if is_files(data):
-        paths = data if isinstance(data, (list, tuple)) else [data]
-        return Stored(open_files(paths, None, None, csv, formats)[0])
-    if not isinstance(data, Dataset) or not (parts := _csv_parts(source := unwrapped(data)[0])):
+        return Stored(open_files(_as_sequence(data), None, None, csv, formats)[0])
+    if not isinstance(data, Dataset):
+        return data
+    source, _ = unwrapped(data)
+    if not (parts := _csv_parts(source)):
         return data
     old = parts[0].sheet
-    settled = {**old.formats, **old.fitted}
-    if all(settled.get(name) == formats[name] for name in formats.keys() & source.schema.names):
+    current = {**old.formats, **old.fitted}
+    if all(current.get(name) == formats[name] for name in formats.keys() & source.schema.names):
         return data
     sheets, unified = survey([part.sheet.file for part in parts], old.dialect.options, formats)
     new = sheets[0]
@@ -214,7 +231,7 @@ def with_formats(
         replace(part, sheet=replace(sheet, spelling=spelling), schema=schema)
         for part, sheet in zip(parts, sheets, strict=True)
     ]
-    return _on_source(data, Stored(Layout(schema, parts, source.origin)), changed)
+    return _with_reformatted_source(data, Stored(Layout(schema, parts, source.origin)), changed)
 
 
 def _csv_parts(source: Dataset) -> list[CsvPart]:
@@ -222,8 +239,10 @@ def _csv_parts(source: Dataset) -> list[CsvPart]:
     return [part for part in parts if isinstance(part, CsvPart)]
 
 
-def _on_source(dataset: Dataset, source: Dataset, changed: Mapping[str, str]) -> Dataset:
-    """The same steps on a source in which the `changed` columns are read in another way."""
+def _with_reformatted_source(
+    dataset: Dataset, source: Dataset, changed: Mapping[str, str]
+) -> Dataset:
+    """Return the same steps on a source that parses the `changed` columns differently."""
     if not isinstance(dataset, Mapped):
         return source
     if used := {name: changed[name] for name in dataset.step.reads if name in changed}:
@@ -231,7 +250,7 @@ def _on_source(dataset: Dataset, source: Dataset, changed: Mapping[str, str]) ->
             f"Column {min(used)!r} had another format in fit, and a filter or step already uses "
             f"it. Open the files with the CSV option formats={json.dumps(used)}."
         )
-    twin = copy.copy(dataset)
-    twin.parent = _on_source(dataset.parent, source, changed)
-    twin.schema = twin.step.output(twin.parent.schema)
-    return twin
+    clone = copy.copy(dataset)
+    clone.parent = _with_reformatted_source(dataset.parent, source, changed)
+    clone.schema = clone.step.output(clone.parent.schema)
+    return clone

@@ -1,6 +1,6 @@
-"""A step changes the rows or the columns of one batch at a time.
+"""Steps: lazy changes to the rows or columns of a table, made one batch at a time.
 
-Text that stands for a missing value.
+Read `Step` and `Edit` first. The general-purpose steps are at the end of the module.
 """
 
 import functools
@@ -19,64 +19,158 @@ from dask_reduce.io.filters import Filter
 
 
 class Edit(NamedTuple):
-    """What a step does to a batch."""
+    """What :meth:`Step.edit` does to one batch. ``Edit()`` changes no row or value.
 
-    #: The rows to keep, ascending and perhaps repeated; None keeps all.
+    Parameters
+    ----------
+    rows : numpy.ndarray of int, default=None
+        The positions in the batch of the rows to keep, in ascending order. A position may repeat.
+        None keeps every row, and is required if the step's `keeps_rows` is true.
+    column : callable, default=None
+        Called with a name in the step's `writes`, and only if that column is needed. It returns a
+        ``pyarrow.Array`` with a value for each kept row, of the type that :meth:`Step.output`
+        declares.
+    checksum : int, default=0
+        Summed over each partition and passed to :meth:`Step.verify`. Most steps leave it at 0.
+
+    See Also
+    --------
+    Step : Returns an `Edit` for each batch.
+    Batch : The rows that an `Edit` refers to.
+
+    Examples
+    --------
+    Keep the first and third rows, and write a column for those two:
+
+    >>> import numpy as np, pyarrow as pa, dask_reduce as dr
+    >>> rows = np.array([0, 2])
+    >>> edit = dr.Edit(rows, column=lambda name: pa.array(rows * 10))
+    >>> edit.column("tens").to_pylist()
+    [0, 20]
+    """
+
     rows: np.ndarray | None = None
-    #: Gives a column that the step writes, for the kept rows.
     column: Callable[[str], pa.Array] | None = None
-    #: Summed over a partition, and given to the step's `verify`.
     checksum: int = 0
 
-    def pieces(self, most: int) -> Iterator["Edit"]:
-        """The same edit in runs of at most so many kept rows, none of them empty."""
-        if self.rows is None or 0 < len(self.rows) <= most:
+    def split(self, max_rows: int) -> Iterator["Edit"]:
+        """Yield this edit in non-empty pieces of at most `max_rows` kept rows."""
+        if self.rows is None or 0 < len(self.rows) <= max_rows:
             yield self
             return
-        whole = self.column and functools.cache(self.column)
-        for start in range(0, len(self.rows), most):
-            run = slice(start, start + most)
-            yield Edit(self.rows[run], whole and functools.partial(_run_of, whole, run))
+        cached = self.column and functools.cache(self.column)
+        for start in range(0, len(self.rows), max_rows):
+            span = slice(start, start + max_rows)
+            yield Edit(self.rows[span], cached and functools.partial(_column_slice, cached, span))
 
 
-def _run_of(column: Callable[[str], pa.Array], run: slice, name: str) -> pa.Array:
-    return column(name)[run]
+def _column_slice(column: Callable[[str], pa.Array], span: slice, name: str) -> pa.Array:
+    return column(name)[span]
 
 
 class Step(ABC):
-    """Each step is written once, on Arrow batches, and applied to every kind of input."""
+    """A change to the rows or columns of a table, made one batch at a time.
 
-    #: The columns that the step adds or replaces.
+    A step is written once, on Arrow arrays, and a :class:`Transformer` applies it to any input. A
+    subclass sets the attributes below, on the class or in ``__init__``, and implements
+    :meth:`output` and :meth:`edit`. To drop, add or reorder columns, do so in `output`; columns
+    that are not in `writes` pass through unchanged.
+
+    Steps are sent to workers and shared between threads. So a step must be picklable, and `edit`
+    must not modify it. Batch boundaries are arbitrary, and must not affect the result. Nulls reach
+    `edit` as they are.
+
+    Attributes
+    ----------
+    reads : sequence of str, default=()
+        The input columns that `edit` uses. Other columns may not have been read.
+    writes : collection of str, default=()
+        The columns that the step adds or replaces.
+    keeps_rows : bool, default=True
+        Set it to False if the step drops or repeats rows.
+
+    See Also
+    --------
+    Edit : What `edit` returns.
+    Transformer : Fits a step, and applies it to files, frames and arrays.
+    Summary : Computes a result from batches instead of changing them.
+
+    Examples
+    --------
+    This step drops the rows where ``x`` is not positive, and adds the square root of the rest.
+
+    >>> import numpy as np, pandas as pd, pyarrow as pa, pyarrow.compute as pc, dask_reduce as dr
+    >>> class Root(dr.Step):
+    ...     reads, writes, keeps_rows = ["x"], ["root"], False
+    ...     def output(self, schema):
+    ...         return schema.append(pa.field("root", pa.float64()))
+    ...     def edit(self, batch, state):
+    ...         x = batch["x"]
+    ...         rows = np.flatnonzero(pc.greater(x, 0).fill_null(False))
+    ...         return dr.Edit(rows, column=lambda name: pc.sqrt(x.take(rows)))
+    >>> class AddRoot(dr.Transformer):
+    ...     def __init__(self, columns=None):
+    ...         self.columns = columns
+    ...     def fit(self, X, y=None):
+    ...         dataset, names = self._open(X, y)
+    ...         self._mark_fitted(dataset.schema, y, names)
+    ...         return self
+    ...     def step(self):
+    ...         return Root()
+    >>> AddRoot().fit_transform(pd.DataFrame({"x": [4.0, -1.0, None, 9.0]}))
+         x  root
+    0  4.0   2.0
+    3  9.0   3.0
+    """
+
     writes: Collection[str] = ()
-    #: The input columns that it needs, all at once.
     reads: Sequence[str] = ()
     keeps_rows = True
-    #: Whether this is a storage job's step, whose output may replace the input files.
+    #: True for the step of a storage job, whose output may replace the input files.
     is_storage = False
 
     @abstractmethod
     def output(self, schema: pa.Schema) -> pa.Schema:
-        """The output's schema. Raises if the input does not suit the step."""
+        """Return the output's schema for the input's, or raise if the input is unsuitable.
+
+        It is called before any row is read. ``Transformer.get_feature_names_out`` calls it with
+        null-typed fields, and uses only the names.
+        """
 
     @abstractmethod
     def edit(self, batch: Batch, state: Any) -> Edit:
-        """`state` is what an earlier pass found, if the step was given any."""
+        """Return the change to one batch, in which ``batch[name]`` is a ``pyarrow.Array``.
+
+        `state` is None for a transformer's step. Steps that take two passes, such as samples, get
+        the result of their first pass.
+        """
 
     def verify(self, part: int, checksum: int, state: Any) -> bool:
-        """Whether a partition, now fully edited, was the same as in an earlier pass."""
+        """Return whether partition `part` had the same rows as in the pass that gave `state`.
+
+        `checksum` is the sum over the partition's edits. Only steps that are given row offsets are
+        verified.
+        """
         return checksum == 0
 
     def needs(self, wanted: Sequence[str]) -> tuple[list[str], int]:
-        """The input columns that give the `wanted` output, and how many the step holds."""
+        """Return the input columns needed for the `wanted` ones, and how many `edit` holds.
+
+        Override it if each written column needs only some inputs, so that less is read.
+        """
         passed = [name for name in wanted if name not in self.writes]
         reads = self.reads if len(passed) < len(wanted) or not self.keeps_rows else ()
         return list(dict.fromkeys([*passed, *reads])), len(reads)
 
 
-def edits(
+def iter_edits(
     step: Step, batches: Iterable[Batch], part: int, starts: np.ndarray | None, state: Any
 ) -> Iterator[tuple[Batch, Edit]]:
-    """Each batch of one part, with the step's edit of it."""
+    """Yield each batch of partition `part` with the step's edit of it.
+
+    `starts` has each partition's row offset. If it is given, the partition is checked against the
+    earlier pass once it ends.
+    """
     position = 0 if starts is None else int(starts[part])
     checksum = 0
     for batch in batches:
@@ -91,9 +185,9 @@ def edits(
 
 
 def edited(step: Step, schema: pa.Schema, batch: Batch, edit: Edit) -> Batch:
-    """The batch that results from an edit. Its columns are still made on demand."""
+    """Return the batch that results from an edit. Its columns are computed on demand."""
     if edit.rows is None:
-        return _SameRows(step, schema, batch, edit)
+        return _SameRowsBatch(step, schema, batch, edit)
     kept = batch.take(edit.rows)
 
     def load(name: str) -> pa.Array:
@@ -109,8 +203,11 @@ def edited(step: Step, schema: pa.Schema, batch: Batch, edit: Edit) -> Batch:
     return result
 
 
-class _SameRows(Batch):
-    """Rows of untouched columns are taken from the source, which may decode only those."""
+class _SameRowsBatch(Batch):
+    """An edited batch that keeps every row.
+
+    `take` on an unwritten column is passed to the source, which may decode only the taken rows.
+    """
 
     def __init__(self, step: Step, schema: pa.Schema, source: Batch, edit: Edit) -> None:
         self._source = source
@@ -137,6 +234,8 @@ class _SameRows(Batch):
 
 
 class Select(Step):
+    """Keeps only the given columns."""
+
     def __init__(self, columns: Sequence[str]) -> None:
         self.columns = columns
 
@@ -148,9 +247,9 @@ class Select(Step):
 
 
 class InColumnOrder(Step):
-    """Another step, which sees the columns named in `order` in that order.
+    """Wraps a step so that it sees the columns named in `order` in that order.
 
-    They are permuted among their own positions, so any other column stays where it is.
+    Those columns are permuted among their own positions, and any other column stays in place.
     """
 
     def __init__(self, step: Step, order: Sequence[str]) -> None:
@@ -175,17 +274,21 @@ class InColumnOrder(Step):
 
 
 class Where(Step):
+    """Keeps the rows that match a filter."""
+
     keeps_rows = False
 
-    def __init__(self, wanted: Filter) -> None:
-        self.wanted = wanted
-        self.reads = wanted.columns
+    def __init__(self, row_filter: Filter) -> None:
+        self.row_filter = row_filter
+        self.reads = row_filter.columns
 
     def output(self, schema: pa.Schema) -> pa.Schema:
         return schema
 
     def edit(self, batch: Batch, state: Any) -> Edit:
-        return Edit(self.wanted.rows({name: batch[name] for name in self.reads}, batch.num_rows))
+        return Edit(
+            self.row_filter.rows({name: batch[name] for name in self.reads}, batch.num_rows)
+        )
 
 
 class Attach(Step):
@@ -203,7 +306,7 @@ class Attach(Step):
 
 
 class Blank(Step):
-    """Makes null of some texts, in every text column of `schema`."""
+    """Replaces the given strings with null, in every text column of `schema`."""
 
     def __init__(self, schema: pa.Schema, texts: Sequence[str]) -> None:
         self.texts = pa.array(texts, pa.string())
@@ -220,8 +323,8 @@ class Blank(Step):
         return schema
 
     def edit(self, batch: Batch, state: Any) -> Edit:
-        def blanked(name: str) -> pa.Array:
+        def with_nulls(name: str) -> pa.Array:
             array = batch.pop(name)
             return pc.if_else(pc.is_in(array, self.texts), None, array)
 
-        return Edit(column=blanked)
+        return Edit(column=with_nulls)

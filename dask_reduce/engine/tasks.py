@@ -1,6 +1,7 @@
-"""Dask's low-level tasks, and the summaries that they hand on. Only the engine imports this.
+"""Building graphs of Dask's low-level tasks, and passing summaries between those tasks.
 
-Graphs of `dask.task_spec` tasks build many times faster than those of `dask.delayed`.
+Only the engine imports this module. Graphs of `dask.task_spec` tasks build many times faster than
+those of `dask.delayed`.
 """
 
 import copy
@@ -16,6 +17,7 @@ from dask.task_spec import Task, TaskRef
 
 from dask_reduce.summaries.summary import Summary
 
+#: How many results one task of a tree reduction merges.
 FAN_IN = 8
 
 
@@ -36,7 +38,7 @@ class Graph:
         return TaskRef(key)
 
     def refer(self, value: Any) -> Any:
-        """A reference to a Delayed's result, whose tasks join this graph. Other values pass."""
+        """Add a Delayed's tasks and return a reference to its result. Return other values as is."""
         if not isinstance(value, Delayed):
             return value
         self.tasks.update(value.dask)
@@ -50,55 +52,59 @@ class Graph:
         start: TaskRef,
         fan_in: int = FAN_IN,
     ) -> TaskRef:
-        """`merge(start, *neighbours)`, level by level, so that order is kept."""
+        """Add a tree reduction of `refs` by `merge(start, *neighbours)`, which keeps order."""
         while len(refs) > 1:
-            runs = (refs[i : i + fan_in] for i in range(0, len(refs), fan_in))
-            refs = [self.add(label, merge, start, *run) for run in runs]
+            groups = (refs[i : i + fan_in] for i in range(0, len(refs), fan_in))
+            refs = [self.add(label, merge, start, *group) for group in groups]
         return refs[0]
 
-    def joined(self, lists: Iterable[TaskRef]) -> Delayed:
-        """The items of several tasks' lists, in order."""
-        return self.delayed(self.add("collect", _chained, *lists))
+    def concat_lists(self, lists: Iterable[TaskRef]) -> Delayed:
+        """Concatenate the lists that several tasks return."""
+        return self.delayed(self.add("collect", _concat_lists, *lists))
 
     def delayed(self, ref: TaskRef) -> Delayed:
         return Delayed(ref.key, self.tasks)
 
 
-def _chained(*lists: Iterable[Any]) -> list[Any]:
+def _concat_lists(*lists: Iterable[Any]) -> list[Any]:
     return list(itertools.chain(*lists))
 
 
+#: Buffers of at least this size are pickled out of band, which avoids a copy.
 _LARGE_BYTES = 1 << 18
 
 
-class Parcel(tuple[Any, ...]):
-    """A tuple that travels between workers in few pieces.
+class PackedTuple(tuple[Any, ...]):
+    """A tuple that is pickled as one buffer, apart from its large arrays.
 
-    Dask sends each array of an ordinary one on its own, and summaries hold thousands of small ones.
+    Dask sends each array of an ordinary tuple separately, and summaries hold thousands of small
+    arrays.
     """
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Parcel":
-        return Parcel(copy.deepcopy(summary, memo) for summary in self)
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PackedTuple":
+        return PackedTuple(copy.deepcopy(summary, memo) for summary in self)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         large: list[pickle.PickleBuffer] = []
 
-        def is_copied(buffer: pickle.PickleBuffer) -> bool:
+        def is_in_band(buffer: pickle.PickleBuffer) -> bool:
             if int(protocol) < 5 or memoryview(buffer).nbytes < _LARGE_BYTES:
                 return True
             large.append(buffer)
             return False
 
-        return _unpacked, (cloudpickle.dumps(tuple(self), 5, is_copied), *large)
+        return _unpickle, (cloudpickle.dumps(tuple(self), 5, is_in_band), *large)
 
 
-def _unpacked(data: bytes, *large: Any) -> Parcel:
-    return Parcel(pickle.loads(data, buffers=large))
+def _unpickle(data: bytes, *large: Any) -> PackedTuple:
+    return PackedTuple(pickle.loads(data, buffers=large))
 
 
-def folded(empty: Sequence[Summary], parts: Iterable[Sequence[Summary]]) -> Parcel:
-    """New summaries of all the parts, which are in row order."""
-    total = copy.deepcopy(Parcel(empty))  # a task may be run again, so its inputs must not change
+def merge_in_order(empty: Sequence[Summary], parts: Iterable[Sequence[Summary]]) -> PackedTuple:
+    """Merge the summaries of consecutive `parts` into copies of the `empty` summaries."""
+    total = copy.deepcopy(
+        PackedTuple(empty)
+    )  # a task may be run again, so its inputs must not change
     for part in parts:
         for summary, other in zip(total, part, strict=True):
             summary.merge(other)

@@ -1,8 +1,7 @@
-"""Writing a table as Parquet, all or nothing.
+"""Writing a table as Parquet files, which appear all together or not at all.
 
-Giving back to a table that is written what the reader left out of its Parquet files.
-
-Steps never see these additions: they travel beside the columns that the steps know.
+Start with `write_parquet`. The end of the module restores what the reader leaves out of Parquet
+input: int96 nanoseconds, pandas' unnamed index and metadata. Steps never see those extra columns.
 """
 
 import copy
@@ -28,105 +27,11 @@ from dask_reduce.io.output import Output, PartStyle, is_our_subfolder, part_size
 from dask_reduce.io.parquet import ParquetPart
 from dask_reduce.io.schema import Unified, in_nanoseconds
 from dask_reduce.io.stores import PathLike, Place
+from dask_reduce.typing import Data, StorageOptions
 
-
-def require_copyable(dataset: Dataset, names: Collection[str]) -> None:
-    """Refuse, from the footers alone, columns that a storage job cannot write back."""
-    if parts := _parquet_parts(dataset):
-        _originals(parts).require_writable(names)
-
-
-def as_stored(dataset: Dataset, style: PartStyle) -> tuple[Dataset, PartStyle]:
-    """The table to write, and how.
-
-    Any output keeps the nanoseconds of int96 times. That of a storage job also keeps pandas'
-    unnamed index and the metadata.
-    """
-    if not (parts := _parquet_parts(dataset)):
-        return dataset, style
-    source, layers = unwrapped(dataset)
-    is_storage = any(layer.step.is_storage for layer in layers)
-    written = {name for layer in layers for name in layer.step.writes}
-    names = dataset.schema.names
-    passed = [name for name in names if name not in written]
-    added: list[pa.Field] = []
-    if is_storage:
-        originals = _originals(parts)
-        originals.require_writable(passed)
-        added = originals.unread_indexes(source.schema)
-        names = originals.with_indexes(names, [field.name for field in added])
-    fine = _with_nanoseconds(parts, [n for n in passed if n in source.origin.int96], is_storage)
-    twins = {name: unused_name(source.schema, f"{name} in nanoseconds") for name in fine}
-    added += [pa.field(twins[n], in_nanoseconds(source.schema.field(n).type)) for n in fine]
-    if added:
-        dataset = Mapped(_with_columns(dataset, added, twins), _Restore(names, twins))
-    if is_storage:
-        schema = originals.described(dataset.schema, written)
-        style = replace(style, schema=schema, utc_times=originals.has_utc_times(passed))
-    return dataset, style
-
-
-def _parquet_parts(dataset: Dataset) -> list[ParquetPart]:
-    source, _ = unwrapped(dataset)
-    parts = source.parts if isinstance(source, Stored) else ()
-    return [part for part in parts if isinstance(part, ParquetPart) and part.pieces]
-
-
-def _originals(parts: Sequence[ParquetPart]) -> Originals:
-    return Originals([*{p.file.path: p.file for part in parts for p in part.pieces}.values()])
-
-
-def _with_nanoseconds(parts: Sequence[ParquetPart], names: list[str], strict: bool) -> list[str]:
-    """Those of these int96 columns that need nanoseconds and fit in them. This takes a pass."""
-    if not names:
-        return []
-    graph = Graph()
-    found = [graph.add("read", ParquetPart.time_extents, part, names) for part in parts]
-    fine, far = graph.delayed(graph.add("finish", _united, *found)).compute()
-    if strict and fine & far:
-        raise DataError(
-            f"Column {min(fine & far)!r} has both nanoseconds and dates outside the years 1677 to "
-            "2262, and no type that can be written holds both. Exclude it and keep the original, "
-            "or first replace those dates."
-        )
-    return sorted(fine - far)
-
-
-def _united(*found: tuple[set[str], set[str]]) -> tuple[set[str], set[str]]:
-    fine, far = zip(*found, strict=True)
-    return set().union(*fine), set().union(*far)
-
-
-def _with_columns(dataset: Dataset, added: Sequence[pa.Field], twins: Mapping[str, str]) -> Dataset:
-    """The same steps on a source with more columns, which pass through all of them."""
-    wider: Any = copy.copy(dataset)
-    wider.schema, wider.fingerprint = pa.schema([*dataset.schema, *added]), None
-    if isinstance(dataset, Mapped):
-        wider.parent = _with_columns(dataset.parent, added, twins)
-        return wider
-    old = wider.parts[0].unified
-    sources = {field.name: "the copy" for field in added} | dict(old.sources)
-    unified = Unified(wider.schema, sources, {twin: name for name, twin in twins.items()})
-    wider.parts = [replace(part, unified=unified) for part in wider.parts]
-    return wider
-
-
-class _Restore(Step):
-    """Keeps `columns`, and takes the values of some from their twins in nanoseconds."""
-
-    def __init__(self, columns: Sequence[str], twins: Mapping[str, str]) -> None:
-        self.columns, self.twins = columns, twins
-        self.writes, self.reads = list(twins), list(twins.values())
-
-    def output(self, schema: pa.Schema) -> pa.Schema:
-        return pa.schema(schema.field(self.twins.get(n, n)).with_name(n) for n in self.columns)
-
-    def edit(self, batch: Batch, state: Any) -> Edit:
-        return Edit(column=lambda name: batch[self.twins[name]])
-
-
-_LEAST_JOINED = 5
-_PLAIN = PartStyle()
+#: Partitions share a file only in groups of at least this many, or if all fit in one file.
+_MIN_PARTS_PER_FILE = 5
+_DEFAULT_STYLE = PartStyle()
 
 
 @dataclass(frozen=True)
@@ -140,27 +45,38 @@ class Written:
 
 
 def write_parquet(
-    data: Any,
+    data: Data,
     path: PathLike,
     overwrite: bool = False,
-    storage_options: Mapping[str, Any] | None = None,
+    storage_options: StorageOptions | None = None,
 ) -> Written:
     """Write a table to a folder of Zstandard Parquet files, in one pass, keeping the row order.
 
     The files are written to a hidden folder, and take the place of the earlier output only once
-    all are complete. A named index is written as columns.
+    all are complete. A named index is written as columns. Rows are streamed, so the table need not
+    fit in memory.
 
     Parameters
     ----------
-    data
+    data : path, frame, table or array
         Anything that :func:`read` takes.
-    path
+    path : str or path-like
         A folder that the client and all workers can reach, or a URL such as ``s3://bucket/out``.
-    overwrite
+    overwrite : bool, default=False
         Whether to replace an earlier output. Even so, a folder that holds the input, or anything
         but a table that this library wrote on its own, is never replaced.
-    storage_options
+    storage_options : mapping, default=None
         Passed to the fsspec file system of `path`. Those of the input are not reused.
+
+    Returns
+    -------
+    Written
+        The numbers of ``rows``, ``columns``, ``files`` and ``bytes`` that were written.
+
+    See Also
+    --------
+    read : Open the written folder, or any other table.
+    Dataset.to_dask : Convert to a Dask DataFrame, to write another format.
 
     Examples
     --------
@@ -194,7 +110,7 @@ def write_folders(
 
 
 def _with_index(table: Any) -> Any:
-    """A frame with its named index levels as columns. Other tables pass."""
+    """Return a frame with its named index levels as columns, and any other table as it is."""
     if isinstance(table, pd.DataFrame):
         skipped = (None, "__null_dask_index__", *table.columns)
         levels = [name for name in table.index.names if name not in skipped]
@@ -206,30 +122,33 @@ def _with_index(table: Any) -> Any:
     return table
 
 
-def write_into(dataset: Dataset, folder: Place, style: PartStyle = _PLAIN) -> Written:
-    """Fill a staging folder, or a subfolder of one."""
+def write_into(dataset: Dataset, folder: Place, style: PartStyle = _DEFAULT_STYLE) -> Written:
+    """Write the dataset's files into a staging folder, or a subfolder of one."""
     if not dataset.schema.names:
         raise DataError("There are no columns to write.")
-    dataset, style = as_stored(dataset, style)
+    dataset, style = _restore_stored_form(dataset, style)
     schema, graph = dataset.schema, Graph()
     readers = dataset.readers(graph, Request.whole(schema.names))
     # A sample takes a few rows from each partition; a file for each would be mostly overhead.
     files = len(readers)
     if dataset.most_rows is not None:
-        fitting = rows_within(estimated_width(dataset, schema.names))
-        files = max(1, math.ceil(dataset.most_rows / min(rows_per_batch(len(schema)), fitting)))
-    together = math.ceil(len(readers) / files)
-    if together < _LEAST_JOINED and files > 1:
-        together = 1  # such files are large enough, and joined partitions wait in memory
+        rows_that_fit = rows_within(estimated_width(dataset, schema.names))
+        files = max(
+            1, math.ceil(dataset.most_rows / min(rows_per_batch(len(schema)), rows_that_fit))
+        )
+    parts_per_file = math.ceil(len(readers) / files)
+    if parts_per_file < _MIN_PARTS_PER_FILE and files > 1:
+        parts_per_file = 1  # such files are large enough, and joined partitions wait in memory
     digits = max(5, len(str(len(readers))))
     counts = []
-    for number, first in enumerate(range(0, len(readers), together)):
+    for number, first in enumerate(range(0, len(readers), parts_per_file)):
         path = folder / f"part-{number:0{digits}}.parquet"
-        if together == 1:
+        if parts_per_file == 1:
             counts.append(graph.add("write", _write_batches, path, style, schema, readers[first]))
         else:
             tables = [
-                graph.add("read", collect, schema, r) for r in readers[first : first + together]
+                graph.add("read", collect, schema, r)
+                for r in readers[first : first + parts_per_file]
             ]
             counts.append(graph.add("write", _write_tables, path, style, *tables))
     rows = graph.delayed(graph.add("finish", _total, *counts)).compute()
@@ -253,3 +172,117 @@ def _write_tables(path: Place, style: PartStyle, *tables: pa.Table) -> int:
 
 def _total(*counts: int) -> int:
     return sum(counts)
+
+
+def require_copyable(dataset: Dataset, names: Collection[str]) -> None:
+    """Raise if a storage job could not write these columns back. Only the footers are read."""
+    if parts := _parquet_parts(dataset):
+        _originals(parts).require_writable(names)
+
+
+def _restore_stored_form(dataset: Dataset, style: PartStyle) -> tuple[Dataset, PartStyle]:
+    """Return the dataset and the style to write, with what the reader left out put back.
+
+    Every output keeps the nanoseconds of int96 timestamps. A storage job's output also keeps
+    pandas' unnamed index and the files' metadata.
+    """
+    if not (parts := _parquet_parts(dataset)):
+        return dataset, style
+    source, layers = unwrapped(dataset)
+    is_storage = any(layer.step.is_storage for layer in layers)
+    written = {name for layer in layers for name in layer.step.writes}
+    names = dataset.schema.names
+    unchanged = [name for name in names if name not in written]
+    added: list[pa.Field] = []
+    if is_storage:
+        originals = _originals(parts)
+        originals.require_writable(unchanged)
+        added = originals.unread_indexes(source.schema)
+        names = originals.with_indexes(names, [field.name for field in added])
+    needs_nanoseconds = _nanosecond_columns(
+        parts, [n for n in unchanged if n in source.origin.int96], is_storage
+    )
+    nanosecond_names = {
+        name: unused_name(source.schema, f"{name} in nanoseconds") for name in needs_nanoseconds
+    }
+    added += [
+        pa.field(nanosecond_names[n], in_nanoseconds(source.schema.field(n).type))
+        for n in needs_nanoseconds
+    ]
+    if added:
+        dataset = Mapped(
+            _with_source_columns(dataset, added, nanosecond_names),
+            _Restore(names, nanosecond_names),
+        )
+    if is_storage:
+        schema = originals.described(dataset.schema, written)
+        style = replace(style, schema=schema, utc_times=originals.has_utc_times(unchanged))
+    return dataset, style
+
+
+def _parquet_parts(dataset: Dataset) -> list[ParquetPart]:
+    source, _ = unwrapped(dataset)
+    parts = source.parts if isinstance(source, Stored) else ()
+    return [part for part in parts if isinstance(part, ParquetPart) and part.pieces]
+
+
+def _originals(parts: Sequence[ParquetPart]) -> Originals:
+    return Originals([*{p.file.path: p.file for part in parts for p in part.pieces}.values()])
+
+
+def _nanosecond_columns(parts: Sequence[ParquetPart], names: list[str], strict: bool) -> list[str]:
+    """Return the int96 columns that need nanoseconds and fit their range. This takes a pass."""
+    if not names:
+        return []
+    graph = Graph()
+    extents = [graph.add("read", ParquetPart.time_extents, part, names) for part in parts]
+    needs_nanoseconds, out_of_range = graph.delayed(
+        graph.add("finish", _union_each, *extents)
+    ).compute()
+    conflicts = needs_nanoseconds & out_of_range
+    if strict and conflicts:
+        raise DataError(
+            f"Column {min(conflicts)!r} has both nanoseconds and dates outside the years 1677 to "
+            "2262, and no type that can be written holds both. Exclude it and keep the original, "
+            "or first replace those dates."
+        )
+    return sorted(needs_nanoseconds - out_of_range)
+
+
+def _union_each(*extents: tuple[set[str], set[str]]) -> tuple[set[str], set[str]]:
+    needs_nanoseconds, out_of_range = zip(*extents, strict=True)
+    return set().union(*needs_nanoseconds), set().union(*out_of_range)
+
+
+def _with_source_columns(
+    dataset: Dataset, added: Sequence[pa.Field], nanosecond_names: Mapping[str, str]
+) -> Dataset:
+    """Return the same steps on a source with `added` columns, which pass through every step."""
+    wider: Any = copy.copy(dataset)
+    wider.schema, wider.fingerprint = pa.schema([*dataset.schema, *added]), None
+    if isinstance(dataset, Mapped):
+        wider.parent = _with_source_columns(dataset.parent, added, nanosecond_names)
+        return wider
+    old = wider.parts[0].unified
+    sources = {field.name: "the copy" for field in added} | dict(old.sources)
+    unified = Unified(
+        wider.schema, sources, {alias: name for name, alias in nanosecond_names.items()}
+    )
+    wider.parts = [replace(part, unified=unified) for part in wider.parts]
+    return wider
+
+
+class _Restore(Step):
+    """Keeps `columns`, and replaces some with their copies in nanoseconds."""
+
+    def __init__(self, columns: Sequence[str], nanosecond_names: Mapping[str, str]) -> None:
+        self.columns, self.nanosecond_names = columns, nanosecond_names
+        self.writes, self.reads = list(nanosecond_names), list(nanosecond_names.values())
+
+    def output(self, schema: pa.Schema) -> pa.Schema:
+        return pa.schema(
+            schema.field(self.nanosecond_names.get(n, n)).with_name(n) for n in self.columns
+        )
+
+    def edit(self, batch: Batch, state: Any) -> Edit:
+        return Edit(column=lambda name: batch[self.nanosecond_names[name]])

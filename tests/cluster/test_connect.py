@@ -136,7 +136,7 @@ def test_paused_workers_are_an_error(client, monkeypatch):
     def paused(dask_scheduler):
         return not dask_scheduler.running
 
-    monkeypatch.setattr(client, "_patience", 0.3)
+    monkeypatch.setattr(client, "_stall_seconds", 0.3)
     client.run(pause_above, 0.001)
     try:
         until(lambda: client.run_on_scheduler(paused))
@@ -231,7 +231,7 @@ def test_one_paused_worker_that_holds_the_work_is_an_error(client, monkeypatch):
         return dask_scheduler.workers[one].status.name
 
     one = min(client.nthreads())
-    monkeypatch.setattr(client, "_patience", 0.3)
+    monkeypatch.setattr(client, "_stall_seconds", 0.3)
     client.run(pause_above, 0.001, workers=[one])
     try:
         until(lambda: client.run_on_scheduler(status) == "paused")

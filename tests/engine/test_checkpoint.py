@@ -279,7 +279,7 @@ def test_no_rows(lake, kept):
 
 def test_other_code_reads_again(lake, kept, monkeypatch):
     kept(dr.moments, lake)
-    monkeypatch.setattr(checkpoint_store, "_code", lambda: b"another version")
+    monkeypatch.setattr(checkpoint_store, "_environment_digest", lambda: b"another version")
     assert len(kept(dr.moments, lake)[1]) == 6
 
 
@@ -471,7 +471,7 @@ def test_a_filter_is_judged_by_the_functions_that_it_calls():
         '["object","subprocess","Popen",{}]',
         '["object","dask_reduce.__main__","main",{}]',
         '["object","dask_reduce.engine.checkpoint_store","Path",{}]',
-        '["object","dask_reduce.engine.checkpoint_store","_seal",{}]',
+        '["object","dask_reduce.engine.checkpoint_store","_digest",{}]',
         '["numpy","O",[1],[0,8]]',
     ],
 )

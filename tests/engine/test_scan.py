@@ -11,7 +11,7 @@ import pytest
 from support import mixed_frame, no_compute, rank_error, write_lake
 
 import dask_reduce as dr
-from dask_reduce.engine.tasks import Parcel
+from dask_reduce.engine.tasks import PackedTuple
 
 
 class RowsInOrder(dr.Summary):
@@ -106,7 +106,7 @@ def test_frames_from_delayed(verify_meta):
     assert len(dr.stratified_sample(data, "label", 9).compute()) == 9
 
 
-@pytest.mark.parametrize("limit", ["dask_reduce.engine.scan._STRIP", None])
+@pytest.mark.parametrize("limit", ["dask_reduce.engine.scan._STRIP_COLUMNS", None])
 def test_wide_tables_go_in_strips_or_are_compacted(limit, monkeypatch, small_tasks):
     frame = pd.DataFrame(np.random.default_rng(0).normal(size=(30_000, 7))).add_prefix("x")
     frame["g"] = frame.index // 9000
@@ -135,7 +135,7 @@ def test_many_partitions_share_tasks_and_give_the_same(monkeypatch):
 def test_summaries_travel_in_few_pieces(protocol):
     arrays, pieces = [*np.arange(600.0).reshape(200, 3), np.arange(1e5)], []
     data = pickle.dumps(
-        Parcel(arrays), protocol, buffer_callback=pieces.append if protocol > 4 else None
+        PackedTuple(arrays), protocol, buffer_callback=pieces.append if protocol > 4 else None
     )
     assert len(pieces) == protocol - 4
     for copied, array in zip(pickle.loads(data, buffers=pieces), arrays, strict=True):

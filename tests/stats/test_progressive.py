@@ -417,7 +417,7 @@ def test_frames_whose_partitions_share_tasks():
 
 
 def test_on_a_cluster(tmp_path, monkeypatch):
-    monkeypatch.setattr("dask_reduce.engine.scan._LONGEST_WAIT", 0.001)  # shorter than any fetch
+    monkeypatch.setattr("dask_reduce.engine.scan._MAX_WAIT_SECONDS", 0.001)  # below any fetch
     frame = mixed_frame()
     lake = write_lake(tmp_path / "lake", frame, 12)
 
