@@ -20,13 +20,13 @@ from dask_reduce.core.batch import Batch, Request
 from dask_reduce.core.frames import to_pandas
 from dask_reduce.engine.apply import apply_changes, collect_changes, select_columns
 from dask_reduce.engine.dask_frames import (
+    FrameFiles,
     FrameSource,
     FusedPartition,
     PerPassTask,
     frame_from_tasks,
 )
 from dask_reduce.engine.dataset import Mapped, concatenate, running_total, unwrapped, with_source
-from dask_reduce.engine.frame_pushdown import FrameFiles
 from dask_reduce.engine.step import Edit, Step
 from dask_reduce.engine.tasks import Graph
 from dask_reduce.errors import SourceChangedError

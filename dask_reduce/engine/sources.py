@@ -173,7 +173,7 @@ def _from_object(data: Any) -> Dataset:
         return Stored(table_layout(pa.table(data)))
     if is_instance(data, "pyarrow.dataset", "Dataset"):
         return Stored(arrow_dataset_layout(data))
-    from dask_reduce.engine.frame_pushdown import frame_dataset  # slow to import
+    from dask_reduce.engine.dask_frames import frame_dataset  # slow to import
 
     return frame_dataset(data)
 
