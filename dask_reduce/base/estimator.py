@@ -218,7 +218,7 @@ class Transformer(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # t
 
     Examples
     --------
-    >>> import tempfile, pandas as pd, pyarrow as pa, pyarrow.compute as pc, dask_reduce as dr
+    >>> import pandas as pd, pyarrow as pa, pyarrow.compute as pc, dask_reduce as dr
     >>> from dask_reduce.base.plan import Field
     >>> class Subtract(dr.Step):
     ...     def __init__(self, offsets):
@@ -245,9 +245,10 @@ class Transformer(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # t
     ...     def step(self):
     ...         return Subtract(self.means_)
     >>> frame = pd.DataFrame({"x": [1, 2, 6], "tag": ["a", "b", "c"]})
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     Center().fit(frame).save(f"{folder}/plan.json")
-    ...     dr.load(f"{folder}/plan.json").transform(frame)
+    >>> center = Center().fit(frame)
+    >>> center.to_plan()["fitted"]  # what `save` writes of the fit
+    {'means': {'x': 3.0}}
+    >>> center.transform(frame)
          x tag
     0 -2.0   a
     1 -1.0   b

@@ -214,7 +214,7 @@ def _as_list(*results: Any) -> list[Any]:
 
 def shuffle_in_memory(senders: Partitioned, buckets: int, label: str) -> Partitioned:
     """Like `shuffle`, but directly from task to task, for rows that all fit in memory at once."""
-    sent = senders.group(label, list)
+    sent = senders.run(label, list)
     tables = [Task(None, _gather_bucket, bucket, *sent.values) for bucket in range(buckets)]
     return Partitioned(tables, sent.new_graph())
 
