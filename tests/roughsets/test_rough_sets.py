@@ -32,9 +32,9 @@ def test_consistency_equals_a_group_by(rows):
 @pytest.mark.parametrize("columns", [["n"], ["x", "y", "n", "city"]])
 def test_counts_that_outgrow_a_task_are_shuffled(columns, monkeypatch, small_tasks):
     monkeypatch.setattr("dask_reduce.roughsets.consistency.BUCKET_ROWS", 700)
-    stores, spill = [], shuffle._store
+    stores, spill = [], shuffle._SpillFile
     monkeypatch.setattr(shuffle, "_BUFFERED_BYTES", 1)
-    monkeypatch.setattr(shuffle, "_store", lambda s: stores.append(spill(s)) or stores[-1])
+    monkeypatch.setattr(shuffle, "_SpillFile", lambda: stores.append(spill()) or stores[-1])
     frame = coarse(3000)
     frame.loc[::7, "label"] = None
     expected = by_groups(frame[[*columns, "label"]], "label")
