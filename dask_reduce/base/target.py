@@ -306,6 +306,8 @@ def _check_weights(weights: np.ndarray, name: str) -> None:
 class Labelled(Summary):
     """Wraps summaries so that they see only the rows that have a target. `rows` counts all rows."""
 
+    is_wrapper = True
+
     def __init__(self, target: str | None, *summaries: Summary) -> None:
         self.target = target
         self.summaries: Sequence[Any] = summaries

@@ -31,8 +31,6 @@ Fill = Callable[[Sequence[Summary], Iterable[Batch]], Sequence[Summary]]
 _MAX_FILES_PER_TASK = 64
 #: A summary above this size is cached only if it is smaller than its files.
 _SMALL_BYTES = 1 << 25
-#: Summaries, some from higher layers, that only pass rows on to those that they hold.
-_WRAPPERS = {"Labelled", "ByTarget", "PerGroup"}
 _active_store: ContextVar[CheckpointStore | None] = ContextVar("checkpoints", default=None)
 
 
@@ -158,7 +156,7 @@ def _ignores_partitions(empty: Sequence[Summary] | Delayed) -> bool:
     except NotEncodableError:
         return False
     return all(
-        isinstance(value, (ColumnSummary, CrossProducts)) or type(value).__name__ in _WRAPPERS
+        isinstance(value, (ColumnSummary, CrossProducts)) or value.is_wrapper
         for value in objects
         if isinstance(value, Summary)
     )

@@ -47,6 +47,8 @@ class ByTarget(Summary):
     classes are given up once there are more than `most` values.
     """
 
+    is_wrapper = True
+
     def __init__(
         self,
         name: str,

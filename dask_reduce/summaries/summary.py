@@ -165,6 +165,8 @@ class Summary(ABC):
     """
 
     columns: Any = None
+    #: True if it only passes rows on to summaries that it holds, so checkpoints look at those.
+    is_wrapper: ClassVar[bool] = False
 
     def bind(self, schema: pa.Schema) -> None:
         """Settle `columns` against the table's schema, before any row is read."""
@@ -391,6 +393,8 @@ def grown(array: np.ndarray, size: int) -> np.ndarray:
 
 class PerGroup(Summary):
     """`parts[slot]` is a copy of `empty` that has seen the rows of one group."""
+
+    is_wrapper = True
 
     def __init__(self, by: Sequence[str], empty: Summary, max_groups: int) -> None:
         self.groups = Groups(By(tuple(by)), max_groups)

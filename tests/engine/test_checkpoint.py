@@ -34,6 +34,7 @@ from dask_reduce.io.parquet import ParquetPart
 from dask_reduce.reducer.config import Config
 from dask_reduce.reducer.screen import screen
 from dask_reduce.sampling.bottom_k_out_of_core import StratumCounts
+from dask_reduce.selection.scatter import ClassProducts
 
 
 @pytest.fixture
@@ -91,6 +92,9 @@ ONE_PASS = {
     "filtered": lambda data: dr.moments(dr.read(data, ["x"], [("n", "in", [1, 2, 3])])),
     "ranking": lambda data: dr.rank_features(data, "label"),
     "anova": lambda data: dr.rank_features(data, "label", "anova"),
+    "subclass of a wrapper": lambda data: pd.DataFrame(
+        {"x": summarize(dr.read(data), ClassProducts(["x"], "label")).compute()[0].groups.rows}
+    ).sort_values("x", ignore_index=True),
     "pca": lambda data: pd.DataFrame(dr.PCA(2).fit(data).components_),
     "equal width": lambda data: cuts(dr.EqualWidthBinner(4).fit(data)),
     "k-means": lambda data: cuts(dr.KMeansBinner(4, special=[0]).fit(data)),
