@@ -42,14 +42,7 @@ class NotFittedError(ReduceError, sklearn.exceptions.NotFittedError):
 class Estimator(BaseEstimator, ABC):
     """An estimator that records its input columns, and is saved as JSON.
 
-    Attributes
-    ----------
-    feature_names_in_ : numpy.ndarray of str
-        The columns that `fit` was given, without the target. Set only if all labels are text.
-    n_features_in_ : int
-        The number of those columns.
-    columns_ : list
-        The columns that the estimator works on.
+    `Transformer` documents the fitted attributes, and the methods that a subclass's `fit` calls.
     """
 
     columns: Columns | None
