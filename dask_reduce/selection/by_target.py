@@ -52,6 +52,8 @@ class ByTarget(Summary):
     has more than `max_classes` distinct values.
     """
 
+    is_wrapper = True
+
     def __init__(
         self,
         name: str,

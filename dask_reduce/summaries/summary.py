@@ -73,6 +73,8 @@ class Summary(ABC):
     """
 
     columns: Any = None
+    #: True if it only passes rows on to summaries that it holds, so checkpoints look at those.
+    is_wrapper: ClassVar[bool] = False
 
     def bind(self, schema: pa.Schema) -> None:
         """Check `columns` against the schema and make it a list of names, before any read."""
@@ -408,6 +410,8 @@ def grown(array: np.ndarray, size: int) -> np.ndarray:
 
 class PerGroup(Summary):
     """Runs a summary for each group: `parts[slot]` is a copy of `empty` with that group's rows."""
+
+    is_wrapper = True
 
     def __init__(self, by: Sequence[str], empty: Summary, max_groups: int) -> None:
         self.groups = Groups(By(tuple(by)), max_groups)

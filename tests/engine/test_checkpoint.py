@@ -34,6 +34,7 @@ from dask_reduce.io.parquet import ParquetPart
 from dask_reduce.reducer.config import Config
 from dask_reduce.reducer.screen import screen
 from dask_reduce.sampling.bottom_k_out_of_core import StratumCounts
+from dask_reduce.selection.scatter import ClassProducts
 
 
 @pytest.fixture
@@ -91,6 +92,9 @@ ONE_PASS = {
     "filtered": lambda data: dr.moments(dr.read(data, ["x"], [("n", "in", [1, 2, 3])])),
     "ranking": lambda data: dr.rank_features(data, "label"),
     "anova": lambda data: dr.rank_features(data, "label", "anova"),
+    "subclass of a wrapper": lambda data: pd.DataFrame(
+        {"x": summarize(dr.read(data), ClassProducts(["x"], "label")).compute()[0].groups.rows}
+    ).sort_values("x", ignore_index=True),
     "pca": lambda data: pd.DataFrame(dr.PCA(2).fit(data).components_),
     "equal width": lambda data: cuts(dr.EqualWidthBinner(4).fit(data)),
     "k-means": lambda data: cuts(dr.KMeansBinner(4, special=[0]).fit(data)),
@@ -279,7 +283,7 @@ def test_no_rows(lake, kept):
 
 def test_other_code_reads_again(lake, kept, monkeypatch):
     kept(dr.moments, lake)
-    monkeypatch.setattr(checkpoint_store, "_code", lambda: b"another version")
+    monkeypatch.setattr(checkpoint_store, "_environment_digest", lambda: b"another version")
     assert len(kept(dr.moments, lake)[1]) == 6
 
 
@@ -471,7 +475,7 @@ def test_a_filter_is_judged_by_the_functions_that_it_calls():
         '["object","subprocess","Popen",{}]',
         '["object","dask_reduce.__main__","main",{}]',
         '["object","dask_reduce.engine.checkpoint_store","Path",{}]',
-        '["object","dask_reduce.engine.checkpoint_store","_seal",{}]',
+        '["object","dask_reduce.engine.checkpoint_store","_digest",{}]',
         '["numpy","O",[1],[0,8]]',
     ],
 )
