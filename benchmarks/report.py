@@ -26,9 +26,9 @@ def page():
 def changes():
     lake = reference()
     reducer = dr.Reducer(max_loss=None).fit(lake, "label")
-    job = Job(f"Drift of {len(reducer.portraits_)} features")
+    job = Job(f"Drift of {len(reducer.drift_baselines_)} features")
     job.run("dask_reduce", lambda: drift(lake, reducer))
-    job.run("decode", lambda: decode(lake, list(reducer.portraits_), False))
+    job.run("decode", lambda: decode(lake, list(reducer.drift_baselines_), False))
     job.near(3, {"in batches of rows": job.seconds["decode"]})
 
 

@@ -15,7 +15,7 @@ from dask_reduce.core.params import one_of, real_number, whole_number
 from dask_reduce.engine.dataset import Dataset
 from dask_reduce.errors import ParameterError
 from dask_reduce.models.metrics import METRICS
-from dask_reduce.reducer.decisions import Fate, matching
+from dask_reduce.reducer.fates import Fate, matching_columns
 from dask_reduce.sampling.bottom_k_out_of_core import check_weight_column
 from dask_reduce.sampling.random_keys import seed_of
 from dask_reduce.stats.progressive import seconds_of
@@ -57,57 +57,59 @@ class Config:
     #: The names of the arguments that fix a part of the reduction.
     fixed: tuple[str, ...]
     #: The fates that need no look at the rows.
-    settled: Mapping[str, Fate]
+    preset_fates: Mapping[str, Fate]
     #: The other columns, which may be dropped or binned.
     candidates: tuple[str, ...]
     #: The hive keys that are features. A learner sees them, but they are never changed.
     hive_keys: tuple[str, ...]
 
     @classmethod
-    def of(cls, given: Mapping[str, Any], source: Dataset, target: str | None) -> Self:
+    def from_params(cls, params: Mapping[str, Any], source: Dataset, target: str | None) -> Self:
         """`source` is the input, without the target if that was given as an array."""
-        _check_combinations(given, target)
-        schema, budget = source.schema, given["time_budget"]
+        _check_combinations(params, target)
+        schema, budget = source.schema, params["time_budget"]
         ordered_keys = source.origin.ordered_keys
 
         def count(name: str, least: int, most: int | None = None) -> int | None:
-            return None if given[name] is None else whole_number(name, given[name], least, most)
+            return None if params[name] is None else whole_number(name, params[name], least, most)
 
         def column(name: str, kinds: tuple[Kind, ...]) -> str | None:
-            if len(names := require(schema, given[name], kinds)) > 1:
-                raise ParameterError(f"{name} takes one column, not {given[name]!r}.")
+            if len(names := require(schema, params[name], kinds)) > 1:
+                raise ParameterError(f"{name} takes one column, not {params[name]!r}.")
             return names[0] if names else None
 
-        chosen = schema.names if given["columns"] is None else require(schema, given["columns"])
-        learners = _learners(given["learner"])
-        settled = _settled_fates(given, source, chosen, target)
-        if target in (by := require(schema, given["by"], FLAT)):
+        chosen = schema.names if params["columns"] is None else require(schema, params["columns"])
+        learners = _learners(params["learner"])
+        preset_fates = _preset_fates(params, source, chosen, target)
+        if target in (by := require(schema, params["by"], FLAT)):
             raise ParameterError(f"by cannot be the target {target!r}: a subgroup needs variety.")
         return cls(
             target=target,
-            max_loss=None if given["max_loss"] is None else float(given["max_loss"]),
-            seed=seed_of(given["random_state"]),
+            max_loss=None if params["max_loss"] is None else float(params["max_loss"]),
+            seed=seed_of(params["random_state"]),
             n_rows=count("n_rows", 1),
             n_features=count("n_features", 1),
             n_bins=count("n_bins", 1, MAX_BINS),
-            binner=given["binner"],
-            pca=frozenset(matching(schema, given["pca"])),
-            categorical=frozenset(matching(schema, given["categorical"])),
-            exact=frozenset(matching(schema, given["exact"])),
-            tolerance=_tolerances(given["tolerance"], schema),
+            binner=params["binner"],
+            pca=frozenset(matching_columns(schema, params["pca"])),
+            categorical=frozenset(matching_columns(schema, params["categorical"])),
+            exact=frozenset(matching_columns(schema, params["exact"])),
+            tolerance=_tolerances(params["tolerance"], schema),
             group=column("group", FLAT),
-            time=column("time", FLAT if str(given["time"]) in ordered_keys else ORDERED),
+            time=column("time", FLAT if str(params["time"]) in ordered_keys else ORDERED),
             weights=column("weights", NUMBERS),
             by=tuple(by),
             learners=learners,
-            metric=given["metric"],
-            classes=_demanded_classes(given["metric"], learners),
+            metric=params["metric"],
+            classes=_requires_classes(params["metric"], learners),
             baseline_rows=count("baseline_rows", 100),
             time_budget=None if budget is None else seconds_of("time_budget", budget),
-            fixed=tuple(name for name in _FIXING if given[name] is not None),
-            settled=settled,
-            candidates=tuple(name for name in schema.names if name not in settled),
-            hive_keys=tuple(n for n in chosen if n in settled and settled[n].reason == "hive key"),
+            fixed=tuple(name for name in _FIXING if params[name] is not None),
+            preset_fates=preset_fates,
+            candidates=tuple(name for name in schema.names if name not in preset_fates),
+            hive_keys=tuple(
+                n for n in chosen if n in preset_fates and preset_fates[n].reason == "hive key"
+            ),
         )
 
     @property
@@ -148,53 +150,55 @@ class Config:
         )
 
 
-def _check_combinations(given: Mapping[str, Any], target: str | None) -> None:
-    max_loss = given["max_loss"]
+def _check_combinations(params: Mapping[str, Any], target: str | None) -> None:
+    max_loss = params["max_loss"]
     if max_loss is not None:
         real_number("max_loss", max_loss, least=0, below=1)
     if max_loss == 0 and target is not None:
         raise ParameterError("max_loss=0 is an exact copy, which takes no target. Leave it out.")
-    if given["tolerance"] and (target is not None or max_loss is None):
+    if params["tolerance"] and (target is not None or max_loss is None):
         raise ParameterError("tolerance is for storage: give no target, and leave max_loss set.")
-    if given["tolerance"] and (given["n_bins"] is not None or given["binner"] is not None):
+    if params["tolerance"] and (params["n_bins"] is not None or params["binner"] is not None):
         raise ParameterError("Give either tolerance or your own bins, not both.")
     for name in _MEASURING:
-        if given[name] is not None and max_loss is None:
+        if params[name] is not None and max_loss is None:
             raise ParameterError(f"{name} is for measuring the loss, so max_loss must be set.")
     for name in ("learner", "metric", "by", "n_features"):
-        if given[name] is not None and target is None:
+        if params[name] is not None and target is None:
             raise ParameterError(f"{name} needs a target. Give one.")
-    if given["group"] is not None and given["time"] is not None:
+    if params["group"] is not None and params["time"] is not None:
         raise ParameterError("Hold out by either group or time, not both.")
-    if given["binner"] is not None:
-        require_binner("binner", given["binner"]).check_fit(target)
-        if given["n_bins"] is not None:
+    if params["binner"] is not None:
+        require_binner("binner", params["binner"]).check_fit(target)
+        if params["n_bins"] is not None:
             raise ParameterError("Give either n_bins or binner, which has its own number of bins.")
 
 
-def _tolerances(given: Any, schema: pa.Schema) -> dict[str, float]:
+def _tolerances(params: Any, schema: pa.Schema) -> dict[str, float]:
     """Of two patterns that match one column, the later holds."""
-    if not isinstance(given or {}, Mapping):
-        raise ParameterError(f"tolerance must map columns to their largest errors, not {given!r}.")
-    found: dict[str, float] = {}
-    for pattern, error in (given or {}).items():
+    if not isinstance(params or {}, Mapping):
+        raise ParameterError(f"tolerance must map columns to their largest errors, not {params!r}.")
+    tolerances: dict[str, float] = {}
+    for pattern, error in (params or {}).items():
         real_number(f"The tolerance of {pattern!r}", error, least=0)
         floats = [
-            n for n in matching(schema, pattern) if pa.types.is_floating(schema.field(n).type)
+            n
+            for n in matching_columns(schema, pattern)
+            if pa.types.is_floating(schema.field(n).type)
         ]
         if not floats:
             raise ParameterError(f"{pattern!r} holds no floats, so it takes no tolerance.")
-        found |= dict.fromkeys(floats, float(error))
-    return found
+        tolerances |= dict.fromkeys(floats, float(error))
+    return tolerances
 
 
-def listed(learner: Any) -> list[Any]:
+def as_list(learner: Any) -> list[Any]:
     return list(learner) if isinstance(learner, (list, tuple)) else [learner]
 
 
-def _learners(given: Any) -> tuple[str | BaseEstimator, ...]:
+def _learners(params: Any) -> tuple[str | BaseEstimator, ...]:
     learners: list[Any] = []
-    for learner in listed("boosting" if given is None or given in ([], ()) else given):
+    for learner in as_list("boosting" if params is None or params in ([], ()) else params):
         if isinstance(learner, str):
             one_of("learner", learner, LEARNERS)
         elif isinstance(learner, type) or not (
@@ -207,8 +211,8 @@ def _learners(given: Any) -> tuple[str | BaseEstimator, ...]:
     return tuple(learners)
 
 
-def _demanded_classes(metric: Any, learners: tuple[str | BaseEstimator, ...]) -> bool | None:
-    demanded = None
+def _requires_classes(metric: Any, learners: tuple[str | BaseEstimator, ...]) -> bool | None:
+    required = None
     if callable(metric):
         try:
             check_scoring(scoring=metric)
@@ -217,36 +221,36 @@ def _demanded_classes(metric: Any, learners: tuple[str | BaseEstimator, ...]) ->
                 "metric must be a scorer. Wrap a function of predictions in make_scorer."
             ) from error
     elif metric is not None:
-        demanded = METRICS[one_of("metric", metric, METRICS)].classes
+        required = METRICS[one_of("metric", metric, METRICS)].classes
     for learner in learners:
         if isinstance(learner, str):
             continue
-        if demanded not in (None, is_classifier(learner)):
+        if required not in (None, is_classifier(learner)):
             beside = f"be scored by {metric}" if isinstance(metric, str) else "join the others"
             raise ParameterError(
                 f"{type(learner).__name__} cannot {beside}. "
-                f"Give a {'classifier' if demanded else 'regressor'}."
+                f"Give a {'classifier' if required else 'regressor'}."
             )
-        demanded = is_classifier(learner)
-    return demanded
+        required = is_classifier(learner)
+    return required
 
 
-def _settled_fates(
-    given: Mapping[str, Any], source: Dataset, chosen: Sequence[str], target: str | None
+def _preset_fates(
+    params: Mapping[str, Any], source: Dataset, chosen: Sequence[str], target: str | None
 ) -> dict[str, Fate]:
     """Later rules override earlier ones."""
     schema: pa.Schema = source.schema
-    excluded = matching(schema, given["exclude"])
+    excluded = matching_columns(schema, params["exclude"])
     others = (f.name for f in schema if f.name not in excluded and kind_of(f) is Kind.OTHER)
     fates = dict.fromkeys(others, Fate("kept", "not analysed"))
     fates |= dict.fromkeys(set(schema.names) - set(chosen), Fate("kept", "keep"))
     fates |= {n: Fate("kept", "hive key") for n in source.origin.hive_keys if n in schema.names}
-    fates |= dict.fromkeys(require(schema, given["group"]), Fate("kept", "group"))
-    fates |= dict.fromkeys(require(schema, given["time"]), Fate("kept", "time"))
+    fates |= dict.fromkeys(require(schema, params["group"]), Fate("kept", "group"))
+    fates |= dict.fromkeys(require(schema, params["time"]), Fate("kept", "time"))
     fates |= dict.fromkeys(excluded, Fate("dropped", "excluded"))
-    fates |= dict.fromkeys(matching(schema, given["keep"]), Fate("kept", "keep"))
-    fates |= dict.fromkeys(require(schema, given["weights"]), Fate("kept", "weights"))
-    may_sample = given["n_rows"] is not None or (given["max_loss"] and target is not None)
+    fates |= dict.fromkeys(matching_columns(schema, params["keep"]), Fate("kept", "keep"))
+    fates |= dict.fromkeys(require(schema, params["weights"]), Fate("kept", "weights"))
+    may_sample = params["n_rows"] is not None or (params["max_loss"] and target is not None)
     if may_sample or WEIGHT not in fates:
-        check_weight_column(schema, WEIGHT, given["weights"])
+        check_weight_column(schema, WEIGHT, params["weights"])
     return fates if target is None else fates | {target: Fate("kept", "target")}

@@ -21,15 +21,16 @@ from dask_reduce.engine.scan import summarize
 from dask_reduce.engine.sources import read
 from dask_reduce.errors import InputTypeError, PlanError
 from dask_reduce.models.inputs import category_hashes, spelled
-from dask_reduce.reducer.drift_baseline import Portrait, lapses, names_of
+from dask_reduce.reducer.assumptions import broken_assumptions
+from dask_reduce.reducer.drift_baseline import DriftBaseline, category_labels
 from dask_reduce.reducer.reducer import Reducer
-from dask_reduce.reducer.shrink import require_compatible, with_fitted_keys
+from dask_reduce.reducer.transform_step import require_compatible, with_fitted_keys
 from dask_reduce.stats import chi_square
 from dask_reduce.summaries.bin_totals import bin_codes
 from dask_reduce.summaries.summary import Cells, ColumnSummary
 
-_LEAST_PSI, _CHANCE = 0.1, 0.001
-_LEAST_SHARE = 1e-4  # what an empty cell counts as, since its logarithm would be infinite
+_MIN_PSI, _SIGNIFICANCE = 0.1, 0.001
+_MIN_SHARE = 1e-4  # what an empty cell counts as, since its logarithm would be infinite
 _EXAMPLES = 5
 _TYPES = {
     "drifted": "bool",
@@ -91,88 +92,90 @@ def drift(data: Any, reducer: Reducer) -> pd.DataFrame:
             f"drift needs the data and then a fitted Reducer, not {type(reducer).__name__}."
         )
     reducer._require_fitted()  # noqa: SLF001
-    if not has_portraits(reducer):
+    if not has_drift_baselines(reducer):
         raise PlanError("This plan does not say how its columns looked. Fit and save again.")
     data = reducer.as_in_fit(data)
-    dataset, portraits = with_fitted_keys(reducer.fates_, read(data)), reducer.portraits_
-    dataset = settled(dataset, require(dataset.schema, list(portraits)))
+    dataset, baselines = with_fitted_keys(reducer.fates_, read(data)), reducer.drift_baselines_
+    dataset = settled(dataset, require(dataset.schema, list(baselines)))
     require_compatible(reducer.fates_, dataset.schema)
     require_rows(dataset.num_rows)
-    narrow = set(reducer.fates_.index[reducer.fates_["type"] == "float"])
-    (found,) = summarize(dataset, _Comparison(portraits, narrow), label="measure").compute()
-    require_rows(rows := int(found.groups.rows.sum()))
-    described = [found.state(name).describe(rows) for name in portraits]
+    float32 = set(reducer.fates_.index[reducer.fates_["type"] == "float"])
+    (summary,) = summarize(dataset, _DriftSummary(baselines, float32), label="measure").compute()
+    require_rows(rows := int(summary.groups.rows.sum()))
+    described = [summary.state(name).describe(rows) for name in baselines]
     changes = {
         name: "new column" for name in dataset.schema.names if name not in reducer.fates_.index
     }
-    changes |= lapses(dataset, reducer.fates_, reducer.constants_)
+    changes |= broken_assumptions(dataset, reducer.fates_, reducer.constants_)
     described += [{"drifted": True, "unseen_examples": (), "change": c} for c in changes.values()]
-    labels = [label_of(dataset.schema.field(name)) for name in [*portraits, *changes]]
+    labels = [label_of(dataset.schema.field(name)) for name in [*baselines, *changes]]
     table = pd.DataFrame(described, pd.Index(labels, name="column"), list(_TYPES)).astype(_TYPES)
     return table.sort_values("psi", ascending=False, kind="stable", na_position="first")
 
 
-def has_portraits(fitted: Any) -> bool:
+def has_drift_baselines(fitted: Any) -> bool:
     """Whether `drift` can use a loaded plan. One without a feature needs no portrait."""
     if not isinstance(fitted, Reducer):
         return False
-    return bool(fitted.portraits_) or not fitted.fates_["reason"].isin(["feature", "pca"]).any()
+    return (
+        bool(fitted.drift_baselines_) or not fitted.fates_["reason"].isin(["feature", "pca"]).any()
+    )
 
 
-class _Change:
+class _ColumnDrift:
     """One column's rows in the cells of its portrait, and those that the fit never met."""
 
     nbytes = 0  # a few dozen counts
 
-    def __init__(self, portrait: Portrait, narrow: bool) -> None:
-        self.portrait, self.narrow = portrait, narrow
-        self.counts = np.zeros(len(portrait.counts), np.int64)
+    def __init__(self, baseline: DriftBaseline, float32: bool) -> None:
+        self.baseline, self.float32 = baseline, float32
+        self.counts = np.zeros(len(baseline.counts), np.int64)
         self.infinite = self.below = self.above = self.unseen = 0
         self.examples: list[str] = []
 
     def add(self, cells: Cells, slots: np.ndarray) -> None:
         if cells.array.null_count < len(cells.array):
-            (self._add_ordered if self.portrait.marks is None else self._add_categories)(cells)
+            (self._add_ordered if self.baseline.marks is None else self._add_categories)(cells)
 
     def _add_categories(self, cells: Cells) -> None:
-        (keys,), known = cells.tally.keys, self.portrait.known
+        (keys,), known = cells.tally.keys, self.baseline.known
         values = keys.drop_null()
         counts = cells.tally.counts[keys.is_valid().to_numpy(zero_copy_only=False)]
-        places = pc.index_in(pa.array(category_hashes(values)), pa.array(known))
-        other, new = len(self.counts) - 1, places.is_null()
-        np.add.at(self.counts, np.minimum(places.fill_null(other).to_numpy(), other), counts)
-        if self.portrait.complete and new.true_count:
+        indices = pc.index_in(pa.array(category_hashes(values)), pa.array(known))
+        other, new = len(self.counts) - 1, indices.is_null()
+        np.add.at(self.counts, np.minimum(indices.fill_null(other).to_numpy(), other), counts)
+        if self.baseline.complete and new.true_count:
             self.unseen += int(counts[new.to_numpy(zero_copy_only=False)].sum())
-            self._note(_first_names(values.filter(new)))
+            self._add_examples(_first_names(values.filter(new)))
 
-    def _note(self, examples: list[str]) -> None:
+    def _add_examples(self, examples: list[str]) -> None:
         self.examples = sorted({*self.examples, *examples})[:_EXAMPLES]
 
     def _add_ordered(self, cells: Cells) -> None:
-        array, portrait = cells.array, self.portrait
+        array, baseline = cells.array, self.baseline
         if pa.types.is_dictionary(array.type) or cells.finite.infinite.any():
             array = canonical(array).drop_null()
             values = on_axis(array)[0]
-            endless = values[infinite := is_infinite(values, array.type)]
-            values, self.infinite = values[~infinite], self.infinite + len(endless)
-            if not portrait.infinite:
-                self.below += int(np.count_nonzero(endless < 0))
-                self.above += int(np.count_nonzero(endless > 0))
+            infinities = values[infinite := is_infinite(values, array.type)]
+            values, self.infinite = values[~infinite], self.infinite + len(infinities)
+            if not baseline.infinite:
+                self.below += int(np.count_nonzero(infinities < 0))
+                self.above += int(np.count_nonzero(infinities > 0))
         else:
             values = cells.finite.values
         if not len(values):
             return
-        cuts = Bins(np.array(portrait.cuts), time=portrait.time).for_type(array.type).cuts
+        cuts = Bins(np.array(baseline.cuts), time=baseline.time).for_type(array.type).cuts
         self.counts += count_codes(frozen(bin_codes(values, cuts)), len(self.counts), 0)
-        if portrait.ends:
+        if baseline.ends:
             low, high = self._range(array.type, values.dtype)
             self.below += int(np.count_nonzero(values < low))
             self.above += int(np.count_nonzero(values > high))
 
     def _range(self, type_: pa.DataType, axis: np.dtype) -> tuple[Any, Any]:
         """The fitted range, as a column of this type would hold it."""
-        (low, high), time = self.portrait.ends, self.portrait.time
-        if self.narrow and type_ == pa.float64():  # all that rounds to the same float32
+        (low, high), time = self.baseline.ends, self.baseline.time
+        if self.float32 and type_ == pa.float64():  # all that rounds to the same float32
             with np.errstate(over="ignore"):
                 beyond = np.nextafter(*np.array([[low, high], [-np.inf, np.inf]], np.float32))
             return (low + float(beyond[0])) / 2, (high + float(beyond[1])) / 2
@@ -184,17 +187,17 @@ class _Change:
     def merge(self, other: Self, slots: np.ndarray) -> None:
         for name in ("counts", "infinite", "below", "above", "unseen"):
             setattr(self, name, getattr(self, name) + getattr(other, name))
-        self._note(other.examples)
+        self._add_examples(other.examples)
 
     def describe(self, rows: int) -> dict[str, Any]:
-        fit, nulls = self.portrait, rows - int(self.counts.sum()) - self.infinite
+        fit, nulls = self.baseline, rows - int(self.counts.sum()) - self.infinite
         table = np.array(
             [[*fit.counts, fit.infinite, fit.nulls], [*self.counts, self.infinite, nulls]], float
         )
-        before, now = np.maximum(table / [[fit.rows], [rows]], _LEAST_SHARE)
+        before, now = np.maximum(table / [[fit.rows], [rows]], _MIN_SHARE)
         psi = float((now - before) @ np.log(now / before))
         return {
-            "drifted": psi >= _LEAST_PSI and _chance(table) < _CHANCE,
+            "drifted": psi >= _MIN_PSI and _p_value(table) < _SIGNIFICANCE,
             "psi": psi,
             "null_share_in_fit": fit.nulls / fit.rows,
             "null_share": nulls / rows,
@@ -208,22 +211,22 @@ class _Change:
 
 def _first_names(values: pa.Array) -> list[str]:
     """The least by their text, which is the same for any partitioning."""
-    return names_of(values.take(pc.bottom_k_unstable(spelled(values), _EXAMPLES)))
+    return category_labels(values.take(pc.bottom_k_unstable(spelled(values), _EXAMPLES)))
 
 
-def _chance(table: np.ndarray) -> float:
+def _p_value(table: np.ndarray) -> float:
     """The G-test's p-value for the two rows of counts having one distribution."""
     table = table[:, table.any(axis=0)]
     return float(chi_square.p_value(table.shape[1] - 1, chi_square.g_statistic(table)))
 
 
-class _Comparison(ColumnSummary[_Change]):
+class _DriftSummary(ColumnSummary[_ColumnDrift]):
     kinds = FLAT
     needs_columns = False
 
-    def __init__(self, portraits: Mapping[str, Portrait], narrow: set[str]) -> None:
-        super().__init__(list(portraits))
-        self.portraits, self.narrow = portraits, narrow
+    def __init__(self, baselines: Mapping[str, DriftBaseline], float32: set[str]) -> None:
+        super().__init__(list(baselines))
+        self.baselines, self.float32 = baselines, float32
 
-    def new_state(self, field: pa.Field) -> _Change:
-        return _Change(self.portraits[field.name], field.name in self.narrow)
+    def new_state(self, field: pa.Field) -> _ColumnDrift:
+        return _ColumnDrift(self.baselines[field.name], field.name in self.float32)

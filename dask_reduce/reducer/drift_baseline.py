@@ -4,55 +4,37 @@ Whether the reasons for which a fit dropped some columns still hold in other dat
 """
 
 import base64
-import hashlib
 import math
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 
 from dask_reduce.binning.methods.quantile import QuantileBinner
-from dask_reduce.core.arrays import is_infinite, on_axis
-from dask_reduce.core.batch import Batch
 from dask_reduce.core.dtypes import (
-    FLAT,
-    NUMBERS,
-    ORDERED,
     Kind,
-    family,
     kind_of,
     loaded_type,
     saved_type,
-    tick,
-    type_name,
 )
-from dask_reduce.core.grouping import canonical
 from dask_reduce.core.params import whole_number
-from dask_reduce.engine.dataset import Dataset
-from dask_reduce.engine.scan import summarize
 from dask_reduce.models.inputs import category_hashes, spelled
-from dask_reduce.reducer.decisions import Reason
-from dask_reduce.reducer.screen import Twins
 from dask_reduce.summaries.bin_totals import bin_codes
 from dask_reduce.summaries.counts import ColumnCounts
-from dask_reduce.summaries.covariance import CrossProducts
 from dask_reduce.summaries.profile import ColumnProfile
-from dask_reduce.summaries.summary import Summary
 from dask_reduce.summaries.weighted_points import Points
 
-_CELLS, _BARS = 10, 32
+_QUANTILE_BINS, _BARS = 10, 32
 _TAIL = 0.005  # the share at each end that the histogram leaves out
-_MOST_COUNTED, _LEAST_SHARE = 50, 0.002
-_MOST_NAMED, _LONGEST_NAME = 6, 40
-_MARK = np.dtype("<u4")
+_MAX_COUNTED, _MIN_SHARE = 50, 0.002
+_MAX_NAMED, _LONGEST_NAME = 6, 40
+_HASH_DTYPE = np.dtype("<u4")
 
 
 @dataclass(frozen=True)
-class Portrait:
+class DriftBaseline:
     """A number or time column has `ends`, unless it had no value; a category column has `marks`."""
 
     rows: int
@@ -76,21 +58,21 @@ class Portrait:
     names: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, column: ColumnProfile, points: Points | None, rows: int) -> Self:
+    def from_profile(cls, column: ColumnProfile, points: Points | None, rows: int) -> Self:
         sizes = column.sizes(rows, points)
-        portrait = cls(rows, sizes["nulls"], sizes["infinite"])
+        baseline = cls(rows, sizes["nulls"], sizes["infinite"])
         if points is None:
             assert column.counts
-            return replace(portrait, **_categories(column.counts, sizes["count"]))
+            return replace(baseline, **_category_fields(column.counts, sizes["count"]))
         time = column.field.type if kind_of(column.field) is Kind.TIME else None
-        return replace(portrait, time=time, **(_ordered(points) if points.count else {}))
+        return replace(baseline, time=time, **(_ordered_fields(points) if points.count else {}))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self  # every task copies its summaries, and a portrait never changes
 
     @property
     def known(self) -> np.ndarray:
-        return np.frombuffer(self.marks or b"", _MARK)
+        return np.frombuffer(self.marks or b"", _HASH_DTYPE)
 
     def to_plan(self) -> dict[str, Any]:
         saved = {f.name: v for f in fields(self) if (v := getattr(self, f.name)) != f.default}
@@ -103,9 +85,9 @@ class Portrait:
         given: Any = {name: tuple(v) if isinstance(v, list) else v for name, v in saved.items()}
         if "marks" in saved:
             given["marks"] = base64.b64decode(saved["marks"], validate=True)
-        portrait = cls(**given | {"time": loaded_type(saved["time"]) if "time" in saved else None})
-        portrait._check()
-        return portrait
+        baseline = cls(**given | {"time": loaded_type(saved["time"]) if "time" in saved else None})
+        baseline._check()
+        return baseline
 
     def _check(self) -> None:
         counts = [self.nulls, self.infinite, *self.counts]
@@ -121,7 +103,7 @@ class Portrait:
             raise ValueError("a column's portrait does not add up")
 
 
-def names_of(values: pa.Array) -> list[str]:
+def category_labels(values: pa.Array) -> list[str]:
     """Categories as short text."""
     if pa.types.is_boolean(values.type):
         return [*map(str, values.to_pylist())]
@@ -129,27 +111,29 @@ def names_of(values: pa.Array) -> list[str]:
     return [text[:_LONGEST_NAME] + "~" * (len(text) > _LONGEST_NAME) for text in texts]
 
 
-def _categories(seen: ColumnCounts, count: int) -> dict[str, Any]:
-    if not seen.keys or not len(seen.keys[0]):
-        return {"marks": b"", "complete": seen.exact, "counts": (count,)}
-    marks, counts = category_hashes(seen.keys[0]), seen.counts[:, 0]
+def _category_fields(column_counts: ColumnCounts, count: int) -> dict[str, Any]:
+    if not column_counts.keys or not len(column_counts.keys[0]):
+        return {"marks": b"", "complete": column_counts.exact, "counts": (count,)}
+    marks, counts = category_hashes(column_counts.keys[0]), column_counts.counts[:, 0]
     order = np.lexsort((marks, -counts))
-    counted = np.count_nonzero(counts >= _LEAST_SHARE * count)
-    common = counts[order[: min(counted, _MOST_COUNTED)]].tolist()
+    counted = np.count_nonzero(counts >= _MIN_SHARE * count)
+    common = counts[order[: min(counted, _MAX_COUNTED)]].tolist()
     return {
         "counts": (*common, count - sum(common)),
-        "marks": marks[order if seen.exact else order[: len(common)]].tobytes(),
-        "complete": seen.exact,
-        "names": tuple(names_of(seen.keys[0].take(order[: min(len(common), _MOST_NAMED)]))),
+        "marks": marks[order if column_counts.exact else order[: len(common)]].tobytes(),
+        "complete": column_counts.exact,
+        "names": tuple(
+            category_labels(column_counts.keys[0].take(order[: min(len(common), _MAX_NAMED)]))
+        ),
     }
 
 
-def _ordered(points: Points) -> dict[str, Any]:
+def _ordered_fields(points: Points) -> dict[str, Any]:
     def rows_by(cuts: np.ndarray) -> tuple[int, ...]:
         sums = np.bincount(bin_codes(points.values, cuts), points.weights, len(cuts) + 1)
         return tuple(sums.astype(np.int64).tolist())
 
-    cuts, edges = QuantileBinner(_CELLS).cuts_for(points), _bar_edges(points)
+    cuts, edges = QuantileBinner(_QUANTILE_BINS).cuts_for(points), _bar_edges(points)
     return {
         "ends": tuple(points.values[[0, -1]].tolist()),
         "cuts": tuple(cuts.tolist()),
@@ -170,143 +154,3 @@ def _bar_edges(points: Points) -> np.ndarray:
         return low - 0.5 + width * np.arange(math.ceil((high - low + 1) / width) + 1.0)
     shares = np.linspace(0, 1, _BARS + 1)
     return np.maximum.accumulate(low * (1 - shares) + high * shares)
-
-
-#: The reasons that rest on the values. Only plans of format 2 have "rebuildable".
-ASSUMED: tuple[Reason, ...] = ("constant", "equivalent", "redundant", "rebuildable")
-#: The share of a column's variance, and of its rows, that what stands in for it must still explain.
-_LEAST_EXPLAINED = 0.97
-_DIGEST_LENGTH = 16
-
-
-def constant_value(column: ColumnProfile) -> str | None:
-    """The one value of a constant column, as text; or None if it is all null."""
-    if column.counts and column.counts.keys:
-        return next(iter(_some_values(column.counts.keys[0])), None)
-    values = column.distribution.points().values if column.distribution else np.empty(0)
-    return _number_text(values[0], column.field.type) if len(values) else None
-
-
-def lapses(
-    dataset: Dataset, fates: pd.DataFrame, constants: Mapping[str, str | None]
-) -> dict[str, str]:
-    """Each dropped column whose reason has lapsed, with what has changed. It takes up to a pass."""
-    needed = {*fates.index[fates["reason"].isin(ASSUMED) | (fates["action"] != "dropped")]}
-    kinds = {field.name: kind_of(field) for field in dataset.schema if field.name in needed}
-    present = fates[[kinds.get(name) in FLAT for name in fates.index]]
-    reasons, substitutes = present["reason"].to_dict(), present["substitute"].dropna().to_dict()
-    numbers = [name for name in reasons if kinds[name] in NUMBERS]
-    kept = [name for name in numbers if present.at[name, "action"] != "dropped"]
-    stand_ins = {
-        name: [substitutes[name]] if reasons[name] == "redundant" else kept
-        for name in numbers
-        if reasons[name] == "rebuildable"
-        or (reasons[name] == "redundant" and substitutes.get(name) in numbers)
-    }
-    twins = {n: s for n, s in substitutes.items() if reasons[n] == "equivalent" and s in reasons}
-    classes = [[s, *(n for n in twins if twins[n] == s)] for s in dict.fromkeys(twins.values())]
-    related = list(dict.fromkeys(n for name in stand_ins for n in (name, *stand_ins[name])))
-    checks: list[Summary] = [
-        _Values([n for n in reasons if reasons[n] == "constant"]),
-        Twins(classes),
-    ]
-    checks += [CrossProducts(related)] if related else []
-    found = _retyped(fates, dataset.schema)
-    if not any(check.columns for check in checks):
-        return found
-    values, still, *products = summarize(dataset, *checks, label="measure").compute()
-
-    for name, seen in values.seen.items():
-        types = (fates.at[name, "type"], type_name(dataset.schema.field(name).type))
-        if len(seen) > 1:
-            found[name] = "was constant, and now varies"
-        elif name in constants and not all(_is_same(constants[name], s, types) for s in seen):
-            found[name] = "was another constant"
-    holding = {name: fate.substitute for name, fate in still.fates().items()}
-    found |= {n: f"no longer one to one with {s}" for n, s in twins.items() if holding.get(n) != s}
-    for name, others in stand_ins.items():
-        matrix = pd.DataFrame(products[0].correlation(), related, related)
-        orphaned = reasons[name] == "redundant" and _outlasts(products[0], name, others[0])
-        if orphaned or _explained(matrix, name, others) < _LEAST_EXPLAINED:
-            found[name] = f"no longer follows from {substitutes.get(name, 'the other columns')}"
-    return found
-
-
-def _retyped(fates: pd.DataFrame, schema: pa.Schema) -> dict[str, str]:
-    """The dropped columns that now hold a sort of value for which their reason cannot hold."""
-    assumed, found = fates[fates["reason"].isin(ASSUMED)], {}
-    for field in schema:
-        if field.name in assumed.index:
-            before, now = family(assumed.at[field.name, "type"]), family(field.type)
-            linear = assumed.at[field.name, "reason"] in ("redundant", "rebuildable")
-            if now and now != before and (linear or pa.types.is_nested(field.type)):
-                found[field.name] = f"now holds {now}"
-    return found
-
-
-def _is_same(saved: str | None, seen: str | None, types: Sequence[str]) -> bool:
-    """Whether a constant is the plan's. `types` are its column's, in the fit and now.
-
-    Older plans hold only six digits of a fraction, and only the start of a long text.
-    """
-    if saved is None or seen is None or saved == seen:
-        return saved == seen
-    if family(types[1]) != "numbers":
-        return saved.endswith("~") and saved == seen[:-_DIGEST_LENGTH]
-    with suppress(ValueError), np.errstate(over="ignore"):
-        narrow = "float" in types and np.float32(saved) == np.float32(seen)
-        return bool(narrow) or saved == f"{float(seen):.6g}"
-    return False
-
-
-def _outlasts(products: CrossProducts, name: str, substitute: str) -> bool:
-    """Whether a column has many values where its substitute has none, which a correlation skips."""
-    own, other = map(products.columns.index, (name, substitute))
-    counts = products.expanded().counts
-    return bool(counts[own, other] < _LEAST_EXPLAINED * counts[own, own])
-
-
-def _explained(correlation: pd.DataFrame, name: str, others: Sequence[str]) -> float:
-    """The R2 of a linear regression. A column that does not vary has nothing to explain."""
-    if np.isnan(correlation.at[name, name]):
-        return 1.0
-    among, with_it = correlation.loc[others, others].fillna(0), correlation[name][others].fillna(0)
-    return float(with_it @ np.linalg.pinv(among) @ with_it)
-
-
-def _some_values(array: pa.Array) -> set[str | None]:
-    """Up to two, with None for null and for infinity."""
-    values = canonical(array).unique()[:2]
-    known = values.drop_null()
-    if kind_of(pa.field("", known.type)) not in ORDERED:
-        texts = [  # a name that was cut short ends in a tilde
-            name + hashlib.sha256(whole).hexdigest()[:_DIGEST_LENGTH] if name[-1:] == "~" else name
-            for name, whole in zip(names_of(known), spelled(known).to_pylist(), strict=True)
-        ]
-    else:
-        numbers = on_axis(known)[0]
-        texts = [_number_text(n, known.type) for n in numbers[~is_infinite(numbers, known.type)]]
-    return {*texts, *([None] if len(texts) < len(values) else [])}
-
-
-def _number_text(position: Any, type_: pa.DataType) -> str:
-    """The same for any type of a number, and for any unit of a time."""
-    if pa.types.is_temporal(type_):
-        return str(int(position) * tick(type_))
-    return str(int(position)) if position == int(position) else repr(float(position))
-
-
-class _Values(Summary):
-    """Enough of each column's values to tell whether it is constant."""
-
-    def __init__(self, names: Sequence[str]) -> None:
-        self.columns = list(names)
-        self.seen: dict[str, set[str | None]] = {name: set() for name in names}
-
-    def update(self, batch: Batch) -> None:
-        for name, seen in self.seen.items():
-            seen |= _some_values(batch[name]) if len(seen) < 2 else set()
-
-    def merge(self, other: Self) -> None:
-        for name, seen in self.seen.items():
-            seen |= other.seen[name] if len(seen) < 2 else set()

@@ -29,8 +29,8 @@ def run_job(
 ) -> Written:
     """Fit and reduce. The data, the plan and the report appear together or not at all."""
     if target is None:
-        settled = reducer.config_for(lake).settled
-        excluded = {name for name, fate in settled.items() if fate.action == "dropped"}
+        preset_fates = reducer.config_for(lake).preset_fates
+        excluded = {name for name, fate in preset_fates.items() if fate.action == "dropped"}
         require_copyable(lake, set(lake.schema.names) - excluded)
     return _fit_and_write(reducer, reducer.reduce, lake, target, output, overwrite, reporter)
 

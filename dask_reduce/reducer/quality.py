@@ -13,7 +13,7 @@ from rich import filesize
 from dask_reduce.models.metrics import Metric, Score
 from dask_reduce.terminal import printable
 
-_MOST_NAMED = 10
+_MAX_NAMED = 10
 _CAPS = {"baseline_rows": "your baseline_rows", "memory": "all that one worker's memory holds"}
 
 
@@ -39,7 +39,7 @@ class Check:
     relative: bool
 
     @classmethod
-    def of(
+    def from_scores(
         cls,
         learner: str,
         metric: Metric,
@@ -294,9 +294,9 @@ class Quality:
             notes.append("The search was cut short, so a smaller table may exist.")
         if self.unread:
             named = [f"{name} (about {filesize.decimal(size)})" for name, size in self.unread]
-            more = f" and {len(named) - _MOST_NAMED:,} more" if len(named) > _MOST_NAMED else ""
+            more = f" and {len(named) - _MAX_NAMED:,} more" if len(named) > _MAX_NAMED else ""
             notes.append(
-                f"Kept, since no model here can read them: {', '.join(named[:_MOST_NAMED])}{more}."
+                f"Kept, since no model here can read them: {', '.join(named[:_MAX_NAMED])}{more}."
             )
         return [*notes, *self.remarks]
 

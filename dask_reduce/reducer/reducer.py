@@ -26,21 +26,22 @@ from dask_reduce.engine.step import Step
 from dask_reduce.errors import ParameterError
 from dask_reduce.extraction.pca import PCA
 from dask_reduce.io.stores import PathLike
-from dask_reduce.reducer.config import WEIGHT, Config, listed
-from dask_reduce.reducer.decisions import CARRIED, ROLES, require_consistent
-from dask_reduce.reducer.drift_baseline import ASSUMED, Portrait, constant_value, lapses
-from dask_reduce.reducer.evaluation.saved import ModelFile
+from dask_reduce.reducer.assumptions import DATA_DEPENDENT, broken_assumptions, constant_value
+from dask_reduce.reducer.config import WEIGHT, Config, as_list
+from dask_reduce.reducer.drift_baseline import DriftBaseline
+from dask_reduce.reducer.evaluation.saved_models import ModelFile
+from dask_reduce.reducer.fates import CARRIED, ROLES, require_consistent
 from dask_reduce.reducer.fit import fit
+from dask_reduce.reducer.profiling import is_wide
 from dask_reduce.reducer.quality import Quality
-from dask_reduce.reducer.shrink import (
-    Shrink,
+from dask_reduce.reducer.strata import Strata
+from dask_reduce.reducer.transform_step import (
+    TransformStep,
     blank_columns,
     text_formats,
     used_types,
     with_fitted_keys,
 )
-from dask_reduce.reducer.strata import Strata
-from dask_reduce.reducer.survey import is_wide
 from dask_reduce.sampling.bottom_k_out_of_core import KeepBottomK, OutOfCoreBottomK, StratumCounts
 from dask_reduce.sampling.random_keys import RandomKeys
 from dask_reduce.stats.progressive import seconds_of
@@ -55,7 +56,7 @@ _OLD_VERDICT = (
 )
 
 
-def _table(rows: Any) -> pd.DataFrame:
+def _fates_frame(rows: Any) -> pd.DataFrame:
     types = dict.fromkeys(("column", "type", "action", "reason", "detail", "substitute"), "str")
     return pd.DataFrame(list(rows)).astype(types | {"score": "float64"}).set_index("column")
 
@@ -165,7 +166,9 @@ class Reducer(Transformer):
         "seed": Field(lambda saved: whole_number("seed", saved)),
         "rows": Field(attribute="n_rows_in_"),
         "rows_without_target": Field(attribute="n_rows_without_target_"),
-        "columns": Field(_table, lambda fates: fates.reset_index().to_dict("records"), "fates_"),
+        "columns": Field(
+            _fates_frame, lambda fates: fates.reset_index().to_dict("records"), "fates_"
+        ),
         "binner": Field(
             lambda saved: require_binner("binner", from_plan(saved)),
             lambda binner: binner.to_plan(),
@@ -227,40 +230,42 @@ class Reducer(Transformer):
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Decide each column's fate, and the sample's size. `y` holds classes or numbers."""
-        source, whole, config = self._opened(X, y)
+        source, whole, config = self._read_and_configure(X, y)
         weighted_only = config.weights is not None and config.target is not None
         dataset = whole
         if config.weights is not None and config.target is not None:
             dataset = Mapped(whole, KeepWeighted(config.weights, config.target))
-        job, choice = fit(dataset, config)
-        found, scores = job.found, job.measured.scores
+        context, reduction = fit(dataset, config)
+        screening, scores = context.screening, context.measurements.scores
 
-        self.binner_, self.pca_, self.quality_ = choice.binner, choice.pca, choice.quality
-        self.n_rows_, self.seed_, self.target_ = choice.n_rows, config.seed, target_name(y)
-        self.n_rows_in_ = int(dask.compute(whole.starts())[0][-1]) if weighted_only else found.rows
-        self.n_rows_without_target_ = self.n_rows_in_ - found.labelled
-        self.models_ = ModelFile(choice.models)
-        constants = [name for name, fate in found.dropped.items() if fate.reason == "constant"]
-        self.constants_ = {name: constant_value(found.profiles[name]) for name in constants}
-        fates = {**config.settled, **found.dropped, **choice.fates}
+        self.binner_, self.pca_, self.quality_ = reduction.binner, reduction.pca, reduction.quality
+        self.n_rows_, self.seed_, self.target_ = reduction.n_rows, config.seed, target_name(y)
+        self.n_rows_in_ = (
+            int(dask.compute(whole.starts())[0][-1]) if weighted_only else screening.rows
+        )
+        self.n_rows_without_target_ = self.n_rows_in_ - screening.labelled
+        self.models_ = ModelFile(reduction.models)
+        constants = [name for name, fate in screening.dropped.items() if fate.reason == "constant"]
+        self.constants_ = {name: constant_value(screening.profiles[name]) for name in constants}
+        fates = {**config.preset_fates, **screening.dropped, **reduction.fates}
         types = {field.name: type_name(field.type) for field in source.schema}
-        types |= {name: "double" for name in choice.fates if name not in types}
-        self.fates_ = _table(
+        types |= {name: "double" for name in reduction.fates if name not in types}
+        self.fates_ = _fates_frame(
             {"column": name, "type": type_}
             | dataclasses.asdict(fates[name])
             | {"score": scores.get(name)}
             for name, type_ in types.items()
         )
-        self.portraits_ = {
-            name: Portrait.of(found.profiles[name], points, found.labelled)
-            for name, points in found.features.items()
+        self.drift_baselines_ = {
+            name: DriftBaseline.from_profile(screening.profiles[name], points, screening.labelled)
+            for name, points in screening.features.items()
             if fates[name].action != "dropped" and fates[name].reason != "not analysed"
         }
         self.strata_ = Strata(
-            found.strata if y is None or self.target_ is not None else None,
-            choice.least_per_stratum,
+            screening.strata if y is None or self.target_ is not None else None,
+            reduction.min_per_stratum,
             weighted_only,
-            job.measured.census,
+            context.measurements.stratum_counts,
             source.fingerprint,
         )
         self._csv_formats = csv_formats(source)
@@ -269,26 +274,28 @@ class Reducer(Transformer):
 
     def passes(self, X: Any, y: Any = None) -> pd.DataFrame:
         """The passes that `fit`, `reduce` and writing take. This reads no rows."""
-        source, _, config = self._opened(X, y)
+        source, _, config = self._read_and_configure(X, y)
         return config.passes(is_wide(source, config.candidates))
 
     def config_for(self, X: Any, y: Any = None) -> Config:
         """The arguments, checked and resolved against the columns of `X`. This reads no rows."""
-        return self._opened(X, y)[2]
+        return self._read_and_configure(X, y)[2]
 
-    def _opened(self, X: Any, y: Any) -> tuple[Dataset, Dataset, Config]:
+    def _read_and_configure(self, X: Any, y: Any) -> tuple[Dataset, Dataset, Config]:
         """The data without and with its target, and the checked arguments."""
         source = read(X)
         dataset, target = (source, None) if y is None else with_target(X, source, y)
-        config = Config.of(self.get_params(deep=False), source, target)
+        config = Config.from_params(self.get_params(deep=False), source, target)
         require_rows(dataset.num_rows)
         return source, dataset, config
 
     def transform(self, X: Any) -> Any:
         """The same columns and values as `reduce` gives, for every row. It needs no target."""
         self._require_fitted()
-        X = self._conformed(X)
-        step = self.step(self._restored(X), blank_columns(X), exact=self._unrounded(X))
+        X = self._with_fitted_types(X)
+        step = self.step(
+            self._columns_to_restore(X), blank_columns(X), exact=self._non_float_columns(X)
+        )
         return self._apply(X, step, self._input_labels)
 
     @property
@@ -296,24 +303,24 @@ class Reducer(Transformer):
         """Whether it was fitted without a target."""
         return self.target_ is None and self.strata_.by is not None
 
-    def _unrounded(self, X: Any) -> set[str]:
+    def _non_float_columns(self, X: Any) -> set[str]:
         """The columns that a storage plan rounds, but that no longer hold floats."""
         if not self.is_storage or self.binner is not None or not isinstance(self.binner_, Rounder):
             return set()
         return {field.name for field in read(X).schema if not pa.types.is_floating(field.type)}
 
-    def _restored(self, X: Any) -> list[str]:
+    def _columns_to_restore(self, X: Any) -> list[str]:
         """The columns that a storage plan of format 1 or 2 drops for a reason that has lapsed."""
-        if not self.is_storage or not self.fates_["reason"].isin(ASSUMED).any():
+        if not self.is_storage or not self.fates_["reason"].isin(DATA_DEPENDENT).any():
             return []
-        return list(lapses(read(X), self.fates_, self.constants_))
+        return list(broken_assumptions(read(X), self.fates_, self.constants_))
 
     def transform_features(self, table: pa.Table) -> pa.Table:
         """`transform` of a table that has the features, but may lack the columns that are kept."""
         absent = self.fates_.index[self.fates_["reason"].isin(CARRIED)]
         return apply_step(table, self.step(absent=set(absent)))
 
-    def _conformed(self, X: Any) -> Any:
+    def _with_fitted_types(self, X: Any) -> Any:
         stored = is_files(X) or isinstance(X, Dataset)
         return with_fitted_keys(self.fates_, self.as_in_fit(X)) if stored else X
 
@@ -329,34 +336,37 @@ class Reducer(Transformer):
                 "This reducer was fitted to a target array, so it cannot tell the target of a row. "
                 "Fit it with a column's name, or use transform."
             )
-        dataset = read(X := self._conformed(X))
+        dataset = read(X := self._with_fitted_types(X))
         require(dataset.schema, by.columns)
-        added = self._restored(X) + ([] if self.n_rows_ is None else [WEIGHT])
-        shrink = self.step(added, blank_columns(X), exact=self._unrounded(X))
-        shrink.output(dataset.schema)
+        added = self._columns_to_restore(X) + ([] if self.n_rows_ is None else [WEIGHT])
+        step = self.step(added, blank_columns(X), exact=self._non_float_columns(X))
+        step.output(dataset.schema)
         rows = as_table(X)  # between the steps, an array would lose the name of the weights
-        census = self.strata_.census_of(dataset)
+        stratum_counts = self.strata_.counts_for(dataset)
         if self.strata_.weighted_only:
             rows = same_kind(
                 rows, Mapped(dataset, KeepWeighted(str(self.weights), str(self.target_)))
             )
             # Only files keep their partitions, and the fit's census is by partition.
-            dataset, census = read(rows), census if isinstance(rows, Dataset) else None
+            dataset, stratum_counts = (
+                read(rows),
+                stratum_counts if isinstance(rows, Dataset) else None,
+            )
         if self.n_rows_ is not None:
-            rows = same_kind(rows, self._sample(dataset, by, self.n_rows_, census))
+            rows = same_kind(rows, self._sample(dataset, by, self.n_rows_, stratum_counts))
         elif self.target_ is not None:
             rows = same_kind(rows, Mapped(dataset, KeepLabelled(self.target_)))
-        rows = apply_step(rows, shrink)
+        rows = apply_step(rows, step)
         return as_array(rows, X, same_rows=False) if is_array(X) else rows
 
     def _sample(
-        self, dataset: Dataset, by: By, n_rows: int, census: StratumCounts | None
+        self, dataset: Dataset, by: By, n_rows: int, stratum_counts: StratumCounts | None
     ) -> Mapped:
         draw = KeepBottomK(
             by, RandomKeys.of(dataset.schema, self.seed_, "sample"), WEIGHT, self.weights
         )
-        drawing = OutOfCoreBottomK(dataset, draw, census)
-        return drawing.sample(drawing.thresholds(self.strata_.quotas(n_rows), n_rows), n_rows)
+        sampler = OutOfCoreBottomK(dataset, draw, stratum_counts)
+        return sampler.sample(sampler.thresholds(self.strata_.quotas(n_rows), n_rows), n_rows)
 
     @property
     def bins_(self) -> dict[str, Bins]:
@@ -373,7 +383,7 @@ class Reducer(Transformer):
     ) -> Step:
         staying = self.fates_[self.fates_["action"].isin(["kept", "binned"])]
         optional = staying.index[staying["reason"].isin(ROLES)]
-        return Shrink(
+        return TransformStep(
             list(dict.fromkeys([*staying.index.tolist(), *added])),
             {*optional, *added, *absent},
             {name: type_ for name, type_ in used_types(self.fates_).items() if name not in blank},
@@ -384,7 +394,7 @@ class Reducer(Transformer):
 
     def to_plan(self) -> dict[str, Any]:
         plan = super().to_plan()
-        named = all(isinstance(learner, str) for learner in listed(self.learner))
+        named = all(isinstance(learner, str) for learner in as_list(self.learner))
         plan["parameters"] |= {
             "learner": self.learner if named else None,
             "metric": None if callable(self.metric) else self.metric,
@@ -405,7 +415,7 @@ class Reducer(Transformer):
         super().save(path, storage_options)
 
     def loaded_from(self, path: PathLike, storage_options: Mapping[str, Any] | None) -> None:
-        self.models_.lies_beside(path, storage_options)
+        self.models_.locate_beside(path, storage_options)
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, str]:
         if not self.__sklearn_is_fitted__():
@@ -419,13 +429,15 @@ class Reducer(Transformer):
             "strata": by and dataclasses.asdict(by),
             "sample": {
                 "rows": self.n_rows_,
-                "least_per_stratum": self.strata_.least,
+                "least_per_stratum": self.strata_.min_quota,
                 "weighted_only": self.strata_.weighted_only,
             },
             # Without the times, equal fits give equal plans.
             "quality": self.quality_ and self.quality_.to_dict() | {"training_seconds": []},
             "models": self.models_.digest,
-            "portraits": {name: portrait.to_plan() for name, portrait in self.portraits_.items()},
+            "portraits": {
+                name: baseline.to_plan() for name, baseline in self.drift_baselines_.items()
+            },
         }
 
     def _restore(self, state: Mapping[str, Any]) -> None:
@@ -444,7 +456,9 @@ class Reducer(Transformer):
                 remarks=(_OLD_VERDICT,),
             )
         self.models_ = ModelFile(digest=state.get("models"))
-        self.portraits_ = {n: Portrait.from_plan(p) for n, p in state.get("portraits", {}).items()}
+        self.drift_baselines_ = {
+            n: DriftBaseline.from_plan(p) for n, p in state.get("portraits", {}).items()
+        }
         sample = state.get("sample", {"rows": self.n_rows, "least_per_stratum": 1})
         self.n_rows_ = None if sample["rows"] is None else whole_number("rows", sample["rows"], 1)
         by = None

@@ -20,62 +20,74 @@ from dask_reduce.core.batch import Batch
 from dask_reduce.engine.scan import summarize
 from dask_reduce.engine.step import Step, edited
 from dask_reduce.io.footers import UNNAMED_INDEX
-from dask_reduce.reducer.choice import Choice, Job
-from dask_reduce.reducer.evaluation.features import is_clock
+from dask_reduce.reducer.evaluation.features import looks_like_time
+from dask_reduce.reducer.fit_state import FitContext, Reduction
 from dask_reduce.reducer.quality import Quality
 from dask_reduce.summaries.summary import Summary
 from dask_reduce.summaries.weighted_points import Points
 
-_LEAST_VALUES = 100
+_MIN_VALUES = 100
 _WIDE_FLOATS = pa.float32(), pa.float64()
 #: A normal distribution's interquartile range, in standard deviations.
 _QUARTILE_RANGE = 1.349
 
 
-def round_floats(job: Job, choice: Choice) -> None:
+def round_floats(context: FitContext, reduction: Reduction) -> None:
     """Choose each column's rounding on its sketch, then measure every change on all rows."""
-    config = job.config
+    config = context.config
     assert config.max_loss is not None
-    chosen = choice.features if config.n_bins is None and config.binner is None else []
-    places = {name: count for name in chosen if (count := _places(job, name)) is not None}
+    chosen = reduction.features if config.n_bins is None and config.binner is None else []
+    exponents = {
+        name: exponent
+        for name in chosen
+        if (exponent := _rounding_exponent(context, name)) is not None
+    }
     while True:
-        tried = _rounded(job, choice, places)
-        errors = _measured(job, tried)
+        tried = _with_rounding(context, reduction, exponents)
+        errors = _measure_errors(context, tried)
         # Values that lie halfway between two multiples err more than the sketch predicts.
-        if not (beyond := [name for name in places if not _is_allowed(job, name, *errors[name])]):
+        if not (
+            too_coarse := [
+                name for name in exponents if not _is_allowed(context, name, *errors[name])
+            ]
+        ):
             break
-        places |= {name: places[name] - 1 for name in beyond}
-        places = {name: count for name, count in places.items() if count >= -MOST_PLACES}
-    final = _rounded(job, choice, {name: places[name] for name in places if errors[name][1]})
-    choice.fates, choice.binner = final.fates, final.binner
+        exponents |= {name: exponents[name] - 1 for name in too_coarse}
+        exponents = {
+            name: exponent for name, exponent in exponents.items() if exponent >= -MOST_PLACES
+        }
+    final = _with_rounding(
+        context, reduction, {name: exponents[name] for name in exponents if errors[name][1]}
+    )
+    reduction.fates, reduction.binner = final.fates, final.binner
     changed = {name: pair for name, pair in errors.items() if pair[1]}
     loss = max((changed[name][0] for name in changed if name not in config.tolerance), default=0.0)
-    choice.quality = Quality(
+    reduction.quality = Quality(
         "within" if loss <= config.max_loss else "missed",
         "variance explained",
         config.max_loss,
         learner="",
         holdout="none",
-        baseline_rows=job.found.rows,
+        baseline_rows=context.screening.rows,
         validation_rows=0,
-        test_rows=job.found.rows,
+        test_rows=context.screening.rows,
         settings=config.fixed,
         baseline=1.0,
         loss=loss,
         interval=(loss, loss),
-        input_rows=job.found.rows,
+        input_rows=context.screening.rows,
         column_errors=tuple((name, *pair) for name, pair in changed.items()),
     )
 
 
-def _places(job: Job, name: str) -> int | None:
+def _rounding_exponent(context: FitContext, name: str) -> int | None:
     """The power of ten to round a column to, if it is to be rounded."""
-    config, points = job.config, job.found.features.get(name)
+    config, points = context.config, context.screening.features.get(name)
     if not (points and points.count and config.may_bin(name)):
         return None
     if name in config.tolerance:
         step = 2 * config.tolerance[name]
-    elif is_measurement(job, name):
+    elif is_measurement(context, name):
         # The squared error of rounding averages a twelfth of the step's square.
         step = math.sqrt(12 * (config.max_loss or 0)) * _robust_deviation(points)
     else:
@@ -85,16 +97,18 @@ def _places(job: Job, name: str) -> int | None:
     return min(math.floor(math.log10(step)), MOST_PLACES)
 
 
-def is_measurement(job: Job, name: str) -> bool:
+def is_measurement(context: FitContext, name: str) -> bool:
     """Whether a storage job may change this column without being told to.
 
     Whole floats are often keys or counts, and the spread of times says nothing of their use.
     """
-    points, type_ = job.found.features.get(name), job.dataset.schema.field(name).type
+    points, type_ = context.screening.features.get(name), context.dataset.schema.field(name).type
     if not points or type_ not in _WIDE_FLOATS or UNNAMED_INDEX.fullmatch(name):
         return False
     is_fractional = bool((points.values % 1).any())
-    return points.count >= _LEAST_VALUES and is_fractional and not is_clock(name, points.values)
+    return (
+        points.count >= _MIN_VALUES and is_fractional and not looks_like_time(name, points.values)
+    )
 
 
 def _robust_deviation(points: Points) -> float:
@@ -108,37 +122,43 @@ def _robust_deviation(points: Points) -> float:
     return float(min(deviation, (third - first) / _QUARTILE_RANGE))
 
 
-def _is_allowed(job: Job, name: str, share: float, worst: float) -> bool:
-    tolerance = job.config.tolerance.get(name)
-    return share <= (job.config.max_loss or 0) if tolerance is None else worst <= tolerance
+def _is_allowed(context: FitContext, name: str, share: float, worst: float) -> bool:
+    tolerance = context.config.tolerance.get(name)
+    return share <= (context.config.max_loss or 0) if tolerance is None else worst <= tolerance
 
 
-def _rounded(job: Job, choice: Choice, places: Mapping[str, int]) -> Choice:
-    result = replace(choice, fates=dict(choice.fates))
-    if places:
-        rounder = Rounder(dict(places))
-        rounder.adopt(job.dataset.schema, None, dict.fromkeys(places, Bins()))
-        result.bin(rounder)
+def _with_rounding(
+    context: FitContext, reduction: Reduction, exponents: Mapping[str, int]
+) -> Reduction:
+    result = replace(reduction, fates=dict(reduction.fates))
+    if exponents:
+        rounder = Rounder(dict(exponents))
+        rounder.adopt(context.dataset.schema, None, dict.fromkeys(exponents, Bins()))
+        result.set_binner(rounder)
     return result
 
 
-def _measured(job: Job, choice: Choice) -> dict[str, tuple[float, float]]:
+def _measure_errors(context: FitContext, reduction: Reduction) -> dict[str, tuple[float, float]]:
     """For each column that changes: the share of its variance that is lost, and the worst error."""
-    features = job.found.features
-    changed = [name for name in features if choice.fates[name].action in ("binned", "compressed")]
+    features = context.screening.features
+    changed = [
+        name for name in features if reduction.fates[name].action in ("binned", "compressed")
+    ]
     if not changed:
         return {}
-    steps = list(choice.steps)
-    if choice.binned and choice.binner.output in NAMES:  # a bin's name is worth its mean
-        steps.append(Unbin(choice.binner.bins_, choice.binner.output))
-    if choice.pca is not None:
-        steps.append(choice.pca.inverse_step())
+    steps = list(reduction.steps)
+    if reduction.binned and reduction.binner.output in NAMES:  # a bin's name is worth its mean
+        steps.append(Unbin(reduction.binner.bins_, reduction.binner.output))
+    if reduction.pca is not None:
+        steps.append(reduction.pca.inverse_step())
     points = {name: features[name] for name in changed}
-    (errors,) = summarize(job.dataset, _Errors(points, steps), label="refine").compute()
+    (errors,) = summarize(
+        context.dataset, _ReconstructionErrors(points, steps), label="refine"
+    ).compute()
     return errors.result()
 
 
-class _Errors(Summary):
+class _ReconstructionErrors(Summary):
     """How far some columns are from what they were, after steps that change and restore them."""
 
     def __init__(self, points: Mapping[str, Points | None], steps: Sequence[Step]) -> None:
@@ -151,16 +171,16 @@ class _Errors(Summary):
         self.sums, self.worst = np.zeros((len(points), 4)), np.zeros(len(points))
 
     def update(self, batch: Batch) -> None:
-        held = {name: batch[name] for name in self.columns}  # a step may release its own
+        columns = {name: batch[name] for name in self.columns}  # a step may release its own
         schema = pa.schema(batch.schema.field(name) for name in self.columns)
-        after = Batch(schema, batch.num_rows, held.__getitem__)
+        after = Batch(schema, batch.num_rows, columns.__getitem__)
         for step in self.steps:
             after = edited(step, step.output(after.schema), after, step.edit(after, None))
         for i, name in enumerate(self.columns):
-            before, now = _floats(held[name]), _floats(after[name])
+            before, restored = _as_floats(columns[name]), _as_floats(after[name])
             finite = np.isfinite(before)
-            before, now = before[finite], now[finite]
-            errors = np.abs(np.where(np.isnan(now), self.origins[i], now) - before)
+            before, restored = before[finite], restored[finite]
+            errors = np.abs(np.where(np.isnan(restored), self.origins[i], restored) - before)
             scaled, missed = (before - self.origins[i]) / self.units[i], errors / self.units[i]
             self.sums[i] += len(scaled), scaled.sum(), (scaled**2).sum(), (missed**2).sum()
             self.worst[i] = errors.max(initial=self.worst[i])
@@ -176,6 +196,6 @@ class _Errors(Summary):
         return dict(zip(self.columns, pairs, strict=True))
 
 
-def _floats(array: pa.Array) -> np.ndarray:
+def _as_floats(array: pa.Array) -> np.ndarray:
     values, valid = on_axis(array)
     return np.where(valid, values, np.nan) if len(valid) else values.astype(np.float64)

@@ -19,11 +19,11 @@ from dask_reduce.selection.by_target import target_bins
 from dask_reduce.summaries.profile import ColumnProfile
 from dask_reduce.summaries.summary import Groups
 
-_MOST_NUMBERED_STRATA = 256
+_MAX_NUMBERED_STRATA = 256
 _RARE_SHARE = 0.05
 
 
-def target_of(column: ColumnProfile) -> Target:
+def target_from_profile(column: ColumnProfile) -> Target:
     """From the survey's profile of the target column."""
     name, counts = column.field.name, column.counts
     if counts and (counts.exact or not column.distribution):
@@ -43,7 +43,7 @@ def strata_of(target: Target, column: ColumnProfile) -> tuple[By, int]:
     target.require_variation()
     if column.distribution is None:
         target.require_discrete()
-    elif len(target.values) > _MOST_NUMBERED_STRATA or not target.is_discrete:
+    elif len(target.values) > _MAX_NUMBERED_STRATA or not target.is_discrete:
         bins = target_bins(column.field, column.distribution.points())
         return bins, len(bins.cuts) + 1
     return By((target.name,)), len(target.values)
@@ -61,17 +61,21 @@ class ClassSampling:
     def rows(self) -> int:
         return int(self.counts.sum())
 
-    def least(self, size: int) -> int:
+    def min_quota(self, size: int) -> int:
         """Each class's least quota. Beside `floor`, the rare ones share a twentieth of a sample."""
         classes = len(self.counts)
-        least = max(self.floor, int(_RARE_SHARE * size / max(classes - 1, 1)))
-        return least if np.minimum(self.counts, least).sum() <= size else max(size // classes, 1)
+        min_quota = max(self.floor, int(_RARE_SHARE * size / max(classes - 1, 1)))
+        return (
+            min_quota
+            if np.minimum(self.counts, min_quota).sum() <= size
+            else max(size // classes, 1)
+        )
 
-    def chances(self, size: int, least: int | None = None) -> np.ndarray:
+    def rates(self, size: int, min_quota: int | None = None) -> np.ndarray:
         """The share of each class that is in a sample of this size."""
         size = min(max(size, len(self.counts)), self.rows)
-        least = self.least(size) if least is None else least
-        return allocate(self.counts, self.counts, size, least) / self.counts
+        min_quota = self.min_quota(size) if min_quota is None else min_quota
+        return allocate(self.counts, self.counts, size, min_quota) / self.counts
 
 
 @dataclass(frozen=True)
@@ -81,25 +85,25 @@ class Strata:
     #: None after a fit to a target array, since other rows then have no known target.
     by: By | None
     #: The floor for each stratum in a sample.
-    least: int
+    min_quota: int
     #: Whether rows of weight 0 are left out. Plans of formats 1 and 2 keep them.
     weighted_only: bool = False
     #: The fitted table's rows, and its fingerprint. A plan holds neither.
-    census: StratumCounts | None = None
+    stratum_counts: StratumCounts | None = None
     fingerprint: str | None = None
 
     def quotas(self, n_rows: int) -> Callable[[Groups], np.ndarray]:
-        return functools.partial(_labelled_quotas, n_rows, self.least)
+        return functools.partial(_stratum_quotas, n_rows, self.min_quota)
 
-    def census_of(self, dataset: Dataset) -> StratumCounts | None:
+    def counts_for(self, dataset: Dataset) -> StratumCounts | None:
         """The fit's census, if it is of this very table."""
         same = self.fingerprint is not None and self.fingerprint == dataset.fingerprint
-        return self.census if same else None
+        return self.stratum_counts if same else None
 
 
-def _labelled_quotas(n_rows: int, least: int, strata: Groups) -> np.ndarray:
+def _stratum_quotas(n_rows: int, min_quota: int, strata: Groups) -> np.ndarray:
     """Proportional quotas that lose no class, and none for the rows without a target."""
     sizes = strata.rows.copy()
     if strata.keys:
         sizes[strata.keys[0].is_null().to_numpy(zero_copy_only=False)] = 0
-    return quotas_for(strata, sizes, min(n_rows, sizes.sum()), least)
+    return quotas_for(strata, sizes, min(n_rows, sizes.sum()), min_quota)

@@ -20,18 +20,18 @@ from dask_reduce.engine.sources import read
 from dask_reduce.errors import DataError, InputTypeError, ParameterError
 from dask_reduce.models.inputs import Examples
 from dask_reduce.models.metrics import METRICS, Score, Truth
-from dask_reduce.reducer.decisions import COMPONENTS, MODEL_INPUTS
-from dask_reduce.reducer.evaluation.baseline import can_score, score_of
+from dask_reduce.reducer.evaluation.evaluator import can_score, score_of
 from dask_reduce.reducer.evaluation.holdout import row_hashes
-from dask_reduce.reducer.evaluation.saved import SavedJudge
+from dask_reduce.reducer.evaluation.saved_models import SavedEvaluator
+from dask_reduce.reducer.fates import COMPONENTS, MODEL_INPUTS
 from dask_reduce.reducer.quality import Check
 from dask_reduce.reducer.reducer import Reducer
-from dask_reduce.reducer.shrink import require_sorts, with_fitted_keys
+from dask_reduce.reducer.transform_step import require_same_families, with_fitted_keys
 from dask_reduce.sampling.bottom_k_in_memory import SAMPLE_BYTES, bounded_sample
 from dask_reduce.terminal import printable
 
-_MOST_ROWS, _MOST_CELLS = 500_000, 20_000_000
-_MOST_NEW = 0.05
+_MAX_ROWS, _MAX_CELLS = 500_000, 20_000_000
+_MAX_NEW = 0.05
 
 
 @dataclass(frozen=True, repr=False)
@@ -67,7 +67,7 @@ class Verification:
 
     @property
     def fallen(self) -> bool:
-        return self.change.low > self.change.allowed or self.new_class_share > _MOST_NEW
+        return self.change.low > self.change.allowed or self.new_class_share > _MAX_NEW
 
     @property
     def passed(self) -> bool:
@@ -141,7 +141,7 @@ def verify(reduction: Reducer | str | os.PathLike[str], data: Any) -> Verificati
             "Fit it with a column's name."
         )
     with damage_named("The file of models"):
-        saved = SavedJudge.from_json(document)
+        saved = SavedEvaluator.from_json(document)
     labels = saved.labels
     needed = {key.column for key in saved.raw_inputs} | {*labels.columns}
     fates = reducer.fates_[~reducer.fates_["reason"].isin(COMPONENTS)]
@@ -149,15 +149,15 @@ def verify(reduction: Reducer | str | os.PathLike[str], data: Any) -> Verificati
     dataset = with_fitted_keys(fates.assign(action="kept"), read(reducer.as_in_fit(data)))
     names = require(dataset.schema, list(dict.fromkeys([*labels.columns, *fates.index])))
     types = fates["type"].drop(labels.name) if labels.classes else fates["type"]
-    require_sorts(dict(types), dataset.schema)
+    require_same_families(dict(types), dataset.schema)
     require_rows(dataset.num_rows)
     if labels.weights is not None:
         dataset = Mapped(dataset, KeepWeighted(labels.weights, labels.name))
-    size = min(_MOST_ROWS, _MOST_CELLS // max(len(names), labels.classes))
+    size = min(_MAX_ROWS, _MAX_CELLS // max(len(names), labels.classes))
     sample = bounded_sample(
         dataset, names, size, reducer.seed_, labels.name, most_bytes=2 * SAMPLE_BYTES
     )
-    return _verified(saved, reducer, sample.result().combine_chunks(), sample.rows)
+    return _score_models(saved, reducer, sample.result().combine_chunks(), sample.rows)
 
 
 def reducer_of(reduction: Any) -> Reducer:
@@ -172,7 +172,9 @@ def reducer_of(reduction: Any) -> Reducer:
     return reduction
 
 
-def _verified(saved: SavedJudge, reducer: Reducer, table: pa.Table, labelled: int) -> Verification:
+def _score_models(
+    saved: SavedEvaluator, reducer: Reducer, table: pa.Table, labelled: int
+) -> Verification:
     labels, batch = saved.labels, Batch.of(table, table.schema)
     target, weights = labels.read(batch, strata := labels.strata(batch))
     usable = np.flatnonzero(target >= 0) if labels.classes else np.arange(len(target))
@@ -198,15 +200,19 @@ def _verified(saved: SavedJudge, reducer: Reducer, table: pa.Table, labelled: in
         )
         if before and after:
             rows = subgroup.name if subgroup else None
-            checks.append(Check.of(limit.learner, metric, rows, limit.allowed, before, after))
+            checks.append(
+                Check.from_scores(limit.learner, metric, rows, limit.allowed, before, after)
+            )
             scores.append(after)
     first = saved.limits[0]
-    then_and_now = _unpaired(*saved.score, scores[0])
-    change = Check.of(first.learner, METRICS[first.metric], None, first.allowed, *then_and_now)
+    then_and_now = _as_independent_scores(*saved.score, scores[0])
+    change = Check.from_scores(
+        first.learner, METRICS[first.metric], None, first.allowed, *then_and_now
+    )
     return Verification(tuple(checks), change, labelled, len(target), float(np.mean(strata < 0)))
 
 
-def _unpaired(value: float, error: float, now: Score) -> tuple[Score, Score]:
+def _as_independent_scores(value: float, error: float, now: Score) -> tuple[Score, Score]:
     """An earlier score and today's, each on units of its own, so that their variances add."""
     units = max(len(now.influence), 2)
     earlier = np.resize([1.0, -1.0], units) * error / math.sqrt(units)

@@ -17,7 +17,7 @@ from dask_reduce.binning.bins import Bins, numpy_times
 from dask_reduce.engine.dataset import Dataset
 from dask_reduce.engine.write import Written
 from dask_reduce.extraction.pca import PCA
-from dask_reduce.reducer.drift_baseline import Portrait, names_of
+from dask_reduce.reducer.drift_baseline import DriftBaseline, category_labels
 from dask_reduce.reducer.quality import Quality
 from dask_reduce.reducer.reducer import Reducer
 from dask_reduce.summaries.bin_totals import ByBins
@@ -114,22 +114,22 @@ def components(pca: PCA | None) -> dict[str, Any] | None:
 
 def strata(reducer: Reducer, lake: Dataset) -> dict[str, Any] | None:
     """Each stratum's number of rows before and after sampling, as counted during the fit."""
-    assert reducer.strata_.census is not None
-    census = reducer.strata_.census.strata
-    if not census.keys and reducer.n_rows_ is None:
+    assert reducer.strata_.stratum_counts is not None
+    stratum_counts = reducer.strata_.stratum_counts.strata
+    if not stratum_counts.keys and reducer.n_rows_ is None:
         return None
-    before = after = census.rows
+    before = after = stratum_counts.rows
     if reducer.n_rows_ is not None:
-        after = reducer.strata_.quotas(reducer.n_rows_)(census)
-    slots, names = census.order(), ["all rows"]
-    if census.keys:
-        (keys,), by = census.keys, census.by
+        after = reducer.strata_.quotas(reducer.n_rows_)(stratum_counts)
+    slots, names = stratum_counts.order(), ["all rows"]
+    if stratum_counts.keys:
+        (keys,), by = stratum_counts.keys, stratum_counts.by
         slots = slots[keys.is_valid().to_numpy(zero_copy_only=False)[slots]]
         total = len(slots)
         if total > _MOST_STRATA:  # the commonest and the rarest
             ranked, half = slots[np.argsort(-before[slots], kind="stable")], _MOST_STRATA // 2
             slots = np.r_[ranked[:half], ranked[-half:]]
-        names = names_of(keys.take(slots))
+        names = category_labels(keys.take(slots))
         if isinstance(by, ByBins):
             type_ = lake.schema.field(by.columns[0]).type
             time = type_ if pa.types.is_temporal(type_) else None
@@ -137,7 +137,7 @@ def strata(reducer: Reducer, lake: Dataset) -> dict[str, Any] | None:
             names = [labels[code] for code in keys.take(slots).to_pylist()]
     return {
         "rows": list(zip(names, before[slots].tolist(), after[slots].tolist(), strict=True)),
-        "total": total if census.keys else 1,
+        "total": total if stratum_counts.keys else 1,
     }
 
 
@@ -212,36 +212,36 @@ class SvgHistogram:
 def distributions(reducer: Reducer) -> dict[str, Any] | None:
     """A card for each of the best features. Binned ones come first, so their cuts get checked."""
     fates, bins = best_first(reducer.fates_), reducer.bins_
-    fates = fates[fates.index.isin(list(reducer.portraits_))]
+    fates = fates[fates.index.isin(list(reducer.drift_baselines_))]
     fates = fates.sort_values("action", key=lambda action: action != "binned", kind="stable")
     cards = []
     for fate in fates.head(_MOST_DRAWN).itertuples():
-        portrait = reducer.portraits_[fate.Index]
+        baseline = reducer.drift_baselines_[fate.Index]
         cuts = bins[fate.Index].cuts if fate.action == "binned" else np.empty(0)
-        cards.append((fate, portrait, _histogram(portrait, cuts) if portrait.bars else None))
+        cards.append((fate, baseline, _histogram(baseline, cuts) if baseline.bars else None))
     return {"cards": cards, "total": len(fates)} if cards else None
 
 
-def _histogram(portrait: Portrait, cuts: np.ndarray) -> SvgHistogram:
-    heights = np.array(portrait.bars) / (max(portrait.bars) or 1)
+def _histogram(baseline: DriftBaseline, cuts: np.ndarray) -> SvgHistogram:
+    heights = np.array(baseline.bars) / (max(baseline.bars) or 1)
     tops = np.where(heights > 0, np.minimum(100 - 94 * heights, 98), 100)
     rights = np.linspace(0, 100, len(tops) + 1)[1:]
     outline = "".join(f"V{top:.0f}H{right:.3g}" for top, right in zip(tops, rights, strict=True))
-    positions = _positions(cuts[:: math.ceil(len(cuts) / _MOST_CUTS) or 1], *portrait.span)
+    positions = _positions(cuts[:: math.ceil(len(cuts) / _MOST_CUTS) or 1], *baseline.span)
     lines = "".join(f"M{place:g} 0V110" for place in positions if 0 <= place <= 100)
-    return SvgHistogram(f"M0 100{outline}V100Z", lines, _end_labels(portrait))
+    return SvgHistogram(f"M0 100{outline}V100Z", lines, _end_labels(baseline))
 
 
-def _end_labels(portrait: Portrait) -> tuple[str, ...]:
+def _end_labels(baseline: DriftBaseline) -> tuple[str, ...]:
     """Label the ends of a histogram's x axis, with enough digits to tell them apart."""
-    if portrait.time is not None:
-        ends = numpy_times(np.array(portrait.span), portrait.time)
+    if baseline.time is not None:
+        ends = numpy_times(np.array(baseline.span), baseline.time)
         if ends.dtype.kind == "m":
             return tuple(f"{end / np.timedelta64(1, 's'):.6g} s" for end in ends)
         days = ends[1] - ends[0] >= np.timedelta64(2, "D")
         return tuple(np.datetime_as_string(ends, "D" if days else "s").tolist())
-    low, high = portrait.span
-    if low % 1 == high % 1 == 0.5 and portrait.ends[0] % 1 == 0:  # bars of whole numbers
-        return f"{low + 0.5:,.0f}", f"{min(high - 0.5, portrait.ends[1]):,.0f}"
+    low, high = baseline.span
+    if low % 1 == high % 1 == 0.5 and baseline.ends[0] % 1 == 0:  # bars of whole numbers
+        return f"{low + 0.5:,.0f}", f"{min(high - 0.5, baseline.ends[1]):,.0f}"
     digits = next((d for d in range(4, 17) if f"{low:.{d - 1}g}" != f"{high:.{d - 1}g}"), 17)
     return f"{low:.{digits}g}", f"{high:.{digits}g}"

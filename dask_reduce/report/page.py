@@ -30,7 +30,7 @@ from dask_reduce.engine.write import Written
 from dask_reduce.errors import first_line
 from dask_reduce.io.layout import Layout
 from dask_reduce.reducer.config import WEIGHT
-from dask_reduce.reducer.drift_baseline import names_of
+from dask_reduce.reducer.drift_baseline import category_labels
 from dask_reduce.reducer.jobs import REPORT_MARK, Reporter
 from dask_reduce.reducer.reducer import Reducer
 from dask_reduce.report import figures
@@ -163,7 +163,7 @@ def _classes(reducer: Reducer, target: pa.Array) -> tuple[np.ndarray, list[str]]
         return (values > values[middle]).astype(int), [f"up to {text}", f"above {text}"]
     tally = Tally.of([target])
     order = np.argsort(-tally.counts, kind="stable")
-    names = names_of(tally.keys[0].take(order[:_MOST_CLASSES]))
+    names = category_labels(tally.keys[0].take(order[:_MOST_CLASSES]))
     codes = np.minimum(order.argsort(), _MOST_CLASSES)[tally.codes]
     return codes, [*names, "(another class)"]
 

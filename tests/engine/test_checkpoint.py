@@ -32,7 +32,7 @@ from dask_reduce.engine.scan import summarize
 from dask_reduce.io.csv.reader import CsvPart
 from dask_reduce.io.parquet import ParquetPart
 from dask_reduce.reducer.config import Config
-from dask_reduce.reducer.screen import screen
+from dask_reduce.reducer.screening import screen
 from dask_reduce.sampling.bottom_k_out_of_core import StratumCounts
 
 
@@ -145,7 +145,9 @@ def test_the_main_job_resumes_without_reading(lake, kept):
 def test_the_main_jobs_first_pass_reads_only_new_files(lake, kept):
     def job():
         data = dr.read(lake)
-        return screen(data, Config.of(dr.Reducer(max_loss=None).get_params(), data, "label"))
+        return screen(
+            data, Config.from_params(dr.Reducer(max_loss=None).get_params(), data, "label")
+        )
 
     kept(job)
     add(lake, "a")

@@ -130,10 +130,10 @@ def test_a_sample_ends_at_its_budget_whatever_the_partitions(request):
 
 
 def test_the_reducers_pilot_sample_fits(monkeypatch):
-    monkeypatch.setattr("dask_reduce.reducer.choice.SAMPLE_BYTES", 2 * BUDGET)
+    monkeypatch.setattr("dask_reduce.reducer.fit_state.SAMPLE_BYTES", 2 * BUDGET)
     frame = pd.DataFrame({"x": COLUMNS["distinct"].to_pylist(), "y": np.linspace(0, 1, ROWS)})
     data = dr.read(frame)
-    job, _ = fit(data, Config.of(dr.Reducer().get_params(), data, None))
+    job, _ = fit(data, Config.from_params(dr.Reducer().get_params(), data, None))
     assert 256 <= job.pilot.num_rows <= 2 * BUDGET // len(LONG) + 1
 
 

@@ -63,7 +63,7 @@ def test_against_pandas(reducer, old, new, as_input):
 def test_the_same_for_any_partitioning_and_from_a_plan(reducer, new, tmp_path):
     reducer.save(tmp_path / "plan.json")
     loaded = dr.load(tmp_path / "plan.json")
-    assert loaded.portraits_ == reducer.portraits_
+    assert loaded.drift_baselines_ == reducer.drift_baselines_
     for data in (partitioned(new, 7), partitioned(new.astype({"city": object}), 3)):
         pd.testing.assert_frame_equal(drift(data, loaded), drift(new, reducer))
 
@@ -179,7 +179,7 @@ def test_apply_reports(cli, plan, new, tmp_path):
 
 
 @pytest.mark.parametrize("estimator", ["Reducer", "PCA", "QuantileBinner"])
-def test_plans_without_portraits_apply(cli, tmp_path, estimator):
+def test_plans_without_drift_baselines_apply(cli, tmp_path, estimator):
     (tmp_path / "plan.json").write_bytes(
         (ROOT / f"tests/base/format_1/{estimator}.json").read_bytes()
     )
@@ -216,7 +216,7 @@ def test_an_incompatible_column_writes_nothing(cli, plan, new, tmp_path, change,
         ("city", {"marks": ""}),
     ],
 )
-def test_a_damaged_portrait(cli, plan, column, damage):
+def test_a_damaged_drift_baseline(cli, plan, column, damage):
     saved = json.loads(plan.read_text())
     saved["fitted"]["portraits"][column] |= damage
     plan.write_text(json.dumps(saved))

@@ -213,11 +213,11 @@ def rising(rows, seed=0):
 def small_memory(monkeypatch):
     """Makes a table of 40,000 rows a lake, whose larger trainings are out of core."""
     monkeypatch.setattr(trials, "CACHED_CELLS", 1)
-    monkeypatch.setattr("dask_reduce.reducer.evaluation.rows._CHUNK_CELLS", 50_000)
+    monkeypatch.setattr("dask_reduce.reducer.evaluation.row_reader._CHUNK_CELLS", 50_000)
 
 
 @pytest.mark.usefixtures("small_memory")
-def test_a_lake_is_judged_against_all_its_rows(tmp_path, monkeypatch):
+def test_a_lake_is_evaluated_against_all_its_rows(tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(scratch := tmp_path / "scratch"))
     scratch.mkdir()
     frame = rising(40_000)
@@ -242,8 +242,8 @@ def test_a_capped_verdict_says_what_it_is_relative_to(monkeypatch):
 
 
 @pytest.mark.usefixtures("small_memory")
-def test_a_level_curve_ends_the_climb_and_is_charged(monkeypatch):
-    monkeypatch.setattr(baseline, "_LEAST_LEVEL_ROWS", 1000)
+def test_a_plateau_ends_the_learning_curve_and_is_charged(monkeypatch):
+    monkeypatch.setattr(baseline, "_MIN_PLATEAU_ROWS", 1000)
     quality = fit(table(80_000), 0.05, learner="linear").quality_
     assert (quality.verdict, quality.capped, quality.baseline_rows < 20_000) == ("within", "", True)
     assert 0 < quality.charged < 0.01

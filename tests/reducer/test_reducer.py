@@ -22,7 +22,7 @@ from support import (
 
 import dask_reduce as dr
 from dask_reduce.io.parquet import ParquetPart
-from dask_reduce.reducer import survey
+from dask_reduce.reducer import profiling
 
 as_given = functools.partial(dr.Reducer, max_loss=None)
 
@@ -324,7 +324,7 @@ def test_a_wide_table_has_the_fates_that_all_pairs_would_give(files, tmp_path, m
     lake = write_lake(tmp_path, frame, files)
     expected = as_given().fit(lake, "label").fates_
     assert set(expected.query("reason == 'redundant'").index) == {"celsius", *copies}
-    monkeypatch.setattr(survey, "_WIDE", 4)
-    monkeypatch.setattr(survey, "_STRIP", 4)
+    monkeypatch.setattr(profiling, "_WIDE", 4)
+    monkeypatch.setattr(profiling, "_STRIP", 4)
     assert len(as_given().passes(lake, "label")) == 4
     pd.testing.assert_frame_equal(as_given().fit(lake, "label").fates_, expected, atol=0.002)

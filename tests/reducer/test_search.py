@@ -16,7 +16,7 @@ from support import ROOT, computed, partitioned, write_lake
 
 import dask_reduce as dr
 from dask_reduce.io.parquet import ParquetPart
-from dask_reduce.reducer import survey
+from dask_reduce.reducer import profiling
 from dask_reduce.reducer.evaluation import trials
 
 #: Quick to train, for tests of what surrounds the learner.
@@ -120,7 +120,7 @@ def test_the_row_number_of_a_sorted_table_is_named_as_a_leak():
 def test_a_wide_table_loses_its_idle_columns(monkeypatch):
     idle = pd.DataFrame(np.random.default_rng(1).normal(size=(6000, 30))).add_prefix("n")
     frame = table(6000).join(idle).assign(copy=lambda f: 2 * f["a"])
-    monkeypatch.setattr(survey, "_WIDE", 20)
+    monkeypatch.setattr(profiling, "_WIDE", 20)
     reducer = dr.Reducer(max_loss=0.03, learner=LINEAR).fit(frame, "label")
     assert reducer.quality_.verdict == "within"
     assert set(features(reducer)) in ({"a", "b", "kind"}, {"copy", "b", "kind"})
@@ -164,7 +164,7 @@ def test_holding_out_groups_and_times(caches):
         (name,) = options.values()
         reducer = dr.Reducer(max_loss=0.1, learner=RidgeClassifier(), **options)
         assert reducer.fit(frame, "label").reduce(frame)[name].isin(frame[name]).all()
-        folds, places = caches[-1].folds, caches[-1].cache.places
+        folds, places = caches[-1].folds, caches[-1].cache.positions
         starts = [fold.scored[0] for fold in (*folds.validation, *folds.test)]
         parts = [set(part) for _, part in frame[name].groupby(np.digitize(places, starts))]
         assert sum(map(len, parts)) == frame[name].nunique()

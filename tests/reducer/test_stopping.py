@@ -8,7 +8,7 @@ from learning import loss_by_other_code, table
 
 import dask_reduce as dr
 from dask_reduce.models import boosting
-from dask_reduce.reducer.search import run
+from dask_reduce.reducer.search import stages
 
 
 def test_no_time_leaves_the_table_unreduced():
@@ -28,12 +28,14 @@ def test_the_budget_ends_a_training_that_would_never_end(monkeypatch):
     assert time.process_time() - start < 0.15  # no task trains on
 
 
-@pytest.mark.parametrize(("step", "verdict"), [("probe", "undecided"), ("decide", "within")])
+@pytest.mark.parametrize(
+    ("step", "verdict"), [("measure_importances", "undecided"), ("choose_and_test", "within")]
+)
 def test_ctrl_c_gives_the_best_result_so_far(step, verdict, monkeypatch):
     def interrupt(*args):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(run, step, interrupt)
+    monkeypatch.setattr(stages, step, interrupt)
     reducer = dr.Reducer(max_loss=0.03).fit(table(), "label")
     assert (reducer.quality_.verdict, reducer.quality_.stopped) == (verdict, "interrupt")
     assert (len(reducer.reduce(table())) < 12_000) == (verdict == "within")

@@ -28,7 +28,7 @@ def apply(
 
     With a plan from `run`, also reports drift, unseen categories and out-of-range values.
     """
-    from dask_reduce.reducer.drift import drift, has_portraits
+    from dask_reduce.reducer.drift import drift, has_drift_baselines
     from dask_reduce.reducer.jobs import apply_job
 
     fitted = dr.load(plan)
@@ -37,7 +37,7 @@ def apply(
     lake = fitted.as_in_fit(data, csv_options(csv))
     with display.progress():
         written = apply_job(fitted, lake, output, overwrite)
-        changes = drift(lake, fitted) if written.rows and has_portraits(fitted) else None
+        changes = drift(lake, fitted) if written.rows and has_drift_baselines(fitted) else None
     if as_json:
         display.print_json(display.sizes(lake, written, output) | {"drift": changes})
         return

@@ -20,7 +20,7 @@ from dask_reduce.core.grouping import canonical
 from dask_reduce.models.inputs import FROM_TEXT, Form, Input, spelled
 from dask_reduce.summaries.weighted_points import Points
 
-_LEAST_EVIDENCE, _FEW_TEXTS = 20, 16  # values
+_MIN_EVIDENCE, _FEW_TEXTS = 20, 16  # values
 #: Shares of a column's values that are distinct: from these on, most or nearly all never repeat.
 _MOSTLY_DISTINCT, _ALL_DISTINCT = 0.5, 0.95
 _AMOUNT = r"^\s*[^\w\s]{0,3}\s*\d[\d,.]*([eE][-+]?\d+)?\s*[^\d\s]{0,4}\s*$"
@@ -30,9 +30,9 @@ _ISO_DATE = r"^\d{4}[-/]\d\d[-/]\d\d($|[T ])"
 _DATE = r"^(\d{4}[-/]\d\d($|[-/]\d)|\d\d?[-/.]\d\d?[-/.]\d{4})"
 _LONGEST_KEY = 32  # bytes
 _CODE_NAME = re.compile(r"(?i:(^|[\W_])(id|code|key|zip|nbr))$|[a-z](Id|ID|Code)$")
-_CLOCK_NAME = re.compile(r"(?i:(^|[\W_])(date|timestamp|epoch|ts|at))$|[a-z](Date|At)$")
+_TIME_NAME = re.compile(r"(?i:(^|[\W_])(date|timestamp|epoch|ts|at))$|[a-z](Date|At)$")
 #: Numbers that are likely times: 2024, 202401, 20240131, 20240131235959, and Unix times.
-_CLOCKS = [
+_TIME_RANGES = [
     *((1990 * unit, 2100 * unit) for unit in (1, 1e2, 1e4, 1e10)),
     (1900e4, 2100e4),
     *((1e9 * unit, 2.2e9 * unit) for unit in (1, 1e3, 1e6, 1e9)),
@@ -52,7 +52,7 @@ class Feature:
     #: Whether nearly every row has a value of its own, which says nothing of copies.
     unique: bool = False
     #: Whether it holds times, so that later rows will lie beyond all of today's values.
-    clock: bool = False
+    is_temporal: bool = False
     #: Whether it holds whole numbers that repeat.
     may_be_codes: bool = False
 
@@ -63,14 +63,14 @@ class Feature:
 
 
 @dataclass(frozen=True)
-class Column:
+class ColumnSample:
     """What is known of a column: a sample of it, and figures from all rows."""
 
     name: str
     sample: pa.Array
     points: Points | None
     #: The share of its values that are distinct.
-    variety: float
+    distinct_share: float
     derived: bool = False
 
     def input(self, form: Form, origin: float = 0, unit: float = 1) -> Input:
@@ -78,49 +78,55 @@ class Column:
         return Input(self.name, form, origin, unit, ticks, self.derived)
 
 
-def feature_of(column: Column, categorical: bool, exact: bool) -> Feature:
+def describe_feature(column: ColumnSample, categorical: bool, exact: bool) -> Feature:
     size, kind = parquet_bytes(column.sample), kind_of(pa.field("", column.sample.type))
     values = canonical(column.sample).drop_null()
-    unique = column.variety >= _ALL_DISTINCT and len(values) >= _LEAST_EVIDENCE
+    unique = column.distinct_share >= _ALL_DISTINCT and len(values) >= _MIN_EVIDENCE
     if categorical or not len(values):
         form: Form = "category" if categorical or kind is Kind.CATEGORY else "number"
         return Feature(column.name, (column.input(form),), size, unique=unique)
     if kind is Kind.CATEGORY:
-        clock = _share(values, _DATE) >= 0.5
-        return Feature(column.name, _category_inputs(column, values), size, None, unique, clock)
+        is_temporal = _matching_share(values, _DATE) >= 0.5
+        return Feature(
+            column.name, _category_inputs(column, values), size, None, unique, is_temporal
+        )
     numbers = on_axis(values)[0]
     numbers = numbers[~is_infinite(numbers, values.type)]
     inputs = (column.input("number", *_origin_and_unit(numbers, kind is Kind.TIME)),)
     if kind is Kind.TIME:
         type_ = column.sample.type
-        clock = pa.types.is_timestamp(type_) or pa.types.is_date(type_)
-        return Feature(column.name, inputs, size, None, unique, clock)
+        is_temporal = pa.types.is_timestamp(type_) or pa.types.is_date(type_)
+        return Feature(column.name, inputs, size, None, unique, is_temporal)
     whole = len(numbers) > 0 and not (numbers % 1).any()
-    clock = is_clock(column.name, numbers)
+    is_temporal = looks_like_time(column.name, numbers)
     # A counter, such as a serial number, goes on growing, and bins would give later rows one value.
     serial = whole and unique and float(numbers.max()) - float(numbers.min()) < 10 * _count(column)
-    binnable = not (exact or clock or serial or _follows_position(numbers))
+    binnable = not (exact or is_temporal or serial or _trends_with_row_order(numbers))
     points = column.points if binnable else None
-    return Feature(column.name, inputs, size, points, unique and whole, clock, whole and not unique)
+    return Feature(
+        column.name, inputs, size, points, unique and whole, is_temporal, whole and not unique
+    )
 
 
-def is_clock(name: str, numbers: np.ndarray) -> bool:
+def looks_like_time(name: str, numbers: np.ndarray) -> bool:
     """Whether a number column is likely to hold times, by its name or its range."""
     low, high = (numbers.min(), numbers.max()) if len(numbers) else (0, 0)
-    return bool(_CLOCK_NAME.search(name)) or any(a <= low and high <= b for a, b in _CLOCKS)
+    return bool(_TIME_NAME.search(name)) or any(a <= low and high <= b for a, b in _TIME_RANGES)
 
 
-def with_codes(feature: Feature, column: Column, goal: np.ndarray) -> Feature:
+def with_codes(feature: Feature, column: ColumnSample, target_codes: np.ndarray) -> Feature:
     """Whole numbers that name categories are also read as such, and are never binned.
 
     `goal` has a number for each sampled row that stands for its target, or NaN to ignore the row.
     """
-    if feature.may_be_codes and (_CODE_NAME.search(column.name) or _acts_as_codes(column, goal)):
+    if feature.may_be_codes and (
+        _CODE_NAME.search(column.name) or _acts_as_codes(column, target_codes)
+    ):
         return replace(feature, inputs=(*feature.inputs, column.input("category")), points=None)
     return feature
 
 
-def _count(column: Column) -> int:
+def _count(column: ColumnSample) -> int:
     return column.points.count if column.points else len(column.sample)
 
 
@@ -145,74 +151,79 @@ def _origin_and_unit(numbers: np.ndarray, is_time: bool) -> tuple[float, float]:
     return origin, spread if extreme else 1
 
 
-def _follows_position(numbers: np.ndarray) -> bool:
+def _trends_with_row_order(numbers: np.ndarray) -> bool:
     """Whether the table's last rows lie beyond nearly all earlier ones, in either direction."""
-    if len(numbers) < 10 * _LEAST_EVIDENCE:
+    if len(numbers) < 10 * _MIN_EVIDENCE:
         return False
     thirds = np.array_split(numbers.astype(np.float64), 3)
     low, high = np.transpose([np.quantile(third, [0.1, 0.9]) for third in thirds])
     return bool((high[:-1] < low[1:]).all() or (low[:-1] > high[1:]).all())
 
 
-def _acts_as_codes(column: Column, goal: np.ndarray) -> bool:
+def _acts_as_codes(column: ColumnSample, target_codes: np.ndarray) -> bool:
     """Whether neighbouring whole numbers have targets about as unlike as distant ones have.
 
     This is von Neumann's ratio of successive differences, on the mean target of each value.
     """
     values = on_axis(column.sample)[0]
-    known = canonical(column.sample).is_valid().to_numpy(zero_copy_only=False) & ~np.isnan(goal)
+    known = canonical(column.sample).is_valid().to_numpy(zero_copy_only=False) & ~np.isnan(
+        target_codes
+    )
     _, codes, counts = np.unique(values[known], return_inverse=True, return_counts=True)
     if len(counts) < 8 or 2 * len(counts) > len(codes):
         return False
-    means, noise = np.bincount(codes, goal[known]) / counts, goal[known].var()
+    means, noise = np.bincount(codes, target_codes[known]) / counts, target_codes[known].var()
     # Pairs share no value, so without any effect their squared differences are chi-square.
     pairs = len(counts) // 2
     precision = 1 / (1 / counts[: 2 * pairs]).reshape(-1, 2).sum(axis=1)
     paired = means[: 2 * pairs].reshape(-1, 2)
     rough = precision @ (paired[:, 0] - paired[:, 1]) ** 2 - pairs * noise
-    overall = precision @ ((paired - goal[known].mean()) ** 2).sum(axis=1) - pairs * noise
+    overall = precision @ ((paired - target_codes[known].mean()) ** 2).sum(axis=1) - pairs * noise
     return bool(rough > 5 * math.sqrt(2 * pairs) * noise and rough > 0.3 * overall)
 
 
-def _category_inputs(column: Column, values: pa.Array) -> tuple[Input, ...]:
+def _category_inputs(column: ColumnSample, values: pa.Array) -> tuple[Input, ...]:
     """The readings of a column of categories or text. There are none for free text."""
     category = column.input("category")
     if not (is_text(values.type) or is_bytes(values.type)):
         return (category,)
     distinct = values.unique()
-    repeated = (category,) if column.variety < _ALL_DISTINCT else ()
-    if len(distinct) > _FEW_TEXTS and _share(distinct, _ISO_DATE) >= 0.5:
-        ticks = _read("all digits", distinct).drop_null().to_numpy()
+    repeated = (category,) if column.distinct_share < _ALL_DISTINCT else ()
+    if len(distinct) > _FEW_TEXTS and _matching_share(distinct, _ISO_DATE) >= 0.5:
+        ticks = _parse("all digits", distinct).drop_null().to_numpy()
         return (column.input("all digits", *_origin_and_unit(ticks, True)), *repeated)
-    if len(distinct) > _FEW_TEXTS and _share(distinct, _AMOUNT) >= 0.5:
+    if len(distinct) > _FEW_TEXTS and _matching_share(distinct, _AMOUNT) >= 0.5:
         return (*_parts(column, distinct, "first number"), *repeated)
-    if len(values) < _LEAST_EVIDENCE or column.variety < _MOSTLY_DISTINCT:
-        is_prose = column.variety >= 0.1 and _share(distinct, _SENTENCE) >= 0.5
+    if len(values) < _MIN_EVIDENCE or column.distinct_share < _MOSTLY_DISTINCT:
+        is_prose = column.distinct_share >= 0.1 and _matching_share(distinct, _SENTENCE) >= 0.5
         return () if is_prose and len(distinct) > 255 else (category,)
     # What remains is mostly distinct: a binary key, an identifier such as INV-317, or free text.
     order = column.input("order", _shared_prefix(distinct))
     if is_bytes(values.type):
         is_key = pc.max(pc.binary_length(distinct)).as_py() <= _LONGEST_KEY
         return (order, *repeated) if is_key else ()
-    if min(_share(distinct, _TOKEN), _share(distinct, r"\d")) >= _ALL_DISTINCT:
+    if min(_matching_share(distinct, _TOKEN), _matching_share(distinct, r"\d")) >= _ALL_DISTINCT:
         return (order, *_parts(column, distinct, "first number", "last number"), *repeated)
     return ()
 
 
-def _parts(column: Column, distinct: pa.Array, *numbers: Form) -> list[Input]:
+def _parts(column: ColumnSample, distinct: pa.Array, *numbers: Form) -> list[Input]:
     """Those of these numbers that differ, and the text around them if it has a few forms."""
-    first = _read(numbers[0], distinct)
-    forms = [numbers[0], *(form for form in numbers[1:] if not _read(form, distinct).equals(first))]
-    if 1 < len(_read("shape", distinct).unique()) <= len(distinct) / 10:
+    first = _parse(numbers[0], distinct)
+    forms = [
+        numbers[0],
+        *(form for form in numbers[1:] if not _parse(form, distinct).equals(first)),
+    ]
+    if 1 < len(_parse("shape", distinct).unique()) <= len(distinct) / 10:
         forms.append("shape")
     return [column.input(form) for form in forms]
 
 
-def _read(form: Form, text: pa.Array) -> pa.Array:
+def _parse(form: Form, text: pa.Array) -> pa.Array:
     return FROM_TEXT[form](text.cast(pa.large_string()))
 
 
-def _share(values: pa.Array, pattern: str) -> float:
+def _matching_share(values: pa.Array, pattern: str) -> float:
     """Of the values that match. Only text does."""
     if not is_text(values.type):
         return 0

@@ -21,13 +21,13 @@ _SEARCH_ROWS, _SEARCH_MINORITY = 18_000, 500
 _FEW_CLASSES, _SEARCH_CLASS_ROWS = 4, 100
 #: Of a table too large to cross-validate, each of the two scored parts has about so many rows.
 SCORED_ROWS = 200_000
-_LEAST_SHARE, _MOST_SHARE = 0.05, 0.15
+_MIN_SHARE, _MAX_SHARE = 0.05, 0.15
 _TIME_BLOCKS, _TIME_STEPS = 20, 4000
 #: Equal rows beyond this share of a table are a common combination of values, and not copies.
-_COMMON_SHARE, _LEAST_COMMON = 0.005, 30
-_LEAST_PAIRS = 30
+_COMMON_SHARE, _MIN_COMMON = 0.005, 30
+_MIN_PAIRS = 30
 #: Copies may differ in so many inputs. If more than this share of rows repeat, they are no copies.
-_MOST_BOOKKEEPING, _MOST_COPIED = 3, 0.95
+_MAX_BOOKKEEPING, _MAX_COPIED = 3, 0.95
 
 Range = tuple[float, float]
 
@@ -39,8 +39,8 @@ class Fold:
     withheld: Range
 
 
-def inside(places: np.ndarray, limits: Range) -> np.ndarray:
-    return (places >= limits[0]) & (places < limits[1])
+def inside(positions: np.ndarray, limits: Range) -> np.ndarray:
+    return (positions >= limits[0]) & (positions < limits[1])
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Folds:
     test: tuple[Fold, ...]
 
     @classmethod
-    def crossed(cls, counts: np.ndarray) -> Self:
+    def cross_validation(cls, counts: np.ndarray) -> Self:
         """`counts` has the rows of each class, or those of the table for a number target."""
         rows, classes = counts.sum(), len(counts)
         ranges = [(i / FOLDS, (i + 1) / FOLDS) for i in range(FOLDS)]
@@ -63,14 +63,14 @@ class Folds:
         return cls(folds[:searched], folds[searched:])
 
     @classmethod
-    def fixed(cls, rows: int) -> Self:
+    def single_split(cls, rows: int) -> Self:
         """The last places test, and those before them validate. One model serves both."""
-        share = float(np.clip(SCORED_ROWS / rows, _LEAST_SHARE, _MOST_SHARE))
+        share = float(np.clip(SCORED_ROWS / rows, _MIN_SHARE, _MAX_SHARE))
         first, second = 1 - 2 * share, 1 - share
         return cls((Fold((first, second), (first, 1)),), (Fold((second, 1), (first, 1)),))
 
     @property
-    def are_crossed(self) -> bool:
+    def is_cross_validation(self) -> bool:
         return self.validation[0].scored == self.validation[0].withheld
 
     @property
@@ -108,19 +108,21 @@ class Holdout:
         In such a table, holding out whole combinations would test on what no user's model meets.
         `sample` is a uniform sample of the table's `rows`.
         """
-        alone = cls((), seed)
+        independent_rows = cls((), seed)
         if not identity:
-            return alone
+            return independent_rows
         identity = _without_bookkeeping(identity, sample, seed)
         hashes = row_hashes(identity, sample.columns, seed)
         distinct, counts = np.unique(hashes, return_counts=True)
-        common = distinct[counts >= max(_COMMON_SHARE * len(sample), _LEAST_COMMON)]
+        common = distinct[counts >= max(_COMMON_SHARE * len(sample), _MIN_COMMON)]
         rest = np.flatnonzero(~np.isin(hashes, common))
         first, second = _equal_pairs(hashes[rest])
         # If every row of the table had one copy, the sample would hold so many pairs.
         many = len(rest) * len(sample) / rows / 2
-        if len(first) >= max(_LEAST_PAIRS, many) and not _agree(sample.target[rest], first, second):
-            return alone
+        if len(first) >= max(_MIN_PAIRS, many) and not _labels_agree(
+            sample.target[rest], first, second
+        ):
+            return independent_rows
         return cls(tuple(identity), seed, common)
 
     def by_time(self, time: Input, sample: Examples) -> Self:
@@ -158,11 +160,13 @@ class Holdout:
         steps = np.maximum(values.searchsorted(columns[time], "right") - 1, 0)
         return units, np.where(np.isnan(columns[time]), 0, before[steps]).astype(np.float32)
 
-    def independent_groups(self, units: np.ndarray, places: np.ndarray) -> np.ndarray:
+    def independent_groups(self, units: np.ndarray, positions: np.ndarray) -> np.ndarray:
         """What an interval treats as independent: blocks of time if enough, or the units."""
-        if self.time is None or len(np.unique(places)) < _TIME_BLOCKS:
+        if self.time is None or len(np.unique(positions)) < _TIME_BLOCKS:
             return units
-        return ((places - places.min()) / (np.ptp(places) or 1) * (_TIME_BLOCKS - 0.01)).astype(int)
+        return (
+            (positions - positions.min()) / (np.ptp(positions) or 1) * (_TIME_BLOCKS - 0.01)
+        ).astype(int)
 
 
 def _equal_pairs(hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -172,7 +176,7 @@ def _equal_pairs(hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return order[equal], order[equal + 1]
 
 
-def _agree(target: np.ndarray, first: np.ndarray, second: np.ndarray) -> bool:
+def _labels_agree(target: np.ndarray, first: np.ndarray, second: np.ndarray) -> bool:
     """Copies share their label. Unrelated rows that happen to be equal often do not."""
     by_chance = np.mean(target != np.random.default_rng(0).permutation(target))
     return bool(np.mean(target[first] != target[second]) <= by_chance / 4)
@@ -184,19 +188,19 @@ def _without_bookkeeping(inputs: Sequence[Input], sample: Examples, seed: int) -
     Of several disjoint subsets of the inputs, one must be free of those. The rows that are equal on
     it then show which they are.
     """
-    subsets = _MOST_BOOKKEEPING + 1
-    most = min(_MOST_BOOKKEEPING, (len(inputs) - 1) // 2)
+    subsets = _MAX_BOOKKEEPING + 1
+    most = min(_MAX_BOOKKEEPING, (len(inputs) - 1) // 2)
     for start in range(subsets) if most else ():
         if not (subset := inputs[start::subsets]):
             break
         first, second = _equal_pairs(row_hashes(subset, sample.columns, seed))
-        if not _LEAST_PAIRS <= len(first) <= _MOST_COPIED * len(sample):
+        if not _MIN_PAIRS <= len(first) <= _MAX_COPIED * len(sample):
             continue
         words = (sample.columns[key].view(np.uint32) for key in inputs)
         differs = np.array([each[first] != each[second] for each in words])
         near = differs.sum(axis=0) <= most
         varying = differs[:, near].sum(axis=1) > near.sum() / 10
-        are_copies = near.mean() > 0.5 and _agree(sample.target, first[near], second[near])
+        are_copies = near.mean() > 0.5 and _labels_agree(sample.target, first[near], second[near])
         if are_copies and 0 < varying.sum() <= most:
             return [key for key, varies in zip(inputs, varying, strict=True) if not varies]
     return inputs

@@ -29,7 +29,13 @@ from dask_reduce.models.metrics import Truth
 from dask_reduce.models.scikit_learn import one_thread
 from dask_reduce.reducer.evaluation.features import Feature
 from dask_reduce.reducer.evaluation.holdout import SCORED_ROWS, Fold, Folds, Range, inside, share_of
-from dask_reduce.reducer.evaluation.rows import Reader, Rows, Selection, Spool, binned
+from dask_reduce.reducer.evaluation.row_reader import (
+    RowReader,
+    RowSelection,
+    Spool,
+    TrialRows,
+    apply_bins,
+)
 from dask_reduce.reducer.strata import ClassSampling
 
 logger = logging.getLogger("dask_reduce.search")
@@ -37,8 +43,8 @@ logger = logging.getLogger("dask_reduce.search")
 #: The values that are kept in memory for trials, at four bytes each.
 CACHED_CELLS = 32_000_000
 #: A narrower row counts as so many values, since training takes memory for each row too.
-_LEAST_WIDTH = 25
-_LEAST_CACHED_ROWS, _MOST_PREDICTIONS = 10_000, 4_000_000
+_MIN_WIDTH = 25
+_MIN_CACHED_ROWS, _MAX_PREDICTIONS = 10_000, 4_000_000
 #: A Dask worker pauses above this share of its memory. Imports and a chunk take the bytes below.
 _USABLE_SHARE, _FIXED_BYTES = 0.8, 512 << 20
 #: A feature's number of bins, if it is not binned.
@@ -49,17 +55,17 @@ RAW = 0
 class Recipe:
     """A way to reduce the table: the features that stay, each with its bins, and the rows."""
 
-    levels: tuple[tuple[Feature, int], ...]
+    bin_counts: tuple[tuple[Feature, int], ...]
     #: The size of the output. A model trains on those of its rows that are not withheld.
     rows: int
 
     @classmethod
-    def of(cls, features: Iterable[Feature], rows: int) -> "Recipe":
+    def unbinned(cls, features: Iterable[Feature], rows: int) -> "Recipe":
         return cls(tuple((feature, RAW) for feature in features), rows)
 
     @property
     def features(self) -> list[Feature]:
-        return [feature for feature, _ in self.levels]
+        return [feature for feature, _ in self.bin_counts]
 
     @property
     def inputs(self) -> tuple[Input, ...]:
@@ -67,14 +73,14 @@ class Recipe:
 
 
 @dataclass(frozen=True)
-class View:
+class FeatureView:
     """What a model sees of the rows under a recipe. Unlike a recipe, it is small to send."""
 
     inputs: tuple[Input, ...]
     tables: dict[Input, tuple[np.ndarray, np.ndarray]]
 
-    def of(self, rows: Examples) -> Examples:
-        return binned(rows.only(self.inputs), self.tables)
+    def apply(self, rows: Examples) -> Examples:
+        return apply_bins(rows.only(self.inputs), self.tables)
 
 
 @dataclass(frozen=True)
@@ -86,12 +92,12 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class _Job:
+class _TrainingTask:
     """One training, as a task gets it."""
 
     learner: Learner
-    view: View
-    chances: np.ndarray
+    view: FeatureView
+    rates: np.ndarray
     #: The first of the folds that withhold the same rows.
     fold: Fold
     training: FitOptions
@@ -100,15 +106,15 @@ class _Job:
     def withheld(self) -> Range:
         return self.fold.withheld
 
-    def in_memory(self, cache: Rows) -> Trial:
+    def train_in_memory(self, cache: TrialRows) -> Trial:
         with one_thread(), xgboost.config_context(nthread=1):
-            rows, start = cache.training(self.withheld, self.chances), time.perf_counter()
+            rows, start = cache.training(self.withheld, self.rates), time.perf_counter()
             model: Model = Constant(max(self.training.classes, 1))
             if len(rows) and np.ptp(rows.target):
-                model = self.learner.fit([self.view.of(rows).materialized()], self.training)
-            return self.scored(cache, model, time.perf_counter() - start)
+                model = self.learner.fit([self.view.apply(rows).materialized()], self.training)
+            return self.as_trial(cache, model, time.perf_counter() - start)
 
-    def out_of_core(self, *parts: Iterable[Rows]) -> tuple[Model, float]:
+    def train_out_of_core(self, *parts: Iterable[TrialRows]) -> tuple[Model, float]:
         """Spool the rows to this machine's disk, and train from there."""
         start = time.perf_counter()
         with (
@@ -122,32 +128,34 @@ class _Job:
         release_memory()
         return model, time.perf_counter() - start
 
-    def _examples(self, rows: Rows) -> Examples:
+    def _examples(self, rows: TrialRows) -> Examples:
         self.training.check()
-        return self.view.of(rows.training(self.withheld, self.chances))
+        return self.view.apply(rows.training(self.withheld, self.rates))
 
-    def scored(self, cache: Rows, model: Model, seconds: float) -> Trial:
-        return Trial(model, seconds, {self.fold: self.predicted(cache, model, self.fold)})
+    def as_trial(self, cache: TrialRows, model: Model, seconds: float) -> Trial:
+        return Trial(model, seconds, {self.fold: self.predict(cache, model, self.fold)})
 
-    def predicted(self, cache: Rows, model: Model, fold: Fold) -> np.ndarray | None:
-        rows = _scored_rows(cache, fold, np.ones(len(self.chances)))
-        return model.predict(self.view.of(rows)) if rows else None
-
-
-def _in_memory(cache: Rows, job: _Job) -> Trial:
-    return job.in_memory(cache)
+    def predict(self, cache: TrialRows, model: Model, fold: Fold) -> np.ndarray | None:
+        rows = _scored_rows(cache, fold, np.ones(len(self.rates)))
+        return model.predict(self.view.apply(rows)) if rows else None
 
 
-def _scored_rows(cache: Rows, fold: Fold, chances: np.ndarray) -> Examples:
-    return cache.weighted(inside(cache.places, fold.scored), chances)
+def _train_in_memory(cache: TrialRows, task: _TrainingTask) -> Trial:
+    return task.train_in_memory(cache)
 
 
-def _stream(reader: Reader, selection: Selection, batches: Iterable[Batch]) -> Iterator[Rows]:
+def _scored_rows(cache: TrialRows, fold: Fold, rates: np.ndarray) -> Examples:
+    return cache.weighted(inside(cache.positions, fold.scored), rates)
+
+
+def _read_batches(
+    reader: RowReader, selection: RowSelection, batches: Iterable[Batch]
+) -> Iterator[TrialRows]:
     return (reader.read(batch, selection) for batch in batches)
 
 
-def _joined(*parts: Sequence[Rows]) -> Rows:
-    return Rows.joined(*itertools.chain(*parts))
+def _concatenate(*parts: Sequence[TrialRows]) -> TrialRows:
+    return TrialRows.joined(*itertools.chain(*parts))
 
 
 class Trials:
@@ -161,7 +169,7 @@ class Trials:
     def __init__(
         self,
         dataset: Dataset,
-        reader: Reader,
+        reader: RowReader,
         sampling: ClassSampling,
         folds: Folds,
         seed: int,
@@ -171,56 +179,60 @@ class Trials:
         self.dataset, self.reader, self.sampling, self.folds = dataset, reader, sampling, folds
         self.training = FitOptions(reader.labels.classes, seed % 2**31, check=flag.check)
         #: The most rows that each learner trains on, where that is fewer than all.
-        self.most_rows: dict[Learner, int] = {}
-        self._done: dict[tuple[Recipe, Learner, Range], Trial] = {}
-        self._table = functools.cache(_bin_table)
-        self._held: dict[tuple[Fold, ...], Examples] = {}
+        self.max_rows: dict[Learner, int] = {}
+        self._finished: dict[tuple[Recipe, Learner, Range], Trial] = {}
+        self._bin_table = functools.cache(_bin_table)
+        self._held_out: dict[tuple[Fold, ...], Examples] = {}
         self._truths: dict[tuple[Fold, ...], Truth] = {}
 
-        rows, room = sampling.rows, rows_that_fit(len(reader.inputs))
+        rows, capacity = sampling.rows, rows_that_fit(len(reader.inputs))
         #: The largest recipe that the kept rows can serve.
-        self.cached_rows, self._scored_chances = rows, sampling.chances(rows)
-        if rows > room and not folds.are_crossed:
-            self.cached_rows = room // 2
-            scored = min(room // 4, SCORED_ROWS, _MOST_PREDICTIONS // self.training.outputs)
-            size = min(round(max(scored, _LEAST_CACHED_ROWS) / share_of(folds.test)), rows)
+        self.cached_rows, self._scored_rates = rows, sampling.rates(rows)
+        if rows > capacity and not folds.is_cross_validation:
+            self.cached_rows = capacity // 2
+            scored = min(capacity // 4, SCORED_ROWS, _MAX_PREDICTIONS // self.training.outputs)
+            size = min(round(max(scored, _MIN_CACHED_ROWS) / share_of(folds.test)), rows)
             # Rare classes decide how precise a score is, so they are kept more often.
-            least = max(size // (3 * len(sampling.counts)), sampling.least(size))
-            self._scored_chances = sampling.chances(size, least)
-        chances = sampling.chances(self.cached_rows)
+            least = max(size // (3 * len(sampling.counts)), sampling.min_quota(size))
+            self._scored_rates = sampling.rates(size, least)
+        rates = sampling.rates(self.cached_rows)
         trim_heaps()
-        selection = Selection(folds.validation[0].withheld, chances, self._scored_chances)
-        parts = self._batches().map(_stream, reader, selection).run("gather", list)
-        self.cache: Rows
-        self.cache, self._shared = computed_and_shared(parts.gather("collect", _joined))
+        selection = RowSelection(folds.validation[0].withheld, rates, self._scored_rates)
+        parts = self._batches().map(_read_batches, reader, selection).run("gather", list)
+        self.cache: TrialRows
+        self.cache, self._shared = computed_and_shared(parts.gather("collect", _concatenate))
 
     def rows_in_memory(self, learner: Learner, inputs: int) -> int:
         """The largest recipe that one machine has the memory to train this learner on."""
         if self.cached_rows == self.sampling.rows:
             return self.cached_rows
-        each = learner.row_bytes(inputs, self.training.classes)
+        row_bytes = learner.row_bytes(inputs, self.training.classes)
         if self._batches().has_own_inputs:
-            each += 4 * inputs + 32
-        room = (_USABLE_SHARE * largest_task()[1] - _FIXED_BYTES) / each
-        return max(int(room / self.folds.training_share), self.cached_rows)
+            row_bytes += 4 * inputs + 32
+        capacity = (_USABLE_SHARE * largest_task()[1] - _FIXED_BYTES) / row_bytes
+        return max(int(capacity / self.folds.training_share), self.cached_rows)
 
     def _batches(self) -> Partitioned:
         return self.dataset.batches(Request.whole(self.reader.columns))
 
-    def view(self, recipe: Recipe) -> View:
-        tables = {f.inputs[0]: self._table(f, level) for f, level in recipe.levels if level != RAW}
-        return View(recipe.inputs, tables)
+    def view(self, recipe: Recipe) -> FeatureView:
+        tables = {
+            f.inputs[0]: self._bin_table(f, n_bins)
+            for f, n_bins in recipe.bin_counts
+            if n_bins != RAW
+        }
+        return FeatureView(recipe.inputs, tables)
 
     def _key(self, recipe: Recipe, learner: Learner, fold: Fold) -> tuple[Recipe, Learner, Range]:
-        rows = min(recipe.rows, self.most_rows.get(learner, recipe.rows))
+        rows = min(recipe.rows, self.max_rows.get(learner, recipe.rows))
         return replace(recipe, rows=rows), learner, fold.withheld
 
     def trial(self, recipe: Recipe, learner: Learner, fold: Fold) -> Trial:
         """One that has been run."""
-        return self._done[self._key(recipe, learner, fold)]
+        return self._finished[self._key(recipe, learner, fold)]
 
     def has_run(self, recipe: Recipe, learner: Learner, fold: Fold) -> bool:
-        return self._key(recipe, learner, fold) in self._done
+        return self._key(recipe, learner, fold) in self._finished
 
     def run(
         self, recipes: Iterable[Recipe], learners: Iterable[Learner], folds: Iterable[Fold]
@@ -230,37 +242,40 @@ class Trials:
         keys = dict.fromkeys(
             itertools.starmap(self._key, itertools.product(recipes, learners, folds))
         )
-        jobs = {key: self._job(*key) for key in keys if key not in self._done}
-        small = {key: job for key, job in jobs.items() if key[0].rows <= self.cached_rows}
+        tasks = {key: self._task(*key) for key in keys if key not in self._finished}
+        small = {key: task for key, task in tasks.items() if key[0].rows <= self.cached_rows}
         if small:
             trim_heaps()
-            trials = Partitioned([*small.values()]).run("trial", _in_memory, self._shared)
-            self._done.update(zip(small, trials.compute(), strict=True))
+            trials = Partitioned([*small.values()]).run("trial", _train_in_memory, self._shared)
+            self._finished.update(zip(small, trials.compute(), strict=True))
             trim_heaps()
-        for key in [key for key in jobs if key not in small]:
-            self._done[key] = self._out_of_core(jobs[key])
+        for key in [key for key in tasks if key not in small]:
+            self._finished[key] = self._train_out_of_core(tasks[key])
 
-    def _job(self, recipe: Recipe, learner: Learner, withheld: Range) -> _Job:
-        every = (*self.folds.validation, *self.folds.test)
-        fold = next(fold for fold in every if fold.withheld == withheld)
-        chances = self.sampling.chances(recipe.rows)
-        return _Job(learner, self.view(recipe), chances, fold, self.training)
+    def _task(self, recipe: Recipe, learner: Learner, withheld: Range) -> _TrainingTask:
+        all_folds = (*self.folds.validation, *self.folds.test)
+        fold = next(fold for fold in all_folds if fold.withheld == withheld)
+        rates = self.sampling.rates(recipe.rows)
+        return _TrainingTask(learner, self.view(recipe), rates, fold, self.training)
 
-    def _out_of_core(self, job: _Job) -> Trial:
-        job = replace(job, training=replace(job.training, threads=largest_task()[0]))
-        reader = replace(self.reader, inputs=job.view.inputs)
-        batches, selection = self._batches(), Selection(job.withheld, job.chances, 0 * job.chances)
-        parts = batches.map(_stream, reader, selection)
+    def _train_out_of_core(self, task: _TrainingTask) -> Trial:
+        task = replace(task, training=replace(task.training, threads=largest_task()[0]))
+        reader = replace(self.reader, inputs=task.view.inputs)
+        batches, selection = (
+            self._batches(),
+            RowSelection(task.withheld, task.rates, 0 * task.rates),
+        )
+        parts = batches.map(_read_batches, reader, selection)
         if batches.has_own_inputs:  # only the chosen rows travel, and not a whole persisted frame
             parts = parts.run("trial", list)
-        model, seconds = parts.gather("trial", _Job.out_of_core, job).compute()
-        return job.scored(self.cache, model, seconds)
+        model, seconds = parts.gather("trial", _TrainingTask.train_out_of_core, task).compute()
+        return task.as_trial(self.cache, model, seconds)
 
-    def held(self, folds: tuple[Fold, ...]) -> Examples:
-        if folds not in self._held:
-            parts = [_scored_rows(self.cache, fold, self._scored_chances) for fold in folds]
-            self._held[folds] = Examples.joined(parts)
-        return self._held[folds]
+    def held_out(self, folds: tuple[Fold, ...]) -> Examples:
+        if folds not in self._held_out:
+            parts = [_scored_rows(self.cache, fold, self._scored_rates) for fold in folds]
+            self._held_out[folds] = Examples.joined(parts)
+        return self._held_out[folds]
 
     def truth(self, folds: tuple[Fold, ...]) -> Truth:
         if folds not in self._truths:
@@ -268,28 +283,30 @@ class Trials:
         return self._truths[folds]
 
     def _truth(self, folds: tuple[Fold, ...]) -> Truth:
-        rows, cache = self.held(folds), self.cache
-        places = [cache.places[cache.usable & inside(cache.places, f.scored)] for f in folds]
-        groups = self.reader.holdout.independent_groups(rows.units, np.concatenate(places))
+        rows, cache = self.held_out(folds), self.cache
+        positions = [
+            cache.positions[cache.usable & inside(cache.positions, f.scored)] for f in folds
+        ]
+        groups = self.reader.holdout.independent_groups(rows.units, np.concatenate(positions))
         return Truth.of(rows.target, rows.weights, groups)
 
     def predictions(self, recipe: Recipe, learner: Learner, folds: Sequence[Fold]) -> np.ndarray:
         """For the `held` rows of these folds, each by a model that did not train on it."""
-        made = [self._predictions(recipe, learner, fold) for fold in folds]
-        return np.concatenate([part for part in made if part is not None])
+        parts = [self._predictions(recipe, learner, fold) for fold in folds]
+        return np.concatenate([part for part in parts if part is not None])
 
     def _predictions(self, recipe: Recipe, learner: Learner, fold: Fold) -> np.ndarray | None:
         """Few of the models that are validated are also tested, so that is done on request."""
-        trial = self._done[key := self._key(recipe, learner, fold)]
+        trial = self._finished[key := self._key(recipe, learner, fold)]
         if fold not in trial.predictions:
             with one_thread(), xgboost.config_context(nthread=1):
-                trial.predictions[fold] = self._job(*key).predicted(self.cache, trial.model, fold)
+                trial.predictions[fold] = self._task(*key).predict(self.cache, trial.model, fold)
         return trial.predictions[fold]
 
 
 def rows_that_fit(inputs: int) -> int:
     """How many rows may be kept in memory. Each has five numbers beside its inputs."""
-    return max(CACHED_CELLS // max(inputs + 5, _LEAST_WIDTH), _LEAST_CACHED_ROWS)
+    return max(CACHED_CELLS // max(inputs + 5, _MIN_WIDTH), _MIN_CACHED_ROWS)
 
 
 def _bin_table(feature: Feature, count: int) -> tuple[np.ndarray, np.ndarray]:

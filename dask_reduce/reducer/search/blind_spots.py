@@ -14,53 +14,55 @@ from scipy.special import betainc
 
 from dask_reduce.models.encoding import quantile_codes, quantile_cuts
 from dask_reduce.models.inputs import Examples, Input
-from dask_reduce.reducer.evaluation.baseline import Judge
+from dask_reduce.reducer.evaluation.evaluator import Evaluator
 from dask_reduce.reducer.evaluation.features import Feature
-from dask_reduce.reducer.evaluation.rows import Rows
+from dask_reduce.reducer.evaluation.row_reader import TrialRows
 from dask_reduce.reducer.evaluation.trials import Recipe
 
-_MOST_CELLS, _MOST_CLASSES, _MOST_CATEGORIES, _MOST_SLOPES = 60_000, 8, 20, 100
+_MAX_CELLS, _MAX_CLASSES, _MAX_CATEGORIES, _MAX_SLOPES = 60_000, 8, 20, 100
 #: Trees find the interactions of a category with at most so many levels.
 _FEW_LEVELS = 16
 _BINS, _STANDARD_ERRORS, _FEW_UNITS = 16, 5, 32
 
 
-def blind_spots(
-    judge: Judge, recipe: Recipe, harms: Mapping[Feature, float], least: float
+def find_blind_spots(
+    evaluator: Evaluator, recipe: Recipe, importances: Mapping[Feature, float], min_share: float
 ) -> set[Feature]:
     """Those that explain more of the target's variance than `least`, and than their `harms`.
 
     A feature's harm is the share of the variance that the model explains by it.
     """
-    rows, residuals = _residuals(judge, recipe)
-    by_time = judge.trials.reader.holdout.time is not None
-    found: set[Feature] = set()
-    for features, groups, regressor in _candidates(rows, recipe.features, by_time):
-        share, error = _explained(groups, regressor, residuals, rows)
-        if share > max(least, _STANDARD_ERRORS * error, min(harms[each] for each in features)):
-            found.update(features)
-    return found
+    rows, residuals = _residuals(evaluator, recipe)
+    by_time = evaluator.trials.reader.holdout.time is not None
+    underfit: set[Feature] = set()
+    for features, groups, regressor in _candidate_effects(rows, recipe.features, by_time):
+        share, error = _explained_variance(groups, regressor, residuals, rows)
+        if share > max(
+            min_share, _STANDARD_ERRORS * error, min(importances[each] for each in features)
+        ):
+            underfit.update(features)
+    return underfit
 
 
-def _residuals(judge: Judge, recipe: Recipe) -> tuple[Examples, np.ndarray]:
+def _residuals(evaluator: Evaluator, recipe: Recipe) -> tuple[Examples, np.ndarray]:
     """Some held-out rows, and for each output their centred errors, in the target's deviations.
 
     The rows' units are numbered from 0, and are those that an interval takes as independent.
     """
-    trials, folds = judge.trials, judge.trials.folds
-    scored = folds.validation if folds.are_crossed else (*folds.validation, *folds.test)
-    rows, classes = trials.held(scored), trials.training.classes
+    trials, folds = evaluator.trials, evaluator.trials.folds
+    scored = folds.validation if folds.is_cross_validation else (*folds.validation, *folds.test)
+    rows, classes = trials.held_out(scored), trials.training.classes
     chosen = np.arange(len(rows))
     if trials.reader.holdout.group is None:  # the copies of a row would confirm each other
         chosen = np.unique(rows.units, return_index=True)[1]
-    chosen = chosen[:: len(chosen) * min(trials.training.outputs, _MOST_CLASSES) // _MOST_CELLS + 1]
+    chosen = chosen[:: len(chosen) * min(trials.training.outputs, _MAX_CLASSES) // _MAX_CELLS + 1]
     rows = replace(rows, units=trials.truth(scored).units)
-    rows = trials.view(recipe).of(rows.take(chosen)).materialized()
-    predicted = trials.predictions(recipe, judge.limits[0].learner, scored)[chosen]
+    rows = trials.view(recipe).apply(rows.take(chosen)).materialized()
+    predicted = trials.predictions(recipe, evaluator.limits[0].learner, scored)[chosen]
     truth = rows.target[:, None]
     if classes:
         counts = np.bincount(rows.target, minlength=classes)
-        commonest = np.argsort(-counts)[: min(trials.training.outputs, _MOST_CLASSES)]
+        commonest = np.argsort(-counts)[: min(trials.training.outputs, _MAX_CLASSES)]
         truth, predicted = (truth == commonest).astype(float), predicted[:, commonest]
     shares = rows.weights / rows.weights.sum(dtype=np.float64)
     unit = np.abs(truth).max() or 1  # so that no square overflows
@@ -69,7 +71,7 @@ def _residuals(judge: Judge, recipe: Recipe) -> tuple[Examples, np.ndarray]:
     return rows, (errors - shares @ errors).T
 
 
-def _candidates(
+def _candidate_effects(
     rows: Examples, features: Sequence[Feature], main_effects: bool
 ) -> Iterator[tuple[tuple[Feature, ...], np.ndarray, np.ndarray]]:
     """The features of each effect to test, its groups of rows, and what has a slope in each."""
@@ -89,15 +91,15 @@ def _candidates(
                 yield (feature,), groups, np.ones(len(rows))
             if key.is_category and groups.max() >= _FEW_LEVELS:
                 large.append((feature, groups))
-            elif len(slopes) < _MOST_SLOPES:
+            elif len(slopes) < _MAX_SLOPES:
                 slopes.append((feature, ranks - ranks.mean()))
-    for category, groups in large[:_MOST_CATEGORIES]:
+    for category, groups in large[:_MAX_CATEGORIES]:
         for feature, regressor in slopes:
             if feature is not category:
                 yield (category, feature), groups, regressor
 
 
-def _explained(
+def _explained_variance(
     groups: np.ndarray, regressor: np.ndarray, residuals: np.ndarray, rows: Examples
 ) -> tuple[float, float]:
     """The variance that a slope for each group explains, and its standard error if that is none.
@@ -120,12 +122,12 @@ def _explained(
     return share / len(residuals), max(variance, 0) ** 0.5 / len(residuals)
 
 
-_CHANCE, _STRAY_ROWS = 0.05, 4
+_SIGNIFICANCE, _STRAY_ROWS = 0.05, 4
 _REFERENCE_ROWS, _COMPARED_ROWS = 50_000, 5000
-_LEAST_LEVELS, _MOST_DESCRIBED_CATEGORIES = 16, 50
+_MIN_LEVELS, _MAX_DESCRIBED_CATEGORIES = 16, 50
 
 
-def telling_rare_classes(cache: Rows, features: Sequence[Feature]) -> set[Feature]:
+def rare_class_predictors(cache: TrialRows, features: Sequence[Feature]) -> set[Feature]:
     """The features in which the rows of some class that is too rare to score lie close together.
 
     A class that no feature tells alone may be told by several together, so then these are all the
@@ -138,14 +140,18 @@ def telling_rare_classes(cache: Rows, features: Sequence[Feature]) -> set[Featur
         return set()
     owners = [(feature, key) for feature in features for key in feature.inputs]
     columns = cache.examples.columns
-    chances = np.array([_chances(key, columns[key], reference, classes) for _, key in owners])
-    tells = chances * len(owners) < _CHANCE
-    if any(len(rows) > _STRAY_ROWS and not tells[:, k].any() for k, rows in enumerate(classes)):
+    p_values = np.array(
+        [_scan_p_values(key, columns[key], reference, classes) for _, key in owners]
+    )
+    significant = p_values * len(owners) < _SIGNIFICANCE
+    if any(
+        len(rows) > _STRAY_ROWS and not significant[:, k].any() for k, rows in enumerate(classes)
+    ):
         return set(features)
-    return {feature for (feature, _), told in zip(owners, tells, strict=True) if told.any()}
+    return {feature for (feature, _), row in zip(owners, significant, strict=True) if row.any()}
 
 
-def _chances(
+def _scan_p_values(
     key: Input, values: np.ndarray, reference: np.ndarray, classes: Sequence[np.ndarray]
 ) -> np.ndarray:
     """For each class, the p-value of a scan statistic on one input.
@@ -153,42 +159,44 @@ def _chances(
     For each of the class's rows, the regions at or beyond its value and in its bin are tested for
     holding more of the class than chance allows.
     """
-    usual, own = values[reference], [values[rows] for rows in classes]
+    background, own = values[reference], [values[rows] for rows in classes]
     in_tails = [1.0] * len(classes)
     if not key.is_category:
-        ascending = np.sort(np.nan_to_num(usual, nan=-np.inf))
-        in_tails = [_tail_chance(ascending, np.nan_to_num(v, nan=-np.inf)) for v in own]
-        cuts = quantile_cuts(usual)
+        ascending = np.sort(np.nan_to_num(background, nan=-np.inf))
+        in_tails = [_tail_p_value(ascending, np.nan_to_num(v, nan=-np.inf)) for v in own]
+        cuts = quantile_cuts(background)
         cuts = cuts[:: len(cuts) // 32 + 1]
-        usual, own = quantile_codes(usual, cuts), [quantile_codes(v, cuts) for v in own]
-    usual = np.sort(usual)
-    return np.minimum(in_tails, [_level_chance(usual, each) for each in own])
+        background, own = quantile_codes(background, cuts), [quantile_codes(v, cuts) for v in own]
+    background = np.sort(background)
+    return np.minimum(in_tails, [_category_p_value(background, each) for each in own])
 
 
-def _at_least(hits: np.ndarray, draws: int, shares: np.ndarray) -> float:
+def _bonferroni_binomial(hits: np.ndarray, draws: int, shares: np.ndarray) -> float:
     """The least of some binomial tail probabilities, times their number (Bonferroni's bound)."""
     tails = betainc(hits, draws - hits + 1, np.minimum(shares, 1))
     return float(tails.min(initial=1) * max(len(hits), 1))
 
 
-def _tail_chance(usual: np.ndarray, own: np.ndarray) -> float:
+def _tail_p_value(background: np.ndarray, own: np.ndarray) -> float:
     own, hits = np.sort(own), np.arange(1, len(own) + 1)
-    below = usual.searchsorted(own, "right")
-    above = len(usual) - usual.searchsorted(own[::-1], "left")
-    return _at_least(np.r_[hits, hits], len(own), (np.r_[below, above] + 1) / len(usual))
-
-
-def _level_chance(usual: np.ndarray, own: np.ndarray) -> float:
-    """One row of each level only names the region, so it is no evidence."""
-    levels, hits = np.unique(own, return_counts=True)
-    sizes = usual.searchsorted(levels, "right") - usual.searchsorted(levels, "left")
-    repeated = hits > 1
-    return len(own) * _at_least(
-        hits[repeated] - 1, len(own) - 1, (sizes[repeated] + 1) / len(usual)
+    below = background.searchsorted(own, "right")
+    above = len(background) - background.searchsorted(own[::-1], "left")
+    return _bonferroni_binomial(
+        np.r_[hits, hits], len(own), (np.r_[below, above] + 1) / len(background)
     )
 
 
-def describing_categories(cache: Rows, features: Sequence[Feature]) -> dict[Feature, Feature]:
+def _category_p_value(background: np.ndarray, own: np.ndarray) -> float:
+    """One row of each level only names the region, so it is no evidence."""
+    levels, hits = np.unique(own, return_counts=True)
+    sizes = background.searchsorted(levels, "right") - background.searchsorted(levels, "left")
+    repeated = hits > 1
+    return len(own) * _bonferroni_binomial(
+        hits[repeated] - 1, len(own) - 1, (sizes[repeated] + 1) / len(background)
+    )
+
+
+def determined_by_category(cache: TrialRows, features: Sequence[Feature]) -> dict[Feature, Feature]:
     """The numbers that a large category determines, as a city does its population; with it.
 
     On the levels at hand either will do, but only the number says anything of a new level.
@@ -197,20 +205,20 @@ def describing_categories(cache: Rows, features: Sequence[Feature]) -> dict[Feat
     numbers = [
         f for f in features if f.inputs[0].form in ("number", "first number") and not f.unique
     ]
-    described, compared = {}, 0
+    determined, compared = {}, 0
     for category in features:
-        if category.inputs[-1].form != "category" or compared == _MOST_DESCRIBED_CATEGORIES:
+        if category.inputs[-1].form != "category" or compared == _MAX_DESCRIBED_CATEGORIES:
             continue
         levels = some.columns[category.inputs[-1]]
         order = levels.argsort(kind="stable")
         same = np.flatnonzero(levels[order[1:]] == levels[order[:-1]])
-        if min(len(levels) - len(same), len(same)) <= _LEAST_LEVELS:
+        if min(len(levels) - len(same), len(same)) <= _MIN_LEVELS:
             continue
         compared += 1
         for number in numbers:
             values = np.nan_to_num(some.columns[number.inputs[0]][order])
             is_varied = np.mean(values != np.roll(values, len(values) // 2)) > 0.5
             if number is not category and is_varied and (values[same] == values[same + 1]).all():
-                described[number] = category
+                determined[number] = category
     # Two codes that determine each other would each wait for the other.
-    return {n: c for n, c in described.items() if described.get(c) is not n}
+    return {n: c for n, c in determined.items() if determined.get(c) is not n}

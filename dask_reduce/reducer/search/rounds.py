@@ -12,23 +12,24 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.special import ndtr
 
-from dask_reduce.reducer.evaluation.baseline import LEAST_ROWS, Climb, Judge, score_of
+from dask_reduce.reducer.evaluation.baseline import MIN_SAMPLE_ROWS, BaselineCurve
+from dask_reduce.reducer.evaluation.evaluator import Evaluator, score_of
 from dask_reduce.reducer.evaluation.features import Feature
 from dask_reduce.reducer.evaluation.holdout import share_of
 from dask_reduce.reducer.evaluation.trials import Recipe, logger
-from dask_reduce.reducer.search.proposals import Harms, Path
+from dask_reduce.reducer.search.importance import Importances, ReductionPath
 
 #: The share of each limit that is kept back: a second training would not give the same model.
-RESERVE = 0.15
+SAFETY_MARGIN = 0.15
 #: Other learners may need more rows than the judge, so the loss from sampling counts extra: by this
 #: share, and by more for a small sample, on which an untuned model overfits.
 _ROW_SURCHARGE, _SMALL_SAMPLE = 0.6, 2000
 #: Without test rows, the rows that chose must also prove, so they must do so beyond any luck.
-CERTAIN = 0.995
+STRICT_CONFIDENCE = 0.995
 #: The usage that the margin for the rows' luck is expected to take, until a trial shows it.
 _TYPICAL_MARGIN = 0.2
 #: Beyond so many rows, the last round is run only if nothing has passed yet.
-_MOST_ROUNDS, _COSTLY_ROWS = 4, 250_000
+_MAX_ROUNDS, _COSTLY_ROWS = 4, 250_000
 #: The usage that each of a round's trials aims at, as a share of what passes. The timid ones are
 #: for when all trials so far have failed.
 _BOLD_AIMS, _TIMID_AIMS = (0.85, 1.3), (0.85, 0.5)
@@ -41,7 +42,7 @@ _NEARLY_ALL = 0.8
 
 
 @dataclass(frozen=True)
-class Freedom:
+class SearchSpace:
     """What the search may change."""
 
     rows: bool
@@ -55,19 +56,26 @@ class Freedom:
 class Candidate:
     recipe: Recipe
     #: The sum of its changes' harms, and the size of its output.
-    harm: float
+    importance: float
     bytes: float
     #: On the validation rows, with the margin for their luck and the surcharge.
-    usage: float = math.nan
+    loss_ratio: float = math.nan
 
 
 class Search:
-    def __init__(self, judge: Judge, climb: Climb, start: Recipe, free: Freedom) -> None:
-        self.judge, self.climb, self.start, self.free = judge, climb, start, free
+    def __init__(
+        self, evaluator: Evaluator, baseline_curve: BaselineCurve, start: Recipe, space: SearchSpace
+    ) -> None:
+        self.evaluator, self.baseline_curve, self.start, self.space = (
+            evaluator,
+            baseline_curve,
+            start,
+            space,
+        )
         self.tried: list[Candidate] = []
-        folds = judge.trials.folds
+        folds = evaluator.trials.folds
         #: The margin is what the test's interval will need, and half a standard error of its own.
-        self.confidence = CERTAIN
+        self.confidence = STRICT_CONFIDENCE
         if folds.test:
             ratio = share_of(folds.validation) / share_of(folds.test)
             self.confidence = float(ndtr(1.96 * math.sqrt(ratio) + 0.5))
@@ -75,54 +83,67 @@ class Search:
     @property
     def passing(self) -> list[Candidate]:
         """The smallest first."""
-        return sorted((c for c in self.tried if c.usage <= 1 - RESERVE), key=lambda c: c.bytes)
+        return sorted(
+            (c for c in self.tried if c.loss_ratio <= 1 - SAFETY_MARGIN), key=lambda c: c.bytes
+        )
 
-    def usage(self, recipe: Recipe, confidence: float) -> float:
-        measured = self.judge.usage(recipe, self.judge.trials.folds.validation, confidence)
+    def loss_ratio(self, recipe: Recipe, confidence: float) -> float:
+        measured = self.evaluator.loss_ratio(
+            recipe, self.evaluator.trials.folds.validation, confidence
+        )
         return measured + self._surcharge(recipe.rows)
 
     def _row_loss(self, rows: int) -> float:
-        if rows >= self.judge.trials.sampling.rows:
+        if rows >= self.evaluator.trials.sampling.rows:
             return 0.0
-        return min(self.climb.loss_at(rows), 1e6) + self.judge.charge
+        return min(self.baseline_curve.loss_at(rows), 1e6) + self.evaluator.charge
 
     def _surcharge(self, rows: int) -> float:
         share = _ROW_SURCHARGE + math.sqrt(_SMALL_SAMPLE / rows)
-        return share * self._row_loss(rows) if self.free.rows else 0.0
+        return share * self._row_loss(rows) if self.space.rows else 0.0
 
-    def _row_usage(self, rows: int) -> float:
+    def _row_ratio(self, rows: int) -> float:
         """If the user fixed the rows, their loss is the same in every trial, and is left out."""
-        return self._row_loss(rows) + self._surcharge(rows) if self.free.rows else 0.0
+        return self._row_loss(rows) + self._surcharge(rows) if self.space.rows else 0.0
 
-    def run(self, harms: Harms) -> None:
+    def run(self, importances: Importances) -> None:
         """Fill `tried`. If this is interrupted, what it holds by then stays valid."""
-        free, baseline, slope = self.free, self.judge.baseline, self._slope(harms)
-        path = Path.of(self.start, harms, free.droppable, free.dropped_after)
+        space, baseline, slope = self.space, self.evaluator.baseline, self._slope(importances)
+        path = ReductionPath.build(self.start, importances, space.droppable, space.dropped_after)
         spent, observed = 0.0, list[Candidate]()
-        for round_ in range(_MOST_ROUNDS):
-            if round_ == _MOST_ROUNDS - 1 and self.passing and baseline.rows > _COSTLY_ROWS:
+        for round_ in range(_MAX_ROUNDS):
+            if round_ == _MAX_ROUNDS - 1 and self.passing and baseline.rows > _COSTLY_ROWS:
                 return
-            if round_ == _MOST_ROUNDS // 2 and not self.passing and harms.own_share:
+            if round_ == _MAX_ROUNDS // 2 and not self.passing and importances.unique_share:
                 # A near copy may matter after all, through its difference from the original.
-                plain = harms.without_substitutes()
-                path, observed = Path.of(self.start, plain, free.droppable, free.dropped_after), []
+                plain = importances.without_substitutes()
+                path, observed = (
+                    ReductionPath.build(self.start, plain, space.droppable, space.dropped_after),
+                    [],
+                )
             aims = _BOLD_AIMS if self.passing or not round_ else _TIMID_AIMS
             proposed = self._proposals(path, observed, slope, aims)
             spent += sum(self._cost(candidate.recipe) for candidate in proposed)
             if not proposed or (spent > _LARGE_BUDGET and self.passing):
                 return
-            self.judge.run([candidate.recipe for candidate in proposed])
+            self.evaluator.run([candidate.recipe for candidate in proposed])
             observed += map(self._record, proposed)
 
     def _proposals(
-        self, path: Path, observed: Collection[Candidate], slope: float, aims: Iterable[float]
+        self,
+        path: ReductionPath,
+        observed: Collection[Candidate],
+        slope: float,
+        aims: Iterable[float],
     ) -> list[Candidate]:
         """One round's candidates. A training out of core runs alone, so it ends the round."""
         proposed: list[Candidate] = []
         for aim in aims:
-            if found := self._proposal(path, observed, slope, aim * (1 - RESERVE), proposed):
-                proposed.append(found)
-                if self._cost(found.recipe):
+            if candidate := self._proposal(
+                path, observed, slope, aim * (1 - SAFETY_MARGIN), proposed
+            ):
+                proposed.append(candidate)
+                if self._cost(candidate.recipe):
                     break
         return proposed
 
@@ -131,51 +152,55 @@ class Search:
 
         A training in memory counts as free.
         """
-        baseline = self.judge.baseline
-        if (trained := min(recipe.rows, baseline.rows)) <= self.judge.trials.cached_rows:
+        baseline = self.evaluator.baseline
+        if (trained := min(recipe.rows, baseline.rows)) <= self.evaluator.trials.cached_rows:
             return 0
         return (1 + len(recipe.inputs) / len(baseline.inputs)) / 2 * trained / baseline.rows
 
     def _record(self, candidate: Candidate) -> Candidate:
-        judge, recipe = self.judge, candidate.recipe
-        self.tried.append(replace(candidate, usage=self.usage(recipe, self.confidence)))
-        loss = judge.loss(recipe, judge.limits[0], judge.trials.folds.validation)
+        evaluator, recipe = self.evaluator, candidate.recipe
+        self.tried.append(replace(candidate, loss_ratio=self.loss_ratio(recipe, self.confidence)))
+        loss = evaluator.loss(recipe, evaluator.limits[0], evaluator.trials.folds.validation)
         logger.info(
             "Trial %d: %s rows, %d features, %d binned. Loss %.4f: %s.",
             len(self.tried),
             f"{recipe.rows:,}",
-            len(recipe.levels),
-            sum(bool(level) for _, level in recipe.levels),
+            len(recipe.bin_counts),
+            sum(bool(n_bins) for _, n_bins in recipe.bin_counts),
             loss.value if loss else math.nan,
-            "passes" if self.tried[-1].usage <= 1 - RESERVE else "not safely within the limits",
+            "passes"
+            if self.tried[-1].loss_ratio <= 1 - SAFETY_MARGIN
+            else "not safely within the limits",
         )
         return self.tried[-1]
 
-    def _slope(self, harms: Harms) -> float:
+    def _slope(self, importances: Importances) -> float:
         """A first guess at the usage for each unit of harm, from losing all that is explained."""
-        judge, folds = self.judge, self.judge.trials.folds.validation
-        held, truth = judge.trials.held(folds), judge.trials.truth(folds)
+        evaluator, folds = self.evaluator, self.evaluator.trials.folds.validation
+        held_out, truth = evaluator.trials.held_out(folds), evaluator.trials.truth(folds)
         worst = 0.0
-        for limit in judge.limits:
-            predicted = judge.trials.predictions(judge.baseline, limit.learner, folds)
+        for limit in evaluator.limits:
+            predicted = evaluator.trials.predictions(evaluator.baseline, limit.learner, folds)
             constant = np.tile(truth.shares @ predicted, (len(predicted), 1))
-            before = judge.score(judge.baseline, limit, folds)
-            if before and (after := score_of(limit.metric, limit.subgroup, held, truth, constant)):
+            before = evaluator.score(evaluator.baseline, limit, folds)
+            if before and (
+                after := score_of(limit.metric, limit.subgroup, held_out, truth, constant)
+            ):
                 worst = max(worst, limit.metric.loss(before, after).value / limit.allowed)
-        return worst / max(harms.explained, 0.01) / 2
+        return worst / max(importances.explained, 0.01) / 2
 
     def _sizes(self) -> np.ndarray:
         """The row counts to choose from, four to each doubling."""
-        start, sampling = self.start.rows, self.judge.trials.sampling
-        if not self.free.rows:
+        start, sampling = self.start.rows, self.evaluator.trials.sampling
+        if not self.space.rows:
             return np.array([start])
-        least = max(LEAST_ROWS, 2 * np.minimum(sampling.counts, max(sampling.floor, 25)).sum())
-        sizes = (self.judge.baseline.rows * 2 ** (-np.arange(160) / 4)).round().astype(np.int64)
+        least = max(MIN_SAMPLE_ROWS, 2 * np.minimum(sampling.counts, max(sampling.floor, 25)).sum())
+        sizes = (self.evaluator.baseline.rows * 2 ** (-np.arange(160) / 4)).round().astype(np.int64)
         return np.r_[start, sizes[(sizes >= least) & (sizes <= _NEARLY_ALL * start)]]
 
     def _proposal(
         self,
-        path: Path,
+        path: ReductionPath,
         observed: Collection[Candidate],
         slope: float,
         allowed: float,
@@ -183,34 +208,42 @@ class Search:
     ) -> Candidate | None:
         """The smallest recipe whose predicted usage is `allowed`, if it is worth a trial."""
         sizes = self._sizes()
-        row_usage = np.array([*map(self._row_usage, sizes)])
-        usage = row_usage[:, None] + self._column_usage(path.harms, observed, slope)
-        total = sizes[:, None] * (path.row_bytes + self.free.fixed_bytes)
+        row_ratio = np.array([*map(self._row_ratio, sizes)])
+        loss_ratio = row_ratio[:, None] + self._column_ratio(path.importances, observed, slope)
+        total = sizes[:, None] * (path.row_bytes + self.space.fixed_bytes)
         smallest = min([total[0, 0], *(each.bytes for each in self.passing)])
-        possible = (usage <= allowed) & (total < _WORTHWHILE * smallest)
+        possible = (loss_ratio <= allowed) & (total < _WORTHWHILE * smallest)
         for other in observed:
-            if not other.usage <= 1 - RESERVE:  # whatever loses more would fail too
-                possible &= ~((sizes <= other.recipe.rows)[:, None] & (path.harms >= other.harm))
+            if not other.loss_ratio <= 1 - SAFETY_MARGIN:  # whatever loses more would fail too
+                possible &= ~(
+                    (sizes <= other.recipe.rows)[:, None] & (path.importances >= other.importance)
+                )
         for other in proposed:
             possible &= np.abs(np.log(total / other.bytes)) > -math.log(_WORTHWHILE)
         if not possible.any():
             return None
         size, steps = np.unravel_index(np.where(possible, total, np.inf).argmin(), total.shape)
         recipe = path.recipe(int(steps), int(sizes[size]))
-        return Candidate(recipe, float(path.harms[steps]), float(total[size, steps]))
+        return Candidate(recipe, float(path.importances[steps]), float(total[size, steps]))
 
-    def _column_usage(
-        self, harms: np.ndarray, observed: Collection[Candidate], slope: float
+    def _column_ratio(
+        self, importances: np.ndarray, observed: Collection[Candidate], slope: float
     ) -> np.ndarray:
         """The predicted usage for each harm: that of the trials so far, less their rows' part."""
         if not observed:
-            return _TYPICAL_MARGIN + slope * harms
-        points = sorted((c.harm, c.usage - self._row_usage(c.recipe.rows)) for c in observed)
-        known, usage = np.array([(0, 0), *points]).T
-        usage = np.clip(usage, 0, 1e6)
-        usage[0] = min(usage[1] / 2, _TYPICAL_MARGIN)
+            return _TYPICAL_MARGIN + slope * importances
+        points = sorted(
+            (c.importance, c.loss_ratio - self._row_ratio(c.recipe.rows)) for c in observed
+        )
+        known, loss_ratio = np.array([(0, 0), *points]).T
+        loss_ratio = np.clip(loss_ratio, 0, 1e6)
+        loss_ratio[0] = min(loss_ratio[1] / 2, _TYPICAL_MARGIN)
         # Usage must rise with harm, so take the mean of its upper and lower monotone envelopes.
-        usage = (np.maximum.accumulate(usage) + np.minimum.accumulate(usage[::-1])[::-1]) / 2
+        loss_ratio = (
+            np.maximum.accumulate(loss_ratio) + np.minimum.accumulate(loss_ratio[::-1])[::-1]
+        ) / 2
         # Past the trials, their mean slope goes on, but at least a quarter of the first guess.
-        beyond = max((usage[-1] - usage[0]) / (known[-1] or math.inf), slope / 4)
-        return np.interp(harms, known, usage) + beyond * np.maximum(harms - known[-1], 0)
+        beyond = max((loss_ratio[-1] - loss_ratio[0]) / (known[-1] or math.inf), slope / 4)
+        return np.interp(importances, known, loss_ratio) + beyond * np.maximum(
+            importances - known[-1], 0
+        )

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import dask_reduce as dr
-from dask_reduce.reducer import screen
+from dask_reduce.reducer import one_to_one
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -27,14 +27,16 @@ def test_classes_equal_those_from_all_pairs(seed, request):
             expected.setdefault(second, f"one to one with {first}")
     if seed < 3:
         request.getfixturevalue("small_tasks")
-    (found,) = dr.scan(frame, screen.Twins([list(frame)])).compute()
+    (found,) = dr.scan(frame, one_to_one.OneToOneColumns([list(frame)])).compute()
     assert expected
     assert {name: fate.detail for name, fate in found.fates().items()} == expected
 
 
 def test_one_hot_columns_are_each_tallied_once(monkeypatch):
-    tallies, numbered = [], screen._numbered
-    monkeypatch.setattr(screen, "_numbered", lambda array: tallies.append(1) or numbered(array))
+    tallies, factorize = [], one_to_one._factorize
+    monkeypatch.setattr(
+        one_to_one, "_factorize", lambda array: tallies.append(1) or factorize(array)
+    )
     frame = pd.get_dummies(np.arange(1000) % 100).add_prefix("is_")
     reducer = dr.Reducer(max_loss=None).fit(frame.assign(copy=~frame["is_7"]), np.arange(1000) % 3)
     assert reducer.fates_.query("reason == 'equivalent'").index.tolist() == ["copy"]

@@ -9,15 +9,15 @@ import pandas as pd
 import pyarrow as pa
 
 from dask_reduce.core.dtypes import as_names, unknown_column
-from dask_reduce.reducer.survey import may_identify
+from dask_reduce.reducer.profiling import may_identify
 from dask_reduce.selection.redundancy import stand_ins
 from dask_reduce.summaries.covariance import CrossProducts
 from dask_reduce.summaries.profile import ColumnProfile
 from dask_reduce.summaries.weighted_points import Points
 
 _IDENTIFIER_SHARE = 0.95
-_LEAST_EVIDENCE = 20  # rows; fewer can be all distinct, or in line, by chance
-_LEAST_CORRELATION = 0.995
+_MIN_EVIDENCE = 20  # rows; fewer can be all distinct, or in line, by chance
+_MIN_CORRELATION = 0.995
 
 Action = Literal["kept", "binned", "compressed", "dropped"]
 #: Programs branch on these codes and plans store them. Text for people goes in `Fate.detail`.
@@ -67,9 +67,9 @@ def require_consistent(
         raise ValueError("a column is listed twice")
 
 
-def matching(schema: pa.Schema, patterns: Any) -> set[str]:
+def matching_columns(schema: pa.Schema, patterns: Any) -> set[str]:
     """The columns that names or glob patterns stand for. One that matches nothing is a typo."""
-    found = set()
+    matches = set()
     for pattern in as_names(patterns):
         names = (
             [pattern]
@@ -78,11 +78,11 @@ def matching(schema: pa.Schema, patterns: Any) -> set[str]:
         )
         if not names:
             raise unknown_column(pattern, schema.names)
-        found.update(names)
-    return found
+        matches.update(names)
+    return matches
 
 
-def uninformative(column: ColumnProfile, points: Points | None, rows: int) -> Fate | None:
+def uninformative_fate(column: ColumnProfile, points: Points | None, rows: int) -> Fate | None:
     """The fate of a constant or identifier-like column."""
     sizes = column.sizes(rows, points)
     count, distinct = sizes["count"], sizes["distinct"]
@@ -93,7 +93,7 @@ def uninformative(column: ColumnProfile, points: Points | None, rows: int) -> Fa
         return Fate("dropped", "constant", "one value")
     if (
         may_identify(column.field)
-        and count >= _LEAST_EVIDENCE
+        and count >= _MIN_EVIDENCE
         and distinct >= _IDENTIFIER_SHARE * count
     ):
         about = "" if sizes["exact"] else "about "
@@ -101,14 +101,14 @@ def uninformative(column: ColumnProfile, points: Points | None, rows: int) -> Fa
     return None
 
 
-def redundant(products: CrossProducts, points: Mapping[str, Points]) -> dict[str, Fate]:
+def redundant_fates(products: CrossProducts, points: Mapping[str, Points]) -> dict[str, Fate]:
     """The columns in `points` that an earlier or more complete one predicts almost exactly."""
     position = {name: i for i, name in enumerate(products.columns)}
     counts = products.expanded().counts.diagonal()
     order = sorted(filter(position.__contains__, points), key=lambda n: -counts[position[n]])
     # Where only one of the two is null, that gap may itself tell something.
-    found = stand_ins(products, order, points, _LEAST_CORRELATION, _LEAST_EVIDENCE, same_gaps=True)
+    pairs = stand_ins(products, order, points, _MIN_CORRELATION, _MIN_EVIDENCE, same_gaps=True)
     return {
         name: Fate("dropped", "redundant", f"correlation {correlation:.4f} with {other}", other)
-        for name, (other, correlation) in found.items()
+        for name, (other, correlation) in pairs.items()
     }

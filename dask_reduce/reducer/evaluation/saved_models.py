@@ -19,9 +19,9 @@ from dask_reduce.models.inputs import Input
 from dask_reduce.models.learner import Model
 from dask_reduce.models.linear import Coefficients
 from dask_reduce.models.metrics import METRICS, default_metric
-from dask_reduce.reducer.evaluation.baseline import Judge, Limit, Subgroup
+from dask_reduce.reducer.evaluation.evaluator import Evaluator, Limit, Subgroup
 from dask_reduce.reducer.evaluation.holdout import Fold
-from dask_reduce.reducer.evaluation.rows import Labels
+from dask_reduce.reducer.evaluation.row_reader import Labels
 from dask_reduce.reducer.evaluation.trials import Recipe
 
 _FURTHER_LOSS = 0.01
@@ -37,7 +37,7 @@ class SavedLimit:
 
 
 @dataclass(frozen=True)
-class SavedJudge:
+class SavedEvaluator:
     labels: Labels
     #: Rows that are equal on these are not independent.
     identity: Sequence[Input]
@@ -48,25 +48,28 @@ class SavedJudge:
     score: tuple[float, float]
 
     @classmethod
-    def of(cls, judge: Judge, recipe: Recipe, folds: tuple[Fold, ...]) -> Self | None:
+    def from_evaluator(
+        cls, evaluator: Evaluator, recipe: Recipe, folds: tuple[Fold, ...]
+    ) -> Self | None:
         """None if no learner's models can be saved. `folds` are those of the verdict, if any."""
-        trials, models = judge.trials, {}
-        if not folds or not trials.has_run(recipe, judge.limits[0].learner, folds[0]):
+        trials, models = evaluator.trials, {}
+        if not folds or not trials.has_run(recipe, evaluator.limits[0].learner, folds[0]):
             folds = trials.folds.validation
-        for learner in judge.learners:
+        for learner in evaluator.learners:
             if all(trials.has_run(recipe, learner, fold) for fold in folds):
-                whole, small = (
-                    trials.trial(each, learner, folds[0]).model for each in (judge.baseline, recipe)
+                full, reduced = (
+                    trials.trial(each, learner, folds[0]).model
+                    for each in (evaluator.baseline, recipe)
                 )
-                if all(isinstance(model, (Trees, Coefficients)) for model in (whole, small)):
-                    models[learner.name] = [whole] if small is whole else [whole, small]
+                if all(isinstance(model, (Trees, Coefficients)) for model in (full, reduced)):
+                    models[learner.name] = [full] if reduced is full else [full, reduced]
         keys = {metric: key for key, metric in METRICS.items()}
         limits = [
-            limit if limit.metric in keys else _in_place_of_scorer(judge, recipe, limit, folds)
-            for limit in judge.limits
+            limit if limit.metric in keys else _replace_scorer(evaluator, recipe, limit, folds)
+            for limit in evaluator.limits
             if limit.learner.name in models
         ]
-        if not limits or (score := judge.score(recipe, limits[0], folds)) is None:
+        if not limits or (score := evaluator.score(recipe, limits[0], folds)) is None:
             return None
         saved = [SavedLimit(x.learner.name, keys[x.metric], x.allowed, x.subgroup) for x in limits]
         reader = trials.reader
@@ -76,7 +79,7 @@ class SavedJudge:
 
     @property
     def raw_inputs(self) -> list[Input]:
-        of_models = (key for whole, *_ in self.models.values() for key in whole.inputs)
+        of_models = (key for full, *_ in self.models.values() for key in full.inputs)
         subgroups = (limit.subgroup.key for limit in self.limits if limit.subgroup)
         return list(dict.fromkeys([*of_models, *self.identity, *subgroups]))
 
@@ -103,12 +106,12 @@ class SavedJudge:
         )
 
 
-def _in_place_of_scorer(
-    judge: Judge, recipe: Recipe, limit: Limit, folds: tuple[Fold, ...]
+def _replace_scorer(
+    evaluator: Evaluator, recipe: Recipe, limit: Limit, folds: tuple[Fold, ...]
 ) -> Limit:
     """A scorer cannot be saved. The AUC or R2 may lose a little more than it did at the fit."""
-    plain = dataclasses.replace(limit, metric=default_metric(judge.trials.training.classes))
-    loss = judge.loss(recipe, dataclasses.replace(plain, allowed=_FURTHER_LOSS), folds)
+    plain = dataclasses.replace(limit, metric=default_metric(evaluator.trials.training.classes))
+    loss = evaluator.loss(recipe, dataclasses.replace(plain, allowed=_FURTHER_LOSS), folds)
     lost = max(loss.value, 0) if loss else 0
     return dataclasses.replace(plain, allowed=round(lost + _FURTHER_LOSS, 3))
 
@@ -122,7 +125,7 @@ class ModelFile:
         self._place: Place | None = None
         self.digest = digest if self._text is None else _digest_of(self._text)
 
-    def lies_beside(self, plan: PathLike, storage_options: Mapping[str, Any] | None) -> None:
+    def locate_beside(self, plan: PathLike, storage_options: Mapping[str, Any] | None) -> None:
         """Where to read the models from, if they are ever needed."""
         if self.digest is not None:
             self._place = _beside(plan, storage_options)

@@ -47,10 +47,10 @@ class Labels:
         """Each row's class, counting the rare ones; or -1 for a class that the fit never saw."""
         if not self.hashes:
             return np.zeros(batch.num_rows, np.int16)
-        found = pc.index_in(
+        indices = pc.index_in(
             pa.array(Input(self.name, "category").read(batch)), pa.array(self.hashes, pa.uint32())
         )
-        return found.fill_null(-1).to_numpy().astype(np.int16)
+        return indices.fill_null(-1).to_numpy().astype(np.int16)
 
     def read(self, batch: Batch, strata: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The target and the weight of each row. All of them must have a label."""
@@ -66,18 +66,18 @@ class Labels:
 
 
 @dataclass(frozen=True)
-class Rows:
+class TrialRows:
     """Examples, with what decides whether each is in a sample or a fold."""
 
     examples: Examples
     strata: np.ndarray
     #: Uniform from 0 to 1. A sample, like the output, has the rows with the smallest in each class.
     draws: np.ndarray
-    places: np.ndarray
+    positions: np.ndarray
 
     @classmethod
     def joined(cls, *pieces: Self) -> Self:
-        names = ("strata", "draws", "places")
+        names = ("strata", "draws", "positions")
         arrays = (np.concatenate([getattr(piece, name) for piece in pieces]) for name in names)
         return cls(Examples.joined([piece.examples for piece in pieces]).materialized(), *arrays)
 
@@ -87,21 +87,19 @@ class Rows:
         target = self.examples.target
         return target >= 0 if target.dtype.kind == "i" else np.ones(len(target), np.bool_)
 
-    def weighted(self, chosen: np.ndarray, chances: np.ndarray) -> Examples:
+    def weighted(self, chosen: np.ndarray, rates: np.ndarray) -> Examples:
         """The chosen rows that a model can use, each standing for those of its class left out."""
         rows = np.flatnonzero(chosen & self.usable)
         examples = self.examples.take(rows)
-        return replace(
-            examples, weights=(examples.weights / chances[self.strata[rows]]).astype("f4")
-        )
+        return replace(examples, weights=(examples.weights / rates[self.strata[rows]]).astype("f4"))
 
-    def training(self, withheld: Range, chances: np.ndarray) -> Examples:
-        chosen = ~inside(self.places, withheld) & (self.draws < chances[self.strata])
-        return self.weighted(chosen, chances)
+    def training(self, withheld: Range, rates: np.ndarray) -> Examples:
+        chosen = ~inside(self.positions, withheld) & (self.draws < rates[self.strata])
+        return self.weighted(chosen, rates)
 
 
 @dataclass(frozen=True)
-class Selection:
+class RowSelection:
     """Which rows to read: each class's chance, outside the withheld places and inside them."""
 
     withheld: Range
@@ -110,7 +108,7 @@ class Selection:
 
 
 @dataclass(frozen=True)
-class Reader:
+class RowReader:
     inputs: tuple[Input, ...]
     labels: Labels
     holdout: Holdout
@@ -131,7 +129,7 @@ class Reader:
             arrays |= {key: key.read(batch) for key in inputs if key.derived}
         return arrays
 
-    def read(self, batch: Batch, selection: Selection | None = None) -> Rows:
+    def read(self, batch: Batch, selection: RowSelection | None = None) -> TrialRows:
         """The batch's labelled rows that are in the selection. It must know its position."""
         keys, rows = self.keys.of_rows(batch), labelled_rows(batch, self.labels.name)
         rows = np.arange(batch.num_rows) if rows is None else rows
@@ -140,30 +138,30 @@ class Reader:
             possible = draws < np.maximum(selection.training, selection.scored)[strata]
             rows, strata, draws = rows[possible], strata[possible], draws[possible]
         taken = batch if len(rows) == batch.num_rows else batch.take(rows)
-        held = {name: taken.stored(name) for name in self.columns}  # a step may release its own
+        columns = {name: taken.stored(name) for name in self.columns}  # a step may release its own
         schema = pa.schema(batch.schema.field(name) for name in self.columns)
-        taken = Batch(schema, len(rows), held.__getitem__)
+        taken = Batch(schema, len(rows), columns.__getitem__)
         arrays = self.arrays(taken, [*self.inputs, *self.holdout.inputs])
-        units, places = self.holdout.locate(arrays, keys[rows])
+        units, positions = self.holdout.locate(arrays, keys[rows])
         target, weights = self.labels.read(taken, strata)
         weights = (weights / self.weight_unit).astype(np.float32)
         examples = Examples(arrays, target, weights, units).only(self.inputs)
         chosen: Any = slice(None)
         if selection is not None:
-            withheld = inside(places, selection.withheld)
+            withheld = inside(positions, selection.withheld)
             chosen = draws < np.where(
                 withheld, selection.scored[strata], selection.training[strata]
             )
-        rest = strata[chosen], draws[chosen], places[chosen]
-        return Rows(examples.take(chosen).materialized(), *rest)
+        rest = strata[chosen], draws[chosen], positions[chosen]
+        return TrialRows(examples.take(chosen).materialized(), *rest)
 
 
-class OutsidePlaces(Step):
+class DropWithheldRows(Step):
     """Leaves out the rows whose places are withheld. It must know the rows' positions."""
 
     keeps_rows = False
 
-    def __init__(self, reader: Reader, withheld: Range) -> None:
+    def __init__(self, reader: RowReader, withheld: Range) -> None:
         self.reader, self.withheld = reader, withheld
         self.reads = list(dict.fromkeys(key.column for key in reader.holdout.inputs))
 
@@ -172,8 +170,8 @@ class OutsidePlaces(Step):
 
     def edit(self, batch: Batch, state: Any) -> Edit:
         holdout, keys = self.reader.holdout, self.reader.keys.of_rows(batch)
-        places = holdout.locate(self.reader.arrays(batch, holdout.inputs), keys)[1]
-        return Edit(np.flatnonzero(~inside(places, self.withheld)))
+        positions = holdout.locate(self.reader.arrays(batch, holdout.inputs), keys)[1]
+        return Edit(np.flatnonzero(~inside(positions, self.withheld)))
 
 
 class Spool(Sequence[Examples]):
@@ -181,7 +179,7 @@ class Spool(Sequence[Examples]):
 
     def __init__(self, file: IO[bytes], pieces: Iterable[Examples]) -> None:
         self._file, self._offsets = file, []
-        for chunk in _rechunked(pieces):
+        for chunk in _rechunk(pieces):
             self._offsets.append(file.tell())
             pickle.dump(chunk, file, pickle.HIGHEST_PROTOCOL)
             del chunk  # or it would be held while the next one fills
@@ -195,18 +193,18 @@ class Spool(Sequence[Examples]):
         return pickle.load(self._file)
 
 
-def _rechunked(pieces: Iterable[Examples]) -> Iterator[Examples]:
+def _rechunk(pieces: Iterable[Examples]) -> Iterator[Examples]:
     """Chunks of about equal size, whatever the partitions were. The last takes the remainder."""
     waiting: list[Examples] = []
     for piece in pieces:
         waiting.append(piece.materialized())
         size = _CHUNK_CELLS // (len(piece.columns) + 4)
         while sum(map(len, waiting)) >= 1.5 * size:
-            yield Examples.joined(_popped(waiting, size)).materialized()
+            yield Examples.joined(_pop_rows(waiting, size)).materialized()
     yield Examples.joined(waiting).materialized()
 
 
-def _popped(pieces: list[Examples], rows: int) -> list[Examples]:
+def _pop_rows(pieces: list[Examples], rows: int) -> list[Examples]:
     """Take the first `rows` rows out of `pieces`, without a copy."""
     taken = []
     while len(pieces[0]) < rows:
@@ -217,7 +215,7 @@ def _popped(pieces: list[Examples], rows: int) -> list[Examples]:
     return taken
 
 
-def binned(rows: Examples, tables: dict[Input, tuple[np.ndarray, np.ndarray]]) -> Examples:
+def apply_bins(rows: Examples, tables: dict[Input, tuple[np.ndarray, np.ndarray]]) -> Examples:
     """Each input in `tables` has cuts, and a value for each bin."""
 
     def column(key: Input) -> np.ndarray:

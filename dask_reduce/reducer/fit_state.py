@@ -15,33 +15,33 @@ from dask_reduce.engine.dataset import Dataset, Mapped
 from dask_reduce.engine.step import Select, Step
 from dask_reduce.extraction.pca import PCA
 from dask_reduce.reducer.config import Config
-from dask_reduce.reducer.decisions import Fate
+from dask_reduce.reducer.fates import Fate
 from dask_reduce.reducer.quality import Quality
-from dask_reduce.reducer.screen import Measurements, Screening
+from dask_reduce.reducer.screening import Measurements, Screening
 from dask_reduce.sampling.bottom_k_in_memory import SAMPLE_BYTES, bounded_sample
 
-_PILOT_CELLS, _LEAST_PILOT_ROWS, _MOST_PILOT_ROWS = 4_000_000, 2000, 50_000
+_PILOT_CELLS, _MIN_PILOT_ROWS, _MAX_PILOT_ROWS = 4_000_000, 2000, 50_000
 
 
 @dataclass
-class Job:
+class FitContext:
     """A fit after its two screening passes."""
 
     config: Config
     dataset: Dataset
-    found: Screening
-    measured: Measurements
+    screening: Screening
+    measurements: Measurements
     #: When the fit began, by `time.monotonic`.
     started: float
 
     @property
     def numbered(self) -> Dataset:
         """The rows, in batches that know their position."""
-        return Mapped(self.dataset, Select(self.dataset.schema.names), self.found.starts)
+        return Mapped(self.dataset, Select(self.dataset.schema.names), self.screening.starts)
 
     @property
     def labelled(self) -> Dataset:
-        if self.config.target is None or self.found.labelled == self.found.rows:
+        if self.config.target is None or self.screening.labelled == self.screening.rows:
             return self.dataset
         return Mapped(self.dataset, KeepLabelled(self.config.target))
 
@@ -50,29 +50,35 @@ class Job:
         """All that measuring the loss reads."""
         config = self.config
         beside = config.target, config.weights, config.group, config.time
-        names = [*self.found.features, *config.hive_keys, *config.by, *filter(None, beside)]
+        names = [*self.screening.features, *config.hive_keys, *config.by, *filter(None, beside)]
         return list(dict.fromkeys(names))
 
     @functools.cached_property
     def pilot(self) -> pa.Table:
         """A uniform sample of the labelled rows, in the table's order. It takes a pass."""
         config, columns = self.config, self.columns
-        size = min(max(_PILOT_CELLS // max(len(columns), 1), _LEAST_PILOT_ROWS), _MOST_PILOT_ROWS)
+        size = min(max(_PILOT_CELLS // max(len(columns), 1), _MIN_PILOT_ROWS), _MAX_PILOT_ROWS)
         drawn = bounded_sample(
-            self.dataset, columns, size, config.seed, config.target, self.found.starts, SAMPLE_BYTES
+            self.dataset,
+            columns,
+            size,
+            config.seed,
+            config.target,
+            self.screening.starts,
+            SAMPLE_BYTES,
         )
         return drawn.result().combine_chunks()
 
 
 @dataclass
-class Choice:
+class Reduction:
     """`fates` has the features and any components, and `binner` at least those that are binned."""
 
     fates: dict[str, Fate]
     n_rows: int | None
     binner: Binner = field(default_factory=QuantileBinner)
     pca: PCA | None = None
-    least_per_stratum: int = 1
+    min_per_stratum: int = 1
     quality: Quality | None = None
     #: What `verify` needs, as JSON.
     models: dict[str, Any] | None = None
@@ -91,24 +97,28 @@ class Choice:
     def binned(self) -> list[str]:
         return [name for name, fate in self.fates.items() if fate.action == "binned"]
 
-    def compress(self, pca: PCA) -> None:
+    def set_pca(self, pca: PCA) -> None:
         self.pca, (block, components) = pca, pca.loadings_.axes
         fate = Fate("compressed", "pca", f"one of {len(block)} columns")
         self.fates |= dict.fromkeys(map(str, block), fate)
         self.fates |= dict.fromkeys(components, Fate("kept", "component"))
 
-    def bin(self, binner: Binner) -> None:
+    def set_binner(self, binner: Binner) -> None:
         self.binner = binner
         for name in set(binner.bins_) & set(self.features):
             self.fates[name] = Fate("binned", self.fates[name].reason, binner.describe(name))
 
-    def smooth(self, job: Job, rule: type[Binner], bins: Mapping[str, Bins]) -> None:
+    def bin_to_exact_means(
+        self, context: FitContext, rule: type[Binner], bins: Mapping[str, Bins]
+    ) -> None:
         """Bin these columns, to the exact means of all rows. That may take a pass."""
-        dataset = job.labelled if self.pca is None else self.pca.transform(job.labelled)
-        known = {name for name, points in job.found.features.items() if points and points.exact}
+        dataset = context.labelled if self.pca is None else self.pca.transform(context.labelled)
+        known = {
+            name for name, points in context.screening.features.items() if points and points.exact
+        }
         if rough := {name: each for name, each in bins.items() if name not in known}:
             bins = {**bins, **with_exact_means(dataset, rough)}
         sizes = {name: len(each.cuts) + 1 for name, each in bins.items()}
         binner = rule(sizes, "mean", columns=list(bins))
-        binner.adopt(dataset.schema, job.config.target, bins)
-        self.bin(binner)
+        binner.adopt(dataset.schema, context.config.target, bins)
+        self.set_binner(binner)

@@ -48,10 +48,10 @@ def blank_columns(data: Any) -> set[str]:
 
 
 def require_compatible(fates: pd.DataFrame, schema: pa.Schema) -> None:
-    require_sorts(used_types(fates), schema)
+    require_same_families(used_types(fates), schema)
 
 
-def require_sorts(types: Mapping[str, str], schema: pa.Schema) -> None:
+def require_same_families(types: Mapping[str, str], schema: pa.Schema) -> None:
     """Refuse a column that has changed its sort. Absent ones pass."""
     for field in schema:
         if field.name in types:
@@ -81,7 +81,7 @@ def text_formats(fates: pd.DataFrame) -> dict[str, str]:
     return {str(name): TEXT for name, type_ in fates["type"].items() if family(type_) == "text"}
 
 
-class Shrink(Step):
+class TransformStep(Step):
     """Keeps `columns`, of which the `optional` ones may be absent, and bins some of them.
 
     Some of the columns may come from an earlier step, `first`. `types` are those of the fit. If
@@ -94,35 +94,40 @@ class Shrink(Step):
         optional: set[str],
         types: Mapping[str, str],
         binning: Step,
-        first: Step | None,
-        known: Collection[str] | None,
+        pca_step: Step | None,
+        fitted_columns: Collection[str] | None,
     ) -> None:
-        self.known, self.is_storage = known, known is not None
+        self.fitted_columns, self.is_storage = fitted_columns, fitted_columns is not None
         self.columns, self.optional, self.binning = columns, optional, binning
-        self.types, self.first = types, first or Select(())
-        made = [name for name in self.first.writes if name in columns]
-        self.writes = dict.fromkeys([*made, *binning.writes])
+        self.types, self.pca_step = types, pca_step or Select(())
+        components = [name for name in self.pca_step.writes if name in columns]
+        self.writes = dict.fromkeys([*components, *binning.writes])
         self.reads = self.needs(list(self.writes))[0]
 
     def needs(self, wanted: Sequence[str]) -> tuple[list[str], int]:
-        return self.first.needs(wanted)
+        return self.pca_step.needs(wanted)
 
-    def _middle(self, schema: pa.Schema) -> pa.Schema:
-        return self.first.output(schema) if self.first.writes else schema
+    def _schema_after_pca(self, schema: pa.Schema) -> pa.Schema:
+        return self.pca_step.output(schema) if self.pca_step.writes else schema
 
     def output(self, schema: pa.Schema) -> pa.Schema:
-        require_sorts(self.types, schema)
-        schema = self._middle(schema)
+        require_same_families(self.types, schema)
+        schema = self._schema_after_pca(schema)
         absent = self.optional - set(schema.names)
         names = require(schema, [name for name in self.columns if name not in absent])
-        if self.known is not None:
-            names += [n for n in schema.names if n not in self.known and n not in self.optional]
+        if self.fitted_columns is not None:
+            names += [
+                n for n in schema.names if n not in self.fitted_columns and n not in self.optional
+            ]
         return self.binning.output(subset(schema, names))
 
     def edit(self, batch: Batch, state: Any) -> Edit:
-        if self.first.writes:
+        if self.pca_step.writes:
             batch = edited(
-                self.first, self._middle(batch.schema), batch, self.first.edit(batch, None)
+                self.pca_step,
+                self._schema_after_pca(batch.schema),
+                batch,
+                self.pca_step.edit(batch, None),
             )
         binned = self.binning.edit(batch, None).column
         assert binned is not None

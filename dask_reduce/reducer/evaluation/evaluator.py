@@ -1,0 +1,112 @@
+"""X."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from dask_reduce.models.inputs import Examples, Input
+from dask_reduce.models.learner import Learner
+from dask_reduce.models.metrics import Metric, Score, Truth
+from dask_reduce.reducer.evaluation.holdout import Fold
+from dask_reduce.reducer.evaluation.trials import Recipe, Trials
+
+#: A subgroup is large if it has this share of the weight, and so many scored rows.
+LARGE_SHARE, _LARGE_ROWS = 0.05, 100
+_MIN_SCORED = 30  # rows
+
+
+@dataclass(frozen=True)
+class Subgroup:
+    key: Input
+    hash: int
+    #: For people, as in "city = Oslo".
+    name: str
+
+    def rows(self, examples: Examples) -> np.ndarray:
+        return np.flatnonzero(examples.columns[self.key] == self.hash)
+
+
+def large_categories(values: np.ndarray, truth: Truth) -> list[int]:
+    """The hashes of a category's large subgroups."""
+    hashes, codes, counts = np.unique(values, return_inverse=True, return_counts=True)
+    large = (np.bincount(codes, truth.shares) >= LARGE_SHARE) & (counts >= _LARGE_ROWS)
+    return hashes[large].tolist()
+
+
+def can_score(truth: Truth) -> bool:
+    if len(truth.target) < _MIN_SCORED:
+        return False
+    is_classes = truth.target.dtype.kind == "i"
+    return len(truth.scored_classes) >= 2 if is_classes else bool(np.ptp(truth.target))
+
+
+@dataclass(frozen=True)
+class Limit:
+    learner: Learner
+    metric: Metric
+    allowed: float
+    subgroup: Subgroup | None = None
+
+
+def score_of(
+    metric: Metric,
+    subgroup: Subgroup | None,
+    held_out: Examples,
+    truth: Truth,
+    predicted: np.ndarray,
+) -> Score | None:
+    """None if the rows are too few, or all alike."""
+    if subgroup is not None:
+        rows = subgroup.rows(held_out)
+        truth, predicted = truth.take(rows), predicted[rows]
+    return metric.score(truth, predicted) if can_score(truth) else None
+
+
+@dataclass
+class Evaluator:
+    """Compares recipes with the baseline. Its first limit is the one that a verdict states."""
+
+    trials: Trials
+    limits: list[Limit]
+    baseline: Recipe
+    #: What more rows than the baseline's might still gain, as a share of each limit.
+    charge: float = 0.0
+    _scores: dict[tuple[Recipe, Limit, tuple[Fold, ...]], Score | None] = field(
+        default_factory=dict
+    )
+
+    @property
+    def learners(self) -> list[Learner]:
+        return list(dict.fromkeys(limit.learner for limit in self.limits))
+
+    def run(self, recipes: Sequence[Recipe], folds: Sequence[Fold] | None = None) -> None:
+        self.trials.run(recipes, self.learners, folds or self.trials.folds.validation)
+
+    def score(self, recipe: Recipe, limit: Limit, folds: tuple[Fold, ...]) -> Score | None:
+        if (key := (recipe, limit, folds)) not in self._scores:
+            trials = self.trials
+            predicted = trials.predictions(recipe, limit.learner, folds)
+            held_out = trials.held_out(folds), trials.truth(folds)
+            self._scores[key] = score_of(limit.metric, limit.subgroup, *held_out, predicted)
+        return self._scores[key]
+
+    def loss(self, recipe: Recipe, limit: Limit, folds: tuple[Fold, ...]) -> Score | None:
+        """A recipe that gives up rows is also charged for those that the baseline lacks."""
+        before, after = (self.score(each, limit, folds) for each in (self.baseline, recipe))
+        if before is None or after is None:
+            return None
+        loss = limit.metric.loss(before, after)
+        if recipe.rows < self.trials.sampling.rows:
+            return Score(loss.value + self.charge * limit.allowed, loss.influence)
+        return loss
+
+    def loss_ratio(self, recipe: Recipe, folds: tuple[Fold, ...], confidence: float = 0.5) -> float:
+        """The largest share of any limit that the loss may be, with this one-sided confidence."""
+        shares = [
+            (loss.value + (loss.reach(confidence) if confidence > 0.5 else 0)) / limit.allowed
+            for limit in self.limits
+            if (loss := self.loss(recipe, limit, folds))
+        ]
+        return math.inf if not shares or np.isnan(shares).any() else max(shares)

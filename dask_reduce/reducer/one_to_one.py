@@ -1,0 +1,124 @@
+"""X."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+
+from dask_reduce.core.batch import Batch
+from dask_reduce.core.grouping import Keys, Tally, canonical, unite
+from dask_reduce.reducer.fates import Fate
+from dask_reduce.summaries.counts import EXACT_BYTES
+from dask_reduce.summaries.profile import ColumnProfile
+from dask_reduce.summaries.summary import MAX_GROUPS, Summary
+from dask_reduce.summaries.weighted_points import EXACT_VALUES, Points
+
+#: Any two all-distinct columns determine each other, so values must repeat this much.
+_ROWS_PER_VALUE = 10
+_DISTINCT_TOLERANCE = 1.06
+
+#: Columns that are one to one so far, each with its distinct values in the same order.
+_EquivalenceClass = dict[str, pa.Array]
+
+
+def one_to_one_candidates(
+    columns: Sequence[tuple[ColumnProfile, Points | None]], rows: int
+) -> list[list[str]]:
+    """Sets of columns, in order, whose values occur equally often, as far as the survey knows."""
+    alike: dict[Any, list[tuple[str, int]]] = defaultdict(list)
+    for column, points in columns:
+        sizes = column.sizes(rows, points)
+        distinct = sizes["distinct"] + (sizes["nulls"] > 0)
+        if pa.types.is_floating(column.field.type) or distinct * _ROWS_PER_VALUE > rows:
+            continue
+        counts = None
+        if sizes["exact"] and distinct < EXACT_VALUES:
+            each: Any = column.counts.counts if column.counts else points and points.weights
+            counts = (
+                np.sort(np.append(each, [sizes["nulls"]] * (sizes["nulls"] > 0)))
+                .astype(int)
+                .tobytes()
+            )
+        alike[counts].append((column.field.name, distinct))
+    return [
+        names
+        for group in alike.values()
+        for names in _group_by_distinct_count(group)
+        if len(names) > 1
+    ]
+
+
+def _group_by_distinct_count(columns: Sequence[tuple[str, int]]) -> Iterator[list[str]]:
+    """The columns, parted wherever their sorted counts of distinct values leave a gap."""
+    counts = np.array([distinct for _, distinct in columns])
+    order = counts.argsort()
+    gaps = np.flatnonzero(counts[order[1:]] > _DISTINCT_TOLERANCE * counts[order[:-1]]) + 1
+    for run in np.split(order, gaps):
+        yield [columns[i][0] for i in np.sort(run)]
+
+
+class OneToOneColumns(Summary):
+    """Classes of columns that are one to one, found by partition refinement.
+
+    Number each column's values in order of appearance. Two columns are one to one exactly if they
+    get the same numbers, so no pair of columns is ever compared.
+    """
+
+    def __init__(self, candidates: Sequence[Sequence[str]]) -> None:
+        self.columns = list(itertools.chain(*candidates))
+        self.classes: list[_EquivalenceClass] = [
+            dict.fromkeys(names, pa.nulls(0)) for names in candidates
+        ]
+
+    def update(self, batch: Batch) -> None:
+        classes: list[_EquivalenceClass] = []
+        for known in self.classes:
+            classes += _refine((name, *_factorize(batch.stored(name))) for name in known)
+        self._intersect(classes)
+
+    def merge(self, other: Self) -> None:
+        self._intersect(other.classes)
+
+    def _intersect(self, classes: Sequence[_EquivalenceClass]) -> None:
+        """Keep together the columns that are so on both sides, and stay so over both."""
+        class_of = {name: number for number, other in enumerate(classes) for name in other}
+        refined: list[_EquivalenceClass] = []
+        for known in self.classes:
+            shared: dict[int, list[str]] = defaultdict(list)
+            for name in filter(class_of.__contains__, known):
+                shared[class_of[name]].append(name)
+            for number, names in shared.items():
+                refined += _refine(
+                    (name, *unite((known[name],), (classes[number][name],))) for name in names
+                )
+        self.classes = refined
+
+    def fates(self) -> dict[str, Fate]:
+        """Of each set of twins, all but the first."""
+        return {
+            name: Fate("dropped", "equivalent", f"one to one with {first}", first)
+            for first, *others in self.classes
+            for name in others
+        }
+
+
+def _factorize(array: pa.Array) -> tuple[Keys, np.ndarray]:
+    """The distinct values in order of appearance, and each row's place among them."""
+    tally = Tally.of([array])
+    firsts = np.full(len(tally.counts), len(array))
+    np.minimum.at(firsts, tally.codes, np.arange(len(array)))
+    order = firsts.argsort()
+    codes = order.argsort().astype(np.min_scalar_type(len(order)))
+    return (canonical(tally.keys[0].take(order)),), codes.take(tally.codes)
+
+
+def _refine(columns: Iterator[tuple[str, Keys, np.ndarray]]) -> list[_EquivalenceClass]:
+    """The classes of columns with the same numbers. A column too large to check is in none."""
+    classes: dict[bytes, _EquivalenceClass] = defaultdict(dict)
+    for name, (values,), numbers in columns:
+        if len(values) <= MAX_GROUPS and values.nbytes <= EXACT_BYTES:
+            classes[numbers.tobytes()][name] = values
+    return [members for members in classes.values() if len(members) > 1]
