@@ -74,7 +74,8 @@ def broken_assumptions(
         _DistinctValues([n for n in reasons if reasons[n] == "constant"]),
         OneToOneColumns(classes),
     ]
-    checks += [CrossProducts(related)] if related else []
+    if related:
+        checks.append(CrossProducts(related))
     changes = _type_changes(fates, dataset.schema)
     if not any(check.columns for check in checks):
         return changes
@@ -177,8 +178,10 @@ class _DistinctValues(Summary):
 
     def update(self, batch: Batch) -> None:
         for name, distinct in self.distinct.items():
-            distinct |= _distinct_values(batch[name]) if len(distinct) < 2 else set()
+            if len(distinct) < 2:
+                distinct |= _distinct_values(batch[name])
 
     def merge(self, other: Self) -> None:
         for name, distinct in self.distinct.items():
-            distinct |= other.distinct[name] if len(distinct) < 2 else set()
+            if len(distinct) < 2:
+                distinct |= other.distinct[name]

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-import pandas as pd
 import pyarrow as pa
 from sklearn.base import BaseEstimator, is_classifier, is_regressor
 from sklearn.metrics import check_scoring
@@ -121,33 +120,13 @@ class Config:
     def binner_uses_target(self) -> bool:
         return self.binner is not None and self.binner.__sklearn_tags__().target_tags.required
 
+    @property
+    def role_columns(self) -> list[str]:
+        """The target, weights, group and time columns that were given."""
+        return [name for name in (self.target, self.weights, self.group, self.time) if name]
+
     def may_bin(self, name: str) -> bool:
         return name not in self.exact and name not in self.categorical
-
-    def passes(self, wide: bool) -> pd.DataFrame:
-        """What each pass over the input reads and finds."""
-        measures = self.max_loss is not None
-        candidates = f"{len(self.candidates):,} candidate columns"
-        steps = [
-            (True, candidates, "distributions, distinct counts and correlations"),
-            (
-                wide and not measures and self.target is not None,
-                "columns that look alike",
-                "their correlations, if any do",
-            ),
-            (True, "candidate columns", "scores, equivalent columns and the strata"),
-            (self.trains, "candidate columns", "a sample, which shows how to read each column"),
-            (bool(self.pca or self.binner), "features", "your components and bins, in own passes"),
-            (self.trains, "features", "the rows for trials; once more for each larger training"),
-            (self.trains and not self.binner, "binned columns", "exact bin means, if needed"),
-            (measures and not self.trains, "changed columns", "their exact errors"),
-            (self.trains or self.n_rows is not None, "the target", "which rows to take"),
-            (True, "output columns", "the output"),
-        ]
-        taken = [(reads, finds) for happens, reads, finds in steps if happens]
-        return pd.DataFrame(
-            taken, pd.RangeIndex(1, len(taken) + 1, name="pass"), ["reads", "finds"]
-        )
 
 
 def _check_combinations(params: Mapping[str, Any], target: str | None) -> None:

@@ -24,7 +24,11 @@ from dask_reduce.models.inputs import category_hashes, spelled
 from dask_reduce.reducer.assumptions import broken_assumptions
 from dask_reduce.reducer.drift_baseline import DriftBaseline, category_labels
 from dask_reduce.reducer.reducer import Reducer
-from dask_reduce.reducer.transform_step import require_compatible, with_fitted_keys
+from dask_reduce.reducer.transform_step import (
+    cast_to_fitted_types,
+    require_same_families,
+    used_types,
+)
 from dask_reduce.stats import chi_square
 from dask_reduce.summaries.bin_totals import bin_codes
 from dask_reduce.summaries.summary import Cells, ColumnSummary
@@ -95,9 +99,9 @@ def drift(data: Any, reducer: Reducer) -> pd.DataFrame:
     if not has_drift_baselines(reducer):
         raise PlanError("This plan does not say how its columns looked. Fit and save again.")
     data = reducer.as_in_fit(data)
-    dataset, baselines = with_fitted_keys(reducer.fates_, read(data)), reducer.drift_baselines_
+    dataset, baselines = cast_to_fitted_types(reducer.fates_, read(data)), reducer.drift_baselines_
     dataset = settled(dataset, require(dataset.schema, list(baselines)))
-    require_compatible(reducer.fates_, dataset.schema)
+    require_same_families(used_types(reducer.fates_), dataset.schema)
     require_rows(dataset.num_rows)
     float32 = set(reducer.fates_.index[reducer.fates_["type"] == "float"])
     (summary,) = summarize(dataset, _DriftSummary(baselines, float32), label="measure").compute()
@@ -134,8 +138,12 @@ class _ColumnDrift:
         self.examples: list[str] = []
 
     def add(self, cells: Cells, slots: np.ndarray) -> None:
-        if cells.array.null_count < len(cells.array):
-            (self._add_ordered if self.baseline.marks is None else self._add_categories)(cells)
+        if cells.array.null_count == len(cells.array):
+            return
+        if self.baseline.marks is None:
+            self._add_ordered(cells)
+        else:
+            self._add_categories(cells)
 
     def _add_categories(self, cells: Cells) -> None:
         (keys,), known = cells.tally.keys, self.baseline.known
@@ -185,8 +193,11 @@ class _ColumnDrift:
         return math.ceil(low * ratio), math.floor(high * ratio)
 
     def merge(self, other: Self, slots: np.ndarray) -> None:
-        for name in ("counts", "infinite", "below", "above", "unseen"):
-            setattr(self, name, getattr(self, name) + getattr(other, name))
+        self.counts = self.counts + other.counts
+        self.infinite += other.infinite
+        self.below += other.below
+        self.above += other.above
+        self.unseen += other.unseen
         self._add_examples(other.examples)
 
     def describe(self, rows: int) -> dict[str, Any]:

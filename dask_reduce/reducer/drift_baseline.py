@@ -108,7 +108,7 @@ def category_labels(values: pa.Array) -> list[str]:
     if pa.types.is_boolean(values.type):
         return [*map(str, values.to_pylist())]
     texts = [value.decode("utf-8", "backslashreplace") for value in spelled(values).to_pylist()]
-    return [text[:_LONGEST_NAME] + "~" * (len(text) > _LONGEST_NAME) for text in texts]
+    return [text if len(text) <= _LONGEST_NAME else text[:_LONGEST_NAME] + "~" for text in texts]
 
 
 def _category_fields(column_counts: ColumnCounts, count: int) -> dict[str, Any]:

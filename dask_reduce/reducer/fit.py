@@ -1,135 +1,106 @@
-"""The one path that fits a `Reducer`: screen, apply what the user fixed, then search the rest."""
+"""The steps of `Reducer.fit`, in order. Read this module first: each step names its module."""
 
 import time
-from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING
 
-import pyarrow as pa
-from sklearn.base import clone
+import pandas as pd
 
-from dask_reduce.binning.base import Binner
-from dask_reduce.binning.bins import Bins
-from dask_reduce.binning.methods.quantile import QuantileBinner
-from dask_reduce.core.dtypes import Kind, kind_of
 from dask_reduce.engine.dataset import Dataset
-from dask_reduce.errors import ParameterError
-from dask_reduce.extraction.pca import PCA
+from dask_reduce.engine.runtime import trim_heaps
 from dask_reduce.reducer.config import Config
-from dask_reduce.reducer.fates import Fate
+from dask_reduce.reducer.evaluation.experiment import Experiment
+from dask_reduce.reducer.evaluation.saved_models import SavedEvaluator
 from dask_reduce.reducer.fit_state import FitContext, Reduction
+from dask_reduce.reducer.fixed_settings import apply_fixed_settings, bins_in_second_pass
 from dask_reduce.reducer.screening import measure, screen
-from dask_reduce.reducer.storage import is_measurement, round_floats
-
-if TYPE_CHECKING:
-    from dask_reduce.reducer.evaluation.experiment import Experiment
-
-#: What is done where no loss is measured.
-_DEFAULT_BINS, _PCA_SHARE = 32, 0.95
+from dask_reduce.reducer.search.final_quality import final_quality
+from dask_reduce.reducer.search.stages import SearchRun
+from dask_reduce.reducer.storage import round_floats
 
 
 def fit(dataset: Dataset, config: Config) -> tuple[FitContext, Reduction]:
-    started, screening = time.monotonic(), screen(dataset, config)
-    n_bins = config.n_bins or (_DEFAULT_BINS if config.max_loss is None else None)
-    # Without components or a binner of the user's, the second pass also takes the bins' means.
-    in_same_pass = config.binner is None and not config.pca
-    measurements = measure(dataset, config, screening, n_bins if in_same_pass else None)
-    context, experiment = FitContext(config, dataset, screening, measurements, started), None
-    if config.trains:
-        from dask_reduce.reducer.evaluation.experiment import Experiment  # slow to import
+    """Decide which columns stay, how they are binned, and how many rows are sampled."""
+    started = time.monotonic()
 
-        experiment = Experiment(context)
-    reduction = _ranked(context, experiment.unusable if experiment else ())
-    _compress(context, reduction)
-    if in_same_pass:
-        cuts, means = measurements.cuts, measurements.means
-        bins = {
-            name: Bins(cuts[name], means[name])
-            for name in _binnable(context, reduction)
-            if name in cuts
-        }
-        binner = QuantileBinner(n_bins or _DEFAULT_BINS, "mean")
-        binner.adopt(dataset.schema, config.target, bins)
-        reduction.set_binner(binner)
-    else:
-        reduction.set_binner(_fitted_binner(context, reduction, n_bins, experiment))
+    # 1. First pass: profile every column, and find constants, identifiers and near copies
+    #    (screening.py, profiling.py).
+    screening = screen(dataset, config)
+
+    # 2. Second pass: score each feature by mutual information, count the strata, and find
+    #    one-to-one columns (screening.py, one_to_one.py).
+    measurements = measure(dataset, config, screening, bins_in_second_pass(config))
+    context = FitContext(config, dataset, screening, measurements, started)
+
+    # 3. If models will measure the loss, draw a pilot sample. It decides how each column is
+    #    encoded and which rows are held out (evaluation/experiment.py).
+    experiment = Experiment(context) if config.trains else None
+
+    # 4. Apply the user's n_features, pca, n_bins and binner (fixed_settings.py).
+    reduction = apply_fixed_settings(context, experiment)
+
     if experiment is not None:
-        from dask_reduce.reducer.search.stages import search_and_test  # slow to import
-
-        search_and_test(experiment, reduction)
+        # Steps 5 to 10 reduce the table further, as far as models trained on it allow.
+        if models := _search(experiment, reduction):
+            trim_heaps()  # the trials are freed by now, and models take much memory as JSON
+            reduction.models = models.to_json()
     elif config.max_loss is not None:
+        # Without a target, round the floats instead (storage.py).
         round_floats(context, reduction)
     return context, reduction
 
 
-def _ranked(context: FitContext, unusable: Collection[str]) -> Reduction:
-    """Drop the features beyond `n_features` and, if nothing is measured, the equivalent ones."""
-    config, measurements = context.config, context.measurements
-    fates = dict.fromkeys(context.screening.features, Fate("kept", "feature"))
-    fates |= dict.fromkeys(unusable, Fate("kept", "not analysed"))
-    if config.max_loss is None and config.target is not None:
-        fates |= measurements.equivalent
-    reduction = Reduction(fates, config.n_rows)
-    # Of two equivalent columns, the second would only take the place of one that tells more.
-    names = sorted(
-        reduction.features,
-        key=lambda n: (n in measurements.equivalent, -measurements.scores.get(n, 0)),
-    )
-    for rank, name in enumerate(names, 1):
-        if config.n_features is not None and rank > config.n_features:
-            fates[name] = Fate("dropped", "low rank", f"ranked {rank} of {len(names)}")
-    return reduction
+def _search(experiment: Experiment, reduction: Reduction) -> SavedEvaluator | None:
+    """Complete `reduction` by a search, and return the models that `verify` needs, if any.
+
+    `SearchRun` (search/stages.py) holds what one step passes to the next.
+    """
+    run = SearchRun(experiment, reduction)
+    with run.stoppable() as stop_flag:  # the time budget or Ctrl-C skips to step 9
+        # 5. Train the baseline, a model on all rows and raw columns (evaluation/baseline.py).
+        if run.train_baseline(stop_flag):
+            # 6. Measure each feature's permutation importance (search/importance.py), and protect
+            #    the features whose value no trial can show (search/blind_spots.py).
+            run.analyse_features()
+            # 7. Train on ever smaller tables, and score them on the validation rows
+            #    (search/rounds.py, evaluation/trials.py, evaluation/evaluator.py).
+            run.try_recipes()
+            # 8. Test the smallest table that passed, on the test rows (search/verdict.py).
+            run.test_best_recipe()
+    outcome = run.final_outcome()
+
+    # 9. Record the loss and the diagnostics (search/final_quality.py), and keep the models
+    #    (evaluation/saved_models.py).
+    reduction.quality = final_quality(run, outcome)
+    models = None
+    if run.evaluator and run.baseline_curve:
+        models = SavedEvaluator.from_evaluator(run.evaluator, outcome.recipe, outcome.folds)
+
+    # 10. Turn the chosen recipe into each column's fate, its bins, and the size of the sample.
+    run.apply_recipe(outcome.recipe)
+    return models
 
 
-def _binnable(context: FitContext, reduction: Reduction) -> list[str]:
-    """Without a target, the bins that nobody asked for are only for measurements."""
-    config = context.config
-    if config.target is not None or config.n_bins is not None or config.binner is not None:
-        return reduction.features
-    return [
-        n
-        for n in reduction.features
-        if n not in context.screening.features or is_measurement(context, n)
-    ]
+def planned_passes(config: Config, is_wide: bool) -> pd.DataFrame:
+    """List the passes over the input that `fit`, `Reducer.reduce` and writing will make.
 
-
-def _compress(context: FitContext, reduction: Reduction) -> None:
-    config, screening = context.config, context.screening
-    if not config.pca:
-        return
-    redundant = (name for name, fate in screening.dropped.items() if fate.reason == "redundant")
-    chosen = config.pca & {*reduction.features, *redundant} - config.categorical
-    block = [
-        f.name for f in context.dataset.schema if f.name in chosen and kind_of(f) is Kind.NUMBER
-    ]
-    if len(block) < 2:
-        raise ParameterError(
-            f"pca must match at least two number features, not {sorted(config.pca)}."
-        )
-    share = _PCA_SHARE if config.max_loss is None else 1 - min(config.max_loss or 1e-9, 0.04) / 4
-    pca = PCA(share, standardize=True, columns=block, random_state=config.seed)
-    reduction.set_pca(pca.fit(context.labelled))
-
-
-def _fitted_binner(
-    context: FitContext, reduction: Reduction, n_bins: int | None, experiment: "Experiment | None"
-) -> Binner:
-    """A copy of the user's binner, fitted to the float features or to those that it names."""
-    config, dataset = context.config, context.labelled
-    binner = clone(config.binner or QuantileBinner(n_bins or _DEFAULT_BINS, "mean"))
-    if experiment is not None and config.binner_uses_target:
-        dataset = experiment.training_rows()
-    if reduction.pca is not None:
-        dataset = reduction.pca.transform(dataset)
-    names: Sequence[str] = []
-    if (named := binner.named_columns(dataset.schema)) is not None:
-        names = [name for name in named if name in reduction.features]
-    elif config.binner or n_bins:
-        names = [
-            n
-            for n in _binnable(context, reduction)
-            if pa.types.is_floating(dataset.schema.field(n).type)
-        ]
-    if names := list(filter(config.may_bin, names)):
-        return binner.set_params(columns=names).fit(dataset, config.target)
-    binner.adopt(dataset.schema, config.target, {})
-    return binner
+    `test_passes.py` compares this list with the reads that are really made.
+    """
+    measures_loss = config.max_loss is not None
+    candidates = f"{len(config.candidates):,} candidate columns"
+    passes = [(candidates, "distributions, distinct counts and correlations")]  # step 1
+    if is_wide and not measures_loss and config.target is not None:
+        passes.append(("columns that look alike", "their correlations, if any do"))
+    passes.append(("candidate columns", "scores, equivalent columns and the strata"))  # step 2
+    if config.trains:  # step 3
+        passes.append(("candidate columns", "a sample, which shows how to read each column"))
+    if config.pca or config.binner:  # step 4
+        passes.append(("features", "your components and bins, in own passes"))
+    if config.trains:  # steps 5 to 10
+        passes.append(("features", "the rows for trials; once more for each larger training"))
+        if not config.binner:
+            passes.append(("binned columns", "exact bin means, if needed"))
+    elif measures_loss:  # rounding
+        passes.append(("changed columns", "their exact errors"))
+    if config.trains or config.n_rows is not None:  # Reducer.reduce
+        passes.append(("the target", "which rows to take"))
+    passes.append(("output columns", "the output"))
+    return pd.DataFrame(passes, pd.RangeIndex(1, len(passes) + 1, name="pass"), ["reads", "finds"])

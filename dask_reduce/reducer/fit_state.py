@@ -49,8 +49,7 @@ class FitContext:
     def columns(self) -> list[str]:
         """All that measuring the loss reads."""
         config = self.config
-        beside = config.target, config.weights, config.group, config.time
-        names = [*self.screening.features, *config.hive_keys, *config.by, *filter(None, beside)]
+        names = [*self.screening.features, *config.hive_keys, *config.by, *config.role_columns]
         return list(dict.fromkeys(names))
 
     @functools.cached_property
@@ -108,17 +107,15 @@ class Reduction:
         for name in set(binner.bins_) & set(self.features):
             self.fates[name] = Fate("binned", self.fates[name].reason, binner.describe(name))
 
-    def bin_to_exact_means(
-        self, context: FitContext, rule: type[Binner], bins: Mapping[str, Bins]
-    ) -> None:
+    def bin_to_exact_means(self, context: FitContext, bins: Mapping[str, Bins]) -> None:
         """Bin these columns, to the exact means of all rows. That may take a pass."""
         dataset = context.labelled if self.pca is None else self.pca.transform(context.labelled)
-        known = {
+        exact = {
             name for name, points in context.screening.features.items() if points and points.exact
         }
-        if rough := {name: each for name, each in bins.items() if name not in known}:
-            bins = {**bins, **with_exact_means(dataset, rough)}
+        if approximate := {name: each for name, each in bins.items() if name not in exact}:
+            bins = {**bins, **with_exact_means(dataset, approximate)}
         sizes = {name: len(each.cuts) + 1 for name, each in bins.items()}
-        binner = rule(sizes, "mean", columns=list(bins))
+        binner = QuantileBinner(sizes, "mean", columns=list(bins))
         binner.adopt(dataset.schema, context.config.target, bins)
         self.set_binner(binner)

@@ -37,11 +37,9 @@ def one_to_one_candidates(
         counts = None
         if sizes["exact"] and distinct < EXACT_VALUES:
             each: Any = column.counts.counts if column.counts else points and points.weights
-            counts = (
-                np.sort(np.append(each, [sizes["nulls"]] * (sizes["nulls"] > 0)))
-                .astype(int)
-                .tobytes()
-            )
+            if sizes["nulls"]:
+                each = np.append(each, sizes["nulls"])
+            counts = np.sort(np.ravel(each)).astype(int).tobytes()
         alike[counts].append((column.field.name, distinct))
     return [
         names

@@ -78,10 +78,9 @@ def profile_table(dataset: Dataset, target: str | None, candidates: Sequence[str
     if is_wide(dataset, candidates):
         return _profile_in_strips(dataset, target, names)
     numbers = number_columns(dataset.schema, candidates)
-    summaries: list[Summary] = [
-        _ColumnProfiles(names),
-        *[CrossProducts(numbers)] * (len(numbers) > 1),
-    ]
+    summaries: list[Summary] = [_ColumnProfiles(names)]
+    if len(numbers) > 1:
+        summaries.append(CrossProducts(numbers))
     labelled, stratum_counts = summarize(
         dataset, Labelled(target, *summaries), StratumCounts(By()), label="survey"
     ).compute()

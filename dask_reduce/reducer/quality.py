@@ -215,8 +215,10 @@ class Quality:
         """The verdict, in a sentence or two."""
         if not self.learner:
             return self._storage_headline
-        yours = f"your {' and '.join(self.settings)}"
-        handed = f"Nothing was applied but {yours}" if self.settings else "The table is unreduced"
+        settings = " and ".join(self.settings)
+        handed = (
+            f"Nothing was applied but your {settings}" if settings else "The table is unreduced"
+        )
         if self.verdict == "undecided":
             decidable = f"A max_loss of {self.decidable_loss:g} could be decided."
             if math.isnan(self.decidable_loss):
@@ -224,8 +226,8 @@ class Quality:
             return f"Cannot tell the loss: {self.why}. {handed}. {decidable}".rstrip()
         if self.why:
             return f"{handed}: {self.why}."
-        stated = self.limits[0] if self.limits else self._stated
-        limit = f"the allowed loss of {stated.allowed_text}"
+        primary = self.limits[0] if self.limits else self._primary
+        limit = f"the allowed loss of {primary.allowed_text}"
         if self.capped:
             limit += (
                 f", relative to a model on only {self.baseline_rows:,} of the {self.input_rows:,} "
@@ -233,19 +235,19 @@ class Quality:
             )
         moved = "rose" if self.metric in ("log loss", "RMSE", "MAE") else "fell"
         measured = (
-            f"{self.metric} {moved} by {stated.loss_text} from {self.baseline:.4f}, "
+            f"{self.metric} {moved} by {primary.loss_text} from {self.baseline:.4f}, "
             f"on {self.test_rows:,} test rows"
         )
         if self.verdict == "within":
             return f"Within {limit}: {measured}."
-        worst = max(self.limits or [stated], key=lambda check: check.loss / check.allowed)
-        if worst != stated:
+        worst = max(self.limits or [primary], key=lambda check: check.loss / check.allowed)
+        if worst != primary:
             measured = (
                 f"{worst.subject} lost {worst.loss_text}, where {worst.allowed_text} is allowed"
             )
         if self.fell_back:
             return f"The searched table missed {limit}: {measured}. It was given up. {handed}."
-        return f"Y{yours[1:]} missed {limit}: {measured}."
+        return f"Your {settings} missed {limit}: {measured}."
 
     @property
     def _storage_headline(self) -> str:
@@ -263,7 +265,7 @@ class Quality:
         )
 
     @property
-    def _stated(self) -> Check:
+    def _primary(self) -> Check:
         """For a plan of format 1 or 2."""
         scores = self.baseline, self.baseline - self.loss, self.loss, *self.interval
         return Check(self.learner, self.metric, "all", *scores, self.max_loss, self.relative)

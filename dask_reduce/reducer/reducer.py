@@ -31,16 +31,16 @@ from dask_reduce.reducer.config import WEIGHT, Config, as_list
 from dask_reduce.reducer.drift_baseline import DriftBaseline
 from dask_reduce.reducer.evaluation.saved_models import ModelFile
 from dask_reduce.reducer.fates import CARRIED, ROLES, require_consistent
-from dask_reduce.reducer.fit import fit
+from dask_reduce.reducer.fit import fit, planned_passes
 from dask_reduce.reducer.profiling import is_wide
 from dask_reduce.reducer.quality import Quality
 from dask_reduce.reducer.strata import Strata
 from dask_reduce.reducer.transform_step import (
     TransformStep,
     blank_columns,
+    cast_to_fitted_types,
     text_formats,
     used_types,
-    with_fitted_keys,
 )
 from dask_reduce.sampling.bottom_k_out_of_core import KeepBottomK, OutOfCoreBottomK, StratumCounts
 from dask_reduce.sampling.random_keys import RandomKeys
@@ -275,7 +275,7 @@ class Reducer(Transformer):
     def passes(self, X: Any, y: Any = None) -> pd.DataFrame:
         """The passes that `fit`, `reduce` and writing take. This reads no rows."""
         source, _, config = self._read_and_configure(X, y)
-        return config.passes(is_wide(source, config.candidates))
+        return planned_passes(config, is_wide(source, config.candidates))
 
     def config_for(self, X: Any, y: Any = None) -> Config:
         """The arguments, checked and resolved against the columns of `X`. This reads no rows."""
@@ -322,7 +322,7 @@ class Reducer(Transformer):
 
     def _with_fitted_types(self, X: Any) -> Any:
         stored = is_files(X) or isinstance(X, Dataset)
-        return with_fitted_keys(self.fates_, self.as_in_fit(X)) if stored else X
+        return cast_to_fitted_types(self.fates_, self.as_in_fit(X)) if stored else X
 
     @property
     def _column_formats(self) -> Mapping[str, str]:

@@ -49,7 +49,7 @@ class Screening:
     target: Target | None
     strata: By
     #: How many strata there are.
-    classes: int
+    n_strata: int
     starts: np.ndarray
     profiles: Mapping[str, ColumnProfile]
     correlation: pd.DataFrame = field(default_factory=pd.DataFrame)
@@ -86,8 +86,8 @@ def screen(dataset: Dataset, config: Config) -> Screening:
     require_rows(rows := int(profiled.starts[-1]))
     labelled, profiles = profiled.labelled, profiled.profiles
     target = None if name is None else target_from_profile(profiles[name])
-    strata, classes = strata_of(target, profiles[target.name]) if target else (By(), 1)
-    screening = Screening(rows, labelled, target, strata, classes, profiled.starts, profiles)
+    strata, n_strata = strata_of(target, profiles[target.name]) if target else (By(), 1)
+    screening = Screening(rows, labelled, target, strata, n_strata, profiled.starts, profiles)
     for candidate in config.candidates:
         column = profiles[candidate]
         points = column.distribution.points() if column.distribution else None
@@ -98,7 +98,8 @@ def screen(dataset: Dataset, config: Config) -> Screening:
             screening.dropped[candidate] = fate
         else:
             screening.features[candidate] = points
-            screening.provisional_fates |= {candidate: fate} if fate else {}
+            if fate:
+                screening.provisional_fates[candidate] = fate
     if target is None:
         return screening
     ordered = {n: p for n, p in screening.features.items() if p and n not in config.categorical}
@@ -154,7 +155,7 @@ def measure(
     floats = list(filter(config.may_bin, floats))
     ranked = {} if target is None else screening.features
     ranking = {
-        name: information.ranking_cuts(ordered[name], screening.classes)
+        name: information.ranking_cuts(ordered[name], screening.n_strata)
         for name in ranked
         if name in ordered
     }

@@ -47,10 +47,6 @@ def blank_columns(data: Any) -> set[str]:
     return {str(data.columns[i]) for i in maybe if data.iloc[:, i].isna().all()}
 
 
-def require_compatible(fates: pd.DataFrame, schema: pa.Schema) -> None:
-    require_same_families(used_types(fates), schema)
-
-
 def require_same_families(types: Mapping[str, str], schema: pa.Schema) -> None:
     """Refuse a column that has changed its sort. Absent ones pass."""
     for field in schema:
@@ -58,17 +54,15 @@ def require_same_families(types: Mapping[str, str], schema: pa.Schema) -> None:
             require_same_family(field.name, field.type, types[field.name])
 
 
-def with_fitted_keys(fates: pd.DataFrame, lake: Dataset) -> Dataset:
+def cast_to_fitted_types(fates: pd.DataFrame, lake: Dataset) -> Dataset:
     """Folder names and empty columns have no type of their own, so they take the plan's."""
     fitted = dict(fates["type"][fates["action"] != "dropped"].items())
     lake = with_literal_types(lake, [n for n, t in fitted.items() if not re.search("tz=|^date", t)])
-    types = {
-        name: named_type(fitted[name])
-        for name in fitted.keys() & lake.origin.hive_keys & {*lake.schema.names}
-        if (pair := {fitted[name], type_name(lake.schema.field(name).type)})
-        & {"int64", "date32[day]"}
-        and pair & {"string", "large_string"}
-    }
+    types = {}
+    for name in fitted.keys() & lake.origin.hive_keys & {*lake.schema.names}:
+        pair = {fitted[name], type_name(lake.schema.field(name).type)}
+        if pair & {"int64", "date32[day]"} and pair & {"string", "large_string"}:
+            types[name] = named_type(fitted[name])
     for field in lake.schema:
         if pa.types.is_null(field.type) and field.name in fitted and not conflict_of(field):
             with suppress(ValueError):  # a type that is too complex to be named stays null

@@ -26,7 +26,7 @@ from dask_reduce.reducer.evaluation.saved_models import SavedEvaluator
 from dask_reduce.reducer.fates import COMPONENTS, MODEL_INPUTS
 from dask_reduce.reducer.quality import Check
 from dask_reduce.reducer.reducer import Reducer
-from dask_reduce.reducer.transform_step import require_same_families, with_fitted_keys
+from dask_reduce.reducer.transform_step import cast_to_fitted_types, require_same_families
 from dask_reduce.sampling.bottom_k_in_memory import SAMPLE_BYTES, bounded_sample
 from dask_reduce.terminal import printable
 
@@ -133,7 +133,7 @@ def verify(reduction: Reducer | str | os.PathLike[str], data: Any) -> Verificati
     >>> dr.verify(reducer, frame[4000:].assign(x=lambda rows: -rows["x"])).fallen
     True
     """
-    reducer = reducer_of(reduction)
+    reducer = load_reducer(reduction)
     document = reducer.models_.document()
     if reducer.target_ is None:
         raise ParameterError(
@@ -146,7 +146,7 @@ def verify(reduction: Reducer | str | os.PathLike[str], data: Any) -> Verificati
     needed = {key.column for key in saved.raw_inputs} | {*labels.columns}
     fates = reducer.fates_[~reducer.fates_["reason"].isin(COMPONENTS)]
     fates = fates[fates.index.isin(needed) | fates["reason"].isin(MODEL_INPUTS)]
-    dataset = with_fitted_keys(fates.assign(action="kept"), read(reducer.as_in_fit(data)))
+    dataset = cast_to_fitted_types(fates.assign(action="kept"), read(reducer.as_in_fit(data)))
     names = require(dataset.schema, list(dict.fromkeys([*labels.columns, *fates.index])))
     types = fates["type"].drop(labels.name) if labels.classes else fates["type"]
     require_same_families(dict(types), dataset.schema)
@@ -160,7 +160,7 @@ def verify(reduction: Reducer | str | os.PathLike[str], data: Any) -> Verificati
     return _score_models(saved, reducer, sample.result().combine_chunks(), sample.rows)
 
 
-def reducer_of(reduction: Any) -> Reducer:
+def load_reducer(reduction: Any) -> Reducer:
     if isinstance(reduction, (str, os.PathLike)):
         path = os.fspath(reduction)
         reduction = load(path if path.endswith(".json") else f"{path.rstrip('/')}/plan.json")

@@ -21,9 +21,9 @@ def verify(
 
     Exits with status 3 if the loss is clearly exceeded, or the score has clearly fallen.
     """
-    from dask_reduce.reducer.verify import reducer_of
+    from dask_reduce.reducer.verify import load_reducer
 
-    reducer = reducer_of(output)
+    reducer = load_reducer(output)
     lake = reducer.as_in_fit(data, csv_options(csv))
     with display.progress():
         found = dr.verify(reducer, lake)

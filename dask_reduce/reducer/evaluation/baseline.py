@@ -35,7 +35,7 @@ class BaselineCurve:
     sizes: tuple[int, ...]
     #: Each size's loss against the last, as a share of the limit that it strains most.
     losses: tuple[float, ...]
-    #: What kept the baseline from all rows: "", "level", "baseline_rows" or "memory".
+    #: What kept the baseline from all rows: "", "plateau", "baseline_rows" or "memory".
     stopped_by: str
 
     def loss_at(self, rows: int) -> float:
@@ -50,7 +50,7 @@ def train_baseline(evaluator: Evaluator, cap: int | None) -> BaselineCurve:
     trials, unreduced, folds = (
         evaluator.trials,
         evaluator.baseline,
-        evaluator.trials.folds.validation,
+        evaluator.validation,
     )
     ceilings = {
         "": unreduced.rows,
@@ -74,19 +74,19 @@ def train_baseline(evaluator: Evaluator, cap: int | None) -> BaselineCurve:
             trained[-1].rows >= _MIN_PLATEAU_ROWS
             and max(_last_gains(evaluator, trained)) < _PLATEAU_GAIN
         ):
-            stopped_by = "level"
+            stopped_by = "plateau"
             break
         _log_time_estimate(evaluator, trained[-1], step, steps[-1])
         evaluator.run([step])
         trained.append(step)
     remaining_gain = (
         _remaining_gain(evaluator, trained, unreduced.rows)
-        if stopped_by in ("level", "memory")
+        if stopped_by in ("plateau", "memory")
         else 0.0
     )
     evaluator.baseline = trained[-1]
     trials.max_rows = dict.fromkeys(evaluator.learners, trained[-1].rows)
-    if isinstance(evaluator.limits[0].learner, Boosting):
+    if isinstance(evaluator.primary.learner, Boosting):
         _try_simpler_learners(evaluator, trained)
     losses = tuple(evaluator.loss_ratio(step, folds) for step in trained)
     evaluator.charge = remaining_gain
@@ -98,9 +98,7 @@ def _last_gains(evaluator: Evaluator, steps: Sequence[Recipe]) -> tuple[float, f
     if len(steps) < 3:
         return math.inf, math.inf
     earlier, last = (
-        replace(evaluator, baseline=steps[i]).loss_ratio(
-            steps[i - 1], evaluator.trials.folds.validation, 0.84
-        )
+        replace(evaluator, baseline=steps[i]).loss_ratio(steps[i - 1], evaluator.validation, 0.84)
         for i in (-2, -1)
     )
     return max(earlier, 0), max(last, 0)
@@ -115,7 +113,7 @@ def _remaining_gain(evaluator: Evaluator, steps: Sequence[Recipe], rows: int) ->
 
 
 def _log_time_estimate(evaluator: Evaluator, last: Recipe, step: Recipe, top: Recipe) -> None:
-    fold = evaluator.trials.folds.validation[0]
+    fold = evaluator.validation[0]
     seconds = sum(
         evaluator.trials.trial(last, learner, fold).seconds for learner in evaluator.learners
     )
@@ -135,7 +133,7 @@ def _duration(seconds: float) -> str:
 
 def _try_simpler_learners(evaluator: Evaluator, steps: Sequence[Recipe]) -> None:
     """If a simpler model beats the trees, the verdict is about it. The trees must still hold."""
-    trials, stated = evaluator.trials, evaluator.limits[0]
+    trials, primary = evaluator.trials, evaluator.primary
     simpler: list[Learner] = [linear_learner(evaluator)]
     # Components mix the best column with others, so it would lose what no real learner does.
     if trials.training.classes <= 2 and not any(key.derived for key in trials.reader.inputs):
@@ -145,16 +143,16 @@ def _try_simpler_learners(evaluator: Evaluator, steps: Sequence[Recipe]) -> None
 
     def merit(learner: Learner) -> float:
         score = evaluator.score(
-            evaluator.baseline, replace(stated, learner=learner), trials.folds.validation
+            evaluator.baseline, replace(primary, learner=learner), trials.folds.validation
         )
         assert score is not None
-        return score.value if stated.metric.higher_is_better else -score.value
+        return score.value if primary.metric.higher_is_better else -score.value
 
-    if (best := max([stated.learner, *simpler], key=merit)) != stated.learner:
+    if (best := max([primary.learner, *simpler], key=merit)) != primary.learner:
         own = [
             replace(each, learner=best)
             for each in evaluator.limits
-            if each.learner == stated.learner
+            if each.learner == primary.learner
         ]
         evaluator.limits = list(dict.fromkeys([*own, *evaluator.limits]))
         evaluator.run(steps)

@@ -78,11 +78,20 @@ class Evaluator:
     )
 
     @property
+    def primary(self) -> Limit:
+        """The limit whose loss the verdict reports."""
+        return self.limits[0]
+
+    @property
+    def validation(self) -> tuple[Fold, ...]:
+        return self.trials.folds.validation
+
+    @property
     def learners(self) -> list[Learner]:
         return list(dict.fromkeys(limit.learner for limit in self.limits))
 
     def run(self, recipes: Sequence[Recipe], folds: Sequence[Fold] | None = None) -> None:
-        self.trials.run(recipes, self.learners, folds or self.trials.folds.validation)
+        self.trials.run(recipes, self.learners, folds or self.validation)
 
     def score(self, recipe: Recipe, limit: Limit, folds: tuple[Fold, ...]) -> Score | None:
         if (key := (recipe, limit, folds)) not in self._scores:

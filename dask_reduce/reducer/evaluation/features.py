@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from dask_reduce.binning.base import Binner
 from dask_reduce.binning.bins import Bins
+from dask_reduce.binning.methods.quantile import QuantileBinner
 from dask_reduce.binning.representatives import bin_means
 from dask_reduce.core.arrays import is_infinite, on_axis
 from dask_reduce.core.dtypes import Kind, is_bytes, is_text, kind_of, tick
@@ -56,9 +56,9 @@ class Feature:
     #: Whether it holds whole numbers that repeat.
     may_be_codes: bool = False
 
-    def bins(self, count: int, rule: type[Binner]) -> Bins:
+    def bins(self, n_bins: int) -> Bins:
         assert self.points is not None
-        cuts = rule(count).cuts_for(self.points)
+        cuts = QuantileBinner(n_bins).cuts_for(self.points)
         return Bins(cuts, bin_means(self.points, cuts))
 
 

@@ -135,7 +135,7 @@ class Holdout:
         return replace(self, time=(time, values[every], before[every]))
 
     @property
-    def described(self) -> str:
+    def description(self) -> str:
         if self.time is not None:
             return f"the latest rows by {self.time[0].column}"
         if self.group is not None:

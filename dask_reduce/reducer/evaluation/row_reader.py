@@ -77,8 +77,8 @@ class TrialRows:
 
     @classmethod
     def joined(cls, *pieces: Self) -> Self:
-        names = ("strata", "draws", "positions")
-        arrays = (np.concatenate([getattr(piece, name) for piece in pieces]) for name in names)
+        columns = zip(*((p.strata, p.draws, p.positions) for p in pieces), strict=True)
+        arrays = map(np.concatenate, columns)
         return cls(Examples.joined([piece.examples for piece in pieces]).materialized(), *arrays)
 
     @property

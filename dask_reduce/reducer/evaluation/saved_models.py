@@ -53,7 +53,7 @@ class SavedEvaluator:
     ) -> Self | None:
         """None if no learner's models can be saved. `folds` are those of the verdict, if any."""
         trials, models = evaluator.trials, {}
-        if not folds or not trials.has_run(recipe, evaluator.limits[0].learner, folds[0]):
+        if not folds or not trials.has_run(recipe, evaluator.primary.learner, folds[0]):
             folds = trials.folds.validation
         for learner in evaluator.learners:
             if all(trials.has_run(recipe, learner, fold) for fold in folds):

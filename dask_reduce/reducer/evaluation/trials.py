@@ -11,7 +11,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 import xgboost
 
-from dask_reduce.binning.methods.quantile import QuantileBinner
 from dask_reduce.core.batch import Batch, Request
 from dask_reduce.engine.dataset import Dataset
 from dask_reduce.engine.graph import Partitioned, computed_and_shared
@@ -310,5 +309,5 @@ def rows_that_fit(inputs: int) -> int:
 
 
 def _bin_table(feature: Feature, count: int) -> tuple[np.ndarray, np.ndarray]:
-    bins, (key,) = feature.bins(count, QuantileBinner), feature.inputs
+    bins, (key,) = feature.bins(count), feature.inputs
     return key.scaled(bins.cuts).astype(np.float64), key.scaled(np.asarray(bins.values))

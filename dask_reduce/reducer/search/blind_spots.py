@@ -58,7 +58,7 @@ def _residuals(evaluator: Evaluator, recipe: Recipe) -> tuple[Examples, np.ndarr
     chosen = chosen[:: len(chosen) * min(trials.training.outputs, _MAX_CLASSES) // _MAX_CELLS + 1]
     rows = replace(rows, units=trials.truth(scored).units)
     rows = trials.view(recipe).apply(rows.take(chosen)).materialized()
-    predicted = trials.predictions(recipe, evaluator.limits[0].learner, scored)[chosen]
+    predicted = trials.predictions(recipe, evaluator.primary.learner, scored)[chosen]
     truth = rows.target[:, None]
     if classes:
         counts = np.bincount(rows.target, minlength=classes)

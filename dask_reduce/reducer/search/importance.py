@@ -13,7 +13,6 @@ import dask
 import numpy as np
 import xgboost
 
-from dask_reduce.binning.methods.quantile import QuantileBinner
 from dask_reduce.engine.graph import Partitioned
 from dask_reduce.models.encoding import quantile_codes, quantile_cuts
 from dask_reduce.models.inputs import Examples, Input
@@ -256,5 +255,5 @@ def _convex_moves(feature: Feature, options: Sequence[_Option]) -> list[_Move]:
 
 def _binned_bytes(feature: Feature, count: int) -> float:
     """Parquet packs each bin's number in whole bits, and compression gains little on those."""
-    cuts = feature.bins(count, QuantileBinner).cuts
+    cuts = feature.bins(count).cuts
     return max(len(cuts).bit_length(), 0.1) / 8

@@ -88,9 +88,7 @@ class Search:
         )
 
     def loss_ratio(self, recipe: Recipe, confidence: float) -> float:
-        measured = self.evaluator.loss_ratio(
-            recipe, self.evaluator.trials.folds.validation, confidence
-        )
+        measured = self.evaluator.loss_ratio(recipe, self.evaluator.validation, confidence)
         return measured + self._surcharge(recipe.rows)
 
     def _row_loss(self, rows: int) -> float:
@@ -160,7 +158,7 @@ class Search:
     def _record(self, candidate: Candidate) -> Candidate:
         evaluator, recipe = self.evaluator, candidate.recipe
         self.tried.append(replace(candidate, loss_ratio=self.loss_ratio(recipe, self.confidence)))
-        loss = evaluator.loss(recipe, evaluator.limits[0], evaluator.trials.folds.validation)
+        loss = evaluator.loss(recipe, evaluator.primary, evaluator.validation)
         logger.info(
             "Trial %d: %s rows, %d features, %d binned. Loss %.4f: %s.",
             len(self.tried),
@@ -176,7 +174,7 @@ class Search:
 
     def _slope(self, importances: Importances) -> float:
         """A first guess at the usage for each unit of harm, from losing all that is explained."""
-        evaluator, folds = self.evaluator, self.evaluator.trials.folds.validation
+        evaluator, folds = self.evaluator, self.evaluator.validation
         held_out, truth = evaluator.trials.held_out(folds), evaluator.trials.truth(folds)
         worst = 0.0
         for limit in evaluator.limits:

@@ -53,11 +53,11 @@ def why_too_weak(evaluator: Evaluator, max_loss: float) -> str:
     """Why the baseline cannot show a loss, if it cannot."""
     classes = evaluator.trials.training.classes
     metric = default_metric(classes)
-    limit = Limit(evaluator.limits[0].learner, metric, max_loss)
-    score = evaluator.score(evaluator.baseline, limit, evaluator.trials.folds.validation)
+    limit = Limit(evaluator.primary.learner, metric, max_loss)
+    score = evaluator.score(evaluator.baseline, limit, evaluator.validation)
     assert score is not None
     # A relative limit says nothing of how far the score must be from chance.
-    least = (0.5 if classes else 0) + (max_loss if evaluator.limits[0].metric is metric else 0)
+    least = (0.5 if classes else 0) + (max_loss if evaluator.primary.metric is metric else 0)
     if score.interval[0] > least:
         return ""
     return f"with all columns the {metric.name} is {score.value:.3f}, too close to chance"
@@ -93,7 +93,7 @@ def _starts_reduced(search: Search) -> bool:
 
 def best_proven(search: Search) -> Outcome | None:
     """The smallest recipe that the validation rows prove on their own. Nothing is trained."""
-    folds = search.evaluator.trials.folds.validation
+    folds = search.evaluator.validation
     for candidate in search.passing:
         if search.loss_ratio(candidate.recipe, STRICT_CONFIDENCE) <= 1:
             return Outcome("within", candidate.recipe, tested=candidate.recipe, folds=folds)
@@ -104,7 +104,7 @@ def _outcome_without_candidate(search: Search) -> Outcome:
     evaluator, start, folds = (
         search.evaluator,
         search.start,
-        search.evaluator.trials.folds.validation,
+        search.evaluator.validation,
     )
     if _starts_reduced(search):
         return _test_recipe(evaluator, start)

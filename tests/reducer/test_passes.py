@@ -1,0 +1,36 @@
+"""`Reducer.passes` lists the reads that a job really makes."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from support import write_lake
+
+import dask_reduce as dr
+from dask_reduce.io.parquet import ParquetPart
+
+
+@pytest.mark.parametrize(
+    ("target", "options", "extra_reads"),
+    [
+        ("label", {"max_loss": None}, 0),
+        ("label", {"max_loss": None, "n_rows": 100}, 0),
+        ("label", {"max_loss": None, "binner": dr.EqualWidthBinner()}, 0),
+        # One entry, "in own passes", covers the components, their cuts and their bin means.
+        ("label", {"max_loss": None, "pca": ["x", "y"]}, 2),
+        ("label", {"max_loss": 0.05, "learner": "linear"}, 0),
+        ("label", {"max_loss": 0.05, "learner": "linear", "binner": dr.EqualWidthBinner()}, 0),
+        (None, {}, 0),
+        # Without a target, choosing the rows needs no column, so that pass opens no file.
+        (None, {"n_rows": 100}, -1),
+    ],
+)
+def test_the_listed_passes_are_those_made(target, options, extra_reads, tmp_path, monkeypatch):
+    x, y, noise = np.random.default_rng(0).normal(size=(3, 9000))
+    lake = write_lake(tmp_path, pd.DataFrame({"x": x, "y": y, "label": x + y > noise}), 1)
+    reads, read = [], ParquetPart.read
+    monkeypatch.setattr(ParquetPart, "read", lambda *args: reads.append(1) or read(*args))
+    reducer = dr.Reducer(**options)
+    listed = reducer.passes(lake, target)
+    assert not reads
+    reducer.fit(lake, target).reduce(lake).compute()
+    assert len(reads) == len(listed) + extra_reads
