@@ -1,1 +1,12 @@
-"""The main job: `Reducer`, its search, and the checks on later data."""
+"""`Reducer`: make a table as small as a stated loss of model quality allows.
+
+Start with `fit.py`, which lists the steps of a fit and names the module of each.
+
+- Entry points: `reducer` (the estimator), `jobs` (from an input to an output folder), `verify` and
+  `drift` (checks on later data).
+- Data passed between the steps: `config`, `fit_state`, `fates`, `strata` and `quality`.
+- Steps: `screening` (with `profiling` and `one_to_one`), `fixed_settings`, then `evaluation/` and
+  `search/` with a target, or `storage` without one.
+- Applying a fit: `transform_step`. Comparing later data with it: `drift_baseline` and
+  `assumptions`.
+"""

@@ -1,4 +1,7 @@
-"""X."""
+"""Check whether the reasons for dropping columns still hold in other data.
+
+A column that was constant, or a copy of another, need not stay so. Read `broken_assumptions` first.
+"""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -31,15 +34,15 @@ from dask_reduce.summaries.covariance import CrossProducts
 from dask_reduce.summaries.profile import ColumnProfile
 from dask_reduce.summaries.summary import Summary
 
-#: The reasons that rest on the values. Only plans of format 2 have "rebuildable".
+#: The reasons for dropping that depend on the values. Only plans of format 2 have "rebuildable".
 DATA_DEPENDENT: tuple[Reason, ...] = ("constant", "equivalent", "redundant", "rebuildable")
-#: The share of a column's variance, and of its rows, that what stands in for it must still explain.
+#: The share of a dropped column's variance, and of its rows, that its substitute must explain.
 _MIN_EXPLAINED = 0.97
 _DIGEST_LENGTH = 16
 
 
 def constant_value(column: ColumnProfile) -> str | None:
-    """The one value of a constant column, as text; or None if it is all null."""
+    """The value of a constant column as text, or None if the column is all null."""
     if column.counts and column.counts.keys:
         return next(iter(_distinct_values(column.counts.keys[0])), None)
     values = column.distribution.points().values if column.distribution else np.empty(0)
@@ -49,7 +52,7 @@ def constant_value(column: ColumnProfile) -> str | None:
 def broken_assumptions(
     dataset: Dataset, fates: pd.DataFrame, constants: Mapping[str, str | None]
 ) -> dict[str, str]:
-    """Each dropped column whose reason has lapsed, with what has changed. It takes up to a pass."""
+    """Map each dropped column whose reason fails in `dataset` to the change. It may take a pass."""
     needed = {*fates.index[fates["reason"].isin(DATA_DEPENDENT) | (fates["action"] != "dropped")]}
     kinds = {field.name: kind_of(field) for field in dataset.schema if field.name in needed}
     present = fates[[kinds.get(name) in FLAT for name in fates.index]]
@@ -106,7 +109,7 @@ def broken_assumptions(
 
 
 def _type_changes(fates: pd.DataFrame, schema: pa.Schema) -> dict[str, str]:
-    """The dropped columns that now hold a sort of value for which their reason cannot hold."""
+    """The dropped columns whose new type contradicts the reason for dropping them."""
     assumed, changes = fates[fates["reason"].isin(DATA_DEPENDENT)], {}
     for field in schema:
         if field.name in assumed.index:
@@ -118,7 +121,7 @@ def _type_changes(fates: pd.DataFrame, schema: pa.Schema) -> dict[str, str]:
 
 
 def _is_same_constant(saved: str | None, distinct: str | None, types: Sequence[str]) -> bool:
-    """Whether a constant is the plan's. `types` are its column's, in the fit and now.
+    """Whether a constant equals the plan's. `types` are its column's type in the fit, and now.
 
     Older plans hold only six digits of a fraction, and only the start of a long text.
     """
@@ -133,14 +136,14 @@ def _is_same_constant(saved: str | None, distinct: str | None, types: Sequence[s
 
 
 def _has_unmatched_values(products: CrossProducts, name: str, substitute: str) -> bool:
-    """Whether a column has many values where its substitute has none, which a correlation skips."""
+    """Whether a column often has a value where its substitute is null. Correlation ignores that."""
     own, other = map(products.columns.index, (name, substitute))
     counts = products.expanded().counts
     return bool(counts[own, other] < _MIN_EXPLAINED * counts[own, own])
 
 
 def _r_squared(correlation: pd.DataFrame, name: str, others: Sequence[str]) -> float:
-    """The R2 of a linear regression. A column that does not vary has nothing to explain."""
+    """The R2 of a linear regression of a column on `others`, or 1 for a constant column."""
     if np.isnan(correlation.at[name, name]):
         return 1.0
     among, with_it = correlation.loc[others, others].fillna(0), correlation[name][others].fillna(0)
@@ -148,7 +151,7 @@ def _r_squared(correlation: pd.DataFrame, name: str, others: Sequence[str]) -> f
 
 
 def _distinct_values(array: pa.Array) -> set[str | None]:
-    """Up to two, with None for null and for infinity."""
+    """Up to two distinct values as text, with None for null and for infinity."""
     values = canonical(array).unique()[:2]
     known = values.drop_null()
     if kind_of(pa.field("", known.type)) not in ORDERED:
@@ -163,14 +166,14 @@ def _distinct_values(array: pa.Array) -> set[str | None]:
 
 
 def _number_text(position: Any, type_: pa.DataType) -> str:
-    """The same for any type of a number, and for any unit of a time."""
+    """A number or time as text that does not depend on its type or unit."""
     if pa.types.is_temporal(type_):
         return str(int(position) * tick(type_))
     return str(int(position)) if position == int(position) else repr(float(position))
 
 
 class _DistinctValues(Summary):
-    """Enough of each column's values to tell whether it is constant."""
+    """Collects each column's distinct values until it has two, and so is not constant."""
 
     def __init__(self, names: Sequence[str]) -> None:
         self.columns = list(names)

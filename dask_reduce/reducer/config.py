@@ -1,4 +1,4 @@
-"""A `Reducer`'s arguments, checked, and what they settle before a row is read."""
+"""`Config`: a `Reducer`'s arguments, checked and resolved before any row is read."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ from dask_reduce.stats.progressive import seconds_of
 
 WEIGHT = "sample_weight"
 LEARNERS = ("boosting", "forest", "linear")
-#: The arguments that fix a part of the reduction, which is then measured but not searched.
+#: The arguments that fix a part of the reduction. That part is measured, but not searched.
 _FIXING = ("n_rows", "n_features", "n_bins", "binner", "pca")
 _MEASURING = ("group", "time", "learner", "metric", "by", "time_budget")
 
@@ -40,7 +40,7 @@ class Config:
     pca: frozenset[str]
     categorical: frozenset[str]
     exact: frozenset[str]
-    #: The most that each of these float columns may err by.
+    #: The largest absolute error allowed for each of these float columns.
     tolerance: Mapping[str, float]
     group: str | None
     time: str | None
@@ -55,7 +55,7 @@ class Config:
     time_budget: float | None
     #: The names of the arguments that fix a part of the reduction.
     fixed: tuple[str, ...]
-    #: The fates that need no look at the rows.
+    #: The fates that follow from the arguments and the schema alone.
     preset_fates: Mapping[str, Fate]
     #: The other columns, which may be dropped or binned.
     candidates: tuple[str, ...]
@@ -64,7 +64,7 @@ class Config:
 
     @classmethod
     def from_params(cls, params: Mapping[str, Any], source: Dataset, target: str | None) -> Self:
-        """`source` is the input, without the target if that was given as an array."""
+        """Check a reducer's parameters. `source` lacks the target if that came as an array."""
         _check_combinations(params, target)
         schema, budget = source.schema, params["time_budget"]
         ordered_keys = source.origin.ordered_keys
@@ -113,7 +113,7 @@ class Config:
 
     @property
     def trains(self) -> bool:
-        """Whether models judge the reduction."""
+        """Whether models are trained to measure the loss."""
         return self.max_loss is not None and self.target is not None
 
     @property
@@ -130,6 +130,7 @@ class Config:
 
 
 def _check_combinations(params: Mapping[str, Any], target: str | None) -> None:
+    """Refuse arguments that contradict each other."""
     max_loss = params["max_loss"]
     if max_loss is not None:
         real_number("max_loss", max_loss, least=0, below=1)
@@ -154,7 +155,7 @@ def _check_combinations(params: Mapping[str, Any], target: str | None) -> None:
 
 
 def _tolerances(params: Any, schema: pa.Schema) -> dict[str, float]:
-    """Of two patterns that match one column, the later holds."""
+    """Expand the patterns of `tolerance` to float columns. A later pattern overrides an earlier."""
     if not isinstance(params or {}, Mapping):
         raise ParameterError(f"tolerance must map columns to their largest errors, not {params!r}.")
     tolerances: dict[str, float] = {}
@@ -172,10 +173,12 @@ def _tolerances(params: Any, schema: pa.Schema) -> dict[str, float]:
 
 
 def as_list(learner: Any) -> list[Any]:
+    """Wrap a single learner in a list."""
     return list(learner) if isinstance(learner, (list, tuple)) else [learner]
 
 
 def _learners(params: Any) -> tuple[str | BaseEstimator, ...]:
+    """Check the `learner` argument, and return its distinct learners."""
     learners: list[Any] = []
     for learner in as_list("boosting" if params is None or params in ([], ()) else params):
         if isinstance(learner, str):
@@ -191,6 +194,7 @@ def _learners(params: Any) -> tuple[str | BaseEstimator, ...]:
 
 
 def _requires_classes(metric: Any, learners: tuple[str | BaseEstimator, ...]) -> bool | None:
+    """Whether the metric and learners need classes (True), numbers (False) or neither (None)."""
     required = None
     if callable(metric):
         try:
@@ -217,7 +221,7 @@ def _requires_classes(metric: Any, learners: tuple[str | BaseEstimator, ...]) ->
 def _preset_fates(
     params: Mapping[str, Any], source: Dataset, chosen: Sequence[str], target: str | None
 ) -> dict[str, Fate]:
-    """Later rules override earlier ones."""
+    """The fates that follow from the arguments and the schema. Later rules override earlier."""
     schema: pa.Schema = source.schema
     excluded = matching_columns(schema, params["exclude"])
     others = (f.name for f in schema if f.name not in excluded and kind_of(f) is Kind.OTHER)

@@ -1,4 +1,4 @@
-"""How other data differs from the data that a reducer was fitted to."""
+"""`drift`: how other data differs from the data that a reducer was fitted to."""
 
 import math
 from collections.abc import Mapping
@@ -32,6 +32,7 @@ from dask_reduce.reducer.transform_step import (
 from dask_reduce.stats import chi_square
 from dask_reduce.summaries.bin_totals import bin_codes
 from dask_reduce.summaries.summary import Cells, ColumnSummary
+from dask_reduce.typing import Data
 
 _MIN_PSI, _SIGNIFICANCE = 0.1, 0.001
 _MIN_SHARE = 1e-4  # what an empty cell counts as, since its logarithm would be infinite
@@ -49,17 +50,18 @@ _TYPES = {
 }
 
 
-def drift(data: Any, reducer: Reducer) -> pd.DataFrame:
+def drift(data: Data, reducer: Reducer) -> pd.DataFrame:
     """Compare each feature that a reducer uses with how it looked in `fit`.
 
-    One pass over those columns, now; memory does not grow with the rows. The counts are exact.
-    The fit's shares of numbers are within 0.002, and come from the rows that had a target.
+    It takes one pass over those columns, at once, and memory does not grow with the rows. The
+    counts are exact. The fit's shares of numbers are within 0.002, and come from the rows that had
+    a target.
 
     Parameters
     ----------
-    data
+    data : table
         Anything that :func:`read` takes, as it is before `transform`.
-    reducer
+    reducer : Reducer
         A fitted or loaded :class:`Reducer`.
 
     Returns
@@ -69,8 +71,7 @@ def drift(data: Any, reducer: Reducer) -> pd.DataFrame:
 
         - `psi`: the population stability index over the fit's deciles or commonest categories,
           with cells for null (or NaN) and for infinity.
-        - `drifted`: `psi` is at least 0.1, and chance would give such a change less than once in
-          1,000 times.
+        - `drifted`: `psi` is at least 0.1, and the G-test's p-value is below 0.001.
         - `null_share_in_fit`, `null_share`.
         - `below`, `above`: the rows outside the fitted range. Missing for categories.
         - `unseen`, `unseen_examples`: the rows with a new category, and up to five of those.
@@ -78,6 +79,11 @@ def drift(data: Any, reducer: Reducer) -> pd.DataFrame:
 
         Before those come, as `drifted` and with a `change` in words: each new column, and each that
         was dropped as constant or as a copy of another and no longer is. They take one more pass.
+
+    See Also
+    --------
+    verify : Scores the fit's models on new labelled rows.
+    profile : Describes every column of a table.
 
     Examples
     --------
@@ -118,7 +124,7 @@ def drift(data: Any, reducer: Reducer) -> pd.DataFrame:
 
 
 def has_drift_baselines(fitted: Any) -> bool:
-    """Whether `drift` can use a loaded plan. One without a feature needs no portrait."""
+    """Whether `drift` can use a loaded plan. A plan without features needs no baseline."""
     if not isinstance(fitted, Reducer):
         return False
     return (
@@ -127,7 +133,7 @@ def has_drift_baselines(fitted: Any) -> bool:
 
 
 class _ColumnDrift:
-    """One column's rows in the cells of its portrait, and those that the fit never met."""
+    """Counts a column's rows in the bins of its baseline, and those outside the fitted values."""
 
     nbytes = 0  # a few dozen counts
 
@@ -181,7 +187,7 @@ class _ColumnDrift:
             self.above += int(np.count_nonzero(values > high))
 
     def _range(self, type_: pa.DataType, axis: np.dtype) -> tuple[Any, Any]:
-        """The fitted range, as a column of this type would hold it."""
+        """The fitted minimum and maximum, converted to a column of this type."""
         (low, high), time = self.baseline.ends, self.baseline.time
         if self.float32 and type_ == pa.float64():  # all that rounds to the same float32
             with np.errstate(over="ignore"):
@@ -201,6 +207,7 @@ class _ColumnDrift:
         self._add_examples(other.examples)
 
     def describe(self, rows: int) -> dict[str, Any]:
+        """This column's row of the result of `drift`."""
         fit, nulls = self.baseline, rows - int(self.counts.sum()) - self.infinite
         table = np.array(
             [[*fit.counts, fit.infinite, fit.nulls], [*self.counts, self.infinite, nulls]], float
@@ -221,12 +228,12 @@ class _ColumnDrift:
 
 
 def _first_names(values: pa.Array) -> list[str]:
-    """The least by their text, which is the same for any partitioning."""
+    """The first few categories in text order, which does not depend on the partitioning."""
     return category_labels(values.take(pc.bottom_k_unstable(spelled(values), _EXAMPLES)))
 
 
 def _p_value(table: np.ndarray) -> float:
-    """The G-test's p-value for the two rows of counts having one distribution."""
+    """The p-value of the G-test that two rows of counts have the same distribution."""
     table = table[:, table.any(axis=0)]
     return float(chi_square.p_value(table.shape[1] - 1, chi_square.g_statistic(table)))
 

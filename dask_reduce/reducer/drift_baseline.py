@@ -1,7 +1,4 @@
-"""A few numbers on how each column looked in fit, kept in the plan.
-
-Whether the reasons for which a fit dropped some columns still hold in other data.
-"""
+"""`DriftBaseline`: a feature's distribution in the fit, for `drift` and for the report."""
 
 import base64
 import math
@@ -35,19 +32,22 @@ _HASH_DTYPE = np.dtype("<u4")
 
 @dataclass(frozen=True)
 class DriftBaseline:
-    """A number or time column has `ends`, unless it had no value; a category column has `marks`."""
+    """A small summary of one column. Plans save it by field name, under the key "portraits".
+
+    A number or time column has `ends`, unless it had no value. A category column has `marks`.
+    """
 
     rows: int
     nulls: int
     infinite: int = 0
-    #: The rows between `cuts`; or those of each of the commonest categories, then of all others.
+    #: The rows in each bin of `cuts`. For categories: the rows of each common one, then the rest.
     counts: tuple[int, ...] = (0,)
 
     #: The least and the greatest value. Times are in ticks of the type `time`.
     ends: tuple[Any, ...] = ()
     cuts: tuple[Any, ...] = ()
     time: pa.DataType | None = None
-    #: A histogram: the rows in equal parts of `span`.
+    #: The report's histogram: the rows in equal-width bins over `span`.
     span: tuple[float, ...] = ()
     bars: tuple[int, ...] = ()
 
@@ -59,6 +59,7 @@ class DriftBaseline:
 
     @classmethod
     def from_profile(cls, column: ColumnProfile, points: Points | None, rows: int) -> Self:
+        """Summarize a column from its profile. `points` is None for categories."""
         sizes = column.sizes(rows, points)
         baseline = cls(rows, sizes["nulls"], sizes["infinite"])
         if points is None:
@@ -68,10 +69,11 @@ class DriftBaseline:
         return replace(baseline, time=time, **(_ordered_fields(points) if points.count else {}))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return self  # every task copies its summaries, and a portrait never changes
+        return self  # every task copies its summaries, and a baseline never changes
 
     @property
     def known(self) -> np.ndarray:
+        """The hashes in `marks`, as an array."""
         return np.frombuffer(self.marks or b"", _HASH_DTYPE)
 
     def to_plan(self) -> dict[str, Any]:
@@ -104,7 +106,7 @@ class DriftBaseline:
 
 
 def category_labels(values: pa.Array) -> list[str]:
-    """Categories as short text."""
+    """Return categories as short text. A label that was cut short ends in a tilde."""
     if pa.types.is_boolean(values.type):
         return [*map(str, values.to_pylist())]
     texts = [value.decode("utf-8", "backslashreplace") for value in spelled(values).to_pylist()]
@@ -144,6 +146,7 @@ def _ordered_fields(points: Points) -> dict[str, Any]:
 
 
 def _bar_edges(points: Points) -> np.ndarray:
+    """The edges of the report's histogram, which leaves out both tails."""
     tail = int(_TAIL * points.count)
     low, high = points.at_ranks(np.array([tail, points.count - 1 - tail])).astype(float).tolist()
     if low == high:

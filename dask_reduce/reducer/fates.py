@@ -1,4 +1,4 @@
-"""What the main job does with each column, and why."""
+"""A column's `Fate`: what the reducer does with it, and why. Also the rules that need no model."""
 
 import fnmatch
 from collections.abc import Collection, Mapping
@@ -45,18 +45,20 @@ COMPONENTS: tuple[Reason, ...] = ("component", "unused component")
 
 @dataclass(frozen=True)
 class Fate:
+    """One row of `Reducer.fates_`."""
+
     action: Action
     reason: Reason
     #: The evidence, for people.
     detail: str = ""
-    #: The column that stands in for a redundant one.
+    #: The column that replaces a dropped one.
     substitute: str | None = None
 
 
 def require_consistent(
     fates: pd.DataFrame, binned: Collection[str], compressed: Collection[Any] | None
 ) -> None:
-    """Refuse a loaded plan's fates, if applying them would silently lose a column."""
+    """Refuse the fates of a loaded plan if applying them would silently lose a column."""
     possible = {"binned": binned, "compressed": {*map(str, compressed or ())}}
     for name, action in fates["action"].items():
         if action not in _ACTIONS:
@@ -68,7 +70,7 @@ def require_consistent(
 
 
 def matching_columns(schema: pa.Schema, patterns: Any) -> set[str]:
-    """The columns that names or glob patterns stand for. One that matches nothing is a typo."""
+    """Return the columns that match names or glob patterns. A pattern without a match raises."""
     matches = set()
     for pattern in as_names(patterns):
         names = (
@@ -83,7 +85,7 @@ def matching_columns(schema: pa.Schema, patterns: Any) -> set[str]:
 
 
 def uninformative_fate(column: ColumnProfile, points: Points | None, rows: int) -> Fate | None:
-    """The fate of a constant or identifier-like column."""
+    """Return the fate of a constant or identifier-like column, or None for any other."""
     sizes = column.sizes(rows, points)
     count, distinct = sizes["count"], sizes["distinct"]
     if sizes["nulls"] == rows:
@@ -102,11 +104,11 @@ def uninformative_fate(column: ColumnProfile, points: Points | None, rows: int) 
 
 
 def redundant_fates(products: CrossProducts, points: Mapping[str, Points]) -> dict[str, Fate]:
-    """The columns in `points` that an earlier or more complete one predicts almost exactly."""
+    """Return fates for those of `points` that an earlier or more complete column nearly equals."""
     position = {name: i for i, name in enumerate(products.columns)}
     counts = products.expanded().counts.diagonal()
     order = sorted(filter(position.__contains__, points), key=lambda n: -counts[position[n]])
-    # Where only one of the two is null, that gap may itself tell something.
+    # The nulls must coincide too, since a missing value can itself predict the target.
     pairs = stand_ins(products, order, points, _MIN_CORRELATION, _MIN_EVIDENCE, same_gaps=True)
     return {
         name: Fate("dropped", "redundant", f"correlation {correlation:.4f} with {other}", other)

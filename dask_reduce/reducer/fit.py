@@ -82,7 +82,7 @@ def _search(experiment: Experiment, reduction: Reduction) -> SavedEvaluator | No
 def planned_passes(config: Config, is_wide: bool) -> pd.DataFrame:
     """List the passes over the input that `fit`, `Reducer.reduce` and writing will make.
 
-    `test_passes.py` compares this list with the reads that are really made.
+    tests/reducer/test_passes.py compares this list with the reads that are really made.
     """
     measures_loss = config.max_loss is not None
     candidates = f"{len(config.candidates):,} candidate columns"

@@ -1,4 +1,4 @@
-"""One fit of a `Reducer`: what it has found so far, and what it has chosen."""
+"""What the steps of a fit share: the facts about the input, and the decisions made so far."""
 
 import functools
 from collections.abc import Mapping
@@ -25,7 +25,7 @@ _PILOT_CELLS, _MIN_PILOT_ROWS, _MAX_PILOT_ROWS = 4_000_000, 2000, 50_000
 
 @dataclass
 class FitContext:
-    """A fit after its two screening passes."""
+    """The input and the arguments of a fit, with the results of its first two passes."""
 
     config: Config
     dataset: Dataset
@@ -36,25 +36,26 @@ class FitContext:
 
     @property
     def numbered(self) -> Dataset:
-        """The rows, in batches that know their position."""
+        """The input, in batches that know their row offset."""
         return Mapped(self.dataset, Select(self.dataset.schema.names), self.screening.starts)
 
     @property
     def labelled(self) -> Dataset:
+        """The rows that have a target."""
         if self.config.target is None or self.screening.labelled == self.screening.rows:
             return self.dataset
         return Mapped(self.dataset, KeepLabelled(self.config.target))
 
     @property
     def columns(self) -> list[str]:
-        """All that measuring the loss reads."""
+        """The columns that are read to measure the loss."""
         config = self.config
         names = [*self.screening.features, *config.hive_keys, *config.by, *config.role_columns]
         return list(dict.fromkeys(names))
 
     @functools.cached_property
     def pilot(self) -> pa.Table:
-        """A uniform sample of the labelled rows, in the table's order. It takes a pass."""
+        """A uniform sample of the labelled rows, in the table's order. Drawing it takes a pass."""
         config, columns = self.config, self.columns
         size = min(max(_PILOT_CELLS // max(len(columns), 1), _MIN_PILOT_ROWS), _MAX_PILOT_ROWS)
         drawn = bounded_sample(
@@ -71,7 +72,11 @@ class FitContext:
 
 @dataclass
 class Reduction:
-    """`fates` has the features and any components, and `binner` at least those that are binned."""
+    """The decisions of a fit, which its steps fill in.
+
+    `fates` covers the features and any principal components. `binner` has bins for at least the
+    columns whose fate is "binned".
+    """
 
     fates: dict[str, Fate]
     n_rows: int | None
@@ -79,16 +84,17 @@ class Reduction:
     pca: PCA | None = None
     min_per_stratum: int = 1
     quality: Quality | None = None
-    #: What `verify` needs, as JSON.
+    #: The models that `verify` needs, as JSON.
     models: dict[str, Any] | None = None
 
     @property
     def features(self) -> list[str]:
+        """The features and components that have not been dropped."""
         return [n for n, fate in self.fates.items() if fate.reason in ("feature", "component")]
 
     @property
     def steps(self) -> tuple[Step, ...]:
-        """What has been done to the columns' values so far."""
+        """The steps that change values: PCA, then binning."""
         changing = [self.pca, self.binner if self.binned else None]
         return tuple(each.step() for each in changing if each is not None)
 
@@ -97,18 +103,20 @@ class Reduction:
         return [name for name, fate in self.fates.items() if fate.action == "binned"]
 
     def set_pca(self, pca: PCA) -> None:
+        """Replace the input columns of a fitted PCA by its components."""
         self.pca, (block, components) = pca, pca.loadings_.axes
         fate = Fate("compressed", "pca", f"one of {len(block)} columns")
         self.fates |= dict.fromkeys(map(str, block), fate)
         self.fates |= dict.fromkeys(components, Fate("kept", "component"))
 
     def set_binner(self, binner: Binner) -> None:
+        """Mark as binned each feature for which a fitted binner has bins."""
         self.binner = binner
         for name in set(binner.bins_) & set(self.features):
             self.fates[name] = Fate("binned", self.fates[name].reason, binner.describe(name))
 
     def bin_to_exact_means(self, context: FitContext, bins: Mapping[str, Bins]) -> None:
-        """Bin these columns, to the exact means of all rows. That may take a pass."""
+        """Bin these columns to each bin's exact mean over all rows. That may take a pass."""
         dataset = context.labelled if self.pca is None else self.pca.transform(context.labelled)
         exact = {
             name for name, points in context.screening.features.items() if points and points.exact

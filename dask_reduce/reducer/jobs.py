@@ -1,4 +1,4 @@
-"""The main job and its reuse, from an input to a finished folder."""
+"""The commands' jobs, from an input to a finished output folder. `run_job` is the main one."""
 
 import os
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from dask_reduce.io.output import Output, PartStyle, is_our_subfolder, writing
 from dask_reduce.io.stores import Place
 from dask_reduce.reducer.reducer import Reducer
 
-#: What tells our report from a page of the user's, which must not be replaced.
+#: Marks a report as this package's. A page without it is the user's, and is never replaced.
 REPORT_MARK = '<meta name="generator" content="dask_reduce">'
 #: Makes the text of `report.html`, given the written data and its size.
 Reporter = Callable[[Dataset, Written], str]
@@ -27,7 +27,7 @@ def run_job(
     overwrite: bool,
     reporter: Reporter | None = None,
 ) -> Written:
-    """Fit and reduce. The data, the plan and the report appear together or not at all."""
+    """Fit and reduce. The data, the plan and the report are committed together, or not at all."""
     if target is None:
         preset_fates = reducer.config_for(lake).preset_fates
         excluded = {name for name, fate in preset_fates.items() if fate.action == "dropped"}
@@ -42,7 +42,7 @@ def transform_job(
     output: str | os.PathLike[str],
     overwrite: bool,
 ) -> Written:
-    """Fit and transform, with the same output as `run_job`."""
+    """Fit and transform, into a folder with the same layout as that of `run_job`."""
     return _fit_and_write(estimator, estimator.transform, lake, target, output, overwrite)
 
 
@@ -71,7 +71,7 @@ def _fit_and_write(
 def apply_job(
     fitted: Transformer, lake: Dataset, output: str | os.PathLike[str], overwrite: bool
 ) -> Written:
-    """Transform every row."""
+    """Transform every row with a fitted estimator, and write the result."""
     with Output(output, overwrite, lake.origin.paths).staged() as folder:
         return write_into(fitted.transform(lake), folder, PartStyle(smallest=_stores(fitted)))
 
@@ -81,6 +81,7 @@ def _stores(fitted: Transformer) -> bool:
 
 
 def _is_from_run(entry: Place) -> bool:
+    """Whether an entry of the output folder is from an earlier run, and so may be overwritten."""
     if entry.name == "data":
         return is_our_subfolder(entry)
     if entry.name == "report.html" and entry.is_file():

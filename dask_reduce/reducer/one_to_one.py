@@ -1,4 +1,8 @@
-"""X."""
+"""Find columns that determine each other, such as a code and its name.
+
+`one_to_one_candidates` groups the columns by their profiles, and `OneToOneColumns` checks those
+groups on all rows.
+"""
 
 import itertools
 from collections import defaultdict
@@ -27,7 +31,7 @@ _EquivalenceClass = dict[str, pa.Array]
 def one_to_one_candidates(
     columns: Sequence[tuple[ColumnProfile, Points | None]], rows: int
 ) -> list[list[str]]:
-    """Sets of columns, in order, whose values occur equally often, as far as the survey knows."""
+    """Group the columns, in order, whose value frequencies or distinct counts agree."""
     alike: dict[Any, list[tuple[str, int]]] = defaultdict(list)
     for column, points in columns:
         sizes = column.sizes(rows, points)
@@ -50,7 +54,7 @@ def one_to_one_candidates(
 
 
 def _group_by_distinct_count(columns: Sequence[tuple[str, int]]) -> Iterator[list[str]]:
-    """The columns, parted wherever their sorted counts of distinct values leave a gap."""
+    """Sort the columns by their estimated distinct count, and split them at each large gap."""
     counts = np.array([distinct for _, distinct in columns])
     order = counts.argsort()
     gaps = np.flatnonzero(counts[order[1:]] > _DISTINCT_TOLERANCE * counts[order[:-1]]) + 1
@@ -59,10 +63,10 @@ def _group_by_distinct_count(columns: Sequence[tuple[str, int]]) -> Iterator[lis
 
 
 class OneToOneColumns(Summary):
-    """Classes of columns that are one to one, found by partition refinement.
+    """The equivalence classes of one-to-one columns, found by partition refinement.
 
-    Number each column's values in order of appearance. Two columns are one to one exactly if they
-    get the same numbers, so no pair of columns is ever compared.
+    Each column's values are numbered in order of appearance. Two columns are one to one exactly if
+    they get the same codes, so no pair of columns is ever compared.
     """
 
     def __init__(self, candidates: Sequence[Sequence[str]]) -> None:
@@ -81,7 +85,7 @@ class OneToOneColumns(Summary):
         self._intersect(other.classes)
 
     def _intersect(self, classes: Sequence[_EquivalenceClass]) -> None:
-        """Keep together the columns that are so on both sides, and stay so over both."""
+        """Keep columns together if both sides do so, and map their values the same way."""
         class_of = {name: number for number, other in enumerate(classes) for name in other}
         refined: list[_EquivalenceClass] = []
         for known in self.classes:
@@ -95,7 +99,7 @@ class OneToOneColumns(Summary):
         self.classes = refined
 
     def fates(self) -> dict[str, Fate]:
-        """Of each set of twins, all but the first."""
+        """Return a fate that drops each column but the first of its class."""
         return {
             name: Fate("dropped", "equivalent", f"one to one with {first}", first)
             for first, *others in self.classes
@@ -104,7 +108,7 @@ class OneToOneColumns(Summary):
 
 
 def _factorize(array: pa.Array) -> tuple[Keys, np.ndarray]:
-    """The distinct values in order of appearance, and each row's place among them."""
+    """Return the distinct values in order of appearance, and each row's index among them."""
     tally = Tally.of([array])
     firsts = np.full(len(tally.counts), len(array))
     np.minimum.at(firsts, tally.codes, np.arange(len(array)))
@@ -114,7 +118,7 @@ def _factorize(array: pa.Array) -> tuple[Keys, np.ndarray]:
 
 
 def _refine(columns: Iterator[tuple[str, Keys, np.ndarray]]) -> list[_EquivalenceClass]:
-    """The classes of columns with the same numbers. A column too large to check is in none."""
+    """Group the columns that have equal codes. A column too large to check is left out."""
     classes: dict[bytes, _EquivalenceClass] = defaultdict(dict)
     for name, (values,), numbers in columns:
         if len(values) <= MAX_GROUPS and values.nbytes <= EXACT_BYTES:

@@ -1,4 +1,8 @@
-"""The read that the main job is fitted from."""
+"""The first pass of a fit: each column's distribution, and the correlations of number columns.
+
+Read `profile_table` first. For a wide table, all pairwise correlations would cost too much, so it
+keeps a row sample instead, and `possibly_redundant` picks from that the columns worth comparing.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -28,22 +32,22 @@ from dask_reduce.summaries.summary import ColumnSummary, Summary
 _WIDE = 1000
 _STRIP = 250  # columns
 _SAMPLE_ROWS = 1000
-#: Far below the correlation of a redundant pair, to allow for the luck of a few rows.
+#: Far below the correlation of a redundant pair, to allow for sampling error.
 _MIN_CORRELATION = 0.9
-#: A column with fewer values off its median cannot be cleared by the rows at hand.
+#: With fewer sampled values that differ from its median, a column's correlations are unreliable.
 _MIN_EVIDENCE = 30
 _BLOCK = 500  # columns
 
 
 def may_identify(field: pa.Field) -> bool:
-    """Measurements and times are often all distinct without being identifiers."""
+    """Whether a column's type allows an identifier. Floats and times are distinct by nature."""
     type_ = field.type
     whole = pa.types.is_integer(type_) or (pa.types.is_decimal(type_) and type_.scale <= 0)
     return whole or kind_of(field) is Kind.CATEGORY
 
 
 class _ColumnProfiles(ColumnSummary[ColumnProfile]):
-    """A profile without the parts that the main job does not use."""
+    """Profile columns without the moments, and count distinct values only for identifiers."""
 
     kinds = FLAT
     needs_columns = False
@@ -54,12 +58,12 @@ class _ColumnProfiles(ColumnSummary[ColumnProfile]):
 
 @dataclass(frozen=True)
 class TableProfile:
-    """All but `starts` is of the rows that have a target."""
+    """The result of the first pass. All but `starts` describes only the rows with a target."""
 
     starts: np.ndarray
     labelled: int
     profiles: dict[str, ColumnProfile]
-    #: Of all number columns; or, for a wide table, a sample of its rows instead.
+    #: A narrow table has the cross products of its number columns, and a wide one a row sample.
     products: CrossProducts | None = None
     row_sample: pa.Table | None = None
 
@@ -69,11 +73,12 @@ def number_columns(schema: pa.Schema, names: Sequence[str]) -> list[str]:
 
 
 def is_wide(dataset: Dataset, candidates: Sequence[str]) -> bool:
-    """Strips of columns are read apart, so their rows must come in one order."""
+    """Whether to profile in strips of columns. That needs the same row order in every read."""
     return dataset.steady and len(number_columns(dataset.schema, candidates)) > _WIDE
 
 
 def profile_table(dataset: Dataset, target: str | None, candidates: Sequence[str]) -> TableProfile:
+    """Profile the candidates and the target, in one pass."""
     names = [*candidates] if target is None else [*candidates, target]
     if is_wide(dataset, candidates):
         return _profile_in_strips(dataset, target, names)
@@ -92,13 +97,14 @@ def profile_table(dataset: Dataset, target: str | None, candidates: Sequence[str
 
 
 def _profile_in_strips(dataset: Dataset, target: str | None, names: Sequence[str]) -> TableProfile:
+    """Profile a wide table a few hundred columns at a time, and keep a sample of its rows."""
     (starts,) = dask.compute(dataset.starts())
     rows = Mapped(dataset, Select(dataset.schema.names), starts)
     keys = RandomKeys.of(dataset.schema, 0, "glance")
 
     def summaries_of(strip: Sequence[str]) -> list[Summary]:
         sample = BottomK(number_columns(dataset.schema, strip), _SAMPLE_ROWS, keys, target)
-        # The sample comes first, since the survey lets go of each column that it has seen.
+        # The sample comes first, since profiling releases each column after reading it.
         return [sample, Labelled(target, _ColumnProfiles(strip))]
 
     strips = summarize_in_strips(rows, names, _STRIP, summaries_of, _profiles_and_sample, "survey")
@@ -117,9 +123,10 @@ def _profiles_and_sample(sample: BottomK, labelled: Any) -> tuple[_ColumnProfile
 
 
 def possibly_redundant(row_sample: pa.Table, names: Sequence[str]) -> list[str]:
-    """Those of some number columns that move with another, or hardly move at all.
+    """Return the number columns that correlate with another in a sample, or hardly vary there.
 
-    Values miss a pair in which one has a stray outlier, and ranks one with noise on its ties.
+    Both correlations are checked: one outlier can hide a pair from Pearson's, and noise on tied
+    values can hide it from Spearman's.
     """
     if len(names) < 2 or row_sample.num_rows < _MIN_EVIDENCE:
         return list(names)
@@ -138,7 +145,7 @@ def possibly_redundant(row_sample: pa.Table, names: Sequence[str]) -> list[str]:
 
 
 def _unit_vectors(rows: np.ndarray) -> np.ndarray:
-    """Centred too, so that their products are correlations."""
+    """Centre each row and scale it to length 1, so that dot products are correlations."""
     tiny = np.finfo(float).tiny
     rows = (rows / np.abs(rows).max(axis=1, keepdims=True, initial=tiny)).astype(np.float32)
     rows -= rows.mean(axis=1, keepdims=True)

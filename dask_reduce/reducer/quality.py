@@ -1,4 +1,4 @@
-"""What a reduction cost, against a model trained on the whole input."""
+"""`Quality`: what a reduction cost, against a model trained on the whole input."""
 
 import dataclasses
 import html
@@ -23,7 +23,7 @@ def _amount(loss: float, relative: bool) -> str:
 
 @dataclass(frozen=True)
 class Check:
-    """One learner's score on the whole input and on the reduced table."""
+    """One learner's score on the whole input and on the reduced table, and the loss between."""
 
     learner: str
     metric: str
@@ -31,7 +31,8 @@ class Check:
     rows: str
     before: float
     after: float
-    #: With the ends of its 95% interval. These and `allowed` are shares of `before` if `relative`.
+    #: `low` and `high` bound the loss's 95% interval. If `relative`, these three and `allowed` are
+    #: shares of `before`.
     loss: float
     low: float
     high: float
@@ -49,7 +50,7 @@ class Check:
         after: Score,
         loss: Score | None = None,
     ) -> Self:
-        """`loss` is the plain difference, unless it is given."""
+        """Build a check from two scores. `loss` defaults to the metric's own loss between them."""
         loss = loss or metric.loss(before, after)
         scores = before.value, after.value, loss.value, *loss.interval
         return cls(learner, metric.name, subgroup or "all", *scores, allowed, metric.relative)
@@ -73,20 +74,23 @@ class Check:
 
 @dataclass(frozen=True, repr=False)
 class Quality:
-    """The outcome of a search.
+    """What a reduction cost: the verdict and the measured loss, as `Reducer.quality_`.
 
     Attributes
     ----------
     verdict : str
         "within": the 95% interval of every limit's loss is within that limit. "missed": a loss is
         beyond its limit. "undecided": neither, for the reason in `why`.
-    metric, relative
-        The metric's name; without a target, "variance explained". If `relative`, `loss` and
-        `max_loss` are shares of the baseline's score, and otherwise differences.
-    baseline, loss, interval
-        The score of a model on all rows and raw columns, how much worse that on the reduced table
-        is, and a 95% interval for that loss. The interval covers the luck of the scored rows, not
-        that of training. NaN where nothing was measured.
+    metric : str
+        The metric's name. Without a target it is "variance explained".
+    relative : bool
+        Whether `loss` and `max_loss` are shares of the baseline's score, and not differences.
+    baseline, loss : float
+        The score of a model on all rows and raw columns, and how much worse a model on the reduced
+        table is. NaN where nothing was measured.
+    interval : tuple of float
+        A 95% interval for `loss`. It covers the sampling error of the scored rows, but not the
+        randomness of training.
     checks : pandas.DataFrame
         The same for every limit: each learner, metric and subgroup that must hold.
     comparison : pandas.DataFrame
@@ -97,7 +101,7 @@ class Quality:
     capped : str
         "baseline_rows" or "memory" if the baseline was kept from all of the `input_rows`.
     charged : float
-        What the rows that the baseline lacks might add. It is part of the `loss` of a sample.
+        The estimated gain from the rows that the baseline lacks. A sample's `loss` includes it.
     fell_back : bool
         Whether the searched table was given up.
     stopped : str
@@ -107,11 +111,13 @@ class Quality:
     baseline_rows, validation_rows, test_rows : int
         The rows that the baseline trained on, that guided the search, and that `loss` is from.
     holdout : str
-        How rows were set apart.
+        How rows were held out.
     rising : bool or None
         Whether the baseline scored clearly better than with a quarter of its rows, if known.
-    near_perfect, leaks
-        Whether a few columns tell the target suspiciously well, and those columns.
+    near_perfect : bool
+        Whether a few columns predict the target so well that leakage is likely.
+    leaks : tuple of str
+        Those columns.
     unread : tuple
         The columns that no model could read, which are kept, each with about its bytes.
     errors : pandas.DataFrame
@@ -120,6 +126,11 @@ class Quality:
     steps, costs, learning_curve : pandas.DataFrame
         On the validation rows: estimates of the loss from each step and from each dropped column,
         and the raw columns' score by training rows.
+
+    See Also
+    --------
+    Reducer : Measures this, and has an example.
+    verify : Measures the loss again on new rows.
     """
 
     verdict: str
@@ -162,11 +173,13 @@ class Quality:
 
     @property
     def steps(self) -> pd.DataFrame:
+        """The estimated loss from sampling rows, dropping columns and binning, and its total."""
         frame = pd.DataFrame(list(self.step_losses), columns=["step", "total"]).set_index("step")
         return frame.assign(loss=frame["total"].diff().fillna(frame["total"]))[["loss", "total"]]
 
     @property
     def costs(self) -> pd.DataFrame:
+        """The estimated loss from each dropped column, the largest first."""
         frame = pd.DataFrame(list(self.column_costs), columns=["column", "loss"]).set_index(
             "column"
         )
@@ -174,20 +187,24 @@ class Quality:
 
     @property
     def errors(self) -> pd.DataFrame:
+        """Without a target: each changed column's share of variance lost, and its worst error."""
         names = ["column", "loss", "worst_error"]
         return pd.DataFrame(list(self.column_errors), columns=names).set_index("column")
 
     @property
     def learning_curve(self) -> pd.DataFrame:
+        """The validation score with the raw columns, by the number of training rows."""
         return pd.DataFrame(list(self.curve), columns=["rows", "score"]).set_index("rows")
 
     @property
     def checks(self) -> pd.DataFrame:
+        """The scores and the loss for each learner, metric and subgroup that has a limit."""
         names = [each.name for each in dataclasses.fields(Check)]
         return pd.DataFrame([dataclasses.astuple(check) for check in self.limits], columns=names)
 
     @property
     def comparison(self) -> pd.DataFrame:
+        """Other measures, before and after the reduction."""
         rows = list(self.measures)
         if linear := self.linear:
             rows.append((linear.subject, linear.before, linear.after))
@@ -201,7 +218,7 @@ class Quality:
 
     @property
     def warning(self) -> str:
-        """What to say of leaks before all else, if anything."""
+        """The warning about target leakage, or an empty string."""
         if not self.near_perfect:
             return ""
         named = ", ".join(self.leaks) or "the features"
@@ -266,13 +283,13 @@ class Quality:
 
     @property
     def _primary(self) -> Check:
-        """For a plan of format 1 or 2."""
+        """The reported loss as a `Check`. Plans of formats 1 and 2 have no `limits`."""
         scores = self.baseline, self.baseline - self.loss, self.loss, *self.interval
         return Check(self.learner, self.metric, "all", *scores, self.max_loss, self.relative)
 
     @property
     def notes(self) -> list[str]:
-        """What a reader needs to weigh the verdict."""
+        """The facts that a reader needs to weigh the verdict, one in each sentence."""
         if not self.learner:
             return [
                 f"{name}: the worst error is {worst:.4g}, and {share:.2g} of its variance is lost."
@@ -312,10 +329,13 @@ class Quality:
         return "".join(f"<p>{line}</p>" for line in lines) + steps
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the fields, as a plan saves them."""
         return dataclasses.asdict(self)
 
     @classmethod
     def from_dict(cls, saved: Mapping[str, Any]) -> Self:
+        """Restore the fields of a plan. JSON holds tuples as lists, and NaN as null."""
+
         def restored(value: Any) -> Any:
             if isinstance(value, Mapping):
                 return Check(**{name: restored(part) for name, part in value.items()})

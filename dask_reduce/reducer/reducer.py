@@ -1,4 +1,4 @@
-"""The main job."""
+"""The `Reducer` estimator: its parameters, applying a fit, and saving it. `fit.py` does the fit."""
 
 import dataclasses
 import datetime
@@ -46,9 +46,7 @@ from dask_reduce.sampling.bottom_k_out_of_core import KeepBottomK, OutOfCoreBott
 from dask_reduce.sampling.random_keys import RandomKeys
 from dask_reduce.stats.progressive import seconds_of
 from dask_reduce.summaries.bin_totals import ByBins
-
-#: A column's label, or several. Where the docs say so, also glob patterns.
-Names = str | int | Sequence[str | int] | None
+from dask_reduce.typing import Column, Columns, Data, Seed, StorageOptions, TargetLike
 
 _OLD_VERDICT = (
     "This verdict is from a release that dropped identifiers and equivalent columns unmeasured, "
@@ -57,6 +55,7 @@ _OLD_VERDICT = (
 
 
 def _fates_frame(rows: Any) -> pd.DataFrame:
+    """Build `fates_` from one record for each column."""
     types = dict.fromkeys(("column", "type", "action", "reason", "detail", "substitute"), "str")
     return pd.DataFrame(list(rows)).astype(types | {"score": "float64"}).set_index("column")
 
@@ -83,7 +82,7 @@ class Reducer(Transformer):
         so that it loses at most this share of its variance, and 0 gives an exact copy. None skips
         the search and the check: floats get 32 bins (without a target, only those that would be
         rounded), the other settings are applied as given, and with a target, identifiers and
-        redundant columns go.
+        redundant columns are dropped.
     n_rows : int, default=None
         Fixes the size of the sample, which gets a ``sample_weight`` column.
     random_state : int or None, default=0
@@ -109,7 +108,7 @@ class Reducer(Transformer):
         numbers and AUC for classes; with a class under 10%, average precision must then also stay
         within 5 times `max_loss` of its value.
     baseline_rows : int, default=None
-        The most rows that a model trains on. The loss is then relative to so many rows only.
+        The most rows that a model trains on. The loss is then relative to that many rows only.
     weights : name, default=None
         A column of existing weights. It is kept, and ``sample_weight`` is multiplied by it.
     columns : names, default=None
@@ -135,20 +134,29 @@ class Reducer(Transformer):
         For each input column and component: type, action, reason, detail, substitute and score.
     n_rows_ : int or None
         The size of the sample, if there is one.
-    binner_, pca_
-        The fitted binner, and the fitted PCA or None.
+    binner_ : binner
+        The fitted binner.
+    pca_ : PCA or None
+        The fitted PCA, if any of its components is kept.
     n_rows_in_, n_rows_without_target_ : int
+        The rows of the input, and those of them without a target or of weight 0.
 
     See Also
     --------
     verify : Checks the loss again on new labelled rows.
     drift : Compares new rows with those of the fit.
+    Quality : The verdict and the measured loss.
+
+    Notes
+    -----
+    The search predicts the loss from a learning curve, built by progressive sampling, and from
+    each feature's permutation importance. It then trains on the most promising tables.
 
     Examples
     --------
     >>> import numpy as np, pandas as pd, dask_reduce as dr
-    >>> x, noise, luck = np.random.default_rng(0).normal(size=(3, 8000))
-    >>> frame = pd.DataFrame({"id": range(8000), "x": x, "noise": noise, "late": x > luck})
+    >>> x, noise, error = np.random.default_rng(0).normal(size=(3, 8000))
+    >>> frame = pd.DataFrame({"id": range(8000), "x": x, "noise": noise, "late": x > error})
     >>> reducer = dr.Reducer(max_loss=0.02).fit(frame, "late")
     >>> reducer.fates_[["action", "reason"]]
              action      reason
@@ -183,26 +191,26 @@ class Reducer(Transformer):
 
     def __init__(
         self,
-        exclude: Names = None,
-        keep: Names = None,
+        exclude: Columns | None = None,
+        keep: Columns | None = None,
         max_loss: float | None = 0.01,
         n_rows: int | None = None,
-        random_state: int | None = 0,
+        random_state: Seed = 0,
         *,
         n_features: int | None = None,
         n_bins: int | None = None,
         binner: Binner | None = None,
-        pca: Names = None,
-        group: str | int | None = None,
-        time: str | int | None = None,
+        pca: Columns | None = None,
+        group: Column | None = None,
+        time: Column | None = None,
         learner: str | BaseEstimator | Sequence[str | BaseEstimator] | None = None,
         metric: str | Callable[..., float] | None = None,
         baseline_rows: int | None = None,
         weights: str | None = None,
-        columns: Names = None,
-        categorical: Names = None,
-        exact: Names = None,
-        by: Names = None,
+        columns: Columns | None = None,
+        categorical: Columns | None = None,
+        exact: Columns | None = None,
+        by: Columns | None = None,
         time_budget: float | str | datetime.timedelta | None = None,
         tolerance: Mapping[Any, float] | None = None,
     ) -> None:
@@ -228,8 +236,8 @@ class Reducer(Transformer):
         self.time_budget = time_budget
         self.tolerance = tolerance
 
-    def fit(self, X: Any, y: Any = None) -> Self:
-        """Decide each column's fate, and the sample's size. `y` holds classes or numbers."""
+    def fit(self, X: Data, y: TargetLike | None = None) -> Self:
+        """Decide each column's fate and the size of the sample. `y` holds classes or numbers."""
         source, whole, config = self._read_and_configure(X, y)
         weighted_only = config.weights is not None and config.target is not None
         dataset = whole
@@ -272,25 +280,25 @@ class Reducer(Transformer):
         self._mark_fitted(source.schema, y, [n for n in source.schema.names if n != config.target])
         return self
 
-    def passes(self, X: Any, y: Any = None) -> pd.DataFrame:
-        """The passes that `fit`, `reduce` and writing take. This reads no rows."""
+    def passes(self, X: Data, y: TargetLike | None = None) -> pd.DataFrame:
+        """List the passes that `fit`, `reduce` and writing take. This reads no rows."""
         source, _, config = self._read_and_configure(X, y)
         return planned_passes(config, is_wide(source, config.candidates))
 
-    def config_for(self, X: Any, y: Any = None) -> Config:
-        """The arguments, checked and resolved against the columns of `X`. This reads no rows."""
+    def config_for(self, X: Data, y: TargetLike | None = None) -> Config:
+        """Check the arguments and resolve them against the columns of `X`. This reads no rows."""
         return self._read_and_configure(X, y)[2]
 
-    def _read_and_configure(self, X: Any, y: Any) -> tuple[Dataset, Dataset, Config]:
-        """The data without and with its target, and the checked arguments."""
+    def _read_and_configure(self, X: Data, y: TargetLike | None) -> tuple[Dataset, Dataset, Config]:
+        """Return the data without and with its target, and the checked arguments."""
         source = read(X)
         dataset, target = (source, None) if y is None else with_target(X, source, y)
         config = Config.from_params(self.get_params(deep=False), source, target)
         require_rows(dataset.num_rows)
         return source, dataset, config
 
-    def transform(self, X: Any) -> Any:
-        """The same columns and values as `reduce` gives, for every row. It needs no target."""
+    def transform(self, X: Data) -> Any:
+        """Drop and bin columns as `reduce` does, but keep every row. No target is needed."""
         self._require_fitted()
         X = self._with_fitted_types(X)
         step = self.step(
@@ -300,27 +308,28 @@ class Reducer(Transformer):
 
     @property
     def is_storage(self) -> bool:
-        """Whether it was fitted without a target."""
+        """Whether the reducer was fitted without a target, and so only rounds floats."""
         return self.target_ is None and self.strata_.by is not None
 
     def _non_float_columns(self, X: Any) -> set[str]:
-        """The columns that a storage plan rounds, but that no longer hold floats."""
+        """The columns of `X` that a storage plan must not round, since they do not hold floats."""
         if not self.is_storage or self.binner is not None or not isinstance(self.binner_, Rounder):
             return set()
         return {field.name for field in read(X).schema if not pa.types.is_floating(field.type)}
 
     def _columns_to_restore(self, X: Any) -> list[str]:
-        """The columns that a storage plan of format 1 or 2 drops for a reason that has lapsed."""
+        """The columns that a storage plan of format 1 or 2 drops for a reason that fails in `X`."""
         if not self.is_storage or not self.fates_["reason"].isin(DATA_DEPENDENT).any():
             return []
         return list(broken_assumptions(read(X), self.fates_, self.constants_))
 
     def transform_features(self, table: pa.Table) -> pa.Table:
-        """`transform` of a table that has the features, but may lack the columns that are kept."""
+        """Transform a table that has the features, but may lack the columns that are only kept."""
         absent = self.fates_.index[self.fates_["reason"].isin(CARRIED)]
         return apply_step(table, self.step(absent=set(absent)))
 
     def _with_fitted_types(self, X: Any) -> Any:
+        """Give the columns of files the types that they had in the fit. Frames pass unchanged."""
         stored = is_files(X) or isinstance(X, Dataset)
         return cast_to_fitted_types(self.fates_, self.as_in_fit(X)) if stored else X
 
@@ -328,8 +337,8 @@ class Reducer(Transformer):
     def _column_formats(self) -> Mapping[str, str]:
         return {**text_formats(self.fates_), **self._csv_formats}
 
-    def reduce(self, X: Any) -> Any:
-        """Fewer columns, values and rows, as the same kind of thing as `X`. Lazy for lazy input."""
+    def reduce(self, X: Data) -> Any:
+        """Drop and bin columns, and sample rows. The result has the type and laziness of `X`."""
         self._require_fitted()
         if (by := self.strata_.by) is None:
             raise ParameterError(
@@ -347,7 +356,7 @@ class Reducer(Transformer):
             rows = same_kind(
                 rows, Mapped(dataset, KeepWeighted(str(self.weights), str(self.target_)))
             )
-            # Only files keep their partitions, and the fit's census is by partition.
+            # The fit's stratum counts are by partition, and only files keep their partitions.
             dataset, stratum_counts = (
                 read(rows),
                 stratum_counts if isinstance(rows, Dataset) else None,
@@ -362,6 +371,7 @@ class Reducer(Transformer):
     def _sample(
         self, dataset: Dataset, by: By, n_rows: int, stratum_counts: StratumCounts | None
     ) -> Mapped:
+        """Draw a stratified bottom-k sample, with inverse-probability weights."""
         draw = KeepBottomK(
             by, RandomKeys.of(dataset.schema, self.seed_, "sample"), WEIGHT, self.weights
         )
@@ -381,6 +391,11 @@ class Reducer(Transformer):
         absent: Collection[str] = (),
         exact: Collection[str] = (),
     ) -> Step:
+        """Build the step that drops and bins columns.
+
+        `added` columns are also kept, `blank` ones skip the type check, `absent` ones may be
+        missing, and `exact` ones are not binned.
+        """
         staying = self.fates_[self.fates_["action"].isin(["kept", "binned"])]
         optional = staying.index[staying["reason"].isin(ROLES)]
         return TransformStep(
@@ -404,7 +419,7 @@ class Reducer(Transformer):
         }
         return plan
 
-    def save(self, path: PathLike, storage_options: Mapping[str, Any] | None = None) -> None:
+    def save(self, path: PathLike, storage_options: StorageOptions | None = None) -> None:
         """Save the fitted reducer as JSON, for :func:`load`.
 
         The models that :func:`verify` needs go in a second file: for ``plan.json``, in
@@ -414,7 +429,7 @@ class Reducer(Transformer):
         self.models_.save_beside(path, storage_options)
         super().save(path, storage_options)
 
-    def loaded_from(self, path: PathLike, storage_options: Mapping[str, Any] | None) -> None:
+    def loaded_from(self, path: PathLike, storage_options: StorageOptions | None) -> None:
         self.models_.locate_beside(path, storage_options)
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, str]:

@@ -1,9 +1,4 @@
-"""The two passes that fit the main job.
-
-Which columns of a very wide table may be redundant, as far as a few rows tell.
-
-Columns that determine each other, such as a code and its name.
-"""
+"""The two passes that begin every fit, and that need no model: `screen`, then `measure`."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -42,30 +37,29 @@ from dask_reduce.summaries.weighted_points import Points
 
 @dataclass
 class Screening:
-    """What the first pass finds."""
+    """The result of `screen`."""
 
     rows: int
     labelled: int
     target: Target | None
     strata: By
-    #: How many strata there are.
     n_strata: int
     starts: np.ndarray
     profiles: Mapping[str, ColumnProfile]
     correlation: pd.DataFrame = field(default_factory=pd.DataFrame)
-    #: Columns that look like identifiers, or that another nearly equals. Where the loss is
-    #: measured they stay features, and these fates only explain why one was dropped.
+    #: The fates of identifiers and near copies. In a search these columns remain features, and a
+    #: fate here only explains why one was dropped.
     provisional_fates: dict[str, Fate] = field(default_factory=dict)
     dropped: dict[str, Fate] = field(default_factory=dict)
-    #: The candidates that remain, with points for the ordered ones.
+    #: The candidates that remain, each with its distribution if it is ordered.
     features: dict[str, Points | None] = field(default_factory=dict)
-    #: Pairs of features that may determine each other.
-    pairs: list[list[str]] = field(default_factory=list)
+    #: Groups of features that may be one to one.
+    one_to_one_groups: list[list[str]] = field(default_factory=list)
 
 
 @dataclass
 class Measurements:
-    """What the second pass finds."""
+    """The result of `measure`."""
 
     stratum_counts: StratumCounts
     cuts: dict[str, np.ndarray]
@@ -76,10 +70,10 @@ class Measurements:
 
 
 def screen(dataset: Dataset, config: Config) -> Screening:
-    """Describe each candidate, and drop those that need no model to judge them.
+    """First pass: profile each candidate column, and drop those that are clearly useless.
 
-    A constant column tells a model nothing. Identifiers and near copies go only where the user has
-    asked for no measurement. Without a target, nothing goes.
+    Constant columns are dropped. Identifiers and near copies are dropped only with `max_loss=None`;
+    otherwise the search decides. Without a target, no column is dropped.
     """
     name, is_searching = config.target, config.max_loss is not None
     profiled = profile_table(dataset, name, config.candidates)
@@ -112,7 +106,7 @@ def screen(dataset: Dataset, config: Config) -> Screening:
         else:
             screening.dropped |= screening.provisional_fates
     screening.features = {n: p for n, p in screening.features.items() if n not in screening.dropped}
-    screening.pairs = one_to_one_candidates(
+    screening.one_to_one_groups = one_to_one_candidates(
         [(profiles[n], p) for n, p in screening.features.items()], labelled
     )
     return screening
@@ -125,7 +119,11 @@ def _wide_cross_products(
     names: Iterable[str],
     is_searching: bool,
 ) -> CrossProducts | None:
-    """A search takes redundancy only as a hint, so it needs no pass to confirm it."""
+    """Return the cross products of a wide table's possibly redundant columns, if it has any.
+
+    They take a pass, unless a search follows. A search treats redundancy only as a hint, so the row
+    sample is enough.
+    """
     if profiled.row_sample is None:
         return None
     if (
@@ -145,9 +143,10 @@ def _wide_cross_products(
 def measure(
     dataset: Dataset, config: Config, screening: Screening, n_bins: int | None
 ) -> Measurements:
-    """With the cuts known, count bins by class, take exact bin means, and check the pairs.
+    """Second pass: score the features, count the strata, and confirm the one-to-one columns.
 
-    Floats get `n_bins` of equal count, if it is given.
+    With `n_bins`, also cut each float column into that many equal-frequency bins, and compute their
+    exact means.
     """
     target = config.target
     ordered = {name: points for name, points in screening.features.items() if points}
@@ -159,7 +158,7 @@ def measure(
         for name in ranked
         if name in ordered
     }
-    # Mostly the two sets of cuts are the same, and one count serves both.
+    # The cuts for scoring usually equal those for binning, and then one count serves both.
     shared = {n for n, cuts in ranking.items() if len(cuts) + 1 == n_bins == information.BINS}
     cuts = {
         name: ranking[name] if name in shared else QuantileBinner(n_bins).cuts_for(ordered[name])
@@ -175,7 +174,11 @@ def measure(
     ):  # the wrapper makes a read hold every column
         counting = [Labelled(target, *counting)]
     stratum_counts, one_to_one, *counted = summarize(
-        dataset, StratumCounts(by), OneToOneColumns(screening.pairs), *counting, label="measure"
+        dataset,
+        StratumCounts(by),
+        OneToOneColumns(screening.one_to_one_groups),
+        *counting,
+        label="measure",
     ).compute()
     totals, totals_apart, counts = counted[0].summaries if partly_labelled else counted
     means = {
@@ -190,6 +193,7 @@ def measure(
 
 
 def _scores(names: Mapping[str, object], totals: BinTotals, counts: Counts) -> dict[str, float]:
+    """Each feature's mutual information with the strata of the target."""
     rows = counts.groups.rows
     return {
         name: information.of_bins(totals.state(name).counts.T, totals.groups.rows).score

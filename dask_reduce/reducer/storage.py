@@ -1,6 +1,8 @@
-"""Without a target no model can judge, and the original may be deleted. So only floats change.
+"""Reduce a table without a target, by rounding its floats. Read `round_floats` first.
 
-They are rounded and not binned, since rounding errs no more on later rows of any range.
+No model can show that a column or a row is unneeded, and the original may be deleted, so only
+floats change. They are rounded and not binned, because rounding has the same error on later rows of
+any range.
 """
 
 import math
@@ -33,7 +35,10 @@ _QUARTILE_RANGE = 1.349
 
 
 def round_floats(context: FitContext, reduction: Reduction) -> None:
-    """Choose each column's rounding on its sketch, then measure every change on all rows."""
+    """Choose each column's rounding from its sketch, then measure the errors on all rows.
+
+    A column whose error is too large gets one more digit, and the pass is repeated.
+    """
     config = context.config
     assert config.max_loss is not None
     chosen = reduction.features if config.n_bins is None and config.binner is None else []
@@ -81,7 +86,7 @@ def round_floats(context: FitContext, reduction: Reduction) -> None:
 
 
 def _rounding_exponent(context: FitContext, name: str) -> int | None:
-    """The power of ten to round a column to, if it is to be rounded."""
+    """The power of ten to round a column to, or None to leave it unchanged."""
     config, points = context.config, context.screening.features.get(name)
     if not (points and points.count and config.may_bin(name)):
         return None
@@ -98,9 +103,10 @@ def _rounding_exponent(context: FitContext, name: str) -> int | None:
 
 
 def is_measurement(context: FitContext, name: str) -> bool:
-    """Whether a storage job may change this column without being told to.
+    """Whether a float column may be rounded without a tolerance from the user.
 
-    Whole floats are often keys or counts, and the spread of times says nothing of their use.
+    Whole floats are often keys or counts, and the spread of times does not show what precision they
+    need, so neither counts as a measurement.
     """
     points, type_ = context.screening.features.get(name), context.dataset.schema.field(name).type
     if not points or type_ not in _WIDE_FLOATS or UNNAMED_INDEX.fullmatch(name):
@@ -112,7 +118,10 @@ def is_measurement(context: FitContext, name: str) -> bool:
 
 
 def _robust_deviation(points: Points) -> float:
-    """A few outliers would inflate the variance until all ordinary values round to one."""
+    """The smaller of the standard deviation and its estimate from the interquartile range.
+
+    A few outliers would otherwise inflate it until all ordinary values round to the same one.
+    """
     unit = np.abs(points.values).max()
     scaled = points.values / unit
     deviation = math.sqrt(np.cov(scaled, aweights=points.weights, bias=True)) * unit
@@ -123,6 +132,7 @@ def _robust_deviation(points: Points) -> float:
 
 
 def _is_allowed(context: FitContext, name: str, share: float, worst: float) -> bool:
+    """Whether a column's worst error is within its tolerance or, without one, `max_loss` holds."""
     tolerance = context.config.tolerance.get(name)
     return share <= (context.config.max_loss or 0) if tolerance is None else worst <= tolerance
 
@@ -130,6 +140,7 @@ def _is_allowed(context: FitContext, name: str, share: float, worst: float) -> b
 def _with_rounding(
     context: FitContext, reduction: Reduction, exponents: Mapping[str, int]
 ) -> Reduction:
+    """A copy of `reduction` that also rounds these columns."""
     result = replace(reduction, fates=dict(reduction.fates))
     if exponents:
         rounder = Rounder(dict(exponents))
@@ -139,7 +150,7 @@ def _with_rounding(
 
 
 def _measure_errors(context: FitContext, reduction: Reduction) -> dict[str, tuple[float, float]]:
-    """For each column that changes: the share of its variance that is lost, and the worst error."""
+    """Return each changed column's share of variance lost, and its worst error. It takes a pass."""
     features = context.screening.features
     changed = [
         name for name in features if reduction.fates[name].action in ("binned", "compressed")
@@ -159,7 +170,7 @@ def _measure_errors(context: FitContext, reduction: Reduction) -> dict[str, tupl
 
 
 class _ReconstructionErrors(Summary):
-    """How far some columns are from what they were, after steps that change and restore them."""
+    """The errors of some columns after `steps`, which transform them and then transform back."""
 
     def __init__(self, points: Mapping[str, Points | None], steps: Sequence[Step]) -> None:
         self.columns, self.steps = list(points), steps

@@ -1,4 +1,4 @@
-"""How the main job groups rows by their target, and shares its sample among the groups."""
+"""The strata of the target, and how a sample is allocated among them."""
 
 import functools
 from collections.abc import Callable
@@ -24,7 +24,7 @@ _RARE_SHARE = 0.05
 
 
 def target_from_profile(column: ColumnProfile) -> Target:
-    """From the survey's profile of the target column."""
+    """Describe the target from its profile in the first pass."""
     name, counts = column.field.name, column.counts
     if counts and (counts.exact or not column.distribution):
         values = counts.keys[0] if counts.keys else pa.nulls(0)
@@ -39,7 +39,7 @@ def target_from_profile(column: ColumnProfile) -> Target:
 
 
 def strata_of(target: Target, column: ColumnProfile) -> tuple[By, int]:
-    """The target's values or, if it is a measurement, its deciles; and how many there are."""
+    """Return the strata, and their number: the target's values or, if continuous, its deciles."""
     target.require_variation()
     if column.distribution is None:
         target.require_discrete()
@@ -51,10 +51,10 @@ def strata_of(target: Target, column: ColumnProfile) -> tuple[By, int]:
 
 @dataclass(frozen=True)
 class ClassSampling:
-    """How samples of any size are shared among the classes. A number target is one class here."""
+    """Allocates a sample of any size among the classes. A number target counts as one class."""
 
     counts: np.ndarray
-    #: Every class keeps so many rows, or all that it has.
+    #: Every class keeps at least this many rows, or all that it has.
     floor: int = 1
 
     @property
@@ -62,7 +62,7 @@ class ClassSampling:
         return int(self.counts.sum())
 
     def min_quota(self, size: int) -> int:
-        """Each class's least quota. Beside `floor`, the rare ones share a twentieth of a sample."""
+        """The fewest rows that a class gets: `floor`, or its part of a twentieth of the sample."""
         classes = len(self.counts)
         min_quota = max(self.floor, int(_RARE_SHARE * size / max(classes - 1, 1)))
         return (
@@ -72,7 +72,7 @@ class ClassSampling:
         )
 
     def rates(self, size: int, min_quota: int | None = None) -> np.ndarray:
-        """The share of each class that is in a sample of this size."""
+        """Each class's sampling rate in a sample of this size."""
         size = min(max(size, len(self.counts)), self.rows)
         min_quota = self.min_quota(size) if min_quota is None else min_quota
         return allocate(self.counts, self.counts, size, min_quota) / self.counts
@@ -80,29 +80,30 @@ class ClassSampling:
 
 @dataclass(frozen=True)
 class Strata:
-    """What a fitted reducer keeps of its strata."""
+    """What a fitted reducer needs to draw its stratified sample."""
 
     #: None after a fit to a target array, since other rows then have no known target.
     by: By | None
-    #: The floor for each stratum in a sample.
+    #: The fewest rows of each stratum in a sample.
     min_quota: int
     #: Whether rows of weight 0 are left out. Plans of formats 1 and 2 keep them.
     weighted_only: bool = False
-    #: The fitted table's rows, and its fingerprint. A plan holds neither.
+    #: The stratum counts and the fingerprint of the fitted table. Neither is saved in a plan.
     stratum_counts: StratumCounts | None = None
     fingerprint: str | None = None
 
     def quotas(self, n_rows: int) -> Callable[[Groups], np.ndarray]:
+        """Return a function from the strata's sizes to their quotas in a sample of `n_rows`."""
         return functools.partial(_stratum_quotas, n_rows, self.min_quota)
 
     def counts_for(self, dataset: Dataset) -> StratumCounts | None:
-        """The fit's census, if it is of this very table."""
+        """Return the fit's stratum counts if `dataset` is the fitted table, which saves a count."""
         same = self.fingerprint is not None and self.fingerprint == dataset.fingerprint
         return self.stratum_counts if same else None
 
 
 def _stratum_quotas(n_rows: int, min_quota: int, strata: Groups) -> np.ndarray:
-    """Proportional quotas that lose no class, and none for the rows without a target."""
+    """Proportional quotas of at least `min_quota`, and none for the rows without a target."""
     sizes = strata.rows.copy()
     if strata.keys:
         sizes[strata.keys[0].is_null().to_numpy(zero_copy_only=False)] = 0

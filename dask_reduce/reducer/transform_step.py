@@ -1,7 +1,4 @@
-"""The main job's step: components, then fewer columns, then fewer values.
-
-Whether other data holds the same sorts of value as the data that a reducer was fitted to.
-"""
+"""`TransformStep` applies a fitted reducer to a batch. The functions check and cast its input."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -40,7 +37,7 @@ def used_types(fates: pd.DataFrame) -> dict[str, str]:
 
 
 def blank_columns(data: Any) -> set[str]:
-    """Those of a pandas frame that hold no value, since pandas takes any such column for floats."""
+    """The all-null columns of a pandas frame. Their type means nothing, as pandas infers float."""
     if not isinstance(data, pd.DataFrame):
         return set()
     maybe = np.flatnonzero(data.head(1).isna().to_numpy().all(axis=0))
@@ -48,14 +45,14 @@ def blank_columns(data: Any) -> set[str]:
 
 
 def require_same_families(types: Mapping[str, str], schema: pa.Schema) -> None:
-    """Refuse a column that has changed its sort. Absent ones pass."""
+    """Refuse a column whose type family has changed, as from text to numbers. Absent ones pass."""
     for field in schema:
         if field.name in types:
             require_same_family(field.name, field.type, types[field.name])
 
 
 def cast_to_fitted_types(fates: pd.DataFrame, lake: Dataset) -> Dataset:
-    """Folder names and empty columns have no type of their own, so they take the plan's."""
+    """Cast hive keys and all-null columns to the plan's types, since files do not store theirs."""
     fitted = dict(fates["type"][fates["action"] != "dropped"].items())
     lake = with_literal_types(lake, [n for n, t in fitted.items() if not re.search("tz=|^date", t)])
     types = {}
@@ -71,15 +68,15 @@ def cast_to_fitted_types(fates: pd.DataFrame, lake: Dataset) -> Dataset:
 
 
 def text_formats(fates: pd.DataFrame) -> dict[str, str]:
-    """The CSV formats of the columns that were text, whatever kind of input the fit had."""
+    """CSV formats that read as text every column that was text in the fit."""
     return {str(name): TEXT for name, type_ in fates["type"].items() if family(type_) == "text"}
 
 
 class TransformStep(Step):
-    """Keeps `columns`, of which the `optional` ones may be absent, and bins some of them.
+    """Apply `pca_step`, keep `columns`, and apply `binning`.
 
-    Some of the columns may come from an earlier step, `first`. `types` are those of the fit. If
-    `known` is given, this is a storage job, and columns that are not in it pass through.
+    The `optional` columns may be absent. `types` are those of the fit. A storage plan gives
+    `fitted_columns`, and any column outside those passes through.
     """
 
     def __init__(
@@ -135,7 +132,7 @@ class TransformStep(Step):
 
 
 def _with_nan(before: pa.Array, after: pa.Array) -> pa.Array:
-    """Binning makes a null of NaN, but SQL engines tell the two apart."""
+    """Restore each NaN that binning turned into null, since SQL engines tell the two apart."""
     floats = pa.types.is_floating(before.type) and pa.types.is_floating(after.type)
     if not floats or after.null_count == before.null_count:
         return after

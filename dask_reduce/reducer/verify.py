@@ -1,4 +1,4 @@
-"""Checking a reduction again, on labelled rows that its fit never saw."""
+"""`verify`: check a reduction again, on labelled rows that its fit never saw."""
 
 import dataclasses
 import math
@@ -29,9 +29,10 @@ from dask_reduce.reducer.reducer import Reducer
 from dask_reduce.reducer.transform_step import cast_to_fitted_types, require_same_families
 from dask_reduce.sampling.bottom_k_in_memory import SAMPLE_BYTES, bounded_sample
 from dask_reduce.terminal import printable
+from dask_reduce.typing import Data
 
 _MAX_ROWS, _MAX_CELLS = 500_000, 20_000_000
-_MAX_NEW = 0.05
+_MAX_NEW_CLASS_SHARE = 0.05
 
 
 @dataclass(frozen=True, repr=False)
@@ -43,7 +44,7 @@ class Verification:
     passed : bool
         False if a loss is clearly exceeded, or the score has clearly fallen since the fit.
     exceeded, fallen : bool
-        Which of the two it is.
+        Whether a loss is clearly exceeded, and whether the score has clearly fallen.
     checks : pandas.DataFrame
         For each of the fit's limits, both models' scores and the loss, with its 95% interval.
     change : Check
@@ -53,6 +54,11 @@ class Verification:
     new_class_share : float
         The share of rows of a class that the fit never met. No model can predict those, so they
         are not scored, and beyond 5% the score counts as fallen.
+
+    See Also
+    --------
+    verify : Returns this, and has an example.
+    Quality : The same losses, as measured in the fit.
     """
 
     limits: tuple[Check, ...]
@@ -67,7 +73,7 @@ class Verification:
 
     @property
     def fallen(self) -> bool:
-        return self.change.low > self.change.allowed or self.new_class_share > _MAX_NEW
+        return self.change.low > self.change.allowed or self.new_class_share > _MAX_NEW_CLASS_SHARE
 
     @property
     def passed(self) -> bool:
@@ -79,6 +85,7 @@ class Verification:
 
     @property
     def headline(self) -> str:
+        """The outcome, in two or three sentences."""
         worst, change = max(self.limits, key=lambda c: c.high / c.allowed), self.change
         if self.exceeded:
             worst = max(self.limits, key=lambda check: check.low / check.allowed)
@@ -100,7 +107,7 @@ class Verification:
         return printable(self.headline)
 
 
-def verify(reduction: Reducer | str | os.PathLike[str], data: Any) -> Verification:
+def verify(reduction: Reducer | str | os.PathLike[str], data: Data) -> Verification:
     """Score the two models of a fit on new labelled rows: that of all the input, and the output's.
 
     Nothing is trained. One pass draws a uniform sample of up to 500,000 labelled rows, and fewer
@@ -111,7 +118,7 @@ def verify(reduction: Reducer | str | os.PathLike[str], data: Any) -> Verificati
     ----------
     reduction : Reducer or path
         The output folder of ``dask-reduce run``, a saved plan, or a fitted :class:`Reducer`.
-    data
+    data : table
         Anything that :func:`read` takes, with the input's columns and its target.
 
     Returns
@@ -121,12 +128,13 @@ def verify(reduction: Reducer | str | os.PathLike[str], data: Any) -> Verificati
     See Also
     --------
     drift : Compares each column with the fit, and needs no labels.
+    Reducer : Trains the models that are scored here.
 
     Examples
     --------
     >>> import numpy as np, pandas as pd, dask_reduce as dr
-    >>> x, luck = np.random.default_rng(0).normal(size=(2, 8000))
-    >>> frame = pd.DataFrame({"x": x, "late": x > luck})
+    >>> x, noise = np.random.default_rng(0).normal(size=(2, 8000))
+    >>> frame = pd.DataFrame({"x": x, "late": x > noise})
     >>> reducer = dr.Reducer(max_loss=0.03).fit(frame[:4000], "late")
     >>> dr.verify(reducer, frame[4000:]).passed
     True
@@ -161,6 +169,7 @@ def verify(reduction: Reducer | str | os.PathLike[str], data: Any) -> Verificati
 
 
 def load_reducer(reduction: Any) -> Reducer:
+    """Return a fitted reducer, given one, its plan, or the output folder of a run."""
     if isinstance(reduction, (str, os.PathLike)):
         path = os.fspath(reduction)
         reduction = load(path if path.endswith(".json") else f"{path.rstrip('/')}/plan.json")
@@ -175,6 +184,7 @@ def load_reducer(reduction: Any) -> Reducer:
 def _score_models(
     saved: SavedEvaluator, reducer: Reducer, table: pa.Table, labelled: int
 ) -> Verification:
+    """Score the saved models on `table`, a sample of the `labelled` rows."""
     labels, batch = saved.labels, Batch.of(table, table.schema)
     target, weights = labels.read(batch, strata := labels.strata(batch))
     usable = np.flatnonzero(target >= 0) if labels.classes else np.arange(len(target))
@@ -213,7 +223,7 @@ def _score_models(
 
 
 def _as_independent_scores(value: float, error: float, now: Score) -> tuple[Score, Score]:
-    """An earlier score and today's, each on units of its own, so that their variances add."""
+    """Put an earlier score and a new one on disjoint units, so that their variances add."""
     units = max(len(now.influence), 2)
     earlier = np.resize([1.0, -1.0], units) * error / math.sqrt(units)
     return (

@@ -1,6 +1,7 @@
-"""The baseline: a model on all rows and raw columns, reached in steps of four times the rows.
+"""Train the baseline: a model on all rows and raw columns. Read `train_baseline` first.
 
-What must hold of a reduced table: a limit for each learner, metric and subgroup.
+It is reached by progressive sampling, with four times the rows at each step. The smaller steps give
+the learning curve, from which the search predicts the loss of a sample.
 """
 
 import math
@@ -16,14 +17,14 @@ from dask_reduce.reducer.evaluation.evaluator import Evaluator
 from dask_reduce.reducer.evaluation.trials import Recipe, logger
 
 _GROWTH = 4
-#: No sample is made smaller than this, unless the user fixes its size.
+#: The smallest sample that the search proposes.
 MIN_SAMPLE_ROWS = 1000
-#: A step that gains less than this share of every limit shows that little is left.
+#: The curve has a plateau if its last two steps each gain less than this share of every limit.
 _PLATEAU_GAIN = 0.15
-#: A curve is never taken for level before this size: interactions often show only late.
+#: No plateau is accepted below this size, since interactions often need many rows to show.
 _MIN_PLATEAU_ROWS = 1_000_000
 _MAX_LINEAR_ROWS = 250_000
-#: The whole search takes about so many times the baseline's last training.
+#: The whole search takes about this many times as long as the baseline's last training.
 _SEARCH_TIME = 3
 
 
@@ -33,20 +34,24 @@ class BaselineCurve:
 
     #: Ascending. The last is the baseline's size.
     sizes: tuple[int, ...]
-    #: Each size's loss against the last, as a share of the limit that it strains most.
+    #: Each size's loss ratio against the last size.
     losses: tuple[float, ...]
     #: What kept the baseline from all rows: "", "plateau", "baseline_rows" or "memory".
     stopped_by: str
 
     def loss_at(self, rows: int) -> float:
-        """Interpolated. Losses fall about as a small power of the rows."""
+        """Interpolate the loss ratio at this size, taking it as linear in `rows ** -0.25`."""
         sizes = np.array(self.sizes[::-1], float)
         losses = np.maximum.accumulate(np.maximum(self.losses[::-1], 0))
         return float(np.interp(rows**-0.25, sizes**-0.25, losses, right=math.inf))
 
 
 def train_baseline(evaluator: Evaluator, cap: int | None) -> BaselineCurve:
-    """Train the baseline, and make it `judge`'s. `cap` is the user's limit on training rows."""
+    """Train on growing samples, set `evaluator.baseline` to the last, and return the curve.
+
+    Growth ends at all rows, at the user's `cap` on training rows, at the memory of one worker, or
+    where the curve reaches a plateau.
+    """
     trials, unreduced, folds = (
         evaluator.trials,
         evaluator.baseline,
@@ -94,7 +99,7 @@ def train_baseline(evaluator: Evaluator, cap: int | None) -> BaselineCurve:
 
 
 def _last_gains(evaluator: Evaluator, steps: Sequence[Recipe]) -> tuple[float, float]:
-    """What the last two steps gained, plus a standard error, as shares of the limits."""
+    """The gains of the last two steps, each plus a standard error, as shares of the limits."""
     if len(steps) < 3:
         return math.inf, math.inf
     earlier, last = (
@@ -105,7 +110,7 @@ def _last_gains(evaluator: Evaluator, steps: Sequence[Recipe]) -> tuple[float, f
 
 
 def _remaining_gain(evaluator: Evaluator, steps: Sequence[Recipe], rows: int) -> float:
-    """What the steps that were not taken would gain, if the gains go on shrinking as they did."""
+    """Extrapolate the gain of the steps that were not taken, as a geometric series."""
     earlier, last = _last_gains(evaluator, steps)
     ratio = min(max(last / (earlier or math.inf), 0.5), 0.9) if last < math.inf else 0.9
     missing = math.log(rows / steps[-1].rows, _GROWTH)
@@ -132,10 +137,10 @@ def _duration(seconds: float) -> str:
 
 
 def _try_simpler_learners(evaluator: Evaluator, steps: Sequence[Recipe]) -> None:
-    """If a simpler model beats the trees, the verdict is about it. The trees must still hold."""
+    """If a simpler model beats the trees, make its limit primary. The trees' limits stay."""
     trials, primary = evaluator.trials, evaluator.primary
     simpler: list[Learner] = [linear_learner(evaluator)]
-    # Components mix the best column with others, so it would lose what no real learner does.
+    # PCA mixes the best column with others, so a one-column model would overstate the loss.
     if trials.training.classes <= 2 and not any(key.derived for key in trials.reader.inputs):
         simpler.append(BestColumn())
         trials.max_rows[simpler[-1]] = trials.max_rows[simpler[0]]
@@ -159,7 +164,7 @@ def _try_simpler_learners(evaluator: Evaluator, steps: Sequence[Recipe]) -> None
 
 
 def linear_learner(evaluator: Evaluator) -> Learner:
-    """The linear learner. Unless the user asked for it, it trains on a bounded sample."""
+    """Return the linear learner, with a cap on its training rows unless the user asked for it."""
     trials, linear = evaluator.trials, Linear()
     trials.max_rows.setdefault(
         linear, min(evaluator.baseline.rows, trials.cached_rows, _MAX_LINEAR_ROWS)

@@ -1,4 +1,4 @@
-"""X."""
+"""`Evaluator`: the loss of a recipe against the baseline, for each learner, metric and subgroup."""
 
 import math
 from collections.abc import Sequence
@@ -12,13 +12,15 @@ from dask_reduce.models.metrics import Metric, Score, Truth
 from dask_reduce.reducer.evaluation.holdout import Fold
 from dask_reduce.reducer.evaluation.trials import Recipe, Trials
 
-#: A subgroup is large if it has this share of the weight, and so many scored rows.
+#: A subgroup is large if it has this share of the weight, and this many scored rows.
 LARGE_SHARE, _LARGE_ROWS = 0.05, 100
 _MIN_SCORED = 30  # rows
 
 
 @dataclass(frozen=True)
 class Subgroup:
+    """The rows with one value of a category. The file of models saves it by field name."""
+
     key: Input
     hash: int
     #: For people, as in "city = Oslo".
@@ -29,13 +31,14 @@ class Subgroup:
 
 
 def large_categories(values: np.ndarray, truth: Truth) -> list[int]:
-    """The hashes of a category's large subgroups."""
+    """The hashes of the categories with enough weight and rows to be subgroups."""
     hashes, codes, counts = np.unique(values, return_inverse=True, return_counts=True)
     large = (np.bincount(codes, truth.shares) >= LARGE_SHARE) & (counts >= _LARGE_ROWS)
     return hashes[large].tolist()
 
 
 def can_score(truth: Truth) -> bool:
+    """Whether there are enough rows, with more than one target value, to compute a score."""
     if len(truth.target) < _MIN_SCORED:
         return False
     is_classes = truth.target.dtype.kind == "i"
@@ -44,6 +47,8 @@ def can_score(truth: Truth) -> bool:
 
 @dataclass(frozen=True)
 class Limit:
+    """The largest loss allowed for one learner and metric, on all rows or on a subgroup."""
+
     learner: Learner
     metric: Metric
     allowed: float
@@ -57,7 +62,7 @@ def score_of(
     truth: Truth,
     predicted: np.ndarray,
 ) -> Score | None:
-    """None if the rows are too few, or all alike."""
+    """Score predictions on all rows or a subgroup. None if those rows cannot be scored."""
     if subgroup is not None:
         rows = subgroup.rows(held_out)
         truth, predicted = truth.take(rows), predicted[rows]
@@ -66,12 +71,13 @@ def score_of(
 
 @dataclass
 class Evaluator:
-    """Compares recipes with the baseline. Its first limit is the one that a verdict states."""
+    """Scores recipes and compares them with the baseline. It caches every score."""
 
     trials: Trials
     limits: list[Limit]
     baseline: Recipe
-    #: What more rows than the baseline's might still gain, as a share of each limit.
+    #: The estimated gain from the rows that the baseline did not train on, as a share of each
+    #: limit.
     charge: float = 0.0
     _scores: dict[tuple[Recipe, Limit, tuple[Fold, ...]], Score | None] = field(
         default_factory=dict
@@ -91,9 +97,11 @@ class Evaluator:
         return list(dict.fromkeys(limit.learner for limit in self.limits))
 
     def run(self, recipes: Sequence[Recipe], folds: Sequence[Fold] | None = None) -> None:
+        """Train every learner on these recipes, by default for the validation folds."""
         self.trials.run(recipes, self.learners, folds or self.validation)
 
     def score(self, recipe: Recipe, limit: Limit, folds: tuple[Fold, ...]) -> Score | None:
+        """The score of a recipe that has been run, or None if the rows cannot be scored."""
         if (key := (recipe, limit, folds)) not in self._scores:
             trials = self.trials
             predicted = trials.predictions(recipe, limit.learner, folds)
@@ -102,7 +110,7 @@ class Evaluator:
         return self._scores[key]
 
     def loss(self, recipe: Recipe, limit: Limit, folds: tuple[Fold, ...]) -> Score | None:
-        """A recipe that gives up rows is also charged for those that the baseline lacks."""
+        """The loss against the baseline. A recipe that samples rows is also charged `charge`."""
         before, after = (self.score(each, limit, folds) for each in (self.baseline, recipe))
         if before is None or after is None:
             return None
@@ -112,7 +120,10 @@ class Evaluator:
         return loss
 
     def loss_ratio(self, recipe: Recipe, folds: tuple[Fold, ...], confidence: float = 0.5) -> float:
-        """The largest share of any limit that the loss may be, with this one-sided confidence."""
+        """The largest ratio of loss to allowed loss over all limits. Up to 1 is within the limits.
+
+        Each loss is taken at its one-sided upper bound with this `confidence`.
+        """
         shares = [
             (loss.value + (loss.reach(confidence) if confidence > 0.5 else 0)) / limit.allowed
             for limit in self.limits

@@ -1,4 +1,4 @@
-"""What the judge settles from a pilot sample, before any training: features, classes and folds."""
+"""`Experiment`: the design of the evaluation, fixed from a pilot sample before any training."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -42,13 +42,18 @@ from dask_reduce.summaries.weighted_points import Points
 
 _NAMED_LEARNERS = {"boosting": Boosting(), "forest": Forest(), "linear": Linear()}
 _MAX_CV_ROWS = 500_000
-#: A class is scored if it is expected to have so many validation rows.
+#: A class is scored if it is expected to have this many validation rows.
 _SCORED_CLASS_ROWS = 30
-#: With a minority class, its average precision may fall by so many times `max_loss`, relatively.
+#: With a minority class, average precision may fall by this multiple of `max_loss`, relatively.
 _PRECISION_FACTOR = 5
 
 
 class Experiment:
+    """How each feature is encoded, which classes are scored, and which rows are held out.
+
+    It also supplies the learners, the metric and the limits, and starts the `Trials`.
+    """
+
     def __init__(self, context: FitContext) -> None:
         config, target = context.config, context.screening.target
         assert target is not None
@@ -60,7 +65,7 @@ class Experiment:
             describe_feature(column, name in config.categorical, name in config.exact)
             for name, column in columns.items()
         ]
-        #: The columns that no model here can read, with the bytes of a row of each.
+        #: The columns that no model can read, such as free text, each with its bytes per row.
         self.unusable = {f.name: f.row_bytes for f in described if not f.inputs}
         features = [feature for feature in described if feature.inputs]
 
@@ -104,10 +109,12 @@ class Experiment:
         return ColumnSample(name, sample, points, sizes["distinct"] / max(sizes["count"], 1))
 
     def _pilot_rows(self, inputs: Sequence[Input]) -> Examples:
+        """The pilot sample, as these model inputs."""
         batch = Batch.of(self.context.pilot, self.context.pilot.schema)
         return replace(self.reader, inputs=tuple(inputs)).read(batch).examples
 
     def _holdout(self, features: Sequence[Feature]) -> Holdout:
+        """Hold out by the group or time column, or else by rows, keeping duplicates together."""
         config = self.context.config
         if config.group is not None:
             group = Input(config.group, "category")
@@ -126,7 +133,7 @@ class Experiment:
         return holdout.by_time(time, self._pilot_rows([time]))
 
     def _target_codes(self) -> np.ndarray:
-        """One number for each pilot row's target. Only the first row of each unit has one."""
+        """Encode each pilot row's target as a number. A unit's later rows get NaN."""
         rows = self._pilot_rows([])
         if self.has_classes:
             values = np.random.default_rng(0).permutation(len(self.scorable) + 1)[rows.target] * 1.0
@@ -146,7 +153,7 @@ class Experiment:
         return Mapped(rows, KeepLabelled(self.target.name))
 
     def fixed_features(self, reduction: Reduction) -> list[Feature]:
-        """The features as the user's own settings leave them."""
+        """The features after the user's own selection, PCA and binning."""
         table = self.context.pilot
         if reduction.pca is not None:
             table = reduction.pca.transform(table)
@@ -170,7 +177,7 @@ class Experiment:
     def start_trials(
         self, fixed: Sequence[Feature], reduction: Reduction, flag: StopFlag
     ) -> Trials:
-        """This reads the rows that trials need."""
+        """Read the rows that trials need, in one pass."""
         config = self.context.config
         inputs = [key for feature in [*self.features.values(), *fixed] for key in feature.inputs]
         inputs += [Input(name, "category") for name in config.by]
@@ -193,6 +200,7 @@ class Experiment:
         return scorer_metric(given, labels)
 
     def limits(self, trials: Trials) -> list[Limit]:
+        """The limits that a reduction must meet, for every learner. The first is primary."""
         config, metric = self.context.config, self.metric
         assert config.max_loss is not None
         wanted: list[tuple[Metric, float, Subgroup | None]] = [(metric, config.max_loss, None)]
@@ -210,7 +218,7 @@ class Experiment:
         return [Limit(learner, *each) for learner in self.learners for each in wanted]
 
     def subgroups(self, trials: Trials, key: Input) -> list[Subgroup]:
-        """The large ones of a category."""
+        """The subgroups of a category column that are large enough to score."""
         folds = self.folds.validation
         if not (
             large := large_categories(trials.held_out(folds).columns[key], trials.truth(folds))
@@ -230,6 +238,7 @@ class Experiment:
 
 
 def _has_classes(context: FitContext, target: Target) -> bool:
+    """Whether the task is classification. Raises if the metric or learner misfits the target."""
     classes = target.has_classes if context.config.classes is None else context.config.classes
     if classes and isinstance(context.screening.strata, ByBins):
         raise DataError(
@@ -244,7 +253,7 @@ def _has_classes(context: FitContext, target: Target) -> bool:
 
 
 def _scorable_classes(counts: np.ndarray, validation_share: float) -> np.ndarray:
-    """Where most classes are small, the bar is lowered rather than leaving them all out."""
+    """Which classes have enough validation rows. If most are small, the minimum is lowered."""
     expected = counts * validation_share
     scorable = expected >= _SCORED_CLASS_ROWS
     if (

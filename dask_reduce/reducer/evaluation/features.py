@@ -1,4 +1,7 @@
-"""How the judge reads each column, and which columns may be binned."""
+"""Decide how each column is encoded for the models, and whether it may be binned.
+
+Read `describe_feature` first. Its rules are heuristics on a pilot sample.
+"""
 
 import io
 import math
@@ -21,7 +24,7 @@ from dask_reduce.models.inputs import FROM_TEXT, Form, Input, spelled
 from dask_reduce.summaries.weighted_points import Points
 
 _MIN_EVIDENCE, _FEW_TEXTS = 20, 16  # values
-#: Shares of a column's values that are distinct: from these on, most or nearly all never repeat.
+#: From these shares of distinct values on, a column counts as mostly or as entirely distinct.
 _MOSTLY_DISTINCT, _ALL_DISTINCT = 0.5, 0.95
 _AMOUNT = r"^\s*[^\w\s]{0,3}\s*\d[\d,.]*([eE][-+]?\d+)?\s*[^\d\s]{0,4}\s*$"
 _TOKEN = r"^[\w.:#+=-]{1,64}$"
@@ -42,21 +45,24 @@ _WEIGHED_ROWS = 30_000
 
 @dataclass(frozen=True, eq=False)
 class Feature:
+    """A column as the search sees it: its model inputs, its size, and what may be done to it."""
+
     name: str
-    #: Empty if the judge cannot use the column.
+    #: Empty if no model can read the column.
     inputs: tuple[Input, ...]
-    #: What a row of it takes in Parquet.
+    #: Its bytes per row in Parquet.
     row_bytes: float
     #: Its distribution, if it may be binned.
     points: Points | None = None
-    #: Whether nearly every row has a value of its own, which says nothing of copies.
+    #: Whether nearly all values are distinct. Such a column is ignored in finding duplicate rows.
     unique: bool = False
-    #: Whether it holds times, so that later rows will lie beyond all of today's values.
+    #: Whether it holds times, so that later rows will lie beyond the fitted range.
     is_temporal: bool = False
     #: Whether it holds whole numbers that repeat.
     may_be_codes: bool = False
 
     def bins(self, n_bins: int) -> Bins:
+        """Equal-frequency bins, with means estimated from the sketch."""
         assert self.points is not None
         cuts = QuantileBinner(n_bins).cuts_for(self.points)
         return Bins(cuts, bin_means(self.points, cuts))
@@ -64,7 +70,7 @@ class Feature:
 
 @dataclass(frozen=True)
 class ColumnSample:
-    """What is known of a column: a sample of it, and figures from all rows."""
+    """A column's pilot sample, with its distribution and distinct share over all rows."""
 
     name: str
     sample: pa.Array
@@ -79,6 +85,7 @@ class ColumnSample:
 
 
 def describe_feature(column: ColumnSample, categorical: bool, exact: bool) -> Feature:
+    """Choose a column's model inputs. `categorical` and `exact` are the user's declarations."""
     size, kind = parquet_bytes(column.sample), kind_of(pa.field("", column.sample.type))
     values = canonical(column.sample).drop_null()
     unique = column.distinct_share >= _ALL_DISTINCT and len(values) >= _MIN_EVIDENCE
@@ -115,9 +122,9 @@ def looks_like_time(name: str, numbers: np.ndarray) -> bool:
 
 
 def with_codes(feature: Feature, column: ColumnSample, target_codes: np.ndarray) -> Feature:
-    """Whole numbers that name categories are also read as such, and are never binned.
+    """Also encode integer codes as categories, and forbid binning them.
 
-    `goal` has a number for each sampled row that stands for its target, or NaN to ignore the row.
+    `target_codes` has each sampled row's target as a number, or NaN to ignore the row.
     """
     if feature.may_be_codes and (
         _CODE_NAME.search(column.name) or _acts_as_codes(column, target_codes)
@@ -131,14 +138,14 @@ def _count(column: ColumnSample) -> int:
 
 
 def parquet_bytes(values: pa.Array | pa.ChunkedArray) -> float:
-    """For each row, in a Zstandard file."""
+    """The bytes per row of these values in a Parquet file with Zstandard compression."""
     some, sink = values[:_WEIGHED_ROWS], io.BytesIO()
     pq.write_table(pa.table({"": some}), sink, compression="zstd", store_schema=False)
     return sink.tell() / max(len(some), 1)
 
 
 def _origin_and_unit(numbers: np.ndarray, is_time: bool) -> tuple[float, float]:
-    """Numbers stay as they are, unless a float32 would blur them. Times run from 0 to 1."""
+    """The shift and scale that keep numbers precise as float32. Times are scaled from 0 to 1."""
     if not len(numbers):
         return 0, 1
     low, high = numbers.min().item(), numbers.max().item()
@@ -152,7 +159,7 @@ def _origin_and_unit(numbers: np.ndarray, is_time: bool) -> tuple[float, float]:
 
 
 def _trends_with_row_order(numbers: np.ndarray) -> bool:
-    """Whether the table's last rows lie beyond nearly all earlier ones, in either direction."""
+    """Whether the values rise or fall so steadily that the table's thirds hardly overlap."""
     if len(numbers) < 10 * _MIN_EVIDENCE:
         return False
     thirds = np.array_split(numbers.astype(np.float64), 3)
@@ -161,7 +168,7 @@ def _trends_with_row_order(numbers: np.ndarray) -> bool:
 
 
 def _acts_as_codes(column: ColumnSample, target_codes: np.ndarray) -> bool:
-    """Whether neighbouring whole numbers have targets about as unlike as distant ones have.
+    """Whether the target differs about as much between adjacent integers as between distant ones.
 
     This is von Neumann's ratio of successive differences, on the mean target of each value.
     """
@@ -183,7 +190,7 @@ def _acts_as_codes(column: ColumnSample, target_codes: np.ndarray) -> bool:
 
 
 def _category_inputs(column: ColumnSample, values: pa.Array) -> tuple[Input, ...]:
-    """The readings of a column of categories or text. There are none for free text."""
+    """The model inputs of a column of categories or text. Free text has none."""
     category = column.input("category")
     if not (is_text(values.type) or is_bytes(values.type)):
         return (category,)
@@ -208,7 +215,7 @@ def _category_inputs(column: ColumnSample, values: pa.Array) -> tuple[Input, ...
 
 
 def _parts(column: ColumnSample, distinct: pa.Array, *numbers: Form) -> list[Input]:
-    """Those of these numbers that differ, and the text around them if it has a few forms."""
+    """Inputs for the distinct numbers inside a text, and for the rest if it has few patterns."""
     first = _parse(numbers[0], distinct)
     forms = [
         numbers[0],
@@ -224,13 +231,14 @@ def _parse(form: Form, text: pa.Array) -> pa.Array:
 
 
 def _matching_share(values: pa.Array, pattern: str) -> float:
-    """Of the values that match. Only text does."""
+    """The share of the values that match a regular expression, or 0 if they are not text."""
     if not is_text(values.type):
         return 0
     return pc.match_substring_regex(values, pattern).true_count / len(values)
 
 
 def _shared_prefix(values: pa.Array) -> int:
+    """The length in bytes of the prefix that all values share."""
     ends: Mapping[str, bytes] = pc.min_max(spelled(values)).as_py()
     pairs = enumerate(zip(ends["min"], ends["max"], strict=False))
     return next((i for i, (low, high) in pairs if low != high), len(ends["min"]))

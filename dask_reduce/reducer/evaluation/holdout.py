@@ -1,6 +1,8 @@
-"""Which rows train and which are scored. Each row gets a place from 0 to 1, and a fold is a range.
+"""Split rows into training, validation and test rows, without coordination between tasks.
 
-Rows that are not independent share a place: those of one group or time, and copies of one row.
+Each row gets a position from 0 to 1: its hash position, or the quantile of its time. A fold is a
+range of positions. Rows that are not independent form one unit and share a position: the rows of a
+group, or the duplicates of a row. Read `Holdout.locate` first.
 """
 
 from collections.abc import Sequence
@@ -15,18 +17,19 @@ from dask_reduce.errors import DataError
 from dask_reduce.models.inputs import Columns, Examples, Input
 
 FOLDS = 5
-#: The search takes as many folds as give it so many rows, and so many outside the largest class.
+#: The search takes enough folds to have this many rows, and this many outside the largest class.
 _SEARCH_ROWS, _SEARCH_MINORITY = 18_000, 500
-#: A mean over many classes is steadier, so that fewer rows will do, if each class has so many.
+#: A mean over many classes varies less, so fewer rows suffice if each class has this many.
 _FEW_CLASSES, _SEARCH_CLASS_ROWS = 4, 100
-#: Of a table too large to cross-validate, each of the two scored parts has about so many rows.
+#: In a single split, the validation set and the test set each have about this many rows.
 SCORED_ROWS = 200_000
 _MIN_SHARE, _MAX_SHARE = 0.05, 0.15
 _TIME_BLOCKS, _TIME_STEPS = 20, 4000
-#: Equal rows beyond this share of a table are a common combination of values, and not copies.
+#: Equal rows beyond this share of a table are a common combination of values, not duplicates.
 _COMMON_SHARE, _MIN_COMMON = 0.005, 30
 _MIN_PAIRS = 30
-#: Copies may differ in so many inputs. If more than this share of rows repeat, they are no copies.
+#: Duplicates may differ in this many inputs. If more than this share of the rows repeat, the equal
+#: rows are not taken for duplicates.
 _MAX_BOOKKEEPING, _MAX_COPIED = 3, 0.95
 
 Range = tuple[float, float]
@@ -34,25 +37,33 @@ Range = tuple[float, float]
 
 @dataclass(frozen=True)
 class Fold:
-    #: The places of the rows that are scored, and of those that its models must not train on.
+    """One split of the rows, as ranges of positions."""
+
+    #: The positions of the rows that are scored, and of those that models must not train on.
     scored: Range
     withheld: Range
 
 
 def inside(positions: np.ndarray, limits: Range) -> np.ndarray:
+    """Whether each position lies in a half-open range."""
     return (positions >= limits[0]) & (positions < limits[1])
 
 
 @dataclass(frozen=True)
 class Folds:
-    #: The search sees only these.
+    """The validation folds and the test folds."""
+
+    #: The folds that guide the search.
     validation: tuple[Fold, ...]
-    #: The choice is then tested on as many of these as it takes. A small table has none to spare.
+    #: The folds that test the chosen recipe, added one at a time. A small table has none.
     test: tuple[Fold, ...]
 
     @classmethod
     def cross_validation(cls, counts: np.ndarray) -> Self:
-        """`counts` has the rows of each class, or those of the table for a number target."""
+        """Five folds, of which the search takes as many as it needs. The others are for the test.
+
+        `counts` has the rows of each class, or those of the table for a number target.
+        """
         rows, classes = counts.sum(), len(counts)
         ranges = [(i / FOLDS, (i + 1) / FOLDS) for i in range(FOLDS)]
         folds = tuple(Fold(each, each) for each in ranges)
@@ -64,7 +75,7 @@ class Folds:
 
     @classmethod
     def single_split(cls, rows: int) -> Self:
-        """The last places test, and those before them validate. One model serves both."""
+        """One training set. The last positions test, and those before them validate."""
         share = float(np.clip(SCORED_ROWS / rows, _MIN_SHARE, _MAX_SHARE))
         first, second = 1 - 2 * share, 1 - share
         return cls((Fold((first, second), (first, 1)),), (Fold((second, 1), (first, 1)),))
@@ -75,17 +86,21 @@ class Folds:
 
     @property
     def training_share(self) -> float:
+        """The share of the rows that a model trains on."""
         low, high = self.validation[0].withheld
         return 1 - (high - low)
 
 
 def share_of(folds: Sequence[Fold]) -> float:
+    """The share of the rows that these folds score."""
     return sum(fold.scored[1] - fold.scored[0] for fold in folds)
 
 
 @dataclass(frozen=True)
 class Holdout:
-    #: Rows that are equal on these are one unit. With none, each row is its own.
+    """The rule that gives each row its unit and its position."""
+
+    #: Rows that are equal on these inputs are one unit. With no inputs, each row is a unit.
     identity: tuple[Input, ...]
     seed: int
     #: The hashes of combinations so common that their rows are units of their own.
@@ -98,15 +113,16 @@ class Holdout:
 
     @classmethod
     def by_group(cls, group: Input, sample: Examples, seed: int) -> Self:
+        """Keep the rows of each group together."""
         _require_values(group, len(np.unique(sample.columns[group])))
         return cls((group,), seed, group=group.column)
 
     @classmethod
     def by_rows(cls, identity: Sequence[Input], sample: Examples, rows: int, seed: int) -> Self:
-        """Equal rows stay together, unless the table is so coarse that unrelated rows are equal.
+        """Keep duplicate rows together, unless unrelated rows are often equal too.
 
-        In such a table, holding out whole combinations would test on what no user's model meets.
-        `sample` is a uniform sample of the table's `rows`.
+        In such a table, holding out whole combinations of values would make the test harder than
+        real use. `sample` is a uniform sample of the table's `rows`.
         """
         independent_rows = cls((), seed)
         if not identity:
@@ -117,7 +133,7 @@ class Holdout:
         common = distinct[counts >= max(_COMMON_SHARE * len(sample), _MIN_COMMON)]
         rest = np.flatnonzero(~np.isin(hashes, common))
         first, second = _equal_pairs(hashes[rest])
-        # If every row of the table had one copy, the sample would hold so many pairs.
+        # The expected number of pairs in the sample, if every row of the table had one duplicate.
         many = len(rest) * len(sample) / rows / 2
         if len(first) >= max(_MIN_PAIRS, many) and not _labels_agree(
             sample.target[rest], first, second
@@ -126,7 +142,7 @@ class Holdout:
         return cls(tuple(identity), seed, common)
 
     def by_time(self, time: Input, sample: Examples) -> Self:
-        """The same units, placed by their time. Rows without one always train."""
+        """Position the same units by their time. Rows without a time are always training rows."""
         values = sample.columns[time]
         values, counts = np.unique(values[~np.isnan(values)], return_counts=True)
         _require_values(time, len(values))
@@ -147,7 +163,7 @@ class Holdout:
         return (*self.identity, self.time[0]) if self.time else self.identity
 
     def locate(self, columns: Columns, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's unit and place. `keys` are random words, a different one for each row."""
+        """Return each row's unit and position. `keys` has a distinct random key for each row."""
         hashes = np.full(len(keys), self.seed, np.uint64)
         hash_in(hashes, frozen(keys))
         if self.identity:
@@ -161,7 +177,7 @@ class Holdout:
         return units, np.where(np.isnan(columns[time]), 0, before[steps]).astype(np.float32)
 
     def independent_groups(self, units: np.ndarray, positions: np.ndarray) -> np.ndarray:
-        """What an interval treats as independent: blocks of time if enough, or the units."""
+        """The clusters for an interval: blocks of time if there are enough, or the units."""
         if self.time is None or len(np.unique(positions)) < _TIME_BLOCKS:
             return units
         return (
@@ -170,23 +186,23 @@ class Holdout:
 
 
 def _equal_pairs(hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The rows whose hash comes again, and the rows where it next does."""
+    """Return each row whose hash occurs again, and the row of its next occurrence."""
     order = hashes.argsort(kind="stable")
     equal = np.flatnonzero(hashes[order[1:]] == hashes[order[:-1]])
     return order[equal], order[equal + 1]
 
 
 def _labels_agree(target: np.ndarray, first: np.ndarray, second: np.ndarray) -> bool:
-    """Copies share their label. Unrelated rows that happen to be equal often do not."""
+    """Whether pairs of rows share their label far more often than chance, as duplicates do."""
     by_chance = np.mean(target != np.random.default_rng(0).permutation(target))
     return bool(np.mean(target[first] != target[second]) <= by_chance / 4)
 
 
 def _without_bookkeeping(inputs: Sequence[Input], sample: Examples, seed: int) -> Sequence[Input]:
-    """Without the few inputs in which copies of a row differ, such as the time of loading.
+    """Leave out the few inputs in which duplicates differ, such as the time of loading.
 
-    Of several disjoint subsets of the inputs, one must be free of those. The rows that are equal on
-    it then show which they are.
+    By the pigeonhole principle, one of several disjoint subsets has no such input. The rows that
+    are equal on that subset then show which inputs differ.
     """
     subsets = _MAX_BOOKKEEPING + 1
     most = min(_MAX_BOOKKEEPING, (len(inputs) - 1) // 2)
@@ -207,6 +223,7 @@ def _without_bookkeeping(inputs: Sequence[Input], sample: Examples, seed: int) -
 
 
 def row_hashes(inputs: Sequence[Input], columns: Columns, seed: int) -> np.ndarray:
+    """Hash each row's values of these inputs to 64 bits."""
     hashes = np.full(len(columns[inputs[0]]), seed, np.uint64)
     for key in inputs:
         values = columns[key]

@@ -1,4 +1,7 @@
-"""Reading a table's rows for the judge: which ones, as what arrays, and where they are kept."""
+"""Turn batches into the arrays that models train on. Read `RowReader.read` first.
+
+`Spool` keeps those arrays on disk, for a training that does not fit in memory.
+"""
 
 import pickle
 from collections.abc import Iterable, Iterator, Sequence
@@ -25,7 +28,7 @@ _CHUNK_CELLS = 8_000_000
 
 @dataclass(frozen=True)
 class Labels:
-    """Reads the target and the user's weights."""
+    """Reads the target and the user's weights. The file of models saves it by field name."""
 
     name: str
     weights: str | None
@@ -40,11 +43,11 @@ class Labels:
 
     @property
     def classes(self) -> int:
-        """How many the models tell apart, or 0 for a number target."""
+        """The number of classes that models learn, or 0 for a number target."""
         return max(self.numbers, default=-1) + 1
 
     def strata(self, batch: Batch) -> np.ndarray:
-        """Each row's class, counting the rare ones; or -1 for a class that the fit never saw."""
+        """Each row's class index, rare classes included, or -1 for one that the fit never saw."""
         if not self.hashes:
             return np.zeros(batch.num_rows, np.int16)
         indices = pc.index_in(
@@ -53,7 +56,7 @@ class Labels:
         return indices.fill_null(-1).to_numpy().astype(np.int16)
 
     def read(self, batch: Batch, strata: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The target and the weight of each row. All of them must have a label."""
+        """Return each row's target and weight. Every row must have a label."""
         weights = np.ones(batch.num_rows, np.float32)
         if self.weights is not None:
             weights = on_axis(batch[self.weights])[0].astype(np.float64)
@@ -67,11 +70,12 @@ class Labels:
 
 @dataclass(frozen=True)
 class TrialRows:
-    """Examples, with what decides whether each is in a sample or a fold."""
+    """Examples, with each row's class, its random key and its position among the folds."""
 
     examples: Examples
     strata: np.ndarray
-    #: Uniform from 0 to 1. A sample, like the output, has the rows with the smallest in each class.
+    #: Random keys, uniform from 0 to 1. A trial's sample has the smallest of each class, as the
+    #: output does.
     draws: np.ndarray
     positions: np.ndarray
 
@@ -83,24 +87,25 @@ class TrialRows:
 
     @property
     def usable(self) -> np.ndarray:
-        """All rows but those of a class that is too rare for the models."""
+        """Whether each row's class is common enough for the models."""
         target = self.examples.target
         return target >= 0 if target.dtype.kind == "i" else np.ones(len(target), np.bool_)
 
     def weighted(self, chosen: np.ndarray, rates: np.ndarray) -> Examples:
-        """The chosen rows that a model can use, each standing for those of its class left out."""
+        """The usable rows among `chosen`, weighted by the inverse of their sampling rate."""
         rows = np.flatnonzero(chosen & self.usable)
         examples = self.examples.take(rows)
         return replace(examples, weights=(examples.weights / rates[self.strata[rows]]).astype("f4"))
 
     def training(self, withheld: Range, rates: np.ndarray) -> Examples:
+        """The sample at these class rates, without the withheld rows."""
         chosen = ~inside(self.positions, withheld) & (self.draws < rates[self.strata])
         return self.weighted(chosen, rates)
 
 
 @dataclass(frozen=True)
 class RowSelection:
-    """Which rows to read: each class's chance, outside the withheld places and inside them."""
+    """The rows to read: each class's sampling rate outside the withheld range, and inside it."""
 
     withheld: Range
     training: np.ndarray
@@ -109,11 +114,13 @@ class RowSelection:
 
 @dataclass(frozen=True)
 class RowReader:
+    """Reads the model inputs, the labels and the fold positions of a batch."""
+
     inputs: tuple[Input, ...]
     labels: Labels
     holdout: Holdout
     keys: RandomKeys
-    #: The input columns that it needs.
+    #: The columns to read from the table.
     columns: tuple[str, ...]
     #: The user's PCA and binner, which give the derived inputs.
     steps: tuple[Step, ...] = ()
@@ -121,6 +128,7 @@ class RowReader:
     weight_unit: float = 1.0
 
     def arrays(self, batch: Batch, inputs: Iterable[Input]) -> dict[Input, np.ndarray]:
+        """Read these inputs. Derived ones are read after applying `steps`."""
         inputs = list(dict.fromkeys(inputs))
         arrays = {key: key.read(batch) for key in inputs if not key.derived}
         if len(arrays) < len(inputs):
@@ -130,7 +138,7 @@ class RowReader:
         return arrays
 
     def read(self, batch: Batch, selection: RowSelection | None = None) -> TrialRows:
-        """The batch's labelled rows that are in the selection. It must know its position."""
+        """Read the labelled rows that are in `selection`. The batch must know its row offset."""
         keys, rows = self.keys.of_rows(batch), labelled_rows(batch, self.labels.name)
         rows = np.arange(batch.num_rows) if rows is None else rows
         strata, draws = self.labels.strata(batch)[rows], keys[rows] / 2.0**64
@@ -157,7 +165,7 @@ class RowReader:
 
 
 class DropWithheldRows(Step):
-    """Leaves out the rows whose places are withheld. It must know the rows' positions."""
+    """Drops the rows whose positions are withheld. Batches must know their row offsets."""
 
     keeps_rows = False
 
@@ -175,7 +183,7 @@ class DropWithheldRows(Step):
 
 
 class Spool(Sequence[Examples]):
-    """Chunks of examples in a temporary file, which only this object ever reads."""
+    """Chunks of examples, pickled to a temporary file that only this object reads."""
 
     def __init__(self, file: IO[bytes], pieces: Iterable[Examples]) -> None:
         self._file, self._offsets = file, []
@@ -194,7 +202,7 @@ class Spool(Sequence[Examples]):
 
 
 def _rechunk(pieces: Iterable[Examples]) -> Iterator[Examples]:
-    """Chunks of about equal size, whatever the partitions were. The last takes the remainder."""
+    """Yield chunks of equal size, whatever the partitions were. The last takes the remainder."""
     waiting: list[Examples] = []
     for piece in pieces:
         waiting.append(piece.materialized())
@@ -216,7 +224,7 @@ def _pop_rows(pieces: list[Examples], rows: int) -> list[Examples]:
 
 
 def apply_bins(rows: Examples, tables: dict[Input, tuple[np.ndarray, np.ndarray]]) -> Examples:
-    """Each input in `tables` has cuts, and a value for each bin."""
+    """Lazily replace values by their bin's mean. `tables` has the inputs' cuts and means."""
 
     def column(key: Input) -> np.ndarray:
         values = rows.columns[key]

@@ -1,6 +1,7 @@
-"""The judge of a finished fit, in a form that can be saved and can score new rows.
+"""Save the models and limits of a fit, so that `verify` can score new rows.
 
-The models that `verify` needs. They are far larger than a plan, so they lie beside it.
+Models are far larger than a plan, so they go in a second file, ``NAME.models.json``. The field
+names of the dataclasses here are that file's keys.
 """
 
 import dataclasses
@@ -38,20 +39,22 @@ class SavedLimit:
 
 @dataclass(frozen=True)
 class SavedEvaluator:
+    """The part of an `Evaluator` that can score new rows without training."""
+
     labels: Labels
-    #: Rows that are equal on these are not independent.
+    #: Rows that are equal on these inputs are duplicates, and so not independent.
     identity: Sequence[Input]
-    #: By learner: the model of the whole input, then that of the output if it is another.
+    #: For each learner: the model of the whole input, then that of the output if it differs.
     models: Mapping[str, Sequence[Model]]
     limits: Sequence[SavedLimit]
-    #: By the first limit: the score of the output's model at the fit, and its standard error.
+    #: The score of the output's model under the primary limit at the fit, and its standard error.
     score: tuple[float, float]
 
     @classmethod
     def from_evaluator(
         cls, evaluator: Evaluator, recipe: Recipe, folds: tuple[Fold, ...]
     ) -> Self | None:
-        """None if no learner's models can be saved. `folds` are those of the verdict, if any."""
+        """Return None if no learner's models can be saved. `folds` are the verdict's, if any."""
         trials, models = evaluator.trials, {}
         if not folds or not trials.has_run(recipe, evaluator.primary.learner, folds[0]):
             folds = trials.folds.validation
@@ -79,6 +82,7 @@ class SavedEvaluator:
 
     @property
     def raw_inputs(self) -> list[Input]:
+        """The inputs that are read from the unreduced table."""
         of_models = (key for full, *_ in self.models.values() for key in full.inputs)
         subgroups = (limit.subgroup.key for limit in self.limits if limit.subgroup)
         return list(dict.fromkeys([*of_models, *self.identity, *subgroups]))
@@ -109,7 +113,7 @@ class SavedEvaluator:
 def _replace_scorer(
     evaluator: Evaluator, recipe: Recipe, limit: Limit, folds: tuple[Fold, ...]
 ) -> Limit:
-    """A scorer cannot be saved. The AUC or R2 may lose a little more than it did at the fit."""
+    """Replace a scorer, which cannot be saved, by AUC or R2 limited to just above its fit loss."""
     plain = dataclasses.replace(limit, metric=default_metric(evaluator.trials.training.classes))
     loss = evaluator.loss(recipe, dataclasses.replace(plain, allowed=_FURTHER_LOSS), folds)
     lost = max(loss.value, 0) if loss else 0
@@ -117,7 +121,7 @@ def _replace_scorer(
 
 
 class ModelFile:
-    """A fit's models as JSON text. A plan holds only the text's digest."""
+    """A fit's models as JSON text, loaded on first use. A plan holds only the text's digest."""
 
     def __init__(self, models: Mapping[str, Any] | None = None, digest: str | None = None) -> None:
         document = models and {"format": FORMAT, "format_version": FORMAT_VERSION, **models}
@@ -126,18 +130,19 @@ class ModelFile:
         self.digest = digest if self._text is None else _digest_of(self._text)
 
     def locate_beside(self, plan: PathLike, storage_options: Mapping[str, Any] | None) -> None:
-        """Where to read the models from, if they are ever needed."""
+        """Remember that the models are beside this plan, without reading them."""
         if self.digest is not None:
             self._place = _beside(plan, storage_options)
 
     def save_beside(self, plan: PathLike, storage_options: Mapping[str, Any] | None) -> None:
-        """A loaded plan whose models are gone is saved without them."""
+        """Write the models beside a plan. If a loaded plan's models are gone, write nothing."""
         with suppress(SourceNotFoundError, PlanError):
             self.document()
         if self._text is not None:
             save_text(self._text, _beside(plan, storage_options))
 
     def document(self) -> dict[str, Any]:
+        """Return the parsed models, after checking a file against the plan's digest."""
         if self._text is not None:
             return json.loads(self._text)
         if self._place is None:

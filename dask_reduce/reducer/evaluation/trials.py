@@ -1,4 +1,4 @@
-"""Training models under recipes, and predicting the held-out rows."""
+"""A trial trains one learner on one `Recipe`, and predicts held-out rows. Read `Trials` first."""
 
 import functools
 import itertools
@@ -39,20 +39,20 @@ from dask_reduce.reducer.strata import ClassSampling
 
 logger = logging.getLogger("dask_reduce.search")
 
-#: The values that are kept in memory for trials, at four bytes each.
+#: The number of values that are cached for trials, at four bytes each.
 CACHED_CELLS = 32_000_000
-#: A narrower row counts as so many values, since training takes memory for each row too.
+#: A narrower row counts as this many values, since training takes memory for each row too.
 _MIN_WIDTH = 25
 _MIN_CACHED_ROWS, _MAX_PREDICTIONS = 10_000, 4_000_000
 #: A Dask worker pauses above this share of its memory. Imports and a chunk take the bytes below.
 _USABLE_SHARE, _FIXED_BYTES = 0.8, 512 << 20
-#: A feature's number of bins, if it is not binned.
+#: The number of bins that stands for an unbinned feature.
 RAW = 0
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """A way to reduce the table: the features that stay, each with its bins, and the rows."""
+    """A candidate reduction: the features that stay, their numbers of bins, and a sample size."""
 
     bin_counts: tuple[tuple[Feature, int], ...]
     #: The size of the output. A model trains on those of its rows that are not withheld.
@@ -73,7 +73,7 @@ class Recipe:
 
 @dataclass(frozen=True)
 class FeatureView:
-    """What a model sees of the rows under a recipe. Unlike a recipe, it is small to send."""
+    """A recipe's inputs and bin tables. Unlike a recipe, it is small enough to send to tasks."""
 
     inputs: tuple[Input, ...]
     tables: dict[Input, tuple[np.ndarray, np.ndarray]]
@@ -84,6 +84,8 @@ class FeatureView:
 
 @dataclass(frozen=True)
 class Trial:
+    """A trained model, with its training time and its predictions."""
+
     model: Model
     seconds: float
     #: For the rows of each fold that it has been scored on, or None if the fold has no rows.
@@ -92,7 +94,7 @@ class Trial:
 
 @dataclass(frozen=True)
 class _TrainingTask:
-    """One training, as a task gets it."""
+    """All that a worker needs for one training, apart from the rows."""
 
     learner: Learner
     view: FeatureView
@@ -114,7 +116,7 @@ class _TrainingTask:
             return self.as_trial(cache, model, time.perf_counter() - start)
 
     def train_out_of_core(self, *parts: Iterable[TrialRows]) -> tuple[Model, float]:
-        """Spool the rows to this machine's disk, and train from there."""
+        """Spool the rows to this machine's disk and train from there. Also return the seconds."""
         start = time.perf_counter()
         with (
             temporary_folder(temporary_directory()) as folder,
@@ -158,11 +160,11 @@ def _concatenate(*parts: Sequence[TrialRows]) -> TrialRows:
 
 
 class Trials:
-    """Runs each training once, and remembers it.
+    """Runs each training once, and caches its result.
 
-    The held-out rows and a sample of the others are read once and kept. Trainings that fit in that
-    sample are single-threaded tasks, which run side by side. Larger ones run one at a time: each is
-    one task, which reads the input again and uses all of its machine's threads.
+    The held-out rows and a sample of the others are read once and kept in memory. Trainings on that
+    sample are single-threaded tasks that run in parallel. Larger trainings run one at a time: each
+    is one task that reads the input again and uses all of its machine's threads.
     """
 
     def __init__(
@@ -174,7 +176,7 @@ class Trials:
         seed: int,
         flag: StopFlag,
     ) -> None:
-        """The batches of `dataset` must know their positions."""
+        """Read the cached rows, in one pass. Batches of `dataset` must know their row offsets."""
         self.dataset, self.reader, self.sampling, self.folds = dataset, reader, sampling, folds
         self.training = FitOptions(reader.labels.classes, seed % 2**31, check=flag.check)
         #: The most rows that each learner trains on, where that is fewer than all.
@@ -185,7 +187,7 @@ class Trials:
         self._truths: dict[tuple[Fold, ...], Truth] = {}
 
         rows, capacity = sampling.rows, rows_that_fit(len(reader.inputs))
-        #: The largest recipe that the kept rows can serve.
+        #: The largest sample that can be trained on from the cache.
         self.cached_rows, self._scored_rates = rows, sampling.rates(rows)
         if rows > capacity and not folds.is_cross_validation:
             self.cached_rows = capacity // 2
@@ -202,7 +204,7 @@ class Trials:
         self.cache, self._shared = computed_and_shared(parts.gather("collect", _concatenate))
 
     def rows_in_memory(self, learner: Learner, inputs: int) -> int:
-        """The largest recipe that one machine has the memory to train this learner on."""
+        """The most rows that one machine has the memory to train this learner on."""
         if self.cached_rows == self.sampling.rows:
             return self.cached_rows
         row_bytes = learner.row_bytes(inputs, self.training.classes)
@@ -227,7 +229,7 @@ class Trials:
         return replace(recipe, rows=rows), learner, fold.withheld
 
     def trial(self, recipe: Recipe, learner: Learner, fold: Fold) -> Trial:
-        """One that has been run."""
+        """Look up a trial that has been run."""
         return self._finished[self._key(recipe, learner, fold)]
 
     def has_run(self, recipe: Recipe, learner: Learner, fold: Fold) -> bool:
@@ -271,12 +273,14 @@ class Trials:
         return task.as_trial(self.cache, model, seconds)
 
     def held_out(self, folds: tuple[Fold, ...]) -> Examples:
+        """The rows that these folds score, with their sampling weights."""
         if folds not in self._held_out:
             parts = [_scored_rows(self.cache, fold, self._scored_rates) for fold in folds]
             self._held_out[folds] = Examples.joined(parts)
         return self._held_out[folds]
 
     def truth(self, folds: tuple[Fold, ...]) -> Truth:
+        """The targets, weights and independent units of the `held_out` rows."""
         if folds not in self._truths:
             self._truths[folds] = self._truth(folds)
         return self._truths[folds]
@@ -290,12 +294,12 @@ class Trials:
         return Truth.of(rows.target, rows.weights, groups)
 
     def predictions(self, recipe: Recipe, learner: Learner, folds: Sequence[Fold]) -> np.ndarray:
-        """For the `held` rows of these folds, each by a model that did not train on it."""
+        """Predict the `held_out` rows, each with a model that did not train on it."""
         parts = [self._predictions(recipe, learner, fold) for fold in folds]
         return np.concatenate([part for part in parts if part is not None])
 
     def _predictions(self, recipe: Recipe, learner: Learner, fold: Fold) -> np.ndarray | None:
-        """Few of the models that are validated are also tested, so that is done on request."""
+        """Predict one fold on first use, since few validated models are also tested."""
         trial = self._finished[key := self._key(recipe, learner, fold)]
         if fold not in trial.predictions:
             with one_thread(), xgboost.config_context(nthread=1):
@@ -304,7 +308,7 @@ class Trials:
 
 
 def rows_that_fit(inputs: int) -> int:
-    """How many rows may be kept in memory. Each has five numbers beside its inputs."""
+    """The number of rows that the cache holds. Each has five numbers beside its inputs."""
     return max(CACHED_CELLS // max(inputs + 5, _MIN_WIDTH), _MIN_CACHED_ROWS)
 
 

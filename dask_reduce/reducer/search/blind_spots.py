@@ -1,9 +1,9 @@
-"""Features that tell something which the baseline failed to learn, so that no trial can price them.
+"""Find the features whose value the trials cannot measure, so that the search protects them.
 
-A new column that only the latest rows fill is one, and a slope that differs by store is another.
-Both are found by score tests on the baseline's held-out residuals.
-
-Columns whose worth the held-out rows cannot show, and which the search must therefore spare.
+- `find_blind_spots`: effects that the baseline failed to learn, such as a new column that only the
+  latest rows fill, or a slope that differs by store.
+- `rare_class_predictors`: features that predict a class too rare to score.
+- `determined_by_category`: numbers that only matter for categories that are not in the data yet.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,7 +20,7 @@ from dask_reduce.reducer.evaluation.row_reader import TrialRows
 from dask_reduce.reducer.evaluation.trials import Recipe
 
 _MAX_CELLS, _MAX_CLASSES, _MAX_CATEGORIES, _MAX_SLOPES = 60_000, 8, 20, 100
-#: Trees find the interactions of a category with at most so many levels.
+#: Trees find the interactions of a category with at most this many levels.
 _FEW_LEVELS = 16
 _BINS, _STANDARD_ERRORS, _FEW_UNITS = 16, 5, 32
 
@@ -28,9 +28,10 @@ _BINS, _STANDARD_ERRORS, _FEW_UNITS = 16, 5, 32
 def find_blind_spots(
     evaluator: Evaluator, recipe: Recipe, importances: Mapping[Feature, float], min_share: float
 ) -> set[Feature]:
-    """Those that explain more of the target's variance than `least`, and than their `harms`.
+    """Return the features with an effect in the held-out residuals, by score tests.
 
-    A feature's harm is the share of the variance that the model explains by it.
+    An effect counts if it is significant, and explains more of the target's variance than both
+    `min_share` and the importance of one of its features.
     """
     rows, residuals = _residuals(evaluator, recipe)
     by_time = evaluator.trials.reader.holdout.time is not None
@@ -45,9 +46,10 @@ def find_blind_spots(
 
 
 def _residuals(evaluator: Evaluator, recipe: Recipe) -> tuple[Examples, np.ndarray]:
-    """Some held-out rows, and for each output their centred errors, in the target's deviations.
+    """Return some held-out rows, and each output's centred residuals in standard deviations.
 
-    The rows' units are numbered from 0, and are those that an interval takes as independent.
+    The rows' units are numbered from 0, and are those that a confidence interval treats as
+    independent.
     """
     trials, folds = evaluator.trials, evaluator.trials.folds
     scored = folds.validation if folds.is_cross_validation else (*folds.validation, *folds.test)
@@ -74,7 +76,11 @@ def _residuals(evaluator: Evaluator, recipe: Recipe) -> tuple[Examples, np.ndarr
 def _candidate_effects(
     rows: Examples, features: Sequence[Feature], main_effects: bool
 ) -> Iterator[tuple[tuple[Feature, ...], np.ndarray, np.ndarray]]:
-    """The features of each effect to test, its groups of rows, and what has a slope in each."""
+    """Yield each effect to test: its features, each row's group, and the regressor.
+
+    An interaction gives the regressor a slope in each group. A main effect has a constant
+    regressor.
+    """
     large: list[tuple[Feature, np.ndarray]] = []
     slopes: list[tuple[Feature, np.ndarray]] = []
     for feature in features:
@@ -102,10 +108,10 @@ def _candidate_effects(
 def _explained_variance(
     groups: np.ndarray, regressor: np.ndarray, residuals: np.ndarray, rows: Examples
 ) -> tuple[float, float]:
-    """The variance that a slope for each group explains, and its standard error if that is none.
+    """The variance that a slope for each group explains, and its standard error under the null.
 
-    Only products of different rows are summed, so the estimate has no bias from overfitting. With
-    blocks of time they must be of different blocks, so an effect must last to count.
+    Only products of different rows are summed (a U-statistic), so overfitting adds no bias. With
+    blocks of time the rows must be of different blocks, so an effect must persist to count.
     """
     scale = np.bincount(groups, rows.weights * regressor**2) * rows.weights.sum(dtype=np.float64)
     scale[scale == 0] = np.inf
@@ -128,10 +134,10 @@ _MIN_LEVELS, _MAX_DESCRIBED_CATEGORIES = 16, 50
 
 
 def rare_class_predictors(cache: TrialRows, features: Sequence[Feature]) -> set[Feature]:
-    """The features in which the rows of some class that is too rare to score lie close together.
+    """Return the features in which the rows of a class too rare to score lie close together.
 
-    A class that no feature tells alone may be told by several together, so then these are all the
-    features. A class of a few rows is taken for a stray label instead.
+    If no single feature predicts such a class, several together might, so all features are
+    returned. A class of only a few rows is instead taken for a wrong label.
     """
     rare, reference = np.flatnonzero(~cache.usable), np.flatnonzero(cache.usable)
     reference = reference[:: len(reference) // _REFERENCE_ROWS + 1]
@@ -178,6 +184,7 @@ def _bonferroni_binomial(hits: np.ndarray, draws: int, shares: np.ndarray) -> fl
 
 
 def _tail_p_value(background: np.ndarray, own: np.ndarray) -> float:
+    """Test whether a class's values crowd into either tail of the other rows' sorted values."""
     own, hits = np.sort(own), np.arange(1, len(own) + 1)
     below = background.searchsorted(own, "right")
     above = len(background) - background.searchsorted(own[::-1], "left")
@@ -187,7 +194,7 @@ def _tail_p_value(background: np.ndarray, own: np.ndarray) -> float:
 
 
 def _category_p_value(background: np.ndarray, own: np.ndarray) -> float:
-    """One row of each level only names the region, so it is no evidence."""
+    """Test whether a class's rows share a category. The first row of each only names the region."""
     levels, hits = np.unique(own, return_counts=True)
     sizes = background.searchsorted(levels, "right") - background.searchsorted(levels, "left")
     repeated = hits > 1
@@ -197,9 +204,10 @@ def _category_p_value(background: np.ndarray, own: np.ndarray) -> float:
 
 
 def determined_by_category(cache: TrialRows, features: Sequence[Feature]) -> dict[Feature, Feature]:
-    """The numbers that a large category determines, as a city does its population; with it.
+    """Map each number that a category with many levels determines to that category.
 
-    On the levels at hand either will do, but only the number says anything of a new level.
+    A city determines its population, for example. On the known cities either column will do, but
+    only the number generalizes to a new city, so the category must be dropped first.
     """
     some = cache.examples.take(slice(None, None, len(cache.strata) // _COMPARED_ROWS + 1))
     numbers = [

@@ -1,4 +1,4 @@
-"""What is shown beside a verdict: other measures before and after, costs, and possible leaks."""
+"""Measurements that are shown beside a verdict: other metrics, subgroups, costs and leaks."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -14,7 +14,8 @@ from dask_reduce.reducer.evaluation.trials import Recipe
 from dask_reduce.reducer.quality import Check
 from dask_reduce.reducer.search.importance import Importances
 
-#: Few honest tables are predicted almost without error, or almost wholly by one flag.
+#: An AUC or R2 this high suggests leakage: from a few columns, at the lower end of its interval,
+#: and from one flag.
 _DETERMINED, _SURELY_DETERMINED, _BY_ONE_FLAG = 0.998, 0.995, 0.98
 _MAX_LEAKS, _LEAK_ROWS, _FLAG_VALUES = 3, 50_000, 8
 
@@ -22,6 +23,7 @@ _MAX_LEAKS, _LEAK_ROWS, _FLAG_VALUES = 3, 50_000, 8
 def check_limit(
     evaluator: Evaluator, recipe: Recipe, limit: Limit, folds: tuple[Fold, ...]
 ) -> Check | None:
+    """Compare a recipe with the baseline under one limit. None if the rows cannot be scored."""
     before, after = (evaluator.score(each, limit, folds) for each in (evaluator.baseline, recipe))
     loss = evaluator.loss(recipe, limit, folds)
     if before is None or after is None or loss is None:
@@ -35,7 +37,7 @@ def check_limit(
 def other_measures(
     evaluator: Evaluator, recipe: Recipe, folds: tuple[Fold, ...]
 ) -> Iterable[tuple[str, float, float]]:
-    """Each other metric of the same models, and their calibration error."""
+    """Yield every metric of the primary learner, and its calibration error, before and after."""
     trials, primary = evaluator.trials, evaluator.primary
     for metric in METRICS.values():
         if metric.classes == bool(trials.training.classes):
@@ -50,7 +52,7 @@ def other_measures(
 
 
 def linear_check(evaluator: Evaluator, recipe: Recipe, folds: tuple[Fold, ...]) -> Check | None:
-    """It is held to no limit unless the user asks. This trains."""
+    """Train a linear model before and after the reduction. Its loss is only reported."""
     linear, folds = linear_learner(evaluator), folds[:1] if evaluator.trials.folds.test else folds
     evaluator.trials.run([evaluator.baseline, recipe], [linear], folds)
     return check_limit(evaluator, recipe, replace(evaluator.primary, learner=linear), folds)
@@ -59,7 +61,7 @@ def linear_check(evaluator: Evaluator, recipe: Recipe, folds: tuple[Fold, ...]) 
 def worst_subgroup(
     evaluator: Evaluator, recipe: Recipe, folds: tuple[Fold, ...], subgroups: Sequence[Subgroup]
 ) -> Check | None:
-    """The one whose loss is surest to be large. By its estimate alone, luck would choose."""
+    """The subgroup with the highest lower bound on its loss. Estimates alone would be too noisy."""
     limits = (replace(evaluator.primary, subgroup=subgroup) for subgroup in subgroups)
     checks = filter(None, (check_limit(evaluator, recipe, limit, folds) for limit in limits))
     return max(checks, key=lambda check: check.low, default=None)
@@ -68,9 +70,10 @@ def worst_subgroup(
 def attribute_loss(
     evaluator: Evaluator, baseline_curve: BaselineCurve, recipe: Recipe, importances: Importances
 ) -> tuple[dict[str, float], dict[str, float]]:
-    """The validation loss, shared out among the steps and among the dropped columns.
+    """Divide the validation loss among rows, columns and values, and among the dropped columns.
 
-    The rows' share is read from the learning curve. The rest goes by each change's harm.
+    The part of the rows is read from the learning curve. The rest is divided in proportion to the
+    importances.
     """
     folds, primary = evaluator.validation, evaluator.primary
 
@@ -101,12 +104,16 @@ def attribute_loss(
 
 
 def may_leak(evaluator: Evaluator) -> bool:
+    """Whether the baseline scores high enough to suggest target leakage."""
     score = _default_score(evaluator, evaluator.baseline)
     return score is not None and score.value >= _BY_ONE_FLAG
 
 
 def find_leaks(evaluator: Evaluator, ranking: Sequence[Feature]) -> tuple[str, ...]:
-    """Up to three columns that determine the target, or one flag that nearly does. This trains."""
+    """Name up to three columns that determine the target, or one flag that nearly does.
+
+    This trains models on the first features of `ranking`.
+    """
     trials, rows = (
         evaluator.trials,
         min(evaluator.baseline.rows, evaluator.trials.cached_rows, _LEAK_ROWS),

@@ -1,7 +1,8 @@
-"""Which columns to drop or bin, and in what order, as far as one model tells without retraining.
+"""Estimate from one model, without retraining, what dropping or binning each feature costs.
 
-A harm is the rise of the squared error, as a share of the target's variance. It only suggests what
-to try: every proposal is then trained and scored.
+The importance of a change is the rise of the squared error, as a share of the target's variance.
+For dropping a feature, that is its permutation importance. Importances only order the changes in a
+`ReductionPath`: every proposed recipe is then trained and scored.
 """
 
 import itertools
@@ -34,21 +35,25 @@ Change = tuple[Feature, int | None]
 
 @dataclass(frozen=True)
 class Importances:
+    """The importance of each possible change."""
+
     by_change: dict[Change, float]
     #: The share of the target's variance that the model explains.
     explained: float
-    #: For a feature that a more important one resembles, the share of its harm that is its own.
+    #: For a feature that resembles a more important one, the share of its importance that is
+    #: unique.
     unique_share: dict[Feature, float]
 
     @property
     def by_feature(self) -> dict[Feature, float]:
+        """The permutation importance of each feature."""
         return {
             f: importance for (f, n_bins), importance in self.by_change.items() if n_bins is None
         }
 
     @property
     def ranking(self) -> list[Feature]:
-        """The most important first."""
+        """The features, the most important first."""
         importances = self.by_feature
         return sorted(importances, key=importances.__getitem__, reverse=True)
 
@@ -57,11 +62,12 @@ class Importances:
         return replace(self, by_change=kept)
 
     def without_substitutes(self) -> Self:
+        """A copy with no discount for features that a more important one resembles."""
         return replace(self, unique_share={})
 
 
 class _Probe:
-    """Some validation rows, and how a model's predictions for them respond to changed columns."""
+    """Measures how one model's predictions on some validation rows respond to changed columns."""
 
     def __init__(
         self, trials: Trials, recipe: Recipe, model: Model, held_out: Examples, size: int
@@ -90,7 +96,7 @@ class _Probe:
         with one_thread(), xgboost.config_context(nthread=1):
             changed = itertools.starmap(self._changed_columns, changes)
             importances = [*map(self._importance, self.model.predict_changed(self.rows, changed))]
-        # A shuffled column errs twice over: its true value is gone, and a false one is there.
+        # Permuting costs twice what dropping does: the true value is gone, and a false one added.
         pairs = zip(importances, changes, strict=True)
         return [
             importance / 2 if n_bins is None else importance for importance, (_, n_bins) in pairs
@@ -103,9 +109,9 @@ class _Probe:
         return dict(self.trials.view(Recipe(((feature, n_bins),), 0)).apply(self.rows).columns)
 
     def _importance(self, after: np.ndarray) -> float:
-        """The measured rise plus its standard error, but no more than the predictions' movement.
+        """The rise in error plus its standard error, up to the predictions' mean squared change.
 
-        The movement needs no labels, so it is precise, but it also counts what was only overfitted.
+        That change needs no labels, so it is precise, but it also counts what was only overfitted.
         """
         moved, errors = (after - self.before) / self.unit, (self.before - self.truth) / self.unit
         movement = self.shares @ moved**2 @ self.factors
@@ -116,7 +122,7 @@ class _Probe:
 def measure_importances(
     evaluator: Evaluator, recipe: Recipe, binnable: Collection[Feature]
 ) -> Importances:
-    """Shuffle each feature, and bin the important ones. It costs about half of one training."""
+    """Permute each feature, and bin the important ones. It costs about half of one training."""
     trials, features = evaluator.trials, recipe.features
     fold = next(f for f in trials.folds.validation if len(trials.held_out((f,))))
     width, work = len(recipe.inputs), len(features) + 2 * min(len(binnable), _MAX_BINNED)
@@ -127,7 +133,7 @@ def measure_importances(
     probes = [_Probe(trials, recipe, model, held_out, size) for model in models]
 
     def measure(changes: Sequence[Change]) -> dict[Change, float]:
-        """The worst over the learners. The models are here, so the tasks run here too."""
+        """The largest importance over the learners. Local threads avoid sending the models."""
         step = len(changes) // _TASKS + 1
         runs = [changes[i : i + step] for i in range(0, len(changes), step)]
         tasks = [Partitioned(runs).run("trial", p.importances).chained() for p in probes]
@@ -149,7 +155,7 @@ def measure_importances(
 
 
 def _unique_shares(rows: Examples, ranking: Sequence[Feature]) -> dict[Feature, float]:
-    """One less the greatest squared rank correlation with a more important number."""
+    """One minus each number's greatest squared rank correlation with a more important number."""
     numbers = [f for f in ranking if f.inputs[0].form == "number"][:_MAX_COMPARED]
     if len(numbers) < 2:
         return {}
@@ -167,11 +173,12 @@ def _unique_shares(rows: Examples, ranking: Sequence[Feature]) -> dict[Feature, 
 
 @dataclass(frozen=True)
 class ReductionPath:
-    """Ever narrower rows: the changes in order of their harm for each byte that they save."""
+    """A greedy order of the changes: by their importance for each byte that they save."""
 
     start: Recipe
     changes: Sequence[Change]
-    #: Before the first change and after each: the summed harm, and the bytes of a row's features.
+    #: Before the first change and after each: the summed importance, and the features' bytes per
+    #: row.
     importances: np.ndarray
     row_bytes: np.ndarray
 
@@ -183,7 +190,7 @@ class ReductionPath:
         droppable: Collection[Feature],
         dropped_after: Mapping[Feature, Feature],
     ) -> Self:
-        """A feature in `dropped_after` may go only once the one that it maps to has gone."""
+        """Order the changes. A key of `dropped_after` is dropped only after its value."""
         best = importances.ranking[0]
         options: dict[Feature, list[_Option]] = {feature: [] for feature in start.features}
         for (feature, n_bins), importance in importances.by_change.items():
@@ -197,7 +204,7 @@ class ReductionPath:
         drop_ratios = {move.feature: move.ratio for move in moves if move.n_bins is None}
 
         def sort_key(move: _Move) -> tuple[float, bool]:
-            """Its own price; or, if it must wait, just after the drop that it waits for."""
+            """A move's ratio or, if it waits for a later drop, a key just after that drop's."""
             first = dropped_after.get(move.feature) if move.n_bins is None else None
             waited = drop_ratios.get(first, np.inf) if first in options else -np.inf
             return max(move.ratio, waited), waited >= move.ratio
@@ -212,6 +219,7 @@ class ReductionPath:
         )
 
     def recipe(self, steps: int, rows: int) -> Recipe:
+        """The recipe with the first `steps` changes, and a sample of `rows`."""
         bin_counts: dict[Feature, int | None] = dict(self.start.bin_counts)
         bin_counts.update(itertools.islice(self.changes, steps))
         return Recipe(
@@ -220,7 +228,7 @@ class ReductionPath:
 
 
 class _Option(NamedTuple):
-    """A feature's harm and bytes with so many bins, or if it is dropped."""
+    """A feature's importance and bytes with `n_bins` bins, or dropped if that is None."""
 
     n_bins: int | None
     importance: float
@@ -228,7 +236,7 @@ class _Option(NamedTuple):
 
 
 class _Move(NamedTuple):
-    """From one of a feature's offers to the next: the harm that is added, and the bytes saved."""
+    """A step between two options of a feature: the importance added, and the bytes saved."""
 
     feature: Feature
     n_bins: int | None
@@ -241,7 +249,7 @@ class _Move(NamedTuple):
 
 
 def _convex_moves(feature: Feature, options: Sequence[_Option]) -> list[_Move]:
-    """Along the lower convex hull of the offers. Each move saves at least a tenth of the bytes."""
+    """Follow the lower convex hull of the options. A move saves at least a tenth of the bytes."""
     moves, importance, size = [], 0.0, feature.row_bytes
     while possible := [
         _Move(feature, option.n_bins, max(option.importance - importance, 0), size - option.bytes)
@@ -254,6 +262,6 @@ def _convex_moves(feature: Feature, options: Sequence[_Option]) -> list[_Move]:
 
 
 def _binned_bytes(feature: Feature, count: int) -> float:
-    """Parquet packs each bin's number in whole bits, and compression gains little on those."""
+    """The bytes per row of a binned column. Parquet bit-packs codes, which compress little."""
     cuts = feature.bins(count).cuts
     return max(len(cuts).bit_length(), 0.1) / 8

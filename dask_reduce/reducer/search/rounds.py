@@ -1,8 +1,9 @@
-"""Choosing columns, bins and rows together, with few trainings and on the validation rows alone.
+"""Choose columns, bins and rows together, with few trainings and on the validation rows alone.
 
-Loss is counted as usage: the share of the limit that a recipe strains most. The usage of a recipe
-that has not been trained is predicted from the learning curve and from the harm of its changes.
-Each round trains the smallest recipes that are predicted to pass, and corrects the prediction.
+A recipe's loss ratio is its loss divided by the allowed loss, for the limit where that is largest.
+For an untrained recipe, it is predicted from the learning curve and from the importance of the
+changes. Each round trains the smallest recipes that are predicted to pass, and their results
+correct the prediction. Read `Search.run` first.
 """
 
 import math
@@ -19,23 +20,23 @@ from dask_reduce.reducer.evaluation.holdout import share_of
 from dask_reduce.reducer.evaluation.trials import Recipe, logger
 from dask_reduce.reducer.search.importance import Importances, ReductionPath
 
-#: The share of each limit that is kept back: a second training would not give the same model.
+#: The share of each limit that is held in reserve, since retraining gives a different model.
 SAFETY_MARGIN = 0.15
-#: Other learners may need more rows than the judge, so the loss from sampling counts extra: by this
-#: share, and by more for a small sample, on which an untuned model overfits.
+#: Other learners may need more rows than those tried, so the loss from sampling counts extra: by
+#: this share, and by more for a small sample, on which an untuned model overfits.
 _ROW_SURCHARGE, _SMALL_SAMPLE = 0.6, 2000
-#: Without test rows, the rows that chose must also prove, so they must do so beyond any luck.
+#: The confidence required without test rows. It is high, since the same rows chose the recipe.
 STRICT_CONFIDENCE = 0.995
-#: The usage that the margin for the rows' luck is expected to take, until a trial shows it.
+#: The part of the loss ratio that the confidence margin is expected to take, before any trial.
 _TYPICAL_MARGIN = 0.2
-#: Beyond so many rows, the last round is run only if nothing has passed yet.
+#: Beyond this many rows, the last round is run only if nothing has passed yet.
 _MAX_ROUNDS, _COSTLY_ROWS = 4, 250_000
-#: The usage that each of a round's trials aims at, as a share of what passes. The timid ones are
-#: for when all trials so far have failed.
+#: The loss ratio that each trial of a round aims at, as a share of the ratio that passes. The timid
+#: aims apply while every trial has failed.
 _BOLD_AIMS, _TIMID_AIMS = (0.85, 1.3), (0.85, 0.5)
-#: Trainings out of core may together cost so many times the baseline's, by their values.
+#: Out-of-core trainings may together cost this many times the baseline's training.
 _LARGE_BUDGET = 2.0
-#: A recipe is worth a trial only if it is so much smaller than the best so far.
+#: A recipe is worth a trial only below this share of the bytes of the best so far.
 _WORTHWHILE = 0.92
 #: A sample of more than this share of a table saves less than its weights cost.
 _NEARLY_ALL = 0.8
@@ -48,21 +49,25 @@ class SearchSpace:
     rows: bool
     droppable: Collection[Feature]
     dropped_after: Mapping[Feature, Feature]
-    #: What a row takes whatever is chosen: its target, and the columns that are kept.
+    #: The bytes per row that no recipe changes: the target, and the columns that are kept.
     fixed_bytes: float
 
 
 @dataclass(frozen=True)
 class Candidate:
+    """A proposed recipe, with its loss ratio once it has been trained."""
+
     recipe: Recipe
-    #: The sum of its changes' harms, and the size of its output.
+    #: The summed importance of its changes, and the size of its output.
     importance: float
     bytes: float
-    #: On the validation rows, with the margin for their luck and the surcharge.
+    #: On the validation rows, with the confidence margin and the surcharge for sampling.
     loss_ratio: float = math.nan
 
 
 class Search:
+    """The rounds of trials. `tried` has their results, and `passing` those within the limits."""
+
     def __init__(
         self, evaluator: Evaluator, baseline_curve: BaselineCurve, start: Recipe, space: SearchSpace
     ) -> None:
@@ -74,7 +79,7 @@ class Search:
         )
         self.tried: list[Candidate] = []
         folds = evaluator.trials.folds
-        #: The margin is what the test's interval will need, and half a standard error of its own.
+        #: The margin covers the test's 95% interval, plus half a standard error of validation.
         self.confidence = STRICT_CONFIDENCE
         if folds.test:
             ratio = share_of(folds.validation) / share_of(folds.test)
@@ -82,16 +87,18 @@ class Search:
 
     @property
     def passing(self) -> list[Candidate]:
-        """The smallest first."""
+        """The candidates that are safely within the limits, the smallest first."""
         return sorted(
             (c for c in self.tried if c.loss_ratio <= 1 - SAFETY_MARGIN), key=lambda c: c.bytes
         )
 
     def loss_ratio(self, recipe: Recipe, confidence: float) -> float:
+        """The upper bound of the validation loss ratio, plus the surcharge for sampling."""
         measured = self.evaluator.loss_ratio(recipe, self.evaluator.validation, confidence)
         return measured + self._surcharge(recipe.rows)
 
     def _row_loss(self, rows: int) -> float:
+        """The loss ratio that the learning curve predicts for a sample of this size."""
         if rows >= self.evaluator.trials.sampling.rows:
             return 0.0
         return min(self.baseline_curve.loss_at(rows), 1e6) + self.evaluator.charge
@@ -101,11 +108,11 @@ class Search:
         return share * self._row_loss(rows) if self.space.rows else 0.0
 
     def _row_ratio(self, rows: int) -> float:
-        """If the user fixed the rows, their loss is the same in every trial, and is left out."""
+        """The loss ratio due to sampling, or 0 if every trial has the size that the user fixed."""
         return self._row_loss(rows) + self._surcharge(rows) if self.space.rows else 0.0
 
     def run(self, importances: Importances) -> None:
-        """Fill `tried`. If this is interrupted, what it holds by then stays valid."""
+        """Run the rounds and fill `tried`, which stays valid if this is interrupted."""
         space, baseline, slope = self.space, self.evaluator.baseline, self._slope(importances)
         path = ReductionPath.build(self.start, importances, space.droppable, space.dropped_after)
         spent, observed = 0.0, list[Candidate]()
@@ -146,9 +153,9 @@ class Search:
         return proposed
 
     def _cost(self, recipe: Recipe) -> float:
-        """As a share of the baseline's training, half of whose time follows the inputs.
+        """The cost of a training as a share of the baseline's, or 0 for a training in memory.
 
-        A training in memory counts as free.
+        Half of the cost is taken to be proportional to the number of inputs.
         """
         baseline = self.evaluator.baseline
         if (trained := min(recipe.rows, baseline.rows)) <= self.evaluator.trials.cached_rows:
@@ -156,6 +163,7 @@ class Search:
         return (1 + len(recipe.inputs) / len(baseline.inputs)) / 2 * trained / baseline.rows
 
     def _record(self, candidate: Candidate) -> Candidate:
+        """Score a trained candidate, log it, and add it to `tried`."""
         evaluator, recipe = self.evaluator, candidate.recipe
         self.tried.append(replace(candidate, loss_ratio=self.loss_ratio(recipe, self.confidence)))
         loss = evaluator.loss(recipe, evaluator.primary, evaluator.validation)
@@ -173,7 +181,7 @@ class Search:
         return self.tried[-1]
 
     def _slope(self, importances: Importances) -> float:
-        """A first guess at the usage for each unit of harm, from losing all that is explained."""
+        """Guess the loss ratio per unit of importance, from the loss of a constant prediction."""
         evaluator, folds = self.evaluator, self.evaluator.validation
         held_out, truth = evaluator.trials.held_out(folds), evaluator.trials.truth(folds)
         worst = 0.0
@@ -188,7 +196,7 @@ class Search:
         return worst / max(importances.explained, 0.01) / 2
 
     def _sizes(self) -> np.ndarray:
-        """The row counts to choose from, four to each doubling."""
+        """The sample sizes to choose from, four for each doubling."""
         start, sampling = self.start.rows, self.evaluator.trials.sampling
         if not self.space.rows:
             return np.array([start])
@@ -204,7 +212,7 @@ class Search:
         allowed: float,
         proposed: Iterable[Candidate],
     ) -> Candidate | None:
-        """The smallest recipe whose predicted usage is `allowed`, if it is worth a trial."""
+        """The smallest recipe with a predicted loss ratio up to `allowed`, if worth a trial."""
         sizes = self._sizes()
         row_ratio = np.array([*map(self._row_ratio, sizes)])
         loss_ratio = row_ratio[:, None] + self._column_ratio(path.importances, observed, slope)
@@ -227,7 +235,7 @@ class Search:
     def _column_ratio(
         self, importances: np.ndarray, observed: Collection[Candidate], slope: float
     ) -> np.ndarray:
-        """The predicted usage for each harm: that of the trials so far, less their rows' part."""
+        """Predict the loss ratio of column changes, from the trials less their sampling loss."""
         if not observed:
             return _TYPICAL_MARGIN + slope * importances
         points = sorted(
@@ -236,11 +244,11 @@ class Search:
         known, loss_ratio = np.array([(0, 0), *points]).T
         loss_ratio = np.clip(loss_ratio, 0, 1e6)
         loss_ratio[0] = min(loss_ratio[1] / 2, _TYPICAL_MARGIN)
-        # Usage must rise with harm, so take the mean of its upper and lower monotone envelopes.
+        # The loss must rise with importance, so average its upper and lower monotone envelopes.
         loss_ratio = (
             np.maximum.accumulate(loss_ratio) + np.minimum.accumulate(loss_ratio[::-1])[::-1]
         ) / 2
-        # Past the trials, their mean slope goes on, but at least a quarter of the first guess.
+        # Extrapolate with the trials' mean slope, but with at least a quarter of the first guess.
         beyond = max((loss_ratio[-1] - loss_ratio[0]) / (known[-1] or math.inf), slope / 4)
         return np.interp(importances, known, loss_ratio) + beyond * np.maximum(
             importances - known[-1], 0

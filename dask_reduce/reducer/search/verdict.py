@@ -1,7 +1,4 @@
-"""From the recipes that passed the search to a verdict, on rows that played no part in it.
-
-What a reader must know of one fit to weigh its verdict, in sentences.
-"""
+"""Test the search's best recipe on rows that did not guide it. Read `choose_and_test` first."""
 
 import math
 from dataclasses import dataclass, replace
@@ -15,25 +12,27 @@ from dask_reduce.reducer.search.rounds import SAFETY_MARGIN, STRICT_CONFIDENCE, 
 #: A recipe is within the limits if the whole of each 95% interval is.
 _CONFIDENCE = 0.975
 _FEW_UNITS = 10
-#: A second choice is tested only if its usage is below this share of the first's.
+#: A second recipe is tested only if its loss ratio is below this share of the first's.
 _SAFER = 0.85
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """A verdict ("within", "missed" or "undecided"), and the recipe that the output gets."""
+
     verdict: str
-    #: What is handed over.
+    #: The recipe to apply. After a failed test it is not the `tested` one.
     recipe: Recipe
     why: str = ""
     #: The recipe whose loss is reported, and the folds that it is measured on.
     tested: Recipe | None = None
     folds: tuple[Fold, ...] = ()
-    #: A share of `max_loss` at which a smaller table could have been proven.
+    #: The multiple of `max_loss` at which a smaller table could have been proven.
     decidable: float = math.nan
 
 
 def why_too_few_rows(trials: Trials) -> str:
-    """Why the held-out rows cannot measure a loss, if they cannot."""
+    """Why the held-out rows cannot measure a loss, or an empty string if they can."""
     folds, holdout = trials.folds, trials.reader.holdout
     for part in filter(None, (folds.validation, folds.test)):
         truth = trials.truth(part)
@@ -50,7 +49,7 @@ def why_too_few_rows(trials: Trials) -> str:
 
 
 def why_too_weak(evaluator: Evaluator, max_loss: float) -> str:
-    """Why the baseline cannot show a loss, if it cannot."""
+    """Why the baseline is too near chance to show a loss, or an empty string if it is not."""
     classes = evaluator.trials.training.classes
     metric = default_metric(classes)
     limit = Limit(evaluator.primary.learner, metric, max_loss)
@@ -83,7 +82,7 @@ def choose_and_test(search: Search) -> Outcome:
 
 
 def _starts_reduced(search: Search) -> bool:
-    """Whether the user's own settings lose something, which must then be measured."""
+    """Whether the user's own settings change the table, so that their loss must be measured."""
     start, evaluator = search.start, search.evaluator
     return (
         start.bin_counts != evaluator.baseline.bin_counts
@@ -92,7 +91,7 @@ def _starts_reduced(search: Search) -> bool:
 
 
 def best_proven(search: Search) -> Outcome | None:
-    """The smallest recipe that the validation rows prove on their own. Nothing is trained."""
+    """The smallest recipe that the validation rows alone prove, if any. Nothing is trained."""
     folds = search.evaluator.validation
     for candidate in search.passing:
         if search.loss_ratio(candidate.recipe, STRICT_CONFIDENCE) <= 1:
@@ -101,6 +100,7 @@ def best_proven(search: Search) -> Outcome | None:
 
 
 def _outcome_without_candidate(search: Search) -> Outcome:
+    """The outcome of a search in which no recipe passed."""
     evaluator, start, folds = (
         search.evaluator,
         search.start,
