@@ -22,7 +22,7 @@ _MIN_CORRELATION = 0.995
 Action = Literal["kept", "binned", "compressed", "dropped"]
 #: Programs branch on these codes and plans store them. Text for people goes in `Fate.detail`.
 Reason = Literal[
-    # Settled by the arguments or the schema.
+    # Fixed by the arguments or the schema.
     "target", "weights", "group", "time", "keep", "hive key", "not analysed", "excluded",
     # Found by screening.
     "constant", "identifier", "equivalent", "redundant",
@@ -73,11 +73,9 @@ def matching_columns(schema: pa.Schema, patterns: Any) -> set[str]:
     """Return the columns that match names or glob patterns. A pattern without a match raises."""
     matches = set()
     for pattern in as_names(patterns):
-        names = (
-            [pattern]
-            if pattern in schema.names
-            else [name for name in schema.names if fnmatch.fnmatchcase(name, pattern)]
-        )
+        names = [pattern]
+        if pattern not in schema.names:
+            names = [name for name in schema.names if fnmatch.fnmatchcase(name, pattern)]
         if not names:
             raise unknown_column(pattern, schema.names)
         matches.update(names)

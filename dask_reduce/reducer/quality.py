@@ -233,16 +233,16 @@ class Quality:
         if not self.learner:
             return self._storage_headline
         settings = " and ".join(self.settings)
-        handed = (
+        applied = (
             f"Nothing was applied but your {settings}" if settings else "The table is unreduced"
         )
         if self.verdict == "undecided":
             decidable = f"A max_loss of {self.decidable_loss:g} could be decided."
             if math.isnan(self.decidable_loss):
                 decidable = "" if self.stopped else "No max_loss could be decided on these rows."
-            return f"Cannot tell the loss: {self.why}. {handed}. {decidable}".rstrip()
+            return f"Cannot tell the loss: {self.why}. {applied}. {decidable}".rstrip()
         if self.why:
-            return f"{handed}: {self.why}."
+            return f"{applied}: {self.why}."
         primary = self.limits[0] if self.limits else self._primary
         limit = f"the allowed loss of {primary.allowed_text}"
         if self.capped:
@@ -263,7 +263,7 @@ class Quality:
                 f"{worst.subject} lost {worst.loss_text}, where {worst.allowed_text} is allowed"
             )
         if self.fell_back:
-            return f"The searched table missed {limit}: {measured}. It was given up. {handed}."
+            return f"The searched table missed {limit}: {measured}. It was given up. {applied}."
         return f"Your {settings} missed {limit}: {measured}."
 
     @property

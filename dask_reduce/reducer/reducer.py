@@ -248,9 +248,9 @@ class Reducer(Transformer):
 
         self.binner_, self.pca_, self.quality_ = reduction.binner, reduction.pca, reduction.quality
         self.n_rows_, self.seed_, self.target_ = reduction.n_rows, config.seed, target_name(y)
-        self.n_rows_in_ = (
-            int(dask.compute(whole.starts())[0][-1]) if weighted_only else screening.rows
-        )
+        self.n_rows_in_ = screening.rows
+        if weighted_only:  # the fit did not see the rows of weight 0
+            self.n_rows_in_ = int(dask.compute(whole.starts())[0][-1])
         self.n_rows_without_target_ = self.n_rows_in_ - screening.labelled
         self.models_ = ModelFile(reduction.models)
         constants = [name for name, fate in screening.dropped.items() if fate.reason == "constant"]
@@ -356,11 +356,10 @@ class Reducer(Transformer):
             rows = same_kind(
                 rows, Mapped(dataset, KeepWeighted(str(self.weights), str(self.target_)))
             )
+            dataset = read(rows)
             # The fit's stratum counts are by partition, and only files keep their partitions.
-            dataset, stratum_counts = (
-                read(rows),
-                stratum_counts if isinstance(rows, Dataset) else None,
-            )
+            if not isinstance(rows, Dataset):
+                stratum_counts = None
         if self.n_rows_ is not None:
             rows = same_kind(rows, self._sample(dataset, by, self.n_rows_, stratum_counts))
         elif self.target_ is not None:

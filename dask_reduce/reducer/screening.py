@@ -1,6 +1,6 @@
 """The two passes that begin every fit, and that need no model: `screen`, then `measure`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -19,7 +19,6 @@ from dask_reduce.reducer.config import Config
 from dask_reduce.reducer.fates import Fate, redundant_fates, uninformative_fate
 from dask_reduce.reducer.one_to_one import OneToOneColumns, one_to_one_candidates
 from dask_reduce.reducer.profiling import (
-    TableProfile,
     number_columns,
     possibly_redundant,
     profile_table,
@@ -39,11 +38,13 @@ from dask_reduce.summaries.weighted_points import Points
 class Screening:
     """The result of `screen`."""
 
+    #: All rows, and those that have a target.
     rows: int
     labelled: int
     target: Target | None
     strata: By
     n_strata: int
+    #: The row offset of each partition, then the number of rows.
     starts: np.ndarray
     profiles: Mapping[str, ColumnProfile]
     correlation: pd.DataFrame = field(default_factory=pd.DataFrame)
@@ -62,8 +63,10 @@ class Measurements:
     """The result of `measure`."""
 
     stratum_counts: StratumCounts
+    #: The equal-frequency bins of the float features, if any were asked for.
     cuts: dict[str, np.ndarray]
     means: dict[str, np.ndarray]
+    #: Each feature's mutual information with the target.
     scores: dict[str, float]
     #: Columns that are one to one with an earlier one.
     equivalent: dict[str, Fate]
@@ -97,9 +100,10 @@ def screen(dataset: Dataset, config: Config) -> Screening:
     if target is None:
         return screening
     ordered = {n: p for n, p in screening.features.items() if p and n not in config.categorical}
-    if products := profiled.products or _wide_cross_products(
-        dataset, name, profiled, ordered, is_searching
-    ):
+    products = profiled.products
+    if profiled.row_sample is not None:
+        products = _wide_cross_products(dataset, config, profiled.row_sample, list(ordered))
+    if products:
         screening.provisional_fates |= redundant_fates(products, ordered)
         if is_searching:
             screening.correlation = pd.DataFrame(products.correlation(), *[products.columns] * 2)
@@ -113,30 +117,19 @@ def screen(dataset: Dataset, config: Config) -> Screening:
 
 
 def _wide_cross_products(
-    dataset: Dataset,
-    target: str | None,
-    profiled: TableProfile,
-    names: Iterable[str],
-    is_searching: bool,
+    dataset: Dataset, config: Config, row_sample: pa.Table, names: list[str]
 ) -> CrossProducts | None:
     """Return the cross products of a wide table's possibly redundant columns, if it has any.
 
     They take a pass, unless a search follows. A search treats redundancy only as a hint, so the row
     sample is enough.
     """
-    if profiled.row_sample is None:
+    chosen = possibly_redundant(row_sample, number_columns(dataset.schema, names))
+    if len(chosen) < 2:
         return None
-    if (
-        len(
-            chosen := possibly_redundant(
-                profiled.row_sample, number_columns(dataset.schema, [*names])
-            )
-        )
-        < 2
-    ):
-        return None
-    rows = read(profiled.row_sample) if is_searching else dataset
-    (labelled,) = summarize(rows, Labelled(target, CrossProducts(chosen)), label="refine").compute()
+    rows = dataset if config.max_loss is None else read(row_sample)
+    summary = Labelled(config.target, CrossProducts(chosen))
+    (labelled,) = summarize(rows, summary, label="refine").compute()
     return labelled.summaries[0]
 
 
@@ -165,25 +158,19 @@ def measure(
         for name in floats
         if n_bins
     }
-    apart = {n: c for n, c in cuts.items() if not np.array_equal(c, ranking.get(n, [np.nan]))}
+    own_cuts = {n: c for n, c in cuts.items() if not np.array_equal(c, ranking.get(n, [np.nan]))}
     by = screening.strata
     categories = [name for name in ranked if name not in ordered]
-    counting: list[Summary] = [BinTotals(ranking, by), BinTotals(apart), Counts(categories, by)]
-    if (
-        partly_labelled := screening.labelled < screening.rows
-    ):  # the wrapper makes a read hold every column
+    counting: list[Summary] = [BinTotals(ranking, by), BinTotals(own_cuts), Counts(categories, by)]
+    partly_labelled = screening.labelled < screening.rows
+    if partly_labelled:  # only then, since `Labelled` keeps every column of a batch in memory
         counting = [Labelled(target, *counting)]
-    stratum_counts, one_to_one, *counted = summarize(
-        dataset,
-        StratumCounts(by),
-        OneToOneColumns(screening.one_to_one_groups),
-        *counting,
-        label="measure",
-    ).compute()
-    totals, totals_apart, counts = counted[0].summaries if partly_labelled else counted
+    summaries = [StratumCounts(by), OneToOneColumns(screening.one_to_one_groups), *counting]
+    stratum_counts, one_to_one, *counted = summarize(dataset, *summaries, label="measure").compute()
+    totals, own_totals, counts = counted[0].summaries if partly_labelled else counted
     means = {
         name: exact_means(
-            totals_apart if name in apart else totals, name, bin_means(ordered[name], cuts[name])
+            own_totals if name in own_cuts else totals, name, bin_means(ordered[name], cuts[name])
         )
         for name in cuts
     }

@@ -51,11 +51,8 @@ def round_floats(context: FitContext, reduction: Reduction) -> None:
         tried = _with_rounding(context, reduction, exponents)
         errors = _measure_errors(context, tried)
         # Values that lie halfway between two multiples err more than the sketch predicts.
-        if not (
-            too_coarse := [
-                name for name in exponents if not _is_allowed(context, name, *errors[name])
-            ]
-        ):
+        too_coarse = [name for name in exponents if not _is_allowed(context, name, *errors[name])]
+        if not too_coarse:
             break
         exponents |= {name: exponents[name] - 1 for name in too_coarse}
         exponents = {

@@ -52,20 +52,12 @@ def train_baseline(evaluator: Evaluator, cap: int | None) -> BaselineCurve:
     Growth ends at all rows, at the user's `cap` on training rows, at the memory of one worker, or
     where the curve reaches a plateau.
     """
-    trials, unreduced, folds = (
-        evaluator.trials,
-        evaluator.baseline,
-        evaluator.validation,
-    )
-    ceilings = {
-        "": unreduced.rows,
-        "baseline_rows": unreduced.rows
-        if cap is None
-        else round(cap / trials.folds.training_share),
-        "memory": min(
-            trials.rows_in_memory(each, len(unreduced.inputs)) for each in evaluator.learners
-        ),
-    }
+    trials, unreduced, folds = evaluator.trials, evaluator.baseline, evaluator.validation
+    ceilings = {"": unreduced.rows}
+    if cap is not None:
+        ceilings["baseline_rows"] = round(cap / trials.folds.training_share)
+    width = len(unreduced.inputs)
+    ceilings["memory"] = min(trials.rows_in_memory(each, width) for each in evaluator.learners)
     stopped_by = min(ceilings, key=ceilings.__getitem__)
     sizes = [ceilings[stopped_by]]
     while sizes[0] // _GROWTH >= MIN_SAMPLE_ROWS // _GROWTH:
@@ -75,20 +67,16 @@ def train_baseline(evaluator: Evaluator, cap: int | None) -> BaselineCurve:
     logger.info("Baseline: training on up to %s rows.", f"{trained[-1].rows:,}")
     evaluator.run(trained[::-1])
     for step in steps[len(trained) :]:
-        if (
-            trained[-1].rows >= _MIN_PLATEAU_ROWS
-            and max(_last_gains(evaluator, trained)) < _PLATEAU_GAIN
-        ):
+        is_large = trained[-1].rows >= _MIN_PLATEAU_ROWS
+        if is_large and max(_last_gains(evaluator, trained)) < _PLATEAU_GAIN:
             stopped_by = "plateau"
             break
         _log_time_estimate(evaluator, trained[-1], step, steps[-1])
         evaluator.run([step])
         trained.append(step)
-    remaining_gain = (
-        _remaining_gain(evaluator, trained, unreduced.rows)
-        if stopped_by in ("plateau", "memory")
-        else 0.0
-    )
+    remaining_gain = 0.0
+    if stopped_by in ("plateau", "memory"):
+        remaining_gain = _remaining_gain(evaluator, trained, unreduced.rows)
     evaluator.baseline = trained[-1]
     trials.max_rows = dict.fromkeys(evaluator.learners, trained[-1].rows)
     if isinstance(evaluator.primary.learner, Boosting):
@@ -118,10 +106,8 @@ def _remaining_gain(evaluator: Evaluator, steps: Sequence[Recipe], rows: int) ->
 
 
 def _log_time_estimate(evaluator: Evaluator, last: Recipe, step: Recipe, top: Recipe) -> None:
-    fold = evaluator.validation[0]
-    seconds = sum(
-        evaluator.trials.trial(last, learner, fold).seconds for learner in evaluator.learners
-    )
+    trials, fold = evaluator.trials, evaluator.validation[0]
+    seconds = sum(trials.trial(last, learner, fold).seconds for learner in evaluator.learners)
     logger.info(
         "Baseline: training on %s rows, in about %s. The search may take %s in all.",
         f"{step.rows:,}",
@@ -138,28 +124,23 @@ def _duration(seconds: float) -> str:
 
 def _try_simpler_learners(evaluator: Evaluator, steps: Sequence[Recipe]) -> None:
     """If a simpler model beats the trees, make its limit primary. The trees' limits stay."""
-    trials, primary = evaluator.trials, evaluator.primary
+    trials, primary, folds = evaluator.trials, evaluator.primary, evaluator.validation
     simpler: list[Learner] = [linear_learner(evaluator)]
     # PCA mixes the best column with others, so a one-column model would overstate the loss.
     if trials.training.classes <= 2 and not any(key.derived for key in trials.reader.inputs):
         simpler.append(BestColumn())
         trials.max_rows[simpler[-1]] = trials.max_rows[simpler[0]]
-    trials.run([evaluator.baseline], simpler, trials.folds.validation)
+    trials.run([evaluator.baseline], simpler, folds)
 
     def merit(learner: Learner) -> float:
-        score = evaluator.score(
-            evaluator.baseline, replace(primary, learner=learner), trials.folds.validation
-        )
+        score = evaluator.score(evaluator.baseline, replace(primary, learner=learner), folds)
         assert score is not None
         return score.value if primary.metric.higher_is_better else -score.value
 
     if (best := max([primary.learner, *simpler], key=merit)) != primary.learner:
-        own = [
-            replace(each, learner=best)
-            for each in evaluator.limits
-            if each.learner == primary.learner
-        ]
-        evaluator.limits = list(dict.fromkeys([*own, *evaluator.limits]))
+        limits = evaluator.limits
+        added = [replace(each, learner=best) for each in limits if each.learner == primary.learner]
+        evaluator.limits = list(dict.fromkeys([*added, *limits]))
         evaluator.run(steps)
 
 

@@ -1,6 +1,6 @@
 """`Experiment`: the design of the evaluation, fixed from a pilot sample before any training."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -86,15 +86,10 @@ class Experiment:
             labels = replace(labels, hashes=tuple(hashes), numbers=tuple(numbers))
 
         keys = RandomKeys.of(context.dataset.schema, config.seed, "sample")
-        unit = (
-            1.0
-            if config.weights is None
-            else float(context.pilot[config.weights].to_numpy().mean())
-        )
-        independent_rows = Holdout((), config.seed)
-        self.reader = RowReader(
-            (), labels, independent_rows, keys, tuple(context.columns), weight_unit=unit
-        )
+        self.reader = RowReader((), labels, Holdout((), config.seed), keys, tuple(context.columns))
+        if config.weights is not None:
+            mean_weight = float(context.pilot[config.weights].to_numpy().mean())
+            self.reader = replace(self.reader, weight_unit=mean_weight)
         self.reader = replace(self.reader, holdout=self._holdout(features))
         target_codes = self._target_codes()
         #: The raw features, by name.
@@ -129,7 +124,7 @@ class Experiment:
         if order := self.context.dataset.origin.ordered_keys.get(config.time):
             time: Input = Rank(config.time, "number", order=order)
         else:
-            time = describe_feature(column, False, True).inputs[0]
+            time = describe_feature(column, categorical=False, exact=True).inputs[0]
         return holdout.by_time(time, self._pilot_rows([time]))
 
     def _target_codes(self) -> np.ndarray:
@@ -164,9 +159,8 @@ class Experiment:
             sample, points = one_chunk(table[name]), None
             if name not in binned:
                 points = replace(Points.of(sample.to_numpy()).thinned(0), exact=False)
-            return describe_feature(
-                ColumnSample(name, sample, points, 0, derived=True), False, name in binned
-            )
+            column = ColumnSample(name, sample, points, 0, derived=True)
+            return describe_feature(column, categorical=False, exact=name in binned)
 
         return [
             self.features[name] if name in self.features and name not in binned else derived(name)
@@ -192,8 +186,10 @@ class Experiment:
     @property
     def metric(self) -> Metric:
         given = self.context.config.metric
-        if given is None or isinstance(given, str):
-            return default_metric(self.has_classes) if given is None else METRICS[given]
+        if given is None:
+            return default_metric(self.has_classes)
+        if isinstance(given, str):
+            return METRICS[given]
         labels = (
             self.target.values.filter(self.scorable).to_numpy(False) if self.has_classes else None
         )
@@ -220,25 +216,19 @@ class Experiment:
     def subgroups(self, trials: Trials, key: Input) -> list[Subgroup]:
         """The subgroups of a category column that are large enough to score."""
         folds = self.folds.validation
-        if not (
-            large := large_categories(trials.held_out(folds).columns[key], trials.truth(folds))
-        ):
+        large = large_categories(trials.held_out(folds).columns[key], trials.truth(folds))
+        if not large:
             return []
         values = Tally.of([one_chunk(self.context.pilot[key.column])]).keys[0].drop_null()
         hashes = category_hashes(values)
         chosen = np.isin(hashes, large)
-        names: Mapping[int, str] = dict(
-            zip(
-                hashes[chosen].tolist(),
-                category_labels(values.filter(pa.array(chosen))),
-                strict=True,
-            )
-        )
+        labels = category_labels(values.filter(pa.array(chosen)))
+        names = dict(zip(hashes[chosen].tolist(), labels, strict=True))
         return [Subgroup(key, each, f"{key.column} = {names.get(each, 'null')}") for each in large]
 
 
 def _has_classes(context: FitContext, target: Target) -> bool:
-    """Whether the task is classification. Raises if the metric or learner misfits the target."""
+    """Whether the task is classification. Raises if the metric or learner needs the other."""
     classes = target.has_classes if context.config.classes is None else context.config.classes
     if classes and isinstance(context.screening.strata, ByBins):
         raise DataError(
@@ -256,9 +246,7 @@ def _scorable_classes(counts: np.ndarray, validation_share: float) -> np.ndarray
     """Which classes have enough validation rows. If most are small, the minimum is lowered."""
     expected = counts * validation_share
     scorable = expected >= _SCORED_CLASS_ROWS
-    if (
-        np.count_nonzero(scorable) < min(len(counts), 2)
-        or counts[scorable].sum() < 0.8 * counts.sum()
-    ):
+    too_few = np.count_nonzero(scorable) < min(len(counts), 2)
+    if too_few or counts[scorable].sum() < 0.8 * counts.sum():
         return expected >= LEAST_OF_CLASS
     return scorable

@@ -262,10 +262,8 @@ class Trials:
     def _train_out_of_core(self, task: _TrainingTask) -> Trial:
         task = replace(task, training=replace(task.training, threads=largest_task()[0]))
         reader = replace(self.reader, inputs=task.view.inputs)
-        batches, selection = (
-            self._batches(),
-            RowSelection(task.withheld, task.rates, 0 * task.rates),
-        )
+        batches = self._batches()
+        selection = RowSelection(task.withheld, task.rates, scored=np.zeros_like(task.rates))
         parts = batches.map(_read_batches, reader, selection)
         if batches.has_own_inputs:  # only the chosen rows travel, and not a whole persisted frame
             parts = parts.run("trial", list)

@@ -53,7 +53,9 @@ def other_measures(
 
 def linear_check(evaluator: Evaluator, recipe: Recipe, folds: tuple[Fold, ...]) -> Check | None:
     """Train a linear model before and after the reduction. Its loss is only reported."""
-    linear, folds = linear_learner(evaluator), folds[:1] if evaluator.trials.folds.test else folds
+    linear = linear_learner(evaluator)
+    if evaluator.trials.folds.test:
+        folds = folds[:1]
     evaluator.trials.run([evaluator.baseline, recipe], [linear], folds)
     return check_limit(evaluator, recipe, replace(evaluator.primary, learner=linear), folds)
 
@@ -68,7 +70,7 @@ def worst_subgroup(
 
 
 def attribute_loss(
-    evaluator: Evaluator, baseline_curve: BaselineCurve, recipe: Recipe, importances: Importances
+    evaluator: Evaluator, curve: BaselineCurve, recipe: Recipe, importances: Importances
 ) -> tuple[dict[str, float], dict[str, float]]:
     """Divide the validation loss among rows, columns and values, and among the dropped columns.
 
@@ -81,16 +83,13 @@ def attribute_loss(
         score = evaluator.loss(each, primary, folds)
         return score.value if score else 0.0
 
-    losses = [loss(replace(evaluator.baseline, rows=size)) for size in baseline_curve.sizes]
-    of_rows = float(
-        np.interp(-(recipe.rows**-0.25), -np.power(baseline_curve.sizes, -0.25), losses)
-    )
-    if recipe.rows >= evaluator.trials.sampling.rows:
-        of_rows = 0.0
+    losses = [loss(replace(evaluator.baseline, rows=size)) for size in curve.sizes]
+    of_rows = 0.0
+    if recipe.rows < evaluator.trials.sampling.rows:
+        of_rows = float(np.interp(-(recipe.rows**-0.25), -np.power(curve.sizes, -0.25), losses))
     bin_counts, rest = dict(recipe.bin_counts), loss(recipe) - of_rows
     dropped = {
-        feature.name: importances.by_change[feature, None]
-        * importances.unique_share.get(feature, 1)
+        feature.name: importances.cost_of_dropping(feature)
         for feature in importances.ranking
         if feature not in bin_counts
     }
@@ -114,28 +113,24 @@ def find_leaks(evaluator: Evaluator, ranking: Sequence[Feature]) -> tuple[str, .
 
     This trains models on the first features of `ranking`.
     """
-    trials, rows = (
-        evaluator.trials,
-        min(evaluator.baseline.rows, evaluator.trials.cached_rows, _LEAK_ROWS),
-    )
+    trials, baseline = evaluator.trials, evaluator.baseline
+    rows = min(baseline.rows, trials.cached_rows, _LEAK_ROWS)
 
     def is_determined(recipe: Recipe) -> bool:
-        trials.run([recipe], [evaluator.primary.learner], trials.folds.validation)
+        trials.run([recipe], [evaluator.primary.learner], evaluator.validation)
         score = _default_score(evaluator, recipe)
         return bool(
             score and score.value >= _DETERMINED and score.interval[0] >= _SURELY_DETERMINED
         )
 
-    if is_determined(evaluator.baseline) and is_determined(
-        Recipe.unbinned(ranking[:_MAX_LEAKS], rows)
-    ):
+    if is_determined(baseline) and is_determined(Recipe.unbinned(ranking[:_MAX_LEAKS], rows)):
         for count in range(1, min(_MAX_LEAKS, len(ranking)) + 1):
             if is_determined(Recipe.unbinned(ranking[:count], rows)):
                 return tuple(feature.name for feature in ranking[:count])
     best = Recipe.unbinned(ranking[:1], rows)
     if len(np.unique(trials.cache.examples.columns[best.inputs[0]])) > _FLAG_VALUES:
         return ()
-    is_determined(best)
+    trials.run([best], [evaluator.primary.learner], evaluator.validation)
     score = _default_score(evaluator, best)
     return (ranking[0].name,) if score and score.interval[0] >= _BY_ONE_FLAG else ()
 

@@ -142,11 +142,9 @@ def _remarks(run: SearchRun, outcome: Outcome, quality: Quality) -> Iterator[str
     """Yield the caveats that a reader needs to weigh the verdict."""
     experiment, config = run.experiment, run.config
     if outcome.tested is not None and outcome.folds == experiment.folds.validation:
-        how = (
-            "No time was left for a test"
-            if experiment.folds.test
-            else "All rows were cross-validated"
-        )
+        how = "All rows were cross-validated"
+        if experiment.folds.test:
+            how = "No time was left for a test"
         yield f"{how}, so the rows that were scored also guided the search."
     if experiment.has_classes and (
         rare := len(experiment.scorable) - experiment.reader.labels.classes
@@ -160,8 +158,8 @@ def _remarks(run: SearchRun, outcome: Outcome, quality: Quality) -> Iterator[str
     if run.underfit_features:
         names = _join_names(feature.name for feature in run.underfit_features)
         yield (
-            f"The baseline did not learn all that {names} can tell, so "
-            "the search left those columns and the rows alone."
+            f"The baseline did not learn all that {names} can tell, so the search left "
+            "those columns and the rows alone."
         )
     clocks = [name for name, feature in experiment.features.items() if feature.is_temporal]
     if clocks and config.time is None:

@@ -40,16 +40,13 @@ class Importances:
     by_change: dict[Change, float]
     #: The share of the target's variance that the model explains.
     explained: float
-    #: For a feature that resembles a more important one, the share of its importance that is
-    #: unique.
+    #: For a feature that resembles a more important one, the unique share of its importance.
     unique_share: dict[Feature, float]
 
     @property
     def by_feature(self) -> dict[Feature, float]:
         """The permutation importance of each feature."""
-        return {
-            f: importance for (f, n_bins), importance in self.by_change.items() if n_bins is None
-        }
+        return {f: value for (f, n_bins), value in self.by_change.items() if n_bins is None}
 
     @property
     def ranking(self) -> list[Feature]:
@@ -57,8 +54,12 @@ class Importances:
         importances = self.by_feature
         return sorted(importances, key=importances.__getitem__, reverse=True)
 
+    def cost_of_dropping(self, feature: Feature) -> float:
+        """A feature's importance, without the part that a more important feature can replace."""
+        return self.by_change[feature, None] * self.unique_share.get(feature, 1)
+
     def without_bins_of(self, features: Collection[Feature]) -> Self:
-        kept = {(f, n): h for (f, n), h in self.by_change.items() if not (n and f in features)}
+        kept = {(f, n): v for (f, n), v in self.by_change.items() if not (n and f in features)}
         return replace(self, by_change=kept)
 
     def without_substitutes(self) -> Self:
@@ -83,9 +84,8 @@ class _Probe:
         self.unit = np.abs(centred).max() or 1
         variances = self.shares @ (centred / self.unit) ** 2
         # Each class counts by its own variance, so that a rare one is not overlooked.
-        self.factors = np.where(variances > 0, 1 / np.maximum(variances, 1e-300), 0) / len(
-            variances
-        )
+        inverses = np.where(variances > 0, 1 / np.maximum(variances, 1e-300), 0)
+        self.factors = inverses / len(variances)
 
     @property
     def explained(self) -> float:
@@ -98,9 +98,7 @@ class _Probe:
             importances = [*map(self._importance, self.model.predict_changed(self.rows, changed))]
         # Permuting costs twice what dropping does: the true value is gone, and a false one added.
         pairs = zip(importances, changes, strict=True)
-        return [
-            importance / 2 if n_bins is None else importance for importance, (_, n_bins) in pairs
-        ]
+        return [value / 2 if n_bins is None else value for value, (_, n_bins) in pairs]
 
     def _changed_columns(self, feature: Feature, n_bins: int | None) -> Mapping[Input, np.ndarray]:
         self.trials.training.check()
@@ -140,9 +138,8 @@ def measure_importances(
         results = dask.compute(*tasks, scheduler="threads")
         return dict(zip(changes, np.max(results, axis=0).tolist(), strict=True))
 
-    importances = Importances(
-        measure([(feature, None) for feature in features]), probes[0].explained, {}
-    )
+    permuted = measure([(feature, None) for feature in features])
+    importances = Importances(permuted, probes[0].explained, {})
     ranking = importances.ranking
     binnings: list[Change] = [
         (feature, count)
@@ -177,8 +174,7 @@ class ReductionPath:
 
     start: Recipe
     changes: Sequence[Change]
-    #: Before the first change and after each: the summed importance, and the features' bytes per
-    #: row.
+    #: Before the first change and after each: the summed importance, and the bytes per row.
     importances: np.ndarray
     row_bytes: np.ndarray
 
@@ -197,9 +193,7 @@ class ReductionPath:
             if n_bins is not None:
                 options[feature].append(_Option(n_bins, importance, _binned_bytes(feature, n_bins)))
             elif feature in droppable and feature is not best:
-                options[feature].append(
-                    _Option(None, importance * importances.unique_share.get(feature, 1), 0)
-                )
+                options[feature].append(_Option(None, importances.cost_of_dropping(feature), 0))
         moves = [move for feature, own in options.items() for move in _convex_moves(feature, own)]
         drop_ratios = {move.feature: move.ratio for move in moves if move.n_bins is None}
 
@@ -222,9 +216,7 @@ class ReductionPath:
         """The recipe with the first `steps` changes, and a sample of `rows`."""
         bin_counts: dict[Feature, int | None] = dict(self.start.bin_counts)
         bin_counts.update(itertools.islice(self.changes, steps))
-        return Recipe(
-            tuple((f, n_bins) for f, n_bins in bin_counts.items() if n_bins is not None), rows
-        )
+        return Recipe(tuple((f, n) for f, n in bin_counts.items() if n is not None), rows)
 
 
 class _Option(NamedTuple):
@@ -245,6 +237,7 @@ class _Move(NamedTuple):
 
     @property
     def ratio(self) -> float:
+        """The importance added for each byte saved."""
         return self.importance / self.saved
 
 

@@ -20,8 +20,8 @@ from dask_reduce.reducer.evaluation.holdout import share_of
 from dask_reduce.reducer.evaluation.trials import Recipe, logger
 from dask_reduce.reducer.search.importance import Importances, ReductionPath
 
-#: The share of each limit that is held in reserve, since retraining gives a different model.
-SAFETY_MARGIN = 0.15
+#: The largest loss ratio that passes. The rest is a reserve, as retraining gives another model.
+PASSING_RATIO = 1 - 0.15
 #: Other learners may need more rows than those tried, so the loss from sampling counts extra: by
 #: this share, and by more for a small sample, on which an untuned model overfits.
 _ROW_SURCHARGE, _SMALL_SAMPLE = 0.6, 2000
@@ -64,19 +64,18 @@ class Candidate:
     #: On the validation rows, with the confidence margin and the surcharge for sampling.
     loss_ratio: float = math.nan
 
+    @property
+    def passes(self) -> bool:
+        return self.loss_ratio <= PASSING_RATIO
+
 
 class Search:
     """The rounds of trials. `tried` has their results, and `passing` those within the limits."""
 
     def __init__(
-        self, evaluator: Evaluator, baseline_curve: BaselineCurve, start: Recipe, space: SearchSpace
+        self, evaluator: Evaluator, curve: BaselineCurve, start: Recipe, space: SearchSpace
     ) -> None:
-        self.evaluator, self.baseline_curve, self.start, self.space = (
-            evaluator,
-            baseline_curve,
-            start,
-            space,
-        )
+        self.evaluator, self.curve, self.start, self.space = evaluator, curve, start, space
         self.tried: list[Candidate] = []
         folds = evaluator.trials.folds
         #: The margin covers the test's 95% interval, plus half a standard error of validation.
@@ -88,9 +87,7 @@ class Search:
     @property
     def passing(self) -> list[Candidate]:
         """The candidates that are safely within the limits, the smallest first."""
-        return sorted(
-            (c for c in self.tried if c.loss_ratio <= 1 - SAFETY_MARGIN), key=lambda c: c.bytes
-        )
+        return sorted((c for c in self.tried if c.passes), key=lambda c: c.bytes)
 
     def loss_ratio(self, recipe: Recipe, confidence: float) -> float:
         """The upper bound of the validation loss ratio, plus the surcharge for sampling."""
@@ -101,7 +98,7 @@ class Search:
         """The loss ratio that the learning curve predicts for a sample of this size."""
         if rows >= self.evaluator.trials.sampling.rows:
             return 0.0
-        return min(self.baseline_curve.loss_at(rows), 1e6) + self.evaluator.charge
+        return min(self.curve.loss_at(rows), 1e6) + self.evaluator.charge
 
     def _surcharge(self, rows: int) -> float:
         share = _ROW_SURCHARGE + math.sqrt(_SMALL_SAMPLE / rows)
@@ -122,10 +119,8 @@ class Search:
             if round_ == _MAX_ROUNDS // 2 and not self.passing and importances.unique_share:
                 # A near copy may matter after all, through its difference from the original.
                 plain = importances.without_substitutes()
-                path, observed = (
-                    ReductionPath.build(self.start, plain, space.droppable, space.dropped_after),
-                    [],
-                )
+                path = ReductionPath.build(self.start, plain, space.droppable, space.dropped_after)
+                observed = []
             aims = _BOLD_AIMS if self.passing or not round_ else _TIMID_AIMS
             proposed = self._proposals(path, observed, slope, aims)
             spent += sum(self._cost(candidate.recipe) for candidate in proposed)
@@ -144,9 +139,7 @@ class Search:
         """One round's candidates. A training out of core runs alone, so it ends the round."""
         proposed: list[Candidate] = []
         for aim in aims:
-            if candidate := self._proposal(
-                path, observed, slope, aim * (1 - SAFETY_MARGIN), proposed
-            ):
+            if candidate := self._proposal(path, observed, slope, aim * PASSING_RATIO, proposed):
                 proposed.append(candidate)
                 if self._cost(candidate.recipe):
                     break
@@ -174,9 +167,7 @@ class Search:
             len(recipe.bin_counts),
             sum(bool(n_bins) for _, n_bins in recipe.bin_counts),
             loss.value if loss else math.nan,
-            "passes"
-            if self.tried[-1].loss_ratio <= 1 - SAFETY_MARGIN
-            else "not safely within the limits",
+            "passes" if self.tried[-1].passes else "not safely within the limits",
         )
         return self.tried[-1]
 
@@ -189,9 +180,8 @@ class Search:
             predicted = evaluator.trials.predictions(evaluator.baseline, limit.learner, folds)
             constant = np.tile(truth.shares @ predicted, (len(predicted), 1))
             before = evaluator.score(evaluator.baseline, limit, folds)
-            if before and (
-                after := score_of(limit.metric, limit.subgroup, held_out, truth, constant)
-            ):
+            after = score_of(limit.metric, limit.subgroup, held_out, truth, constant)
+            if before and after:
                 worst = max(worst, limit.metric.loss(before, after).value / limit.allowed)
         return worst / max(importances.explained, 0.01) / 2
 
@@ -220,10 +210,9 @@ class Search:
         smallest = min([total[0, 0], *(each.bytes for each in self.passing)])
         possible = (loss_ratio <= allowed) & (total < _WORTHWHILE * smallest)
         for other in observed:
-            if not other.loss_ratio <= 1 - SAFETY_MARGIN:  # whatever loses more would fail too
-                possible &= ~(
-                    (sizes <= other.recipe.rows)[:, None] & (path.importances >= other.importance)
-                )
+            if not other.passes:  # whatever loses more would fail too
+                no_more_rows = sizes[:, None] <= other.recipe.rows
+                possible &= ~(no_more_rows & (path.importances >= other.importance))
         for other in proposed:
             possible &= np.abs(np.log(total / other.bytes)) > -math.log(_WORTHWHILE)
         if not possible.any():
@@ -241,15 +230,12 @@ class Search:
         points = sorted(
             (c.importance, c.loss_ratio - self._row_ratio(c.recipe.rows)) for c in observed
         )
-        known, loss_ratio = np.array([(0, 0), *points]).T
-        loss_ratio = np.clip(loss_ratio, 0, 1e6)
-        loss_ratio[0] = min(loss_ratio[1] / 2, _TYPICAL_MARGIN)
+        known, ratios = np.array([(0, 0), *points]).T
+        ratios = np.clip(ratios, 0, 1e6)
+        ratios[0] = min(ratios[1] / 2, _TYPICAL_MARGIN)
         # The loss must rise with importance, so average its upper and lower monotone envelopes.
-        loss_ratio = (
-            np.maximum.accumulate(loss_ratio) + np.minimum.accumulate(loss_ratio[::-1])[::-1]
-        ) / 2
+        ratios = (np.maximum.accumulate(ratios) + np.minimum.accumulate(ratios[::-1])[::-1]) / 2
         # Extrapolate with the trials' mean slope, but with at least a quarter of the first guess.
-        beyond = max((loss_ratio[-1] - loss_ratio[0]) / (known[-1] or math.inf), slope / 4)
-        return np.interp(importances, known, loss_ratio) + beyond * np.maximum(
-            importances - known[-1], 0
-        )
+        beyond = max((ratios[-1] - ratios[0]) / (known[-1] or math.inf), slope / 4)
+        excess = np.maximum(importances - known[-1], 0)
+        return np.interp(importances, known, ratios) + beyond * excess

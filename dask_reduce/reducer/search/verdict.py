@@ -7,7 +7,7 @@ from dask_reduce.models.metrics import default_metric
 from dask_reduce.reducer.evaluation.evaluator import Evaluator, Limit, can_score
 from dask_reduce.reducer.evaluation.holdout import Fold
 from dask_reduce.reducer.evaluation.trials import Recipe, Trials, logger
-from dask_reduce.reducer.search.rounds import SAFETY_MARGIN, STRICT_CONFIDENCE, Search
+from dask_reduce.reducer.search.rounds import PASSING_RATIO, STRICT_CONFIDENCE, Search
 
 #: A recipe is within the limits if the whole of each 95% interval is.
 _CONFIDENCE = 0.975
@@ -101,21 +101,17 @@ def best_proven(search: Search) -> Outcome | None:
 
 def _outcome_without_candidate(search: Search) -> Outcome:
     """The outcome of a search in which no recipe passed."""
-    evaluator, start, folds = (
-        search.evaluator,
-        search.start,
-        search.evaluator.validation,
-    )
+    evaluator, start, folds = search.evaluator, search.start, search.evaluator.validation
     if _starts_reduced(search):
         return _test_recipe(evaluator, start)
     cannot_shrink = Outcome("within", start, "no smaller table stayed safely within the loss")
     if not search.tried:
         return cannot_shrink
     best = min(search.tried, key=lambda each: each.loss_ratio)
-    if evaluator.loss_ratio(best.recipe, folds) > 1 - SAFETY_MARGIN:
+    if evaluator.loss_ratio(best.recipe, folds) > PASSING_RATIO:
         return cannot_shrink
     why = f"{len(evaluator.trials.held_out(folds)):,} scored rows are too few for so small a loss"
-    return Outcome("undecided", start, why, decidable=best.loss_ratio / (1 - SAFETY_MARGIN))
+    return Outcome("undecided", start, why, decidable=best.loss_ratio / PASSING_RATIO)
 
 
 def _test_recipe(evaluator: Evaluator, recipe: Recipe) -> Outcome:
@@ -132,4 +128,4 @@ def _test_recipe(evaluator: Evaluator, recipe: Recipe) -> Outcome:
         if evaluator.loss_ratio(recipe, folds) > 1 and (len(folds) > 1 or folds == stages[-1]):
             return Outcome("missed", recipe, tested=recipe, folds=folds)
     why = f"{len(evaluator.trials.held_out(folds)):,} test rows are too few for so small a loss"
-    return Outcome("undecided", recipe, why, recipe, folds, loss_ratio / (1 - SAFETY_MARGIN))
+    return Outcome("undecided", recipe, why, recipe, folds, loss_ratio / PASSING_RATIO)
