@@ -105,7 +105,7 @@ def test_no_room_for_a_training_out_of_core(tmp_path, monkeypatch):
 
 
 def run_out_of_core(trials, recipes, learners, folds):
-    trials._out_of_core(trials._job(*trials._key(recipes[0], learners[0], folds[0])))
+    trials._train_out_of_core(trials._task(*trials._key(recipes[0], learners[0], folds[0])))
 
 
 def test_folders_in_use_are_removed_at_exit_and_other_errors_pass(tmp_path):
