@@ -1,4 +1,4 @@
-"""The main job."""
+"""The `Reducer` estimator: its parameters, applying a fit, and saving it. `fit.py` does the fit."""
 
 import dataclasses
 import datetime
@@ -26,28 +26,27 @@ from dask_reduce.engine.step import Step
 from dask_reduce.errors import ParameterError
 from dask_reduce.extraction.pca import PCA
 from dask_reduce.io.stores import PathLike
-from dask_reduce.reducer.config import WEIGHT, Config, listed
-from dask_reduce.reducer.decisions import CARRIED, ROLES, require_consistent
-from dask_reduce.reducer.drift_baseline import ASSUMED, Portrait, constant_value, lapses
-from dask_reduce.reducer.evaluation.saved import ModelFile
-from dask_reduce.reducer.fit import fit
+from dask_reduce.reducer.assumptions import DATA_DEPENDENT, broken_assumptions, constant_value
+from dask_reduce.reducer.config import WEIGHT, Config, as_list
+from dask_reduce.reducer.drift_baseline import DriftBaseline
+from dask_reduce.reducer.evaluation.saved_models import ModelFile
+from dask_reduce.reducer.fates import CARRIED, ROLES, require_consistent
+from dask_reduce.reducer.fit import fit, planned_passes
+from dask_reduce.reducer.profiling import is_wide
 from dask_reduce.reducer.quality import Quality
-from dask_reduce.reducer.shrink import (
-    Shrink,
+from dask_reduce.reducer.strata import Strata
+from dask_reduce.reducer.transform_step import (
+    TransformStep,
     blank_columns,
+    cast_to_fitted_types,
     text_formats,
     used_types,
-    with_fitted_keys,
 )
-from dask_reduce.reducer.strata import Strata
-from dask_reduce.reducer.survey import is_wide
 from dask_reduce.sampling.bottom_k_out_of_core import KeepBottomK, OutOfCoreBottomK, StratumCounts
 from dask_reduce.sampling.random_keys import RandomKeys
 from dask_reduce.stats.progressive import seconds_of
 from dask_reduce.summaries.bin_totals import ByBins
-
-#: A column's label, or several. Where the docs say so, also glob patterns.
-Names = str | int | Sequence[str | int] | None
+from dask_reduce.typing import Column, Columns, Data, Seed, StorageOptions, TargetLike
 
 _OLD_VERDICT = (
     "This verdict is from a release that dropped identifiers and equivalent columns unmeasured, "
@@ -55,7 +54,8 @@ _OLD_VERDICT = (
 )
 
 
-def _table(rows: Any) -> pd.DataFrame:
+def _fates_frame(rows: Any) -> pd.DataFrame:
+    """Build `fates_` from one record for each column."""
     types = dict.fromkeys(("column", "type", "action", "reason", "detail", "substitute"), "str")
     return pd.DataFrame(list(rows)).astype(types | {"score": "float64"}).set_index("column")
 
@@ -82,7 +82,7 @@ class Reducer(Transformer):
         so that it loses at most this share of its variance, and 0 gives an exact copy. None skips
         the search and the check: floats get 32 bins (without a target, only those that would be
         rounded), the other settings are applied as given, and with a target, identifiers and
-        redundant columns go.
+        redundant columns are dropped.
     n_rows : int, default=None
         Fixes the size of the sample, which gets a ``sample_weight`` column.
     random_state : int or None, default=0
@@ -108,7 +108,7 @@ class Reducer(Transformer):
         numbers and AUC for classes; with a class under 10%, average precision must then also stay
         within 5 times `max_loss` of its value.
     baseline_rows : int, default=None
-        The most rows that a model trains on. The loss is then relative to so many rows only.
+        The most rows that a model trains on. The loss is then relative to that many rows only.
     weights : name, default=None
         A column of existing weights. It is kept, and ``sample_weight`` is multiplied by it.
     columns : names, default=None
@@ -134,20 +134,29 @@ class Reducer(Transformer):
         For each input column and component: type, action, reason, detail, substitute and score.
     n_rows_ : int or None
         The size of the sample, if there is one.
-    binner_, pca_
-        The fitted binner, and the fitted PCA or None.
+    binner_ : binner
+        The fitted binner.
+    pca_ : PCA or None
+        The fitted PCA, if any of its components is kept.
     n_rows_in_, n_rows_without_target_ : int
+        The rows of the input, and those of them without a target or of weight 0.
 
     See Also
     --------
     verify : Checks the loss again on new labelled rows.
     drift : Compares new rows with those of the fit.
+    Quality : The verdict and the measured loss.
+
+    Notes
+    -----
+    The search predicts the loss from a learning curve, built by progressive sampling, and from
+    each feature's permutation importance. It then trains on the most promising tables.
 
     Examples
     --------
     >>> import numpy as np, pandas as pd, dask_reduce as dr
-    >>> x, noise, luck = np.random.default_rng(0).normal(size=(3, 8000))
-    >>> frame = pd.DataFrame({"id": range(8000), "x": x, "noise": noise, "late": x > luck})
+    >>> x, noise, error = np.random.default_rng(0).normal(size=(3, 8000))
+    >>> frame = pd.DataFrame({"id": range(8000), "x": x, "noise": noise, "late": x > error})
     >>> reducer = dr.Reducer(max_loss=0.02).fit(frame, "late")
     >>> reducer.fates_[["action", "reason"]]
              action      reason
@@ -165,7 +174,9 @@ class Reducer(Transformer):
         "seed": Field(lambda saved: whole_number("seed", saved)),
         "rows": Field(attribute="n_rows_in_"),
         "rows_without_target": Field(attribute="n_rows_without_target_"),
-        "columns": Field(_table, lambda fates: fates.reset_index().to_dict("records"), "fates_"),
+        "columns": Field(
+            _fates_frame, lambda fates: fates.reset_index().to_dict("records"), "fates_"
+        ),
         "binner": Field(
             lambda saved: require_binner("binner", from_plan(saved)),
             lambda binner: binner.to_plan(),
@@ -180,26 +191,26 @@ class Reducer(Transformer):
 
     def __init__(
         self,
-        exclude: Names = None,
-        keep: Names = None,
+        exclude: Columns | None = None,
+        keep: Columns | None = None,
         max_loss: float | None = 0.01,
         n_rows: int | None = None,
-        random_state: int | None = 0,
+        random_state: Seed = 0,
         *,
         n_features: int | None = None,
         n_bins: int | None = None,
         binner: Binner | None = None,
-        pca: Names = None,
-        group: str | int | None = None,
-        time: str | int | None = None,
+        pca: Columns | None = None,
+        group: Column | None = None,
+        time: Column | None = None,
         learner: str | BaseEstimator | Sequence[str | BaseEstimator] | None = None,
         metric: str | Callable[..., float] | None = None,
         baseline_rows: int | None = None,
         weights: str | None = None,
-        columns: Names = None,
-        categorical: Names = None,
-        exact: Names = None,
-        by: Names = None,
+        columns: Columns | None = None,
+        categorical: Columns | None = None,
+        exact: Columns | None = None,
+        by: Columns | None = None,
         time_budget: float | str | datetime.timedelta | None = None,
         tolerance: Mapping[Any, float] | None = None,
     ) -> None:
@@ -225,138 +236,146 @@ class Reducer(Transformer):
         self.time_budget = time_budget
         self.tolerance = tolerance
 
-    def fit(self, X: Any, y: Any = None) -> Self:
-        """Decide each column's fate, and the sample's size. `y` holds classes or numbers."""
-        source, whole, config = self._opened(X, y)
+    def fit(self, X: Data, y: TargetLike | None = None) -> Self:
+        """Decide each column's fate and the size of the sample. `y` holds classes or numbers."""
+        source, whole, config = self._read_and_configure(X, y)
         weighted_only = config.weights is not None and config.target is not None
         dataset = whole
         if config.weights is not None and config.target is not None:
             dataset = Mapped(whole, KeepWeighted(config.weights, config.target))
-        job, choice = fit(dataset, config)
-        found, scores = job.found, job.measured.scores
+        context, reduction = fit(dataset, config)
+        screening, scores = context.screening, context.measurements.scores
 
-        self.binner_, self.pca_, self.quality_ = choice.binner, choice.pca, choice.quality
-        self.n_rows_, self.seed_, self.target_ = choice.n_rows, config.seed, target_name(y)
-        self.n_rows_in_ = int(dask.compute(whole.starts())[0][-1]) if weighted_only else found.rows
-        self.n_rows_without_target_ = self.n_rows_in_ - found.labelled
-        self.models_ = ModelFile(choice.models)
-        constants = [name for name, fate in found.dropped.items() if fate.reason == "constant"]
-        self.constants_ = {name: constant_value(found.profiles[name]) for name in constants}
-        fates = {**config.settled, **found.dropped, **choice.fates}
+        self.binner_, self.pca_, self.quality_ = reduction.binner, reduction.pca, reduction.quality
+        self.n_rows_, self.seed_, self.target_ = reduction.n_rows, config.seed, target_name(y)
+        self.n_rows_in_ = screening.rows
+        if weighted_only:  # the fit did not see the rows of weight 0
+            self.n_rows_in_ = int(dask.compute(whole.starts())[0][-1])
+        self.n_rows_without_target_ = self.n_rows_in_ - screening.labelled
+        self.models_ = ModelFile(reduction.models)
+        constants = [name for name, fate in screening.dropped.items() if fate.reason == "constant"]
+        self.constants_ = {name: constant_value(screening.profiles[name]) for name in constants}
+        fates = {**config.preset_fates, **screening.dropped, **reduction.fates}
         types = {field.name: type_name(field.type) for field in source.schema}
-        types |= {name: "double" for name in choice.fates if name not in types}
-        self.fates_ = _table(
+        types |= {name: "double" for name in reduction.fates if name not in types}
+        self.fates_ = _fates_frame(
             {"column": name, "type": type_}
             | dataclasses.asdict(fates[name])
             | {"score": scores.get(name)}
             for name, type_ in types.items()
         )
-        self.portraits_ = {
-            name: Portrait.of(found.profiles[name], points, found.labelled)
-            for name, points in found.features.items()
+        self.drift_baselines_ = {
+            name: DriftBaseline.from_profile(screening.profiles[name], points, screening.labelled)
+            for name, points in screening.features.items()
             if fates[name].action != "dropped" and fates[name].reason != "not analysed"
         }
         self.strata_ = Strata(
-            found.strata if y is None or self.target_ is not None else None,
-            choice.least_per_stratum,
+            screening.strata if y is None or self.target_ is not None else None,
+            reduction.min_per_stratum,
             weighted_only,
-            job.measured.census,
+            context.measurements.stratum_counts,
             source.fingerprint,
         )
         self._csv_formats = csv_formats(source)
         self._mark_fitted(source.schema, y, [n for n in source.schema.names if n != config.target])
         return self
 
-    def passes(self, X: Any, y: Any = None) -> pd.DataFrame:
-        """The passes that `fit`, `reduce` and writing take. This reads no rows."""
-        source, _, config = self._opened(X, y)
-        return config.passes(is_wide(source, config.candidates))
+    def passes(self, X: Data, y: TargetLike | None = None) -> pd.DataFrame:
+        """List the passes that `fit`, `reduce` and writing take. This reads no rows."""
+        source, _, config = self._read_and_configure(X, y)
+        return planned_passes(config, is_wide(source, config.candidates))
 
-    def config_for(self, X: Any, y: Any = None) -> Config:
-        """The arguments, checked and resolved against the columns of `X`. This reads no rows."""
-        return self._opened(X, y)[2]
+    def config_for(self, X: Data, y: TargetLike | None = None) -> Config:
+        """Check the arguments and resolve them against the columns of `X`. This reads no rows."""
+        return self._read_and_configure(X, y)[2]
 
-    def _opened(self, X: Any, y: Any) -> tuple[Dataset, Dataset, Config]:
-        """The data without and with its target, and the checked arguments."""
+    def _read_and_configure(self, X: Data, y: TargetLike | None) -> tuple[Dataset, Dataset, Config]:
+        """Return the data without and with its target, and the checked arguments."""
         source = read(X)
         dataset, target = (source, None) if y is None else with_target(X, source, y)
-        config = Config.of(self.get_params(deep=False), source, target)
+        config = Config.from_params(self.get_params(deep=False), source, target)
         require_rows(dataset.num_rows)
         return source, dataset, config
 
-    def transform(self, X: Any) -> Any:
-        """The same columns and values as `reduce` gives, for every row. It needs no target."""
+    def transform(self, X: Data) -> Any:
+        """Drop and bin columns as `reduce` does, but keep every row. No target is needed."""
         self._require_fitted()
-        X = self._conformed(X)
-        step = self.step(self._restored(X), blank_columns(X), exact=self._unrounded(X))
+        X = self._with_fitted_types(X)
+        step = self.step(
+            self._columns_to_restore(X), blank_columns(X), exact=self._non_float_columns(X)
+        )
         return self._apply(X, step, self._input_labels)
 
     @property
     def is_storage(self) -> bool:
-        """Whether it was fitted without a target."""
+        """Whether the reducer was fitted without a target, and so only rounds floats."""
         return self.target_ is None and self.strata_.by is not None
 
-    def _unrounded(self, X: Any) -> set[str]:
-        """The columns that a storage plan rounds, but that no longer hold floats."""
+    def _non_float_columns(self, X: Any) -> set[str]:
+        """The columns of `X` that a storage plan must not round, since they do not hold floats."""
         if not self.is_storage or self.binner is not None or not isinstance(self.binner_, Rounder):
             return set()
         return {field.name for field in read(X).schema if not pa.types.is_floating(field.type)}
 
-    def _restored(self, X: Any) -> list[str]:
-        """The columns that a storage plan of format 1 or 2 drops for a reason that has lapsed."""
-        if not self.is_storage or not self.fates_["reason"].isin(ASSUMED).any():
+    def _columns_to_restore(self, X: Any) -> list[str]:
+        """The columns that a storage plan of format 1 or 2 drops for a reason that fails in `X`."""
+        if not self.is_storage or not self.fates_["reason"].isin(DATA_DEPENDENT).any():
             return []
-        return list(lapses(read(X), self.fates_, self.constants_))
+        return list(broken_assumptions(read(X), self.fates_, self.constants_))
 
     def transform_features(self, table: pa.Table) -> pa.Table:
-        """`transform` of a table that has the features, but may lack the columns that are kept."""
+        """Transform a table that has the features, but may lack the columns that are only kept."""
         absent = self.fates_.index[self.fates_["reason"].isin(CARRIED)]
         return apply_step(table, self.step(absent=set(absent)))
 
-    def _conformed(self, X: Any) -> Any:
+    def _with_fitted_types(self, X: Any) -> Any:
+        """Give the columns of files the types that they had in the fit. Frames pass unchanged."""
         stored = is_files(X) or isinstance(X, Dataset)
-        return with_fitted_keys(self.fates_, self.as_in_fit(X)) if stored else X
+        return cast_to_fitted_types(self.fates_, self.as_in_fit(X)) if stored else X
 
     @property
     def _column_formats(self) -> Mapping[str, str]:
         return {**text_formats(self.fates_), **self._csv_formats}
 
-    def reduce(self, X: Any) -> Any:
-        """Fewer columns, values and rows, as the same kind of thing as `X`. Lazy for lazy input."""
+    def reduce(self, X: Data) -> Any:
+        """Drop and bin columns, and sample rows. The result has the type and laziness of `X`."""
         self._require_fitted()
         if (by := self.strata_.by) is None:
             raise ParameterError(
                 "This reducer was fitted to a target array, so it cannot tell the target of a row. "
                 "Fit it with a column's name, or use transform."
             )
-        dataset = read(X := self._conformed(X))
+        dataset = read(X := self._with_fitted_types(X))
         require(dataset.schema, by.columns)
-        added = self._restored(X) + ([] if self.n_rows_ is None else [WEIGHT])
-        shrink = self.step(added, blank_columns(X), exact=self._unrounded(X))
-        shrink.output(dataset.schema)
+        added = self._columns_to_restore(X) + ([] if self.n_rows_ is None else [WEIGHT])
+        step = self.step(added, blank_columns(X), exact=self._non_float_columns(X))
+        step.output(dataset.schema)
         rows = as_table(X)  # between the steps, an array would lose the name of the weights
-        census = self.strata_.census_of(dataset)
+        stratum_counts = self.strata_.counts_for(dataset)
         if self.strata_.weighted_only:
             rows = same_kind(
                 rows, Mapped(dataset, KeepWeighted(str(self.weights), str(self.target_)))
             )
-            # Only files keep their partitions, and the fit's census is by partition.
-            dataset, census = read(rows), census if isinstance(rows, Dataset) else None
+            dataset = read(rows)
+            # The fit's stratum counts are by partition, and only files keep their partitions.
+            if not isinstance(rows, Dataset):
+                stratum_counts = None
         if self.n_rows_ is not None:
-            rows = same_kind(rows, self._sample(dataset, by, self.n_rows_, census))
+            rows = same_kind(rows, self._sample(dataset, by, self.n_rows_, stratum_counts))
         elif self.target_ is not None:
             rows = same_kind(rows, Mapped(dataset, KeepLabelled(self.target_)))
-        rows = apply_step(rows, shrink)
+        rows = apply_step(rows, step)
         return as_array(rows, X, same_rows=False) if is_array(X) else rows
 
     def _sample(
-        self, dataset: Dataset, by: By, n_rows: int, census: StratumCounts | None
+        self, dataset: Dataset, by: By, n_rows: int, stratum_counts: StratumCounts | None
     ) -> Mapped:
+        """Draw a stratified bottom-k sample, with inverse-probability weights."""
         draw = KeepBottomK(
             by, RandomKeys.of(dataset.schema, self.seed_, "sample"), WEIGHT, self.weights
         )
-        drawing = OutOfCoreBottomK(dataset, draw, census)
-        return drawing.sample(drawing.thresholds(self.strata_.quotas(n_rows), n_rows), n_rows)
+        sampler = OutOfCoreBottomK(dataset, draw, stratum_counts)
+        return sampler.sample(sampler.thresholds(self.strata_.quotas(n_rows), n_rows), n_rows)
 
     @property
     def bins_(self) -> dict[str, Bins]:
@@ -371,9 +390,14 @@ class Reducer(Transformer):
         absent: Collection[str] = (),
         exact: Collection[str] = (),
     ) -> Step:
+        """Build the step that drops and bins columns.
+
+        `added` columns are also kept, `blank` ones skip the type check, `absent` ones may be
+        missing, and `exact` ones are not binned.
+        """
         staying = self.fates_[self.fates_["action"].isin(["kept", "binned"])]
         optional = staying.index[staying["reason"].isin(ROLES)]
-        return Shrink(
+        return TransformStep(
             list(dict.fromkeys([*staying.index.tolist(), *added])),
             {*optional, *added, *absent},
             {name: type_ for name, type_ in used_types(self.fates_).items() if name not in blank},
@@ -384,7 +408,7 @@ class Reducer(Transformer):
 
     def to_plan(self) -> dict[str, Any]:
         plan = super().to_plan()
-        named = all(isinstance(learner, str) for learner in listed(self.learner))
+        named = all(isinstance(learner, str) for learner in as_list(self.learner))
         plan["parameters"] |= {
             "learner": self.learner if named else None,
             "metric": None if callable(self.metric) else self.metric,
@@ -394,7 +418,7 @@ class Reducer(Transformer):
         }
         return plan
 
-    def save(self, path: PathLike, storage_options: Mapping[str, Any] | None = None) -> None:
+    def save(self, path: PathLike, storage_options: StorageOptions | None = None) -> None:
         """Save the fitted reducer as JSON, for :func:`load`.
 
         The models that :func:`verify` needs go in a second file: for ``plan.json``, in
@@ -404,8 +428,8 @@ class Reducer(Transformer):
         self.models_.save_beside(path, storage_options)
         super().save(path, storage_options)
 
-    def loaded_from(self, path: PathLike, storage_options: Mapping[str, Any] | None) -> None:
-        self.models_.lies_beside(path, storage_options)
+    def loaded_from(self, path: PathLike, storage_options: StorageOptions | None) -> None:
+        self.models_.locate_beside(path, storage_options)
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, str]:
         if not self.__sklearn_is_fitted__():
@@ -419,13 +443,15 @@ class Reducer(Transformer):
             "strata": by and dataclasses.asdict(by),
             "sample": {
                 "rows": self.n_rows_,
-                "least_per_stratum": self.strata_.least,
+                "least_per_stratum": self.strata_.min_quota,
                 "weighted_only": self.strata_.weighted_only,
             },
             # Without the times, equal fits give equal plans.
             "quality": self.quality_ and self.quality_.to_dict() | {"training_seconds": []},
             "models": self.models_.digest,
-            "portraits": {name: portrait.to_plan() for name, portrait in self.portraits_.items()},
+            "portraits": {
+                name: baseline.to_plan() for name, baseline in self.drift_baselines_.items()
+            },
         }
 
     def _restore(self, state: Mapping[str, Any]) -> None:
@@ -444,7 +470,9 @@ class Reducer(Transformer):
                 remarks=(_OLD_VERDICT,),
             )
         self.models_ = ModelFile(digest=state.get("models"))
-        self.portraits_ = {n: Portrait.from_plan(p) for n, p in state.get("portraits", {}).items()}
+        self.drift_baselines_ = {
+            n: DriftBaseline.from_plan(p) for n, p in state.get("portraits", {}).items()
+        }
         sample = state.get("sample", {"rows": self.n_rows, "least_per_stratum": 1})
         self.n_rows_ = None if sample["rows"] is None else whole_number("rows", sample["rows"], 1)
         by = None

@@ -1,4 +1,4 @@
-"""Checking a reduction again, on labelled rows that its fit never saw."""
+"""`verify`: check a reduction again, on labelled rows that its fit never saw."""
 
 import dataclasses
 import math
@@ -20,18 +20,19 @@ from dask_reduce.engine.sources import read
 from dask_reduce.errors import DataError, InputTypeError, ParameterError
 from dask_reduce.models.inputs import Examples
 from dask_reduce.models.metrics import METRICS, Score, Truth
-from dask_reduce.reducer.decisions import COMPONENTS, MODEL_INPUTS
-from dask_reduce.reducer.evaluation.baseline import can_score, score_of
+from dask_reduce.reducer.evaluation.evaluator import can_score, score_of
 from dask_reduce.reducer.evaluation.holdout import row_hashes
-from dask_reduce.reducer.evaluation.saved import SavedJudge
+from dask_reduce.reducer.evaluation.saved_models import SavedEvaluator
+from dask_reduce.reducer.fates import COMPONENTS, MODEL_INPUTS
 from dask_reduce.reducer.quality import Check
 from dask_reduce.reducer.reducer import Reducer
-from dask_reduce.reducer.shrink import require_sorts, with_fitted_keys
+from dask_reduce.reducer.transform_step import cast_to_fitted_types, require_same_families
 from dask_reduce.sampling.bottom_k_in_memory import SAMPLE_BYTES, bounded_sample
 from dask_reduce.terminal import printable
+from dask_reduce.typing import Data
 
-_MOST_ROWS, _MOST_CELLS = 500_000, 20_000_000
-_MOST_NEW = 0.05
+_MAX_ROWS, _MAX_CELLS = 500_000, 20_000_000
+_MAX_NEW_CLASS_SHARE = 0.05
 
 
 @dataclass(frozen=True, repr=False)
@@ -43,7 +44,7 @@ class Verification:
     passed : bool
         False if a loss is clearly exceeded, or the score has clearly fallen since the fit.
     exceeded, fallen : bool
-        Which of the two it is.
+        Whether a loss is clearly exceeded, and whether the score has clearly fallen.
     checks : pandas.DataFrame
         For each of the fit's limits, both models' scores and the loss, with its 95% interval.
     change : Check
@@ -53,6 +54,11 @@ class Verification:
     new_class_share : float
         The share of rows of a class that the fit never met. No model can predict those, so they
         are not scored, and beyond 5% the score counts as fallen.
+
+    See Also
+    --------
+    verify : Returns this, and has an example.
+    Quality : The same losses, as measured in the fit.
     """
 
     limits: tuple[Check, ...]
@@ -67,7 +73,7 @@ class Verification:
 
     @property
     def fallen(self) -> bool:
-        return self.change.low > self.change.allowed or self.new_class_share > _MOST_NEW
+        return self.change.low > self.change.allowed or self.new_class_share > _MAX_NEW_CLASS_SHARE
 
     @property
     def passed(self) -> bool:
@@ -79,6 +85,7 @@ class Verification:
 
     @property
     def headline(self) -> str:
+        """The outcome, in two or three sentences."""
         worst, change = max(self.limits, key=lambda c: c.high / c.allowed), self.change
         if self.exceeded:
             worst = max(self.limits, key=lambda check: check.low / check.allowed)
@@ -100,7 +107,7 @@ class Verification:
         return printable(self.headline)
 
 
-def verify(reduction: Reducer | str | os.PathLike[str], data: Any) -> Verification:
+def verify(reduction: Reducer | str | os.PathLike[str], data: Data) -> Verification:
     """Score the two models of a fit on new labelled rows: that of all the input, and the output's.
 
     Nothing is trained. One pass draws a uniform sample of up to 500,000 labelled rows, and fewer
@@ -111,7 +118,7 @@ def verify(reduction: Reducer | str | os.PathLike[str], data: Any) -> Verificati
     ----------
     reduction : Reducer or path
         The output folder of ``dask-reduce run``, a saved plan, or a fitted :class:`Reducer`.
-    data
+    data : table
         Anything that :func:`read` takes, with the input's columns and its target.
 
     Returns
@@ -121,19 +128,20 @@ def verify(reduction: Reducer | str | os.PathLike[str], data: Any) -> Verificati
     See Also
     --------
     drift : Compares each column with the fit, and needs no labels.
+    Reducer : Trains the models that are scored here.
 
     Examples
     --------
     >>> import numpy as np, pandas as pd, dask_reduce as dr
-    >>> x, luck = np.random.default_rng(0).normal(size=(2, 8000))
-    >>> frame = pd.DataFrame({"x": x, "late": x > luck})
+    >>> x, noise = np.random.default_rng(0).normal(size=(2, 8000))
+    >>> frame = pd.DataFrame({"x": x, "late": x > noise})
     >>> reducer = dr.Reducer(max_loss=0.03).fit(frame[:4000], "late")
     >>> dr.verify(reducer, frame[4000:]).passed
     True
     >>> dr.verify(reducer, frame[4000:].assign(x=lambda rows: -rows["x"])).fallen
     True
     """
-    reducer = reducer_of(reduction)
+    reducer = load_reducer(reduction)
     document = reducer.models_.document()
     if reducer.target_ is None:
         raise ParameterError(
@@ -141,26 +149,27 @@ def verify(reduction: Reducer | str | os.PathLike[str], data: Any) -> Verificati
             "Fit it with a column's name."
         )
     with damage_named("The file of models"):
-        saved = SavedJudge.from_json(document)
+        saved = SavedEvaluator.from_json(document)
     labels = saved.labels
     needed = {key.column for key in saved.raw_inputs} | {*labels.columns}
     fates = reducer.fates_[~reducer.fates_["reason"].isin(COMPONENTS)]
     fates = fates[fates.index.isin(needed) | fates["reason"].isin(MODEL_INPUTS)]
-    dataset = with_fitted_keys(fates.assign(action="kept"), read(reducer.as_in_fit(data)))
+    dataset = cast_to_fitted_types(fates.assign(action="kept"), read(reducer.as_in_fit(data)))
     names = require(dataset.schema, list(dict.fromkeys([*labels.columns, *fates.index])))
     types = fates["type"].drop(labels.name) if labels.classes else fates["type"]
-    require_sorts(dict(types), dataset.schema)
+    require_same_families(dict(types), dataset.schema)
     require_rows(dataset.num_rows)
     if labels.weights is not None:
         dataset = Mapped(dataset, KeepWeighted(labels.weights, labels.name))
-    size = min(_MOST_ROWS, _MOST_CELLS // max(len(names), labels.classes))
+    size = min(_MAX_ROWS, _MAX_CELLS // max(len(names), labels.classes))
     sample = bounded_sample(
         dataset, names, size, reducer.seed_, labels.name, most_bytes=2 * SAMPLE_BYTES
     )
-    return _verified(saved, reducer, sample.result().combine_chunks(), sample.rows)
+    return _score_models(saved, reducer, sample.result().combine_chunks(), sample.rows)
 
 
-def reducer_of(reduction: Any) -> Reducer:
+def load_reducer(reduction: Any) -> Reducer:
+    """Return a fitted reducer, given one, its plan, or the output folder of a run."""
     if isinstance(reduction, (str, os.PathLike)):
         path = os.fspath(reduction)
         reduction = load(path if path.endswith(".json") else f"{path.rstrip('/')}/plan.json")
@@ -172,7 +181,10 @@ def reducer_of(reduction: Any) -> Reducer:
     return reduction
 
 
-def _verified(saved: SavedJudge, reducer: Reducer, table: pa.Table, labelled: int) -> Verification:
+def _score_models(
+    saved: SavedEvaluator, reducer: Reducer, table: pa.Table, labelled: int
+) -> Verification:
+    """Score the saved models on `table`, a sample of the `labelled` rows."""
     labels, batch = saved.labels, Batch.of(table, table.schema)
     target, weights = labels.read(batch, strata := labels.strata(batch))
     usable = np.flatnonzero(target >= 0) if labels.classes else np.arange(len(target))
@@ -198,16 +210,20 @@ def _verified(saved: SavedJudge, reducer: Reducer, table: pa.Table, labelled: in
         )
         if before and after:
             rows = subgroup.name if subgroup else None
-            checks.append(Check.of(limit.learner, metric, rows, limit.allowed, before, after))
+            checks.append(
+                Check.from_scores(limit.learner, metric, rows, limit.allowed, before, after)
+            )
             scores.append(after)
     first = saved.limits[0]
-    then_and_now = _unpaired(*saved.score, scores[0])
-    change = Check.of(first.learner, METRICS[first.metric], None, first.allowed, *then_and_now)
+    then_and_now = _as_independent_scores(*saved.score, scores[0])
+    change = Check.from_scores(
+        first.learner, METRICS[first.metric], None, first.allowed, *then_and_now
+    )
     return Verification(tuple(checks), change, labelled, len(target), float(np.mean(strata < 0)))
 
 
-def _unpaired(value: float, error: float, now: Score) -> tuple[Score, Score]:
-    """An earlier score and today's, each on units of its own, so that their variances add."""
+def _as_independent_scores(value: float, error: float, now: Score) -> tuple[Score, Score]:
+    """Put an earlier score and a new one on disjoint units, so that their variances add."""
     units = max(len(now.influence), 2)
     earlier = np.resize([1.0, -1.0], units) * error / math.sqrt(units)
     return (

@@ -1,4 +1,4 @@
-"""What the main job does with each column, and why."""
+"""A column's `Fate`: what the reducer does with it, and why. Also the rules that need no model."""
 
 import fnmatch
 from collections.abc import Collection, Mapping
@@ -9,20 +9,20 @@ import pandas as pd
 import pyarrow as pa
 
 from dask_reduce.core.dtypes import as_names, unknown_column
-from dask_reduce.reducer.survey import may_identify
+from dask_reduce.reducer.profiling import may_identify
 from dask_reduce.selection.redundancy import stand_ins
 from dask_reduce.summaries.covariance import CrossProducts
 from dask_reduce.summaries.profile import ColumnProfile
 from dask_reduce.summaries.weighted_points import Points
 
 _IDENTIFIER_SHARE = 0.95
-_LEAST_EVIDENCE = 20  # rows; fewer can be all distinct, or in line, by chance
-_LEAST_CORRELATION = 0.995
+_MIN_EVIDENCE = 20  # rows; fewer can be all distinct, or in line, by chance
+_MIN_CORRELATION = 0.995
 
 Action = Literal["kept", "binned", "compressed", "dropped"]
 #: Programs branch on these codes and plans store them. Text for people goes in `Fate.detail`.
 Reason = Literal[
-    # Settled by the arguments or the schema.
+    # Fixed by the arguments or the schema.
     "target", "weights", "group", "time", "keep", "hive key", "not analysed", "excluded",
     # Found by screening.
     "constant", "identifier", "equivalent", "redundant",
@@ -45,18 +45,20 @@ COMPONENTS: tuple[Reason, ...] = ("component", "unused component")
 
 @dataclass(frozen=True)
 class Fate:
+    """One row of `Reducer.fates_`."""
+
     action: Action
     reason: Reason
     #: The evidence, for people.
     detail: str = ""
-    #: The column that stands in for a redundant one.
+    #: The column that replaces a dropped one.
     substitute: str | None = None
 
 
 def require_consistent(
     fates: pd.DataFrame, binned: Collection[str], compressed: Collection[Any] | None
 ) -> None:
-    """Refuse a loaded plan's fates, if applying them would silently lose a column."""
+    """Refuse the fates of a loaded plan if applying them would silently lose a column."""
     possible = {"binned": binned, "compressed": {*map(str, compressed or ())}}
     for name, action in fates["action"].items():
         if action not in _ACTIONS:
@@ -67,23 +69,21 @@ def require_consistent(
         raise ValueError("a column is listed twice")
 
 
-def matching(schema: pa.Schema, patterns: Any) -> set[str]:
-    """The columns that names or glob patterns stand for. One that matches nothing is a typo."""
-    found = set()
+def matching_columns(schema: pa.Schema, patterns: Any) -> set[str]:
+    """Return the columns that match names or glob patterns. A pattern without a match raises."""
+    matches = set()
     for pattern in as_names(patterns):
-        names = (
-            [pattern]
-            if pattern in schema.names
-            else [name for name in schema.names if fnmatch.fnmatchcase(name, pattern)]
-        )
+        names = [pattern]
+        if pattern not in schema.names:
+            names = [name for name in schema.names if fnmatch.fnmatchcase(name, pattern)]
         if not names:
             raise unknown_column(pattern, schema.names)
-        found.update(names)
-    return found
+        matches.update(names)
+    return matches
 
 
-def uninformative(column: ColumnProfile, points: Points | None, rows: int) -> Fate | None:
-    """The fate of a constant or identifier-like column."""
+def uninformative_fate(column: ColumnProfile, points: Points | None, rows: int) -> Fate | None:
+    """Return the fate of a constant or identifier-like column, or None for any other."""
     sizes = column.sizes(rows, points)
     count, distinct = sizes["count"], sizes["distinct"]
     if sizes["nulls"] == rows:
@@ -93,7 +93,7 @@ def uninformative(column: ColumnProfile, points: Points | None, rows: int) -> Fa
         return Fate("dropped", "constant", "one value")
     if (
         may_identify(column.field)
-        and count >= _LEAST_EVIDENCE
+        and count >= _MIN_EVIDENCE
         and distinct >= _IDENTIFIER_SHARE * count
     ):
         about = "" if sizes["exact"] else "about "
@@ -101,14 +101,14 @@ def uninformative(column: ColumnProfile, points: Points | None, rows: int) -> Fa
     return None
 
 
-def redundant(products: CrossProducts, points: Mapping[str, Points]) -> dict[str, Fate]:
-    """The columns in `points` that an earlier or more complete one predicts almost exactly."""
+def redundant_fates(products: CrossProducts, points: Mapping[str, Points]) -> dict[str, Fate]:
+    """Return fates for those of `points` that an earlier or more complete column nearly equals."""
     position = {name: i for i, name in enumerate(products.columns)}
     counts = products.expanded().counts.diagonal()
     order = sorted(filter(position.__contains__, points), key=lambda n: -counts[position[n]])
-    # Where only one of the two is null, that gap may itself tell something.
-    found = stand_ins(products, order, points, _LEAST_CORRELATION, _LEAST_EVIDENCE, same_gaps=True)
+    # The nulls must coincide too, since a missing value can itself predict the target.
+    pairs = stand_ins(products, order, points, _MIN_CORRELATION, _MIN_EVIDENCE, same_gaps=True)
     return {
         name: Fate("dropped", "redundant", f"correlation {correlation:.4f} with {other}", other)
-        for name, (other, correlation) in found.items()
+        for name, (other, correlation) in pairs.items()
     }

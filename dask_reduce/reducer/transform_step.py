@@ -1,7 +1,4 @@
-"""The main job's step: components, then fewer columns, then fewer values.
-
-Whether other data holds the same sorts of value as the data that a reducer was fitted to.
-"""
+"""`TransformStep` applies a fitted reducer to a batch. The functions check and cast its input."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -40,35 +37,29 @@ def used_types(fates: pd.DataFrame) -> dict[str, str]:
 
 
 def blank_columns(data: Any) -> set[str]:
-    """Those of a pandas frame that hold no value, since pandas takes any such column for floats."""
+    """The all-null columns of a pandas frame. Their type means nothing, as pandas infers float."""
     if not isinstance(data, pd.DataFrame):
         return set()
     maybe = np.flatnonzero(data.head(1).isna().to_numpy().all(axis=0))
     return {str(data.columns[i]) for i in maybe if data.iloc[:, i].isna().all()}
 
 
-def require_compatible(fates: pd.DataFrame, schema: pa.Schema) -> None:
-    require_sorts(used_types(fates), schema)
-
-
-def require_sorts(types: Mapping[str, str], schema: pa.Schema) -> None:
-    """Refuse a column that has changed its sort. Absent ones pass."""
+def require_same_families(types: Mapping[str, str], schema: pa.Schema) -> None:
+    """Refuse a column whose type family has changed, as from text to numbers. Absent ones pass."""
     for field in schema:
         if field.name in types:
             require_same_family(field.name, field.type, types[field.name])
 
 
-def with_fitted_keys(fates: pd.DataFrame, lake: Dataset) -> Dataset:
-    """Folder names and empty columns have no type of their own, so they take the plan's."""
+def cast_to_fitted_types(fates: pd.DataFrame, lake: Dataset) -> Dataset:
+    """Cast hive keys and all-null columns to the plan's types, since files do not store theirs."""
     fitted = dict(fates["type"][fates["action"] != "dropped"].items())
     lake = with_literal_types(lake, [n for n, t in fitted.items() if not re.search("tz=|^date", t)])
-    types = {
-        name: named_type(fitted[name])
-        for name in fitted.keys() & lake.origin.hive_keys & {*lake.schema.names}
-        if (pair := {fitted[name], type_name(lake.schema.field(name).type)})
-        & {"int64", "date32[day]"}
-        and pair & {"string", "large_string"}
-    }
+    types = {}
+    for name in fitted.keys() & lake.origin.hive_keys & {*lake.schema.names}:
+        pair = {fitted[name], type_name(lake.schema.field(name).type)}
+        if pair & {"int64", "date32[day]"} and pair & {"string", "large_string"}:
+            types[name] = named_type(fitted[name])
     for field in lake.schema:
         if pa.types.is_null(field.type) and field.name in fitted and not conflict_of(field):
             with suppress(ValueError):  # a type that is too complex to be named stays null
@@ -77,15 +68,15 @@ def with_fitted_keys(fates: pd.DataFrame, lake: Dataset) -> Dataset:
 
 
 def text_formats(fates: pd.DataFrame) -> dict[str, str]:
-    """The CSV formats of the columns that were text, whatever kind of input the fit had."""
+    """CSV formats that read as text every column that was text in the fit."""
     return {str(name): TEXT for name, type_ in fates["type"].items() if family(type_) == "text"}
 
 
-class Shrink(Step):
-    """Keeps `columns`, of which the `optional` ones may be absent, and bins some of them.
+class TransformStep(Step):
+    """Apply `pca_step`, keep `columns`, and apply `binning`.
 
-    Some of the columns may come from an earlier step, `first`. `types` are those of the fit. If
-    `known` is given, this is a storage job, and columns that are not in it pass through.
+    The `optional` columns may be absent. `types` are those of the fit. A storage plan gives
+    `fitted_columns`, and any column outside those passes through.
     """
 
     def __init__(
@@ -94,35 +85,40 @@ class Shrink(Step):
         optional: set[str],
         types: Mapping[str, str],
         binning: Step,
-        first: Step | None,
-        known: Collection[str] | None,
+        pca_step: Step | None,
+        fitted_columns: Collection[str] | None,
     ) -> None:
-        self.known, self.is_storage = known, known is not None
+        self.fitted_columns, self.is_storage = fitted_columns, fitted_columns is not None
         self.columns, self.optional, self.binning = columns, optional, binning
-        self.types, self.first = types, first or Select(())
-        made = [name for name in self.first.writes if name in columns]
-        self.writes = dict.fromkeys([*made, *binning.writes])
+        self.types, self.pca_step = types, pca_step or Select(())
+        components = [name for name in self.pca_step.writes if name in columns]
+        self.writes = dict.fromkeys([*components, *binning.writes])
         self.reads = self.needs(list(self.writes))[0]
 
     def needs(self, wanted: Sequence[str]) -> tuple[list[str], int]:
-        return self.first.needs(wanted)
+        return self.pca_step.needs(wanted)
 
-    def _middle(self, schema: pa.Schema) -> pa.Schema:
-        return self.first.output(schema) if self.first.writes else schema
+    def _schema_after_pca(self, schema: pa.Schema) -> pa.Schema:
+        return self.pca_step.output(schema) if self.pca_step.writes else schema
 
     def output(self, schema: pa.Schema) -> pa.Schema:
-        require_sorts(self.types, schema)
-        schema = self._middle(schema)
+        require_same_families(self.types, schema)
+        schema = self._schema_after_pca(schema)
         absent = self.optional - set(schema.names)
         names = require(schema, [name for name in self.columns if name not in absent])
-        if self.known is not None:
-            names += [n for n in schema.names if n not in self.known and n not in self.optional]
+        if self.fitted_columns is not None:
+            names += [
+                n for n in schema.names if n not in self.fitted_columns and n not in self.optional
+            ]
         return self.binning.output(subset(schema, names))
 
     def edit(self, batch: Batch, state: Any) -> Edit:
-        if self.first.writes:
+        if self.pca_step.writes:
             batch = edited(
-                self.first, self._middle(batch.schema), batch, self.first.edit(batch, None)
+                self.pca_step,
+                self._schema_after_pca(batch.schema),
+                batch,
+                self.pca_step.edit(batch, None),
             )
         binned = self.binning.edit(batch, None).column
         assert binned is not None
@@ -136,7 +132,7 @@ class Shrink(Step):
 
 
 def _with_nan(before: pa.Array, after: pa.Array) -> pa.Array:
-    """Binning makes a null of NaN, but SQL engines tell the two apart."""
+    """Restore each NaN that binning turned into null, since SQL engines tell the two apart."""
     floats = pa.types.is_floating(before.type) and pa.types.is_floating(after.type)
     if not floats or after.null_count == before.null_count:
         return after
