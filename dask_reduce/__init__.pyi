@@ -86,7 +86,7 @@ from .stats.progressive import Estimate as Estimate
 from .stats.progressive import Progressive as Progressive
 from .stats.progressive import progressive as progressive
 from .stats.quantiles import quantiles as quantiles
-from .summaries.batch_column import Cells as Cells
+from .summaries.batch_column import BatchColumn as BatchColumn
 from .summaries.covariance import Correlation as Correlation
 from .summaries.covariance import Covariance as Covariance
 from .summaries.moments import Moments as Moments
@@ -95,5 +95,5 @@ from .summaries.quantile_sketch import Quantiles as Quantiles
 from .summaries.summary import ColumnState as ColumnState
 from .summaries.summary import ColumnSummary as ColumnSummary
 from .summaries.summary import Summary as Summary
-from .summaries.weighted_points import Points as Points
+from .summaries.weighted_points import WeightedPoints as WeightedPoints
 from .tree.c45 import C45Classifier as C45Classifier

@@ -189,7 +189,7 @@ def _has_variant_fields(type_: pa.DataType) -> bool:
     return "metadata" in names and not names.isdisjoint({"value", "typed_value"})
 
 
-def abandon(writer: pq.ParquetWriter) -> None:
+def abandon_writer(writer: pq.ParquetWriter) -> None:
     """Close a writer whose file is not wanted, even if the disk is full."""
     with suppress(OSError):
         writer.close()

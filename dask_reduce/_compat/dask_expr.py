@@ -39,7 +39,7 @@ def has_stable_order(frame: dd.DataFrame) -> bool:
     return False
 
 
-def inputs_of(frame: dd.DataFrame, layer_type: type[_T]) -> tuple[list[_T], list[str]]:
+def frame_inputs(frame: dd.DataFrame, layer_type: type[_T]) -> tuple[list[_T], list[str]]:
     """The frame's inputs: `layer_type` graphs given to `dd.from_graph`, and Parquet paths."""
     with suppress(*_API_CHANGE_ERRORS):
         steps, reader = list(frame.expr.walk()), dd.dask_expr.io.parquet.ReadParquet

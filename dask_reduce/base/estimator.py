@@ -12,8 +12,15 @@ from sklearn.base import BaseEstimator, TransformerMixin
 
 from dask_reduce.base.plan import Fields, load_fields, save_fields, save_plan, saved_name
 from dask_reduce.base.target import target_name
-from dask_reduce.core.dtypes import NUMBERS, Kind, as_names, choose, label_of, require
-from dask_reduce.core.params import one_of, require_rows
+from dask_reduce.core.dtypes import (
+    NUMBERS,
+    Kind,
+    as_names,
+    label_of,
+    require_columns,
+    resolve_columns,
+)
+from dask_reduce.core.params import check_choice, require_rows
 from dask_reduce.engine.apply import apply_step
 from dask_reduce.engine.casts import with_literal_types
 from dask_reduce.engine.dataset import Dataset
@@ -28,7 +35,7 @@ from dask_reduce.engine.sources import (
 )
 from dask_reduce.engine.step import InColumnOrder, Step
 from dask_reduce.errors import DataError, InputTypeError, ParameterError, ReduceError
-from dask_reduce.io.csv.formats import checked_formats
+from dask_reduce.io.csv.formats import validate_formats
 from dask_reduce.io.stores import PathLike
 from dask_reduce.typing import Columns, Data, StorageOptions, TargetLike
 
@@ -98,7 +105,7 @@ class Estimator(BaseEstimator, ABC):
         estimator._set_columns(inputs, plan["used_columns"], plan.get("column_order", inputs))
         estimator._restore(plan["fitted"])
         estimator._check_loaded()
-        estimator._csv_formats = checked_formats(plan.get("csv_formats", {}))
+        estimator._csv_formats = validate_formats(plan.get("csv_formats", {}))
         estimator._literal_types = not plan.get("inferred_types")  # formats 1 and 2
         return estimator
 
@@ -111,7 +118,7 @@ class Estimator(BaseEstimator, ABC):
         """Begin a fit: return `X` as a dataset, and the names of the columns to work on."""
         dataset = read(X)
         require_rows(dataset.num_rows)
-        target = require(dataset.schema, target_name(y))
+        target = require_columns(dataset.schema, target_name(y))
         names = self._choose(dataset.schema, target)
         if is_array(X) and self.columns is None and len(names) + len(target) < len(dataset.schema):
             raise InputTypeError(
@@ -135,7 +142,7 @@ class Estimator(BaseEstimator, ABC):
 
     def _choose(self, schema: pa.Schema, target: Sequence[str]) -> list[str]:
         """Return the columns to work on: `columns`, or else all of `_kinds` but the target."""
-        return choose(schema, self.columns, self._kinds, without=target)
+        return resolve_columns(schema, self.columns, self._kinds, without=target)
 
     def _mark_fitted(self, schema: pa.Schema, y: TargetLike | None, names: Sequence[str]) -> None:
         """End a fit: record the input columns, and the `names` of those that were used."""
@@ -271,7 +278,9 @@ class Transformer(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # t
         """
         if transform is not None:
             # scikit-learn's `clone` copies the attribute of this name.
-            self._sklearn_output_config = {"transform": one_of("transform", transform, _CONTAINERS)}
+            self._sklearn_output_config = {
+                "transform": check_choice("transform", transform, _CONTAINERS)
+            }
         return self
 
     def _apply(self, X: Data, step: Step, labels: Sequence[Any]) -> Any:

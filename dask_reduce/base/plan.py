@@ -25,8 +25,8 @@ import pandas as pd
 
 from dask_reduce.errors import PlanError, ReduceError, SourceNotFoundError, first_line
 from dask_reduce.io.commit.store import read_committed
-from dask_reduce.io.stores import PathLike, Url, name_of, place_of
-from dask_reduce.io.writer import writing
+from dask_reduce.io.stores import PathLike, Url, resolve_path, safe_name
+from dask_reduce.io.writer import write_errors_for
 from dask_reduce.typing import StorageOptions
 
 FORMAT = "dask_reduce"
@@ -50,8 +50,8 @@ def save_plan(
 
 def save_text(text: str, path: PathLike, storage_options: StorageOptions | None = None) -> None:
     """Write a text file atomically."""
-    with writing(path):
-        place = place_of(path, storage_options)
+    with write_errors_for(path):
+        place = resolve_path(path, storage_options)
         if isinstance(place, Url):
             place.write_text(text + "\n")  # a write to an object store is atomic
             return
@@ -86,18 +86,18 @@ def _to_json(value: Any) -> Any:
 def read_document(path: PathLike, storage_options: StorageOptions | None = None) -> dict[str, Any]:
     """Read a JSON document that this package saved, or raise a `PlanError`."""
     try:
-        place = place_of(path, storage_options)
+        place = resolve_path(path, storage_options)
         plan = json.loads(read_committed(place) if isinstance(place, Url) else place.read_bytes())
     except ReduceError:
         raise
     except FileNotFoundError as error:
-        raise SourceNotFoundError(f"{name_of(path)} does not exist. Check the path.") from error
+        raise SourceNotFoundError(f"{safe_name(path)} does not exist. Check the path.") from error
     except (ConnectionError, PermissionError) as error:
-        raise PlanError(f"{name_of(path)} cannot be read ({first_line(error)}).") from error
+        raise PlanError(f"{safe_name(path)} cannot be read ({first_line(error)}).") from error
     except (OSError, ValueError, RecursionError) as error:
-        raise PlanError(f"{name_of(path)} is not a plan ({first_line(error)}).") from error
+        raise PlanError(f"{safe_name(path)} is not a plan ({first_line(error)}).") from error
     if not isinstance(plan, dict) or plan.get("format") != FORMAT:
-        raise PlanError(f"{name_of(path)} is not a plan that dask_reduce saved.")
+        raise PlanError(f"{safe_name(path)} is not a plan that dask_reduce saved.")
     return plan
 
 
@@ -144,10 +144,10 @@ def load(path: PathLike, storage_options: StorageOptions | None = None) -> Any:
     version = plan.get("format_version")
     if version not in (1, 2, FORMAT_VERSION):
         raise PlanError(
-            f"{name_of(path)} has format version {version!r}, but this dask_reduce reads "
+            f"{safe_name(path)} has format version {version!r}, but this dask_reduce reads "
             f"versions up to {FORMAT_VERSION}. Upgrade dask_reduce."
         )
-    with damage_named(name_of(path)):
+    with reporting_damage(safe_name(path)):
         if version == 1:
             given = plan["parameters"].items()
             plan["parameters"] = {_RENAMED_IN_2.get(name, name): value for name, value in given}
@@ -157,7 +157,7 @@ def load(path: PathLike, storage_options: StorageOptions | None = None) -> Any:
 
 
 @contextmanager
-def damage_named(name: str) -> Iterator[None]:
+def reporting_damage(name: str) -> Iterator[None]:
     """Report built-in errors in this context as a `PlanError`: the document `name` is damaged."""
     try:
         yield

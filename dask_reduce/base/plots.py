@@ -9,7 +9,7 @@ COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F
 INK = "#333333"
 
 
-def plain(text: Any) -> str:
+def escape_label(text: Any) -> str:
     """Escape a user's text for a label. Matplotlib reads text between dollar signs as math."""
     return printable_lines(str(text)).replace("$", r"\$")
 
@@ -24,5 +24,5 @@ def axes(
         ax = pyplot.subplots(figsize=size, layout="constrained")[1]
     ax.set_prop_cycle(color=COLOURS)
     ax.spines[["top", "right"]].set_visible(False)
-    ax.set(title=plain(title), xlabel=plain(x), ylabel=plain(y))
+    ax.set(title=escape_label(title), xlabel=escape_label(x), ylabel=escape_label(y))
     return ax

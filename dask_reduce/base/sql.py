@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from dask_reduce.core.arrays import axis_of
-from dask_reduce.core.params import one_of
+from dask_reduce.core.arrays import axis_dtype
+from dask_reduce.core.params import check_choice
 from dask_reduce.errors import DataError, ParameterError
 
 _DATES = (datetime.date,)
@@ -31,11 +31,13 @@ _TIME_TYPES: dict[str, tuple[type, ...]] = {
 _SPARK = ("spark", "databricks")
 
 
-class Dialect:
+class SqlWriter:
     """Writes the parts of an expression. The default is standard SQL, for DuckDB and PostgreSQL."""
 
     def __init__(self, dialect: str | None = None) -> None:
-        self.dialect = "postgres" if dialect is None else one_of("dialect", dialect, _TIME_TYPES)
+        self.dialect = (
+            "postgres" if dialect is None else check_choice("dialect", dialect, _TIME_TYPES)
+        )
         self._standard = dialect is None
 
     def name(self, label: Any) -> str:
@@ -153,7 +155,7 @@ class Dialect:
 
 def is_wide_decimal(type_: pa.DataType) -> bool:
     """Whether this decimal type is compared as floats, but has more digits than a float keeps."""
-    return pa.types.is_decimal(type_) and type_.precision > 15 and axis_of(type_).kind == "f"
+    return pa.types.is_decimal(type_) and type_.precision > 15 and axis_dtype(type_).kind == "f"
 
 
 def _require_no_nul(text: str) -> str:

@@ -16,16 +16,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from dask.delayed import Delayed
 
-from dask_reduce.core.arrays import on_axis
+from dask_reduce.core.arrays import values_and_mask
 from dask_reduce.core.batch import Batch, one_chunk
-from dask_reduce.core.dtypes import FLAT, NUMBERS, ORDERED, kind_of, require, unused_name
-from dask_reduce.core.frames import plain_type
-from dask_reduce.core.grouping import Tally, canonical, sort_order
+from dask_reduce.core.dtypes import FLAT, NUMBERS, ORDERED, kind_of, require_columns, unused_name
+from dask_reduce.core.frames import canonical_type
+from dask_reduce.core.grouping import Tally, canonicalize, sort_order
 from dask_reduce.core.params import require_rows
 from dask_reduce.engine.dataset import Dataset, Mapped
 from dask_reduce.engine.graph import call
 from dask_reduce.engine.sources import as_table, is_instance, read
-from dask_reduce.engine.step import Attach, Edit, Step
+from dask_reduce.engine.step import AttachColumn, Edit, Step
 from dask_reduce.errors import DataError, InputTypeError, LimitError, ParameterError, first_line
 from dask_reduce.summaries.summary import Groups, Summary, update_together
 
@@ -119,9 +119,9 @@ def never_discrete(values: pa.Array) -> bool:
 
 def has_fractions(values: pa.Array) -> bool:
     """Whether any value is a number that is not whole. Null and NaN do not count."""
-    values = canonical(values)
+    values = canonicalize(values)
     inexact = pa.types.is_floating(values.type) or pa.types.is_decimal(values.type)
-    return inexact and bool(np.any(np.modf(on_axis(values.drop_null())[0])[0]))
+    return inexact and bool(np.any(np.modf(values_and_mask(values.drop_null())[0])[0]))
 
 
 def require_classes(name: str, classes: int) -> None:
@@ -186,7 +186,7 @@ def with_target(data: Any, dataset: Dataset, y: Any, role: str = "target") -> tu
     `role` is the word for `y` in error messages, and the name of the column if one is added.
     """
     if (name := target_name(y)) is not None:
-        return dataset, require(dataset.schema, name, FLAT)[0]
+        return dataset, require_columns(dataset.schema, name, FLAT)[0]
     name = unused_name(dataset.schema, role)
     if dask.is_dask_collection(y):
         frame = as_table(data)
@@ -199,7 +199,9 @@ def with_target(data: Any, dataset: Dataset, y: Any, role: str = "target") -> tu
         starts = call("check", _require_length, starts, len(values), role)
     else:
         _require_length(starts, len(values), role)
-    return Mapped(dataset, Attach(name, values.cast(plain_type(values.type))), starts), name
+    return Mapped(
+        dataset, AttachColumn(name, values.cast(canonical_type(values.type))), starts
+    ), name
 
 
 def with_target_and_weights(
@@ -217,7 +219,7 @@ def with_target_and_weights(
         dataset, names[role] = with_target(data, dataset, given[role], role)
         data = getattr(dataset, "frame", data)
     weights = names.get("sample weight")
-    require(dataset.schema, weights, NUMBERS)
+    require_columns(dataset.schema, weights, NUMBERS)
     return dataset, names["target"], weights
 
 
@@ -269,7 +271,7 @@ def labelled_rows(batch: Batch, target: str | None) -> np.ndarray | None:
         return None
     values = batch.stored(target)
     if pa.types.is_floating(values.type):
-        values = canonical(values)
+        values = canonicalize(values)
     missing = pc.is_null(values)
     return np.flatnonzero(~missing.to_numpy(zero_copy_only=False)) if missing.true_count else None
 
@@ -291,7 +293,7 @@ def only_weighted(batch: Batch, target: str, weights: str | None) -> tuple[Batch
 
 
 def _read_weights(batch: Batch, name: str) -> np.ndarray:
-    values, valid = on_axis(batch.stored(name))
+    values, valid = values_and_mask(batch.stored(name))
     return np.where(valid, values, np.nan) if len(valid) else values
 
 
@@ -340,7 +342,7 @@ class KeepWeighted(Step):
         self.reads = [weights, target]
 
     def output(self, schema: pa.Schema) -> pa.Schema:
-        require(schema, self.reads)
+        require_columns(schema, self.reads)
         return schema
 
     def edit(self, batch: Batch, state: Any) -> Edit:

@@ -10,7 +10,7 @@ import pyarrow as pa
 from dask_reduce.binning.bins import (
     is_number,
 )
-from dask_reduce.core.dtypes import Kind, kind_of, require
+from dask_reduce.core.dtypes import Kind, kind_of, require_columns
 from dask_reduce.core.literals import ticks_of
 from dask_reduce.errors import ParameterError
 from dask_reduce.typing import Columns
@@ -25,7 +25,7 @@ def per_column(value: Any, schema: pa.Schema, names: Sequence[str], default: Any
     """
     if not isinstance(value, Mapping):
         return dict.fromkeys(names, value)
-    given = dict(zip(require(schema, list(value)), value.values(), strict=True))
+    given = dict(zip(require_columns(schema, list(value)), value.values(), strict=True))
     return {name: given.get(name, default) for name in names}
 
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from dask_reduce.base.estimator import Transformer
 from dask_reduce.base.plan import Field, Fields
-from dask_reduce.base.sql import Dialect, is_wide_decimal
+from dask_reduce.base.sql import SqlWriter, is_wide_decimal
 from dask_reduce.binning import describing, representatives
 from dask_reduce.binning.arguments import per_column, special_values
 from dask_reduce.binning.bins import (
@@ -24,21 +24,28 @@ from dask_reduce.binning.bins import (
 )
 from dask_reduce.binning.splits import Positions, as_cuts
 from dask_reduce.binning.transform import Bin, ColumnStep, MaskSpecial, Unbin
-from dask_reduce.core.dtypes import NUMBERS, ORDERED, Kind, choose, kind_of, unknown_column
-from dask_reduce.core.params import one_of, require_rows, whole_number
+from dask_reduce.core.dtypes import (
+    NUMBERS,
+    ORDERED,
+    Kind,
+    kind_of,
+    resolve_columns,
+    unknown_column_error,
+)
+from dask_reduce.core.params import check_choice, check_integer, require_rows
 from dask_reduce.engine.dataset import Dataset, Mapped
 from dask_reduce.engine.scan import summarize
 from dask_reduce.errors import InputTypeError, ParameterError
 from dask_reduce.summaries.bin_totals import BinEnds, BinTotals
 from dask_reduce.summaries.moments import Ranges
-from dask_reduce.summaries.quantile_sketch import Distributions
+from dask_reduce.summaries.quantile_sketch import QuantileSketches
 from dask_reduce.summaries.summary import ColumnSummary
-from dask_reduce.summaries.weighted_points import Points
+from dask_reduce.summaries.weighted_points import WeightedPoints
 from dask_reduce.typing import Column, Columns, Data, TargetLike
 
 MAX_BINS = 1024
 #: The outputs that label a bin, and the outputs that replace a value by one typical of its bin.
-NAMES, VALUE_OUTPUTS = ("code", "interval"), ("mean", "median", "mode", "boundary")
+LABEL_OUTPUTS, VALUE_OUTPUTS = ("code", "interval"), ("mean", "median", "mode", "boundary")
 
 
 @dataclass(frozen=True)
@@ -95,7 +102,8 @@ class Binner(Transformer):
     Notes
     -----
     `_positions` is called once for each column that has at least two distinct values. `points` is
-    a :class:`Points`, which summarizes the column without its nulls, infinities and special values:
+    a :class:`WeightedPoints`, which summarizes the column without its nulls, infinities and special
+    values:
 
     - ``points.values`` is an ascending array of distinct values. Times are integer ticks.
     - ``points.weights`` has the number of rows at each value, and ``points.count`` their sum.
@@ -130,7 +138,7 @@ class Binner(Transformer):
     _default_n_bins: ClassVar[Any] = 16
     #: The values of `n_bins` that are allowed besides an integer, such as "auto".
     _other_n_bins: ClassVar[tuple[Any, ...]] = ()
-    _outputs: ClassVar[tuple[str, ...]] = NAMES + VALUE_OUTPUTS
+    _outputs: ClassVar[tuple[str, ...]] = LABEL_OUTPUTS + VALUE_OUTPUTS
     _saved: ClassVar[Fields] = {
         "float32": Field(list, attribute="_float32", default=(), omit_empty=True),
         "wide_decimals": Field(list, attribute="_wide_decimals", default=(), omit_empty=True),
@@ -149,13 +157,13 @@ class Binner(Transformer):
         self.columns = columns
         self.special = special
 
-    def _positions(self, points: Points, n_bins: Any) -> Positions:
+    def _positions(self, points: WeightedPoints, n_bins: Any) -> Positions:
         """Return one column's cut points. The class docstring gives the contract."""
         raise NotImplementedError
 
     def summary_for(self, fitting: Fitting) -> ColumnSummary:
         """The empty summary that the first pass fills for `finish_fit`."""
-        return Distributions(fitting.names)
+        return QuantileSketches(fitting.names)
 
     def fit(self, X: Data, y: TargetLike | None = None) -> Self:
         """Choose the cuts in one pass. A column named as `y` is left alone.
@@ -174,7 +182,7 @@ class Binner(Transformer):
 
     def _choose(self, schema: pa.Schema, target: Sequence[str]) -> list[str]:
         """Return the names of the columns to bin. Time columns count only when they are named."""
-        return choose(
+        return resolve_columns(
             schema, self._named_labels, NUMBERS if self._named_labels is None else ORDERED, target
         )
 
@@ -201,11 +209,11 @@ class Binner(Transformer):
         return Fitting(dataset, schema, y, uncut, n_bins)
 
     def _check_parameters(self) -> None:
-        one_of("output", self.output, self._outputs)
+        check_choice("output", self.output, self._outputs)
         wanted = getattr(self, "n_bins", 1)
         for n_bins in wanted.values() if isinstance(wanted, Mapping) else [wanted]:
             if not (isinstance(n_bins, (str, type(None))) and n_bins in self._other_n_bins):
-                whole_number("n_bins", n_bins, 1, MAX_BINS)
+                check_integer("n_bins", n_bins, 1, MAX_BINS)
 
     def finish_fit(self, fitting: Fitting, summary: ColumnSummary, refine: bool = True) -> None:
         """Choose the bins from the summary. `refine` allows a second pass over the rows."""
@@ -228,19 +236,19 @@ class Binner(Transformer):
         self.adopt(fitting.schema, fitting.y, bins)
 
     def _cuts(
-        self, fitting: Fitting, summary: ColumnSummary, points: Mapping[str, Points]
+        self, fitting: Fitting, summary: ColumnSummary, points: Mapping[str, WeightedPoints]
     ) -> dict[str, np.ndarray]:
         """Return every column's cuts. Override this if a method needs more than one column."""
         return {name: self._cuts_of(points[name], fitting.n_bins[name]) for name in points}
 
-    def _cuts_of(self, points: Points, n_bins: Any) -> np.ndarray:
+    def _cuts_of(self, points: WeightedPoints, n_bins: Any) -> np.ndarray:
         return as_cuts(self._positions(points, n_bins) if len(points.values) > 1 else [], points)
 
-    def cuts_for(self, points: Points) -> np.ndarray:
+    def cuts_for(self, points: WeightedPoints) -> np.ndarray:
         """Return the cuts that this binner would choose for one summarized column."""
         return self._cuts_of(points, self.n_bins)
 
-    def _with_representatives(self, field: pa.Field, bins: Bins, points: Points) -> Bins:
+    def _with_representatives(self, field: pa.Field, bins: Bins, points: WeightedPoints) -> Bins:
         """Add to `bins` the representative values that `output` needs, estimated from `points`."""
         rule = {"median": representatives.bin_medians, "mode": representatives.bin_modes}
         if points.count and self.output in rule:
@@ -292,7 +300,7 @@ class Binner(Transformer):
     def step(self) -> ColumnStep:
         """Return the step that transforms batches with the fitted bins."""
         self._check_parameters()
-        if self.output not in (*NAMES, self._fitted_output):
+        if self.output not in (*LABEL_OUTPUTS, self._fitted_output):
             raise ParameterError(
                 f"This binner was fitted without output={self.output!r}. Fit it again."
             )
@@ -321,7 +329,7 @@ class Binner(Transformer):
     def inverse_transform(self, X: Data) -> Any:
         """Replace codes or intervals by `representatives_`. Smoothed values stay as they are."""
         self._require_fitted()
-        if self.output not in NAMES:
+        if self.output not in LABEL_OUTPUTS:
             return X
         self._require_values()
         return self._apply(X, Unbin(self.bins_, self.output), self._input_labels)
@@ -348,12 +356,12 @@ class Binner(Transformer):
         "snowflake" or "bigquery". The default is standard SQL, for DuckDB and PostgreSQL.
         """
         self._require_fitted()
-        sql = Dialect(dialect)
+        sql = SqlWriter(dialect)
         if column is not None:
             return self._sql(sql, self._fitted_name(column))
         return ",\n".join(f"{self._sql(sql, str(c))} AS {sql.name(c)}" for c in self._labels)
 
-    def _sql(self, sql: Dialect, name: str) -> str:
+    def _sql(self, sql: SqlWriter, name: str) -> str:
         column = sql.as_float(sql.name(name)) if name in self._wide_decimals else sql.name(name)
         return sql_case(sql, column, self.step().bins[name], self.output, name in self._float32)
 
@@ -361,7 +369,7 @@ class Binner(Transformer):
         """Return the name of a fitted column, or raise if there is no such column."""
         self._require_fitted()
         if str(column) not in map(str, self._labels):
-            raise unknown_column(str(column), map(str, self._labels))
+            raise unknown_column_error(str(column), map(str, self._labels))
         return str(column)
 
     def _fitted_state(self) -> dict[str, Any]:
@@ -378,7 +386,7 @@ class Binner(Transformer):
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        labelled = self.output in NAMES
+        labelled = self.output in LABEL_OUTPUTS
         tags.transformer_tags.preserves_dtype = [] if labelled else ["float64", "float32"]
         return tags
 
@@ -410,5 +418,5 @@ def range_summary(fitting: Fitting, output: str) -> ColumnSummary:
     Medians and modes as `output` need a quantile sketch, which also has the extremes.
     """
     if output in ("median", "mode"):
-        return Distributions(fitting.names, detail=MAX_BINS)
+        return QuantileSketches(fitting.names, detail=MAX_BINS)
     return Ranges(fitting.names)

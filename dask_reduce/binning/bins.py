@@ -15,9 +15,9 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
-from dask_reduce.base.sql import Dialect
-from dask_reduce.core.arrays import as_times, axis_of, on_axis, present
-from dask_reduce.core.dtypes import DAY, loaded_type, saved_type, tick, unit
+from dask_reduce.base.sql import SqlWriter
+from dask_reduce.core.arrays import as_times, axis_dtype, non_missing_mask, values_and_mask
+from dask_reduce.core.dtypes import DAY, loaded_type, saved_type, tick_nanoseconds, time_unit
 from dask_reduce.errors import DataError
 from dask_reduce.summaries.bin_totals import bin_codes
 
@@ -52,7 +52,7 @@ class Bins:
         """The same bins for a time column that counts in another unit."""
         if self.time is None or pa.types.is_null(type_) or type_ == self.time:
             return self
-        ratio = Fraction(tick(self.time), tick(type_))
+        ratio = Fraction(tick_nanoseconds(self.time), tick_nanoseconds(type_))
 
         def scaled(ticks: Any, whole: Any = round) -> Any:
             if ticks is None or np.isnan(ticks).any():
@@ -72,7 +72,7 @@ class Bins:
     def special_codes(self, type_: pa.DataType) -> dict[int, Any]:
         """Map codes to special values, as `type_` stores them. Skips those it cannot store."""
         codes = dict(zip(range(-1, -len(self.special) - 1, -1), self.special, strict=True))
-        if (axis := axis_of(type_)).kind != "f":
+        if (axis := axis_dtype(type_)).kind != "f":
             span = range(np.iinfo(axis).min, np.iinfo(axis).max + 1)
             return {code: int(v) for code, v in codes.items() if v == int(v) and int(v) in span}
         return {code: float(as_stored(float(v), type_)) for code, v in codes.items()}
@@ -82,11 +82,11 @@ class Bins:
 
         The mask has length 0 if no value is missing.
         """
-        bins, (values, valid) = self.for_type(array.type), on_axis(array)
+        bins, (values, valid) = self.for_type(array.type), values_and_mask(array)
         codes = bin_codes(values, bins.cuts)
         for code, special in bins.special_codes(array.type).items():
             codes[values == special] = code
-        return values, codes, present(values, valid)
+        return values, codes, non_missing_mask(values, valid)
 
     def keys(self, array: pa.Array) -> np.ndarray:
         """Return an array's bin codes. Missing values get a negative code of their own."""
@@ -126,7 +126,7 @@ def clipped_ticks(ticks: Sequence[int]) -> np.ndarray:
 
 def ceiled_ticks(positions: Sequence[Any], type_: pa.DataType) -> np.ndarray:
     """Round positions up to ticks that a time type can hold. A date64 holds only whole days."""
-    step = DAY // tick(type_) if pa.types.is_date(type_) else 1
+    step = DAY // tick_nanoseconds(type_) if pa.types.is_date(type_) else 1
     return clipped_ticks([-(-math.ceil(position) // step) * step for position in positions])
 
 
@@ -135,7 +135,7 @@ def numpy_times(ticks: np.ndarray, type_: pa.DataType) -> np.ndarray:
     kind = "M" if pa.types.is_timestamp(type_) or pa.types.is_date(type_) else "m"
     with np.errstate(invalid="ignore"):
         return (ticks.round() if ticks.dtype.kind == "f" else ticks).astype(
-            f"{kind}8[{unit(type_)}]"
+            f"{kind}8[{time_unit(type_)}]"
         )
 
 
@@ -166,7 +166,7 @@ def _format_value(value: Any, digits: int) -> str:
     return f"{value:.{digits}g}" if isinstance(value, float) else str(value)
 
 
-def sql_case(sql: Dialect, column: str, bins: Bins, output: str, float32: bool) -> str:
+def sql_case(sql: SqlWriter, column: str, bins: Bins, output: str, float32: bool) -> str:
     """Return a CASE expression that bins the SQL expression `column`. Null and NaN give null."""
     results = _sql_results(sql, column, bins, output)
     tests = [sql_is_special(sql, column, bins, value, float32) for value in bins.special[::-1]]
@@ -176,7 +176,7 @@ def sql_case(sql: Dialect, column: str, bins: Bins, output: str, float32: bool) 
     return f"CASE {' '.join(branches)} END"
 
 
-def sql_is_special(sql: Dialect, column: str, bins: Bins, value: Any, float32: bool) -> str:
+def sql_is_special(sql: SqlWriter, column: str, bins: Bins, value: Any, float32: bool) -> str:
     """Return the SQL test that `column` equals a special value.
 
     `float32` says that the column had that type in the fit, so 99.9 may be 99.90000152587891.
@@ -194,7 +194,7 @@ def sql_is_special(sql: Dialect, column: str, bins: Bins, value: Any, float32: b
     return test
 
 
-def _sql_results(sql: Dialect, column: str, bins: Bins, output: str) -> list[str]:
+def _sql_results(sql: SqlWriter, column: str, bins: Bins, output: str) -> list[str]:
     """Return the SQL result for each of `bins.codes`."""
     if output == "code":
         return list(map(str, bins.codes))
@@ -215,7 +215,7 @@ def _sql_results(sql: Dialect, column: str, bins: Bins, output: str) -> list[str
     return results
 
 
-def _sql_literals(sql: Dialect, bins: Bins, positions: Sequence[Any]) -> list[str]:
+def _sql_literals(sql: SqlWriter, bins: Bins, positions: Sequence[Any]) -> list[str]:
     return list(map(sql.literal, bins.to_python(positions)))
 
 

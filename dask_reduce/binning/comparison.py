@@ -11,7 +11,7 @@ from sklearn.base import clone
 from dask_reduce.base.target import MAX_CLASSES, class_slots, with_target
 from dask_reduce.binning.base import Binner, Fitting, require_binner
 from dask_reduce.binning.supervised import Histogram
-from dask_reduce.core.grouping import By
+from dask_reduce.core.grouping import GroupBy
 from dask_reduce.engine.scan import summarize
 from dask_reduce.engine.sources import read
 from dask_reduce.errors import ParameterError
@@ -100,7 +100,7 @@ def compare_binners(
         seconds.append(time.perf_counter() - start)
 
     bins = [binner.complete_bins() for binner in named.values()]
-    by = By(() if name is None else (name,))
+    by = GroupBy(() if name is None else (name,))
     counting = (BinTotals({n: b.cuts for n, b in each.items()}, by) for each in bins)
     totals = summarize(first.without_special, *counting, label="measure").compute()
     table: dict[str, Any] = {

@@ -10,8 +10,8 @@ from dask_reduce.base import plots
 from dask_reduce.base.target import MAX_CLASSES, class_slots, with_target
 from dask_reduce.binning.bins import Bins, numpy_times
 from dask_reduce.binning.transform import Bin, MaskSpecial
-from dask_reduce.core.arrays import plain_numbers
-from dask_reduce.core.dtypes import family, label_of
+from dask_reduce.core.arrays import lossless_number_array
+from dask_reduce.core.dtypes import label_of, type_family
 from dask_reduce.engine.dataset import Dataset, Mapped
 from dask_reduce.engine.scan import summarize
 from dask_reduce.engine.sources import named_table, read
@@ -68,7 +68,7 @@ def _bounds_frame(bins: Bins) -> pd.DataFrame:
     open_ = np.nan if bins.time else np.inf
     parts = {"low": [-open_, *cuts], "high": [*cuts, open_], "representative": values}
     columns = {
-        part: plain_numbers(bins.to_python([*special, *positions, np.nan]))
+        part: lossless_number_array(bins.to_python([*special, *positions, np.nan]))
         for part, positions in parts.items()
     }
     codes = pd.array([*bins.codes, None], "Int16")
@@ -91,7 +91,7 @@ def plot(X: Any, y: Any, name: str, bins: Bins, labels: Sequence[Any], ax: Any) 
     edges = np.linspace(low - margin, high + margin, _BARS + 1)
 
     def to_axis(positions: np.ndarray) -> np.ndarray:
-        if bins.time and "zone" in family(bins.time):
+        if bins.time and "zone" in type_family(bins.time):
             return numpy_times(positions, bins.time)
         return positions
 
@@ -100,7 +100,7 @@ def plot(X: Any, y: Any, name: str, bins: Bins, labels: Sequence[Any], ax: Any) 
         counts = np.pad(points.classes, ((0, 0), (0, len(summary.groups))))
         commonest = sorted(classes, key=lambda slot: -counts[:, slot].sum())
         named = sorted(commonest[: len(plots.COLOURS) - 1], key=list(classes).index)
-        layers = {plots.plain(classes[slot]): counts[:, slot] for slot in named}
+        layers = {plots.escape_label(classes[slot]): counts[:, slot] for slot in named}
         if (rest := points.weights - counts[:, named].sum(axis=1)).any():
             layers["(other)"] = rest
     ax, top, drawn = plots.axes(ax, f"{len(bins.cuts) + 1} bins", name, "rows"), 0, []
@@ -110,5 +110,5 @@ def plot(X: Any, y: Any, name: str, bins: Bins, labels: Sequence[Any], ax: Any) 
     for cut in to_axis(bins.cuts):
         ax.axvline(cut, color=plots.INK, linewidth=0.8)
     if classes:
-        ax.legend(drawn, list(layers), title=plots.plain(target), frameon=False)
+        ax.legend(drawn, list(layers), title=plots.escape_label(target), frameon=False)
     return ax

@@ -16,17 +16,17 @@ from dask_reduce.binning.splits import (
     cut_before,
     mode_of,
 )
-from dask_reduce.core.jit import frozen, kernel, offset
+from dask_reduce.core.jit import as_readonly, float_difference, kernel
 from dask_reduce.summaries.bin_totals import BinTotals, bin_codes
-from dask_reduce.summaries.weighted_points import Points, water_level
+from dask_reduce.summaries.weighted_points import WeightedPoints, water_level
 
 
-def bin_edges(points: Points, cuts: np.ndarray) -> np.ndarray:
+def bin_edges(points: WeightedPoints, cuts: np.ndarray) -> np.ndarray:
     """Return indices such that bin i holds the points `edges[i]:edges[i + 1]`."""
     return bin_codes(points.values, cuts).searchsorted(np.arange(len(cuts) + 2))
 
 
-def bin_middles(points: Points, cuts: np.ndarray) -> np.ndarray:
+def bin_middles(points: WeightedPoints, cuts: np.ndarray) -> np.ndarray:
     """Return each bin's midpoint. The outer bins end at the column's minimum and maximum."""
     bounds = np.concatenate([points.values[:1], cuts, points.values[-1:]], dtype=np.float64)
     if len(cuts):  # a user's cuts may lie beyond all the values
@@ -37,7 +37,7 @@ def bin_middles(points: Points, cuts: np.ndarray) -> np.ndarray:
     return middles
 
 
-def bin_means(points: Points, cuts: np.ndarray) -> np.ndarray:
+def bin_means(points: WeightedPoints, cuts: np.ndarray) -> np.ndarray:
     """Return each bin's weighted mean, or its midpoint if it is empty."""
     if not points.count:
         return np.full(len(cuts) + 1, np.nan)
@@ -59,10 +59,10 @@ def _fill_means(
         # Offsets from the bin's first value make the mean of a single value exact. If those offsets
         # overflow, the values differ in sign, so it is safe to sum them from 0.
         origin = values[first]
-        if offset(values[edges[i + 1] - 1], origin) == np.inf:
+        if float_difference(values[edges[i + 1] - 1], origin) == np.inf:
             origin -= origin
         for j in range(first, edges[i + 1]):
-            mean += offset(values[j], origin) * (weights[j] / rows)
+            mean += float_difference(values[j], origin) * (weights[j] / rows)
         means[i] = origin + mean
 
 
@@ -72,7 +72,7 @@ def exact_means(totals: BinTotals, name: str, where_empty: np.ndarray) -> np.nda
     return np.where(bins.counts.sum(axis=0) > 0, bins.means, where_empty)
 
 
-def bin_medians(points: Points, cuts: np.ndarray) -> np.ndarray:
+def bin_medians(points: WeightedPoints, cuts: np.ndarray) -> np.ndarray:
     """Return each bin's weighted median, or its midpoint if it is empty."""
     ranks = np.cumsum([0, *points.weights])[bin_edges(points, cuts)]
     twice = ranks[:-1] + ranks[1:] - 1
@@ -80,7 +80,7 @@ def bin_medians(points: Points, cuts: np.ndarray) -> np.ndarray:
     return np.where(np.diff(ranks) > 0, low / 2 + high / 2, bin_middles(points, cuts))
 
 
-def bin_modes(points: Points, cuts: np.ndarray) -> np.ndarray:
+def bin_modes(points: WeightedPoints, cuts: np.ndarray) -> np.ndarray:
     """Return each bin's mode, or a value near its midpoint if it is empty."""
     line, edges = PrefixSums.from_points(points, by_mode=True), bin_edges(points, cuts)
     modes = _empty_bin_values(points, cuts)
@@ -89,14 +89,14 @@ def bin_modes(points: Points, cuts: np.ndarray) -> np.ndarray:
     return modes
 
 
-def bin_ends(points: Points, cuts: np.ndarray) -> np.ndarray:
+def bin_ends(points: WeightedPoints, cuts: np.ndarray) -> np.ndarray:
     """Return each bin's minimum and maximum, in an array of shape (bins, 2)."""
     edges = bin_edges(points, cuts)
     ends = points.values.take(np.stack([edges[:-1], edges[1:] - 1], axis=1), mode="clip")
     return np.where(np.diff(edges)[:, None] > 0, ends, _empty_bin_values(points, cuts)[:, None])
 
 
-def _empty_bin_values(points: Points, cuts: np.ndarray) -> np.ndarray:
+def _empty_bin_values(points: WeightedPoints, cuts: np.ndarray) -> np.ndarray:
     """Return a value inside each bin, of the column's dtype, for use if the bin is empty."""
     middles, axis = bin_middles(points, cuts), points.values.dtype
     if axis.kind == "f":
@@ -109,12 +109,12 @@ def _empty_bin_values(points: Points, cuts: np.ndarray) -> np.ndarray:
 _CANDIDATES_PER_BIN = 32
 
 
-def equal_count_cuts(points: Points, bins: int) -> np.ndarray:
+def equal_count_cuts(points: WeightedPoints, bins: int) -> np.ndarray:
     """Return the ascending cuts for up to `bins` bins of about equal count."""
     return as_cuts(equal_count_positions(points, bins), points)
 
 
-def equal_count_positions(points: Points, bins: int) -> Positions:
+def equal_count_positions(points: WeightedPoints, bins: int) -> Positions:
     """Return the quantiles, or if ties would unbalance those, the most even cuts possible."""
     size = len(points.values)
     if size <= bins:
@@ -138,7 +138,7 @@ def _candidate_starts(weights: np.ndarray, bins: int) -> np.ndarray:
     wanted = _CANDIDATES_PER_BIN * bins
     if len(weights) <= wanted:
         return np.arange(len(weights))
-    level = water_level(frozen(weights.astype(np.float64)), wanted)
+    level = water_level(as_readonly(weights.astype(np.float64)), wanted)
     steps = np.cumsum(np.minimum(weights, level)) // level
     heavy = weights >= level
     return np.flatnonzero(np.r_[True, (np.diff(steps) > 0) | heavy[1:] | heavy[:-1]])

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from dask_reduce.core.arrays import EXACT_IN_FLOAT, between
-from dask_reduce.core.jit import kernel, leading_zeros, offset
-from dask_reduce.summaries.weighted_points import Points
+from dask_reduce.core.arrays import EXACT_IN_FLOAT, interpolate_linearly
+from dask_reduce.core.jit import float_difference, kernel, leading_zeros
+from dask_reduce.summaries.weighted_points import WeightedPoints
 
 #: A sum of 2**63 values of up to this size does not overflow.
 _MAX_SUMMED = 2.0**950
@@ -32,7 +32,7 @@ class PrefixSums(NamedTuple):
     repeats: np.ndarray
 
     @classmethod
-    def from_points(cls, points: Points, by_mode: bool) -> Self:
+    def from_points(cls, points: WeightedPoints, by_mode: bool) -> Self:
         # A sketch's point also carries its neighbours' rows. Only a weight above twice the rank
         # error proves that its value repeats.
         known = by_mode & (points.weights > 2 * points.error)
@@ -54,7 +54,7 @@ def _offsets_and_sums(
     size, middle = len(values), len(values) // 2
     offsets, rows, sums = np.empty(size), np.zeros(size + 1), np.zeros(size + 1)
     for i in range(size):
-        offsets[i] = offset(values[i], values[middle])
+        offsets[i] = float_difference(values[i], values[middle])
         rows[i + 1] = rows[i] + weights[i]
     for i in range(middle, size):
         sums[i + 1] = sums[i] + weights[i] * offsets[i]
@@ -110,7 +110,7 @@ class Partitions(NamedTuple):
         return splits
 
 
-def least_squares_splits(points: Points, runs: int) -> Partitions:
+def least_squares_splits(points: WeightedPoints, runs: int) -> Partitions:
     """Solve one-dimensional k-means: minimize the squared distance to the run means.
 
     Distances are measured in units of the narrowest of the `runs` widest gaps. Some run must span
@@ -151,7 +151,7 @@ def _bands(running: np.ndarray, runs: int) -> np.ndarray:
     return bands if 4 * np.diff(bands).sum() < runs * len(running) else _NO_BANDS
 
 
-def as_cuts(positions: Positions, points: Points) -> np.ndarray:
+def as_cuts(positions: Positions, points: WeightedPoints) -> np.ndarray:
     """Return the distinct positions above the column's minimum, ascending.
 
     The cuts are floats, or integers if the values are too large for floats to separate.
@@ -166,10 +166,10 @@ def as_cuts(positions: Positions, points: Points) -> np.ndarray:
     return np.unique(cuts[cuts > values[0]])
 
 
-def cut_before(points: Points, index: int, share: float = 0.5) -> float | Fraction:
+def cut_before(points: WeightedPoints, index: int, share: float = 0.5) -> float | Fraction:
     """Return a cut between a point and its predecessor, `share` of the way across the gap."""
     low, high = points.values[index - 1], points.values[index]
-    cut = between(low, high, share if 0 < share <= 1 else 0.5)
+    cut = interpolate_linearly(low, high, share if 0 < share <= 1 else 0.5)
     return cut if cut > low.item() else high.item()  # neighbouring floats have nothing between
 
 
@@ -217,7 +217,9 @@ def _range_sums(values: np.ndarray, weights: np.ndarray, unit: float, table: np.
             ):
                 total = squares = 0.0
                 for i in range(first, stop, step):
-                    distance = min(max(offset(values[i], values[middle]) / unit, -1e130), 1e130)
+                    distance = min(
+                        max(float_difference(values[i], values[middle]) / unit, -1e130), 1e130
+                    )
                     total += weights[i] * distance
                     squares += weights[i] * distance * distance
                     table[level, i, 0], table[level, i, 1] = total, squares

@@ -17,15 +17,15 @@ from dask_reduce.binning.merging import merge_insignificant, merge_least_informa
 from dask_reduce.binning.splits import midpoints
 from dask_reduce.core.batch import Batch, one_chunk
 from dask_reduce.core.grouping import Tally
-from dask_reduce.core.params import whole_number
+from dask_reduce.core.params import check_integer
 from dask_reduce.errors import ParameterError
 from dask_reduce.roughsets.consistency import Consistency, Granules, View, fingerprints
 from dask_reduce.sampling.bottom_k_in_memory import BottomK, bounded_sample
-from dask_reduce.sampling.random_keys import seed_of
+from dask_reduce.sampling.random_keys import resolve_seed
 from dask_reduce.stats.entropy import loss_of_merging
 from dask_reduce.summaries.histograms import ClassPoints
 from dask_reduce.summaries.summary import ColumnSummary
-from dask_reduce.summaries.weighted_points import EXACT_VALUES, RANK_ERROR, Points
+from dask_reduce.summaries.weighted_points import EXACT_VALUES, RANK_ERROR, WeightedPoints
 from dask_reduce.typing import Columns, Data, Seed, TargetLike
 
 
@@ -43,7 +43,7 @@ class Histogram(NamedTuple):
     slack: np.ndarray | None = None
 
     @classmethod
-    def from_points(cls, points: Points, classes: np.ndarray) -> Self:
+    def from_points(cls, points: WeightedPoints, classes: np.ndarray) -> Self:
         """Build the histogram. `classes` are the columns of `points.classes` to count."""
         if not points.count:
             return cls(np.zeros((0, len(classes)), np.int64), np.empty(0), 0)
@@ -70,7 +70,7 @@ class Histogram(NamedTuple):
 
 
 def class_histograms(
-    summary: ColumnSummary, points: Mapping[str, Points]
+    summary: ColumnSummary, points: Mapping[str, WeightedPoints]
 ) -> Iterator[tuple[str, Histogram]]:
     """Yield each column's name and class histogram."""
     assert isinstance(summary, ClassPoints)
@@ -167,7 +167,7 @@ class SupervisedBinner(Binner):
         return ClassPoints(fitting.names, fitting.target, MAX_CLASSES + 1)
 
     def _cuts(
-        self, fitting: Fitting, summary: ColumnSummary, points: Mapping[str, Points]
+        self, fitting: Fitting, summary: ColumnSummary, points: Mapping[str, WeightedPoints]
     ) -> dict[str, np.ndarray]:
         cuts = {}
         for name, histogram in class_histograms(summary, points):
@@ -283,13 +283,13 @@ class WholeTableBinner(SupervisedBinner):
 
     def _check_parameters(self) -> None:
         super()._check_parameters()
-        whole_number("sample_rows", self.sample_rows, 1, MAX_SAMPLE_ROWS)
-        seed_of(self.random_state)
+        check_integer("sample_rows", self.sample_rows, 1, MAX_SAMPLE_ROWS)
+        resolve_seed(self.random_state)
 
     def _cuts(
-        self, fitting: Fitting, summary: ColumnSummary, points: Mapping[str, Points]
+        self, fitting: Fitting, summary: ColumnSummary, points: Mapping[str, WeightedPoints]
     ) -> dict[str, np.ndarray]:
-        histograms, seed = dict(class_histograms(summary, points)), seed_of(self.random_state)
+        histograms, seed = dict(class_histograms(summary, points)), resolve_seed(self.random_state)
         sample = bounded_sample(
             fitting.dataset, fitting.names, self.sample_rows, seed, fitting.target
         )

@@ -9,10 +9,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dask_reduce.binning.bins import Bins, clipped_ticks
-from dask_reduce.core.arrays import on_axis, present
+from dask_reduce.core.arrays import non_missing_mask, values_and_mask
 from dask_reduce.core.batch import Batch
-from dask_reduce.core.dtypes import NUMBERS, ORDERED, UNTYPED, require, require_same_family
-from dask_reduce.core.grouping import canonical
+from dask_reduce.core.dtypes import NUMBERS, ORDERED, UNTYPED, require_columns, require_same_family
+from dask_reduce.core.grouping import canonicalize
 from dask_reduce.engine.step import Edit, Step
 from dask_reduce.errors import DataError
 
@@ -36,7 +36,7 @@ class ColumnStep(Step):
 
     def check(self, schema: pa.Schema) -> None:
         for name, bins in self.bins.items():
-            require(schema, name, NUMBERS if bins.time is None else ORDERED)
+            require_columns(schema, name, NUMBERS if bins.time is None else ORDERED)
             require_same_family(name, schema.field(name).type, bins.time or pa.float64())
 
     def needs(self, wanted: Sequence[str]) -> tuple[list[str], int]:
@@ -148,15 +148,15 @@ class Unbin(ColumnStep):
 
     def check(self, schema: pa.Schema) -> None:
         if self.form == "code":
-            require(schema, self.reads, NUMBERS)
+            require_columns(schema, self.reads, NUMBERS)
         else:
-            require(schema, self.reads)
+            require_columns(schema, self.reads)
 
     def output_type(self, name: str, type_: pa.DataType) -> pa.DataType:
         return self.bins[name].time or pa.float64()
 
     def replace_column(self, name: str, array: pa.Array, type_: pa.DataType) -> pa.Array:
-        bins, array = self.bins[name], canonical(array)
+        bins, array = self.bins[name], canonicalize(array)
         assert bins.values is not None
         if self.form == "code":
             array, known = array.cast(pa.float64(), safe=False), pa.array(bins.codes, pa.float64())
@@ -179,8 +179,8 @@ class MaskSpecial(ColumnStep):
         return type_
 
     def replace_column(self, name: str, array: pa.Array, type_: pa.DataType) -> pa.Array:
-        values, valid = on_axis(array)
-        keep = present(values, valid)
+        values, valid = values_and_mask(array)
+        keep = non_missing_mask(values, valid)
         keep = keep.copy() if len(keep) else np.ones(len(values), np.bool_)
         for special in self.bins[name].special_codes(array.type).values():
             keep &= values != special

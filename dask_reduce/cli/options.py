@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import dask_reduce as dr
-from dask_reduce.core.params import one_of
+from dask_reduce.core.params import check_choice
 from dask_reduce.errors import ParameterError
 
 if TYPE_CHECKING:
@@ -117,7 +117,7 @@ def binners_named(
     Each binner gets those of the `given` arguments that it takes. An argument that no binner takes
     is an error.
     """
-    kinds = {name: getattr(dr, _METHODS[one_of(option, name, _METHODS)]) for name in methods}
+    kinds = {name: getattr(dr, _METHODS[check_choice(option, name, _METHODS)]) for name in methods}
     taken = {name: inspect.signature(kind).parameters.keys() for name, kind in kinds.items()}
     arguments = {name: parsed(value) for name, value in _pairs("--option", given)}
     arguments |= {} if bins is None else {"n_bins": bins}
@@ -135,11 +135,11 @@ def binners_named(
 
 def check_dialect(sql: bool, dialect: str | None) -> None:
     """Reject a bad --dialect now, rather than after a long fit."""
-    from dask_reduce.base.sql import Dialect  # slow to import
+    from dask_reduce.base.sql import SqlWriter  # slow to import
 
     if dialect is not None and not sql:
         raise ParameterError("--dialect needs --sql.")
-    Dialect(dialect)
+    SqlWriter(dialect)
 
 
 def parsed(text: str) -> Any:
@@ -183,7 +183,7 @@ def csv_options(csv: list[str] | None) -> dict[str, Any]:
         if name == "skip_rows" and value.isdecimal():
             options[name] = int(value)
         elif name == "as_text":
-            options[name] = one_of(name, value.lower(), ("true", "false")) == "true"
+            options[name] = check_choice(name, value.lower(), ("true", "false")) == "true"
         elif name == "names":
             options[name] = value.split(",")
         elif name == "delimiter":

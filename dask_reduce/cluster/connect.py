@@ -18,7 +18,7 @@ from dask_reduce._compat import dask_core
 from dask_reduce._compat.distributed import stop_workers
 from dask_reduce.cluster import no_http
 from dask_reduce.cluster.watchdog import STALL_SECONDS, ClusterError, WatchedClient
-from dask_reduce.core.params import real_number, whole_number
+from dask_reduce.core.params import check_integer, check_real
 from dask_reduce.engine.runtime import temporary_directory
 from dask_reduce.errors import ParameterError, first_line
 from dask_reduce.io.temporary import using_temporary_disk
@@ -77,7 +77,7 @@ def connect(
     ...     table = dr.profile("lake/").compute()
     """
     if wait is not None:
-        real_number("wait, in seconds,", wait, above=0)
+        check_real("wait, in seconds,", wait, above=0)
     if tls is not None and "://" not in address:
         address = f"tls://{address}"
     security = _security(address, tls)
@@ -163,7 +163,7 @@ def local_cluster(
     >>> with dr.local_cluster(2, memory_limit="2GiB"):  # doctest: +SKIP
     ...     table = dr.profile("lake/").compute()
     """
-    whole_number("workers", workers, 1)
+    check_integer("workers", workers, 1)
     memory = _parse_memory_limit(
         dask_core.memory_limit() // workers if memory_limit is None else memory_limit
     )

@@ -21,7 +21,7 @@ from dask_reduce.cluster.progress import OnProgress
 from dask_reduce.engine.checkpoint_store import code_digest
 from dask_reduce.engine.runtime import release_memory
 from dask_reduce.errors import ReduceError
-from dask_reduce.io.temporary import full_disk_in, temporary_disk_error
+from dask_reduce.io.temporary import disk_full_message, temporary_disk_error
 
 #: Seconds between polls of a running graph. They grow, because the scheduler logs each poll.
 _FIRST_POLL, _MAX_POLL = 0.2, 2.0
@@ -95,7 +95,7 @@ class WatchedClient(TimeLimitedClient):
                 self._watch(futures)
                 return self.gather(packed)
             except (OSError, RuntimeError) as error:
-                if is_from_shuffle(error) and (cause := full_disk_in(error.__cause__)):
+                if is_from_shuffle(error) and (cause := disk_full_message(error.__cause__)):
                     raise temporary_disk_error(self._temporary_folders(), cause) from error
                 raise
             finally:

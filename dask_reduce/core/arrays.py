@@ -1,7 +1,7 @@
 """Arrow columns as NumPy arrays for kernels, without a copy where possible.
 
-Read `on_axis` first. The *axis* of a numeric or temporal column is the NumPy dtype in which its
-values are processed: int64 or uint64 for integers and times, so that they compare exactly, and
+Read `values_and_mask` first. The *axis* of a numeric or temporal column is the NumPy dtype in which
+its values are processed: int64 or uint64 for integers and times, so that they compare exactly, and
 float64 for the rest. A time is a count of *ticks* of its type's unit.
 
 A *validity mask* has one boolean for each row. An empty mask means that every row is valid.
@@ -21,17 +21,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dask_reduce.core.batch import Batch
-from dask_reduce.core.dtypes import infinity
-from dask_reduce.core.jit import REORDER, frozen, kernel
+from dask_reduce.core.dtypes import infinity_ticks
+from dask_reduce.core.jit import REORDER, as_readonly, kernel
 
 #: A float64 represents every integer up to this magnitude exactly.
 EXACT_IN_FLOAT = 2**53
 #: The validity mask of an array without nulls.
-ALL_VALID = frozen(np.empty(0, np.bool_))
+ALL_VALID = as_readonly(np.empty(0, np.bool_))
 
 
 @functools.lru_cache(256)
-def axis_of(type_: pa.DataType) -> np.dtype:
+def axis_dtype(type_: pa.DataType) -> np.dtype:
     """The NumPy dtype in which values of this type are processed: int64, uint64 or float64."""
     if pa.types.is_uint64(type_):
         return np.dtype(np.uint64)
@@ -61,13 +61,15 @@ def buffer_of(array: pa.Array, dtype: Any, words: int = 1) -> np.ndarray:
     return np.frombuffer(array.buffers()[1], dtype, words * stop)[words * array.offset :]
 
 
-def valid_rows(array: pa.Array) -> np.ndarray:
+def validity_mask(array: pa.Array) -> np.ndarray:
     """The validity mask of a non-nested array. It is empty if the array has no nulls."""
     if not array.null_count:
         return ALL_VALID
     start, stop = array.offset, array.offset + len(array)
     bits = np.frombuffer(array.buffers()[0], np.uint8)[start // 8 : (stop + 7) // 8]
-    return frozen(np.unpackbits(bits, bitorder="little")[start % 8 :][: len(array)].view(np.bool_))
+    return as_readonly(
+        np.unpackbits(bits, bitorder="little")[start % 8 :][: len(array)].view(np.bool_)
+    )
 
 
 def stored_numbers(array: pa.Array) -> np.ndarray | None:
@@ -83,23 +85,23 @@ def stored_numbers(array: pa.Array) -> np.ndarray | None:
     return None
 
 
-def on_axis(array: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-    """An array's values in the dtype that `axis_of` gives, and its validity mask.
+def values_and_mask(array: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """An array's values in the dtype that `axis_dtype` gives, and its validity mask.
 
     Both are read-only. The mask is empty if there are no nulls. Null rows have arbitrary values.
     """
     type_ = array.type
-    axis = axis_of(type_)
+    axis = axis_dtype(type_)
     if len(array) == 0:
-        return frozen(np.empty(0, axis)), ALL_VALID
+        return as_readonly(np.empty(0, axis)), ALL_VALID
     if axis.kind == "f" and pa.types.is_decimal(type_):
-        return frozen(_nearest_floats(array)), valid_rows(array)
+        return as_readonly(_nearest_floats(array)), validity_mask(array)
     if (values := stored_numbers(array)) is None:
-        return on_axis(array.cast(pa.from_numpy_dtype(axis)))
+        return values_and_mask(array.cast(pa.from_numpy_dtype(axis)))
     if values.dtype != axis:
         with np.errstate(invalid="ignore"):  # a signalling NaN
             values = values.astype(axis)
-    return frozen(values), valid_rows(array)
+    return as_readonly(values), validity_mask(array)
 
 
 def _nearest_floats(decimals: pa.Array) -> np.ndarray:
@@ -110,15 +112,15 @@ def _nearest_floats(decimals: pa.Array) -> np.ndarray:
     """
     type_ = decimals.type
     if not pa.types.is_decimal128(type_) or not 0 <= type_.scale <= type_.precision:
-        return on_axis(decimals.cast(pa.large_string()))[0]
+        return values_and_mask(decimals.cast(pa.large_string()))[0]
     power = 10**type_.scale
     if 10**type_.precision <= EXACT_IN_FLOAT:
         return buffer_of(decimals, np.int64, 2)[::2] / float(power)
     values = np.empty(len(decimals))
     rest = float(power - int(float(power)))
-    _divide_int128(frozen(buffer_of(decimals, np.uint32, 4)), float(power), rest, values)
+    _divide_int128(as_readonly(buffer_of(decimals, np.uint32, 4)), float(power), rest, values)
     if len(near_ties := np.flatnonzero(np.isnan(values))):
-        values[near_ties] = on_axis(decimals.take(near_ties).cast(pa.large_string()))[0]
+        values[near_ties] = values_and_mask(decimals.take(near_ties).cast(pa.large_string()))[0]
     return values
 
 
@@ -147,11 +149,11 @@ def _divide_int128(limbs: np.ndarray, power: float, power_rest: float, out: np.n
         out[i] = nearest if nearest == quotient + correction * (1 - 1e-9) else np.nan
 
 
-def numbers_of(batch: Batch, name: str) -> tuple[np.ndarray, np.ndarray, bool]:
-    """A column's `on_axis` values and mask, and whether all values are finite. Cached per batch."""
+def cached_values_and_mask(batch: Batch, name: str) -> tuple[np.ndarray, np.ndarray, bool]:
+    """A column's `values_and_mask`, and whether all values are finite. Cached per batch."""
 
     def compute() -> tuple[np.ndarray, np.ndarray, bool]:
-        values, valid = on_axis(batch.stored(name))
+        values, valid = values_and_mask(batch.stored(name))
         return values, valid, all_finite(values)
 
     return batch.shared(name, "numbers", compute)
@@ -162,7 +164,7 @@ def as_times(values: Sequence[int | None], type_: pa.DataType) -> pa.Array:
     return pa.array(values, _storage_type(type_)).view(type_)
 
 
-def present(values: np.ndarray, valid: np.ndarray) -> np.ndarray:
+def non_missing_mask(values: np.ndarray, valid: np.ndarray) -> np.ndarray:
     """The mask of rows that are neither null nor NaN. An empty mask means all rows."""
     if all_finite(values):
         return valid
@@ -170,14 +172,14 @@ def present(values: np.ndarray, valid: np.ndarray) -> np.ndarray:
 
 
 def is_infinite(values: np.ndarray, type_: pa.DataType) -> np.ndarray:
-    """The mask of `on_axis` values that are infinite numbers, dates or timestamps."""
-    end = infinity(type_)
+    """The mask of `values_and_mask` values that are infinite numbers, dates or timestamps."""
+    end = infinity_ticks(type_)
     return np.isinf(values) if end is None else (values >= end) | (values <= -end)
 
 
 def _has_infinite_times(values: np.ndarray, type_: pa.DataType) -> bool:
     """Whether any date or timestamp is infinite. This is faster than `is_infinite`."""
-    end = infinity(type_)
+    end = infinity_ticks(type_)
     return end is not None and len(values) > 0 and (values.max() >= end or values.min() <= -end)
 
 
@@ -185,12 +187,12 @@ def without_infinite_times(values: np.ndarray, valid: np.ndarray, type_: pa.Data
     """The validity mask `valid`, with infinite dates and timestamps marked as invalid."""
     if not _has_infinite_times(values, type_):
         return valid
-    return frozen(~is_infinite(values, type_) & (valid if len(valid) else True))
+    return as_readonly(~is_infinite(values, type_) & (valid if len(valid) else True))
 
 
 def cast_times(array: pa.Array, wanted: pa.DataType) -> pa.Array:
     """Cast dates or timestamps to another unit, keeping infinite values infinite."""
-    ticks, end = on_axis(array)[0], infinity(wanted)
+    ticks, end = values_and_mask(array)[0], infinity_ticks(wanted)
     if not (end and _has_infinite_times(ticks, array.type)):
         return array.cast(wanted)
     infinite = pc.and_(is_infinite(ticks, array.type), array.is_valid())
@@ -212,7 +214,7 @@ def _zero_if_finite(values: np.ndarray) -> float:
     return total
 
 
-def between(low: Any, high: Any, share: float) -> float | Fraction:
+def interpolate_linearly(low: Any, high: Any, share: float) -> float | Fraction:
     """Interpolate linearly from `low` (at `share` 0) to `high` (at `share` 1).
 
     Integers give an exact fraction. Floats are rounded as in NumPy's quantiles.
@@ -226,7 +228,7 @@ def between(low: Any, high: Any, share: float) -> float | Fraction:
     return low + span * share if share < 0.5 else high - span * (1 - share)
 
 
-def plain_numbers(values: Sequence[Any]) -> np.ndarray:
+def lossless_number_array(values: Sequence[Any]) -> np.ndarray:
     """Python numbers as a float64 array, or an object array if float64 would round one.
 
     None becomes NaN.
@@ -258,31 +260,31 @@ def uuid_text(array: pa.Array) -> pa.Array:
 
 
 #: Values between these magnitudes need no scaling: even a difference's fourth power fits a float64.
-SMALLEST, LARGEST = 2.0**-150, 2.0**150
+MIN_UNSCALED, MAX_UNSCALED = 2.0**-150, 2.0**150
 _MIN_NORMAL = 2.0**-1022
 #: The exponent bits of a float64. Masking with them rounds down to a power of two.
 _EXPONENT_BITS = 0x7FF << 52
 
 
 @kernel()
-def unit_between(low: Any, high: Any) -> float:
+def scale_for_range(low: Any, high: Any) -> float:
     """The power of two by which to divide values from `low` to `high`. It is 1 for most data."""
     size = max(abs(np.float64(low)), abs(np.float64(high)))
-    if size == 0 or SMALLEST <= size <= LARGEST:
+    if size == 0 or MIN_UNSCALED <= size <= MAX_UNSCALED:
         return 1.0
     bits = np.float64(max(size, _MIN_NORMAL)).view(np.int64)
     return np.int64(bits & _EXPONENT_BITS).view(np.float64)
 
 
-def units_of(sizes: Any) -> np.ndarray:
-    """Vectorized `unit_between`: the divisor for each of the largest absolute values `sizes`."""
-    ordinary = (sizes == 0) | ((sizes >= SMALLEST) & (sizes <= LARGEST))
+def scales_for_magnitudes(sizes: Any) -> np.ndarray:
+    """Vectorized `scale_for_range`: the divisor for each of the largest absolute values `sizes`."""
+    ordinary = (sizes == 0) | ((sizes >= MIN_UNSCALED) & (sizes <= MAX_UNSCALED))
     return np.where(ordinary, 1.0, np.maximum(np.ldexp(0.5, np.frexp(sizes)[1]), _MIN_NORMAL))
 
 
-def conversion(sizes: Any, units: np.ndarray) -> np.ndarray:
-    """The factors that rescale values from `units_of(sizes)` to the larger divisors `units`.
+def rescaling_factors(sizes: Any, units: np.ndarray) -> np.ndarray:
+    """Factors that rescale from `scales_for_magnitudes(sizes)` to the larger divisors `units`.
 
     The factor is 1 where the size is 0, because zeros are the same at any scale.
     """
-    return np.where(sizes == 0, units, units_of(sizes)) / units
+    return np.where(sizes == 0, units, scales_for_magnitudes(sizes)) / units

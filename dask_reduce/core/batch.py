@@ -141,7 +141,7 @@ def _take(array: pa.Array, rows: np.ndarray, indices: pa.Array) -> pa.Array:
 
 
 @dataclass(frozen=True)
-class Request:
+class ReadRequest:
     """What a consumer will read from each batch. Readers choose the batch size from it."""
 
     columns: tuple[str, ...]
@@ -187,7 +187,7 @@ def wide_names(schema: pa.Schema, names: Iterable[str]) -> list[str]:
     return [name for name in names if is_wide(schema.field(name).type)]
 
 
-def rows_within(width: float, batches: float = 1) -> int:
+def rows_within_budget(width: float, batches: float = 1) -> int:
     """How many rows of `width` bytes fit in `batches` times `WIDE_BYTES`. At least one."""
     return max(1, int(batches * WIDE_BYTES / max(width, 1e-6)))
 
@@ -239,7 +239,7 @@ def _has_dictionary(type_: pa.DataType) -> bool:
     return pa.types.is_dictionary(type_) or any(map(_has_dictionary, children))
 
 
-def runs_within(sizes: np.ndarray) -> Iterator[slice]:
+def slices_within_budget(sizes: np.ndarray) -> Iterator[slice]:
     """Split rows of these byte sizes into slices that each fit `WIDE_BYTES` or have one row."""
     ends, start = sizes.cumsum(), 0
     while start < len(sizes):
@@ -249,7 +249,9 @@ def runs_within(sizes: np.ndarray) -> Iterator[slice]:
         start = stop
 
 
-def regrouped(stream: Iterable[pa.Table | pa.RecordBatch], max_rows: int) -> Iterator[pa.Table]:
+def rechunk_stream(
+    stream: Iterable[pa.Table | pa.RecordBatch], max_rows: int
+) -> Iterator[pa.Table]:
     """Rechunk a stream of tables, keeping the order of the rows.
 
     A table over `WIDE_BYTES` is split. Consecutive tables are concatenated as long as the result
@@ -277,4 +279,4 @@ def _split_to_fit(table: pa.Table) -> list[tuple[pa.Table, int]]:
     if (size := wide_bytes(table)) <= WIDE_BYTES:
         return [(table, size)]
     sizes = row_bytes(table)
-    return [(table[run], int(sizes[run].sum())) for run in runs_within(sizes)]
+    return [(table[run], int(sizes[run].sum())) for run in slices_within_budget(sizes)]

@@ -1,8 +1,8 @@
 """Column types: their kinds, time units, saved names and compatibility.
 
-Read `Kind` first. `require` and `choose` resolve a user's column labels against a schema.
-`type_name` names a type in saved plans, and `family` decides whether a column's type is still
-compatible with its type in the fit.
+Read `Kind` first. `require_columns` and `resolve_columns` resolve a user's column labels against a
+schema. `type_name` names a type in saved plans, and `type_family` decides whether a column's type
+is still compatible with its type in the fit.
 """
 
 import difflib
@@ -99,7 +99,7 @@ def as_names(columns: Any) -> list[str]:
     return [str(label) for label in columns] if several else [str(columns)]
 
 
-def unknown_column(name: str, known: Iterable[str]) -> ColumnError:
+def unknown_column_error(name: str, known: Iterable[str]) -> ColumnError:
     """The error for a name that is not in `known`. It suggests the closest match."""
     by_casefold = {candidate.casefold(): candidate for candidate in known}
     nearest = difflib.get_close_matches(name.casefold(), by_casefold, n=1)
@@ -113,13 +113,15 @@ def unknown_column(name: str, known: Iterable[str]) -> ColumnError:
     return ColumnError(f"There is no column {name!r}. The columns are {shown or 'none'}.")
 
 
-def require(schema: pa.Schema, columns: Any, kinds: Collection[Kind] = tuple(Kind)) -> list[str]:
+def require_columns(
+    schema: pa.Schema, columns: Any, kinds: Collection[Kind] = tuple(Kind)
+) -> list[str]:
     """The names of `columns`, each checked to exist, to be named once and to be of `kinds`."""
     names = as_names(columns)
     seen = set()
     for name in names:
         if schema.get_field_index(name) < 0:
-            raise unknown_column(name, schema.names)
+            raise unknown_column_error(name, schema.names)
         if name in seen:
             raise ParameterError(f"Column {name!r} is named twice. Name it once.")
         seen.add(name)
@@ -134,18 +136,18 @@ def require(schema: pa.Schema, columns: Any, kinds: Collection[Kind] = tuple(Kin
     return names
 
 
-def choose(
+def resolve_columns(
     schema: pa.Schema, columns: Any, kinds: Collection[Kind], without: Collection[str] = ()
 ) -> list[str]:
     """The names of `columns`, or of all columns of `kinds` if it is None, except `without`."""
     if columns is None:
         names = [field.name for field in schema if kind_of(field) in kinds]
     else:
-        names = require(schema, columns, kinds)
+        names = require_columns(schema, columns, kinds)
     return [name for name in names if name not in without]
 
 
-def subset(schema: pa.Schema, names: Iterable[str]) -> pa.Schema:
+def subschema(schema: pa.Schema, names: Iterable[str]) -> pa.Schema:
     """The schema of the named columns, in the order of `names`."""
     return pa.schema([schema.field(name) for name in names])
 
@@ -160,18 +162,18 @@ DAY = 86_400 * 10**9
 NANOSECONDS = {"D": DAY, "s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 
 
-def unit(type_: pa.DataType) -> str:
+def time_unit(type_: pa.DataType) -> str:
     """The unit of a temporal type, as a key of `NANOSECONDS`."""
     return "D" if pa.types.is_date32(type_) else getattr(type_, "unit", "ms")
 
 
-def tick(type_: pa.DataType) -> int:
+def tick_nanoseconds(type_: pa.DataType) -> int:
     """The length of one tick (one unit) of a temporal type, in nanoseconds."""
-    return NANOSECONDS[unit(type_)]
+    return NANOSECONDS[time_unit(type_)]
 
 
-def infinity(type_: pa.DataType) -> int | None:
-    """The tick count that encodes `infinity` in a date or timestamp, or None for other types.
+def infinity_ticks(type_: pa.DataType) -> int | None:
+    """The tick count that encodes `infinity_ticks` in a date or timestamp, or None for other types.
 
     This is DuckDB's convention. The negated count encodes `-infinity`.
     """
@@ -179,7 +181,7 @@ def infinity(type_: pa.DataType) -> int | None:
     return 2 ** (type_.bit_width - 1) - 1 if dated else None
 
 
-#: The types that `named_type` can rebuild, apart from timestamps with a zone.
+#: The types that `type_from_name` can rebuild, apart from timestamps with a zone.
 _NAMED_TYPES = {
     "null": pa.null(),
     "bool": pa.bool_(),
@@ -202,7 +204,7 @@ _NAMED_TYPES = {
     **{f"duration[{step}]": pa.duration(step) for step in ("s", "ms", "us", "ns")},
     "month_day_nano_interval": pa.month_day_nano_interval(),
 }
-_TYPE_NAMES = {(type_.id, unit(type_)): name for name, type_ in _NAMED_TYPES.items()}
+_TYPE_NAMES = {(type_.id, time_unit(type_)): name for name, type_ in _NAMED_TYPES.items()}
 _CONTAINERS = {
     pa.ListType: "list",
     pa.LargeListType: "large_list",
@@ -219,7 +221,7 @@ def type_name(type_: pa.DataType) -> str:
     """
     if pa.types.is_timestamp(type_) and type_.tz:
         return f"timestamp[{type_.unit}, tz={type_.tz}]"
-    if name := _TYPE_NAMES.get((type_.id, unit(type_))):
+    if name := _TYPE_NAMES.get((type_.id, time_unit(type_))):
         return name
     if pa.types.is_decimal(type_):
         return f"decimal{type_.bit_width}({type_.precision}, {type_.scale})"
@@ -256,7 +258,7 @@ def _map_name(type_: pa.MapType) -> str:
     return f"map<{key}, {value}{order}{label(type_.field(0), 'entries')}>"
 
 
-def named_type(name: str) -> pa.DataType:
+def type_from_name(name: str) -> pa.DataType:
     """The inverse of `type_name`, for times and for types without parameters."""
     if zoned := re.fullmatch(r"timestamp\[(\w+), tz=(.*)\]", name):
         return pa.timestamp(*zoned.groups())
@@ -273,7 +275,7 @@ def saved_type(type_: pa.DataType) -> list[Any]:
 
 def loaded_type(saved: list[Any]) -> pa.DataType:
     """The inverse of `saved_type`."""
-    type_, zone = named_type(saved[0]), saved[1]
+    type_, zone = type_from_name(saved[0]), saved[1]
     if not pa.types.is_temporal(type_):
         raise ValueError(f"{type_} is not a time")
     return pa.timestamp(type_.unit, zone) if zone else type_
@@ -291,7 +293,7 @@ _FAMILIES = {
 }
 
 
-def family(type_: pa.DataType | str) -> str:
+def type_family(type_: pa.DataType | str) -> str:
     """The family of a type or a `type_name`. Values of one family can be compared.
 
     It is the empty string for the null type, which is compatible with all, and for unusual types.
@@ -307,12 +309,12 @@ def _family_of_name(name: str) -> str:
 
 def require_same_family(name: str, type_: pa.DataType, fitted: pa.DataType | str) -> None:
     """Raise unless a column's type is in the same family as `fitted`, its type in the fit."""
-    before, now = family(fitted), family(type_)
+    before, now = type_family(fitted), type_family(type_)
     if before and now and before != now:
-        raise changed_type(name, type_, before)
+        raise changed_type_error(name, type_, before)
 
 
-def changed_type(name: str, type_: pa.DataType, fitted: pa.DataType | str) -> InputTypeError:
+def changed_type_error(name: str, type_: pa.DataType, fitted: pa.DataType | str) -> InputTypeError:
     """The error for a column whose type is incompatible with `fitted`, its type in the fit."""
     return InputTypeError(
         f"Column {name!r} holds {type_}, but held {fitted} in fit. Convert it, or fit again."

@@ -13,10 +13,10 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dask_reduce.core.arrays import buffer_of, cast_times, valid_rows
+from dask_reduce.core.arrays import buffer_of, cast_times, validity_mask
 from dask_reduce.core.batch import Batch, one_chunk
 from dask_reduce.core.dtypes import NUMBERED, UNTYPED, is_text, is_untyped, label_of
-from dask_reduce.core.jit import frozen
+from dask_reduce.core.jit import as_readonly
 from dask_reduce.errors import DataError, InputTypeError, first_line
 
 _CONVERSION_ERRORS = (pa.ArrowException, TypeError, OverflowError)
@@ -24,7 +24,7 @@ _CONVERSION_ERRORS = (pa.ArrowException, TypeError, OverflowError)
 FAR_DATES = pa.timestamp("ms")
 
 
-def plain_type(type_: pa.DataType) -> pa.DataType:
+def canonical_type(type_: pa.DataType) -> pa.DataType:
     """The canonical form of a type that Arrow can represent in several ways."""
     if pa.types.is_primitive(type_):
         return type_
@@ -35,7 +35,7 @@ def plain_type(type_: pa.DataType) -> pa.DataType:
     if pa.types.is_decimal(type_) and type_.bit_width < 128:
         return pa.decimal128(type_.precision, type_.scale)
     if pa.types.is_dictionary(type_):
-        return pa.dictionary(pa.int32(), plain_type(type_.value_type), type_.ordered)
+        return pa.dictionary(pa.int32(), canonical_type(type_.value_type), type_.ordered)
     return type_
 
 
@@ -87,7 +87,7 @@ def _type_of(column: pd.Series) -> pa.DataType | None:
     elif pd.api.types.infer_dtype(column) == "string":
         return pa.large_string()
     try:
-        return plain_type(pa.array(_with_text_categories(column)).type)
+        return canonical_type(pa.array(_with_text_categories(column)).type)
     except _CONVERSION_ERRORS:
         return None
 
@@ -108,10 +108,10 @@ def frame_batch(frame: pd.DataFrame, schema: pa.Schema) -> Batch:
         column, field = frame[labels[name]], schema.field(name)
         try:
             if _is_numpy_number(column.dtype):
-                array = _from_numpy(frozen(column.to_numpy()))
+                array = _from_numpy(as_readonly(column.to_numpy()))
             else:
                 array = one_chunk(pa.array(_with_text_categories(column)))
-            wanted = plain_type(array.type) if is_untyped(field) else field.type
+            wanted = canonical_type(array.type) if is_untyped(field) else field.type
             return array if array.type == wanted else array.cast(wanted)
         except _CONVERSION_ERRORS as error:
             raise InputTypeError(
@@ -143,7 +143,7 @@ def to_pandas(array: pa.Array | pa.ChunkedArray, nullable: bool = False) -> Any:
         categories = pd.Index(to_pandas(array.dictionary))
         return pd.Categorical.from_codes(codes, categories, type_.ordered)
     if types.is_date(type_) and not nullable and not _is_printable(array):
-        return to_pandas(printable(array))
+        return to_pandas(to_printable_times(array))
     if not (
         types.is_timestamp(type_)
         or types.is_duration(type_)
@@ -173,7 +173,7 @@ def _is_printable(array: pa.Array | pa.ChunkedArray) -> bool:
     return True
 
 
-def printable(array: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+def to_printable_times(array: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
     """The array, cast to naive or UTC timestamps if pandas could not otherwise print it."""
     if _is_printable(array):
         return array
@@ -191,7 +191,7 @@ def _with_nan(array: pa.Array | pa.ChunkedArray) -> np.ndarray:
         start += len(chunk)
         if chunk.null_count:
             words = np.bitwise_xor(values.view(bits), nan, out=target.view(bits))
-            words *= valid_rows(chunk)
+            words *= validity_mask(chunk)
             words ^= nan
         else:
             target[:] = values
@@ -201,8 +201,8 @@ def _with_nan(array: pa.Array | pa.ChunkedArray) -> np.ndarray:
 def to_frame(table: pa.Table, schema: pa.Schema, nullable: bool = False) -> pd.DataFrame:
     """A table as a DataFrame, with the column labels of `schema`. See `to_pandas` on `nullable`."""
     for name, column in zip(table.column_names, table.columns, strict=True):
-        # `printable` cannot help here: another zone would change every row's hour, and a Dask
-        # partition must keep the dtypes of its `meta`.
+        # `to_printable_times` cannot help here: another zone would change every row's hour, and a
+        # Dask partition must keep the dtypes of its `meta`.
         if (nullable or pa.types.is_timestamp(column.type)) and not _is_printable(column):
             raise DataError(
                 f"Column {name!r} has a {column.type} that is infinite or outside the years 1 to "

@@ -1,8 +1,8 @@
 """Group-by within a batch, and the matching of groups between batches.
 
-Read `By` first. To *factorize* rows is to give each an integer *code* for its distinct value, as
-`pandas.factorize` does. Codes are local to a batch, so `unite` and `Lookup` match groups by their
-key values. Null is a key like any other, and NaN counts as null.
+Read `GroupBy` first. To *factorize* rows is to give each an integer *code* for its distinct value,
+as `pandas.factorize` does. Codes are local to a batch, so `union_keys` and `GroupLookup` match
+groups by their key values. Null is a key like any other, and NaN counts as null.
 """
 
 import functools
@@ -15,14 +15,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dask_reduce.core.arrays import ALL_VALID, stored_numbers, uuid_text, valid_rows
+from dask_reduce.core.arrays import ALL_VALID, stored_numbers, uuid_text, validity_mask
 from dask_reduce.core.batch import Batch, one_chunk
 from dask_reduce.core.dtypes import is_bytes, is_text, is_uuid
-from dask_reduce.core.hashing import hash_in, words_of
-from dask_reduce.core.jit import frozen, kernel
+from dask_reduce.core.hashing import hash_combine, words_of
+from dask_reduce.core.jit import as_readonly, kernel
 
 #: Distinct combinations of values: one array for each column, one element for each group.
-Keys = tuple[pa.Array, ...]
+GroupKeys = tuple[pa.Array, ...]
 
 #: Integers that span less than this are coded by subtracting their minimum, without hashing.
 _NARROW_RANGE = 1 << 12
@@ -33,7 +33,7 @@ _GOLDEN_RATIO = 0x9E3779B97F4A7C15
 
 
 @dataclass(frozen=True)
-class By:
+class GroupBy:
     """The columns to group rows by. With no columns, all rows form one group."""
 
     columns: tuple[str, ...] = ()
@@ -45,24 +45,26 @@ class By:
         """The groups in a batch. They are computed once, and cached in the batch."""
         return batch.shared(None, self, lambda: self._tally(batch))
 
-    def codes(self, batch: Batch) -> tuple[np.ndarray, Keys]:
+    def codes(self, batch: Batch) -> tuple[np.ndarray, GroupKeys]:
         """Each row's code, and each code's key. Cheaper than `tally`, but codes may be unused."""
         if not self.columns:
             return self.tally(batch).codes, ()
         codes, keys = _factorize(self.arrays(batch))
-        return frozen(codes), keys
+        return as_readonly(codes), keys
 
     def _tally(self, batch: Batch) -> "Tally":
         if self.columns:
             return Tally.of(self.arrays(batch))
-        return Tally((), frozen(np.zeros(batch.num_rows, np.int32)), np.array([batch.num_rows]))
+        return Tally(
+            (), as_readonly(np.zeros(batch.num_rows, np.int32)), np.array([batch.num_rows])
+        )
 
 
 @dataclass(frozen=True)
 class Tally:
     """The non-empty groups of some rows: their keys, each row's code, and each group's size."""
 
-    keys: Keys
+    keys: GroupKeys
     codes: np.ndarray
     counts: np.ndarray
 
@@ -70,12 +72,12 @@ class Tally:
     def of(cls, arrays: Sequence[pa.Array]) -> Self:
         """Group rows by their values in `arrays`."""
         codes, keys = _factorize(arrays)
-        counts = count_codes(frozen(codes), len(keys[0]), 0)
+        counts = count_codes(as_readonly(codes), len(keys[0]), 0)
         if not counts.all():
             used = counts > 0
             keys = tuple(key.filter(used) for key in keys)
             codes, counts = (np.cumsum(used, dtype=np.int32) - 1).take(codes), counts[used]
-        return cls(keys, frozen(codes), counts)
+        return cls(keys, as_readonly(codes), counts)
 
     @functools.cached_property
     def bounds(self) -> np.ndarray:
@@ -92,7 +94,7 @@ class Tally:
         return order
 
 
-def canonical(array: pa.Array) -> pa.Array:
+def canonicalize(array: pa.Array) -> pa.Array:
     """The array in a form in which equal values have equal bytes.
 
     Dictionaries are decoded, NaN becomes null, -0.0 becomes 0.0, text and UUIDs become
@@ -110,7 +112,7 @@ def canonical(array: pa.Array) -> pa.Array:
     return array.cast(pa.large_binary()) if is_bytes(array.type) else array
 
 
-def repeats(array: pa.Array | pa.ChunkedArray) -> bool:
+def has_repeated_values(array: pa.Array | pa.ChunkedArray) -> bool:
     """Whether the values occur more than about twice each, estimated from a sample."""
     size = min(len(array), 4 * math.isqrt(len(array)))
     sample = array.take(_sample_indices(len(array), size)).drop_null()
@@ -123,7 +125,7 @@ def _sample_indices(rows: int, size: int) -> pa.Array:
     return pa.array(np.sort(np.random.default_rng(0).choice(rows, size, replace=False)))
 
 
-def unite(known: Keys, new: Keys) -> tuple[Keys, np.ndarray]:
+def union_keys(known: GroupKeys, new: GroupKeys) -> tuple[GroupKeys, np.ndarray]:
     """The union of two sets of keys, with `known` first, and the index in it of each of `new`."""
     if not new:
         return (), np.zeros(1, np.int32)
@@ -134,10 +136,10 @@ def unite(known: Keys, new: Keys) -> tuple[Keys, np.ndarray]:
     return keys, codes[len(known[0]) :]
 
 
-class Lookup:
+class GroupLookup:
     """Maps rows to their groups among a fixed set of keys, which is factorized only once."""
 
-    def __init__(self, known: Keys) -> None:
+    def __init__(self, known: GroupKeys) -> None:
         codes, values = _hash_encode(known[0])
         self.values, self.pairs = [values], []
         for key in known[1:]:
@@ -162,12 +164,12 @@ def _indices_in(array: pa.Array, known: pa.Array) -> np.ndarray | None:
         codes, values = _encode(array)
         indices = pc.index_in(values.cast(known.type), known).fill_null(-1).to_numpy().take(codes)
     else:
-        both = _concatenate(known, canonical(array))
+        both = _concatenate(known, canonicalize(array))
         indices = _hash_encode(both)[0][len(known) :]
     return indices if indices.min() >= 0 and indices.max() < len(known) else None
 
 
-def sort_order(keys: Keys) -> np.ndarray:
+def sort_order(keys: GroupKeys) -> np.ndarray:
     """The indices that sort the keys in ascending order, with nulls last."""
     if not keys:
         return np.zeros(1, np.int64)
@@ -184,11 +186,11 @@ def _concatenate(first: pa.Array, second: pa.Array) -> pa.Array:
     return one_chunk(pa.concat_tables(tables, promote_options="permissive").column(0))
 
 
-def _factorize(arrays: Sequence[pa.Array], in_order: bool = False) -> tuple[np.ndarray, Keys]:
+def _factorize(arrays: Sequence[pa.Array], in_order: bool = False) -> tuple[np.ndarray, GroupKeys]:
     """Each row's code, and each code's key. `in_order` numbers the keys by first appearance."""
     encode = _hash_encode if in_order else _encode
     codes, values = encode(arrays[0])
-    keys: Keys = (values,)
+    keys: GroupKeys = (values,)
     for array in arrays[1:]:
         next_codes, values = encode(array)
         codes, pairs = encode(pa.array(codes.astype(np.int64) * len(values) + next_codes))
@@ -200,7 +202,7 @@ def _factorize(arrays: Sequence[pa.Array], in_order: bool = False) -> tuple[np.n
 def _encode(array: pa.Array) -> tuple[np.ndarray, pa.Array]:
     """Factorize one column, without hashing where possible. Some codes may be unused."""
     if pa.types.is_dictionary(array.type):
-        values, indices = canonical(array.dictionary), array.indices.cast(pa.int32())
+        values, indices = canonicalize(array.dictionary), array.indices.cast(pa.int32())
         if indices.null_count:
             indices = indices.fill_null(len(values))
             values = pa.concat_arrays([values, pa.nulls(1, values.type)])
@@ -221,15 +223,15 @@ def _encode(array: pa.Array) -> tuple[np.ndarray, pa.Array]:
 
 def _hash_encode(array: pa.Array) -> tuple[np.ndarray, pa.Array]:
     """Factorize one column by hashing. Codes are numbered by first appearance."""
-    array = canonical(array)
+    array = canonicalize(array)
     if array.null_count == len(array):
         return np.zeros(len(array), np.int32), array[:1]
     if len(array) > _MAX_ARROW_ROWS and (numbers := stored_numbers(array)) is not None:
         words = numbers.view(np.int64) if numbers.itemsize == 8 else numbers.astype(np.int64)
-        codes, firsts = factorize_words(words, valid_rows(array))
+        codes, firsts = factorize_words(words, validity_mask(array))
         return codes, array.take(firsts)
-    if len(array) > _MAX_ARROW_ROWS and is_text(array.type) and not repeats(array):
-        codes, firsts = factorize_words(words_of(array), valid_rows(array))
+    if len(array) > _MAX_ARROW_ROWS and is_text(array.type) and not has_repeated_values(array):
+        codes, firsts = factorize_words(words_of(array), validity_mask(array))
         duplicates = np.flatnonzero(firsts.take(codes) != np.arange(len(codes), dtype=np.int32))
         originals = firsts.take(codes.take(duplicates))
         if array.take(duplicates).equals(array.take(originals)):  # no hash collision
@@ -244,7 +246,7 @@ def factorize_rows(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return factorize_words(matrix[:, 0])
     hashes = np.zeros(len(matrix), np.uint64)
     for column in matrix.T:
-        hash_in(hashes, frozen(column))
+        hash_combine(hashes, as_readonly(column))
     codes, firsts = factorize_words(hashes)
     if len(firsts) == len(matrix) or np.array_equal(matrix, matrix.take(firsts[codes], axis=0)):
         return codes, firsts
@@ -261,7 +263,7 @@ def factorize_words(
     """
     if not len(words):
         return np.empty(0, np.int32), np.empty(0, np.int32)
-    words = frozen(words).view(np.int64)
+    words = as_readonly(words).view(np.int64)
     bits, span = len(words).bit_length() + 1, int(words.max()) - int(words.min())
     factor, shift = _GOLDEN_RATIO, 64 - bits
     if span < 1 << bits:  # the low bits are a perfect hash, and keep close values close in memory

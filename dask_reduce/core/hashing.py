@@ -1,7 +1,7 @@
 """Stable 64-bit hashes of values. Seeded samples depend on them, so they must never change.
 
 `words_of` turns each value into a *word*, a uint64: the bits of a number, or a hash of text. Words
-are not uniformly distributed until `mix` or `hash_in` has scrambled them.
+are not uniformly distributed until `mix` or `hash_combine` has scrambled them.
 """
 
 from decimal import Decimal
@@ -9,9 +9,9 @@ from decimal import Decimal
 import numpy as np
 import pyarrow as pa
 
-from dask_reduce.core.arrays import buffer_of, is_infinite, on_axis, uuid_text
-from dask_reduce.core.dtypes import NANOSECONDS, is_bytes, is_text, is_uuid, tick
-from dask_reduce.core.jit import frozen, kernel, load_big_endian
+from dask_reduce.core.arrays import buffer_of, is_infinite, uuid_text, values_and_mask
+from dask_reduce.core.dtypes import NANOSECONDS, is_bytes, is_text, is_uuid, tick_nanoseconds
+from dask_reduce.core.jit import as_readonly, kernel, load_big_endian
 
 
 @kernel()
@@ -42,25 +42,25 @@ def _hash_bytes(offsets: np.ndarray, data: np.ndarray, words: np.ndarray) -> Non
 
 def number_words(values: np.ndarray) -> np.ndarray:
     """The bits of each 64-bit number as a word. Adding 0.0 makes -0.0 the same as 0.0."""
-    return frozen((values + 0.0 if values.dtype.kind == "f" else values).view(np.uint64))
+    return as_readonly((values + 0.0 if values.dtype.kind == "f" else values).view(np.uint64))
 
 
 def words_of(array: pa.Array) -> np.ndarray:
     """A word for each value of an array without nulls, independent of bit width and encoding."""
     if pa.types.is_dictionary(array.type):
-        return frozen(words_of(array.dictionary)[array.indices.to_numpy()])
+        return as_readonly(words_of(array.dictionary)[array.indices.to_numpy()])
     if pa.types.is_decimal(array.type):
         array = array.cast(pa.large_string())
     elif is_uuid(array.type):
         array = uuid_text(array)
     if len(array) == 0 or not (is_text(array.type) or is_bytes(array.type)):
-        return number_words(on_axis(array)[0])
+        return number_words(values_and_mask(array)[0])
     array = array.cast(pa.large_binary())
     _, offsets, data = array.buffers()
     offsets = np.frombuffer(offsets, np.int64)[array.offset : array.offset + len(array) + 1]
     words = np.empty(len(array), np.uint64)
-    _hash_bytes(frozen(offsets), frozen(np.frombuffer(data or b"", np.uint8)), words)
-    return frozen(words)
+    _hash_bytes(as_readonly(offsets), as_readonly(np.frombuffer(data or b"", np.uint8)), words)
+    return as_readonly(words)
 
 
 def key_words(array: pa.Array) -> np.ndarray:
@@ -72,17 +72,17 @@ def key_words(array: pa.Array) -> np.ndarray:
     """
     type_, types = array.type, pa.types
     if types.is_floating(type_):
-        return frozen(_float_words(on_axis(array)[0]))
+        return as_readonly(_float_words(values_and_mask(array)[0]))
     if types.is_decimal(type_):
-        return frozen(_decimal_words(array))
+        return as_readonly(_decimal_words(array))
     if types.is_date(type_):
         days = array.dictionary_encode()
-        return frozen(words_of(days.dictionary.cast(pa.string()))[days.indices.to_numpy()])
+        return as_readonly(words_of(days.dictionary.cast(pa.string()))[days.indices.to_numpy()])
     if not types.is_temporal(type_):
         return words_of(array)
-    ticks, microsecond = on_axis(array)[0], NANOSECONDS["us"]
-    if tick(type_) >= microsecond:
-        words = ticks * (tick(type_) // microsecond)
+    ticks, microsecond = values_and_mask(array)[0], NANOSECONDS["us"]
+    if tick_nanoseconds(type_) >= microsecond:
+        words = ticks * (tick_nanoseconds(type_) // microsecond)
     else:
         words = np.where(ticks % microsecond, ticks, ticks // microsecond)
     return number_words(np.where(is_infinite(ticks, type_), ticks, words))
@@ -99,7 +99,7 @@ def _decimal_words(array: pa.Array) -> np.ndarray:
     if len(array) and pa.types.is_decimal128(array.type) and 0 <= array.type.scale <= 18:
         low, high = buffer_of(array, np.int64, 2).reshape(-1, 2).T
         units, fraction = np.divmod(low, 10**array.type.scale)
-        nearest = _float_words(on_axis(array)[0].astype(np.float64))
+        nearest = _float_words(values_and_mask(array)[0].astype(np.float64))
         words = np.where(fraction, nearest, units.view(np.uint64))
         slow_rows = np.flatnonzero(high != low >> 63)  # the values that take more than 64 bits
     words[slow_rows] = [_decimal_word(value) for value in array.take(slow_rows).to_pylist()]
@@ -116,7 +116,7 @@ def _decimal_word(value: Decimal) -> int:
 
 
 @kernel()
-def hash_in(hashes: np.ndarray, words: np.ndarray) -> None:
+def hash_combine(hashes: np.ndarray, words: np.ndarray) -> None:
     """Combine one more column's words into each row's hash, in place."""
     for i in range(len(hashes)):
         hashes[i] = mix(hashes[i] ^ np.uint64(words[i]))

@@ -1,6 +1,6 @@
 """`kernel`, the decorator that compiles all numba code here, and helpers for kernels.
 
-The helpers from `least` on are LLVM intrinsics, which only compiled code can call.
+The helpers from `finite_min` on are LLVM intrinsics, which only compiled code can call.
 """
 
 from collections.abc import Callable
@@ -32,7 +32,7 @@ def kernel(fastmath: frozenset[str] = frozenset()) -> Callable[[Callable[..., An
     return compile_lazily
 
 
-def frozen(array: np.ndarray) -> np.ndarray:
+def as_readonly(array: np.ndarray) -> np.ndarray:
     """A contiguous read-only view of an array, or of a copy if the array is not contiguous.
 
     Numba compiles a kernel separately for writable and read-only arrays, and Arrow's buffers are
@@ -43,14 +43,14 @@ def frozen(array: np.ndarray) -> np.ndarray:
     return view
 
 
-def offset(value: Any, origin: Any) -> float:
+def float_difference(value: Any, origin: Any) -> float:
     """`value - origin` as a float, rounded once even for integers above 2**53."""
     if isinstance(value, (int, np.integer)) and isinstance(origin, (int, np.integer)):
         return float(int(value) - int(origin))
     return float(value) - float(origin)
 
 
-@overload(offset, jit_options={"fastmath": False})
+@overload(float_difference, jit_options={"fastmath": False})
 def _compiled_offset(value: Any, origin: Any) -> Any:
     def of_integers(value: Any, origin: Any) -> Any:
         distance = np.float64(np.uint64(max(value, origin)) - np.uint64(min(value, origin)))
@@ -92,7 +92,7 @@ def _extreme(which: str) -> Any:
     return extreme
 
 
-least, greatest = _extreme("min"), _extreme("max")
+finite_min, finite_max = _extreme("min"), _extreme("max")
 
 
 def _bit_count(count: Callable[..., Any]) -> Any:

@@ -2,7 +2,7 @@
 
 Arrow's implicit casts compare a decimal with 0.35 as floats, and reject many values whose meaning
 is clear. Here a literal that lies between two values of the type is bracketed by both, so that a
-comparison with it stays exact. Read `neighbours` first.
+comparison with it stays exact. Read `floor_and_ceiling` first.
 """
 
 import datetime
@@ -20,8 +20,15 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from dask_reduce.core.arrays import as_times, on_axis
-from dask_reduce.core.dtypes import NANOSECONDS, infinity, is_bytes, is_text, is_uuid, tick
+from dask_reduce.core.arrays import as_times, values_and_mask
+from dask_reduce.core.dtypes import (
+    NANOSECONDS,
+    infinity_ticks,
+    is_bytes,
+    is_text,
+    is_uuid,
+    tick_nanoseconds,
+)
 
 _INFINITY = re.compile(r"[+-]?inf(inity)?", re.IGNORECASE)
 #: Decimal exponents are clamped to this, which is beyond every type. 1e999999999 would fill memory.
@@ -50,7 +57,7 @@ def is_missing(value: Any) -> bool:
     return pd.isna(value) is True
 
 
-def neighbours(value: Any, type_: pa.DataType) -> tuple[pa.Scalar | None, pa.Scalar | None]:
+def floor_and_ceiling(value: Any, type_: pa.DataType) -> tuple[pa.Scalar | None, pa.Scalar | None]:
     """The floor and the ceiling of `value` among the values that the type can represent.
 
     Both are of the `compared_type`, and either is None if the type has no such value. They are
@@ -76,27 +83,27 @@ def ticks_of(value: Any, type_: pa.DataType) -> Fraction:
     """A finite time as an exact number of the type's ticks. Other values raise `ValueError`."""
     try:
         value = _from_arrow(value) if isinstance(value, pa.Scalar) else value
-        return Fraction(_nanoseconds(value, type_), tick(type_))
+        return Fraction(_nanoseconds(value, type_), tick_nanoseconds(type_))
     except _PARSE_ERRORS as error:
         raise _wrong_kind(value, type_) from error
 
 
-def exactly(value: Any, type_: pa.DataType) -> pa.Scalar | None:
+def exact_scalar(value: Any, type_: pa.DataType) -> pa.Scalar | None:
     """`value` in the `compared_type`, or None if no value of the type equals it."""
     if is_missing(value):
         return pa.scalar(None, compared_type(type_))
-    below, above = neighbours(value, type_)
+    below, above = floor_and_ceiling(value, type_)
     return below if below is not None and above is not None and below.equals(above) else None
 
 
-def those_held(values: Sequence[Any], type_: pa.DataType) -> pa.Array:
+def representable_values(values: Sequence[Any], type_: pa.DataType) -> pa.Array:
     """Those of `values` that the type represents exactly, as an array of its `compared_type`."""
     compared, kinds = compared_type(type_), set(map(type, values))
     integers = pa.types.is_integer(compared) and kinds <= {int, np.int64}
     if integers or (is_text(getattr(type_, "value_type", type_)) and kinds == {str}):
         with suppress(OverflowError, pa.ArrowInvalid):  # Arrow converts a long list far faster
             return pa.array(values, compared)
-    scalars = (exactly(value, type_) for value in values)
+    scalars = (exact_scalar(value, type_) for value in values)
     return pa.array((scalar for scalar in scalars if scalar is not None), compared)
 
 
@@ -104,7 +111,7 @@ def array_of(values: Iterable[Any], type_: pa.DataType) -> pa.Array:
     """The values as an array of the type. Raises `ValueError` unless each is representable."""
     scalars = []
     for value in values:
-        if (scalar := exactly(value, type_)) is None:
+        if (scalar := exact_scalar(value, type_)) is None:
             raise ValueError(f"{value!r} is not a value of type {type_}")
         scalars.append(scalar)
     array = pa.array(scalars, compared_type(type_))
@@ -132,8 +139,8 @@ def _from_arrow(scalar: pa.Scalar) -> Any:
     """
     if pa.types.is_float32(scalar.type):
         return np.float32(scalar.as_py())
-    if end := infinity(scalar.type):
-        ticks = int(on_axis(pa.repeat(scalar, 1))[0][0])
+    if end := infinity_ticks(scalar.type):
+        ticks = int(values_and_mask(pa.repeat(scalar, 1))[0][0])
         if abs(ticks) >= end:
             return math.copysign(math.inf, ticks)
     return scalar.as_py()
@@ -204,11 +211,13 @@ def _float_neighbours(value: Any, type_: pa.DataType) -> Any:
 def _time_neighbours(value: Any, type_: pa.DataType) -> Any:
     largest = 2 ** (type_.bit_width - 1) - 1
     bounds: list[int | None]
-    if infinity(type_) and _INFINITY.fullmatch(str(value)):
+    if infinity_ticks(type_) and _INFINITY.fullmatch(str(value)):
         bounds = [int(math.copysign(1, float(value))) * largest] * 2
     else:
         position = ticks_of(value, type_)
-        if infinity(type_) and abs(position) > largest:  # between the last finite time and infinity
+        if (
+            infinity_ticks(type_) and abs(position) > largest
+        ):  # between the last finite time and infinity
             position = Fraction(2 * largest - 1, 2) * (1 if position > 0 else -1)
         bounds = _integer_neighbours(position, -largest, largest)
     return tuple(None if n is None else as_times([n], type_)[0] for n in bounds)
@@ -228,7 +237,7 @@ def _nanoseconds(value: Any, type_: pa.DataType) -> int:
         if isinstance(value, str) and not re.search("[:a-zA-Z]", value):
             raise ValueError("no unit")
         time = pd.Timedelta(value)
-    elif infinity(type_) and isinstance(value, (str, datetime.date, np.datetime64)):
+    elif infinity_ticks(type_) and isinstance(value, (str, datetime.date, np.datetime64)):
         time = _parse_iso(value) if isinstance(value, str) else pd.Timestamp(value)
         zone = getattr(type_, "tz", None)
         if time.tz is None:

@@ -16,15 +16,15 @@ import numpy as np
 import pyarrow as pa
 from threadpoolctl import ThreadpoolController
 
-from dask_reduce.core.arrays import ALL_VALID, all_finite, numbers_of
+from dask_reduce.core.arrays import ALL_VALID, all_finite, cached_values_and_mask
 from dask_reduce.core.batch import Batch
-from dask_reduce.core.jit import REORDER, frozen, kernel, offset
+from dask_reduce.core.jit import REORDER, as_readonly, float_difference, kernel
 
 _BLOCK_CELLS = 1 << 19
 _MIN_BLOCK_ROWS = 2048
 #: Up to this many columns, `add_gram` uses its own kernel instead of BLAS.
 _MAX_KERNEL_COLUMNS = 48
-#: The size of the sample from which `Columns.typical_values` takes a median.
+#: The size of the sample from which `NumericColumns.typical_values` takes a median.
 _PILOT_ROWS = 63
 _FLOAT32 = pa.float32()
 _MIN_STRIP_COLUMNS = 32
@@ -32,17 +32,17 @@ _MIN_STRIP_COLUMNS = 32
 _MAX_KEPT_CELLS = 1 << 25
 
 #: Beyond this many columns, a table is processed in strips of columns.
-WIDE = 2048
-#: The `Request.held` for `Centres.strips`: about how many columns it keeps in memory.
-STRIP_HELD = 128
+MAX_COLUMNS_AT_ONCE = 2048
+#: The `ReadRequest.held` for `Centres.strips`: about how many columns it keeps in memory.
+STRIP_COLUMNS = 128
 
 
-class Columns:
+class NumericColumns:
     """Numeric columns of a batch as NumPy arrays.
 
-    `values[i]` is column i as `on_axis` gives it. `gappy` maps the index of each column that has
-    gaps to the mask of its finite rows. With `narrow`, a float32 column without nulls is not
-    copied, and is widened only as it is centred.
+    `values[i]` is column i as `values_and_mask` gives it. `gappy` maps the index of each column
+    that has gaps to the mask of its finite rows. With `narrow`, a float32 column without nulls is
+    not copied, and is widened only as it is centred.
     """
 
     def __init__(self, batch: Batch, names: Sequence[str], narrow: bool = False) -> None:
@@ -51,19 +51,19 @@ class Columns:
         self.gappy: dict[int, np.ndarray] = {}
         for i, name in enumerate(names):
             if narrow and (array := batch.stored(name)).type == _FLOAT32 and not array.null_count:
-                values = frozen(array.to_numpy())
+                values = as_readonly(array.to_numpy())
                 valid, finite = ALL_VALID, all_finite(values)
             else:
-                values, valid, finite = numbers_of(batch, name)
+                values, valid, finite = cached_values_and_mask(batch, name)
             self.values.append(values)
             if not finite:
-                valid = frozen(np.isfinite(values) & (valid if len(valid) else True))
+                valid = as_readonly(np.isfinite(values) & (valid if len(valid) else True))
             if len(valid):
                 self.gappy[i] = valid
 
     @classmethod
     def of_finite(cls, values: list[np.ndarray]) -> Self:
-        """Wrap arrays that are already in their `axis_of` dtypes and have no gaps."""
+        """Wrap arrays that are already in their `axis_dtype` dtypes and have no gaps."""
         columns = cls.__new__(cls)
         columns.num_rows, columns.values, columns.gappy = len(values[0]), values, {}
         return columns
@@ -108,7 +108,7 @@ class Columns:
 
     def from_first(self, column: int, rows: np.ndarray) -> tuple[Any, np.ndarray]:
         """The first of a column's values at the finite `rows`, and all those values minus it."""
-        values = frozen(self.values[column][rows])
+        values = as_readonly(self.values[column][rows])
         shifted = np.empty(len(values))
         _centre(values, ALL_VALID, values[0], 0.0, shifted)
         return values[0], shifted
@@ -136,7 +136,7 @@ class Centres:
 
     def blocks(self, batch: Batch) -> Iterator[tuple[slice, np.ndarray]]:
         """Yield slices of rows, each with the centred block of all columns."""
-        columns = Columns(batch, self.names, narrow=True)
+        columns = NumericColumns(batch, self.names, narrow=True)
         return columns.centred_blocks(self.origins, shifts=self.shifts)
 
     def strips(self, batch: Batch, again: bool = False) -> Iterator[tuple[slice, np.ndarray]]:
@@ -151,7 +151,7 @@ class Centres:
         for start in range(0, len(self.names), width):
             run = slice(start, start + width)
             names = self.names[run]
-            columns = Columns(batch, names, narrow=True)
+            columns = NumericColumns(batch, names, narrow=True)
             columns.centre(slice(None), self.origins[run], self.shifts[run], scratch)
             if not keep:
                 for name in names:
@@ -165,7 +165,7 @@ def _centre(
 ) -> None:
     masked = len(valid) > 0
     for i in range(len(values)):
-        out[i] = 0.0 if masked and not valid[i] else offset(values[i], origin) - shift
+        out[i] = 0.0 if masked and not valid[i] else float_difference(values[i], origin) - shift
 
 
 def add_gram(block: np.ndarray, total: np.ndarray) -> None:

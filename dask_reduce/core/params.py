@@ -11,7 +11,7 @@ from typing import Any
 from dask_reduce.errors import DataError, ParameterError
 
 
-def whole_number(name: str, value: Any, least: int = 0, most: int | None = None) -> int:
+def check_integer(name: str, value: Any, least: int = 0, most: int | None = None) -> int:
     """`value` as an int from `least` to `most` inclusive, or an error that names the argument."""
     is_whole = isinstance(value, Integral) and not isinstance(value, bool)
     if not is_whole or value < least or (most is not None and value > most):
@@ -25,7 +25,7 @@ def is_real(value: Any) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool) and _numpy_kind(value) != "m"
 
 
-def real_number(
+def check_real(
     name: str,
     value: Any,
     *,
@@ -52,19 +52,19 @@ def real_number(
     raise ParameterError(f"{name} must be {wanted}, not {value!r}.")
 
 
-def fraction(name: str, value: Any) -> float:
+def check_fraction(name: str, value: Any) -> float:
     """`value` as a float strictly between 0 and 1, or an error that names the argument."""
-    return real_number(name, value, above=0, below=1)
+    return check_real(name, value, above=0, below=1)
 
 
-def flag(name: str, value: Any) -> bool:
+def check_flag(name: str, value: Any) -> bool:
     """`value` as a bool, or an error that names the argument."""
     if not isinstance(value, bool) and _numpy_kind(value) != "b":
         raise ParameterError(f"{name} must be True or False, not {value!r}.")
     return bool(value)
 
 
-def one_of(name: str, value: Any, choices: Collection[str]) -> str:
+def check_choice(name: str, value: Any, choices: Collection[str]) -> str:
     """`value` if it is among `choices`, or an error that lists them."""
     if not isinstance(value, str) or value not in choices:
         listed = ", ".join(map(repr, choices))

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from dask_reduce.core.batch import Batch, one_chunk
-from dask_reduce.core.grouping import Tally, canonical
+from dask_reduce.core.grouping import Tally, canonicalize
 from dask_reduce.dependencies import bitsets
 from dask_reduce.dependencies.hitting_sets import Candidates
 from dask_reduce.dependencies.partitions import Partition, PartitionStack, measures
@@ -254,7 +254,7 @@ def _deduplicate(
     """Replace equal rows by one with a count, unless the first rows are nearly all distinct."""
     size = len(columns[0])
     if not encoder.nulls_equal:
-        columns = [*map(canonical, columns)]
+        columns = [*map(canonicalize, columns)]
     unequal_nulls = not encoder.nulls_equal and any(column.null_count for column in columns)
     if (
         unequal_nulls
@@ -269,4 +269,4 @@ def _deduplicate(
         order = firsts.argsort()
         totals = tally.counts if counts is None else np.bincount(tally.codes, counts)
         columns, counts = [key.take(order) for key in tally.keys], totals[order].astype(np.int64)
-    return pa.table({str(i): canonical(c) for i, c in enumerate(columns)} | {_COUNT: counts})
+    return pa.table({str(i): canonicalize(c) for i, c in enumerate(columns)} | {_COUNT: counts})

@@ -12,16 +12,16 @@ import pandas as pd
 import pyarrow as pa
 
 from dask_reduce import terminal
-from dask_reduce.core.dtypes import FLAT, Kind, as_names, choose, label_of
-from dask_reduce.core.frames import printable, to_pandas
-from dask_reduce.core.params import one_of, real_number, whole_number
+from dask_reduce.core.dtypes import FLAT, Kind, as_names, label_of, resolve_columns
+from dask_reduce.core.frames import to_pandas, to_printable_times
+from dask_reduce.core.params import check_choice, check_integer, check_real
 from dask_reduce.dependencies import bitsets
 from dask_reduce.dependencies.check import measure, measure_one
 from dask_reduce.dependencies.exact import DepMinerSteps, depminer, exact_dependencies
 from dask_reduce.dependencies.hitting_sets import Candidates, SearchLimits
 from dask_reduce.dependencies.lattice import allowed_removals, approximate_dependencies, removals
 from dask_reduce.dependencies.relation import Relation
-from dask_reduce.engine.casts import settled
+from dask_reduce.engine.casts import with_concrete_types
 from dask_reduce.engine.dataset import Dataset
 from dask_reduce.engine.sources import read
 from dask_reduce.errors import DataError, LimitError, ParameterError
@@ -208,8 +208,8 @@ def discover_dependencies(
     >>> [(d.lhs, d.rhs) for d in found], found.keys
     ([(('zip',), 'city')], [('zip', 'n')])
     """
-    one_of("algorithm", algorithm, ("hybrid", "depminer"))
-    real_number("max_error", max_error, least=0, below=1)
+    check_choice("algorithm", algorithm, ("hybrid", "depminer"))
+    check_real("max_error", max_error, least=0, below=1)
     if max_error and algorithm == "depminer":
         raise ParameterError("algorithm='depminer' finds exact dependencies only.")
     raw, names = _comparable_columns(read(data), columns)
@@ -217,7 +217,7 @@ def discover_dependencies(
     if max_lhs is None:
         max_lhs = _DEFAULT_APPROXIMATE_LHS if max_error else width
     limits = SearchLimits(
-        whole_number("max_lhs", max_lhs), whole_number("max_dependencies", max_dependencies, 1)
+        check_integer("max_lhs", max_lhs), check_integer("max_dependencies", max_dependencies, 1)
     )
     dataset, binned = (raw, []) if discretize is None else _discretize(raw, names, discretize)
     relation = _relation(dataset, names, nulls_equal, bucket_rows)
@@ -320,20 +320,20 @@ def check_dependency(
     candidate = Candidates(
         bitsets.from_members([range(last)], len(names)), np.array([last], np.int32)
     )
-    counts, pairs = measure_one(relation, candidate, whole_number("examples", examples))
+    counts, pairs = measure_one(relation, candidate, check_integer("examples", examples))
     labels = [label_of(dataset.schema.field(name)) for name in names]
     shown = pd.DataFrame(columns=labels, index=pd.Index([], np.int64, name="rows"))
     if pairs:
         table = pa.concat_tables(pairs, promote_options="permissive")
-        *columns, rows = (to_pandas(printable(column)) for column in table.columns)
+        *columns, rows = (to_pandas(to_printable_times(column)) for column in table.columns)
         shown = pd.DataFrame(dict(zip(labels, columns, strict=True)), pd.Index(rows, name="rows"))
     return DependencyCheck(int(counts[0, 0]) / relation.rows, int(counts[0, 0]), shown)
 
 
 def _comparable_columns(dataset: Dataset, columns: Any) -> tuple[Dataset, list[str]]:
     """The dataset with the chosen columns' types resolved, and the names that can be compared."""
-    dataset = settled(dataset, choose(dataset.schema, columns, tuple(Kind)))
-    names = choose(dataset.schema, columns, FLAT)
+    dataset = with_concrete_types(dataset, resolve_columns(dataset.schema, columns, tuple(Kind)))
+    names = resolve_columns(dataset.schema, columns, FLAT)
     if not names:
         raise DataError("There is no column whose values can be compared.")
     if len(names) > MAX_COLUMNS:
@@ -344,7 +344,7 @@ def _comparable_columns(dataset: Dataset, columns: Any) -> tuple[Dataset, list[s
 def _relation(
     dataset: Dataset, names: Sequence[str], nulls_equal: bool, bucket_rows: int | None
 ) -> Relation:
-    rows = None if bucket_rows is None else whole_number("bucket_rows", bucket_rows, 1)
+    rows = None if bucket_rows is None else check_integer("bucket_rows", bucket_rows, 1)
     return Relation(dataset, names, nulls_equal, rows)
 
 

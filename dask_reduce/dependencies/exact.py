@@ -35,7 +35,7 @@ from dask_reduce.dependencies.relation import (
     RowEncoder,
     hash_partition,
 )
-from dask_reduce.engine.graph import broadcast, concatenated
+from dask_reduce.engine.graph import broadcast, concat_partitioned
 from dask_reduce.engine.shuffle import shuffle_each
 from dask_reduce.errors import LimitError
 
@@ -198,7 +198,7 @@ def _search_pivots(
         for pivot, buckets in zip(pivots, shuffle_each(senders, n_buckets), strict=True)
     ]
     merge = functools.partial(_merge_agree_sets, relation.width)
-    return concatenated(results).tree_merge(merge, shared_known).compute()
+    return concat_partitioned(results).tree_merge(merge, shared_known).compute()
 
 
 def _search_bucket(

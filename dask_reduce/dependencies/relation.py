@@ -10,16 +10,16 @@ import dask
 import numpy as np
 import pyarrow as pa
 
-from dask_reduce.core.batch import MAX_CELLS, Batch, Request, one_chunk
-from dask_reduce.core.grouping import By, canonical
-from dask_reduce.core.hashing import hash_in, words_of
-from dask_reduce.core.jit import frozen
+from dask_reduce.core.batch import MAX_CELLS, Batch, ReadRequest, one_chunk
+from dask_reduce.core.grouping import GroupBy, canonicalize
+from dask_reduce.core.hashing import hash_combine, words_of
+from dask_reduce.core.jit import as_readonly
 from dask_reduce.core.params import require_rows
 from dask_reduce.dependencies import bitsets
 from dask_reduce.dependencies.partitions import Partition, column_codes, encode
 from dask_reduce.engine.dataset import Dataset
 from dask_reduce.engine.graph import Partitioned, call
-from dask_reduce.engine.shuffle import deal
+from dask_reduce.engine.shuffle import split_by_bucket
 from dask_reduce.sampling.bottom_k_out_of_core import KeepBottomK, OutOfCoreBottomK
 from dask_reduce.sampling.random_keys import RandomKeys
 
@@ -70,7 +70,9 @@ class Relation:
 
     def batches(self, names: Sequence[str], dataset: Dataset | None = None) -> Partitioned:
         held = len(names) * (1 if self.fits else _SHUFFLE_OVERHEAD)
-        return (self.dataset if dataset is None else dataset).batches(Request(tuple(names), held))
+        return (self.dataset if dataset is None else dataset).batches(
+            ReadRequest(tuple(names), held)
+        )
 
     def tables(
         self, columns: Iterable[int] | None = None, dataset: Dataset | None = None
@@ -100,7 +102,7 @@ class Relation:
         """The codes of a random sample. It guides the search, and never decides a result."""
         size = min(self.rows, max(_MIN_SAMPLE_ROWS, min(self.bucket_rows, _MAX_SAMPLE_ROWS)))
         drawing = OutOfCoreBottomK(
-            self.dataset, KeepBottomK(By(), RandomKeys.of(self.dataset.schema, 0, "guide"))
+            self.dataset, KeepBottomK(GroupBy(), RandomKeys.of(self.dataset.schema, 0, "guide"))
         )
         thresholds = drawing.thresholds(functools.partial(_one_quota, size))
         return self._in_one_task(drawing.sample(thresholds), size, np.asarray)
@@ -144,7 +146,7 @@ def _one_quota(size: int, strata: Any) -> np.ndarray:
 
 def _tables(names: dict[str, str], batches: Iterable[Batch]) -> Iterator[pa.Table]:
     for batch in batches:
-        yield pa.table({number: canonical(batch.pop(name)) for number, name in names.items()})
+        yield pa.table({number: canonicalize(batch.pop(name)) for number, name in names.items()})
 
 
 def joined(tables: Sequence[pa.Table]) -> pa.Table:
@@ -181,5 +183,5 @@ def hash_partition(
             else:
                 words = np.arange(len(values), dtype=np.uint64)
             words[values.is_valid().to_numpy(zero_copy_only=False)] = words_of(values.drop_null())
-            hash_in(hashes, frozen(words))
-        yield from deal(table, (hashes % np.uint64(buckets)).astype(np.int32))
+            hash_combine(hashes, as_readonly(words))
+        yield from split_by_bucket(table, (hashes % np.uint64(buckets)).astype(np.int32))

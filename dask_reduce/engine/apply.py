@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from dask_reduce.core.batch import Batch, Request
+from dask_reduce.core.batch import Batch, ReadRequest
 from dask_reduce.core.dtypes import label_of
 from dask_reduce.core.frames import to_pandas
 from dask_reduce.engine.dataset import Mapped
@@ -85,7 +85,7 @@ def apply_step(
     return _in_input_container(data, table, Mapped(read(table), step, state=state))
 
 
-def same_kind(data: Any, mapped: Mapped) -> Any:
+def as_input_container(data: Any, mapped: Mapped) -> Any:
     """Return `mapped`, which is one step on `read(data)`, in the container type of `data`.
 
     Files and datasets give a dataset, and Dask collections stay lazy. In-memory input is computed
@@ -132,7 +132,7 @@ def _apply_to_pandas(frame: pd.DataFrame, mapped: Mapped) -> pd.DataFrame:
     starts, state = graph.refer(mapped.part_starts), graph.refer(mapped.state)
     parts = [
         graph.add("apply", collect_changes, step, reader, part, starts, state)
-        for part, reader in enumerate(mapped.parent.readers(graph, Request.whole(step.reads)))
+        for part, reader in enumerate(mapped.parent.readers(graph, ReadRequest.whole(step.reads)))
     ]
     changes = graph.concat_lists(parts).compute()
     return apply_changes(frame, step, mapped.schema, changes, nullable=False)

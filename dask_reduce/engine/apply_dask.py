@@ -16,7 +16,7 @@ from dask.task_spec import Task, TaskRef
 
 from dask_reduce._compat.dask_dataframe import concat, with_unknown_categories
 from dask_reduce.core.arrays import EXACT_IN_FLOAT
-from dask_reduce.core.batch import Batch, Request
+from dask_reduce.core.batch import Batch, ReadRequest
 from dask_reduce.core.frames import to_pandas
 from dask_reduce.engine.apply import apply_changes, collect_changes, select_columns
 from dask_reduce.engine.dask_frames import (
@@ -26,7 +26,13 @@ from dask_reduce.engine.dask_frames import (
     PerPassTask,
     frame_from_tasks,
 )
-from dask_reduce.engine.dataset import Mapped, concatenate, running_total, unwrapped, with_source
+from dask_reduce.engine.dataset import (
+    Mapped,
+    concatenate,
+    running_total,
+    source_and_layers,
+    with_source,
+)
 from dask_reduce.engine.step import Edit, Step
 from dask_reduce.engine.tasks import Graph
 from dask_reduce.errors import SourceChangedError
@@ -37,7 +43,7 @@ _POSITION = "\0position"
 
 def apply_to_dask_frame(frame: dd.DataFrame, mapped: Mapped) -> dd.DataFrame:
     """Return `mapped`, which is one step on `read(frame)`, as a Dask DataFrame."""
-    graph, (source, _) = Graph(), unwrapped(mapped)
+    graph, (source, _) = Graph(), source_and_layers(mapped)
     meta = apply_changes(dd.utils.make_meta(frame), mapped.step, mapped.schema, [], nullable=True)
     written = [label for label in meta.columns if str(label) in mapped.step.writes]
     meta = with_unknown_categories(meta, written)
@@ -77,7 +83,7 @@ def _apply_to_partition(
     *inputs: Any,
 ) -> pd.DataFrame:
     frame = fused(*inputs)
-    batches = FramePart(frame, before).read(Request.whole(step.reads))
+    batches = FramePart(frame, before).read(ReadRequest.whole(step.reads))
     changes = collect_changes(step, batches, part, starts, state)
     return apply_changes(frame, step, after, changes, nullable=True)
 
@@ -93,7 +99,7 @@ def _from_files(
     starts, partition_starts = running_total(*files.part_rows), files.partition_starts.tolist()
     numbered = with_source(mapped, Mapped(files, _AddPosition(), starts))
     convert = PerPassTask(_positioned_frame, meta, mapped.schema)
-    readers = numbered.readers(graph, Request.whole(mapped.schema.names))
+    readers = numbered.readers(graph, ReadRequest.whole(mapped.schema.names))
     parts = [graph.add("apply", convert, reader) for reader in readers]
     indexes: Sequence[Any] = [None] * (len(partition_starts) - 1)
     if files.has_index:

@@ -10,11 +10,11 @@ from dask_reduce.core.dtypes import UNTYPED, is_text, is_untyped, is_uuid
 from dask_reduce.engine.dataset import Dataset, Mapped
 from dask_reduce.engine.scan import summarize
 from dask_reduce.engine.step import Edit, Step
-from dask_reduce.io.schema import Unified, unify, with_zone
+from dask_reduce.io.schema import UnifiedSchema, unify, with_zone
 from dask_reduce.summaries.summary import Summary
 
 
-def settled(dataset: Dataset, names: Sequence[str]) -> Dataset:
+def with_concrete_types(dataset: Dataset, names: Sequence[str]) -> Dataset:
     """Return the dataset with one concrete Arrow type for each named column.
 
     Extension types become their storage type, and UUIDs become text. Finding the type of a pandas
@@ -32,9 +32,9 @@ def settled(dataset: Dataset, names: Sequence[str]) -> Dataset:
     return Mapped(dataset, _Cast(unified)) if unified.schema.names else dataset
 
 
-def retyped(dataset: Dataset, types: Mapping[str, pa.DataType], source: str) -> Dataset:
+def with_column_types(dataset: Dataset, types: Mapping[str, pa.DataType], source: str) -> Dataset:
     """Return the dataset with columns cast to `types`. Errors name `source` as requiring them."""
-    unified = Unified(pa.schema(types), dict.fromkeys(types, source))
+    unified = UnifiedSchema(pa.schema(types), dict.fromkeys(types, source))
     return Mapped(dataset, _Cast(unified)) if types else dataset
 
 
@@ -51,7 +51,7 @@ def with_literal_types(dataset: Dataset, names: Collection[str]) -> Dataset:
         # A step may have replaced the column since it was read.
         and field.type == (pa.date32() if is_text(literal) else with_zone(literal, "UTC"))
     }
-    return retyped(dataset, types, "the plan")
+    return with_column_types(dataset, types, "the plan")
 
 
 def _storage_type(type_: pa.DataType) -> pa.DataType:
@@ -78,7 +78,7 @@ class _ObservedTypes(Summary):
 class _Cast(Step):
     """Casts columns to their types in a unified schema."""
 
-    def __init__(self, unified: Unified) -> None:
+    def __init__(self, unified: UnifiedSchema) -> None:
         self.unified = unified
         self.reads = self.writes = unified.schema.names
 

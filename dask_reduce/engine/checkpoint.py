@@ -17,12 +17,12 @@ from typing import Any
 from dask.delayed import Delayed
 from dask.task_spec import TaskRef
 
-from dask_reduce.core.batch import Batch, Request
+from dask_reduce.core.batch import Batch, ReadRequest
 from dask_reduce.engine.checkpoint_store import CheckpointStore, NotEncodableError, encode, logger
-from dask_reduce.engine.dataset import Dataset, Mapped, Stored, unwrapped, with_source
+from dask_reduce.engine.dataset import Dataset, Mapped, Stored, source_and_layers, with_source
 from dask_reduce.engine.tasks import Graph, PackedTuple, merge_in_order
 from dask_reduce.io.layout import rows_per_part
-from dask_reduce.io.parts import Stretch, by_file, by_part, stamp
+from dask_reduce.io.parts import Segment, file_stamp, segments_by_file, segments_by_part
 from dask_reduce.summaries.covariance import CrossProducts
 from dask_reduce.summaries.summary import ColumnSummary, Summary
 
@@ -75,7 +75,7 @@ def checkpoint(folder: str | os.PathLike[str]) -> Iterator[None]:
 def checkpointed_tasks(
     graph: Graph,
     dataset: Dataset,
-    request: Request,
+    request: ReadRequest,
     empty: Sequence[Summary] | Delayed,
     start: TaskRef,
     label: str,
@@ -97,7 +97,7 @@ def checkpointed_tasks(
     fixed_partitions = _depends_on_partitioning(layers)
     groups = [range(i, i + 1) for i in range(len(stretches))]
     if not fixed_partitions and _ignores_partitions(empty):
-        stretches = by_file(stretches)
+        stretches = segments_by_file(stretches)
         groups = _task_groups(stretches, len(source.schema))
     steps = tuple(layer.step for layer in layers)
     scan = graph.add(
@@ -137,10 +137,10 @@ def needs_separate_scan(dataset: Dataset, empty: Sequence[Summary]) -> list[bool
     )
 
 
-def _source_layers_stretches(dataset: Dataset) -> tuple[Dataset, list[Mapped], list[Stretch]]:
+def _source_layers_stretches(dataset: Dataset) -> tuple[Dataset, list[Mapped], list[Segment]]:
     """Return the source, its steps, and its partitions as stretches if it is read from files."""
-    source, layers = unwrapped(dataset)
-    return source, layers, by_part(source.parts) if isinstance(source, Stored) else []
+    source, layers = source_and_layers(dataset)
+    return source, layers, segments_by_part(source.parts) if isinstance(source, Stored) else []
 
 
 def _depends_on_partitioning(layers: Sequence[Mapped]) -> bool:
@@ -162,7 +162,7 @@ def _ignores_partitions(empty: Sequence[Summary] | Delayed) -> bool:
     )
 
 
-def _task_groups(stretches: Sequence[Stretch], columns: int) -> list[range]:
+def _task_groups(stretches: Sequence[Segment], columns: int) -> list[range]:
     """Group neighbouring stretches into tasks of about one partition's rows each."""
     sizes = [stretch.part.rows // stretch.count for stretch in stretches]
     target = rows_per_part(sum(sizes), columns)
@@ -198,7 +198,7 @@ class _CachedScan:
         return cls(store, fill, empty, key)
 
     def summarize(
-        self, partition: int | None, stretches: Sequence[Stretch], *readers: Iterable[Batch]
+        self, partition: int | None, stretches: Sequence[Segment], *readers: Iterable[Batch]
     ) -> Sequence[Summary]:
         parts = (
             self._load_or_fill(partition, *pair) for pair in zip(stretches, readers, strict=True)
@@ -208,7 +208,7 @@ class _CachedScan:
         )
 
     def _load_or_fill(
-        self, partition: int | None, stretch: Stretch, batches: Iterable[Batch]
+        self, partition: int | None, stretch: Segment, batches: Iterable[Batch]
     ) -> Sequence[Summary]:
         if self.key is None or (stamps := _file_stamps(stretch)) is None:
             return self.fill(self.empty, batches)
@@ -223,9 +223,9 @@ class _CachedScan:
         return summaries
 
 
-def _file_stamps(stretch: Stretch) -> bytes | None:
+def _file_stamps(stretch: Segment) -> bytes | None:
     """Return bytes that change when any of the files does, or None if a store cannot tell."""
-    stamps = [stamp(file) for file in stretch.files]
+    stamps = [file_stamp(file) for file in stretch.files]
     return None if None in stamps else encode(stamps)
 
 

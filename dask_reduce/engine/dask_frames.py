@@ -32,25 +32,32 @@ from dask_reduce._compat.dask_dataframe import (
 )
 from dask_reduce._compat.dask_expr import (
     ParquetRead,
+    frame_inputs,
     has_stable_order,
-    inputs_of,
     layer_of,
     parquet_read,
     trace_columns,
 )
 from dask_reduce.core.arrays import cast_times
-from dask_reduce.core.batch import Batch, Request, one_chunk
+from dask_reduce.core.batch import Batch, ReadRequest, one_chunk
 from dask_reduce.core.dtypes import is_text, is_untyped
 from dask_reduce.core.frames import FAR_DATES, schema_of, to_frame
-from dask_reduce.engine.dataset import Dataset, Mapped, Stored, collect, running_total, unwrapped
+from dask_reduce.engine.dataset import (
+    Dataset,
+    Mapped,
+    Stored,
+    collect,
+    running_total,
+    source_and_layers,
+)
 from dask_reduce.engine.step import Edit, Step
 from dask_reduce.engine.tasks import Graph
 from dask_reduce.errors import ReduceError
 from dask_reduce.io.files import open_files
 from dask_reduce.io.in_memory import FramePart
 from dask_reduce.io.layout import Layout, Origin
-from dask_reduce.io.parts import far_dates
-from dask_reduce.io.stores import Url, shown
+from dask_reduce.io.parts import out_of_range_dates
+from dask_reduce.io.stores import Url, redact_url
 
 #: A file's name, and the row groups of it that are read, or None for all.
 _Piece = tuple[str, Sequence[int] | None]
@@ -77,13 +84,13 @@ class FrameSource(Dataset):
         self.schema = schema_of(self.meta, has_rows=False)
         self.origin = _origin_of(frame)
         self.fingerprint = dask.base.tokenize(frame)
-        self.steady = has_stable_order(frame)
+        self.stable_order = has_stable_order(frame)
 
     @functools.cached_property
     def part_rows(self) -> list[None]:  # type: ignore[override]
         return [None] * _optimized(self.frame).npartitions
 
-    def readers(self, graph: Graph, request: Request) -> list[Task]:
+    def readers(self, graph: Graph, request: ReadRequest) -> list[Task]:
         wanted = set(request.columns or self.schema.names[:1])
         labels = [label for label in self.frame.columns if str(label) in wanted]
         return [
@@ -142,7 +149,7 @@ def _optimized(frame: dd.DataFrame, ordered: bool = False) -> dd.DataFrame:
 
 
 def _read_partition(
-    schema: pa.Schema, request: Request, fused: FusedPartition, *inputs: Any
+    schema: pa.Schema, request: ReadRequest, fused: FusedPartition, *inputs: Any
 ) -> Iterator[Batch]:
     yield from FramePart(fused(*inputs), schema).read(request)
 
@@ -336,12 +343,12 @@ def dataset_behind(expression: Any) -> Dataset | None:
 
 def _origin_of(frame: dd.DataFrame) -> Origin:
     """Return the files that a frame reads, as far as its expression shows them."""
-    layers, input_paths = inputs_of(frame, _TaskLayer)
+    layers, input_paths = frame_inputs(frame, _TaskLayer)
     origin = layers[-1].origin if layers else Origin()
     paths = [path for layer in layers for path in layer.origin.paths]
     for path in input_paths:
         if "://" in (path := path.removeprefix("file://")):
-            paths.append(shown(path))
+            paths.append(redact_url(path))
         else:
             paths += fsspec.filesystem("file").glob(path) if "*" in path else [path]
     return dataclasses.replace(origin, paths=tuple(paths), stored_bytes=None)
@@ -366,11 +373,11 @@ def frame_from_tasks(
 def as_dask_frame(dataset: Dataset) -> dd.DataFrame:
     """Return the dataset as a Dask DataFrame with nullable dtypes."""
     graph, schema = Graph(), dataset.schema
-    readers = dataset.readers(graph, Request.whole(schema.names))
+    readers = dataset.readers(graph, ReadRequest.whole(schema.names))
     # Every partition must have the same types, so only the footers can call for `FAR_DATES`.
-    source, _ = unwrapped(dataset)
+    source, _ = source_and_layers(dataset)
     dates = [field.name for field in schema if pa.types.is_date(field.type)]
-    far_columns = far_dates(source.parts if isinstance(source, Stored) else (), dates)
+    far_columns = out_of_range_dates(source.parts if isinstance(source, Stored) else (), dates)
     convert = functools.partial(_as_frame, schema, far_columns)
     parts = [graph.add("read", convert, reader) for reader in readers]
     empty = convert(())

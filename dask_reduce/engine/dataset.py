@@ -18,19 +18,19 @@ from dask.task_spec import Task
 from dask_reduce.core.batch import (
     MAX_ROWS,
     Batch,
-    Request,
+    ReadRequest,
     rows_per_batch,
-    rows_within,
+    rows_within_budget,
     wide_bytes,
     wide_names,
 )
 from dask_reduce.core.dtypes import label_of
 from dask_reduce.core.frames import to_frame
 from dask_reduce.engine.graph import Partitioned
-from dask_reduce.engine.step import Step, edited, iter_edits
+from dask_reduce.engine.step import Step, apply_edit, iter_edits
 from dask_reduce.engine.tasks import Graph
 from dask_reduce.io.layout import Layout, Origin, Part
-from dask_reduce.io.parts import split
+from dask_reduce.io.parts import split_part
 
 if TYPE_CHECKING:
     import dask.dataframe as dd
@@ -76,13 +76,13 @@ class Dataset(ABC):
     #: An upper bound on the rows of a sample, if one is known.
     most_rows: int | None = None
     #: Whether every read is guaranteed to give the rows in the same order.
-    steady = False
+    stable_order = False
 
     @abstractmethod
-    def readers(self, graph: Graph, request: Request) -> list[Task]:
+    def readers(self, graph: Graph, request: ReadRequest) -> list[Task]:
         """Return a task for each partition that yields its batches, to nest in another task."""
 
-    def batches(self, request: Request) -> Partitioned:
+    def batches(self, request: ReadRequest) -> Partitioned:
         """For each partition, a lazy iterator of its batches."""
         graph = Graph()
         return Partitioned(self.readers(graph, request), graph)
@@ -109,7 +109,7 @@ class Dataset(ABC):
 
     def to_arrow(self) -> pa.Table:
         """Read everything into one ``pyarrow.Table``, which must fit in memory."""
-        parts = self.batches(Request.whole(self.schema.names)).run("read", collect, self.schema)
+        parts = self.batches(ReadRequest.whole(self.schema.names)).run("read", collect, self.schema)
         return parts.gather("collect", concatenate, self.schema).compute()
 
     def compute(self) -> pd.DataFrame:
@@ -123,17 +123,17 @@ class Dataset(ABC):
         """Return the table as a lazy Dask DataFrame, with nullable integer and boolean types."""
         from dask_reduce.engine.dask_frames import as_dask_frame  # slow to import
 
-        rows = rows_within(estimated_width(self, self.schema.names), _BATCHES_PER_PARTITION)
-        if all((part or 0) <= rows for part in unwrapped(self)[0].part_rows):
+        rows = rows_within_budget(estimated_width(self, self.schema.names), _BATCHES_PER_PARTITION)
+        if all((part or 0) <= rows for part in source_and_layers(self)[0].part_rows):
             return as_dask_frame(self)
-        return as_dask_frame(divided(self, lambda part: -(-(part.rows or 1) // rows)))
+        return as_dask_frame(split_partitions(self, lambda part: -(-(part.rows or 1) // rows)))
 
     def starts(self) -> np.ndarray | Delayed:
         """Return each partition's row offset, then the row count. Unknown counts take a pass."""
         if self.num_rows is not None:
             return running_total(*self.part_rows)
         return (
-            self.batches(Request.whole(()))
+            self.batches(ReadRequest.whole(()))
             .run("count", _count_rows)
             .gather("starts", running_total)
         )
@@ -142,14 +142,14 @@ class Dataset(ABC):
 class Stored(Dataset):
     """A dataset whose partitions are read directly from files or from memory."""
 
-    steady = True
+    stable_order = True
 
     def __init__(self, layout: Layout) -> None:
         self.schema, self.origin, self.parts = layout.schema, layout.origin, layout.parts
         self.fingerprint = layout.fingerprint
         self.part_rows = [part.rows for part in layout.parts]
 
-    def readers(self, graph: Graph, request: Request) -> list[Task]:
+    def readers(self, graph: Graph, request: ReadRequest) -> list[Task]:
         return [Task(None, _read, part, request) for part in self.parts]
 
 
@@ -172,9 +172,9 @@ class Mapped(Dataset):
         self.schema, self.origin = step.output(parent.schema), parent.origin
         self.part_rows = parent.part_rows if step.keeps_rows else [None] * parent.npartitions
         self.most_rows = parent.most_rows if most_rows is None else most_rows
-        self.steady = parent.steady
+        self.stable_order = parent.stable_order
 
-    def readers(self, graph: Graph, request: Request) -> list[Task]:
+    def readers(self, graph: Graph, request: ReadRequest) -> list[Task]:
         columns, held = self.step.needs(request.columns)
         # All columns of a small sample together take no more memory than one parent column.
         is_small_sample = self.most_rows is not None and self.most_rows < rows_per_batch(
@@ -190,7 +190,7 @@ class Mapped(Dataset):
         return [
             Task(None, apply, reader, part, starts, state)
             for part, reader in enumerate(
-                self.parent.readers(graph, Request(tuple(columns), held, ordered))
+                self.parent.readers(graph, ReadRequest(tuple(columns), held, ordered))
             )
         ]
 
@@ -202,12 +202,12 @@ class Positions(Dataset):
         self.schema, self.origin, self.part_rows = pa.schema([]), like.origin, like.part_rows
         self.part_starts = starts
 
-    def readers(self, graph: Graph, request: Request) -> list[Task]:
+    def readers(self, graph: Graph, request: ReadRequest) -> list[Task]:
         starts = graph.refer(self.part_starts)
         return [Task(None, _empty_batches, part, starts) for part in range(self.npartitions)]
 
 
-def unwrapped(dataset: Dataset) -> tuple[Dataset, list[Mapped]]:
+def source_and_layers(dataset: Dataset) -> tuple[Dataset, list[Mapped]]:
     """Return the dataset's source, and its `Mapped` layers from the outermost inwards."""
     layers = []
     while isinstance(dataset, Mapped):
@@ -225,16 +225,18 @@ def with_source(dataset: Dataset, source: Dataset) -> Dataset:
     return clone
 
 
-def divided(dataset: Dataset, max_pieces: Callable[[Part], int]) -> Dataset:
+def split_partitions(dataset: Dataset, max_pieces: Callable[[Part], int]) -> Dataset:
     """Return the dataset with each partition split into at most `max_pieces(part)`, if possible."""
     clone = copy.copy(dataset)
     clone.fingerprint = None
     if isinstance(clone, Stored):
-        clone.parts = [piece for part in clone.parts for piece in split(part, max_pieces(part))]
+        clone.parts = [
+            piece for part in clone.parts for piece in split_part(part, max_pieces(part))
+        ]
         clone.part_rows = [part.rows for part in clone.parts]
     # A step that uses row offsets, or an earlier pass's result, needs the same partitioning.
     elif isinstance(clone, Mapped) and clone.part_starts is None and clone.state is None:
-        parent = clone.parent = divided(clone.parent, max_pieces)
+        parent = clone.parent = split_partitions(clone.parent, max_pieces)
         clone.part_rows = parent.part_rows if clone.step.keeps_rows else [None] * parent.npartitions
     return clone
 
@@ -244,7 +246,7 @@ def estimated_width(dataset: Dataset, names: Sequence[str]) -> float:
 
     A source that cannot be sampled, such as CSV, gives its stored bytes per row, or else 0.
     """
-    source, _ = unwrapped(dataset)
+    source, _ = source_and_layers(dataset)
     stored = set(source.schema.names)
     if not (wide := wide_names(source.schema, (name for name in names if name in stored))):
         return 0.0
@@ -263,7 +265,7 @@ def _empty_batches(part: int, starts: np.ndarray) -> Iterator[Batch]:
         yield batch
 
 
-def _read(part: Part, request: Request) -> Iterator[Batch]:
+def _read(part: Part, request: ReadRequest) -> Iterator[Batch]:
     return part.read(request)
 
 
@@ -281,10 +283,10 @@ def _apply(
         # A step that repeats rows must not make a batch too large to hold.
         if edit.rows is not None and len(edit.rows) > max_rows:
             wide = {name: batch.stored(name) for name in wide_names(batch.schema, columns)}
-            rows_that_fit = rows_within(wide_bytes(pa.table(wide)) / batch.num_rows)
+            rows_that_fit = rows_within_budget(wide_bytes(pa.table(wide)) / batch.num_rows)
             max_rows = max(max_rows, min(rows_per_batch(len(schema)), rows_that_fit))
         for piece in edit.split(max_rows):
-            yield edited(step, schema, batch, piece)
+            yield apply_edit(step, schema, batch, piece)
 
 
 def _count_rows(batches: Iterable[Batch]) -> int:
@@ -311,7 +313,7 @@ def first_rows(dataset: Dataset, rows: int) -> pa.Table:
     """Return the first `rows` rows, reading one partition at a time until there are enough."""
     graph, schema = Graph(), dataset.schema
     table = schema.empty_table()
-    for reader in dataset.readers(graph, Request.whole(schema.names)):
+    for reader in dataset.readers(graph, ReadRequest.whole(schema.names)):
         if table.num_rows == rows:
             break
         more = graph.add("read", _head, schema, reader, rows - table.num_rows)

@@ -26,7 +26,7 @@ def broadcast(value: Any) -> Delayed:
     return call("start", _identity, value)
 
 
-def computed_and_shared(value: Delayed) -> tuple[Any, Any]:
+def compute_and_persist(value: Delayed) -> tuple[Any, Any]:
     """Compute a value, and return it with a handle to pass to later tasks.
 
     On a cluster the handle is the persisted Delayed, so the value is not uploaded again. Otherwise
@@ -106,7 +106,7 @@ class Partitioned:
         return graph, tuple(map(graph.refer, args))
 
 
-def concatenated(parts: Sequence[Partitioned]) -> Partitioned:
+def concat_partitioned(parts: Sequence[Partitioned]) -> Partitioned:
     """Return the partitions of all `parts`, one after another."""
     values = [value for part in parts for value in part.values]
     return Partitioned(values, *(part.new_graph() for part in parts))

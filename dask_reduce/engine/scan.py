@@ -20,10 +20,10 @@ from dask.delayed import Delayed
 from dask.task_spec import DataNode, TaskRef
 
 from dask_reduce._compat.dask_core import get_dependencies, get_scheduler
-from dask_reduce.core.batch import Batch, Request
+from dask_reduce.core.batch import Batch, ReadRequest
 from dask_reduce.core.dtypes import Kind, kind_of
 from dask_reduce.engine.checkpoint import checkpointed_tasks, needs_separate_scan
-from dask_reduce.engine.dataset import Dataset, Stored, divided, unwrapped
+from dask_reduce.engine.dataset import Dataset, Stored, source_and_layers, split_partitions
 from dask_reduce.engine.graph import call
 from dask_reduce.engine.runtime import active_client, thread_count
 from dask_reduce.engine.sources import read
@@ -31,7 +31,7 @@ from dask_reduce.engine.tasks import FAN_IN, Graph, PackedTuple, merge_in_order
 from dask_reduce.errors import InputTypeError
 from dask_reduce.io.parts import Extents
 from dask_reduce.summaries.moments import Moments
-from dask_reduce.summaries.summary import ColumnSummary, Summary, held_columns, update_together
+from dask_reduce.summaries.summary import ColumnSummary, Summary, retained_columns, update_together
 from dask_reduce.typing import Data
 
 #: A very wide table is summarized in strips of about this many columns.
@@ -83,7 +83,7 @@ def scan_one(data: Data, summary: Summary) -> Delayed:
 
 def summarize(dataset: Dataset, *summaries: Summary, label: str = "summarize") -> Delayed:
     """Return the filled summaries themselves, as a lazy tuple. `label` names the tasks."""
-    request, empty = bound(dataset, summaries)
+    request, empty = bind_summaries(dataset, summaries)
     only = empty[0] if len(empty) == 1 else None
     if isinstance(only, ColumnSummary) and _needs_strips(only) and _can_read_in_strips(dataset):
         strips = summarize_in_strips(
@@ -95,7 +95,7 @@ def summarize(dataset: Dataset, *summaries: Summary, label: str = "summarize") -
             label,
         )
         return call("merge", _join_strips, only, *strips)
-    return summarize_later(dataset, request, empty, label)
+    return summarize_bound(dataset, request, empty, label)
 
 
 def summarize_in_strips(
@@ -127,7 +127,7 @@ def _needs_strips(summary: ColumnSummary) -> bool:
 
 def _can_read_in_strips(dataset: Dataset) -> bool:
     """Whether reading the columns a few at a time is no more work than reading all at once."""
-    source, layers = unwrapped(dataset)
+    source, layers = source_and_layers(dataset)
     return isinstance(source, Stored) and all(
         layer.step.keeps_rows and not layer.step.reads and layer.part_starts is None
         for layer in layers
@@ -154,7 +154,9 @@ def _join_strips(empty: ColumnSummary, *results: PackedTuple) -> PackedTuple:
     return PackedTuple([whole])
 
 
-def bound(dataset: Dataset, summaries: Sequence[Summary]) -> tuple[Request, tuple[Summary, ...]]:
+def bind_summaries(
+    dataset: Dataset, summaries: Sequence[Summary]
+) -> tuple[ReadRequest, tuple[Summary, ...]]:
     """Return the read request for the summaries, and copies of them bound to the schema."""
     for summary in summaries:
         if not isinstance(summary, Summary):
@@ -165,11 +167,11 @@ def bound(dataset: Dataset, summaries: Sequence[Summary]) -> tuple[Request, tupl
     for summary in empty:
         summary.bind(dataset.schema)
     columns = tuple(dict.fromkeys(name for summary in empty for name in summary.columns))
-    return Request(columns, min(len(columns), len(held_columns(empty)) + 1)), empty
+    return ReadRequest(columns, min(len(columns), len(retained_columns(empty)) + 1)), empty
 
 
-def summarize_later(
-    dataset: Dataset, request: Request, empty: Sequence[Summary] | Delayed, label: str
+def summarize_bound(
+    dataset: Dataset, request: ReadRequest, empty: Sequence[Summary] | Delayed, label: str
 ) -> Delayed:
     """Like `summarize`, for summaries that are already bound and may come from an earlier pass."""
     if not isinstance(empty, Delayed) and any(separate := needs_separate_scan(dataset, empty)):
@@ -179,15 +181,15 @@ def summarize_later(
         others = [
             summary for summary, is_separate in zip(empty, separate, strict=True) if not is_separate
         ]
-        counted = summarize_later(dataset, Request.whole(()), counters, label)
-        filled = summarize_later(dataset, request, others, label)
+        counted = summarize_bound(dataset, ReadRequest.whole(()), counters, label)
+        filled = summarize_bound(dataset, request, others, label)
         return call("merge", _interleave, separate, counted, filled)
     graph = Graph()
     start, parts = _add_fill_tasks(graph, dataset, request, empty, label, _fan_in(request))
-    return graph.delayed(graph.tree("merge", merged, parts, start, _fan_in(request)))
+    return graph.delayed(graph.tree("merge", merge_summaries, parts, start, _fan_in(request)))
 
 
-def _fan_in(request: Request) -> int:
+def _fan_in(request: ReadRequest) -> int:
     """Return the merge tree's fan-in. Very wide summaries merge in pairs, to save memory."""
     return 2 if len(request.columns) > 2 * _STRIP_COLUMNS else FAN_IN
 
@@ -195,7 +197,7 @@ def _fan_in(request: Request) -> int:
 def _add_fill_tasks(
     graph: Graph,
     dataset: Dataset,
-    request: Request,
+    request: ReadRequest,
     empty: Sequence[Summary] | Delayed,
     label: str,
     group_size: int,
@@ -209,7 +211,10 @@ def _add_fill_tasks(
     )
     if checkpointed := checkpointed_tasks(graph, dataset, request, empty, start, label, fill):
         return start, checkpointed
-    readers, streamed = dataset.readers(graph, request), isinstance(unwrapped(dataset)[0], Stored)
+    readers, streamed = (
+        dataset.readers(graph, request),
+        isinstance(source_and_layers(dataset)[0], Stored),
+    )
     if not (group_size > 1 and streamed and _keeps_threads_busy(len(readers) // group_size)):
         return start, [graph.add(label, fill, start, reader) for reader in readers]
     # The tree's first merges are done as the rows are read, which changes no result.
@@ -242,7 +247,7 @@ def _fill_and_merge(empty: Sequence[Summary], *readers: Iterable[Batch]) -> Pack
     return merge_in_order(empty, (fill(empty, batches) for batches in readers))
 
 
-def merged(empty: Sequence[Summary], *parts: Sequence[Summary]) -> PackedTuple:
+def merge_summaries(empty: Sequence[Summary], *parts: Sequence[Summary]) -> PackedTuple:
     """Merge the summaries of consecutive `parts` into copies of the `empty` summaries."""
     return merge_in_order(empty, parts)
 
@@ -264,15 +269,15 @@ _PROBED_PARTITIONS = 16
 _MAX_WAIT_SECONDS = 0.25
 
 
-def finer(dataset: Dataset) -> Dataset:
+def with_more_partitions(dataset: Dataset) -> Dataset:
     """Return the dataset in more partitions, if it has few and they can be split."""
-    return divided(dataset, lambda part: _TARGET_PARTITIONS // dataset.npartitions)
+    return split_partitions(dataset, lambda part: _TARGET_PARTITIONS // dataset.npartitions)
 
 
-def extents_of(dataset: Dataset, names: Sequence[str]) -> Extents | None:
+def footer_extents(dataset: Dataset, names: Sequence[str]) -> Extents | None:
     """Return the footers' minima and maxima of the numeric `names` that no step has changed."""
     names = [name for name in names if kind_of(dataset.schema.field(name)) is Kind.NUMBER]
-    source, layers = unwrapped(dataset)
+    source, layers = source_and_layers(dataset)
     names = [name for name in names if not any(name in layer.step.writes for layer in layers)]
     return Extents(source.parts, names) if isinstance(source, Stored) else None
 
@@ -315,7 +320,7 @@ class _ClusterRunner:
         return self._client.get(tasks, keys, sync=False)
 
 
-class Feed:
+class PartitionPrefetcher:
     """Summarizes partitions one by one in a given order, prefetching a few ahead.
 
     A prefetched result is kept until it is taken, so no partition is read twice. Results never come
@@ -323,7 +328,7 @@ class Feed:
     """
 
     def __init__(
-        self, dataset: Dataset, request: Request, empty: Sequence[Summary], order: Sequence[int]
+        self, dataset: Dataset, request: ReadRequest, empty: Sequence[Summary], order: Sequence[int]
     ) -> None:
         graph = Graph()
         start, readers = graph.add("start", tuple, empty), dataset.readers(graph, request)

@@ -21,9 +21,9 @@ import pyarrow as pa
 from dask.delayed import Delayed
 from dask.task_spec import Task, TaskRef
 
-from dask_reduce.core.batch import Batch, Request
+from dask_reduce.core.batch import Batch, ReadRequest
 from dask_reduce.engine.dataset import Dataset, concatenate
-from dask_reduce.engine.graph import Partitioned, concatenated
+from dask_reduce.engine.graph import Partitioned, concat_partitioned
 from dask_reduce.engine.runtime import active_client, temporary_directory
 from dask_reduce.io.layout import Origin
 from dask_reduce.io.temporary import using_temporary_disk
@@ -35,7 +35,7 @@ _SLICES = 6
 _BUFFERED_BYTES = 1 << 24
 
 
-def deal(
+def split_by_bucket(
     table: pa.Table, buckets: np.ndarray, rows: np.ndarray | None = None
 ) -> Iterator[tuple[int, pa.Table]]:
     """Yield each non-empty bucket with a table of its rows, in their original order.
@@ -85,7 +85,7 @@ def shuffle_each(jobs: Sequence[Partitioned], buckets: int) -> list[Partitioned]
     """Like `shuffle` for each job's senders, with all jobs sharing one shuffle."""
     offsets = range(0, buckets * len(jobs), buckets)
     senders = [job.map(_offset_buckets, offset) for job, offset in zip(jobs, offsets, strict=True)]
-    received = shuffle(concatenated(senders), buckets * len(jobs))
+    received = shuffle(concat_partitioned(senders), buckets * len(jobs))
     graph = received.new_graph()
     return [Partitioned(received.values[offset : offset + buckets], graph) for offset in offsets]
 
@@ -170,7 +170,7 @@ def fan_out(
     dataset: Dataset, index_column: str, receivers: Sequence[Callable[[pa.Table], Any]]
 ) -> Delayed:
     """Call receiver i on the rows whose `index_column` is i, in one pass, and list the results."""
-    schema, batches = dataset.schema, dataset.batches(Request.whole(dataset.schema.names))
+    schema, batches = dataset.schema, dataset.batches(ReadRequest.whole(dataset.schema.names))
     graph = batches.new_graph()
     split = [
         graph.add("read", _split_partition, schema, index_column, len(receivers), b)
@@ -193,7 +193,9 @@ def _split_partition(
 ) -> list[pa.Table]:
     per_receiver: list[list[pa.Table]] = [[] for _ in range(count)]
     for batch in batches:
-        for bucket, table in deal(batch.to_arrow(schema.names), batch[index_column].to_numpy()):
+        for bucket, table in split_by_bucket(
+            batch.to_arrow(schema.names), batch[index_column].to_numpy()
+        ):
             per_receiver[bucket].append(table)
     return [concatenate(schema, *tables) for tables in per_receiver]
 

@@ -17,11 +17,11 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dask_reduce.core.dtypes import require
-from dask_reduce.engine.dataset import Dataset, Mapped, Stored, unwrapped
+from dask_reduce.core.dtypes import require_columns
+from dask_reduce.engine.dataset import Dataset, Mapped, Stored, source_and_layers
 from dask_reduce.engine.step import Select, Where
 from dask_reduce.errors import DataError, InputTypeError, ParameterError
-from dask_reduce.io.csv.reader import CsvPart, survey
+from dask_reduce.io.csv.reader import CsvPart, infer_csv_schema
 from dask_reduce.io.files import open_files
 from dask_reduce.io.filters import Filter
 from dask_reduce.io.in_memory import arrow_dataset_layout, frame_layout, table_layout
@@ -94,7 +94,7 @@ def read(
     if row_filter:
         dataset = Mapped(dataset, Where(row_filter))
     if columns is not None:
-        dataset = Mapped(dataset, Select(require(dataset.schema, columns)))
+        dataset = Mapped(dataset, Select(require_columns(dataset.schema, columns)))
     return dataset
 
 
@@ -188,8 +188,8 @@ def named_table(data: Any, labels: Sequence[Any]) -> Any:
 
 def csv_formats(dataset: Dataset) -> dict[str, str]:
     """Return each column's format, as in the CSV option `formats`. Empty for other input."""
-    parts = _csv_parts(unwrapped(dataset)[0])
-    return dict(parts[0].sheet.formats) if parts else {}
+    parts = _csv_parts(source_and_layers(dataset)[0])
+    return dict(parts[0].csv_table.formats) if parts else {}
 
 
 def with_formats(
@@ -206,29 +206,31 @@ def with_formats(
         return Stored(open_files(_as_sequence(data), None, None, csv, formats)[0])
     if not isinstance(data, Dataset):
         return data
-    source, _ = unwrapped(data)
+    source, _ = source_and_layers(data)
     if not (parts := _csv_parts(source)):
         return data
-    old = parts[0].sheet
+    old = parts[0].csv_table
     current = {**old.formats, **old.fitted}
     if all(current.get(name) == formats[name] for name in formats.keys() & source.schema.names):
         return data
-    sheets, unified = survey([part.sheet.file for part in parts], old.dialect.options, formats)
+    sheets, unified = infer_csv_schema(
+        [part.csv_table.file for part in parts], old.dialect.options, formats
+    )
     new = sheets[0]
     changed = {
         name: new.formats[name]
         for name in formats.keys() & new.formats.keys() & set(source.schema.names)
-        if new.spelling.get(name) != old.spelling.get(name)
+        if new.cell_parsers.get(name) != old.cell_parsers.get(name)
     }
     if not changed:
         return data
     schema = pa.schema(
         unified.schema.field(f.name) if f.name in changed else f for f in source.schema
     )
-    spelling = {name: how for name, how in old.spelling.items() if name not in changed}
-    spelling |= {name: how for name, how in new.spelling.items() if name in changed}
+    spelling = {name: how for name, how in old.cell_parsers.items() if name not in changed}
+    spelling |= {name: how for name, how in new.cell_parsers.items() if name in changed}
     parts = [
-        replace(part, sheet=replace(sheet, spelling=spelling), schema=schema)
+        replace(part, csv_table=replace(sheet, cell_parsers=spelling), schema=schema)
         for part, sheet in zip(parts, sheets, strict=True)
     ]
     return _with_reformatted_source(data, Stored(Layout(schema, parts, source.origin)), changed)

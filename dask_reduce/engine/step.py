@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dask_reduce.core.batch import Batch
-from dask_reduce.core.dtypes import is_text, subset
+from dask_reduce.core.dtypes import is_text, subschema
 from dask_reduce.errors import SourceChangedError
 from dask_reduce.io.filters import Filter
 
@@ -184,7 +184,7 @@ def iter_edits(
         raise SourceChangedError.on_second_read()
 
 
-def edited(step: Step, schema: pa.Schema, batch: Batch, edit: Edit) -> Batch:
+def apply_edit(step: Step, schema: pa.Schema, batch: Batch, edit: Edit) -> Batch:
     """Return the batch that results from an edit. Its columns are computed on demand."""
     if edit.rows is None:
         return _SameRowsBatch(step, schema, batch, edit)
@@ -240,7 +240,7 @@ class Select(Step):
         self.columns = columns
 
     def output(self, schema: pa.Schema) -> pa.Schema:
-        return subset(schema, self.columns)
+        return subschema(schema, self.columns)
 
     def edit(self, batch: Batch, state: Any) -> Edit:
         return Edit()
@@ -291,7 +291,7 @@ class Where(Step):
         )
 
 
-class Attach(Step):
+class AttachColumn(Step):
     """Adds an array, which has a value for each row of the whole table, as a column."""
 
     def __init__(self, name: str, values: pa.Array) -> None:
@@ -305,7 +305,7 @@ class Attach(Step):
         return Edit(column=lambda name: self.values.slice(batch.start, batch.num_rows))
 
 
-class Blank(Step):
+class NullifyText(Step):
     """Replaces the given strings with null, in every text column of `schema`."""
 
     def __init__(self, schema: pa.Schema, texts: Sequence[str]) -> None:

@@ -14,25 +14,32 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
-from dask_reduce.core.batch import Batch, Request, rows_per_batch, rows_within
+from dask_reduce.core.batch import Batch, ReadRequest, rows_per_batch, rows_within_budget
 from dask_reduce.core.dtypes import unused_name
-from dask_reduce.engine.dataset import Dataset, Mapped, Stored, collect, estimated_width, unwrapped
+from dask_reduce.engine.dataset import (
+    Dataset,
+    Mapped,
+    Stored,
+    collect,
+    estimated_width,
+    source_and_layers,
+)
 from dask_reduce.engine.runtime import temporary_directory
 from dask_reduce.engine.sources import as_table, is_instance, read
 from dask_reduce.engine.step import Edit, Step
 from dask_reduce.engine.tasks import Graph
 from dask_reduce.errors import DataError
-from dask_reduce.io.metadata import Originals
+from dask_reduce.io.metadata import InputMetadata
 from dask_reduce.io.output import Output, is_our_subfolder
 from dask_reduce.io.parquet import ParquetPart
-from dask_reduce.io.schema import Unified, in_nanoseconds
+from dask_reduce.io.schema import UnifiedSchema, in_nanoseconds
 from dask_reduce.io.stores import PathLike, Place
-from dask_reduce.io.writer import PartStyle, part_sizes, write_part
+from dask_reduce.io.writer import WriteOptions, part_sizes, write_part
 from dask_reduce.typing import Data, StorageOptions
 
 #: Partitions share a file only in groups of at least this many, or if all fit in one file.
 _MIN_PARTS_PER_FILE = 5
-_DEFAULT_STYLE = PartStyle()
+_DEFAULT_STYLE = WriteOptions()
 
 
 @dataclass(frozen=True)
@@ -105,7 +112,7 @@ def write_folders(
         for name in datasets:
             (folder / name).mkdir()
         return {
-            name: write_into(data, folder / name, PartStyle(nested=True))
+            name: write_into(data, folder / name, WriteOptions(nested=True))
             for name, data in datasets.items()
         }
 
@@ -123,17 +130,17 @@ def _with_index(table: Any) -> Any:
     return table
 
 
-def write_into(dataset: Dataset, folder: Place, style: PartStyle = _DEFAULT_STYLE) -> Written:
+def write_into(dataset: Dataset, folder: Place, style: WriteOptions = _DEFAULT_STYLE) -> Written:
     """Write the dataset's files into a staging folder, or a subfolder of one."""
     if not dataset.schema.names:
         raise DataError("There are no columns to write.")
     dataset, style = _restore_stored_form(dataset, style)
     schema, graph = dataset.schema, Graph()
-    readers = dataset.readers(graph, Request.whole(schema.names))
+    readers = dataset.readers(graph, ReadRequest.whole(schema.names))
     # A sample takes a few rows from each partition; a file for each would be mostly overhead.
     files = len(readers)
     if dataset.most_rows is not None:
-        rows_that_fit = rows_within(estimated_width(dataset, schema.names))
+        rows_that_fit = rows_within_budget(estimated_width(dataset, schema.names))
         files = max(
             1, math.ceil(dataset.most_rows / min(rows_per_batch(len(schema)), rows_that_fit))
         )
@@ -161,13 +168,13 @@ def write_into(dataset: Dataset, folder: Place, style: PartStyle = _DEFAULT_STYL
 
 
 def _write_batches(
-    path: Place, style: PartStyle, schema: pa.Schema, batches: Iterable[Batch]
+    path: Place, style: WriteOptions, schema: pa.Schema, batches: Iterable[Batch]
 ) -> int:
     tables = (batch.to_arrow(schema.names) for batch in batches)
     return write_part(path, tables, style, temporary_directory())
 
 
-def _write_tables(path: Place, style: PartStyle, *tables: pa.Table) -> int:
+def _write_tables(path: Place, style: WriteOptions, *tables: pa.Table) -> int:
     return write_part(path, (t for t in tables if t.num_rows), style, temporary_directory())
 
 
@@ -181,7 +188,7 @@ def require_copyable(dataset: Dataset, names: Collection[str]) -> None:
         _originals(parts).require_writable(names)
 
 
-def _restore_stored_form(dataset: Dataset, style: PartStyle) -> tuple[Dataset, PartStyle]:
+def _restore_stored_form(dataset: Dataset, style: WriteOptions) -> tuple[Dataset, WriteOptions]:
     """Return the dataset and the style to write, with what the reader left out put back.
 
     Every output keeps the nanoseconds of int96 timestamps. A storage job's output also keeps
@@ -189,7 +196,7 @@ def _restore_stored_form(dataset: Dataset, style: PartStyle) -> tuple[Dataset, P
     """
     if not (parts := _parquet_parts(dataset)):
         return dataset, style
-    source, layers = unwrapped(dataset)
+    source, layers = source_and_layers(dataset)
     is_storage = any(layer.step.is_storage for layer in layers)
     written = {name for layer in layers for name in layer.step.writes}
     names = dataset.schema.names
@@ -222,13 +229,13 @@ def _restore_stored_form(dataset: Dataset, style: PartStyle) -> tuple[Dataset, P
 
 
 def _parquet_parts(dataset: Dataset) -> list[ParquetPart]:
-    source, _ = unwrapped(dataset)
+    source, _ = source_and_layers(dataset)
     parts = source.parts if isinstance(source, Stored) else ()
     return [part for part in parts if isinstance(part, ParquetPart) and part.pieces]
 
 
-def _originals(parts: Sequence[ParquetPart]) -> Originals:
-    return Originals([*{p.file.path: p.file for part in parts for p in part.pieces}.values()])
+def _originals(parts: Sequence[ParquetPart]) -> InputMetadata:
+    return InputMetadata([*{p.file.path: p.file for part in parts for p in part.pieces}.values()])
 
 
 def _nanosecond_columns(parts: Sequence[ParquetPart], names: list[str], strict: bool) -> list[str]:
@@ -236,7 +243,7 @@ def _nanosecond_columns(parts: Sequence[ParquetPart], names: list[str], strict: 
     if not names:
         return []
     graph = Graph()
-    extents = [graph.add("read", ParquetPart.time_extents, part, names) for part in parts]
+    extents = [graph.add("read", ParquetPart.classify_int96, part, names) for part in parts]
     needs_nanoseconds, out_of_range = graph.delayed(
         graph.add("finish", _union_each, *extents)
     ).compute()
@@ -266,7 +273,7 @@ def _with_source_columns(
         return wider
     old = wider.parts[0].unified
     sources = {field.name: "the copy" for field in added} | dict(old.sources)
-    unified = Unified(
+    unified = UnifiedSchema(
         wider.schema, sources, {alias: name for name, alias in nanosecond_names.items()}
     )
     wider.parts = [replace(part, unified=unified) for part in wider.parts]

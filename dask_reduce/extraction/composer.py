@@ -17,10 +17,10 @@ import pyarrow.compute as pc
 from dask_reduce.base.estimator import Transformer
 from dask_reduce.base.plan import Field, Fields
 from dask_reduce.base.target import target_name
-from dask_reduce.core.arrays import all_finite, axis_of, on_axis
+from dask_reduce.core.arrays import all_finite, axis_dtype, values_and_mask
 from dask_reduce.core.batch import Batch
-from dask_reduce.core.dtypes import NUMBERS, is_untyped, require
-from dask_reduce.core.jit import frozen
+from dask_reduce.core.dtypes import NUMBERS, is_untyped, require_columns
+from dask_reduce.core.jit import as_readonly
 from dask_reduce.engine.step import Edit, Step
 from dask_reduce.errors import DataError, ParameterError
 from dask_reduce.extraction.new_columns import with_new_columns
@@ -142,7 +142,7 @@ class Compose(Step):
         self.reads = list(dict.fromkeys(reads))
 
     def output(self, schema: pa.Schema) -> pa.Schema:
-        names = require(schema, self.reads, NUMBERS)
+        names = require_columns(schema, self.reads, NUMBERS)
         empty = {name: pa.nulls(0, schema.field(name).type) for name in names}
         new_fields = [pa.field(name, array.type) for name, array in self._features(empty).items()]
         return pa.schema(with_new_columns(schema, new_fields, set(names) if self.drop else ()))
@@ -365,7 +365,7 @@ def evaluate(terms: list[Term], columns: Mapping[str, pa.Array]) -> pa.Array:
     if _is_integer(result):
         # The floor of an integer only casts it to int64.
         return _apply("floor", [result])
-    return pa.array(result, from_pandas=not all_finite(frozen(result)))
+    return pa.array(result, from_pandas=not all_finite(as_readonly(result)))
 
 
 def _apply(operation: str, operands: list[Any]) -> Any:
@@ -387,7 +387,7 @@ def _is_integer(operand: Any) -> bool:
 def _operand(array: pa.Array) -> Any:
     if pa.types.is_integer(array.type):
         return array
-    whole_decimal = pa.types.is_decimal(array.type) and axis_of(array.type).kind == "i"
+    whole_decimal = pa.types.is_decimal(array.type) and axis_dtype(array.type).kind == "i"
     return array.cast(pa.int64()) if whole_decimal or array.type == pa.bool_() else _floats(array)
 
 
@@ -396,5 +396,5 @@ def _floats(operand: Any) -> Any:
         return np.float64(operand.as_py() if operand.is_valid else np.nan)
     if not isinstance(operand, pa.Array):
         return operand
-    values, valid = on_axis(operand)
+    values, valid = values_and_mask(operand)
     return np.where(valid, values, np.nan) if len(valid) else values.astype(np.float64, copy=False)

@@ -12,7 +12,7 @@ from dask_reduce.base.estimator import Transformer
 from dask_reduce.base.plan import Field, Fields
 from dask_reduce.core.batch import Batch
 from dask_reduce.core.matrix import Centres
-from dask_reduce.core.params import one_of, real_number, require_rows, whole_number
+from dask_reduce.core.params import check_choice, check_integer, check_real, require_rows
 from dask_reduce.engine.scan import scan_one
 from dask_reduce.engine.step import Step
 from dask_reduce.errors import DataError, ParameterError
@@ -119,14 +119,14 @@ class GridFeatures(Transformer):
 
     def _check(self) -> None:
         self._grid_shape()
-        one_of("share_of", self.share_of, ("cell", "image"))
-        real_number("threshold", self.threshold, least=0)
+        check_choice("share_of", self.share_of, ("cell", "image"))
+        check_real("threshold", self.threshold, least=0)
         if self.full_ink is not None:
-            real_number("full_ink", self.full_ink, above=self.threshold)
+            check_real("full_ink", self.full_ink, above=self.threshold)
 
     def _grid_shape(self) -> list[int]:
         sides = _pair("grid", [self.grid] * 2 if np.ndim(self.grid) == 0 else self.grid)
-        return [whole_number("grid", side, 1, _MAX_CELLS_PER_SIDE) for side in sides]
+        return [check_integer("grid", side, 1, _MAX_CELLS_PER_SIDE) for side in sides]
 
     def step(self) -> Step:
         return InkGrid([str(label) for label in self._labels], self._grid_shape(), self)
@@ -134,7 +134,7 @@ class GridFeatures(Transformer):
     def _check_loaded(self) -> None:
         self._check()
         self.shape_ = _resolve_shape(self.shape_, len(self._labels))
-        real_number("full_ink", self.full_ink_, above=self.threshold)
+        check_real("full_ink", self.full_ink_, above=self.threshold)
 
 
 def _pair(name: str, value: Any) -> list[int]:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from dask_reduce.errors import DataError, LimitError
-from dask_reduce.stats.eigen import NOISE, Spectrum, count_for_share
+from dask_reduce.stats.eigen import EIGENVALUE_NOISE, Spectrum, count_for_share
 
 MAX_PASSES = 100
 _COMPONENT_CELLS = 10_000_000
@@ -80,16 +80,18 @@ def randomized_spectrum(
         if (converged and reached) or len(basis) == width:
             break
         if passes == MAX_PASSES:
-            worst = (errors / np.maximum(values[:count], NOISE * total)).max()
+            worst = (errors / np.maximum(values[:count], EIGENVALUE_NOISE * total)).max()
             raise LimitError(
                 f"After {MAX_PASSES} passes the randomized solver's relative error is {worst:.2g}, "
                 f"and tol is {tol}. Raise tol, or ask for fewer components."
             )
-    values = np.where(values[:count] > NOISE * values[0], values[:count], 0.0)
+    values = np.where(values[:count] > EIGENVALUE_NOISE * values[0], values[:count], 0.0)
     if not values.all():
         _require_explained(diagonal, values @ np.square(basis[:count]))
     rest = total - values.sum()
-    return Spectrum(values, basis[:count], errors, rest if rest > NOISE * total else 0.0, passes)
+    return Spectrum(
+        values, basis[:count], errors, rest if rest > EIGENVALUE_NOISE * total else 0.0, passes
+    )
 
 
 def _require_explained(diagonal: np.ndarray, explained: np.ndarray) -> None:

@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from dask_reduce.core.batch import Batch
-from dask_reduce.core.dtypes import NUMBERED, NUMBERS, require
-from dask_reduce.core.matrix import STRIP_HELD, WIDE, Centres, one_blas_thread
+from dask_reduce.core.dtypes import NUMBERED, NUMBERS, require_columns
+from dask_reduce.core.matrix import MAX_COLUMNS_AT_ONCE, STRIP_COLUMNS, Centres, one_blas_thread
 from dask_reduce.engine.step import Edit, Step
 from dask_reduce.errors import DataError
 
@@ -55,7 +55,9 @@ class Replace(Step):
             )
             for label in self.labels
         ]
-        fields = with_new_columns(schema, new_fields, set(require(schema, self.reads, NUMBERS)))
+        fields = with_new_columns(
+            schema, new_fields, set(require_columns(schema, self.reads, NUMBERS))
+        )
         return pa.schema(sorted(fields, key=lambda f: self.order.get(f.name, len(self.order))))
 
     def needs(self, wanted: Sequence[str]) -> tuple[list[str], int]:
@@ -88,11 +90,11 @@ class Affine(Replace):
         super().__init__(reads, labels, order)
         self.centres = Centres(reads, list(centre), np.zeros(len(reads)))
         self.matrix, self.shift = matrix, shift
-        if len(reads) > WIDE:
-            self.decoded = STRIP_HELD
+        if len(reads) > MAX_COLUMNS_AT_ONCE:
+            self.decoded = STRIP_COLUMNS
 
     def fill(self, batch: Batch, out: np.ndarray) -> None:
-        if len(self.reads) > WIDE:
+        if len(self.reads) > MAX_COLUMNS_AT_ONCE:
             out[:] = 0
             for columns, strip in self.centres.strips(batch):
                 out += self.matrix[:, columns] @ strip

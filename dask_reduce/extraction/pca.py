@@ -17,18 +17,24 @@ import pandas as pd
 
 from dask_reduce.base.estimator import Transformer
 from dask_reduce.base.plan import Field, Fields, array
-from dask_reduce.base.plots import COLOURS, INK, axes, plain
-from dask_reduce.core.arrays import units_of
-from dask_reduce.core.batch import Request
-from dask_reduce.core.matrix import STRIP_HELD, WIDE, Centres
-from dask_reduce.core.params import fraction, one_of, real_number, require_rows, whole_number
+from dask_reduce.base.plots import COLOURS, INK, axes, escape_label
+from dask_reduce.core.arrays import scales_for_magnitudes
+from dask_reduce.core.batch import ReadRequest
+from dask_reduce.core.matrix import MAX_COLUMNS_AT_ONCE, STRIP_COLUMNS, Centres
+from dask_reduce.core.params import (
+    check_choice,
+    check_fraction,
+    check_integer,
+    check_real,
+    require_rows,
+)
 from dask_reduce.engine.dataset import Dataset
-from dask_reduce.engine.scan import summarize, summarize_later
+from dask_reduce.engine.scan import summarize, summarize_bound
 from dask_reduce.engine.step import Step
 from dask_reduce.errors import DataError, LimitError, SourceChangedError
 from dask_reduce.extraction.krylov import max_components, randomized_spectrum
 from dask_reduce.extraction.new_columns import Affine
-from dask_reduce.sampling.random_keys import seed_of
+from dask_reduce.sampling.random_keys import resolve_seed
 from dask_reduce.stats.eigen import Spectrum, count_for_share, exact_spectrum
 from dask_reduce.summaries.covariance import (
     MAX_COLUMNS,
@@ -162,7 +168,7 @@ noise_variance_, n_components_, n_samples_
                 in_units = scale / statistics.units
             spectrum = exact_spectrum(covariance, in_units, statistics.rows, wanted)
         else:
-            rng = np.random.default_rng(seed_of(self.random_state))
+            rng = np.random.default_rng(resolve_seed(self.random_state))
             statistics, centres = column_statistics(dataset, names)
             scale = statistics.scale(self.standardize)
             spectrum = randomized_spectrum(
@@ -185,14 +191,14 @@ noise_variance_, n_components_, n_samples_
     def _check_parameters(self, width: int) -> tuple[Any, str]:
         """Validate the parameters before any row is read. Returns `n_components` and the solver."""
         wanted = self.n_components
-        solver = one_of("solver", self.solver, ("auto", "exact", "randomized"))
+        solver = check_choice("solver", self.solver, ("auto", "exact", "randomized"))
         if width == 0:
             raise DataError("There is no number column to work on.")
         if isinstance(wanted, Integral):
-            wanted = whole_number("n_components", wanted, 1, width)
+            wanted = check_integer("n_components", wanted, 1, width)
         elif wanted is not None:
-            real_number("n_components, as a share,", wanted, above=0, most=1)
-        fraction("tol", self.tol)
+            check_real("n_components, as a share,", wanted, above=0, most=1)
+        check_fraction("tol", self.tol)
         if solver != "randomized" and width <= MAX_COLUMNS:
             return wanted, "exact"
         if solver == "exact":
@@ -291,9 +297,9 @@ noise_variance_, n_components_, n_samples_
     ) -> "Axes":
         """The first components' weights, for the columns that weigh most. Returns the axes."""
         self._require_fitted()
-        weights = self.components_[: whole_number("n_components", n_components, 1, len(COLOURS))]
+        weights = self.components_[: check_integer("n_components", n_components, 1, len(COLOURS))]
         heaviest = np.argsort(-np.abs(weights).max(axis=0), kind="stable")
-        shown = np.sort(heaviest[: whole_number("n_columns", n_columns, 1)])
+        shown = np.sort(heaviest[: check_integer("n_columns", n_columns, 1)])
         title = "Loadings"
         if len(shown) < len(heaviest):
             title += f": {len(shown)} of {len(heaviest):,} columns"
@@ -302,7 +308,7 @@ noise_variance_, n_components_, n_samples_
         for i, (name, row) in enumerate(zip(self._component_names(), weights, strict=False)):
             ax.barh(positions - 0.4 + i * height, row[shown], height, align="edge", label=name)
         ax.axvline(0, color=INK, linewidth=0.8)
-        ax.set_yticks(positions, [plain(self._labels[i]) for i in shown])
+        ax.set_yticks(positions, [escape_label(self._labels[i]) for i in shown])
         ax.yaxis.set_inverted(True)
         ax.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
         return ax
@@ -352,7 +358,9 @@ def column_statistics(dataset: Dataset, names: Sequence[str]) -> tuple[ColumnSta
     states = [moments.state(name) for name in names]
     origins = [state.marks[0, 0] for state in states]
     counts, shifts, squares = np.array([state.scaled[0, :3] for state in states]).T
-    units = units_of(np.array([np.abs(state.marks[0], dtype=float).max() for state in states]))
+    units = scales_for_magnitudes(
+        np.array([np.abs(state.marks[0], dtype=float).max() for state in states])
+    )
     shifts, std = shifts * units, np.sqrt(squares / (rows - 1)) * units
     mean = np.array(origins, np.float64) + shifts
     return ColumnStatistics(names, rows, counts, mean, std, units), Centres(names, origins, shifts)
@@ -360,14 +368,14 @@ def column_statistics(dataset: Dataset, names: Sequence[str]) -> tuple[ColumnSta
 
 def scan_covariance(dataset: Dataset, names: Sequence[str]) -> tuple[ColumnStatistics, np.ndarray]:
     """The column statistics and the covariance after mean imputation, in their `units`."""
-    if len(names) > WIDE:
+    if len(names) > MAX_COLUMNS_AT_ONCE:
         statistics, centres = column_statistics(dataset, names)
         return statistics, _blockwise_covariance(
             dataset, centres, statistics.units, statistics.rows
         )
     (products,) = summarize(dataset, CrossProducts(names)).compute()
     rows = _require_two_rows(products.rows)
-    mean, covariance = products.mean_filled()
+    mean, covariance = products.mean_imputed()
     std = np.sqrt(np.maximum(covariance.diagonal(), 0)) * products.units
     counts = products.expanded().counts.diagonal()
     return ColumnStatistics(names, rows, counts, mean, std, products.units), covariance
@@ -402,10 +410,10 @@ def covariance_times(
     """`vectors` times the covariance of the columns divided by `scale`, in one pass."""
     empty = ScatterTimes(centres, vectors / scale)
     empty.bind(dataset.schema)
-    request = Request(tuple(centres.names), STRIP_HELD + len(vectors))
+    request = ReadRequest(tuple(centres.names), STRIP_COLUMNS + len(vectors))
     # The graph has to hold the vectors, and holds them once, so silence the large-graph warning.
     with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1GB"}):
-        (product,) = summarize_later(dataset, request, [empty], "summarize").compute()
+        (product,) = summarize_bound(dataset, request, [empty], "summarize").compute()
     return _to_covariance(product, rows) / scale
 
 

@@ -12,13 +12,13 @@ from dask_reduce.core.dtypes import conflict_of
 from dask_reduce.errors import DataError, ParameterError, SourceError, first_line
 from dask_reduce.io import parquet
 from dask_reduce.io.csv.dialect import CsvOptions
-from dask_reduce.io.csv.reader import CsvPart, survey
+from dask_reduce.io.csv.reader import CsvPart, infer_csv_schema
 from dask_reduce.io.filters import Filter, prune_row_groups
 from dask_reduce.io.footers import Footer, empty_columns
 from dask_reduce.io.layout import Layout, Origin, Part
 from dask_reduce.io.listing import File, list_files
 from dask_reduce.io.schema import (
-    Unified,
+    UnifiedSchema,
     infer_key,
     key_texts,
     parse_key,
@@ -54,7 +54,9 @@ def open_files(
     literal_types: dict[str, pa.DataType] = {}
     int96: frozenset[str] = frozenset()
     if files[0].is_csv:
-        csv_tables, unified = survey(files, CsvOptions.from_mapping(csv), fitted_formats or {})
+        csv_tables, unified = infer_csv_schema(
+            files, CsvOptions.from_mapping(csv), fitted_formats or {}
+        )
     elif csv:
         raise ParameterError("CSV options were given, but the input is Parquet. Leave them out.")
     else:
@@ -139,7 +141,7 @@ def _localize_int96(footers: list[Footer]) -> tuple[list[Footer], set[str]]:
     return [*map(localize, footers)], names - zoned_elsewhere
 
 
-def _unify_footers(files: Sequence[File], footers: Sequence[Footer]) -> Unified:
+def _unify_footers(files: Sequence[File], footers: Sequence[Footer]) -> UnifiedSchema:
     paths, schemas = [file.path for file in files], [footer.schema for footer in footers]
     if all(schema.equals(schemas[0]) for schema in schemas):
         return unify(paths, schemas)
@@ -148,7 +150,9 @@ def _unify_footers(files: Sequence[File], footers: Sequence[Footer]) -> Unified:
     return unify(paths, schemas, empty, defer_conflicts=True)
 
 
-def _add_hive_keys(files: Sequence[File], unified: Unified) -> tuple[dict[str, pa.Array], Unified]:
+def _add_hive_keys(
+    files: Sequence[File], unified: UnifiedSchema
+) -> tuple[dict[str, pa.Array], UnifiedSchema]:
     """Return each hive key's value for each file, and the schema extended by the hive keys."""
     columns, schema = key_texts([file.keys for file in files]), unified.schema
     for name, texts in columns.items():
@@ -167,4 +171,4 @@ def _add_hive_keys(files: Sequence[File], unified: Unified) -> tuple[dict[str, p
                 f"The folder key {name!r} does not fit the {type_} column of that name in "
                 f"{unified.sources[name]} ({first_line(error)}). Rename one of them."
             ) from error
-    return columns, Unified(schema, unified.sources)
+    return columns, UnifiedSchema(schema, unified.sources)

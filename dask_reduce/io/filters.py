@@ -22,9 +22,15 @@ from dask_reduce._compat.arrow import (
     expression_of,
     value_set,
 )
-from dask_reduce.core.dtypes import FLAT, is_text, is_untyped, kind_of, require, subset
-from dask_reduce.core.grouping import canonical
-from dask_reduce.core.literals import compared_type, exactly, is_missing, neighbours, those_held
+from dask_reduce.core.dtypes import FLAT, is_text, is_untyped, kind_of, require_columns, subschema
+from dask_reduce.core.grouping import canonicalize
+from dask_reduce.core.literals import (
+    compared_type,
+    exact_scalar,
+    floor_and_ceiling,
+    is_missing,
+    representable_values,
+)
 from dask_reduce.errors import ParameterError, ReduceError, first_line
 from dask_reduce.io.listing import File
 from dask_reduce.io.schema import NUMERAL_TYPE, check_comparison, is_numeral
@@ -79,11 +85,11 @@ class Filter:
             if isinstance(filters, pc.Expression):
                 nodes = _nodes(filters)
                 referenced = (path[0] for kind, path in nodes if kind == "path")
-                names = require(schema, dict.fromkeys(referenced))
+                names = require_columns(schema, dict.fromkeys(referenced))
                 expression = _rewrite_comparisons(nodes, compare)
             else:
                 groups = filters if isinstance(filters[0][0], (list, tuple)) else [filters]
-                names = require(schema, dict.fromkeys(str(t[0]) for g in groups for t in g))
+                names = require_columns(schema, dict.fromkeys(str(t[0]) for g in groups for t in g))
                 terms = ([compare((str(n),), *rest) for n, *rest in group] for group in groups)
                 conjunctions = (functools.reduce(operator.and_, group) for group in terms)
                 expression = functools.reduce(operator.or_, conjunctions)
@@ -98,7 +104,7 @@ class Filter:
                 f"filters={filters!r} cannot be applied ({first_line(error)}). "
                 "Give (column, operator, value) tuples, each value of its column's type."
             ) from error
-        untyped = any(map(is_untyped, subset(schema, names)))
+        untyped = any(map(is_untyped, subschema(schema, names)))
         return replace(row_filter, untyped=filters) if untyped else row_filter
 
     def rows(self, columns: Mapping[str, pa.Array], num_rows: int) -> np.ndarray:
@@ -150,7 +156,7 @@ def _parse_comparison(nodes: list[Node]) -> tuple[tuple[str, ...], str, Any] | N
 def _comparable(array: pa.Array) -> pa.Array:
     wanted = compared_type(array.type)
     is_comparable = array.type == wanted and not pa.types.is_floating(wanted)
-    return array if is_comparable else canonical(array).cast(wanted)
+    return array if is_comparable else canonicalize(array).cast(wanted)
 
 
 def _comparison(
@@ -181,12 +187,12 @@ def _comparison(
     if kind_of(pa.field("", type_)) not in FLAT:
         return column.isin(values) if op == "in" else _OPERATORS[op](column, value)
     if op == "in":
-        return column.isin(those_held(values, type_))
-    if (exact := exactly(value, type_)) is not None:
+        return column.isin(representable_values(values, type_))
+    if (exact := exact_scalar(value, type_)) is not None:
         return _OPERATORS[op](column, exact)
     # The column's type cannot represent the literal. No row equals it, and an inequality is
     # equivalent to one with the nearest representable value.
-    below, above = neighbours(value, type_)
+    below, above = floor_and_ceiling(value, type_)
     if op in ("<", "<=") and below is not None:
         return column <= below
     if op in (">", ">=") and above is not None:

@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dask_reduce._compat.arrow import first_rows_of_leaf, leaf_columns
-from dask_reduce.core.batch import WIDE_BYTES, rows_within, value_bytes
+from dask_reduce.core.batch import WIDE_BYTES, rows_within_budget, value_bytes
 from dask_reduce.core.frames import require_distinct
 from dask_reduce.io.listing import File
 
@@ -162,7 +162,7 @@ def estimate_widths(
             stored, longest = (sizes / rows).max(), 0
             # No string is longer than its chunk. For a small file, that bound makes probing
             # needless.
-            if values.sum() > rows_within(sizes.max() * len(names), _UNPROBED_BATCHES):
+            if values.sum() > rows_within_budget(sizes.max() * len(names), _UNPROBED_BATCHES):
                 probed = _chunks_to_probe(sizes, rows)
                 longest = max(_longest_string(reopen, groups[i], leaf, chunks[i]) for i in probed)
             bound = max(stored, longest * (values / rows).max())

@@ -18,20 +18,20 @@ import pyarrow.parquet as pq
 from dask_reduce._compat.delta import table_root
 from dask_reduce.core.batch import (
     Batch,
-    Request,
+    ReadRequest,
     one_chunk,
     row_bytes,
     rows_per_batch,
-    rows_within,
-    runs_within,
+    rows_within_budget,
+    slices_within_budget,
     wide_bytes,
     wide_names,
 )
-from dask_reduce.core.frames import frame_batch, plain_type, require_distinct, schema_of
+from dask_reduce.core.frames import canonical_type, frame_batch, require_distinct, schema_of
 from dask_reduce.errors import SourceError, first_line
 from dask_reduce.io.footers import estimate_widths
 from dask_reduce.io.layout import Layout, Origin, coalesce_batches, rows_per_part
-from dask_reduce.io.stores import iter_with_retries, redact_message, shown
+from dask_reduce.io.stores import iter_with_retries, redact_message, redact_url
 
 #: A frame's text is measured on a sample of this many rows, since all of it may not fit in memory.
 _MEASURED_ROWS = 1024
@@ -55,10 +55,10 @@ class FramePart:
     def rows(self) -> int:
         return len(self.frame)
 
-    def read(self, request: Request) -> Iterator[Batch]:
+    def read(self, request: ReadRequest) -> Iterator[Batch]:
         step = rows_per_batch(request.held)
         if self.rows > _MEASURED_ROWS and (wide := wide_names(self.schema, request.columns)):
-            step = min(step, rows_within(self.width(wide)))
+            step = min(step, rows_within_budget(self.width(wide)))
         for start in range(0, self.rows, step):
             yield frame_batch(self.frame.iloc[start : start + step], self.schema)
 
@@ -82,10 +82,10 @@ class TablePart:
     def rows(self) -> int:
         return self.table.num_rows
 
-    def read(self, request: Request) -> Iterator[Batch]:
+    def read(self, request: ReadRequest) -> Iterator[Batch]:
         wide = self.table.select(wide_names(self.schema, request.columns))
-        if self.rows > rows_within(self.width(wide.column_names)):
-            for run in runs_within(row_bytes(wide)):
+        if self.rows > rows_within_budget(self.width(wide.column_names)):
+            for run in slices_within_budget(row_bytes(wide)):
                 yield self._batch(self.table[run])
         elif self.rows:
             yield self._batch(self.table)
@@ -121,7 +121,7 @@ class FragmentPart:
     schema: pa.Schema
     rows = None
 
-    def read(self, request: Request) -> Iterator[Batch]:
+    def read(self, request: ReadRequest) -> Iterator[Batch]:
         wanted = pa.schema([self.schema.field(name) for name in request.columns])
         try:
             batches = iter_with_retries(lambda: self._batches(wanted))
@@ -130,7 +130,7 @@ class FragmentPart:
         except (OSError, pa.ArrowException) as error:
             name = getattr(self.fragment, "path", "The Arrow dataset")
             cause = redact_message(first_line(error), name, {})
-            raise SourceError(f"{shown(name)} cannot be read ({cause}).") from None
+            raise SourceError(f"{redact_url(name)} cannot be read ({cause}).") from None
 
     def _batches(self, wanted: pa.Schema) -> Iterator[pa.RecordBatch]:
         """Read the fragment in bounded memory.
@@ -143,12 +143,12 @@ class FragmentPart:
             yield from self._scan(fragment, wanted)
             return
         width = _decoded_width(fragment, wanted.names)
-        max_rows = rows_within(width, _SCANNED_BATCHES)
+        max_rows = rows_within_budget(width, _SCANNED_BATCHES)
         for piece in (
             fragment.split_by_row_group() if _row_count(fragment) > max_rows else [fragment]
         ):
             if _row_count(piece) > max_rows:
-                yield from self._stream(piece, wanted, rows_within(width, _STREAMED_BATCHES))
+                yield from self._stream(piece, wanted, rows_within_budget(width, _STREAMED_BATCHES))
             else:
                 yield from self._scan(piece, wanted)
 
@@ -218,7 +218,7 @@ def _part_slices(rows: int, columns: int) -> list[slice]:
 
 def _plain_schema(schema: pa.Schema) -> pa.Schema:
     require_distinct(schema.names, "The table")
-    return pa.schema(zip(schema.names, map(plain_type, schema.types), strict=True))
+    return pa.schema(zip(schema.names, map(canonical_type, schema.types), strict=True))
 
 
 def frame_layout(frame: pd.DataFrame) -> Layout:
@@ -235,8 +235,8 @@ def table_layout(table: pa.Table) -> Layout:
 
 def _dataset_paths(dataset: Any) -> tuple[str, ...]:
     if (root := table_root(dataset)) is None:
-        return tuple(map(shown, dataset.files))
-    return (unquote(shown(root)).removeprefix("file://"),)
+        return tuple(map(redact_url, dataset.files))
+    return (unquote(redact_url(root)).removeprefix("file://"),)
 
 
 def arrow_dataset_layout(dataset: Any) -> Layout:

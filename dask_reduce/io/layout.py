@@ -10,7 +10,7 @@ from dask_reduce.core.batch import (
     MAX_CELLS,
     WIDE_BYTES,
     Batch,
-    Request,
+    ReadRequest,
     rows_per_batch,
     wide_bytes,
     wide_names,
@@ -28,7 +28,7 @@ class Part(Protocol):
     def rows(self) -> int | None:
         """The row count, if it is known without reading."""
 
-    def read(self, request: Request) -> Iterator[Batch]: ...
+    def read(self, request: ReadRequest) -> Iterator[Batch]: ...
 
 
 @dataclass(frozen=True)
@@ -74,13 +74,13 @@ def rows_per_part(rows: int, columns: int) -> int:
     return max(-(-cells // columns), min(_MIN_PART_ROWS, MAX_CELLS // columns))
 
 
-def min_batch_rows(request: Request) -> int:
+def min_batch_rows(request: ReadRequest) -> int:
     """Return the row count above which a batch gains little from being joined to others."""
     return rows_per_batch(len(request.columns)) // 4
 
 
 def coalesce_batches(
-    tables: Iterable[pa.Table | pa.RecordBatch], schema: pa.Schema, request: Request
+    tables: Iterable[pa.Table | pa.RecordBatch], schema: pa.Schema, request: ReadRequest
 ) -> Iterator[Batch]:
     """Join small tables into full batches, which spreads the fixed costs of a batch."""
     min_rows, wide = min_batch_rows(request), wide_names(schema, request.columns)

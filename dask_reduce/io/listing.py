@@ -39,9 +39,9 @@ from dask_reduce.io.stores import (
     Url,
     is_transient,
     map_requests,
-    name_of,
+    redact_url,
     resolve_url,
-    shown,
+    safe_name,
     with_retries,
 )
 from dask_reduce.io.tables import (
@@ -90,7 +90,7 @@ def list_files(
     checked: set[str] = set()
     listing_cache: dict[str, Collection[str]] = {}
     for given in paths:
-        if not name_of(given):
+        if not safe_name(given):
             raise SourceNotFoundError("The path is empty. Name a file or a folder.")
         try:
             url = resolve_url(given, storage_options)
@@ -102,14 +102,14 @@ def list_files(
             raise
         except (OSError, ImportError, ValueError) as error:
             raise SourceError(
-                f"{name_of(given)} cannot be listed ({first_line(error)})."
+                f"{safe_name(given)} cannot be listed ({first_line(error)})."
             ) from error
         if not matches:
             raise SourceNotFoundError(
-                f"{name_of(given)} does not exist. {_missing_path_advice(url)}"
+                f"{safe_name(given)} does not exist. {_missing_path_advice(url)}"
             )
         if not entries:
-            raise SourceNotFoundError(f"{name_of(given)} holds no Parquet or CSV file.")
+            raise SourceNotFoundError(f"{safe_name(given)} holds no Parquet or CSV file.")
         folders += [str(Url(url.fs, entry["name"])) for entry in matches if _is_folder(entry)]
         listed |= {entry["name"]: (Url(url.fs, entry["name"]), entry) for entry in entries}
         roots.append(str(Url(url.fs, root)))
@@ -414,7 +414,7 @@ def _suffix(path: str) -> str:
 
 def _is_data(url: Url, entry: Entry) -> bool | None:
     """Whether a file holds rows. None if it might, but is unreadable or may be a duplicate."""
-    name = posixpath.basename(shown(entry["name"]))
+    name = posixpath.basename(redact_url(entry["name"]))
     suffix = _suffix(name)
     if suffix in _PARQUET_SUFFIXES + _CSV_SUFFIXES or (
         suffix == ".txt" and _suffix(url.location) == ".txt"

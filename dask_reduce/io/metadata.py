@@ -1,4 +1,4 @@
-"""Carrying metadata over from Parquet files to a copy of them. Start at `Originals`.
+"""Carrying metadata over from Parquet files to a copy of them. Start at `InputMetadata`.
 
 The metadata of pandas, GeoParquet and Spark is merged across files and adjusted to the copy's
 columns. Any other key is kept if all files agree on it.
@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 
 from dask_reduce._compat.arrow import leaf_columns, variant_columns
 from dask_reduce.core.dtypes import type_name
-from dask_reduce.core.frames import plain_type
+from dask_reduce.core.frames import canonical_type
 from dask_reduce.errors import DataError
 from dask_reduce.io.footers import SPARK_SCHEMA, UNNAMED_INDEX, open_parquet
 from dask_reduce.io.listing import File
@@ -67,7 +67,7 @@ def _logical_types(parquet: pq.ParquetFile, schema: pa.Schema) -> Iterator[tuple
         yield name, "Variant"
 
 
-class Originals:
+class InputMetadata:
     """The footers of the input files, from which the metadata of their copy is derived."""
 
     def __init__(self, files: Sequence[File]) -> None:
@@ -177,7 +177,7 @@ class Originals:
 
 def _has_stored_type(stored: pa.Field, field: pa.Field) -> bool:
     """Whether a column has its stored type, ignoring the zone and unit given to int96 times."""
-    type_ = plain_type(stored.type)
+    type_ = canonical_type(stored.type)
     zoned = with_zone(type_, "UTC")
     return field.type in (type_, zoned, in_nanoseconds(zoned))
 

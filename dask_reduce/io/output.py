@@ -14,9 +14,9 @@ from typing import Any
 from dask_reduce.errors import OutputError, OutputExistsError
 from dask_reduce.io.commit import local, store
 from dask_reduce.io.commit.store import is_preserved, is_sidecar
-from dask_reduce.io.stores import PathLike, Place, Url, place_of, resolve_url
+from dask_reduce.io.stores import PathLike, Place, Url, resolve_path, resolve_url
 from dask_reduce.io.tables import refuse_output_in_table, with_ancestors
-from dask_reduce.io.writer import is_our_part, writing
+from dask_reduce.io.writer import is_our_part, write_errors_for
 
 #: For each kind of output that has subfolders: the names of its tables, and of its other files.
 _JOB_OUTPUTS = (
@@ -42,8 +42,8 @@ class Output:
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         self.overwrite, self.is_ours = overwrite, is_ours or is_our_part
-        with writing(path):
-            self.folder = folder = place_of(path, storage_options)
+        with write_errors_for(path):
+            self.folder = folder = resolve_path(path, storage_options)
             if isinstance(folder, Url):
                 if folder.is_web:
                     raise OutputError(f"{folder} can only be read. Write to a URL such as s3://.")
@@ -111,12 +111,12 @@ class Output:
         """Yield a hidden staging folder, which becomes the output if the block succeeds."""
         folder = self.folder
         with ExitStack() as stack:
-            with writing(folder):
+            with write_errors_for(folder):
                 staging: Any = stack.enter_context(
                     local.staged(folder) if isinstance(folder, Path) else self._run.staged()
                 )
             yield staging
-            with writing(folder):
+            with write_errors_for(folder):
                 if isinstance(folder, Path):
                     local.swap(staging, folder, self._check_replaceable)
                 else:

@@ -20,15 +20,15 @@ from dask_reduce._compat.arrow import leaf_columns
 from dask_reduce.core.batch import (
     MAX_ROWS,
     Batch,
-    Request,
+    ReadRequest,
     is_wide,
     one_chunk,
-    regrouped,
+    rechunk_stream,
     rows_per_batch,
-    rows_within,
+    rows_within_budget,
     wide_bytes,
 )
-from dask_reduce.core.dtypes import is_text, subset, tick
+from dask_reduce.core.dtypes import is_text, subschema, tick_nanoseconds
 from dask_reduce.io.footers import (
     UNNAMED_INDEX,
     Width,
@@ -39,7 +39,7 @@ from dask_reduce.io.footers import (
 )
 from dask_reduce.io.layout import coalesce_batches, min_batch_rows, rows_per_part
 from dask_reduce.io.listing import File
-from dask_reduce.io.schema import Unified
+from dask_reduce.io.schema import UnifiedSchema
 from dask_reduce.io.stores import RemoteFile, iter_with_retries, with_retries
 
 T = TypeVar("T")
@@ -85,17 +85,17 @@ class ParquetPart:
     """A `layout.Part` that consists of row groups from one or more Parquet files."""
 
     pieces: tuple[Piece, ...]
-    unified: Unified
+    unified: UnifiedSchema
 
     @property
     def rows(self) -> int:
         return sum(piece.rows for piece in self.pieces)
 
-    def read(self, request: Request) -> Iterator[Batch]:
+    def read(self, request: ReadRequest) -> Iterator[Batch]:
         min_rows = min(_SMALL_ROWS, min_batch_rows(request))
         for small, pieces in itertools.groupby(self.pieces, lambda piece: piece.rows < min_rows):
             if small and len(self.pieces) > 1 and request.columns:
-                wanted = subset(self.unified.schema, request.columns)
+                wanted = subschema(self.unified.schema, request.columns)
                 read = functools.partial(_PieceReader.tables, wanted=wanted)
                 tables = (table for piece in pieces for table in self._read(piece, request, read))
                 yield from coalesce_batches(tables, self.unified.schema, request)
@@ -105,15 +105,15 @@ class ParquetPart:
 
     def width(self, names: Sequence[str]) -> float:
         """Estimate the decoded bytes per row of the wide columns `names` from the first piece."""
-        request = Request.whole(names)
+        request = ReadRequest.whole(names)
         estimates = (self._read(piece, request, _PieceReader.width) for piece in self.pieces[:1])
         return sum(itertools.chain(*estimates))
 
-    def time_extents(self, names: Sequence[str]) -> tuple[set[str], set[str]]:
+    def classify_int96(self, names: Sequence[str]) -> tuple[set[str], set[str]]:
         """Return the int96 columns that need nanoseconds, and those that overflow nanoseconds."""
         needing, overflowing = set(), set()
         for piece in self.pieces:
-            flags = self._read(piece, Request.whole(names), _PieceReader.nanosecond_flags)
+            flags = self._read(piece, ReadRequest.whole(names), _PieceReader.nanosecond_flags)
             for name, needs_ns, overflows_ns in flags:
                 if needs_ns:
                     needing.add(name)
@@ -122,7 +122,7 @@ class ParquetPart:
         return needing, overflowing
 
     def _read(
-        self, piece: Piece, request: Request, read: Callable[["_PieceReader"], Iterator[T]]
+        self, piece: Piece, request: ReadRequest, read: Callable[["_PieceReader"], Iterator[T]]
     ) -> Iterator[T]:
         """Apply `read` to a reader of `piece`, with retries and checks for a changed file."""
 
@@ -139,7 +139,9 @@ class ParquetPart:
 class _PieceReader:
     """Decodes the requested columns of one `Piece` from its open file."""
 
-    def __init__(self, source: object, piece: Piece, unified: Unified, request: Request) -> None:
+    def __init__(
+        self, source: object, piece: Piece, unified: UnifiedSchema, request: ReadRequest
+    ) -> None:
         self.piece, self.unified, self.request = piece, unified, request
         self.source = source
         self.parquet = open_parquet(source)
@@ -195,7 +197,9 @@ class _PieceReader:
         """Whether all rows of the `held` widest columns, and of all long ones, fit in a batch."""
         widths = sorted((width.bound for width in self._widths.values()), reverse=True)
         long, short = sum(width for width in widths if width > _LONG_BYTES), sum(widths[:held])
-        return self.piece.rows <= min(rows_within(long), rows_within(short, _SHORT_BATCHES))
+        return self.piece.rows <= min(
+            rows_within_budget(long), rows_within_budget(short, _SHORT_BATCHES)
+        )
 
     def _step_rows(self, rows: int) -> int:
         """Return how many of a batch's `rows` can safely be decoded before their size is known."""
@@ -204,7 +208,11 @@ class _PieceReader:
         ]
         stored, bound = sum(w.stored for w in widths), sum(w.bound for w in widths)
         share = 1 / _LONG_STEPS if any(width.stored > _LONG_BYTES for width in widths) else 0.9
-        return min(rows, rows_within(stored, share), max(_MIN_STEP_ROWS, rows_within(bound, 0.9)))
+        return min(
+            rows,
+            rows_within_budget(stored, share),
+            max(_MIN_STEP_ROWS, rows_within_budget(bound, 0.9)),
+        )
 
     def _stream(self, step: int) -> Iterator[pa.RecordBatch]:
         self._reopen(streaming=True)
@@ -230,9 +238,12 @@ class _PieceReader:
             for runs in zip(*streams, strict=True):
                 for coarse, fine in zip(*map(_timestamps, runs), strict=True):
                     ticks, exact = (times.view(pa.int64()).to_numpy() for times in (coarse, fine))
-                    max_ticks = (2**63 - 1) // tick(coarse.type) - 1
+                    max_ticks = (2**63 - 1) // tick_nanoseconds(coarse.type) - 1
                     # On overflow, both sides of the comparison wrap around in the same way.
-                    differs = ticks * (tick(coarse.type) // tick(fine.type)) != exact
+                    differs = (
+                        ticks * (tick_nanoseconds(coarse.type) // tick_nanoseconds(fine.type))
+                        != exact
+                    )
                     yield name, differs.any(), ((ticks > max_ticks) | (ticks < -max_ticks)).any()
 
     def _in_nanoseconds(self, name: str, start: int, num_rows: int) -> pa.Array:
@@ -292,7 +303,7 @@ class _PieceReader:
             return (whole.slice(first, size) for first in range(0, rows, size))
         shared = rows_per_batch(_STREAM_DIVISOR * len(self.names))
         size = _even_size(rows, min(batch_rows, max(shared, _SMALL_ROWS)))
-        return regrouped(self._stream(self._step_rows(size)), size)
+        return rechunk_stream(self._stream(self._step_rows(size)), size)
 
     def _read_column_blocks(self) -> pa.Table:
         columns = []
@@ -395,7 +406,7 @@ def constant_column(keys: Mapping[str, pa.Scalar], field: pa.Field, rows: int) -
 
 def pack(
     files: Iterable[tuple[File, Mapping[str, pa.Scalar], Sequence[tuple[int, int]]]],
-    unified: Unified,
+    unified: UnifiedSchema,
 ) -> list[ParquetPart]:
     """Pack row groups, in order, into parts of about equal size.
 

@@ -1,8 +1,8 @@
 """Operations on the parts of a layout that need only their files' footers and attributes.
 
-- `split` divides a part, for a source that has too few parts to run in parallel.
-- `Stretch` and `stamp` identify rows and file versions, as the keys of checkpoints.
-- `Extents` and `far_dates` read the minimum and maximum of columns from Parquet statistics.
+- `split_part` divides a part, for a source that has too few parts to run in parallel.
+- `Segment` and `file_stamp` identify rows and file versions, as the keys of checkpoints.
+- `Extents` and `out_of_range_dates` read the ranges of columns from Parquet statistics.
 """
 
 import functools
@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import pyarrow.parquet as pq
 
-from dask_reduce.core.batch import Batch, Request, rows_per_batch
+from dask_reduce.core.batch import Batch, ReadRequest, rows_per_batch
 from dask_reduce.io.csv.reader import CsvPart
 from dask_reduce.io.footers import Footer
 from dask_reduce.io.in_memory import FramePart, TablePart
@@ -36,7 +36,7 @@ _MAX_FILES, _MAX_CHUNKS = 2000, 100_000
 _FIRST_DAY, _LAST_DAY = np.array(["0001-01-01", "9999-12-31"], "M8[D]").astype(int)
 
 
-def split(part: Part, max_count: int) -> Sequence[Part]:
+def split_part(part: Part, max_count: int) -> Sequence[Part]:
     """Split a part into at most `max_count` parts, keeping the row order. Row groups stay whole."""
     if max_count > 1 and isinstance(part, ParquetPart) and part.pieces:
         pieces = part.pieces
@@ -69,7 +69,7 @@ def _even_slices(size: int, max_count: int) -> list[slice]:
 
 
 @dataclass(frozen=True)
-class Stretch:
+class Segment:
     """Slice number `index` of a file-backed part that is split into `count` slices."""
 
     part: ParquetPart | CsvPart
@@ -83,38 +83,38 @@ class Stretch:
     @property
     def files(self) -> list[File]:
         if isinstance(self.part, CsvPart):
-            return [self.part.sheet.file]
+            return [self.part.csv_table.file]
         return [piece.file for piece in self.part.pieces]
 
-    def read(self, request: Request) -> Iterator[Batch]:
-        yield from split(self.part, self.count)[self.index].read(request)
+    def read(self, request: ReadRequest) -> Iterator[Batch]:
+        yield from split_part(self.part, self.count)[self.index].read(request)
 
     def description(self) -> list[Any]:
-        """Return values that, with the schema and each file's `stamp`, determine the rows."""
+        """Return values that, with the schema and each file's `file_stamp`, determine the rows."""
         details: list[Any]
         if isinstance(self.part, CsvPart):
-            table = self.part.sheet
-            details = [table.dialect, table.spelling, self.part.keys]
+            table = self.part.csv_table
+            details = [table.dialect, table.cell_parsers, self.part.keys]
         else:
             details = [(piece.groups, piece.rows, piece.keys) for piece in self.part.pieces]
         return [[file.path for file in self.files], details, self.index, self.count]
 
 
-def by_part(parts: Sequence[Part]) -> list[Stretch]:
-    """Return one `Stretch` per part, or an empty list unless every part is read from files."""
+def segments_by_part(parts: Sequence[Part]) -> list[Segment]:
+    """Return one `Segment` per part, or an empty list unless every part is read from files."""
     segments = []
     for part in parts:
         if type(part) is CsvPart:
             # Cached cells are dropped, because they may be older than the file's stamp.
-            segments.append(Stretch(replace(part, sheet=replace(part.sheet, cells=()))))
+            segments.append(Segment(replace(part, csv_table=replace(part.csv_table, cells=()))))
         elif type(part) is ParquetPart:
-            segments.append(Stretch(part))
+            segments.append(Segment(part))
         else:
             return []
     return segments
 
 
-def by_file(segments: Sequence[Stretch]) -> list[Stretch]:
+def segments_by_file(segments: Sequence[Segment]) -> list[Segment]:
     """Regroup the rows by file, so that adding or removing a file moves no other boundary."""
     parts = [s.part for s in segments if isinstance(s.part, ParquetPart)]
     pieces = (piece for part in parts for piece in part.pieces)
@@ -127,11 +127,11 @@ def by_file(segments: Sequence[Stretch]) -> list[Stretch]:
         )
         part = replace(parts[0], pieces=(whole,))
         count = min(len(groups), -(-whole.rows // rows_per_batch(len(part.unified.schema))))
-        regrouped += [Stretch(part, index, count) for index in range(count)]
+        regrouped += [Segment(part, index, count) for index in range(count)]
     return regrouped or list(segments)
 
 
-def stamp(file: File) -> str | None:
+def file_stamp(file: File) -> str | None:
     """Return a token that any rewrite of the file changes, or None if there is no reliable one."""
     file.check_unchanged()
     if not file.url.is_local:
@@ -191,7 +191,7 @@ class Extents:
         return sums
 
 
-def far_dates(parts: Sequence[Part], names: Sequence[str]) -> set[str]:
+def out_of_range_dates(parts: Sequence[Part], names: Sequence[str]) -> set[str]:
     """Return the date columns among `names` whose statistics lie outside the years 1 to 9999."""
 
     def in_file(piece: Piece) -> set[str]:

@@ -1,7 +1,7 @@
 """One schema for many files: their columns with types widened without loss, plus their hive keys.
 
-`unify` builds the schema, and `Unified.conform` casts a file's column to it. The second half of the
-module, from `split_keys` on, parses hive keys: columns stored in `key=value` folder names.
+`unify` builds the schema, and `UnifiedSchema.conform` casts a file's column to it. The second half
+of the module, from `split_keys` on, parses hive keys: columns stored in `key=value` folder names.
 """
 
 import operator
@@ -19,14 +19,14 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from dask_reduce.core.arrays import cast_times, uuid_text
-from dask_reduce.core.dtypes import CONFLICT, conflict_of, infinity, is_text, is_uuid
-from dask_reduce.core.frames import plain_type
+from dask_reduce.core.dtypes import CONFLICT, conflict_of, infinity_ticks, is_text, is_uuid
+from dask_reduce.core.frames import canonical_type
 from dask_reduce.core.literals import array_of
 from dask_reduce.errors import DataError, ParameterError, first_line
 
 
 @dataclass(frozen=True)
-class Unified:
+class UnifiedSchema:
     """The common schema of several files, with what is needed to cast their columns to it."""
 
     schema: pa.Schema
@@ -50,7 +50,7 @@ class Unified:
                 return pa.DictionaryArray.from_arrays(array.indices, values, safe=False)
             if array.null_count == len(array):
                 return pa.nulls(len(array), wanted)
-            if infinity(wanted) and infinity(array.type):
+            if infinity_ticks(wanted) and infinity_ticks(array.type):
                 return cast_times(array, wanted)
             return array.cast(wanted)
         except pa.ArrowException as error:
@@ -97,7 +97,7 @@ def unify(
     schemas: Sequence[pa.Schema],
     empty: Sequence[set[str]] = (),
     defer_conflicts: bool = False,
-) -> Unified:
+) -> UnifiedSchema:
     """Return the union of the files' columns, each in a type that holds all its values.
 
     `empty` lists each file's all-null columns, whose types are ignored. A column with no common
@@ -113,7 +113,7 @@ def unify(
         if previous is not None and not empty and schema.equals(previous):
             continue
         previous = schema
-        for name, type_ in zip(schema.names, map(plain_type, schema.types), strict=True):
+        for name, type_ in zip(schema.names, map(canonical_type, schema.types), strict=True):
             other = spellings.setdefault(name.casefold(), name)
             if other != name and name not in types and other not in schema.names:
                 raise DataError(
@@ -143,16 +143,16 @@ def unify(
         else pa.field(name, type_)
         for name, type_ in types.items()
     )
-    return Unified(pa.schema(fields), sources)
+    return UnifiedSchema(pa.schema(fields), sources)
 
 
-def repairs(unified: Unified, schemas: Sequence[pa.Schema]) -> tuple[str, ...]:
+def repairs(unified: UnifiedSchema, schemas: Sequence[pa.Schema]) -> tuple[str, ...]:
     """Describe, for the user, each column that was widened, is missing or has a type conflict."""
     if all(schema.equals(schemas[0]) for schema in schemas):
         return ()
     conflicts = {f.name: conflict for f in unified.schema if (conflict := conflict_of(f))}
     file_counts = Counter(
-        (field.name, plain_type(field.type)) for schema in schemas for field in schema
+        (field.name, canonical_type(field.type)) for schema in schemas for field in schema
     )
     present, messages = Counter[str](), [*conflicts.values()]
     for (name, type_), files in file_counts.items():

@@ -1,8 +1,8 @@
 """Access to local disks and remote stores through fsspec, with retries and without leaking secrets.
 
-- `Url` is a path in any store. `resolve_url` and `place_of` build one from the user's input.
+- `Url` is a path in any store. `resolve_url` and `resolve_path` build one from the user's input.
 - `with_retries` and `iter_with_retries` repeat a request after a transient error.
-- `shown`, `redact_message` and `redacting_errors` keep credentials out of names and error messages.
+- `redact_url`, `redact_message` and `redacting_errors` keep credentials out of names and errors.
 - `RemoteFile` reads a remote file by byte ranges.
 """
 
@@ -87,7 +87,7 @@ def with_retries(work: Callable[[], T]) -> T:
     return result
 
 
-def shown(url: str) -> str:
+def redact_url(url: str) -> str:
     """Return a URL without its credentials and query. A local path is returned unchanged."""
     if url.startswith(("http://", "https://")):
         url = url.partition("?")[0]
@@ -102,7 +102,7 @@ def redact_message(text: str, url: str, options: Mapping[str, Any]) -> str:
     for secret in sorted(filter(None, secrets), key=len, reverse=True):
         for form in (secret, repr(secret)[1:-1]):
             text = text.replace(form, "***")
-    return _URL.sub(lambda match: shown(match[0]), text)
+    return _URL.sub(lambda match: redact_url(match[0]), text)
 
 
 def _secret_values(value: Any, secret: bool) -> Iterator[str]:
@@ -153,7 +153,9 @@ class Url:
     location: str
 
     def __str__(self) -> str:
-        return self.location if self.is_local else shown(self.fs.unstrip_protocol(self.location))
+        return (
+            self.location if self.is_local else redact_url(self.fs.unstrip_protocol(self.location))
+        )
 
     __repr__ = __str__
 
@@ -242,9 +244,10 @@ def resolve_url(path: PathLike, storage_options: Mapping[str, Any] | None) -> Ur
     if isinstance(path, Url):
         return path
     given, options = _path_text(path), storage_options or {}
-    if re.match(r"s3a?://", given) and shown(given) != given.partition("?versionId=")[0]:
+    if re.match(r"s3a?://", given) and redact_url(given) != given.partition("?versionId=")[0]:
         raise ParameterError(
-            f"{shown(given)} was given with credentials or a query, which s3:// does not take. "
+            f"{redact_url(given)} was given with credentials or a query, "
+            "which s3:// does not take. "
             "Put them in storage_options, or in boto's or fsspec's configuration."
         )
     try:
@@ -260,7 +263,7 @@ def resolve_url(path: PathLike, storage_options: Mapping[str, Any] | None) -> Ur
         raise OSError(first_line(Exception(text))) from None
 
 
-def place_of(path: PathLike, storage_options: Mapping[str, Any] | None) -> Place:
+def resolve_path(path: PathLike, storage_options: Mapping[str, Any] | None) -> Place:
     """Return an absolute `Path` for a local path, or else a `Url`."""
     if isinstance(path, Url):
         return path
@@ -271,9 +274,9 @@ def place_of(path: PathLike, storage_options: Mapping[str, Any] | None) -> Place
     return Path(url.location).resolve() if url.is_local else url
 
 
-def name_of(path: PathLike) -> str:
+def safe_name(path: PathLike) -> str:
     """Return a path's name for messages, without secrets."""
-    return str(path) if isinstance(path, Url) else shown(_path_text(path))
+    return str(path) if isinstance(path, Url) else redact_url(_path_text(path))
 
 
 def _path_text(path: str | os.PathLike[str]) -> str:

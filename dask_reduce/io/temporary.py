@@ -13,7 +13,7 @@ _DISK_FULL_MESSAGES = tuple(map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.
 _in_use: set[str] = set()
 
 
-def full_disk_in(error: BaseException | None) -> str | None:
+def disk_full_message(error: BaseException | None) -> str | None:
     """Return the system's message for a full disk if `error` contains one, or else None.
 
     The text is searched because not every library's error has an errno.
@@ -53,7 +53,7 @@ def temporary_folder(parent: str | None) -> Iterator[str]:
     except ReduceError:
         raise
     except Exception as error:
-        if cause := full_disk_in(error):
+        if cause := disk_full_message(error):
             raise temporary_disk_error(parent, cause) from error
         raise
     finally:
@@ -61,7 +61,7 @@ def temporary_folder(parent: str | None) -> Iterator[str]:
         _in_use.discard(folder)
 
 
-def require_room(folder: str, size: int) -> None:
+def require_free_space(folder: str, size: int) -> None:
     """Raise ENOSPC unless `size` bytes are free. Call it before a write that cannot report that."""
     if shutil.disk_usage(folder).free < size:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), folder)

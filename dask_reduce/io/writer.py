@@ -14,14 +14,14 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from dask_reduce._compat.arrow import abandon
+from dask_reduce._compat.arrow import abandon_writer
 from dask_reduce.core.batch import WIDE_BYTES, rows_per_batch, wide_bytes
 from dask_reduce.core.dtypes import ORDERED, is_text, kind_of
-from dask_reduce.core.grouping import repeats
+from dask_reduce.core.grouping import has_repeated_values
 from dask_reduce.errors import DataError, OutputError, ReduceError, first_line
 from dask_reduce.io.commit import store
 from dask_reduce.io.commit.store import STAGED, is_guard
-from dask_reduce.io.stores import PathLike, Place, Url, name_of
+from dask_reduce.io.stores import PathLike, Place, Url, safe_name
 from dask_reduce.io.temporary import temporary_folder
 
 #: A table with fewer rows is dictionary-encoded without testing its columns for repeats.
@@ -35,7 +35,7 @@ _MARKER_KEY = b"dask_reduce.file"
 
 
 @dataclass(frozen=True)
-class PartStyle:
+class WriteOptions:
     """Options for writing a part file."""
 
     #: Whether the part's folder is a subfolder of the output.
@@ -49,14 +49,14 @@ class PartStyle:
 
 
 def write_part(
-    path: Place, tables: Iterable[pa.Table], style: PartStyle, temporary: str | None
+    path: Place, tables: Iterable[pa.Table], style: WriteOptions, temporary: str | None
 ) -> int:
     """Write `tables` to `path` plus the suffix `STAGED`, and return the row count.
 
     No file is written if there are no tables. A file for an object store is first written below the
     local folder `temporary`, and then uploaded.
     """
-    with writing(path):
+    with write_errors_for(path):
         if isinstance(path, Path):
             return _write_file(path, tables, style)
         # Closing a remote stream after an error would publish half a file. A failed upload
@@ -69,25 +69,25 @@ def write_part(
 
 
 @contextmanager
-def writing(path: PathLike) -> Iterator[None]:
+def write_errors_for(path: PathLike) -> Iterator[None]:
     """Turn an `OSError` in the block into an `OutputError` that names `path`."""
     try:
         yield
     except ReduceError:
         raise
     except OSError as error:
-        raise OutputError(f"{name_of(path)} cannot be written ({first_line(error)}).") from error
+        raise OutputError(f"{safe_name(path)} cannot be written ({first_line(error)}).") from error
 
 
 def part_sizes(folder: Place) -> list[int]:
     """Return the size in bytes of each staged part file in `folder`."""
     if isinstance(folder, Path):
         return [part.stat().st_size for part in folder.glob(f"*{STAGED}")]
-    with writing(folder):
+    with write_errors_for(folder):
         return [size for name, size in folder.sizes().items() if name.endswith(STAGED)]
 
 
-def _write_file(path: Path, tables: Iterable[pa.Table], style: PartStyle) -> int:
+def _write_file(path: Path, tables: Iterable[pa.Table], style: WriteOptions) -> int:
     attempt = path.with_name(f".{uuid.uuid4().hex}")  # a retried task must not share a name
     writer, rows = None, 0
     try:
@@ -116,7 +116,7 @@ def _write_file(path: Path, tables: Iterable[pa.Table], style: PartStyle) -> int
         raise DataError(f"The data cannot be stored as Parquet ({first_line(error)}).") from error
     finally:
         if writer:
-            abandon(writer)
+            abandon_writer(writer)
     return rows
 
 
@@ -163,7 +163,7 @@ def _fast_encodings(table: pa.Table) -> dict[str, Any]:
     names = [
         field.name
         for field, column in zip(table.schema, table.columns, strict=True)
-        if not (kind_of(field) in ORDERED or is_text(field.type)) or repeats(column)
+        if not (kind_of(field) in ORDERED or is_text(field.type)) or has_repeated_values(column)
     ]
     return {"use_dictionary": names}
 

@@ -19,8 +19,8 @@ from sklearn.utils.metaestimators import available_if
 from dask_reduce.base.estimator import Estimator
 from dask_reduce.base.target import target_name, with_target_and_weights
 from dask_reduce.core.batch import Batch
-from dask_reduce.core.dtypes import as_names, subset, unused_name
-from dask_reduce.core.params import one_of, whole_number
+from dask_reduce.core.dtypes import as_names, subschema, unused_name
+from dask_reduce.core.params import check_choice, check_integer
 from dask_reduce.engine.apply import apply_step
 from dask_reduce.engine.dataset import Mapped
 from dask_reduce.engine.graph import call
@@ -38,8 +38,8 @@ from dask_reduce.models.scikit_learn import (
     target_of,
 )
 from dask_reduce.sampling.bottom_k_out_of_core import KeepBottomK, OutOfCoreBottomK
-from dask_reduce.sampling.random_keys import RandomKeys, seed_of
-from dask_reduce.sampling.stratified import quotas_for
+from dask_reduce.sampling.random_keys import RandomKeys, resolve_seed
+from dask_reduce.sampling.stratified import stratum_quotas
 from dask_reduce.sampling.thresholds import StratumIndex, Thresholds, Window
 from dask_reduce.typing import Columns, Data, Seed, TargetLike
 
@@ -133,12 +133,12 @@ class AverageSampler(MetaEstimatorMixin, Estimator):
 
     def fit(self, X: Data, y: TargetLike) -> Self:
         """Draw the samples and train the models. `y` is a column's name or an array."""
-        count = whole_number("n_samples", self.n_samples, 1, _MAX_SAMPLES)
-        seed = seed_of(self.random_state)
+        count = check_integer("n_samples", self.n_samples, 1, _MAX_SAMPLES)
+        seed = resolve_seed(self.random_state)
         table = TrainingTable.of(X, y, self.estimator, self.columns)
         votes, rows = self._uses_votes(), self._sample_rows(table, count)
         dataset, strata = table.dataset, table.counts.strata
-        quotas = quotas_for(strata, table.sizes, rows, least=1)
+        quotas = stratum_quotas(strata, table.sizes, rows, least=1)
         draws = [
             KeepBottomK(strata.by, RandomKeys.of(dataset.schema, seed, f"average/{i}", self.key))
             for i in range(count)
@@ -172,7 +172,7 @@ class AverageSampler(MetaEstimatorMixin, Estimator):
         can_average = not _classifies(self) or hasattr(self.estimator, "predict_proba")
         if self.combine is None:
             return not can_average
-        votes = one_of("combine", self.combine, ("mean", "vote")) == "vote"
+        votes = check_choice("combine", self.combine, ("mean", "vote")) == "vote"
         name = type(self.estimator).__name__
         if votes and not _classifies(self):
             raise ParameterError(f"{name} predicts no classes. Use combine='mean'.")
@@ -186,7 +186,7 @@ class AverageSampler(MetaEstimatorMixin, Estimator):
         if self.n_rows is None:
             rows = min(-(-table.sizes.sum() // 2), _DEFAULT_ROWS, _DEFAULT_CELLS // cells)
             return int(max(rows, np.count_nonzero(table.sizes)))
-        rows = whole_number("n_rows", self.n_rows, 1)
+        rows = check_integer("n_rows", self.n_rows, 1)
         if rows * cells > _MAX_CELLS and rows <= table.sizes.sum():
             raise LimitError(
                 f"{count:,} samples of {rows:,} rows have {rows * cells:,} values, but at most "
@@ -316,7 +316,7 @@ class _KeepEachSample(Step):
         self.reads, self.writes = draws[0].reads, (number_column,)
 
     def output(self, schema: pa.Schema) -> pa.Schema:
-        return subset(schema, self.columns).append(pa.field(self.number, pa.int16()))
+        return subschema(schema, self.columns).append(pa.field(self.number, pa.int16()))
 
     def edit(self, batch: Batch, thresholds: Sequence[Thresholds]) -> Edit:
         sample_rows = [

@@ -1,6 +1,6 @@
 """The XGBoost learners: `Boosting`, which is the default learner, and `Forest`.
 
-Both train on the byte matrix of `encoding.fit_codings`, and give a `Trees` model.
+Both train on the byte matrix of `encoding.fit_codings`, and give a `TreeModel` model.
 """
 
 import dataclasses
@@ -16,7 +16,7 @@ import numpy as np
 import xgboost as xgb
 
 from dask_reduce.engine.runtime import trim_heaps
-from dask_reduce.io.temporary import require_room
+from dask_reduce.io.temporary import require_free_space
 from dask_reduce.models.encoding import (
     InputCoding,
     MatrixColumn,
@@ -24,7 +24,7 @@ from dask_reduce.models.encoding import (
     encode_matrix,
     fit_codings,
 )
-from dask_reduce.models.inputs import Columns, Examples, Input
+from dask_reduce.models.inputs import Examples, Input, InputArrays
 from dask_reduce.models.learner import (
     FitOptions,
     Learner,
@@ -36,7 +36,7 @@ from dask_reduce.models.learner import (
 
 
 @dataclass(frozen=True)
-class Trees(Model):
+class TreeModel(Model):
     """A fitted XGBoost booster, with the encodings of its inputs."""
 
     codings: Sequence[InputCoding]
@@ -55,7 +55,9 @@ class Trees(Model):
     def predict(self, rows: Examples) -> np.ndarray:
         return self._predict_matrix(encode_matrix(self.codings, rows))
 
-    def predict_changed(self, rows: Examples, changes: Iterable[Columns]) -> Iterator[np.ndarray]:
+    def predict_changed(
+        self, rows: Examples, changes: Iterable[InputArrays]
+    ) -> Iterator[np.ndarray]:
         """As `Model.predict_changed`, but only the changed columns are encoded again."""
         matrix, codings = encode_matrix(self.codings, rows), {c.key: c for c in self.codings}
         ends = itertools.accumulate(len(coding.layout) for coding in self.codings)
@@ -190,7 +192,7 @@ def _quantile_matrix(
     # XGBoost aborts the process if a page cannot be written. A page holds up to two bytes for each
     # value, an offset for each row, and each column's bins.
     pages = (len(rows) * (2 * len(layout) + 8) + 8192 * len(layout) for rows in chunks)
-    require_room(training.folder, sum(pages))
+    require_free_space(training.folder, sum(pages))
     return xgb.ExtMemQuantileDMatrix(
         _ChunkIterator(len(chunks), arguments, training.folder), **options
     )
@@ -222,7 +224,7 @@ class Boosting(Learner):
     def row_bytes(self, inputs: int, classes: int) -> int:
         return 38 + 12 * (classes if classes > 2 else 1)
 
-    def fit(self, chunks: Sequence[Examples], training: FitOptions) -> Trees:
+    def fit(self, chunks: Sequence[Examples], training: FitOptions) -> TreeModel:
         standardized = Standardized.of(chunks, training.classes)
         train, validation = _split_validation(standardized)
         for_training, codings = fit_codings(train)
@@ -325,11 +327,11 @@ def _final_model(
     trees_in_round: int,
     rows: Standardized,
     log_odds: bool = True,
-) -> Trees:
+) -> TreeModel:
     booster = booster[:rounds]  # a copy, which also releases the training matrix
     booster.set_param({"nthread": 1})
     booster.set_attr(trees=str(rounds * trees_in_round))
-    return Trees(codings, booster, len(rows.shares), rows.origin, rows.unit, log_odds)
+    return TreeModel(codings, booster, len(rows.shares), rows.origin, rows.unit, log_odds)
 
 
 class Forest(Learner):
@@ -340,7 +342,7 @@ class Forest(Learner):
     def row_bytes(self, inputs: int, classes: int) -> int:
         return 12 * inputs + 64 + (4 * _FOREST_TREES + 24) * (classes if classes > 2 else 1)
 
-    def fit(self, chunks: Sequence[Examples], training: FitOptions) -> Trees:
+    def fit(self, chunks: Sequence[Examples], training: FitOptions) -> TreeModel:
         classes = training.classes
         standardized = Standardized.of(chunks, classes)
         for_training, codings = fit_codings(standardized)

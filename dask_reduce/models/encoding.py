@@ -15,7 +15,7 @@ from dask_reduce.engine.runtime import trim_heaps
 from dask_reduce.models.inputs import Examples, Input
 from dask_reduce.models.learner import Standardized
 from dask_reduce.summaries.bin_totals import bin_codes
-from dask_reduce.summaries.summary import grown
+from dask_reduce.summaries.summary import pad_with_zeros
 
 _QUANTILES, _SORTED_ROWS = 244, 100_000
 #: Extra quantiles near both ends, where a rare class often lies.
@@ -121,7 +121,7 @@ class TargetEncodingSums:
         coded = pa.array(np.r_[self.hashes, values]).dictionary_encode()
         cells = coded.indices.to_numpy()[len(self.hashes) :] * _FOLDS + rows.units % _FOLDS
         self.hashes = coded.dictionary.to_numpy()
-        self.totals = grown(self.totals, len(self.hashes))
+        self.totals = pad_with_zeros(self.totals, len(self.hashes))
         outputs = (
             [g[rows.target] for g in _class_vectors(self.classes).T]
             if self.classes
@@ -145,7 +145,7 @@ class TargetEncodingSums:
     def levels(self) -> tuple[TargetEncoding, TargetEncoding]:
         """The out-of-fold encoding for the training rows, and the encoding for all other rows."""
         self._keep_most_frequent()
-        totals = grown(self.totals, len(self.hashes) + 1)
+        totals = pad_with_zeros(self.totals, len(self.hashes) + 1)
         fold_counts, weight = totals[:, :, :1], totals[:, :, 0].sum()
         mean = totals[:, :, 1:].sum(axis=(0, 1)) / weight
         fold_sums = totals[:, :, 1:] - fold_counts * mean

@@ -11,11 +11,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dask_reduce.core.arrays import on_axis, present
+from dask_reduce.core.arrays import non_missing_mask, values_and_mask
 from dask_reduce.core.batch import Batch
-from dask_reduce.core.dtypes import is_bytes, tick
-from dask_reduce.core.grouping import Tally, canonical
-from dask_reduce.core.hashing import hash_in, words_of
+from dask_reduce.core.dtypes import is_bytes, tick_nanoseconds
+from dask_reduce.core.grouping import Tally, canonicalize
+from dask_reduce.core.hashing import hash_combine, words_of
 
 #: Infinities are clipped to this, so that sums of squares stay finite.
 _MAX_MAGNITUDE = 1e30
@@ -69,10 +69,10 @@ class Input:
             return hashes
         if self.form == "order":
             return _leading_bytes(array, int(self.origin))
-        values, valid = on_axis(array)
-        given = present(values, valid)
-        if self.tick is not None and tick(array.type) != self.tick:
-            values = values * (tick(array.type) / self.tick)
+        values, valid = values_and_mask(array)
+        given = non_missing_mask(values, valid)
+        if self.tick is not None and tick_nanoseconds(array.type) != self.tick:
+            values = values * (tick_nanoseconds(array.type) / self.tick)
         numbers = self.scaled(values)
         if len(given):
             numbers[~given] = np.nan
@@ -90,21 +90,21 @@ class Input:
 
 
 @dataclass(frozen=True)
-class Rank(Input):
+class RankInput(Input):
     """Text read as its rank in a known order, such as that of folders like `month=01`."""
 
     order: tuple[str, ...] = ()
 
     def _convert(self, array: pa.Array) -> np.ndarray:
-        ranks = pc.index_in(canonical(array), pa.array(self.order, pa.large_string()))
+        ranks = pc.index_in(canonicalize(array), pa.array(self.order, pa.large_string()))
         return ranks.cast(pa.float32()).to_numpy(zero_copy_only=False)
 
 
-def spelled(values: pa.Array) -> pa.Array:
+def canonical_bytes(values: pa.Array) -> pa.Array:
     """Categories as canonical bytes, so that 1, 1.0 and true are equal."""
     if pa.types.is_boolean(values.type):
         values = values.cast(pa.int8())
-    values = canonical(values)
+    values = canonicalize(values)
     text = values if is_bytes(values.type) else values.cast(pa.large_string())
     return text.cast(pa.large_binary())
 
@@ -112,7 +112,7 @@ def spelled(values: pa.Array) -> pa.Array:
 def category_hashes(values: pa.Array) -> np.ndarray:
     """A 32-bit hash of each category. Plans hold these, so they must never change."""
     hashes = np.zeros(len(values), np.uint64)
-    hash_in(hashes, words_of(spelled(values)))
+    hash_combine(hashes, words_of(canonical_bytes(values)))
     return hashes.astype("<u4")
 
 
@@ -142,7 +142,7 @@ FROM_TEXT: dict[Form, Callable[[pa.Array], pa.Array]] = {
 
 def _leading_bytes(values: pa.Array, skip: int) -> np.ndarray:
     """A number that sorts like the values: their first bytes after `skip`, read in base 256."""
-    heads = pc.binary_slice(spelled(values), skip, skip + _ORDERED_BYTES).fill_null(b"")
+    heads = pc.binary_slice(canonical_bytes(values), skip, skip + _ORDERED_BYTES).fill_null(b"")
     padded = pc.binary_join_element_wise(
         heads, *(pa.scalar(text, heads.type) for text in (bytes(_ORDERED_BYTES), b""))
     )
@@ -153,7 +153,7 @@ def _leading_bytes(values: pa.Array, skip: int) -> np.ndarray:
     return np.where(valid, ranks, np.nan).astype(np.float32)
 
 
-Columns = Mapping[Input, np.ndarray]
+InputArrays = Mapping[Input, np.ndarray]
 
 
 class LazyColumns(Mapping[Input, np.ndarray]):
@@ -179,7 +179,7 @@ class LazyColumns(Mapping[Input, np.ndarray]):
 class Examples:
     """Labelled rows: an array for each input, and each row's target, weight and sampling unit."""
 
-    columns: Columns
+    columns: InputArrays
     #: Class numbers from 0, or the values to predict.
     target: np.ndarray
     weights: np.ndarray
@@ -197,7 +197,7 @@ class Examples:
             self.units[rows],
         )
 
-    def with_columns(self, changed: Columns) -> Self:
+    def with_columns(self, changed: InputArrays) -> Self:
         """The same rows, with some columns replaced."""
         return replace(
             self,

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 from scipy.special import expit, softmax
 
-from dask_reduce.models.inputs import Columns, Examples, Input
+from dask_reduce.models.inputs import Examples, Input, InputArrays
 
 _CELLS_AT_ONCE = 1_000_000
 
@@ -48,7 +48,9 @@ class Model(ABC):
     def predict(self, rows: Examples) -> np.ndarray:
         """A column of predicted values, or a column of probabilities for each class."""
 
-    def predict_changed(self, rows: Examples, changes: Iterable[Columns]) -> Iterator[np.ndarray]:
+    def predict_changed(
+        self, rows: Examples, changes: Iterable[InputArrays]
+    ) -> Iterator[np.ndarray]:
         """For each change, the predictions after its columns replace those of `rows`."""
         remaining, at_once = iter(changes), _CELLS_AT_ONCE // (len(rows) * len(rows.columns)) + 1
         while group := list(itertools.islice(remaining, at_once)):
@@ -66,7 +68,7 @@ class Model(ABC):
 
 
 @dataclass(frozen=True)
-class Constant(Model):
+class ConstantModel(Model):
     """The model that any learner gives if all its training rows have the same target."""
 
     outputs: int

@@ -17,11 +17,11 @@ from sklearn.base import BaseEstimator
 from sklearn.metrics import check_scoring
 
 from dask_reduce.base.plots import INK, axes
-from dask_reduce.core.batch import Batch, rows_within
-from dask_reduce.core.dtypes import subset, unused_name
-from dask_reduce.core.grouping import By
-from dask_reduce.core.params import real_number, whole_number
-from dask_reduce.engine.apply import same_kind
+from dask_reduce.core.batch import Batch, rows_within_budget
+from dask_reduce.core.dtypes import subschema, unused_name
+from dask_reduce.core.grouping import GroupBy
+from dask_reduce.core.params import check_integer, check_real
+from dask_reduce.engine.apply import as_input_container
 from dask_reduce.engine.dataset import Mapped, estimated_width
 from dask_reduce.engine.step import Edit
 from dask_reduce.errors import DataError, ParameterError, first_line
@@ -35,9 +35,9 @@ from dask_reduce.models.scikit_learn import (
 from dask_reduce.sampling.allocation import Size
 from dask_reduce.sampling.bottom_k_in_memory import ranks_within
 from dask_reduce.sampling.bottom_k_out_of_core import KeepBottomK, OutOfCoreBottomK, SamplingStep
-from dask_reduce.sampling.random_keys import RandomKeys, seed_of
+from dask_reduce.sampling.random_keys import RandomKeys, resolve_seed
 from dask_reduce.sampling.row_order import RowOrder
-from dask_reduce.sampling.stratified import quotas_for
+from dask_reduce.sampling.stratified import stratum_quotas
 from dask_reduce.sampling.thresholds import Thresholds
 from dask_reduce.sampling.train_test import count_test_rows, parse_test_size
 from dask_reduce.typing import Columns, Data, Seed, TargetLike
@@ -175,9 +175,9 @@ def incremental_sample(
     >>> dr.incremental_sample(frame, "y", LinearRegression(), start=100)
     LearningCurve(n_rows=100, score=1.0, converged=True, n_held_out=1000)
     """
-    real_number("growth", growth, above=1)
-    real_number("tolerance", tolerance, least=0)
-    patience, seed = whole_number("patience", patience, 1), seed_of(random_state)
+    check_real("growth", growth, above=1)
+    check_real("tolerance", tolerance, least=0)
+    patience, seed = check_integer("patience", patience, 1), resolve_seed(random_state)
     size = None if test_size is None else parse_test_size(test_size)
     table = TrainingTable.of(data, target, estimator, columns)
     try:
@@ -207,7 +207,7 @@ def incremental_sample(
         int(samples.held_out.sum()),
         pd.DataFrame(trials).set_index("rows"),
         chosen.model,
-        same_kind(data, RowOrder(table.source).checked(sample)),
+        as_input_container(data, RowOrder(table.source).checked(sample)),
     )
 
 
@@ -248,7 +248,7 @@ class _NestedSamples:
         self.strata, self.stratum_sizes = source.counts.strata, source.sizes
         rows, width = int(self.stratum_sizes.sum()), len(source.features) + 1
         affordable_rows = max(
-            _START, rows_within(estimated_width(source.dataset, source.features), 2)
+            _START, rows_within_budget(estimated_width(source.dataset, source.features), 2)
         )
         test = test or Size(
             min(_MAX_HELD_OUT, affordable_rows, max(1, round(_HELD_OUT_SHARE * rows)))
@@ -260,16 +260,16 @@ class _NestedSamples:
         )
         if test_rows < 2:
             raise DataError(f"{rows:,} rows are too few to hold some out for a score.")
-        self.held_out = quotas_for(self.strata, testable, test_rows, least=1)
+        self.held_out = stratum_quotas(self.strata, testable, test_rows, least=1)
         if max_rows is None:
             max_rows = max(_START, min(_MAX_ROWS, _MAX_CELLS // width, 2 * affordable_rows))
-        self.max_rows = int(min(whole_number("max_rows", max_rows, 1), rows - test_rows))
+        self.max_rows = int(min(check_integer("max_rows", max_rows, 1), rows - test_rows))
         self._fetch(source, keys, self.held_out + self._quotas(self.max_rows))
         self.test = self._features_and_target(self.ranks < self.held_out[self.slots])
         self.folds = self._folds()
 
     def _quotas(self, rows: int) -> np.ndarray:
-        return quotas_for(self.strata, self.stratum_sizes - self.held_out, rows, least=1)
+        return stratum_quotas(self.strata, self.stratum_sizes - self.held_out, rows, least=1)
 
     def _fetch(self, source: TrainingTable, keys: RandomKeys, quotas: np.ndarray) -> None:
         columns = [*source.features, source.target]
@@ -302,7 +302,7 @@ class _NestedSamples:
         if start is None:
             start = max(_MIN_START, min(_START, self.max_rows // _START_DIVISOR))
             start = max(start, 2 * int(np.count_nonzero(self.stratum_sizes)))
-        rows = min(whole_number("start", start, 1), self.max_rows)
+        rows = min(check_integer("start", start, 1), self.max_rows)
         while rows < self.max_rows:
             yield rows
             rows = max(rows + 1, round(rows * growth))
@@ -338,7 +338,9 @@ class _NestedSamples:
 class _KeepWithKeys(KeepBottomK):
     """Outputs some columns of the drawn rows, then each row's stratum, random key and position."""
 
-    def __init__(self, by: By, keys: RandomKeys, columns: Sequence[str], schema: pa.Schema) -> None:
+    def __init__(
+        self, by: GroupBy, keys: RandomKeys, columns: Sequence[str], schema: pa.Schema
+    ) -> None:
         super().__init__(by, keys)
         self.columns = columns
         types = {"stratum": "int64", "key": "uint64", "position": "int64"}
@@ -346,7 +348,7 @@ class _KeepWithKeys(KeepBottomK):
         self.writes = self.added.names
 
     def output(self, schema: pa.Schema) -> pa.Schema:
-        return pa.schema([*subset(schema, self.columns), *self.added])
+        return pa.schema([*subschema(schema, self.columns), *self.added])
 
     def edit(self, batch: Batch, thresholds: Thresholds) -> Edit:
         slots, keys, rows = self.drawn(batch, thresholds)

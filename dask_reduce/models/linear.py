@@ -1,7 +1,7 @@
 """Learners that take a matrix of floats: ridge and logistic regression, and the user's estimator.
 
-`Encoder` builds the matrix. `Linear` and `BestColumn` fit a `Coefficients` model, and `Given` wraps
-a scikit-learn estimator.
+`Encoder` builds the matrix. `Linear` and `BestColumn` fit a `LinearModel` model, and
+`UserEstimator` wraps a scikit-learn estimator.
 """
 
 import dataclasses
@@ -75,7 +75,7 @@ class Encoder:
 
 
 @dataclass(frozen=True)
-class Coefficients(Model):
+class LinearModel(Model):
     """A fitted linear or logistic model."""
 
     encoder: Encoder
@@ -144,7 +144,7 @@ class Linear(Learner):
 
     name = "a linear model"
 
-    def fit(self, chunks: Sequence[Examples], training: FitOptions) -> Coefficients:
+    def fit(self, chunks: Sequence[Examples], training: FitOptions) -> LinearModel:
         standardized, classes = Standardized.of(chunks, training.classes), training.classes
         rows = Examples.joined([*standardized])
         encoder, columns = Encoder.fit(rows, classes, _MAX_ONE_HOT_LEVELS)
@@ -155,7 +155,7 @@ class Linear(Learner):
             slopes, intercepts = _logistic(matrix, rows.target, rows.weights, training)
         else:
             slopes, intercepts = (standardized.unit * part for part in _ridge(matrix, rows))
-        return Coefficients(encoder, classes, scales, slopes, intercepts + standardized.origin)
+        return LinearModel(encoder, classes, scales, slopes, intercepts + standardized.origin)
 
 
 def _ridge(matrix: np.ndarray, rows: Examples) -> tuple[np.ndarray, np.ndarray]:
@@ -203,7 +203,7 @@ class BestColumn(Linear):
 
     name = "the best single column"
 
-    def fit(self, chunks: Sequence[Examples], training: FitOptions) -> Coefficients:
+    def fit(self, chunks: Sequence[Examples], training: FitOptions) -> LinearModel:
         rows = Examples.joined([*Standardized.of(chunks, training.classes)])
         centred_target = (
             rows.target - np.average(rows.target, weights=rows.weights)
@@ -246,7 +246,7 @@ class _EstimatorModel(Model):
         return all_classes
 
 
-class Given(Learner):
+class UserEstimator(Learner):
     """The user's scikit-learn estimator. It gets NaN for null, and target-encoded categories."""
 
     def __init__(self, estimator: Any) -> None:

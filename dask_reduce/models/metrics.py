@@ -18,7 +18,7 @@ from dask_reduce.models.scikit_learn import as_data_errors
 
 #: A class with fewer rows is not scored. Its noise would dominate the mean over the classes, and
 #: the interval would not show that.
-LEAST_OF_CLASS = 10
+MIN_SCORED_CLASS_ROWS = 10
 #: A class below this share of the rows is a minority, for which AUC alone is too forgiving.
 _MINORITY_SHARE = 0.1
 _JACKKNIFE_BLOCKS, _CALIBRATION_BINS = 20, 10
@@ -70,7 +70,7 @@ class Truth:
 
     @functools.cached_property
     def scored_classes(self) -> np.ndarray:
-        return np.flatnonzero(np.bincount(self.target) >= LEAST_OF_CLASS)
+        return np.flatnonzero(np.bincount(self.target) >= MIN_SCORED_CLASS_ROWS)
 
     @functools.cached_property
     def minorities(self) -> np.ndarray:

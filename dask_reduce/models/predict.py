@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from dask_reduce.base.target import only_weighted, require_classes
 from dask_reduce.core.batch import Batch
-from dask_reduce.core.dtypes import FLAT, NUMBERS, require, subset
+from dask_reduce.core.dtypes import FLAT, NUMBERS, require_columns, subschema
 from dask_reduce.engine.apply import apply_step
 from dask_reduce.engine.dataset import Dataset, Mapped
 from dask_reduce.engine.graph import call
@@ -71,10 +71,12 @@ class Predict(Step):
         return columns, held + len(self.writes) if self.probabilities else held
 
     def output(self, schema: pa.Schema) -> pa.Schema:
-        require(schema, self.reads)
-        if hidden := [name for name in require(schema, self.keep) if name in self.writes]:
+        require_columns(schema, self.reads)
+        if hidden := [name for name in require_columns(schema, self.keep) if name in self.writes]:
             raise ParameterError(f"The prediction is named {hidden[0]!r}, so that cannot be kept.")
-        return pa.schema([*subset(schema, self.keep), *((name, self.type) for name in self.writes)])
+        return pa.schema(
+            [*subschema(schema, self.keep), *((name, self.type) for name in self.writes)]
+        )
 
     def edit(self, batch: Batch, state: Sequence[Predictor]) -> Edit:
         columns = functools.cache(lambda: self._columns(batch, state[0]))
@@ -135,8 +137,8 @@ class _ScoreSums(Summary):
         self.mean = self.squares = 0.0
 
     def bind(self, schema: pa.Schema) -> None:
-        require(schema, self.columns)
-        require(schema, self.target, NUMBERS if self.model.classes is None else FLAT)
+        require_columns(schema, self.columns)
+        require_columns(schema, self.target, NUMBERS if self.model.classes is None else FLAT)
 
     def update(self, batch: Batch) -> None:
         batch, weights = only_weighted(batch, self.target, self.weights)

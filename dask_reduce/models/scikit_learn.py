@@ -21,14 +21,22 @@ from sklearn.preprocessing import StandardScaler
 from threadpoolctl import ThreadpoolController
 
 from dask_reduce.base.target import Target, require_classes, with_target_and_weights
-from dask_reduce.core.arrays import on_axis
+from dask_reduce.core.arrays import values_and_mask
 from dask_reduce.core.batch import Batch, one_chunk
-from dask_reduce.core.dtypes import FLAT, NUMBERS, Kind, choose, kind_of, label_of, require
+from dask_reduce.core.dtypes import (
+    FLAT,
+    NUMBERS,
+    Kind,
+    kind_of,
+    label_of,
+    require_columns,
+    resolve_columns,
+)
 from dask_reduce.core.frames import to_pandas
-from dask_reduce.core.grouping import By, canonical
+from dask_reduce.core.grouping import GroupBy, canonicalize
 from dask_reduce.core.matrix import one_blas_thread
 from dask_reduce.core.params import require_rows
-from dask_reduce.engine.casts import settled
+from dask_reduce.engine.casts import with_concrete_types
 from dask_reduce.engine.dataset import Dataset
 from dask_reduce.engine.sources import is_array, read
 from dask_reduce.errors import DataError, InputTypeError, LimitError, first_line
@@ -39,11 +47,11 @@ _controller = functools.cache(ThreadpoolController)
 
 
 @dataclass(frozen=True)
-class _HasTarget(By):
+class _HasTarget(GroupBy):
     """One stratum for the rows whose target is a finite number, and null for the others."""
 
     def arrays(self, batch: Batch) -> list[pa.Array]:
-        missing = ~np.isfinite(_to_estimator_array(canonical(batch.stored(self.columns[0]))))
+        missing = ~np.isfinite(_to_estimator_array(canonicalize(batch.stored(self.columns[0]))))
         return [pa.array(np.zeros(batch.num_rows, np.int8), mask=missing)]
 
 
@@ -77,12 +85,14 @@ class TrainingTable:
                     "An array argument must be all numbers: no string, or other object, among the "
                     "numbers. Give a frame, or choose columns."
                 )
-        if not (features := choose(dataset.schema, columns, tuple(Kind), without=[target])):
+        if not (
+            features := resolve_columns(dataset.schema, columns, tuple(Kind), without=[target])
+        ):
             raise DataError("There is no number column to learn from. Choose some with columns.")
-        dataset = settled(dataset, [target])
+        dataset = with_concrete_types(dataset, [target])
         classes = is_classifier(estimator)
-        require(dataset.schema, target, FLAT if classes else NUMBERS)
-        counts = stratum_counts(dataset, (By if classes else _HasTarget)((target,))).compute()
+        require_columns(dataset.schema, target, FLAT if classes else NUMBERS)
+        counts = stratum_counts(dataset, (GroupBy if classes else _HasTarget)((target,))).compute()
         strata = counts.strata
         require_rows(strata.rows.sum())
         if classes:
@@ -125,12 +135,12 @@ def _to_estimator_array(array: pa.Array) -> Any:
     whole = types.is_integer(type_) or types.is_boolean(type_)
     if not (inexact or (whole and array.null_count)):
         return to_pandas(array)
-    values, valid = on_axis(array)
+    values, valid = values_and_mask(array)
     return np.where(np.isfinite(values) & (valid if len(valid) else True), values, np.nan)
 
 
 def target_of(table: pa.Table, name: str) -> np.ndarray:
-    return np.asarray(_to_estimator_array(canonical(one_chunk(table.column(name)))))
+    return np.asarray(_to_estimator_array(canonicalize(one_chunk(table.column(name)))))
 
 
 def seeded_clone(estimator: Any, seed: Sequence[int]) -> Any:
@@ -185,8 +195,10 @@ def model_for(name: str, dataset: Dataset, target: str) -> Any:
 
 def _has_classes(dataset: Dataset, target: str) -> bool:
     """Whether the target holds classes. This takes a pass over the target."""
-    require(dataset.schema, target, FLAT)
+    require_columns(dataset.schema, target, FLAT)
     try:
-        return Target.of_groups(stratum_counts(dataset, By((target,))).compute().strata).has_classes
+        return Target.of_groups(
+            stratum_counts(dataset, GroupBy((target,))).compute().strata
+        ).has_classes
     except LimitError:
         return kind_of(dataset.schema.field(target)) not in NUMBERS

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from dask_reduce.base.target import has_fractions
 from dask_reduce.core.batch import Batch
-from dask_reduce.core.dtypes import Kind, kind_of, subset
+from dask_reduce.core.dtypes import Kind, kind_of, subschema
 from dask_reduce.core.grouping import Tally
 from dask_reduce.engine.dataset import Dataset, Mapped
 from dask_reduce.engine.step import Edit, Step
@@ -131,7 +131,7 @@ class _CaseControl(Step):
         self.reads = [*detector.model.names, target]
 
     def output(self, schema: pa.Schema) -> pa.Schema:
-        return subset(schema, self.columns)
+        return subschema(schema, self.columns)
 
     def edit(self, batch: Batch, state: Any) -> Edit:
         keys = self.keys.of_rows(batch)

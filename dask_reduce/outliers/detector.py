@@ -15,9 +15,9 @@ import pyarrow.compute as pc
 from scipy.special import betaincinv
 
 from dask_reduce.base.target import Target, class_codes, json_labels
-from dask_reduce.core.arrays import numbers_of
+from dask_reduce.core.arrays import cached_values_and_mask
 from dask_reduce.core.batch import Batch, one_chunk
-from dask_reduce.core.dtypes import FLAT, NUMBERS, Kind, is_text, kind_of, require
+from dask_reduce.core.dtypes import FLAT, NUMBERS, Kind, is_text, kind_of, require_columns
 from dask_reduce.engine.step import Edit, Step
 from dask_reduce.errors import DataError, InputTypeError, ParameterError
 from dask_reduce.outliers.knn import Neighbours
@@ -66,7 +66,7 @@ class Detector:
         if self.groups.groups and len(rows := np.flatnonzero(scores >= self.threshold)):
             scores[rows] = self.groups.scores(batch.take(rows), residuals.take(rows))
         if self.origin is not None:
-            numbers, valid, finite = numbers_of(batch, target)
+            numbers, valid, finite = cached_values_and_mask(batch, target)
             if not finite:
                 scores[np.isinf(numbers) & (valid if len(valid) else True)] = np.inf
         outliers = scores >= self.threshold
@@ -221,13 +221,15 @@ class MarkOutliers(Step):
         self.keeps_rows = self.flag is not None
 
     def output(self, schema: pa.Schema) -> pa.Schema:
-        require(schema, self.detector.model.names, NUMBERS)
+        require_columns(schema, self.detector.model.names, NUMBERS)
         for column, part, _ in self.detector.groups.conditions:
-            require(schema, column, tuple(Kind) if part in (VALUE, MISSING) else (Kind.TIME,))
+            require_columns(
+                schema, column, tuple(Kind) if part in (VALUE, MISSING) else (Kind.TIME,)
+            )
         labelled = schema
         if self.attached is not None:
             labelled = pa.schema([(self.target, self.attached.type)])
-        require(labelled, self.target, FLAT if self.detector.origin is None else NUMBERS)
+        require_columns(labelled, self.target, FLAT if self.detector.origin is None else NUMBERS)
         self._check_classes(labelled.field(self.target))
         if self.drop_target:
             schema = schema.remove(schema.get_field_index(self.target))

@@ -15,13 +15,21 @@ from dask_reduce.base.estimator import Transformer
 from dask_reduce.base.plan import Field, Fields
 from dask_reduce.base.target import class_codes, target_name, with_target
 from dask_reduce.core.batch import Batch
-from dask_reduce.core.dtypes import FLAT, NUMBERS, Kind, choose, is_untyped, kind_of, require
-from dask_reduce.core.params import is_real, one_of, real_number, whole_number
-from dask_reduce.engine.apply import same_kind
-from dask_reduce.engine.casts import settled
+from dask_reduce.core.dtypes import (
+    FLAT,
+    NUMBERS,
+    Kind,
+    is_untyped,
+    kind_of,
+    require_columns,
+    resolve_columns,
+)
+from dask_reduce.core.params import check_choice, check_integer, check_real, is_real
+from dask_reduce.engine.apply import as_input_container
+from dask_reduce.engine.casts import with_concrete_types
 from dask_reduce.engine.dataset import Dataset, Mapped
 from dask_reduce.engine.sources import named_table, read
-from dask_reduce.engine.step import Attach
+from dask_reduce.engine.step import AttachColumn
 from dask_reduce.errors import DataError, InputTypeError, LimitError, ParameterError
 from dask_reduce.outliers.case_control import (
     grouping_columns,
@@ -132,7 +140,7 @@ class OutlierFilter(Transformer):
     """
 
     _saved: ClassVar[Fields] = {
-        "method": Field(lambda saved: one_of("method", saved, METHODS[1:])),
+        "method": Field(lambda saved: check_choice("method", saved, METHODS[1:])),
         "n_samples": Field(int),
         "n_reference": Field(int),
         "outlier_share": Field(float),
@@ -175,7 +183,7 @@ class OutlierFilter(Transformer):
         size, labelled = self._reference_size(names), _infer_object_types(labelled, used)
         used = [name for name in used if kind_of(labelled.schema.field(name)) in FLAT]
         if self.method not in ("auto", "knn_class"):
-            require(labelled.schema, target, NUMBERS)
+            require_columns(labelled.schema, target, NUMBERS)
         (starts,) = dask.compute(labelled.starts())
         sample = bounded_sample(labelled, used, size, self.random_state, target, starts)
         if sample.rows == 0:
@@ -224,13 +232,15 @@ class OutlierFilter(Transformer):
         self._check_width(X, self._input_labels)
         X = self.as_in_fit(X)
         marked = self._transform_with_array(X, y)
-        return self._in_container(X, self._input_labels, lambda data: same_kind(data, marked))
+        return self._in_container(
+            X, self._input_labels, lambda data: as_input_container(data, marked)
+        )
 
     def _transform_with_array(self, X: Any, y: Any) -> Mapped:
         """The lazy result of `transform` for a target that is an array."""
         table = named_table(X, self._input_labels)
         labelled, target = with_target(X if hasattr(y, "chunks") else table, read(table), y)
-        if isinstance(labelled, Mapped) and isinstance(labelled.step, Attach):
+        if isinstance(labelled, Mapped) and isinstance(labelled.step, AttachColumn):
             step = self._marking_step(target, attached=labelled.step.values)
             return Mapped(labelled.parent, self._in_fitted_order(step), labelled.part_starts)
         return Mapped(labelled, self._in_fitted_order(self._marking_step(target, drop_target=True)))
@@ -241,19 +251,19 @@ class OutlierFilter(Transformer):
 
     def _choose(self, schema: pa.Schema, target: Sequence[str]) -> list[str]:
         untyped = [field.name for field in schema if is_untyped(field)]
-        names = choose(schema, self.columns, tuple(Kind), target)
+        names = resolve_columns(schema, self.columns, tuple(Kind), target)
         if self.columns is not None:
-            require(schema, [name for name in names if name not in untyped], FLAT)
+            require_columns(schema, [name for name in names if name not in untyped], FLAT)
         return [name for name in names if name in untyped or kind_of(schema.field(name)) in FLAT]
 
     def _check_parameters(self) -> None:
-        one_of("method", self.method, METHODS)
-        whole_number("n_neighbors", self.n_neighbors, 1, MAX_NEIGHBOURS)
+        check_choice("method", self.method, METHODS)
+        check_integer("n_neighbors", self.n_neighbors, 1, MAX_NEIGHBOURS)
         if self.threshold is not None:
-            real_number("threshold", self.threshold, above=0)
-        real_number("max_class_loss", self.max_class_loss, above=0, most=1)
+            check_real("threshold", self.threshold, above=0)
+        check_real("max_class_loss", self.max_class_loss, above=0, most=1)
         if not (is_real(self.n_components) and 0 < self.n_components <= 1):
-            whole_number("n_components", self.n_components, 1)
+            check_integer("n_components", self.n_components, 1)
         for name, value in (("flag", self._flag_name()), ("output_score", self.output_score)):
             if value is not None and not isinstance(value, str):
                 raise ParameterError(f"{name} must be the name of a new column, not {value!r}.")
@@ -272,7 +282,7 @@ class OutlierFilter(Transformer):
             )
         if self.sample_rows is None:
             return max(_REFERENCE_ROWS, _ROWS_PER_COLUMN * len(names))
-        return whole_number("sample_rows", self.sample_rows, 2, _MAX_CELLS // len(names))
+        return check_integer("sample_rows", self.sample_rows, 2, _MAX_CELLS // len(names))
 
     def _protect_classes(self, reference: Batch, target: str) -> None:
         """Score the reference sample, and protect the classes that would lose too many rows."""
@@ -353,7 +363,7 @@ def _infer_object_types(dataset: Dataset, names: Sequence[str]) -> Dataset:
     for name in names:
         if is_untyped(dataset.schema.field(name)):
             with contextlib.suppress(InputTypeError, DataError):
-                dataset = settled(dataset, [name])
+                dataset = with_concrete_types(dataset, [name])
     return dataset
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from dask_reduce.core.batch import Batch
 from dask_reduce.core.jit import kernel
-from dask_reduce.core.matrix import Columns
+from dask_reduce.core.matrix import NumericColumns
 from dask_reduce.errors import DataError
 from dask_reduce.outliers.reference import (
     NORMAL_MAD,
@@ -101,7 +101,7 @@ class Neighbours:
 
     def _blocks(self, batch: Batch) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
         """Yield slices of rows, their standardized columns, and which rows have only nulls."""
-        columns = Columns(batch, self.names)
+        columns = NumericColumns(batch, self.names)
         for rows, block in columns.centred_blocks(self.origins):
             all_missing = np.full(block.shape[1], len(columns.gappy) == len(block))
             for i, usable in columns.gappy.items():

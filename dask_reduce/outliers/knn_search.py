@@ -16,7 +16,7 @@ from llvmlite import binding, ir
 from numba.extending import intrinsic, models, register_model
 
 from dask_reduce._compat.numba_codegen import element_pointer
-from dask_reduce.core.jit import REORDER, call_llvm, count_ones, frozen, kernel, trailing_zeros
+from dask_reduce.core.jit import REORDER, as_readonly, call_llvm, count_ones, kernel, trailing_zeros
 
 
 def _has_avx512() -> bool:
@@ -76,8 +76,8 @@ class NeighbourSearch:
         """
         terms, near_targets = self._terms(), np.empty((len(own), count))
         approximate = _aligned(_TILE * len(terms) * _BLOCK).reshape(_TILE, -1)
-        reference = map(frozen, (terms, self.points, self.bounds, self.targets))
-        _search(frozen(coordinates), frozen(own), *reference, approximate, near_targets)
+        reference = map(as_readonly, (terms, self.points, self.bounds, self.targets))
+        _search(as_readonly(coordinates), as_readonly(own), *reference, approximate, near_targets)
         return near_targets
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from dask_reduce.core.batch import Batch
-from dask_reduce.core.matrix import Columns
+from dask_reduce.core.matrix import NumericColumns
 from dask_reduce.errors import DataError
 
 #: The median absolute value of normal noise, in standard deviations.
@@ -47,7 +47,7 @@ class Residuals(NamedTuple):
 
 def offsets(batch: Batch, names: Sequence[str], origins: Sequence[Any]) -> np.ndarray:
     """The columns less their origins, by (column, row), with NaN for missing values."""
-    columns = Columns(batch, names)
+    columns = NumericColumns(batch, names)
     matrix = np.empty((len(names), batch.num_rows))
     for rows, block in columns.centred_blocks(origins):
         matrix[:, rows] = block
@@ -68,7 +68,7 @@ class ReferenceColumns:
     @classmethod
     def of(cls, rows: pa.Table, names: Sequence[str]) -> Self:
         batch = Batch.of(rows, rows.schema)
-        origins = [value.item() for value in Columns(batch, names).typical_values()]
+        origins = [value.item() for value in NumericColumns(batch, names).typical_values()]
         values = offsets(batch, names, origins).T
         huge = (np.abs(values) == _HUGE).mean(axis=0) > 0.25
         if huge.any():

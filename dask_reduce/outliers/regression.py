@@ -12,9 +12,9 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
-from dask_reduce.core.arrays import numbers_of
+from dask_reduce.core.arrays import cached_values_and_mask
 from dask_reduce.core.batch import Batch
-from dask_reduce.core.jit import kernel, offset
+from dask_reduce.core.jit import float_difference, kernel
 from dask_reduce.core.matrix import one_blas_thread
 from dask_reduce.errors import DataError
 from dask_reduce.extraction.pca import PCA
@@ -107,7 +107,7 @@ class RobustRegression:
         ):
             rounding = _FLOAT32_SLACK if batch.schema.field(name).type == pa.float32() else 0.0
             term = origin, slope, low, high, rounding
-            _subtract_term(*numbers_of(batch, name), *term, residuals, slack)
+            _subtract_term(*cached_values_and_mask(batch, name), *term, residuals, slack)
         return Residuals(residuals, slack, np.broadcast_to(self.scale, len(target)))
 
 
@@ -139,13 +139,13 @@ def _subtract_term(
     """
     if finite and len(valid) == 0 and rounding == 0:
         for i in range(len(values)):
-            residuals[i] -= slope * offset(values[i], origin)
+            residuals[i] -= slope * float_difference(values[i], origin)
         return
     masked, middle, uncertainty = len(valid) > 0, (low + high) / 2, abs(slope) * (high - low) / 2
     # Both outcomes are computed for every row, so that the loop has no branch to mispredict.
     for i in range(len(values)):
         value = values[i]
-        term, error = offset(value, origin), abs(rounding * slope * value)
+        term, error = float_difference(value, origin), abs(rounding * slope * value)
         present = (value - value == 0) & (not masked or valid[i])
         residuals[i] -= slope * (term if present else middle)
         slack[i] += error if present else uncertainty

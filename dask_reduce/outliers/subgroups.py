@@ -16,11 +16,11 @@ import pyarrow.compute as pc
 from scipy.special import bdtrc
 
 from dask_reduce.base.target import has_fractions, json_labels
-from dask_reduce.core.arrays import on_axis
+from dask_reduce.core.arrays import values_and_mask
 from dask_reduce.core.batch import Batch
-from dask_reduce.core.dtypes import Kind, kind_of, tick
+from dask_reduce.core.dtypes import Kind, kind_of, tick_nanoseconds
 from dask_reduce.core.grouping import Tally
-from dask_reduce.core.params import one_of
+from dask_reduce.core.params import check_choice
 from dask_reduce.outliers.reference import NORMAL_MAD, Residuals
 
 #: The parts of a column that a condition can test: its value, whether it has none, a range of
@@ -91,8 +91,10 @@ class ConditionMatcher:
         times = self.batch[column]
         if pa.types.is_null(times.type):
             return np.full(len(times), np.nan)
-        ticks, valid = on_axis(times)
-        return np.where(valid if len(valid) else True, ticks * (tick(times.type) / 1e9), np.nan)
+        ticks, valid = values_and_mask(times)
+        return np.where(
+            valid if len(valid) else True, ticks * (tick_nanoseconds(times.type) / 1e9), np.nan
+        )
 
     def matching(self, conditions: Sequence[GroupCondition], rows: np.ndarray) -> np.ndarray:
         """Those of `rows` that meet every condition."""
@@ -148,7 +150,9 @@ class Subgroups:
             Group(
                 tuple(
                     GroupCondition(
-                        column, one_of("part", part, (VALUE, MISSING, PERIOD, *CALENDAR)), value
+                        column,
+                        check_choice("part", part, (VALUE, MISSING, PERIOD, *CALENDAR)),
+                        value,
                     )
                     for column, part, value in saved["conditions"]
                 ),

@@ -12,21 +12,21 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from dask_reduce.core.arrays import is_infinite, on_axis
+from dask_reduce.core.arrays import is_infinite, values_and_mask
 from dask_reduce.core.batch import Batch
 from dask_reduce.core.dtypes import (
     FLAT,
     NUMBERS,
     ORDERED,
-    family,
     kind_of,
-    tick,
+    tick_nanoseconds,
+    type_family,
     type_name,
 )
-from dask_reduce.core.grouping import canonical
+from dask_reduce.core.grouping import canonicalize
 from dask_reduce.engine.dataset import Dataset
 from dask_reduce.engine.scan import summarize
-from dask_reduce.models.inputs import spelled
+from dask_reduce.models.inputs import canonical_bytes
 from dask_reduce.reducer.drift_baseline import category_labels
 from dask_reduce.reducer.fates import Reason
 from dask_reduce.reducer.one_to_one import OneToOneColumns
@@ -113,7 +113,7 @@ def _type_changes(fates: pd.DataFrame, schema: pa.Schema) -> dict[str, str]:
     assumed, changes = fates[fates["reason"].isin(DATA_DEPENDENT)], {}
     for field in schema:
         if field.name in assumed.index:
-            before, now = family(assumed.at[field.name, "type"]), family(field.type)
+            before, now = type_family(assumed.at[field.name, "type"]), type_family(field.type)
             linear = assumed.at[field.name, "reason"] in ("redundant", "rebuildable")
             if now and now != before and (linear or pa.types.is_nested(field.type)):
                 changes[field.name] = f"now holds {now}"
@@ -127,7 +127,7 @@ def _is_same_constant(saved: str | None, distinct: str | None, types: Sequence[s
     """
     if saved is None or distinct is None or saved == distinct:
         return saved == distinct
-    if family(types[1]) != "numbers":
+    if type_family(types[1]) != "numbers":
         return saved.endswith("~") and saved == distinct[:-_DIGEST_LENGTH]
     with suppress(ValueError), np.errstate(over="ignore"):
         narrow = "float" in types and np.float32(saved) == np.float32(distinct)
@@ -152,15 +152,17 @@ def _r_squared(correlation: pd.DataFrame, name: str, others: Sequence[str]) -> f
 
 def _distinct_values(array: pa.Array) -> set[str | None]:
     """Up to two distinct values as text, with None for null and for infinity."""
-    values = canonical(array).unique()[:2]
+    values = canonicalize(array).unique()[:2]
     known = values.drop_null()
     if kind_of(pa.field("", known.type)) not in ORDERED:
         texts = [  # a name that was cut short ends in a tilde
             name + hashlib.sha256(whole).hexdigest()[:_DIGEST_LENGTH] if name[-1:] == "~" else name
-            for name, whole in zip(category_labels(known), spelled(known).to_pylist(), strict=True)
+            for name, whole in zip(
+                category_labels(known), canonical_bytes(known).to_pylist(), strict=True
+            )
         ]
     else:
-        numbers = on_axis(known)[0]
+        numbers = values_and_mask(known)[0]
         texts = [_number_text(n, known.type) for n in numbers[~is_infinite(numbers, known.type)]]
     return {*texts, *([None] if len(texts) < len(values) else [])}
 
@@ -168,7 +170,7 @@ def _distinct_values(array: pa.Array) -> set[str | None]:
 def _number_text(position: Any, type_: pa.DataType) -> str:
     """A number or time as text that does not depend on its type or unit."""
     if pa.types.is_temporal(type_):
-        return str(int(position) * tick(type_))
+        return str(int(position) * tick_nanoseconds(type_))
     return str(int(position)) if position == int(position) else repr(float(position))
 
 

@@ -9,15 +9,15 @@ from sklearn.base import BaseEstimator, is_classifier, is_regressor
 from sklearn.metrics import check_scoring
 
 from dask_reduce.binning.base import MAX_BINS, Binner, require_binner
-from dask_reduce.core.dtypes import FLAT, NUMBERS, ORDERED, Kind, kind_of, require
-from dask_reduce.core.params import one_of, real_number, whole_number
+from dask_reduce.core.dtypes import FLAT, NUMBERS, ORDERED, Kind, kind_of, require_columns
+from dask_reduce.core.params import check_choice, check_integer, check_real
 from dask_reduce.engine.dataset import Dataset
 from dask_reduce.errors import ParameterError
 from dask_reduce.models.metrics import METRICS
 from dask_reduce.reducer.fates import Fate, matching_columns
 from dask_reduce.sampling.bottom_k_out_of_core import check_weight_column
-from dask_reduce.sampling.random_keys import seed_of
-from dask_reduce.stats.progressive import seconds_of
+from dask_reduce.sampling.random_keys import resolve_seed
+from dask_reduce.stats.progressive import parse_duration
 
 WEIGHT = "sample_weight"
 LEARNERS = ("boosting", "forest", "linear")
@@ -70,22 +70,26 @@ class Config:
         ordered_keys = source.origin.ordered_keys
 
         def count(name: str, least: int, most: int | None = None) -> int | None:
-            return None if params[name] is None else whole_number(name, params[name], least, most)
+            return None if params[name] is None else check_integer(name, params[name], least, most)
 
         def column(name: str, kinds: tuple[Kind, ...]) -> str | None:
-            if len(names := require(schema, params[name], kinds)) > 1:
+            if len(names := require_columns(schema, params[name], kinds)) > 1:
                 raise ParameterError(f"{name} takes one column, not {params[name]!r}.")
             return names[0] if names else None
 
-        chosen = schema.names if params["columns"] is None else require(schema, params["columns"])
+        chosen = (
+            schema.names
+            if params["columns"] is None
+            else require_columns(schema, params["columns"])
+        )
         learners = _learners(params["learner"])
         preset_fates = _preset_fates(params, source, chosen, target)
-        if target in (by := require(schema, params["by"], FLAT)):
+        if target in (by := require_columns(schema, params["by"], FLAT)):
             raise ParameterError(f"by cannot be the target {target!r}: a subgroup needs variety.")
         return cls(
             target=target,
             max_loss=None if params["max_loss"] is None else float(params["max_loss"]),
-            seed=seed_of(params["random_state"]),
+            seed=resolve_seed(params["random_state"]),
             n_rows=count("n_rows", 1),
             n_features=count("n_features", 1),
             n_bins=count("n_bins", 1, MAX_BINS),
@@ -102,7 +106,7 @@ class Config:
             metric=params["metric"],
             classes=_requires_classes(params["metric"], learners),
             baseline_rows=count("baseline_rows", 100),
-            time_budget=None if budget is None else seconds_of("time_budget", budget),
+            time_budget=None if budget is None else parse_duration("time_budget", budget),
             fixed=tuple(name for name in _FIXING if params[name] is not None),
             preset_fates=preset_fates,
             candidates=tuple(name for name in schema.names if name not in preset_fates),
@@ -133,7 +137,7 @@ def _check_combinations(params: Mapping[str, Any], target: str | None) -> None:
     """Refuse arguments that contradict each other."""
     max_loss = params["max_loss"]
     if max_loss is not None:
-        real_number("max_loss", max_loss, least=0, below=1)
+        check_real("max_loss", max_loss, least=0, below=1)
     if max_loss == 0 and target is not None:
         raise ParameterError("max_loss=0 is an exact copy, which takes no target. Leave it out.")
     if params["tolerance"] and (target is not None or max_loss is None):
@@ -160,7 +164,7 @@ def _tolerances(params: Any, schema: pa.Schema) -> dict[str, float]:
         raise ParameterError(f"tolerance must map columns to their largest errors, not {params!r}.")
     tolerances: dict[str, float] = {}
     for pattern, error in (params or {}).items():
-        real_number(f"The tolerance of {pattern!r}", error, least=0)
+        check_real(f"The tolerance of {pattern!r}", error, least=0)
         floats = [
             n
             for n in matching_columns(schema, pattern)
@@ -182,7 +186,7 @@ def _learners(params: Any) -> tuple[str | BaseEstimator, ...]:
     learners: list[Any] = []
     for learner in as_list("boosting" if params is None or params in ([], ()) else params):
         if isinstance(learner, str):
-            one_of("learner", learner, LEARNERS)
+            check_choice("learner", learner, LEARNERS)
         elif isinstance(learner, type) or not (
             hasattr(learner, "__sklearn_tags__")
             and (is_classifier(learner) or is_regressor(learner))
@@ -204,7 +208,7 @@ def _requires_classes(metric: Any, learners: tuple[str | BaseEstimator, ...]) ->
                 "metric must be a scorer. Wrap a function of predictions in make_scorer."
             ) from error
     elif metric is not None:
-        required = METRICS[one_of("metric", metric, METRICS)].classes
+        required = METRICS[check_choice("metric", metric, METRICS)].classes
     for learner in learners:
         if isinstance(learner, str):
             continue
@@ -228,11 +232,11 @@ def _preset_fates(
     fates = dict.fromkeys(others, Fate("kept", "not analysed"))
     fates |= dict.fromkeys(set(schema.names) - set(chosen), Fate("kept", "keep"))
     fates |= {n: Fate("kept", "hive key") for n in source.origin.hive_keys if n in schema.names}
-    fates |= dict.fromkeys(require(schema, params["group"]), Fate("kept", "group"))
-    fates |= dict.fromkeys(require(schema, params["time"]), Fate("kept", "time"))
+    fates |= dict.fromkeys(require_columns(schema, params["group"]), Fate("kept", "group"))
+    fates |= dict.fromkeys(require_columns(schema, params["time"]), Fate("kept", "time"))
     fates |= dict.fromkeys(excluded, Fate("dropped", "excluded"))
     fates |= dict.fromkeys(matching_columns(schema, params["keep"]), Fate("kept", "keep"))
-    fates |= dict.fromkeys(require(schema, params["weights"]), Fate("kept", "weights"))
+    fates |= dict.fromkeys(require_columns(schema, params["weights"]), Fate("kept", "weights"))
     may_sample = params["n_rows"] is not None or (params["max_loss"] and target is not None)
     if may_sample or WEIGHT not in fates:
         check_weight_column(schema, WEIGHT, params["weights"])

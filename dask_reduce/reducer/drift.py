@@ -11,16 +11,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dask_reduce.binning.bins import Bins, as_stored
-from dask_reduce.core.arrays import is_infinite, on_axis
-from dask_reduce.core.dtypes import FLAT, label_of, require, tick
-from dask_reduce.core.grouping import canonical, count_codes
-from dask_reduce.core.jit import frozen
+from dask_reduce.core.arrays import is_infinite, values_and_mask
+from dask_reduce.core.dtypes import FLAT, label_of, require_columns, tick_nanoseconds
+from dask_reduce.core.grouping import canonicalize, count_codes
+from dask_reduce.core.jit import as_readonly
 from dask_reduce.core.params import require_rows
-from dask_reduce.engine.casts import settled
+from dask_reduce.engine.casts import with_concrete_types
 from dask_reduce.engine.scan import summarize
 from dask_reduce.engine.sources import read
 from dask_reduce.errors import InputTypeError, PlanError
-from dask_reduce.models.inputs import category_hashes, spelled
+from dask_reduce.models.inputs import canonical_bytes, category_hashes
 from dask_reduce.reducer.assumptions import broken_assumptions
 from dask_reduce.reducer.drift_baseline import DriftBaseline, category_labels
 from dask_reduce.reducer.reducer import Reducer
@@ -30,7 +30,7 @@ from dask_reduce.reducer.transform_step import (
     used_types,
 )
 from dask_reduce.stats import chi_square
-from dask_reduce.summaries.batch_column import Cells
+from dask_reduce.summaries.batch_column import BatchColumn
 from dask_reduce.summaries.bin_totals import bin_codes
 from dask_reduce.summaries.summary import ColumnSummary
 from dask_reduce.typing import Data
@@ -107,7 +107,7 @@ def drift(data: Data, reducer: Reducer) -> pd.DataFrame:
         raise PlanError("This plan does not say how its columns looked. Fit and save again.")
     data = reducer.as_in_fit(data)
     dataset, baselines = cast_to_fitted_types(reducer.fates_, read(data)), reducer.drift_baselines_
-    dataset = settled(dataset, require(dataset.schema, list(baselines)))
+    dataset = with_concrete_types(dataset, require_columns(dataset.schema, list(baselines)))
     require_same_families(used_types(reducer.fates_), dataset.schema)
     require_rows(dataset.num_rows)
     float32 = set(reducer.fates_.index[reducer.fates_["type"] == "float"])
@@ -144,7 +144,7 @@ class _ColumnDrift:
         self.infinite = self.below = self.above = self.unseen = 0
         self.examples: list[str] = []
 
-    def add(self, cells: Cells, slots: np.ndarray) -> None:
+    def add(self, cells: BatchColumn, slots: np.ndarray) -> None:
         if cells.array.null_count == len(cells.array):
             return
         if self.baseline.marks is None:
@@ -152,7 +152,7 @@ class _ColumnDrift:
         else:
             self._add_categories(cells)
 
-    def _add_categories(self, cells: Cells) -> None:
+    def _add_categories(self, cells: BatchColumn) -> None:
         (keys,), known = cells.tally.keys, self.baseline.known
         values = keys.drop_null()
         counts = cells.tally.counts[keys.is_valid().to_numpy(zero_copy_only=False)]
@@ -166,11 +166,11 @@ class _ColumnDrift:
     def _add_examples(self, examples: list[str]) -> None:
         self.examples = sorted({*self.examples, *examples})[:_EXAMPLES]
 
-    def _add_ordered(self, cells: Cells) -> None:
+    def _add_ordered(self, cells: BatchColumn) -> None:
         array, baseline = cells.array, self.baseline
         if pa.types.is_dictionary(array.type) or cells.finite.infinite.any():
-            array = canonical(array).drop_null()
-            values = on_axis(array)[0]
+            array = canonicalize(array).drop_null()
+            values = values_and_mask(array)[0]
             infinities = values[infinite := is_infinite(values, array.type)]
             values, self.infinite = values[~infinite], self.infinite + len(infinities)
             if not baseline.infinite:
@@ -181,7 +181,7 @@ class _ColumnDrift:
         if not len(values):
             return
         cuts = Bins(np.array(baseline.cuts), time=baseline.time).for_type(array.type).cuts
-        self.counts += count_codes(frozen(bin_codes(values, cuts)), len(self.counts), 0)
+        self.counts += count_codes(as_readonly(bin_codes(values, cuts)), len(self.counts), 0)
         if baseline.ends:
             low, high = self._range(array.type, values.dtype)
             self.below += int(np.count_nonzero(values < low))
@@ -196,7 +196,7 @@ class _ColumnDrift:
             return (low + float(beyond[0])) / 2, (high + float(beyond[1])) / 2
         if axis.kind == "f":
             return as_stored(float(low), type_), as_stored(float(high), type_)
-        ratio = 1 if time is None else Fraction(tick(time), tick(type_))
+        ratio = 1 if time is None else Fraction(tick_nanoseconds(time), tick_nanoseconds(type_))
         return math.ceil(low * ratio), math.floor(high * ratio)
 
     def merge(self, other: Self, slots: np.ndarray) -> None:
@@ -230,7 +230,7 @@ class _ColumnDrift:
 
 def _first_names(values: pa.Array) -> list[str]:
     """The first few categories in text order, which does not depend on the partitioning."""
-    return category_labels(values.take(pc.bottom_k_unstable(spelled(values), _EXAMPLES)))
+    return category_labels(values.take(pc.bottom_k_unstable(canonical_bytes(values), _EXAMPLES)))
 
 
 def _p_value(table: np.ndarray) -> float:

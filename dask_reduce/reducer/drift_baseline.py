@@ -16,12 +16,12 @@ from dask_reduce.core.dtypes import (
     loaded_type,
     saved_type,
 )
-from dask_reduce.core.params import whole_number
-from dask_reduce.models.inputs import category_hashes, spelled
+from dask_reduce.core.params import check_integer
+from dask_reduce.models.inputs import canonical_bytes, category_hashes
 from dask_reduce.summaries.bin_totals import bin_codes
 from dask_reduce.summaries.counts import ColumnCounts
 from dask_reduce.summaries.profile import ColumnProfile
-from dask_reduce.summaries.weighted_points import Points
+from dask_reduce.summaries.weighted_points import WeightedPoints
 
 _QUANTILE_BINS, _BARS = 10, 32
 _TAIL = 0.005  # the share at each end that the histogram leaves out
@@ -58,7 +58,7 @@ class DriftBaseline:
     names: tuple[str, ...] = ()
 
     @classmethod
-    def from_profile(cls, column: ColumnProfile, points: Points | None, rows: int) -> Self:
+    def from_profile(cls, column: ColumnProfile, points: WeightedPoints | None, rows: int) -> Self:
         """Summarize a column from its profile. `points` is None for categories."""
         sizes = column.sizes(rows, points)
         baseline = cls(rows, sizes["nulls"], sizes["infinite"])
@@ -93,7 +93,7 @@ class DriftBaseline:
 
     def _check(self) -> None:
         counts = [self.nulls, self.infinite, *self.counts]
-        total = sum(whole_number("a portrait's count", count) for count in counts)
+        total = sum(check_integer("a portrait's count", count) for count in counts)
         inner = len(self.counts) - 1
         if not (
             0 < total == self.rows
@@ -109,7 +109,9 @@ def category_labels(values: pa.Array) -> list[str]:
     """Return categories as short text. A label that was cut short ends in a tilde."""
     if pa.types.is_boolean(values.type):
         return [*map(str, values.to_pylist())]
-    texts = [value.decode("utf-8", "backslashreplace") for value in spelled(values).to_pylist()]
+    texts = [
+        value.decode("utf-8", "backslashreplace") for value in canonical_bytes(values).to_pylist()
+    ]
     return [text if len(text) <= _LONGEST_NAME else text[:_LONGEST_NAME] + "~" for text in texts]
 
 
@@ -130,7 +132,7 @@ def _category_fields(column_counts: ColumnCounts, count: int) -> dict[str, Any]:
     }
 
 
-def _ordered_fields(points: Points) -> dict[str, Any]:
+def _ordered_fields(points: WeightedPoints) -> dict[str, Any]:
     def rows_by(cuts: np.ndarray) -> tuple[int, ...]:
         sums = np.bincount(bin_codes(points.values, cuts), points.weights, len(cuts) + 1)
         return tuple(sums.astype(np.int64).tolist())
@@ -145,7 +147,7 @@ def _ordered_fields(points: Points) -> dict[str, Any]:
     }
 
 
-def _bar_edges(points: Points) -> np.ndarray:
+def _bar_edges(points: WeightedPoints) -> np.ndarray:
     """The edges of the report's histogram, which leaves out both tails."""
     tail = int(_TAIL * points.count)
     low, high = points.at_ranks(np.array([tail, points.count - 1 - tail])).astype(float).tolist()

@@ -8,12 +8,12 @@ from typing import Any, Literal, get_args
 import pandas as pd
 import pyarrow as pa
 
-from dask_reduce.core.dtypes import as_names, unknown_column
+from dask_reduce.core.dtypes import as_names, unknown_column_error
 from dask_reduce.reducer.profiling import may_identify
-from dask_reduce.selection.redundancy import stand_ins
+from dask_reduce.selection.redundancy import find_redundant
 from dask_reduce.summaries.covariance import CrossProducts
 from dask_reduce.summaries.profile import ColumnProfile
-from dask_reduce.summaries.weighted_points import Points
+from dask_reduce.summaries.weighted_points import WeightedPoints
 
 _IDENTIFIER_SHARE = 0.95
 _MIN_EVIDENCE = 20  # rows; fewer can be all distinct, or in line, by chance
@@ -77,12 +77,14 @@ def matching_columns(schema: pa.Schema, patterns: Any) -> set[str]:
         if pattern not in schema.names:
             names = [name for name in schema.names if fnmatch.fnmatchcase(name, pattern)]
         if not names:
-            raise unknown_column(pattern, schema.names)
+            raise unknown_column_error(pattern, schema.names)
         matches.update(names)
     return matches
 
 
-def uninformative_fate(column: ColumnProfile, points: Points | None, rows: int) -> Fate | None:
+def uninformative_fate(
+    column: ColumnProfile, points: WeightedPoints | None, rows: int
+) -> Fate | None:
     """Return the fate of a constant or identifier-like column, or None for any other."""
     sizes = column.sizes(rows, points)
     count, distinct = sizes["count"], sizes["distinct"]
@@ -101,13 +103,15 @@ def uninformative_fate(column: ColumnProfile, points: Points | None, rows: int) 
     return None
 
 
-def redundant_fates(products: CrossProducts, points: Mapping[str, Points]) -> dict[str, Fate]:
+def redundant_fates(
+    products: CrossProducts, points: Mapping[str, WeightedPoints]
+) -> dict[str, Fate]:
     """Return fates for those of `points` that an earlier or more complete column nearly equals."""
     position = {name: i for i, name in enumerate(products.columns)}
     counts = products.expanded().counts.diagonal()
     order = sorted(filter(position.__contains__, points), key=lambda n: -counts[position[n]])
     # The nulls must coincide too, since a missing value can itself predict the target.
-    pairs = stand_ins(products, order, points, _MIN_CORRELATION, _MIN_EVIDENCE, same_gaps=True)
+    pairs = find_redundant(products, order, points, _MIN_CORRELATION, _MIN_EVIDENCE, same_gaps=True)
     return {
         name: Fate("dropped", "redundant", f"correlation {correlation:.4f} with {other}", other)
         for name, (other, correlation) in pairs.items()

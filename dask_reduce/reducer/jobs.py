@@ -11,7 +11,7 @@ from dask_reduce.engine.sources import read
 from dask_reduce.engine.write import Written, require_copyable, write_into
 from dask_reduce.io.output import Output, is_our_subfolder
 from dask_reduce.io.stores import Place
-from dask_reduce.io.writer import PartStyle, writing
+from dask_reduce.io.writer import WriteOptions, write_errors_for
 from dask_reduce.reducer.reducer import Reducer
 
 #: Marks a report as this package's. A page without it is the user's, and is never replaced.
@@ -58,13 +58,13 @@ def _fit_and_write(
 ) -> Written:
     with Output(output, overwrite, lake.origin.paths, _is_from_run).staged() as folder:
         estimator.fit(lake, target)
-        with writing(output):
+        with write_errors_for(output):
             (folder / "data").mkdir()
         estimator.save(folder / "plan.json")
-        written = write_into(apply(lake), folder / "data", PartStyle(True, _stores(estimator)))
+        written = write_into(apply(lake), folder / "data", WriteOptions(True, _stores(estimator)))
         if reporter:
             page = reporter(read(folder / "data"), written)
-            with writing(output):
+            with write_errors_for(output):
                 (folder / "report.html").write_text(page, "utf-8", "backslashreplace")
         return written
 
@@ -74,7 +74,7 @@ def apply_job(
 ) -> Written:
     """Transform every row with a fitted estimator, and write the result."""
     with Output(output, overwrite, lake.origin.paths).staged() as folder:
-        return write_into(fitted.transform(lake), folder, PartStyle(smallest=_stores(fitted)))
+        return write_into(fitted.transform(lake), folder, WriteOptions(smallest=_stores(fitted)))
 
 
 def _stores(fitted: Transformer) -> bool:

@@ -13,12 +13,12 @@ import numpy as np
 import pyarrow as pa
 
 from dask_reduce.core.batch import Batch
-from dask_reduce.core.grouping import Keys, Tally, canonical, unite
+from dask_reduce.core.grouping import GroupKeys, Tally, canonicalize, union_keys
 from dask_reduce.reducer.fates import Fate
 from dask_reduce.summaries.counts import EXACT_BYTES
 from dask_reduce.summaries.profile import ColumnProfile
 from dask_reduce.summaries.summary import MAX_GROUPS, Summary
-from dask_reduce.summaries.weighted_points import EXACT_VALUES, Points
+from dask_reduce.summaries.weighted_points import EXACT_VALUES, WeightedPoints
 
 #: Any two all-distinct columns determine each other, so values must repeat this much.
 _ROWS_PER_VALUE = 10
@@ -29,7 +29,7 @@ _EquivalenceClass = dict[str, pa.Array]
 
 
 def one_to_one_candidates(
-    columns: Sequence[tuple[ColumnProfile, Points | None]], rows: int
+    columns: Sequence[tuple[ColumnProfile, WeightedPoints | None]], rows: int
 ) -> list[list[str]]:
     """Group the columns, in order, whose value frequencies or distinct counts agree."""
     alike: dict[Any, list[tuple[str, int]]] = defaultdict(list)
@@ -94,7 +94,7 @@ class OneToOneColumns(Summary):
                 shared[class_of[name]].append(name)
             for number, names in shared.items():
                 refined += _refine(
-                    (name, *unite((known[name],), (classes[number][name],))) for name in names
+                    (name, *union_keys((known[name],), (classes[number][name],))) for name in names
                 )
         self.classes = refined
 
@@ -107,17 +107,17 @@ class OneToOneColumns(Summary):
         }
 
 
-def _factorize(array: pa.Array) -> tuple[Keys, np.ndarray]:
+def _factorize(array: pa.Array) -> tuple[GroupKeys, np.ndarray]:
     """Return the distinct values in order of appearance, and each row's index among them."""
     tally = Tally.of([array])
     firsts = np.full(len(tally.counts), len(array))
     np.minimum.at(firsts, tally.codes, np.arange(len(array)))
     order = firsts.argsort()
     codes = order.argsort().astype(np.min_scalar_type(len(order)))
-    return (canonical(tally.keys[0].take(order)),), codes.take(tally.codes)
+    return (canonicalize(tally.keys[0].take(order)),), codes.take(tally.codes)
 
 
-def _refine(columns: Iterator[tuple[str, Keys, np.ndarray]]) -> list[_EquivalenceClass]:
+def _refine(columns: Iterator[tuple[str, GroupKeys, np.ndarray]]) -> list[_EquivalenceClass]:
     """Group the columns that have equal codes. A column too large to check is left out."""
     classes: dict[bytes, _EquivalenceClass] = defaultdict(dict)
     for name, (values,), numbers in columns:

@@ -16,8 +16,8 @@ import pyarrow as pa
 from dask_reduce.base.target import Labelled
 from dask_reduce.core.batch import Batch
 from dask_reduce.core.dtypes import FLAT, Kind, kind_of
-from dask_reduce.core.grouping import By
-from dask_reduce.core.matrix import Columns
+from dask_reduce.core.grouping import GroupBy
+from dask_reduce.core.matrix import NumericColumns
 from dask_reduce.engine.dataset import Dataset, Mapped
 from dask_reduce.engine.scan import summarize, summarize_in_strips
 from dask_reduce.engine.step import Select
@@ -74,7 +74,7 @@ def number_columns(schema: pa.Schema, names: Sequence[str]) -> list[str]:
 
 def is_wide(dataset: Dataset, candidates: Sequence[str]) -> bool:
     """Whether to profile in strips of columns. That needs the same row order in every read."""
-    return dataset.steady and len(number_columns(dataset.schema, candidates)) > _WIDE
+    return dataset.stable_order and len(number_columns(dataset.schema, candidates)) > _WIDE
 
 
 def profile_table(dataset: Dataset, target: str | None, candidates: Sequence[str]) -> TableProfile:
@@ -87,7 +87,7 @@ def profile_table(dataset: Dataset, target: str | None, candidates: Sequence[str
     if len(numbers) > 1:
         summaries.append(CrossProducts(numbers))
     labelled, stratum_counts = summarize(
-        dataset, Labelled(target, *summaries), StratumCounts(By()), label="survey"
+        dataset, Labelled(target, *summaries), StratumCounts(GroupBy()), label="survey"
     ).compute()
     summary, *products = labelled.summaries
     profiles = {name: summary.state(name) for name in names}
@@ -130,7 +130,7 @@ def possibly_redundant(row_sample: pa.Table, names: Sequence[str]) -> list[str]:
     """
     if len(names) < 2 or row_sample.num_rows < _MIN_EVIDENCE:
         return list(names)
-    columns = Columns(Batch.of(row_sample, row_sample.schema), names)
+    columns = NumericColumns(Batch.of(row_sample, row_sample.schema), names)
     values = np.empty((len(names), row_sample.num_rows))
     columns.centre(slice(None), columns.typical_values(), None, values)
     flagged = np.count_nonzero(values, axis=1) < _MIN_EVIDENCE

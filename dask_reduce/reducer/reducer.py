@@ -16,10 +16,10 @@ from dask_reduce.base.target import KeepLabelled, KeepWeighted, target_name, wit
 from dask_reduce.binning.base import Binner, require_binner
 from dask_reduce.binning.bins import Bins
 from dask_reduce.binning.methods.rounder import Rounder
-from dask_reduce.core.dtypes import require, type_name
-from dask_reduce.core.grouping import By
-from dask_reduce.core.params import require_rows, whole_number
-from dask_reduce.engine.apply import apply_step, as_array, same_kind
+from dask_reduce.core.dtypes import require_columns, type_name
+from dask_reduce.core.grouping import GroupBy
+from dask_reduce.core.params import check_integer, require_rows
+from dask_reduce.engine.apply import apply_step, as_array, as_input_container
 from dask_reduce.engine.dataset import Dataset, Mapped
 from dask_reduce.engine.sources import as_table, csv_formats, is_array, is_files, read
 from dask_reduce.engine.step import Step
@@ -44,7 +44,7 @@ from dask_reduce.reducer.transform_step import (
 )
 from dask_reduce.sampling.bottom_k_out_of_core import KeepBottomK, OutOfCoreBottomK, StratumCounts
 from dask_reduce.sampling.random_keys import RandomKeys
-from dask_reduce.stats.progressive import seconds_of
+from dask_reduce.stats.progressive import parse_duration
 from dask_reduce.summaries.bin_totals import ByBins
 from dask_reduce.typing import Column, Columns, Data, Seed, StorageOptions, TargetLike
 
@@ -171,7 +171,7 @@ class Reducer(Transformer):
 
     _saved: ClassVar[Fields] = {
         "target": Field(),
-        "seed": Field(lambda saved: whole_number("seed", saved)),
+        "seed": Field(lambda saved: check_integer("seed", saved)),
         "rows": Field(attribute="n_rows_in_"),
         "rows_without_target": Field(attribute="n_rows_without_target_"),
         "columns": Field(
@@ -346,14 +346,14 @@ class Reducer(Transformer):
                 "Fit it with a column's name, or use transform."
             )
         dataset = read(X := self._with_fitted_types(X))
-        require(dataset.schema, by.columns)
+        require_columns(dataset.schema, by.columns)
         added = self._columns_to_restore(X) + ([] if self.n_rows_ is None else [WEIGHT])
         step = self.step(added, blank_columns(X), exact=self._non_float_columns(X))
         step.output(dataset.schema)
         rows = as_table(X)  # between the steps, an array would lose the name of the weights
         stratum_counts = self.strata_.counts_for(dataset)
         if self.strata_.weighted_only:
-            rows = same_kind(
+            rows = as_input_container(
                 rows, Mapped(dataset, KeepWeighted(str(self.weights), str(self.target_)))
             )
             dataset = read(rows)
@@ -361,14 +361,14 @@ class Reducer(Transformer):
             if not isinstance(rows, Dataset):
                 stratum_counts = None
         if self.n_rows_ is not None:
-            rows = same_kind(rows, self._sample(dataset, by, self.n_rows_, stratum_counts))
+            rows = as_input_container(rows, self._sample(dataset, by, self.n_rows_, stratum_counts))
         elif self.target_ is not None:
-            rows = same_kind(rows, Mapped(dataset, KeepLabelled(self.target_)))
+            rows = as_input_container(rows, Mapped(dataset, KeepLabelled(self.target_)))
         rows = apply_step(rows, step)
         return as_array(rows, X, same_rows=False) if is_array(X) else rows
 
     def _sample(
-        self, dataset: Dataset, by: By, n_rows: int, stratum_counts: StratumCounts | None
+        self, dataset: Dataset, by: GroupBy, n_rows: int, stratum_counts: StratumCounts | None
     ) -> Mapped:
         """Draw a stratified bottom-k sample, with inverse-probability weights."""
         draw = KeepBottomK(
@@ -414,7 +414,9 @@ class Reducer(Transformer):
             "metric": None if callable(self.metric) else self.metric,
             "tolerance": self.tolerance and {str(n): float(e) for n, e in self.tolerance.items()},
             "binner": self.binner and self.binner.get_params(),
-            "time_budget": None if self.time_budget is None else seconds_of("", self.time_budget),
+            "time_budget": None
+            if self.time_budget is None
+            else parse_duration("", self.time_budget),
         }
         return plan
 
@@ -474,10 +476,10 @@ class Reducer(Transformer):
             n: DriftBaseline.from_plan(p) for n, p in state.get("portraits", {}).items()
         }
         sample = state.get("sample", {"rows": self.n_rows, "least_per_stratum": 1})
-        self.n_rows_ = None if sample["rows"] is None else whole_number("rows", sample["rows"], 1)
+        self.n_rows_ = None if sample["rows"] is None else check_integer("rows", sample["rows"], 1)
         by = None
         if strata := state["strata"]:
             columns, cuts = tuple(strata["columns"]), strata.get("cuts")
-            by = By(columns) if cuts is None else ByBins(columns, tuple(cuts), strata["unit"])
-        least = whole_number("least_per_stratum", sample["least_per_stratum"], 1)
+            by = GroupBy(columns) if cuts is None else ByBins(columns, tuple(cuts), strata["unit"])
+        least = check_integer("least_per_stratum", sample["least_per_stratum"], 1)
         self.strata_ = Strata(by, least, sample.get("weighted_only", False))

@@ -10,7 +10,7 @@ import pyarrow as pa
 from dask_reduce.base.target import Labelled, Target
 from dask_reduce.binning.methods.quantile import QuantileBinner
 from dask_reduce.binning.representatives import bin_means, exact_means
-from dask_reduce.core.grouping import By
+from dask_reduce.core.grouping import GroupBy
 from dask_reduce.core.params import require_rows
 from dask_reduce.engine.dataset import Dataset
 from dask_reduce.engine.scan import summarize
@@ -31,7 +31,7 @@ from dask_reduce.summaries.counts import Counts
 from dask_reduce.summaries.covariance import CrossProducts
 from dask_reduce.summaries.profile import ColumnProfile
 from dask_reduce.summaries.summary import Summary
-from dask_reduce.summaries.weighted_points import Points
+from dask_reduce.summaries.weighted_points import WeightedPoints
 
 
 @dataclass
@@ -42,7 +42,7 @@ class Screening:
     rows: int
     labelled: int
     target: Target | None
-    strata: By
+    strata: GroupBy
     n_strata: int
     #: The row offset of each partition, then the number of rows.
     starts: np.ndarray
@@ -53,7 +53,7 @@ class Screening:
     provisional_fates: dict[str, Fate] = field(default_factory=dict)
     dropped: dict[str, Fate] = field(default_factory=dict)
     #: The candidates that remain, each with its distribution if it is ordered.
-    features: dict[str, Points | None] = field(default_factory=dict)
+    features: dict[str, WeightedPoints | None] = field(default_factory=dict)
     #: Groups of features that may be one to one.
     one_to_one_groups: list[list[str]] = field(default_factory=list)
 
@@ -83,7 +83,7 @@ def screen(dataset: Dataset, config: Config) -> Screening:
     require_rows(rows := int(profiled.starts[-1]))
     labelled, profiles = profiled.labelled, profiled.profiles
     target = None if name is None else target_from_profile(profiles[name])
-    strata, n_strata = strata_of(target, profiles[target.name]) if target else (By(), 1)
+    strata, n_strata = strata_of(target, profiles[target.name]) if target else (GroupBy(), 1)
     screening = Screening(rows, labelled, target, strata, n_strata, profiled.starts, profiles)
     for candidate in config.candidates:
         column = profiles[candidate]
@@ -183,8 +183,8 @@ def _scores(names: Mapping[str, object], totals: BinTotals, counts: Counts) -> d
     """Each feature's mutual information with the strata of the target."""
     rows = counts.groups.rows
     return {
-        name: information.of_bins(totals.state(name).counts.T, totals.groups.rows).score
+        name: information.table_from_bins(totals.state(name).counts.T, totals.groups.rows).score
         if name in totals.cuts
-        else information.of_categories(counts.state(name), rows, np.arange(len(rows))).score
+        else information.table_from_categories(counts.state(name), rows, np.arange(len(rows))).score
         for name in names
     }

@@ -13,20 +13,20 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 
-from dask_reduce.binning.base import NAMES
+from dask_reduce.binning.base import LABEL_OUTPUTS
 from dask_reduce.binning.bins import Bins
-from dask_reduce.binning.methods.rounder import MOST_PLACES, Rounder
+from dask_reduce.binning.methods.rounder import MAX_PLACES, Rounder
 from dask_reduce.binning.transform import Unbin
-from dask_reduce.core.arrays import on_axis
+from dask_reduce.core.arrays import values_and_mask
 from dask_reduce.core.batch import Batch
 from dask_reduce.engine.scan import summarize
-from dask_reduce.engine.step import Step, edited
+from dask_reduce.engine.step import Step, apply_edit
 from dask_reduce.io.footers import UNNAMED_INDEX
 from dask_reduce.reducer.evaluation.features import looks_like_time
 from dask_reduce.reducer.fit_state import FitContext, Reduction
 from dask_reduce.reducer.quality import Quality
 from dask_reduce.summaries.summary import Summary
-from dask_reduce.summaries.weighted_points import Points
+from dask_reduce.summaries.weighted_points import WeightedPoints
 
 _MIN_VALUES = 100
 _WIDE_FLOATS = pa.float32(), pa.float64()
@@ -56,7 +56,7 @@ def round_floats(context: FitContext, reduction: Reduction) -> None:
             break
         exponents |= {name: exponents[name] - 1 for name in too_coarse}
         exponents = {
-            name: exponent for name, exponent in exponents.items() if exponent >= -MOST_PLACES
+            name: exponent for name, exponent in exponents.items() if exponent >= -MAX_PLACES
         }
     final = _with_rounding(
         context, reduction, {name: exponents[name] for name in exponents if errors[name][1]}
@@ -94,9 +94,9 @@ def _rounding_exponent(context: FitContext, name: str) -> int | None:
         step = math.sqrt(12 * (config.max_loss or 0)) * _robust_deviation(points)
     else:
         return None
-    if not 10.0**-MOST_PLACES <= step < math.inf:
+    if not 10.0**-MAX_PLACES <= step < math.inf:
         return None
-    return min(math.floor(math.log10(step)), MOST_PLACES)
+    return min(math.floor(math.log10(step)), MAX_PLACES)
 
 
 def is_measurement(context: FitContext, name: str) -> bool:
@@ -114,7 +114,7 @@ def is_measurement(context: FitContext, name: str) -> bool:
     )
 
 
-def _robust_deviation(points: Points) -> float:
+def _robust_deviation(points: WeightedPoints) -> float:
     """The smaller of the standard deviation and its estimate from the interquartile range.
 
     A few outliers would otherwise inflate it until all ordinary values round to the same one.
@@ -155,7 +155,9 @@ def _measure_errors(context: FitContext, reduction: Reduction) -> dict[str, tupl
     if not changed:
         return {}
     steps = list(reduction.steps)
-    if reduction.binned and reduction.binner.output in NAMES:  # a bin's name is worth its mean
+    if (
+        reduction.binned and reduction.binner.output in LABEL_OUTPUTS
+    ):  # a bin's name is worth its mean
         steps.append(Unbin(reduction.binner.bins_, reduction.binner.output))
     if reduction.pca is not None:
         steps.append(reduction.pca.inverse_step())
@@ -169,7 +171,7 @@ def _measure_errors(context: FitContext, reduction: Reduction) -> dict[str, tupl
 class _ReconstructionErrors(Summary):
     """The errors of some columns after `steps`, which transform them and then transform back."""
 
-    def __init__(self, points: Mapping[str, Points | None], steps: Sequence[Step]) -> None:
+    def __init__(self, points: Mapping[str, WeightedPoints | None], steps: Sequence[Step]) -> None:
         self.columns, self.steps = list(points), steps
         known = [p.values.astype(float) if p and p.count else np.zeros(1) for p in points.values()]
         #: Sums are of `(value - origin) / unit`, so that they neither cancel nor overflow.
@@ -183,7 +185,7 @@ class _ReconstructionErrors(Summary):
         schema = pa.schema(batch.schema.field(name) for name in self.columns)
         after = Batch(schema, batch.num_rows, columns.__getitem__)
         for step in self.steps:
-            after = edited(step, step.output(after.schema), after, step.edit(after, None))
+            after = apply_edit(step, step.output(after.schema), after, step.edit(after, None))
         for i, name in enumerate(self.columns):
             before, restored = _as_floats(columns[name]), _as_floats(after[name])
             finite = np.isfinite(before)
@@ -205,5 +207,5 @@ class _ReconstructionErrors(Summary):
 
 
 def _as_floats(array: pa.Array) -> np.ndarray:
-    values, valid = on_axis(array)
+    values, valid = values_and_mask(array)
     return np.where(valid, values, np.nan) if len(valid) else values.astype(np.float64)

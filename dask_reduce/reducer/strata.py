@@ -10,11 +10,11 @@ import pyarrow as pa
 from dask_reduce.base.target import Target
 from dask_reduce.core.arrays import as_times
 from dask_reduce.core.dtypes import Kind, kind_of
-from dask_reduce.core.grouping import By
+from dask_reduce.core.grouping import GroupBy
 from dask_reduce.engine.dataset import Dataset
-from dask_reduce.sampling.allocation import allocate
+from dask_reduce.sampling.allocation import sainte_lague
 from dask_reduce.sampling.bottom_k_out_of_core import StratumCounts
-from dask_reduce.sampling.stratified import quotas_for
+from dask_reduce.sampling.stratified import stratum_quotas
 from dask_reduce.selection.by_target import target_bins
 from dask_reduce.summaries.profile import ColumnProfile
 from dask_reduce.summaries.summary import Groups
@@ -38,7 +38,7 @@ def target_from_profile(column: ColumnProfile) -> Target:
     return Target(name, values, points.weights, points.exact)
 
 
-def strata_of(target: Target, column: ColumnProfile) -> tuple[By, int]:
+def strata_of(target: Target, column: ColumnProfile) -> tuple[GroupBy, int]:
     """Return the strata, and their number: the target's values or, if continuous, its deciles."""
     target.require_variation()
     if column.distribution is None:
@@ -46,7 +46,7 @@ def strata_of(target: Target, column: ColumnProfile) -> tuple[By, int]:
     elif len(target.values) > _MAX_NUMBERED_STRATA or not target.is_discrete:
         bins = target_bins(column.field, column.distribution.points())
         return bins, len(bins.cuts) + 1
-    return By((target.name,)), len(target.values)
+    return GroupBy((target.name,)), len(target.values)
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class ClassSampling:
         """Each class's sampling rate in a sample of this size."""
         size = min(max(size, len(self.counts)), self.rows)
         min_quota = self.min_quota(size) if min_quota is None else min_quota
-        return allocate(self.counts, self.counts, size, min_quota) / self.counts
+        return sainte_lague(self.counts, self.counts, size, min_quota) / self.counts
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class Strata:
     """What a fitted reducer needs to draw its stratified sample."""
 
     #: None after a fit to a target array, since other rows then have no known target.
-    by: By | None
+    by: GroupBy | None
     #: The fewest rows of each stratum in a sample.
     min_quota: int
     #: Whether rows of weight 0 are left out. Plans of formats 1 and 2 keep them.
@@ -107,4 +107,4 @@ def _stratum_quotas(n_rows: int, min_quota: int, strata: Groups) -> np.ndarray:
     sizes = strata.rows.copy()
     if strata.keys:
         sizes[strata.keys[0].is_null().to_numpy(zero_copy_only=False)] = 0
-    return quotas_for(strata, sizes, min(n_rows, sizes.sum()), min_quota)
+    return stratum_quotas(strata, sizes, min(n_rows, sizes.sum()), min_quota)

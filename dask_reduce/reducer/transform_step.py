@@ -13,16 +13,16 @@ import pyarrow.compute as pc
 from dask_reduce.core.batch import Batch
 from dask_reduce.core.dtypes import (
     conflict_of,
-    family,
-    named_type,
-    require,
+    require_columns,
     require_same_family,
-    subset,
+    subschema,
+    type_family,
+    type_from_name,
     type_name,
 )
-from dask_reduce.engine.casts import retyped, with_literal_types
+from dask_reduce.engine.casts import with_column_types, with_literal_types
 from dask_reduce.engine.dataset import Dataset
-from dask_reduce.engine.step import Edit, Select, Step, edited
+from dask_reduce.engine.step import Edit, Select, Step, apply_edit
 from dask_reduce.io.csv.formats import TEXT
 
 
@@ -59,17 +59,19 @@ def cast_to_fitted_types(fates: pd.DataFrame, lake: Dataset) -> Dataset:
     for name in fitted.keys() & lake.origin.hive_keys & {*lake.schema.names}:
         pair = {fitted[name], type_name(lake.schema.field(name).type)}
         if pair & {"int64", "date32[day]"} and pair & {"string", "large_string"}:
-            types[name] = named_type(fitted[name])
+            types[name] = type_from_name(fitted[name])
     for field in lake.schema:
         if pa.types.is_null(field.type) and field.name in fitted and not conflict_of(field):
             with suppress(ValueError):  # a type that is too complex to be named stays null
-                types[field.name] = named_type(fitted[field.name])
-    return retyped(lake, types, "the plan")
+                types[field.name] = type_from_name(fitted[field.name])
+    return with_column_types(lake, types, "the plan")
 
 
 def text_formats(fates: pd.DataFrame) -> dict[str, str]:
     """CSV formats that read as text every column that was text in the fit."""
-    return {str(name): TEXT for name, type_ in fates["type"].items() if family(type_) == "text"}
+    return {
+        str(name): TEXT for name, type_ in fates["type"].items() if type_family(type_) == "text"
+    }
 
 
 class TransformStep(Step):
@@ -105,16 +107,16 @@ class TransformStep(Step):
         require_same_families(self.types, schema)
         schema = self._schema_after_pca(schema)
         absent = self.optional - set(schema.names)
-        names = require(schema, [name for name in self.columns if name not in absent])
+        names = require_columns(schema, [name for name in self.columns if name not in absent])
         if self.fitted_columns is not None:
             names += [
                 n for n in schema.names if n not in self.fitted_columns and n not in self.optional
             ]
-        return self.binning.output(subset(schema, names))
+        return self.binning.output(subschema(schema, names))
 
     def edit(self, batch: Batch, state: Any) -> Edit:
         if self.pca_step.writes:
-            batch = edited(
+            batch = apply_edit(
                 self.pca_step,
                 self._schema_after_pca(batch.schema),
                 batch,

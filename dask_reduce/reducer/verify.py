@@ -10,10 +10,10 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from dask_reduce.base.plan import damage_named, load
+from dask_reduce.base.plan import load, reporting_damage
 from dask_reduce.base.target import KeepWeighted
 from dask_reduce.core.batch import Batch
-from dask_reduce.core.dtypes import require
+from dask_reduce.core.dtypes import require_columns
 from dask_reduce.core.params import require_rows
 from dask_reduce.engine.dataset import Mapped
 from dask_reduce.engine.sources import read
@@ -148,14 +148,14 @@ def verify(reduction: Reducer | str | os.PathLike[str], data: Data) -> Verificat
             "This reducer was fitted to a target array, so it cannot tell the target of a row. "
             "Fit it with a column's name."
         )
-    with damage_named("The file of models"):
+    with reporting_damage("The file of models"):
         saved = SavedEvaluator.from_json(document)
     labels = saved.labels
     needed = {key.column for key in saved.raw_inputs} | {*labels.columns}
     fates = reducer.fates_[~reducer.fates_["reason"].isin(COMPONENTS)]
     fates = fates[fates.index.isin(needed) | fates["reason"].isin(MODEL_INPUTS)]
     dataset = cast_to_fitted_types(fates.assign(action="kept"), read(reducer.as_in_fit(data)))
-    names = require(dataset.schema, list(dict.fromkeys([*labels.columns, *fates.index])))
+    names = require_columns(dataset.schema, list(dict.fromkeys([*labels.columns, *fates.index])))
     types = fates["type"].drop(labels.name) if labels.classes else fates["type"]
     require_same_families(dict(types), dataset.schema)
     require_rows(dataset.num_rows)

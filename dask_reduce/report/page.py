@@ -20,7 +20,7 @@ import pyarrow as pa
 
 from dask_reduce._compat.dask_core import local_callbacks
 from dask_reduce.base.target import Target
-from dask_reduce.core.arrays import on_axis
+from dask_reduce.core.arrays import values_and_mask
 from dask_reduce.core.batch import one_chunk
 from dask_reduce.core.dtypes import Kind, kind_of
 from dask_reduce.core.grouping import Tally
@@ -154,7 +154,7 @@ def _classes(reducer: Reducer, target: pa.Array) -> tuple[np.ndarray, list[str]]
     and the rarest are pooled into one.
     """
     if isinstance(reducer.strata_.by, ByBins) or not Target.of_column("", target).has_classes:
-        values = on_axis(target)[0]
+        values = values_and_mask(target)[0]
         middle = int(np.argpartition(values, len(values) // 2)[len(values) // 2])
         value = target[middle].as_py()
         text = f"{value:.6g}" if isinstance(value, float) else str(value)

@@ -20,18 +20,18 @@ from dask_reduce.base.target import (
     require_classes,
     with_target,
 )
-from dask_reduce.core.arrays import on_axis, present
-from dask_reduce.core.batch import Batch, Request
-from dask_reduce.core.dtypes import FLAT, Kind, choose
-from dask_reduce.core.grouping import canonical, factorize_words
-from dask_reduce.core.hashing import hash_in, number_words, words_of
-from dask_reduce.core.jit import frozen, kernel
+from dask_reduce.core.arrays import non_missing_mask, values_and_mask
+from dask_reduce.core.batch import Batch, ReadRequest
+from dask_reduce.core.dtypes import FLAT, Kind, resolve_columns
+from dask_reduce.core.grouping import canonicalize, factorize_words
+from dask_reduce.core.hashing import hash_combine, number_words, words_of
+from dask_reduce.core.jit import as_readonly, kernel
 from dask_reduce.core.params import require_rows
-from dask_reduce.engine.casts import settled
+from dask_reduce.engine.casts import with_concrete_types
 from dask_reduce.engine.dataset import Dataset
 from dask_reduce.engine.runtime import trim_heaps
 from dask_reduce.engine.scan import summarize
-from dask_reduce.engine.shuffle import deal, shuffle, shuffle_in_memory
+from dask_reduce.engine.shuffle import shuffle, shuffle_in_memory, split_by_bucket
 from dask_reduce.engine.sources import read
 from dask_reduce.sampling.bottom_k_in_memory import BottomK
 from dask_reduce.sampling.random_keys import RandomKeys
@@ -124,7 +124,9 @@ class Granules:
     @functools.cached_property
     def sizes(self) -> np.ndarray:
         sizes = np.zeros(len(self.firsts), np.int64)
-        _add_rows(self.labels, frozen(sizes[:0] if self.weights is None else self.weights), sizes)
+        _add_rows(
+            self.labels, as_readonly(sizes[:0] if self.weights is None else self.weights), sizes
+        )
         return sizes
 
     @functools.cached_property
@@ -237,10 +239,12 @@ def decision_table(
     """
     dataset, name = with_target(data, read(data), target)
     require_rows(dataset.num_rows)
-    dataset = settled(dataset, [*choose(dataset.schema, columns, tuple(Kind), [name]), name])
+    dataset = with_concrete_types(
+        dataset, [*resolve_columns(dataset.schema, columns, tuple(Kind), [name]), name]
+    )
     (counts,) = summarize(dataset, Counts([], name, MAX_CLASSES + 1), label="count").compute()
     class_slots(counts.groups, allow_one=True)
-    return dataset, name, choose(dataset.schema, columns, FLAT, without=[name])
+    return dataset, name, resolve_columns(dataset.schema, columns, FLAT, without=[name])
 
 
 def measure(dataset: Dataset, target: str, views: Sequence[View]) -> list[Consistency]:
@@ -257,7 +261,9 @@ def _measure(dataset: Dataset, target: str, views: Sequence[View]) -> Sequence[C
     names = dict.fromkeys([target, *(name for view in views for name in view)])
     rows = dataset.num_rows
     n_buckets = dataset.npartitions if rows is None else max(1, math.ceil(rows / BUCKET_ROWS))
-    senders = dataset.batches(Request(tuple(names), 2)).map(_send_counts, target, views, n_buckets)
+    senders = dataset.batches(ReadRequest(tuple(names), 2)).map(
+        _send_counts, target, views, n_buckets
+    )
     if n_buckets == 1 or (rows is not None and n_buckets * len(views) <= _DIRECT_BUCKETS):
         buckets = shuffle_in_memory(senders, n_buckets * len(views), "count")
     else:
@@ -273,12 +279,12 @@ def fingerprints(batch: Batch, views: Sequence[View], keep: bool = False) -> np.
     for name in dict.fromkeys(name for view in views for name in view):
         array = batch.stored(name) if keep else batch.pop(name)
         words = {
-            coder: _words(array) if coder is None else frozen(coder(array))
+            coder: _words(array) if coder is None else as_readonly(coder(array))
             for coder in {view[name] for view in views if name in view}
         }
         for view, row_hashes in zip(views, hashes, strict=True):
             if name in view:
-                hash_in(row_hashes, words[view[name]])
+                hash_combine(row_hashes, words[view[name]])
     return hashes
 
 
@@ -288,17 +294,17 @@ def _words(array: pa.Array) -> np.ndarray:
         known = np.append(_words(array.dictionary), _NULL)
         codes = array.indices
         codes = codes.cast(pa.int32()).fill_null(len(known) - 1) if codes.null_count else codes
-        return frozen(known.take(codes.to_numpy()))
+        return as_readonly(known.take(codes.to_numpy()))
     if pa.types.is_floating(array.type) or pa.types.is_integer(array.type):
-        values, valid = on_axis(array)
-        words, known_rows = number_words(values), present(values, valid)
+        values, valid = values_and_mask(array)
+        words, known_rows = number_words(values), non_missing_mask(values, valid)
     else:
-        array = canonical(array)
+        array = canonicalize(array)
         words = words_of(array)
         known_rows = (
             array.is_valid().to_numpy(zero_copy_only=False) if array.null_count else words[:0]
         )
-    return frozen(np.where(known_rows, words, _NULL)) if len(known_rows) else words
+    return as_readonly(np.where(known_rows, words, _NULL)) if len(known_rows) else words
 
 
 def _send_counts(
@@ -308,16 +314,16 @@ def _send_counts(
     for batch in batches:
         labelled = labelled_rows(batch, target)
         rows = slice(None) if labelled is None else labelled
-        classes = frozen(_words(batch.stored(target))[rows])
+        classes = as_readonly(_words(batch.stored(target))[rows])
         for i, hashes in enumerate(fingerprints(batch, views)):
             groups = hashes[rows]
             pairs = groups.copy()
-            hash_in(pairs, classes)
+            hash_combine(pairs, classes)
             cells = Granules(pairs, classes)
             groups, sizes = groups[cells.firsts], cells.sizes.astype(np.uint32)
             table = pa.table({"group": groups, "class": classes[cells.firsts], "rows": sizes})
             buckets = ((groups >> np.uint64(32)) % np.uint64(n_buckets)).astype(np.uint16)
-            for bucket, counts in deal(table, buckets):
+            for bucket, counts in split_by_bucket(table, buckets):
                 yield i * n_buckets + bucket, counts
 
 
@@ -360,5 +366,5 @@ class _GroupKeys(RandomKeys):
 
     def of_rows(self, batch: Batch) -> np.ndarray:
         (groups,) = fingerprints(batch, [self.view], keep=True)
-        hash_in(groups, frozen(np.full_like(groups, self.salt[0])))
+        hash_combine(groups, as_readonly(np.full_like(groups, self.salt[0])))
         return groups >> _ROW_BITS << _ROW_BITS | super().of_rows(batch) >> (64 - _ROW_BITS)

@@ -12,9 +12,9 @@ import pyarrow.compute as pc
 from dask_reduce.base.target import MAX_CLASSES, KeepLabelled, Labelled
 from dask_reduce.core.batch import Batch, one_chunk
 from dask_reduce.core.dtypes import label_of
-from dask_reduce.core.grouping import Tally, canonical
-from dask_reduce.core.jit import count_ones, frozen, kernel
-from dask_reduce.core.params import whole_number
+from dask_reduce.core.grouping import Tally, canonicalize
+from dask_reduce.core.jit import as_readonly, count_ones, kernel
+from dask_reduce.core.params import check_integer
 from dask_reduce.engine.dataset import Dataset, Mapped
 from dask_reduce.engine.scan import summarize
 from dask_reduce.engine.step import Select
@@ -101,7 +101,7 @@ def minimal_rules(
     1             {'sky': 'a'}     1     2         1.0
     2  {'sky': 'b', 'wind': 1}     0     1         1.0
     """
-    size = whole_number("sample_rows", sample_rows, 1, MAX_SAMPLE_ROWS)
+    size = check_integer("sample_rows", sample_rows, 1, MAX_SAMPLE_ROWS)
     dataset, name, names = decision_table(data, target, columns)
     sample = bounded_sample(dataset, names, size, random_state, name, most_bytes=SAMPLE_BYTES)
     table = sample.result()
@@ -206,10 +206,10 @@ class _Matches(Summary):
         passed, first = np.empty((len(self.columns), batch.num_rows), np.int32), 0
         for name, values, row in zip(self.columns, self.values, passed, strict=True):
             tally = Tally.of([batch.stored(name)])
-            places = pc.index_in(canonical(tally.keys[0]), values)
+            places = pc.index_in(canonicalize(tally.keys[0]), values)
             pc.add(places, first).fill_null(-1).to_numpy().take(tally.codes, out=row)
             first += len(values)
-        _count_matches(passed, first, frozen(self.tests), self.counts)
+        _count_matches(passed, first, as_readonly(self.tests), self.counts)
 
     def merge(self, other: Self) -> None:
         self.counts += other.counts

@@ -9,7 +9,7 @@ import numpy as np
 from dask_reduce.core.batch import one_chunk
 from dask_reduce.core.dtypes import label_of
 from dask_reduce.core.grouping import Tally
-from dask_reduce.core.params import whole_number
+from dask_reduce.core.params import check_integer
 from dask_reduce.roughsets.consistency import Consistency, Granules, decision_table, measure
 from dask_reduce.sampling.bottom_k_in_memory import bounded_sample
 from dask_reduce.typing import Columns, Data, Seed, TargetLike
@@ -82,7 +82,7 @@ def find_reduct(
     >>> dr.find_reduct(frame, "y").columns
     ('a', 'b')
     """
-    size = whole_number("sample_rows", sample_rows, 1)
+    size = check_integer("sample_rows", sample_rows, 1)
     dataset, name, names = decision_table(data, target, columns)
     sample = bounded_sample(dataset, names, size, random_state, name, hashed=True)
     table = sample.result()

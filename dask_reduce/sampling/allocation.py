@@ -1,7 +1,7 @@
 """Defining strata, counting their rows, and allocating a sample among them.
 
-`allocate` turns a sample size into a quota for each stratum. `count_strata` builds the pass that
-counts the strata, which are the values or the bins of some columns.
+`sainte_lague` turns a sample size into a quota for each stratum. `count_strata` builds the pass
+that counts the strata, which are the values or the bins of some columns.
 """
 
 import functools
@@ -17,15 +17,15 @@ import pandas as pd
 import pyarrow as pa
 from dask.delayed import Delayed
 
-from dask_reduce.core.arrays import axis_of, on_axis
-from dask_reduce.core.batch import Batch, Request
-from dask_reduce.core.dtypes import FLAT, ORDERED, Kind, kind_of, require
-from dask_reduce.core.grouping import By, canonical
+from dask_reduce.core.arrays import axis_dtype, values_and_mask
+from dask_reduce.core.batch import Batch, ReadRequest
+from dask_reduce.core.dtypes import FLAT, ORDERED, Kind, kind_of, require_columns
+from dask_reduce.core.grouping import GroupBy, canonicalize
 from dask_reduce.core.literals import array_of
-from dask_reduce.core.params import real_number, whole_number
+from dask_reduce.core.params import check_integer, check_real
 from dask_reduce.engine.dataset import Dataset
 from dask_reduce.engine.graph import call
-from dask_reduce.engine.scan import summarize_later
+from dask_reduce.engine.scan import summarize_bound
 from dask_reduce.errors import DataError, ParameterError
 from dask_reduce.sampling.bottom_k_out_of_core import StratumCounts
 from dask_reduce.stats.quantiles import quantiles
@@ -46,8 +46,8 @@ class Size:
         if (n is None) == (frac is None):
             raise ParameterError("Give the sample's size as either n or frac.")
         if n is not None:
-            return cls(whole_number("n", n))
-        real_number("frac", frac, least=0, most=2**53 if replace else 1)
+            return cls(check_integer("n", n))
+        check_real("frac", frac, least=0, most=2**53 if replace else 1)
         return cls(None, float(frac))
 
     def total(self, rows: int) -> int:
@@ -71,7 +71,7 @@ def require_enough_rows(total: int, rows: int) -> None:
         raise DataError(f"A sample of {total:,} rows was asked for, but there are only {rows:,}.")
 
 
-def allocate(sizes: np.ndarray, shares: np.ndarray, total: int, least: int) -> np.ndarray:
+def sainte_lague(sizes: np.ndarray, shares: np.ndarray, total: int, least: int) -> np.ndarray:
     """Split `total` into integer quotas in proportion to `shares` (the Sainte-Laguë method).
 
     Each quota is at least `least`, but at most its stratum's size. No quota shrinks as `total`
@@ -87,7 +87,9 @@ def allocate(sizes: np.ndarray, shares: np.ndarray, total: int, least: int) -> n
     capacity = np.where(shares > 0, sizes, minimums)
     if total > capacity.sum():
         # Strata without a share take what is left once the others are used up.
-        return capacity + allocate(sizes - capacity, sizes - capacity, total - capacity.sum(), 0)
+        return capacity + sainte_lague(
+            sizes - capacity, sizes - capacity, total - capacity.sum(), 0
+        )
 
     def quotas(scale: float) -> np.ndarray:
         return np.clip(np.floor(shares * scale + 0.5), minimums, sizes).astype(np.int64)
@@ -109,7 +111,7 @@ _QUANTILE_GRID = 64  # about this many quantiles are computed, to reveal heavily
 
 
 @dataclass(frozen=True)
-class _ByBinsAndValues(By):
+class _ByBinsAndValues(GroupBy):
     """Groups by the bin numbers of some columns, and the values of the others."""
 
     binned: tuple[ByBins, ...] = ()
@@ -121,12 +123,12 @@ class _ByBinsAndValues(By):
 
 def count_strata(
     dataset: Dataset, by: Any, bins: Any, variable: str | None = None
-) -> tuple[By, Delayed]:
+) -> tuple[GroupBy, Delayed]:
     """The grouping that defines the strata, and the lazy pass that counts them.
 
     The pass gives a tuple: the `StratumCounts`, then the `Moments` of `variable` if there is one.
     """
-    names = require(dataset.schema, by, FLAT)
+    names = require_columns(dataset.schema, by, FLAT)
     binned = [
         _column_bins(dataset, dataset.schema.field(name), wanted)
         for name, wanted in _bins_by_column(dataset.schema, names, bins).items()
@@ -134,8 +136,8 @@ def count_strata(
     empty = call(
         "bin", functools.partial(_empty_summaries, dataset.schema, names, variable), *binned
     )
-    request = Request.whole(dict.fromkeys(names if variable is None else [*names, variable]))
-    return By(tuple(names)), summarize_later(dataset, request, empty, "count")
+    request = ReadRequest.whole(dict.fromkeys(names if variable is None else [*names, variable]))
+    return GroupBy(tuple(names)), summarize_bound(dataset, request, empty, "count")
 
 
 def _empty_summaries(
@@ -153,7 +155,7 @@ def _bins_by_column(schema: pa.Schema, names: Sequence[str], bins: Any) -> dict[
     if bins is None:
         return {}
     if isinstance(bins, Mapping):
-        given = dict(zip(require(schema, list(bins), ORDERED), bins.values(), strict=True))
+        given = dict(zip(require_columns(schema, list(bins), ORDERED), bins.values(), strict=True))
         if others := [name for name in given if name not in names]:
             raise ParameterError(f"bins names {others[0]!r}, which is not a column of the strata.")
         return given
@@ -169,7 +171,7 @@ def _bins_by_column(schema: pa.Schema, names: Sequence[str], bins: Any) -> dict[
 def _column_bins(dataset: Dataset, field: pa.Field, bins: Any) -> ByBins | Delayed:
     """One column's bins. Equal-frequency bins are lazy, since they need its quantiles."""
     if isinstance(bins, Integral):
-        count = whole_number("bins", bins, 1, _MAX_BINS)
+        count = check_integer("bins", bins, 1, _MAX_BINS)
         steps = count * math.ceil(_QUANTILE_GRID / count)
         # Estimated quantiles would depend on the partitioning, and then so would the sample.
         grid = quantiles(dataset, np.arange(steps + 1) / steps, field.name, exact=True)
@@ -189,7 +191,7 @@ def _column_bins(dataset: Dataset, field: pa.Field, bins: Any) -> ByBins | Delay
 
 def _on_axis(field: pa.Field, values: Sequence[Any]) -> list[Any]:
     if kind_of(field) is Kind.TIME:
-        return on_axis(array_of(values, field.type))[0].tolist()
+        return values_and_mask(array_of(values, field.type))[0].tolist()
     return [int(value) if isinstance(value, Integral) else float(value) for value in values]
 
 
@@ -199,7 +201,7 @@ def _equal_frequency_bins(field: pa.Field, bins: int, table: pd.DataFrame) -> By
     A value frequent enough to fill a bin gets its own, and the later bins share the rows above it.
     """
     grid = np.array(_on_axis(field, table.iloc[:, 0].dropna().tolist()))
-    is_integer = axis_of(field.type).kind != "f"
+    is_integer = axis_dtype(field.type).kind != "f"
     cuts, first = [], 0
     for remaining in range(bins, 1, -1):
         if first >= len(grid) or grid[first] == grid[-1]:
@@ -222,7 +224,7 @@ def as_group_keys(name: str, values: Sequence[Any], type_: pa.DataType) -> pa.Ar
             f"Column {name!r} holds {type_}, so 0 rows have one of the values "
             f"{list(values[:10])!r}. Give values of that type."
         ) from error
-    return canonical(array)
+    return canonicalize(array)
 
 
 def check_counts(name: str, counts: Any, minimum: int) -> dict[Any, int]:
@@ -230,6 +232,6 @@ def check_counts(name: str, counts: Any, minimum: int) -> dict[Any, int]:
     if not isinstance(counts, (Mapping, pd.Series)) or len(counts) == 0:
         raise ParameterError(f"{name} must map at least one value to a count, not {counts!r}.")
     return {
-        value: whole_number(f"The count of {value!r}", count, minimum)
+        value: check_integer(f"The count of {value!r}", count, minimum)
         for value, count in counts.items()
     }

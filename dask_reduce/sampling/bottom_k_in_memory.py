@@ -15,12 +15,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dask_reduce.base.target import MAX_CLASSES, encode_classes, labelled_rows
-from dask_reduce.core.batch import TEXT_AND_BYTES, Batch, Request, row_bytes, wide_bytes
-from dask_reduce.core.dtypes import require, subset
-from dask_reduce.core.grouping import By
+from dask_reduce.core.batch import TEXT_AND_BYTES, Batch, ReadRequest, row_bytes, wide_bytes
+from dask_reduce.core.dtypes import require_columns, subschema
+from dask_reduce.core.grouping import GroupBy
 from dask_reduce.core.hashing import words_of
 from dask_reduce.engine.dataset import Dataset, Mapped, concatenate
-from dask_reduce.engine.scan import summarize_later
+from dask_reduce.engine.scan import summarize_bound
 from dask_reduce.engine.step import Select
 from dask_reduce.sampling.random_keys import LAST_KEY, RandomKeys
 from dask_reduce.summaries.summary import Groups, Summary
@@ -46,8 +46,9 @@ _Chunk = tuple[np.ndarray, pa.Table]
 class BottomK(Summary):
     """The `size` rows with the smallest random keys, among the rows that have a `target`.
 
-    It can share a pass with other summaries, over a dataset from `numbered`. Each partition then
-    holds up to `size` rows until it is merged. `drawn` takes its own pass, and holds far fewer.
+    It can share a pass with other summaries, over a dataset from `with_row_offsets`. Each partition
+    then holds up to `size` rows until it is merged. `drawn` takes its own pass, and holds far
+    fewer.
 
     The sample ends early at the row where its text and other wide columns exceed `most_bytes`. With
     `hashed`, long texts outside the target are replaced by their hashes, which suits a method that
@@ -82,7 +83,7 @@ class BottomK(Summary):
         return copy.copy(self)  # no attribute is changed in place, and a schema is slow to copy
 
     def bind(self, schema: pa.Schema) -> None:
-        self.schema = subset(schema, require(schema, self.columns))
+        self.schema = subschema(schema, require_columns(schema, self.columns))
 
     def drawn(
         self, dataset: Dataset, held: int | None = None, starts: np.ndarray | None = None
@@ -98,12 +99,12 @@ class BottomK(Summary):
         if starts is None:
             (starts,) = dask.compute(dataset.starts())
         positioned = Mapped(dataset, Select(self.columns), starts)
-        request = Request(tuple(self.columns), held or len(self.columns))
+        request = ReadRequest(tuple(self.columns), held or len(self.columns))
 
         def read(share: float, limit: np.uint64) -> BottomK:
             empty = copy.copy(self)
             empty._share, empty._limit, empty._owns_pass = share, limit, True
-            (sample,) = summarize_later(positioned, request, (empty,), "sample").compute()
+            (sample,) = summarize_bound(positioned, request, (empty,), "sample").compute()
             sample._trim()
             return sample
 
@@ -137,12 +138,12 @@ class BottomK(Summary):
     def _take_rows(self, batch: Batch, rows: np.ndarray) -> pa.Table:
         taken, columns = batch.take(rows), {}
         for name in self.columns:
-            columns[name] = self.as_kept(name, taken[name])
+            columns[name] = self.to_stored_form(name, taken[name])
             if self._owns_pass:
                 batch.release(name)
         return pa.table(columns)
 
-    def as_kept(self, name: str, values: pa.Array) -> pa.Array:
+    def to_stored_form(self, name: str, values: pa.Array) -> pa.Array:
         """Convert a column's values to the form that the sample stores, with long text hashed."""
         is_text = self.schema.field(name).type in TEXT_AND_BYTES
         return (
@@ -184,7 +185,7 @@ class BalancedBottomK(BottomK):
     def __init__(self, plain: BottomK) -> None:
         super().__init__(plain.columns, plain.size, plain.keys, plain.target, hashed=plain.hashed)
         # The rows without a target are one more group.
-        self.groups = Groups(By((str(self.target),)), MAX_CLASSES + 1)
+        self.groups = Groups(GroupBy((str(self.target),)), MAX_CLASSES + 1)
 
     def __deepcopy__(self, memo: Any) -> Self:
         duplicate = copy.copy(self)
@@ -292,7 +293,7 @@ def _kth_smallest(keys: np.ndarray, count: int, limit: np.uint64) -> np.uint64:
     return np.partition(keys, count - 1)[count - 1]
 
 
-def numbered(dataset: Dataset) -> Dataset:
+def with_row_offsets(dataset: Dataset) -> Dataset:
     """The same rows, in batches that carry their row offset. Unknown row counts take a pass."""
     return Mapped(dataset, Select(dataset.schema.names), dataset.starts())
 

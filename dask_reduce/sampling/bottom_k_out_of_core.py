@@ -16,12 +16,12 @@ import numpy as np
 import pyarrow as pa
 from dask.delayed import Delayed
 
-from dask_reduce.core.batch import Batch, Request
-from dask_reduce.core.dtypes import FLAT, NUMBERS, require
-from dask_reduce.core.grouping import By
+from dask_reduce.core.batch import Batch, ReadRequest
+from dask_reduce.core.dtypes import FLAT, NUMBERS, require_columns
+from dask_reduce.core.grouping import GroupBy
 from dask_reduce.engine.dataset import Dataset, Mapped, Positions, running_total
 from dask_reduce.engine.graph import call
-from dask_reduce.engine.scan import summarize, summarize_later
+from dask_reduce.engine.scan import summarize, summarize_bound
 from dask_reduce.engine.step import Edit, Select, Step
 from dask_reduce.errors import ParameterError
 from dask_reduce.sampling.random_keys import KeySource
@@ -44,7 +44,7 @@ _NARROWING_ROUNDS = 2
 class StratumCounts(Summary):
     """The number of rows in each stratum, and in each partition."""
 
-    def __init__(self, by: By) -> None:
+    def __init__(self, by: GroupBy) -> None:
         self.columns = list(by.columns)
         self.strata = Groups(by)
         self._merged_part_rows: list[int] = []
@@ -52,12 +52,12 @@ class StratumCounts(Summary):
     @classmethod
     def from_starts(cls, starts: np.ndarray) -> Self:
         """The counts of a table that is one stratum, from its partitions' row offsets."""
-        counts = cls(By())
+        counts = cls(GroupBy())
         counts.strata.rows[0], counts._merged_part_rows = starts[-1], np.diff(starts).tolist()
         return counts
 
     def bind(self, schema: pa.Schema) -> None:
-        require(schema, self.columns, FLAT)
+        require_columns(schema, self.columns, FLAT)
 
     def update(self, batch: Batch) -> None:
         tally = self.strata.by.tally(batch)
@@ -90,7 +90,7 @@ class SamplingStep(Step):
         self.reads = [*dict.fromkeys(reads if self.weights is None else [*reads, self.weights])]
 
     def output(self, schema: pa.Schema) -> pa.Schema:
-        require(schema, self.weights, NUMBERS)
+        require_columns(schema, self.weights, NUMBERS)
         if self.output_weight is None:
             if self.weights is not None:
                 raise ParameterError("weights is used only with output_weight. Give that too.")
@@ -112,7 +112,7 @@ class KeepBottomK(SamplingStep):
     """Keeps the rows up to their stratum's threshold. Its state is `Thresholds`."""
 
     def __init__(
-        self, by: By, keys: KeySource, output_weight: str | None = None, weights: Any = None
+        self, by: GroupBy, keys: KeySource, output_weight: str | None = None, weights: Any = None
     ) -> None:
         super().__init__([*by.columns, *keys.columns], output_weight, weights)
         self.by, self.keys = by, keys
@@ -189,7 +189,7 @@ class OutOfCoreBottomK:
 
         `most_rows` is an upper bound on the sample size. A small sample needs no narrowing pass.
         """
-        request = Request.whole(dict.fromkeys([*self.step.by.columns, *self.step.keys.columns]))
+        request = ReadRequest.whole(dict.fromkeys([*self.step.by.columns, *self.step.keys.columns]))
         rows: Dataset = Positions(self.dataset, self.starts)
         if request.columns:
             rows = Mapped(self.dataset, Select(request.columns), self.starts)
@@ -197,12 +197,14 @@ class OutOfCoreBottomK:
             may_be_large = most_rows is None or 2 * most_rows > MAX_HELD_KEYS
             # A round that turns out not to be needed reads nothing.
             for _ in range(_NARROWING_ROUNDS if may_be_large else 0):
-                counted = summarize_later(
+                counted = summarize_bound(
                     rows, request, _for_each(WindowHistogram, windows), "narrow"
                 )
                 windows = _for_each(WindowHistogram.narrowed, counted)
-        empty = functools.partial(WindowKeys, checked=bool(request.columns) and not rows.steady)
-        filled = summarize_later(rows, request, _for_each(empty, windows), "rank")
+        empty = functools.partial(
+            WindowKeys, checked=bool(request.columns) and not rows.stable_order
+        )
+        filled = summarize_bound(rows, request, _for_each(empty, windows), "rank")
         return _for_each(WindowKeys.thresholds, filled)
 
     def sample(self, thresholds: Delayed, most_rows: int | None = None) -> Mapped:
@@ -210,7 +212,7 @@ class OutOfCoreBottomK:
         return Mapped(self.dataset, self.step, self.starts, thresholds, most_rows)
 
 
-def stratum_counts(dataset: Dataset, by: By) -> Delayed:
+def stratum_counts(dataset: Dataset, by: GroupBy) -> Delayed:
     """The lazy `StratumCounts` of a dataset."""
     if not by.columns:
         return one_stratum(dataset.starts())

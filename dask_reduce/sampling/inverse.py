@@ -11,10 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dask_reduce.core.batch import Batch
-from dask_reduce.core.dtypes import FLAT, is_untyped, require
-from dask_reduce.core.grouping import By
-from dask_reduce.core.params import fraction, whole_number
-from dask_reduce.engine.apply import same_kind
+from dask_reduce.core.dtypes import FLAT, is_untyped, require_columns
+from dask_reduce.core.grouping import GroupBy
+from dask_reduce.core.params import check_fraction, check_integer
+from dask_reduce.engine.apply import as_input_container
 from dask_reduce.engine.dataset import Dataset
 from dask_reduce.engine.graph import call
 from dask_reduce.engine.sources import read
@@ -103,7 +103,7 @@ def inverse_sample(
     if output_weight is not None:
         drawn = stratum_counts(bottom_k.sample(thresholds), rule.by)
         thresholds = call("weigh", rule.with_weights, thresholds, bottom_k.counts, drawn)
-    return same_kind(data, bottom_k.sample(thresholds))
+    return as_input_container(data, bottom_k.sample(thresholds))
 
 
 def estimate_share(
@@ -159,7 +159,7 @@ def estimate_share(
     """
     from scipy.special import betaincinv  # slow to import
 
-    fraction("confidence", confidence)
+    check_fraction("confidence", confidence)
     dataset = read(sample)
     rule = _stopping_rule(dataset, by, counts, where, n)
     strata = stratum_counts(dataset, rule.by).compute().strata
@@ -181,13 +181,16 @@ def estimate_share(
 
 
 @dataclass(frozen=True)
-class _ByNamedValue(By):
+class _ByNamedValue(GroupBy):
     """A stratum for each named value, keyed by its index, and stratum -1 for all other rows."""
 
     values: tuple[Any, ...] = ()
 
     def arrays(self, batch: Batch) -> list[pa.Array]:
-        column, (codes, (distinct,)) = batch.stored(self.columns[0]), By(self.columns).codes(batch)
+        column, (codes, (distinct,)) = (
+            batch.stored(self.columns[0]),
+            GroupBy(self.columns).codes(batch),
+        )
         if pa.types.is_null(distinct.type):
             indices = pa.array([self.values.index(None) if None in self.values else None], "int32")
         else:
@@ -198,7 +201,7 @@ class _ByNamedValue(By):
 
 
 @dataclass(frozen=True)
-class _ByCondition(By):
+class _ByCondition(GroupBy):
     """Stratum 0 for the rows that meet a condition, and -1 for the others."""
 
     condition: Any = dataclasses.field(default=None, hash=False)
@@ -216,7 +219,7 @@ class _ByCondition(By):
 class _StoppingRule:
     """How often each stratum of `by` must appear, and the user's label for each."""
 
-    by: By
+    by: GroupBy
     counts: tuple[int, ...]
     labels: pd.Index
 
@@ -265,9 +268,9 @@ def _stopping_rule(dataset: Dataset, by: Any, counts: Any, where: Any, n: Any) -
             raise ParameterError("where must be a condition on at least one column.")
         label = pd.Index([str(condition.expression)], name="where")
         return _StoppingRule(
-            _ByCondition(condition.columns, condition), (whole_number("n", n, 1),), label
+            _ByCondition(condition.columns, condition), (check_integer("n", n, 1),), label
         )
-    counts, names = check_counts("counts", counts, 1), require(schema, by, FLAT)
+    counts, names = check_counts("counts", counts, 1), require_columns(schema, by, FLAT)
     if len(names) != 1:
         raise ParameterError(f"by must name one column, not {by!r}.")
     if not is_untyped(field := schema.field(names[0])):

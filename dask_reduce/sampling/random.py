@@ -16,14 +16,14 @@ from typing import Any, Self
 import numpy as np
 from dask.delayed import Delayed
 
-from dask_reduce.core.arrays import numbers_of
+from dask_reduce.core.arrays import cached_values_and_mask
 from dask_reduce.core.batch import Batch
-from dask_reduce.core.dtypes import NUMBERS, require
-from dask_reduce.core.grouping import By
+from dask_reduce.core.dtypes import NUMBERS, require_columns
+from dask_reduce.core.grouping import GroupBy
 from dask_reduce.core.hashing import mix
-from dask_reduce.core.jit import frozen, kernel
-from dask_reduce.core.params import flag
-from dask_reduce.engine.apply import same_kind
+from dask_reduce.core.jit import as_readonly, kernel
+from dask_reduce.core.params import check_flag
+from dask_reduce.engine.apply import as_input_container
 from dask_reduce.engine.dataset import Dataset, Mapped
 from dask_reduce.engine.graph import call
 from dask_reduce.engine.scan import summarize
@@ -55,7 +55,7 @@ _NO_SIGN = 2**63 - 1
 _DROPPED_BITS = 47  # leaves the exponent and five bits, so a bucket's weights differ by 3% at most
 _MAX_DRAWS = 1 << 26
 _MARGIN = 1 + 1e-9  # for rounding
-_UNIT_RATES = frozen(np.empty(0))  # in place of rates, if every row has rate 1
+_UNIT_RATES = as_readonly(np.empty(0))  # in place of rates, if every row has rate 1
 _MIN_TOTAL, _MAX_TOTAL = 1e-290, 1e290  # other total weights put arrival times out of range
 
 
@@ -120,12 +120,14 @@ def random_sample(
     >>> int(dr.random_sample(frame, 500, replace=True, weights="odd")["odd"].sum())
     500
     """
-    flag("replace", replace)
+    check_flag("replace", replace)
     if not (weights is None or isinstance(weights, (str, int, np.integer))):
         raise ParameterError("weights must be a column's name. Add the weights to the table first.")
     size, dataset = Size.from_arguments(n, frac, replace), read(data)
     keys = RandomKeys.of(dataset.schema, random_state, "sample", key)
-    weight_column = None if weights is None else require(dataset.schema, weights, NUMBERS)[0]
+    weight_column = (
+        None if weights is None else require_columns(dataset.schema, weights, NUMBERS)[0]
+    )
     arrivals = ArrivalTimes(keys, weight_column, bool(replace))
     draw = functools.partial(_sample, dataset, size, arrivals, output_weight)
     if weight_column is not None:
@@ -135,7 +137,7 @@ def random_sample(
     else:
         order = RowOrder(dataset)
         sample = order.checked(draw(one_stratum(order.starts())))
-    return same_kind(data, sample)
+    return as_input_container(data, sample)
 
 
 def _as_time(key: Any) -> Any:
@@ -146,7 +148,7 @@ def _read_rates(batch: Batch, name: str) -> np.ndarray:
     """A column of weights, with 0 for null."""
 
     def compute() -> np.ndarray:
-        values, valid, finite = numbers_of(batch, name)
+        values, valid, finite = cached_values_and_mask(batch, name)
         rates = values.astype(np.float64, copy=False)
         if len(valid):  # masking the bits is many times faster than np.where on scattered nulls
             rates = (rates.view(np.int64) * valid).view(np.float64)
@@ -160,7 +162,7 @@ def _read_rates(batch: Batch, name: str) -> np.ndarray:
                 f"The weights in {name!r} include {extreme:g}. "
                 "They must be finite and not negative."
             )
-        return frozen(rates)
+        return as_readonly(rates)
 
     return batch.shared(name, "rates", compute)
 
@@ -264,7 +266,7 @@ class WeightCounts(StratumCounts):
     """The rows in each partition, their total weight, and a histogram of the positive weights."""
 
     def __init__(self, weights: str) -> None:
-        super().__init__(By())
+        super().__init__(GroupBy())
         self.columns = [weights]
         self.total = 0.0
         self.buckets, self.histogram = np.empty(0, np.int64), np.empty(0, np.int64)
@@ -321,7 +323,7 @@ def _sample(
     most_rows = size.total_if_known(dataset.num_rows, replace)
     if arrivals.weights is None and not replace:
         bottom_k = OutOfCoreBottomK(
-            dataset, KeepBottomK(By(), arrivals.keys, output_weight), counts
+            dataset, KeepBottomK(GroupBy(), arrivals.keys, output_weight), counts
         )
         thresholds = bottom_k.thresholds(functools.partial(_quota, size), most_rows)
     else:
@@ -424,7 +426,7 @@ class _KeepArrivals(KeepBottomK):
 
     def __init__(self, arrivals: ArrivalTimes, output_weight: str | None) -> None:
         multiplied = arrivals.weights if arrivals.weights == output_weight else None
-        super().__init__(By(), arrivals, output_weight, multiplied)
+        super().__init__(GroupBy(), arrivals, output_weight, multiplied)
         self.arrivals = arrivals
 
     def sampling_weights(

@@ -13,11 +13,11 @@ import numpy as np
 import pyarrow as pa
 
 from dask_reduce.core.batch import Batch
-from dask_reduce.core.dtypes import FLAT, require
-from dask_reduce.core.grouping import canonical
+from dask_reduce.core.dtypes import FLAT, require_columns
+from dask_reduce.core.grouping import canonicalize
 from dask_reduce.core.hashing import key_words, mix
-from dask_reduce.core.jit import frozen, kernel
-from dask_reduce.core.params import whole_number
+from dask_reduce.core.jit import as_readonly, kernel
+from dask_reduce.core.params import check_integer
 from dask_reduce.errors import DataError
 
 LAST_KEY = np.uint64(2**64 - 1)
@@ -31,11 +31,11 @@ def key_at(share: Any) -> np.ndarray:
     return np.where(share >= 1, LAST_KEY, keys)
 
 
-def seed_of(random_state: Any) -> int:
+def resolve_seed(random_state: Any) -> int:
     """The user's seed, or a fresh one."""
     if random_state is None:
         return secrets.randbits(52)
-    return whole_number("random_state", random_state)
+    return check_integer("random_state", random_state)
 
 
 class KeyedRows(NamedTuple):
@@ -82,9 +82,9 @@ class RandomKeys:
         null_is_value: bool = False,
     ) -> Self:
         """The keys for a seed. Different `purpose` strings give independent keys."""
-        digest = hashlib.sha256(f"{seed_of(random_state)}/{purpose}".encode()).digest()
+        digest = hashlib.sha256(f"{resolve_seed(random_state)}/{purpose}".encode()).digest()
         first, second = np.frombuffer(digest, "<u8")[:2]
-        return cls((first, second), tuple(require(schema, key, FLAT)), null_is_value)
+        return cls((first, second), tuple(require_columns(schema, key, FLAT)), null_is_value)
 
     @property
     def identity(self) -> tuple[str, ...]:
@@ -98,7 +98,7 @@ class RandomKeys:
         return KeyedRows(keys[rows], rows)
 
     def column_words(self, batch: Batch) -> list[np.ndarray]:
-        return [self._words(name, canonical(batch.stored(name))) for name in self.columns]
+        return [self._words(name, canonicalize(batch.stored(name))) for name in self.columns]
 
     def of_rows(self, batch: Batch) -> np.ndarray:
         """The key of each row of a batch."""
@@ -119,7 +119,7 @@ class RandomKeys:
             raise DataError(f"The key column {name!r} has nulls. Every row needs a key.")
         words = np.full(len(values), self.salt[0])
         words[values.is_valid().to_numpy(zero_copy_only=False)] = key_words(values.drop_null())
-        return frozen(words)
+        return as_readonly(words)
 
 
 @kernel()

@@ -15,10 +15,10 @@ import numpy as np
 import pyarrow as pa
 from dask.delayed import Delayed
 
-from dask_reduce.core.batch import Batch, Request
+from dask_reduce.core.batch import Batch, ReadRequest
 from dask_reduce.core.dtypes import FLAT, kind_of
-from dask_reduce.core.hashing import hash_in
-from dask_reduce.core.jit import frozen
+from dask_reduce.core.hashing import hash_combine
+from dask_reduce.core.jit import as_readonly
 from dask_reduce.engine.dataset import Dataset, Mapped, running_total
 from dask_reduce.engine.graph import call
 from dask_reduce.engine.runtime import client_of_task
@@ -45,7 +45,7 @@ def checksum(
     rows = np.concatenate([np.arange(dense), np.arange(sparse, batch.num_rows, _CHECKED_EVERY)])
     terms = (rows + start).view(np.uint64) * _POSITION_MULTIPLIER
     for words in column_words(batch.take(rows)) if len(rows) else ():
-        hash_in(terms, frozen(words))
+        hash_combine(terms, as_readonly(words))
     return int((terms >> np.uint64(32)).sum())
 
 
@@ -64,14 +64,14 @@ class RowOrder:
     """
 
     def __init__(self, dataset: Dataset, lasting: bool = False) -> None:
-        names = [] if dataset.steady else _checksum_columns(dataset.schema)
+        names = [] if dataset.stable_order else _checksum_columns(dataset.schema)
         self._keys = RandomKeys.of(dataset.schema, 0, "order", names, null_is_value=True)
         self._dataset = dataset
         self._layout = self._read(dataset, lasting) if names else None
 
     def _read(self, dataset: Dataset, lasting: bool) -> Delayed:
         names = self._keys.columns
-        batches = dataset.batches(Request(names, len(names), ordered=True))
+        batches = dataset.batches(ReadRequest(names, len(names), ordered=True))
         joined = functools.partial(_first_layout, uuid.uuid4().hex, {}) if lasting else _layout_of
         return batches.run("count", _count_and_checksum, self._keys).gather("order", joined)
 

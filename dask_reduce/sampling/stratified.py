@@ -9,19 +9,19 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from dask_reduce.core.dtypes import NUMBERS, as_names, require
-from dask_reduce.core.grouping import unite
-from dask_reduce.core.params import one_of, whole_number
-from dask_reduce.engine.apply import same_kind
+from dask_reduce.core.dtypes import NUMBERS, as_names, require_columns
+from dask_reduce.core.grouping import union_keys
+from dask_reduce.core.params import check_choice, check_integer
+from dask_reduce.engine.apply import as_input_container
 from dask_reduce.engine.graph import call
 from dask_reduce.engine.sources import read
 from dask_reduce.errors import DataError, ParameterError
 from dask_reduce.sampling.allocation import (
     Size,
-    allocate,
     as_group_keys,
     check_counts,
     count_strata,
+    sainte_lague,
 )
 from dask_reduce.sampling.bottom_k_out_of_core import KeepBottomK, OutOfCoreBottomK, first
 from dask_reduce.sampling.random_keys import RandomKeys
@@ -117,7 +117,7 @@ def stratified_sample(
     """
     if not as_names(by):
         raise ParameterError("by must name at least one column.")
-    least = 0 if min_per_stratum is None else whole_number("min_per_stratum", min_per_stratum)
+    least = 0 if min_per_stratum is None else check_integer("min_per_stratum", min_per_stratum)
     dataset = read(data)
     keys = RandomKeys.of(dataset.schema, random_state, "sample", key)
     quotas: Any
@@ -126,13 +126,13 @@ def stratified_sample(
         quotas.check(as_names(by), n, frac)
         method, most_rows = "counts", None if least else sum(quotas.counts.values())
     else:
-        method = one_of("allocation", allocation, ("proportional", "equal", "neyman"))
+        method = check_choice("allocation", allocation, ("proportional", "equal", "neyman"))
         weighted = output_weight is not None and min_per_stratum is None
         quotas = _RuleAllocation(
             Size.from_arguments(n, frac), method == "equal", least, int(keys.salt[0]), weighted
         )
         most_rows = quotas.size.total_if_known(dataset.num_rows)
-    variables = require(dataset.schema, variable, NUMBERS)
+    variables = require_columns(dataset.schema, variable, NUMBERS)
     if len(variables) != (1 if method == "neyman" else 0):
         raise ParameterError(
             "allocation='neyman' and variable, the one column whose spread decides, go together."
@@ -143,7 +143,9 @@ def stratified_sample(
     )
     if variables:
         quotas = call("allocate", _with_spreads, quotas, counted)
-    return same_kind(data, bottom_k.sample(bottom_k.thresholds(quotas, most_rows), most_rows))
+    return as_input_container(
+        data, bottom_k.sample(bottom_k.thresholds(quotas, most_rows), most_rows)
+    )
 
 
 @dataclass(frozen=True)
@@ -167,7 +169,7 @@ class _RuleAllocation:
                 f"A sample of {total:,} rows cannot have weights that stand for all {count:,} "
                 "strata. Ask for more rows, or give min_per_stratum=0 to leave some strata out."
             )
-        return quotas_for(
+        return stratum_quotas(
             strata, strata.rows, total, least, self.equal, self.spreads, self.tie_seed
         )
 
@@ -230,10 +232,10 @@ class _FixedAllocation:
             stored = self.schema.field(name).type
             narrow = pa.types.is_floating(stored) and pa.types.is_floating(known.type)
             given.append(as_group_keys(name, values, stored if narrow else known.type))
-        return unite(strata.keys, tuple(given))[1]
+        return union_keys(strata.keys, tuple(given))[1]
 
 
-def quotas_for(
+def stratum_quotas(
     strata: Groups,
     sizes: np.ndarray,
     total: int,
@@ -254,5 +256,5 @@ def quotas_for(
     if spreads is not None:
         shares = shares * spreads[order]
     quotas = np.zeros(len(order), np.int64)
-    quotas[order] = allocate(sizes[order], shares, total, least)
+    quotas[order] = sainte_lague(sizes[order], shares, total, least)
     return quotas

@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 
 from dask_reduce.core.batch import Batch
-from dask_reduce.core.params import whole_number
-from dask_reduce.engine.apply import same_kind
+from dask_reduce.core.params import check_integer
+from dask_reduce.engine.apply import as_input_container
 from dask_reduce.engine.dataset import Mapped
 from dask_reduce.engine.sources import read
 from dask_reduce.engine.step import Edit
 from dask_reduce.errors import ParameterError
 from dask_reduce.sampling.bottom_k_out_of_core import SamplingStep
-from dask_reduce.sampling.random_keys import seed_of
+from dask_reduce.sampling.random_keys import resolve_seed
 from dask_reduce.sampling.row_order import RowOrder
 from dask_reduce.typing import Column, Data, Seed
 
@@ -64,12 +64,12 @@ def systematic_sample(
     >>> dr.systematic_sample(pd.DataFrame({"x": range(10)}), 4, start=1)["x"].tolist()
     [1, 5, 9]
     """
-    step = whole_number("step", step, 1, _MAX_POSITION)
+    step = check_integer("step", step, 1, _MAX_POSITION)
     if random_state is not None:
         if start is not None:
             raise ParameterError("random_state draws the start. Give only one of the two.")
-        start = int(np.random.PCG64(seed_of(random_state)).random_raw()) % step
-    start = whole_number("start", 0 if start is None else start, 0, _MAX_POSITION)
+        start = int(np.random.PCG64(resolve_seed(random_state)).random_raw()) % step
+    start = check_integer("start", 0 if start is None else start, 0, _MAX_POSITION)
     dataset = read(data)
     order = RowOrder(dataset)
     starts = order.starts()
@@ -77,7 +77,7 @@ def systematic_sample(
     if isinstance(starts, np.ndarray):
         sample.part_rows = np.diff([len(range(start, end, step)) for end in starts]).tolist()
         sample.most_rows = sample.num_rows
-    return same_kind(data, order.checked(sample))
+    return as_input_container(data, order.checked(sample))
 
 
 class _KeepEveryKth(SamplingStep):

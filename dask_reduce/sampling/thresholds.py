@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from dask_reduce.core.batch import Batch
-from dask_reduce.core.grouping import Lookup, unite
-from dask_reduce.core.jit import frozen, kernel
+from dask_reduce.core.grouping import GroupLookup, union_keys
+from dask_reduce.core.jit import as_readonly, kernel
 from dask_reduce.errors import DataError, SourceChangedError
 from dask_reduce.sampling.random_keys import FEW_ROWS, KeySource, key_at
 from dask_reduce.sampling.row_order import checksum
@@ -35,25 +35,25 @@ class StratumIndex:
 
     def __init__(self, groups: Groups) -> None:
         self.by, self.keys, self.rows = groups.by, groups.keys, groups.rows
-        self._lookup = Lookup(groups.keys) if len(groups) > _FEW_STRATA else None
+        self._lookup = GroupLookup(groups.keys) if len(groups) > _FEW_STRATA else None
 
     def of_rows(self, batch: Batch, rows: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
         """A group code for each of `rows` (by default all), and the stratum index of each code."""
         count = batch.num_rows if rows is None else len(rows)
         if count == 0 or not self.by.columns:
-            return frozen(np.zeros(count, np.int32)), np.zeros(1, np.int64)
+            return as_readonly(np.zeros(count, np.int32)), np.zeros(1, np.int64)
         if rows is not None and count < FEW_ROWS * batch.num_rows:
             return self._of_rows(batch.take(rows))
         codes, slots = batch.shared(None, self, lambda: self._of_rows(batch))
-        return codes if rows is None else frozen(codes[rows]), slots
+        return codes if rows is None else as_readonly(codes[rows]), slots
 
     def _of_rows(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
         if self._lookup:
             if (codes := self._lookup.slots(self.by.arrays(batch))) is None:
                 raise SourceChangedError.on_second_read()
-            return frozen(codes), np.arange(len(self.rows))
+            return as_readonly(codes), np.arange(len(self.rows))
         codes, keys = self.by.codes(batch)
-        slots = unite(self.keys, keys)[1]
+        slots = union_keys(self.keys, keys)[1]
         unknown = slots >= len(self.rows)
         if unknown.any() and unknown.take(codes).any():
             raise SourceChangedError.on_second_read()

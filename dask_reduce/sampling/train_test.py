@@ -13,10 +13,10 @@ import numpy as np
 import pyarrow as pa
 
 from dask_reduce.core.batch import Batch
-from dask_reduce.core.dtypes import FLAT, require
-from dask_reduce.core.grouping import By
+from dask_reduce.core.dtypes import FLAT, require_columns
+from dask_reduce.core.grouping import GroupBy
 from dask_reduce.core.params import require_rows
-from dask_reduce.engine.apply import same_kind
+from dask_reduce.engine.apply import as_input_container
 from dask_reduce.engine.dataset import Dataset, Mapped
 from dask_reduce.engine.graph import call
 from dask_reduce.engine.scan import summarize
@@ -33,7 +33,7 @@ from dask_reduce.sampling.bottom_k_out_of_core import (
 )
 from dask_reduce.sampling.random_keys import RandomKeys, key_at
 from dask_reduce.sampling.row_order import RowOrder
-from dask_reduce.sampling.stratified import StrataBins, quotas_for
+from dask_reduce.sampling.stratified import StrataBins, stratum_quotas
 from dask_reduce.summaries.summary import Groups, Summary
 from dask_reduce.typing import Columns, Data, Seed
 
@@ -118,7 +118,7 @@ def train_test_split(
         train, test = _with_complement(Mapped(dataset, _KeepBelow(keys), state=limit))
     else:
         train, test = _exact_split(dataset, size, keys, by, bins)
-    return same_kind(data, train), same_kind(data, test)
+    return as_input_container(data, train), as_input_container(data, test)
 
 
 def _column_names(schema: pa.Schema, argument: str, given: Any) -> list[str]:
@@ -127,7 +127,7 @@ def _column_names(schema: pa.Schema, argument: str, given: Any) -> list[str]:
         raise ParameterError(
             f"{argument} takes the names of columns, not their values. Add those to the table."
         )
-    return require(schema, given, FLAT)
+    return require_columns(schema, given, FLAT)
 
 
 def parse_test_size(test_size: Any) -> Size:
@@ -165,7 +165,7 @@ def _exact_split(
     most_rows = size.n if dataset.num_rows is None else count_test_rows(size, dataset.num_rows)
     order = RowOrder(dataset, lasting=True)  # the parts are often computed one after the other
     counts = first(count_strata(dataset, by, bins)[1]) if by else one_stratum(order.starts())
-    bottom_k = OutOfCoreBottomK(dataset, KeepBottomK(By(tuple(by)), keys), counts)
+    bottom_k = OutOfCoreBottomK(dataset, KeepBottomK(GroupBy(tuple(by)), keys), counts)
     thresholds = bottom_k.thresholds(functools.partial(_quotas, size, int(keys.salt[0])), most_rows)
     return [
         order.checked(part) for part in _with_complement(bottom_k.sample(thresholds, most_rows))
@@ -173,7 +173,7 @@ def _exact_split(
 
 
 def _quotas(size: Size, seed: int, strata: Groups) -> np.ndarray:
-    return quotas_for(
+    return stratum_quotas(
         strata, strata.rows, count_test_rows(size, strata.rows.sum()), 0, tie_seed=seed
     )
 

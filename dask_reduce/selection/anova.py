@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dask_reduce.core.arrays import conversion, units_of
-from dask_reduce.core.jit import offset
+from dask_reduce.core.arrays import rescaling_factors, scales_for_magnitudes
+from dask_reduce.core.jit import float_difference
 from dask_reduce.errors import DataError
 from dask_reduce.selection.information import chance_chi_square, frequent_categories
 from dask_reduce.summaries.moments import Moments
 from dask_reduce.summaries.pooling import squares_between
-from dask_reduce.summaries.target_sums import CategoryPair, NumberPair
+from dask_reduce.summaries.target_sums import CategoryTargetSums, NumberTargetSums
 
 #: A mostly null column with fewer values scores 0, since it could separate classes by chance.
 _MIN_VALUES = 20
@@ -59,8 +59,8 @@ class ClassMoments(NamedTuple):
         sums = np.array([state.scaled[classes] for state in states])
         counts, means, squares, _, fourths = np.moveaxis(sums, 2, 0)
         sizes = np.array([state.sizes[classes] for state in states])
-        units = units_of(sizes.max(axis=1, keepdims=True))
-        factors, varied = conversion(sizes, units), squares > 0
+        units = scales_for_magnitudes(sizes.max(axis=1, keepdims=True))
+        factors, varied = rescaling_factors(sizes, units), squares > 0
         means, squares, fourths = means * factors, squares * factors**2, fourths * factors**4
         # Python integers subtract exactly, however large they are.
         origins = np.array([state.marks[classes, 0].tolist() for state in states], object)
@@ -158,7 +158,7 @@ def correlation_ratio(moments: ClassMoments) -> Scores:
     return _correlation_scores(ratio, _f_test(*anova_terms)[1], values / moments.rows)
 
 
-def pearson(pairs: Sequence[NumberPair], rows: float) -> Scores:
+def pearson(pairs: Sequence[NumberTargetSums], rows: float) -> Scores:
     """Pearson's correlation of each column with a numeric target that has `rows` values."""
     counts = np.array([pair.count for pair in pairs])
     own, shared, _, target = np.array([pair.products for pair in pairs]).reshape(-1, 4).T
@@ -167,12 +167,12 @@ def pearson(pairs: Sequence[NumberPair], rows: float) -> Scores:
     return _correlation_scores(r, _f_test(r * r, 1 - r * r, 2, counts)[1], counts / rows)
 
 
-def category_ratio(column: CategoryPair, target: NumberPair) -> dict[str, float]:
+def category_ratio(column: CategoryTargetSums, target: NumberTargetSums) -> dict[str, float]:
     """The correlation ratio (eta) of a numeric target, grouped by a category column."""
     totals = np.vstack(
         [column.counts[frequent_categories(column.counts[:, 0], 2, column.exact)], column.nulls]
     )
-    mean = target.means[1] + offset(target.origins[1], column.origin) / target.units[1]
+    mean = target.means[1] + float_difference(target.origins[1], column.origin) / target.units[1]
     totals[:, 1] /= target.units[1]
     rest = np.array([1, mean]) * target.count - totals.sum(axis=0)
     totals = np.vstack([totals, rest])

@@ -11,15 +11,15 @@ from dask.delayed import Delayed
 
 from dask_reduce.base.target import MAX_CLASSES, Target, never_discrete
 from dask_reduce.binning.representatives import equal_count_cuts
-from dask_reduce.core.batch import Batch, Request
-from dask_reduce.core.dtypes import ORDERED, Kind, kind_of, require
-from dask_reduce.core.grouping import By, Keys, Tally
-from dask_reduce.core.params import one_of, require_rows
+from dask_reduce.core.batch import Batch, ReadRequest
+from dask_reduce.core.dtypes import ORDERED, Kind, kind_of, require_columns
+from dask_reduce.core.grouping import GroupBy, GroupKeys, Tally
+from dask_reduce.core.params import check_choice, require_rows
 from dask_reduce.engine.dataset import Dataset
-from dask_reduce.engine.scan import summarize_later
+from dask_reduce.engine.scan import summarize_bound
 from dask_reduce.summaries.bin_totals import ByBins
-from dask_reduce.summaries.summary import Groups, Summary, held_columns, update_together
-from dask_reduce.summaries.weighted_points import Points
+from dask_reduce.summaries.summary import Groups, Summary, retained_columns, update_together
+from dask_reduce.summaries.weighted_points import WeightedPoints
 
 TARGET_BINS = 10
 #: One group for each class, and one for the rows without a target.
@@ -32,13 +32,13 @@ def possible_types(
     schema: pa.Schema, name: str, target_type: str, numeric_kinds: tuple[Kind, ...] = ORDERED
 ) -> tuple[bool, bool]:
     """Whether the target may hold classes, and whether it may be numeric, from its dtype alone."""
-    if one_of("target_type", target_type, ("auto", "classes", "numbers")) == "numbers":
-        require(schema, name, numeric_kinds)
+    if check_choice("target_type", target_type, ("auto", "classes", "numbers")) == "numbers":
+        require_columns(schema, name, numeric_kinds)
         return False, True
     return True, target_type == "auto" and kind_of(schema.field(name)) in numeric_kinds
 
 
-def target_bins(field: pa.Field, points: Points, bins: int = TARGET_BINS) -> ByBins:
+def target_bins(field: pa.Field, points: WeightedPoints, bins: int = TARGET_BINS) -> ByBins:
     """Equal-count bins of a numeric target, for methods that need classes."""
     cuts = tuple(equal_count_cuts(points, bins).tolist())
     return ByBins((field.name,), cuts, getattr(field.type, "unit", None))
@@ -64,7 +64,7 @@ class ByTarget(Summary):
     ) -> None:
         self.name, self.max_classes = name, max_classes
         self.classes, self.numbers, self.either = classes, numbers, either or {}
-        self.groups = Groups(By((name,)), MAX_TARGET_GROUPS * (1 if numbers is None else 2))
+        self.groups = Groups(GroupBy((name,)), MAX_TARGET_GROUPS * (1 if numbers is None else 2))
         self.rows = 0
 
     def _summaries(self) -> list[Summary]:
@@ -81,8 +81,10 @@ class ByTarget(Summary):
     def summarize(self, dataset: Dataset) -> Delayed:
         """Lazily fill this summary, as a tuple of one, decoding few columns at a time."""
         self.bind(dataset.schema)
-        held = min(len(self.columns), len(held_columns(self._summaries())) + 1)
-        return summarize_later(dataset, Request(tuple(self.columns), held), (self,), "summarize")
+        held = min(len(self.columns), len(retained_columns(self._summaries())) + 1)
+        return summarize_bound(
+            dataset, ReadRequest(tuple(self.columns), held), (self,), "summarize"
+        )
 
     def update(self, batch: Batch) -> None:
         self.rows += batch.num_rows
@@ -108,13 +110,13 @@ class ByTarget(Summary):
                 for key, summary in mine.items():
                     summary.merge(theirs[key])
 
-    def _count_classes(self, keys: Keys, rows: Any) -> None:
+    def _count_classes(self, keys: GroupKeys, rows: Any) -> None:
         self._rule_out_classes(keys)
         if self.classes is not None:
             self.groups.add(keys, rows)
             self._rule_out_classes(self.groups.keys)
 
-    def _rule_out_classes(self, keys: Keys) -> None:
+    def _rule_out_classes(self, keys: GroupKeys) -> None:
         """Drop the summaries for classes if these target values cannot be classes."""
         values = keys[0].drop_null()
         if self.numbers is not None and (len(values) > self.max_classes or never_discrete(values)):

@@ -11,9 +11,9 @@ import pyarrow as pa
 from dask.delayed import Delayed
 
 from dask_reduce.base.target import FEW_CLASSES, with_target
-from dask_reduce.core.dtypes import FLAT, NUMBERS, choose, label_of, require
+from dask_reduce.core.dtypes import FLAT, NUMBERS, label_of, require_columns, resolve_columns
 from dask_reduce.core.matrix import one_blas_thread
-from dask_reduce.core.params import whole_number
+from dask_reduce.core.params import check_integer
 from dask_reduce.engine.graph import call
 from dask_reduce.engine.scan import summarize
 from dask_reduce.engine.sources import read
@@ -93,11 +93,11 @@ def best_combinations(
     0   (a, c)    1.0
     """
     given = size if isinstance(size, (list, tuple, range)) else [size]
-    sizes = sorted({whole_number("size", each, 1) for each in given})
-    whole_number("top", top, 1)
+    sizes = sorted({check_integer("size", each, 1) for each in given})
+    check_integer("top", top, 1)
     dataset, name = with_target(data, read(data), target)
-    schema, groups = dataset.schema, require(dataset.schema, by, FLAT)
-    names = choose(schema, columns, NUMBERS, without=[name, *groups])
+    schema, groups = dataset.schema, require_columns(dataset.schema, by, FLAT)
+    names = resolve_columns(schema, columns, NUMBERS, without=[name, *groups])
     if name in groups:
         raise ParameterError(
             f"The target {name!r} is constant in each of its own groups. Change by."

@@ -15,7 +15,7 @@ from dask_reduce.stats import chi_square
 from dask_reduce.stats.entropy import entropy
 from dask_reduce.summaries.counts import ColumnCounts
 from dask_reduce.summaries.histograms import ColumnHistogram
-from dask_reduce.summaries.weighted_points import Points
+from dask_reduce.summaries.weighted_points import WeightedPoints
 
 #: The most bins that a numeric column is cut into.
 BINS = 32
@@ -126,19 +126,19 @@ class ContingencyTable:
         }
 
 
-def has_few_values(points: Points) -> bool:
+def has_few_values(points: WeightedPoints) -> bool:
     """Whether a column has so few distinct values that each can have its own bin."""
     return len(points.values) <= min(BINS, points.count // 2)
 
 
-def ranking_cuts(points: Points, classes: int) -> np.ndarray:
+def ranking_cuts(points: WeightedPoints, classes: int) -> np.ndarray:
     """Cuts for equal-count bins, with fewer bins where there are few rows for each class."""
     filled = points.count // max(_ROWS_PER_BIN, _ROWS_PER_CELL * classes)
     bins = BINS if has_few_values(points) else min(max(filled, 2), BINS)
     return equal_count_cuts(points, bins)
 
 
-def of_bins(counts: np.ndarray, class_rows: np.ndarray) -> ContingencyTable:
+def table_from_bins(counts: np.ndarray, class_rows: np.ndarray) -> ContingencyTable:
     """The table of counts by (bin, class). Rows missing from `counts` form one more bin."""
     table = np.vstack([counts, class_rows - counts.sum(axis=0)])
     return ContingencyTable(table[table.any(axis=1)])
@@ -162,14 +162,14 @@ def frequent_categories(rows: np.ndarray, classes: int, exact: bool = True) -> n
     return rows >= (max(_ROWS_PER_CELL, classes) if many else 1)
 
 
-def of_categories(
+def table_from_categories(
     column: ColumnCounts, class_rows: np.ndarray, classes: np.ndarray
 ) -> ContingencyTable:
     """The table of a category column. `classes` are the group slots of the classes."""
     column.reserve(len(class_rows))
     counts = column.counts[:, classes]
     counts = counts[frequent_categories(counts.sum(axis=1), len(classes), column.exact)]
-    return of_bins(np.vstack([counts, column.nulls[classes]]), class_rows[classes])
+    return table_from_bins(np.vstack([counts, column.nulls[classes]]), class_rows[classes])
 
 
 def table_from_histogram(
@@ -180,9 +180,9 @@ def table_from_histogram(
     if sum(len(run.values) for run in pooled) > _MAX_MERGED_POINTS:
         # Merging every point of many classes is slow, and the cuts need no such precision.
         pooled = [run.coarsened(run.count // (4 * BINS), 0) for run in pooled]
-    cuts = ranking_cuts(Points.merged(pooled), len(classes))
+    cuts = ranking_cuts(WeightedPoints.merged(pooled), len(classes))
     rows = class_rows[classes]
-    table = of_bins(column.counts(cuts, len(class_rows))[:, classes], rows)
+    table = table_from_bins(column.counts(cuts, len(class_rows))[:, classes], rows)
     # In one class's sorted run, each bin edge has a rank error that is about uniform within the
     # run's error bound.
     runs = (column.apart.sketch(slot).runs for slot in classes.tolist())

@@ -21,16 +21,16 @@ from dask_reduce.base.target import (
     require_classes,
     with_target,
 )
-from dask_reduce.core.batch import Request
-from dask_reduce.core.dtypes import FLAT, NUMBERS, ORDERED, choose, kind_of, label_of
+from dask_reduce.core.batch import ReadRequest
+from dask_reduce.core.dtypes import FLAT, NUMBERS, ORDERED, kind_of, label_of, resolve_columns
 from dask_reduce.core.matrix import one_blas_thread
-from dask_reduce.core.params import one_of, require_rows
+from dask_reduce.core.params import check_choice, require_rows
 from dask_reduce.engine.dataset import Dataset
 from dask_reduce.engine.graph import call
-from dask_reduce.engine.scan import summarize, summarize_later
+from dask_reduce.engine.scan import summarize, summarize_bound
 from dask_reduce.engine.sources import read
 from dask_reduce.errors import DataError, LimitError, ParameterError
-from dask_reduce.sampling.bottom_k_in_memory import BalancedBottomK, BottomK, numbered
+from dask_reduce.sampling.bottom_k_in_memory import BalancedBottomK, BottomK, with_row_offsets
 from dask_reduce.selection import anova, information, relief
 from dask_reduce.selection.by_target import (
     MAX_TARGET_GROUPS,
@@ -42,8 +42,8 @@ from dask_reduce.selection.by_target import (
 from dask_reduce.summaries.counts import Counts
 from dask_reduce.summaries.histograms import ClassHistograms
 from dask_reduce.summaries.moments import Ranges
-from dask_reduce.summaries.quantile_sketch import Distributions
-from dask_reduce.summaries.target_sums import Paired
+from dask_reduce.summaries.quantile_sketch import QuantileSketches
+from dask_reduce.summaries.target_sums import TargetSums
 from dask_reduce.typing import Columns, Data, Seed, TargetLike
 
 #: Each method, and the kinds of column that it takes.
@@ -133,7 +133,7 @@ def rank_features(
     {'y': 2.6458, 'x': 0.1961}
     """
     several = isinstance(method, (list, tuple)) and len(method) > 0
-    methods = [one_of("method", m, METHODS) for m in (method if several else [method])]
+    methods = [check_choice("method", m, METHODS) for m in (method if several else [method])]
     dataset, name = read(data), None
     if target is not None:
         dataset, name = with_target(data, dataset, target)
@@ -159,7 +159,9 @@ class _Ranking:
     ) -> None:
         self.schema, self.target = schema, target or ""
         kinds = max((METHODS[method] for method in methods), key=len)
-        self.names = choose(schema, columns, kinds, without=[] if target is None else [target])
+        self.names = resolve_columns(
+            schema, columns, kinds, without=[] if target is None else [target]
+        )
         self.ordered = [n for n in self.names if kind_of(schema.field(n)) in ORDERED]
         self.categories = [n for n in self.names if kind_of(schema.field(n)) not in ORDERED]
         # Boolean columns count as numbers if the caller named them.
@@ -198,7 +200,7 @@ class _Ranking:
 
     def first_pass(self, dataset: Dataset, target_type: str, sample: BottomK | None) -> Delayed:
         """Fill every summary that is needed, except those grouped by bins of the target."""
-        dataset = dataset if sample is None else numbered(dataset)
+        dataset = dataset if sample is None else with_row_offsets(dataset)
         if sample and set(self.columns_by_method) == {"entropy"}:
             return summarize(dataset, sample)
         correlated = "correlation" in self.columns_by_method
@@ -212,10 +214,10 @@ class _Ranking:
         if with_moments := list(dict.fromkeys(with_moments)):
             classes["moments"] = Ranges(with_moments, self.target, MAX_TARGET_GROUPS)
         numbers: dict[str, Any] = (
-            {"target": Distributions([self.target])} if self.needs_tables else {}
+            {"target": QuantileSketches([self.target])} if self.needs_tables else {}
         )
         if correlated:
-            numbers["paired"] = Paired(self.names, self.target)
+            numbers["paired"] = TargetSums(self.names, self.target)
         either: dict[str, Any] = {}
         if sample and "relief" in self.columns_by_method:
             classes["sample"] = BalancedBottomK(sample)
@@ -238,8 +240,8 @@ class _Ranking:
         """Fill the summaries grouped by bins of a numeric target. For classes, read nothing."""
         if not (self.needs_tables and self._types(target_type)[1]):
             return ()
-        request = Request((self.target, *self.names), 2)
-        return summarize_later(
+        request = ReadRequest((self.target, *self.names), 2)
+        return summarize_bound(
             dataset, request, call("bin", self._summaries_by_bins, first), "summarize"
         )
 
@@ -332,7 +334,9 @@ def _tables(summaries: Mapping[str, Any]) -> dict[str, information.ContingencyTa
     """
     counts = summaries["counts"]
     classes, rows = class_slots(counts.groups), counts.groups.rows
-    tables = {n: information.of_categories(counts.state(n), rows, classes) for n in counts.names}
+    tables = {
+        n: information.table_from_categories(counts.state(n), rows, classes) for n in counts.names
+    }
     if ordered := summaries.get("histograms"):
         for name in ordered.names:
             tables[name] = information.table_from_histogram(ordered.state(name), rows, classes)

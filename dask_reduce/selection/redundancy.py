@@ -9,14 +9,14 @@ import pandas as pd
 from dask_reduce.base.plan import Fields, table
 from dask_reduce.base.target import Labelled, with_target
 from dask_reduce.core.dtypes import label_of
-from dask_reduce.core.jit import frozen
-from dask_reduce.core.params import real_number, require_rows
+from dask_reduce.core.jit import as_readonly
+from dask_reduce.core.params import check_real, require_rows
 from dask_reduce.engine.scan import summarize
 from dask_reduce.selection.scatter import scatter_matrices, scatter_summary
 from dask_reduce.selection.selector import Selector
 from dask_reduce.summaries.covariance import CrossProducts
-from dask_reduce.summaries.quantile_sketch import Distributions
-from dask_reduce.summaries.weighted_points import Points, water_level
+from dask_reduce.summaries.quantile_sketch import QuantileSketches
+from dask_reduce.summaries.weighted_points import WeightedPoints, water_level
 from dask_reduce.typing import Columns, Data, TargetLike
 
 #: A survivor must have a value in this share of the rows in which the dropped column has one.
@@ -86,17 +86,17 @@ class RedundancyFilter(Selector):
 
     def fit(self, X: Data, y: TargetLike | None = None) -> Self:
         """Find the redundant columns. `y`, a column's name or an array, ranks their usefulness."""
-        real_number("threshold", self.threshold, above=0, most=1)
+        check_real("threshold", self.threshold, above=0, most=1)
         source, names = self._candidates(X, y)
         if y is None:
             products, sketches = summarize(
-                source, CrossProducts(names), Distributions(names)
+                source, CrossProducts(names), QuantileSketches(names)
             ).compute()
             require_rows(products.rows)
             usefulness = products.expanded().counts.diagonal()
         else:
             dataset, target = with_target(X, source, y)
-            more = {"shapes": Labelled(target, Distributions(names))}
+            more = {"shapes": Labelled(target, QuantileSketches(names))}
             summary = scatter_summary(dataset.schema, names, target, self.target_type, True, more)
             (filled,) = summary.summarize(dataset).compute()
             # Rounded, so that the earlier of two exact copies stays however the rows are split.
@@ -104,7 +104,7 @@ class RedundancyFilter(Selector):
             (products,), (sketches,) = (
                 filled.either[key].summaries for key in ("products", "shapes")
             )
-        redundant = stand_ins(
+        redundant = find_redundant(
             products,
             [names[i] for i in np.argsort(-usefulness, kind="stable")],
             {name: sketches.state(name).points() for name in names},
@@ -121,10 +121,10 @@ class RedundancyFilter(Selector):
         return self
 
 
-def stand_ins(
+def find_redundant(
     products: CrossProducts,
     order: Sequence[str],
-    points: Mapping[str, Points],
+    points: Mapping[str, WeightedPoints],
     threshold: float,
     min_rows: int,
     same_gaps: bool = False,
@@ -155,7 +155,7 @@ def stand_ins(
     return redundant
 
 
-def _robust_spread(points: Points, unit: float) -> float:
+def _robust_spread(points: WeightedPoints, unit: float) -> float:
     """A robust spread: twice the length of the shortest half (shorth), with ties down-weighted.
 
     Two unrelated columns that share a code such as 999999 correlate almost perfectly. Such a code
@@ -167,7 +167,7 @@ def _robust_spread(points: Points, unit: float) -> float:
     if values.dtype.kind in "iu":  # measured from the least, since floats lose digits past 2^53
         values = values.astype(np.uint64) - values[:1].astype(np.uint64)
     values = values.astype(np.float64) / unit
-    level = water_level(frozen(weights), _TIE_PARTS) if len(values) > _TIE_PARTS else 1
+    level = water_level(as_readonly(weights), _TIE_PARTS) if len(values) > _TIE_PARTS else 1
     running = np.cumsum(np.minimum(weights, level))
     # The shortest range that holds half of the weight, and at least two values.
     ends = running.searchsorted(np.r_[0, running[:-1]] + running[-1] / 2)

@@ -14,19 +14,19 @@ import pandas as pd
 import pyarrow as pa
 
 from dask_reduce.base.target import encode_classes
-from dask_reduce.core.arrays import units_of
+from dask_reduce.core.arrays import scales_for_magnitudes
 from dask_reduce.core.batch import one_chunk
 from dask_reduce.core.dtypes import ORDERED, kind_of
 from dask_reduce.core.grouping import Tally
 from dask_reduce.core.jit import kernel
 from dask_reduce.core.matrix import one_blas_thread
-from dask_reduce.core.params import whole_number
+from dask_reduce.core.params import check_integer
 from dask_reduce.errors import DataError, LimitError
 from dask_reduce.sampling.bottom_k_in_memory import BottomK
 from dask_reduce.sampling.random_keys import RandomKeys
 from dask_reduce.selection.information import BINS
 from dask_reduce.stats.entropy import total_binary_entropy
-from dask_reduce.summaries.target_sums import from_origin
+from dask_reduce.summaries.target_sums import offsets_from_origin
 
 MAX_ENTROPY_COLUMNS = 1000
 _MAX_SAMPLE_CELLS = 1 << 26
@@ -53,7 +53,7 @@ def empty_sample(
     schema: pa.Schema, names: Sequence[str], target: str | None, size: Any, random_state: Any
 ) -> BottomK:
     """An empty bottom-k sample of `size` rows. Raises LimitError if it would be too large."""
-    if whole_number("sample_rows", size, 2) * len(names) > _MAX_SAMPLE_CELLS:
+    if check_integer("sample_rows", size, 2) * len(names) > _MAX_SAMPLE_CELLS:
         raise LimitError(
             f"A sample of {size:,} rows and {len(names):,} columns is too large to hold. "
             f"Give a sample_rows of at most {_MAX_SAMPLE_CELLS // len(names):,}."
@@ -72,7 +72,7 @@ def require_varied_target(target: str, values: np.ndarray) -> None:
 
 def column_as_floats(sample: pa.Table, name: str) -> np.ndarray:
     """A column as floats, measured from an origin near its values, with NaN where missing."""
-    return from_origin(one_chunk(sample[name]))[1]
+    return offsets_from_origin(one_chunk(sample[name]))[1]
 
 
 def _winsorize(values: np.ndarray) -> np.ndarray:
@@ -345,7 +345,7 @@ def neighbour_agreement(
     points = np.where(
         known, points - np.nansum(points, axis=0) / np.maximum(known.sum(axis=0), 1), 0
     )
-    points /= units_of(np.abs(points).max(axis=0))
+    points /= scales_for_magnitudes(np.abs(points).max(axis=0))
     points /= np.where(points.any(axis=0), points.std(axis=0), 1)
     half_norms, agree = np.square(points).sum(axis=1) / 2, np.empty(len(points), np.bool_)
     with one_blas_thread():

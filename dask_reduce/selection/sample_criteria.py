@@ -23,8 +23,8 @@ from dask_reduce.selection import information
 from dask_reduce.selection.criteria import Criterion
 from dask_reduce.selection.relief import column_as_floats, require_varied_target
 from dask_reduce.summaries.bin_totals import bin_codes
-from dask_reduce.summaries.target_sums import from_origin
-from dask_reduce.summaries.weighted_points import Points
+from dask_reduce.summaries.target_sums import offsets_from_origin
+from dask_reduce.summaries.weighted_points import WeightedPoints
 
 _FOLDS = 3
 
@@ -39,7 +39,7 @@ def _codes(sample: pa.Table, name: str, bins: int) -> np.ndarray:
         unpooled = information.frequent_categories(tally.counts, 2)
         return (unpooled.cumsum() * unpooled)[tally.codes]
     values = column_as_floats(sample, name)
-    points = Points.of(values[values == values])
+    points = WeightedPoints.of(values[values == values])
     if information.has_few_values(points):
         bins = information.BINS
     return np.where(values == values, 1 + bin_codes(values, equal_count_cuts(points, bins)), 0)
@@ -156,7 +156,7 @@ class CrossValidation(_SampleCriterion):
 
     def _floats(self, name: str) -> np.ndarray:
         """A column as floats. Missing values take the mean, unless the estimator accepts NaN."""
-        origin, values = from_origin(one_chunk(self.sample[name]))
+        origin, values = offsets_from_origin(one_chunk(self.sample[name]))
         known = values == values
         if not (known.any() and get_tags(self.model).input_tags.allow_nan):
             values[~known] = values[known].sum() / max(known.sum(), 1)

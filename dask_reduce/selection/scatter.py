@@ -12,9 +12,9 @@ import numpy as np
 import pyarrow as pa
 
 from dask_reduce.base.target import FEW_CLASSES, MAX_CLASSES, Labelled, class_slots
-from dask_reduce.core.arrays import conversion, units_of
+from dask_reduce.core.arrays import rescaling_factors, scales_for_magnitudes
 from dask_reduce.core.dtypes import NUMBERS
-from dask_reduce.core.jit import offset
+from dask_reduce.core.jit import float_difference
 from dask_reduce.errors import DataError, LimitError
 from dask_reduce.selection.anova import ClassMoments, require_finite
 from dask_reduce.selection.by_target import MAX_TARGET_GROUPS, ByTarget, possible_types
@@ -111,7 +111,7 @@ def scatter_if_varied(summary: ByTarget, numeric: bool) -> ScatterMatrices | Non
     if products.rows < 2:
         return None
     with np.errstate(over="ignore", invalid="ignore"):
-        total = products.mean_filled()[1] * ((products.rows - 1) / products.rows)
+        total = products.mean_imputed()[1] * ((products.rows - 1) / products.rows)
     require_finite(total.diagonal(), products.columns)
     if numeric:
         if not (spread := np.sqrt(total[-1, -1])):
@@ -159,12 +159,12 @@ def class_scatter(summary: PerGroup) -> ClassScatter:
     """The matrices of a filled `ClassProducts`."""
     classes = class_slots(summary.groups)
     parts, rows = [summary.parts[slot] for slot in classes], summary.groups.rows[classes]
-    units = units_of(np.max([part.sizes for part in parts], axis=0))
-    pairs = [part.expanded().converted(conversion(part.sizes, units)) for part in parts]
+    units = scales_for_magnitudes(np.max([part.sizes for part in parts], axis=0))
+    pairs = [part.expanded().converted(rescaling_factors(part.sizes, units)) for part in parts]
     counts = np.array([p.counts.diagonal() for p in pairs])
     # Each column is measured from one of its values, so that a large offset costs no digits.
     origins = [parts[k].origins[i] for i, k in enumerate(counts.argmax(axis=0))]
-    shifts = np.array([[*map(offset, part.origins, origins)] for part in parts])
+    shifts = np.array([[*map(float_difference, part.origins, origins)] for part in parts])
     shifts = np.where(counts > 0, shifts, 0) / units
     with np.errstate(over="ignore", invalid="ignore"):
         means = shifts + [p.means.diagonal() for p in pairs]

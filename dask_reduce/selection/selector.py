@@ -10,8 +10,8 @@ import pyarrow as pa
 from dask_reduce.base.estimator import Transformer
 from dask_reduce.base.plan import Field, Fields, table
 from dask_reduce.core.batch import Batch
-from dask_reduce.core.dtypes import require, subset
-from dask_reduce.core.params import one_of, real_number, whole_number
+from dask_reduce.core.dtypes import require_columns, subschema
+from dask_reduce.core.params import check_choice, check_integer, check_real
 from dask_reduce.engine.dataset import Dataset
 from dask_reduce.engine.step import Edit, Step
 from dask_reduce.errors import DataError, ParameterError
@@ -139,7 +139,7 @@ class FeatureFilter(Selector):
 
     @property
     def _kinds(self) -> Any:  # type: ignore[override]
-        return METHODS[one_of("method", self.method, METHODS)]
+        return METHODS[check_choice("method", self.method, METHODS)]
 
     def _needs_target(self) -> bool:
         return self.method != "entropy"
@@ -149,7 +149,7 @@ class FeatureFilter(Selector):
         dataset, names = self._candidates(X, y)
         threshold = self.threshold
         if threshold is not None:
-            real_number("threshold", threshold, least=-np.inf, most=np.inf)
+            check_real("threshold", threshold, least=-np.inf, most=np.inf)
         count = (len(names) + 1) // 2 if threshold is None else len(names)
         if self.n_features is not None:
             count = check_n_features(self.n_features, names)
@@ -179,7 +179,7 @@ class FeatureFilter(Selector):
 
 def check_n_features(n_features: Any, names: Sequence[str]) -> int:
     """Return `n_features`, after checking it against the number of candidates."""
-    if whole_number("n_features", n_features, 1) > len(names):
+    if check_integer("n_features", n_features, 1) > len(names):
         raise ParameterError(
             f"n_features is {n_features}, but there are only {len(names)} feature(s). Lower it."
         )
@@ -193,8 +193,8 @@ class Drop(Step):
         self.dropped, self.kept = dropped, kept
 
     def output(self, schema: pa.Schema) -> pa.Schema:
-        require(schema, self.kept)
-        return subset(schema, (name for name in schema.names if name not in self.dropped))
+        require_columns(schema, self.kept)
+        return subschema(schema, (name for name in schema.names if name not in self.dropped))
 
     def edit(self, batch: Batch, state: Any) -> Edit:
         return Edit()

@@ -11,15 +11,15 @@ import pyarrow as pa
 from dask.delayed import Delayed
 
 from dask_reduce.base.target import encode_classes, with_target
-from dask_reduce.core.dtypes import NUMBERS, choose, label_of
+from dask_reduce.core.dtypes import NUMBERS, label_of, resolve_columns
 from dask_reduce.core.frames import to_pandas
 from dask_reduce.core.matrix import one_blas_thread
-from dask_reduce.core.params import whole_number
+from dask_reduce.core.params import check_integer
 from dask_reduce.engine.graph import call
 from dask_reduce.engine.scan import summarize
 from dask_reduce.engine.sources import read
 from dask_reduce.errors import DataError
-from dask_reduce.sampling.bottom_k_in_memory import numbered
+from dask_reduce.sampling.bottom_k_in_memory import with_row_offsets
 from dask_reduce.selection import criteria, relief
 from dask_reduce.selection.scatter import ClassProducts, ClassScatter, class_scatter
 from dask_reduce.summaries.covariance import unscaled
@@ -140,13 +140,13 @@ def separability(
     >>> round(float(found.criteria["scatter"]), 4), found.neighbour_agreement
     (37.5, 1.0)
     """
-    whole_number("n_neighbors", n_neighbors, 1)
+    check_integer("n_neighbors", n_neighbors, 1)
     dataset, name = with_target(data, read(data), target)
     schema = dataset.schema
-    if not (names := choose(schema, columns, NUMBERS, without=[name])):
+    if not (names := resolve_columns(schema, columns, NUMBERS, without=[name])):
         raise DataError("There is no number column to work on.")
     sample = relief.empty_sample(schema, names, name, sample_rows, random_state)
-    filled = summarize(numbered(dataset), ClassProducts(names, name), sample)
+    filled = summarize(with_row_offsets(dataset), ClassProducts(names, name), sample)
     return call("separate", functools.partial(_analysis, schema, names, name, n_neighbors), filled)
 
 

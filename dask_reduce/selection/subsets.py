@@ -18,12 +18,12 @@ from dask_reduce.base.plan import Fields, table
 from dask_reduce.base.target import with_target
 from dask_reduce.core.dtypes import FLAT, NUMBERS, label_of
 from dask_reduce.core.matrix import one_blas_thread
-from dask_reduce.core.params import one_of, real_number, whole_number
+from dask_reduce.core.params import check_choice, check_integer, check_real
 from dask_reduce.engine.dataset import Dataset
 from dask_reduce.engine.scan import summarize
 from dask_reduce.errors import LimitError, ParameterError, PlanError
-from dask_reduce.sampling.bottom_k_in_memory import numbered
-from dask_reduce.sampling.random_keys import seed_of
+from dask_reduce.sampling.bottom_k_in_memory import with_row_offsets
+from dask_reduce.sampling.random_keys import resolve_seed
 from dask_reduce.selection import criteria
 from dask_reduce.selection.by_target import MAX_TARGET_GROUPS, for_any_target, possible_types
 from dask_reduce.selection.criteria import Criterion
@@ -167,12 +167,12 @@ class SubsetSelector(Selector):
     def _criterion_type(self) -> Any:
         if hasattr(self.criterion, "fit"):
             return CrossValidation
-        return _CRITERIA[one_of("criterion, if not an estimator,", self.criterion, _CRITERIA)]
+        return _CRITERIA[check_choice("criterion, if not an estimator,", self.criterion, _CRITERIA)]
 
     def fit(self, X: Data, y: TargetLike | None = None) -> Self:
         """Search for the best subset against `y`, which is a column's name or an array."""
-        search = SEARCHES[one_of("search", self.search, SEARCHES)]
-        real_number("tolerance", self.tolerance, least=0, below=1)
+        search = SEARCHES[check_choice("search", self.search, SEARCHES)]
+        check_real("tolerance", self.tolerance, least=0, below=1)
         source, names = self._candidates(X, y)
         size = None if self.n_features is None else check_n_features(self.n_features, names)
         self._check_search_size(len(names), size)
@@ -224,7 +224,7 @@ class SubsetSelector(Selector):
     def _fit_on_sample(self, dataset: Dataset, target: str, names: Sequence[str]) -> Criterion:
         criterion_type, seed, target_type = (
             self._criterion_type(),
-            seed_of(self.random_state),
+            resolve_seed(self.random_state),
             self.target_type,
         )
         if criterion_type is CrossValidation and is_classifier(self.criterion):
@@ -232,10 +232,12 @@ class SubsetSelector(Selector):
         elif criterion_type is CrossValidation and is_regressor(self.criterion):
             target_type = "numbers"
         size = _SAMPLE_ROWS[criterion_type] if self.sample_rows is None else self.sample_rows
-        bins = whole_number("n_bins", self.n_bins, 2, BINS)
+        bins = check_integer("n_bins", self.n_bins, 2, BINS)
         types = possible_types(dataset.schema, target, target_type)
         sample = {"sample": empty_sample(dataset.schema, names, target, size, seed)}
-        (filled,) = for_any_target(types, target, sample).summarize(numbered(dataset)).compute()
+        (filled,) = (
+            for_any_target(types, target, sample).summarize(with_row_offsets(dataset)).compute()
+        )
         numeric = filled.is_numeric()
         rows = filled.either["sample"].result()
         if criterion_type is Inconsistency:

@@ -10,16 +10,16 @@ from typing import Literal
 import pandas as pd
 from dask.delayed import Delayed
 
-from dask_reduce.core.batch import Request
-from dask_reduce.core.params import one_of
+from dask_reduce.core.batch import ReadRequest
+from dask_reduce.core.params import check_choice
 from dask_reduce.engine.dataset import Dataset
 from dask_reduce.engine.graph import call
-from dask_reduce.engine.scan import scan_one, summarize, summarize_later
+from dask_reduce.engine.scan import scan_one, summarize, summarize_bound
 from dask_reduce.engine.sources import read
 from dask_reduce.summaries.covariance import Correlation, Covariance, CrossProducts
 from dask_reduce.summaries.moments import Moments
 from dask_reduce.summaries.profile import Profile
-from dask_reduce.summaries.quantile_sketch import Distributions
+from dask_reduce.summaries.quantile_sketch import QuantileSketches
 from dask_reduce.summaries.ranks import IncompletePairs, RankProducts, Ranks
 from dask_reduce.typing import Columns, Data
 
@@ -146,7 +146,7 @@ def correlation(
     x  1.0 -1.0
     y -1.0  1.0
     """
-    if one_of("method", method, ["pearson", "spearman"]) == "spearman":
+    if check_choice("method", method, ["pearson", "spearman"]) == "spearman":
         return _spearman(read(data), columns)
     return scan_one(data, Correlation(columns))
 
@@ -205,18 +205,18 @@ def _spearman(dataset: Dataset, columns: Columns | None) -> Delayed:
     """
     empty = CrossProducts(columns)
     empty.bind(dataset.schema)
-    request = Request.whole(empty.columns)
-    first = summarize(dataset, Distributions(empty.columns))
+    request = ReadRequest.whole(empty.columns)
+    first = summarize(dataset, QuantileSketches(empty.columns))
     ranked = call("rank", functools.partial(_start_rank_products, empty), first)
-    second = summarize_later(dataset, request, ranked, "summarize")
-    third = summarize_later(
+    second = summarize_bound(dataset, request, ranked, "summarize")
+    third = summarize_bound(
         dataset, request, call("rank", _start_incomplete_pairs, second), "summarize"
     )
     return call("finish", _spearman_matrix, second, third)
 
 
 def _start_rank_products(
-    empty: CrossProducts, first: Sequence[Distributions]
+    empty: CrossProducts, first: Sequence[QuantileSketches]
 ) -> tuple[RankProducts]:
     (sketches,) = first
     ranks = [Ranks.of(name, sketches.state(name).points()) for name in sketches.names]

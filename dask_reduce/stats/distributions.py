@@ -14,12 +14,12 @@ from dask.delayed import Delayed
 
 from dask_reduce.base.plots import COLOURS, axes
 from dask_reduce.base.target import MAX_CLASSES
-from dask_reduce.core.batch import Request
-from dask_reduce.core.dtypes import as_names, unknown_column
+from dask_reduce.core.batch import ReadRequest
+from dask_reduce.core.dtypes import as_names, unknown_column_error
 from dask_reduce.core.matrix import one_blas_thread
-from dask_reduce.core.params import fraction, one_of, require_rows, whole_number
+from dask_reduce.core.params import check_choice, check_fraction, check_integer, require_rows
 from dask_reduce.engine.graph import call
-from dask_reduce.engine.scan import summarize, summarize_later
+from dask_reduce.engine.scan import summarize, summarize_bound
 from dask_reduce.engine.sources import read
 from dask_reduce.errors import DataError, LimitError, ParameterError
 from dask_reduce.stats.goodness_of_fit import (
@@ -32,7 +32,7 @@ from dask_reduce.stats.goodness_of_fit import (
 from dask_reduce.summaries.covariance import CrossProducts
 from dask_reduce.summaries.likelihood import IntervalCounts, JointProducts, Likelihoods, ShellCounts
 from dask_reduce.summaries.moments import Moments
-from dask_reduce.summaries.summary import Groups, held_columns
+from dask_reduce.summaries.summary import Groups, retained_columns
 from dask_reduce.terminal import printable_lines
 from dask_reduce.typing import Column, Columns, Data
 
@@ -106,11 +106,11 @@ def fit_distributions(
     column
     wait    gamma    3.0    2.0          0.0
     """
-    chosen = [one_of("families", name, [*FAMILIES, _JOINT]) for name in as_names(families)]
+    chosen = [check_choice("families", name, [*FAMILIES, _JOINT]) for name in as_names(families)]
     if families is not None and not chosen:
         raise ParameterError("families is empty. Name at least one.")
-    fraction("confidence", confidence)
-    intervals = None if n_bins is None else whole_number("n_bins", n_bins, 4, _MAX_N_BINS)
+    check_fraction("confidence", confidence)
+    intervals = None if n_bins is None else check_integer("n_bins", n_bins, 4, _MAX_N_BINS)
     dataset, sums = read(data), Likelihoods(columns, by, MAX_CLASSES)
     require_rows(dataset.num_rows)
     sums.bind(dataset.schema)
@@ -127,8 +127,10 @@ def fit_distributions(
         summaries[-1].bind(dataset.schema)
     single = [name for name in FAMILIES if name in chosen or not chosen]
     fitted = call("fit", _FirstPass, summarize(dataset, *summaries), single, intervals)
-    request = Request(tuple(sums.columns), min(len(sums.columns), len(held_columns(summaries)) + 1))
-    counts = summarize_later(
+    request = ReadRequest(
+        tuple(sums.columns), min(len(sums.columns), len(retained_columns(summaries)) + 1)
+    )
+    counts = summarize_bound(
         dataset, request, call("start", _FirstPass.counters, fitted), "measure"
     )
     return call("finish", _FirstPass.result, fitted, counts, confidence)
@@ -238,7 +240,7 @@ class DistributionFits:
             raise ParameterError("Several columns were fitted. Name the one to plot.")
         chosen = labels == (labels[0] if column is None else str(column))
         if not chosen.any():
-            raise unknown_column(str(column), labels)
+            raise unknown_column_error(str(column), labels)
         values = group if isinstance(group, tuple) else (group,)
         if group is None and not by:  # with `by`, None names the null group
             values = ()

@@ -9,7 +9,7 @@ import scipy.linalg
 from dask_reduce.core.matrix import one_blas_thread
 
 #: An eigenvalue below this share of the largest is rounding noise.
-NOISE = 1e-12
+EIGENVALUE_NOISE = 1e-12
 #: A direct decomposition gives about nine digits of an eigenvalue above this share of the largest.
 _MIN_ACCURATE = 1e-7
 #: Up to this many columns, the accurate method is fast enough, and BLAS threads only slow it.
@@ -35,7 +35,7 @@ class Spectrum:
 
 def count_for_share(shares: np.ndarray, wanted: float) -> int:
     """How many leading shares it takes to reach `wanted`; `len(shares) + 1` if they never do."""
-    return int(np.cumsum(shares).searchsorted(wanted - NOISE)) + 1
+    return int(np.cumsum(shares).searchsorted(wanted - EIGENVALUE_NOISE)) + 1
 
 
 def exact_spectrum(
@@ -90,7 +90,7 @@ def correlation_axes(covariance: np.ndarray) -> tuple[np.ndarray, np.ndarray, np
     unit = np.where(std > 0, std, 1.0)
     values, vectors = np.linalg.eigh(covariance / unit / unit[:, None])
     values, axes = values[::-1], vectors.T[::-1]
-    return std, np.where(values > NOISE * values[0], values, 0.0), axes
+    return std, np.where(values > EIGENVALUE_NOISE * values[0], values, 0.0), axes
 
 
 def _via_correlation(covariance: np.ndarray, scale: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

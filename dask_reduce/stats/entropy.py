@@ -58,7 +58,7 @@ def xlog2x(x: float, table: np.ndarray) -> float:
     return x * math.log2(x)
 
 
-def running_counts(counts: np.ndarray) -> np.ndarray:
+def cumulative_counts(counts: np.ndarray) -> np.ndarray:
     """Cumulative class counts: row i has the sum of a histogram's cells before cell i."""
     running = np.zeros((len(counts) + 1, counts.shape[1]), np.int64)
     np.cumsum(counts, axis=0, out=running[1:])
@@ -99,7 +99,7 @@ def loss_of_merging(left: np.ndarray, right: np.ndarray) -> float:
 
 @kernel()
 def total_entropy_between(running: np.ndarray, first: int, stop: int) -> float:
-    """The `total_entropy` of the cells from `first` up to `stop`, given `running_counts`."""
+    """The `total_entropy` of the cells from `first` up to `stop`, given `cumulative_counts`."""
     rows, total = np.int64(0), 0.0
     for k in range(running.shape[1]):
         count = running[np.uint64(stop), k] - running[np.uint64(first), k]

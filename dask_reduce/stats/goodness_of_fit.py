@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from dask_reduce.core.arrays import unit_between
+from dask_reduce.core.arrays import scale_for_range
 from dask_reduce.core.matrix import Centres
 from dask_reduce.errors import SourceChangedError
 from dask_reduce.stats import chi_square
@@ -190,7 +190,7 @@ def _likelihood(count: int, log_density: float, n_parameters: int) -> dict[str, 
 def _sufficient_statistics(state: ColumnLikelihood, slot: int) -> SufficientStatistics:
     origin, minimum, maximum = state.values.marks[slot].astype(np.float64)
     count, shift, *powers = state.values.scaled[slot]
-    unit, (m2, m3, m4) = unit_between(minimum, maximum), np.divide(powers, count)
+    unit, (m2, m3, m4) = scale_for_range(minimum, maximum), np.divide(powers, count)
     scaled_mean = origin / unit + shift
     mean, std = scaled_mean * unit, math.sqrt(m2) * unit
     if minimum <= 0:
@@ -306,7 +306,7 @@ class JointFit:
         self.shells: Shells | None = None
         self.note = "has fewer than 2 complete rows"
         if self.count >= 2:
-            self.mean, covariance = products.mean_filled()
+            self.mean, covariance = products.mean_imputed()
             covariance *= (self.count - 1) / self.count
             self.covariance = unscaled(covariance, products.units)
             self.correlation = products.correlation()

@@ -16,15 +16,15 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from dask_reduce.core.arrays import plain_numbers
+from dask_reduce.core.arrays import lossless_number_array
 from dask_reduce.core.dtypes import Kind, kind_of
-from dask_reduce.core.grouping import unite
+from dask_reduce.core.grouping import union_keys
 from dask_reduce.io.parts import Extents
 from dask_reduce.summaries.moments import Moments
 from dask_reduce.summaries.profile import POSITIONS, Profile
 from dask_reduce.summaries.quantile_sketch import Quantiles, as_column
 from dask_reduce.summaries.summary import ColumnSummary, Summary
-from dask_reduce.summaries.weighted_points import Points
+from dask_reduce.summaries.weighted_points import WeightedPoints
 
 #: A unit's mean within this many standard errors of the overall mean is put down to chance.
 _CHANCE_ERRORS = 2
@@ -134,7 +134,7 @@ def interval_table(
     # pandas wants an index sorted by its codes. Those follow the order of the summaries.
     codes, levels = zip(*(pd.factorize(table[key].to_numpy()) for key in keys), strict=True)
     index = pd.MultiIndex(levels, codes, names=keys)
-    values = {name: plain_numbers(table[name].tolist()) for name in _FIELDS}
+    values = {name: lossless_number_array(table[name].tolist()) for name in _FIELDS}
     return pd.DataFrame(values, index).iloc[np.lexsort(codes[::-1])]
 
 
@@ -206,7 +206,7 @@ def _column_tables(
     order = total.groups.order()
     groups = total.groups.index(total.schema).tolist() if total.groups.by.columns else [()]
     units = [unit for unit in units if unit.groups.rows.any()] if design else []
-    slots = [unite(total.groups.keys, unit.groups.keys)[1] for unit in units]
+    slots = [union_keys(total.groups.keys, unit.groups.keys)[1] for unit in units]
     for name, label in zip(total.names, total.labels(), strict=True):
         field, rows = total.schema.field(name), []
         whole, parts = total.state(name), [unit.state(name) for unit in units]
@@ -265,10 +265,10 @@ def _mean_intervals(
 
 def _group_points(
     states: Sequence[Any], slots: Sequence[np.ndarray], order: np.ndarray
-) -> tuple[list[Points], list[list[Points]]]:
+) -> tuple[list[WeightedPoints], list[list[WeightedPoints]]]:
     """For each group in `order`: the total's points, and the points of each non-empty unit."""
     whole, *parts = states
-    pieces: dict[int, list[Points]] = {slot: [] for slot in order.tolist()}
+    pieces: dict[int, list[WeightedPoints]] = {slot: [] for slot in order.tolist()}
     for part, at in zip(parts, slots, strict=True):
         for group, sketch in part.sketches.items():
             if (points := sketch.points()).count:
@@ -277,7 +277,11 @@ def _group_points(
 
 
 def _quantile_intervals(
-    name: str, points: Points, pieces: Sequence[Points], q: np.ndarray, design: SampleDesign | None
+    name: str,
+    points: WeightedPoints,
+    pieces: Sequence[WeightedPoints],
+    q: np.ndarray,
+    design: SampleDesign | None,
 ) -> list[tuple[Any, Any, Any]]:
     """Each quantile's (estimate, low, high). An end beyond the values read is infinite."""
     estimates = points.quantiles(q)
@@ -297,7 +301,11 @@ def _quantile_intervals(
 
 
 def _rank_interval(
-    name: str, points: Points, pieces: Sequence[Points], q: np.ndarray, design: SampleDesign
+    name: str,
+    points: WeightedPoints,
+    pieces: Sequence[WeightedPoints],
+    q: np.ndarray,
+    design: SampleDesign,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The two quantile levels of the sample between which each true quantile lies.
 
@@ -348,7 +356,7 @@ def _binomial_interval(
     return lowest(q), 1 - lowest(1 - q)
 
 
-def _counts_below(points: Points, values: np.ndarray) -> np.ndarray:
+def _counts_below(points: WeightedPoints, values: np.ndarray) -> np.ndarray:
     """The rows below each value, then the rows at or below each."""
     places = [points.values.searchsorted(values, side) for side in ("left", "right")]
     return np.concatenate([[0], np.cumsum(points.weights)])[np.concatenate(places)]

@@ -18,8 +18,14 @@ import numpy as np
 import pandas as pd
 
 from dask_reduce.core.batch import Batch
-from dask_reduce.core.params import is_real, real_number, whole_number
-from dask_reduce.engine.scan import Feed, bound, extents_of, finer, merged
+from dask_reduce.core.params import check_integer, check_real, is_real
+from dask_reduce.engine.scan import (
+    PartitionPrefetcher,
+    bind_summaries,
+    footer_extents,
+    merge_summaries,
+    with_more_partitions,
+)
 from dask_reduce.engine.sources import read
 from dask_reduce.errors import ParameterError
 from dask_reduce.io.parts import Extents
@@ -112,8 +118,8 @@ def progressive(
     """
     if not summaries:
         raise ParameterError("Give at least one summary, such as dask_reduce.Moments().")
-    real_number("confidence", confidence, least=0.5, below=1)
-    seed = None if random_state is None else whole_number("random_state", random_state)
+    check_real("confidence", confidence, least=0.5, below=1)
+    seed = None if random_state is None else check_integer("random_state", random_state)
     run = Progressive(data, summaries, confidence, seed)
     return run.resume(time_budget=time_budget, precision=precision, tolerance=tolerance)
 
@@ -185,7 +191,7 @@ class Snapshot:
         empty_free, empty_ordered = self._split_order_free(self.empty)
         unit, units = self.n_read % N_UNITS, list(self.units)
         if unit < len(units):
-            units[unit] = merged(empty_free, units[unit], free)
+            units[unit] = merge_summaries(empty_free, units[unit], free)
         else:
             units.append(free)
         runs = dict(self.runs)
@@ -193,7 +199,7 @@ class Snapshot:
             part = self.order[self.n_read]
             runs[part, part + 1] = ordered
             spans = sorted(span for span in runs if span[0] <= part + 1 and span[1] >= part)
-            runs[spans[0][0], spans[-1][1]] = merged(empty_ordered, *map(runs.pop, spans))
+            runs[spans[0][0], spans[-1][1]] = merge_summaries(empty_ordered, *map(runs.pop, spans))
         return replace(
             self, n_read=self.n_read + 1, rows=self.rows + rows, units=tuple(units), runs=runs
         )
@@ -202,11 +208,13 @@ class Snapshot:
     def pooled(self) -> Sequence[Summary]:
         """The order-free summaries of all that was read."""
         in_order = np.argsort(self.order[: len(self.units)])
-        return merged(self._split_order_free(self.empty)[0], *(self.units[i] for i in in_order))
+        return merge_summaries(
+            self._split_order_free(self.empty)[0], *(self.units[i] for i in in_order)
+        )
 
     def totals(self) -> list[Summary]:
         """Every summary merged over the partitions read, in the order that the user gave."""
-        ordered = merged(
+        ordered = merge_summaries(
             self._split_order_free(self.empty)[1], *(self.runs[s] for s in sorted(self.runs))
         )
         free, others = iter(self.pooled), iter(ordered)
@@ -319,15 +327,15 @@ class Progressive:
     def __init__(
         self, data: Data, summaries: Sequence[Summary], confidence: float, seed: int | None
     ) -> None:
-        self._dataset = dataset = finer(read(data))
-        self._request, self._empty = bound(dataset, [*summaries, RowCount()])
+        self._dataset = dataset = with_more_partitions(read(data))
+        self._request, self._empty = bind_summaries(dataset, [*summaries, RowCount()])
         order = np.random.default_rng(seed).permutation(dataset.npartitions)
         sizes = None if dataset.num_rows is None else np.array(dataset.part_rows)[order]
-        extents = extents_of(dataset, self._request.columns)
+        extents = footer_extents(dataset, self._request.columns)
         snapshot = Snapshot(self._empty[:-1], order.tolist(), sizes, extents)
         self._latest = Estimate(snapshot, confidence)
         self._limits = _Limits()
-        self._feed: Feed | None = None
+        self._feed: PartitionPrefetcher | None = None
 
     @property
     def estimate(self) -> Estimate | None:
@@ -348,10 +356,10 @@ class Progressive:
         for name, value in (("precision", precision), ("tolerance", tolerance)):
             if value is None:
                 continue
-            real_number(name, value, above=0)
+            check_real(name, value, above=0)
             if not any(isinstance(summary, WITH_INTERVALS) for summary in self._empty):
                 raise ParameterError(f"{name} needs intervals. Add Moments, Quantiles or Profile.")
-        seconds = math.inf if time_budget is None else seconds_of("time_budget", time_budget)
+        seconds = math.inf if time_budget is None else parse_duration("time_budget", time_budget)
         self._limits = _Limits(seconds, precision or 0, tolerance or 0)
         return self
 
@@ -401,7 +409,9 @@ class Progressive:
         """Add the next partition. Return False if it is not ready by `deadline`."""
         snapshot = self._latest.snapshot
         if self._feed is None:
-            self._feed = Feed(self._dataset, self._request, self._empty, snapshot.order)
+            self._feed = PartitionPrefetcher(
+                self._dataset, self._request, self._empty, snapshot.order
+            )
         taken: Any = self._feed.take(snapshot.n_read, deadline)
         if taken is not None:
             self._latest = Estimate(
@@ -434,7 +444,7 @@ class Progressive:
         return f"Progressive({self.estimate or 'nothing read yet'})"
 
 
-def seconds_of(name: str, duration: Any) -> float:
+def parse_duration(name: str, duration: Any) -> float:
     """Parse seconds, a timedelta or text such as "2m" into seconds. `name` is for the error."""
     seconds = duration
     if isinstance(duration, (datetime.timedelta, np.timedelta64)):

@@ -15,19 +15,19 @@ import numpy as np
 import pyarrow as pa
 from dask.delayed import Delayed
 
-from dask_reduce.core.batch import Batch, Request
-from dask_reduce.core.grouping import By, Lookup, unite
-from dask_reduce.engine.dataset import Dataset, Mapped, divided, unwrapped
+from dask_reduce.core.batch import Batch, ReadRequest
+from dask_reduce.core.grouping import GroupBy, GroupLookup, union_keys
+from dask_reduce.engine.dataset import Dataset, Mapped, source_and_layers, split_partitions
 from dask_reduce.engine.graph import call
-from dask_reduce.engine.scan import bound, summarize, summarize_later
-from dask_reduce.engine.shuffle import deal, shuffle
+from dask_reduce.engine.scan import bind_summaries, summarize, summarize_bound
+from dask_reduce.engine.shuffle import shuffle, split_by_bucket
 from dask_reduce.engine.sources import read
 from dask_reduce.engine.step import Edit, Step
 from dask_reduce.errors import SourceChangedError
-from dask_reduce.summaries.batch_column import Cells
+from dask_reduce.summaries.batch_column import BatchColumn
 from dask_reduce.summaries.exact_quantiles import Brackets, rounds_needed
 from dask_reduce.summaries.quantile_sketch import Quantiles
-from dask_reduce.summaries.weighted_points import Points
+from dask_reduce.summaries.weighted_points import WeightedPoints
 from dask_reduce.typing import Columns, Data
 
 #: A table of up to this many values is never shuffled, and a bucket holds about as many.
@@ -95,7 +95,7 @@ def quantiles(
     0.50  2.50
     """
     dataset, summary = read(data), Quantiles(q, columns, by)
-    _, (bound_summary,) = bound(dataset, [summary])
+    _, (bound_summary,) = bind_summaries(dataset, [summary])
     assert isinstance(bound_summary, Quantiles)
     grouping = bound_summary.groups.by
     buckets = _bucket_count(dataset, len(bound_summary.names)) if grouping.columns else 0
@@ -104,11 +104,13 @@ def quantiles(
         brackets = _exact_brackets(dataset, summary, sketches, dataset.num_rows) if exact else None
         return call("finish", _result, sketches, brackets)
 
-    first = summarize_later(dataset, *bound(dataset, [FewQuantiles(q, columns, by)]), "summarize")
+    first = summarize_bound(
+        dataset, *bind_summaries(dataset, [FewQuantiles(q, columns, by)]), "summarize"
+    )
     routes = call("route", Routes.after, first, buckets)
     large = Mapped(dataset, KeepSketched(grouping), state=routes)
-    request, (empty,) = bound(large, [LargeQuantiles(q, columns, by)])
-    second = summarize_later(
+    request, (empty,) = bind_summaries(large, [LargeQuantiles(q, columns, by)])
+    second = summarize_bound(
         large, request, call("start", _start_large_groups, empty, routes), "summarize"
     )
     sketches = call("merge", _pick_sketches, first, second)
@@ -119,7 +121,7 @@ def quantiles(
 
 def _bucket_count(dataset: Dataset, columns: int) -> int:
     """How many buckets all rows would need, or 0 if they are few enough to need no shuffle."""
-    rows = dataset.most_rows or unwrapped(dataset)[0].num_rows
+    rows = dataset.most_rows or source_and_layers(dataset)[0].num_rows
     if rows is None:
         return dataset.npartitions
     values = rows * (columns + 1)  # each row is sent with its group's slot
@@ -157,8 +159,8 @@ class LargeQuantiles(Quantiles):
 class Routes:
     """Which shuffle bucket each group goes to after the first pass, if any."""
 
-    by: By
-    lookup: Lookup | None
+    by: GroupBy
+    lookup: GroupLookup | None
     #: For each slot: the group's row count, and its bucket, or -1 if the group is sketched.
     rows: np.ndarray
     buckets: np.ndarray
@@ -173,7 +175,7 @@ class Routes:
         small = rows <= min(_LARGE_ROWS, _BUCKET_VALUES // len(summary.names))
         sent = np.where(small, rows, 0)
         places = (sent.cumsum() - sent) * buckets // max(int(sent.sum()), 1)
-        return cls(groups.by, Lookup(groups.keys), rows, np.where(small, places, -1))
+        return cls(groups.by, GroupLookup(groups.keys), rows, np.where(small, places, -1))
 
     def slots(self, batch: Batch) -> np.ndarray:
         assert self.lookup is not None
@@ -187,7 +189,7 @@ class KeepSketched(Step):
 
     keeps_rows = False
 
-    def __init__(self, by: By) -> None:
+    def __init__(self, by: GroupBy) -> None:
         self.reads = by.columns
 
     def output(self, schema: pa.Schema) -> pa.Schema:
@@ -206,8 +208,10 @@ def _shuffled_quantiles(
     names = tuple(summary.names)
     # A shuffle holds several copies of a partition, so these are made as small as a bucket.
     width = len(summary.columns)
-    smaller = divided(dataset, lambda part: math.ceil((part.rows or 0) * width / _BUCKET_VALUES))
-    batches = smaller.batches(Request(tuple(summary.columns), 16 * width))
+    smaller = split_partitions(
+        dataset, lambda part: math.ceil((part.rows or 0) * width / _BUCKET_VALUES)
+    )
+    batches = smaller.batches(ReadRequest(tuple(summary.columns), 16 * width))
     received = shuffle(
         batches.map(_split_by_bucket, routes, names), buckets, slices=1, any_scheduler=True
     )
@@ -225,7 +229,7 @@ def _split_by_bucket(
     for batch in batches:
         slots = routes.slots(batch)
         table = pa.table({str(i): batch[name] for i, name in enumerate(names)} | {"slot": slots})
-        yield from deal(table, routes.buckets[slots])
+        yield from split_by_bucket(table, routes.buckets[slots])
 
 
 def _bucket_quantiles(
@@ -234,12 +238,12 @@ def _bucket_quantiles(
     """A bucket's row count, and its groups' quantiles."""
     if rows is None:
         return 0, {}
-    batch, by, solved = Batch.of(rows, rows.schema), By(("slot",)), {}
+    batch, by, solved = Batch.of(rows, rows.schema), GroupBy(("slot",)), {}
     slots = by.tally(batch).keys[0].to_pylist()
     for i, name in enumerate(names):
-        finite = Cells(batch, str(i), by).finite
+        finite = BatchColumn(batch, str(i), by).finite
         for group, slot in enumerate(slots):
-            solved[name, slot] = Points.of(finite.of_group(group)).quantiles(q)
+            solved[name, slot] = WeightedPoints.of(finite.of_group(group)).quantiles(q)
         batch.release(str(i))
     return rows.num_rows, solved
 
@@ -254,10 +258,10 @@ def _exact_brackets(
     dataset: Dataset, summary: Quantiles, first: Delayed, rows: int | None
 ) -> Delayed:
     """Add the passes that narrow every quantile's bracket until it is exact."""
-    request, _ = bound(dataset, [summary])
+    request, _ = bind_summaries(dataset, [summary])
     brackets = call("bracket", _first_brackets, first)
     for _round in range(rounds_needed(rows)):
-        filled = summarize_later(dataset, request, brackets, "narrow")
+        filled = summarize_bound(dataset, request, brackets, "narrow")
         brackets = call("bracket", _next_brackets, first, filled)
     return brackets
 
@@ -303,7 +307,7 @@ def _combined_result(
     `first` has all groups. The sketched groups have different slots in `sketches`.
     """
     solve, sketched = _quantile_getter(sketches, brackets), sketches[0].groups
-    slots = unite(first[0].groups.keys, sketched.keys)[1].tolist() if len(sketched) else []
+    slots = union_keys(first[0].groups.keys, sketched.keys)[1].tolist() if len(sketched) else []
     large = {
         (name, slot): solve(name, i) for name in first[0].names for i, slot in enumerate(slots)
     }

@@ -1,4 +1,4 @@
-"""One column of one batch, in the forms that per-column states use. Read `Cells` first."""
+"""One column of one batch, in the forms that per-column states use. Read `BatchColumn` first."""
 
 import functools
 import weakref
@@ -6,15 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dask_reduce.core.arrays import numbers_of, without_infinite_times
+from dask_reduce.core.arrays import cached_values_and_mask, without_infinite_times
 from dask_reduce.core.batch import Batch
 from dask_reduce.core.dtypes import (
     is_bytes,
     is_text,
 )
-from dask_reduce.core.grouping import By, Tally
+from dask_reduce.core.grouping import GroupBy, Tally
 from dask_reduce.core.hashing import words_of
-from dask_reduce.core.jit import frozen, kernel
+from dask_reduce.core.jit import as_readonly, kernel
 from dask_reduce.summaries.weighted_points import EXACT_VALUES, count_distinct
 
 
@@ -32,7 +32,7 @@ class Finite(NamedTuple):
         return self.values[self.bounds[group] : self.bounds[group + 1]]
 
 
-class Cells:
+class BatchColumn:
     """One column of one batch, as :meth:`ColumnState.add` receives it.
 
     Each form of the column is computed on first use and shared by all summaries of the scan, so do
@@ -68,14 +68,14 @@ class Cells:
     1 [1.5 2.5]
     """
 
-    def __init__(self, batch: Batch, name: str, by: By) -> None:
+    def __init__(self, batch: Batch, name: str, by: GroupBy) -> None:
         # The batch holds this object, and a cycle would delay freeing both.
         self._batch, self._name = weakref.proxy(batch), name
         self.array = batch.stored(name)
         self.groups = by.tally(batch)
 
     @classmethod
-    def of(cls, batch: Batch, name: str, by: By) -> "Cells":
+    def of(cls, batch: Batch, name: str, by: GroupBy) -> "BatchColumn":
         """The instance that all summaries of this batch with the same grouping share."""
         return batch.shared(name, by, lambda: cls(batch, name, by))
 
@@ -86,7 +86,7 @@ class Cells:
         Only for number and time columns. The values are float64, int64 or uint64, and a time is a
         count of its type's unit. The mask is empty if there are no nulls.
         """
-        return numbers_of(self._batch, self._name)
+        return cached_values_and_mask(self._batch, self._name)
 
     @functools.cached_property
     def finite(self) -> Finite:
@@ -106,7 +106,7 @@ class Cells:
         if valid is not not_null:
             is_infinite = ~valid & (not_null if len(not_null) else True)
             infinite = np.bincount(self.groups.codes[is_infinite], minlength=len(infinite))
-        return Finite(frozen(out[: ends[-1]]), ends, infinite)
+        return Finite(as_readonly(out[: ends[-1]]), ends, infinite)
 
     @functools.cached_property
     def tally(self) -> Tally:

@@ -12,15 +12,20 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
-from dask_reduce.core.arrays import axis_of, on_axis, present, without_infinite_times
+from dask_reduce.core.arrays import (
+    axis_dtype,
+    non_missing_mask,
+    values_and_mask,
+    without_infinite_times,
+)
 from dask_reduce.core.batch import Batch
-from dask_reduce.core.dtypes import ORDERED, require
-from dask_reduce.core.grouping import By
-from dask_reduce.core.jit import frozen, kernel, offset
-from dask_reduce.summaries.batch_column import Cells
+from dask_reduce.core.dtypes import ORDERED, require_columns
+from dask_reduce.core.grouping import GroupBy
+from dask_reduce.core.jit import as_readonly, float_difference, kernel
+from dask_reduce.summaries.batch_column import BatchColumn
 from dask_reduce.summaries.bucketing import Grid
 from dask_reduce.summaries.pooling import merge_means
-from dask_reduce.summaries.summary import ColumnSummary, grown
+from dask_reduce.summaries.summary import ColumnSummary, pad_with_zeros
 
 _BLOCK = 1024  # values; they stay in the first-level cache
 _FEW_VALUES = 2048  # up to this many, a binary search is faster than building a grid
@@ -33,10 +38,10 @@ def cuts_on_axis(cuts: np.ndarray, axis: np.dtype) -> np.ndarray:
     Cuts above an integer dtype's range are dropped.
     """
     if axis.kind == "f" or cuts.dtype == axis:
-        return frozen(cuts.astype(axis))
+        return as_readonly(cuts.astype(axis))
     limits = np.iinfo(axis)
     whole = [max(math.ceil(cut), limits.min) for cut in cuts.tolist() if cut <= limits.max]
-    return frozen(np.array(whole, axis))
+    return as_readonly(np.array(whole, axis))
 
 
 def bin_codes(values: np.ndarray, cuts: np.ndarray) -> np.ndarray:
@@ -46,7 +51,7 @@ def bin_codes(values: np.ndarray, cuts: np.ndarray) -> np.ndarray:
         return np.zeros(len(values), np.int16)
     if len(values) <= _FEW_VALUES:
         return cuts.searchsorted(values, "right").astype(np.int16)
-    values, grid = frozen(values), Grid.around(cuts)
+    values, grid = as_readonly(values), Grid.around(cuts)
     cuts_per_bucket = np.bincount(grid.buckets(cuts), minlength=grid.size)
     earlier = (cuts_per_bucket.cumsum() - cuts_per_bucket).astype(np.uint32)
     step = 1 << (int(cuts_per_bucket.max()).bit_length() - 1)
@@ -87,7 +92,7 @@ def _count_cuts(
 
 
 @dataclass(frozen=True)
-class ByBins(By):
+class ByBins(GroupBy):
     """Groups rows by the bin of one ordered column."""
 
     cuts: tuple[float, ...] = ()
@@ -96,12 +101,12 @@ class ByBins(By):
     unit: str | None = None
 
     def arrays(self, batch: Batch) -> list[pa.Array]:
-        (name,) = require(batch.schema, self.columns, ORDERED)
+        (name,) = require_columns(batch.schema, self.columns, ORDERED)
         column, cuts = batch.stored(name), np.array(self.cuts)
         if self.unit and (unit := getattr(column.type, "unit", self.unit)) != self.unit:
             cuts = cuts * 1000.0 ** (_TIME_UNITS.index(unit) - _TIME_UNITS.index(self.unit))
-        values, valid = on_axis(column)
-        not_null = present(values, valid)
+        values, valid = values_and_mask(column)
+        not_null = non_missing_mask(values, valid)
         codes = bin_codes(values, cuts)
         return [pa.array(codes, mask=~not_null if len(not_null) else None)]
 
@@ -118,8 +123,8 @@ class ColumnBins:
     def nbytes(self) -> int:
         return self.counts.nbytes + self.means.nbytes
 
-    def add(self, column: Cells, slots: np.ndarray) -> None:
-        values, valid = on_axis(column.array)
+    def add(self, column: BatchColumn, slots: np.ndarray) -> None:
+        values, valid = values_and_mask(column.array)
         valid = without_infinite_times(values, valid, column.array.type)
         counts = np.zeros((len(slots), len(self.means)), np.int64)
         origins, sums = np.zeros(len(self.means), values.dtype), np.zeros(len(self.means))
@@ -139,7 +144,7 @@ class ColumnBins:
 
     def _include(self, counts: np.ndarray, means: np.ndarray, slots: np.ndarray) -> None:
         self.means = merge_means(self.counts.sum(axis=0), self.means, counts.sum(axis=0), means)
-        self.counts = grown(self.counts, slots.max(initial=-1) + 1)
+        self.counts = pad_with_zeros(self.counts, slots.max(initial=-1) + 1)
         np.add.at(self.counts, slots, counts)
 
 
@@ -178,7 +183,7 @@ def _sum_bins(
         if not has_origin[bin_]:
             origins[bin_], has_origin[bin_] = value, True
         counts[np.uint32(groups[i]), bin_] += 1
-        sums[bin_] += offset(value, origins[bin_])
+        sums[bin_] += float_difference(value, origins[bin_])
 
 
 class ColumnEnds:
@@ -193,7 +198,7 @@ class ColumnEnds:
     def nbytes(self) -> int:
         return self.ends.nbytes
 
-    def add(self, column: Cells, slots: np.ndarray) -> None:
+    def add(self, column: BatchColumn, slots: np.ndarray) -> None:
         values = column.finite.values
         _update_extremes(values, bin_codes(values, self.cuts), self.ends)
 
@@ -217,7 +222,7 @@ class BinEnds(ColumnSummary[ColumnEnds]):
         self.cuts = cuts
 
     def new_state(self, field: pa.Field) -> ColumnEnds:
-        return ColumnEnds(self.cuts[field.name], axis_of(field.type))
+        return ColumnEnds(self.cuts[field.name], axis_dtype(field.type))
 
 
 @kernel()

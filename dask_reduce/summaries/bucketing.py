@@ -15,10 +15,10 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from dask_reduce.core.grouping import count_codes
-from dask_reduce.core.jit import frozen, kernel, offset
+from dask_reduce.core.jit import as_readonly, float_difference, kernel
 from dask_reduce.summaries.counts import cross_count
 from dask_reduce.summaries.weighted_points import (
-    Points,
+    WeightedPoints,
     allowed_error,
     count_distinct,
     pooled,
@@ -70,7 +70,7 @@ class Grid(NamedTuple):
         return cls(centre, scale, shift, first, last - first + 1)
 
     def buckets(self, values: np.ndarray) -> np.ndarray:
-        """The bucket of each value. `values` must be read-only, as from `frozen`."""
+        """The bucket of each value. `values` must be read-only, as from `as_readonly`."""
         out = np.empty(len(values), np.uint16)
         _locate(values, self, out)
         return out
@@ -79,7 +79,7 @@ class Grid(NamedTuple):
 def _centre_and_scale(ascending: np.ndarray) -> tuple[Any, float]:
     """The median, and half the interquartile range or 1 if that is 0."""
     low, centre, high = (ascending[i * len(ascending) // 4] for i in (1, 2, 3))
-    return centre, min(offset(high, low) / 2, 1e300) or 1.0
+    return centre, min(float_difference(high, low) / 2, 1e300) or 1.0
 
 
 @kernel()
@@ -88,7 +88,7 @@ def _grid_key(value: Any, centre: Any, scale: float) -> Any:
 
     The bits of a float are linear in the float between powers of two, and logarithmic across them.
     """
-    distance = offset(value, centre)
+    distance = float_difference(value, centre)
     key = np.float64(abs(distance) + scale).view(np.int64) - np.float64(scale).view(np.int64)
     return key if distance >= 0 else -key
 
@@ -122,18 +122,18 @@ class ClassCodes:
     def crosstab(self, keys: np.ndarray, first: int, size: int) -> np.ndarray:
         """A contingency table of `size` rows, by (key - first, class)."""
         table = np.zeros((size, self.size), np.int64)
-        _crosstab(frozen(keys), first, frozen(self.codes), self.size, table.ravel())
+        _crosstab(as_readonly(keys), first, as_readonly(self.codes), self.size, table.ravel())
         return table
 
 
 def summarize_values(
     values: np.ndarray, detail: int, exact_values: int, classes: ClassCodes | None = None
-) -> Points:
+) -> WeightedPoints:
     """Weighted points for finite values, which are exact if at most `exact_values` are distinct.
 
     See `spread_limit` for `detail`. With `classes`, each point also has class counts.
     """
-    values = frozen(values)
+    values = as_readonly(values)
     narrow = values.dtype.kind == "i" and len(values) > _NARROW_RANGE
     if narrow and (counted := _by_counting(values, classes)):
         return counted.thinned(detail, exact_values)
@@ -144,7 +144,9 @@ def summarize_values(
     return thinned_sorted(np.sort(values), detail, exact_values)
 
 
-def _by_sorting(values: np.ndarray, classes: ClassCodes, detail: int, exact_values: int) -> Points:
+def _by_sorting(
+    values: np.ndarray, classes: ClassCodes, detail: int, exact_values: int
+) -> WeightedPoints:
     """Weighted points with class counts, by sorting all the values."""
     order = values.argsort()
     points = thinned_sorted(values.take(order), detail, exact_values)
@@ -153,7 +155,7 @@ def _by_sorting(values: np.ndarray, classes: ClassCodes, detail: int, exact_valu
     return replace(points, classes=ordered.crosstab(point_of, 0, len(points.values)))
 
 
-def _by_counting(values: np.ndarray, classes: ClassCodes | None) -> Points | None:
+def _by_counting(values: np.ndarray, classes: ClassCodes | None) -> WeightedPoints | None:
     """Exact points for integers in a narrow range, by counting sort; None if the range is wide."""
     low, high = _extremes(values)
     if (size := high - low + 1) > _NARROW_RANGE:
@@ -162,18 +164,18 @@ def _by_counting(values: np.ndarray, classes: ClassCodes | None) -> Points | Non
     counts = count_codes(values, size, low) if table is None else table.sum(axis=1)
     (occurring,) = counts.nonzero()
     by_class = None if table is None else table[occurring]
-    return Points(occurring + low, counts[occurring], len(values), classes=by_class)
+    return WeightedPoints(occurring + low, counts[occurring], len(values), classes=by_class)
 
 
 def _on_grid(
     values: np.ndarray, grid: Grid, detail: int, exact_values: int, classes: ClassCodes | None
-) -> Points:
+) -> WeightedPoints:
     """Weighted points from counts on `grid`, as the module docstring describes."""
     buckets, cell_of = grid.buckets(values), np.empty(grid.size, np.int64)
     few_classes = classes if classes and classes.size <= _FEW_CLASSES else None
     by_bucket = np.zeros((grid.size, few_classes.size if few_classes else 1), np.uint32)
     ends = np.empty(2 * grid.size, values.dtype)
-    codes = frozen(few_classes.codes) if few_classes else None
+    codes = as_readonly(few_classes.codes) if few_classes else None
     _count_buckets(values, buckets, codes, *_LIMITS[values.dtype.kind], by_bucket.ravel(), ends)
     counts = functools.reduce(np.add, by_bucket.T[1:], by_bucket[:, 0].copy())
 
@@ -202,7 +204,7 @@ def _on_grid(
             coarse_classes = ClassCodes(classes.codes[rows], classes.size)
             runs.append(_by_sorting(values.take(rows), coarse_classes, 0, len(rows)))
         else:
-            runs.append(Points.of(values.take(rows)))
+            runs.append(WeightedPoints.of(values.take(rows)))
 
     # Two points a cell locate class boundaries better, but are too large with many classes.
     one_per_cell = one_per_cell and not few_classes
@@ -212,18 +214,18 @@ def _on_grid(
             by_cell = pooled(by_bucket, np.arange(grid.size), counts)
         else:
             by_cell = np.zeros((len(counts), classes.size), np.int64)
-            cross_count(buckets, cell_of, frozen(classes.codes), by_cell)
+            cross_count(buckets, cell_of, as_readonly(classes.codes), by_cell)
         halves = np.zeros((len(points.values) + 1, classes.size), np.int64)
         _split_class_counts(by_cell, ends, coarse, lower, halves)
         points = replace(points, classes=halves[:-1])
     if one_per_cell and not runs:
         return points
-    return Points.merged([*runs, points]).thinned(detail, exact_values)
+    return WeightedPoints.merged([*runs, points]).thinned(detail, exact_values)
 
 
 def _cell_points(
     counts: np.ndarray, ends: np.ndarray, coarse: np.ndarray, exact_rows: int, one_per_cell: bool
-) -> tuple[Points, np.ndarray]:
+) -> tuple[WeightedPoints, np.ndarray]:
     """Points for the cells that are not coarse, and the index of each cell's lower point."""
     values, weights = np.empty(2 * len(counts), ends.dtype), np.empty(2 * len(counts), np.int64)
     lower = np.empty(len(counts), np.int64)
@@ -231,7 +233,7 @@ def _cell_points(
         counts, ends, coarse, exact_rows, one_per_cell, values, weights, lower
     )
     # Adding 0 turns -0.0 into 0.0.
-    return Points(values[:size] + 0, weights[:size].copy(), rows, error, error == 0), lower
+    return WeightedPoints(values[:size] + 0, weights[:size].copy(), rows, error, error == 0), lower
 
 
 def _has_more_distinct(values: np.ndarray, distinct: int) -> bool:
@@ -241,7 +243,7 @@ def _has_more_distinct(values: np.ndarray, distinct: int) -> bool:
 
 def _choose_grid(values: np.ndarray) -> Grid | None:
     """A grid that suits a strided pilot sample, or None if it would need too many buckets."""
-    pilot = Points.of(values[:: len(values) // _PILOT_SIZE | 1])
+    pilot = WeightedPoints.of(values[:: len(values) // _PILOT_SIZE | 1])
     centre, scale = _centre_and_scale(pilot.values)
     # Where values repeat, finer buckets cost little and keep them apart.
     share = _BUCKET_SHARE if len(pilot.values) > 0.8 * pilot.count else _BUCKET_SHARE / 3
@@ -397,7 +399,7 @@ def _mark_coarse(
     for cell in range(len(counts)):
         rows, low, high = np.int64(counts[cell]), ends[2 * cell], ends[2 * cell + 1]
         if rows > exact_rows and low < high:
-            width = offset(high, low) * scale
+            width = float_difference(high, low) * scale
             coarse[cell] = rows >> 1 > max_moved or rows * width * width > 8
             any_coarse |= coarse[cell]
     return any_coarse

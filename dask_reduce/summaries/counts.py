@@ -8,12 +8,12 @@ import pyarrow as pa
 
 from dask_reduce.core.batch import value_bytes
 from dask_reduce.core.dtypes import FLAT
-from dask_reduce.core.grouping import Keys, Tally, unite
+from dask_reduce.core.grouping import GroupKeys, Tally, union_keys
 from dask_reduce.core.hashing import mix
-from dask_reduce.core.jit import frozen, kernel, leading_zeros
-from dask_reduce.summaries.batch_column import Cells
-from dask_reduce.summaries.summary import ColumnSummary, grown
-from dask_reduce.summaries.weighted_points import EXACT_VALUES, Points
+from dask_reduce.core.jit import as_readonly, kernel, leading_zeros
+from dask_reduce.summaries.batch_column import BatchColumn
+from dask_reduce.summaries.summary import ColumnSummary, pad_with_zeros
+from dask_reduce.summaries.weighted_points import EXACT_VALUES, WeightedPoints
 
 _SIEVE_BITS = 18
 #: Counts stay exact while the distinct values take at most this many bytes.
@@ -37,7 +37,7 @@ class ColumnCounts:
     """
 
     def __init__(self) -> None:
-        self.keys: Keys = ()
+        self.keys: GroupKeys = ()
         self.counts = np.zeros((0, 0), np.int64)
         self.counters = np.zeros(0, np.int64)
         self.nulls = np.zeros(0, np.int64)
@@ -49,12 +49,15 @@ class ColumnCounts:
     def nbytes(self) -> int:
         return self.counts.nbytes + self.counters.nbytes + sum(key.nbytes for key in self.keys)
 
-    def add(self, column: Cells, slots: np.ndarray) -> None:
+    def add(self, column: BatchColumn, slots: np.ndarray) -> None:
         if column.words is None:
             tally, groups, decrement = column.tally, column.groups.codes, 0
         else:
             rows, decrement = _candidate_rows(column.array, column.words)
-            tally, groups = Tally.of([column.array.take(rows)]), frozen(column.groups.codes[rows])
+            tally, groups = (
+                Tally.of([column.array.take(rows)]),
+                as_readonly(column.groups.codes[rows]),
+            )
             self.exact, self.min_distinct = False, EXACT_VALUES + 1
         null = tally.keys[0].is_null().to_numpy(zero_copy_only=False)
         counters = self._decremented(np.where(null, 0, np.maximum(tally.counts - decrement, 0)))
@@ -79,21 +82,21 @@ class ColumnCounts:
 
     def reserve(self, groups: int) -> None:
         """Grow the arrays to at least this many groups."""
-        self.nulls = grown(self.nulls, groups)
-        self.counts = grown(self.counts.T, groups).T
+        self.nulls = pad_with_zeros(self.nulls, groups)
+        self.counts = pad_with_zeros(self.counts.T, groups).T
 
     def _include(
         self,
-        keys: Keys,
+        keys: GroupKeys,
         counts: np.ndarray,
         counters: np.ndarray,
         nulls: np.ndarray,
         slots: np.ndarray,
     ) -> None:
         self.reserve(slots.max() + 1)
-        self.keys, rows = unite(self.keys, keys)
-        self.counts = grown(self.counts, len(self.keys[0]))
-        self.counters = grown(self.counters, len(self.keys[0]))
+        self.keys, rows = union_keys(self.keys, keys)
+        self.counts = pad_with_zeros(self.counts, len(self.keys[0]))
+        self.counters = pad_with_zeros(self.counters, len(self.keys[0]))
         np.add.at(self.counts, (rows[:, None], slots), counts)
         np.add.at(self.counters, rows, counters)
         np.add.at(self.nulls, slots, nulls)
@@ -125,7 +128,7 @@ def _candidate_rows(array: pa.Array, words: np.ndarray) -> tuple[np.ndarray, int
 
     Hashes only rule values out. A collision keeps too many rows, never too few.
     """
-    hash_counts = Points.of(words.view(np.int64))
+    hash_counts = WeightedPoints.of(words.view(np.int64))
     decrement = int(np.sort(hash_counts.weights)[-EXACT_VALUES - 1])
     sieve = np.zeros(1 << _SIEVE_BITS, np.bool_)
     sieve[_top_bits(hash_counts.values[hash_counts.weights > decrement].view(np.uint64))] = True
@@ -169,7 +172,7 @@ class HyperLogLog:
     def add(self, words: np.ndarray) -> None:
         """Add a 64-bit word for each value. The bits of -0.0 count as those of 0.0."""
         _update_registers(
-            frozen(words.view(np.uint64)), np.empty(_BLOCK, np.uint64), self.registers
+            as_readonly(words.view(np.uint64)), np.empty(_BLOCK, np.uint64), self.registers
         )
 
     def merge(self, other: Self) -> None:

@@ -13,11 +13,16 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from dask_reduce.core.arrays import LARGEST, SMALLEST, conversion, units_of
+from dask_reduce.core.arrays import (
+    MAX_UNSCALED,
+    MIN_UNSCALED,
+    rescaling_factors,
+    scales_for_magnitudes,
+)
 from dask_reduce.core.batch import Batch
-from dask_reduce.core.dtypes import NUMBERS, choose, label_of
-from dask_reduce.core.jit import frozen, offset
-from dask_reduce.core.matrix import Centres, Columns, add_gram, one_blas_thread
+from dask_reduce.core.dtypes import NUMBERS, label_of, resolve_columns
+from dask_reduce.core.jit import as_readonly, float_difference
+from dask_reduce.core.matrix import Centres, NumericColumns, add_gram, one_blas_thread
 from dask_reduce.errors import DataError, LimitError
 from dask_reduce.summaries.pooling import PairwiseSums
 from dask_reduce.summaries.summary import Summary
@@ -40,15 +45,15 @@ class CrossProducts(Summary):
         self.rows = 0
         self.origins: list[Any] = []
         self.pairs: PairwiseSums | None = None
-        #: For each column, a magnitude for which `units_of` gives the column's unit.
+        #: For each column, a magnitude for which `scales_for_magnitudes` gives the column's unit.
         self.sizes: Any = 0.0
 
     @property
     def units(self) -> np.ndarray:
-        return np.broadcast_to(units_of(self.sizes), len(self.columns))
+        return np.broadcast_to(scales_for_magnitudes(self.sizes), len(self.columns))
 
     def bind(self, schema: pa.Schema) -> None:
-        self.columns = choose(schema, self.columns, NUMBERS)
+        self.columns = resolve_columns(schema, self.columns, NUMBERS)
         if not self.columns:
             raise DataError("There is no number column to work on.")
         if len(self.columns) > MAX_COLUMNS:
@@ -59,16 +64,16 @@ class CrossProducts(Summary):
         self.labels = [label_of(schema.field(name)) for name in self.columns]
 
     def update(self, batch: Batch) -> None:
-        self.add(Columns(batch, self.columns, narrow=True))
+        self.add(NumericColumns(batch, self.columns, narrow=True))
 
-    def add(self, columns: Columns) -> None:
+    def add(self, columns: NumericColumns) -> None:
         origins = columns.typical_values()
         with one_blas_thread(), np.errstate(over="ignore", invalid="ignore"):
             pairs = _batch_pairs(columns, origins)
             sizes = _magnitudes(columns, origins, self._as_square(pairs.squares).diagonal())
-            if ((units := units_of(sizes)) != 1).any():
+            if ((units := scales_for_magnitudes(sizes)) != 1).any():
                 scaled = copy.copy(columns)
-                scaled.values = [*map(frozen, _in_units(columns.values, units))]
+                scaled.values = [*map(as_readonly, _in_units(columns.values, units))]
                 pairs = _batch_pairs(scaled, _in_units(origins, units))
             self._include(columns.num_rows, origins, sizes, pairs)
 
@@ -92,9 +97,11 @@ class CrossProducts(Summary):
         ]
         before, self.sizes = self.sizes, np.maximum(self.sizes, sizes)
         units = self.units
-        shift = np.array([*map(offset, _in_units(origins, units), _in_units(self.origins, units))])
-        ours = self.pairs.converted(conversion(before, units))
-        self.pairs = ours.joined(pairs.converted(conversion(sizes, units)), shift)
+        shift = np.array(
+            [*map(float_difference, _in_units(origins, units), _in_units(self.origins, units))]
+        )
+        ours = self.pairs.converted(rescaling_factors(before, units))
+        self.pairs = ours.joined(pairs.converted(rescaling_factors(sizes, units)), shift)
 
     def _as_square(self, sums: np.ndarray) -> np.ndarray:
         return np.broadcast_to(sums, (len(self.columns),) * 2)
@@ -118,7 +125,7 @@ class CrossProducts(Summary):
         np.fill_diagonal(matrix, matrix.diagonal().round())
         return matrix
 
-    def mean_filled(self) -> tuple[np.ndarray, np.ndarray]:
+    def mean_imputed(self) -> tuple[np.ndarray, np.ndarray]:
         """The column means, and the covariance in `units` after imputing missing values by them."""
         pairs = self.expanded()
         means = pairs.means.diagonal()
@@ -202,16 +209,16 @@ def _in_units(columns: list[Any], units: np.ndarray) -> list[Any]:
     return [each if unit == 1 else each / unit for each, unit in zip(columns, units, strict=True)]
 
 
-def _magnitudes(columns: Columns, origins: list[Any], squares: np.ndarray) -> np.ndarray:
+def _magnitudes(columns: NumericColumns, origins: list[Any], squares: np.ndarray) -> np.ndarray:
     """Each column's magnitude, estimated from its sums. Only an extreme column is scanned again."""
     sizes = np.maximum(np.abs(np.array(origins, np.float64)), np.sqrt(np.abs(squares)))
-    for i in np.flatnonzero(~((sizes >= SMALLEST) & (sizes <= LARGEST))).tolist():
+    for i in np.flatnonzero(~((sizes >= MIN_UNSCALED) & (sizes <= MAX_UNSCALED))).tolist():
         values = columns.values[i][columns.gappy.get(i, slice(None))]
         sizes[i] = max(-float(values.min(initial=0)), float(values.max(initial=0)))
     return sizes
 
 
-def _batch_pairs(columns: Columns, origins: list[Any]) -> PairwiseSums:
+def _batch_pairs(columns: NumericColumns, origins: list[Any]) -> PairwiseSums:
     """The centred sums of one batch, with means as offsets from `origins`."""
     size, valid = len(origins), columns.gappy
     # A validity mask is stacked below the values for each column with missing values, and one
@@ -244,7 +251,7 @@ def _batch_pairs(columns: Columns, origins: list[Any]) -> PairwiseSums:
 
 
 def _recompute_pairs(
-    pairs: PairwiseSums, columns: Columns, origins: list[Any], unsure: np.ndarray
+    pairs: PairwiseSums, columns: NumericColumns, origins: list[Any], unsure: np.ndarray
 ) -> None:
     """Recompute the `unsure` pairs, which lost digits to cancellation, about their own means."""
     single, every = pairs.counts <= 1, np.ones(columns.num_rows, np.bool_)
@@ -256,7 +263,7 @@ def _recompute_pairs(
             first, shifted = columns.from_first(this, rows)
             mean = shifted.mean()
             centred.append(shifted - mean)
-            pairs.means[this, that] = offset(first, origins[this]) + mean
+            pairs.means[this, that] = float_difference(first, origins[this]) + mean
             pairs.squares[this, that] = centred[-1] @ centred[-1]
         pairs.products[i, j] = pairs.products[j, i] = centred[0] @ centred[1]
 

@@ -12,13 +12,18 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
-from dask_reduce.core.jit import frozen, kernel
+from dask_reduce.core.jit import as_readonly, kernel
 from dask_reduce.errors import SourceChangedError
-from dask_reduce.summaries.batch_column import Cells
+from dask_reduce.summaries.batch_column import BatchColumn
 from dask_reduce.summaries.bucketing import Grid
 from dask_reduce.summaries.quantile_sketch import Quantiles, Sketch
 from dask_reduce.summaries.summary import ColumnSummary
-from dask_reduce.summaries.weighted_points import RANK_ERROR, Points, interpolated, quantile_ranks
+from dask_reduce.summaries.weighted_points import (
+    RANK_ERROR,
+    WeightedPoints,
+    interpolated,
+    quantile_ranks,
+)
 
 #: A bracket with at most this many values inside is resolved in one pass.
 _EXACT_VALUES = 1 << 15
@@ -49,7 +54,7 @@ class QuantileSearch:
     open: np.ndarray
 
     @classmethod
-    def within(cls, points: Points, q: np.ndarray) -> Self:
+    def within(cls, points: WeightedPoints, q: np.ndarray) -> Self:
         """The search that starts from a sketch's points."""
         ranks, shares = quantile_ranks(points.count, q if points.count else q[:0])
         lows, highs = _value_bounds(points, ranks)
@@ -58,10 +63,10 @@ class QuantileSearch:
     @functools.cached_property
     def brackets(self) -> np.ndarray:
         """The brackets of the open quantiles, as the two rows (lows, highs)."""
-        return frozen(np.array([self.lows[self.open], self.highs[self.open]]))
+        return as_readonly(np.array([self.lows[self.open], self.highs[self.open]]))
 
 
-def _value_bounds(points: Points, ranks: Any) -> np.ndarray:
+def _value_bounds(points: WeightedPoints, ranks: Any) -> np.ndarray:
     """Lower bounds of the values at `ranks`, and upper bounds of the values at the next ranks."""
     return points.at_ranks(np.array([ranks - points.error, ranks + 1 + points.error]))
 
@@ -129,11 +134,15 @@ class BracketContents:
         if self.sketches:
             new_ends = np.empty_like(ends)
             for i, sketch in self.sketches.items():
-                end_points = Points(
+                end_points = WeightedPoints(
                     ends[:, i].copy(), at_ends[:, i].copy(), int(at_ends[:, i].sum())
                 )
-                runs = [end_points, Points.of_sorted(buffered[starts[i] : stops[i]]), *sketch.runs]
-                points = Points.merged(runs)
+                runs = [
+                    end_points,
+                    WeightedPoints.of_sorted(buffered[starts[i] : stops[i]]),
+                    *sketch.runs,
+                ]
+                points = WeightedPoints.merged(runs)
                 new_ends[:, i], exact[i] = _value_bounds(points, ranks[i]), points.error == 0
         else:
             places = starts + np.array([ranks, ranks + 1]) - at_ends[0]
@@ -189,7 +198,7 @@ class ColumnBrackets:
     def nbytes(self) -> int:
         return sum(contents.nbytes for contents in self.contents.values())
 
-    def add(self, column: Cells, slots: np.ndarray) -> None:
+    def add(self, column: BatchColumn, slots: np.ndarray) -> None:
         for group, slot in enumerate(slots.tolist()):
             if slot in self.contents:
                 self.contents[slot].add(column.finite.of_group(group))

@@ -12,15 +12,15 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 
-from dask_reduce.core.arrays import axis_of, without_infinite_times
+from dask_reduce.core.arrays import axis_dtype, without_infinite_times
 from dask_reduce.core.dtypes import ORDERED
 from dask_reduce.core.jit import kernel
-from dask_reduce.summaries.batch_column import Cells
+from dask_reduce.summaries.batch_column import BatchColumn
 from dask_reduce.summaries.bin_totals import cuts_on_axis
 from dask_reduce.summaries.bucketing import ClassCodes
 from dask_reduce.summaries.quantile_sketch import ColumnDistribution, Sketch
-from dask_reduce.summaries.summary import ColumnSummary, grown
-from dask_reduce.summaries.weighted_points import Points
+from dask_reduce.summaries.summary import ColumnSummary, pad_with_zeros
+from dask_reduce.summaries.weighted_points import WeightedPoints
 
 #: Up to this many classes share one sketch in a `ColumnHistogram`.
 _FEW_CLASSES = 16
@@ -30,13 +30,13 @@ class ColumnClassPoints:
     """One column's quantile sketch, whose points have a count for each class's slot."""
 
     def __init__(self, type_: pa.DataType) -> None:
-        self.sketch = Sketch(axis_of(type_))
+        self.sketch = Sketch(axis_dtype(type_))
 
     @property
     def nbytes(self) -> int:
         return self.sketch.nbytes
 
-    def add(self, column: Cells, slots: np.ndarray) -> None:
+    def add(self, column: BatchColumn, slots: np.ndarray) -> None:
         (values, valid, all_finite), codes = column.numbers, column.groups.codes
         valid = without_infinite_times(values, valid, column.array.type)
         if len(valid) or not all_finite:
@@ -54,7 +54,7 @@ class ColumnClassPoints:
     def compact(self) -> None:
         self.sketch.compact()
 
-    def points(self) -> Points:
+    def points(self) -> WeightedPoints:
         return self.sketch.points()
 
 
@@ -66,7 +66,7 @@ class TrackedClassPoints(ColumnClassPoints):
         #: For each slot, the sum over the batches of rows * (the slot's share of them)**2.
         self.squares = np.zeros(0)
 
-    def add(self, column: Cells, slots: np.ndarray) -> None:
+    def add(self, column: BatchColumn, slots: np.ndarray) -> None:
         super().add(column, slots)
         self._include(column.groups.counts**2 / max(len(column.array), 1), slots)
 
@@ -76,7 +76,7 @@ class TrackedClassPoints(ColumnClassPoints):
 
     def _include(self, squares: np.ndarray, slots: np.ndarray) -> None:
         added = np.bincount(slots, squares, len(self.squares))
-        self.squares = grown(self.squares, len(added)) + added
+        self.squares = pad_with_zeros(self.squares, len(added)) + added
 
     def unevenness(self, rows: np.ndarray) -> np.ndarray:
         """For each class, a bound on the mean absolute deviation of its share of a batch.
@@ -84,7 +84,7 @@ class TrackedClassPoints(ColumnClassPoints):
         Times the rank error, this is about how many of the class's rows are shifted against the
         other classes. `rows` has each class's total row count.
         """
-        shares, squares = rows / rows.sum(), grown(self.squares, len(rows)) / rows.sum()
+        shares, squares = rows / rows.sum(), pad_with_zeros(self.squares, len(rows)) / rows.sum()
         return np.minimum(np.sqrt(np.maximum(squares - shares**2, 0)), 2 * shares * (1 - shares))
 
 
@@ -135,7 +135,7 @@ class ColumnHistogram:
     def nbytes(self) -> int:
         return self.shared.nbytes + self.apart.nbytes
 
-    def add(self, column: Cells, slots: np.ndarray) -> None:
+    def add(self, column: BatchColumn, slots: np.ndarray) -> None:
         if slots.max() < _FEW_CLASSES:
             self.shared.add(column, slots)
         else:
@@ -155,7 +155,7 @@ class ColumnHistogram:
         self.shared.compact()
         self.apart.compact()
 
-    def runs(self, classes: np.ndarray) -> list[Points]:
+    def runs(self, classes: np.ndarray) -> list[WeightedPoints]:
         """The sorted runs of points for the slots in `classes`, without class counts."""
         runs = [run for slot in classes.tolist() for run in self.apart.sketch(slot).runs]
         for run in self.shared.sketch.runs:
@@ -188,16 +188,16 @@ def _sum_by_bin(ascending: np.ndarray, weights: np.ndarray, cuts: np.ndarray) ->
     return sums
 
 
-def _restrict_to_classes(run: Points, classes: np.ndarray) -> Points:
+def _restrict_to_classes(run: WeightedPoints, classes: np.ndarray) -> WeightedPoints:
     """A run reweighted to some classes. `classes` has those columns of the run's class counts."""
     weights = classes @ np.ones(classes.shape[1], np.int64)
     nonzero, count = weights > 0, int(weights.sum())
-    return Points(
+    return WeightedPoints(
         run.values[nonzero], weights[nonzero], count, run.error * count // run.count, run.exact
     )
 
 
-def _split_by_class(run: Points) -> list[Points]:
+def _split_by_class(run: WeightedPoints) -> list[WeightedPoints]:
     assert run.classes is not None
     return [_restrict_to_classes(run, counts[:, None]) for counts in run.classes.T]
 

@@ -17,10 +17,10 @@ import pyarrow as pa
 
 from dask_reduce.core.batch import Batch
 from dask_reduce.core.grouping import count_codes
-from dask_reduce.core.jit import frozen
-from dask_reduce.core.matrix import Centres, Columns, one_blas_thread
+from dask_reduce.core.jit import as_readonly
+from dask_reduce.core.matrix import Centres, NumericColumns, one_blas_thread
 from dask_reduce.errors import LimitError, SourceChangedError
-from dask_reduce.summaries.batch_column import Cells
+from dask_reduce.summaries.batch_column import BatchColumn
 from dask_reduce.summaries.bin_totals import bin_codes
 from dask_reduce.summaries.covariance import CrossProducts
 from dask_reduce.summaries.moments import ColumnMoments
@@ -120,13 +120,13 @@ class Rounding:
         return (stored.astype(np.float64) + beyond) / 2
 
 
-class _Logarithms(Cells):
+class _Logarithms(BatchColumn):
     """The logarithms of a column's values. A value of 0 or less gives a meaningless finite one."""
 
-    def __init__(self, column: Cells) -> None:
+    def __init__(self, column: BatchColumn) -> None:
         values = np.maximum(column.finite.values, _TINY)
         self.array = column.array
-        self.finite = column.finite._replace(values=frozen(np.log(values, out=values)))
+        self.finite = column.finite._replace(values=as_readonly(np.log(values, out=values)))
 
 
 class ColumnLikelihood:
@@ -140,7 +140,7 @@ class ColumnLikelihood:
     def nbytes(self) -> int:
         return self.values.nbytes + self.logs.nbytes
 
-    def add(self, column: Cells, slots: np.ndarray) -> None:
+    def add(self, column: BatchColumn, slots: np.ndarray) -> None:
         self.values.add(column, slots)
         if np.any(self.values.marks[slots, 1] > 0):
             self.logs.add(_Logarithms(column), slots)
@@ -165,7 +165,7 @@ def _count_intervals(values: np.ndarray, cuts: np.ndarray) -> np.ndarray:
     if len(values) < _SORT_BELOW:
         below = np.concatenate([[0], np.sort(values).searchsorted(cuts), [len(values)]])
         return below[1:] - below[:-1]
-    return count_codes(frozen(bin_codes(values, cuts)), len(cuts) + 1, 0)
+    return count_codes(as_readonly(bin_codes(values, cuts)), len(cuts) + 1, 0)
 
 
 class ColumnIntervals:
@@ -179,7 +179,7 @@ class ColumnIntervals:
     def nbytes(self) -> int:
         return self.counts.nbytes
 
-    def add(self, column: Cells, slots: np.ndarray) -> None:
+    def add(self, column: BatchColumn, slots: np.ndarray) -> None:
         for i, slot in enumerate(_checked_slots(slots, len(self.cuts))):
             counts = _count_intervals(column.finite.of_group(i), self.cuts[slot])
             self.counts[slot, : len(counts)] += counts
@@ -217,21 +217,23 @@ class _CompleteRows(Summary):
     def bind(self, schema: pa.Schema) -> None:
         self.columns = list(dict.fromkeys([*self.groups.by.columns, *self.names]))
 
-    def split(self, batch: Batch) -> Iterator[tuple[int, Columns]]:
+    def split(self, batch: Batch) -> Iterator[tuple[int, NumericColumns]]:
         """Count the batch's groups, and yield each group's slot and complete rows."""
         tally = self.groups.by.tally(batch)
         slots = self.groups.add(tally.keys, tally.counts)
-        columns, bounds = Columns(batch, self.names), tally.bounds
+        columns, bounds = NumericColumns(batch, self.names), tally.bounds
         if masks := list(columns.gappy.values()):
             rows = tally.order if len(slots) > 1 else np.arange(batch.num_rows)
             kept = np.flatnonzero(np.logical_and.reduce(masks)[rows])
             rows, bounds = rows[kept], kept.searchsorted(bounds)
-            ordered = [frozen(values[rows]) for values in columns.values]
+            ordered = [as_readonly(values[rows]) for values in columns.values]
         else:  # the column summaries have already ordered these values by group
-            ordered = [Cells.of(batch, name, self.groups.by).finite.values for name in self.names]
+            ordered = [
+                BatchColumn.of(batch, name, self.groups.by).finite.values for name in self.names
+            ]
         for slot, (start, stop) in zip(slots.tolist(), pairwise(bounds.tolist()), strict=True):
             if start < stop:
-                yield slot, Columns.of_finite([values[start:stop] for values in ordered])
+                yield slot, NumericColumns.of_finite([values[start:stop] for values in ordered])
 
 
 class JointProducts(_CompleteRows):
@@ -272,7 +274,7 @@ class Shells:
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
 
-    def distances(self, columns: Columns) -> np.ndarray:
+    def distances(self, columns: NumericColumns) -> np.ndarray:
         distances = np.empty(columns.num_rows)
         for rows, block in columns.centred_blocks(self.centres.origins, shifts=self.centres.shifts):
             whitened = self.whitening @ block

@@ -7,13 +7,18 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from dask_reduce.core.arrays import axis_of, plain_numbers, unit_between, units_of
+from dask_reduce.core.arrays import (
+    axis_dtype,
+    lossless_number_array,
+    scale_for_range,
+    scales_for_magnitudes,
+)
 from dask_reduce.core.dtypes import ORDERED
-from dask_reduce.core.jit import FINITE, greatest, kernel, least, offset
-from dask_reduce.summaries.batch_column import Cells
+from dask_reduce.core.jit import FINITE, finite_max, finite_min, float_difference, kernel
+from dask_reduce.summaries.batch_column import BatchColumn
 from dask_reduce.summaries.pooling import merge_moments
-from dask_reduce.summaries.summary import ColumnSummary, grown
-from dask_reduce.summaries.weighted_points import Points
+from dask_reduce.summaries.summary import ColumnSummary, pad_with_zeros
+from dask_reduce.summaries.weighted_points import WeightedPoints
 
 _BLOCK = 2048  # values; both passes over a block stay in the first-level cache
 
@@ -21,15 +26,15 @@ _BLOCK = 2048  # values; both passes over a block stay in the first-level cache
 class ColumnMoments:
     """The moments of one column, with a row for each group in every array.
 
-    A row of `marks` is (origin, minimum, maximum), in the dtype that `axis_of` gives. The origin is
-    one of the group's values, so that a large common offset costs no precision.
+    A row of `marks` is (origin, minimum, maximum), in the dtype that `axis_dtype` gives. The origin
+    is one of the group's values, so that a large common offset costs no precision.
 
     A row of `scaled` is (count, mean - origin, M2, M3, M4), where Mk is the sum of the k-th powers
     of the deviations from the mean. The values are first divided by the group's entry in `units`.
     """
 
     def __init__(self, type_: pa.DataType, groups: int = 0) -> None:
-        self.marks = np.zeros((groups, 3), axis_of(type_))
+        self.marks = np.zeros((groups, 3), axis_dtype(type_))
         self.scaled = np.zeros((groups, 5))
         self.infinite = np.zeros(groups, np.int64)
 
@@ -45,7 +50,7 @@ class ColumnMoments:
     @property
     def units(self) -> np.ndarray:
         """Each group's divisor: 1, or a power of two that keeps M4 within a float's range."""
-        return units_of(self.sizes)
+        return scales_for_magnitudes(self.sizes)
 
     @property
     def sums(self) -> np.ndarray:
@@ -59,10 +64,13 @@ class ColumnMoments:
     def reserve(self, groups: int) -> None:
         """Grow the arrays to at least this many groups."""
         if groups > len(self.scaled):
-            self.marks, self.scaled = grown(self.marks, groups), grown(self.scaled, groups)
-            self.infinite = grown(self.infinite, groups)
+            self.marks, self.scaled = (
+                pad_with_zeros(self.marks, groups),
+                pad_with_zeros(self.scaled, groups),
+            )
+            self.infinite = pad_with_zeros(self.infinite, groups)
 
-    def add(self, column: Cells, slots: np.ndarray) -> None:
+    def add(self, column: BatchColumn, slots: np.ndarray) -> None:
         values, bounds, infinite = column.finite
         self.reserve(max(slots.tolist()) + 1)
         max_blocks = len(slots) + len(values) // _BLOCK
@@ -80,12 +88,12 @@ class ColumnMoments:
         if np.count_nonzero(other.infinite):
             np.add.at(self.infinite, slots, other.infinite)
 
-    def points(self) -> Points:
+    def points(self) -> WeightedPoints:
         """A two-point sketch of the first group: its minimum and its maximum."""
         count = int(self.scaled[:1, 0].sum())
         ends = np.unique(self.marks[:1, 1:] if count else self.marks[:0])
         weights = np.diff(np.linspace(0, count, len(ends) + 1).astype(np.int64))
-        return Points(ends, weights, count, error=count, exact=len(ends) < 2)
+        return WeightedPoints(ends, weights, count, error=count, exact=len(ends) < 2)
 
     def statistics(self, rows: np.ndarray) -> dict[str, np.ndarray]:
         """Each statistic for each group, given the groups' row counts."""
@@ -102,7 +110,7 @@ def _statistics(columns: Sequence[ColumnMoments], rows: np.ndarray) -> dict[str,
         marks[:, i], extremes[:, i] = column.marks, column.marks[:, 1:]
         sums[:, i], infinite[:, i] = column.scaled, column.infinite
     n, mean, m2, m3, m4 = sums.transpose(2, 0, 1)
-    count, units = n.astype(np.int64), units_of(np.abs(marks).max(axis=2))
+    count, units = n.astype(np.int64), scales_for_magnitudes(np.abs(marks).max(axis=2))
     extremes[n == 0] = None
     with np.errstate(all="ignore"):
         var = np.where(n > 1, m2 / (n - 1), np.nan)
@@ -158,7 +166,7 @@ class Moments(ColumnSummary[ColumnMoments]):
         statistics = _statistics([*map(self.state, self.names)], self.groups.rows)
         table = {statistic: values[order].ravel() for statistic, values in statistics.items()}
         for extreme in ("min", "max"):
-            table[extreme] = plain_numbers(table[extreme].tolist())
+            table[extreme] = lossless_number_array(table[extreme].tolist())
         return pd.DataFrame(table, self.groups.index(self.schema, self.labels().rename("column")))
 
 
@@ -202,10 +210,10 @@ def _block_moments(
             origin = low = high = values[start]
             for i in range(size):
                 value = values[np.uint64(start + i)]
-                shifted[i] = offset(value, origin)
+                shifted[i] = float_difference(value, origin)
                 total += shifted[i]
-                low, high = least(low, value), greatest(high, value)
-            unit = unit_between(low, high)
+                low, high = finite_min(low, value), finite_max(high, value)
+            unit = scale_for_range(low, high)
             if unit != 1:
                 total = _shift_in_units(values, start, unit, shifted[:size])
             mean = total / size

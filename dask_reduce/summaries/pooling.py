@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from dask_reduce.core.arrays import unit_between
-from dask_reduce.core.jit import kernel, offset
+from dask_reduce.core.arrays import scale_for_range
+from dask_reduce.core.jit import float_difference, kernel
 
 
 def pooled_mean(counts: np.ndarray, means: np.ndarray) -> np.ndarray:
@@ -103,14 +103,14 @@ def merge_moments(
             for k in range(5):
                 sums[slot, k] = more[i, k]
         elif b:
-            scale_a = unit_between(marks[slot, 1], marks[slot, 2])
-            scale_b = unit_between(more_marks[i, 1], more_marks[i, 2])
+            scale_a = scale_for_range(marks[slot, 1], marks[slot, 2])
+            scale_b = scale_for_range(more_marks[i, 1], more_marks[i, 2])
             marks[slot, 1] = min(marks[slot, 1], more_marks[i, 1])
             marks[slot, 2] = max(marks[slot, 2], more_marks[i, 2])
             b1, b2, b3, b4 = more[i, 1], more[i, 2], more[i, 3], more[i, 4]
-            shift = offset(more_marks[i, 0], marks[slot, 0])
+            shift = float_difference(more_marks[i, 0], marks[slot, 0])
             if scale_a != 1 or scale_b != 1:
-                unit = unit_between(marks[slot, 1], marks[slot, 2])
+                unit = scale_for_range(marks[slot, 1], marks[slot, 2])
                 shift = more_marks[i, 0] / unit - marks[slot, 0] / unit
                 # Only a group of zeros can have a larger unit than the union, and its sums are 0.
                 scale_a, scale_b = min(scale_a / unit, 1.0), min(scale_b / unit, 1.0)

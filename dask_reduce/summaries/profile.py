@@ -6,18 +6,18 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from dask_reduce.core.arrays import EXACT_IN_FLOAT, plain_numbers
+from dask_reduce.core.arrays import EXACT_IN_FLOAT, lossless_number_array
 from dask_reduce.core.batch import one_chunk
 from dask_reduce.core.dtypes import ORDERED, Kind, conflict_of, kind_of, type_name
 from dask_reduce.core.frames import to_pandas
 from dask_reduce.core.grouping import sort_order
 from dask_reduce.core.hashing import words_of
-from dask_reduce.summaries.batch_column import Cells
+from dask_reduce.summaries.batch_column import BatchColumn
 from dask_reduce.summaries.counts import ColumnCounts, HyperLogLog
 from dask_reduce.summaries.moments import ColumnMoments
 from dask_reduce.summaries.quantile_sketch import ColumnDistribution, as_column
 from dask_reduce.summaries.summary import ColumnSummary
-from dask_reduce.summaries.weighted_points import EXACT_VALUES, RANK_ERROR, Points
+from dask_reduce.summaries.weighted_points import EXACT_VALUES, RANK_ERROR, WeightedPoints
 from dask_reduce.typing import Columns
 
 #: The quantiles of a profile, by their labels.
@@ -49,7 +49,7 @@ class ColumnProfile:
     def nbytes(self) -> int:
         return sum(part.nbytes for part in self._parts)
 
-    def add(self, column: Cells, slots: np.ndarray) -> None:
+    def add(self, column: BatchColumn, slots: np.ndarray) -> None:
         self.nulls += column.array.null_count
         added = {part: part.add(column, slots) for part in self._parts}
         if self.distinct and self.counts:
@@ -72,7 +72,7 @@ class ColumnProfile:
         if self.distribution:
             self.distribution.compact()
 
-    def sizes(self, rows: int, points: Points | None) -> dict[str, Any]:
+    def sizes(self, rows: int, points: WeightedPoints | None) -> dict[str, Any]:
         """The counts of values, nulls, infinities and distinct values, and whether exact."""
         count, infinite, distinct, exact = rows - self.nulls, 0, None, True
         if points and self.distribution:
@@ -106,7 +106,7 @@ class ColumnProfile:
                 row["exact"] &= bool(digits <= EXACT_IN_FLOAT)
         return row | {"top": self._top(points)}
 
-    def _top(self, points: Points | None) -> list[tuple[Any, int]]:
+    def _top(self, points: WeightedPoints | None) -> list[tuple[Any, int]]:
         """The most frequent values, with their counts."""
         if self.counts and self.counts.keys:
             order = sort_order(self.counts.keys)
@@ -203,7 +203,7 @@ class Profile(ColumnSummary[ColumnProfile]):
             "analysed": [kind_of(field) is not Kind.OTHER for field in fields],
             **{name: np.array(column(name), np.int64) for name in _COUNTS[:3]},
             "distinct": pd.array(column("distinct"), "Int64"),
-            **{name: plain_numbers(column(name)) for name in (*_MOMENTS, *POSITIONS)},
+            **{name: lossless_number_array(column(name)) for name in (*_MOMENTS, *POSITIONS)},
             "top": np.fromiter(column("top"), object, len(rows)),
             "exact": column("exact"),
         }

@@ -1,7 +1,7 @@
 """A deterministic, mergeable quantile sketch, and the summaries that keep one for each column.
 
-Read `Sketch` first. `Distributions` has a sketch for each column and group, and `Quantiles` turns
-those into a pandas result.
+Read `Sketch` first. `QuantileSketches` has a sketch for each column and group, and `Quantiles`
+turns those into a pandas result.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,14 +14,14 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from dask_reduce.core.arrays import EXACT_IN_FLOAT, as_times, axis_of, plain_numbers
+from dask_reduce.core.arrays import EXACT_IN_FLOAT, as_times, axis_dtype, lossless_number_array
 from dask_reduce.core.dtypes import ORDERED, Kind, kind_of
-from dask_reduce.core.frames import printable, to_pandas
+from dask_reduce.core.frames import to_pandas, to_printable_times
 from dask_reduce.errors import DataError, ParameterError
-from dask_reduce.summaries.batch_column import Cells
+from dask_reduce.summaries.batch_column import BatchColumn
 from dask_reduce.summaries.bucketing import ClassCodes, summarize_values
 from dask_reduce.summaries.summary import MAX_GROUPS, ColumnSummary
-from dask_reduce.summaries.weighted_points import EXACT_VALUES, Points
+from dask_reduce.summaries.weighted_points import EXACT_VALUES, WeightedPoints
 from dask_reduce.typing import Columns
 
 #: A level's runs are merged into one when there are this many.
@@ -49,18 +49,18 @@ class Sketch:
         self.detail = detail
         self.exact_values = exact_values
         self.nbytes = 0
-        self._levels: dict[int, list[Points]] = {}
+        self._levels: dict[int, list[WeightedPoints]] = {}
         self._buffer: list[tuple[np.ndarray, ClassCodes | None]] = []
         self._buffer_count = 0
-        self._cached_run: Points | None = None
+        self._cached_run: WeightedPoints | None = None
 
     @property
-    def runs(self) -> list[Points]:
+    def runs(self) -> list[WeightedPoints]:
         """All runs, with the buffer as the last. Reading them does not affect later results."""
         runs = [run for level in self._levels.values() for run in level]
         return [*runs, self._buffer_run()] if self._buffer else runs
 
-    def add(self, values: np.ndarray, classes: ClassCodes | None = None) -> Points | None:
+    def add(self, values: np.ndarray, classes: ClassCodes | None = None) -> WeightedPoints | None:
         """Add finite values. Return the run that was made of them, or None if there is none yet."""
         if len(values) == 0:
             return None
@@ -83,13 +83,13 @@ class Sketch:
                 values, classes if classes is None or slots is None else classes.relabelled(slots)
             )
 
-    def place(self, run: Points) -> None:
+    def place(self, run: WeightedPoints) -> None:
         """Add a run to its level, and merge that level if it is full."""
         level = self._levels.setdefault(run.count.bit_length() // 3, [])
         level.append(run)
         self.nbytes += run.nbytes + _RUN_OVERHEAD
         if len(level) == _FAN_IN:
-            joined = Points.merged(level).thinned(self.detail, self.exact_values)
+            joined = WeightedPoints.merged(level).thinned(self.detail, self.exact_values)
             self.nbytes -= sum(run.nbytes + _RUN_OVERHEAD for run in level)
             level.clear()
             self.place(joined)
@@ -97,14 +97,14 @@ class Sketch:
     def compact(self) -> None:
         """Merge all runs now, which saves memory but uses some of the error budget early."""
         if runs := self.runs:
-            joined = Points.merged(runs)
+            joined = WeightedPoints.merged(runs)
             self._clear_buffer()
             self._levels, self.nbytes = {}, 0
             self.place(joined.thinned(self.detail, self.exact_values) if len(runs) > 1 else joined)
 
-    def points(self) -> Points:
+    def points(self) -> WeightedPoints:
         """All runs merged into one, without thinning."""
-        return Points.merged(self.runs or [Points.of(np.empty(0, self.axis))])
+        return WeightedPoints.merged(self.runs or [WeightedPoints.of(np.empty(0, self.axis))])
 
     def _add_to_buffer(self, values: np.ndarray, classes: ClassCodes | None) -> None:
         self._buffer.append((values, classes))
@@ -115,7 +115,7 @@ class Sketch:
             self._clear_buffer()
             self.place(run)
 
-    def _buffer_run(self) -> Points:
+    def _buffer_run(self) -> WeightedPoints:
         if self._cached_run is None:
             values = np.concatenate([values for values, _ in self._buffer])
             classes = ClassCodes.joined([classes for _, classes in self._buffer if classes])
@@ -135,7 +135,7 @@ class ColumnDistribution:
     """One column's quantile sketch for each group, and its count of infinities."""
 
     def __init__(self, type_: pa.DataType, detail: int = 0) -> None:
-        self.axis = axis_of(type_)
+        self.axis = axis_dtype(type_)
         self.detail = detail
         self.sketches: dict[int, Sketch] = {}
         self.infinite = 0
@@ -149,7 +149,7 @@ class ColumnDistribution:
             self.sketches[slot] = Sketch(self.axis, self.detail)
         return self.sketches[slot]
 
-    def add(self, column: Cells, slots: np.ndarray) -> list[Points | None]:
+    def add(self, column: BatchColumn, slots: np.ndarray) -> list[WeightedPoints | None]:
         finite = column.finite
         self.infinite += sum(finite.infinite.tolist())
         spans = zip(slots.tolist(), pairwise(finite.bounds.tolist()), strict=True)
@@ -178,11 +178,11 @@ class ColumnDistribution:
                     )
                 self.sketch(slot).place(replace(run, values=run.values.astype(self.axis)))
 
-    def points(self, slot: int = 0) -> Points:
+    def points(self, slot: int = 0) -> WeightedPoints:
         return self.sketch(slot).points()
 
 
-class Distributions(ColumnSummary[ColumnDistribution]):
+class QuantileSketches(ColumnSummary[ColumnDistribution]):
     """A quantile sketch for each ordered column and group.
 
     A positive `detail` also preserves the gaps between values and the tails; see `spread_limit`.
@@ -208,10 +208,10 @@ def as_column(positions: list[Any], field: pa.Field, keep_zone: bool = False) ->
     if kind_of(field) is Kind.TIME:
         ticks = [None if position is None else round(position) for position in positions]
         times = as_times(ticks, field.type)
-        return to_pandas(times if keep_zone else printable(times))
+        return to_pandas(times if keep_zone else to_printable_times(times))
     if pa.types.is_floating(field.type):
         return np.array(positions, np.float64)
-    return plain_numbers(
+    return lossless_number_array(
         [
             (float(position) if abs(position) <= EXACT_IN_FLOAT else round(position))
             if type(position) is Fraction
@@ -221,7 +221,7 @@ def as_column(positions: list[Any], field: pa.Field, keep_zone: bool = False) ->
     )
 
 
-class Quantiles(Distributions):
+class Quantiles(QuantileSketches):
     """The summary behind :func:`quantiles`, for use in :func:`scan`.
 
     The result, null rule and error bound are those of :func:`quantiles` in one pass. This summary

@@ -13,15 +13,15 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
-from dask_reduce.core.arrays import numbers_of
+from dask_reduce.core.arrays import cached_values_and_mask
 from dask_reduce.core.batch import Batch
 from dask_reduce.core.grouping import count_codes
-from dask_reduce.core.jit import REORDER, frozen, kernel
+from dask_reduce.core.jit import REORDER, as_readonly, kernel
 from dask_reduce.errors import LimitError
 from dask_reduce.summaries.bin_totals import bin_codes
 from dask_reduce.summaries.covariance import CrossProducts
 from dask_reduce.summaries.summary import MAX_BYTES, Summary
-from dask_reduce.summaries.weighted_points import EXACT_VALUES, Points
+from dask_reduce.summaries.weighted_points import EXACT_VALUES, WeightedPoints
 
 _CELLS = 2048
 _BLOCK = 1 << 16  # rows
@@ -43,7 +43,7 @@ class Ranks:
     count: int
 
     @classmethod
-    def of(cls, name: str, points: Points) -> Self:
+    def of(cls, name: str, points: WeightedPoints) -> Self:
         """A cell for each distinct value if they are few, and else cells of equal frequency."""
         cuts = points.values[1:]
         if not points.exact or len(points.values) > EXACT_VALUES:
@@ -57,14 +57,14 @@ class Ranks:
 
     def cells(self, batch: Batch) -> np.ndarray:
         """Each row's cell. Releases the column from the batch."""
-        values, valid, finite = numbers_of(batch, self.name)
+        values, valid, finite = cached_values_and_mask(batch, self.name)
         cells = bin_codes(values, self.cuts)
         if not finite:
             valid = np.isfinite(values) & (valid if len(valid) else True)
         batch.release(self.name)
         if len(valid):  # faster than `np.where`, which branches on each row
             np.maximum(cells, ~valid * np.int16(len(self.cuts) + 1), out=cells)
-        return frozen(cells)
+        return as_readonly(cells)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
@@ -106,7 +106,7 @@ class RankProducts(Summary):
                 for row, subset in zip(
                     counts, [*map(column_cells.take, missing), column_cells], strict=True
                 ):
-                    row += count_codes(frozen(subset), len(row), 0)
+                    row += count_codes(as_readonly(subset), len(row), 0)
 
     def merge(self, other: Self) -> None:
         self.products.merge(other.products)

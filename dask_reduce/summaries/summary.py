@@ -19,14 +19,14 @@ from dask_reduce.core.dtypes import (
     NUMBERS,
     Kind,
     as_names,
-    choose,
     label_of,
-    require,
+    require_columns,
+    resolve_columns,
 )
-from dask_reduce.core.frames import printable, to_pandas
-from dask_reduce.core.grouping import By, Keys, sort_order, unite
+from dask_reduce.core.frames import to_pandas, to_printable_times
+from dask_reduce.core.grouping import GroupBy, GroupKeys, sort_order, union_keys
 from dask_reduce.errors import DataError, LimitError
-from dask_reduce.summaries.batch_column import Cells
+from dask_reduce.summaries.batch_column import BatchColumn
 from dask_reduce.typing import Columns
 
 #: The default limit on the number of groups in one summary.
@@ -78,7 +78,7 @@ class Summary(ABC):
 
     def bind(self, schema: pa.Schema) -> None:
         """Check `columns` against the schema and make it a list of names, before any read."""
-        self.columns = choose(schema, self.columns, tuple(Kind))
+        self.columns = resolve_columns(schema, self.columns, tuple(Kind))
 
     @abstractmethod
     def update(self, batch: Batch) -> None:
@@ -106,20 +106,20 @@ class Groups:
     differently. Without grouping columns there is one group, in slot 0.
     """
 
-    def __init__(self, by: By, limit: int = MAX_GROUPS) -> None:
+    def __init__(self, by: GroupBy, limit: int = MAX_GROUPS) -> None:
         self.by = by
         self.limit = limit
-        self.keys: Keys = ()
+        self.keys: GroupKeys = ()
         self.rows = np.zeros(0 if by.columns else 1, np.int64)
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def add(self, keys: Keys, rows: np.ndarray) -> np.ndarray:
+    def add(self, keys: GroupKeys, rows: np.ndarray) -> np.ndarray:
         """Count more rows of the given groups, and return their slots."""
         if len(rows) == 0:
             return np.empty(0, np.int64)
-        self.keys, slots = unite(self.keys, keys)
+        self.keys, slots = union_keys(self.keys, keys)
         if keys:
             if len(self.keys[0]) > self.limit:
                 raise LimitError(
@@ -133,7 +133,7 @@ class Groups:
                     f"than {MAX_KEY_BYTES >> 20} MiB, too much for groups or classes. Choose a "
                     "column with fewer or shorter values."
                 )
-            self.rows = grown(self.rows, len(self.keys[0]))
+            self.rows = pad_with_zeros(self.rows, len(self.keys[0]))
         np.add.at(self.rows, slots, rows)
         return slots.astype(np.int64)
 
@@ -153,7 +153,9 @@ class Groups:
             return pd.RangeIndex(1) if inner is None else inner
         slots = np.repeat(self.order(), 1 if inner is None else len(inner))
         names = [label_of(schema.field(name)) for name in self.by.columns]
-        levels = [to_pandas(printable(key.take(slots))) for key in self.keys] or [[] for _ in names]
+        levels = [to_pandas(to_printable_times(key.take(slots))) for key in self.keys] or [
+            [] for _ in names
+        ]
         if inner is not None:
             levels.append(np.tile(inner, len(self)))
             names.append(inner.name)
@@ -175,7 +177,7 @@ class ColumnState(Protocol):
     See Also
     --------
     ColumnSummary : Creates the states. Its example implements this protocol with groups.
-    Cells : What `add` receives.
+    BatchColumn : What `add` receives.
 
     Examples
     --------
@@ -201,7 +203,7 @@ class ColumnState(Protocol):
     def nbytes(self) -> int:
         """The approximate memory of the state, which counts toward the summary's limit."""
 
-    def add(self, column: Cells, slots: np.ndarray, /) -> object:
+    def add(self, column: BatchColumn, slots: np.ndarray, /) -> object:
         """Add one column of a batch. The batch's group i belongs in slot ``slots[i]``."""
 
     def merge(self, other: Self, slots: np.ndarray) -> None:
@@ -286,11 +288,13 @@ class ColumnSummary(Summary, Generic[State]):
     def __init__(
         self,
         columns: Columns | None = None,
-        by: Columns | By | None = None,
+        by: Columns | GroupBy | None = None,
         max_groups: int = MAX_GROUPS,
     ) -> None:
         self.names: Any = columns
-        self.groups = Groups(by if isinstance(by, By) else By(tuple(as_names(by))), max_groups)
+        self.groups = Groups(
+            by if isinstance(by, GroupBy) else GroupBy(tuple(as_names(by))), max_groups
+        )
         self.states: dict[str, State] = {}
 
     @abstractmethod
@@ -298,10 +302,10 @@ class ColumnSummary(Summary, Generic[State]):
         """Create the empty state for the column with this name and Arrow type."""
 
     def bind(self, schema: pa.Schema) -> None:
-        by = require(schema, self.groups.by.columns, FLAT)
+        by = require_columns(schema, self.groups.by.columns, FLAT)
         if self.names is None:
-            self.names = choose(schema, None, self.kinds, without=by)
-        self.names = require(schema, self.names, self.kinds)
+            self.names = resolve_columns(schema, None, self.kinds, without=by)
+        self.names = require_columns(schema, self.names, self.kinds)
         if self.needs_columns and not self.names:
             kinds = " or ".join(kind.value for kind in self.kinds)
             raise DataError(f"There is no {kinds} column to work on.")
@@ -367,7 +371,7 @@ class ColumnSummary(Summary, Generic[State]):
             )
 
 
-def held_columns(summaries: Sequence[Summary]) -> set[str]:
+def retained_columns(summaries: Sequence[Summary]) -> set[str]:
     """The columns that must stay in memory for the whole of a batch."""
     held: set[str] = set()
     for summary in summaries:
@@ -379,7 +383,7 @@ def held_columns(summaries: Sequence[Summary]) -> set[str]:
 
 def update_together(summaries: Sequence[Summary], batch: Batch) -> None:
     """Update all summaries with one batch, decoding each column once and then releasing it."""
-    held = held_columns(summaries)
+    held = retained_columns(summaries)
     readers: dict[str, list[tuple[ColumnSummary, np.ndarray]]] = {}
     for summary in summaries:
         if isinstance(summary, ColumnSummary):
@@ -389,7 +393,7 @@ def update_together(summaries: Sequence[Summary], batch: Batch) -> None:
                 readers.setdefault(name, []).append((summary, slots))
     for name, column_readers in readers.items():
         for summary, slots in column_readers:
-            summary.state(name).add(Cells.of(batch, name, summary.groups.by), slots)
+            summary.state(name).add(BatchColumn.of(batch, name, summary.groups.by), slots)
         if name not in held:
             batch.release(name)
     for summary in summaries:
@@ -399,7 +403,7 @@ def update_together(summaries: Sequence[Summary], batch: Batch) -> None:
             summary.update(batch)
 
 
-def grown(array: np.ndarray, size: int) -> np.ndarray:
+def pad_with_zeros(array: np.ndarray, size: int) -> np.ndarray:
     """`array` with zeros appended along its first axis, up to `size`."""
     if len(array) >= size:
         return array
@@ -414,13 +418,13 @@ class PerGroup(Summary):
     is_wrapper = True
 
     def __init__(self, by: Sequence[str], empty: Summary, max_groups: int) -> None:
-        self.groups = Groups(By(tuple(by)), max_groups)
+        self.groups = Groups(GroupBy(tuple(by)), max_groups)
         self.empty = empty
         self.parts: list[Any] = []
 
     def bind(self, schema: pa.Schema) -> None:
         self.empty.bind(schema)
-        by = require(schema, self.groups.by.columns, FLAT)
+        by = require_columns(schema, self.groups.by.columns, FLAT)
         self.columns = list(dict.fromkeys([*by, *self.empty.columns]))
 
     def update(self, batch: Batch) -> None:

@@ -1,8 +1,8 @@
 """Sums that relate each column to a target.
 
-`Paired` is for a numeric target: cross products with each ordered column, and the target's sum for
-each category. `GroupSums` is for classes: each column's sum in each class. All sums are of offsets
-from an *origin*, a value of the column, so that a large mean costs no precision.
+`TargetSums` is for a numeric target: cross products with each ordered column, and the target's sum
+for each category. `GroupSums` is for classes: each column's sum in each class. All sums are of
+offsets from an *origin*, a value of the column, so that a large mean costs no precision.
 """
 
 from dataclasses import dataclass
@@ -11,24 +11,30 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
-from dask_reduce.core.arrays import LARGEST, SMALLEST, conversion, on_axis, units_of
+from dask_reduce.core.arrays import (
+    MAX_UNSCALED,
+    MIN_UNSCALED,
+    rescaling_factors,
+    scales_for_magnitudes,
+    values_and_mask,
+)
 from dask_reduce.core.batch import Batch
 from dask_reduce.core.dtypes import FLAT, ORDERED, kind_of
-from dask_reduce.core.grouping import By, Tally
-from dask_reduce.core.jit import REORDER, frozen, kernel, offset
-from dask_reduce.summaries.batch_column import Cells
+from dask_reduce.core.grouping import GroupBy, Tally
+from dask_reduce.core.jit import REORDER, as_readonly, float_difference, kernel
+from dask_reduce.summaries.batch_column import BatchColumn
 from dask_reduce.summaries.counts import ColumnCounts
 from dask_reduce.summaries.pooling import pairwise_update
-from dask_reduce.summaries.summary import ColumnSummary, grown
+from dask_reduce.summaries.summary import ColumnSummary, pad_with_zeros
 
 _BLOCK = 2048  # values; they stay in the first-level cache
 _FEW_GROUPS = 4
 _ROWS_AND_SUM = np.arange(2)
 
 
-def from_origin(array: pa.Array) -> tuple[Any, np.ndarray]:
+def offsets_from_origin(array: pa.Array) -> tuple[Any, np.ndarray]:
     """A column's first finite value, and each value's offset from it, or NaN if not finite."""
-    return _from_origin(*on_axis(array))
+    return _from_origin(*values_and_mask(array))
 
 
 @kernel()
@@ -48,7 +54,7 @@ def _first_finite(values: np.ndarray, valid: np.ndarray) -> Any:
 def _from_origin(values: np.ndarray, valid: np.ndarray) -> tuple[Any, np.ndarray]:
     origin, out = _first_finite(values, valid), np.empty(len(values))
     for i in range(len(values)):
-        out[i] = offset(values[i], origin) if _is_finite(values, valid, i) else np.nan
+        out[i] = float_difference(values[i], origin) if _is_finite(values, valid, i) else np.nan
     return origin, out
 
 
@@ -61,16 +67,18 @@ class _TargetTally(Tally):
 
 
 @dataclass(frozen=True)
-class _WithTarget(By):
+class _WithTarget(GroupBy):
     """Puts all rows in one group, and passes the target to each column's state in the tally."""
 
     def _tally(self, batch: Batch) -> Tally:
-        rows = By().tally(batch)
+        rows = GroupBy().tally(batch)
         (target,) = self.arrays(batch)
-        return _TargetTally((pa.array([True]),), rows.codes, rows.counts, *from_origin(target))
+        return _TargetTally(
+            (pa.array([True]),), rows.codes, rows.counts, *offsets_from_origin(target)
+        )
 
 
-class NumberPair:
+class NumberTargetSums:
     """The means and centred products of a column and the target, where both are finite.
 
     Both are first divided by `units`, which are 1 unless squares would overflow or underflow.
@@ -82,32 +90,33 @@ class NumberPair:
         self.count = 0.0
         self.origins: tuple[Any, Any] = (0, 0)
         self.means, self.products = np.zeros(2), np.zeros((2, 2))
-        #: For the column and the target, a magnitude for which `units_of` gives its unit.
+        #: For the column and the target, a magnitude for which `scales_for_magnitudes` gives its
+        #: unit.
         self.sizes = np.zeros(2)
 
     @property
     def units(self) -> np.ndarray:
-        return units_of(self.sizes)
+        return scales_for_magnitudes(self.sizes)
 
-    def add(self, column: Cells, slots: np.ndarray) -> None:
+    def add(self, column: BatchColumn, slots: np.ndarray) -> None:
         targets: Any = column.groups
-        values, valid = on_axis(column.array)
+        values, valid = values_and_mask(column.array)
         origin, count, means, products = _pair_sums(values, valid, targets.values)
         origins, squares = (origin, targets.origin), products.diagonal()
         if count == 0:
             return
         sizes = np.maximum(np.abs(np.array(origins, np.float64)), np.sqrt(np.abs(squares)))
         sizes[1] = np.maximum(sizes[1], abs(means[1]))
-        if not ((sizes >= SMALLEST) & (sizes <= LARGEST)).all():
+        if not ((sizes >= MIN_UNSCALED) & (sizes <= MAX_UNSCALED)).all():
             both = np.isfinite(values) & np.isfinite(targets.values)
             both &= valid if len(valid) else True
             own, other = (
                 np.abs(each[both], dtype=float).max() for each in (values, targets.values)
             )
             sizes = np.array([own, max(other, abs(float(targets.origin)))])
-            if ((units := units_of(sizes)) != 1).any():
+            if ((units := scales_for_magnitudes(sizes)) != 1).any():
                 with np.errstate(over="ignore"):  # only in the rows that are left out
-                    values = values if units[0] == 1 else frozen(values / units[0])
+                    values = values if units[0] == 1 else as_readonly(values / units[0])
                     *_, means, products = _pair_sums(values, valid, targets.values / units[1])
         self._include(origins, sizes, count, means, products)
 
@@ -128,9 +137,12 @@ class NumberPair:
         elif count:
             before, self.sizes = self.sizes, np.maximum(self.sizes, sizes)
             with np.errstate(over="ignore", invalid="ignore"):
-                shift = np.array([*map(offset, origins, self.origins)])
-                if min(*before, *sizes) < SMALLEST or max(self.sizes) > LARGEST:
-                    ours, theirs = conversion(before, self.units), conversion(sizes, self.units)
+                shift = np.array([*map(float_difference, origins, self.origins)])
+                if min(*before, *sizes) < MIN_UNSCALED or max(self.sizes) > MAX_UNSCALED:
+                    ours, theirs = (
+                        rescaling_factors(before, self.units),
+                        rescaling_factors(sizes, self.units),
+                    )
                     self.means, means, shift = self.means * ours, means * theirs, shift / self.units
                     self.products = self.products * np.outer(ours, ours)
                     products = products * np.outer(theirs, theirs)
@@ -156,7 +168,7 @@ def _pair_sums(
     origin, target_origin = values[first], targets[first]
     count = a = b = aa = ab = bb = 0.0
     for i in range(len(values)):
-        u, v = offset(values[i], origin), targets[i] - target_origin
+        u, v = float_difference(values[i], origin), targets[i] - target_origin
         both = (abs(u) < np.inf) & (v == v) & (valid[i] if masked else True)
         u, v = u if both else 0.0, v if both else 0.0
         count, a, b = count + np.float64(both), a + u, b + v
@@ -170,10 +182,10 @@ def _pair_sums(
 
 def _origin_change(origin: Any, new: Any) -> np.ndarray:
     """The matrix that converts a (count, sum of offsets) row from `origin` to the origin `new`."""
-    return np.array([[1, offset(origin, new)], [0, 1]])
+    return np.array([[1, float_difference(origin, new)], [0, 1]])
 
 
-class CategoryPair(ColumnCounts):
+class CategoryTargetSums(ColumnCounts):
     """For each category, the count and the sum of the finite targets, as offsets from `origin`.
 
     The two take the place of two groups in `ColumnCounts.counts`.
@@ -185,7 +197,7 @@ class CategoryPair(ColumnCounts):
         self.nulls: Any = np.zeros(2)
         self.origin: Any = None
 
-    def add(self, column: Cells, slots: np.ndarray) -> None:
+    def add(self, column: BatchColumn, slots: np.ndarray) -> None:
         targets: Any = column.groups
         has_target = targets.values == targets.values
         codes, (keys,) = column.tally.codes[has_target], column.tally.keys
@@ -214,16 +226,16 @@ class CategoryPair(ColumnCounts):
         return _origin_change(origin, self.origin)
 
 
-class Paired(ColumnSummary[Any]):
-    """A `NumberPair` or a `CategoryPair` for each column, and for the target itself."""
+class TargetSums(ColumnSummary[Any]):
+    """A `NumberTargetSums` or a `CategoryTargetSums` for each column, and for the target itself."""
 
     kinds = FLAT
 
     def __init__(self, columns: list[str], target: str) -> None:
         super().__init__([*columns, target], _WithTarget((target,)))
 
-    def new_state(self, field: pa.Field) -> NumberPair | CategoryPair:
-        return NumberPair() if kind_of(field) in ORDERED else CategoryPair()
+    def new_state(self, field: pa.Field) -> NumberTargetSums | CategoryTargetSums:
+        return NumberTargetSums() if kind_of(field) in ORDERED else CategoryTargetSums()
 
 
 class ColumnSums:
@@ -237,8 +249,10 @@ class ColumnSums:
     def nbytes(self) -> int:
         return self.totals.nbytes
 
-    def add(self, column: Cells, slots: np.ndarray) -> None:
-        origin, totals = _sum_groups(*on_axis(column.array), column.groups.codes, len(slots))
+    def add(self, column: BatchColumn, slots: np.ndarray) -> None:
+        origin, totals = _sum_groups(
+            *values_and_mask(column.array), column.groups.codes, len(slots)
+        )
         self._include(origin, totals, slots)
 
     def merge(self, other: Self, slots: np.ndarray) -> None:
@@ -247,7 +261,7 @@ class ColumnSums:
     def _include(self, origin: Any, totals: np.ndarray, slots: np.ndarray) -> None:
         if not self.totals.any():
             self.origin = origin
-        self.totals = grown(self.totals, slots.max(initial=-1) + 1)
+        self.totals = pad_with_zeros(self.totals, slots.max(initial=-1) + 1)
         np.add.at(self.totals, slots, totals @ _origin_change(origin, self.origin))
 
 
@@ -260,7 +274,7 @@ def _sum_groups(
         for i in range(len(values)):
             if _is_finite(values, valid, i):
                 totals[np.uint32(groups[i]), 0] += 1
-                totals[np.uint32(groups[i]), 1] += offset(values[i], origin)
+                totals[np.uint32(groups[i]), 1] += float_difference(values[i], origin)
         return origin, totals
     # For a few groups, a vectorized sweep for each is faster.
     for start in range(0, len(values), _BLOCK):
@@ -269,7 +283,7 @@ def _sum_groups(
         for group in range(size):
             count = total = 0.0
             for i in range(len(block)):
-                u = offset(block[i], origin)
+                u = float_difference(block[i], origin)
                 used = (abs(u) < np.inf) & (codes[i] == group) & (mask[i] if masked else True)
                 count, total = count + np.float64(used), total + (u if used else 0.0)
             totals[group, 0] += count

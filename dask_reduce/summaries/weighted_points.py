@@ -1,6 +1,6 @@
 """Weighted points that approximate a set of values, with a deterministic bound on rank error.
 
-Read `Points` first. *Thinning* moves the weight of some points onto their neighbours.
+Read `WeightedPoints` first. *Thinning* moves the weight of some points onto their neighbours.
 """
 
 import functools
@@ -11,8 +11,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from dask_reduce.core.arrays import between, unit_between
-from dask_reduce.core.jit import frozen, kernel, offset
+from dask_reduce.core.arrays import interpolate_linearly, scale_for_range
+from dask_reduce.core.jit import as_readonly, float_difference, kernel
 
 #: Up to this many distinct values, every one is kept with its count.
 EXACT_VALUES = 8192
@@ -33,7 +33,7 @@ def allowed_error(count: int) -> float:
 
 
 @dataclass(frozen=True)
-class Points:
+class WeightedPoints:
     """A column's distribution, as ascending values that each represent some number of rows.
 
     A custom binner receives this from the quantile sketch of one pass. Nulls, NaN and infinities
@@ -64,7 +64,7 @@ class Points:
     Examples
     --------
     >>> import numpy as np, dask_reduce as dr
-    >>> points = dr.Points.of(np.array([3.0, 1.0, 3.0, 7.0]))
+    >>> points = dr.WeightedPoints.of(np.array([3.0, 1.0, 3.0, 7.0]))
     >>> points.values.tolist(), points.weights.tolist()
     ([1.0, 3.0, 7.0], [1, 2, 1])
     >>> points.quantiles(np.array([0.5, 1.0]))
@@ -92,7 +92,7 @@ class Points:
         return cls(values, weights, len(ascending))
 
     @classmethod
-    def merged(cls, runs: Sequence["Points"]) -> "Points":
+    def merged(cls, runs: Sequence["WeightedPoints"]) -> "WeightedPoints":
         """The points of the union of several sets of rows. Their errors add up."""
         if len(runs) <= 1:
             return runs[0] if runs else cls.of(np.empty(0))
@@ -114,7 +114,7 @@ class Points:
     def nbytes(self) -> int:
         return 2 * self.values.nbytes + (0 if self.classes is None else self.classes.nbytes)
 
-    def relabelled(self, slots: np.ndarray) -> "Points":
+    def relabelled(self, slots: np.ndarray) -> "WeightedPoints":
         """A copy with class i renumbered as `slots[i]`. Several classes may become one."""
         assert self.classes is not None
         places = slots[: self.classes.shape[1]].tolist()
@@ -124,7 +124,7 @@ class Points:
         _add_columns(self.classes, slots, moved)
         return replace(self, classes=moved)
 
-    def thinned(self, detail: int, exact_values: int = EXACT_VALUES) -> "Points":
+    def thinned(self, detail: int, exact_values: int = EXACT_VALUES) -> "WeightedPoints":
         """Fewer points, within the sketch's error budget. See `coarsened` for `detail`.
 
         Exact points are returned unchanged if there are at most `exact_values`.
@@ -133,7 +133,7 @@ class Points:
             return self
         return self.coarsened(int(allowed_error(self.count)) - self.error, detail)
 
-    def coarsened(self, max_moved: int, detail: int) -> "Points":
+    def coarsened(self, max_moved: int, detail: int) -> "WeightedPoints":
         """Fewer points, each of which absorbs at most `max_moved` rows from either side.
 
         A positive `detail` also limits how far rows move, which preserves gaps and tails about as
@@ -149,7 +149,7 @@ class Points:
         if classes is not None:
             classes = pooled(classes, np.arange(len(classes)), weights)
         exact = self.exact and not moved
-        return Points(values, weights, self.count, self.error + moved, exact, classes)
+        return WeightedPoints(values, weights, self.count, self.error + moved, exact, classes)
 
     def at_ranks(self, ranks: np.ndarray) -> np.ndarray:
         """The values at 0-based ranks, which are clipped to those that exist."""
@@ -176,14 +176,16 @@ def quantile_ranks(count: int, q: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def interpolated(lows: np.ndarray, highs: np.ndarray, shares: np.ndarray) -> list[Any]:
     """Interpolate linearly from each low to its high, exactly if they are integers."""
     ends = zip(lows.tolist(), highs.tolist(), shares.tolist(), strict=True)
-    return [low if low == high else between(low, high, share) for low, high, share in ends]
+    return [
+        low if low == high else interpolate_linearly(low, high, share) for low, high, share in ends
+    ]
 
 
 def count_distinct(ascending: np.ndarray) -> int:
     return int(np.count_nonzero(ascending[1:] != ascending[:-1])) + min(len(ascending), 1)
 
 
-def thinned_sorted(ascending: np.ndarray, detail: int, exact_values: int) -> Points:
+def thinned_sorted(ascending: np.ndarray, detail: int, exact_values: int) -> WeightedPoints:
     """Thinned points for sorted values. With few ties, precomputed ranks are selected."""
     count = len(ascending)
     if count > exact_values and not detail:
@@ -191,14 +193,14 @@ def thinned_sorted(ascending: np.ndarray, detail: int, exact_values: int) -> Poi
         values = ascending.take(ranks.values) + 0  # not -0.0
         varied = count_distinct(ascending) > max(exact_values, 0.9 * count)
         if varied and count_distinct(values) == len(values):
-            return Points(values, ranks.weights, count, ranks.error, ranks.exact)
-    return Points.of_sorted(ascending).thinned(detail, exact_values)
+            return WeightedPoints(values, ranks.weights, count, ranks.error, ranks.exact)
+    return WeightedPoints.of_sorted(ascending).thinned(detail, exact_values)
 
 
 @functools.lru_cache(16)
-def _thinned_ranks(count: int, max_moved: int) -> Points:
+def _thinned_ranks(count: int, max_moved: int) -> WeightedPoints:
     """The ranks that survive thinning `count` distinct values. A batch's columns share them."""
-    ranks = Points(np.arange(count, dtype=np.float64), np.ones(count, np.int64), count)
+    ranks = WeightedPoints(np.arange(count, dtype=np.float64), np.ones(count, np.int64), count)
     ranks = ranks.coarsened(max_moved, 0)
     return replace(ranks, values=ranks.values.astype(np.intp))
 
@@ -280,9 +282,9 @@ def spread_limit(values: np.ndarray, weights: np.ndarray, detail: int) -> float:
     if len(values) <= detail:
         return 0.0
     sizes = np.empty(len(values) - 1)
-    spread = offset(values[3 * len(values) // 4], values[len(values) // 4])
-    unit = unit_between(0.0, min(spread, 1e308))
-    _cube_roots(frozen(values), frozen(weights), 1 / unit, sizes)
+    spread = float_difference(values[3 * len(values) // 4], values[len(values) // 4])
+    unit = scale_for_range(0.0, min(spread, 1e308))
+    _cube_roots(as_readonly(values), as_readonly(weights), 1 / unit, sizes)
     level = water_level(sizes, detail)
     return level * math.sqrt(level) * unit
 
@@ -294,7 +296,7 @@ def _cube_roots(values: np.ndarray, weights: np.ndarray, scale: float, sizes: np
     Dividing a float's bits by 3 gives its cube root within 4%, at a tenth of the cost.
     """
     for i in range(len(sizes)):
-        gap = offset(values[i + 1], values[i]) * scale
+        gap = float_difference(values[i + 1], values[i]) * scale
         size = min(gap * gap * min(weights[i], weights[i + 1]), 1e300)
         root = np.int64(np.float64(size).view(np.int64) * (1 / 3)) + 0x2A9F_7893_782D_A1CE
         sizes[i] = np.int64(root).view(np.float64) if size > 0 else 0.0
@@ -336,7 +338,7 @@ def _thin(
         # The neighbours of a very frequent value are kept, so that a cut can isolate that value.
         after_tie = i > 0 and weights[i - 1] > tie
         while not after_tie and left + weights[i] <= cap and weights[i + 1] <= cap:
-            gap = offset(values[i + 1], values[first]) * scale
+            gap = float_difference(values[i + 1], values[first]) * scale
             if (left + weights[i]) * gap * gap > 1:
                 break
             left += weights[i]
@@ -345,7 +347,7 @@ def _thin(
         i += 1
         # A value whose weight exceeds the cap absorbs no neighbours.
         while weights[centre] <= cap and right + weights[i] <= cap and weights[i + 1] <= tie:
-            gap = offset(values[i], values[centre]) * scale
+            gap = float_difference(values[i], values[centre]) * scale
             if (right + weights[i]) * gap * gap > 1:
                 break
             right += weights[i]

@@ -11,9 +11,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dask_reduce.core.arrays import as_times, axis_of, is_infinite, on_axis, present
-from dask_reduce.core.dtypes import changed_type, family, is_text, tick
-from dask_reduce.core.grouping import Tally, canonical
+from dask_reduce.core.arrays import (
+    as_times,
+    axis_dtype,
+    is_infinite,
+    non_missing_mask,
+    values_and_mask,
+)
+from dask_reduce.core.dtypes import changed_type_error, is_text, tick_nanoseconds, type_family
+from dask_reduce.core.grouping import Tally, canonicalize
 from dask_reduce.summaries.bin_totals import bin_codes
 
 MISSING = -1
@@ -44,9 +50,9 @@ class Attribute:
             array = array.dictionary_decode()
         if _comparable(array.type, self.type):
             return array
-        if canonical(array).null_count == len(array):
+        if canonicalize(array).null_count == len(array):
             return pa.nulls(len(array), self.type)
-        raise changed_type(self.name, array.type, self.type)
+        raise changed_type_error(self.name, array.type, self.type)
 
     def codes(self, encoded: pa.Array, thresholds: np.ndarray) -> np.ndarray:
         """Return category codes, or the number of ascending `thresholds` below each value.
@@ -55,7 +61,7 @@ class Attribute:
         """
         if not self.ordered:
             return encoded.fill_null(MISSING).to_numpy()
-        values, valid = on_axis(encoded)
+        values, valid = values_and_mask(encoded)
         below = 0
         if encoded.type != self.type:
             below, thresholds = _convert_thresholds(thresholds, self.type, encoded.type)
@@ -68,7 +74,7 @@ class Attribute:
             codes = thresholds.searchsorted(values).astype(np.int32)
         if below:
             codes += below
-        if len(known := present(values, valid)):
+        if len(known := non_missing_mask(values, valid)):
             codes = np.where(known, codes, MISSING)
         return codes
 
@@ -76,7 +82,7 @@ class Attribute:
         """Return an operand as a Python category, number or time."""
         if self.categories is not None:
             return self.categories[operand].as_py()
-        number = np.int64(operand).view(axis_of(self.type)).item()
+        number = np.int64(operand).view(axis_dtype(self.type)).item()
         if pa.types.is_temporal(self.type):
             if is_infinite(np.array(number), self.type):  # Python has no such date
                 return "infinity" if number > 0 else "-infinity"
@@ -97,7 +103,7 @@ def positions_in(known: pa.Array, array: pa.Array, name: str) -> pa.Array:
     indices = np.full(len(values), len(known), np.int32)
     if len(known) and not missing.all():
         if not _comparable(values.type, known.type):
-            raise changed_type(name, values.type, known.type)
+            raise changed_type_error(name, values.type, known.type)
         if values.type == known.type:
             indices = pc.index_in(values, known).fill_null(len(known)).to_numpy()
         else:  # Python compares numbers of any two types exactly
@@ -108,9 +114,9 @@ def positions_in(known: pa.Array, array: pa.Array, name: str) -> pa.Array:
 
 def _comparable(first: pa.DataType, second: pa.DataType) -> bool:
     """Whether values of two types can be equal. Bytes and text, though of one family, cannot."""
-    if family(first) == "text":
+    if type_family(first) == "text":
         return first == second or (is_text(first) and is_text(second))
-    return family(first) == family(second)
+    return type_family(first) == type_family(second)
 
 
 def _convert_thresholds(
@@ -120,8 +126,12 @@ def _convert_thresholds(
 
     Returns the number that lie below all values of the `given` type, and the remaining thresholds.
     """
-    axis = axis_of(given)
-    factor = Fraction(tick(fitted), tick(given)) if pa.types.is_temporal(given) else 1
+    axis = axis_dtype(given)
+    factor = (
+        Fraction(tick_nanoseconds(fitted), tick_nanoseconds(given))
+        if pa.types.is_temporal(given)
+        else 1
+    )
     if axis == thresholds.dtype and factor == 1:
         return 0, thresholds
     exact = thresholds.tolist()
@@ -154,7 +164,7 @@ class Coder:
             thresholds = cuts = operands[tests]
             if attribute.ordered:
                 thresholds, cuts = np.unique(
-                    cuts.view(axis_of(attribute.type)), return_inverse=True
+                    cuts.view(axis_dtype(attribute.type)), return_inverse=True
                 )
             self.slots[tests], self.cuts[tests] = slot, cuts
             self._thresholds.append(thresholds)

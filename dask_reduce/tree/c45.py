@@ -12,9 +12,9 @@ from sklearn.base import ClassifierMixin
 
 from dask_reduce.base.estimator import Estimator
 from dask_reduce.base.target import chunked_like, with_target_and_weights
-from dask_reduce.core.dtypes import FLAT, Kind, as_names, choose, require
-from dask_reduce.core.params import real_number, whole_number
-from dask_reduce.engine.casts import settled
+from dask_reduce.core.dtypes import FLAT, Kind, as_names, require_columns, resolve_columns
+from dask_reduce.core.params import check_integer, check_real
+from dask_reduce.engine.casts import with_concrete_types
 from dask_reduce.engine.sources import named_table, read
 from dask_reduce.errors import DataError
 from dask_reduce.models.predict import Predictor, predictions, score
@@ -138,12 +138,12 @@ class C45Classifier(ClassifierMixin, Estimator):
         self._check_parameters()
         source, _ = self._open(X, y)
         dataset, target, weight = with_target_and_weights(X, source, y, sample_weight)
-        dataset = settled(
-            dataset, [*choose(source.schema, self.columns, tuple(Kind), [target]), target]
+        dataset = with_concrete_types(
+            dataset, [*resolve_columns(source.schema, self.columns, tuple(Kind), [target]), target]
         )
         others = [name for name in (target, weight) if name is not None]
-        names = choose(dataset.schema, self.columns, FLAT, without=others)
-        categorical = require(source.schema, self.categorical, FLAT)
+        names = resolve_columns(dataset.schema, self.columns, FLAT, without=others)
+        categorical = require_columns(source.schema, self.categorical, FLAT)
         task_rows = rows_per_task(len(names))
         training, sample = survey(
             dataset, names, categorical, target, weight, min(SAMPLE_ROWS, task_rows)
@@ -218,12 +218,12 @@ class C45Classifier(ClassifierMixin, Estimator):
 
     def _check_parameters(self) -> None:
         confidence = _CONFIDENCE if self.confidence is None else self.confidence
-        real_number("confidence", confidence, above=0, most=0.5)
-        real_number("min_cases", self.min_cases, least=0.001)
+        check_real("confidence", confidence, above=0, most=0.5)
+        check_real("min_cases", self.min_cases, least=0.001)
         if self.max_rules is not None:
-            whole_number("max_rules", self.max_rules)
+            check_integer("max_rules", self.max_rules)
         if self.task_rows is not None:
-            whole_number("task_rows", self.task_rows, 1, 1 << 30)
+            check_integer("task_rows", self.task_rows, 1, 1 << 30)
         _depth_limit(self.max_depth)
 
     def _settings(self, rows: int) -> TreeSettings:
@@ -263,4 +263,4 @@ def _depth_limit(max_depth: Any) -> int:
     """Validate `max_depth`, and return it as a machine integer. None means no limit."""
     if max_depth is None:
         return sys.maxsize
-    return min(whole_number("max_depth", max_depth, 1), sys.maxsize)
+    return min(check_integer("max_depth", max_depth, 1), sys.maxsize)

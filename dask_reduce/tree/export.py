@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from dask_reduce.base.plots import COLOURS, INK, axes, plain
+from dask_reduce.base.plots import COLOURS, INK, axes, escape_label
 from dask_reduce.tree.attributes import Attribute
 from dask_reduce.tree.nodes import LEAF, Tree
 
@@ -133,6 +133,6 @@ class TreeView:
 
 def _truncate(label: str) -> str:
     lines = label.split("\n")
-    return plain(
+    return escape_label(
         "\n".join(s if len(s) <= _MAX_LABEL_LENGTH else s[:_MAX_LABEL_LENGTH] + "~" for s in lines)
     )

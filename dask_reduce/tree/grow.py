@@ -13,14 +13,14 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pyarrow as pa
 
-from dask_reduce.core.arrays import on_axis, present
+from dask_reduce.core.arrays import non_missing_mask, values_and_mask
 from dask_reduce.core.batch import Batch, one_chunk
-from dask_reduce.core.jit import frozen, kernel
+from dask_reduce.core.jit import as_readonly, kernel
 from dask_reduce.engine.dataset import Dataset
 from dask_reduce.engine.graph import broadcast
 from dask_reduce.engine.runtime import trim_heaps
-from dask_reduce.engine.scan import summarize_later
-from dask_reduce.engine.shuffle import deal, shuffle, shuffle_in_memory
+from dask_reduce.engine.scan import summarize_bound
+from dask_reduce.engine.shuffle import shuffle, shuffle_in_memory, split_by_bucket
 from dask_reduce.errors import LimitError, SourceChangedError
 from dask_reduce.summaries.summary import Summary
 from dask_reduce.tree.nodes import LEAF, Router, Tree
@@ -79,7 +79,7 @@ class _LeafHistograms(Summary):
             rows, slots = rows[wanted], self.slots[nodes[wanted]]
             entries = rows, slots, classes[rows], weights[rows] * shares[wanted]
             for column, attribute in enumerate(self.training.attributes):
-                codes = frozen(attribute.codes(cases.pop(str(column)), self.edges[column]))
+                codes = as_readonly(attribute.codes(cases.pop(str(column)), self.edges[column]))
                 if not attribute.ordered and codes.max() >= len(attribute.categories or ()):
                     raise SourceChangedError.on_second_read()
                 _add_counts(codes, *entries, self.starts[column] + 1, self.counts)
@@ -118,8 +118,8 @@ def _bin_edges(training: Training, sample: pa.Table) -> list[np.ndarray]:
         if attribute.categories is not None:
             edges.append(np.arange(len(attribute.categories)))
             continue
-        values, valid = on_axis(one_chunk(sample.column(column)))
-        known = present(values, valid)
+        values, valid = values_and_mask(one_chunk(sample.column(column)))
+        known = non_missing_mask(values, valid)
         values = np.sort(values[known] if len(known) else values)
         chosen, repeats = np.unique(values, return_counts=True)
         if len(chosen) > bins:
@@ -151,7 +151,7 @@ def _grow_top(
     while large:
         leaves, large = large[:at_once], large[at_once:]
         empty = _LeafHistograms(training, edges, tree, [leaf.node for leaf in leaves])
-        (histograms,) = summarize_later(dataset, training.request, [empty], "count").compute()
+        (histograms,) = summarize_bound(dataset, training.request, [empty], "count").compute()
         parts, size = [tree], tree.size
         for leaf, counts in zip(leaves, histograms.counts, strict=True):
             columns = np.split(counts, histograms.starts[1:-1])
@@ -318,7 +318,7 @@ class _SubtreeGrower:
             for rows, nodes, _ in self._route(table):
                 pairs = np.sort(self.bucket_of[nodes] << 32 | rows)
                 pairs = pairs[np.diff(pairs, prepend=-1) != 0]
-                yield from deal(table, pairs >> 32, pairs.astype(np.int32))
+                yield from split_by_bucket(table, pairs >> 32, pairs.astype(np.int32))
 
     def subtrees(self, bucket: int, table: pa.Table | None) -> list[tuple[int, Tree]]:
         """Grow the subtree of each leaf in a bucket, from the rows that were sent to it."""

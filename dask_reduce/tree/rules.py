@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from dask_reduce.base.sql import Dialect
+from dask_reduce.base.sql import SqlWriter
 from dask_reduce.core.batch import Batch, one_chunk
 from dask_reduce.core.jit import kernel, trailing_zeros
 from dask_reduce.tree.attributes import Attribute, Coder
@@ -317,7 +317,7 @@ class TreeRule:
         start = f"if {tests} then" if tests else "otherwise"
         return f"{start} {format_value(self.label)} {format_cases(self.cases, self.errors)}"
 
-    def _sql(self, sql: Dialect) -> str:
+    def _sql(self, sql: SqlWriter) -> str:
         bounded = {c.column for c in self.conditions if c.operator == AT_MOST}
         parts = []
         for c in self.conditions:
@@ -428,7 +428,7 @@ class RuleList:
         `dialect` is as for :meth:`QuantileBinner.to_sql`. The default is standard SQL, for DuckDB
         and PostgreSQL. Spark and MySQL would read its quoted names as text, so name those.
         """
-        sql = Dialect(dialect)
+        sql = SqlWriter(dialect)
         if not self._rules:
             return sql.literal(self.default)
         lines = [*(rule._sql(sql) for rule in self._rules), f"ELSE {sql.literal(self.default)}"]

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from dask_reduce.core import dtypes
-from dask_reduce.core.arrays import as_times, axis_of, on_axis
+from dask_reduce.core.arrays import as_times, axis_dtype, values_and_mask
 from dask_reduce.core.dtypes import is_bytes
 from dask_reduce.tree.attributes import Attribute
 from dask_reduce.tree.nodes import LEAF, Tree
@@ -62,7 +62,9 @@ class FittedTree(NamedTuple):
     def _saved_operand(self, column: int, operand: int) -> Any:
         if column == LEAF or not self.attributes[column].ordered:
             return operand
-        return _saved_number(np.int64(operand).view(axis_of(self.attributes[column].type)).item())
+        return _saved_number(
+            np.int64(operand).view(axis_dtype(self.attributes[column].type)).item()
+        )
 
     @classmethod
     def from_plan(cls, plan: Mapping[str, Any]) -> Self:
@@ -77,7 +79,7 @@ class FittedTree(NamedTuple):
         def operand(column: int, saved: Any) -> int:
             if column == LEAF or not attributes[column].ordered:
                 return saved
-            return int(np.array(saved, axis_of(attributes[column].type)).view(np.int64))
+            return int(np.array(saved, axis_dtype(attributes[column].type)).view(np.int64))
 
         nodes = plan["tree"]
         thresholds = [
@@ -147,7 +149,7 @@ def _saved_type(type_: pa.DataType) -> Any:
 
 def _loaded_type(saved: Any) -> pa.DataType:
     if isinstance(saved, str):
-        return dtypes.named_type(saved)
+        return dtypes.type_from_name(saved)
     decimals = {"decimal128": pa.decimal128, "decimal256": pa.decimal256}
     return decimals[saved[0]](*saved[1:]) if saved[0] in decimals else dtypes.loaded_type(saved)
 
@@ -162,7 +164,7 @@ def _saved_values(values: pa.Array | None) -> list[Any] | None:
     if values is None:
         return None
     if pa.types.is_temporal(values.type):
-        return on_axis(values)[0].tolist()
+        return values_and_mask(values)[0].tolist()
     if is_bytes(values.type):
         return [value.hex() for value in values.to_pylist()]
     return [*map(str if pa.types.is_decimal(values.type) else _saved_number, values.to_pylist())]

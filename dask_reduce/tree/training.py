@@ -8,15 +8,15 @@ import numpy as np
 import pyarrow as pa
 
 from dask_reduce.base.target import MAX_CLASSES, class_slots, only_weighted, require_classes
-from dask_reduce.core.arrays import on_axis, present
-from dask_reduce.core.batch import Batch, Request, one_chunk
+from dask_reduce.core.arrays import non_missing_mask, values_and_mask
+from dask_reduce.core.batch import Batch, ReadRequest, one_chunk
 from dask_reduce.core.dtypes import Kind, kind_of
 from dask_reduce.core.grouping import sort_order
 from dask_reduce.core.params import require_rows
 from dask_reduce.engine.dataset import Dataset
 from dask_reduce.engine.scan import summarize
 from dask_reduce.errors import DataError, SourceChangedError
-from dask_reduce.sampling.bottom_k_in_memory import BottomK, numbered
+from dask_reduce.sampling.bottom_k_in_memory import BottomK, with_row_offsets
 from dask_reduce.sampling.random_keys import RandomKeys
 from dask_reduce.stats.entropy import xlog2x_table
 from dask_reduce.summaries.counts import Counts
@@ -85,9 +85,9 @@ class Training:
         return [*names, self.target, *([] if self.weight is None else [self.weight])]
 
     @property
-    def request(self) -> Request:
+    def request(self) -> ReadRequest:
         """Asks for batches a quarter of the usual size, since their values are coded and copied."""
-        return Request(tuple(self.columns), 4 * len(self.columns))
+        return ReadRequest(tuple(self.columns), 4 * len(self.columns))
 
     @property
     def typical(self) -> np.ndarray:
@@ -145,8 +145,8 @@ class Training:
             if not attribute.ordered:
                 codes[column] = attribute.codes(array, np.empty(0))
                 continue
-            numbers, valid = on_axis(array)
-            known = present(numbers, valid)
+            numbers, valid = values_and_mask(array)
+            known = non_missing_mask(numbers, valid)
             rows = known if len(known) else slice(None)
             codes[column] = -1
             distinct, codes[column, rows] = np.unique(numbers[rows], return_inverse=True)
@@ -175,7 +175,7 @@ def survey(
     columns = [*names, *([] if weight is None else [weight])]
     sample = BottomK(columns, sample_rows, RandomKeys.of(schema, 0, "tree"), target, hashed=True)
     empty = _Survey(Counts(nominal, target, MAX_CLASSES), sample, target, weight)
-    (surveyed,) = summarize(numbered(dataset), empty, label="survey").compute()
+    (surveyed,) = summarize(with_row_offsets(dataset), empty, label="survey").compute()
     require_rows(surveyed.rows)
     if not surveyed.sample.rows:
         require_classes(target, 0)
@@ -197,7 +197,7 @@ def survey(
     hashed = [
         a
         if a.categories is None
-        else replace(a, categories=surveyed.sample.as_kept(a.name, a.categories))
+        else replace(a, categories=surveyed.sample.to_stored_form(a.name, a.categories))
         for a in attributes
     ]
     cases = replace(training, attributes=hashed).cases(Batch.of(surveyed.sample.result(), schema))

@@ -14,7 +14,7 @@ FRAME = pd.DataFrame({"x": np.arange(100) / 4, "label": ["a"] * 30 + ["b"] * 70}
 
 
 class MidrangeBinner(dr.Binner):
-    def _positions(self, points: dr.Points, n_bins):
+    def _positions(self, points: dr.WeightedPoints, n_bins):
         return [(points.values[0] + points.values[-1]) / 2]
 
 

@@ -12,7 +12,7 @@ from support import SHAPES, mixed_frame, partitioned
 
 import dask_reduce as dr
 from dask_reduce.binning.splits import balanced_splits
-from dask_reduce.summaries.weighted_points import Points
+from dask_reduce.summaries.weighted_points import WeightedPoints
 
 
 def distance(values, cuts, centre):
@@ -67,7 +67,7 @@ def test_medians_of_many_values_are_near_the_optimum(shape, monkeypatch):
     monkeypatch.setattr(
         "dask_reduce.binning.methods.optimal.coarsen", lambda points, detail: points
     )
-    exact = dr.OptimalBinner(8).cuts_for(Points.of(values))
+    exact = dr.OptimalBinner(8).cuts_for(WeightedPoints.of(values))
     assert distance(values, found, "median") <= 1.01 * distance(values, exact, "median")
 
 

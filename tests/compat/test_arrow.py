@@ -99,6 +99,6 @@ def test_an_abandoned_writer_does_not_close_again_when_it_is_collected():
         raise OSError("No space left on device")
 
     writer.close = fail
-    arrow.abandon(writer)
+    arrow.abandon_writer(writer)
     writer.__del__()
     assert len(tries) == 1

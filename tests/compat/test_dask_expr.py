@@ -29,7 +29,7 @@ def test_the_expressions_are_understood(frame, tmp_path):
     read = dask_expr.parquet_read(root)
     assert read.partitions == [[(str(path), None)] for path in sorted(tmp_path.glob("lake/*"))]
     assert not read.has_index
-    assert dask_expr.inputs_of(picked, range) == ([], [str(tmp_path / "lake")])
+    assert dask_expr.frame_inputs(picked, range) == ([], [str(tmp_path / "lake")])
     assert dask_expr.has_stable_order(dd.from_pandas(ROWS, 2)[["x"]] + 1)
     assert not dask_expr.has_stable_order(frame)
     assert [name for name in dask_expr._DETERMINISTIC if not _is_expression(name)] == []
@@ -78,4 +78,4 @@ def test_dask_reads_the_files_and_they_stay_protected(frame, tmp_path, monkeypat
 
 def test_an_unknown_expression_has_its_row_order_checked(monkeypatch):
     hide(monkeypatch, dd.DataFrame, "expr")
-    assert not dr.read(dd.from_pandas(ROWS, 2)).steady
+    assert not dr.read(dd.from_pandas(ROWS, 2)).stable_order

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 import dask_reduce as dr
-from dask_reduce.core.arrays import on_axis
+from dask_reduce.core.arrays import values_and_mask
 
 
 @pytest.mark.parametrize(
@@ -23,7 +23,7 @@ def test_a_decimal_becomes_the_nearest_float(type_):
     ties = [(2**53 + odd) * 10 ** max(type_.scale, 0) + by for odd in (1, 3) for by in (-1, 0, 1)]
     units += [0, 35, *(tie for tie in ties if tie < 10**type_.precision)]
     decimals = [Decimal(sign * n).scaleb(-type_.scale, exact) for n in units for sign in (1, -1)]
-    values, valid = on_axis(pa.array([0, None, *decimals], type_)[1:])
+    values, valid = values_and_mask(pa.array([0, None, *decimals], type_)[1:])
     assert values[1:].tolist() == [float(decimal) for decimal in decimals]
     assert valid.tolist() == [False] + [True] * len(decimals)
 

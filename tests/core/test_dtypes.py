@@ -4,7 +4,7 @@ import pyarrow as pa
 import pytest
 
 import dask_reduce as dr
-from dask_reduce.core.dtypes import family, named_type, require_same_family, type_name
+from dask_reduce.core.dtypes import require_same_family, type_family, type_from_name, type_name
 
 #: As saved plans hold them.
 SIMPLE = [
@@ -45,14 +45,14 @@ COMPOSED = [
 @pytest.mark.parametrize(("type_", "name", "expected"), SIMPLE + COMPOSED)
 def test_names_and_families(type_, name, expected):
     assert type_name(type_) == name
-    assert family(type_) == family(name) == expected
+    assert type_family(type_) == type_family(name) == expected
 
 
 def test_only_simple_names_are_read_back():
-    assert [named_type(name) for _, name, _ in SIMPLE] == [type_ for type_, _, _ in SIMPLE]
+    assert [type_from_name(name) for _, name, _ in SIMPLE] == [type_ for type_, _, _ in SIMPLE]
     for _, name, _ in COMPOSED:
         with pytest.raises(ValueError, match="simple type"):
-            named_type(name)
+            type_from_name(name)
 
 
 def test_a_column_may_change_its_type_only_within_its_family():

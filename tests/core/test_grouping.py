@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from dask_reduce.core.grouping import Tally, factorize_rows, unite
+from dask_reduce.core.grouping import Tally, factorize_rows, union_keys
 
 KINDS = {
     "narrow": lambda n: pa.array(n.astype(np.uint8)),
@@ -30,7 +30,7 @@ def test_groups_are_those_of_python(kind, nulls, size):
     tally = Tally.of([array])
     assert tally.keys[0].take(tally.codes).to_pylist() == values
     assert dict(zip(tally.keys[0].to_pylist(), tally.counts, strict=True)) == Counter(values)
-    assert unite((), (array,))[0][0].to_pylist() == list(dict.fromkeys(values))
+    assert union_keys((), (array,))[0][0].to_pylist() == list(dict.fromkeys(values))
 
 
 def test_texts_with_one_hash_stay_apart(monkeypatch):
@@ -43,7 +43,7 @@ def test_texts_with_one_hash_stay_apart(monkeypatch):
 @pytest.mark.parametrize(("width", "colliding"), [(1, False), (3, False), (3, True)])
 def test_rows_of_words_are_numbered_as_they_appear(width, colliding, monkeypatch):
     if colliding:
-        monkeypatch.setattr("dask_reduce.core.grouping.hash_in", lambda hashes, words: None)
+        monkeypatch.setattr("dask_reduce.core.grouping.hash_combine", lambda hashes, words: None)
     matrix = np.random.default_rng(0).integers(0, 4, (200, width), np.uint64) << np.uint64(62)
     rows = list(map(tuple, matrix))
     distinct = list(dict.fromkeys(rows))

@@ -24,7 +24,7 @@ from hypothesis.extra import numpy as arrays
 from support import arrow, computed, mixed_frame, no_compute, rank_error, write_files, write_lake
 
 import dask_reduce as dr
-from dask_reduce.core.grouping import By
+from dask_reduce.core.grouping import GroupBy
 from dask_reduce.engine import checkpoint_store
 from dask_reduce.engine.checkpoint import checkpoint
 from dask_reduce.engine.checkpoint_store import NotEncodableError, decode, encode
@@ -53,7 +53,7 @@ def kept(tmp_path, monkeypatch):
         yield from parquet(part, piece, request, read)
 
     def read_csv(part, request):
-        names.add(Path(part.sheet.file.path).stem)
+        names.add(Path(part.csv_table.file.path).stem)
         yield from csv(part, request)
 
     monkeypatch.setattr(ParquetPart, "_read", read_parquet)
@@ -167,7 +167,7 @@ def test_a_census_counts_the_datasets_own_partitions(tmp_path, kept, filters, by
     lake = write_lake(tmp_path / "lake", mixed_frame(3000), 7, row_group_size=50)
 
     def job():
-        return summarize(dr.read(lake, filters=filters), StratumCounts(By(by)), dr.Moments())
+        return summarize(dr.read(lake, filters=filters), StratumCounts(GroupBy(by)), dr.Moments())
 
     kept(job)
     for new in ("a", "part-3b", "z"):
@@ -458,7 +458,7 @@ def test_values_come_back_exactly(value, array):
     np.testing.assert_array_equal(array_back, array.T, strict=True)
 
 
-@pytest.mark.parametrize("value", [len, By, np.array([None]), {1}, np.ma.array([1]), Path()])
+@pytest.mark.parametrize("value", [len, GroupBy, np.array([None]), {1}, np.ma.array([1]), Path()])
 def test_what_bytes_cannot_stand_for_is_refused(value):
     with pytest.raises(NotEncodableError):
         encode(value)

@@ -145,6 +145,6 @@ def test_summaries_travel_in_few_pieces(protocol):
 
 def test_only_frames_whose_order_can_change_are_checked():
     frame = dd.from_pandas(mixed_frame(), npartitions=3)
-    assert dr.read(frame[frame["x"] > 0][["x", "n"]]).steady
-    assert not dr.read(frame.shuffle("n")).steady
-    assert not dr.read(frame.map_partitions(lambda part: part)).steady
+    assert dr.read(frame[frame["x"] > 0][["x", "n"]]).stable_order
+    assert not dr.read(frame.shuffle("n")).stable_order
+    assert not dr.read(frame.map_partitions(lambda part: part)).stable_order

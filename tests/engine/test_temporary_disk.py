@@ -60,7 +60,7 @@ def test_one_shuffle_after_another():
 
 def test_dealing_keeps_the_order_and_drops_negative_buckets():
     def hands(*arrays):
-        pairs = shuffle.deal(pa.table({"x": list("abcd")}), *map(np.array, arrays))
+        pairs = shuffle.split_by_bucket(pa.table({"x": list("abcd")}), *map(np.array, arrays))
         return {bucket: "".join(table["x"].to_pylist()) for bucket, table in pairs}
 
     assert hands([2, -1, 0, 2]) == {0: "c", 2: "ad"}

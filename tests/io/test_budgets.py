@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import dask_reduce as dr
-from dask_reduce.core.batch import Request, value_bytes
+from dask_reduce.core.batch import ReadRequest, value_bytes
 from dask_reduce.reducer.config import Config
 from dask_reduce.reducer.fit import fit
 from dask_reduce.sampling.bottom_k_in_memory import bounded_sample
@@ -39,7 +39,7 @@ def largest_batch(data):
     batches = [
         batch["x"].to_pylist()
         for part in dr.read(data).parts
-        for batch in part.read(Request.whole(["x"]))
+        for batch in part.read(ReadRequest.whole(["x"]))
     ]
     return max(map(size, batches)), [value for batch in batches for value in batch]
 

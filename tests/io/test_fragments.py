@@ -11,7 +11,7 @@ import pyarrow.parquet.encryption as pe
 import pytest
 
 import dask_reduce as dr
-from dask_reduce.core.batch import Request
+from dask_reduce.core.batch import ReadRequest
 
 ROWS = 600
 TABLE = pa.table(
@@ -35,7 +35,9 @@ def small_budget(monkeypatch):
 
 def batches_of(dataset, names):
     parts = dr.read(dataset).parts
-    return (batch.to_arrow(names) for part in parts for batch in part.read(Request.whole(names)))
+    return (
+        batch.to_arrow(names) for part in parts for batch in part.read(ReadRequest.whole(names))
+    )
 
 
 def assert_as_scanned(dataset, names=None):

@@ -10,7 +10,7 @@ from scipy import stats
 from support import computed, mixed_frame, no_compute, partitioned, write_lake
 
 import dask_reduce as dr
-from dask_reduce.sampling.allocation import allocate
+from dask_reduce.sampling.allocation import sainte_lague
 
 
 def rows_of(data, n=60, by="label", **options):
@@ -107,7 +107,7 @@ def test_allocation_is_sainte_lague(sizes, least, share):
     while sum(seats) < total:
         open_ = [i for i, size in enumerate(sizes) if seats[i] < size]
         seats[max(open_, key=lambda i: sizes[i] / (2 * seats[i] + 1))] += 1
-    assert allocate(np.array(sizes), np.array(sizes), total, least).tolist() == seats
+    assert sainte_lague(np.array(sizes), np.array(sizes), total, least).tolist() == seats
 
 
 def test_weights_restore_the_totals():

@@ -17,7 +17,7 @@ from support import mixed_frame, no_compute, partitioned, write_files, write_lak
 
 import dask_reduce as dr
 from dask_reduce.cli.main import main
-from dask_reduce.engine.scan import Feed, extents_of, summarize
+from dask_reduce.engine.scan import PartitionPrefetcher, footer_extents, summarize
 from dask_reduce.io.parquet import ParquetPart
 from dask_reduce.stats.progressive import Estimate, Snapshot
 
@@ -237,10 +237,10 @@ def test_filters_and_samples_keep_their_rows_and_their_footers(tmp_path):
         rows = data.compute()["row"].tolist()
         assert dr.progressive(data, RowNumbers()).compute().result == rows
         assert data.compute()["row"].tolist() == rows
-    low, high = extents_of(sample, ["row"]).of("row").T
+    low, high = footer_extents(sample, ["row"]).of("row").T
     assert 0 <= low.min() < high.max() < 4000
     scored = dr.OutlierFilter(columns=["x"], output_score="s").fit_transform(lake, "y")
-    assert np.isnan(extents_of(scored, ["row", "s"]).of("s")).all()
+    assert np.isnan(footer_extents(scored, ["row", "s"]).of("s")).all()
 
 
 @pytest.mark.parametrize("filters", [None, [("noise", ">", -9)]])
@@ -364,7 +364,7 @@ def test_a_time_budget_does_not_wait_for_a_slow_partition():
 
 
 def test_ctrl_c_keeps_the_answer(tmp_path, reads, monkeypatch):
-    take, interrupted = Feed.take, {0, 3, 7}
+    take, interrupted = PartitionPrefetcher.take, {0, 3, 7}
 
     def taking(feed, turn, deadline):
         taken = take(feed, turn, deadline)
@@ -373,7 +373,7 @@ def test_ctrl_c_keeps_the_answer(tmp_path, reads, monkeypatch):
             signal.default_int_handler(signal.SIGINT, None)
         return taken
 
-    monkeypatch.setattr(Feed, "take", taking)
+    monkeypatch.setattr(PartitionPrefetcher, "take", taking)
     run = dr.progressive(write_lake(tmp_path, mixed_frame(), 12), RowNumbers())
     with pytest.raises(KeyboardInterrupt):
         run.compute()
@@ -487,8 +487,10 @@ def test_the_command_says_what_share_was_read(profile, monkeypatch):
     assert [row["share_read"] for row in full] == [1] * 7
     assert [row["50%"] for row in full] == [row["50%"] for row in plain]
 
-    take = Feed.take
-    monkeypatch.setattr(Feed, "take", lambda f, turn, end: take(f, turn, end) if turn < 9 else None)
+    take = PartitionPrefetcher.take
+    monkeypatch.setattr(
+        PartitionPrefetcher, "take", lambda f, turn, end: take(f, turn, end) if turn < 9 else None
+    )
     assert "Median, 95% interval" in profile("--time-budget 5m")
     row = json.loads(profile("--json --time-budget 5m"))[1]
     assert [row[k] for k in ("share_read", "rows_read", "total_rows")] == [0.75, 450, 600]

@@ -9,7 +9,7 @@ import pytest
 from support import SHAPES, arrow, mixed_frame
 
 import dask_reduce as dr
-from dask_reduce.core.grouping import By, sort_order
+from dask_reduce.core.grouping import GroupBy, sort_order
 from dask_reduce.core.matrix import Centres
 from dask_reduce.summaries.bin_totals import BinEnds, BinTotals, bin_codes
 from dask_reduce.summaries.bucketing import ClassCodes, summarize_values
@@ -26,8 +26,8 @@ from dask_reduce.summaries.likelihood import (
 from dask_reduce.summaries.quantile_sketch import Sketch
 from dask_reduce.summaries.ranks import RankProducts, Ranks
 from dask_reduce.summaries.summary import Groups, PerGroup
-from dask_reduce.summaries.target_sums import GroupSums, Paired
-from dask_reduce.summaries.weighted_points import EXACT_VALUES, RANK_ERROR, Points
+from dask_reduce.summaries.target_sums import GroupSums, TargetSums
+from dask_reduce.summaries.weighted_points import EXACT_VALUES, RANK_ERROR, WeightedPoints
 
 TABLE = arrow(mixed_frame())
 CENTRES = Centres(["x", "y", "n"], [0.5, 1.0, 2], np.array([0.1, 0.0, 0.5]))
@@ -90,7 +90,7 @@ class EachGroup(PerGroup):
         return pd.concat([self.parts[slot].result() for slot in self.groups.order()])
 
 
-class Pairs(Paired):
+class Pairs(TargetSums):
     def result(self):
         pair, city = self.state("x"), self.state("city")
         means = np.add(pair.origins, pair.means)
@@ -119,7 +119,9 @@ class OfRanks(RankProducts):
 
 def rank_products(names):
     (products := CrossProducts(names)).bind(TABLE.schema)
-    ranks = [Ranks.of(name, Points.of(mixed_frame()[name].dropna().to_numpy())) for name in names]
+    ranks = [
+        Ranks.of(name, WeightedPoints.of(mixed_frame()[name].dropna().to_numpy())) for name in names
+    ]
     return OfRanks(products, ranks, len(TABLE))
 
 
@@ -140,7 +142,7 @@ SLOTS = range(len(LABELS))
         Ends({"y": np.array([0.0, 2.0])}),
         ByClass(["y"], "city"),
         LogMoments(["y", "row"], "label"),
-        Joint(CENTRES.names, Groups(By(("city",)))),
+        Joint(CENTRES.names, Groups(GroupBy(("city",)))),
         Intervals({"y": [np.array([0.0, 1.0 + slot]) for slot in SLOTS]}, LABELS),
         InShells(
             CENTRES.names,

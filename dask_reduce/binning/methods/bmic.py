@@ -18,7 +18,7 @@ from dask_reduce.binning.supervised import (
     limit_bins,
 )
 from dask_reduce.core.jit import kernel
-from dask_reduce.core.params import real_number, whole_number
+from dask_reduce.core.params import check_integer, check_real
 from dask_reduce.roughsets.consistency import Consistency, group_sample, measure
 from dask_reduce.stats.entropy import loss_of_merging, total_entropy
 from dask_reduce.typing import Columns, Seed
@@ -104,10 +104,10 @@ class BMICBinner(WholeTableBinner):
     def _check_parameters(self) -> None:
         super()._check_parameters()
         if isinstance(self.minority, Integral):
-            whole_number("minority", self.minority)
+            check_integer("minority", self.minority)
         else:
-            real_number("minority, as a share,", self.minority, least=0, below=1)
-        real_number("tolerance", self.tolerance, least=0, most=1)
+            check_real("minority, as a share,", self.minority, least=0, below=1)
+        check_real("tolerance", self.tolerance, least=0, most=1)
 
     def _splits(self, counts: np.ndarray, max_bins: int) -> np.ndarray:
         """Run steps 1 and 2 on one column."""

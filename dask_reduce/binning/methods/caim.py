@@ -4,7 +4,7 @@ import numpy as np
 
 from dask_reduce.binning.supervised import SupervisedBinner
 from dask_reduce.core.jit import kernel
-from dask_reduce.stats.entropy import running_counts
+from dask_reduce.stats.entropy import cumulative_counts
 
 
 class CAIMBinner(SupervisedBinner):
@@ -35,7 +35,7 @@ class CAIMBinner(SupervisedBinner):
     _tests_cuts = False
 
     def _splits(self, counts: np.ndarray, max_bins: int) -> np.ndarray:
-        running = running_counts(counts)
+        running = cumulative_counts(counts)
         classes = np.count_nonzero(running[-1])
         total, splits = _score(running, 0, len(counts)), []
         candidates = {(0, len(counts)): _best_split(running, 0, len(counts))}

@@ -7,7 +7,7 @@ import numpy as np
 
 from dask_reduce.binning.merging import chi_merge, chi_threshold
 from dask_reduce.binning.supervised import SupervisedBinner
-from dask_reduce.core.params import fraction
+from dask_reduce.core.params import check_fraction
 from dask_reduce.typing import Columns
 
 
@@ -57,7 +57,7 @@ class ChiMergeBinner(SupervisedBinner):
     def _check_parameters(self) -> None:
         super()._check_parameters()
         if self.alpha is not None:
-            fraction("alpha", self.alpha)
+            check_fraction("alpha", self.alpha)
 
     def _splits(self, counts: np.ndarray, max_bins: int) -> np.ndarray:
         return chi_merge(counts, chi_threshold(counts, self.alpha), max_bins)

@@ -15,12 +15,12 @@ from dask_reduce.binning.representatives import even_splits
 from dask_reduce.binning.splits import as_cuts, needs_integers
 from dask_reduce.binning.transform import Bin, masked_array
 from dask_reduce.core.batch import Batch
-from dask_reduce.core.dtypes import tick, unit
-from dask_reduce.core.jit import offset
+from dask_reduce.core.dtypes import tick_nanoseconds, time_unit
+from dask_reduce.core.jit import float_difference
 from dask_reduce.engine.step import Edit, Step
 from dask_reduce.errors import DataError
 from dask_reduce.summaries.summary import ColumnSummary
-from dask_reduce.summaries.weighted_points import Points
+from dask_reduce.summaries.weighted_points import WeightedPoints
 from dask_reduce.typing import Columns, Data
 
 _MAX_CELLS = 128
@@ -80,7 +80,7 @@ class CloudBinner(Binner):
         super().__init__(n_bins, output, columns=columns, special=special)
 
     def _cuts(
-        self, fitting: Fitting, summary: ColumnSummary, points: Mapping[str, Points]
+        self, fitting: Fitting, summary: ColumnSummary, points: Mapping[str, WeightedPoints]
     ) -> dict[str, np.ndarray]:
         self._clouds, cuts = {}, {}
         for name, column in points.items():
@@ -94,7 +94,7 @@ class CloudBinner(Binner):
         for label in self._labels:
             centres, widths, spreads = self._clouds[str(label)].T
             if time := self.bins_[str(label)].time:
-                lengths = np.stack([widths, spreads]).round().astype(f"m8[{unit(time)}]")
+                lengths = np.stack([widths, spreads]).round().astype(f"m8[{time_unit(time)}]")
                 centres, (widths, spreads) = numpy_times(centres, time), lengths
             frames[label] = pd.DataFrame({"Ex": centres, "En": widths, "He": spreads})
         return frames
@@ -117,7 +117,7 @@ class CloudBinner(Binner):
         }
 
 
-def _clouds(points: Points, n_bins: Any) -> tuple[np.ndarray, np.ndarray]:
+def _clouds(points: WeightedPoints, n_bins: Any) -> tuple[np.ndarray, np.ndarray]:
     """Return each cloud's Ex, En and He, and the cuts where adjacent memberships are equal."""
     if len(points.values) < 2:
         return np.array([[next(iter(points.values), np.nan), 0.0, 0.0]]), np.empty(0)
@@ -126,7 +126,7 @@ def _clouds(points: Points, n_bins: Any) -> tuple[np.ndarray, np.ndarray]:
     # Large integers are centred, and values are scaled, so that squares stay in a float's range.
     values, weights = points.values, points.weights
     origin = values[len(values) // 2].item() if needs_integers(values) else 0
-    scaled = np.array([offset(v, origin) for v in values.tolist()]) if origin else values
+    scaled = np.array([float_difference(v, origin) for v in values.tolist()]) if origin else values
     size = float(np.abs(scaled.astype(np.float64)).max())
     scale = size if size < 1e-100 else max(size * 1e-100, 1.0)
     scaled = scaled / scale
@@ -253,7 +253,7 @@ class _Memberships(Step):
             bins, array = self.bins[name], batch.stored(name)
             values, codes, valid = batch.shared(name, self, lambda: bins.locate(array))
             if bins.time and array.type != pa.null():
-                values = values * (tick(array.type) / tick(bins.time))
+                values = values * (tick_nanoseconds(array.type) / tick_nanoseconds(bins.time))
             centres = np.r_[-np.inf, self.clouds[name][:, 0], np.inf]
             widths = self.clouds[name][:, 1]
             with np.errstate(all="ignore"):

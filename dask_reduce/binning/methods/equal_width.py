@@ -5,7 +5,7 @@ from fractions import Fraction
 from dask_reduce.binning.base import Binner, Fitting, range_summary
 from dask_reduce.binning.splits import Positions, evenly_spaced, needs_integers
 from dask_reduce.summaries.summary import ColumnSummary
-from dask_reduce.summaries.weighted_points import Points
+from dask_reduce.summaries.weighted_points import WeightedPoints
 
 
 class EqualWidthBinner(Binner):
@@ -54,7 +54,7 @@ class EqualWidthBinner(Binner):
     def summary_for(self, fitting: Fitting) -> ColumnSummary:
         return range_summary(fitting, self.output)
 
-    def _positions(self, points: Points, n_bins: int) -> Positions:
+    def _positions(self, points: WeightedPoints, n_bins: int) -> Positions:
         low, high = map(Fraction, points.values[[0, -1]].tolist())
         # Rounded once, so that a cut at 0.3 is the same float as the value 0.3.
         step = (high - low) / n_bins

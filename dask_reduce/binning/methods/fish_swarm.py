@@ -25,10 +25,10 @@ from dask_reduce.binning.supervised import (
 from dask_reduce.binning.transform import Bin
 from dask_reduce.core.hashing import mix
 from dask_reduce.core.jit import kernel
-from dask_reduce.core.params import real_number, whole_number
+from dask_reduce.core.params import check_integer, check_real
 from dask_reduce.roughsets.consistency import Consistency, Granules, measure
 from dask_reduce.roughsets.minimal_rules import MinimalRules, minimal_rules
-from dask_reduce.stats.entropy import running_counts, total_entropy, total_entropy_between
+from dask_reduce.stats.entropy import cumulative_counts, total_entropy, total_entropy_between
 from dask_reduce.typing import Columns, Data, Seed, TargetLike
 
 #: The weight in the fitness of the share of class entropy explained. The dependency degree has 1.
@@ -125,10 +125,10 @@ class FishSwarmBinner(WholeTableBinner):
 
     def _check_parameters(self) -> None:
         super()._check_parameters()
-        whole_number("n_fish", self.n_fish, 1, 1000)
-        whole_number("n_steps", self.n_steps, 1, 10_000)
+        check_integer("n_fish", self.n_fish, 1, 1000)
+        check_integer("n_steps", self.n_steps, 1, 10_000)
         for name in ("sight", "crowding"):
-            real_number(name, getattr(self, name), above=0, most=1)
+            check_real(name, getattr(self, name), above=0, most=1)
 
     def _search(
         self, fitting: Fitting, histograms: Mapping[str, Histogram], rows: CellSample, seed: int
@@ -195,7 +195,7 @@ class _BinnedSample:
         for name, (counts, *_) in histograms.items():
             bins, weights = min(n_bins[name], len(counts)), counts.sum(axis=1)
             self.splits[name] = even_splits(weights, bins) if bins else np.empty(0, np.int64)
-            self.running[name] = running_counts(counts)
+            self.running[name] = cumulative_counts(counts)
         self.searchable = [name for name, splits in self.splits.items() if len(splits)]
         self.salts = {name: i << 32 for i, name in enumerate(histograms)}
         self.words = np.zeros(len(rows.classes), np.uint64)

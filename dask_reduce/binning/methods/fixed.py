@@ -16,11 +16,11 @@ from dask_reduce.binning.base import (
     range_summary,
 )
 from dask_reduce.binning.bins import as_stored, clipped_ticks, is_number
-from dask_reduce.core.arrays import EXACT_IN_FLOAT, axis_of
+from dask_reduce.core.arrays import EXACT_IN_FLOAT, axis_dtype
 from dask_reduce.core.dtypes import Kind, kind_of
 from dask_reduce.errors import ParameterError
 from dask_reduce.summaries.summary import ColumnSummary
-from dask_reduce.summaries.weighted_points import Points
+from dask_reduce.summaries.weighted_points import WeightedPoints
 from dask_reduce.typing import Columns
 
 
@@ -88,7 +88,7 @@ class FixedBinner(Binner):
         return range_summary(fitting, self.output)
 
     def _cuts(
-        self, fitting: Fitting, summary: ColumnSummary, points: Mapping[str, Points]
+        self, fitting: Fitting, summary: ColumnSummary, points: Mapping[str, WeightedPoints]
     ) -> dict[str, np.ndarray]:
         return self._cuts_by_column(fitting.schema, fitting.names)
 
@@ -104,7 +104,7 @@ def _validate_cuts(cuts: Any, field: pa.Field) -> np.ndarray:
         raise ParameterError(
             f"The cuts for column {field.name!r} must ascend, and be fewer than {MAX_BINS:,}."
         )
-    axis, whole = axis_of(field.type), [math.ceil(cut) for cut in given]
+    axis, whole = axis_dtype(field.type), [math.ceil(cut) for cut in given]
     if kind_of(field) is Kind.TIME:
         return clipped_ticks(whole)
     if axis.kind != "f" and any(abs(cut) > EXACT_IN_FLOAT for cut in whole):

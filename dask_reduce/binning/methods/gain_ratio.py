@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from dask_reduce.binning.supervised import SupervisedBinner, split_recursively
-from dask_reduce.core.params import whole_number
-from dask_reduce.stats.entropy import running_counts, xlog2x_table
+from dask_reduce.core.params import check_integer
+from dask_reduce.stats.entropy import cumulative_counts, xlog2x_table
 from dask_reduce.tree.split import (
     ABOVE,
     ORDERED,
@@ -65,10 +65,10 @@ class GainRatioBinner(SupervisedBinner):
 
     def _check_parameters(self) -> None:
         super()._check_parameters()
-        whole_number("min_cases", self.min_cases, 1)
+        check_integer("min_cases", self.min_cases, 1)
 
     def _splits(self, counts: np.ndarray, max_bins: int) -> np.ndarray:
-        cells, running = SortedCells.from_counts(counts), running_counts(counts)
+        cells, running = SortedCells.from_counts(counts), cumulative_counts(counts)
         bounds = cells.keys.searchsorted(np.arange(len(counts) + 1) << 32)
         checks = np.array([ORDERED])
 

@@ -17,14 +17,14 @@ from dask_reduce.binning.splits import (
 )
 from dask_reduce.binning.transform import Bin
 from dask_reduce.core.dtypes import as_names
-from dask_reduce.core.jit import kernel, offset
+from dask_reduce.core.jit import float_difference, kernel
 from dask_reduce.engine.dataset import Dataset
 from dask_reduce.engine.scan import summarize
 from dask_reduce.engine.sources import read
 from dask_reduce.errors import InputTypeError, ParameterError
-from dask_reduce.summaries.quantile_sketch import Distributions
+from dask_reduce.summaries.quantile_sketch import QuantileSketches
 from dask_reduce.summaries.summary import ColumnSummary
-from dask_reduce.summaries.weighted_points import EXACT_VALUES, Points
+from dask_reduce.summaries.weighted_points import EXACT_VALUES, WeightedPoints
 from dask_reduce.typing import Data, TargetLike
 
 _DETAIL_PER_BIN = 24
@@ -107,15 +107,15 @@ class KMeansBinner(Binner):
         names = [name for name in dataset.schema.names if name in self.bins_ or name in arrived]
         return self._fitting(dataset, names if arrived else list(self.bins_), y)
 
-    def summary_for(self, fitting: Fitting) -> Distributions:
+    def summary_for(self, fitting: Fitting) -> QuantileSketches:
         max_bins = max(map(_bin_limit, fitting.n_bins.values()), default=1)
-        return Distributions(fitting.names, detail=detail_for(max_bins))
+        return QuantileSketches(fitting.names, detail=detail_for(max_bins))
 
     def finish_fit(self, fitting: Fitting, summary: ColumnSummary, refine: bool = True) -> None:
         super().finish_fit(fitting, summary, refine)
         self._summary, self._null_columns = summary, _null_typed(fitting.schema)
 
-    def _positions(self, points: Points, n_bins: Any) -> Positions:
+    def _positions(self, points: WeightedPoints, n_bins: Any) -> Positions:
         max_bins = _bin_limit(n_bins)
         points = coarsen(points, detail_for(max_bins))
         max_bins = min(max_bins, len(points.values))
@@ -141,7 +141,7 @@ def detail_for(n_bins: int) -> int:
     return max(_MIN_DETAIL, _DETAIL_PER_BIN * n_bins)
 
 
-def coarsen(points: Points, detail: int) -> Points:
+def coarsen(points: WeightedPoints, detail: int) -> WeightedPoints:
     """Coarsen the points for dynamic programming. Up to 8,192 exact values are all kept."""
     if points.exact and len(points.values) <= EXACT_VALUES:
         return points
@@ -163,7 +163,7 @@ def _elbow(errors: np.ndarray, rows: int) -> int:
     return int((np.linspace(1, shares[-1], len(bins)) - shares).argmax()) + 1
 
 
-def _merge_into(summary: Any, more: Distributions, null_columns: set[str]) -> None:
+def _merge_into(summary: Any, more: QuantileSketches, null_columns: set[str]) -> None:
     """Merge the summary `more` into `summary`. A column's type may differ between them."""
     summary.names, summary.schema = more.names, more.schema
     summary.states = {
@@ -189,8 +189,8 @@ def _shares_of_gaps(values: np.ndarray, weights: np.ndarray, splits: np.ndarray)
         for start, end in ((first, split), (split, stop)):
             total = rows = 0.0
             for j in range(start, end):
-                total += weights[j] * offset(values[j], values[split - 1])
+                total += weights[j] * float_difference(values[j], values[split - 1])
                 rows += weights[j]
             midpoint += total / rows / 2
-        shares[i] = midpoint / offset(values[split], values[split - 1])
+        shares[i] = midpoint / float_difference(values[split], values[split - 1])
     return shares

@@ -7,7 +7,7 @@ import numpy as np
 
 from dask_reduce.binning.supervised import SupervisedBinner, split_recursively
 from dask_reduce.core.jit import kernel
-from dask_reduce.stats.entropy import running_counts, total_entropy, total_entropy_between
+from dask_reduce.stats.entropy import cumulative_counts, total_entropy, total_entropy_between
 
 
 class MDLPBinner(SupervisedBinner):
@@ -50,7 +50,7 @@ class MDLPBinner(SupervisedBinner):
     """
 
     def _splits(self, counts: np.ndarray, max_bins: int) -> np.ndarray:
-        best_split = functools.partial(_accepted_split, running_counts(counts))
+        best_split = functools.partial(_accepted_split, cumulative_counts(counts))
         return split_recursively(len(counts), best_split)
 
 

@@ -16,9 +16,9 @@ from dask_reduce.binning.splits import (
     least_distance_splits,
     mode_of,
 )
-from dask_reduce.core.jit import FINITE, kernel, least
-from dask_reduce.core.params import one_of
-from dask_reduce.summaries.weighted_points import Points
+from dask_reduce.core.jit import FINITE, finite_min, kernel
+from dask_reduce.core.params import check_choice
+from dask_reduce.summaries.weighted_points import WeightedPoints
 from dask_reduce.typing import Columns
 
 
@@ -69,10 +69,10 @@ class OptimalBinner(Binner):
 
     def _check_parameters(self) -> None:
         super()._check_parameters()
-        one_of("centre", self.centre, ("median", "mode"))
-        one_of("algorithm", self.algorithm, ("exact", "greedy"))
+        check_choice("centre", self.centre, ("median", "mode"))
+        check_choice("algorithm", self.algorithm, ("exact", "greedy"))
 
-    def _positions(self, points: Points, n_bins: int) -> Positions:
+    def _positions(self, points: WeightedPoints, n_bins: int) -> Positions:
         points = coarsen(points, detail_for(n_bins))
         prefix, runs = (
             PrefixSums.from_points(points, self.centre == "mode"),
@@ -137,7 +137,7 @@ def _costs_up_to(prefix: PrefixSums, stop: int, costs: np.ndarray, modes: np.nda
 def _least_sum(first: np.ndarray, second: np.ndarray) -> float:
     total = np.inf
     for i in range(len(first)):
-        total = least(total, first[i] + second[i])
+        total = finite_min(total, first[i] + second[i])
     return total
 
 

@@ -3,7 +3,7 @@
 from dask_reduce.binning.base import Binner
 from dask_reduce.binning.representatives import equal_count_positions
 from dask_reduce.binning.splits import Positions
-from dask_reduce.summaries.weighted_points import Points
+from dask_reduce.summaries.weighted_points import WeightedPoints
 
 
 class QuantileBinner(Binner):
@@ -29,5 +29,5 @@ class QuantileBinner(Binner):
     {'x': array([0.5, 3.5, 6.5])}
     """
 
-    def _positions(self, points: Points, n_bins: int) -> Positions:
+    def _positions(self, points: WeightedPoints, n_bins: int) -> Positions:
         return equal_count_positions(points, n_bins)

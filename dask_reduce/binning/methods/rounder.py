@@ -15,11 +15,11 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dask_reduce.base.sql import Dialect
+from dask_reduce.base.sql import SqlWriter
 from dask_reduce.binning.arguments import named_or_keys, per_column
 from dask_reduce.binning.base import (
+    LABEL_OUTPUTS,
     MAX_BINS,
-    NAMES,
     VALUE_OUTPUTS,
     Binner,
     Fitting,
@@ -28,14 +28,14 @@ from dask_reduce.binning.base import (
 from dask_reduce.binning.bins import Bins, as_stored, is_number, sql_is_special
 from dask_reduce.binning.splits import as_cuts, evenly_spaced
 from dask_reduce.binning.transform import ColumnStep, float_type, masked_array
-from dask_reduce.core.dtypes import DAY, Kind, kind_of, tick
-from dask_reduce.core.jit import frozen, kernel
+from dask_reduce.core.dtypes import DAY, Kind, kind_of, tick_nanoseconds
+from dask_reduce.core.jit import as_readonly, kernel
 from dask_reduce.errors import DataError, LimitError, ParameterError
 from dask_reduce.summaries.summary import ColumnSummary
-from dask_reduce.summaries.weighted_points import Points
+from dask_reduce.summaries.weighted_points import WeightedPoints
 from dask_reduce.typing import Columns
 
-MOST_PLACES = 18
+MAX_PLACES = 18
 
 
 class Rounder(Binner):
@@ -70,7 +70,7 @@ class Rounder(Binner):
     [[1450, -250], [1500, -300], [1000, 0]]
     """
 
-    _outputs = ("rounded", *NAMES, *VALUE_OUTPUTS)
+    _outputs = ("rounded", *LABEL_OUTPUTS, *VALUE_OUTPUTS)
 
     def __init__(
         self,
@@ -105,7 +105,7 @@ class Rounder(Binner):
         return range_summary(fitting, self.output)
 
     def _cuts(
-        self, fitting: Fitting, summary: ColumnSummary, points: Mapping[str, Points]
+        self, fitting: Fitting, summary: ColumnSummary, points: Mapping[str, WeightedPoints]
     ) -> dict[str, np.ndarray]:
         cuts = {}
         for name, uncut in fitting.uncut.items():
@@ -117,7 +117,7 @@ class Rounder(Binner):
             cuts[name] = np.empty(0) if halves is None else as_cuts(halves, points[name])
         return cuts
 
-    def _with_representatives(self, field: pa.Field, bins: Bins, points: Points) -> Bins:
+    def _with_representatives(self, field: pa.Field, bins: Bins, points: WeightedPoints) -> Bins:
         if self.output != "rounded" or not points.count:
             return super()._with_representatives(field, bins, points)
         multiple = _rounding_unit(field.name, self._places(field.name), bins.time)
@@ -152,7 +152,7 @@ class Rounder(Binner):
             return super().step()
         return _Round(self.bins_, {name: self._places(name) for name in self.bins_})
 
-    def _sql(self, sql: Dialect, name: str) -> str:
+    def _sql(self, sql: SqlWriter, name: str) -> str:
         if self.output != "rounded":
             return super()._sql(sql, name)
         bins, column = self.bins_[name], sql.name(name)
@@ -179,13 +179,13 @@ def _rounding_unit(name: str, places: Any, time: pa.DataType | None) -> Fraction
     """Validate `places`, and return the rounding unit: a number, or a count of ticks."""
     if time is None:
         whole = isinstance(places, Integral) and not isinstance(places, (bool, np.timedelta64))
-        if whole and abs(places) <= MOST_PLACES:
+        if whole and abs(places) <= MAX_PLACES:
             return Fraction(10) ** int(places)
-        wanted = f"a whole number from {-MOST_PLACES} to {MOST_PLACES}"
+        wanted = f"a whole number from {-MAX_PLACES} to {MAX_PLACES}"
     else:
         length = pd.NaT if is_number(places) else pd.to_timedelta(places, errors="coerce")
         if isinstance(length, pd.Timedelta) and length.value > 0:
-            ticks = Fraction(length.value, tick(time))
+            ticks = Fraction(length.value, tick_nanoseconds(time))
             if ticks.denominator == 1 or ticks.numerator == 1:
                 return ticks
         wanted = "a length of time in whole ticks of the column, such as '15min'"
@@ -201,12 +201,14 @@ def _reporting_overflow(name: str) -> Iterator[None]:
         raise DataError(f"Column {name!r} overflows its type when it is rounded.") from error
 
 
-def _effective_unit(multiple: Fraction, points: Points) -> Fraction:
+def _effective_unit(multiple: Fraction, points: WeightedPoints) -> Fraction:
     """Return the rounding unit, raised to 1 for an integer column."""
     return multiple if points.values.dtype.kind == "f" else max(multiple, Fraction(1))
 
 
-def _multiples_spanned(points: Points, multiple: Fraction, type_: pa.DataType) -> range | None:
+def _multiples_spanned(
+    points: WeightedPoints, multiple: Fraction, type_: pa.DataType
+) -> range | None:
     """Return the range of k for which k * `multiple` is a rounded value. None if too long."""
     ends = points.values[[0, -1]]
     ends = ends.astype(np.float32) if float_type(type_) == pa.float32() else ends
@@ -217,7 +219,9 @@ def _multiples_spanned(points: Points, multiple: Fraction, type_: pa.DataType) -
     return range(first, last + 1) if last - first < limit else None
 
 
-def _halfway_cuts(points: Points, multiple: Fraction, type_: pa.DataType) -> list[Any] | None:
+def _halfway_cuts(
+    points: WeightedPoints, multiple: Fraction, type_: pa.DataType
+) -> list[Any] | None:
     """Return the cuts: the least value that rounds to each multiple but the first.
 
     Returns None if there would be too many bins.
@@ -268,7 +272,7 @@ class _Round(ColumnStep):
         ordinary = codes == 0 if bins.special else None
         with _reporting_overflow(name):
             if pa.types.is_floating(type_):
-                numbers = frozen(values.astype(type_.to_pandas_dtype(), copy=False))
+                numbers = as_readonly(values.astype(type_.to_pandas_dtype(), copy=False))
                 rounded = _round_floats(
                     numbers, float(multiple.numerator), float(multiple.denominator)
                 )
@@ -318,7 +322,7 @@ def _round_ticks(ticks: pa.Array, length: int, type_: pa.DataType) -> pa.Array:
         return _round_in_zone(ticks, length, type_)
     rounded = _to_multiple(ticks, length)
     if pa.types.is_time(type_):
-        return pc.if_else(pc.less(rounded, DAY // tick(type_)), rounded, 0)
+        return pc.if_else(pc.less(rounded, DAY // tick_nanoseconds(type_)), rounded, 0)
     return rounded
 
 

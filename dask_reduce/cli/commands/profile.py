@@ -39,9 +39,9 @@ def profile(
         (display.print_json if as_json else _print_text)(table)
         return
 
-    from dask_reduce.stats.progressive import seconds_of
+    from dask_reduce.stats.progressive import parse_duration
 
-    deadline = started + seconds_of("--time-budget", time_budget)
+    deadline = started + parse_duration("--time-budget", time_budget)
     run = dr.progressive(read_data(data, csv), dr.Profile(column), random_state=seed)
     estimate = run.resume(time_budget=max(deadline - time.monotonic(), 0)).compute()
     if as_json:

@@ -26,7 +26,7 @@ from dask_reduce.cli.options import (
     read_data,
     repeated,
 )
-from dask_reduce.core.params import one_of
+from dask_reduce.core.params import check_choice
 from dask_reduce.errors import ParameterError, first_line
 from dask_reduce.terminal import printable
 
@@ -49,7 +49,7 @@ def _load_config(context: typer.Context, path: Path | None) -> None:
     known = {p.opts[0].removeprefix("--"): p for p in context.command.params if p.name != "config"}
     context.default_map = {}
     for key, value in settings.items():
-        parameter = known[one_of(f"A setting in {path}", key.replace("_", "-"), known)]
+        parameter = known[check_choice(f"A setting in {path}", key.replace("_", "-"), known)]
         several = parameter.multiple or parameter.nargs == -1
         if isinstance(value, dict) or (isinstance(value, list) and not several):
             raise ParameterError(f"{key} in {path} takes {'a list' if several else 'one value'}.")

@@ -23,7 +23,7 @@ from dask_reduce.cli.options import (
     read_data,
     repeated,
 )
-from dask_reduce.core.params import one_of
+from dask_reduce.core.params import check_choice
 from dask_reduce.errors import ParameterError
 from dask_reduce.terminal import printable
 
@@ -158,7 +158,7 @@ def _method_for(method: str | None, given: set[str]) -> str:
                 "--target trains models, so it needs --method incremental or --method average. "
                 "To keep the share of each class, give --by."
             )
-    needed = _METHODS[one_of("--method", method, _METHODS)][0].split()
+    needed = _METHODS[check_choice("--method", method, _METHODS)][0].split()
     for names, problem in ((unsupported[method], "does not take"), ({*needed} - given, "needs")):
         if names:
             flags = ", ".join(f"--{name.replace('_', '-')}" for name in sorted(names))
@@ -280,7 +280,7 @@ class _SampleJob:
     def _model(self) -> Any:
         from dask_reduce.models.scikit_learn import MODELS, model_for
 
-        name = one_of("--model", self.given.get("model", "boosting"), MODELS)
+        name = check_choice("--model", self.given.get("model", "boosting"), MODELS)
         return model_for(name, self.lake, self.given["target"])
 
     def _test_size(self) -> dict[str, Any]:
@@ -335,9 +335,9 @@ class _SampleJob:
         return name, comparison, value
 
     def _type(self, name: str) -> "pa.DataType":
-        from dask_reduce.core.dtypes import require
+        from dask_reduce.core.dtypes import require_columns
 
-        require(self.lake.schema, name)
+        require_columns(self.lake.schema, name)
         type_ = self.lake.schema.field(name).type
         return getattr(type_, "value_type", type_)
 

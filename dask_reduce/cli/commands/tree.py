@@ -66,9 +66,9 @@ def tree(
     csv: Csv = None,
 ) -> None:
     """Build a C4.5 decision tree and its rules."""
-    from dask_reduce.core.dtypes import NUMBERS, Kind, choose, kind_of
+    from dask_reduce.core.dtypes import NUMBERS, Kind, kind_of, resolve_columns
     from dask_reduce.engine.dataset import Mapped
-    from dask_reduce.engine.step import Blank
+    from dask_reduce.engine.step import NullifyText
 
     if sql and as_json:
         raise ParameterError("--sql and --json each take the whole output. Give one of them.")
@@ -82,14 +82,14 @@ def tree(
     _check_outputs(plot, save)
     lake = binned = read_data(data, csv)
     if missing:
-        lake = binned = Mapped(lake, Blank(lake.schema, missing))
+        lake = binned = Mapped(lake, NullifyText(lake.schema, missing))
     model = dr.C45Classifier(
         confidence, min_cases, max_depth, prune=prune, categorical=categorical, columns=column
     )
     with display.progress():
         if binner is not None:
             others = [target, weights or target, *(categorical or ())]
-            names = choose(lake.schema, column, tuple(Kind), without=others)
+            names = resolve_columns(lake.schema, column, tuple(Kind), without=others)
             binner.columns = [name for name in names if kind_of(lake.schema.field(name)) in NUMBERS]
             binned = binner.fit(lake, target).transform(lake)
         accuracy = model.fit(binned, target, weights).score(binned, target, weights)

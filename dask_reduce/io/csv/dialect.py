@@ -17,14 +17,14 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Self, TextIO
 
 from dask_reduce.core.frames import require_distinct
-from dask_reduce.core.params import one_of, whole_number
+from dask_reduce.core.params import check_choice, check_integer
 from dask_reduce.errors import ParameterError, SourceError
 from dask_reduce.io.csv.formats import (
     DECIMAL_MARKS,
     NULL_MARKERS,
     UNNAMED_PREFIX,
-    checked_formats,
     is_number_or_date,
+    validate_formats,
 )
 from dask_reduce.io.listing import File
 from dask_reduce.io.stores import with_retries
@@ -64,15 +64,15 @@ class CsvOptions:
     def from_mapping(cls, given: Mapping[str, Any] | None) -> Self:
         """Validate the user's options. Raises `ParameterError` for a bad name or value."""
         for name in given or ():
-            one_of("A CSV option", name, [field.name for field in dataclasses.fields(cls)])
+            check_choice("A CSV option", name, [field.name for field in dataclasses.fields(cls)])
         options = cls(**(given or {}))
         if options.skip_rows is not None:
-            whole_number("skip_rows", options.skip_rows)
+            check_integer("skip_rows", options.skip_rows)
         for name in ("totals", "blank_rows"):
             if getattr(options, name) is not None:
-                one_of(name, getattr(options, name), ("skip", "keep"))
+                check_choice(name, getattr(options, name), ("skip", "keep"))
         if options.decimal is not None:
-            one_of("decimal", options.decimal, DECIMAL_MARKS)
+            check_choice("decimal", options.decimal, DECIMAL_MARKS)
         if options.names is not None:
             _require_texts("names", options.names)
             require_distinct(options.names, "The CSV option names")
@@ -82,7 +82,7 @@ class CsvOptions:
         delimiter = "," if options.delimiter is None else options.delimiter
         if not isinstance(delimiter, str) or len(delimiter.encode()) != 1:
             raise ParameterError(f"delimiter must be one character, not {options.delimiter!r}.")
-        return dataclasses.replace(options, formats=checked_formats(options.formats))
+        return dataclasses.replace(options, formats=validate_formats(options.formats))
 
 
 def _require_texts(option: str, given: Any) -> None:

@@ -53,7 +53,7 @@ _TIME_FORMATS = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
 _VALUE = re.compile("|".join([*SHAPES.values(), r"\d\d?:\d\d[\d:.]*"]), re.IGNORECASE)
 
 
-def checked_formats(formats: Any) -> dict[str, str]:
+def validate_formats(formats: Any) -> dict[str, str]:
     """Validate a mapping from column names to formats, and return it as a dict."""
     if not isinstance(formats, Mapping) or not all(
         isinstance(format_, str) and (format_ in (TEXT, *DECIMAL_MARKS) or "%" in format_)

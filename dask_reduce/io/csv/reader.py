@@ -1,7 +1,8 @@
 """Reading CSV files as Arrow batches, in two passes.
 
-`survey` reads every cell as text, to count the rows and infer each column's type. A `CsvPart` then
-converts one file's cells to those types. Both passes drop blank rows and trailing totals alike.
+`infer_csv_schema` reads every cell as text, to count the rows and infer each column's type. A
+`CsvPart` then converts one file's cells to those types. Both passes drop blank rows and trailing
+totals alike.
 """
 
 import functools
@@ -15,15 +16,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from dask_reduce.core.batch import Batch, Request
-from dask_reduce.core.dtypes import require
+from dask_reduce.core.batch import Batch, ReadRequest
+from dask_reduce.core.dtypes import require_columns
 from dask_reduce.errors import SourceError
 from dask_reduce.io.csv.dialect import CsvDialect, CsvOptions, refuse_unclosed_quote
 from dask_reduce.io.csv.formats import UNNAMED_PREFIX, CellParser
 from dask_reduce.io.csv.inference import ColumnInference, RowLocation
 from dask_reduce.io.listing import File
 from dask_reduce.io.parquet import constant_column
-from dask_reduce.io.schema import Unified, unify
+from dask_reduce.io.schema import UnifiedSchema, unify
 from dask_reduce.io.stores import iter_with_retries
 
 _BLOCK_BYTES = 1 << 24
@@ -37,9 +38,9 @@ _TOTAL = re.compile(
 _MAX_TOTAL_ROWS = 3
 
 
-def survey(
+def infer_csv_schema(
     files: Sequence[File], options: CsvOptions, fitted: Mapping[str, str]
-) -> tuple[list["CsvTable"], Unified]:
+) -> tuple[list["CsvTable"], UnifiedSchema]:
     """Read the files once, to count their rows and infer the type of each column.
 
     `fitted` holds the column formats of a saved plan, which apply where `options` give none.
@@ -47,7 +48,7 @@ def survey(
     dialects = [CsvDialect.detect(file, options) for file in files]
     as_text = [pa.schema(dict.fromkeys(dialect.names, pa.string())) for dialect in dialects]
     unified = unify([file.path for file in files], as_text)
-    require(unified.schema, options.formats)
+    require_columns(unified.schema, options.formats)
     columns = {
         name: ColumnInference(name, options, fitted.get(name)) for name in unified.schema.names
     }
@@ -78,7 +79,7 @@ def survey(
         CsvTable(file, dialects[i], rows[i], parsers, formats, fitted, cached[i])
         for i, file in enumerate(files)
     ]
-    return csv_tables, Unified(pa.schema(types), unified.sources)
+    return csv_tables, UnifiedSchema(pa.schema(types), unified.sources)
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ class CsvTable:
     dialect: CsvDialect
     rows: int
     #: The parser of each column that is not text.
-    spelling: Mapping[str, CellParser]
+    cell_parsers: Mapping[str, CellParser]
     #: Each column's format where the cells determine it, as the option `formats` would give it.
     formats: Mapping[str, str]
     #: The formats of a plan, if the files were opened for one.
@@ -102,28 +103,30 @@ class CsvTable:
 class CsvPart:
     """A `layout.Part` that consists of one whole CSV file."""
 
-    sheet: CsvTable
+    csv_table: CsvTable
     keys: Mapping[str, pa.Scalar]
     schema: pa.Schema
 
     @property
     def rows(self) -> int:
-        return self.sheet.rows
+        return self.csv_table.rows
 
-    def read(self, request: Request) -> Iterator[Batch]:
-        self.sheet.file.check_unchanged()
-        for cells in self.sheet.cells or _read_cells(self.sheet.file, self.sheet.dialect):
+    def read(self, request: ReadRequest) -> Iterator[Batch]:
+        self.csv_table.file.check_unchanged()
+        for cells in self.csv_table.cells or _read_cells(
+            self.csv_table.file, self.csv_table.dialect
+        ):
             yield Batch(self.schema, cells.num_rows, functools.partial(self._column, cells))
 
     def _column(self, cells: pa.RecordBatch, name: str) -> pa.Array:
         field = self.schema.field(name)
-        if name not in self.sheet.dialect.names or pa.types.is_null(field.type):
+        if name not in self.csv_table.dialect.names or pa.types.is_null(field.type):
             return constant_column(self.keys, field, cells.num_rows)
-        if parser := self.sheet.spelling.get(name):
-            with self.sheet.file.reading("CSV"):
-                return parser.read(cells.column(name), self.sheet.dialect.options.missing)
+        if parser := self.csv_table.cell_parsers.get(name):
+            with self.csv_table.file.reading("CSV"):
+                return parser.read(cells.column(name), self.csv_table.dialect.options.missing)
         text = cells.column(name)
-        return _empty_as_null(pc.utf8_ltrim(text, " ")) if self.sheet.dialect.padded else text
+        return _empty_as_null(pc.utf8_ltrim(text, " ")) if self.csv_table.dialect.padded else text
 
 
 def _read_cells(file: File, dialect: CsvDialect) -> Iterator[pa.RecordBatch]:

@@ -13,12 +13,12 @@ from dask_reduce.engine.dataset import Dataset, Mapped
 from dask_reduce.engine.runtime import StopFlag
 from dask_reduce.errors import DataError
 from dask_reduce.models.boosting import Boosting, Forest
-from dask_reduce.models.inputs import Examples, Input, Rank, category_hashes
+from dask_reduce.models.inputs import Examples, Input, RankInput, category_hashes
 from dask_reduce.models.learner import Learner
-from dask_reduce.models.linear import Given, Linear
+from dask_reduce.models.linear import Linear, UserEstimator
 from dask_reduce.models.metrics import (
-    LEAST_OF_CLASS,
     METRICS,
+    MIN_SCORED_CLASS_ROWS,
     Metric,
     default_metric,
     scorer_metric,
@@ -38,7 +38,7 @@ from dask_reduce.reducer.fit_state import FitContext, Reduction
 from dask_reduce.reducer.strata import ClassSampling
 from dask_reduce.sampling.random_keys import RandomKeys
 from dask_reduce.summaries.bin_totals import ByBins
-from dask_reduce.summaries.weighted_points import Points
+from dask_reduce.summaries.weighted_points import WeightedPoints
 
 _NAMED_LEARNERS = {"boosting": Boosting(), "forest": Forest(), "linear": Linear()}
 _MAX_CV_ROWS = 500_000
@@ -122,7 +122,7 @@ class Experiment:
             return holdout
         column = ColumnSample(config.time, one_chunk(self.context.pilot[config.time]), None, 0)
         if order := self.context.dataset.origin.ordered_keys.get(config.time):
-            time: Input = Rank(config.time, "number", order=order)
+            time: Input = RankInput(config.time, "number", order=order)
         else:
             time = describe_feature(column, categorical=False, exact=True).inputs[0]
         return holdout.by_time(time, self._pilot_rows([time]))
@@ -158,7 +158,7 @@ class Experiment:
         def derived(name: str) -> Feature:
             sample, points = one_chunk(table[name]), None
             if name not in binned:
-                points = replace(Points.of(sample.to_numpy()).thinned(0), exact=False)
+                points = replace(WeightedPoints.of(sample.to_numpy()).thinned(0), exact=False)
             column = ColumnSample(name, sample, points, 0, derived=True)
             return describe_feature(column, categorical=False, exact=name in binned)
 
@@ -181,7 +181,10 @@ class Experiment:
     @property
     def learners(self) -> list[Learner]:
         given = self.context.config.learners
-        return [_NAMED_LEARNERS[each] if isinstance(each, str) else Given(each) for each in given]
+        return [
+            _NAMED_LEARNERS[each] if isinstance(each, str) else UserEstimator(each)
+            for each in given
+        ]
 
     @property
     def metric(self) -> Metric:
@@ -248,5 +251,5 @@ def _scorable_classes(counts: np.ndarray, validation_share: float) -> np.ndarray
     scorable = expected >= _SCORED_CLASS_ROWS
     too_few = np.count_nonzero(scorable) < min(len(counts), 2)
     if too_few or counts[scorable].sum() < 0.8 * counts.sum():
-        return expected >= LEAST_OF_CLASS
+        return expected >= MIN_SCORED_CLASS_ROWS
     return scorable

@@ -17,11 +17,11 @@ import pyarrow.parquet as pq
 from dask_reduce.binning.bins import Bins
 from dask_reduce.binning.methods.quantile import QuantileBinner
 from dask_reduce.binning.representatives import bin_means
-from dask_reduce.core.arrays import is_infinite, on_axis
-from dask_reduce.core.dtypes import Kind, is_bytes, is_text, kind_of, tick
-from dask_reduce.core.grouping import canonical
-from dask_reduce.models.inputs import FROM_TEXT, Form, Input, spelled
-from dask_reduce.summaries.weighted_points import Points
+from dask_reduce.core.arrays import is_infinite, values_and_mask
+from dask_reduce.core.dtypes import Kind, is_bytes, is_text, kind_of, tick_nanoseconds
+from dask_reduce.core.grouping import canonicalize
+from dask_reduce.models.inputs import FROM_TEXT, Form, Input, canonical_bytes
+from dask_reduce.summaries.weighted_points import WeightedPoints
 
 _MIN_EVIDENCE, _FEW_TEXTS = 20, 16  # values
 #: From these shares of distinct values on, a column counts as mostly or as entirely distinct.
@@ -53,7 +53,7 @@ class Feature:
     #: Its bytes per row in Parquet.
     row_bytes: float
     #: Its distribution, if it may be binned.
-    points: Points | None = None
+    points: WeightedPoints | None = None
     #: Whether nearly all values are distinct. Such a column is ignored in finding duplicate rows.
     unique: bool = False
     #: Whether it holds times, so that later rows will lie beyond the fitted range.
@@ -74,20 +74,22 @@ class ColumnSample:
 
     name: str
     sample: pa.Array
-    points: Points | None
+    points: WeightedPoints | None
     #: The share of its values that are distinct.
     distinct_share: float
     derived: bool = False
 
     def input(self, form: Form, origin: float = 0, unit: float = 1) -> Input:
-        ticks = tick(self.sample.type) if pa.types.is_temporal(self.sample.type) else None
+        ticks = (
+            tick_nanoseconds(self.sample.type) if pa.types.is_temporal(self.sample.type) else None
+        )
         return Input(self.name, form, origin, unit, ticks, self.derived)
 
 
 def describe_feature(column: ColumnSample, categorical: bool, exact: bool) -> Feature:
     """Choose a column's model inputs. `categorical` and `exact` are the user's declarations."""
     size, kind = parquet_bytes(column.sample), kind_of(pa.field("", column.sample.type))
-    values = canonical(column.sample).drop_null()
+    values = canonicalize(column.sample).drop_null()
     unique = column.distinct_share >= _ALL_DISTINCT and len(values) >= _MIN_EVIDENCE
     if categorical or not len(values):
         form: Form = "category" if categorical or kind is Kind.CATEGORY else "number"
@@ -97,7 +99,7 @@ def describe_feature(column: ColumnSample, categorical: bool, exact: bool) -> Fe
         return Feature(
             column.name, _category_inputs(column, values), size, None, unique, is_temporal
         )
-    numbers = on_axis(values)[0]
+    numbers = values_and_mask(values)[0]
     numbers = numbers[~is_infinite(numbers, values.type)]
     inputs = (column.input("number", *_origin_and_unit(numbers, kind is Kind.TIME)),)
     if kind is Kind.TIME:
@@ -172,8 +174,8 @@ def _acts_as_codes(column: ColumnSample, target_codes: np.ndarray) -> bool:
 
     This is von Neumann's ratio of successive differences, on the mean target of each value.
     """
-    values = on_axis(column.sample)[0]
-    known = canonical(column.sample).is_valid().to_numpy(zero_copy_only=False) & ~np.isnan(
+    values = values_and_mask(column.sample)[0]
+    known = canonicalize(column.sample).is_valid().to_numpy(zero_copy_only=False) & ~np.isnan(
         target_codes
     )
     _, codes, counts = np.unique(values[known], return_inverse=True, return_counts=True)
@@ -239,6 +241,6 @@ def _matching_share(values: pa.Array, pattern: str) -> float:
 
 def _shared_prefix(values: pa.Array) -> int:
     """The length in bytes of the prefix that all values share."""
-    ends: Mapping[str, bytes] = pc.min_max(spelled(values)).as_py()
+    ends: Mapping[str, bytes] = pc.min_max(canonical_bytes(values)).as_py()
     pairs = enumerate(zip(ends["min"], ends["max"], strict=False))
     return next((i for i, (low, high) in pairs if low != high), len(ends["min"]))

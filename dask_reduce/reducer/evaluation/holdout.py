@@ -11,10 +11,10 @@ from typing import Self
 
 import numpy as np
 
-from dask_reduce.core.hashing import hash_in
-from dask_reduce.core.jit import frozen
+from dask_reduce.core.hashing import hash_combine
+from dask_reduce.core.jit import as_readonly
 from dask_reduce.errors import DataError
-from dask_reduce.models.inputs import Columns, Examples, Input
+from dask_reduce.models.inputs import Examples, Input, InputArrays
 
 FOLDS = 5
 #: The search takes enough folds to have this many rows, and this many outside the largest class.
@@ -162,10 +162,10 @@ class Holdout:
     def inputs(self) -> tuple[Input, ...]:
         return (*self.identity, self.time[0]) if self.time else self.identity
 
-    def locate(self, columns: Columns, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def locate(self, columns: InputArrays, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return each row's unit and position. `keys` has a distinct random key for each row."""
         hashes = np.full(len(keys), self.seed, np.uint64)
-        hash_in(hashes, frozen(keys))
+        hash_combine(hashes, as_readonly(keys))
         if self.identity:
             shared = row_hashes(self.identity, columns, self.seed)
             hashes = np.where(np.isin(shared, self.common), hashes, shared)
@@ -222,12 +222,14 @@ def _without_bookkeeping(inputs: Sequence[Input], sample: Examples, seed: int) -
     return inputs
 
 
-def row_hashes(inputs: Sequence[Input], columns: Columns, seed: int) -> np.ndarray:
+def row_hashes(inputs: Sequence[Input], columns: InputArrays, seed: int) -> np.ndarray:
     """Hash each row's values of these inputs to 64 bits."""
     hashes = np.full(len(columns[inputs[0]]), seed, np.uint64)
     for key in inputs:
         values = columns[key]
-        hash_in(hashes, frozen((values + values.dtype.type(0)).view(np.uint32)))  # -0.0 is 0.0
+        hash_combine(
+            hashes, as_readonly((values + values.dtype.type(0)).view(np.uint32))
+        )  # -0.0 is 0.0
     return hashes
 
 

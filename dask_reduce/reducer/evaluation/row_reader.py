@@ -13,10 +13,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dask_reduce.base.target import labelled_rows
-from dask_reduce.core.arrays import on_axis
+from dask_reduce.core.arrays import values_and_mask
 from dask_reduce.core.batch import Batch
 from dask_reduce.engine.runtime import trim_heaps
-from dask_reduce.engine.step import Edit, Step, edited
+from dask_reduce.engine.step import Edit, Step, apply_edit
 from dask_reduce.errors import DataError
 from dask_reduce.models.inputs import Examples, Input, LazyColumns
 from dask_reduce.reducer.evaluation.holdout import Holdout, Range, inside
@@ -59,10 +59,10 @@ class Labels:
         """Return each row's target and weight. Every row must have a label."""
         weights = np.ones(batch.num_rows, np.float32)
         if self.weights is not None:
-            weights = on_axis(batch[self.weights])[0].astype(np.float64)
+            weights = values_and_mask(batch[self.weights])[0].astype(np.float64)
         if self.hashes:
             return np.array([*self.numbers, -1], np.int16)[strata], weights
-        target = on_axis(batch[self.name])[0].astype(np.float64)
+        target = values_and_mask(batch[self.name])[0].astype(np.float64)
         if not np.isfinite(target).all():
             raise DataError(f"The target {self.name!r} has infinite values. Filter them out.")
         return target, weights
@@ -133,7 +133,7 @@ class RowReader:
         arrays = {key: key.read(batch) for key in inputs if not key.derived}
         if len(arrays) < len(inputs):
             for step in self.steps:
-                batch = edited(step, step.output(batch.schema), batch, step.edit(batch, None))
+                batch = apply_edit(step, step.output(batch.schema), batch, step.edit(batch, None))
             arrays |= {key: key.read(batch) for key in inputs if key.derived}
         return arrays
 

@@ -14,11 +14,11 @@ from typing import Any, Self
 
 from dask_reduce.base.plan import FORMAT, FORMAT_VERSION, read_document, save_text
 from dask_reduce.errors import PlanError, SourceNotFoundError
-from dask_reduce.io.stores import PathLike, Place, name_of, place_of
-from dask_reduce.models.boosting import Trees
+from dask_reduce.io.stores import PathLike, Place, resolve_path, safe_name
+from dask_reduce.models.boosting import TreeModel
 from dask_reduce.models.inputs import Input
 from dask_reduce.models.learner import Model
-from dask_reduce.models.linear import Coefficients
+from dask_reduce.models.linear import LinearModel
 from dask_reduce.models.metrics import METRICS, default_metric
 from dask_reduce.reducer.evaluation.evaluator import Evaluator, Limit, Subgroup
 from dask_reduce.reducer.evaluation.holdout import Fold
@@ -64,7 +64,7 @@ class SavedEvaluator:
                     trials.trial(each, learner, folds[0]).model
                     for each in (evaluator.baseline, recipe)
                 )
-                if all(isinstance(model, (Trees, Coefficients)) for model in (full, reduced)):
+                if all(isinstance(model, (TreeModel, LinearModel)) for model in (full, reduced)):
                     models[learner.name] = [full] if reduced is full else [full, reduced]
         keys = {metric: key for key, metric in METRICS.items()}
         limits = [
@@ -94,7 +94,7 @@ class SavedEvaluator:
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> Self:
         def model(state: Mapping[str, Any]) -> Model:
-            return (Trees if "xgboost" in state else Coefficients).from_json(state)
+            return (TreeModel if "xgboost" in state else LinearModel).from_json(state)
 
         def limit(state: dict[str, Any]) -> SavedLimit:
             if subgroup := state["subgroup"]:
@@ -152,13 +152,13 @@ class ModelFile:
             )
         document = read_document(self._place)
         if _digest_of(text := _text_of(document)) != self.digest:
-            raise PlanError(f"{name_of(self._place)} is damaged, or belongs to another plan.")
+            raise PlanError(f"{safe_name(self._place)} is damaged, or belongs to another plan.")
         self._text = text
         return document
 
 
 def _beside(plan: PathLike, storage_options: Mapping[str, Any] | None) -> Place:
-    place = place_of(plan, storage_options)
+    place = resolve_path(plan, storage_options)
     return place.parent / f"{place.name.removesuffix('.json')}.models.json"
 
 

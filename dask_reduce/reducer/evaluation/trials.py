@@ -11,9 +11,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 import xgboost
 
-from dask_reduce.core.batch import Batch, Request
+from dask_reduce.core.batch import Batch, ReadRequest
 from dask_reduce.engine.dataset import Dataset
-from dask_reduce.engine.graph import Partitioned, computed_and_shared
+from dask_reduce.engine.graph import Partitioned, compute_and_persist
 from dask_reduce.engine.runtime import (
     StopFlag,
     largest_task,
@@ -23,7 +23,7 @@ from dask_reduce.engine.runtime import (
 )
 from dask_reduce.io.temporary import temporary_folder
 from dask_reduce.models.inputs import Examples, Input
-from dask_reduce.models.learner import Constant, FitOptions, Learner, Model
+from dask_reduce.models.learner import ConstantModel, FitOptions, Learner, Model
 from dask_reduce.models.metrics import Truth
 from dask_reduce.models.scikit_learn import one_thread
 from dask_reduce.reducer.evaluation.features import Feature
@@ -110,7 +110,7 @@ class _TrainingTask:
     def train_in_memory(self, cache: TrialRows) -> Trial:
         with one_thread(), xgboost.config_context(nthread=1):
             rows, start = cache.training(self.withheld, self.rates), time.perf_counter()
-            model: Model = Constant(max(self.training.classes, 1))
+            model: Model = ConstantModel(max(self.training.classes, 1))
             if len(rows) and np.ptp(rows.target):
                 model = self.learner.fit([self.view.apply(rows).materialized()], self.training)
             return self.as_trial(cache, model, time.perf_counter() - start)
@@ -201,7 +201,7 @@ class Trials:
         selection = RowSelection(folds.validation[0].withheld, rates, self._scored_rates)
         parts = self._batches().map(_read_batches, reader, selection).run("gather", list)
         self.cache: TrialRows
-        self.cache, self._shared = computed_and_shared(parts.gather("collect", _concatenate))
+        self.cache, self._shared = compute_and_persist(parts.gather("collect", _concatenate))
 
     def rows_in_memory(self, learner: Learner, inputs: int) -> int:
         """The most rows that one machine has the memory to train this learner on."""
@@ -214,7 +214,7 @@ class Trials:
         return max(int(capacity / self.folds.training_share), self.cached_rows)
 
     def _batches(self) -> Partitioned:
-        return self.dataset.batches(Request.whole(self.reader.columns))
+        return self.dataset.batches(ReadRequest.whole(self.reader.columns))
 
     def view(self, recipe: Recipe) -> FeatureView:
         tables = {
