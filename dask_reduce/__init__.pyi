@@ -1,5 +1,6 @@
 from .base.estimator import NotFittedError as NotFittedError
 from .base.estimator import Transformer as Transformer
+from .base.plan import Field as Field
 from .base.plan import load as load
 from .binning.base import Binner as Binner
 from .binning.comparison import compare_binners as compare_binners

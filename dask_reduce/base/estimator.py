@@ -197,7 +197,7 @@ class Transformer(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # t
       ends with ``self._mark_fitted(dataset.schema, y, names)``, and returns ``self``.
     - :meth:`step`, which builds the step from the fitted attributes.
     - ``_saved``, if `save` is to work. It maps each key in the plan to a
-      ``dask_reduce.base.plan.Field``, whose argument converts the JSON value back. The key
+      :class:`Field`, whose argument converts the JSON value back. The key
       ``"means"`` saves the attribute ``means_``. Parameters are saved too, so they must be JSON
       values.
 
@@ -219,7 +219,6 @@ class Transformer(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # t
     Examples
     --------
     >>> import pandas as pd, pyarrow as pa, pyarrow.compute as pc, dask_reduce as dr
-    >>> from dask_reduce.base.plan import Field
     >>> class Subtract(dr.Step):
     ...     def __init__(self, offsets):
     ...         self.offsets = offsets
@@ -233,7 +232,7 @@ class Transformer(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # t
     ...             return pc.subtract(batch[name].cast(pa.float64()), self.offsets[name])
     ...         return dr.Edit(column=column)
     >>> class Center(dr.Transformer):
-    ...     _saved = {"means": Field(dict)}
+    ...     _saved = {"means": dr.Field(dict)}
     ...     def __init__(self, columns=None):
     ...         self.columns = columns
     ...     def fit(self, X, y=None):

@@ -173,7 +173,7 @@ def tick_nanoseconds(type_: pa.DataType) -> int:
 
 
 def infinity_ticks(type_: pa.DataType) -> int | None:
-    """The tick count that encodes `infinity_ticks` in a date or timestamp, or None for other types.
+    """The tick count that encodes `infinity` in a date or timestamp, or None for other types.
 
     This is DuckDB's convention. The negated count encodes `-infinity`.
     """
