@@ -17,7 +17,7 @@ MAX_LOSS = 0.01
 PRECISION_LIMIT = 5 * MAX_LOSS  # a share of the average precision's own value
 RARE_CLASS = 0.1
 LARGE_SUBGROUP = 0.05
-LEAST_LEVEL_ROWS = 10
+MIN_LEVEL_ROWS = 10
 DRAWS = 40
 # Without a penalty, leaves overshoot on a rare class, and a broken baseline is easy to match.
 SETTINGS = {"lambda_l2": 10, "seed": 0, "force_col_wise": True, "verbose": -1}
@@ -140,7 +140,7 @@ def matrices(table, *frames):
         levels = None
         if is_text or name in table.categories:
             counts = frames[0][name].value_counts()
-            levels = pd.Index(sorted(counts.index[counts >= LEAST_LEVEL_ROWS]))
+            levels = pd.Index(sorted(counts.index[counts >= MIN_LEVEL_ROWS]))
             categories.append(i)
         for matrix, frame in zip(encoded, frames, strict=True):
             column = frame[name]

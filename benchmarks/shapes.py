@@ -19,7 +19,7 @@ from wide import peak_bytes
 
 import dask_reduce as dr
 
-MOST_BYTES = 1.5 * 2**30
+MAX_BYTES = 1.5 * 2**30
 SAMPLED = 5000
 
 
@@ -72,13 +72,13 @@ def apart(function, *args):
 
 
 def run_shape(title, files, rows, width):
-    print(f"\n{title}; the target is a peak under {MOST_BYTES / 2**30} GiB")
+    print(f"\n{title}; the target is a peak under {MAX_BYTES / 2**30} GiB")
     with tempfile.TemporaryDirectory() as folder:
         lake = Path(folder, "lake")
         apart(write, lake, files, rows, width)
         for job in (profile, pca, kmeans_bins, stratified_sample, main_job):
             seconds, peak = apart(measured, job, lake, files * rows, width)
-            verdict(peak < MOST_BYTES, f"{job.__name__:20}{seconds:6.1f} s{peak / 2**20:7.0f} MiB")
+            verdict(peak < MAX_BYTES, f"{job.__name__:20}{seconds:6.1f} s{peak / 2**20:7.0f} MiB")
 
 
 def many_files():

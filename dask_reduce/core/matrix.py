@@ -40,15 +40,15 @@ STRIP_COLUMNS = 128
 class NumericColumns:
     """Numeric columns of a batch as NumPy arrays.
 
-    `values[i]` is column i as `values_and_mask` gives it. `gappy` maps the index of each column
-    that has gaps to the mask of its finite rows. With `narrow`, a float32 column without nulls is
-    not copied, and is widened only as it is centred.
+    `values[i]` is column i as `values_and_mask` gives it. `finite_masks` maps the index of each
+    column that has gaps to the mask of its finite rows. With `narrow`, a float32 column without
+    nulls is not copied, and is widened only as it is centred.
     """
 
     def __init__(self, batch: Batch, names: Sequence[str], narrow: bool = False) -> None:
         self.num_rows = batch.num_rows
         self.values: list[np.ndarray] = []
-        self.gappy: dict[int, np.ndarray] = {}
+        self.finite_masks: dict[int, np.ndarray] = {}
         for i, name in enumerate(names):
             if narrow and (array := batch.stored(name)).type == _FLOAT32 and not array.null_count:
                 values = as_readonly(array.to_numpy())
@@ -59,21 +59,21 @@ class NumericColumns:
             if not finite:
                 valid = as_readonly(np.isfinite(values) & (valid if len(valid) else True))
             if len(valid):
-                self.gappy[i] = valid
+                self.finite_masks[i] = valid
 
     @classmethod
     def of_finite(cls, values: list[np.ndarray]) -> Self:
         """Wrap arrays that are already in their `axis_dtype` dtypes and have no gaps."""
         columns = cls.__new__(cls)
-        columns.num_rows, columns.values, columns.gappy = len(values[0]), values, {}
+        columns.num_rows, columns.values, columns.finite_masks = len(values[0]), values, {}
         return columns
 
     def typical_values(self) -> list[Any]:
         """For each column, the median of a small systematic sample, or 0 if no value is finite."""
         typical = []
         for i, values in enumerate(self.values):
-            if i in self.gappy:
-                valid = self.gappy[i]
+            if i in self.finite_masks:
+                valid = self.finite_masks[i]
                 step = len(values) // _PILOT_ROWS + 1
                 sample = values[::step][valid[::step]]
                 values = sample if len(sample) >= _PILOT_ROWS // 4 else values[valid]
@@ -103,7 +103,7 @@ class NumericColumns:
     ) -> None:
         """Write these rows of column i, minus `origins[i] + shifts[i]`, to `out[i]`."""
         for i, values in enumerate(self.values):
-            valid, shift = self.gappy.get(i, ALL_VALID), 0.0 if shifts is None else shifts[i]
+            valid, shift = self.finite_masks.get(i, ALL_VALID), 0.0 if shifts is None else shifts[i]
             _centre(values[rows], valid[rows], origins[i], shift, out[i])
 
     def from_first(self, column: int, rows: np.ndarray) -> tuple[Any, np.ndarray]:

@@ -74,7 +74,7 @@ class Dataset(ABC):
     #: Equal for two datasets only if they have the same rows in the same partitions.
     fingerprint: str | None = None
     #: An upper bound on the rows of a sample, if one is known.
-    most_rows: int | None = None
+    max_rows: int | None = None
     #: Whether every read is guaranteed to give the rows in the same order.
     stable_order = False
 
@@ -166,20 +166,18 @@ class Mapped(Dataset):
         step: Step,
         starts: np.ndarray | Delayed | None = None,
         state: Any = None,
-        most_rows: int | None = None,
+        max_rows: int | None = None,
     ) -> None:
         self.parent, self.step, self.part_starts, self.state = parent, step, starts, state
         self.schema, self.origin = step.output(parent.schema), parent.origin
         self.part_rows = parent.part_rows if step.keeps_rows else [None] * parent.npartitions
-        self.most_rows = parent.most_rows if most_rows is None else most_rows
+        self.max_rows = parent.max_rows if max_rows is None else max_rows
         self.stable_order = parent.stable_order
 
     def readers(self, graph: Graph, request: ReadRequest) -> list[Task]:
         columns, held = self.step.needs(request.columns)
         # All columns of a small sample together take no more memory than one parent column.
-        is_small_sample = self.most_rows is not None and self.most_rows < rows_per_batch(
-            request.held
-        )
+        is_small_sample = self.max_rows is not None and self.max_rows < rows_per_batch(request.held)
         held_downstream = 1 if is_small_sample and not self.step.keeps_rows else request.held
         held = min(
             max(len(columns), held_downstream) + len(self.step.writes), held_downstream + held

@@ -139,10 +139,10 @@ def write_into(dataset: Dataset, folder: Place, style: WriteOptions = _DEFAULT_S
     readers = dataset.readers(graph, ReadRequest.whole(schema.names))
     # A sample takes a few rows from each partition; a file for each would be mostly overhead.
     files = len(readers)
-    if dataset.most_rows is not None:
+    if dataset.max_rows is not None:
         rows_that_fit = rows_within_budget(estimated_width(dataset, schema.names))
         files = max(
-            1, math.ceil(dataset.most_rows / min(rows_per_batch(len(schema)), rows_that_fit))
+            1, math.ceil(dataset.max_rows / min(rows_per_batch(len(schema)), rows_that_fit))
         )
     parts_per_file = math.ceil(len(readers) / files)
     if parts_per_file < _MIN_PARTS_PER_FILE and files > 1:

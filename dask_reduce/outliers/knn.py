@@ -103,8 +103,8 @@ class Neighbours:
         """Yield slices of rows, their standardized columns, and which rows have only nulls."""
         columns = NumericColumns(batch, self.names)
         for rows, block in columns.centred_blocks(self.origins):
-            all_missing = np.full(block.shape[1], len(columns.gappy) == len(block))
-            for i, usable in columns.gappy.items():
+            all_missing = np.full(block.shape[1], len(columns.finite_masks) == len(block))
+            for i, usable in columns.finite_masks.items():
                 block[i, ~usable[rows]] = np.nan
                 all_missing &= ~usable[rows]
             yield rows, _standardize(block, self.spreads), all_missing

@@ -51,7 +51,7 @@ def offsets(batch: Batch, names: Sequence[str], origins: Sequence[Any]) -> np.nd
     matrix = np.empty((len(names), batch.num_rows))
     for rows, block in columns.centred_blocks(origins):
         matrix[:, rows] = block
-    for i, usable in columns.gappy.items():
+    for i, usable in columns.finite_masks.items():
         matrix[i, ~usable] = np.nan
     return np.clip(matrix, -_HUGE, _HUGE, out=matrix)
 

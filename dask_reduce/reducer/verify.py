@@ -163,7 +163,7 @@ def verify(reduction: Reducer | str | os.PathLike[str], data: Data) -> Verificat
         dataset = Mapped(dataset, KeepWeighted(labels.weights, labels.name))
     size = min(_MAX_ROWS, _MAX_CELLS // max(len(names), labels.classes))
     sample = bounded_sample(
-        dataset, names, size, reducer.seed_, labels.name, most_bytes=2 * SAMPLE_BYTES
+        dataset, names, size, reducer.seed_, labels.name, max_bytes=2 * SAMPLE_BYTES
     )
     return _score_models(saved, reducer, sample.result().combine_chunks(), sample.rows)
 

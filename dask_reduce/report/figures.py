@@ -22,8 +22,8 @@ from dask_reduce.reducer.quality import Quality
 from dask_reduce.reducer.reducer import Reducer
 from dask_reduce.summaries.bin_totals import ByBins
 
-_MOST_COMPONENTS, _MOST_LOADINGS = 8, 12
-_MOST_STRATA = 20
+_MAX_COMPONENTS, _MAX_LOADINGS = 8, 12
+_MAX_STRATA = 20
 _REASONS = {
     "not needed": "the model does nearly as well without",
     "excluded": "as you asked",
@@ -103,8 +103,8 @@ def components(pca: PCA | None) -> dict[str, Any] | None:
     """The first components' loadings, for the columns with the largest absolute loadings."""
     if pca is None:
         return None
-    loadings = pca.loadings_.iloc[:, :_MOST_COMPONENTS]
-    heaviest = np.argsort(-loadings.abs().max(axis=1).to_numpy(), kind="stable")[:_MOST_LOADINGS]
+    loadings = pca.loadings_.iloc[:, :_MAX_COMPONENTS]
+    heaviest = np.argsort(-loadings.abs().max(axis=1).to_numpy(), kind="stable")[:_MAX_LOADINGS]
     return {
         "pca": pca,
         "shares": dict(zip(loadings.columns, pca.explained_variance_ratio_, strict=False)),
@@ -126,8 +126,8 @@ def strata(reducer: Reducer, lake: Dataset) -> dict[str, Any] | None:
         (keys,), by = stratum_counts.keys, stratum_counts.by
         slots = slots[keys.is_valid().to_numpy(zero_copy_only=False)[slots]]
         total = len(slots)
-        if total > _MOST_STRATA:  # the commonest and the rarest
-            ranked, half = slots[np.argsort(-before[slots], kind="stable")], _MOST_STRATA // 2
+        if total > _MAX_STRATA:  # the commonest and the rarest
+            ranked, half = slots[np.argsort(-before[slots], kind="stable")], _MAX_STRATA // 2
             slots = np.r_[ranked[:half], ranked[-half:]]
         names = category_labels(keys.take(slots))
         if isinstance(by, ByBins):
@@ -141,8 +141,8 @@ def strata(reducer: Reducer, lake: Dataset) -> dict[str, Any] | None:
     }
 
 
-_MOST_DRAWN = 48
-_MOST_CUTS = 64  # more lines than this would merge into a solid block
+_MAX_DRAWN = 48
+_MAX_CUTS = 64  # more lines than this would merge into a solid block
 _STEPS = {"rows": "Fewer rows", "columns": "Fewer columns", "values": "Fewer values"}
 
 
@@ -215,7 +215,7 @@ def distributions(reducer: Reducer) -> dict[str, Any] | None:
     fates = fates[fates.index.isin(list(reducer.drift_baselines_))]
     fates = fates.sort_values("action", key=lambda action: action != "binned", kind="stable")
     cards = []
-    for fate in fates.head(_MOST_DRAWN).itertuples():
+    for fate in fates.head(_MAX_DRAWN).itertuples():
         baseline = reducer.drift_baselines_[fate.Index]
         cuts = bins[fate.Index].cuts if fate.action == "binned" else np.empty(0)
         cards.append((fate, baseline, _histogram(baseline, cuts) if baseline.bars else None))
@@ -227,7 +227,7 @@ def _histogram(baseline: DriftBaseline, cuts: np.ndarray) -> SvgHistogram:
     tops = np.where(heights > 0, np.minimum(100 - 94 * heights, 98), 100)
     rights = np.linspace(0, 100, len(tops) + 1)[1:]
     outline = "".join(f"V{top:.0f}H{right:.3g}" for top, right in zip(tops, rights, strict=True))
-    positions = _positions(cuts[:: math.ceil(len(cuts) / _MOST_CUTS) or 1], *baseline.span)
+    positions = _positions(cuts[:: math.ceil(len(cuts) / _MAX_CUTS) or 1], *baseline.span)
     lines = "".join(f"M{place:g} 0V110" for place in positions if 0 <= place <= 100)
     return SvgHistogram(f"M0 100{outline}V100Z", lines, _end_labels(baseline))
 

@@ -40,14 +40,14 @@ from dask_reduce.summaries.bin_totals import ByBins
 from dask_reduce.tree.c45 import C45Classifier
 
 _ROWS, _COLUMNS = 10_000, 20
-_MOST_READ = 30_000_000  # values; of a larger output, only every n-th partition is read
-_MAX_LHS, _MOST_LISTED = 2, 10
+_MAX_READ = 30_000_000  # values; of a larger output, only every n-th partition is read
+_MAX_LHS, _MAX_LISTED = 2, 10
 #: A dependency is listed only if it explains repeated values in this share of the rows. A left side
 #: that is nearly unique determines other columns by chance.
-_LEAST_REPEATED = 0.25
-_DEPTH, _MOST_LINES = 3, 24
-_MOST_BRANCHES = _MOST_CLASSES = 8
-_LEAST_LEAF = 0.03  # as a share of the sample's rows
+_MIN_REPEATED = 0.25
+_DEPTH, _MAX_LINES = 3, 24
+_MAX_BRANCHES = _MAX_CLASSES = 8
+_MIN_LEAF = 0.03  # as a share of the sample's rows
 
 
 @dataclass(frozen=True)
@@ -74,11 +74,11 @@ class OutputSample:
         wanted = [*features[:_COLUMNS], *(name for name in (target, weight) if name is not None)]
         assert isinstance(output, Stored)
         rows = output.num_rows or 0
-        every = math.ceil(rows * len(wanted) / _MOST_READ) or 1
+        every = math.ceil(rows * len(wanted) / _MAX_READ) or 1
         some = Stored(Layout(output.schema, output.parts[::every]))
         with local_callbacks():
             table = bounded_sample(
-                some, wanted, _ROWS, reducer.seed_, most_bytes=SAMPLE_BYTES
+                some, wanted, _ROWS, reducer.seed_, max_bytes=SAMPLE_BYTES
             ).result()
         reach = (some.num_rows or 0) / max(rows, 1)
         return cls(table, features[:_COLUMNS], target, weight, rows, len(features), reach)
@@ -98,10 +98,10 @@ def dependencies(sample: OutputSample) -> dict[str, Any] | None:
     by_left: dict[tuple[str, ...], tuple[list[str], float]] = {}
     for each in ranked:
         repeated = (each.redundancy or 0) / sample.table.num_rows
-        if each.lhs and repeated >= _LEAST_REPEATED:
+        if each.lhs and repeated >= _MIN_REPEATED:
             by_left.setdefault(each.lhs, ([], repeated))[0].append(each.rhs)
     rows = [(lhs, *found) for lhs, found in by_left.items()]
-    return {"sample": sample, "rows": rows[:_MOST_LISTED], "total": len(rows)}
+    return {"sample": sample, "rows": rows[:_MAX_LISTED], "total": len(rows)}
 
 
 def tree(reducer: Reducer, sample: OutputSample) -> dict[str, Any] | None:
@@ -122,14 +122,14 @@ def tree(reducer: Reducer, sample: OutputSample) -> dict[str, Any] | None:
     if not names or np.count_nonzero(totals) < 2:
         return {"sample": sample, "lines": []}
     scale = totals * np.count_nonzero(totals) / len(codes)
-    model = C45Classifier(min_cases=max(2, _LEAST_LEAF * len(codes)), max_depth=_DEPTH, max_rules=0)
+    model = C45Classifier(min_cases=max(2, _MIN_LEAF * len(codes)), max_depth=_DEPTH, max_rules=0)
     kept = weights > 0
     with local_callbacks():
         table = sample.table.select(names).filter(kept)
         model.fit(table, codes[kept], weights[kept] / scale[codes[kept]])
     view, present = model.view(), model.classes_
     counts, depths = view.tree.counts * scale[present], view.tree.walk()[1]
-    deepest = max(d for d in range(_DEPTH + 1) if np.count_nonzero(depths <= d) <= _MOST_LINES)
+    deepest = max(d for d in range(_DEPTH + 1) if np.count_nonzero(depths <= d) <= _MAX_LINES)
     lines = []
     for node in np.flatnonzero(depths <= deepest).tolist():
         if rows := counts[node].sum():
@@ -144,7 +144,7 @@ def tree(reducer: Reducer, sample: OutputSample) -> dict[str, Any] | None:
 def _has_few_branches(column: pa.Array) -> bool:
     if kind_of(pa.field("", column.type)) is not Kind.CATEGORY:
         return True
-    return len(Tally.of([column]).counts) <= _MOST_BRANCHES
+    return len(Tally.of([column]).counts) <= _MAX_BRANCHES
 
 
 def _classes(reducer: Reducer, target: pa.Array) -> tuple[np.ndarray, list[str]]:
@@ -163,8 +163,8 @@ def _classes(reducer: Reducer, target: pa.Array) -> tuple[np.ndarray, list[str]]
         return (values > values[middle]).astype(int), [f"up to {text}", f"above {text}"]
     tally = Tally.of([target])
     order = np.argsort(-tally.counts, kind="stable")
-    names = category_labels(tally.keys[0].take(order[:_MOST_CLASSES]))
-    codes = np.minimum(order.argsort(), _MOST_CLASSES)[tally.codes]
+    names = category_labels(tally.keys[0].take(order[:_MAX_CLASSES]))
+    codes = np.minimum(order.argsort(), _MAX_CLASSES)[tally.codes]
     return codes, [*names, "(another class)"]
 
 

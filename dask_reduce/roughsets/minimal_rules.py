@@ -103,7 +103,7 @@ def minimal_rules(
     """
     size = check_integer("sample_rows", sample_rows, 1, MAX_SAMPLE_ROWS)
     dataset, name, names = decision_table(data, target, columns)
-    sample = bounded_sample(dataset, names, size, random_state, name, most_bytes=SAMPLE_BYTES)
+    sample = bounded_sample(dataset, names, size, random_state, name, max_bytes=SAMPLE_BYTES)
     table = sample.result()
     if sample.rows > size:
         table = _with_rare_classes(table, dataset, name, random_state)

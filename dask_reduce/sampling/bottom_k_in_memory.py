@@ -50,7 +50,7 @@ class BottomK(Summary):
     then holds up to `size` rows until it is merged. `drawn` takes its own pass, and holds far
     fewer.
 
-    The sample ends early at the row where its text and other wide columns exceed `most_bytes`. With
+    The sample ends early at the row where its text and other wide columns exceed `max_bytes`. With
     `hashed`, long texts outside the target are replaced by their hashes, which suits a method that
     only tests them for equality.
     """
@@ -61,12 +61,12 @@ class BottomK(Summary):
         size: int,
         keys: RandomKeys,
         target: str | None = None,
-        most_bytes: float = math.inf,
+        max_bytes: float = math.inf,
         hashed: bool = False,
     ) -> None:
         self.columns = list(dict.fromkeys([*columns, *([] if target is None else [target])]))
         self.size, self.keys, self.target = size, keys, target
-        self.most_bytes, self.hashed = most_bytes, hashed
+        self.max_bytes, self.hashed = max_bytes, hashed
         #: The number of rows that the sample was drawn from.
         self.rows = 0
         self._chunks: list[_Chunk] = []
@@ -128,7 +128,7 @@ class BottomK(Summary):
             chunks = [(keys[chosen], self._take_rows(batch, chosen))]
             if share < 1:
                 least = math.ceil(share * _MIN_ROWS) + _EXTRA_ROWS
-                limit = _key_at_budget(chunks, share * self.most_bytes, least)
+                limit = _key_at_budget(chunks, share * self.max_bytes, least)
                 chunks, self._complete_up_to = (
                     _up_to(chunks, limit),
                     min(self._complete_up_to, limit),
@@ -163,7 +163,7 @@ class BottomK(Summary):
     def _include(self, chunks: Sequence[_Chunk]) -> None:
         self._chunks = [*self._chunks, *chunks]
         rows = sum(len(keys) for keys, _ in self._chunks)
-        if rows > 2 * self.size or _over_budget(self._chunks, _OVERSAMPLING * self.most_bytes):
+        if rows > 2 * self.size or _over_budget(self._chunks, _OVERSAMPLING * self.max_bytes):
             self._trim()
 
     def _trim(self) -> None:
@@ -172,7 +172,7 @@ class BottomK(Summary):
             limit = _kth_smallest(
                 np.concatenate([k for k, _ in self._chunks]), self.size, self._limit
             )
-            self._limit = min(limit, _key_at_budget(self._chunks, self.most_bytes, _MIN_ROWS))
+            self._limit = min(limit, _key_at_budget(self._chunks, self.max_bytes, _MIN_ROWS))
             self._chunks = _up_to(self._chunks, self._limit)
 
 
@@ -305,11 +305,11 @@ def bounded_sample(
     random_state: Any,
     target: str | None = None,
     starts: np.ndarray | None = None,
-    most_bytes: float = math.inf,
+    max_bytes: float = math.inf,
     hashed: bool = False,
 ) -> BottomK:
     """Compute a `BottomK` now, with random keys that are hashes of the row positions."""
     keys = RandomKeys.of(dataset.schema, random_state, "bounded")
-    return BottomK(columns, size, keys, target, most_bytes, hashed).drawn(
+    return BottomK(columns, size, keys, target, max_bytes, hashed).drawn(
         dataset, held=2, starts=starts
     )

@@ -176,25 +176,25 @@ class OutOfCoreBottomK:
         self.starts = call("starts", StratumCounts.starts, self.counts)
 
     def thresholds(
-        self, allocation: Callable[[Groups], np.ndarray] | Delayed, most_rows: int | None = None
+        self, allocation: Callable[[Groups], np.ndarray] | Delayed, max_rows: int | None = None
     ) -> Delayed:
         """The lazy `Thresholds` for the quotas that `allocation` gives the counted strata."""
         windows = call(
             "allocate", functools.partial(_initial_window, self.step.keys), allocation, self.counts
         )
-        return first(self.search(windows, most_rows))
+        return first(self.search(windows, max_rows))
 
-    def search(self, windows: Delayed, most_rows: int | None = None) -> Delayed:
+    def search(self, windows: Delayed, max_rows: int | None = None) -> Delayed:
         """The lazy `Thresholds` of each of several windows, all found in the same passes.
 
-        `most_rows` is an upper bound on the sample size. A small sample needs no narrowing pass.
+        `max_rows` is an upper bound on the sample size. A small sample needs no narrowing pass.
         """
         request = ReadRequest.whole(dict.fromkeys([*self.step.by.columns, *self.step.keys.columns]))
         rows: Dataset = Positions(self.dataset, self.starts)
         if request.columns:
             rows = Mapped(self.dataset, Select(request.columns), self.starts)
-            most_rows = self.dataset.num_rows if most_rows is None else most_rows
-            may_be_large = most_rows is None or 2 * most_rows > MAX_HELD_KEYS
+            max_rows = self.dataset.num_rows if max_rows is None else max_rows
+            may_be_large = max_rows is None or 2 * max_rows > MAX_HELD_KEYS
             # A round that turns out not to be needed reads nothing.
             for _ in range(_NARROWING_ROUNDS if may_be_large else 0):
                 counted = summarize_bound(
@@ -207,9 +207,9 @@ class OutOfCoreBottomK:
         filled = summarize_bound(rows, request, _for_each(empty, windows), "rank")
         return _for_each(WindowKeys.thresholds, filled)
 
-    def sample(self, thresholds: Delayed, most_rows: int | None = None) -> Mapped:
+    def sample(self, thresholds: Delayed, max_rows: int | None = None) -> Mapped:
         """The lazy dataset of the rows up to `thresholds`."""
-        return Mapped(self.dataset, self.step, self.starts, thresholds, most_rows)
+        return Mapped(self.dataset, self.step, self.starts, thresholds, max_rows)
 
 
 def stratum_counts(dataset: Dataset, by: GroupBy) -> Delayed:
@@ -221,7 +221,7 @@ def stratum_counts(dataset: Dataset, by: GroupBy) -> Delayed:
 
 def one_stratum(starts: np.ndarray | Delayed) -> Delayed:
     """The lazy `StratumCounts` of an unstratified table, from its partitions' row offsets."""
-    return call("census", StratumCounts.from_starts, starts)
+    return call("counts", StratumCounts.from_starts, starts)
 
 
 def first(results: Delayed) -> Delayed:

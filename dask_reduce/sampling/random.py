@@ -320,19 +320,19 @@ def _sample(
 ) -> Mapped:
     """The lazy sample, given the lazy `counts` of the rows and their weights."""
     replace = arrivals.replace
-    most_rows = size.total_if_known(dataset.num_rows, replace)
+    max_rows = size.total_if_known(dataset.num_rows, replace)
     if arrivals.weights is None and not replace:
         bottom_k = OutOfCoreBottomK(
             dataset, KeepBottomK(GroupBy(), arrivals.keys, output_weight), counts
         )
-        thresholds = bottom_k.thresholds(functools.partial(_quota, size), most_rows)
+        thresholds = bottom_k.thresholds(functools.partial(_quota, size), max_rows)
     else:
         bottom_k = OutOfCoreBottomK(dataset, _KeepArrivals(arrivals, output_weight), counts)
         window = _window_with_replacement if replace else _window_without_replacement
         finish = _finish_with_replacement if replace else _finish_without_replacement
-        searched = bottom_k.search(call("allocate", window, arrivals, size, counts), most_rows)
+        searched = bottom_k.search(call("allocate", window, arrivals, size, counts), max_rows)
         thresholds = call("weigh", finish, searched, size, counts)
-    return bottom_k.sample(thresholds, most_rows)
+    return bottom_k.sample(thresholds, max_rows)
 
 
 def _quota(size: Size, strata: Groups) -> np.ndarray:

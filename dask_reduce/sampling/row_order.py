@@ -86,7 +86,7 @@ class RowOrder:
             return sample
         step = _OrderChecked(sample.step, self._keys)
         state = call("order", _pair, self._layout, sample.state)
-        return Mapped(sample.parent, step, sample.part_starts, state, sample.most_rows)
+        return Mapped(sample.parent, step, sample.part_starts, state, sample.max_rows)
 
 
 def _checksum_columns(schema: pa.Schema) -> list[str]:

@@ -124,14 +124,14 @@ def stratified_sample(
     if isinstance(allocation, (Mapping, pd.Series)):
         quotas = _FixedAllocation(check_counts("allocation", allocation, 0), least, dataset.schema)
         quotas.check(as_names(by), n, frac)
-        method, most_rows = "counts", None if least else sum(quotas.counts.values())
+        method, max_rows = "counts", None if least else sum(quotas.counts.values())
     else:
         method = check_choice("allocation", allocation, ("proportional", "equal", "neyman"))
         weighted = output_weight is not None and min_per_stratum is None
         quotas = _RuleAllocation(
             Size.from_arguments(n, frac), method == "equal", least, int(keys.salt[0]), weighted
         )
-        most_rows = quotas.size.total_if_known(dataset.num_rows)
+        max_rows = quotas.size.total_if_known(dataset.num_rows)
     variables = require_columns(dataset.schema, variable, NUMBERS)
     if len(variables) != (1 if method == "neyman" else 0):
         raise ParameterError(
@@ -144,7 +144,7 @@ def stratified_sample(
     if variables:
         quotas = call("allocate", _with_spreads, quotas, counted)
     return as_input_container(
-        data, bottom_k.sample(bottom_k.thresholds(quotas, most_rows), most_rows)
+        data, bottom_k.sample(bottom_k.thresholds(quotas, max_rows), max_rows)
     )
 
 

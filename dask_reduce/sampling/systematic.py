@@ -76,7 +76,7 @@ def systematic_sample(
     sample = Mapped(dataset, _KeepEveryKth(step, start, output_weight, weights), starts)
     if isinstance(starts, np.ndarray):
         sample.part_rows = np.diff([len(range(start, end, step)) for end in starts]).tolist()
-        sample.most_rows = sample.num_rows
+        sample.max_rows = sample.num_rows
     return as_input_container(data, order.checked(sample))
 
 

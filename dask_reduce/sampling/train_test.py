@@ -162,14 +162,12 @@ def _exact_split(
     dataset: Dataset, size: Size, keys: RandomKeys, by: Sequence[str], bins: Any
 ) -> list[Mapped]:
     """The training and test sets of an exact, optionally stratified, split."""
-    most_rows = size.n if dataset.num_rows is None else count_test_rows(size, dataset.num_rows)
+    max_rows = size.n if dataset.num_rows is None else count_test_rows(size, dataset.num_rows)
     order = RowOrder(dataset, lasting=True)  # the parts are often computed one after the other
     counts = first(count_strata(dataset, by, bins)[1]) if by else one_stratum(order.starts())
     bottom_k = OutOfCoreBottomK(dataset, KeepBottomK(GroupBy(tuple(by)), keys), counts)
-    thresholds = bottom_k.thresholds(functools.partial(_quotas, size, int(keys.salt[0])), most_rows)
-    return [
-        order.checked(part) for part in _with_complement(bottom_k.sample(thresholds, most_rows))
-    ]
+    thresholds = bottom_k.thresholds(functools.partial(_quotas, size, int(keys.salt[0])), max_rows)
+    return [order.checked(part) for part in _with_complement(bottom_k.sample(thresholds, max_rows))]
 
 
 def _quotas(size: Size, seed: int, strata: Groups) -> np.ndarray:

@@ -121,7 +121,7 @@ def quantiles(
 
 def _bucket_count(dataset: Dataset, columns: int) -> int:
     """How many buckets all rows would need, or 0 if they are few enough to need no shuffle."""
-    rows = dataset.most_rows or source_and_layers(dataset)[0].num_rows
+    rows = dataset.max_rows or source_and_layers(dataset)[0].num_rows
     if rows is None:
         return dataset.npartitions
     values = rows * (columns + 1)  # each row is sent with its group's slot

@@ -213,14 +213,14 @@ def _magnitudes(columns: NumericColumns, origins: list[Any], squares: np.ndarray
     """Each column's magnitude, estimated from its sums. Only an extreme column is scanned again."""
     sizes = np.maximum(np.abs(np.array(origins, np.float64)), np.sqrt(np.abs(squares)))
     for i in np.flatnonzero(~((sizes >= MIN_UNSCALED) & (sizes <= MAX_UNSCALED))).tolist():
-        values = columns.values[i][columns.gappy.get(i, slice(None))]
+        values = columns.values[i][columns.finite_masks.get(i, slice(None))]
         sizes[i] = max(-float(values.min(initial=0)), float(values.max(initial=0)))
     return sizes
 
 
 def _batch_pairs(columns: NumericColumns, origins: list[Any]) -> PairwiseSums:
     """The centred sums of one batch, with means as offsets from `origins`."""
-    size, valid = len(origins), columns.gappy
+    size, valid = len(origins), columns.finite_masks
     # A validity mask is stacked below the values for each column with missing values, and one
     # row of ones for all others. One Gram matrix then has the products, sums and counts.
     n_masks = 1 + len(valid)
@@ -257,7 +257,7 @@ def _recompute_pairs(
     single, every = pairs.counts <= 1, np.ones(columns.num_rows, np.bool_)
     pairs.squares[single] = pairs.products[single] = 0
     for i, j in np.argwhere(np.triu(unsure | unsure.T) & ~single):
-        rows = columns.gappy.get(i, every) & columns.gappy.get(j, every)
+        rows = columns.finite_masks.get(i, every) & columns.finite_masks.get(j, every)
         centred = []
         for this, that in ((i, j), (j, i)):
             first, shifted = columns.from_first(this, rows)

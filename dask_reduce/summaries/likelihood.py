@@ -222,7 +222,7 @@ class _CompleteRows(Summary):
         tally = self.groups.by.tally(batch)
         slots = self.groups.add(tally.keys, tally.counts)
         columns, bounds = NumericColumns(batch, self.names), tally.bounds
-        if masks := list(columns.gappy.values()):
+        if masks := list(columns.finite_masks.values()):
             rows = tally.order if len(slots) > 1 else np.arange(batch.num_rows)
             kept = np.flatnonzero(np.logical_and.reduce(masks)[rows])
             rows, bounds = rows[kept], kept.searchsorted(bounds)

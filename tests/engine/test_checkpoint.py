@@ -163,7 +163,7 @@ def test_the_main_jobs_first_pass_reads_only_new_files(lake, kept):
 @pytest.mark.usefixtures("small_tasks")
 @pytest.mark.parametrize("filters", [None, [("x", ">", 0)]])
 @pytest.mark.parametrize("by", [(), ("label",)])
-def test_a_census_counts_the_datasets_own_partitions(tmp_path, kept, filters, by):
+def test_stratum_counts_follow_the_datasets_own_partitions(tmp_path, kept, filters, by):
     lake = write_lake(tmp_path / "lake", mixed_frame(3000), 7, row_group_size=50)
 
     def job():
@@ -172,9 +172,9 @@ def test_a_census_counts_the_datasets_own_partitions(tmp_path, kept, filters, by
     kept(job)
     for new in ("a", "part-3b", "z"):
         add(lake, new)
-        (census, moments), read = kept(job)
+        (counts, moments), read = kept(job)
         expected = job().compute()
-        assert census.part_rows == expected[0].part_rows
+        assert counts.part_rows == expected[0].part_rows
         same(moments.result(), expected[1].result())
         assert read == {new} or by or filters
 

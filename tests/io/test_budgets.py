@@ -122,11 +122,11 @@ def test_a_sample_ends_at_its_budget_whatever_the_partitions(request):
     def drawn(rows, **budget):
         return bounded_sample(dr.read(table), table.column_names, rows, 0, **budget).result()
 
-    sample = drawn(1500, most_bytes=200_000)
+    sample = drawn(1500, max_bytes=200_000)
     assert sample.equals(drawn(len(sample)))
     assert size(drawn(len(sample) - 1)["x"].to_pylist()) <= 200_000 < size(sample["x"].to_pylist())
     request.getfixturevalue("small_tasks")
-    assert drawn(1500, most_bytes=200_000).equals(sample)
+    assert drawn(1500, max_bytes=200_000).equals(sample)
 
 
 def test_the_reducers_pilot_sample_fits(monkeypatch):

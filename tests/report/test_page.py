@@ -160,7 +160,7 @@ def test_the_tree_gives_the_real_shares_of_a_rare_class(report):
 
 def test_dependencies_come_from_a_bounded_sample(report, small_tasks, monkeypatch):
     monkeypatch.setattr("dask_reduce.report.page._ROWS", 300)
-    monkeypatch.setattr("dask_reduce.report.page._MOST_READ", 5000)
+    monkeypatch.setattr("dask_reduce.report.page._MAX_READ", 5000)
     frame = mixed_frame(2000)
     page = report(frame.assign(many=frame["n"] > 3), "label")
     assert ["n", "many"] in [row[:2] for row in page.rows["dependencies"]]

@@ -12,7 +12,7 @@ from dask_reduce.errors import PlanError
 if TYPE_CHECKING:
     import pandas as pd
 
-_MOST_LISTED = 20
+_MAX_LISTED = 20
 _HEADER = ["Column", "Drift", "PSI", "Nulls in fit", "Nulls", "Below", "Above", "Unseen", ""]
 
 
@@ -52,15 +52,15 @@ def _print_drift(changes: "pd.DataFrame") -> None:
     unseen = changes["unseen"].fillna(0) > 0
     compared = changes["change"] == ""
     if not compared.all():
-        listed = changes[~compared][["change"]].head(_MOST_LISTED).itertuples()
+        listed = changes[~compared][["change"]].head(_MAX_LISTED).itertuples()
         display.print_table(["Column", "Drift"], listed, ())
-        display.print_rest(int((~compared).sum()), _MOST_LISTED)
+        display.print_rest(int((~compared).sum()), _MAX_LISTED)
         print()
     notable = changes[compared & (changes["drifted"] | outside | unseen)]
     if len(notable):
-        rows = map(_cells, notable.head(_MOST_LISTED).itertuples())
+        rows = map(_cells, notable.head(_MAX_LISTED).itertuples())
         display.print_table(_HEADER, rows, range(2, 8))
-        display.print_rest(len(notable), _MOST_LISTED)
+        display.print_rest(len(notable), _MAX_LISTED)
         print()
     print(
         f"Features compared with the fit: {compared.sum():,}. "

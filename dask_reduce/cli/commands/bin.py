@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
     from dask_reduce.binning.base import Binner
 
-_MOST_CLASSES = 8
+_MAX_CLASSES = 8
 
 
 def bin(
@@ -103,7 +103,7 @@ def _print_bins(binner: Any, table: "pd.DataFrame") -> None:
     from dask_reduce.binning.base import MAX_BINS
 
     shares = list(table.columns[table.columns.get_loc("count") + 1 :])
-    shown = shares if len(shares) <= _MOST_CLASSES else []
+    shown = shares if len(shares) <= _MAX_CLASSES else []
     rows, previous = [], None
     for (name, interval), row in zip(table.index, table.to_dict("records"), strict=True):
         code = display.format_number(row["code"], "")

@@ -19,7 +19,7 @@ from dask_reduce.cli.options import (
 )
 from dask_reduce.errors import ParameterError
 
-_MOST_LISTED = 30
+_MAX_LISTED = 30
 _LOADINGS_SHOWN = 3
 
 
@@ -75,10 +75,10 @@ def _print_text(fitted: "dr.PCA") -> None:
         weights = ", ".join(f"{label} {loadings.at[label, name]:+.2f}" for label in heaviest)
         return [name, f"{variance:.6g}", f"{share:.1%}", f"{total:.1%}", weights]
 
-    rows = (cells(*row) for row in table.head(_MOST_LISTED).itertuples())
+    rows = (cells(*row) for row in table.head(_MAX_LISTED).itertuples())
     header = ["Component", "Variance", "Share", "Total", "Heaviest columns"]
     display.print_table(header, rows, (1, 2, 3))
-    display.print_rest(len(table), _MOST_LISTED)
+    display.print_rest(len(table), _MAX_LISTED)
     how = "Exact."
     if fitted.solver_ != "exact":
         worst = max((table["error_bound"] / table["variance"])[table["variance"] > 0], default=0)

@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 
     from dask_reduce.engine.write import Written
 
-_MOST_LISTED = 20
+_MAX_LISTED = 20
 
 
 def _load_config(context: typer.Context, path: Path | None) -> None:
@@ -175,9 +175,9 @@ def _print_text(reducer: "dr.Reducer", lake: "dr.Dataset", written: "Written", o
         print(printable(quality.warning), end="\n\n")
     dropped = table[table["action"] == "dropped"]
     if len(dropped):
-        listed = dropped[["reason", "detail"]].head(_MOST_LISTED).itertuples()
+        listed = dropped[["reason", "detail"]].head(_MAX_LISTED).itertuples()
         display.print_table(["Dropped column", "Reason", ""], listed, ())
-        display.print_rest(len(dropped), _MOST_LISTED, "listed in the report")
+        display.print_rest(len(dropped), _MAX_LISTED, "listed in the report")
         print()
     best = table[table["action"] != "dropped"]["score"].dropna().nlargest(5)
     _print_names("Best features, each alone", best.index)

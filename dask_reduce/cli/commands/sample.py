@@ -46,7 +46,7 @@ _METHODS = {
 }
 _COMMON = ("data", "method", "seed", "overwrite", "as_json", "csv")
 _CONDITION = re.compile(r"\s*(.+?)\s*(==|!=|<=|>=|=|<|>)\s*(.*?)\s*")
-_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.2, 50_000
+_HELD_OUT_SHARE, _MAX_HELD_OUT = 0.2, 50_000
 
 #: Facts about a sample by name, and a table if the method has one.
 _Result = tuple[dict[str, Any], "pd.DataFrame | None"]
@@ -265,7 +265,7 @@ class _SampleJob:
 
     def _average(self) -> _Result:
         target = self.given["target"]
-        share = min(_HELD_OUT_SHARE, _MOST_HELD_OUT / max(1, self.lake.num_rows or 0))
+        share = min(_HELD_OUT_SHARE, _MAX_HELD_OUT / max(1, self.lake.num_rows or 0))
         split: Any = {"test_size": share} | self._test_size() | self._random_options()
         train, test = dr.train_test_split(self.lake, **split)
         options = self._random_options(

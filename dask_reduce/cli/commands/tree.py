@@ -25,8 +25,8 @@ from dask_reduce.errors import OutputError, ParameterError, first_line
 from dask_reduce.terminal import printable
 
 _FIRST_ROWS = 5
-_MOST_COLUMNS = 16
-_MOST_CUTS = 15
+_MAX_COLUMNS = 16
+_MAX_CUTS = 15
 _PICTURES = (".png", ".svg", ".pdf")
 
 
@@ -122,7 +122,7 @@ def _print_binning(lake: "dr.Dataset", binner: Any, columns: list[str] | None) -
 
     before = first_rows(dr.read(lake, columns and list(dict.fromkeys(columns))), _FIRST_ROWS)
     names = before.column_names
-    names = names if len(names) <= _MOST_COLUMNS else [*names[: _MOST_COLUMNS - 1], names[-1]]
+    names = names if len(names) <= _MAX_COLUMNS else [*names[: _MAX_COLUMNS - 1], names[-1]]
     for title, table in (("before", before), ("after", binner.transform(before))):
         print(f"The first rows {title} binning:")
         rows = [
@@ -139,8 +139,8 @@ def _print_binning(lake: "dr.Dataset", binner: Any, columns: list[str] | None) -
 
 
 def _listed(cuts: list[Any]) -> str:
-    return ", ".join(map(display.brief, cuts[:_MOST_CUTS])) + (
-        ", ..." if len(cuts) > _MOST_CUTS else ""
+    return ", ".join(map(display.brief, cuts[:_MAX_CUTS])) + (
+        ", ..." if len(cuts) > _MAX_CUTS else ""
     )
 
 
