@@ -297,7 +297,7 @@ def load_fields(estimator: object, state: Mapping[str, Any], n_columns: int) -> 
 
 
 def _fields_of(cls: type) -> Fields:
-    """The fields of a class and of its bases, the bases' first."""
+    """The fields of a class, after those that it inherits."""
     listed = [vars(base)["_saved"] for base in reversed(cls.__mro__) if "_saved" in vars(base)]
     if not listed:
         raise PlanError(

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -42,6 +42,9 @@ from dask_reduce.summaries.quantile_sketch import QuantileSketches
 from dask_reduce.summaries.summary import ColumnSummary
 from dask_reduce.summaries.weighted_points import WeightedPoints
 from dask_reduce.typing import Column, Columns, Data, TargetLike
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 MAX_BINS = 1024
 #: The outputs that label a bin, and the outputs that replace a value by one typical of its bin.
@@ -343,7 +346,9 @@ class Binner(Transformer):
         self._check_width(X, self._input_labels)
         return describing.table(self.as_in_fit(X), y, bins, self._input_labels)
 
-    def plot(self, X: Data, column: Column, y: TargetLike | None = None, ax: Any = None) -> Any:
+    def plot(
+        self, X: Data, column: Column, y: TargetLike | None = None, ax: "Axes | None" = None
+    ) -> "Axes":
         """Draw one column's cuts over its histogram in `X`, by class if given `y`. One pass."""
         name = self._fitted_name(column)
         X = self.as_in_fit(X)

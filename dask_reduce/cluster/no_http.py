@@ -10,7 +10,7 @@ from dask_reduce._compat.distributed import stop_http_server
 
 
 def dask_setup(server: Any) -> None:
-    server.dask_reduce_closed_http = False  # stays so if the next line raises
+    server.dask_reduce_closed_http = False  # remains if the next line raises
     server.dask_reduce_closed_http = stop_http_server(server)
     if not server.dask_reduce_closed_http:
         raise RuntimeError("This version of distributed has an HTTP port that cannot be closed.")

@@ -35,8 +35,6 @@ _UNWEIGHTED = np.empty(0, np.int64)
 
 
 class Measurement(NamedTuple):
-    """The measurements of some candidate dependencies."""
-
     #: Two counts per candidate. The first is the fewest rows to remove for it to hold, or a lower
     #: bound once that exceeds the allowed number. The second is the redundancy: the rows whose left
     #: side occurs more than once.

@@ -43,8 +43,8 @@ class Dependency:
     It holds once the fraction `error` of the rows is removed (the g3 error).
     """
 
-    lhs: tuple[Any, ...]
-    rhs: Any
+    lhs: tuple[Column, ...]
+    rhs: Column
     error: float = 0.0
     #: Whether any of its columns was binned.
     binned: bool = False

@@ -27,8 +27,6 @@ _MIN_CANDIDATE_LIMIT = 100_000
 
 @dataclass(frozen=True)
 class SearchLimits:
-    """The limits of a search."""
-
     max_lhs: int
     max_dependencies: int
     #: Whether an exact search looks for keys alone.

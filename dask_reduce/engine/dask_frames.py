@@ -261,7 +261,7 @@ class _AsFrame(Step):
                 if (categories := _key_categories(dataset, source, dtype)) is None:
                     return None
                 step.categories[field.name], step.writes[field.name] = categories, stored.type
-            elif is_untyped(stored):  # so it has been through this step before
+            elif is_untyped(stored):  # the column has already passed through this step
                 step.writes[field.name] = None
             elif (wanted := _type_in_frame(stored.type, field)) is None:
                 return None

@@ -353,7 +353,7 @@ class PartitionPrefetcher:
         try:
             return future.result()
         except Exception:
-            del self._futures[turn]  # so that resuming tries it again
+            del self._futures[turn]  # so that resuming retries the partition
             raise
 
     def pause(self) -> None:

@@ -146,7 +146,7 @@ def _serialize(sent: Iterable[tuple[int, pa.Table]]) -> pd.DataFrame:
             writer.write_table(table)
         buckets.append(bucket)
         streams.append(sink.getvalue().to_pybytes())
-    pa.default_memory_pool().release_unused()  # a worker counts it against its limit otherwise
+    pa.default_memory_pool().release_unused()  # or it counts toward the worker's memory limit
     return pd.DataFrame(
         {"bucket": np.array(buckets, np.int64), "rows": pd.Series(streams, dtype=object)}
     )

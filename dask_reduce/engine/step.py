@@ -234,8 +234,6 @@ class _SameRowsBatch(Batch):
 
 
 class Select(Step):
-    """Keeps only the given columns."""
-
     def __init__(self, columns: Sequence[str]) -> None:
         self.columns = columns
 

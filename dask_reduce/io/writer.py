@@ -36,8 +36,6 @@ _MARKER_KEY = b"dask_reduce.file"
 
 @dataclass(frozen=True)
 class WriteOptions:
-    """Options for writing a part file."""
-
     #: Whether the part's folder is a subfolder of the output.
     nested: bool = False
     #: Whether to spend time on finding each column's smallest encoding.

@@ -1,6 +1,6 @@
 """The XGBoost learners: `Boosting`, which is the default learner, and `Forest`.
 
-Both train on the byte matrix of `encoding.fit_codings`, and give a `TreeModel` model.
+Both train on the byte matrix of `encoding.fit_codings`, and give a `TreeModel`.
 """
 
 import dataclasses

@@ -82,7 +82,6 @@ class TargetEncoding:
     means: np.ndarray
 
     def level_indices(self, values: np.ndarray) -> np.ndarray:
-        """Each value's level index."""
         found = pc.index_in(pa.array(values), pa.array(self.hashes))
         return found.fill_null(len(self.hashes)).to_numpy()
 
@@ -105,7 +104,7 @@ class TargetEncoding:
 
 
 class TargetEncodingSums:
-    """Accumulates the sums that `TargetEncoding` are fitted from, one chunk of rows at a time."""
+    """Accumulates the sums that a `TargetEncoding` is fitted from, one chunk at a time."""
 
     def __init__(self, classes: int) -> None:
         self.classes = classes
@@ -196,8 +195,6 @@ class InputCoding:
 
 @dataclass(frozen=True)
 class MatrixColumn:
-    """Describes one column of the encoded matrix."""
-
     #: XGBoost's feature type: "q" for quantitative, or "c" for categorical.
     feature_type: str
     max_code: int

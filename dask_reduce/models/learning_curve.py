@@ -7,7 +7,7 @@ in one pass, and cuts each smaller sample from those. `_CurvePoint` compares two
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -41,6 +41,9 @@ from dask_reduce.sampling.stratified import stratum_quotas
 from dask_reduce.sampling.thresholds import Thresholds
 from dask_reduce.sampling.train_test import count_test_rows, parse_test_size
 from dask_reduce.typing import Columns, Data, Seed, TargetLike
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _MAX_ROWS, _MAX_CELLS = 1_000_000, 1 << 24
 _MAX_HELD_OUT, _HELD_OUT_SHARE = 50_000, 0.2
@@ -85,10 +88,10 @@ class LearningCurve:
     converged: bool
     n_held_out: int
     curve: pd.DataFrame = field(repr=False)
-    estimator: Any = field(repr=False)
+    estimator: BaseEstimator = field(repr=False)
     sample: Any = field(repr=False)
 
-    def plot_curve(self, ax: Any = None) -> Any:
+    def plot_curve(self, ax: "Axes | None" = None) -> "Axes":
         """Plot the score against the sample size, with a band of two standard errors each way."""
         title = "Learning curve" if self.converged else "Learning curve, not yet level"
         ax = axes(ax, title, "Rows trained on", f"Score on {self.n_held_out:,} held-out rows")

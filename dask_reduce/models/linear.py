@@ -1,6 +1,6 @@
 """Learners that take a matrix of floats: ridge and logistic regression, and the user's estimator.
 
-`Encoder` builds the matrix. `Linear` and `BestColumn` fit a `LinearModel` model, and
+`Encoder` builds the matrix. `Linear` and `BestColumn` fit a `LinearModel`, and
 `UserEstimator` wraps a scikit-learn estimator.
 """
 

@@ -113,7 +113,7 @@ def groups_in_dataset(
 
 
 class _CaseControl(Step):
-    """Keeps the share `cases` of the outliers, and `controls` of the other scored rows."""
+    """Samples the outliers at the rate `cases`, and the other scored rows at `controls`."""
 
     keeps_rows = False
 

@@ -38,7 +38,7 @@ CALENDAR: dict[str, Callable[[pa.Array], pa.Array]] = {
 _FALSE_DISCOVERY_RATE = 0.01
 _MIN_ODDS_RATIO = 3
 _MAX_CONDITIONS = 3
-#: Limits on the time: searches of the whole sample, and searches within a group.
+#: The maximum numbers of searches of the whole sample, and of searches within a group.
 _MAX_ROUNDS, _MAX_REFINED = 20, 200
 
 
@@ -115,8 +115,6 @@ def _as_timestamps(times: pa.Array) -> pa.Array:
 
 @dataclass(frozen=True)
 class Subgroups:
-    """The groups that a fit found."""
-
     groups: Sequence[Group] = ()
     #: For each category column in a condition, the values that occurred in the fit.
     known: Mapping[str, Sequence[Any]] = field(default_factory=dict)

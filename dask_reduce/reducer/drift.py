@@ -36,7 +36,7 @@ from dask_reduce.summaries.summary import ColumnSummary
 from dask_reduce.typing import Data
 
 _MIN_PSI, _SIGNIFICANCE = 0.1, 0.001
-_MIN_SHARE = 1e-4  # what an empty cell counts as, since its logarithm would be infinite
+_MIN_SHARE = 1e-4  # replaces a share of 0, whose logarithm is infinite
 _EXAMPLES = 5
 _TYPES = {
     "drifted": "bool",
@@ -78,8 +78,9 @@ def drift(data: Data, reducer: Reducer) -> pd.DataFrame:
         - `unseen`, `unseen_examples`: the rows with a new category, and up to five of those.
           Missing for numbers, and where the fit met more than 8,192 categories.
 
-        Before those come, as `drifted` and with a `change` in words: each new column, and each that
-        was dropped as constant or as a copy of another and no longer is. They take one more pass.
+        The frame begins with a row for each new column, and for each column that was dropped as a
+        constant or a copy and no longer is one. These rows are `drifted`, and their `change` says
+        what happened. Checking the dropped columns takes one more pass.
 
     See Also
     --------

@@ -16,7 +16,7 @@ from dask_reduce.summaries.profile import ColumnProfile
 from dask_reduce.summaries.weighted_points import WeightedPoints
 
 _IDENTIFIER_SHARE = 0.95
-_MIN_EVIDENCE = 20  # rows; fewer can be all distinct, or in line, by chance
+_MIN_EVIDENCE = 20  # rows; fewer can be all distinct, or collinear, by chance
 _MIN_CORRELATION = 0.995
 
 Action = Literal["kept", "binned", "compressed", "dropped"]

@@ -100,7 +100,7 @@ def _profile_in_strips(dataset: Dataset, target: str | None, names: Sequence[str
     """Profile a wide table a few hundred columns at a time, and keep a sample of its rows."""
     (starts,) = dask.compute(dataset.starts())
     rows = Mapped(dataset, Select(dataset.schema.names), starts)
-    keys = RandomKeys.of(dataset.schema, 0, "glance")  # another salt would draw other rows
+    keys = RandomKeys.of(dataset.schema, 0, "glance")  # this text salts the keys: keep it
 
     def summaries_of(strip: Sequence[str]) -> list[Summary]:
         sample = BottomK(number_columns(dataset.schema, strip), _SAMPLE_ROWS, keys, target)

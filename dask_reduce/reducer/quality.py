@@ -103,7 +103,7 @@ class Quality:
     charged : float
         The estimated gain from the rows that the baseline lacks. A sample's `loss` includes it.
     fell_back : bool
-        Whether the searched table was given up.
+        Whether the output is not the table that was tested, because that one was not proven.
     stopped : str
         "time_budget" or "interrupt" if the search was cut short.
     settings : tuple of str

@@ -157,7 +157,8 @@ def _measure_errors(context: FitContext, reduction: Reduction) -> dict[str, tupl
     steps = list(reduction.steps)
     if (
         reduction.binned and reduction.binner.output in LABEL_OUTPUTS
-    ):  # a bin's name is worth its mean
+        # A bin's code or label decodes to the bin's mean.
+    ):
         steps.append(Unbin(reduction.binner.bins_, reduction.binner.output))
     if reduction.pca is not None:
         steps.append(reduction.pca.inverse_step())
@@ -181,7 +182,8 @@ class _ReconstructionErrors(Summary):
         self.sums, self.worst = np.zeros((len(points), 4)), np.zeros(len(points))
 
     def update(self, batch: Batch) -> None:
-        columns = {name: batch[name] for name in self.columns}  # a step may release its own
+        # A step may release the columns of its batch, so they are held here.
+        columns = {name: batch[name] for name in self.columns}
         schema = pa.schema(batch.schema.field(name) for name in self.columns)
         after = Batch(schema, batch.num_rows, columns.__getitem__)
         for step in self.steps:

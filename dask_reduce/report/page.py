@@ -38,6 +38,7 @@ from dask_reduce.report.figures import best_first
 from dask_reduce.sampling.bottom_k_in_memory import SAMPLE_BYTES, bounded_sample
 from dask_reduce.summaries.bin_totals import ByBins
 from dask_reduce.tree.c45 import C45Classifier
+from dask_reduce.typing import Column
 
 _ROWS, _COLUMNS = 10_000, 20
 _MAX_READ = 30_000_000  # values; of a larger output, only every n-th partition is read
@@ -95,7 +96,7 @@ def dependencies(sample: OutputSample) -> dict[str, Any] | None:
     with local_callbacks():  # or each of these small graphs would get a progress bar
         found = discover_dependencies(sample.table, names, max_lhs=_MAX_LHS)
         ranked = found.ranked() if len(found) else found
-    by_left: dict[tuple[str, ...], tuple[list[str], float]] = {}
+    by_left: dict[tuple[Column, ...], tuple[list[Column], float]] = {}
     for each in ranked:
         repeated = (each.redundancy or 0) / sample.table.num_rows
         if each.lhs and repeated >= _MIN_REPEATED:

@@ -213,7 +213,6 @@ class OutOfCoreBottomK:
 
 
 def stratum_counts(dataset: Dataset, by: GroupBy) -> Delayed:
-    """The lazy `StratumCounts` of a dataset."""
     if not by.columns:
         return one_stratum(dataset.starts())
     return first(summarize(dataset, StratumCounts(by), label="count"))

@@ -108,8 +108,8 @@ def random_sample(
 
     References
     ----------
-    .. [1] Efraimidis and Spirakis, 2006, doi:10.1016/j.ipl.2005.11.003, for weighted sampling
-           without replacement by random keys.
+    .. [1] P. S. Efraimidis and P. G. Spirakis, "Weighted random sampling with a reservoir",
+           Information Processing Letters 97(5), 181-185, 2006.
 
     Examples
     --------

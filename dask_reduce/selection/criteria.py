@@ -25,7 +25,7 @@ _BLOCK_CELLS = 1 << 21
 class Criterion(ABC):
     """Scores subsets of the features. A feature is identified by its position."""
 
-    #: The most subsets that an exhaustive search tries, and features that a backward one takes.
+    #: Limits on the subsets in an exhaustive search, and on the features in a backward search.
     max_subsets = 1 << 20
     max_backward_features = 128
 
@@ -272,8 +272,6 @@ def _regularized_covariances(scatter: ClassScatter, kurtoses: np.ndarray | None)
 
 
 class Bhattacharyya(_DensityCriterion):
-    """The Bhattacharyya distance."""
-
     _per_mahalanobis = 1 / 8
 
     def pairs(self, subsets: np.ndarray) -> np.ndarray:

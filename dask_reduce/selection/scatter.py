@@ -24,7 +24,7 @@ from dask_reduce.summaries.pooling import pooled_mean
 from dask_reduce.summaries.summary import MAX_BYTES, PerGroup
 from dask_reduce.summaries.target_sums import GroupSums
 
-#: The most classes whose covariances are compared, each with each.
+#: The maximum number of classes whose covariances are compared pairwise.
 MAX_DENSITY_CLASSES = 100
 
 
@@ -84,7 +84,7 @@ def scatter_summary(
 ) -> ByTarget:
     """The empty summary for `scatter_matrices`. It has one cross-product matrix for all classes.
 
-    `ordered` is as in `ByTarget.is_measured`. `more` holds other summaries for the same pass.
+    `ordered` is as in `ByTarget.is_numeric`. `more` holds other summaries for the same pass.
     """
     classes, numbers = possible_types(schema, target, target_type, NUMBERS)
     products = Labelled(target, CrossProducts([*names, target] if numbers else list(names)))

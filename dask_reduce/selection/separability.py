@@ -25,7 +25,7 @@ from dask_reduce.selection.scatter import ClassProducts, ClassScatter, class_sca
 from dask_reduce.summaries.covariance import unscaled
 from dask_reduce.typing import Columns, Data, Seed, TargetLike
 
-#: Rows for each feature.
+#: In rows per feature.
 _MIN_RATIO, _GOOD_RATIO = 3, 10
 
 

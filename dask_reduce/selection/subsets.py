@@ -299,7 +299,7 @@ def _add_best(criterion: Criterion, subset: list[int]) -> tuple[list[int], float
 
 
 def _remove_worst(criterion: Criterion, subset: list[int]) -> tuple[list[int], float]:
-    """Remove the feature that is missed least. Returns the new subset and its score."""
+    """Remove the feature whose removal costs least. Returns the new subset and its score."""
     scores = criterion.scores_without(subset)
     worst = len(subset) - 1 - _argmax(scores[::-1], -criterion.relevance[subset[::-1]])
     return _with_score(criterion, subset[:worst] + subset[worst + 1 :])

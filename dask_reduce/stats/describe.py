@@ -94,7 +94,7 @@ def covariance(data: Data, columns: Columns | None = None) -> Delayed:
     References
     ----------
     .. [1] T. F. Chan, G. H. Golub and R. J. LeVeque, "Algorithms for computing the sample
-       variance", The American Statistician 37(3), 242-247. Batches merge by its pairwise update.
+       variance: analysis and recommendations", The American Statistician 37(3), 242-247.
 
     Examples
     --------

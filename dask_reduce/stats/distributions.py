@@ -94,7 +94,9 @@ def fit_distributions(
 
     References
     ----------
-    .. [1] K. Pearson, Philosophical Magazine, Series 5, 50, 157-175, 1900. The chi-square test.
+    .. [1] K. Pearson, "On the criterion that a given system of deviations from the probable in the
+       case of a correlated system of variables is such that it can be reasonably supposed to have
+       arisen from random sampling", Philosophical Magazine, Series 5, 50, 157-175, 1900.
 
     Examples
     --------

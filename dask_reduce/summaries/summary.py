@@ -73,7 +73,7 @@ class Summary(ABC):
     """
 
     columns: Any = None
-    #: True if it only passes rows on to summaries that it holds, so checkpoints look at those.
+    #: True for a wrapper that only passes rows to inner summaries. Checkpoints inspect those.
     is_wrapper: ClassVar[bool] = False
 
     def bind(self, schema: pa.Schema) -> None:
@@ -207,7 +207,7 @@ class ColumnState(Protocol):
         """Add one column of a batch. The batch's group i belongs in slot ``slots[i]``."""
 
     def merge(self, other: Self, slots: np.ndarray) -> None:
-        """Add the state of later rows, unchanged. Its slot i belongs in slot ``slots[i]``."""
+        """Add the state of later rows without changing it. Its slot i goes to ``slots[i]``."""
 
 
 State = TypeVar("State", bound=ColumnState)

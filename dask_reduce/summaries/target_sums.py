@@ -188,7 +188,7 @@ def _origin_change(origin: Any, new: Any) -> np.ndarray:
 class CategoryTargetSums(ColumnCounts):
     """For each category, the count and the sum of the finite targets, as offsets from `origin`.
 
-    The two take the place of two groups in `ColumnCounts.counts`.
+    They are stored in `ColumnCounts.counts`, as if they were the counts of two groups.
     """
 
     def __init__(self) -> None:

@@ -5,7 +5,7 @@ import math
 import sys
 from collections.abc import Mapping
 from statistics import NormalDist
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from sklearn.base import ClassifierMixin
@@ -27,6 +27,9 @@ from dask_reduce.tree.rules import RuleClassifier, RuleList, simplified_rules
 from dask_reduce.tree.serialization import FittedTree
 from dask_reduce.tree.training import survey
 from dask_reduce.typing import Columns, Data, TargetLike
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 SAMPLE_ROWS = 20_000
 #: C4.5's default confidence, and the most rows for which it is the default here.
@@ -192,7 +195,7 @@ class C45Classifier(ClassifierMixin, Estimator):
         """
         return "\n".join(self.view().lines(_depth_limit(max_depth)))
 
-    def plot_tree(self, ax: Any = None, max_depth: int | None = None) -> Any:
+    def plot_tree(self, ax: "Axes | None" = None, max_depth: int | None = None) -> "Axes":
         """Draw the tree, by default as deep as stays legible, and return the axes."""
         return self.view().plot(ax, None if max_depth is None else _depth_limit(max_depth))
 

@@ -48,7 +48,7 @@ class Ranked(NamedTuple):
     #: `values[column, rank]` holds the 64 bits of the value that has that rank.
     values: np.ndarray
     kinds: np.ndarray
-    #: These three are the properties of `Training` of the same names.
+    #: The next three fields copy the `Training` properties of the same names.
     typical: np.ndarray
     checks: np.ndarray
     row_weight: float

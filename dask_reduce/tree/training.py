@@ -110,7 +110,7 @@ class Training:
 
     @property
     def _case_weight(self) -> float:
-        """The user's weight that counts as one case. If that were 1, tiny weights never split."""
+        """The weight that counts as one case. With 1, a node of tiny weights could never split."""
         return min(1.0, self.total / self.rows)
 
     def cases(self, batch: Batch) -> Batch:

@@ -33,11 +33,12 @@ _DETAIL = 1024
 class CloudBinner(Binner):
     """Describe each column by normal clouds, and give each value to that of highest membership.
 
-    The valleys of the frequency curve part it into hills, and each hill is cut into three or more
-    pieces of equal count. A piece is a fuzzy number, with its mean Ex and its standard deviation
-    En. The closest neighbours merge, within a hill before across a valley, and a cloud's He is the
-    spread of its pieces' En. Membership is exp(-(x - Ex)**2 / (2 En**2)), and 0 beyond the centre
-    of a neighbouring cloud, which keeps the bins in order. Fitting takes one pass, and
+    The column's density is divided at its valleys into hills, and each hill is cut into three or
+    more pieces of equal count. A piece is a fuzzy number, with its mean as the expectation Ex and
+    its standard deviation as the entropy En. The closest neighbours merge into clouds, first within
+    a hill and then across valleys. A cloud's hyper-entropy He is the spread of its pieces' En.
+    Membership is exp(-(x - Ex)**2 / (2 En**2)), and 0 beyond the centre of a neighbouring cloud,
+    which keeps the bins in order. Fitting takes one pass, and
     works on a quantile sketch of each column.
 
     With ``n_bins="auto"`` there is a cloud for each hill, up to 16; a single hill keeps its three

@@ -31,7 +31,7 @@ from dask_reduce.roughsets.minimal_rules import MinimalRules, minimal_rules
 from dask_reduce.stats.entropy import cumulative_counts, total_entropy, total_entropy_between
 from dask_reduce.typing import Columns, Data, Seed, TargetLike
 
-#: The weight in the fitness of the share of class entropy explained. The dependency degree has 1.
+#: The fitness is the dependency degree plus this multiple of the share of class entropy explained.
 _INFORMATION_WEIGHT = 0.1
 _TRIES = 4
 _MAX_ROUNDS = 20
@@ -57,7 +57,7 @@ class FishSwarmBinner(WholeTableBinner):
     Parameters
     ----------
     n_bins : int or mapping, default=4
-        The most bins, or a mapping from columns to that.
+        The maximum number of bins, or a mapping that gives one for each column.
     n_fish : int, default=16
         The size of the swarm.
     n_steps : int, default=25
@@ -76,8 +76,8 @@ class FishSwarmBinner(WholeTableBinner):
     Attributes
     ----------
     history_ : pandas.DataFrame
-        At the start and after each round: the ``score``, which is the degree plus all columns'
-        tenths, and the ``dependency`` degree, on the sample.
+        At the start and after each round: the ``dependency`` degree on the sample, and the
+        ``score``, which adds to it a tenth of the share of class entropy that each column explains.
     consistency_ : Consistency
         Of the binned columns, on all rows.
     sample_rows_ : int
@@ -87,6 +87,12 @@ class FishSwarmBinner(WholeTableBinner):
     --------
     BMICBinner : A greedy method for all columns' cuts.
     minimal_rules : The rules that `rules` finds on the binned data.
+
+    References
+    ----------
+    Li, X., Shao, Z. and Qian, J. (2002). An optimizing method based on autonomous animats:
+    fish-swarm algorithm. Systems Engineering - Theory & Practice, 22(11), 32-38. This is the
+    general optimizer, not its use for binning.
 
     Examples
     --------

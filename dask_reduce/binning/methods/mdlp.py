@@ -24,8 +24,8 @@ class MDLPBinner(SupervisedBinner):
     Parameters
     ----------
     n_bins : int or mapping, default=None
-        The most bins, or a mapping from columns to that. If the method makes more, the least
-        informative are merged. None is the limit of 1,024.
+        The maximum number of bins, or a mapping that gives one for each column. If the method makes
+        more, the least informative are merged. None means 1,024.
 
     `fit` needs `y`: the name of a column with up to 1,000 classes, or an array. The other
     parameters, attributes and rules for nulls are those of :class:`EqualWidthBinner`.

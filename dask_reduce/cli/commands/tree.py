@@ -2,7 +2,7 @@
 
 import bisect
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import typer
 
@@ -184,8 +184,9 @@ def _print_json(model: "dr.C45Classifier", accuracy: float, binner: Any) -> None
 
 def _draw(model: "dr.C45Classifier", path: str) -> None:
     from matplotlib import pyplot  # slow to import
+    from matplotlib.figure import Figure
 
-    figure = model.plot_tree().figure
+    figure = cast(Figure, model.plot_tree().figure)
     try:
         figure.savefig(path, dpi=120)
     except OSError as error:

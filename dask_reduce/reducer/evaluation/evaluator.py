@@ -19,7 +19,7 @@ _MIN_SCORED = 30  # rows
 
 @dataclass(frozen=True)
 class Subgroup:
-    """The rows with one value of a category. The file of models saves it by field name."""
+    """The rows with one value of a category. Its field names are keys of the saved models."""
 
     key: Input
     hash: int

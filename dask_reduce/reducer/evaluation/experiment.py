@@ -44,7 +44,7 @@ _NAMED_LEARNERS = {"boosting": Boosting(), "forest": Forest(), "linear": Linear(
 _MAX_CV_ROWS = 500_000
 #: A class is scored if it is expected to have this many validation rows.
 _SCORED_CLASS_ROWS = 30
-#: With a minority class, average precision may fall by this multiple of `max_loss`, relatively.
+#: With a minority class, the limit on the relative loss of average precision is this * `max_loss`.
 _PRECISION_FACTOR = 5
 
 

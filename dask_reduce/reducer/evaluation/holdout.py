@@ -51,8 +51,6 @@ def inside(positions: np.ndarray, limits: Range) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Folds:
-    """The validation folds and the test folds."""
-
     #: The folds that guide the search.
     validation: tuple[Fold, ...]
     #: The folds that test the chosen recipe, added one at a time. A small table has none.

@@ -28,7 +28,7 @@ _CHUNK_CELLS = 8_000_000
 
 @dataclass(frozen=True)
 class Labels:
-    """Reads the target and the user's weights. The file of models saves it by field name."""
+    """Reads the target and the user's weights. Its field names are keys of the saved models."""
 
     name: str
     weights: str | None
@@ -146,7 +146,8 @@ class RowReader:
             possible = draws < np.maximum(selection.training, selection.scored)[strata]
             rows, strata, draws = rows[possible], strata[possible], draws[possible]
         taken = batch if len(rows) == batch.num_rows else batch.take(rows)
-        columns = {name: taken.stored(name) for name in self.columns}  # a step may release its own
+        # A step may release the columns of its batch, so they are held here.
+        columns = {name: taken.stored(name) for name in self.columns}
         schema = pa.schema(batch.schema.field(name) for name in self.columns)
         taken = Batch(schema, len(rows), columns.__getitem__)
         arrays = self.arrays(taken, [*self.inputs, *self.holdout.inputs])

@@ -55,7 +55,7 @@ def _residuals(evaluator: Evaluator, recipe: Recipe) -> tuple[Examples, np.ndarr
     scored = folds.validation if folds.is_cross_validation else (*folds.validation, *folds.test)
     rows, classes = trials.held_out(scored), trials.training.classes
     chosen = np.arange(len(rows))
-    if trials.reader.holdout.group is None:  # the copies of a row would confirm each other
+    if trials.reader.holdout.group is None:  # duplicate rows are not independent evidence
         chosen = np.unique(rows.units, return_index=True)[1]
     chosen = chosen[:: len(chosen) * min(trials.training.outputs, _MAX_CLASSES) // _MAX_CELLS + 1]
     rows = replace(rows, units=trials.truth(scored).units)
@@ -228,5 +228,5 @@ def determined_by_category(cache: TrialRows, features: Sequence[Feature]) -> dic
             is_varied = np.mean(values != np.roll(values, len(values) // 2)) > 0.5
             if number is not category and is_varied and (values[same] == values[same + 1]).all():
                 determined[number] = category
-    # Two codes that determine each other would each wait for the other.
+    # If two columns determine each other, neither could be dropped first.
     return {n: c for n, c in determined.items() if determined.get(c) is not n}

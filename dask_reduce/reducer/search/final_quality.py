@@ -120,7 +120,7 @@ def _with_loss(
 
 
 def _round_up(loss: float) -> float:
-    """Add a quarter, since another search would differ, and round up to one digit. NaN near 1."""
+    """Add a 25% margin to a loss, and round it up to one significant digit. NaN if near 1."""
     if not 0 < 1.25 * loss < 0.9:
         return math.nan
     digit = 10.0 ** math.floor(math.log10(1.25 * loss))

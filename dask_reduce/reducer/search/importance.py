@@ -35,8 +35,6 @@ Change = tuple[Feature, int | None]
 
 @dataclass(frozen=True)
 class Importances:
-    """The importance of each possible change."""
-
     by_change: dict[Change, float]
     #: The share of the target's variance that the model explains.
     explained: float
@@ -198,7 +196,7 @@ class ReductionPath:
         drop_ratios = {move.feature: move.ratio for move in moves if move.n_bins is None}
 
         def sort_key(move: _Move) -> tuple[float, bool]:
-            """A move's ratio or, if it waits for a later drop, a key just after that drop's."""
+            """A move's ratio or, if another drop must come first, a key just after that drop's."""
             first = dropped_after.get(move.feature) if move.n_bins is None else None
             waited = drop_ratios.get(first, np.inf) if first in options else -np.inf
             return max(move.ratio, waited), waited >= move.ratio

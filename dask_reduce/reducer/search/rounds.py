@@ -210,7 +210,7 @@ class Search:
         smallest = min([total[0, 0], *(each.bytes for each in self.passing)])
         possible = (loss_ratio <= allowed) & (total < _WORTHWHILE * smallest)
         for other in observed:
-            if not other.passes:  # whatever loses more would fail too
+            if not other.passes:  # a recipe that loses more would fail too
                 no_more_rows = sizes[:, None] <= other.recipe.rows
                 possible &= ~(no_more_rows & (path.importances >= other.importance))
         for other in proposed:
