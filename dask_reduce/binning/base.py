@@ -112,10 +112,11 @@ class Binner(Transformer):
     - ``points.weights`` has the number of rows at each value, and ``points.count`` their sum.
     - ``points.quantiles(q)`` gives the quantiles for an array of probabilities.
     - ``points.exact`` is true if every distinct value is there, as it is for up to 8,192 of them.
-      Otherwise ranks are off by at most ``points.error`` rows. The extremes are always exact.
+      Otherwise ranks are off by at most ``points.error`` rows. The extremes are always exact, but a
+      mean of `points` is then approximate, most of all in a tail.
 
-    Return fewer than `n_bins` numbers, in any order. A value equal to a cut goes to the bin above.
-    Repeated cuts, and cuts at or below the minimum, are dropped.
+    Return fewer than `n_bins` cut values (not indices), in any order. A value equal to a cut goes
+    to the bin above. Repeated cuts, and cuts at or below the minimum, are dropped.
 
     A subclass with parameters of its own follows scikit-learn's rule: `__init__` names every
     parameter and only stores it. Validate them in `_check_parameters`, after calling the parent's.

@@ -177,9 +177,9 @@ def discover_dependencies(
     nulls_equal : bool, default=True
         Whether null equals null. If not, a null equals nothing, on either side.
     algorithm : {"hybrid", "depminer"}, default="hybrid"
-        "hybrid" alternates between comparing pairs of rows and validating candidates, like HyFD
-        [1]_. "depminer" (Dep-Miner) compares all pairs of at most 5,000 rows, and keeps its
-        intermediate ``steps``.
+        "hybrid" alternates between comparing pairs of rows and validating candidates, like HyFD.
+        "depminer" (Dep-Miner) compares all pairs of at most 5,000 rows, and keeps its intermediate
+        ``steps``.
     max_dependencies : int, default=2_000_000
         Beyond this many dependencies the search raises an error. It never gives a partial list.
     bucket_rows : int, default=None
@@ -195,10 +195,9 @@ def discover_dependencies(
     check_dependency : Measures one dependency, and shows rows that violate it.
     find_reduct : Finds a few columns that determine a class.
 
-    References
-    ----------
-    .. [1] T. Papenbrock and F. Naumann, "A hybrid approach to functional dependency discovery",
-           SIGMOD 2016.
+    Notes
+    -----
+    HyFD is by Papenbrock and Naumann.
 
     Examples
     --------

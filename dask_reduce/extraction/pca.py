@@ -107,10 +107,9 @@ noise_variance_, n_components_, n_samples_
     RedundancyFilter : Drop columns that are correlated with another.
     covariance : The covariance matrix of the columns.
 
-    References
-    ----------
-    .. [1] C. Musco and C. Musco, "Randomized block Krylov methods for stronger and faster
-       approximate singular value decomposition", NIPS 2015.
+    Notes
+    -----
+    The randomized solver is Musco and Musco's block Krylov method.
 
     Examples
     --------

@@ -57,11 +57,11 @@ def _classifies(sampler: "AverageSampler") -> bool:
 class AverageSampler(MetaEstimatorMixin, Estimator):
     """Train a model on each of many random samples, and combine their predictions.
 
-    This is bagging with samples drawn without replacement, also called pasting [1]_. The samples
-    are independent. A classifier's samples are stratified, and contain every class. Rows with a
-    null target are left out. `fit` takes two passes over the target and one over the features,
-    however many samples there are, and trains each model in its own task. The workers hold all the
-    samples, which may have at most 2**30 values together.
+    This is bagging with samples drawn without replacement, also called pasting (Breiman). The
+    samples are independent. A classifier's samples are stratified, and contain every class. Rows
+    with a null target are left out. `fit` takes two passes over the target and one over the
+    features, however many samples there are, and trains each model in its own task. The workers
+    hold all the samples, which may have at most 2**30 values together.
 
     Parameters
     ----------
@@ -96,11 +96,6 @@ class AverageSampler(MetaEstimatorMixin, Estimator):
     --------
     incremental_sample : Finds the sample size at which one model stops improving.
     stratified_sample : Draws one sample.
-
-    References
-    ----------
-    .. [1] L. Breiman, "Pasting small votes for classification in large databases and on-line",
-           Machine Learning 36(1), 1999.
 
     Examples
     --------

@@ -125,11 +125,11 @@ def incremental_sample(
 ) -> LearningCurve:
     """Train on nested, growing random samples, and stop when the held-out score stops improving.
 
-    This is progressive sampling [1]_. A size counts as an improvement if its gain over the last
-    improvement exceeds `tolerance` and is significant, by a one-sided paired t test at 95% over 20
-    folds of the held-out rows. A classifier's samples are stratified, and contain every class. Rows
-    with a null target are left out. Takes two passes over the target and one over the features.
-    Memory holds the held-out rows and `max_rows` rows.
+    This is progressive sampling (Provost, Jensen and Oates). A size counts as an improvement if its
+    gain over the last improvement exceeds `tolerance` and is significant, by a one-sided paired t
+    test at 95% over 20 folds of the held-out rows. A classifier's samples are stratified, and
+    contain every class. Rows with a null target are left out. Takes two passes over the target and
+    one over the features. Memory holds the held-out rows and `max_rows` rows.
 
     Parameters
     ----------
@@ -165,10 +165,6 @@ def incremental_sample(
     --------
     AverageSampler : Combines the models of many samples.
     train_test_split : Holds out rows for a test.
-
-    References
-    ----------
-    .. [1] F. Provost, D. Jensen and T. Oates, "Efficient progressive sampling", KDD 1999.
 
     Examples
     --------

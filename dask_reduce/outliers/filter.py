@@ -124,10 +124,9 @@ class OutlierFilter(Transformer):
     separability : Measure how well all features together separate the classes.
     consistency : Measure how often equal rows have different classes.
 
-    References
-    ----------
-    .. [1] V. J. Yohai, "High breakdown-point and high efficiency robust estimates for regression",
-       The Annals of Statistics 15(2), 1987.
+    Notes
+    -----
+    The robust regression is an MM-estimator (Yohai).
 
     Examples
     --------

@@ -214,9 +214,9 @@ def consistency(data: Data, target: TargetLike, columns: Columns | None = None) 
     find_reduct : A minimal set of columns with the same dependency degree.
     compare_binners : The inconsistency that each of several binners leaves.
 
-    References
-    ----------
-    Pawlak, Z. (1991). Rough Sets: Theoretical Aspects of Reasoning about Data. Kluwer.
+    Notes
+    -----
+    The dependency degree is that of Pawlak's rough sets.
 
     Examples
     --------

@@ -87,9 +87,9 @@ def minimal_rules(
     find_reduct : Drops whole columns instead of conditions.
     C45Classifier : Rules with thresholds, which tolerate noise.
 
-    References
-    ----------
-    Pawlak, Z. (1991). Rough Sets: Theoretical Aspects of Reasoning about Data. Kluwer.
+    Notes
+    -----
+    These are the minimal decision rules of Pawlak's rough sets.
 
     Examples
     --------

@@ -71,9 +71,9 @@ def find_reduct(
     consistency : The dependency degree of given columns.
     minimal_rules : Drops conditions rule by rule, instead of whole columns.
 
-    References
-    ----------
-    Pawlak, Z. (1991). Rough Sets: Theoretical Aspects of Reasoning about Data. Kluwer.
+    Notes
+    -----
+    A reduct is a notion of Pawlak's rough sets.
 
     Examples
     --------

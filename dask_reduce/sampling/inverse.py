@@ -81,9 +81,9 @@ def inverse_sample(
     estimate_share : Estimates the values' shares of the table from this sample.
     stratified_sample : Draws a fixed number of rows of each value.
 
-    References
-    ----------
-    .. [1] J. B. S. Haldane, "On a method of estimating frequencies", Biometrika 33, 1945.
+    Notes
+    -----
+    This is Haldane's inverse sampling.
 
     Examples
     --------
@@ -118,11 +118,11 @@ def estimate_share(
     """Estimate each value's share of a table from an :func:`inverse_sample` of that table.
 
     A value's plain share of the sample is too high, because drawing stopped on that value. For one
-    value drawn r times among N rows, (r - 1) / (N - 1) is unbiased [1]_. With several values, the 1
-    is divided among those that may have come last. The interval is the exact negative binomial
-    interval for one value, and the Clopper-Pearson interval for several. It is conservative if the
-    sample is a large part of the table. Takes one pass over the named columns, now, and holds only
-    counts.
+    value drawn r times among N rows, (r - 1) / (N - 1) is unbiased (Haldane). With several values,
+    the 1 is divided among those that may have come last. The interval is the exact negative
+    binomial interval for one value, and the Clopper-Pearson interval for several. It is
+    conservative if the sample is a large part of the table. Takes one pass over the named columns,
+    now, and holds only counts.
 
     Parameters
     ----------
@@ -143,10 +143,6 @@ def estimate_share(
     --------
     inverse_sample : Draws the sample.
     progressive : Estimates other statistics from part of a table.
-
-    References
-    ----------
-    .. [1] J. B. S. Haldane, "On a method of estimating frequencies", Biometrika 33, 1945.
 
     Examples
     --------

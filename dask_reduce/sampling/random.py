@@ -106,10 +106,9 @@ def random_sample(
     stratified_sample : Samples each stratum separately.
     systematic_sample : Takes every k-th row.
 
-    References
-    ----------
-    .. [1] P. S. Efraimidis and P. G. Spirakis, "Weighted random sampling with a reservoir",
-           Information Processing Letters 97(5), 181-185, 2006.
+    Notes
+    -----
+    Weighted draws use Efraimidis and Spirakis' random keys.
 
     Examples
     --------

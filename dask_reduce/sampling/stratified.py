@@ -64,7 +64,7 @@ def stratified_sample(
         The number of rows to draw. Give either `n` or `frac`, unless `allocation` holds counts.
     allocation : {"proportional", "equal", "neyman"} or mapping, default="proportional"
         "proportional" follows the strata's sizes. "equal" gives equal quotas, as far as the sizes
-        allow. "neyman" [1]_ follows size times the standard deviation of `variable`, with at least
+        allow. "neyman" follows size times the standard deviation of `variable`, with at least
         one row each. Quotas are rounded by the Sainte-Laguë method. A mapping gives each stratum's
         count: a key is a value, None, a bin number or a tuple of those, and a stratum that is left
         out gets no rows.
@@ -98,11 +98,6 @@ def stratified_sample(
     --------
     random_sample : Samples without strata, optionally with weights or replacement.
     inverse_sample : Draws until rare values have appeared often enough.
-
-    References
-    ----------
-    .. [1] J. Neyman, "On the two different aspects of the representative method", Journal of the
-           Royal Statistical Society 97(4), 1934.
 
     Examples
     --------

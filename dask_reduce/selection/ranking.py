@@ -119,10 +119,9 @@ def rank_features(
     best_combinations : Score every pair or triple of features.
     SubsetSelector : Search for the features that are best together.
 
-    References
-    ----------
-    .. [1] M. Robnik-Sikonja and I. Kononenko, "Theoretical and empirical analysis of ReliefF and
-       RReliefF", Machine Learning 53, 2003.
+    Notes
+    -----
+    "relief" is Kononenko's ReliefF, or Robnik-Sikonja and Kononenko's RReliefF for a number target.
 
     Examples
     --------

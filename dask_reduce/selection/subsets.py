@@ -116,12 +116,9 @@ class SubsetSelector(Selector):
     best_combinations : Score every pair or triple of features.
     separability : Measure how well all features together separate the classes.
 
-    References
-    ----------
-    .. [1] P. Pudil, J. Novovicova and J. Kittler, "Floating search methods in feature selection",
-       Pattern Recognition Letters 15(11), 1994.
-    .. [2] H. Peng, F. Long and C. Ding, "Feature selection based on mutual information: criteria of
-       max-dependency, max-relevance, and min-redundancy", IEEE TPAMI 27(8), 2005.
+    Notes
+    -----
+    The floating search is Pudil, Novovicova and Kittler's SFFS, and mRMR is by Peng, Long and Ding.
 
     Examples
     --------

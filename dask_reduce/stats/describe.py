@@ -50,10 +50,9 @@ def moments(data: Data, columns: Columns | None = None, by: Columns | None = Non
     Moments : The same summary, to share a pass with others in :func:`scan`.
     profile : Adds quantiles, distinct counts and the most frequent values.
 
-    References
-    ----------
-    .. [1] P. Pébay, "Formulas for Robust, One-Pass Parallel Computation of Covariances and
-       Arbitrary-Order Statistical Moments", Sandia report SAND2008-6212, 2008.
+    Notes
+    -----
+    Partitions merge by Pébay's pairwise formulas.
 
     Examples
     --------
@@ -91,10 +90,9 @@ def covariance(data: Data, columns: Columns | None = None) -> Delayed:
     Covariance : The same summary, to share a pass with others in :func:`scan`.
     correlation : The matrix scaled to correlations.
 
-    References
-    ----------
-    .. [1] T. F. Chan, G. H. Golub and R. J. LeVeque, "Algorithms for computing the sample
-       variance: analysis and recommendations", The American Statistician 37(3), 242-247.
+    Notes
+    -----
+    Partitions merge by Chan, Golub and LeVeque's pairwise update.
 
     Examples
     --------
@@ -178,12 +176,10 @@ def profile(data: Data, columns: Columns | None = None) -> Delayed:
     moments : Only the moments, optionally by group.
     quantiles : Any quantiles, optionally exact or by group.
 
-    References
-    ----------
-    .. [1] O. Ertl, "New cardinality estimation algorithms for HyperLogLog sketches",
-       arXiv:1702.01284, 2017. Used for ``distinct``.
-    .. [2] J. Misra and D. Gries, "Finding repeated elements", Science of Computer Programming
-       2(2), 143-152, 1982. Used for ``top`` in categorical columns.
+    Notes
+    -----
+    ``distinct`` uses HyperLogLog with Ertl's estimator. In categorical columns, ``top`` uses the
+    Misra-Gries summary.
 
     Examples
     --------

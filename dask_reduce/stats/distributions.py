@@ -92,12 +92,6 @@ def fit_distributions(
     moments : Means, variances, skew and kurtosis in one pass.
     quantiles : Describes a distribution without assuming a family.
 
-    References
-    ----------
-    .. [1] K. Pearson, "On the criterion that a given system of deviations from the probable in the
-       case of a correlated system of variables is such that it can be reasonably supposed to have
-       arisen from random sampling", Philosophical Magazine, Series 5, 50, 157-175, 1900.
-
     Examples
     --------
     >>> import numpy as np, pandas as pd, dask_reduce as dr

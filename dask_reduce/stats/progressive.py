@@ -100,10 +100,9 @@ def progressive(
     scan : Runs the same summaries over all rows.
     Estimate : The answer after each partition.
 
-    References
-    ----------
-    .. [1] R. S. Woodruff, "Confidence intervals for medians and other position measures", Journal
-       of the American Statistical Association 47(260), 635-646, 1952.
+    Notes
+    -----
+    The intervals of quantiles use Woodruff's method.
 
     Examples
     --------

@@ -81,11 +81,6 @@ def quantiles(
     Quantiles : The one-pass sketch, to share a pass with other summaries in :func:`scan`.
     QuantileBinner : Bins columns at their quantiles.
 
-    References
-    ----------
-    .. [1] R. J. Hyndman and Y. Fan, "Sample quantiles in statistical packages", The American
-       Statistician 50(4), 361-365, 1996. The linear method is one of its definitions.
-
     Examples
     --------
     >>> import pandas as pd, dask_reduce as dr

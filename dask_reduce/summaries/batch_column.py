@@ -45,6 +45,9 @@ class BatchColumn:
     groups : Tally
         The batch's groups: ``groups.codes`` has each row's group number, and ``groups.counts`` each
         group's row count. Without ``by``, all rows are in group 0.
+    finite : Finite
+        A number or time column without nulls, NaN and infinities: ``finite.values`` for all groups,
+        ``finite.of_group(i)`` for group i, and that group's infinities in ``finite.infinite[i]``.
 
     See Also
     --------

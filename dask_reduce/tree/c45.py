@@ -86,12 +86,9 @@ class C45Classifier(ClassifierMixin, Estimator):
     GainRatioBinner : C4.5's thresholds on one column, as bins.
     minimal_rules : Rough-set rules for categorical columns.
 
-    References
-    ----------
-    Quinlan, J. R. (1993). C4.5: Programs for Machine Learning. Morgan Kaufmann.
-
-    Quinlan, J. R. (1996). Improved use of continuous attributes in C4.5. Journal of Artificial
-    Intelligence Research, 4, 77-90.
+    Notes
+    -----
+    This is Quinlan's C4.5, release 8.
 
     Examples
     --------

@@ -19,10 +19,9 @@ class CAIMBinner(SupervisedBinner):
     MDLPBinner : Gives a column of noise a single bin.
     ChiMergeBinner : Bottom-up merging by a chi-square test.
 
-    References
-    ----------
-    Kurgan, L. A. and Cios, K. J. (2004). CAIM discretization algorithm. IEEE Transactions on
-    Knowledge and Data Engineering, 16(2), 145-153.
+    Notes
+    -----
+    This is Kurgan and Cios' CAIM discretization (class-attribute interdependence maximization).
 
     Examples
     --------

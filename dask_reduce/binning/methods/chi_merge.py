@@ -29,10 +29,9 @@ class ChiMergeBinner(SupervisedBinner):
     MDLPBinner : Top-down splitting by entropy.
     CAIMBinner : Few bins, each dominated by one class.
 
-    References
-    ----------
-    Kerber, R. (1992). ChiMerge: Discretization of numeric attributes. Proceedings of the Tenth
-    National Conference on Artificial Intelligence, 123-128.
+    Notes
+    -----
+    This is Kerber's ChiMerge.
 
     Examples
     --------

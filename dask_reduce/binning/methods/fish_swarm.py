@@ -88,11 +88,9 @@ class FishSwarmBinner(WholeTableBinner):
     BMICBinner : A greedy method for all columns' cuts.
     minimal_rules : The rules that `rules` finds on the binned data.
 
-    References
-    ----------
-    Li, X., Shao, Z. and Qian, J. (2002). An optimizing method based on autonomous animats:
-    fish-swarm algorithm. Systems Engineering - Theory & Practice, 22(11), 32-38. This is the
-    general optimizer, not its use for binning.
+    Notes
+    -----
+    The optimizer is Li, Shao and Qian's artificial fish swarm algorithm.
 
     Examples
     --------

@@ -38,10 +38,9 @@ class GainRatioBinner(SupervisedBinner):
     MDLPBinner : Entropy splits with a stricter stopping rule.
     C45Classifier : The tree on all columns.
 
-    References
-    ----------
-    Quinlan, J. R. (1996). Improved use of continuous attributes in C4.5. Journal of Artificial
-    Intelligence Research, 4, 77-90.
+    Notes
+    -----
+    The thresholds are those of Quinlan's C4.5, release 8.
 
     Examples
     --------

@@ -50,10 +50,9 @@ class KMeansBinner(Binner):
     OptimalBinner : Least distance to the bin medians or modes.
     CloudBinner : Bins with soft edges, at the valleys of the density.
 
-    References
-    ----------
-    Wang, H. and Song, M. (2011). Ckmeans.1d.dp: Optimal k-means clustering in one dimension by
-    dynamic programming. The R Journal, 3(2), 29-33.
+    Notes
+    -----
+    The cuts come from dynamic programming, as in Wang and Song's Ckmeans.1d.dp.
 
     Examples
     --------

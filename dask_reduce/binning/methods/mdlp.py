@@ -35,11 +35,9 @@ class MDLPBinner(SupervisedBinner):
     ChiMergeBinner : Bottom-up merging by a chi-square test.
     BMICBinner : Cuts chosen for all columns together.
 
-    References
-    ----------
-    Fayyad, U. M. and Irani, K. B. (1993). Multi-interval discretization of continuous-valued
-    attributes for classification learning. Thirteenth International Joint Conference on Artificial
-    Intelligence, 1022-1027.
+    Notes
+    -----
+    This is Fayyad and Irani's discretization by the minimum description length principle.
 
     Examples
     --------
