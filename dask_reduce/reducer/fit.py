@@ -10,7 +10,11 @@ from dask_reduce.reducer.config import Config
 from dask_reduce.reducer.evaluation.experiment import Experiment
 from dask_reduce.reducer.evaluation.saved_models import SavedEvaluator
 from dask_reduce.reducer.fit_state import FitContext, Reduction
-from dask_reduce.reducer.fixed_settings import apply_fixed_settings, bins_in_second_pass
+from dask_reduce.reducer.fixed_settings import (
+    apply_fixed_settings,
+    bins_in_second_pass,
+    fixed_settings_passes,
+)
 from dask_reduce.reducer.screening import measure, screen
 from dask_reduce.reducer.search.final_quality import final_quality
 from dask_reduce.reducer.search.stages import SearchRun
@@ -92,15 +96,14 @@ def planned_passes(config: Config, is_wide: bool) -> pd.DataFrame:
     passes.append(("candidate columns", "scores, equivalent columns and the strata"))  # step 2
     if config.trains:  # step 3
         passes.append(("candidate columns", "a sample, which shows how to read each column"))
-    if config.pca or config.binner:  # step 4
-        passes.append(("features", "your components and bins, in own passes"))
+    passes += fixed_settings_passes(config)  # step 4
     if config.trains:  # steps 5 to 10
         passes.append(("features", "the rows for trials; once more for each larger training"))
-        if not config.binner:
+        if config.binner is None and config.n_bins is None:
             passes.append(("binned columns", "exact bin means, if needed"))
     elif measures_loss:  # rounding
         passes.append(("changed columns", "their exact errors"))
-    if config.trains or config.n_rows is not None:  # Reducer.reduce
+    if config.trains or (config.target is not None and config.n_rows is not None):  # Reducer.reduce
         passes.append(("the target", "which rows to take"))
     passes.append(("output columns", "the output"))
     return pd.DataFrame(passes, pd.RangeIndex(1, len(passes) + 1, name="pass"), ["reads", "finds"])

@@ -11,6 +11,7 @@ from sklearn.base import clone
 from dask_reduce.binning.base import Binner
 from dask_reduce.binning.bins import Bins
 from dask_reduce.binning.methods.quantile import QuantileBinner
+from dask_reduce.binning.supervised import WholeTableBinner
 from dask_reduce.errors import ParameterError
 from dask_reduce.extraction.pca import PCA
 from dask_reduce.reducer.config import Config
@@ -40,6 +41,21 @@ def apply_fixed_settings(context: FitContext, experiment: Experiment | None) -> 
 def bins_in_second_pass(config: Config) -> int | None:
     """The number of equal-frequency bins whose means the second pass computes, if any."""
     return None if _needs_own_pass(config) else _fixed_n_bins(config)
+
+
+def fixed_settings_passes(config: Config) -> list[tuple[str, str]]:
+    """What each pass of `apply_fixed_settings` reads and finds."""
+    passes = []
+    if config.pca:
+        passes.append(("the columns of pca", "the components; several passes if very wide"))
+    if _needs_own_pass(config) and (config.binner or _fixed_n_bins(config)):
+        binner = config.binner or _quantile_binner(config)
+        passes.append(("features", "the cuts of the bins"))
+        if isinstance(binner, WholeTableBinner):
+            passes.append(("features", "a sample to search; more passes if it is not every row"))
+        if binner.output in ("mean", "boundary"):
+            passes.append(("binned columns", "exact bin values, if needed"))
+    return passes
 
 
 def _needs_own_pass(config: Config) -> bool:

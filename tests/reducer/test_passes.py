@@ -10,21 +10,23 @@ from dask_reduce.io.parquet import ParquetPart
 
 
 @pytest.mark.parametrize(
-    ("target", "options", "extra_reads"),
+    ("target", "options"),
     [
-        ("label", {"max_loss": None}, 0),
-        ("label", {"max_loss": None, "n_rows": 100}, 0),
-        ("label", {"max_loss": None, "binner": dr.EqualWidthBinner()}, 0),
-        # One entry, "in own passes", covers the components, their cuts and their bin means.
-        ("label", {"max_loss": None, "pca": ["x", "y"]}, 2),
-        ("label", {"max_loss": 0.05, "learner": "linear"}, 0),
-        ("label", {"max_loss": 0.05, "learner": "linear", "binner": dr.EqualWidthBinner()}, 0),
-        (None, {}, 0),
-        # Without a target, choosing the rows needs no column, so that pass opens no file.
-        (None, {"n_rows": 100}, -1),
+        ("label", {"max_loss": None}),
+        ("label", {"max_loss": None, "n_rows": 100}),
+        ("label", {"max_loss": None, "binner": dr.EqualWidthBinner()}),
+        ("label", {"max_loss": None, "pca": ["x", "y"]}),
+        ("label", {"max_loss": 0.05, "learner": "linear"}),
+        ("label", {"max_loss": 0.05, "learner": "linear", "binner": dr.EqualWidthBinner()}),
+        ("label", {"max_loss": None, "binner": dr.QuantileBinner(output="mean")}),
+        ("label", {"max_loss": None, "binner": dr.BMICBinner()}),
+        ("label", {"max_loss": 0.05, "learner": "linear", "n_bins": 8}),
+        (None, {"pca": ["x", "y"]}),
+        (None, {}),
+        (None, {"n_rows": 100}),
     ],
 )
-def test_the_listed_passes_are_those_made(target, options, extra_reads, tmp_path, monkeypatch):
+def test_the_listed_passes_are_those_made(target, options, tmp_path, monkeypatch):
     x, y, noise = np.random.default_rng(0).normal(size=(3, 9000))
     lake = write_lake(tmp_path, pd.DataFrame({"x": x, "y": y, "label": x + y > noise}), 1)
     reads, read = [], ParquetPart.read
@@ -33,4 +35,4 @@ def test_the_listed_passes_are_those_made(target, options, extra_reads, tmp_path
     listed = reducer.passes(lake, target)
     assert not reads
     reducer.fit(lake, target).reduce(lake).compute()
-    assert len(reads) == len(listed) + extra_reads
+    assert len(reads) == len(listed)
