@@ -231,7 +231,7 @@ def chunked_like(data: Any, values: Any) -> Any:
 
 def _array_like(values: Any) -> Any:
     """An object that only has `__array__`, such as a Polars series, becomes a NumPy array."""
-    usable = hasattr(values, "ndim") or isinstance(values, (list, pa.Array, pa.ChunkedArray))
+    usable = hasattr(values, "ndim") or isinstance(values, (list, tuple, pa.Array, pa.ChunkedArray))
     return values if usable or target_name(values) is not None else np.asarray(values)
 
 
