@@ -10,8 +10,8 @@ Start at `files.open_files`, or at `in_memory` for frames and Arrow objects. `op
 
 `parts` splits parts, identifies them for checkpoints, and reads their column statistics.
 
-Writing starts at `output.Output`. `writer` writes one Parquet file, `metadata` carries the input's
-metadata over to a copy, and `commit` makes the finished folder visible.
+Writing starts at `output.Output`. `writer` writes one Parquet file in the `encodings` that suit it,
+`metadata` carries the input's metadata over to a copy, and `commit` makes the folder visible.
 
 Both directions use `stores` for URLs, retries and secrets. `temporary` manages scratch folders.
 """

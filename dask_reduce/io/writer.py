@@ -1,4 +1,4 @@
-"""Writing one Parquet part file, and choosing its column encodings. Start at `write_part`.
+"""Writing one Parquet part file. Start at `write_part`.
 
 Each file gets a marker in its footer, by which `is_our_part` recognizes it as safe to overwrite.
 """
@@ -9,28 +9,19 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dask_reduce._compat.arrow import abandon_writer
 from dask_reduce.core.batch import WIDE_BYTES, rows_per_batch, wide_bytes
-from dask_reduce.core.dtypes import ORDERED, is_text, kind_of
-from dask_reduce.core.grouping import has_repeated_values
 from dask_reduce.errors import DataError, OutputError, ReduceError, first_line
 from dask_reduce.io.commit import store
 from dask_reduce.io.commit.store import STAGED, is_guard
+from dask_reduce.io.encodings import COMMON_OPTIONS, quick_options, smallest_options
 from dask_reduce.io.stores import PathLike, Place, Url, safe_name
 from dask_reduce.io.temporary import temporary_folder
 
-#: A table with fewer rows is dictionary-encoded without testing its columns for repeats.
-_MIN_PROBED_ROWS = 1 << 11
-#: Limits on the sample of a column on which encodings are compared.
-_TRIAL_ROWS, _TRIAL_BYTES = 100_000, 4 << 20
-#: Spark reads these from version 3.3 on. Before 2026 it could not read BYTE_STREAM_SPLIT.
-_INTEGER_ENCODING, _TEXT_ENCODING = "DELTA_BINARY_PACKED", "DELTA_BYTE_ARRAY"
-_HIGH_ZSTD_LEVEL = 9
 _MARKER_KEY = b"dask_reduce.file"
 
 
@@ -91,14 +82,13 @@ def _write_file(path: Path, tables: Iterable[pa.Table], style: WriteOptions) -> 
     try:
         for table in _row_groups(tables):
             if writer is None:
-                encodings = _smallest_encodings(table) if style.smallest else _fast_encodings(table)
+                encodings = smallest_options(table) if style.smallest else quick_options(table)
                 writer = pq.ParquetWriter(
                     attempt,
                     style.schema or table.schema,
-                    compression="zstd",
                     write_page_checksum=True,
                     write_time_adjusted_to_utc=style.utc_times,
-                    **encodings,
+                    **COMMON_OPTIONS | encodings,
                 )
             writer.write_table(
                 table if table.schema == writer.schema else table.cast(writer.schema)
@@ -149,67 +139,3 @@ def is_our_part(path: Place, nested: bool = False) -> bool:
             return path.parent.name != "data" or nested == (path.parents[1] / "plan.json").exists()
         return marker == _marker(path, footer.num_rows, nested=nested)
     return False
-
-
-def _fast_encodings(table: pa.Table) -> dict[str, Any]:
-    """Return writer options that dictionary-encode only the columns whose values repeat.
-
-    For other columns, a dictionary costs both time and space.
-    """
-    if table.num_rows < _MIN_PROBED_ROWS or any(map(_is_nested, table.schema.types)):
-        return {"use_dictionary": True}
-    names = [
-        field.name
-        for field, column in zip(table.schema, table.columns, strict=True)
-        if not (kind_of(field) in ORDERED or is_text(field.type)) or has_repeated_values(column)
-    ]
-    return {"use_dictionary": names}
-
-
-def _smallest_encodings(table: pa.Table) -> dict[str, Any]:
-    """Return writer options with the encoding that makes each column's first rows smallest.
-
-    Nested columns are always dictionary-encoded.
-    """
-    nested = pa.schema(field for field in table.schema if _is_nested(field.type))
-    best = {
-        field.name: _best_encoding(table[field.name])
-        for field in table.schema
-        if not _is_nested(field.type)
-    }
-    best |= dict.fromkeys(_leaf_paths(nested))
-    return {
-        "use_dictionary": [name for name, encoding in best.items() if encoding is None],
-        "column_encoding": {name: encoding for name, encoding in best.items() if encoding},
-        "compression_level": _HIGH_ZSTD_LEVEL,
-    }
-
-
-def _is_nested(type_: pa.DataType) -> bool:
-    return getattr(type_, "storage_type", type_).num_fields > 0
-
-
-def _leaf_paths(schema: pa.Schema) -> list[str]:
-    """Return the names by which Arrow's writer knows the leaves of nested columns."""
-    pq.write_metadata(schema, sink := pa.BufferOutputStream())
-    return [leaf.path for leaf in pq.read_metadata(pa.BufferReader(sink.getvalue())).schema]
-
-
-def _best_encoding(column: pa.ChunkedArray) -> str | None:
-    """Return the encoding that compresses a sample of the column best. None means a dictionary."""
-    type_, encodings = column.type, [None, "PLAIN"]
-    if pa.types.is_integer(type_) or pa.types.is_timestamp(type_) or pa.types.is_date(type_):
-        encodings.append(_INTEGER_ENCODING)
-    elif pa.types.is_string(type_) or pa.types.is_large_string(type_):
-        encodings.append(_TEXT_ENCODING)
-    elif pa.types.is_dictionary(type_):
-        return None
-    rows = min(_TRIAL_ROWS, _TRIAL_BYTES * len(column) // max(column.nbytes, 1) + 1)
-    trial = pa.table({"values": column[:rows]})
-
-    def size(encoding: str | None) -> int:
-        options = {"use_dictionary": encoding is None, "column_encoding": encoding}
-        pq.write_table(trial, sink := pa.MockOutputStream(), compression="zstd", **options)
-        return sink.size()
-
-    return min(encodings, key=size)

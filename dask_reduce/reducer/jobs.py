@@ -61,7 +61,10 @@ def _fit_and_write(
         with write_errors_for(output):
             (folder / "data").mkdir()
         estimator.save(folder / "plan.json")
-        written = write_into(apply(lake), folder / "data", WriteOptions(True, _stores(estimator)))
+        smallest = isinstance(estimator, Reducer) and (
+            estimator.is_storage or estimator.max_loss is not None
+        )
+        written = write_into(apply(lake), folder / "data", WriteOptions(True, smallest))
         if reporter:
             page = reporter(read(folder / "data"), written)
             with write_errors_for(output):
