@@ -19,6 +19,7 @@ from dask_reduce.core.batch import (
     MAX_ROWS,
     Batch,
     ReadRequest,
+    rechunk_stream,
     rows_per_batch,
     rows_within_budget,
     wide_bytes,
@@ -203,6 +204,31 @@ class Positions(Dataset):
     def readers(self, graph: Graph, request: ReadRequest) -> list[Task]:
         starts = graph.refer(self.part_starts)
         return [Task(None, _empty_batches, part, starts) for part in range(self.npartitions)]
+
+
+class Derived(Dataset):
+    """A dataset whose rows come from other partitions than its own, as after a shuffle.
+
+    `build` is called for each read, and gives an iterator of tables for each partition.
+    """
+
+    stable_order = True
+
+    def __init__(
+        self, schema: pa.Schema, origin: Origin, npartitions: int, build: Callable[[], Partitioned]
+    ) -> None:
+        self.schema, self.origin, self.build = schema, origin, build
+        self.part_rows = [None] * npartitions
+
+    def readers(self, graph: Graph, request: ReadRequest) -> list[Task]:
+        batches = self.build().map(_as_batches, self.schema, rows_per_batch(request.held))
+        graph.tasks.update(batches.new_graph().tasks)
+        return list(batches.values)
+
+
+def _as_batches(schema: pa.Schema, max_rows: int, tables: Iterable[pa.Table]) -> Iterator[Batch]:
+    pieces = (piece for table in tables for piece in table.to_batches(max_rows))
+    return (Batch.of(table, schema) for table in rechunk_stream(pieces, max_rows))
 
 
 def source_and_layers(dataset: Dataset) -> tuple[Dataset, list[Mapped]]:

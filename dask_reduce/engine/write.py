@@ -188,6 +188,11 @@ def require_copyable(dataset: Dataset, names: Collection[str]) -> None:
         _originals(parts).require_writable(names)
 
 
+def with_nanoseconds(dataset: Dataset) -> Dataset:
+    """Return the dataset with the nanoseconds of its int96 times. Such columns take a pass now."""
+    return _restore_stored_form(dataset, _DEFAULT_STYLE)[0]
+
+
 def _restore_stored_form(dataset: Dataset, style: WriteOptions) -> tuple[Dataset, WriteOptions]:
     """Return the dataset and the style to write, with what the reader left out put back.
 

@@ -10,7 +10,7 @@ from sklearn.metrics import check_scoring
 
 from dask_reduce.binning.base import MAX_BINS, Binner, require_binner
 from dask_reduce.core.dtypes import FLAT, NUMBERS, ORDERED, Kind, kind_of, require_columns
-from dask_reduce.core.params import check_choice, check_integer, check_real
+from dask_reduce.core.params import check_choice, check_flag, check_integer, check_real
 from dask_reduce.engine.dataset import Dataset
 from dask_reduce.errors import ParameterError
 from dask_reduce.models.metrics import METRICS
@@ -53,6 +53,7 @@ class Config:
     baseline_rows: int | None
     #: In seconds.
     time_budget: float | None
+    compact: bool
     #: The names of the arguments that fix a part of the reduction.
     fixed: tuple[str, ...]
     #: The fates that follow from the arguments and the schema alone.
@@ -107,6 +108,7 @@ class Config:
             classes=_requires_classes(params["metric"], learners),
             baseline_rows=count("baseline_rows", 100),
             time_budget=None if budget is None else parse_duration("time_budget", budget),
+            compact=bool(params["compact"]),
             fixed=tuple(name for name in _FIXING if params[name] is not None),
             preset_fates=preset_fates,
             candidates=tuple(name for name in schema.names if name not in preset_fates),
@@ -150,6 +152,8 @@ def _check_combinations(params: Mapping[str, Any], target: str | None) -> None:
     for name in ("learner", "metric", "by", "n_features"):
         if params[name] is not None and target is None:
             raise ParameterError(f"{name} needs a target. Give one.")
+    if check_flag("compact", params["compact"]) and target is None:
+        raise ParameterError("compact needs a target. Give one.")
     if params["group"] is not None and params["time"] is not None:
         raise ParameterError("Hold out by either group or time, not both.")
     if params["binner"] is not None:
@@ -238,6 +242,6 @@ def _preset_fates(
     fates |= dict.fromkeys(matching_columns(schema, params["keep"]), Fate("kept", "keep"))
     fates |= dict.fromkeys(require_columns(schema, params["weights"]), Fate("kept", "weights"))
     may_sample = params["n_rows"] is not None or (params["max_loss"] and target is not None)
-    if may_sample or WEIGHT not in fates:
+    if may_sample or params["compact"] or WEIGHT not in fates:
         check_weight_column(schema, WEIGHT, params["weights"])
     return fates if target is None else fates | {target: Fate("kept", "target")}

@@ -105,5 +105,7 @@ def planned_passes(config: Config, is_wide: bool) -> pd.DataFrame:
         passes.append(("changed columns", "their exact errors"))
     if config.trains or (config.target is not None and config.n_rows is not None):  # Reducer.reduce
         passes.append(("the target", "which rows to take"))
+    if config.compact:
+        passes.append(("output text and lists", "the output's size, if it may not fit one task"))
     passes.append(("output columns", "the output"))
     return pd.DataFrame(passes, pd.RangeIndex(1, len(passes) + 1, name="pass"), ["reads", "finds"])

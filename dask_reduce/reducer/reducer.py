@@ -27,6 +27,7 @@ from dask_reduce.errors import ParameterError
 from dask_reduce.extraction.pca import PCA
 from dask_reduce.io.stores import PathLike
 from dask_reduce.reducer.assumptions import DATA_DEPENDENT, broken_assumptions, constant_value
+from dask_reduce.reducer.compact import compact
 from dask_reduce.reducer.config import WEIGHT, Config, as_list
 from dask_reduce.reducer.drift_baseline import DriftBaseline
 from dask_reduce.reducer.evaluation.saved_models import ModelFile
@@ -42,7 +43,12 @@ from dask_reduce.reducer.transform_step import (
     text_formats,
     used_types,
 )
-from dask_reduce.sampling.bottom_k_out_of_core import KeepBottomK, OutOfCoreBottomK, StratumCounts
+from dask_reduce.sampling.bottom_k_out_of_core import (
+    KeepBottomK,
+    OutOfCoreBottomK,
+    StratumCounts,
+    check_weight_column,
+)
 from dask_reduce.sampling.random_keys import RandomKeys
 from dask_reduce.stats.progressive import parse_duration
 from dask_reduce.summaries.bin_totals import ByBins
@@ -97,7 +103,8 @@ class Reducer(Transformer):
     pca : names or glob patterns, default=None
         Number columns to replace by their principal components.
     group, time : name, default=None
-        Hold out whole groups of this column, or the latest rows by it. It is kept.
+        Hold out whole groups of this column, or the latest rows by it. It is kept, unless it is
+        also in `exclude`.
     learner : str, estimator or a list of them, default=None
         "boosting" (the default), "forest", "linear", or a scikit-learn classifier or regressor.
         All of them must stay within the loss. An estimator gets numbers, with NaN for null and
@@ -125,6 +132,9 @@ class Reducer(Transformer):
     tolerance : mapping, default=None
         Without a target: names or glob patterns of float columns, each with the largest absolute
         error that it may get. These replace `max_loss` for those columns.
+    compact : bool, default=False
+        Whether `reduce` merges equal rows and sorts the rows to compress. It needs a target. You
+        must then train with ``sample_weight``, and shuffle before you split. An index is dropped.
 
     Attributes
     ----------
@@ -213,6 +223,7 @@ class Reducer(Transformer):
         by: Columns | None = None,
         time_budget: float | str | datetime.timedelta | None = None,
         tolerance: Mapping[Any, float] | None = None,
+        compact: bool = False,
     ) -> None:
         self.exclude = exclude
         self.keep = keep
@@ -235,6 +246,7 @@ class Reducer(Transformer):
         self.by = by
         self.time_budget = time_budget
         self.tolerance = tolerance
+        self.compact = compact
 
     def fit(self, X: Data, y: TargetLike | None = None) -> Self:
         """Decide each column's fate and the size of the sample. `y` holds classes or numbers."""
@@ -365,7 +377,17 @@ class Reducer(Transformer):
         elif self.target_ is not None:
             rows = as_input_container(rows, Mapped(dataset, KeepLabelled(self.target_)))
         rows = apply_step(rows, step)
+        if self.compact:
+            rows = self._compact(rows)
         return as_array(rows, X, same_rows=False) if is_array(X) else rows
+
+    def _compact(self, rows: Any) -> Any:
+        if self.target_ is None:  # the parameter was set after the fit
+            raise ParameterError("compact needs a target. Fit with one.")
+        if self.n_rows_ is not None:
+            return compact(rows, WEIGHT, self.n_rows_)
+        check_weight_column(read(rows).schema, WEIGHT, self.weights)
+        return compact(rows, None if self.weights is None else str(self.weights), None)
 
     def _sample(
         self, dataset: Dataset, by: GroupBy, n_rows: int, stratum_counts: StratumCounts | None

@@ -71,7 +71,7 @@ class OutputSample:
         used = fates["reason"].isin(["feature", "component", "hive key"])
         features = list(fates.index[used & fates.index.isin(names)])
         target = None if reducer.target_ is None else str(reducer.target_)
-        weight = WEIGHT if reducer.n_rows_ is not None else reducer.weights
+        weight = WEIGHT if reducer.n_rows_ is not None or reducer.compact else reducer.weights
         wanted = [*features[:_COLUMNS], *(name for name in (target, weight) if name is not None)]
         assert isinstance(output, Stored)
         rows = output.num_rows or 0

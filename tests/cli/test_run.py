@@ -43,6 +43,29 @@ def test_fixed_rows_that_miss_fail_only_if_a_loss_was_given(cli, big):
     assert len(pd.read_parquet("out/data")) == 30
 
 
+def test_a_compact_output_says_how_to_use_it(cli, big, tmp_path):
+    error, printed = cli(
+        "run big --target label --max-loss none --exclude noise --compact --output out"
+    )
+    small, page = pd.read_parquet("out/data"), (tmp_path / "out/report.html").read_text()
+    assert error is None
+    assert small["sample_weight"].sum() == 5000 > len(small)
+    for text in (printed, page):
+        assert f"{len(small):,}" in text
+        assert "is required for training" in text
+        assert "rows are sorted" in text
+    assert "no weight was added" not in page
+
+
+def test_an_excluded_group_is_held_out_but_not_written(cli, big, tmp_path):
+    write_lake(tmp_path / "users", big.assign(user=np.arange(5000) // 5), 1)
+    options = "--group user --exclude user --learner linear --max-loss 0.05"
+    error, printed = cli(f"run users --target label {options} --output out --json")
+    assert error is None
+    assert "user" in json.loads(printed)["quality"]["holdout"]
+    assert "user" not in pd.read_parquet("out/data")
+
+
 def test_a_leak_is_told_first(cli, big, tmp_path):
     write_lake(tmp_path / "leaky", big.assign(answer=big["label"] * 2), 1)
     assert cli("run leaky --target label --output out")[1].startswith("Possible leak")

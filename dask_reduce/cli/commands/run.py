@@ -109,6 +109,14 @@ def run(
         repeated("GLOB=ERROR", "Without a target: the most that these floats may change by."),
     ] = None,
     weights: Annotated[str | None, described("COLUMN", "Existing row weights.")] = None,
+    compact: Annotated[
+        bool,
+        typer.Option(
+            "--compact",
+            help="Merge equal rows, and sort. You must then train with sample_weight, and shuffle "
+            "before you split.",
+        ),
+    ] = False,
     seed: Seed = 0,
     overwrite: Overwrite = False,
     config: Annotated[
@@ -134,7 +142,9 @@ def run(
         raise ParameterError("Give --output FOLDER.")
     reducer = dr.Reducer(exclude, keep, n_rows=rows, random_state=seed, n_features=features)
     reducer.set_params(pca=pca, group=group, time=time, metric=metric, weights=weights)
-    reducer.set_params(categorical=categorical, exact=exact, by=by, learner=learner)
+    reducer.set_params(
+        categorical=categorical, exact=exact, by=by, learner=learner, compact=compact
+    )
     reducer.set_params(
         time_budget=time_budget, baseline_rows=baseline_rows, n_bins=None if binner else bins
     )
@@ -188,6 +198,9 @@ def _print_text(reducer: "dr.Reducer", lake: "dr.Dataset", written: "Written", o
     print()
     for line in [quality.headline, *quality.notes, ""] if quality else ():
         print(printable(line))
+    if reducer.compact:
+        print("Equal rows are merged, so sample_weight is required for training.")
+        print("The rows are sorted, so shuffle them before you split.", end="\n\n")
     display.print_sizes(lake, written, output)
 
 
@@ -200,7 +213,8 @@ def _print_json(reducer: "dr.Reducer", lake: "dr.Dataset", written: "Written", o
     quality = reducer.quality_
     checked = quality and quality.to_dict() | {"headline": quality.headline}
     display.print_json(
-        display.sizes(lake, written, output) | {"quality": checked, "columns": reducer.fates_}
+        display.sizes(lake, written, output)
+        | {"compact": reducer.compact, "quality": checked, "columns": reducer.fates_}
     )
 
 

@@ -1,0 +1,232 @@
+"""Merge the equal rows of a reduced table, and sort them to compress. Read `compact` first.
+
+Rows are equal if all their columns are, weights included. A merged weight is therefore one weight
+times a count, which no order of summing can change.
+
+A large table is hashed into blocks, and each block is sorted on its own. The number of blocks
+follows from the rows alone. A task takes consecutive blocks, so the number of tasks, which is only
+an estimate, does not affect the result.
+"""
+
+import functools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dask_reduce.core.batch import Batch, ReadRequest, one_chunk, wide_names
+from dask_reduce.core.dtypes import is_bytes, is_text, unused_name
+from dask_reduce.core.grouping import factorize_rows, sort_order
+from dask_reduce.core.hashing import hash_combine, words_of
+from dask_reduce.engine.dataset import Dataset, Derived, estimated_width, source_and_layers
+from dask_reduce.engine.graph import Partitioned
+from dask_reduce.engine.shuffle import shuffle, shuffle_in_memory, split_by_bucket
+from dask_reduce.engine.sources import is_instance, read
+from dask_reduce.engine.write import with_nanoseconds
+from dask_reduce.reducer.config import WEIGHT
+
+#: The size of a block before merging, at 8 bytes for each value plus the bytes of text and lists.
+_BLOCK_BYTES = 1 << 26
+#: More equal rows than this merge into this many. It is the default of the fewest rows in a leaf,
+#: in LightGBM and in scikit-learn's histogram boosting.
+_MAX_COPIES = 20
+
+
+def compact(table: Any, weights: str | None, max_rows: int | None) -> Any:
+    """Return `table` merged and sorted, in its container type and with a `sample_weight` column.
+
+    `weights` is the column of each row's weight, if there is one. `max_rows` bounds a sample.
+    """
+    dataset = with_nanoseconds(read(table))
+    schema, field = dataset.schema, pa.field(WEIGHT, pa.float64())
+    index = schema.get_field_index(WEIGHT)
+    schema = schema.append(field) if index < 0 else schema.set(index, field)
+    tasks = _estimated_tasks(dataset, max_rows)
+    build = functools.partial(_sorted_partitions, dataset, weights, tasks)
+    result = Derived(schema, dataset.origin, tasks, build)
+    if isinstance(table, pd.DataFrame):
+        return result.compute().astype(table.dtypes.drop(WEIGHT, errors="ignore").to_dict())
+    if isinstance(table, pa.Table):
+        return result.to_arrow()
+    return result.to_dask() if is_instance(table, "dask.dataframe", "DataFrame") else result
+
+
+def _estimated_tasks(dataset: Dataset, max_rows: int | None) -> int:
+    """About one task for each block. If the size is unknown, one for each partition."""
+    names, input_rows = dataset.schema.names, source_and_layers(dataset)[0].num_rows
+    rows = min((count for count in (max_rows, input_rows) if count is not None), default=None)
+    width = estimated_width(dataset, names)
+    tasks = _block_count((rows or 0) * (8 * len(names) + width))
+    if rows is None or (wide_names(dataset.schema, names) and not width):
+        return max(tasks, dataset.npartitions)
+    return tasks
+
+
+def _block_count(size: float) -> int:
+    return max(1, math.ceil(size / _BLOCK_BYTES))
+
+
+def _sorted_partitions(dataset: Dataset, weights: str | None, tasks: int) -> Partitioned:
+    """For each task, an iterator of its tables. More than one task takes a pass for the size."""
+    names, count = dataset.schema.names, unused_name(dataset.schema, "count")
+    batches = dataset.batches(ReadRequest(tuple(names), 4 * len(names)))
+    if tasks == 1:
+        received = shuffle_in_memory(batches.map(_send, names, count, 1, 1), 1, "merge")
+        return received.map(_sorted_blocks, weights, None)
+    wide = wide_names(dataset.schema, names)
+    sizes = dataset.batches(ReadRequest.whole(wide)).run("count", _partition_size, names, wide)
+    blocks = sizes.gather("blocks", _blocks_of_partitions)
+    senders = batches.map(_send, names, count, tasks, blocks)
+    return shuffle(senders, tasks, any_scheduler=True).map(_sorted_blocks, weights, blocks)
+
+
+def _partition_size(names: Sequence[str], wide: Sequence[str], batches: Iterable[Batch]) -> int:
+    return sum(
+        int(_row_sizes([_key(batch[name]) for name in wide], batch.num_rows, len(names)).sum())
+        for batch in batches
+    )
+
+
+def _blocks_of_partitions(*sizes: int) -> int:
+    return _block_count(sum(sizes))
+
+
+def _row_sizes(keys: Sequence[pa.Array], rows: int, columns: int) -> np.ndarray:
+    """Each row's bytes, by a measure that does not depend on how its batch is stored."""
+    lengths = (pc.binary_length(key).fill_null(0).to_numpy() for key in keys if is_bytes(key.type))
+    return sum(lengths, np.full(rows, 8 * columns))
+
+
+def _send(
+    names: Sequence[str], count: str, tasks: int, blocks: int, batches: Iterable[Batch]
+) -> Iterator[tuple[int, pa.Table]]:
+    """Yield each batch's distinct rows by task. The last column says how often each occurs."""
+    for batch in batches:
+        if batch.num_rows:
+            rows, keys, counts = _distinct(batch.to_arrow(names), None)
+            task = _block_of(keys, blocks) * tasks // blocks
+            yield from split_by_bucket(rows.append_column(count, pa.array(counts)), task)
+
+
+def _distinct(
+    table: pa.Table, counts: np.ndarray | None
+) -> tuple[pa.Table, list[pa.Array], np.ndarray]:
+    """The distinct rows, their keys, and the sum of `counts` for each. By default rows count 1."""
+    columns = [one_chunk(column) for column in table.columns]
+    keys = [_key(column) for column in columns]
+    codes = np.empty((table.num_rows, len(keys)), np.int64, order="F")
+    for i, key in enumerate(keys):
+        codes[:, i] = key.dictionary_encode(null_encoding="encode").indices
+    groups, firsts = factorize_rows(codes)
+    rows = pa.table([column.take(firsts) for column in columns], table.column_names)
+    return rows, [key.take(firsts) for key in keys], np.bincount(groups, counts).astype(np.int64)
+
+
+def _block_of(keys: Sequence[pa.Array], blocks: int) -> np.ndarray:
+    hashes = np.zeros(len(keys[0]), np.uint64)
+    if blocks > 1:
+        for key in keys:
+            # Empty text has the word 0, so a null hashes alike even if its batch has no type.
+            hash_combine(hashes, words_of(key.fill_null(b"" if is_bytes(key.type) else 0)))
+    return (hashes % np.uint64(blocks)).astype(np.int64)
+
+
+def _sorted_blocks(
+    weights: str | None, blocks: int | None, received: pa.Table | None
+) -> Iterator[pa.Table]:
+    """Merge and sort a task's rows. If `blocks` is None, they are all the rows of the table."""
+    if received is None:
+        return
+    last = received.num_columns - 1
+    rows, keys, counts = _distinct(received.remove_column(last), received[last].to_numpy())
+    if blocks is None:
+        blocks = _block_count(int(counts @ _row_sizes(keys, len(counts), len(keys))))
+    each = np.ones(len(counts))
+    if weights is not None:
+        each = rows[weights].cast(pa.float64(), safe=False).to_numpy()
+    if WEIGHT in rows.column_names:
+        rows = rows.drop_columns(WEIGHT)
+    block_of = _block_of(keys, blocks)
+    for block in np.unique(block_of):
+        members = np.flatnonzero(block_of == block)
+        members = members[_compressing_order([key.take(members) for key in keys])]
+        groups, merged = _copies(counts[members])
+        taken = members[groups]
+        yield rows.take(taken).append_column(WEIGHT, pa.array(each[taken] * merged))
+
+
+def _compressing_order(keys: Sequence[pa.Array]) -> np.ndarray:
+    """Sort by the column with the fewest values first, which gives long runs of equal values."""
+    ordered = sorted(keys, key=lambda key: pc.count_distinct(key, "all").as_py())
+    return sort_order(tuple(ordered))
+
+
+def _copies(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For groups of these sizes: each output row's group, and how many rows it stands for.
+
+    A group does not become a single row. Learners count rows, not weights, to decide whether a leaf
+    is large enough, and a split for early stopping would put a whole group on one side.
+    """
+    copies = np.minimum(counts, _MAX_COPIES)
+    groups, (share, rest) = np.repeat(np.arange(len(counts)), copies), np.divmod(counts, copies)
+    from_end = copies.cumsum()[groups] - np.arange(len(groups))
+    return groups, share[groups] + (from_end <= rest[groups])
+
+
+def _key(array: pa.Array) -> pa.Array:
+    """An int64 or bytes for each value, equal only where the values are.
+
+    Null, NaN, 0.0 and -0.0 all differ, so merging changes no value.
+    """
+    type_, types = array.type, pa.types
+    if isinstance(array, pa.ExtensionArray):
+        return _key(array.storage)
+    if types.is_dictionary(type_):
+        return _key(array.dictionary).take(array.indices)
+    if types.is_floating(type_):
+        floats = array.cast(pa.float64())
+        bits = pc.if_else(pc.is_nan(floats), math.nan, floats).view(pa.int64())
+        # The bits of negative floats are in descending order.
+        return pc.if_else(pc.less(bits, 0), pc.bit_wise_xor(bits, 2**63 - 1), bits)
+    if types.is_integer(type_) or types.is_boolean(type_) or types.is_null(type_):
+        return array.cast(pa.int64(), safe=False)
+    if types.is_temporal(type_) and type_.bit_width <= 64:
+        return array.view(pa.int64() if type_.bit_width == 64 else pa.int32()).cast(pa.int64())
+    if types.is_decimal(type_):
+        return _key(array.cast(pa.large_string()))
+    if is_text(type_) or is_bytes(type_):
+        return array.cast(pa.large_binary())
+    return pc.if_else(array.is_valid(), _nested_key(array), None)
+
+
+def _nested_key(array: pa.Array) -> pa.Array:
+    """The keys of each value's parts, joined. The result for a null is arbitrary."""
+    type_, types = array.type, pa.types
+    if types.is_struct(type_) and type_.num_fields:
+        return _join(*map(_delimited_key, array.flatten()))
+    if types.is_map(type_):
+        return _nested_key(array.cast(pa.list_(pa.struct([type_.key_field, type_.item_field]))))
+    if types.is_list(type_) or types.is_large_list(type_) or types.is_fixed_size_list(type_):
+        offsets = np.append(0, pc.list_value_length(array).fill_null(0).to_numpy().cumsum())
+        items = pa.LargeListArray.from_arrays(offsets, _delimited_key(array.flatten()))
+        return pc.binary_join(items, pa.scalar(b"", pa.large_binary()))
+    return pa.array([repr(value) for value in array.to_pylist()], pa.large_binary())
+
+
+def _delimited_key(array: pa.Array) -> pa.Array:
+    """Each value's key as bytes that show where they end, so that joined keys stay distinct."""
+    key = _key(array)
+    parts = [_key_bytes(pc.binary_length(key)), key] if is_bytes(key.type) else [_key_bytes(key)]
+    return _join(pa.scalar(b"+", pa.large_binary()), *parts).fill_null(b"-")
+
+
+def _key_bytes(numbers: pa.Array) -> pa.Array:
+    return numbers.view(pa.binary(8)).cast(pa.large_binary())
+
+
+def _join(*parts: Any) -> pa.Array:
+    return pc.binary_join_element_wise(*parts, pa.scalar(b"", pa.large_binary()))
