@@ -42,14 +42,15 @@ def compact(table: Any, weights: str | None, max_rows: int | None) -> Any:
     `weights` is the column of each row's weight, if there is one. `max_rows` bounds a sample.
     """
     dataset = with_nanoseconds(read(table))
+    if isinstance(table, pd.DataFrame):  # taking its own rows keeps every dtype and object
+        taken, merged = _merge_and_sort(dataset.to_arrow(), None, weights, None)
+        return table.take(taken).reset_index(drop=True).assign(**{WEIGHT: merged})
     schema, field = dataset.schema, pa.field(WEIGHT, pa.float64())
     index = schema.get_field_index(WEIGHT)
     schema = schema.append(field) if index < 0 else schema.set(index, field)
     tasks = _estimated_tasks(dataset, max_rows)
     build = functools.partial(_sorted_partitions, dataset, weights, tasks)
     result = Derived(schema, dataset.origin, tasks, build)
-    if isinstance(table, pd.DataFrame):
-        return result.compute().astype(table.dtypes.drop(WEIGHT, errors="ignore").to_dict())
     if isinstance(table, pa.Table):
         return result.to_arrow()
     return result.to_dask() if is_instance(table, "dask.dataframe", "DataFrame") else result
@@ -107,23 +108,23 @@ def _send(
     """Yield each batch's distinct rows by task. The last column says how often each occurs."""
     for batch in batches:
         if batch.num_rows:
-            rows, keys, counts = _distinct(batch.to_arrow(names), None)
+            table = batch.to_arrow(names)
+            firsts, keys, counts = _distinct(table, None)
+            rows = table.take(firsts).append_column(count, pa.array(counts))
             task = _block_of(keys, blocks) * tasks // blocks
-            yield from split_by_bucket(rows.append_column(count, pa.array(counts)), task)
+            yield from split_by_bucket(rows, task)
 
 
 def _distinct(
     table: pa.Table, counts: np.ndarray | None
-) -> tuple[pa.Table, list[pa.Array], np.ndarray]:
-    """The distinct rows, their keys, and the sum of `counts` for each. By default rows count 1."""
-    columns = [one_chunk(column) for column in table.columns]
-    keys = [_key(column) for column in columns]
+) -> tuple[np.ndarray, list[pa.Array], np.ndarray]:
+    """Each distinct row's first position, keys and sum of `counts`. By default rows count 1."""
+    keys = [_key(one_chunk(column)) for column in table.columns]
     codes = np.empty((table.num_rows, len(keys)), np.int64, order="F")
     for i, key in enumerate(keys):
         codes[:, i] = key.dictionary_encode(null_encoding="encode").indices
     groups, firsts = factorize_rows(codes)
-    rows = pa.table([column.take(firsts) for column in columns], table.column_names)
-    return rows, [key.take(firsts) for key in keys], np.bincount(groups, counts).astype(np.int64)
+    return firsts, [key.take(firsts) for key in keys], np.bincount(groups, counts).astype(np.int64)
 
 
 def _block_of(keys: Sequence[pa.Array], blocks: int) -> np.ndarray:
@@ -138,25 +139,36 @@ def _block_of(keys: Sequence[pa.Array], blocks: int) -> np.ndarray:
 def _sorted_blocks(
     weights: str | None, blocks: int | None, received: pa.Table | None
 ) -> Iterator[pa.Table]:
-    """Merge and sort a task's rows. If `blocks` is None, they are all the rows of the table."""
-    if received is None:
-        return
-    last = received.num_columns - 1
-    rows, keys, counts = _distinct(received.remove_column(last), received[last].to_numpy())
+    """Yield a task's output, from the rows and counts that `_send` gave it."""
+    if received is not None:
+        *names, count = received.column_names
+        table = pa.table({name: one_chunk(received[name]) for name in names})
+        taken, merged = _merge_and_sort(table, received[count].to_numpy(), weights, blocks)
+        yield pa.table({name: table[name].take(taken) for name in names} | {WEIGHT: merged})
+
+
+def _merge_and_sort(
+    table: pa.Table, counts: np.ndarray | None, weights: str | None, blocks: int | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each output row's position in `table`, and its weight.
+
+    If `blocks` is None, `table` has all the rows, and so gives the number of blocks.
+    """
+    if not table.num_rows:
+        return np.empty(0, np.int64), np.empty(0)
+    firsts, keys, counts = _distinct(table, counts)
     if blocks is None:
         blocks = _block_count(int(counts @ _row_sizes(keys, len(counts), len(keys))))
-    each = np.ones(len(counts))
-    if weights is not None:
-        each = rows[weights].cast(pa.float64(), safe=False).to_numpy()
-    if WEIGHT in rows.column_names:
-        rows = rows.drop_columns(WEIGHT)
     block_of = _block_of(keys, blocks)
-    for block in np.unique(block_of):
-        members = np.flatnonzero(block_of == block)
-        members = members[_compressing_order([key.take(members) for key in keys])]
-        groups, merged = _copies(counts[members])
-        taken = members[groups]
-        yield rows.take(taken).append_column(WEIGHT, pa.array(each[taken] * merged))
+    members = (np.flatnonzero(block_of == block) for block in np.unique(block_of))
+    order = np.concatenate(
+        [rows[_compressing_order([key.take(rows) for key in keys])] for rows in members]
+    )
+    groups, merged = _copies(counts[order])
+    taken = firsts[order[groups]]
+    if weights is None:
+        return taken, merged.astype(np.float64)
+    return taken, merged * table[weights].cast(pa.float64(), safe=False).to_numpy()[taken]
 
 
 def _compressing_order(keys: Sequence[pa.Array]) -> np.ndarray:

@@ -116,6 +116,12 @@ def test_int96_times_keep_their_nanoseconds(tmp_path):
     assert set(pq.read_table(tmp_path / "out")["at"].cast(pa.int64()).to_pylist()) == {1, 2}
 
 
+def test_a_pandas_frame_keeps_its_own_values(frame):
+    frame["band"] = pd.cut(frame["many"], 2)
+    merged = dr.Reducer(keep="band", max_loss=None, compact=True).fit(frame, "y").reduce(frame)
+    assert merged["band"].equals(pd.cut(merged["many"], 2))
+
+
 def test_refusals(frame):
     with pytest.raises(dr.ParameterError, match="compact needs a target"):
         dr.Reducer(compact=True).fit(frame)
