@@ -111,23 +111,37 @@ def print_rest(rows: int, shown: int, where: str = "which --json lists") -> None
         print(f"and {rows - shown:,} more, {where}")
 
 
-def print_sizes(lake: "dr.Dataset", written: "Written", output: str) -> None:
-    """Print the rows, columns and bytes of the input beside those of the output."""
+def print_sizes(lake: "dr.Dataset", written: "Written", output: str, fitted: Any = None) -> None:
+    """Print the input's size beside the output's, without the columns that `fitted` excludes."""
     from rich import filesize
 
+    from dask_reduce.report.input_size import InputSize
+
+    before = InputSize.of(lake, fitted)
     rows = [
         ("Rows", f"{lake.num_rows:,}", f"{written.rows:,}"),
-        ("Columns", f"{len(lake.schema):,}", f"{written.columns:,}"),
-        ("Size", filesize.decimal(lake.origin.stored_bytes or 0), filesize.decimal(written.bytes)),
+        ("Columns", f"{before.columns:,}", f"{written.columns:,}"),
+        ("Size", before.text, filesize.decimal(written.bytes)),
     ]
     print_table(["", "Before", "After"], rows, (1, 2))
+    if before.note:
+        print(before.note)
     print(f"\nWrote {printable(output)}")
 
 
-def sizes(lake: "dr.Dataset", written: "Written", output: str) -> dict[str, Any]:
-    """What `print_sizes` prints, for JSON."""
+def sizes(lake: "dr.Dataset", written: "Written", output: str, fitted: Any) -> dict[str, Any]:
+    """The sizes for JSON: of the whole input, of its columns that are not excluded, and after."""
+    from dask_reduce.report.input_size import InputSize
+
+    size = InputSize.of(lake, fitted)
     before = {"rows": lake.num_rows, "columns": len(lake.schema), "bytes": lake.origin.stored_bytes}
-    return {"output": output, "before": before, "after": dataclasses.asdict(written)}
+    included = before | {"columns": size.columns, "bytes": size.bytes}
+    return {
+        "output": output,
+        "before": before,
+        "included": included,
+        "after": dataclasses.asdict(written),
+    }
 
 
 def format_number(value: Any, spec: str) -> str:

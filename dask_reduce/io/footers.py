@@ -7,7 +7,7 @@ page of a few kilobytes can decode to gigabytes. The longest string in the dicti
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -121,6 +121,18 @@ def empty_columns(file: File) -> set[str]:
             for group in groups
         )
     }
+
+
+def column_bytes(file: File, names: Collection[str]) -> int:
+    """Return the compressed bytes that the columns `names` take in a file, by its footer."""
+
+    def total(source: object) -> int:
+        parquet = open_parquet(source)
+        leaves = [leaf for leaf, name in enumerate(leaf_columns(parquet)) if name in names]
+        groups = map(parquet.metadata.row_group, range(parquet.metadata.num_row_groups))
+        return sum(group.column(leaf).total_compressed_size for group in groups for leaf in leaves)
+
+    return file.inspect(total)
 
 
 @dataclass

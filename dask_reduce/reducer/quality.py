@@ -16,6 +16,10 @@ from dask_reduce.terminal import printable
 _MAX_NAMED = 10
 _CAPS = {"baseline_rows": "your baseline_rows", "memory": "all that one worker's memory holds"}
 
+#: A row of `Quality.frontier`, and the names of its fields.
+FrontierPoint = tuple[str, int, int, int, float, float, float, bool, bool]
+_FRONTIER = ["curve", "rows", "features", "bytes", "loss", "low", "high", "passes", "chosen"]
+
 
 def _amount(loss: float, relative: bool) -> str:
     return f"{loss:z.2%}" if relative else f"{loss:z.4f}"
@@ -126,6 +130,11 @@ class Quality:
     steps, costs, learning_curve : pandas.DataFrame
         On the validation rows: estimates of the loss from each step and from each dropped column,
         and the raw columns' score by training rows.
+    frontier : pandas.DataFrame
+        Size against loss, for each table that the search tried (`curve` is "search") and for
+        samples of all raw columns ("sample"). `bytes` is an estimate. `loss`, with its 95% interval
+        from `low` to `high`, is from the validation rows, which guided the search. `passes` says
+        whether every limit held there with the search's margin, and `chosen` marks the output.
 
     See Also
     --------
@@ -170,6 +179,7 @@ class Quality:
     #: Of the baseline and of the model on the reduced table: leaves or coefficients, and seconds.
     model_sizes: tuple[int, ...] = ()
     training_seconds: tuple[float, ...] = field(default=(), compare=False)
+    points: tuple[FrontierPoint, ...] = ()
 
     @property
     def steps(self) -> pd.DataFrame:
@@ -195,6 +205,12 @@ class Quality:
     def learning_curve(self) -> pd.DataFrame:
         """The validation score with the raw columns, by the number of training rows."""
         return pd.DataFrame(list(self.curve), columns=["rows", "score"]).set_index("rows")
+
+    @property
+    def frontier(self) -> pd.DataFrame:
+        """Estimated size and validation loss, of the tried tables and of plain samples."""
+        frame = pd.DataFrame(list(self.points), columns=_FRONTIER)
+        return frame.sort_values(["curve", "bytes"], ascending=[False, True], ignore_index=True)
 
     @property
     def checks(self) -> pd.DataFrame:

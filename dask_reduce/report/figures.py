@@ -20,6 +20,7 @@ from dask_reduce.extraction.pca import PCA
 from dask_reduce.reducer.drift_baseline import DriftBaseline, category_labels
 from dask_reduce.reducer.quality import Quality
 from dask_reduce.reducer.reducer import Reducer
+from dask_reduce.report.input_size import InputSize
 from dask_reduce.summaries.bin_totals import ByBins
 
 _MAX_COMPONENTS, _MAX_LOADINGS = 8, 12
@@ -44,8 +45,12 @@ def share(part: float) -> str:
     return f"{part:.1%}"
 
 
-def sizes(reducer: Reducer, lake: Dataset, written: Written) -> list[tuple[str, str, str, str]]:
-    """For rows, columns and bytes: the name, before, after, and the ratio in words."""
+def sizes(reducer: Reducer, lake: Dataset, written: Written) -> dict[str, Any]:
+    """For rows, columns and bytes: the name, before, after, and the ratio in words.
+
+    The excluded columns do not count. If their bytes are unknown, the size gets no ratio.
+    """
+    before = InputSize.of(lake, reducer)
 
     def ratio(before: int, after: int, word: str) -> str:
         if after >= before or not after:
@@ -57,16 +62,12 @@ def sizes(reducer: Reducer, lake: Dataset, written: Written) -> list[tuple[str, 
 
     counts = (
         ("Rows", reducer.n_rows_in_, written.rows),
-        ("Columns", len(lake.schema), written.columns),
+        ("Columns", before.columns, written.columns),
     )
     rows = [(name, f"{a:,}", f"{b:,}", ratio(a, b, "fewer")) for name, a, b in counts]
-    stored, after = lake.origin.stored_bytes, filesize.decimal(written.bytes)
-    if stored is None:
-        return [*rows, ("Size", "unknown", after, "")]
-    return [
-        *rows,
-        ("Size", filesize.decimal(stored), after, ratio(stored, written.bytes, "smaller")),
-    ]
+    smaller = "" if before.bytes is None else ratio(before.bytes, written.bytes, "smaller")
+    rows.append(("Size", before.text, filesize.decimal(written.bytes), smaller))
+    return {"tiles": rows, "note": before.note}
 
 
 def comparison(quality: Quality | None) -> dict[str, Any] | None:
@@ -143,6 +144,9 @@ def strata(reducer: Reducer, lake: Dataset) -> dict[str, Any] | None:
 
 _MAX_DRAWN = 48
 _MAX_CUTS = 64  # more lines than this would merge into a solid block
+_MAX_TICKS = 5
+#: The frontier's chart shows losses of up to this many times the allowed loss.
+_MAX_LIMITS = 4
 _STEPS = {"rows": "Fewer rows", "columns": "Fewer columns", "values": "Fewer values"}
 
 
@@ -196,6 +200,58 @@ def _curve(quality: Quality) -> list[tuple[float, float, int, float]]:
     allowed = quality.max_loss * (max(scores) if quality.relative else 1)
     down = _positions(scores, max(scores), min(*scores, max(scores) - allowed))
     return list(zip(across.tolist(), down.tolist(), rows, scores, strict=True))
+
+
+def frontier(quality: Quality | None) -> dict[str, Any] | None:
+    """A chart of loss by size, with bytes on a logarithmic axis."""
+    if quality is None or len(points := quality.frontier) < 2:
+        return None
+    # A tiny sample can lose so much that the losses near the limit could not be told apart.
+    shown = points.loc[points["chosen"] | (points["loss"] <= _MAX_LIMITS * quality.max_loss)]
+    ends = np.r_[0, 1.5 * quality.max_loss, shown["loss"]]
+    top, bottom = ends.max() + 0.12 * np.ptp(ends), ends.min() - 0.12 * np.ptp(ends)
+    logs = np.log10(points["bytes"])
+    left, right = min(logs[shown.index].min(), logs.max() - 0.5) - 0.2, logs.max() + 0.15
+
+    def amount(loss: float) -> str:
+        return f"{loss:z.2%}" if quality.relative else f"{loss:z.4f}"
+
+    points = points.assign(
+        x=_positions(logs, left, right),
+        y=_positions(points["loss"], top, bottom),
+        top=_positions(points["high"].fillna(top).clip(bottom, top), top, bottom),
+        bottom=_positions(points["low"].fillna(bottom).clip(bottom, top), top, bottom),
+        size=points["bytes"].map(filesize.decimal),
+        loss_text=points["loss"].map(amount),
+        drawn=points.index.isin(shown.index),
+    )
+    step = quality.max_loss * math.ceil((top - bottom) / quality.max_loss / _MAX_TICKS)
+    losses = step * np.arange(math.ceil(bottom / step), math.floor(top / step) + 1)
+    return {
+        "points": list(points.itertuples()),
+        "beyond": len(shown) < len(points),
+        "allowed": float(_positions(quality.max_loss, top, bottom)),
+        "sizes": [
+            (float(_positions(math.log10(size), left, right)), filesize.decimal(size, precision=0))
+            for size in _round_sizes(10**left, 10**right)
+        ],
+        "losses": [
+            (
+                float(_positions(v, top, bottom)),
+                f"{100 * v:.3g}%" if quality.relative else f"{v:.3g}",
+            )
+            for v in losses
+        ],
+    }
+
+
+def _round_sizes(low: float, high: float) -> list[int]:
+    """Round numbers in a range, few enough to label a logarithmic axis on a phone."""
+    for digits in ((1, 2, 5), (1, 3), (1,)):
+        sizes = [n for power in range(19) for d in digits if low <= (n := d * 10**power) <= high]
+        if len(sizes) <= _MAX_TICKS:
+            break
+    return sizes[:: math.ceil(len(sizes) / _MAX_TICKS) or 1]
 
 
 @dataclass(frozen=True)

@@ -190,6 +190,7 @@ def _page(reducer: Reducer, lake: Dataset, output: Dataset, written: Written) ->
     sample = functools.cache(lambda: OutputSample.of(reducer, output))
     sections: dict[str, Callable[[], Any]] = {
         "sizes": lambda: figures.sizes(reducer, lake, written),
+        "frontier": lambda: figures.frontier(reducer.quality_),
         "loss": lambda: figures.losses(reducer.quality_),
         "comparison": lambda: figures.comparison(reducer.quality_),
         "columns": lambda: figures.columns(reducer),

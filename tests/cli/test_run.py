@@ -6,6 +6,8 @@ import time
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from processes import deadline, running
 from support import write_lake
@@ -32,6 +34,33 @@ def test_the_outcome_as_json(cli, big, tmp_path):
         "plan.models.json",
         "report.html",
     }
+
+
+@pytest.mark.parametrize("files", [1, 3])
+def test_sizes_leave_out_the_excluded_columns(cli, tmp_path, files):
+    x = np.random.default_rng(0).normal(size=600)
+    table = pa.table({"pair": [{"a": v, "b": [v]} for v in x], "x": x, "pair.x": x.round()})
+    expected = 0
+    for i in range(files):
+        (folder := tmp_path / f"wide/day={i}").mkdir(parents=True)
+        pq.write_table(table, path := folder / "part.parquet", row_group_size=200)
+        groups = pq.read_metadata(path).to_dict()["row_groups"]
+        excluded = [chunk for group in groups for chunk in group["columns"][:2]]
+        expected += path.stat().st_size - sum(c["total_compressed_size"] for c in excluded)
+    command = "run wide --exclude pair --exclude day --max-loss 0 --output out --json"
+    for line in (command, "apply out/plan.json wide --output next --json"):
+        outcome = json.loads(cli(line)[1])
+        assert outcome["included"] == {"rows": 600 * files, "columns": 2, "bytes": expected}
+        assert outcome["before"]["bytes"] == files * path.stat().st_size
+    assert f"{expected / 1000:.1f} kB" in cli("apply out/plan.json wide --output last")[1]
+
+
+def test_the_bytes_of_an_excluded_csv_column_are_unknown(cli, tmp_path):
+    (tmp_path / "small.csv").write_text("a,b\n1,2\n3,4\n")
+    command = "run small.csv --exclude b --output out --overwrite"
+    assert json.loads(cli(f"{command} --json")[1])["included"]["bytes"] is None
+    assert "the size before includes them" in cli(command)[1]
+    assert "the size before includes them" in (tmp_path / "out/report.html").read_text("utf-8")
 
 
 def test_fixed_rows_that_miss_fail_only_if_a_loss_was_given(cli, big):

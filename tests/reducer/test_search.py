@@ -2,6 +2,8 @@ import dataclasses
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from learning import features, loss_by_other_code, table
 from sklearn.base import clone
@@ -18,6 +20,7 @@ import dask_reduce as dr
 from dask_reduce.io.parquet import ParquetPart
 from dask_reduce.reducer import profiling
 from dask_reduce.reducer.evaluation import trials
+from dask_reduce.reducer.search.frontier import _estimated_bytes
 
 #: Quick to train, for tests of what surrounds the learner.
 LINEAR = LogisticRegression()
@@ -44,6 +47,36 @@ def test_the_search_shrinks_all_three_ways_within_the_loss(fitted):
     assert "cross-validated" in repr(quality)
     means = table()["a"].groupby(fitted.transform(table())["a"]).mean()
     np.testing.assert_allclose(means, means.index)
+
+
+def test_the_frontier_agrees_with_written_files_and_the_other_losses(fitted, tmp_path):
+    quality, points = fitted.quality_, fitted.quality_.frontier
+    (chosen,) = points[points["chosen"]].itertuples()
+    assert (chosen.rows, chosen.features, chosen.passes) == (fitted.n_rows_, 3, True)
+    # A table of this size is validated and tested on the same rows.
+    assert (chosen.loss, chosen.low, chosen.high) == (quality.loss, *quality.interval)
+    small = fitted.reduce(dr.read(write_lake(tmp_path / "lake", table(), 3)))
+    assert chosen.bytes == pytest.approx(dr.write_parquet(small, tmp_path / "out").bytes, rel=0.15)
+    plain, scores = points[points["curve"] == "sample"], quality.learning_curve["score"]
+    np.testing.assert_allclose(plain["loss"], scores.iloc[-1] - scores, atol=1e-12)
+    assert not plain["passes"][plain["loss"] > quality.max_loss].any()
+    for point in plain[plain["rows"] > 1000].itertuples():
+        written = (
+            table().sample(point.rows, random_state=0).to_parquet(index=False, compression="zstd")
+        )
+        assert point.bytes == pytest.approx(len(written), rel=0.1)
+
+
+def test_sizes_beyond_the_pilot_sample_are_extrapolated():
+    rows = pa.table(table(40_000))
+    pq.write_table(rows, sink := pa.BufferOutputStream(), compression="zstd")
+    assert _estimated_bytes(rows[:4000], 40_000) == pytest.approx(sink.tell(), rel=0.1)
+
+
+def test_a_plan_without_a_frontier_gives_an_empty_one(fitted):
+    old = dr.load(ROOT / "tests/base/format_3/Reducer.trees.json").quality_.frontier
+    assert old.empty
+    assert list(old) == list(fitted.quality_.frontier)
 
 
 def test_the_plan_and_the_notebook_keep_the_outcome(fitted, tmp_path):

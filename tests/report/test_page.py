@@ -79,7 +79,7 @@ def test_a_search(searched):
     reducer, frame, small, render, lake = searched
     page, quality = Page(render()), reducer.quality_
     assert list(page.text) == [
-        *("verdict", "sizes", "loss", "comparison", "columns", "distributions"),
+        *("verdict", "sizes", "frontier", "loss", "comparison", "columns", "distributions"),
         *("strata", "dependencies", "tree", "provenance"),
     ]
     assert REPORT_MARK in page.source.split("</head>")[0]
@@ -104,6 +104,27 @@ def test_a_search(searched):
     assert lake.origin.paths[0] not in page.source
     assert not page.tags & {"script", "link", "img", "iframe"}
     assert not page.attributes & {"src", "href"}
+
+
+def test_the_frontier_has_a_logarithmic_axis_and_the_limit(searched):
+    reducer, _, _, render, _ = searched
+    page, points = Page(render()), reducer.quality_.frontier
+    assert "validation rows that guided the search" in page.text["frontier"]
+    assert [number(row[1]) for row in page.rows["frontier"][1:]] == points["rows"].tolist()
+    chart = page.source.split('id="frontier"')[1].split("</section>")[0]
+    x, y = np.array(re.findall(r'<circle cx="(.*?)%" cy="(.*?)%"', chart), float).T
+    points = points.sort_values("chosen", kind="stable")
+    assert np.corrcoef(x, np.log(points["bytes"]))[0, 1] > 0.9999
+    limit = float(re.search(r'y2="([\d.]*)%" class="limit"', chart)[1])
+    assert np.polyval(np.polyfit(y, points["loss"], 1), limit) == pytest.approx(0.05, rel=0.03)
+
+
+def test_the_size_ratio_leaves_out_excluded_columns(report):
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(2000, 10))).add_prefix("x")
+    text = report(frame, exclude="x[1-9]", max_loss=0).text["sizes"]
+    assert "Columns 1 → 1 no change" in text
+    assert "Excluded columns, not counted: 9" in text
+    assert all(float(times) < 3 for times in re.findall(r"([\d.]+). smaller", text))
 
 
 @pytest.mark.parametrize(

@@ -39,11 +39,11 @@ def apply(
         written = apply_job(fitted, lake, output, overwrite)
         changes = drift(lake, fitted) if written.rows and has_drift_baselines(fitted) else None
     if as_json:
-        display.print_json(display.sizes(lake, written, output) | {"drift": changes})
+        display.print_json(display.sizes(lake, written, output, fitted) | {"drift": changes})
         return
     if changes is not None and len(changes):
         _print_drift(changes)
-    display.print_sizes(lake, written, output)
+    display.print_sizes(lake, written, output, fitted)
 
 
 def _print_drift(changes: "pd.DataFrame") -> None:

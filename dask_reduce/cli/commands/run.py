@@ -188,7 +188,7 @@ def _print_text(reducer: "dr.Reducer", lake: "dr.Dataset", written: "Written", o
     print()
     for line in [quality.headline, *quality.notes, ""] if quality else ():
         print(printable(line))
-    display.print_sizes(lake, written, output)
+    display.print_sizes(lake, written, output, reducer)
 
 
 def _print_names(heading: str, names: Sequence[str]) -> None:
@@ -200,7 +200,8 @@ def _print_json(reducer: "dr.Reducer", lake: "dr.Dataset", written: "Written", o
     quality = reducer.quality_
     checked = quality and quality.to_dict() | {"headline": quality.headline}
     display.print_json(
-        display.sizes(lake, written, output) | {"quality": checked, "columns": reducer.fates_}
+        display.sizes(lake, written, output, reducer)
+        | {"quality": checked, "columns": reducer.fates_}
     )
 
 

@@ -147,13 +147,16 @@ class Experiment:
         )
         return Mapped(rows, KeepLabelled(self.target.name))
 
-    def fixed_features(self, reduction: Reduction) -> list[Feature]:
-        """The features after the user's own selection, PCA and binning."""
+    def fixed_pilot(self, reduction: Reduction) -> pa.Table:
+        """The pilot sample after the user's own PCA and binning."""
         table = self.context.pilot
         if reduction.pca is not None:
             table = reduction.pca.transform(table)
-        if binned := reduction.binned:
-            table = reduction.binner.transform(table)
+        return reduction.binner.transform(table) if reduction.binned else table
+
+    def fixed_features(self, reduction: Reduction) -> list[Feature]:
+        """The features after the user's own selection, PCA and binning."""
+        table, binned = self.fixed_pilot(reduction), reduction.binned
 
         def derived(name: str) -> Feature:
             sample, points = one_chunk(table[name]), None

@@ -15,6 +15,7 @@ from dask_reduce.reducer.evaluation.holdout import Fold
 from dask_reduce.reducer.evaluation.trials import Recipe
 from dask_reduce.reducer.quality import Quality
 from dask_reduce.reducer.search import diagnostics
+from dask_reduce.reducer.search.frontier import frontier_points
 from dask_reduce.reducer.search.stages import SearchRun
 from dask_reduce.reducer.search.verdict import (
     Outcome,
@@ -60,7 +61,9 @@ def final_quality(run: SearchRun, outcome: Outcome) -> Quality:
         quality = _with_baseline(quality, evaluator, run.baseline_curve)
         if outcome.tested is not None:
             quality = _with_loss(quality, run, outcome.tested, outcome.folds)
-    return replace(quality, remarks=tuple(_remarks(run, outcome, quality)))
+    nested = sum(size for name, size in quality.unread if name not in experiment.unusable)
+    points = frontier_points(run, outcome.recipe, nested / experiment.context.screening.rows)
+    return replace(quality, points=tuple(points), remarks=tuple(_remarks(run, outcome, quality)))
 
 
 def _with_baseline(quality: Quality, evaluator: Evaluator, curve: BaselineCurve) -> Quality:

@@ -1,0 +1,100 @@
+"""The frontier: the size and the validation loss of each table that a search trained on.
+
+Nothing is trained here. Sizes come from writing rows of the pilot sample to memory as Parquet. The
+search's own estimate only has to rank recipes, and omits the footer, dictionaries and weights.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from dask_reduce.core.batch import Batch, one_chunk
+from dask_reduce.core.grouping import Tally
+from dask_reduce.reducer.config import WEIGHT
+from dask_reduce.reducer.evaluation.experiment import Experiment
+from dask_reduce.reducer.evaluation.trials import RAW, Recipe
+from dask_reduce.reducer.quality import FrontierPoint
+from dask_reduce.reducer.search.rounds import PASSING_RATIO
+from dask_reduce.reducer.search.stages import SearchRun
+
+
+def frontier_points(run: SearchRun, chosen: Recipe, nested_bytes: float) -> Iterator[FrontierPoint]:
+    """Yield the tried recipes, and then the learning curve of the raw columns.
+
+    `nested_bytes` is the size of a row's nested columns, which the pilot sample lacks.
+    """
+    if (search := run.rounds) is None:
+        return
+    experiment, evaluator = run.experiment, search.evaluator
+    folds, pilot = evaluator.validation, experiment.context.pilot
+    tried = [candidate.recipe for candidate in search.tried]
+    if all(evaluator.trials.has_run(chosen, e, f) for e in evaluator.learners for f in folds):
+        tried.append(chosen)  # if no recipe is proven, the output is none of the candidates
+    curves = {
+        "search": (dict.fromkeys(tried), experiment.fixed_pilot(run.reduction)),
+        "sample": (
+            dict.fromkeys(replace(evaluator.baseline, rows=n) for n in search.curve.sizes),
+            pilot,
+        ),
+    }
+    for curve, (recipes, source) in curves.items():
+        for recipe in recipes:
+            loss = evaluator.loss(recipe, evaluator.primary, folds)
+            if loss is None or not math.isfinite(loss.value):
+                continue
+            columns = _columns(experiment, recipe, source)
+            if curve == "search" and recipe.rows < experiment.target.rows:
+                columns[WEIGHT] = _stand_in_weights(experiment)
+            size = _estimated_bytes(pa.table(columns), recipe.rows) + nested_bytes * recipe.rows
+            passes = bool(search.loss_ratio(recipe, search.confidence) <= PASSING_RATIO)
+            shape = recipe.rows, len(recipe.features), round(size)
+            low, high = map(float, loss.interval)
+            is_chosen = curve == "search" and recipe == chosen
+            yield curve, *shape, float(loss.value), low, high, passes, is_chosen
+
+
+def _columns(experiment: Experiment, recipe: Recipe, source: pa.Table) -> dict[str, pa.Array]:
+    """The pilot sample with the columns and bins of `recipe`. `source` holds its features."""
+    context = experiment.context
+    unchanged: Sequence[str] = [*context.config.role_columns, *experiment.unusable]
+    columns = {name: one_chunk(context.pilot[name]) for name in unchanged}
+    for feature, n_bins in recipe.bin_counts:
+        columns[feature.name] = values = one_chunk(source[feature.name])
+        if n_bins != RAW:
+            bins = feature.bins(n_bins)
+            _, codes, valid = bins.locate(values)
+            means = np.asarray(bins.values, np.float64)[codes]
+            columns[feature.name] = pa.array(means, mask=~valid if len(valid) else None)
+    return columns
+
+
+def _stand_in_weights(experiment: Experiment) -> pa.Array:
+    """A column that is as large as the sample's weights: it has one float for each stratum."""
+    context = experiment.context
+    batch = Batch.of(context.pilot, context.pilot.schema)
+    weights = np.sqrt(Tally.of(context.screening.strata.arrays(batch)).codes + 2.0)
+    if context.config.weights is not None:
+        weights *= context.pilot[context.config.weights].to_numpy().astype(np.float64)
+    return pa.array(weights)
+
+
+def _estimated_bytes(sample: pa.Table, rows: int) -> float:
+    """The size as Parquet of `rows` rows like those of `sample`.
+
+    Beyond the sample, each row adds as much as a row of its second half did. That counts the footer
+    and the dictionaries of repeated values only once.
+    """
+
+    def written(count: int) -> int:
+        chosen = np.sort(np.random.default_rng(0).permutation(len(sample))[:count])
+        pq.write_table(sample.take(chosen), sink := pa.MockOutputStream(), compression="zstd")
+        return int(sink.size())
+
+    if rows <= (known := len(sample)):
+        return written(rows)
+    whole, half = written(known), written(known // 2)
+    return whole + max(whole - half, 0) * (rows - known) / (known - known // 2)
