@@ -124,7 +124,7 @@ def test_the_size_ratio_leaves_out_excluded_columns(report):
     text = report(frame, exclude="x[1-9]", max_loss=0).text["sizes"]
     assert "Columns 1 → 1 no change" in text
     assert "Excluded columns, not counted: 9" in text
-    assert all(float(times) < 3 for times in re.findall(r"([\d.]+). smaller", text))
+    assert all(float(times) < 3 for times in re.findall(r"([\d.]+)\u00d7 smaller", text))
 
 
 @pytest.mark.parametrize(
