@@ -201,7 +201,7 @@ def _print_text(reducer: "dr.Reducer", lake: "dr.Dataset", written: "Written", o
     if reducer.compact:
         print("Equal rows are merged, so sample_weight is required for training.")
         print("The rows are sorted, so shuffle them before you split.", end="\n\n")
-    display.print_sizes(lake, written, output)
+    display.print_sizes(lake, written, output, reducer)
 
 
 def _print_names(heading: str, names: Sequence[str]) -> None:
@@ -213,7 +213,7 @@ def _print_json(reducer: "dr.Reducer", lake: "dr.Dataset", written: "Written", o
     quality = reducer.quality_
     checked = quality and quality.to_dict() | {"headline": quality.headline}
     display.print_json(
-        display.sizes(lake, written, output)
+        display.sizes(lake, written, output, reducer)
         | {"compact": reducer.compact, "quality": checked, "columns": reducer.fates_}
     )
 
