@@ -5,8 +5,9 @@ search's own estimate only has to rank recipes, and omits the footer, dictionari
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +15,7 @@ import pyarrow.parquet as pq
 
 from dask_reduce.core.batch import Batch, one_chunk
 from dask_reduce.core.grouping import Tally
+from dask_reduce.io.encodings import COMMON_OPTIONS, smallest_options
 from dask_reduce.reducer.config import WEIGHT
 from dask_reduce.reducer.evaluation.experiment import Experiment
 from dask_reduce.reducer.evaluation.trials import RAW, Recipe
@@ -49,7 +51,11 @@ def frontier_points(run: SearchRun, chosen: Recipe, nested_bytes: float) -> Iter
             columns = _columns(experiment, recipe, source)
             if curve == "search" and recipe.rows < experiment.target.rows:
                 columns[WEIGHT] = _stand_in_weights(experiment)
-            size = _estimated_bytes(pa.table(columns), recipe.rows) + nested_bytes * recipe.rows
+            table = pa.table(columns)
+            options: dict[str, Any] = {"compression": "zstd"}
+            if curve == "search":  # a plain sample is written with Arrow's defaults
+                options = COMMON_OPTIONS | smallest_options(table[: recipe.rows])
+            size = _estimated_bytes(table, recipe.rows, options) + nested_bytes * recipe.rows
             passes = bool(search.loss_ratio(recipe, search.confidence) <= PASSING_RATIO)
             shape = recipe.rows, len(recipe.features), round(size)
             low, high = map(float, loss.interval)
@@ -82,7 +88,7 @@ def _stand_in_weights(experiment: Experiment) -> pa.Array:
     return pa.array(weights)
 
 
-def _estimated_bytes(sample: pa.Table, rows: int) -> float:
+def _estimated_bytes(sample: pa.Table, rows: int, options: Mapping[str, Any]) -> float:
     """The size as Parquet of `rows` rows like those of `sample`.
 
     Beyond the sample, each row adds as much as a row of its second half did. That counts the footer
@@ -91,7 +97,7 @@ def _estimated_bytes(sample: pa.Table, rows: int) -> float:
 
     def written(count: int) -> int:
         chosen = np.sort(np.random.default_rng(0).permutation(len(sample))[:count])
-        pq.write_table(sample.take(chosen), sink := pa.MockOutputStream(), compression="zstd")
+        pq.write_table(sample.take(chosen), sink := pa.MockOutputStream(), **options)
         return int(sink.size())
 
     if rows <= (known := len(sample)):
