@@ -3,6 +3,7 @@
 python benchmarks/loss.py [JOB ...] [OPTION ...]
 
 promise     Seeded runs of every case: the claimed loss, and the checked one.
+size        The output's bytes against a plain sample's. It runs only if named.
 clicks      Time, memory and loss of the command on 4 million rows.
 clicks_10x  Time and memory on 40 million rows. It runs only if named.
 real_times  The command's time on real tables, against an earlier release.
@@ -25,15 +26,20 @@ from pathlib import Path
 
 import pandas as pd
 import psutil
+import scipy.stats
 from clicks import FILES, click_lake
 from harness import verdict
 from loss_cases import CASES, FLIGHTS, FLIGHTS_EXCLUDE, HOTEL_EXCLUDE, click_log, real_path
-from loss_check import MAX_LOSS, Loss, is_reduced, losses, read
+from loss_check import MAX_LOSS, Loss, is_reduced, losses, read, train
+from loss_rival import rival_of
 
 import dask_reduce as dr
 
 GIB = 1 << 30
 SCHEDULERS = {"threads": [], "workers": ["--workers", "2", "--memory-limit", "2GiB"]}
+SIZE_CASES = ("diamonds_price", "diamonds_cut", "diabetes", "celeba", "hotel", "flights", "clicks")
+SIZE_TARGETS = {"default": 3.5, "compact": 7}
+TRAINING_TARGET = 3
 
 
 @dataclass
@@ -45,6 +51,18 @@ class Run:
     losses: list[Loss]
     reduced: bool
     fault: str | None
+
+
+@dataclass
+class Size:
+    """One output against the plain sample. A ratio above 1 is in the output's favour."""
+
+    case: str
+    seed: int
+    losses: dict[str, list[Loss]]  # by the way of training
+    same_loss: float
+    same_limits: float
+    training: float | None
 
 
 @dataclass
@@ -70,11 +88,19 @@ def transformed(reducer, table):
     return reducer.transform(table.unseen.drop(columns=table.target))
 
 
-def run_case(name, seed, scale):
+def flagged(loss):
+    return f"{loss}{' DOUBLED' if loss.doubled else ' OVER' if loss.exceeded else ''}"
+
+
+def case_table(name, seed, scale):
     case = CASES[name]
-    table = table_of(case.make, 0 if case.one_table else seed, int(case.rows * scale))
+    return table_of(case.make, 0 if case.one_table else seed, int(case.rows * scale))
+
+
+def reduce_table(table, seed, **options):
+    """The fitted Reducer, its output as read back, the output's bytes, and the seconds taken."""
     roles = {"exclude": list(table.exclude) or None, "group": table.group, "weights": table.weights}
-    reducer = dr.Reducer(max_loss=MAX_LOSS, random_state=seed, **roles, **case.options)
+    reducer = dr.Reducer(max_loss=MAX_LOSS, random_state=seed, **roles, **options)
     with tempfile.TemporaryDirectory() as folder:
         path, out = table.source, Path(folder, "out")
         if not isinstance(path, Path):
@@ -82,16 +108,18 @@ def run_case(name, seed, scale):
         start, lake = time.perf_counter(), dr.read(path)
         dr.write_parquet(reducer.fit(lake, table.target).reduce(lake), out)
         seconds = time.perf_counter() - start
-        small, ratio = read(out), table.zstandard_bytes / stored_bytes(out)
+        return reducer, read(out), stored_bytes(out), seconds
 
+
+def run_case(name, seed, scale):
+    case, table = CASES[name], case_table(name, seed, scale)
+    reducer, small, stored, seconds = reduce_table(table, seed, **case.options)
+    ratio = table.zstandard_bytes / stored
     quality, small_unseen = reducer.quality_, transformed(reducer, table)
     found = losses(table, small, small_unseen, case.options.get("by"))
     fault = case.expect and case.expect(table, reducer, small, small_unseen)
     claimed = "      -" if pd.isna(quality.loss) else f"{quality.loss:+.4f}"
-    main, *others = (
-        f"{loss}{' DOUBLED' if loss.doubled else ' OVER' if loss.exceeded else ''}"
-        for loss in found
-    )
+    main, *others = map(flagged, found)
     print(
         f"  {name:20}{seed:3} {quality.verdict:10}claimed {claimed}, checked {main:22}"
         f"{ratio:8,.1f}x{seconds:7.1f} s",
@@ -129,23 +157,112 @@ def print_totals(runs, failed):
     verdict(not failed, f"{len(failed)} raised an error{listed(failed)}")
 
 
-def promise(options):
-    print(f"\nThe promise of max_loss={MAX_LOSS}; sizes are against the input as Zstandard Parquet")
-    runs, failed = [], []
-    for name in options.case or CASES:
+def run_cases(run, names, options):
+    """The results of `run(name, seed)` for each case and seed, and the runs that raised."""
+    results, failed = [], []
+    for name in options.case or names:
         if CASES[name].real and "REAL_TABLES" not in os.environ:
             print(f"  {name} is skipped: REAL_TABLES is not set")
             continue
         first = options.first_seed
         for seed in range(first, first + (options.seeds or CASES[name].seeds)):
             try:
-                runs.append(run_case(name, seed, options.scale))
+                results.append(run(name, seed))
             except Exception as error:  # counted, so that one case does not cost the others
                 if options.traceback:
                     raise
                 print(f"  {name:20}{seed:3} {type(error).__name__}: {error}", flush=True)
                 failed.append(f"{name} {seed}")
-    print_totals(runs, failed)
+    return results, failed
+
+
+def promise(options):
+    print(f"\nThe promise of max_loss={MAX_LOSS}; sizes are against the input as Zstandard Parquet")
+    print_totals(*run_cases(functools.partial(run_case, scale=options.scale), CASES, options))
+
+
+def measure_size(name, seed, scale, compact):
+    table, options = case_table(name, seed, scale), CASES[name].options
+    by = options.get("by")
+    rival = rival_of(f"{name}-{0 if CASES[name].one_table else seed}", table, by)
+    if compact:
+        options = options | {"compact": True}
+    reducer, small, stored, _ = reduce_table(table, seed, **options)
+    small_unseen = transformed(reducer, table)
+    found = {"weighted": losses(table, small, small_unseen, by)}
+    if not compact:
+        found["unweighted"] = found["weighted"]
+        if "sample_weight" in small:
+            found["unweighted"] = losses(
+                table, small.drop(columns="sample_weight"), small_unseen, by
+            )
+
+    share = max(loss.share for each in found.values() for loss in each)
+    rows = rival.rows_for(share)
+    same_loss, same_limits = rival.stored_bytes(rows), rival.stored_bytes(rival.rows_for(1))
+    training = None
+    if compact:
+        # An output without features needs no training, and is timed as a millisecond.
+        seconds = max(train(table, small, small_unseen).seconds, 1e-3)
+        training = rival.training_seconds(rows) / seconds
+    size = Size(name, seed, found, same_loss / stored, same_limits / stored, training)
+    print(
+        f"  {name:20}{seed:3} {reducer.quality_.verdict:10}{len(small):10,}{stored / 1e3:9,.1f}"
+        f"{share:7.2f}{rows:12,}{same_loss / 1e3:10,.1f}{size.same_loss:7.2f}x"
+        f"{same_limits / 1e3:12,.1f}{size.same_limits:7.2f}x"
+    )
+    for way, each in found.items():
+        print(f"{'':6}{way:12}{'; '.join(map(flagged, each))}", flush=True)
+    if compact:
+        print(f"{'':6}LightGBM trains {training:.1f}x as fast as on the sample", flush=True)
+    return size
+
+
+def mean_ratio(sizes, ratio):
+    """The geometric mean, in which each case counts once however many seeds it has."""
+    seeds = Counter(size.case for size in sizes)
+    ratios = [getattr(size, ratio) for size in sizes]
+    return scipy.stats.gmean(ratios, weights=[1 / seeds[size.case] for size in sizes])
+
+
+def print_size_totals(sizes, mode):
+    def none_of(bad, text):
+        names = [f"{size.case} {size.seed}" for size in bad]
+        verdict(not names, f"{len(names)} of {len(sizes)} {text}{listed(names)}")
+
+    print(f"\n  {mean_ratio(sizes, 'same_limits'):.2f}x smaller than the sample within the limits")
+    mean, target = mean_ratio(sizes, "same_loss"), SIZE_TARGETS[mode]
+    text = f"{mean:.2f}x smaller than the sample of the same loss"
+    verdict(mean >= target, f"{text}; the target is {target}x")
+    if mode == "compact":
+        mean = mean_ratio(sizes, "training")
+        text = f"LightGBM trains {mean:.2f}x as fast as on that sample"
+        verdict(mean >= TRAINING_TARGET, f"{text}; the target is {TRAINING_TARGET}x")
+    else:
+        none_of([size for size in sizes if size.same_loss < 1], "are larger than that sample")
+    for way in sizes[0].losses:
+        over = [size for size in sizes if any(loss.exceeded for loss in size.losses[way])]
+        none_of(over, f"exceed a limit by more than the noise, {way}")
+
+
+def size(options):
+    print(
+        "\nThe output against a uniform sample of the raw rows, without the excluded columns, as\n"
+        "Zstandard Parquet. `loss` is the output's worst loss as a share of its limit; the\n"
+        "default is trained both with and without weights. The targets are against the smallest\n"
+        "sample that loses no more, where a negative loss counts as 0. The smallest sample within\n"
+        "the limits keeps no margin, so it is the harder rival. A sample is at most the whole\n"
+        "table. Means are geometric."
+    )
+    for mode in options.mode or SIZE_TARGETS:
+        print(f"\n  {mode:34}{'the output':>26}{'sample of the same loss':>30}", end="")
+        print(f"{'within the limits':>20}\n{'rows':>46}{'kB':>9}{'loss':>7}", end="")
+        print(f"{'rows':>12}{'kB':>10}{'ratio':>8}{'kB':>12}{'ratio':>8}")
+        run = functools.partial(measure_size, scale=options.scale, compact=mode == "compact")
+        sizes, failed = run_cases(run, SIZE_CASES, options)
+        if sizes:
+            print_size_totals(sizes, mode)
+        verdict(not failed, f"{len(failed)} raised an error{listed(failed)}")
 
 
 def resident_bytes(process):
@@ -268,7 +385,7 @@ def real_times(options):
 
 
 def main():
-    jobs = {job.__name__: job for job in (promise, clicks, clicks_10x, real_times)}
+    jobs = {job.__name__: job for job in (promise, size, clicks, clicks_10x, real_times)}
     parser = argparse.ArgumentParser(
         description=__doc__,
         epilog=f"cases: {', '.join(CASES)}",
@@ -281,6 +398,7 @@ def main():
     add("--first-seed", type=int, default=0, metavar="K")
     add("--scale", type=float, default=1, help="multiplies the rows of generated tables")
     add("--traceback", action="store_true", help="stop at the first error of a case")
+    add("--mode", action="append", choices=SIZE_TARGETS, help="run size only in this mode")
     add("--on", action="append", choices=SCHEDULERS, help="run the click lake only on this")
     add("--check", action="store_true", help="train LightGBM in clicks_10x too, which is slow")
     add("--repeats", type=int, default=2, help="of each command in real_times; the first compiles")

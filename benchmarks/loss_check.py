@@ -50,11 +50,7 @@ class Table:
             parts = map(pq.read_table, self.source.glob("*.parquet"))
         else:
             parts = [pa.Table.from_pandas(self.source, preserve_index=False)]
-        total = 0
-        for part in parts:
-            pq.write_table(part, counter := pa.MockOutputStream(), compression="zstd")
-            total += counter.size()
-        return total
+        return sum(map(zstandard_size, parts))
 
     @cached_property
     def classes(self):
@@ -96,6 +92,11 @@ class Loss:
     limit: float
 
     @property
+    def share(self):
+        """Of the limit, which puts unlike losses on one scale."""
+        return self.value / self.limit
+
+    @property
     def exceeded(self):
         return self.value > self.limit + self.noise
 
@@ -106,6 +107,11 @@ class Loss:
 
     def __str__(self):
         return f"{self.name} {self.value:+.4f} +- {self.noise:.4f}"
+
+
+def zstandard_size(data):
+    pq.write_table(data, counter := pa.MockOutputStream(), compression="zstd")
+    return counter.size()
 
 
 def read(folder):
