@@ -187,7 +187,7 @@ def measure_size(name, seed, scale, compact):
     rival = rival_of(f"{name}-{0 if CASES[name].one_table else seed}", table, by)
     if compact:
         options = options | {"compact": True}
-    reducer, small, stored, _ = reduce_table(table, seed, **options)
+    reducer, small, stored, fit_seconds = reduce_table(table, seed, **options)
     small_unseen = transformed(reducer, table)
     found = {"weighted": losses(table, small, small_unseen, by)}
     if not compact:
@@ -209,7 +209,7 @@ def measure_size(name, seed, scale, compact):
     print(
         f"  {name:20}{seed:3} {reducer.quality_.verdict:10}{len(small):10,}{stored / 1e3:9,.1f}"
         f"{share:7.2f}{rows:12,}{same_loss / 1e3:10,.1f}{size.same_loss:7.2f}x"
-        f"{same_limits / 1e3:12,.1f}{size.same_limits:7.2f}x"
+        f"{same_limits / 1e3:12,.1f}{size.same_limits:7.2f}x{fit_seconds:7.1f} s"
     )
     for way, each in found.items():
         print(f"{'':6}{way:12}{'; '.join(map(flagged, each))}", flush=True)
@@ -257,7 +257,7 @@ def size(options):
     for mode in options.mode or SIZE_TARGETS:
         print(f"\n  {mode:34}{'the output':>26}{'sample of the same loss':>30}", end="")
         print(f"{'within the limits':>20}\n{'rows':>46}{'kB':>9}{'loss':>7}", end="")
-        print(f"{'rows':>12}{'kB':>10}{'ratio':>8}{'kB':>12}{'ratio':>8}")
+        print(f"{'rows':>12}{'kB':>10}{'ratio':>8}{'kB':>12}{'ratio':>8}{'fit':>9}")
         run = functools.partial(measure_size, scale=options.scale, compact=mode == "compact")
         sizes, failed = run_cases(run, SIZE_CASES, options)
         if sizes:
