@@ -211,6 +211,7 @@ def measure_size(name, seed, scale, compact):
         f"{share:7.2f}{rows:12,}{same_loss / 1e3:10,.1f}{size.same_loss:7.2f}x"
         f"{same_limits / 1e3:12,.1f}{size.same_limits:7.2f}x{fit_seconds:7.1f} s"
     )
+    print(f"{'':6}{table.zstandard_bytes / stored:.2f}x smaller than the input")
     for way, each in found.items():
         print(f"{'':6}{way:12}{'; '.join(map(flagged, each))}", flush=True)
     if compact:

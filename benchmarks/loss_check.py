@@ -46,11 +46,15 @@ class Table:
 
     @cached_property
     def zstandard_bytes(self):
+        """Of the input without its excluded columns."""
         if isinstance(self.source, Path):
             parts = map(pq.read_table, self.source.glob("*.parquet"))
         else:
             parts = [pa.Table.from_pandas(self.source, preserve_index=False)]
-        return sum(map(zstandard_size, parts))
+        return sum(zstandard_size(p.drop_columns(self.excluded(p.column_names))) for p in parts)
+
+    def excluded(self, names):
+        return [name for glob in self.exclude for name in fnmatch.filter(names, glob)]
 
     @cached_property
     def classes(self):
@@ -64,7 +68,7 @@ class Table:
 
     def features(self, frame):
         others = (self.target, self.group, self.weights, "sample_weight")
-        excluded = {name for glob in self.exclude for name in fnmatch.filter(frame, glob)}
+        excluded = self.excluded(frame)
         return [name for name in frame if name not in others and name not in excluded]
 
     def truth(self, frame):

@@ -3,7 +3,6 @@
 This shares no code with dask_reduce, so its learning curve is trained once and kept in BENCH_DATA.
 """
 
-import fnmatch
 import hashlib
 import itertools
 from dataclasses import dataclass
@@ -29,8 +28,7 @@ def sample(table, rows, draw=0):
     """In the input's order, without the excluded columns. The samples of one draw are nested."""
     raw = table.raw
     chosen = np.random.default_rng([12, draw]).permutation(len(raw))[:rows]
-    excluded = [name for glob in table.exclude for name in fnmatch.filter(raw, glob)]
-    return raw.iloc[np.sort(chosen)].drop(columns=excluded)
+    return raw.iloc[np.sort(chosen)].drop(columns=table.excluded(raw))
 
 
 def learning_curve(table, by):
