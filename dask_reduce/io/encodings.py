@@ -126,9 +126,10 @@ def _trial_sizes(
 
 def _writer_options(schema: pa.Schema, encodings: Mapping[str, str]) -> dict[str, Any]:
     """Arrow's options for these encodings of the flat columns. Nested columns get a dictionary."""
-    dictionaries = [name for name, encoding in encodings.items() if encoding == _DICTIONARY]
+    # A flat column "a.b" and the field "b" of a struct "a" have one path, and so one encoding.
+    encodings = {**encodings, **dict.fromkeys(_nested_leaves(schema), _DICTIONARY)}
     return {
-        "use_dictionary": dictionaries + _nested_leaves(schema),
+        "use_dictionary": [name for name, each in encodings.items() if each == _DICTIONARY],
         "column_encoding": {name: each for name, each in encodings.items() if each != _DICTIONARY},
     }
 

@@ -89,3 +89,11 @@ def test_an_exact_copy_is_no_larger_than_duckdbs(tmp_path):
 def test_odd_columns_come_back(column, how, tmp_path):
     part = written(pa.table({"x": column, "y": np.arange(len(column)) % 2}), tmp_path, how)
     assert pq.read_table(part)["x"].to_pylist() == column.to_pylist()
+
+
+@pytest.mark.parametrize("how", ["write", "copy"])
+def test_a_flat_column_may_have_the_path_of_a_nested_leaf(how, tmp_path):
+    rising = np.arange(3000)
+    nested = {"a": [[0.5]] * 3000, "s": [{"b": "text"}] * 3000}
+    data = pa.table(nested | {"a.list.element": rising, "s.b": rising})
+    assert pq.ParquetFile(written(data, tmp_path, how)).read().to_pydict() == data.to_pydict()
