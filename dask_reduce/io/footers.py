@@ -5,6 +5,7 @@ which the footer does not record: dictionary and prefix encoding store a repeate
 page of a few kilobytes can decode to gigabytes. The longest string in the dictionary gives a bound.
 """
 
+import json
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -24,11 +25,13 @@ from dask_reduce.io.listing import File
 UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
 #: The metadata key under which Spark stores its own schema.
 SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"
+#: The metadata key under which our writer stores the `Width.stored` of prefix-encoded columns.
+DECODED_WIDTHS = b"dask_reduce.widths"
 
 _TIMESTAMP = pa.timestamp("us").id
 _FIXED_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "INT96": 8}
 _DICTIONARY_ENCODINGS = {"PLAIN_DICTIONARY", "RLE_DICTIONARY"}
-_PREFIX_ENCODING = "DELTA_BYTE_ARRAY"
+PREFIX_ENCODING = "DELTA_BYTE_ARRAY"
 #: Limits, per column, on the number and total size of the chunks that are probed for long strings.
 _MAX_PROBES, _MAX_PROBED_BYTES = 8, 1 << 20
 #: Probing would slow small files down. It is skipped if the worst case fits in this many batches.
@@ -149,6 +152,7 @@ def estimate_widths(
     metadata, wanted = parquet.metadata, set(names)
     stored_groups = [metadata.row_group(group) for group in groups]
     rows = np.array([group.num_rows for group in stored_groups])
+    recorded = json.loads((metadata.metadata or {}).get(DECODED_WIDTHS, "{}"))
     for leaf, name in enumerate(leaf_columns(parquet)):
         if name not in wanted:
             continue
@@ -159,7 +163,7 @@ def estimate_widths(
             stored = bound = size * (values / rows).max()
         else:
             sizes = np.array([chunk.total_uncompressed_size for chunk in chunks], np.float64)
-            stored, longest = (sizes / rows).max(), 0
+            stored, longest = max((sizes / rows).max(), recorded.get(name, 0)), 0
             # No string is longer than its chunk. For a small file, that bound makes probing
             # needless.
             if values.sum() > rows_within_budget(sizes.max() * len(names), _UNPROBED_BATCHES):
@@ -198,7 +202,7 @@ def _longest_string(
 ) -> int:
     """Return the size of the longest string in a chunk's dictionary, or else in its first rows."""
     has_dictionary = not _DICTIONARY_ENCODINGS.isdisjoint(chunk.encodings)
-    if not has_dictionary and _PREFIX_ENCODING not in chunk.encodings:
+    if not has_dictionary and PREFIX_ENCODING not in chunk.encodings:
         return 0
     # Data pages of 4 or more bytes per value hold more than dictionary indices, which means that
     # the writer fell back to plain encoding.

@@ -19,6 +19,7 @@ from dask_reduce.errors import DataError, OutputError, ReduceError, first_line
 from dask_reduce.io.commit import store
 from dask_reduce.io.commit.store import STAGED, is_guard
 from dask_reduce.io.encodings import COMMON_OPTIONS, quick_options, smallest_options
+from dask_reduce.io.footers import DECODED_WIDTHS, PREFIX_ENCODING
 from dask_reduce.io.stores import PathLike, Place, Url, safe_name
 from dask_reduce.io.temporary import temporary_folder
 
@@ -79,6 +80,8 @@ def part_sizes(folder: Place) -> list[int]:
 def _write_file(path: Path, tables: Iterable[pa.Table], style: WriteOptions) -> int:
     attempt = path.with_name(f".{uuid.uuid4().hex}")  # a retried task must not share a name
     writer, rows = None, 0
+    # The footer's sizes omit shared prefixes, so a reader could not tell how many rows fit a batch.
+    widths: dict[str, int] = {}
     try:
         for table in _row_groups(tables):
             if writer is None:
@@ -90,12 +93,18 @@ def _write_file(path: Path, tables: Iterable[pa.Table], style: WriteOptions) -> 
                     write_time_adjusted_to_utc=style.utc_times,
                     **COMMON_OPTIONS | encodings,
                 )
+                chosen = encodings.get("column_encoding", {})
+                widths = {name: 0 for name in chosen if chosen[name] == PREFIX_ENCODING}
+            for name, width in widths.items():
+                widths[name] = max(width, wide_bytes(table.select([name])) // max(len(table), 1))
             writer.write_table(
                 table if table.schema == writer.schema else table.cast(writer.schema)
             )
             rows += table.num_rows
         if writer:
             writer.add_key_value_metadata({_MARKER_KEY: _marker(path, rows, nested=style.nested)})
+            if widths:
+                writer.add_key_value_metadata({DECODED_WIDTHS: json.dumps(widths)})
             writer.close()
             attempt.replace(path.with_name(path.name + STAGED))
     except (ReduceError, OSError):

@@ -1,6 +1,7 @@
 """Each column's encoding suits it, and other tools read every choice."""
 
 import datetime
+import functools
 from decimal import Decimal
 
 import duckdb
@@ -11,6 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import dask_reduce as dr
+from dask_reduce.io.footers import estimate_widths, open_parquet
 from dask_reduce.reducer.jobs import apply_job
 
 ROWS = 20_000
@@ -97,3 +99,13 @@ def test_a_flat_column_may_have_the_path_of_a_nested_leaf(how, tmp_path):
     nested = {"a": [[0.5]] * 3000, "s": [{"b": "text"}] * 3000}
     data = pa.table(nested | {"a.list.element": rising, "s.b": rising})
     assert pq.ParquetFile(written(data, tmp_path, how)).read().to_pydict() == data.to_pydict()
+
+
+@pytest.mark.parametrize("how", ["write", "copy"])
+def test_the_reader_knows_the_size_of_long_text_that_shares_prefixes(how, tmp_path):
+    text = [f"{'x' * 2000 if n >= 2000 else ''}key/{n:09}" for n in range(4000)]
+    part = written(pa.table({"text": text}), tmp_path, how)
+    reopen = functools.partial(open_parquet, part)
+    assert "DELTA_BYTE_ARRAY" in reopen().metadata.row_group(0).column(0).encodings
+    width = estimate_widths(reopen(), [0], ["text"], reopen)["text"]
+    assert width.stored == pytest.approx(np.mean([len(each) for each in text]), rel=0.01)
