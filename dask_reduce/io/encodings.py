@@ -21,8 +21,10 @@ COMMON_OPTIONS = {
     "store_decimal_as_integer": True,
 }
 _DICTIONARY, _PLAIN = "RLE_DICTIONARY", "PLAIN"
-#: A table with fewer rows is dictionary-encoded without a trial.
-_MIN_TRIED_ROWS = 1 << 11
+#: A table with fewer rows is dictionary-encoded without a look at its values.
+_MIN_PROBED_ROWS = 1 << 11
+#: With fewer rows, a quick trial would take a large share of the time of writing.
+_MIN_TRIED_ROWS = 1 << 14
 #: The most rows in a quick trial and in a thorough one, and the most bytes of one column in either.
 _QUICK_ROWS, _THOROUGH_ROWS, _TRIAL_BYTES = 1 << 12, 1 << 17, 4 << 20
 #: A delta encoding is slower to read, so a quick trial takes it only below this share of the size.
@@ -38,7 +40,7 @@ def quick_options(table: pa.Table) -> dict[str, Any]:
     A column gets a dictionary if its values repeat, and a delta encoding if that is clearly
     smaller.
     """
-    if table.num_rows < _MIN_TRIED_ROWS:
+    if table.num_rows < _MIN_PROBED_ROWS:
         return {"use_dictionary": True}
     chosen = {}
     for field, column in zip(table.schema, table.columns, strict=True):
@@ -46,8 +48,10 @@ def quick_options(table: pa.Table) -> dict[str, Any]:
             may_be_plain = kind_of(field) in ORDERED or is_text(field.type)
             is_plain = may_be_plain and not has_repeated_values(column)
             chosen[field.name] = _PLAIN if is_plain else _DICTIONARY
+    if table.num_rows < _MIN_TRIED_ROWS:
+        return _writer_options(table.schema, chosen)
     deltas = {name: delta for name in chosen if (delta := _delta_encoding(table[name].type))}
-    rows = min(_QUICK_ROWS, table.num_rows // 4)
+    rows = min(_QUICK_ROWS, table.num_rows // 16)
     # A sample has a larger share of distinct values than the table, so dictionaries are not
     # counted.
     usual = _trial_sizes(table, rows, {n: chosen[n] for n in deltas}, _QUICK_LEVEL, data_only=True)

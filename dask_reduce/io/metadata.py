@@ -28,7 +28,7 @@ _WRITABLE_TYPES = re.compile("None|Null|String|Int|Decimal|Date|Time|Timestamp|J
 _UTC_TIME = "Time with a zone"
 #: Metadata keys that describe how one file was written. They are never copied.
 _PER_FILE_KEYS = re.compile(
-    rb"ARROW:schema|dask_reduce\.file|content_defined_chunking|duckdb\..*bloom_filter"
+    rb"ARROW:schema|dask_reduce\.(file|widths)|content_defined_chunking|duckdb\..*bloom_filter"
 )
 #: Metadata keys that describe all columns. They are copied only if no column changes.
 _WHOLE_SCHEMA_KEYS = re.compile(rb"(parquet\.)?avro\.schema|iceberg\.schema|huggingface|r")

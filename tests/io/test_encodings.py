@@ -102,10 +102,15 @@ def test_a_flat_column_may_have_the_path_of_a_nested_leaf(how, tmp_path):
 
 
 @pytest.mark.parametrize("how", ["write", "copy"])
-def test_the_reader_knows_the_size_of_long_text_that_shares_prefixes(how, tmp_path):
+def test_the_reader_knows_the_size_of_long_text_that_shares_prefixes(how, tmp_path, monkeypatch):
+    monkeypatch.setattr("dask_reduce.io.encodings._MIN_TRIED_ROWS", 4000)
+    monkeypatch.setattr("dask_reduce.io.encodings._CLEARLY_SMALLER", 10)  # so that delta is chosen
     text = [f"{'x' * 2000 if n >= 2000 else ''}key/{n:09}" for n in range(4000)]
     part = written(pa.table({"text": text}), tmp_path, how)
     reopen = functools.partial(open_parquet, part)
     assert "DELTA_BYTE_ARRAY" in reopen().metadata.row_group(0).column(0).encodings
     width = estimate_widths(reopen(), [0], ["text"], reopen)["text"]
     assert width.stored == pytest.approx(np.mean([len(each) for each in text]), rel=0.01)
+    (again := tmp_path / "again").mkdir()
+    apply_job(dr.Reducer(max_loss=0).fit(part), dr.read(part), again / "out", False)
+    assert not pq.read_schema(next(again.glob("out/*.parquet"))).metadata  # no stale widths
