@@ -70,7 +70,8 @@ def test_the_frontier_agrees_with_written_files_and_the_other_losses(fitted, tmp
 def test_sizes_beyond_the_pilot_sample_are_extrapolated():
     rows = pa.table(table(40_000))
     pq.write_table(rows, sink := pa.BufferOutputStream(), compression="zstd")
-    assert _estimated_bytes(rows[:4000], 40_000) == pytest.approx(sink.tell(), rel=0.1)
+    estimate = _estimated_bytes(rows[:4000], 40_000, {"compression": "zstd"})
+    assert estimate == pytest.approx(sink.tell(), rel=0.1)
 
 
 def test_a_plan_without_a_frontier_gives_an_empty_one(fitted):
