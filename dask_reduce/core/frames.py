@@ -5,7 +5,7 @@
 
 import datetime
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,15 +28,35 @@ def canonical_type(type_: pa.DataType) -> pa.DataType:
     """The canonical form of a type that Arrow can represent in several ways."""
     if pa.types.is_primitive(type_):
         return type_
-    if pa.types.is_string_view(type_):
-        return pa.large_string()
-    if pa.types.is_binary_view(type_):
-        return pa.large_binary()
     if pa.types.is_decimal(type_) and type_.bit_width < 128:
         return pa.decimal128(type_.precision, type_.scale)
     if pa.types.is_dictionary(type_):
         return pa.dictionary(pa.int32(), canonical_type(type_.value_type), type_.ordered)
-    return type_
+    without_views = map_leaves(type_, _without_view)  # Arrow cannot take rows of a view type
+    return type_ if without_views == type_ else without_views
+
+
+def _without_view(type_: pa.DataType) -> pa.DataType:
+    if pa.types.is_string_view(type_):
+        return pa.large_string()
+    return pa.large_binary() if pa.types.is_binary_view(type_) else type_
+
+
+def map_leaves(type_: pa.DataType, change: Callable[[pa.DataType], pa.DataType]) -> pa.DataType:
+    """Return the type with `change` applied to each type in it that is no list, struct or map."""
+
+    def inner(field: pa.Field) -> pa.Field:
+        return field.with_type(map_leaves(field.type, change))
+
+    if pa.types.is_fixed_size_list(type_):
+        return pa.list_(inner(type_.value_field), type_.list_size)
+    if pa.types.is_struct(type_):
+        return pa.struct(map(inner, type_))
+    if pa.types.is_map(type_):
+        return pa.map_(inner(type_.key_field), inner(type_.item_field), type_.keys_sorted)
+    if pa.types.is_large_list(type_):
+        return pa.large_list(inner(type_.value_field))
+    return pa.list_(inner(type_.value_field)) if pa.types.is_list(type_) else change(type_)
 
 
 def require_distinct(names: Sequence[str], source: str) -> None:

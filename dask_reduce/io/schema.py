@@ -20,7 +20,7 @@ import pyarrow as pa
 
 from dask_reduce.core.arrays import cast_times, uuid_text
 from dask_reduce.core.dtypes import CONFLICT, conflict_of, infinity_ticks, is_text, is_uuid
-from dask_reduce.core.frames import canonical_type
+from dask_reduce.core.frames import canonical_type, map_leaves
 from dask_reduce.core.literals import array_of
 from dask_reduce.errors import DataError, ParameterError, first_line
 
@@ -76,20 +76,7 @@ def in_nanoseconds(type_: pa.DataType) -> pa.DataType:
 def _map_timestamps(
     type_: pa.DataType, change: Callable[[pa.DataType], pa.DataType]
 ) -> pa.DataType:
-    def inner(field: pa.Field) -> pa.Field:
-        return field.with_type(_map_timestamps(field.type, change))
-
-    if pa.types.is_timestamp(type_):
-        return change(type_)
-    if pa.types.is_fixed_size_list(type_):
-        return pa.list_(inner(type_.value_field), type_.list_size)
-    if pa.types.is_struct(type_):
-        return pa.struct(map(inner, type_))
-    if pa.types.is_map(type_):
-        return pa.map_(inner(type_.key_field), inner(type_.item_field), type_.keys_sorted)
-    if pa.types.is_large_list(type_):
-        return pa.large_list(inner(type_.value_field))
-    return pa.list_(inner(type_.value_field)) if pa.types.is_list(type_) else type_
+    return map_leaves(type_, lambda leaf: change(leaf) if pa.types.is_timestamp(leaf) else leaf)
 
 
 def unify(

@@ -229,3 +229,19 @@ def test_decimals_inside_a_map_are_not_rounded_to_suit_another_file(tmp_path):
         pq.write_table(pa.table({"prices": prices}), tmp_path / f"{name}.parquet")
     with pytest.raises(dr.DataError, match="'prices' is map"):
         dr.read(tmp_path).to_arrow()
+
+
+@pytest.mark.parametrize(
+    ("type_", "value"),
+    [
+        (pa.list_(pa.string_view()), lambda i: [str(i)]),
+        (pa.struct([("a", pa.string_view())]), lambda i: {"a": str(i)}),
+        (pa.map_(pa.string_view(), pa.binary_view()), lambda i: [(str(i), b"x")]),
+    ],
+)
+def test_rows_with_nested_view_types_can_be_sampled(type_, value, tmp_path):
+    table = pa.table({"i": range(50), "x": pa.array(map(value, range(50)), type_)})
+    pq.write_table(table, tmp_path / "a.parquet")
+    for data in (table, tmp_path / "a.parquet"):
+        rows = dr.read(dr.random_sample(data, 5, random_state=0)).to_arrow().to_pydict()
+        assert (len(rows["i"]), rows["x"]) == (5, [value(i) for i in rows["i"]])
